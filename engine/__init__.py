@@ -1,0 +1,41 @@
+"""The inference engine. Names are imported on first use, so that reading a config loads no torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tune.engine.config import EngineConfig
+    from tune.engine.errors import ConfigError, EngineError, RequestError
+    from tune.engine.frontend.async_llm import AsyncLLM
+    from tune.engine.frontend.generation import CompletionOutput, RequestOutput
+    from tune.engine.frontend.llm import LLM
+    from tune.engine.frontend.sampling_params import SamplingParams
+
+_MODULES = {
+    "AsyncLLM": "frontend.async_llm",
+    "CompletionOutput": "frontend.generation",
+    "ConfigError": "errors",
+    "EngineConfig": "config",
+    "EngineError": "errors",
+    "LLM": "frontend.llm",
+    "RequestError": "errors",
+    "RequestOutput": "frontend.generation",
+    "SamplingParams": "frontend.sampling_params",
+}
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineConfig",
+    "EngineError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,106 @@
+"""Every setting of the engine and its server, declared once."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from tune.engine.errors import ConfigError
+from tune.engine.knobs import AutoCount, MemorySize, Section, Whole, describe, knob, nearest
+
+
+class ModelConfig(Section):
+    name: str = knob(..., "A Hugging Face model id, or a folder with config.json and safetensors.", min_length=1)
+    revision: str = knob("main", "The branch, tag or commit of a hub model.", min_length=1)
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = knob(
+        "auto", "The type of the weights and the KV cache. auto is the checkpoint's."
+    )
+    quantization: Literal["none", "int8"] = knob(
+        "none", "int8 rounds weights to 8 bits at load, and activations as they are used."
+    )
+    max_model_len: AutoCount = knob(
+        "auto", "The most tokens in a prompt plus its answer. auto is the model's context, or what the cache holds."
+    )
+    load_format: Literal["auto", "dummy"] = knob("auto", "dummy makes up random weights, whose output is noise.")
+    config: dict[str, Any] | None = knob(
+        None, "With dummy weights, stands in for config.json: nothing is downloaded, and prompts must be token ids."
+    )
+
+
+class DeviceConfig(Section):
+    type: Literal["auto", "cpu"] = knob("auto", "The kind of device.")
+    backend: Literal["auto", "native", "reference"] = knob(
+        "auto", "native is the C++ kernels, reference is plain torch. auto is native if it was built."
+    )
+    isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "emulated"] = knob(
+        "auto", "The instruction set of the native kernels. auto is the processor's best; emulated is for tests."
+    )
+    threads: AutoCount = knob("auto", "Compute threads. auto is the physical cores within affinity and CPU quota.")
+    enforce_eager: bool = knob(False, "Run op by op from Python instead of replaying the captured step.")
+
+
+class CacheConfig(Section):
+    memory: MemorySize = knob(
+        "auto", "The KV cache's size: 2GiB, or a share such as 50% of what the weights leave. auto is 25%."
+    )
+    block_size: Whole = knob(16, "Tokens in a cache block; a multiple of 16.", ge=16, le=1024, multiple_of=16)
+    prefix_caching: bool = knob(True, "Reuse the blocks of earlier requests that began with the same tokens.")
+
+
+class SchedulerConfig(Section):
+    policy: Literal["fcfs", "priority"] = knob(
+        "fcfs", "fcfs serves in order of arrival; priority serves a lower `priority` first."
+    )
+    max_num_seqs: Whole = knob(64, "The most requests that run at once.", ge=1, le=4096, search=(4, 8, 16, 32, 64, 128))
+    max_num_batched_tokens: Whole = knob(
+        512, "The token budget of one step.", ge=1, le=65536, search=(32, 64, 128, 256, 512, 1024, 2048)
+    )
+    long_prefill_token_threshold: Whole = knob(
+        0, "The most tokens that one request gets in a step; 0 is no limit.", ge=0, search=(0, 32, 128, 512)
+    )
+    max_queue: Whole = knob(1024, "HTTP requests that may wait beyond max_num_seqs; any more get a 503.", ge=0)
+
+
+class ServerConfig(Section):
+    host: str = knob("127.0.0.1", "The address to listen on.", min_length=1)
+    port: Whole = knob(8000, "The port to listen on; 0 takes a free one.", ge=0, le=65535)
+    served_model_name: tuple[str, ...] = knob((), "The names that requests use for the model, if not model.name.")
+
+
+# vLLM's keyword arguments, where they differ from the knob's name.
+_ALIASES = {
+    "enable_prefix_caching": "prefix_caching",
+    "scheduling_policy": "policy",
+    "kv_cache_memory_bytes": "memory",
+    "cache_memory": "memory",
+}
+
+
+class EngineConfig(Section):
+    model: ModelConfig
+    device: DeviceConfig = Field(default_factory=DeviceConfig)
+    cache: CacheConfig = Field(default_factory=CacheConfig)
+    scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
+
+    @classmethod
+    def of(cls, model: "str | os.PathLike[str] | EngineConfig", knobs: Mapping[str, object]) -> "EngineConfig":
+        """Builds a config from a model or another config, and knobs named without their section."""
+        sections: dict[str, Any] = {name: field.annotation for name, field in EngineConfig.model_fields.items()}
+        homes = {name: section for section, kind in sections.items() for name in kind.model_fields}
+        data: dict[str, dict[str, object]] = (
+            model.model_dump(include=set(sections))
+            if isinstance(model, EngineConfig)
+            else {"model": {"name": os.fspath(model)}}
+        )
+        for given, value in knobs.items():
+            name = _ALIASES.get(given, given)
+            if name not in homes:
+                guess = nearest(given, [*homes, *_ALIASES])
+                raise ConfigError(f"unknown setting {given}" + (f"; did you mean {guess}?" if guess else ""))
+            if value is not None:
+                data.setdefault(homes[name], {})[name] = value
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise ConfigError("; ".join(f"{e['loc'][-1]}: {describe(e)}" for e in error.errors())) from None

@@ -1,0 +1,148 @@
+"""Hands out each step's token budget and the KV blocks that it needs."""
+
+import bisect
+import heapq
+import itertools
+
+from tune.engine.config import SchedulerConfig
+from tune.engine.core.block_pool import BlockPool
+from tune.engine.core.request import Request
+from tune.engine.protocol import Chunk, NewRequest, NewTokens, Sampled
+
+Plan = list[tuple[Request, Chunk]]
+
+
+class Scheduler:
+    """There are no phases: every request just has known tokens that are not yet scheduled."""
+
+    def __init__(self, limits: SchedulerConfig, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
+        self.limits = limits
+        self.pool = BlockPool(num_blocks)
+        self.block_size = block_size
+        self.prefix_caching = prefix_caching
+        self.requests: dict[str, Request] = {}  # the unfinished ones
+        self.running: list[Request] = []  # in order of rank
+        self.num_preemptions = 0
+        self._waiting: list[Request] = []  # a heap; an aborted request leaves when it reaches the top
+        self._free_rows = list(reversed(range(limits.max_num_seqs)))
+        self._arrivals = itertools.count()
+
+    def add(self, spec: NewRequest) -> None:
+        needed, capacity = len(spec.prompt_token_ids) + spec.max_tokens, self.pool.num_blocks * self.block_size
+        if needed > capacity:
+            raise ValueError(f"a request of {needed} tokens would wait forever for a cache of {capacity}")
+        priority = spec.priority if self.limits.policy == "priority" else 0
+        request = self.requests[spec.request_id] = Request(spec, (priority, next(self._arrivals)))
+        heapq.heappush(self._waiting, request)
+
+    def abort(self, request_id: str) -> None:
+        if request := self.requests.get(request_id):
+            request.finish_reason = "abort"
+            self._finish(request)
+
+    def schedule(self) -> Plan:
+        """Plans the next step: running requests first, then as many waiting ones as fit."""
+        plan: Plan = []
+        budget = self.limits.max_num_batched_tokens
+        preemptions = self.num_preemptions
+        for request in self.running:  # preemption shortens the list, from its end
+            if request.num_scheduled == len(request.tokens):
+                continue  # its next token is still in flight
+            if budget == 0 or not self._grow(request):
+                return plan
+            plan.append((request, chunk := self._next_chunk(request, budget)))
+            budget -= len(chunk.token_ids)
+        while budget > 0 and self.num_preemptions == preemptions and (admitted := self._admit()):
+            plan.append((admitted, chunk := self._next_chunk(admitted, budget)))
+            budget -= len(chunk.token_ids)
+        return plan
+
+    def update(self, plan: Plan, sampled: Sampled) -> list[NewTokens]:
+        """Takes in the result of the oldest step in flight."""
+        outputs = []
+        for (request, chunk), token_ids in zip(plan, sampled, strict=True):
+            request.num_computed += len(chunk.token_ids)
+            if request.finish_reason:  # aborted meanwhile
+                self._release_blocks(request)
+                continue
+            if self.prefix_caching:
+                for index in range(chunk.start // self.block_size, request.num_computed // self.block_size):
+                    self.pool.publish(request.block_ids[index], request.block_hash(index, self.block_size))
+            if token_ids:
+                taken = request.commit(token_ids)
+                cached = request.num_cached_tokens or 0
+                outputs.append(NewTokens(request.spec.request_id, taken, request.finish_reason, cached))
+                if request.finish_reason:
+                    self._finish(request)
+        return outputs
+
+    def abandon(self, plan: Plan) -> None:
+        """Aborts the requests of the newest step, which will have no result."""
+        for request, chunk in plan:
+            request.num_scheduled -= len(chunk.token_ids)
+            self.abort(request.spec.request_id)
+
+    def _next_chunk(self, request: Request, budget: int) -> Chunk:
+        start, sent = request.num_scheduled, request.num_sent_blocks
+        tokens = request.tokens[start : start + min(budget, self.limits.long_prefill_token_threshold or budget)]
+        request.num_scheduled += len(tokens)
+        request.num_sent_blocks = len(request.block_ids)
+        num_logits = int(request.num_scheduled == len(request.tokens))
+        assert request.row is not None
+        sampling = None if sent else request.spec.sampling
+        return Chunk(request.row, start, tokens, num_logits, sent, request.block_ids[sent:], sampling)
+
+    def _admit(self) -> Request | None:
+        """Starts the first waiting request if all its known tokens fit, so that no prefill is cut short."""
+        while self._waiting and self._waiting[0].finish_reason:
+            heapq.heappop(self._waiting)
+        if not self._waiting or not self._free_rows:
+            return None
+        request = self._waiting[0]
+        # The last token is always computed, since its logits are needed.
+        reusable = (len(request.tokens) - 1) // self.block_size if self.prefix_caching else 0
+        hits = self.pool.lookup(request.block_hash(index, self.block_size) for index in range(reusable))
+        blocks = self.pool.acquire(self._blocks_needed(request) - len(hits), hits)
+        if blocks is None:
+            return None
+        bisect.insort(self.running, heapq.heappop(self._waiting))
+        request.row, request.block_ids, request.num_sent_blocks = self._free_rows.pop(), blocks, 0
+        request.num_scheduled = request.num_computed = len(hits) * self.block_size
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = request.num_computed
+        return request
+
+    def _grow(self, request: Request) -> bool:
+        """Gives a running request room for its tokens, preempting from the lowest rank up to itself."""
+        while len(request.block_ids) * self.block_size < len(request.tokens):
+            if blocks := self.pool.acquire(self._blocks_needed(request) - len(request.block_ids), []):
+                request.block_ids += blocks
+                break
+            victim = self.running[-1]
+            if victim.in_flight:
+                return False  # its blocks are in use until that step is back
+            self._stop_running(victim)
+            heapq.heappush(self._waiting, victim)
+            self.num_preemptions += 1
+            if victim is request:
+                return False
+        return True
+
+    def _blocks_needed(self, request: Request) -> int:
+        return -(-len(request.tokens) // self.block_size)
+
+    def _finish(self, request: Request) -> None:
+        del self.requests[request.spec.request_id]
+        self._stop_running(request)
+
+    def _stop_running(self, request: Request) -> None:
+        if request.row is not None:
+            self.running.remove(request)
+            self._free_rows.append(request.row)
+            request.row = None
+            self._release_blocks(request)
+
+    def _release_blocks(self, request: Request) -> None:
+        if not request.in_flight:
+            self.pool.release(request.block_ids)
+            request.block_ids = []

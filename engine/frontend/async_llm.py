@@ -1,0 +1,80 @@
+"""Streaming generation over a core in its own process."""
+
+import asyncio
+import os
+import warnings
+import weakref
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, Self
+
+from tune.engine.config import EngineConfig
+from tune.engine.errors import EngineError, RequestError
+from tune.engine.frontend.core_client import CoreClient
+from tune.engine.frontend.generation import CompletionOutput, Generation, RequestOutput
+from tune.engine.frontend.intake import Intake, Prompt
+from tune.engine.frontend.sampling_params import SamplingParams
+from tune.engine.frontend.tokenizer import Tokenizer
+from tune.engine.models import hub
+from tune.engine.process import Children
+from tune.engine.protocol import Abort, NewTokens
+
+from tune.engine.frontend.streams import Frontend
+
+
+class AsyncLLM:
+    """Takes the arguments of LLM, and returns when the model has loaded."""
+
+    def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
+        self.config = EngineConfig.of(model, knobs)
+        folder = hub.locate(self.config.model)
+        children = Children(self.config.model_dump_json(), folder)
+        self._stop_core = weakref.finalize(self, children.stop)
+        try:
+            children.start("engine", "tune.engine.core_process")
+            tokenizer = Tokenizer(self.config.model, folder)
+            self.info = children.wait_until_ready(progress=lambda _: None)
+            self._frontend = Frontend(self.config, tokenizer, children.launch.core_address)
+        except BaseException:
+            self._stop_core()
+            raise
+        self._running: dict[str, Generation] = {}
+        for note in self.info.notes:
+            warnings.warn(note, stacklevel=2)
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields the whole output so far, each time it grows. Closing or cancelling it aborts the request."""
+        generation = self._frontend.intake.prepare(prompt, sampling_params or SamplingParams(), priority)
+        request_id = request_id or generation.request.request_id
+        if request_id in self._running:
+            raise RequestError("request_id", f"{request_id!r} is already running")
+        self._running[request_id] = generation
+        try:
+            async with aclosing(self._frontend.stream(generation)) as deltas:
+                async for _ in deltas:
+                    yield generation.output(request_id)
+        finally:
+            del self._running[request_id]
+
+    async def abort(self, request_id: str) -> None:
+        """Ends a request with the finish reason "abort". An id that is not running is ignored."""
+        if generation := self._running.get(request_id):
+            self._frontend.abort(generation)
+
+    def shutdown(self) -> None:
+        self._frontend.close()
+        self._stop_core()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()

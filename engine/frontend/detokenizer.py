@@ -1,0 +1,44 @@
+"""Turns tokens into text one at a time."""
+
+from collections.abc import Sequence
+
+from tune.engine.frontend.tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+_CONTEXT_TOKENS = 4
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours: a leading space may vanish, and a character may span tokens.
+
+    So new tokens are decoded behind a few earlier ones, and the new text is what they add. The streaming
+    decoder of `tokenizers` works alike, but cannot hand over what it holds back when the output ends.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], skip_special_tokens: bool) -> None:
+        self._decode = tokenizer.decode
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._window = [token for token in prompt_token_ids[-_CONTEXT_TOKENS:] if token not in self._skipped]
+        # The text of the window that has been given out, and the tokens that have added none yet.
+        self._given = len(self._decode(self._window).rstrip(_REPLACEMENT))
+        self._pending = 0
+
+    def push(self, token_id: int) -> str:
+        """Returns the whole characters that a token completes."""
+        if token_id in self._skipped:
+            return ""
+        self._window.append(token_id)
+        self._pending += 1
+        text = self._decode(self._window)
+        if text.endswith(_REPLACEMENT):
+            whole = text.rstrip(_REPLACEMENT)[self._given :]
+            self._given += len(whole)
+            return whole
+        new = text[self._given :]
+        self._window = self._window[-self._pending :]
+        self._given, self._pending = len(self._decode(self._window)), 0
+        return new
+
+    def flush(self) -> str:
+        """Returns what is held back: U+FFFD for a character that the output ends inside."""
+        return self._decode(self._window)[self._given :] if self._pending else ""

@@ -1,0 +1,78 @@
+"""How a setting is declared: the base of all config sections, and value types with units."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic_core import ErrorDetails
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def knob(default: Any, help: str, *, search: Sequence[int] = (), **limits: Any) -> Any:
+    """Declares a setting. `search` lists the values that `tune search` tries by default."""
+    return Field(default, description=help, json_schema_extra={"search": list(search)} if search else None, **limits)
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _auto_or_count(value: object) -> object:
+    if value == "auto":
+        return value
+    if isinstance(value, int | str) and re.fullmatch(r"[1-9][0-9]{0,8}", str(value)):
+        return int(value)
+    raise ValueError("expected auto or a positive whole number")
+
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def memory_bytes(size: str, available_bytes: int) -> int:
+    """Reads `2GiB`, `500MB`, a number of bytes, or `90%` of what is available."""
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *([a-z]*|%)", size.strip().lower())
+    if match and (number := float(match[1])) > 0:
+        if match[2] in _UNITS:
+            return int(number * _UNITS[match[2]])
+        if match[2] == "%" and number <= 100:
+            return int(number / 100 * available_bytes)
+    raise ValueError("expected auto, a size such as 2GiB, or a share of the available memory such as 50%")
+
+
+def _memory_size(value: object) -> str:
+    if value != "auto":
+        memory_bytes(str(value), 0)
+    return str(value)
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+AutoCount = Annotated[int | Literal["auto"], PlainValidator(_auto_or_count)]
+MemorySize = Annotated[str, PlainValidator(_memory_size)]
+
+
+def format_bytes(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(word, list(known), 1, cutoff)), None)
+
+
+def describe(error: ErrorDetails) -> str:
+    """Says what is wrong with a value, without saying where it stands."""
+    message = error["msg"].removeprefix("Value error, ")
+    message = message[:1].lower() + message[1:]
+    value = error["input"]
+    return message if isinstance(value, dict | list | bytes) else f"{message}, got {value!r:.80}"

@@ -1,0 +1,1 @@
+"""Model families, their shared layers, and finding and loading weights."""

@@ -1,0 +1,138 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub. Imports neither torch nor transformers."""
+
+import json
+import queue
+import shlex
+import threading
+from pathlib import Path
+from typing import Any
+
+from tune.engine.config import ModelConfig
+from tune.engine.errors import ConfigError, EngineError
+
+MODEL_TYPES = ("llama",)
+_SMALL_FILES = ["*config.json", "tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "*.jinja"]
+_INDEX = "model.safetensors.index.json"
+_PROBE_TIMEOUT_S = 6.0
+
+
+class ModelUnavailable(EngineError):
+    """The hub refused a model or could not be reached."""
+
+
+def locate(model: ModelConfig, *, weights: bool = True) -> Path | None:
+    """Returns the folder with the model's files, or None if its settings need no files.
+
+    A complete copy in the hub's cache is used as it is, so that a restart never changes the weights.
+    """
+    if model.load_format == "dummy" and model.config is not None:
+        return None
+    weights = weights and model.load_format != "dummy"
+    folder = Path(model.name).expanduser()
+    if not folder.is_dir():
+        if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:
+            raise ConfigError(f"model.name: there is no folder {model.name}")
+        folder = _cached(model, weights) or _download(model, weights)
+    read_config(model, folder)
+    if weights and (missing := [file.name for file in weight_files(folder) if not file.is_file()]):
+        raise ConfigError(f"{model.name} lacks {', '.join(missing)}; only safetensors weights can be loaded")
+    return folder.resolve()
+
+
+def read_config(model: ModelConfig, folder: Path | None) -> dict[str, Any]:
+    """Returns config.json or its stand-in, and refuses a model that the engine cannot run."""
+    config = dict(model.config or {}) if folder is None else read_json(folder / "config.json")
+    if config.get("model_type") not in MODEL_TYPES:
+        raise ConfigError(
+            f"{model.name} has model_type {config.get('model_type')!r}; supported: {', '.join(MODEL_TYPES)}"
+        )
+    if config.get("quantization_config"):
+        raise ConfigError(f"{model.name} is already quantized; use its 16-bit original with model.quantization=int8")
+    return config
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    if not isinstance(content, dict):
+        raise ConfigError(f"cannot read {path}: expected a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (folder / _INDEX).is_file():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _cached(model: ModelConfig, weights: bool) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
+    except ValueError as error:
+        raise ConfigError(f"model.name: {model.name!r} is neither a folder nor a hub id") from error
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    complete = has_tokenizer(folder) and (not weights or all(file.is_file() for file in weight_files(folder)))
+    return folder if complete else None
+
+
+def _download(model: ModelConfig, weights: bool) -> Path:
+    import huggingface_hub as hub
+
+    def fetch(patterns: list[str]) -> Path:
+        try:
+            return Path(hub.snapshot_download(model.name, revision=model.revision, allow_patterns=patterns))
+        except Exception as error:
+            raise _unavailable(model, error) from error
+
+    _probe(model)
+    folder = fetch([*_SMALL_FILES, _INDEX])
+    read_config(model, folder)  # before gigabytes are fetched in vain
+    return fetch([file.name for file in weight_files(folder)]) if weights else folder
+
+
+def _probe(model: ModelConfig) -> None:
+    """Fails within seconds where the hub's client would wait and retry, or a name lookup would hang."""
+    import huggingface_hub as hub
+
+    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            url = hub.hf_hub_url(model.name, "config.json", revision=model.revision)
+            hub.get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S)
+            outcome.put(None)
+        except Exception as error:
+            outcome.put(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        error = outcome.get(timeout=_PROBE_TIMEOUT_S)
+    except queue.Empty:
+        error = TimeoutError(f"no answer in {_PROBE_TIMEOUT_S:.0f} s")
+    if error is not None:
+        raise _unavailable(model, error) from error
+
+
+def _unavailable(model: ModelConfig, error: Exception) -> ModelUnavailable:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403):
+        cause = f"the hub refused access (HTTP {status}), so it is gated, private or misspelt"
+    elif status == 404:
+        cause = f"the hub has no such model at revision {shlex.quote(model.revision)} (HTTP 404)"
+    else:
+        cause = f"the hub could not be reached ({str(error).partition(chr(10))[0] or type(error).__name__})"
+    return ModelUnavailable(
+        f"cannot download {model.name}: {cause}.\n"
+        f"To get access to a gated model, request it at https://huggingface.co/{model.name}, "
+        "then run `hf auth login` or set HF_TOKEN."
+    )

@@ -1,0 +1,101 @@
+"""The Llama family, which includes SmolLM2."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import LlamaConfig
+
+from tune.engine.errors import ConfigError
+from tune.engine.models.layers import Embedding, GatedMlp, Linear, RmsNorm, SelfAttention
+from tune.engine.models.rope import Rope
+from tune.engine.models.weights import Weights
+from tune.kernels.interface import Ops, TokenBatch
+
+
+@dataclass(frozen=True)
+class LlamaShape:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context_len: int
+    eps: float
+    attention_bias: bool
+    mlp_bias: bool
+    tied: bool
+    dtype: torch.dtype
+    rope: Rope
+
+    @classmethod
+    def from_config(cls, values: Mapping[str, Any]) -> Self:
+        """transformers fills in the defaults and reads the older spellings."""
+        try:
+            config: Any = LlamaConfig.from_dict(dict(values))
+        except Exception as error:  # its validators raise types of their own
+            raise ConfigError(f"the model's config is not valid: {error}") from error
+        if config.hidden_act != "silu":
+            raise ConfigError(f"the activation {config.hidden_act!r} is not supported; supported: silu")
+        shape = cls(
+            vocab_size=config.vocab_size,
+            width=config.hidden_size,
+            mlp_width=config.intermediate_size,
+            layers=config.num_hidden_layers,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_size=config.head_dim,
+            context_len=config.max_position_embeddings,
+            eps=config.rms_norm_eps,
+            attention_bias=config.attention_bias,
+            mlp_bias=config.mlp_bias,
+            tied=config.tie_word_embeddings,
+            dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
+            rope=Rope.from_parameters(config.rope_parameters, config.head_dim),
+        )
+        if empty := [name for name, size in vars(shape).items() if type(size) is int and size < 1]:
+            raise ConfigError(f"the model's config is not valid: its {empty[0]} must be positive")
+        return shape
+
+    @property
+    def parameters(self) -> int:
+        """Leaves out norms and biases."""
+        layer = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp_width
+        return self.width * (self.layers * layer + self.vocab_size * (1 if self.tied else 2))
+
+
+class LlamaLayer:
+    def __init__(self, s: LlamaShape, ops: Ops, weights: Weights, name: str) -> None:
+        self.attention_norm = RmsNorm(ops, weights, f"{name}.input_layernorm", s.width, s.eps)
+        self.attention = SelfAttention(
+            ops, weights, f"{name}.self_attn", s.width, s.heads, s.kv_heads, s.head_size, s.attention_bias
+        )
+        self.mlp_norm = RmsNorm(ops, weights, f"{name}.post_attention_layernorm", s.width, s.eps)
+        self.mlp = GatedMlp(ops, weights, f"{name}.mlp", s.width, s.mlp_width, s.mlp_bias)
+
+
+class Llama:
+    def __init__(self, shape: LlamaShape, ops: Ops, weights: Weights) -> None:
+        self.shape = shape
+        # The largest tensors come first, while there is most room for a copy in passing.
+        self.embedding = Embedding(ops, weights, shape.width, {"model.embed_tokens": shape.vocab_size})
+        self.head = self.embedding if shape.tied else Linear(ops, weights, shape.width, {"lm_head": shape.vocab_size})
+        self.layers = [LlamaLayer(shape, ops, weights, f"model.layers.{i}") for i in range(shape.layers)]
+        self.norm = RmsNorm(ops, weights, "model.norm", shape.width, shape.eps)
+        # Some checkpoints also store what follows from the config: rope's frequencies, or a tied head.
+        weights.finish(spare=("rotary_emb.inv_freq", "lm_head.weight"))
+
+    def forward(self, token_ids: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor) -> Tensor:
+        """Returns the final hidden states. Each norm first adds the block before it to the residual."""
+        residual = x = self.embedding.lookup(token_ids)
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            x = layer.attention(layer.attention_norm(x, residual if index else None), batch, cache, rope)
+            x = layer.mlp(layer.mlp_norm(x, residual))
+        return self.norm(x, residual)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)

@@ -1,0 +1,83 @@
+"""Where a model's tensors come from: a strictly checked checkpoint, or random numbers."""
+
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tune.engine.errors import ConfigError
+from tune.engine.models import hub
+
+
+class Weights(ABC):
+    def __init__(self, parameters: int, report: Callable[[str], None]) -> None:
+        self._parameters, self._report = parameters, report
+        self._taken = 0
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """Returns a tensor for the backend to copy. Its memory is given back when it is dropped."""
+        tenths = 10 * self._taken // self._parameters
+        self._taken += math.prod(shape)
+        if 10 * self._taken // self._parameters > tenths:
+            self._report(f"Loading weights: {100 * self._taken // self._parameters}%")
+        return self._read(name, shape)
+
+    @abstractmethod
+    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    @abstractmethod
+    def finish(self, spare: tuple[str, ...]) -> None:
+        """Refuses tensors that were not taken, except those whose names end in one of `spare`."""
+
+
+class Checkpoint(Weights):
+    def __init__(self, folder: Path, parameters: int, report: Callable[[str], None]) -> None:
+        super().__init__(parameters, report)
+        self._folder = folder
+        self._file_of: dict[str, Path] = {}
+        for path in hub.weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._file_of |= dict.fromkeys(file.keys(), path)
+            except (SafetensorError, OSError) as error:
+                raise ConfigError(f"cannot read {path}: {error}. Delete it and download it again.") from error
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._file_of:
+            raise ConfigError(f"the checkpoint in {self._folder} lacks the weight {name}")
+        # The file is mapped anew for each tensor, or every page read would stay resident beside its packed copy.
+        with safe_open(self._file_of.pop(name), "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise ConfigError(f"the weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise ConfigError(f"the weight {name} is {tensor.dtype}; only 16- and 32-bit floats can be loaded")
+        return tensor
+
+    def finish(self, spare: tuple[str, ...]) -> None:
+        if left := sorted(name for name in self._file_of if not name.endswith(spare)):
+            names = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
+            raise ConfigError(f"the checkpoint in {self._folder} has weights that the model does not use: {names}")
+
+
+class RandomWeights(Weights):
+    """The rows of a matrix are overlapping windows of one random vector, so 8B weights take seconds."""
+
+    def __init__(self, dtype: torch.dtype, parameters: int, report: Callable[[str], None]) -> None:
+        super().__init__(parameters, report)
+        self._dtype = dtype
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(shape)
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(sum(shape), generator=generator) / math.sqrt(shape[-1])
+        return values.to(self._dtype).as_strided(shape, [1] * len(shape))
+
+    def finish(self, spare: tuple[str, ...]) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""What runs beside the model: batch building, capture and sampling."""

@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.20)
+project(tune_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE src/module.cpp src/levels.cpp src/pool.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Compiles src/level.cpp once more, for one instruction set. Contraction is off because the compiler
+# could otherwise fuse a multiply and an add for one tile height and not for another.
+function(add_level name)
+  add_library(level_${name} OBJECT src/level.cpp)
+  target_compile_definitions(level_${name} PRIVATE TUNE_LEVEL=${name})
+  target_compile_options(level_${name} PRIVATE
+    -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
+  target_sources(_native PRIVATE $<TARGET_OBJECTS:level_${name}>)
+endfunction()
+
+add_level(portable)
+add_level(emulated -DTUNE_EMULATE_WIDE -O1)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_level(avx2 ${avx2})
+  add_level(avx512 ${avx512})
+  add_level(avx512_bf16 ${avx512} -mavx512bf16)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION tune/kernels/cpu)

@@ -1,0 +1,1 @@
+"""The native CPU backend: C++ kernels, compiled once for each instruction set."""

@@ -1,0 +1,216 @@
+"""The op interface on the C++ kernels: checks operands, passes addresses, and records programs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tune.kernels.cpu import _native
+from tune.kernels.cpu.memory import ActivationPool, Arena, Bytes, reserve
+from tune.kernels.interface import CacheShape, SamplingBatch, TokenBatch
+
+_DTYPES = {
+    torch.float32: _native.Dtype.float32,
+    torch.bfloat16: _native.Dtype.bfloat16,
+    torch.float16: _native.Dtype.float16,
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    native: _native.Matrix
+    outputs: int
+    inputs: int
+    memory: Bytes
+
+
+@dataclass(frozen=True)
+class Cache:
+    shape: CacheShape
+    memory: Bytes
+
+
+@dataclass
+class _Recording:
+    """A program, and everything that its addresses point into. Calling it runs the program."""
+
+    program: _native.Program
+    rows: int
+    activations: ActivationPool | None = None
+    operands: list[object] = field(default_factory=list)
+
+    def __call__(self, rows: int) -> None:
+        if rows > self.rows:
+            raise ValueError(f"{rows} rows do not fit a step recorded for {self.rows}")
+        self.program.run(rows)
+
+    def output(self, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.activations is None:
+            return torch.empty(self.rows, width, dtype=dtype)
+        return self.activations.tensor(self.rows, width, dtype)
+
+    def address(self, tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32, strided: bool = False) -> int:
+        dense = tensor.stride(-1) == 1 if strided else tensor.is_contiguous()
+        if tensor.shape != shape or tensor.dtype != dtype or not dense or not tensor.is_cpu:
+            raise ValueError(f"expected a dense {dtype} tensor of {shape}, got {tensor.dtype} of {tuple(tensor.shape)}")
+        if self.activations is not None and not self.activations.owns(tensor):
+            self.operands.append(tensor)
+        return tensor.data_ptr()
+
+    def indices(self, tensor: Tensor) -> int:
+        return self.address(tensor, self.rows, dtype=torch.int32)
+
+    def matrix(self, matrix: Matrix) -> _native.Matrix:
+        self.operands.append(matrix)
+        return matrix.native
+
+
+class NativeBackend:
+    """Token ids, positions and block ids are trusted to be in range: the frontend and the core see to that."""
+
+    def __init__(self, dtype: torch.dtype, level: str, threads: int, *, int8: bool = False) -> None:
+        self.dtype = dtype
+        self.description = f"native ({level}, {threads} thread{'s' * (threads != 1)})"
+        self._weight_dtype = _native.Dtype.int8 if int8 else _DTYPES[dtype]
+        self._device = _native.Device(level, threads)
+        self._weights = Arena()
+        self._capturing: _Recording | None = None
+
+    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
+        if gated and (len(parts) != 2 or len(parts[0]) != len(parts[1])):
+            raise ValueError("a gated matrix takes two weights of one shape")
+        outputs = len(parts[0]) if gated else sum(len(part) for part in parts)
+        layout = (self._weight_dtype, outputs, parts[0].shape[1], gated)
+        memory = self._weights.take(self._device.matrix_bytes(_native.Matrix(*layout, 0)))
+        matrix = Matrix(_native.Matrix(*layout, memory.ctypes.data), outputs, parts[0].shape[1], memory)
+        first_row = 0
+        for index, part in enumerate(parts):
+            source = part.to(self.dtype)
+            bias = self.vector(biases[index]) if biases else None
+            with self._op(len(part)) as op:
+                op.program.pack(
+                    matrix.native,
+                    first_row,
+                    _DTYPES[self.dtype],
+                    op.address(source, op.rows, matrix.inputs, dtype=self.dtype, strided=True),
+                    source.stride(0) * source.itemsize,
+                    0 if bias is None else op.address(bias, op.rows),
+                )
+            first_row += len(part)
+        return matrix
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values.to(torch.float32, copy=True).contiguous()
+
+    def cache(self, shape: CacheShape) -> Cache:
+        page, limit = _native.PAGE_TOKENS, _native.MAX_HEAD_SIZE
+        if shape.block_size % page or shape.head_size % page or shape.head_size > limit:
+            raise ValueError(
+                f"the native kernels need block and head sizes that are multiples of {page}, and heads of at most "
+                f"{limit}; got {shape.block_size} and {shape.head_size}"
+            )
+        elements = 2 * shape.num_blocks * shape.block_size * shape.kv_heads * shape.head_size
+        return Cache(shape, reserve(elements * self.dtype.itemsize))
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        with self._op(len(token_ids)) as op:
+            out = op.output(table.inputs)
+            op.program.embed(op.matrix(table), op.indices(token_ids), out.data_ptr())
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        with self._op(len(x)) as op:
+            out = op.output(matrix.outputs)
+            op.program.linear(op.matrix(matrix), op.address(x, op.rows, matrix.inputs), out.data_ptr())
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        rows, width = x.shape
+        with self._op(rows) as op:
+            out = op.output(width)
+            total = 0 if residual is None else op.address(residual, rows, width)
+            op.program.rms_norm(
+                op.address(x, rows, width), total, op.address(weight, width), eps, width, out.data_ptr()
+            )
+        return out
+
+    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Cache, batch: TokenBatch) -> Tensor:
+        size, kv_heads = cache.shape.head_size, cache.shape.kv_heads
+        heads = qkv.shape[1] // size - 2 * kv_heads
+        with self._op(len(qkv)) as op:
+            op.program.rope_and_cache(
+                self._paged(op, cache, batch, heads),
+                op.address(qkv, op.rows, (heads + 2 * kv_heads) * size),
+                heads,
+                op.address(rope, len(rope), size),
+            )
+        return qkv[:, : heads * size]
+
+    def attention(self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float) -> Tensor:
+        heads = q.shape[1] // cache.shape.head_size
+        with self._op(len(q)) as op:
+            out = op.output(heads * cache.shape.head_size)
+            queries = op.address(q, *out.shape, strided=True)
+            kv = self._paged(op, cache, batch, heads)
+            op.program.attention(kv, queries, q.stride(0), heads, scale, out.data_ptr())
+        return out
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        with self._op(len(indices)) as op:
+            out = op.output(x.shape[1])
+            op.program.take_rows(op.address(x, *x.shape), op.indices(indices), x.shape[1], out.data_ptr())
+        return out
+
+    def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
+        rows, vocab_size = logits.shape
+        with self._op(rows) as op:
+            out = op.output(1, torch.int32)
+            op.program.sample(
+                op.address(logits, rows, vocab_size),
+                vocab_size,
+                op.address(sampling.temperature, rows),
+                op.indices(sampling.top_k),
+                op.address(sampling.top_p, rows),
+                op.address(sampling.noise_keys, rows, dtype=torch.int64),
+                out.data_ptr(),
+            )
+        return out[:, 0]
+
+    def capture(self, step: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
+        recording = self._capturing = _Recording(_native.Program(self._device), max_rows, ActivationPool())
+        try:
+            step(max_rows)
+        finally:
+            self._capturing = None
+        return recording
+
+    @contextmanager
+    def _op(self, rows: int) -> Iterator[_Recording]:
+        """Yields the program that an op joins: the capture, or else one that runs at once."""
+        if self._capturing is None:
+            recording = _Recording(_native.Program(self._device), rows)
+            yield recording
+            recording(rows)
+        elif rows != self._capturing.rows:
+            raise ValueError(f"an op on {rows} rows cannot join a capture of {self._capturing.rows}")
+        else:
+            yield self._capturing
+
+    def _paged(self, op: _Recording, cache: Cache, batch: TokenBatch, heads: int) -> _native.PagedKV:
+        shape, tables = cache.shape, batch.block_tables
+        if heads <= 0 or heads % shape.kv_heads:
+            raise ValueError(f"{heads} query heads cannot share {shape.kv_heads} KV heads")
+        op.operands.append(cache)
+        return _native.PagedKV(
+            _DTYPES[self.dtype],
+            cache.memory.ctypes.data,
+            shape.kv_heads,
+            shape.head_size,
+            shape.block_size,
+            op.address(tables, *tables.shape, dtype=torch.int32),
+            tables.shape[1],
+            op.indices(batch.table_rows),
+            op.indices(batch.positions),
+        )

@@ -1,0 +1,63 @@
+"""Memory for the native backend: weights that lie end to end, and activations that a capture reuses."""
+
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tune.kernels import host
+
+Bytes = NDArray[np.uint8]
+
+_ALIGNMENT = 64
+_REGION_BYTES = 256 << 20
+
+
+def reserve(size_bytes: int) -> Bytes:
+    """Returns zeroed bytes that start on a huge page and take no resident memory until written."""
+    memory = np.frombuffer(host.reserve_memory(size_bytes + host.HUGE_PAGE_BYTES), np.uint8)
+    start = -memory.ctypes.data % host.HUGE_PAGE_BYTES
+    return memory[start : start + size_bytes]
+
+
+class Arena:
+    """Hands out consecutive zeroed pieces, so that small ones share huge pages."""
+
+    def __init__(self) -> None:
+        self._rest: Bytes = np.empty(0, np.uint8)
+
+    def take(self, size_bytes: int) -> Bytes:
+        if size_bytes > len(self._rest):
+            self._rest = reserve(max(size_bytes, _REGION_BYTES))
+        piece = self._rest[:size_bytes]
+        self._rest = self._rest[size_bytes + -size_bytes % _ALIGNMENT :]
+        return piece
+
+
+class ActivationPool:
+    """Static buffers for the outputs of recorded ops.
+
+    A buffer is reused as soon as the model's code has dropped the tensor. Replay runs the ops in the
+    same order, so that is just as safe then, and all layers work in the same few cached buffers.
+    """
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._buffers: list[Bytes] = []
+        self._free: defaultdict[int, list[Bytes]] = defaultdict(list)
+
+    def tensor(self, rows: int, width: int, dtype: torch.dtype) -> torch.Tensor:
+        size_bytes = rows * width * dtype.itemsize
+        free = self._free[size_bytes]
+        if not free:
+            self._buffers.append(self._arena.take(size_bytes))
+            free.append(self._buffers[-1])
+        buffer = free.pop()
+        lease = buffer.view()  # lives exactly as long as the tensor and its views
+        weakref.finalize(lease, free.append, buffer)
+        return torch.from_numpy(lease).view(dtype).view(rows, width)
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return any(0 <= tensor.data_ptr() - buffer.ctypes.data < len(buffer) for buffer in self._buffers)

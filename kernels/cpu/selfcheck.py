@@ -1,0 +1,51 @@
+"""A check of a few milliseconds that one level's kernels agree with the portable ones."""
+
+import torch
+from torch import Tensor
+
+from tune.kernels.cpu.backend import NativeBackend
+from tune.kernels.interface import CacheShape, SamplingBatch, TokenBatch
+
+# Levels round differently (bfloat16 operands most of all), while a wrong kernel is off by about 1.
+_TOLERANCE = 0.03
+# Prompt lengths: one across two partitions of keys, then one for each tile height.
+_LENGTHS = [270, *range(1, 13)]
+
+
+def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    positions = torch.cat([torch.arange(length) for length in _LENGTHS]).int()
+    table_rows = torch.repeat_interleave(torch.tensor(_LENGTHS)).int()
+    tables = torch.arange(len(_LENGTHS) * 17).view(-1, 17).int()
+    batch, tokens = TokenBatch(positions, table_rows, tables), len(positions)
+    cache = ops.cache(CacheShape(tables.numel(), 16, kv_heads=1, head_size=32))
+    plain = ops.matrix([random(75, 80)], [random(75)])
+    gated = ops.matrix([random(40, 80), random(40, 80)], gated=True)
+    x = random(tokens, 80)
+    q = ops.rope_and_cache(random(tokens, 96), random(270, 32) / 2, cache, batch)
+    sampling = SamplingBatch(
+        torch.tensor([0, 1.0, 1]), torch.tensor([0, 0, 9]).int(), torch.tensor([1, 1, 0.8]), torch.arange(3)
+    )
+    return {
+        "embed": ops.embed(positions % 75, plain),
+        "linear": torch.cat([ops.linear(x[:rows], plain) for rows in (*range(1, 13), 40)]),
+        "gated linear": ops.linear(x[:40], gated),
+        "rms_norm": ops.rms_norm(x, random(80), 1e-5, random(tokens, 80)),
+        "rope": q,
+        "attention": ops.attention(q, cache, batch, 0.2),
+        "sample": ops.sample(x[:3], sampling).float()[None],
+    }
+
+
+def disagreeing_ops(dtype: torch.dtype, level: str, *, int8: bool = False) -> list[str]:
+    """Returns the names of the ops whose results at `level` are not those of the portable level."""
+    got, expected = (_run_every_op(NativeBackend(dtype, name, 1, int8=int8)) for name in (level, "portable"))
+    return [
+        name
+        for name, rows in expected.items()
+        if not ((got[name] - rows).norm(dim=1) <= _TOLERANCE * rows.norm(dim=1)).all()
+    ]

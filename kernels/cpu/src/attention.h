@@ -1,0 +1,252 @@
+// Causal attention over the paged cache: one kernel for decode and prefill.
+//
+// A query is one head of one token. The queries of a request that share a KV head form tiles, and a
+// tile meets the keys one partition at a time. Partitions are fixed by absolute position. Each yields
+// a softmax of its own, and these are folded together in order. So a query's result does not depend
+// on its tile, nor on whether its partitions ran in one task or in several.
+#pragma once
+
+#include "cache.h"
+#include "vecmath.h"
+
+namespace tune {
+namespace {
+
+constexpr int kPartitionKeys = 256;
+constexpr int kPartitionPages = kPartitionKeys / kPageTokens;
+constexpr int kRowStride = 256 + 32;  // of a tile's buffers; the excess spreads rows over cache sets
+static_assert(kRowStride >= kPartitionKeys && kRowStride >= kMaxHeadSize);
+
+// Low tiles are wider, to have enough independent sums.
+template <int Rows> constexpr int kColumns = 4 * Rows <= 2 * kTileRows - 4 ? 4 : 2;
+
+// A query's softmax over some of its keys, not yet divided by the total weight.
+struct Partial {
+  void fold(const Partial& next, int size) {
+    if (next.total == 0) return;
+    if (total == 0) {
+      top = next.top, total = next.total;
+      for (int i = 0; i < size; i += kLanes) store(values + i, load(next.values + i));
+      return;
+    }
+    const float both = greater(top, next.top);
+    const Vec mine = exp(splat(top - both)), theirs = exp(splat(next.top - both));
+    for (int i = 0; i < size; i += kLanes) store(values + i, fma(load(values + i), mine, load(next.values + i) * theirs));
+    total = total * mine[0] + next.total * theirs[0];
+    top = both;
+  }
+
+  alignas(kLineBytes) float values[kMaxHeadSize];
+  float top;    // the highest score
+  float total;  // of exp(score - top); 0 if the query has seen no key
+};
+
+// Queries are numbered token * (heads per KV head) + head.
+struct QueryTile {
+  int first, rows, kv_head;
+  int keys;  // seen by its last query
+};
+
+struct Task {
+  QueryTile tile;
+  int first_key, end_key;
+};
+
+// The pages of one partition. Entries past its keys repeat the last page, to be read and ignored.
+struct Partition {
+  const Byte* pages[kPartitionPages];
+  int keys;
+};
+
+template <class Format>
+class Attender {
+  using Operand = OperandOf<Format>;
+  using Operands = Operand[kTileRows][kRowStride];
+  using Scores = float[kTileRows][kRowStride];
+
+ public:
+  explicit Attender(const Attention& op)
+      : op_(op), pages_(op.kv), size_(op.kv.head_size), group_(op.heads / op.kv.kv_heads) {}
+
+  void run(int tokens, Pool& pool) const {
+    int tiles = 0, partitions = 0;
+    for_each_tile(tokens, [&](const QueryTile& tile) { ++tiles, partitions += ceil_div(tile.keys, kPartitionKeys); });
+    // With too few tiles to balance the threads, each partition becomes a task.
+    const bool split = partitions > tiles && pool.threads() > 1 && tiles < 4 * pool.threads();
+    const int count = split ? partitions : tiles;
+    const size_t saved_bytes = split ? sizeof(Partial) * kTileRows * count : 0;
+    Byte* scratch = pool.scratch(saved_bytes + sizeof(Task) * count);
+    Partial* saved = reinterpret_cast<Partial*>(scratch);
+    Task *tasks = reinterpret_cast<Task*>(scratch + saved_bytes), *end = tasks;
+    for_each_tile(tokens, [&](const QueryTile& tile) {
+      const int stride = split ? kPartitionKeys : tile.keys;
+      for (int key = 0; key < tile.keys; key += stride) *end++ = {tile, key, lesser(tile.keys, key + stride)};
+    });
+
+    pool.run(count, [&](int i) {
+      Partial own[kTileRows];
+      attend(tasks[i], tasks[lesser(i + 1, count - 1)], split ? saved + i * kTileRows : own);
+      if (!split) finish(tasks[i].tile, own);
+    });
+    for (int i = 0, head = 0; split && i < count; ++i) {
+      const Task& task = tasks[i];
+      if (task.first_key == 0) head = i;
+      else for (int r = 0; r < task.tile.rows; ++r) saved[head * kTileRows + r].fold(saved[i * kTileRows + r], size_);
+      if (task.end_key == task.tile.keys) finish(task.tile, saved + head * kTileRows);
+    }
+  }
+
+ private:
+  // Tiles that read the same keys follow each other.
+  template <class Body>
+  void for_each_tile(int tokens, const Body& body) const {
+    for (int begin = 0, end; begin < tokens; begin = end) {
+      for (end = begin + 1; end < tokens && op_.kv.table_rows[end] == op_.kv.table_rows[begin];) ++end;
+      for (int kv_head = 0; kv_head < op_.kv.kv_heads; ++kv_head)
+        for (int first = begin * group_; first < end * group_; first += kTileRows) {
+          const int rows = lesser(kTileRows, end * group_ - first);
+          body(QueryTile{first, rows, kv_head, keys_seen(first + rows - 1)});
+        }
+    }
+  }
+
+  int keys_seen(int query) const { return op_.kv.positions[query / group_] + 1; }
+
+  size_t offset_of(const QueryTile& tile, int row, size_t token_stride) const {
+    const int query = tile.first + row;
+    return query / group_ * token_stride + (tile.kv_head * group_ + query % group_) * size_;
+  }
+
+  Partition partition_of(const QueryTile& tile, int first_key) const {
+    Partition part;
+    part.keys = lesser(kPartitionKeys, tile.keys - first_key);
+    for (int i = 0; i < kPartitionPages; ++i)
+      part.pages[i] = i * kPageTokens < part.keys ? pages_.at(tile.first / group_, first_key + i * kPageTokens, tile.kv_head)
+                                                  : part.pages[i - 1];
+    return part;
+  }
+
+  void attend(const Task& task, const Task& next_task, Partial* results) const {
+    const QueryTile& tile = task.tile;
+    alignas(kLineBytes) Operands queries, weights;
+    alignas(kLineBytes) Scores scores;
+    Partial partials[kTileRows];
+    int seen[kTileRows];
+    for (int r = 0; r < tile.rows; ++r) {
+      const float* q = op_.q + offset_of(tile, r, op_.q_stride);
+      for (int i = 0; i < size_; i += kLanes) Format::Operand::write(queries[r] + i, load(q + i));
+      seen[r] = keys_seen(tile.first + r);
+      results[r].total = 0;
+    }
+    Partition part = partition_of(tile, task.first_key);
+    for (int key = task.first_key; key < task.end_key; key += kPartitionKeys) {
+      const Partition next = key + kPartitionKeys < task.end_key ? partition_of(tile, key + kPartitionKeys)
+                                                                 : partition_of(next_task.tile, next_task.first_key);
+      with_constant<kTileRows>(tile.rows, [&]<int Rows>(Constant<Rows>) { score<Rows>(queries, part, scores); });
+      for (int r = 0; r < tile.rows; ++r)
+        softmax(scores[r], lesser(seen[r] - key, part.keys), part.keys, weights[r], partials[r]);
+      with_constant<kTileRows>(tile.rows, [&]<int Rows>(Constant<Rows>) {
+        constexpr int kWidth = kColumns<Rows> * kLanes;
+        int i = 0;
+        for (; i + kWidth <= size_; i += kWidth) mix<Rows, kColumns<Rows>>(weights, part, next, i, partials);
+        for (; i < size_; i += kLanes) mix<Rows, 1>(weights, part, next, i, partials);
+      });
+      for (int r = 0; r < tile.rows; ++r) results[r].fold(partials[r], size_);
+      part = next;
+    }
+  }
+
+  // scores = queries x keys. Meanwhile the partition's values are fetched.
+  template <int Rows>
+  __attribute__((noinline)) void score(const Operands& queries, const Partition& part, Scores& scores) const {
+    constexpr int Columns = kColumns<Rows>;
+    const size_t to_values = pages_.half_bytes, strip_bytes = kLanes * pages_.token_bytes;
+    for (int key = 0; key < part.keys; key += Columns * kLanes) {
+      const Byte* strips[Columns];
+      TUNE_UNROLL for (int c = 0; c < Columns; ++c) {
+        const unsigned first = key + c * kLanes;
+        strips[c] = part.pages[first / kPageTokens] + first % kPageTokens * pages_.token_bytes;
+      }
+      Vec sums[Rows][Columns];
+      clear(sums);
+      const Operand* q = queries[0];
+      size_t at = 0;
+      do {
+        TUNE_UNROLL for (int c = 0; c < Columns; ++c) prefetch(strips[c] + at + to_values);
+        accumulate<Format, kRowStride>(sums, q, [&](int c) { return strips[c] + at; });
+        q += Format::kDepth;
+      } while ((at += kVecBytes) < strip_bytes);
+      TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+        TUNE_UNROLL for (int c = 0; c < Columns; ++c) store(scores[r] + key + c * kLanes, sums[r][c]);
+    }
+  }
+
+  // Weighs the first `visible` scores, and gives zero weight to the rest of the `keys`.
+  TUNE_INLINE void softmax(float* scores, int visible, int keys, Operand* weights, Partial& partial) const {
+    int i = 0;
+    partial.total = 0;
+    if (visible > 0) {
+      float* edge = scores + (visible - 1) / kLanes * kLanes;
+      store(edge, lane_numbers() < int(scores + visible - edge) ? load(edge) : splat(-kInfinity));
+      Vec tops = load(scores), totals{};
+      for (int j = kLanes; j < visible; j += kLanes) tops = greater(tops, load(scores + j));
+      const float top = max_of(tops) * op_.scale;
+      const Vec scale = splat(op_.scale), shift = splat(-top);
+      for (; i < visible; i += kLanes) {
+        const Vec weight = exp(fma(load(scores + i), scale, shift));
+        totals += weight;
+        Format::Operand::write(weights + i, weight);
+      }
+      partial.top = top, partial.total = sum_of(totals);
+    }
+    for (; i < keys; i += kLanes) Format::Operand::write(weights + i, Vec{});
+  }
+
+  // partials = weights x values, for the dimensions from `first`. Meanwhile the next keys are fetched.
+  template <int Rows, int Columns>
+  __attribute__((noinline)) void mix(const Operands& weights, const Partition& part, const Partition& next, int first,
+                                     Partial* partials) const {
+    const size_t start = first / kLanes * kVecBytes, stride = Format::kDepth * pages_.token_bytes;
+    Vec sums[Rows][Columns];
+    clear(sums);
+    const Byte *cells = nullptr, *ahead = nullptr;
+    unsigned key = 0;
+    do {
+      if (key % kPageTokens == 0) {
+        cells = part.pages[key / kPageTokens] + pages_.half_bytes + start;
+        ahead = next.pages[key / kPageTokens] + start;
+      }
+      TUNE_UNROLL for (int i = 0; i < Columns * kVecBytes; i += kLineBytes) prefetch(ahead + i);
+      accumulate<Format, kRowStride>(sums, opaque(weights[0] + key), [&](int c) { return cells + c * kVecBytes; });
+      cells += stride, ahead += stride;
+    } while ((key += Format::kDepth) < unsigned(part.keys));
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+      TUNE_UNROLL for (int c = 0; c < Columns; ++c) store(partials[r].values + first + c * kLanes, sums[r][c]);
+  }
+
+  template <int Rows, int Columns>
+  static TUNE_INLINE void clear(Vec (&sums)[Rows][Columns]) {
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+      TUNE_UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = Vec{};
+  }
+
+  void finish(const QueryTile& tile, const Partial* results) const {
+    for (int r = 0; r < tile.rows; ++r) {
+      float* out = op_.out + offset_of(tile, r, size_t(op_.heads) * size_);
+      const float share = 1 / results[r].total;
+      for (int i = 0; i < size_; i += kLanes) store(out + i, load(results[r].values + i) * share);
+    }
+  }
+
+  const Attention& op_;
+  const Pages<Format> pages_;
+  const int size_;   // of a head
+  const int group_;  // query heads for each KV head
+};
+
+void attention(const Attention& op, int rows, Pool& pool) {
+  with_float_format(op.kv.dtype, [&]<class Format>(Format) { Attender<Format>(op).run(rows, pool); });
+}
+
+}  // namespace
+}  // namespace tune

@@ -1,0 +1,80 @@
+// The layout of the KV cache, and the op that rotates queries and keys and writes to it.
+//
+// A page holds 16 tokens of one KV head, laid out as the right-hand side of attention's two products:
+//
+//   keys    [token / kLanes][dimension / kDepth] cells, a lane for each token
+//   values  [token / kDepth][dimension / kLanes] cells, a lane for each dimension
+//
+// A layer's cache is [block][page of the block][KV head] pages.
+#pragma once
+
+#include "formats.h"
+#include "rows.h"
+
+namespace tune {
+namespace {
+
+template <class Format>
+struct Pages {
+  explicit Pages(const PagedKV& cache)
+      : kv(cache), token_bytes(cache.head_size * sizeof(typename Format::Element)), half_bytes(kPageTokens * token_bytes) {}
+
+  // The page with `position` of the request that batch row `token` belongs to.
+  Byte* at(int token, int position, int kv_head) const {
+    const int32_t* table = kv.block_tables + size_t(kv.table_rows[token]) * kv.table_width;
+    const size_t slot = size_t(table[position / kv.block_size]) * kv.block_size + position % kv.block_size;
+    return kv.data + (slot / kPageTokens * kv.kv_heads + kv_head) * 2 * half_bytes;
+  }
+
+  const PagedKV& kv;
+  size_t token_bytes;  // of one key or one value
+  size_t half_bytes;   // from a page's keys to its values
+};
+
+TUNE_INLINE void rotate(float* head, const float* rope, int half) {
+  for (int i = 0; i < half; i += kLanes) {
+    const int count = half - i;
+    const Vec cos = load_first(rope + i, count), sin = load_first(rope + half + i, count);
+    const Vec low = load_first(head + i, count), high = load_first(head + half + i, count);
+    store_first(head + i, low * cos - high * sin, count);
+    store_first(head + half + i, high * cos + low * sin, count);
+  }
+}
+
+template <class Format>
+void write_token(const Pages<Format>& pages, int token, int kv_head, const float* key, const float* value, bool last) {
+  using Element = typename Format::Element;
+  const int position = pages.kv.positions[token], offset = position % kPageTokens;
+  const int lane = offset % kLanes, term = offset % Format::kDepth;
+  Byte* page = pages.at(token, position, kv_head);
+  Byte* keys = page + (offset - lane) * pages.token_bytes;
+  Byte* cell = page + pages.half_bytes + (offset - term) * pages.token_bytes;
+  for (int i = 0; i < pages.kv.head_size; i += kLanes, cell += kVecBytes) {
+    write_terms<Format>(keys, 1, lane, i, load(key + i));
+    // Attention multiplies the rest of the cell by zero, which would not cancel an infinity that the
+    // block's previous owner left there.
+    if (last && term == 0) store(cell, Vec{});
+    Element elements[kLanes];
+    Format::write(elements, load(value + i));
+    for (int j = 0; j < kLanes; ++j) store(cell + Format::place(j, term) * sizeof(Element), elements[j]);
+  }
+}
+
+void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
+  const PagedKV& kv = op.kv;
+  const int size = kv.head_size, width = (op.heads + 2 * kv.kv_heads) * size;
+  with_float_format(kv.dtype, [&]<class Format>(Format) {
+    const Pages<Format> pages(kv);
+    for_each_row(rows, width, pool, [&](int token) {
+      float* q = op.qkv + size_t(token) * width;
+      const float *k = q + op.heads * size, *v = k + kv.kv_heads * size;
+      const float* rope = op.rope + size_t(kv.positions[token]) * size;
+      const bool last = token + 1 == rows || kv.table_rows[token + 1] != kv.table_rows[token];
+      for (int head = 0; head < op.heads + kv.kv_heads; ++head) rotate(q + head * size, rope, size / 2);
+      for (int head = 0; head < kv.kv_heads; ++head) write_token(pages, token, head, k + head * size, v + head * size, last);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace tune

@@ -1,0 +1,203 @@
+// Activations times a packed matrix, with the bias and the gated activation fused in.
+//
+// Rows are first staged into tiles, [chunk][row][one cache line], already converted or quantized.
+// Each task then multiplies a band of tiles with a few panels, a slice of the inputs at a time so
+// that both stay in cache. Sums carry over from slice to slice, so slicing does not change them.
+#pragma once
+
+#include "matrix.h"
+
+namespace tune {
+namespace {
+
+constexpr int kBandTiles = 192 / kTileRows;
+constexpr int kTaskPanels = 64 / kLanes;
+constexpr int kSliceBytes = 48 << 10;
+constexpr int kStreamAheadBytes = 4 << 10;
+
+// One chunk of one row.
+template <class Format>
+struct Staged {
+  void fill(const float* x, int count) {
+    for (int i = 0; i < kChunkInputs<Format>; i += kLanes) Format::Operand::write(values + i, load_first(x + i, count - i));
+  }
+
+  OperandOf<Format> values[kChunkInputs<Format>];
+};
+
+// Each chunk has a scale of its own, so an outlier costs precision only to its neighbours.
+template <>
+struct Staged<Int8> {
+  static constexpr int kVectors = kChunkInputs<Int8> / kLanes;
+
+  void fill(const float* x, int count) {
+    Vec parts[kVectors], top{}, total{};
+    for (int i = 0; i < kVectors; ++i) {
+      parts[i] = load_first(x + i * kLanes, count - i * kLanes);
+      top = greater(top, magnitude(parts[i]));
+    }
+    scale = greater(max_of(top), 1e-30f) / 127;
+    for (int i = 0; i < kVectors; ++i) {
+      const Ints rounded = round_to_int(parts[i] * (1 / scale));
+      store(values + i * kLanes, __builtin_convertvector(rounded, Quarters));
+      total += to_float(rounded);
+    }
+    correction = -kInt8Offset * round_to_int(splat(sum_of(total)))[0];
+  }
+
+  int8_t values[kChunkInputs<Int8>];
+  float scale;
+  int32_t correction;  // cancels the offset of the stored weights
+};
+
+// Weights to request from memory while others are multiplied: `stride` more bytes with each step.
+struct Lookahead {
+  TUNE_INLINE void step() {
+    TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch(next + i);
+    next += stride;
+  }
+
+  const Byte* next;
+  size_t stride;
+};
+
+using RowSums = Vec[2];
+
+template <int Rows, class Format>
+__attribute__((noinline)) void multiply(const Staged<Format>* x, const Byte* w, int chunks, RowSums* totals,
+                                        Lookahead ahead) {
+  Vec sums[Rows][2];
+  TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
+  for (const Staged<Format>* end = x + chunks * Rows; x != end; x += Rows) {
+    _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Format>; i += Format::kDepth, w += kStepBytes) {
+      ahead.step();
+      accumulate<Format, kChunkInputs<Format>>(sums, opaque(x->values + i), [&](int c) { return w + c * kVecBytes; });
+    }
+  }
+  TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
+}
+
+template <int Rows>
+__attribute__((noinline)) void multiply(const Staged<Int8>* x, const Byte* w, int chunks, RowSums* totals,
+                                        Lookahead ahead) {
+  for (const Staged<Int8>* end = x + chunks * Rows; x != end; x += Rows) {
+    Ints sums[Rows][2];
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = (kInt8Offset ? x[r].correction : 0) + Ints{};
+    _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Int8>; i += Int8::kDepth, w += kStepBytes) {
+      ahead.step();
+      const Words left = load<Words>(w), right = load<Words>(w + kVecBytes);
+      const int8_t* values = opaque(x->values + i);
+      TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Words four = splat_word(load<uint32_t>(values + r * sizeof *x));
+        sums[r][0] = dot_int8(left, four, sums[r][0]);
+        sums[r][1] = dot_int8(right, four, sums[r][1]);
+      }
+    }
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+      TUNE_UNROLL for (int c = 0; c < 2; ++c) totals[r][c] = fma(to_float(sums[r][c]), splat(x[r].scale), totals[r][c]);
+  }
+}
+
+// `total` things divided into `parts` runs whose lengths differ by at most one.
+struct Split {
+  int begin(int part) const { return int(int64_t(total) * part / parts); }
+
+  int total, parts;
+};
+
+template <class Format>
+class Matmul {
+#ifdef TUNE_AVX2
+  static constexpr int kRows = kQuantized<Format> ? 4 : kTileRows;  // the integer product needs more registers
+#else
+  static constexpr int kRows = kTileRows;
+#endif
+
+ public:
+  Matmul(const Linear& op, int rows, Pool& pool)
+      : op_(op), panels_(op.matrix), tiles_{rows, ceil_div(rows, kRows)} {
+    staged_ = reinterpret_cast<Staged<Format>*>(pool.scratch(sizeof(Staged<Format>) * rows * panels_.chunks));
+    bands_ = {tiles_.parts, ceil_div(tiles_.parts, kBandTiles)};
+    // A single tile reads each weight once, so there is nothing to keep in cache.
+    slices_ = {panels_.chunks, tiles_.parts == 1 ? 1 : ceil_div(int(panels_.bytes), kSliceBytes)};
+    const int task_panels = lesser(kTaskPanels, greater(1, panels_.count * bands_.parts / (16 * pool.threads())));
+    groups_ = {panels_.count, ceil_div(panels_.count, task_panels)};
+  }
+
+  void run(Pool& pool) const {
+    pool.run(tiles_.parts, [&](int tile) { stage(tile); });
+    pool.run(bands_.parts * groups_.parts, [&](int task) { compute(task / groups_.parts, task % groups_.parts); });
+  }
+
+ private:
+  void stage(int tile) const {
+    const int first = tiles_.begin(tile), rows = tiles_.begin(tile + 1) - first, inputs = op_.matrix.inputs;
+    Staged<Format>* to = staged_ + size_t(first) * panels_.chunks;
+    for (int i = 0; i < inputs; i += kChunkInputs<Format>)
+      for (int r = 0; r < rows; ++r) (to++)->fill(op_.x + size_t(first + r) * inputs + i, inputs - i);
+  }
+
+  void compute(int band, int group) const {
+    const int first_tile = bands_.begin(band), tiles = bands_.begin(band + 1) - first_tile;
+    const int first_panel = groups_.begin(group), end_panel = groups_.begin(group + 1);
+    int starts[kBandTiles + 1];
+    for (int t = 0; t <= tiles; ++t) starts[t] = tiles_.begin(first_tile + t);
+    RowSums totals[kTaskPanels][kBandTiles * kRows];
+
+    for (int slice = 0; slice < slices_.parts; ++slice) {
+      const int chunk = slices_.begin(slice), chunks = slices_.begin(slice + 1) - chunk;
+      const bool last_slice = slice + 1 == slices_.parts;
+      for (int panel = first_panel; panel < end_panel; ++panel) {
+        const Byte* w = panels_.at(panel, chunk);
+        // The tiles share the fetching of the next slice, so memory is busy during all of them.
+        const Byte* next = tiles == 1              ? w + kStreamAheadBytes
+                           : panel + 1 < end_panel ? panels_.at(panel + 1, chunk)
+                           : last_slice            ? panels_.at(end_panel)
+                                                   : panels_.at(first_panel, chunk + chunks);
+        const size_t stride = ceil_div(kStepBytes, tiles);
+        for (int t = 0; t < tiles; ++t) {
+          const int rows = starts[t + 1] - starts[t];
+          const Staged<Format>* x = staged_ + size_t(starts[t]) * panels_.chunks + chunk * rows;
+          RowSums* sums = totals[panel - first_panel] + starts[t] - starts[0];
+          const Lookahead ahead{next + t * stride * chunks * kChunkSteps<Format>, stride};
+          with_constant<kRows>(rows, [&]<int Rows>(Constant<Rows>) {
+            if (slice == 0) TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Vec{};
+            multiply<Rows>(x, w, chunks, sums, ahead);
+          });
+          if (last_slice) finish(panel, starts[t], rows, sums);
+        }
+      }
+    }
+  }
+
+  void finish(int panel, int first_row, int rows, const RowSums* sums) const {
+    const Trailer trailer = panels_.trailer(panel);
+    const int outputs = op_.matrix.outputs, first = panel * panels_.width;
+    float* out = op_.out + size_t(first_row) * outputs + first;
+    for (int r = 0; r < rows; ++r, out += outputs) {
+      const Vec left = fma(sums[r][0], load(trailer.scale[0]), load(trailer.bias[0]));
+      const Vec right = fma(sums[r][1], load(trailer.scale[1]), load(trailer.bias[1]));
+      if (op_.matrix.gated) {
+        store_first(out, silu(left) * right, outputs - first);
+      } else {
+        store_first(out, left, outputs - first);
+        store_first(out + kLanes, right, outputs - first - kLanes);
+      }
+    }
+  }
+
+  const Linear& op_;
+  const Panels<Format> panels_;
+  Split tiles_;   // of rows
+  Split bands_;   // of tiles
+  Split slices_;  // of chunks
+  Split groups_;  // of panels
+  Staged<Format>* staged_;
+};
+
+void linear(const Linear& op, int rows, Pool& pool) {
+  with_format(op.matrix.dtype, [&]<class Format>(Format) { Matmul<Format>(op, rows, pool).run(pool); });
+}
+
+}  // namespace
+}  // namespace tune

@@ -1,0 +1,121 @@
+// The Python binding. Operands arrive as addresses; backend.py checks shapes and keeps the memory alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <mutex>
+#include <stdexcept>
+
+#include "levels.h"
+
+namespace nb = nanobind;
+using namespace tune;
+
+namespace {
+
+using Address = uintptr_t;
+
+template <class T = float>
+T* at(Address address) { return reinterpret_cast<T*>(address); }
+
+// A level, and the threads that run it.
+struct Device {
+  Device(const std::string& name, int threads) : level(find(name)), pool(threads) {}
+
+  static const Level& find(const std::string& name) {
+    for (const Level* level : runnable_levels())
+      if (name == level->name) return *level;
+    throw std::invalid_argument("this processor cannot run the level " + name);
+  }
+
+  const Level& level;
+  Pool pool;
+  std::mutex busy;
+};
+
+// A list of ops that runs in one call, for any number of rows.
+struct Program {
+  explicit Program(Device& owner) : device(owner) {}
+
+  template <class Op>
+  void add(Kernel<Op> Level::*kernel, const Op& op) {
+    ops.push_back([call = device.level.*kernel, op](int rows, Pool& pool) { call(op, rows, pool); });
+  }
+
+  void run(int rows) {
+    if (rows <= 0) return;
+    std::lock_guard lock(device.busy);
+    for (const auto& op : ops) op(rows, device.pool);
+  }
+
+  Device& device;
+  std::vector<std::function<void(int, Pool&)>> ops;
+};
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // an engine that is still referenced at exit is no leak
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+
+  m.def("runnable_levels", [] {
+    std::vector<std::string> names;
+    for (const Level* level : runnable_levels()) names.push_back(level->name);
+    return names;
+  });
+
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::float32)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float16", Dtype::float16)
+      .value("int8", Dtype::int8);
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__", [](Matrix* self, Dtype dtype, int outputs, int inputs, bool gated, Address data) {
+        *self = {dtype, outputs, inputs, gated, at<Byte>(data)};
+      });
+
+  nb::class_<PagedKV>(m, "PagedKV")
+      .def("__init__", [](PagedKV* self, Dtype dtype, Address data, int kv_heads, int head_size, int block_size,
+                          Address block_tables, int table_width, Address table_rows, Address positions) {
+        *self = {dtype, at<Byte>(data), kv_heads, head_size, block_size,
+                 at<int32_t>(block_tables), table_width, at<int32_t>(table_rows), at<int32_t>(positions)};
+      });
+
+  nb::class_<Device>(m, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def("matrix_bytes", [](Device& self, const Matrix& matrix) { return self.level.matrix_bytes(matrix); });
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
+      .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
+      .def("pack", [](Program& self, const Matrix& matrix, int first_row, Dtype dtype, Address source,
+                      int64_t stride_bytes, Address bias) {
+        self.add(&Level::pack, Pack{matrix, first_row, dtype, at<Byte>(source), stride_bytes, at(bias)});
+      })
+      .def("linear", [](Program& self, const Matrix& matrix, Address x, Address out) {
+        self.add(&Level::linear, Linear{matrix, at(x), at(out)});
+      })
+      .def("embed", [](Program& self, const Matrix& table, Address token_ids, Address out) {
+        self.add(&Level::embed, Embed{table, at<int32_t>(token_ids), at(out)});
+      })
+      .def("rms_norm", [](Program& self, Address x, Address residual, Address weight, float eps, int width, Address out) {
+        self.add(&Level::rms_norm, RmsNorm{at(x), at(residual), at(weight), eps, width, at(out)});
+      })
+      .def("take_rows", [](Program& self, Address x, Address indices, int width, Address out) {
+        self.add(&Level::take_rows, TakeRows{at(x), at<int32_t>(indices), width, at(out)});
+      })
+      .def("rope_and_cache", [](Program& self, const PagedKV& kv, Address qkv, int heads, Address rope) {
+        self.add(&Level::rope_and_cache, RopeAndCache{kv, at(qkv), heads, at(rope)});
+      })
+      .def("attention", [](Program& self, const PagedKV& kv, Address q, int64_t q_stride, int heads, float scale, Address out) {
+        self.add(&Level::attention, Attention{kv, at(q), q_stride, heads, scale, at(out)});
+      })
+      .def("sample", [](Program& self, Address logits, int vocab_size, Address temperature, Address top_k,
+                        Address top_p, Address noise_keys, Address out) {
+        self.add(&Level::sample, Sample{at(logits), vocab_size, at(temperature), at<int32_t>(top_k), at(top_p),
+                                        at<int64_t>(noise_keys), at<int32_t>(out)});
+      });
+}

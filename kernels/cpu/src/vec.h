@@ -1,0 +1,225 @@
+// The vector type of the level being compiled, and the few operations that differ between levels.
+// Everything has internal linkage, since each level compiles its own copy.
+#pragma once
+
+#include <cstring>
+
+#include "ops.h"
+
+#if defined(__AVX2__) && !defined(TUNE_EMULATE_WIDE)
+#include <immintrin.h>
+#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
+#define TUNE_AVX512
+#else
+#define TUNE_AVX2
+#endif
+#elif defined(__aarch64__) && !defined(TUNE_EMULATE_WIDE)
+#include <arm_neon.h>
+#define TUNE_NEON
+#endif
+
+#define TUNE_INLINE inline __attribute__((always_inline))
+
+// A tile's accumulators stay in registers only if the loops over them are unrolled.
+#ifdef TUNE_EMULATE_WIDE
+#define TUNE_UNROLL
+#else
+#define TUNE_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace tune {
+namespace {
+
+// A register tile is up to kTileRows rows by two vectors.
+#if defined(TUNE_AVX512) || defined(TUNE_EMULATE_WIDE)
+constexpr int kLanes = 16, kTileRows = 12;
+#elif defined(TUNE_AVX2)
+constexpr int kLanes = 8, kTileRows = 6;
+#elif defined(TUNE_NEON)
+constexpr int kLanes = 4, kTileRows = 8;
+#else
+constexpr int kLanes = 4, kTileRows = 4;
+#endif
+constexpr int kVecBytes = 4 * kLanes;
+constexpr int kLineBytes = 64;
+constexpr float kInfinity = __builtin_inff();
+
+typedef float Vec __attribute__((vector_size(kVecBytes)));
+typedef int32_t Ints __attribute__((vector_size(kVecBytes)));
+typedef uint32_t Words __attribute__((vector_size(kVecBytes)));
+typedef uint16_t Halves __attribute__((vector_size(kVecBytes / 2)));
+typedef int8_t Quarters __attribute__((vector_size(kVecBytes / 4)));
+
+template <class T> TUNE_INLINE T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> TUNE_INLINE T greater(T a, T b) { return a > b ? a : b; }
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+template <class T = Vec>
+TUNE_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+TUNE_INLINE void store(void* to, T value) { std::memcpy(to, &value, sizeof value); }
+
+TUNE_INLINE Vec splat(float x) { return x - Vec{}; }
+TUNE_INLINE Words splat_word(uint32_t x) { return x + Words{}; }
+TUNE_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
+TUNE_INLINE Vec magnitude(Vec x) { return Vec(Words(x) & 0x7fffffffu); }
+
+// Reads the first `count` lanes (any count, even a negative one) and fills the others.
+TUNE_INLINE Vec load_first(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+TUNE_INLINE void store_first(float* to, Vec value, int count) {
+  if (count >= kLanes) return store(to, value);
+  for (int i = 0; i < count; ++i) to[i] = value[i];
+}
+
+TUNE_INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// Combines the lanes pairwise, in one fixed order.
+template <int Bytes = kVecBytes, class Combine>
+TUNE_INLINE float reduce(const void* lanes, const Combine& combine) {
+  const Byte* bytes = static_cast<const Byte*>(lanes);
+  if constexpr (Bytes == 8) {
+    return combine(load<float>(bytes), load<float>(bytes + 4));
+  } else {
+    typedef float Half __attribute__((vector_size(Bytes / 2)));
+    Half low, high;
+    std::memcpy(&low, bytes, Bytes / 2);
+    std::memcpy(&high, bytes + Bytes / 2, Bytes / 2);
+    const Half both = combine(low, high);
+    return reduce<Bytes / 2>(&both, combine);
+  }
+}
+
+TUNE_INLINE float sum_of(Vec x) { return reduce(&x, [](auto a, auto b) { return a + b; }); }
+TUNE_INLINE float max_of(Vec x) { return reduce(&x, [](auto a, auto b) { return a > b ? a : b; }); }
+
+// a * b + c
+TUNE_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(TUNE_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(TUNE_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(TUNE_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+TUNE_INLINE Vec from_float16(Halves x) {
+#if defined(TUNE_AVX512)
+  return _mm512_maskz_cvtph_ps(0xffff, __m256i(x));
+#elif defined(TUNE_AVX2)
+  return _mm256_cvtph_ps(__m128i(x));
+#elif defined(TUNE_NEON)
+  return vcvt_f32_f16(float16x4_t(x));
+#else
+  const Words bits = __builtin_convertvector(x, Words);
+  const Words size = (bits & 0x7fffu) << 13;
+  const Words not_finite = Words(Ints(size) >= 0x0f800000) & 0x7f800000u;
+  return Vec(Words(Vec(size) * 0x1p112f) | not_finite | (bits & 0x8000u) << 16);
+#endif
+}
+
+TUNE_INLINE Halves to_float16(Vec x) {
+#if defined(TUNE_AVX512)
+  return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(TUNE_AVX2)
+  return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(TUNE_NEON)
+  return Halves(vcvt_f16_f32(x));
+#else
+  const Words size = Words(magnitude(x));
+  const Words normal = (size - (112u << 23) + 0xfffu + (size >> 13 & 1u)) >> 13;
+  const Words subnormal = Words(Vec(size) + 0.5f) - 0x3f000000u;  // the addition rounds to 2^-24
+  Words bits = Vec(size) < 0x1p-14f ? subnormal : normal;
+  bits = Vec(size) < 65520.0f ? bits : splat_word(0x7c00);
+  bits = x == x ? bits : splat_word(0x7e00);
+  return __builtin_convertvector(bits | (Words(x) >> 16 & 0x8000u), Halves);
+#endif
+}
+
+// Each word holds two bfloat16 numbers, the first in its low half.
+TUNE_INLINE Vec first_bfloat16(Words pairs) { return Vec(pairs << 16); }
+TUNE_INLINE Vec second_bfloat16(Words pairs) { return Vec(pairs & 0xffff0000u); }
+
+#if defined(TUNE_AVX512) && defined(__AVX512BF16__)
+#define TUNE_BFLOAT16_DOT
+TUNE_INLINE Vec dot_bfloat16(Words a, Words b, Vec sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
+#elif defined(TUNE_EMULATE_WIDE)
+#define TUNE_BFLOAT16_DOT
+TUNE_INLINE Vec dot_bfloat16(Words a, Words b, Vec sum) {
+  return fma(first_bfloat16(a), first_bfloat16(b), fma(second_bfloat16(a), second_bfloat16(b), sum));
+}
+#endif
+
+// Adds to each lane the dot product of its four weights and four activations, exactly. Both lie in
+// [-127, 127]; a weight is stored plus kInt8Offset, because VNNI wants one unsigned operand.
+#if defined(TUNE_AVX512) || defined(TUNE_EMULATE_WIDE)
+constexpr int kInt8Offset = 128;
+#else
+constexpr int kInt8Offset = 0;
+#endif
+
+TUNE_INLINE Ints dot_int8(Words weights, Words x, Ints sum) {
+#if defined(TUNE_AVX512)
+  // GCC copies the accumulator around the intrinsic, which spills a full tile.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+  return sum;
+#elif defined(TUNE_AVX2)
+  const __m256i w = __m256i(weights);
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
+  return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+#elif defined(TUNE_NEON) && defined(__ARM_FEATURE_DOTPROD)
+  return vdotq_s32(sum, int8x16_t(weights), int8x16_t(x));
+#elif defined(TUNE_NEON)
+  const int8x16_t w = int8x16_t(weights), a = int8x16_t(x);
+  return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(a)), vmull_high_s8(w, a)));
+#else
+  // Products of two bytes fit 16 bits, the widest multiply that every vector unit has.
+  typedef int16_t Shorts __attribute__((vector_size(kVecBytes)));
+  const auto odd = [](Words bytes) { return Shorts(bytes) >> 8; };
+  const auto weight = [&](Words bytes) { return kInt8Offset ? odd(bytes) & 0xff : odd(bytes); };
+  const Words high = Words(weight(weights) * odd(x)), low = Words(weight(weights << 8) * odd(x << 8));
+  return sum + (Ints(high) >> 16) + (Ints(high << 16) >> 16) + (Ints(low) >> 16) + (Ints(low << 16) >> 16);
+#endif
+}
+
+TUNE_INLINE void prefetch(const Byte* address) { __builtin_prefetch(address, 0, 2); }
+
+// Hides where a pointer points, so that the compiler loads through it again instead of keeping the
+// earlier load in a register that an accumulator needs.
+template <class T>
+TUNE_INLINE const T* opaque(const T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls body(Constant<n>) for a run-time n from 1 to Max.
+template <int Max, class Body>
+TUNE_INLINE void with_constant(int n, const Body& body) {
+  if (n == Max) return body(Constant<Max>{});
+  if constexpr (Max > 1) with_constant<Max - 1>(n, body);
+}
+
+}  // namespace
+}  // namespace tune

@@ -1,0 +1,67 @@
+"""What this machine grants a process. All that only Linux has is here, with fallbacks for other systems."""
+
+import contextlib
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+HUGE_PAGE_BYTES = 2 << 20
+_ROOT = Path("/")
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """Yields this process's cgroup and its ancestors, any of which may set a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers == "" or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """Returns the physical cores within this process's affinity and CPU quota."""
+    if hasattr(os, "sched_getaffinity"):
+        cpus = root / "sys/devices/system/cpu"
+        cores = len({_read(cpus / f"cpu{i}/topology/thread_siblings_list") or i for i in os.sched_getaffinity(0)})
+    else:
+        cores = psutil.cpu_count(logical=False) or 1
+    for folder in _cgroup_folders("cpu", root):
+        fields = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if all(field.isdigit() for field in fields):
+            cores = min(cores, max(1, math.floor(int(fields[0]) / int(fields[1]))))
+    return cores
+
+
+def available_memory_bytes(root: Path = _ROOT) -> int:
+    """Returns the memory that this process can still take, within its cgroup's cap."""
+    available = int(psutil.virtual_memory().available)
+    for folder in _cgroup_folders("memory", root):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
+        if limit.isdigit() and used.isdigit():
+            # Usage counts the page cache, which the kernel gives back under pressure.
+            stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            cached = sum(int(stats.get(f"total_{n}", stats.get(n, 0))) for n in ("inactive_file", "active_file"))
+            available = min(available, int(limit) - int(used) + cached)
+    return max(available, 0)
+
+
+def reserve_memory(size_bytes: int) -> mmap.mmap:
+    """Returns zeroed memory that becomes resident only as it is written, in huge pages where possible."""
+    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without transparent huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -1,0 +1,95 @@
+"""The ops that a model is written against, and that every backend provides.
+
+Activations are float32 tensors with one row for each token of a flat batch. Weights and caches
+are opaque: a backend makes them in its own layout, and only that backend reads them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Matrix = TypeVar("Matrix")
+Cache = TypeVar("Cache")
+
+# With int8, this many consecutive activations share a scale.
+INT8_GROUP_SIZE = 64
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """Where the tokens of a flat batch belong. A request's tokens are adjacent and in order."""
+
+    positions: Tensor  # int32 [tokens]
+    table_rows: Tensor  # int32 [tokens], the request's row of block_tables
+    block_tables: Tensor  # int32 [requests, blocks of the longest context]
+
+
+@dataclass(frozen=True)
+class SamplingBatch:
+    """How to sample from each row of logits."""
+
+    temperature: Tensor  # float32; 0 is greedy
+    top_k: Tensor  # int32; 0 is off
+    top_p: Tensor  # float32; 1 is off
+    noise_keys: Tensor  # int64, from noise.noise_key
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """The size of one layer's KV cache."""
+
+    num_blocks: int
+    block_size: int
+    kv_heads: int
+    head_size: int
+
+
+class Backend(Protocol[Matrix, Cache]):
+    dtype: torch.dtype  # of weights and cache
+    description: str
+
+    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
+        """Joins [outputs, inputs] weights along their outputs. A gated matrix takes a gate and an up weight."""
+
+    def vector(self, values: Tensor) -> Tensor:
+        """Returns a float32 copy of a small weight or table."""
+
+    def cache(self, shape: CacheShape) -> Cache:
+        """Returns an empty cache, whose blocks take no resident memory until they are written."""
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        """Returns rows of a matrix."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Returns x Wᵀ + b, or silu(gate) * up for a gated matrix."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        """Normalises x. Given a residual, adds x to it in place and normalises that sum."""
+
+    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Cache, batch: TokenBatch) -> Tensor:
+        """Rotates queries and keys, stores keys and values, and returns the queries. May overwrite qkv.
+
+        A row of `rope` has the cosines and then the sines for one position.
+        """
+
+    def attention(self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float) -> Tensor:
+        """Attends from each token to the cached tokens of its request, up to and including itself."""
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        """Returns x[indices]."""
+
+    def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
+        """Returns an int32 token id for each row: Gumbel-max within top-k, then top-p. Ties stay together."""
+
+    def capture(self, step: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
+        """Returns a faster equivalent of `step`, which must be straight-line ops on the given number of rows.
+
+        The equivalent may skip the Python in `step`. It then reads and writes the first rows of the
+        tensors that step(max_rows) used, so inputs must be static buffers.
+        """
+
+
+Ops = Backend[Any, Any]

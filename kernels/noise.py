@@ -1,0 +1,33 @@
+"""The sampling noise: a pure function of (seed, choice, position, token id), alike on every backend."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK = (1 << 64) - 1
+
+
+def _splitmix(x: int) -> int:
+    x = (x + 0x9E3779B97F4A7C15) & _MASK
+    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _MASK
+    return x ^ x >> 31
+
+
+def noise_key(seed: int, choice: int, position: int) -> int:
+    """Returns the key of one draw, as a signed 64-bit integer."""
+    key = _splitmix(_splitmix(seed & _MASK) ^ (choice << 32 | position))
+    return key - (key >> 63 << 64)
+
+
+def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = (x ^ x >> np.uint32(shift)) * np.uint32(factor)
+    return x ^ x >> np.uint32(16)
+
+
+def gumbel(key: int, vocab_size: int) -> NDArray[np.float64]:
+    """Returns a draw's standard Gumbel noise for every token id."""
+    low, high = np.uint32(key & 0xFFFFFFFF), np.uint32(key >> 32 & 0xFFFFFFFF)
+    bits = _scramble(_scramble(np.arange(vocab_size, dtype=np.uint32) ^ low) + high)
+    uniform = ((bits >> np.uint32(9)).astype(np.float64) + 0.5) / 2**23
+    return -np.log(-np.log(uniform))

@@ -1,0 +1,133 @@
+"""Every op in plain torch: the oracle in tests, and the fallback where the native kernels are missing."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tune.kernels import host, noise
+from tune.kernels.interface import INT8_GROUP_SIZE, CacheShape, SamplingBatch, TokenBatch
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor
+    scale: Tensor | None  # [outputs, 1], for int8 weights
+    bias: Tensor | None
+    gated: bool
+
+
+def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns whole numbers in [-127, 127] and the scale of each last dimension."""
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return (x / scale).round(), scale
+
+
+def _round_in_groups(x: Tensor) -> Tensor:
+    groups = functional.pad(x, (0, -x.shape[1] % INT8_GROUP_SIZE)).unflatten(1, (-1, INT8_GROUP_SIZE))
+    whole, scale = _quantize(groups)
+    return (whole * scale).flatten(1)[:, : x.shape[1]]
+
+
+def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+    cos, sin = rope[:, None].chunk(2, -1)
+    low, high = x.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def _draw(logits: Tensor, temperature: float, top_k: int, top_p: float, key: int) -> Tensor:
+    if temperature == 0:
+        return logits.argmax()
+    scores = (logits.double() - logits.max()) / temperature
+    ordered = scores.sort(descending=True).values
+    if 0 < top_k < len(ordered):
+        ordered = ordered[ordered >= ordered[top_k - 1]]
+    if top_p < 1:
+        shares = ordered.softmax(0)
+        ordered = ordered[: max(1, int((shares.cumsum(0) - shares < top_p).sum()))]
+    noisy = scores + torch.from_numpy(noise.gumbel(key, len(scores)))
+    return noisy.masked_fill(scores < ordered[-1], -math.inf).argmax()
+
+
+class ReferenceBackend:
+    """A cache is a tensor of [keys or values, block, offset, KV head, head size]."""
+
+    def __init__(self, dtype: torch.dtype, *, int8: bool = False) -> None:
+        self.dtype = dtype
+        self.description = "reference (plain torch)"
+        self._int8 = int8
+
+    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
+        weight = torch.cat([part.to(self.dtype) for part in parts])
+        bias = self.vector(torch.cat(list(biases))) if biases else None
+        if not self._int8:
+            return Matrix(weight, None, bias, gated)
+        whole, scale = _quantize(weight.float())
+        return Matrix(whole.to(torch.int8), scale, bias, gated)
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values.to(torch.float32, copy=True)
+
+    def cache(self, shape: CacheShape) -> Tensor:
+        sizes = (2, shape.num_blocks, shape.block_size, shape.kv_heads, shape.head_size)
+        memory = host.reserve_memory(math.prod(sizes) * self.dtype.itemsize)
+        return torch.frombuffer(memory, dtype=self.dtype).view(sizes)
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        rows = table.weight[token_ids].float()
+        return rows if table.scale is None else rows * table.scale[token_ids]
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.scale is None:
+            out = functional.linear(x.to(self.dtype), matrix.weight).float()
+        else:
+            out = functional.linear(_round_in_groups(x), matrix.weight.float()) * matrix.scale.T
+        if matrix.bias is not None:
+            out += matrix.bias
+        if matrix.gated:
+            gate, up = out.chunk(2, -1)
+            return functional.silu(gate) * up
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        if residual is not None:
+            x = residual.add_(x)
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: TokenBatch) -> Tensor:
+        _, _, block_size, kv_heads, head_size = cache.shape
+        heads = qkv.unflatten(1, (-1, head_size))
+        rotated = _rotate(heads[:, :-kv_heads], rope[batch.positions])
+        blocks = batch.block_tables[batch.table_rows, batch.positions // block_size]
+        offsets = batch.positions % block_size
+        cache[0, blocks, offsets] = rotated[:, -kv_heads:].to(self.dtype)
+        cache[1, blocks, offsets] = heads[:, -kv_heads:].to(self.dtype)
+        return rotated[:, :-kv_heads].flatten(1)
+
+    def attention(self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float) -> Tensor:
+        _, _, block_size, _, head_size = cache.shape
+        rows, counts = (part.tolist() for part in batch.table_rows.unique_consecutive(return_counts=True))
+        outputs = []
+        for row, queries, positions in zip(rows, q.split(counts), batch.positions.split(counts), strict=True):
+            length = int(positions[-1]) + 1
+            blocks = batch.block_tables[row, : math.ceil(length / block_size)]
+            keys, values = cache[:, blocks].flatten(1, 2)[:, :length].transpose(1, 2).float()
+            queries = queries.unflatten(1, (-1, head_size)).transpose(0, 1)
+            visible = torch.arange(length) <= positions[:, None]
+            out = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
+            outputs.append(out.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x[indices]
+
+    def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
+        settings = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.noise_keys)
+        rows = zip(logits, *(setting.tolist() for setting in settings), strict=True)
+        return torch.stack([_draw(*row) for row in rows]).int()
+
+    def capture(self, step: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
+        return step

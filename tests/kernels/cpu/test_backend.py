@@ -1,0 +1,199 @@
+"""Each native op against the reference, at every level that this processor runs, over ragged shapes."""
+
+import pytest
+import torch
+
+from tune.kernels.cpu import _native, selfcheck
+from tune.kernels.cpu.backend import NativeBackend
+from tune.kernels.interface import CacheShape, SamplingBatch, TokenBatch
+from tune.kernels.noise import noise_key
+from tune.kernels.reference import ReferenceBackend
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+every_weight = pytest.mark.parametrize(
+    ("dtype", "int8"), [*((dtype, False) for dtype in DTYPES), (torch.bfloat16, True)], ids=str
+)
+
+
+@pytest.fixture(params=_native.runnable_levels())
+def level(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def rounds_activations(level, dtype):
+    return dtype == torch.bfloat16 and level in ("avx512_bf16", "emulated")
+
+
+def assert_close(got, expected, tolerance):
+    assert got.shape == expected.shape
+    assert (got - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+@every_weight
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_matches_the_reference(level, dtype, int8, gated):
+    native, reference = NativeBackend(dtype, level, 2, int8=int8), ReferenceBackend(torch.float32, int8=int8)
+    for rows, outputs, inputs in [(1, 1, 1), (2, 33, 17), (7, 100, 129), (13, 64, 64), (25, 47, 2100), (401, 530, 70)]:
+        parts = [torch.randn(outputs, inputs).to(dtype) for _ in range(2)]
+        biases = [torch.randn(outputs) for _ in range(2)]
+        x = torch.randn(rows, inputs)
+        got = native.linear(x, native.matrix(parts, biases, gated=gated))
+        operand = x.bfloat16().float() if rounds_activations(level, dtype) and not int8 else x
+        expected = reference.linear(operand, reference.matrix(parts, biases, gated=gated))
+        # With int8, an activation halfway between two steps may round either way.
+        assert_close(got, expected, 3e-3 if int8 else 1e-5)
+
+
+@every_weight
+def test_a_row_of_linear_is_the_same_in_any_batch_on_any_threads(level, dtype, int8):
+    weight, x = torch.randn(70, 1700), torch.randn(210, 1700)
+    one, three = (NativeBackend(dtype, level, threads, int8=int8) for threads in (1, 3))
+    whole = one.linear(x, one.matrix([weight]))
+    matrix = three.matrix([weight])
+    for rows in [*range(1, 15), 37]:
+        assert torch.equal(three.linear(x[rows : 2 * rows], matrix), whole[rows : 2 * rows])
+
+
+@every_weight
+def test_embed_reads_back_the_packed_rows(level, dtype, int8):
+    table, ids = torch.randn(77, 45), torch.tensor([0, 76, 31, 32, 16, 0], dtype=torch.int32)
+    table[0, :3] = torch.tensor([1e-6, -6e-8, 0])  # subnormal in float16
+    native, reference = NativeBackend(dtype, level, 2, int8=int8), ReferenceBackend(dtype, int8=int8)
+    assert torch.equal(native.embed(ids, native.matrix([table])), reference.embed(ids, reference.matrix([table])))
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_rms_norm_matches_the_reference(level, with_residual):
+    for rows, width in [(1, 1), (3, 50), (40, 577)]:
+        x, weight, residual = torch.randn(rows, width), torch.randn(width), torch.randn(rows, width)
+        mine, theirs = (residual.clone(), residual.clone()) if with_residual else (None, None)
+        got = NativeBackend(torch.float32, level, 2).rms_norm(x, weight, 1e-2, mine)
+        assert_close(got, ReferenceBackend(torch.float32).rms_norm(x, weight, 1e-2, theirs), 1e-6)
+        if with_residual:
+            assert torch.equal(mine, residual + x)
+
+
+def test_take_rows_gathers(level):
+    x, indices = torch.randn(9, 13), torch.tensor([8, 0, 3, 3], dtype=torch.int32)
+    assert torch.equal(NativeBackend(torch.float32, level, 2).take_rows(x, indices), x[indices])
+
+
+def attend(ops, qkv, rope, kv_heads, block_size, chunks, cache=None):
+    """Runs requests through a cache with shuffled blocks, `chunks[i]` tokens of request i at a time."""
+    width = -(-len(rope) // block_size)
+    tables = torch.randperm(len(qkv) * width).view(-1, width).int()
+    cache = cache or ops.cache(CacheShape(tables.numel(), block_size, kv_heads, rope.shape[1]))
+    outputs, done = [[] for _ in qkv], [0] * len(qkv)
+    while live := [i for i in range(len(qkv)) if done[i] < len(qkv[i])]:
+        spans = [torch.arange(done[i], min(done[i] + chunks[i], len(qkv[i]))) for i in live]
+        rows = torch.cat([torch.full_like(span, i) for i, span in zip(live, spans, strict=True)])
+        batch = TokenBatch(torch.cat(spans).int(), rows.int(), tables)
+        x = torch.cat([qkv[i][span] for i, span in zip(live, spans, strict=True)])
+        out = ops.attention(ops.rope_and_cache(x, rope, cache, batch), cache, batch, rope.shape[1] ** -0.5)
+        for i, part in zip(live, out.split([len(span) for span in spans]), strict=True):
+            outputs[i].append(part)
+            done[i] += len(part)
+    return torch.cat([part for parts in outputs for part in parts])
+
+
+def requests(lengths, heads, kv_heads, head_size):
+    angles = torch.rand(max(lengths), head_size // 2) * 6.3
+    qkv = [1.5 * torch.randn(length, (heads + 2 * kv_heads) * head_size) for length in lengths]
+    return qkv, torch.cat([angles.cos(), angles.sin()], 1)
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "block_size"),
+    [(9, 3, 64, 16), (2, 2, 16, 32), (14, 1, 80, 48), (4, 2, 256, 16)],
+)
+def test_attention_matches_the_reference(level, dtype, heads, kv_heads, head_size, block_size):
+    qkv, rope = requests([1, 18, 259, 33], heads, kv_heads, head_size)
+    native, reference = NativeBackend(dtype, level, 2), ReferenceBackend(dtype)
+    got, expected = (attend(ops, qkv, rope, kv_heads, block_size, [1, 1, 129, 7]) for ops in (native, reference))
+    assert_close(got, expected, 1e-2 if rounds_activations(level, dtype) else 1e-5)
+
+
+@every_dtype
+def test_attention_is_the_same_for_any_chunks_blocks_and_threads(level, dtype):
+    qkv, rope = requests([790, 40], 3, 1, 32)
+    whole = attend(NativeBackend(dtype, level, 1), qkv, rope, 1, 16, [790, 40])
+    for threads, block_size, chunks in [(2, 16, [1, 1]), (3, 64, [5, 3]), (2, 32, [255, 17])]:
+        assert torch.equal(attend(NativeBackend(dtype, level, threads), qkv, rope, 1, block_size, chunks), whole)
+
+
+@every_dtype
+def test_what_an_earlier_owner_left_in_a_block_has_no_effect(level, dtype):
+    qkv, rope = requests([37], 2, 1, 32)
+    ops = NativeBackend(dtype, level, 2)
+    used = ops.cache(CacheShape(3, 16, 1, 32))
+    used.memory[:] = 0xFF  # NaN in every dtype
+    assert torch.equal(attend(ops, qkv, rope, 1, 16, [3], used), attend(ops, qkv, rope, 1, 16, [3]))
+
+
+@pytest.mark.parametrize("vocab_size", [1, 7, 1001])
+def test_sample_matches_the_reference(level, vocab_size):
+    settings = [(t, k, p) for t in (0, 1e-5, 0.6, 2) for k in (0, 1, 5, 5000) for p in (1, 0.9, 0.3, 1e-6)] * 4
+    temperature, top_k, top_p = (torch.tensor(column) for column in zip(*settings, strict=True))
+    keys = torch.tensor([noise_key(-5, 0, position) for position in range(len(settings))])
+    sampling = SamplingBatch(temperature, top_k.int(), top_p, keys)
+    logits = 2 * torch.randn(len(settings), vocab_size)
+    logits[len(settings) // 2 :].round_()  # ties
+    got = NativeBackend(torch.float32, level, 2).sample(logits, sampling)
+    assert got.tolist() == ReferenceBackend(torch.float32).sample(logits, sampling).tolist()
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
+def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary(level, value):
+    logits = torch.full((4, 21), value)
+    logits[2:, ::2] = torch.randn(11)
+    temperature = torch.tensor([0.0, 1, 0, 1])
+    sampling = SamplingBatch(temperature, torch.full((4,), 3).int(), torch.full((4,), 0.5), torch.arange(4))
+    assert all(0 <= token < 21 for token in NativeBackend(torch.float32, level, 1).sample(logits, sampling))
+
+
+def test_a_capture_replays_for_fewer_rows_and_reuses_its_buffers(level):
+    ops, x, results, addresses = NativeBackend(torch.bfloat16, level, 2), torch.zeros(20, 32), [], set()
+    matrices = [ops.matrix([torch.randn(32, 32) / 6]) for _ in range(10)]
+
+    def step(rows):
+        hidden = x[:rows]
+        for matrix in matrices:
+            hidden = ops.linear(hidden, matrix)
+            addresses.add(hidden.data_ptr())
+        results.append(hidden)
+
+    replay = ops.capture(step, 20)
+    assert len(addresses) == 2
+    x.normal_()
+    replay(7)
+    step(7)
+    assert torch.equal(results[0][:7], results[1])
+    with pytest.raises(ValueError, match="21 rows"):
+        replay(21)
+
+
+def test_an_operand_of_the_wrong_shape_is_refused():
+    ops = NativeBackend(torch.float32, "portable", 1)
+    with pytest.raises(ValueError, match=r"\(2, 8\)"):
+        ops.linear(torch.zeros(2, 9), ops.matrix([torch.zeros(4, 8)]))
+
+
+@every_weight
+def test_the_self_check_passes(level, dtype, int8):
+    assert selfcheck.disagreeing_ops(dtype, level, int8=int8) == []
+
+
+def test_the_self_check_catches_one_wrong_row(monkeypatch):
+    attention = NativeBackend.attention
+
+    def faulty(self, *operands):
+        out = attention(self, *operands)
+        if "emulated" in self.description:
+            out[260] = out[259]
+        return out
+
+    monkeypatch.setattr(NativeBackend, "attention", faulty)
+    assert selfcheck.disagreeing_ops(torch.bfloat16, "emulated") == ["attention"]
