@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import AutoCount, MemorySize, Section, Whole, describe, knob, nearest
@@ -66,6 +66,11 @@ class ServerConfig(Section):
     host: str = knob("127.0.0.1", "The address to listen on.", min_length=1)
     port: Whole = knob(8000, "The port to listen on; 0 takes a free one.", ge=0, le=65535)
     served_model_name: tuple[str, ...] = knob((), "The names that requests use for the model, if not model.name.")
+
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _one_name_needs_no_list(cls, names: object) -> object:
+        return [names] if isinstance(names, str) else names
 
 
 # vLLM's keyword arguments, where they differ from the knob's name.

@@ -138,7 +138,10 @@ class Children:
 
 
 def _run_child(module: str, connection: Connection) -> None:
-    launch = msgspec.msgpack.decode(connection.recv_bytes(), type=Launch)
+    try:
+        launch = msgspec.msgpack.decode(connection.recv_bytes(), type=Launch)
+    except EOFError:
+        return  # the parent was interrupted while it started this process
 
     def exit_with_parent() -> None:
         wait([connection])

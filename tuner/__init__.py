@@ -1,0 +1,1 @@
+"""The control plane: recipes, deployments, benchmarks and the search."""

@@ -1,26 +1,21 @@
 """Streaming generation over a core in its own process."""
 
-import asyncio
 import os
 import warnings
 import weakref
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from pathlib import Path
 from typing import Any, Self
 
 from tune.engine.config import EngineConfig
-from tune.engine.errors import EngineError, RequestError
-from tune.engine.frontend.core_client import CoreClient
-from tune.engine.frontend.generation import CompletionOutput, Generation, RequestOutput
-from tune.engine.frontend.intake import Intake, Prompt
+from tune.engine.errors import RequestError
+from tune.engine.frontend.generation import Generation, RequestOutput
+from tune.engine.frontend.intake import Prompt
 from tune.engine.frontend.sampling_params import SamplingParams
+from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.models import hub
 from tune.engine.process import Children
-from tune.engine.protocol import Abort, NewTokens
-
-from tune.engine.frontend.streams import Frontend
 
 
 class AsyncLLM:

@@ -1,0 +1,1 @@
+"""Starting a recipe's processes, and finding those that run."""

@@ -1,0 +1,1 @@
+"""Finding the settings that carry the most traffic within an SLO."""

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+TORCH_INDEX ?= $(if $(shell command -v nvidia-smi),,https://download.pytorch.org/whl/cpu)
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NATIVE := kernels/cpu/CMakeLists.txt $(wildcard kernels/cpu/src/*)
+# The editable install lists the modules, so it is renewed when one is added or removed.
+MODULES := $(shell find engine tuner kernels -name '*.py' | sort | cksum | cut -d' ' -f1)
+
+.PHONY: install demo test lint clean
+
+install: .venv/.tune-$(MODULES)
+
+# Where there is no NVIDIA driver, torch's CPU build saves several GB. If its index is out of reach, pip's own is used.
+.venv/.dependencies: constraints.txt
+	$(PYTHON) -m venv .venv
+	@echo "Installing torch"
+	@$(if $(TORCH_INDEX),$(PIP) --retries 0 --timeout 10 --no-deps --index-url $(TORCH_INDEX) torch 2>/dev/null,true) || true
+	$(PIP) torch scikit-build-core nanobind cmake ninja
+	touch $@
+
+.venv/.tune-$(MODULES): .venv/.dependencies pyproject.toml $(NATIVE)
+	@echo "Building tune"
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[dev]'
+	@$(BIN)/python -c 'import tune.kernels.cpu._native' 2>/dev/null && rm -f .venv/.tune-* && touch $@ || \
+	  echo "The C++ kernels did not build, so tune will be slow. To see why: $(BIN)/pip install -v --no-build-isolation -e ."
+
+demo: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash docs/demo.sh
+
+test: install
+	$(BIN)/python -c 'import tune.kernels.cpu._native'
+	$(BIN)/pytest
+
+# mypy cannot follow the editable install, so the sources are linked into the package's shape.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/types/tune
+	ln -sf $(addprefix ../../../,cli.py tuner engine kernels) build/types/tune/
+	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p tune
+
+clean:
+	rm -rf .venv build

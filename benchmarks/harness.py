@@ -1,0 +1,112 @@
+"""What the speed benchmarks share: workloads, our server under closed-loop load, and alternating rounds."""
+
+import asyncio
+import platform
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvloop
+
+from tune.kernels import host
+from tune.tuner.bench import client
+from tune.tuner.bench.target import connect
+from tune.tuner.deploy.supervisor import deploy, on_free_port
+from tune.tuner.recipe import files
+from tune.tuner.recipe.schema import Workload
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: int
+    at_once: int
+    input_len: int
+    output_len: int
+
+    @property
+    def tokens(self) -> int:
+        """The tokens that its speed counts: the output, or the prompts if there is no decoding."""
+        return self.requests * (self.output_len if self.output_len > 1 else self.input_len)
+
+    def prompts(self, vocab_size: int) -> list[list[int]]:
+        return [random.choices(range(vocab_size), k=self.input_len) for _ in range(self.requests)]
+
+
+JOBS = {
+    "single": Job(1, 1, 32, 128),
+    "batch": Job(64, 32, 128, 128),
+    "prefill": Job(1, 1, 1024, 1),
+    "long": Job(8, 8, 2048, 128),
+}
+WARM_UP = Job(2, 2, 64, 8)
+
+Runner = Callable[[Job], float]  # returns the seconds that a job took
+
+
+@contextmanager
+def tune_over_http(model: str, *overrides: str) -> Iterator[Runner]:
+    """Serves a model with default settings. Its runner times whole jobs from the client's side."""
+    recipe = on_free_port(files.load([model, *overrides]).recipe)
+    with deploy(recipe, progress=lambda _: None) as deployment:
+        note(f"tune: {deployment.info.backend}, {deployment.info.dtype}")
+        target = connect(deployment.url, recipe)
+
+        async def run(job: Job) -> float:
+            next_body = target.random_bodies(Workload(input_len=job.input_len, output_len=job.output_len))
+            bodies = [next_body() for _ in range(job.requests)]
+
+            async def user() -> None:
+                while bodies:
+                    result = client.Result(time.perf_counter())
+                    await client.send(target, bodies.pop(), result)
+                    if result.error or result.cached_tokens or result.output_tokens != job.output_len:
+                        raise RuntimeError(f"a request did not do the job's work: {result}")
+
+            start = time.perf_counter()
+            await asyncio.gather(*(user() for _ in range(job.at_once)))
+            return time.perf_counter() - start
+
+        yield lambda job: uvloop.run(run(job))
+
+
+def fastest(variants: Mapping[str, Runner], job: Job) -> tuple[str, Runner]:
+    """Runs a job on each variant of a peer, and returns the best. A short job is run a few times."""
+    speeds = {}
+    for name, runner in variants.items():
+        times = [runner(job)]
+        while len(times) < 3 and sum(times) < 4:
+            times.append(runner(job))
+        speeds[name] = job.tokens / min(times)
+    note("  qualifying: " + ", ".join(f"{name} {speed:.1f}" for name, speed in speeds.items()))
+    best = max(speeds, key=speeds.__getitem__)
+    return best, variants[best]
+
+
+def alternate(runners: Mapping[str, Runner], job: Job, rounds: int) -> dict[str, list[float]]:
+    """Returns each runner's tokens a second in each round. Who goes first rotates."""
+    names, speeds = list(runners), {name: [] for name in runners}
+    for index in range(rounds):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            speeds[name].append(job.tokens / runners[name](job))
+    return speeds
+
+
+def with_spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return f"{names[0].partition(': ')[2] if names else platform.processor()}, {host.usable_cores()} cores"
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import pytest
+
+from support.models import save_llama
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny float32 Llama."""
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    save_llama(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder_and_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TUNE_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("TUNE_API_KEY", raising=False)
+
+
+@pytest.fixture
+def make_llm(tiny):
+    """Makes engines, and checks afterwards that none holds a block."""
+    from tune.engine import LLM
+
+    made = []
+
+    def make(model=tiny, **knobs):
+        made.append(LLM(model, **{"cache_memory": "16MiB"} | knobs))
+        return made[-1]
+
+    yield make
+    assert [llm.core.scheduler.pool.num_used for llm in made] == [0] * len(made)

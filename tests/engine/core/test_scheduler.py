@@ -1,0 +1,213 @@
+"""The real core over a fake model that reads its context from the paged cache, as the real one does."""
+
+import random
+import zlib
+from collections import defaultdict
+from concurrent.futures import Future
+
+import pytest
+
+from tune.engine.config import EngineConfig
+from tune.engine.core.loop import Core
+from tune.engine.core.request import Request
+from tune.engine.protocol import EngineInfo, NewRequest, Sampling
+
+BLOCK = 4
+
+
+def next_token(context, seed):
+    return zlib.crc32(bytes([seed, *context])) % 20
+
+
+def answer_alone(spec):
+    tokens = []
+    while len(tokens) < spec.max_tokens and not (tokens and tokens[-1] in spec.stop_token_ids):
+        tokens.append(next_token(spec.prompt_token_ids + tokens, spec.sampling.seed))
+    return tokens
+
+
+class FakeExecutor:
+    def __init__(self, num_blocks, depth):
+        self.info = EngineInfo("fake", "none", 20, num_blocks * BLOCK, num_blocks, BLOCK, 0)
+        self.depth = depth
+        self.steps, self.slots, self.tables, self.seeds = [], {}, defaultdict(dict), {}
+        self.touched = {}  # by each step in flight
+
+    def forward(self, step):
+        self.steps.append(step)
+        busy = set().union(*self.touched.values())
+        for chunk in step:
+            table = self.tables[chunk.row]
+            table.update(enumerate(chunk.new_block_ids, chunk.first_new_block))
+            if chunk.sampling:
+                self.seeds[chunk.row] = chunk.sampling.seed
+            for position, token in enumerate(chunk.token_ids, chunk.start):
+                block = table[position // BLOCK]
+                assert position % BLOCK or block not in busy, "a block was reused while a step in flight touches it"
+                self.slots[block, position % BLOCK] = token
+
+    def sample(self, step):
+        sampled, touched = [], set()
+        for chunk in step:
+            places = [
+                (self.tables[chunk.row][p // BLOCK], p % BLOCK) for p in range(chunk.start + len(chunk.token_ids))
+            ]
+            touched |= {block for block, _ in places}
+            sampled.append([next_token([self.slots[p] for p in places], self.seeds[chunk.row])] * chunk.num_logits)
+        result = Future()
+        self.touched[result] = touched
+        result.result = lambda: (self.touched.pop(result), sampled)[1]
+        return result
+
+
+class Harness:
+    def __init__(self, num_blocks=100, depth=1, **knobs):
+        self.executor = FakeExecutor(num_blocks, depth)
+        self.core = Core(EngineConfig.of("fake", knobs), self.executor)
+        self.scheduler = self.core.scheduler
+        self.tokens, self.finished, self.cached = defaultdict(list), [], {}
+
+    def add(self, name, prompt, max_tokens=1, **fields):
+        spec = NewRequest(name, list(prompt), max_tokens, **fields)
+        self.scheduler.add(spec)
+        return spec
+
+    def step(self):
+        for new in self.core.step():
+            self.tokens[new.request_id] += new.token_ids
+            self.cached[new.request_id] = new.num_cached_tokens
+            if new.finish_reason:
+                self.finished.append(new.request_id)
+
+    def run(self):
+        for _ in range(20_000):
+            if not self.core.has_work:
+                assert self.scheduler.pool.num_used == 0
+                return
+            self.step()
+        pytest.fail("the requests never finished")
+
+    def counts(self):
+        return [[len(chunk.token_ids) for chunk in step] for step in self.executor.steps]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed):
+    draw = random.Random(seed)
+    seqs, budget, threshold = draw.choice([1, 3, 8]), draw.choice([1, 5, 16, 64]), draw.choice([0, 0, 3])
+    engine = Harness(
+        num_blocks=draw.choice([12, 16, 100]),
+        depth=draw.choice([1, 2, 3]),
+        max_num_seqs=seqs,
+        max_num_batched_tokens=budget,
+        long_prefill_token_threshold=threshold,
+        policy=draw.choice(["fcfs", "priority"]),
+        prefix_caching=draw.random() < 0.7,
+    )
+    prefixes = [draw.choices(range(20), k=20) for _ in range(3)]
+    specs, aborted = {}, {}
+    for index in range(40):
+        prompt = draw.choice(prefixes)[: draw.randint(1, 20)] + draw.choices(range(20), k=draw.randint(0, 8))
+        specs[str(index)] = engine.add(
+            str(index),
+            prompt,
+            draw.randint(1, 20),
+            sampling=Sampling(seed=index),
+            stop_token_ids=frozenset(draw.sample(range(20), draw.randint(0, 1))),
+            priority=draw.randint(0, 2),
+        )
+        for _ in range(draw.choice([0, 0, 1, 6])):
+            engine.step()
+        if draw.random() < 0.25:
+            name = draw.choice([r.spec.request_id for r in engine.scheduler.running] + [draw.choice(list(specs))])
+            engine.scheduler.abort(name)
+            aborted.setdefault(name, len(engine.tokens[name]))
+    engine.run()
+
+    assert set(engine.finished) | set(aborted) == set(specs)
+    assert len(set(engine.finished)) == len(engine.finished)
+    for name, spec in specs.items():
+        assert engine.tokens[name] == answer_alone(spec)[: aborted.get(name)]
+    for counts in engine.counts():
+        assert sum(counts) <= budget and len(counts) <= seqs
+        assert min(counts) >= 1 and max(counts) <= (threshold or budget)
+
+
+def test_decodes_go_first_and_a_prefill_takes_the_rest_of_the_budget():
+    engine = Harness(max_num_batched_tokens=8)
+    engine.add("short", [1, 2], 4)
+    engine.add("long", range(18))
+    engine.run()
+    assert engine.counts() == [[2, 6], [1, 7], [1, 5], [1]]
+
+
+def test_the_threshold_lets_a_short_prompt_pass_a_long_one():
+    engine = Harness(max_num_batched_tokens=8, long_prefill_token_threshold=5)
+    engine.add("long", range(12))
+    engine.add("short", [1, 2])
+    engine.run()
+    assert engine.counts() == [[5, 2], [5], [2]]
+    assert engine.finished == ["short", "long"]
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", "abcd"), ("priority", "bdca")])
+def test_the_policy_orders_the_queue(policy, order):
+    engine = Harness(max_num_seqs=1, policy=policy)
+    for name, priority in zip("abcd", [5, -1, 0, -1], strict=True):
+        engine.add(name, [1], priority=priority)
+    engine.run()
+    assert engine.finished == list(order)
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", ["early", "urgent"]), ("priority", ["urgent", "early"])])
+def test_the_lowest_rank_is_preempted_and_recomputed(policy, order):
+    engine = Harness(num_blocks=5, policy=policy)
+    early = engine.add("early", [1] * 4, 12, priority=1)
+    engine.step()
+    urgent = engine.add("urgent", [2] * 4, 12, priority=0)
+    engine.run()
+    assert engine.scheduler.num_preemptions > 0
+    assert engine.finished == order
+    assert engine.tokens == {"early": answer_alone(early), "urgent": answer_alone(urgent)}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "salt", "caching", "cached"),
+    [
+        (range(13), None, True, 12),
+        (range(12), None, True, 8),  # the last token is computed for its logits
+        ([0, 1, 2, 3, 9, 9, 9, 9, 8, 9, 10, 11, 0], None, True, 4),
+        ([4, 5, 6, 7, 0], None, True, 0),  # the same tokens behind another prefix
+        (range(13), "other tenant", True, 0),
+        (range(13), None, False, 0),
+    ],
+)
+def test_a_hit_covers_whole_blocks_of_the_same_prefix_and_salt(prompt, salt, caching, cached):
+    engine = Harness(prefix_caching=caching)
+    engine.add("first", range(13))
+    engine.run()
+    engine.add("second", prompt, cache_salt=salt)
+    engine.run()
+    assert engine.cached["second"] == cached
+    assert engine.counts()[-1] == [len(prompt) - cached]
+
+
+def test_aborting_the_first_of_two_equal_prompts_leaves_the_second_right():
+    engine = Harness(max_num_batched_tokens=10, long_prefill_token_threshold=5)
+    engine.add("first", range(19), 3)
+    second = engine.add("second", range(19), 3)
+    engine.step()
+    engine.scheduler.abort("first")
+    engine.run()
+    assert engine.tokens == {"second": answer_alone(second)}
+
+
+def test_a_request_that_can_never_fit_is_refused():
+    with pytest.raises(ValueError, match=r"17 tokens.*16"):
+        Harness(num_blocks=4).add("huge", range(10), 7)
+
+
+@pytest.mark.parametrize(("max_tokens", "taken", "reason"), [(9, [5, 6, 7], "stop"), (2, [5, 6], "length")])
+def test_commit_ends_inside_several_tokens(max_tokens, taken, reason):
+    request = Request(NewRequest("a", [1], max_tokens, stop_token_ids=frozenset([7])), (0, 0))
+    assert (request.commit([5, 6, 7, 8]), request.tokens, request.finish_reason) == (taken, [1, *taken], reason)

@@ -1,0 +1,1 @@
+"""Models, servers and fakes that tests share."""

@@ -1,0 +1,60 @@
+"""An OpenAI-compatible server on loopback whose behaviour a test dictates."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Exchange(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.reply(self.server.models_status, {"data": [{"id": "scripted", "vocab_size": 1000}]})
+
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        self.body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.bodies.append(self.body)
+        self.streaming = False
+        with suppress(ConnectionError):
+            self.server.script(self)
+
+    def reply(self, status, content):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+    def event(self, content):
+        if not self.streaming:
+            self.streaming = True
+            self.send_response(200)
+            self.end_headers()
+        self.wfile.write(f"data: {json.dumps(content)}\r\n\r\n".encode())
+
+    def chunk(self, finish_reason=None):
+        self.event({"choices": [{"text": "x", "finish_reason": finish_reason}]})
+
+    def complete(self):
+        self.chunk("length")
+        usage = {"prompt_tokens": len(self.body["prompt"]), "completion_tokens": self.body["max_tokens"]}
+        self.event({"choices": [], "usage": usage})
+        self.wfile.write(b"data: [DONE]\r\n\r\n")
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+
+@contextmanager
+def scripted_server(script=Exchange.complete, models_status=200):
+    with _Server(("127.0.0.1", 0), Exchange) as server:
+        server.script, server.models_status, server.bodies = script, models_status, []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,0 +1,57 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from tune.tuner.bench.arrivals import arrival_times, arrivals_within
+from tune.tuner.bench.client import Result
+from tune.tuner.bench.metrics import latencies, statistic, summarize
+
+
+def done(due, ended, sent=None):
+    return Result(due, due if sent is None else sent, [ended], ended, 10, 1)
+
+
+def test_latencies_by_hand():
+    result = Result(due=10, sent=10.5, chunks=[11, 11.25, 12], ended=12, output_tokens=5)
+    expected = {"ttft": [1], "itl": [0.25, 0.75], "tpot": [0.25], "e2e": [2]}
+    assert {metric: latencies(result, metric) for metric in expected} == expected
+
+
+def test_percentiles_are_by_nearest_rank_and_failures_are_late():
+    results = [done(0, seconds) for seconds in range(1, 101)]
+    assert [statistic(results, "e2e", p) for p in (None, 50, 99, 99.9)] == [50.5, 50, 99, 100]
+    results[:2] = [Result(0, error="lost")] * 2
+    assert [statistic(results, "e2e", p) for p in (50, 99)] == [52, math.inf]
+
+
+@pytest.mark.parametrize("burstiness", [0.3, 1, 3])
+def test_gaps_are_gamma_distributed(burstiness):
+    gaps = np.diff(arrival_times(20, burstiness, 5000, seed=1))
+    assert stats.kstest(gaps, stats.gamma(burstiness, scale=1 / (20 * burstiness)).cdf).pvalue > 0.01
+
+
+def test_a_duration_holds_all_the_arrivals_that_fall_within_it():
+    for seed in range(10):
+        assert arrivals_within(10, 0.3, 30, seed) == [t for t in arrival_times(10, 0.3, 2000, seed) if t < 30]
+
+
+@pytest.mark.parametrize(("qps", "overloaded"), [(3, False), (7, False), (14, True), (40, True)])
+def test_overload_is_told_from_a_busy_queue(qps, overloaded):
+    """A server that takes 10 requests a second, one at a time."""
+    for seed in range(20):
+        results, free = [], 0
+        for due in arrivals_within(qps, 1, 30, seed):
+            free = max(free, due) + 0.1
+            results.append(done(due, free))
+        summary = summarize(results)
+        assert summary.overloaded == overloaded
+        if overloaded:
+            assert 9.5 < summary.served_qps <= 10.01
+            assert 6 < summary.suggested_qps <= 7
+
+
+def test_a_client_that_sends_late_makes_the_run_invalid():
+    assert summarize([done(i, i + 1) for i in range(10)]).valid
+    assert not summarize([done(i, i + 1, sent=i + 0.2) for i in range(10)]).valid

@@ -1,0 +1,125 @@
+from pathlib import Path
+
+import pytest
+
+from tune.engine import ConfigError
+from tune.engine.models.llama import LlamaShape
+from tune.tuner.deploy import registry
+from tune.tuner.recipe import files
+from tune.tuner.recipe.schema import declared_knobs
+
+MODEL = "model:\n  name: a/b\n"
+
+
+def load(text, *overrides):
+    Path("chat.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return files.load(["chat.yaml", *overrides]).recipe
+
+
+def test_the_command_line_beats_the_file_which_beats_the_default():
+    text = MODEL + "cache: {prefix_caching: false, block_size: 32}\nscheduler: {max_num_seqs: 3}\n"
+    recipe = load(text, "scheduler.max_num_seqs=5", "slo.p99.9_ttft=1s", "search.space.device.threads=[1, 2]")
+    assert (recipe.cache.prefix_caching, recipe.cache.block_size, recipe.cache.memory) == (False, 32, "auto")
+    assert (recipe.name, recipe.scheduler.max_num_seqs) == ("chat", 5)
+    assert [(slo.metric, slo.percentile, slo.limit_s) for slo in recipe.slos] == [("ttft", 99.9, 1)]
+    assert list(recipe.search.space) == ["device.threads"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MODEL + "scheduler:\n  max_seqs: 8", "4: unknown key scheduler.max_seqs; did you mean max_num_seqs?"),
+        (MODEL + "schedular: {}", "3: unknown key schedular; did you mean scheduler?"),
+        (MODEL + "max_num_seqs: 8", "3: unknown key max_num_seqs; did you mean scheduler.max_num_seqs?"),
+        (MODEL + "cache.block_size: 32", "3: write cache.block_size as nested keys: `cache: {block_size: ...}`"),
+        (MODEL + "  name: c/d", "3: model.name is repeated; it is also at chat.yaml:2"),
+        (MODEL + "parallel: {tensor: 2}", "3: parallel is not supported by this version"),
+        (MODEL + "  dtype: int4", "3: model.dtype: input should be 'auto', 'bfloat16'"),
+        (MODEL + "scheduler:\n\n  max_num_seqs: 0", "5: scheduler.max_num_seqs: input should be greater than or equal"),
+        (MODEL + "scheduler: {max_num_seqs: true}", "3: scheduler.max_num_seqs: input should be a valid integer"),
+        (MODEL + "cache: {memory: 2 gigs}", "3: cache.memory: expected auto, a size such as 2GiB"),
+        (MODEL + "slo: {p99_e2e: 500}", "3: slo.p99_e2e: expected a time with its unit"),
+        (MODEL + "slo:\n  p99_e2el: 1s", "4: unknown SLO p99_e2el; did you mean p99_e2e?"),
+        (MODEL + "search:\n  space:\n    max_num_seqs: [1]", "5: cannot search max_num_seqs; did you mean scheduler."),
+        (MODEL + "search: {space: {cache.block_size: [16, 7]}}", "3: search.space.cache.block_size: input should"),
+        (MODEL + "name: ../up", "3: name: expected up to 100 letters"),
+        (MODEL + "version: 2\nnovelty: 1", "3: this recipe has format version 2"),
+        (MODEL + "\tdtype: auto", "3: not valid YAML"),
+        (MODEL + "name: !!python/name:os.system x", "3: the YAML tag"),
+        (MODEL + "cache: &a [*a]", "3: more than 16 levels"),
+        (MODEL.encode() + b"name: caf\xe9\n", "3: not UTF-8"),
+        ("model: a/b", "1: model is a section; set its keys, such as model.name"),
+        ("name: x", "1: model.name is required"),
+        ("", "1: expected a recipe"),
+    ],
+)
+def test_a_fault_is_reported_with_its_file_and_line(text, message):
+    with pytest.raises(ConfigError) as error:
+        load(text)
+    assert str(error.value).startswith(f"chat.yaml:{message}")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("scheduler.max_seqs=8", "unknown key scheduler.max_seqs; did you mean max_num_seqs?"),
+        ("schedular.max_num_seqs=8", "unknown key schedular; did you mean scheduler?"),
+        ("server.port=high", "server.port: input should be a valid integer"),
+        ("server.port=", "the value is missing"),
+        ("server.served_model_name=[a", "not valid YAML"),
+    ],
+)
+def test_a_fault_in_an_override_is_blamed_on_it(override, message):
+    with pytest.raises(ConfigError) as error:
+        load(MODEL + "server: {port: 1}", override)
+    assert str(error.value).startswith(f"argument {override}: {message}")
+
+
+def test_aliases_cannot_blow_up():
+    levels = "".join(f"k{i}: &k{i} [{', '.join([f'*k{i - 1}'] * 9)}]\n" for i in range(1, 12))
+    with pytest.raises(ConfigError, match="20000 values"):
+        load("k0: &k0 x\n" + levels)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(encoding):
+    text = MODEL + '  revision: 0123456\ncache:\n  prefix_caching: no\n  block_size: "32"\nscheduler:\n'
+    recipe = load(text.replace("\n", "\r\n").encode(encoding))
+    assert (recipe.model.revision, recipe.cache.prefix_caching, recipe.cache.block_size) == ("0123456", False, 32)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "smollm2-1.7b", "llama8b"])
+def test_a_built_in_recipe_is_found_by_name_or_path_and_survives_being_written(name):
+    recipe = files.load([name, "slo.p99_e2e=1s"]).recipe
+    assert recipe.name == name
+    assert files.load([f"recipes/{name}.yaml", "slo.p99_e2e=1s"]).recipe == recipe
+    assert load(files.dump(recipe)).model_dump() == recipe.model_dump()
+
+
+def test_llama8b_carries_the_true_dimensions():
+    norms = 65 * 4096
+    assert LlamaShape.from_config(files.load(["llama8b"]).recipe.model.config).parameters + norms == 8_030_261_248
+
+
+def test_a_model_stands_for_a_recipe_and_a_missing_file_does_not(tiny):
+    assert files.load(["owner/Some-Model"]).recipe.model.name == "owner/Some-Model"
+    assert files.load([tiny]).recipe.name == "tiny"
+    for name in ("recipes/smolm2.yaml", "smolm2"):
+        with pytest.raises(ConfigError, match=r"did you mean smollm2\?"):
+            files.load([name])
+
+
+def test_the_default_is_the_local_file_then_the_only_deployment_then_smollm2():
+    assert files.load([]).origin == "the built-in recipe smollm2"
+    with registry.registered("http://127.0.0.1:1", files.dump(load(MODEL))):
+        assert files.load([]).recipe.model.name == "a/b"
+        Path("recipe.yaml").write_text("model: {name: c/d}")
+        assert files.load([]).recipe.model.name == "c/d"
+    assert registry.running() == []
+
+
+def test_the_manual_lists_every_knob(repository):
+    manual = (repository / "docs/recipes.md").read_text()
+    assert [
+        name for name, knob in declared_knobs().items() if f"`{name}`" not in manual or knob.description not in manual
+    ] == []

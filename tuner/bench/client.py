@@ -1,0 +1,114 @@
+"""Sends one streamed completion and notes when its chunks arrive.
+
+The client often shares its cores with the server, and its own delays would be charged to the server.
+So it is a bare protocol over httptools, with a connection for each request and no pool to queue in.
+"""
+
+import asyncio
+import functools
+import ssl
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import httptools
+import msgspec
+
+from tune.tuner.bench.target import Target
+
+
+@dataclass
+class Result:
+    """Times are on time.perf_counter's clock."""
+
+    due: float
+    sent: float = 0.0
+    chunks: list[float] = field(default_factory=list)
+    ended: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    error: str | None = None
+
+
+class _Exchange(asyncio.Protocol):
+    def __init__(self, result: Result) -> None:
+        self.outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()  # the error, if any
+        self._result = result
+        self._parser = httptools.HttpResponseParser(self)
+        self._unread = b""
+        self._finished = False
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:  # also stands for whatever a callback raised
+            self._end("malformed response")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.on_message_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unread += body
+        if self._parser.get_status_code() == 200:
+            now = time.perf_counter()
+            *lines, self._unread = self._unread.split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
+                    self._on_event(msgspec.json.decode(payload), now)
+
+    def on_message_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if status not in (0, 200):
+            self._end(f"HTTP {status}: {self._unread[:200].decode(errors='replace')}")
+        elif not self._finished:
+            self._end("the stream was cut short")
+        else:
+            self._end(None if self._result.output_tokens else "the stream reported no usage")
+
+    def _on_event(self, event: dict[str, Any], now: float) -> None:
+        if "error" in event:
+            self._end(f"error in the stream: {event['error']!s:.200}")
+        for choice in event.get("choices") or ():
+            finished = bool(choice.get("finish_reason"))
+            # Some servers close with an empty chunk, whose zero gap is no token's.
+            if choice.get("text") or not finished or not self._result.chunks:
+                self._result.chunks.append(now)
+            self._result.ended = now
+            self._finished |= finished
+        if usage := event.get("usage"):
+            self._result.input_tokens, self._result.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            self._result.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+
+    def _end(self, error: str | None) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(error)
+
+
+_tls_context = functools.cache(ssl.create_default_context)
+
+
+async def send(target: Target, body: bytes, result: Result) -> None:
+    """Fills in `result`. Cancelling it closes the connection."""
+    url, secure = target.url, target.url.scheme == "https"
+    headers = {"Host": url.netloc.decode(), "Content-Type": "application/json", "Content-Length": len(body)}
+    lines = [f"{name}: {value}" for name, value in (headers | target.headers | {"Connection": "close"}).items()]
+    head = "\r\n".join([f"POST {url.raw_path.decode()} HTTP/1.1", *lines, "", ""]).encode()
+    result.sent = time.perf_counter()
+    try:
+        transport, exchange = await asyncio.get_running_loop().create_connection(
+            lambda: _Exchange(result),
+            url.host,
+            url.port or (443 if secure else 80),
+            ssl=_tls_context() if secure else None,
+        )
+    except OSError as error:
+        result.error = f"cannot connect: {error.strerror or error}"
+    else:
+        try:
+            transport.write(head + body)
+            result.error = await exchange.outcome
+        finally:
+            transport.close()
+    if result.error:
+        result.ended = time.perf_counter()

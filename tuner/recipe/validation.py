@@ -1,0 +1,91 @@
+"""Checks a document against the schema, and says where each fault was written."""
+
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from tune.engine.config import EngineConfig
+from tune.engine.errors import ConfigError
+from tune.engine.knobs import describe, nearest
+from tune.tuner.recipe.document import Document, KeyPath
+from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe, declared_knobs
+from tune.tuner.recipe.slo import Slo
+
+_MAX_FAULTS = 10
+# Features that people know from other servers, for which the nearest key would mislead.
+_MISSING_FEATURES = {"parallel", "speculative", "disaggregation", "device.ids", "server.api_servers"}
+
+Fault = tuple[KeyPath, str]
+
+
+def validate(document: Document) -> Recipe:
+    version = str(document.data.get("version", FORMAT_VERSION))
+    if version.isdecimal() and int(version[:9]) > FORMAT_VERSION:
+        raise ConfigError(
+            f"{document.place(('version',))}: this recipe has format version {version}, "
+            f"and this tune reads up to {FORMAT_VERSION}; upgrade tune"
+        )
+    try:
+        recipe = Recipe.model_validate(document.data)
+        faults = [*_slo_faults(recipe), *_space_faults(recipe)]
+    except ValidationError as error:
+        faults = [_explain(details) for details in error.errors()[:_MAX_FAULTS]]
+    if faults:
+        raise ConfigError("\n".join(f"{document.place(path)}: {text}" for path, text in faults[:_MAX_FAULTS]))
+    return recipe
+
+
+def _explain(error: ErrorDetails) -> Fault:
+    path = tuple(map(str, error["loc"]))
+    key = ".".join(path)
+    if error["type"] == "extra_forbidden":
+        return path, _unknown_key(path)
+    if error["type"] == "missing":
+        return path, "model.name is required"
+    if error["type"] == "model_type":
+        example = next(name for name in declared_knobs() if name.startswith(f"{key}."))
+        return path, f"{key} is a section; set its keys, such as {example}"
+    return path, f"{key}: {describe(error)}"
+
+
+def _unknown_key(path: KeyPath) -> str:
+    key, knobs = ".".join(path), declared_knobs()
+    if key in _MISSING_FEATURES:
+        return f"{key} is not supported by this version of tune"
+    if key in knobs:
+        return f"write {key} as nested keys: `{key.replace('.', ': {')}: ...}}`"
+    depth = len(path) - 1
+    siblings = {parts[depth] for name in knobs if (parts := tuple(name.split(".")))[:depth] == path[:depth]}
+    elsewhere = {name.rpartition(".")[2]: name for name in knobs}
+    guess = nearest(path[-1], siblings) or elsewhere.get(nearest(path[-1], elsewhere) or "")
+    if path[-1] in elsewhere:
+        guess = elsewhere[path[-1]]
+    return f"unknown key {key}; " + (f"did you mean {guess}?" if guess else f"expected {', '.join(sorted(siblings))}")
+
+
+def _slo_faults(recipe: Recipe) -> Iterator[Fault]:
+    for name, limit in recipe.slo.items():
+        try:
+            Slo.parse(name, limit)
+        except ValueError as error:
+            yield ("slo", name), str(error)
+
+
+def _space_faults(recipe: Recipe) -> Iterator[Fault]:
+    searchable = declared_knobs(EngineConfig).keys() - {
+        "model.name",
+        "model.revision",
+        "model.config",
+        "model.load_format",
+    }
+    for name, values in recipe.search.space.items():
+        path = ("search", "space", name)
+        if name not in searchable:
+            yield path, f"cannot search {name}; did you mean {nearest(name, searchable, 0)}?"
+            continue
+        try:
+            for value in values:
+                recipe.changed({name: value})
+        except ValidationError as error:
+            yield path, f"search.space.{name}: {describe(error.errors()[0])}"
