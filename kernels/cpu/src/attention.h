@@ -30,15 +30,17 @@ struct Partial {
       return;
     }
     const float both = greater(top, next.top);
-    const Vec mine = exp(splat(top - both)), theirs = exp(splat(next.top - both));
+    const Vec shrink = exp2(splat(lesser(top, next.top) - both));
+    const Ints leads = splat(top) == both;
+    const Vec mine = leads ? splat(1) : shrink, theirs = leads ? shrink : splat(1);
     for (int i = 0; i < size; i += kLanes) store(values + i, fma(load(values + i), mine, load(next.values + i) * theirs));
     total = total * mine[0] + next.total * theirs[0];
     top = both;
   }
 
   alignas(kLineBytes) float values[kMaxHeadSize];
-  float top;    // the highest score
-  float total;  // of exp(score - top); 0 if the query has seen no key
+  float top;    // the highest score, in powers of two
+  float total;  // of 2^(score - top); 0 if the query has seen no key
 };
 
 // Queries are numbered token * (heads per KV head) + head.
@@ -54,7 +56,7 @@ struct Task {
 
 // The pages of one partition. Entries past its keys repeat the last page, to be read and ignored.
 struct Partition {
-  const Byte* pages[kPartitionPages];
+  Byte* pages[kPartitionPages];
   int keys;
 };
 
@@ -66,7 +68,7 @@ class Attender {
 
  public:
   explicit Attender(const Attention& op)
-      : op_(op), pages_(op.kv), size_(op.kv.head_size), group_(op.heads / op.kv.kv_heads) {}
+      : op_(op), pages_(op.kv), size_(op.kv.head_size), group_(op.heads / op.kv.kv_heads), scale_(op.scale * kLog2E) {}
 
   void run(int tokens, Pool& pool) const {
     int tiles = 0, partitions = 0;
@@ -120,9 +122,9 @@ class Attender {
   Partition partition_of(const QueryTile& tile, int first_key) const {
     Partition part;
     part.keys = lesser(kPartitionKeys, tile.keys - first_key);
-    for (int i = 0; i < kPartitionPages; ++i)
-      part.pages[i] = i * kPageTokens < part.keys ? pages_.at(tile.first / group_, first_key + i * kPageTokens, tile.kv_head)
-                                                  : part.pages[i - 1];
+    const int count = ceil_div(part.keys, kPageTokens);
+    pages_.list(tile.first / group_, first_key, tile.kv_head, count, part.pages);
+    for (int i = count; i < kPartitionPages; ++i) part.pages[i] = part.pages[count - 1];
     return part;
   }
 
@@ -143,8 +145,10 @@ class Attender {
       const Partition next = key + kPartitionKeys < task.end_key ? partition_of(tile, key + kPartitionKeys)
                                                                  : partition_of(next_task.tile, next_task.first_key);
       with_constant<kTileRows>(tile.rows, [&]<int Rows>(Constant<Rows>) { score<Rows>(queries, part, scores); });
+      // Two passes, so that the slow reductions of different rows overlap.
+      for (int r = 0; r < tile.rows; ++r) partials[r].top = mask(scores[r], lesser(seen[r] - key, part.keys));
       for (int r = 0; r < tile.rows; ++r)
-        softmax(scores[r], lesser(seen[r] - key, part.keys), part.keys, weights[r], partials[r]);
+        partials[r].total = weigh(scores[r], lesser(seen[r] - key, part.keys), part.keys, partials[r].top, weights[r]);
       with_constant<kTileRows>(tile.rows, [&]<int Rows>(Constant<Rows>) {
         constexpr int kWidth = kColumns<Rows> * kLanes;
         int i = 0;
@@ -181,25 +185,29 @@ class Attender {
     }
   }
 
-  // Weighs the first `visible` scores, and gives zero weight to the rest of the `keys`.
-  TUNE_INLINE void softmax(float* scores, int visible, int keys, Operand* weights, Partial& partial) const {
+  // Hides the scores after the first `visible` within their vector, and returns the highest of the others.
+  TUNE_INLINE float mask(float* scores, int visible) const {
+    if (visible <= 0) return 0;
+    const int edge = (visible - 1) / kLanes * kLanes;
+    Vec even = lane_numbers() < visible - edge ? load(scores + edge) : splat(-kInfinity), odd = even;
+    store(scores + edge, even);
+    for (int i = 0; i < edge; i += 2 * kLanes)
+      even = greater(even, load(scores + i)), odd = greater(odd, load(scores + i + kLanes));
+    return max_of(greater(even, odd)) * scale_;
+  }
+
+  // Weighs the first `visible` scores, gives zero weight to the rest of the `keys`, and returns the total.
+  TUNE_INLINE float weigh(const float* scores, int visible, int keys, float top, Operand* weights) const {
+    const Vec scale = splat(scale_), shift = splat(-top);
+    Vec totals{};
     int i = 0;
-    partial.total = 0;
-    if (visible > 0) {
-      float* edge = scores + (visible - 1) / kLanes * kLanes;
-      store(edge, lane_numbers() < int(scores + visible - edge) ? load(edge) : splat(-kInfinity));
-      Vec tops = load(scores), totals{};
-      for (int j = kLanes; j < visible; j += kLanes) tops = greater(tops, load(scores + j));
-      const float top = max_of(tops) * op_.scale;
-      const Vec scale = splat(op_.scale), shift = splat(-top);
-      for (; i < visible; i += kLanes) {
-        const Vec weight = exp(fma(load(scores + i), scale, shift));
-        totals += weight;
-        Format::Operand::write(weights + i, weight);
-      }
-      partial.top = top, partial.total = sum_of(totals);
+    for (; i < visible; i += kLanes) {
+      const Vec weight = exp2(fma(load(scores + i), scale, shift));
+      totals += weight;
+      Format::Operand::write(weights + i, weight);
     }
     for (; i < keys; i += kLanes) Format::Operand::write(weights + i, Vec{});
+    return sum_of(totals);
   }
 
   // partials = weights x values, for the dimensions from `first`. Meanwhile the next keys are fetched.
@@ -242,6 +250,7 @@ class Attender {
   const Pages<Format> pages_;
   const int size_;   // of a head
   const int group_;  // query heads for each KV head
+  const float scale_;
 };
 
 void attention(const Attention& op, int rows, Pool& pool) {

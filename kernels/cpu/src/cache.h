@@ -19,11 +19,15 @@ struct Pages {
   explicit Pages(const PagedKV& cache)
       : kv(cache), token_bytes(cache.head_size * sizeof(typename Format::Element)), half_bytes(kPageTokens * token_bytes) {}
 
-  // The page with `position` of the request that batch row `token` belongs to.
-  Byte* at(int token, int position, int kv_head) const {
-    const int32_t* table = kv.block_tables + size_t(kv.table_rows[token]) * kv.table_width;
-    const size_t slot = size_t(table[position / kv.block_size]) * kv.block_size + position % kv.block_size;
-    return kv.data + (slot / kPageTokens * kv.kv_heads + kv_head) * 2 * half_bytes;
+  // Finds `count` pages from the one with `position`, of the request that batch row `token` belongs to.
+  void list(int token, int position, int kv_head, int count, Byte** pages) const {
+    const int32_t* block = kv.block_tables + size_t(kv.table_rows[token]) * kv.table_width + position / kv.block_size;
+    const size_t pages_per_block = kv.block_size / kPageTokens;
+    size_t page = position % kv.block_size / kPageTokens;
+    for (int i = 0; i < count; ++i) {
+      pages[i] = kv.data + ((*block * pages_per_block + page) * kv.kv_heads + kv_head) * 2 * half_bytes;
+      if (++page == pages_per_block) page = 0, ++block;
+    }
   }
 
   const PagedKV& kv;
@@ -46,7 +50,8 @@ void write_token(const Pages<Format>& pages, int token, int kv_head, const float
   using Element = typename Format::Element;
   const int position = pages.kv.positions[token], offset = position % kPageTokens;
   const int lane = offset % kLanes, term = offset % Format::kDepth;
-  Byte* page = pages.at(token, position, kv_head);
+  Byte* page;
+  pages.list(token, position, kv_head, 1, &page);
   Byte* keys = page + (offset - lane) * pages.token_bytes;
   Byte* cell = page + pages.half_bytes + (offset - term) * pages.token_bytes;
   for (int i = 0; i < pages.kv.head_size; i += kLanes, cell += kVecBytes) {

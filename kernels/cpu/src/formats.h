@@ -63,7 +63,7 @@ TUNE_INLINE void accumulate(Vec (&sums)[Rows][Columns], const float* x, const Ce
     TUNE_UNROLL for (int c = 0; c < Columns; ++c) terms[c] = Format::term(cell(c), i);
     TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec factor = splat(x[r * RowStride + i]);
-      TUNE_UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = fma(terms[c], factor, sums[r][c]);
+      TUNE_UNROLL for (int c = 0; c < Columns; ++c) add_product(sums[r][c], terms[c], factor);
     }
   }
 }

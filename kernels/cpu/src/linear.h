@@ -11,14 +11,14 @@ namespace tune {
 namespace {
 
 constexpr int kBandTiles = 192 / kTileRows;
+constexpr int kOwnRows = 60;
 constexpr int kTaskPanels = 64 / kLanes;
 constexpr int kSliceBytes = 48 << 10;
-constexpr int kStreamAheadBytes = 4 << 10;
 
 // One chunk of one row.
 template <class Format>
 struct Staged {
-  void fill(const float* x, int count) {
+  TUNE_INLINE void fill(const float* x, int count) {
     for (int i = 0; i < kChunkInputs<Format>; i += kLanes) Format::Operand::write(values + i, load_first(x + i, count - i));
   }
 
@@ -30,7 +30,7 @@ template <>
 struct Staged<Int8> {
   static constexpr int kVectors = kChunkInputs<Int8> / kLanes;
 
-  void fill(const float* x, int count) {
+  TUNE_INLINE void fill(const float* x, int count) {
     Vec parts[kVectors], top{}, total{};
     for (int i = 0; i < kVectors; ++i) {
       parts[i] = load_first(x + i * kLanes, count - i * kLanes);
@@ -39,7 +39,7 @@ struct Staged<Int8> {
     scale = greater(max_of(top), 1e-30f) / 127;
     for (int i = 0; i < kVectors; ++i) {
       const Ints rounded = round_to_int(parts[i] * (1 / scale));
-      store(values + i * kLanes, __builtin_convertvector(rounded, Quarters));
+      store(values + i * kLanes, narrow(rounded));
       total += to_float(rounded);
     }
     correction = -kInt8Offset * round_to_int(splat(sum_of(total)))[0];
@@ -50,9 +50,9 @@ struct Staged<Int8> {
   int32_t correction;  // cancels the offset of the stored weights
 };
 
-// Weights to request from memory while others are multiplied: `stride` more bytes with each step.
-struct Lookahead {
-  TUNE_INLINE void step() {
+// With several tiles, each requests its share of the next slice, so memory is busy during all of them.
+struct SliceAhead {
+  TUNE_INLINE void step(const Byte*) {
     TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch(next + i);
     next += stride;
   }
@@ -61,30 +61,37 @@ struct Lookahead {
   size_t stride;
 };
 
+// A single tile is bound by memory.
+struct StreamAhead {
+  TUNE_INLINE void step(const Byte* w) {
+    TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_stream(w + i);
+  }
+};
+
 using RowSums = Vec[2];
 
-template <int Rows, class Format>
+template <int Rows, class Format, class Lookahead>
 __attribute__((noinline)) void multiply(const Staged<Format>* x, const Byte* w, int chunks, RowSums* totals,
                                         Lookahead ahead) {
   Vec sums[Rows][2];
   TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
   for (const Staged<Format>* end = x + chunks * Rows; x != end; x += Rows) {
     _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Format>; i += Format::kDepth, w += kStepBytes) {
-      ahead.step();
+      ahead.step(w);
       accumulate<Format, kChunkInputs<Format>>(sums, opaque(x->values + i), [&](int c) { return w + c * kVecBytes; });
     }
   }
   TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
 }
 
-template <int Rows>
+template <int Rows, class Lookahead>
 __attribute__((noinline)) void multiply(const Staged<Int8>* x, const Byte* w, int chunks, RowSums* totals,
                                         Lookahead ahead) {
   for (const Staged<Int8>* end = x + chunks * Rows; x != end; x += Rows) {
     Ints sums[Rows][2];
     TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = (kInt8Offset ? x[r].correction : 0) + Ints{};
     _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Int8>; i += Int8::kDepth, w += kStepBytes) {
-      ahead.step();
+      ahead.step(w);
       const Words left = load<Words>(w), right = load<Words>(w + kVecBytes);
       const int8_t* values = opaque(x->values + i);
       TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -117,7 +124,9 @@ class Matmul {
   Matmul(const Linear& op, int rows, Pool& pool)
       : op_(op), panels_(op.matrix), tiles_{rows, ceil_div(rows, kRows)} {
     staged_ = reinterpret_cast<Staged<Format>*>(pool.scratch(sizeof(Staged<Format>) * rows * panels_.chunks));
-    bands_ = {tiles_.parts, ceil_div(tiles_.parts, kBandTiles)};
+    // Given enough rows, each thread keeps to its own, which then stay in its cache from op to op.
+    const int sharers = rows >= kOwnRows * pool.threads() ? pool.threads() : 1;
+    bands_ = {tiles_.parts, round_up(ceil_div(tiles_.parts, kBandTiles), sharers)};
     // A single tile reads each weight once, so there is nothing to keep in cache.
     slices_ = {panels_.chunks, tiles_.parts == 1 ? 1 : ceil_div(int(panels_.bytes), kSliceBytes)};
     const int task_panels = lesser(kTaskPanels, greater(1, panels_.count * bands_.parts / (16 * pool.threads())));
@@ -134,7 +143,12 @@ class Matmul {
     const int first = tiles_.begin(tile), rows = tiles_.begin(tile + 1) - first, inputs = op_.matrix.inputs;
     Staged<Format>* to = staged_ + size_t(first) * panels_.chunks;
     for (int i = 0; i < inputs; i += kChunkInputs<Format>)
-      for (int r = 0; r < rows; ++r) (to++)->fill(op_.x + size_t(first + r) * inputs + i, inputs - i);
+      for (int r = 0; r < rows; ++r, ++to) {
+        const float* x = op_.x + size_t(first + r) * inputs + i;
+        for (int j = 0; j < kChunkInputs<Format>; j += kLineBytes / sizeof(float)) __builtin_prefetch(x + j + 128);
+        __builtin_prefetch(to + 32, 1);
+        to->fill(x, inputs - i);
+      }
   }
 
   void compute(int band, int group) const {
@@ -149,25 +163,32 @@ class Matmul {
       const bool last_slice = slice + 1 == slices_.parts;
       for (int panel = first_panel; panel < end_panel; ++panel) {
         const Byte* w = panels_.at(panel, chunk);
-        // The tiles share the fetching of the next slice, so memory is busy during all of them.
-        const Byte* next = tiles == 1              ? w + kStreamAheadBytes
-                           : panel + 1 < end_panel ? panels_.at(panel + 1, chunk)
-                           : last_slice            ? panels_.at(end_panel)
-                                                   : panels_.at(first_panel, chunk + chunks);
+        const Byte* next = panel + 1 < end_panel ? panels_.at(panel + 1, chunk)
+                           : last_slice          ? panels_.at(end_panel)
+                                                 : panels_.at(first_panel, chunk + chunks);
         const size_t stride = ceil_div(kStepBytes, tiles);
         for (int t = 0; t < tiles; ++t) {
           const int rows = starts[t + 1] - starts[t];
           const Staged<Format>* x = staged_ + size_t(starts[t]) * panels_.chunks + chunk * rows;
           RowSums* sums = totals[panel - first_panel] + starts[t] - starts[0];
-          const Lookahead ahead{next + t * stride * chunks * kChunkSteps<Format>, stride};
+          const SliceAhead ahead{next + t * stride * chunks * kChunkSteps<Format>, stride};
+          if (last_slice) request_outputs(panel, starts[t], rows);
           with_constant<kRows>(rows, [&]<int Rows>(Constant<Rows>) {
             if (slice == 0) TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Vec{};
-            multiply<Rows>(x, w, chunks, sums, ahead);
+            if (tiles == 1) multiply<Rows>(x, w, chunks, sums, StreamAhead{});
+            else multiply<Rows>(x, w, chunks, sums, ahead);
           });
           if (last_slice) finish(panel, starts[t], rows, sums);
         }
       }
     }
+  }
+
+  // Otherwise the stores of `finish` would wait for these lines, which lie too far apart for the hardware to foresee.
+  void request_outputs(int panel, int first_row, int rows) const {
+    const float* out = op_.out + size_t(first_row) * op_.matrix.outputs + panel * panels_.width;
+    for (int r = 0; r < rows; ++r, out += op_.matrix.outputs)
+      for (int i = 0; i < panels_.width; i += kLineBytes / sizeof(float)) __builtin_prefetch(out + i, 1, 3);
   }
 
   void finish(int panel, int first_row, int rows, const RowSums* sums) const {

@@ -25,7 +25,7 @@ struct Int8 {
     return to_float(__builtin_convertvector(load<Quarters>(from) ^ int8_t(kInt8Offset), Ints));
   }
   static TUNE_INLINE void write(Element* to, Vec x) {
-    store(to, __builtin_convertvector(round_to_int(x) + kInt8Offset, Quarters));
+    store(to, narrow(round_to_int(x) + kInt8Offset));
   }
 };
 

@@ -30,7 +30,7 @@ class Logits {
     const float top = values_[likeliest], sharpness = 1 / temperature;
     if (!(top > -kInfinity && top < kInfinity)) return likeliest;
     const auto scaled = [&](Vec x) { return (x - top) * sharpness; };
-    const auto mass_above = [&](float bound) { return sum([&](Vec x) { return x > bound ? exp(scaled(x)) : Vec{}; }); };
+    const auto mass_above = [&](float bound) { return sum([&](Vec x) { return x > bound ? exp2(scaled(x) * kLog2E) : Vec{}; }); };
 
     // Only logits above the bound may be drawn.
     float bound = top_k > 0 && top_k < count_ ? just_below_largest(top_k) : -kInfinity;

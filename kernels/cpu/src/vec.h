@@ -120,6 +120,15 @@ TUNE_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// sum += a * b, in the register that holds the sum. Left to choose, GCC shuffles a full tile's registers.
+TUNE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(TUNE_AVX512) || defined(TUNE_AVX2)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
 TUNE_INLINE Vec from_float16(Halves x) {
 #if defined(TUNE_AVX512)
   return _mm512_maskz_cvtph_ps(0xffff, __m256i(x));
@@ -150,6 +159,19 @@ TUNE_INLINE Halves to_float16(Vec x) {
   bits = Vec(size) < 65520.0f ? bits : splat_word(0x7c00);
   bits = x == x ? bits : splat_word(0x7e00);
   return __builtin_convertvector(bits | (Words(x) >> 16 & 0x8000u), Halves);
+#endif
+}
+
+// Keeps the low byte of each lane.
+TUNE_INLINE Quarters narrow(Ints x) {
+#if defined(TUNE_AVX512)
+  return Quarters(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+#elif defined(TUNE_AVX2)
+  const __m256i gathered = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  const __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1));
+  return load<Quarters>(&joined);
+#else
+  return __builtin_convertvector(__builtin_convertvector(x, Halves), Quarters);
 #endif
 }
 
@@ -200,6 +222,21 @@ TUNE_INLINE Ints dot_int8(Words weights, Words x, Ints sum) {
 }
 
 TUNE_INLINE void prefetch(const Byte* address) { __builtin_prefetch(address, 0, 2); }
+
+// Called for each line of a long read. The hardware follows one stream for each 4 KiB page, and a core
+// that has only one under way leaves a quarter of its bandwidth unused. So the requests go round the
+// next eight pages, an eighth of each, and every page is complete just as the read reaches it:
+//
+//   reading  [........] [.......x] [......x ] [.....x  ]  ...  [x       ]
+TUNE_INLINE void prefetch_stream(const Byte* line) {
+  static constexpr struct Distances {
+    int32_t bytes[64];
+    constexpr Distances() : bytes() {
+      for (int i = 0; i < 64; ++i) bytes[i] = (8 - i % 8) * 4096 + (i % 8 * 8 + i / 8 - i) * kLineBytes;
+    }
+  } distances;
+  __builtin_prefetch(line + distances.bytes[reinterpret_cast<uintptr_t>(line) / kLineBytes % 64], 0, 3);
+}
 
 // Hides where a pointer points, so that the compiler loads through it again instead of keeping the
 // earlier load in a register that an accumulator needs.

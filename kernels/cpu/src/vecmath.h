@@ -6,29 +6,24 @@
 namespace tune {
 namespace {
 
-constexpr float kLn2 = 0.69314718056f;
+constexpr float kLn2 = 0.69314718056f, kLog2E = 1.44269504089f;
 
 // Adding this rounds a float of size below 2^22 to an integer, which lands in the low mantissa bits.
 constexpr float kRounder = 0x1.8p23f;
 
 TUNE_INLINE Ints round_to_int(Vec x) { return Ints(Words(x + kRounder) - Words(splat(kRounder))); }
 
-// Exactly 1 at 0 and exactly 0 below -87; stays finite for large x.
-TUNE_INLINE Vec exp(Vec x) {
-  const Vec bounded = lesser(splat(88.0f), x);
-  const Vec shifted = fma(bounded, splat(1 / kLn2), splat(kRounder));
-  const Vec n = shifted - kRounder;
-  // ln 2 in two parts, the first so short that its product with n is exact
-  const Vec r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145751953125f), bounded));
-  Vec series = splat(1.0f / 720);
-  series = fma(series, r, splat(1.0f / 120));
-  series = fma(series, r, splat(1.0f / 24));
-  series = fma(series, r, splat(1.0f / 6));
-  series = fma(series, r, splat(0.5f));
+// For x up to 126. Exactly 1 at 0, and exactly 0 below -64, which keeps slow subnormal numbers out of
+// later products. The polynomial is a minimax fit on [-1/2, 1/2], with a relative error of 1e-7.
+TUNE_INLINE Vec exp2(Vec x) {
+  const Vec shifted = x + kRounder, r = x - (shifted - kRounder);
+  Vec series = splat(0.00132647269f);
+  series = fma(series, r, splat(0.00967151266f));
+  series = fma(series, r, splat(0.0555073374f));
+  series = fma(series, r, splat(0.240222421f));
+  series = fma(series, r, splat(0.693146978f));
   series = fma(series, r, splat(1.0f));
-  series = fma(series, r, splat(1.0f));
-  const Vec power_of_two = Vec((Words(shifted) + 127u) << 23);
-  return x < -87.0f ? Vec{} : series * power_of_two;
+  return x >= -64.0f ? Vec(Words(series) + (Words(shifted) << 23)) : Vec{};
 }
 
 // For positive, normal x. With x = m * 2^n and m near 1, ln m = 2 artanh((m - 1) / (m + 1)).
@@ -44,7 +39,7 @@ TUNE_INLINE Vec log(Vec x) {
   return fma(to_float(n), splat(kLn2), series * s);
 }
 
-TUNE_INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+TUNE_INLINE Vec silu(Vec x) { return x / (1.0f + exp2(lesser(x * -kLog2E, splat(64.0f)))); }
 
 }  // namespace
 }  // namespace tune
