@@ -1,0 +1,111 @@
+"""Sets up llama.cpp and OpenVINO GenAI in a folder outside the checkout, and runs jobs on them.
+
+Neither pays for HTTP, and llama.cpp's own batch benchmark does not even sample.
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness import Job, Runner, note
+
+LLAMA_CPP_PYTHON = "0.3.38"
+TORCH = "torch==2.13.0"
+PACKAGES = ["openvino-genai==2026.4.1.0", "optimum-intel==2.2.0", TORCH, "sentencepiece", "scikit-build-core"]
+# CI=true turns off OpenVINO's telemetry.
+ENVIRONMENT = os.environ | {"CI": "true", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+class Peers:
+    def __init__(self, home: Path, model: Path, threads: int) -> None:
+        self._home, self._model, self._threads = home, model, threads
+        self._python = home / "venv/bin/python"
+        self._source = home / f"llama_cpp_python-{LLAMA_CPP_PYTHON}/vendor/llama.cpp"
+        self._build = home / f"llama-build-{LLAMA_CPP_PYTHON}"
+        self._weights = home / "weights" / "-".join(model.parts[-3:])
+        self._weights.mkdir(parents=True, exist_ok=True)
+        pip = [self._python, "-m", "pip"]
+        self._once(
+            home / "venv",
+            [sys.executable, "-m", "venv", home / "venv"],
+            [*pip, "install", TORCH],
+            [*pip, "install", *PACKAGES],
+            [*pip, "uninstall", "--yes", "torchvision"],
+        )
+
+    def llama_cpp(self, int8: bool) -> dict[str, Runner]:
+        """Returns its variants."""
+        archive = self._home / f"llama_cpp_python-{LLAMA_CPP_PYTHON}.tar.gz"
+        source_only = ["--no-deps", "--no-binary=llama-cpp-python", "--no-build-isolation", "--dest", self._home]
+        self._once(
+            archive, [self._python, "-m", "pip", "download", *source_only, f"llama-cpp-python=={LLAMA_CPP_PYTHON}"]
+        )
+        if not self._source.exists():
+            with tarfile.open(archive) as tar:
+                tar.extractall(self._home, filter="data")
+        off = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")]
+        self._once(
+            self._build,
+            ["cmake", "-S", self._source, "-B", self._build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off],
+            ["cmake", "--build", self._build, "-j", self._threads, "--target", "llama-batched-bench"],
+        )
+        variants = {}
+        for kind in ["q8_0"] if int8 else ["bf16", "f16"]:
+            gguf, converter = self._weights / f"{kind}.gguf", self._source / "convert_hf_to_gguf.py"
+            self._once(gguf, [self._python, converter, self._model, "--outtype", kind, "--outfile", gguf])
+            for flash in ("on", "off"):
+                variants[f"{kind}, flash attention {flash}"] = functools.partial(self._run_llama_cpp, gguf, flash)
+        return variants
+
+    @contextmanager
+    def openvino(self, int8: bool, vocab_size: int) -> Iterator[dict[str, Runner]]:
+        """Yields its variants. It keeps its other defaults, which include an 8-bit KV cache."""
+        kind = "int8" if int8 else "fp16"
+        exported = self._weights / f"openvino-{kind}"
+        export = ["export", "openvino", "--model", self._model, "--task", "text-generation-with-past"]
+        self._once(exported, [self._python.with_name("optimum-cli"), *export, "--weight-format", kind, exported])
+        command = [self._python, Path(__file__).with_name("openvino_worker.py"), exported, str(self._threads)]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT
+        ) as worker:
+
+            def run(budget: int, job: Job) -> float:
+                order = {"budget": budget, "prompts": job.prompts(vocab_size), "at_once": job.at_once}
+                print(json.dumps(order | {"output_len": job.output_len}), file=worker.stdin, flush=True)
+                return float(worker.stdout.readline())
+
+            yield {f"{kind}, {budget} tokens a step": functools.partial(run, budget) for budget in (256, 2048)}
+
+    def _run_llama_cpp(self, gguf: Path, flash: str, job: Job) -> float:
+        waves = job.requests // job.at_once
+        context = job.at_once * -(-(job.input_len + job.output_len) // 256) * 256
+        # The prompt yields the first token, so one decode fewer than there are output tokens.
+        sizes = ["-npp", job.input_len, "-ntg", job.output_len - 1, "-npl", ",".join([str(job.at_once)] * waves)]
+        settings = ["-m", gguf, "-c", context, "-fa", flash, "-t", self._threads, "-tb", self._threads]
+        command = [self._build / "bin/llama-batched-bench", *settings, *sizes, "--output-format", "jsonl"]
+        output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+        rows = [
+            json.loads(line.replace("-nan", "0").replace("nan", "0"))
+            for line in output.splitlines()
+            if '"t_pp"' in line
+        ]
+        if len(rows) != waves:
+            raise RuntimeError(f"llama.cpp ran {len(rows)} of {waves} waves:\n{output}")
+        return sum(row["t"] for row in rows)
+
+    def _once(self, product: Path, *commands: list[object]) -> None:
+        done, log = product.with_name(f"{product.name}.done"), self._home / "setup.log"
+        if done.exists():
+            return
+        note(f"Setting up {product}")
+        with log.open("w") as output:
+            for command in commands:
+                if subprocess.run(list(map(str, command)), stdout=output, stderr=output, env=ENVIRONMENT).returncode:
+                    sys.exit(f"That failed; see {log}")
+        done.touch()

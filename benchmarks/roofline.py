@@ -1,0 +1,57 @@
+"""The least time that a job can take on this machine. Run alone, it prints the machine's limits."""
+
+import json
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import Job
+
+from tune.engine.models.llama import LlamaShape
+from tune.kernels import host
+
+
+@dataclass(frozen=True)
+class Roofline:
+    bandwidth: float  # bytes a second
+    float_peak: float  # operations a second, of the instruction that 16-bit models use here
+    int8_peak: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.bandwidth / 1e9:.1f} GB/s read, {self.float_peak / 1e9:.0f} GFLOP/s at 16 bits, "
+            f"{self.int8_peak / 1e9:.0f} GOP/s at 8 bits"
+        )
+
+    def least_seconds(self, shape: LlamaShape, job: Job, int8: bool) -> float:
+        """Each step takes the longer of its reads and its arithmetic: one step for the prompts, then the decodes."""
+        head = shape.vocab_size * shape.width
+        body = shape.parameters - head * (1 if shape.tied else 2)
+
+        def step(tokens: int, context: float) -> float:
+            kv_bytes = job.at_once * context * shape.layers * 2 * shape.kv_heads * shape.head_size * 2
+            matmuls = 2 * (tokens * body + job.at_once * head) / (self.int8_peak if int8 else self.float_peak)
+            attention = 4 * tokens * context * shape.layers * shape.heads * shape.head_size / self.float_peak
+            return max(((body + head) * (1 if int8 else 2) + kv_bytes) / self.bandwidth, matmuls + attention)
+
+        decodes = sum(step(job.at_once, job.input_len + i) for i in range(1, job.output_len))
+        return job.requests / job.at_once * (step(job.at_once * job.input_len, job.input_len / 2) + decodes)
+
+
+def measure() -> Roofline:
+    with tempfile.TemporaryDirectory() as folder:
+        program, flags = (
+            Path(folder, "roofline"),
+            ["-std=c++20", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"],
+        )
+        subprocess.run(
+            [os.environ.get("CXX", "c++"), *flags, Path(__file__).with_suffix(".cpp"), "-o", program], check=True
+        )
+        found = json.loads(subprocess.check_output([program, str(host.usable_cores())]))
+    return Roofline(found["bandwidth"], found.get("bfloat16", found["float"]), found.get("int8", found["float"]))
+
+
+if __name__ == "__main__":
+    print(measure())
