@@ -1,0 +1,159 @@
+// Checks every runnable level against naive loops, without Python, so that it can run under an emulator
+// or a sanitizer. Inputs are multiples of 1/16, which every dtype holds exactly.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "levels.h"
+
+using namespace tune;
+using Floats = std::vector<float>;
+
+std::mt19937 generator;
+Pool one(1), three(3);
+int checks, failures;
+
+Floats random_floats(size_t count) {
+  Floats values(count);
+  for (float& value : values) value = (int(generator() % 65) - 32) / 16.0f;
+  return values;
+}
+
+struct Memory {
+  struct alignas(64) Line {
+    Byte bytes[64];
+  };
+  explicit Memory(size_t bytes) : lines(bytes / 64 + 1) {}
+  Byte* data() { return lines[0].bytes; }
+  std::vector<Line> lines;
+};
+
+// The tolerance is relative to the largest expected value.
+void expect(const char* what, const Floats& got, const Floats& expected, float tolerance) {
+  float top = 0;
+  for (float value : expected) top = std::max(top, std::abs(value));
+  const auto close = [&](float a, float b) { return std::abs(a - b) <= tolerance * top; };
+  ++checks;
+  if (!std::equal(got.begin(), got.end(), expected.begin(), expected.end(), close)) ++failures, std::printf("wrong: %s\n", what);
+}
+
+void check_linear(const Level& level, Dtype dtype, bool gated, int rows, int outputs, int inputs) {
+  const int weight_rows = outputs * (gated ? 2 : 1);
+  const Floats w = random_floats(weight_rows * inputs), bias = random_floats(weight_rows), x = random_floats(rows * inputs);
+  Matrix matrix{dtype, outputs, inputs, gated, nullptr};
+  Memory memory(level.matrix_bytes(matrix));
+  matrix.data = memory.data();
+  level.pack({matrix, 0, Dtype::float32, reinterpret_cast<const Byte*>(w.data()), inputs * 4, bias.data()}, weight_rows, three);
+
+  Floats got(rows * outputs), singly(got), expected(got);
+  level.linear({matrix, x.data(), got.data()}, rows, three);
+  for (int r = 0; r < rows; ++r) {
+    level.linear({matrix, &x[r * inputs], &singly[r * outputs]}, 1, one);
+    const auto product = [&](int o) { return std::inner_product(&w[o * inputs], &w[o * inputs] + inputs, &x[r * inputs], double(bias[o])); };
+    for (int o = 0; o < outputs; ++o)
+      expected[r * outputs + o] = gated ? product(o) / (1 + std::exp(-product(o))) * product(outputs + o) : product(o);
+  }
+  expect("linear", got, expected, dtype == Dtype::int8 ? 2e-2 : 1e-5);
+  expect("linear, a row at a time", singly, got, 0);
+
+  const int32_t last = outputs - 1;
+  Floats row(inputs);
+  level.embed({matrix, &last, row.data()}, 1, one);
+  expect("embed", row, Floats(&w[last * inputs], &w[last * inputs] + inputs), dtype == Dtype::int8 ? 4e-3 : 0);
+}
+
+void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int kv_heads, int size) {
+  const int width = (heads + 2 * kv_heads) * size, blocks = tokens / 16 + 1, half = size / 2;
+  const Floats qkv = random_floats(tokens * width);
+  // Each position turns each pair by a whole number of right angles, which keeps the keys exact.
+  Floats rope(tokens * size), rotated = qkv;
+  for (int t = 0; t < tokens; ++t)
+    for (int i = 0; i < half; ++i) {
+      const int turns = generator() % 4;
+      const float cos = rope[t * size + i] = (turns == 0) - (turns == 2), sin = rope[t * size + half + i] = (turns == 1) - (turns == 3);
+      for (int at = t * width + i; at < t * width + (heads + kv_heads) * size; at += size)
+        rotated[at] = qkv[at] * cos - qkv[at + half] * sin, rotated[at + half] = qkv[at + half] * cos + qkv[at] * sin;
+    }
+  std::vector<int32_t> table(blocks), positions(tokens), table_rows(tokens);
+  std::iota(table.rbegin(), table.rend(), 0);
+  std::iota(positions.begin(), positions.end(), 0);
+
+  const auto run = [&](int chunk, Pool& pool) {
+    Memory cache(size_t(blocks) * 16 * kv_heads * size * 2 * (dtype == Dtype::float32 ? 4 : 2));
+    Floats x = qkv, out(tokens * heads * size);
+    for (int t = 0; t < tokens; t += chunk) {
+      const PagedKV kv{dtype, cache.data(), kv_heads, size, 16, table.data(), blocks, table_rows.data(), &positions[t]};
+      level.rope_and_cache({kv, &x[t * width], heads, rope.data()}, std::min(chunk, tokens - t), pool);
+      level.attention({kv, &x[t * width], width, heads, 0.2f, &out[t * heads * size]}, std::min(chunk, tokens - t), pool);
+    }
+    return out;
+  };
+  Floats expected;
+  for (int t = 0; t < tokens; ++t)
+    for (int h = 0; h < heads; ++h) {
+      std::vector<double> mixed(size);
+      double total = 0;
+      for (int s = 0; s <= t; ++s) {
+        const float* key = &rotated[s * width + (heads + h / (heads / kv_heads)) * size];
+        const double weight = std::exp(0.2 * std::inner_product(key, key + size, &rotated[t * width + h * size], 0.0));
+        total += weight;
+        for (int i = 0; i < size; ++i) mixed[i] += weight * key[kv_heads * size + i];
+      }
+      for (double value : mixed) expected.push_back(value / total);
+    }
+  const Floats got = run(tokens, one);
+  expect("attention", got, expected, dtype == Dtype::bfloat16 ? 5e-3 : 1e-5);
+  for (int chunk : {1, 5}) expect("attention in chunks", run(chunk, three), got, 0);
+}
+
+void check_rows(const Level& level, int rows, int width) {
+  const Floats x = random_floats(rows * width), weight = random_floats(width);
+  Floats residual = random_floats(rows * width), got(rows * width), expected(got), last(width);
+  for (int start = 0; start < rows * width; start += width) {
+    double squares = 0;
+    for (int i = start; i < start + width; ++i) squares += std::pow(x[i] + residual[i], 2);
+    for (int i = start; i < start + width; ++i) expected[i] = (x[i] + residual[i]) * weight[i - start] / std::sqrt(squares / width + 0.1);
+  }
+  level.rms_norm({x.data(), residual.data(), weight.data(), 0.1f, width, got.data()}, rows, three);
+  expect("rms_norm", got, expected, 1e-6);
+  const int32_t index = rows - 1;
+  level.take_rows({x.data(), &index, width, last.data()}, 1, three);
+  expect("take_rows", last, Floats(x.end() - width, x.end()), 0);
+}
+
+void check_sample(const Level& level, float temperature, int32_t top_k, float top_p, const Floats& expected) {
+  const int draws = 4000;
+  Floats logits, shares(5);
+  for (int i = 0; i < draws; ++i)
+    for (float probability : {0.1f, 0.4f, 0.05f, 0.25f, 0.2f}) logits.push_back(std::log(probability));
+  std::vector<int64_t> keys(draws);
+  std::generate(keys.begin(), keys.end(), std::mt19937_64());
+  std::vector<int32_t> ks(draws, top_k), tokens(draws);
+  const Floats temperatures(draws, temperature), ps(draws, top_p);
+  level.sample({logits.data(), 5, temperatures.data(), ks.data(), ps.data(), keys.data(), tokens.data()}, draws, three);
+  for (int32_t token : tokens) shares.at(token) += 1.0f / draws;
+  expect("sample", shares, expected, 0.05);
+}
+
+int main() {
+  for (const Level* level : runnable_levels()) {
+    std::printf("level %s\n", level->name);
+    for (Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16, Dtype::int8}) {
+      for (int rows = 1; rows <= 13; ++rows) check_linear(*level, dtype, rows % 2, rows, 30 + rows, 9 * rows);
+      check_linear(*level, dtype, false, 200, 35, 70);
+      check_linear(*level, dtype, true, 14, 9, 3300);
+      if (dtype == Dtype::int8) continue;
+      check_attention(*level, dtype, 275, 3, 1, 16);
+      check_attention(*level, dtype, 19, 4, 2, 80);
+    }
+    check_rows(*level, 90, 131);
+    check_sample(*level, 0, 0, 1, {0, 1, 0, 0, 0});
+    check_sample(*level, 1, 0, 1, {0.1, 0.4, 0.05, 0.25, 0.2});
+    check_sample(*level, 1, 3, 0.7, {0, 0.615, 0, 0.385, 0});
+  }
+  std::printf("%d checks, %d wrong\n", checks, failures);
+  return failures > 0;
+}

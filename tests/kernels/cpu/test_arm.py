@@ -1,0 +1,44 @@
+"""The portable level, cross-compiled for aarch64 and run under qemu-user."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+COMPILER, OBJDUMP, QEMU = "aarch64-linux-gnu-g++", "aarch64-linux-gnu-objdump", "qemu-aarch64"
+pytestmark = pytest.mark.skipif(
+    not all(map(shutil.which, (COMPILER, OBJDUMP, QEMU))), reason="needs g++-aarch64-linux-gnu and qemu-user"
+)
+
+
+@pytest.fixture(scope="module")
+def build(repository, tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("arm"), repository / "kernels/cpu/src"
+    compiler = [COMPILER, "-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", f"-I{source}"]
+    levels = {"portable": [], "emulated": ["-DTUNE_EMULATE_WIDE", "-O1"]}
+    builds = [
+        subprocess.Popen([*compiler, *flags, f"-DTUNE_LEVEL={name}", "-c", source / "level.cpp", "-o", folder / f"{name}.o"])
+        for name, flags in levels.items()
+    ]
+    assert [process.wait() for process in builds] == [0, 0]
+    parts = [Path(__file__).with_name("check.cpp"), source / "levels.cpp", source / "pool.cpp", *folder.glob("*.o")]
+    subprocess.run([*compiler, "-static", "-pthread", *parts, "-o", folder / "check"], check=True)
+    return folder
+
+
+def test_the_kernels_are_right_on_arm(build):
+    result = subprocess.run([QEMU, build / "check"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "level portable" in result.stdout and re.search(r"[1-9]\d+ checks, 0 wrong", result.stdout)
+
+
+def test_the_products_are_neon_and_never_scalar(build):
+    listing = subprocess.check_output([OBJDUMP, "--disassemble", "--demangle", build / "portable.o"], text=True)
+    tiles = [code for code in listing.split("\n\n") if re.search(r"::(multiply|score|mix)<8[,>]", code.partition("\n")[0])]
+    assert len(tiles) >= 10
+    for code in tiles:
+        assert len(re.findall(r"\tfmla\tv\d+\.4s", code)) >= 8
+        assert not re.search(r"\t(fmadd|fmul)\ts\d+", code)
+        assert "Int8" not in code.partition("\n")[0] or len(re.findall(r"\tsmull2?\tv\d+\.8h", code)) >= 16
