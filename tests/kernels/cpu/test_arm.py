@@ -19,7 +19,9 @@ def build(repository, tmp_path_factory):
     compiler = [COMPILER, "-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", f"-I{source}"]
     levels = {"portable": [], "emulated": ["-DTUNE_EMULATE_WIDE", "-O1"]}
     builds = [
-        subprocess.Popen([*compiler, *flags, f"-DTUNE_LEVEL={name}", "-c", source / "level.cpp", "-o", folder / f"{name}.o"])
+        subprocess.Popen(
+            [*compiler, *flags, f"-DTUNE_LEVEL={name}", "-c", source / "level.cpp", "-o", folder / f"{name}.o"]
+        )
         for name, flags in levels.items()
     ]
     assert [process.wait() for process in builds] == [0, 0]
@@ -36,7 +38,9 @@ def test_the_kernels_are_right_on_arm(build):
 
 def test_the_products_are_neon_and_never_scalar(build):
     listing = subprocess.check_output([OBJDUMP, "--disassemble", "--demangle", build / "portable.o"], text=True)
-    tiles = [code for code in listing.split("\n\n") if re.search(r"::(multiply|score|mix)<8[,>]", code.partition("\n")[0])]
+    tiles = [
+        code for code in listing.split("\n\n") if re.search(r"::(multiply|score|mix)<8[,>]", code.partition("\n")[0])
+    ]
     assert len(tiles) >= 10
     for code in tiles:
         assert len(re.findall(r"\tfmla\tv\d+\.4s", code)) >= 8
