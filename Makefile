@@ -18,11 +18,13 @@ install: .venv/.tune-$(MODULES)
 	$(PIP) torch scikit-build-core nanobind cmake ninja
 	touch $@
 
+# A failed build is cleared away, or CMake would keep to the compiler that failed.
 .venv/.tune-$(MODULES): .venv/.dependencies pyproject.toml $(NATIVE)
 	@echo "Building tune"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[dev]'
 	@$(BIN)/python -c 'import tune.kernels.cpu._native' 2>/dev/null && rm -f .venv/.tune-* && touch $@ || \
-	  echo "The C++ kernels did not build, so tune will be slow. To see why: $(BIN)/pip install -v --no-build-isolation -e ."
+	  { rm -rf build/native; echo "The C++ kernels did not build, so tune will be slow." \
+	    "To see why: source $(BIN)/activate; pip install -v --no-build-isolation -e ."; }
 
 demo: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash docs/demo.sh

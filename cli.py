@@ -13,7 +13,7 @@ import typer
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.report.terminal import print_json, progress_bar, say
 
-FAILED, BAD_INPUT, SLO_MISSED, INCONCLUSIVE = 1, 2, 3, 4
+FAILED, BAD_INPUT, SLO_MISSED, INCONCLUSIVE, INTERRUPTED = 1, 2, 3, 4, 130
 
 app = typer.Typer(
     help="Serve a language model from a YAML recipe, measure it, and tune it to a latency target.",
@@ -104,7 +104,7 @@ def serve(
     if json:
         print_json(summary.to_json() | {"model_id": target.model, "request_rate": qps, **recipe.workload.model_dump()})
     else:
-        show_summary(summary)
+        show_summary(summary, recipe.slos)
     if not summary.completed:
         raise typer.Exit(FAILED)
 
@@ -149,7 +149,8 @@ def search(
     show_outcome(recipe, outcome, out, commands, stderr=json)
     if json:
         print_json(job.to_json(outcome, out, commands))
-    raise typer.Exit({"met": 0, "missed": SLO_MISSED, "inconclusive": INCONCLUSIVE}[outcome.verdict])
+    code = {"met": 0, "missed": SLO_MISSED, "inconclusive": INCONCLUSIVE}[outcome.verdict]
+    raise typer.Exit(INTERRUPTED if outcome.interrupted else FAILED if outcome.error else code)
 
 
 def main() -> None:

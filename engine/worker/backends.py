@@ -24,7 +24,7 @@ def create_backend(device: DeviceConfig, dtype: torch.dtype, int8: bool, notes: 
         except ImportError as error:
             problem = (
                 f"the C++ kernels are not built ({error}). Install a C++20 compiler (GCC 11 or Clang 14, or later), "
-                "then reinstall tune with `pip install -v --force-reinstall --no-deps` to see the build's output"
+                "then in tune's source folder run `rm -rf build && pip install -v --force-reinstall --no-deps .`"
             )
             if device.backend == "native" or device.isa != "auto":
                 raise ConfigError(problem) from error

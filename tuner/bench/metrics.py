@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tune.tuner.bench.client import Result
-from tune.tuner.recipe.slo import METRICS
+from tune.tuner.recipe.slo import METRICS, Slo
 
 _FORMAT_VERSION = 1
 # A client whose sends are later than this, at the 99th percentile, has not delivered the load.
@@ -70,6 +70,7 @@ class Summary:
     cached_tokens: int
     latency_s: dict[str, dict[str, float]]  # by metric, then by STATS
     overloaded: bool
+    slo_s: dict[str, float]  # what was measured for each SLO, by its name
 
     @property
     def failed(self) -> int:
@@ -107,6 +108,7 @@ class Summary:
             "suggested_qps": self.suggested_qps,
             "p99_send_lag_ms": self.send_lag_s * 1e3,
             "valid": self.valid,
+            "slo_measured_ms": {name: value * 1e3 for name, value in self.slo_s.items()},
         } | {
             f"{stat}_{'e2el' if metric == 'e2e' else metric}_ms": value * 1e3
             for metric, values in self.latency_s.items()
@@ -120,7 +122,7 @@ def round_down(qps: float) -> float:
     return float(f"{math.floor(qps / unit + 1e-9) * unit:.2g}")
 
 
-def summarize(results: Sequence[Result]) -> Summary:
+def summarize(results: Sequence[Result], slos: Sequence[Slo] = ()) -> Summary:
     done = [result for result in results if not result.error]
     sending_s = results[-1].due - results[0].due
     lags = sorted(result.sent - result.due for result in results)
@@ -135,4 +137,5 @@ def summarize(results: Sequence[Result]) -> Summary:
         cached_tokens=sum(result.cached_tokens for result in done),
         latency_s={metric: {stat: statistic(results, metric, p) for stat, p in STATS.items()} for metric in METRICS},
         overloaded=queue_keeps_growing(results),
+        slo_s={slo.name: statistic(results, slo.metric, slo.percentile) for slo in slos},
     )

@@ -50,6 +50,8 @@ def server_for(recipe: Recipe, base_url: str | None, say: Callable[[str], None])
     if url := base_url or next(iter(matching), None):
         target = connect(url, recipe)
         say(f"Server: {url}, serving {target.model}")
+        if target.model not in (recipe.model.name, *recipe.server.served_model_name):
+            say("That is not the recipe's model, so only the recipe's workload applies.")
         yield target
         return
     why = "no running deployment has these settings" if deployments else "no deployment is running"
@@ -69,4 +71,4 @@ def measure(target: Target, recipe: Recipe, arrivals: list[float], drain_s: floa
 
     short = recipe.workload.model_copy(update={"output_len": min(recipe.workload.output_len, 4)})
     run_alone(target, short, drain_s)
-    return summarize(run_load(target, recipe.workload, arrivals, drain_s, on_result))
+    return summarize(run_load(target, recipe.workload, arrivals, drain_s, on_result), recipe.slos)

@@ -1,5 +1,6 @@
 """YAML as nested values that remember where they were written."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,8 +62,6 @@ class Document:
                 parent[key], self._places[path[:depth]] = {}, source
             parent = parent[key]
         parent[path[-1]], self._places[path] = value, source
-        if value is None:
-            del parent[path[-1]]
 
 
 class _Reader:
@@ -97,8 +96,9 @@ class _Reader:
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, (*path, str(index)), depth + 1) for index, item in enumerate(node.value)]
         if node.tag.endswith(":null") or (path[:2] == _UNTYPED and node.tag.endswith((":bool", ":int", ":float"))):
-            return yaml.safe_load(node.value)
-        if path[:2] == _UNTYPED and re.fullmatch(r"[0-9.]*[0-9][eE][-+]?[0-9]+", node.value):
+            with contextlib.suppress(ValueError):  # 0x_ looks like a number to YAML, and is none
+                return yaml.safe_load(node.value)
+        if path[:2] == _UNTYPED and re.fullmatch(r"[0-9]*\.?[0-9]+[eE][-+]?[0-9]+", node.value):
             return float(node.value)  # YAML 1.1 takes 1e-5 for text
         return node.value
 
@@ -113,5 +113,4 @@ class _Reader:
                 raise ConfigError(f"{place}: {'.'.join(inner)} is repeated; it is also at {self._places[inner]}")
             self._places[inner] = place
             mapping[key] = self._value(value_node, inner, depth + 1)
-        # A section whose lines are all commented out is as good as absent.
-        return {key: value for key, value in mapping.items() if value is not None or path}
+        return mapping

@@ -39,7 +39,8 @@ def load(arguments: Sequence[str]) -> Loaded:
     origin, file, default_name = _read_named(names[0], document) if names else _read_default(document)
     for assignment in overrides:
         document.override(assignment)
-    document.data.setdefault("name", re.sub(r"[^\w.-]+", "-", default_name).strip("._-")[:100] or "model")
+    if document.data.get("name") is None:
+        document.data["name"] = re.sub(r"[^\w.-]+", "-", default_name).strip("._-")[:100] or "model"
     return Loaded(validate(document), origin + (f", with {' '.join(overrides)}" if overrides else ""), file)
 
 

@@ -1,6 +1,7 @@
 """Checks a document against the schema, and says where each fault was written."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -10,7 +11,7 @@ from tune.engine.errors import ConfigError
 from tune.engine.knobs import describe, nearest
 from tune.tuner.recipe.document import Document, KeyPath
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe, declared_knobs
-from tune.tuner.recipe.slo import Slo
+from tune.tuner.recipe.slo import SLO_NAMES, Slo
 
 _MAX_FAULTS = 10
 # Features that people know from other servers, for which the nearest key would mislead.
@@ -27,13 +28,26 @@ def validate(document: Document) -> Recipe:
             f"and this tune reads up to {FORMAT_VERSION}; upgrade tune"
         )
     try:
-        recipe = Recipe.model_validate(document.data)
+        recipe = Recipe.model_validate(_without_nulls(document.data))
         faults = [*_slo_faults(recipe), *_space_faults(recipe)]
     except ValidationError as error:
         faults = [_explain(details) for details in error.errors()[:_MAX_FAULTS]]
     if faults:
         raise ConfigError("\n".join(f"{document.place(path)}: {text}" for path, text in faults[:_MAX_FAULTS]))
     return recipe
+
+
+def _without_nulls(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Null restores a default, and so does a section whose lines are all commented out. A misspelt key stays."""
+    known = {name for knob in declared_knobs() for name in (knob, knob.partition(".")[0])} | {
+        *(f"slo.{name}" for name in SLO_NAMES),
+        *(f"search.space.{knob}" for knob in declared_knobs(EngineConfig)),
+    }
+    return {
+        key: _without_nulls(value, f"{prefix}{key}.") if isinstance(value, dict) and prefix + key in known else value
+        for key, value in data.items()
+        if value is not None or prefix + key not in known
+    }
 
 
 def _explain(error: ErrorDetails) -> Fault:

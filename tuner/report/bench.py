@@ -1,15 +1,18 @@
 """The result of a serve benchmark."""
 
 import math
+from collections.abc import Sequence
 
 from rich import box
 from rich.table import Column, Table
 
+from tune.tuner.bench.load import UNFINISHED
 from tune.tuner.bench.metrics import STATS, Summary
+from tune.tuner.recipe.slo import Slo
 from tune.tuner.report.terminal import console, milliseconds, say
 
 
-def show_summary(summary: Summary) -> None:
+def show_summary(summary: Summary, slos: Sequence[Slo]) -> None:
     def line(text: str, style: str | None = None) -> None:
         say(text, style, stderr=False)
 
@@ -20,6 +23,8 @@ def show_summary(summary: Summary) -> None:
             f"The queue kept growing, so the latencies below grow with the length of the run. {advice}",
             "bold yellow",
         )
+    elif unfinished := summary.failures.get(UNFINISHED):
+        line(f"{unfinished} did not finish in time. Try a lower --qps or a longer --drain.", "bold yellow")
     if not summary.valid:
         line(f"Not valid: the client sent up to {milliseconds(summary.send_lag_s)} ms late (p99).", "bold yellow")
     offered = "all at once" if math.isinf(summary.offered_qps) else f"{summary.offered_qps:.2f}/s"
@@ -36,6 +41,10 @@ def show_summary(summary: Summary) -> None:
     for metric, values in summary.latency_s.items():
         table.add_row(metric.upper(), *map(milliseconds, values.values()))
     console(stderr=False).print(table)
+    for slo in slos:
+        measured = summary.slo_s[slo.name]
+        verdict, style = ("missed", "bold red") if measured > slo.limit_s else ("met", "green")
+        line(f"The recipe's {slo} was {verdict} in this run: {milliseconds(measured)} ms.", style)
     if summary.failed:
         line("A failed request counts as infinitely late.")
     if summary.completed + summary.failed < 100:

@@ -26,7 +26,8 @@ class SearchProgress:
 
     def probed(self, probe: Probe) -> None:
         verdict = "met" if probe.met else "missed" if probe.strain > 1 else "not kept up with"
-        say(f"  {probe.qps:6.2f} requests/s: {verdict} ({_figures(probe)}; {probe.requests} requests)")
+        load = f"{probe.qps:6.2f} requests/s" if probe.qps else "an idle server   "
+        say(f"  {load}: {verdict} ({_figures(probe)}; {probe.requests} request{'s' * (probe.requests != 1)})")
 
     def check_started(self, trial: Trial) -> None:
         say(f"Checking trial {trial.number} on fresh traffic")
@@ -38,9 +39,9 @@ def show_outcome(recipe: Recipe, outcome: Outcome, out: Path, commands: list[str
 
     targets, best, own = ", ".join(map(str, recipe.slos)), outcome.best, outcome.trials[0]
     if outcome.verdict == "missed" and outcome.idle:
-        line(
-            f"Missed: {targets} cannot be met. One request on an idle server gave {_figures(outcome.idle)}.", "bold red"
-        )
+        which = "the settings" if len(outcome.trials) == 1 else f"any of the {len(outcome.trials)} settings"
+        line(f"Missed: {targets} was not met with {which} tried.", "bold red")
+        line(f"At best, one request on an idle server gave {_figures(outcome.idle)}.")
         line("Relax the SLO, shorten the workload, or try model.quantization=int8, a smaller model or more cores.")
     elif outcome.verdict == "met":
         check = outcome.checks[-1]
@@ -56,7 +57,13 @@ def show_outcome(recipe: Recipe, outcome: Outcome, out: Path, commands: list[str
             if best.qps
             else f"no rate that was tried met {targets}"
         )
-        line(f"Inconclusive: {found} before the time ran out. Raise --budget.", "bold yellow")
+        line(f"Inconclusive: {found}.", "bold yellow")
+        if outcome.checks:
+            line(f"Fresh traffic missed at rates down to {outcome.checks[-1].qps:g} requests/s.")
+        if outcome.error or outcome.interrupted:
+            line(f"The search was cut short: {outcome.error or 'interrupted'}.")
+        else:
+            line("There was no time for another run. Raise --budget, and keep other work off the machine.")
     if not commands:
         return
     tried = f"{len(outcome.trials)} trial{'s' * (len(outcome.trials) > 1)} in {outcome.elapsed_s:.0f} s"

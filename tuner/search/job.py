@@ -61,8 +61,7 @@ def write_result(recipe: Recipe, outcome: Outcome, out: Path) -> list[str]:
     except OSError as error:
         raise EngineError(f"cannot write {out}: {error.strerror}. The tuned recipe is:\n{text}") from error
     path = shlex.quote(os.path.join(".", out) if str(out).startswith("-") else str(out))
-    qps = outcome.checks[-1].qps if outcome.checks else outcome.best.qps
-    return [f"tune up {path}", f"tune bench serve {path} --qps {qps:.3g}"]
+    return [f"tune up {path}", f"tune bench serve {path} --qps {outcome.qps_to_try:.3g}"]
 
 
 def to_json(outcome: Outcome, out: Path, commands: list[str]) -> dict[str, Any]:
@@ -74,6 +73,7 @@ def to_json(outcome: Outcome, out: Path, commands: list[str]) -> dict[str, Any]:
         "recipe": str(out) if commands else None,
         "commands": commands,
         "elapsed_s": outcome.elapsed_s,
+        "error": outcome.error,
         "idle": outcome.idle,
         "trials": outcome.trials,
         "checks": outcome.checks,

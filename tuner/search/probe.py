@@ -43,8 +43,6 @@ class Prober:
         """Returns None if the deadline leaves no room for an answer."""
         count = max(MIN_REQUESTS, round(qps * duration_s))
         arrivals = arrival_times(qps, self._workload.burstiness, count, seed)
-        # Stretched to average exactly `qps`, so that a lucky draw cannot pass for a higher rate.
-        arrivals = [offset / arrivals[-1] * (count - 1) / qps for offset in arrivals]
         spare_s = deadline - time.monotonic() - arrivals[-1]
         if spare_s <= 0:
             return None

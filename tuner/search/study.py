@@ -21,6 +21,8 @@ _CHECK_SHARE = 0.35  # of the budget, kept for checking the winner
 _PROBES_PER_BUDGET = 24
 _MARGIN = 1.15  # rates closer than this cannot be told apart by short runs
 _STEP_DOWN = 0.8  # from a rate at the edge to one that may hold
+_HOPELESS_TRIALS = 4  # if this many settings miss on an idle server, no more are tried
+_LOWEST_LOAD = 0.05  # of the time that a server is busy; a lower rate would show nothing new
 _STOP_S = 1.0  # to shut a server down
 
 
@@ -30,6 +32,7 @@ class Trial:
     settings: Settings
     probes: list[Probe] = field(default_factory=list)
     error: str | None = None
+    idle: Probe | None = None  # measured for as long as no settings have met the SLOs
 
     @property
     def qps(self) -> float:
@@ -39,12 +42,18 @@ class Trial:
 
 @dataclass
 class Outcome:
-    """`met`: the last check met the SLOs. `missed`: even an idle server does not. Otherwise time ran out."""
+    """`met`: the last check met the SLOs. `missed`: none of the settings do, even on an idle server."""
 
     trials: list[Trial] = field(default_factory=list)
     checks: list[Probe] = field(default_factory=list)
-    idle: Probe | None = None
     elapsed_s: float = 0.0
+    error: str | None = None  # what cut the check short
+    interrupted: bool = False
+
+    @property
+    def idle(self) -> Probe | None:
+        """The best that single requests did."""
+        return min((trial.idle for trial in self.trials if trial.idle), key=lambda probe: probe.strain, default=None)
 
     @property
     def best(self) -> Trial:
@@ -52,8 +61,15 @@ class Outcome:
         return max(self.trials, key=lambda trial: trial.qps)
 
     @property
+    def qps_to_try(self) -> float:
+        """The rate that was confirmed, or else the highest that no check has ruled out."""
+        if not self.checks:
+            return self.best.qps
+        return self.checks[-1].qps if self.checks[-1].met else round_down(self.checks[-1].qps * _STEP_DOWN)
+
+    @property
     def verdict(self) -> Literal["met", "missed", "inconclusive"]:
-        if self.idle and not self.idle.met:
+        if self.idle and not self.idle.met and not self.interrupted:
             return "missed"
         return "met" if self.checks and self.checks[-1].met else "inconclusive"
 
@@ -91,6 +107,20 @@ class Search:
         self._outcome = Outcome()
 
     def run(self) -> Outcome:
+        """A late failure or Ctrl-C keeps what has been found."""
+        outcome = self._outcome
+        try:
+            self._run_trials()
+            if outcome.best.qps:
+                self._check(outcome.best)
+        except (KeyboardInterrupt, EngineError) as error:
+            if not any(trial.qps for trial in outcome.trials):
+                raise
+            outcome.interrupted, outcome.error = isinstance(error, KeyboardInterrupt), str(error) or None
+        outcome.elapsed_s = self._clock() - self._start
+        return outcome
+
+    def _run_trials(self) -> None:
         outcome = self._outcome
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         sampler = optuna.samplers.TPESampler(n_startup_trials=4, seed=self._seed)
@@ -105,15 +135,12 @@ class Search:
             study.tell(proposal, trial.qps or max((p.qps / max(p.strain, _MARGIN) for p in trial.probes), default=0.0))
             if proposal.number > 20 * len(outcome.trials):
                 break  # Optuna has settled on settings that were all tried
-        if outcome.best.qps:
-            self._check(outcome.best)
-        outcome.elapsed_s = self._clock() - self._start
-        return outcome
 
     def _worth_another_trial(self) -> bool:
         untried = math.prod(map(len, self._space.values())) > len(self._outcome.trials)
         in_time = self._clock() + self._startup_s + self._probe_s < self._trials_end
-        return untried and in_time and self._outcome.best.qps > 0
+        hopeless = self._outcome.verdict == "missed" and len(self._outcome.trials) >= _HOPELESS_TRIALS
+        return untried and in_time and not hopeless
 
     def _try(self, settings: Settings) -> Trial:
         trial = Trial(len(self._outcome.trials) + 1, settings)
@@ -121,8 +148,8 @@ class Search:
         self._observer.trial_started(trial)
         try:
             with self._serve(self._recipe.changed(settings)) as prober:
-                if trial.number == 1:
-                    self._measure_recipe(trial, prober)
+                if not self._outcome.best.qps:
+                    self._measure_from_idle(trial, prober)
                 else:  # a challenger has to beat the best rate at its first try
                     self._climb(trial, prober, self._outcome.best.qps * _MARGIN, lowest=self._outcome.best.qps)
         except (ConfigError, EngineError) as error:
@@ -132,11 +159,12 @@ class Search:
             self._observer.trial_failed(trial)
         return trial
 
-    def _measure_recipe(self, trial: Trial, prober: Prober) -> None:
-        self._startup_s = self._clock() - self._start
+    def _measure_from_idle(self, trial: Trial, prober: Prober) -> None:
+        self._startup_s = self._startup_s or self._clock() - self._start
         if idle := prober.idle(self._end):
-            self._outcome.idle, self._request_s = idle
-            if self._outcome.idle.met:
+            trial.idle, self._request_s = idle
+            self._observer.probed(trial.idle)
+            if trial.idle.met:
                 self._climb(trial, prober, 1 / self._request_s, lowest=0.0)
 
     def _climb(self, trial: Trial, prober: Prober, qps: float, lowest: float) -> None:
@@ -145,7 +173,7 @@ class Search:
         while probe := self._probe(prober, qps, self._probe_s, self._seed, self._trials_end):
             trial.probes.append(probe)
             low, high = (qps, high) if probe.met else (low, qps)
-            if high <= low * _MARGIN * 1.01:
+            if high <= low * _MARGIN * 1.01 or high * self._request_s < _LOWEST_LOAD:
                 return
             stride = _MARGIN**2 if lowest else 2
             qps = low * stride if math.isinf(high) else math.sqrt(low * high) if low else high / 2

@@ -82,6 +82,13 @@ def test_overload_leads_the_report():
     assert UNFINISHED in result.stdout
 
 
+def test_the_report_judges_the_recipes_slos():
+    with scripted_server(lambda exchange: (time.sleep(0.02), exchange.complete())) as server:
+        slos = ["slo.p50_e2e=1ms", "slo.p90_ttft=1m"]
+        report = tune("bench", "serve", *slos, "--base-url", server.url, "--qps", "inf", "--num-prompts", 3).stdout
+    assert "p50_e2e ≤ 1 ms was missed" in report and "p90_ttft ≤ 60000 ms was met" in report
+
+
 def test_a_server_that_cannot_be_used_is_reported_at_once():
     with scripted_server(models_status=401) as server, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -94,7 +101,9 @@ def test_a_server_that_cannot_be_used_is_reported_at_once():
             assert result.returncode == code and message in result.stderr
 
 
-@pytest.mark.parametrize("flags", ["--qps 0", "--qps nan", "--qps inf", "--qps 1e9", "--duration 5", "--burstiness 0"])
+@pytest.mark.parametrize(
+    "flags", ["--qps 0", "--qps nan", "--qps inf", "--qps 1e308", "--duration 5", "--burstiness 0"]
+)
 def test_bad_flags_exit_with_2(flags):
     result = tune("bench", "serve", *flags.split())
     assert result.returncode == 2 and result.stderr.startswith("error:")

@@ -123,3 +123,9 @@ def test_the_manual_lists_every_knob(repository):
     assert [
         name for name, knob in declared_knobs().items() if f"`{name}`" not in manual or knob.description not in manual
     ] == []
+
+
+@pytest.mark.parametrize("override", ["scheduler.max_num_sqs=null", "schedulr=null", "scheduler={max_num_sqs: }"])
+def test_a_misspelt_key_is_refused_even_without_a_value(override):
+    with pytest.raises(ConfigError, match="did you mean"):
+        files.load([override])

@@ -37,7 +37,7 @@ class World:
         yield self
 
     def idle(self, deadline):
-        return Probe(0, 1, {}, 0.5, self.capacity > 0), 0.2
+        return Probe(0, 1, {}, 0.5 if self.capacity else 2, self.capacity > 0), 0.2
 
     def at(self, qps, duration_s, drain_s, seed, deadline):
         if self.now + max(duration_s, 10 / qps) > deadline:
@@ -72,12 +72,32 @@ def test_the_reported_rate_is_one_that_fresh_traffic_met():
 
 
 def test_a_rate_that_fresh_traffic_never_confirms_is_inconclusive():
-    assert World({64: 10}, fresh=0.001).search().verdict == "inconclusive"
+    outcome = World({64: 10}, fresh=0.001).search()
+    assert outcome.verdict == "inconclusive"
+    assert outcome.qps_to_try < min(check.qps for check in outcome.checks)
 
 
 def test_an_slo_that_an_idle_server_misses_ends_the_search():
-    outcome = World({64: 0, 8: 0}).search()
-    assert (outcome.verdict, len(outcome.trials)) == ("missed", 1)
+    outcome = World(dict.fromkeys(range(1, 65), 0)).search()
+    assert (outcome.verdict, len(outcome.trials)) == ("missed", 4)
+
+
+def test_other_settings_are_tried_when_the_users_own_miss():
+    outcome = World({64: 0, 8: 10}).search()
+    assert (outcome.verdict, outcome.best.settings) == ("met", {SEQS: 8})
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), EngineError("the engine died")])
+def test_a_fault_during_the_check_keeps_the_best_settings(fault):
+    class Faulty(World):
+        def at(self, qps, duration_s, drain_s, seed, deadline):
+            if seed:
+                raise fault
+            return super().at(qps, duration_s, drain_s, seed, deadline)
+
+    outcome = Faulty({64: 5, 8: 10}).search()
+    assert (outcome.verdict, outcome.best.settings) == ("inconclusive", {SEQS: 8})
+    assert (outcome.interrupted, outcome.error) == ((False, "the engine died") if fault.args else (True, None))
 
 
 @pytest.mark.parametrize("budget_s", [6, 20, 60, 3000])
