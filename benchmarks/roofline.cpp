@@ -62,11 +62,11 @@ double bandwidth(const char* memory, size_t bytes, size_t ahead) {
 
 template <class Sum, class Instruction>
 double peak(int products_per_lane, const Instruction& instruction) {
-  constexpr int kChains = kBytes == 32 ? 10 : 12, kSteps = 10'000'000;
+  constexpr int kChains = kBytes == 64 ? 20 : 12, kSteps = 10'000'000;
   return 2.0 * products_per_lane * (kBytes / 4) * kChains * kSteps * threads / best_seconds([&](int) {
     Sum sums[kChains] = {}, a = Sum{} + 1, b = Sum{} + 1;
     for (int step = 0; step < kSteps; ++step)
-      _Pragma("GCC unroll 12") for (Sum& sum : sums) {
+      _Pragma("GCC unroll 20") for (Sum& sum : sums) {
         asm volatile("" : IN_REGISTER(a), IN_REGISTER(b));
         sum = instruction(a, b, sum);
         asm volatile("" : IN_REGISTER(sum));

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cache.h"
+#include "prefetch.h"
 #include "vecmath.h"
 
 namespace tune {
@@ -176,7 +177,7 @@ class Attender {
       const Operand* q = queries[0];
       size_t at = 0;
       do {
-        TUNE_UNROLL for (int c = 0; c < Columns; ++c) prefetch(strips[c] + at + to_values);
+        TUNE_UNROLL for (int c = 0; c < Columns; ++c) prefetch_near(strips[c] + at + to_values);
         accumulate<Format, kRowStride>(sums, q, [&](int c) { return strips[c] + at; });
         q += Format::kDepth;
       } while ((at += kVecBytes) < strip_bytes);
@@ -201,11 +202,16 @@ class Attender {
     const Vec scale = splat(scale_), shift = splat(-top);
     Vec totals{};
     int i = 0;
-    for (; i < visible; i += kLanes) {
-      const Vec weight = exp2(fma(load(scores + i), scale, shift));
-      totals += weight;
-      Format::Operand::write(weights + i, weight);
-    }
+    const auto weigh_vectors = [&]<int Count>(Constant<Count>) {
+      for (; i + (Count - 1) * kLanes < visible; i += Count * kLanes) {
+        Vec found[Count];
+        TUNE_UNROLL for (int j = 0; j < Count; ++j)
+          found[j] = exp2<sizeof(Operand) == sizeof(float)>(fma(load(scores + i + j * kLanes), scale, shift));
+        TUNE_UNROLL for (int j = 0; j < Count; ++j) totals += found[j], Format::Operand::write(weights + i + j * kLanes, found[j]);
+      }
+    };
+    weigh_vectors(Constant<4>{});
+    weigh_vectors(Constant<1>{});
     for (; i < keys; i += kLanes) Format::Operand::write(weights + i, Vec{});
     return sum_of(totals);
   }
@@ -224,7 +230,7 @@ class Attender {
         cells = part.pages[key / kPageTokens] + pages_.half_bytes + start;
         ahead = next.pages[key / kPageTokens] + start;
       }
-      TUNE_UNROLL for (int i = 0; i < Columns * kVecBytes; i += kLineBytes) prefetch(ahead + i);
+      TUNE_UNROLL for (int i = 0; i < Columns * kVecBytes; i += kLineBytes) prefetch_near(ahead + i);
       accumulate<Format, kRowStride>(sums, opaque(weights[0] + key), [&](int c) { return cells + c * kVecBytes; });
       cells += stride, ahead += stride;
     } while ((key += Format::kDepth) < unsigned(part.keys));

@@ -43,10 +43,7 @@ struct BFloat16 {
   static TUNE_INLINE Vec read(const Element* from) {
     return first_bfloat16(__builtin_convertvector(load<Halves>(from), Words));
   }
-  static TUNE_INLINE void write(Element* to, Vec x) {
-    const Words nearest_even = Words(x) + 0x7fffu + (Words(x) >> 16 & 1u);
-    store(to, __builtin_convertvector(nearest_even >> 16, Halves));
-  }
+  static TUNE_INLINE void write(Element* to, Vec x) { store(to, to_bfloat16(x)); }
   static TUNE_INLINE Vec term(const Byte* cell, int i) {
     return i == 0 ? first_bfloat16(load<Words>(cell)) : second_bfloat16(load<Words>(opaque(cell)));
   }

@@ -6,20 +6,22 @@
 #pragma once
 
 #include "matrix.h"
+#include "prefetch.h"
 
 namespace tune {
 namespace {
 
-constexpr int kBandTiles = 192 / kTileRows;
+constexpr int kBandRows = 192;
 constexpr int kOwnRows = 60;
 constexpr int kTaskPanels = 64 / kLanes;
 constexpr int kSliceBytes = 48 << 10;
 
-// One chunk of one row.
+// One chunk of one row. `fill` stages a chunk of several rows, which lie `stride` floats apart.
 template <class Format>
 struct Staged {
-  TUNE_INLINE void fill(const float* x, int count) {
-    for (int i = 0; i < kChunkInputs<Format>; i += kLanes) Format::Operand::write(values + i, load_first(x + i, count - i));
+  static TUNE_INLINE void fill(Staged* to, int rows, const float* x, size_t stride) {
+    for (int r = 0; r < rows; ++r, x += stride)
+      TUNE_UNROLL for (int i = 0; i < kChunkInputs<Format>; i += kLanes) Format::Operand::write(to[r].values + i, load(x + i));
   }
 
   OperandOf<Format> values[kChunkInputs<Format>];
@@ -28,24 +30,31 @@ struct Staged {
 // Each chunk has a scale of its own, so an outlier costs precision only to its neighbours.
 template <>
 struct Staged<Int8> {
-  static constexpr int kVectors = kChunkInputs<Int8> / kLanes;
+  static constexpr int kInputs = kChunkInputs<Int8>;
 
-  TUNE_INLINE void fill(const float* x, int count) {
-    Vec parts[kVectors], top{}, total{};
-    for (int i = 0; i < kVectors; ++i) {
-      parts[i] = load_first(x + i * kLanes, count - i * kLanes);
-      top = greater(top, magnitude(parts[i]));
+  // In three passes, so that the slow reductions and divisions of different rows overlap.
+  static TUNE_INLINE void fill(Staged* to, int rows, const float* x, size_t stride) {
+    for (int r = 0; r < rows; ++r) {
+      Vec top = splat(1e-30f);
+      TUNE_UNROLL for (int i = 0; i < kInputs; i += kLanes) top = greater(top, magnitude(load(x + r * stride + i)));
+      to[r].scale = max_of(top) * (1.0f / 127);
     }
-    scale = greater(max_of(top), 1e-30f) / 127;
-    for (int i = 0; i < kVectors; ++i) {
-      const Ints rounded = round_to_int(parts[i] * (1 / scale));
-      store(values + i * kLanes, narrow(rounded));
-      total += to_float(rounded);
+    Ints totals[kInt8TileRows];
+    for (int r = 0; r < rows; ++r) {
+      const Vec factor = splat(1 / to[r].scale);
+      Ints total{};
+      TUNE_UNROLL for (int i = 0; i < kInputs; i += kLanes) {
+        const Ints rounded = round_to_int(load(x + r * stride + i) * factor);
+        store(to[r].values + i, narrow(rounded));
+        total += rounded;
+      }
+      totals[r] = total;
     }
-    correction = -kInt8Offset * round_to_int(splat(sum_of(total)))[0];
+    for (int r = 0; r < rows && kInt8Offset; ++r)
+      to[r].correction = -kInt8Offset * Ints(reduce(Vec(totals[r]), [](Vec a, Vec b) { return Vec(Ints(a) + Ints(b)); }))[0];
   }
 
-  int8_t values[kChunkInputs<Int8>];
+  int8_t values[kInputs];
   float scale;
   int32_t correction;  // cancels the offset of the stored weights
 };
@@ -53,7 +62,7 @@ struct Staged<Int8> {
 // With several tiles, each requests its share of the next slice, so memory is busy during all of them.
 struct SliceAhead {
   TUNE_INLINE void step(const Byte*) {
-    TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch(next + i);
+    TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_far(next + i);
     next += stride;
   }
 
@@ -64,8 +73,10 @@ struct SliceAhead {
 // A single tile is bound by memory.
 struct StreamAhead {
   TUNE_INLINE void step(const Byte* w) {
-    TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_stream(w + i);
+    TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_stream(w + i, staggered);
   }
+
+  bool staggered = likes_staggered_streams();
 };
 
 using RowSums = Vec[2];
@@ -84,9 +95,12 @@ __attribute__((noinline)) void multiply(const Staged<Format>* x, const Byte* w, 
   TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
 }
 
+// Each chunk's integer sums are scaled into float ones, so a tile has two sets of registers and fewer rows.
 template <int Rows, class Lookahead>
 __attribute__((noinline)) void multiply(const Staged<Int8>* x, const Byte* w, int chunks, RowSums* totals,
                                         Lookahead ahead) {
+  Vec scaled[Rows][2];
+  TUNE_UNROLL for (int r = 0; r < Rows; ++r) scaled[r][0] = totals[r][0], scaled[r][1] = totals[r][1];
   for (const Staged<Int8>* end = x + chunks * Rows; x != end; x += Rows) {
     Ints sums[Rows][2];
     TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = (kInt8Offset ? x[r].correction : 0) + Ints{};
@@ -101,8 +115,9 @@ __attribute__((noinline)) void multiply(const Staged<Int8>* x, const Byte* w, in
       }
     }
     TUNE_UNROLL for (int r = 0; r < Rows; ++r)
-      TUNE_UNROLL for (int c = 0; c < 2; ++c) totals[r][c] = fma(to_float(sums[r][c]), splat(x[r].scale), totals[r][c]);
+      TUNE_UNROLL for (int c = 0; c < 2; ++c) add_product(scaled[r][c], to_float(sums[r][c]), splat(x[r].scale));
   }
+  TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = scaled[r][0], totals[r][1] = scaled[r][1];
 }
 
 // `total` things divided into `parts` runs whose lengths differ by at most one.
@@ -114,11 +129,8 @@ struct Split {
 
 template <class Format>
 class Matmul {
-#ifdef TUNE_AVX2
-  static constexpr int kRows = kQuantized<Format> ? 4 : kTileRows;  // the integer product needs more registers
-#else
-  static constexpr int kRows = kTileRows;
-#endif
+  static constexpr int kRows = kQuantized<Format> ? kInt8TileRows : kTileRows;
+  static constexpr int kBandTiles = kBandRows / kRows;
 
  public:
   Matmul(const Linear& op, int rows, Pool& pool)
@@ -142,13 +154,20 @@ class Matmul {
   void stage(int tile) const {
     const int first = tiles_.begin(tile), rows = tiles_.begin(tile + 1) - first, inputs = op_.matrix.inputs;
     Staged<Format>* to = staged_ + size_t(first) * panels_.chunks;
-    for (int i = 0; i < inputs; i += kChunkInputs<Format>)
-      for (int r = 0; r < rows; ++r, ++to) {
-        const float* x = op_.x + size_t(first + r) * inputs + i;
-        for (int j = 0; j < kChunkInputs<Format>; j += kLineBytes / sizeof(float)) __builtin_prefetch(x + j + 128);
-        __builtin_prefetch(to + 32, 1);
-        to->fill(x, inputs - i);
+    constexpr int kInputs = kChunkInputs<Format>;
+    const float* x = op_.x + size_t(first) * inputs;
+    int i = 0;
+    for (; i + kInputs <= inputs; i += kInputs, to += rows) {
+      for (int r = 0; r < rows; ++r) {
+        for (int j = 0; j < kInputs; j += kLineBytes / sizeof(float)) __builtin_prefetch(x + r * inputs + i + j + 128);
+        __builtin_prefetch(to + r + 32, 1);
       }
+      Staged<Format>::fill(to, rows, x + i, inputs);
+    }
+    if (i == inputs) return;
+    float padded[kRows][kInputs] = {};
+    for (int r = 0; r < rows; ++r) std::memcpy(padded[r], x + r * inputs + i, (inputs - i) * sizeof(float));
+    Staged<Format>::fill(to, rows, padded[0], kInputs);
   }
 
   void compute(int band, int group) const {
@@ -177,8 +196,8 @@ class Matmul {
             if (slice == 0) TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Vec{};
             if (tiles == 1) multiply<Rows>(x, w, chunks, sums, StreamAhead{});
             else multiply<Rows>(x, w, chunks, sums, ahead);
+            if (last_slice) finish<Rows>(panel, starts[t], sums);
           });
-          if (last_slice) finish(panel, starts[t], rows, sums);
         }
       }
     }
@@ -191,20 +210,24 @@ class Matmul {
       for (int i = 0; i < panels_.width; i += kLineBytes / sizeof(float)) __builtin_prefetch(out + i, 1, 3);
   }
 
-  void finish(int panel, int first_row, int rows, const RowSums* sums) const {
-    const Trailer trailer = panels_.trailer(panel);
-    const int outputs = op_.matrix.outputs, first = panel * panels_.width;
-    float* out = op_.out + size_t(first_row) * outputs + first;
-    for (int r = 0; r < rows; ++r, out += outputs) {
-      const Vec left = fma(sums[r][0], load(trailer.scale[0]), load(trailer.bias[0]));
-      const Vec right = fma(sums[r][1], load(trailer.scale[1]), load(trailer.bias[1]));
-      if (op_.matrix.gated) {
-        store_first(out, silu(left) * right, outputs - first);
-      } else {
-        store_first(out, left, outputs - first);
-        store_first(out + kLanes, right, outputs - first - kLanes);
-      }
+  template <int Rows>
+  void finish(int panel, int first_row, RowSums* sums) const {
+    const Trailer& trailer = panels_.trailer(panel);
+    const int outputs = op_.matrix.outputs, first = panel * panels_.width, count = lesser(panels_.width, outputs - first);
+    Vec left[Rows], right[Rows];
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
+      left[r] = fma(sums[r][0], load(trailer.scale[0]), load(trailer.bias[0]));
+      right[r] = fma(sums[r][1], load(trailer.scale[1]), load(trailer.bias[1]));
     }
+    if (op_.matrix.gated) TUNE_UNROLL for (int r = 0; r < Rows; ++r) left[r] = silu(left[r]) * right[r];
+    float* out = op_.out + size_t(first_row) * outputs + first;
+    if (count % kLanes == 0) {
+      TUNE_UNROLL for (int r = 0; r < Rows; ++r) store(out + r * outputs, left[r]);
+      if (count > kLanes) TUNE_UNROLL for (int r = 0; r < Rows; ++r) store(out + r * outputs + kLanes, right[r]);
+      return;
+    }
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = left[r], sums[r][1] = right[r];
+    for (int r = 0; r < Rows; ++r) std::memcpy(out + r * outputs, sums[r], count * sizeof(float));
   }
 
   const Linear& op_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "ops.h"
 
@@ -32,13 +33,13 @@ namespace {
 
 // A register tile is up to kTileRows rows by two vectors.
 #if defined(TUNE_AVX512) || defined(TUNE_EMULATE_WIDE)
-constexpr int kLanes = 16, kTileRows = 12;
+constexpr int kLanes = 16, kTileRows = 12, kInt8TileRows = 7;
 #elif defined(TUNE_AVX2)
-constexpr int kLanes = 8, kTileRows = 6;
+constexpr int kLanes = 8, kTileRows = 6, kInt8TileRows = 4;
 #elif defined(TUNE_NEON)
-constexpr int kLanes = 4, kTileRows = 8;
+constexpr int kLanes = 4, kTileRows = 8, kInt8TileRows = 6;
 #else
-constexpr int kLanes = 4, kTileRows = 4;
+constexpr int kLanes = 4, kTileRows = 4, kInt8TileRows = 4;
 #endif
 constexpr int kVecBytes = 4 * kLanes;
 constexpr int kLineBytes = 64;
@@ -88,24 +89,26 @@ TUNE_INLINE Ints lane_numbers() {
   return load<Ints>(numbers);
 }
 
-// Combines the lanes pairwise, in one fixed order.
-template <int Bytes = kVecBytes, class Combine>
-TUNE_INLINE float reduce(const void* lanes, const Combine& combine) {
-  const Byte* bytes = static_cast<const Byte*>(lanes);
-  if constexpr (Bytes == 8) {
-    return combine(load<float>(bytes), load<float>(bytes + 4));
-  } else {
-    typedef float Half __attribute__((vector_size(Bytes / 2)));
-    Half low, high;
-    std::memcpy(&low, bytes, Bytes / 2);
-    std::memcpy(&high, bytes + Bytes / 2, Bytes / 2);
-    const Half both = combine(low, high);
-    return reduce<Bytes / 2>(&both, combine);
-  }
+// Exchanges each lane with the one whose number differs in the bit `Distance`.
+template <int Distance, int... Lane>
+TUNE_INLINE Vec exchange(Vec x, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Ints{(Lane ^ Distance)...});
+#endif
 }
 
-TUNE_INLINE float sum_of(Vec x) { return reduce(&x, [](auto a, auto b) { return a + b; }); }
-TUNE_INLINE float max_of(Vec x) { return reduce(&x, [](auto a, auto b) { return a > b ? a : b; }); }
+// Combines the lanes pairwise, in one fixed order, and leaves the result in all of them.
+template <int Distance = kLanes / 2, class Combine>
+TUNE_INLINE Vec reduce(Vec x, const Combine& combine) {
+  x = combine(x, exchange<Distance>(x, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (Distance > 1) return reduce<Distance / 2>(x, combine);
+  else return x;
+}
+
+TUNE_INLINE float sum_of(Vec x) { return reduce(x, [](Vec a, Vec b) { return a + b; })[0]; }
+TUNE_INLINE float max_of(Vec x) { return reduce(x, [](Vec a, Vec b) { return a > b ? a : b; })[0]; }
 
 // a * b + c
 TUNE_INLINE Vec fma(Vec a, Vec b, Vec c) {
@@ -175,6 +178,15 @@ TUNE_INLINE Quarters narrow(Ints x) {
 #endif
 }
 
+// Rounds to nearest even.
+TUNE_INLINE Halves to_bfloat16(Vec x) {
+#if defined(TUNE_AVX512) && defined(__AVX512BF16__)
+  return Halves(_mm512_cvtneps_pbh(x));
+#else
+  return __builtin_convertvector((Words(x) + 0x7fffu + (Words(x) >> 16 & 1u)) >> 16, Halves);
+#endif
+}
+
 // Each word holds two bfloat16 numbers, the first in its low half.
 TUNE_INLINE Vec first_bfloat16(Words pairs) { return Vec(pairs << 16); }
 TUNE_INLINE Vec second_bfloat16(Words pairs) { return Vec(pairs & 0xffff0000u); }
@@ -219,23 +231,6 @@ TUNE_INLINE Ints dot_int8(Words weights, Words x, Ints sum) {
   const Words high = Words(weight(weights) * odd(x)), low = Words(weight(weights << 8) * odd(x << 8));
   return sum + (Ints(high) >> 16) + (Ints(high << 16) >> 16) + (Ints(low) >> 16) + (Ints(low << 16) >> 16);
 #endif
-}
-
-TUNE_INLINE void prefetch(const Byte* address) { __builtin_prefetch(address, 0, 2); }
-
-// Called for each line of a long read. The hardware follows one stream for each 4 KiB page, and a core
-// that has only one under way leaves a quarter of its bandwidth unused. So the requests go round the
-// next eight pages, an eighth of each, and every page is complete just as the read reaches it:
-//
-//   reading  [........] [.......x] [......x ] [.....x  ]  ...  [x       ]
-TUNE_INLINE void prefetch_stream(const Byte* line) {
-  static constexpr struct Distances {
-    int32_t bytes[64];
-    constexpr Distances() : bytes() {
-      for (int i = 0; i < 64; ++i) bytes[i] = (8 - i % 8) * 4096 + (i % 8 * 8 + i / 8 - i) * kLineBytes;
-    }
-  } distances;
-  __builtin_prefetch(line + distances.bytes[reinterpret_cast<uintptr_t>(line) / kLineBytes % 64], 0, 3);
 }
 
 // Hides where a pointer points, so that the compiler loads through it again instead of keeping the

@@ -14,14 +14,21 @@ constexpr float kRounder = 0x1.8p23f;
 TUNE_INLINE Ints round_to_int(Vec x) { return Ints(Words(x + kRounder) - Words(splat(kRounder))); }
 
 // For x up to 126. Exactly 1 at 0, and exactly 0 below -64, which keeps slow subnormal numbers out of
-// later products. The polynomial is a minimax fit on [-1/2, 1/2], with a relative error of 1e-7.
+// later products. The polynomials are minimax fits on [-1/2, 1/2], with a relative error of 1e-7, or
+// else 1e-4: a twentieth of what rounding to bfloat16 adds.
+template <bool Precise = true>
 TUNE_INLINE Vec exp2(Vec x) {
   const Vec shifted = x + kRounder, r = x - (shifted - kRounder);
-  Vec series = splat(0.00132647269f);
-  series = fma(series, r, splat(0.00967151266f));
-  series = fma(series, r, splat(0.0555073374f));
-  series = fma(series, r, splat(0.240222421f));
-  series = fma(series, r, splat(0.693146978f));
+  Vec series;
+  if constexpr (Precise) {
+    series = fma(splat(0.00132647269f), r, splat(0.00967151266f));
+    series = fma(series, r, splat(0.0555073374f));
+    series = fma(series, r, splat(0.240222421f));
+    series = fma(series, r, splat(0.693146978f));
+  } else {
+    series = fma(splat(0.0550089304f), r, splat(0.242210960f));
+    series = fma(series, r, splat(0.693282928f));
+  }
   series = fma(series, r, splat(1.0f));
   return x >= -64.0f ? Vec(Words(series) + (Words(shifted) << 23)) : Vec{};
 }

@@ -1,0 +1,39 @@
+// Requests for memory that is about to be read. None of them changes a result.
+#pragma once
+
+#include "vec.h"
+
+namespace tune {
+namespace {
+
+TUNE_INLINE void prefetch_near(const Byte* address) { __builtin_prefetch(address, 0, 3); }
+TUNE_INLINE void prefetch_far(const Byte* address) { __builtin_prefetch(address, 0, 2); }
+
+TUNE_INLINE bool likes_staggered_streams() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+// Called for each line of a long read. Each way costs the other maker's cores a quarter of their bandwidth.
+//
+// AMD's want one plain stream, kept out of the shared cache. Intel's follow one stream for each 4 KiB page,
+// and need several under way. So there the requests go round the next eight pages, an eighth of each, and
+// every page is complete just as the read reaches it:
+//
+//   reading  [........] [.......x] [......x ] [.....x  ]  ...  [x       ]
+TUNE_INLINE void prefetch_stream(const Byte* line, bool staggered) {
+  static constexpr struct Distances {
+    int32_t bytes[64];
+    constexpr Distances() : bytes() {
+      for (int i = 0; i < 64; ++i) bytes[i] = (8 - i % 8) * 4096 + (i % 8 * 8 + i / 8 - i) * kLineBytes;
+    }
+  } distances;
+  if (staggered) prefetch_near(line + distances.bytes[reinterpret_cast<uintptr_t>(line) / kLineBytes % 64]);
+  else __builtin_prefetch(line + 4096, 0, 0);
+}
+
+}  // namespace
+}  // namespace tune
