@@ -5,6 +5,7 @@ is gone, however it went, the connection closes, and the child cleans up and exi
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import shutil
@@ -15,6 +16,7 @@ import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
+from types import ModuleType
 from typing import Literal, NoReturn
 
 import msgspec
@@ -137,6 +139,19 @@ class Children:
         return connection, report
 
 
+def _import_quickly(module: str) -> ModuleType:
+    """transformers only reads configs and tokenizers here. If it finds torch, it takes seconds longer to do so."""
+    gc.disable()
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    importlib.import_module("transformers")
+    del sys.modules["torch"]
+    imported = importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    return imported
+
+
 def _run_child(module: str, connection: Connection) -> None:
     try:
         launch = msgspec.msgpack.decode(connection.recv_bytes(), type=Launch)
@@ -151,7 +166,7 @@ def _run_child(module: str, connection: Connection) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     parent = Parent(connection)
     try:
-        importlib.import_module(module).main(launch, parent)
+        _import_quickly(module).main(launch, parent)
     except (ConfigError, EngineError) as error:
         parent.failed(error)
         sys.exit(1)

@@ -14,6 +14,8 @@ from tune.engine.models.rope import Rope
 from tune.engine.models.weights import Weights
 from tune.kernels.interface import Ops, TokenBatch
 
+_HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
 
 @dataclass(frozen=True)
 class LlamaShape:
@@ -54,7 +56,7 @@ class LlamaShape:
             attention_bias=config.attention_bias,
             mlp_bias=config.mlp_bias,
             tied=config.tie_word_embeddings,
-            dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
+            dtype=_HALF_TYPES.get(str(config.dtype).removeprefix("torch."), torch.float32),
             rope=Rope.from_parameters(config.rope_parameters, config.head_dim),
         )
         if empty := [name for name, size in vars(shape).items() if type(size) is int and size < 1]:
