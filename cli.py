@@ -66,6 +66,27 @@ def up(arguments: RecipeArguments = None) -> None:
     say("Stopped.")
 
 
+@app.command()
+def chat(
+    question: Annotated[
+        str | None, typer.Argument(help="Ask just this. Without it, each line of the input is a turn.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default="the model's")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the answers repeatable.")] = None,
+    base_url: Annotated[str | None, typer.Option(metavar="URL", help="The default is the running deployment.")] = None,
+) -> None:
+    """Talk to the running deployment."""
+    from tune.tuner.chat import Chat, find_server
+
+    session = Chat(find_server(base_url), system, {"temperature": temperature, "max_tokens": max_tokens, "seed": seed})
+    if question is None:
+        session.converse()
+    else:
+        session.ask(question)
+
+
 @bench.command()
 def serve(
     arguments: RecipeArguments = None,

@@ -1,6 +1,7 @@
 """What the speed benchmarks share: workloads, our server under closed-loop load, and alternating rounds."""
 
 import asyncio
+import json
 import platform
 import random
 import statistics
@@ -52,15 +53,18 @@ Runner = Callable[[Job], float]  # returns the seconds that a job took
 
 @contextmanager
 def tune_over_http(model: str, *overrides: str) -> Iterator[Runner]:
-    """Serves a model with default settings. Its runner times whole jobs from the client's side."""
+    """Serves a model with default settings. Its runner times whole jobs from the client's side.
+
+    Requests are greedy, unless the runner is given other fields as keywords.
+    """
     recipe = on_free_port(files.load([model, *overrides]).recipe)
     with deploy(recipe, progress=lambda _: None) as deployment:
         note(f"tune: {deployment.info.backend}, {deployment.info.dtype}")
         target = connect(deployment.url, recipe)
 
-        async def run(job: Job) -> float:
+        async def run(job: Job, fields: dict[str, object]) -> float:
             next_body = target.random_bodies(Workload(input_len=job.input_len, output_len=job.output_len))
-            bodies = [next_body() for _ in range(job.requests)]
+            bodies = [json.dumps(json.loads(next_body()) | fields).encode() for _ in range(job.requests)]
 
             async def user() -> None:
                 while bodies:
@@ -73,7 +77,7 @@ def tune_over_http(model: str, *overrides: str) -> Iterator[Runner]:
             await asyncio.gather(*(user() for _ in range(job.at_once)))
             return time.perf_counter() - start
 
-        yield lambda job: uvloop.run(run(job))
+        yield lambda job, **fields: uvloop.run(run(job, fields))
 
 
 def fastest(variants: Mapping[str, Runner], job: Job) -> tuple[str, Runner]:

@@ -21,9 +21,10 @@ from tune.engine.builder import build_core
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core_process import CoreDriver
+from tune.engine.grammar.compiler import Compiler
 from tune.engine.models import hub
 from tune.engine.process import Children
-from tune.engine.protocol import EngineInfo, NewRequest, Sampled, Step
+from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Sampled, Step
 from tune.kernels.cpu import backend
 
 GIB = 2**30
@@ -47,7 +48,7 @@ def step_overhead(model: str) -> None:
         inner.linger = outer.linger = outer.rcvhwm = 0
         inner.bind(sockets.launch.core_address)
         outer.connect(sockets.launch.core_address)
-        driver = CoreDriver(core, inner)
+        driver = CoreDriver(core, Compiler(None, core.info.vocab_size), inner)
         for job in (Job(1, 1, 32, 128), Job(32, 32, 128, 128)):
             for index, prompt in enumerate(job.prompts(core.info.vocab_size)):
                 outer.send(msgspec.msgpack.encode(NewRequest(str(index), prompt, job.output_len)))
@@ -71,12 +72,12 @@ class NoModel:
     depth = 1
     info = EngineInfo("none", "none", 50_000, 8192, 100_000 + 32 * 16, 16, 0)
 
-    def forward(self, step: Step) -> None:
+    def forward(self, step: Step, overlap: bool) -> None:
         pass
 
-    def sample(self, step: Step) -> Future[Sampled]:
+    def sample(self, step: Step, steers: object) -> Future[Sampled]:
         result = Future()
-        result.set_result([[1] * chunk.num_logits for chunk in step])
+        result.set_result([ChunkResult([1] * chunk.num_logits) for chunk in step])
         return result
 
 

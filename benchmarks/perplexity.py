@@ -4,27 +4,20 @@ import argparse
 import math
 from pydoc_data.topics import topics
 
-import torch
 from harness import SMOLLM2
 
-from tune.engine.config import EngineConfig
+from tune.engine import LLM, SamplingParams
+from tune.engine.config import ModelConfig
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.models import hub
-from tune.engine.protocol import Chunk, Sampling
-from tune.engine.worker.startup import start_runner
 
 WINDOW = 512
 
 
-def perplexity(config: EngineConfig, windows: list[list[int]]) -> float:
-    runner, losses = start_runner(config, hub.locate(config.model), lambda _: None), []
-    blocks = list(range(WINDOW // config.cache.block_size))
-    for tokens in windows:
-        step = [Chunk(0, 0, tokens, WINDOW, 0, blocks, Sampling())]
-        runner.forward(step)
-        runner.sample(step)
-        losses.append(torch.nn.functional.cross_entropy(runner.logits[: WINDOW - 1], torch.tensor(tokens[1:])).item())
-    return math.exp(sum(losses) / len(losses))
+def perplexity(llm: LLM, windows: list[list[int]]) -> float:
+    outputs = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    logprobs = [score.logprob for output in outputs for at in output.prompt_logprobs[1:] for score in at.values()]
+    return math.exp(-sum(logprobs) / len(logprobs))
 
 
 def main() -> None:
@@ -32,11 +25,11 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--windows", type=int, default=40, help=f"of {WINDOW} tokens, spread evenly over the text")
     options = parser.parse_args()
-    config = EngineConfig.of(options.model, {"max_num_seqs": WINDOW, "max_num_batched_tokens": WINDOW})
-    tokenizer = Tokenizer(config.model, hub.locate(config.model))
+    model = ModelConfig(name=options.model)
+    tokenizer = Tokenizer(model, hub.locate(model))
     ids = tokenizer.encode("\n".join(topics.values()), "text", add_special_tokens=False)
     windows = [ids[i * (len(ids) - WINDOW) // options.windows :][:WINDOW] for i in range(options.windows)]
-    wide, narrow = (perplexity(EngineConfig.of(config, {"quantization": kind}), windows) for kind in ("none", "int8"))
+    wide, narrow = (perplexity(LLM(options.model, quantization=kind), windows) for kind in ("none", "int8"))
     print(
         f"{options.model}, {len(windows) * WINDOW} tokens: "
         f"{wide:.3f} at 16 bits, {narrow:.3f} with int8: {narrow / wide - 1:+.2%}"

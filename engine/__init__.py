@@ -7,31 +7,39 @@ if TYPE_CHECKING:
     from tune.engine.config import EngineConfig
     from tune.engine.errors import ConfigError, EngineError, RequestError
     from tune.engine.frontend.async_llm import AsyncLLM
-    from tune.engine.frontend.generation import CompletionOutput, RequestOutput
     from tune.engine.frontend.llm import LLM
-    from tune.engine.frontend.sampling_params import SamplingParams
+    from tune.engine.frontend.outputs import BeamSearchOutput, CompletionOutput, Logprob, RequestOutput
+    from tune.engine.frontend.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 _MODULES = {
     "AsyncLLM": "frontend.async_llm",
-    "CompletionOutput": "frontend.generation",
+    "BeamSearchOutput": "frontend.outputs",
+    "BeamSearchParams": "frontend.sampling_params",
+    "CompletionOutput": "frontend.outputs",
     "ConfigError": "errors",
     "EngineConfig": "config",
     "EngineError": "errors",
     "LLM": "frontend.llm",
+    "Logprob": "frontend.outputs",
     "RequestError": "errors",
-    "RequestOutput": "frontend.generation",
+    "RequestOutput": "frontend.outputs",
     "SamplingParams": "frontend.sampling_params",
+    "StructuredOutputsParams": "frontend.sampling_params",
 }
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
     "CompletionOutput",
     "ConfigError",
     "EngineConfig",
     "EngineError",
+    "Logprob",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 

@@ -26,6 +26,9 @@ class ModelConfig(Section):
     config: dict[str, Any] | None = knob(
         None, "With dummy weights, stands in for config.json: nothing is downloaded, and prompts must be token ids."
     )
+    chat_template: str | None = knob(
+        None, "Replaces the model's chat template: Jinja text, or the path of a file that holds it.", min_length=1
+    )
 
 
 class DeviceConfig(Section):

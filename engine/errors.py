@@ -10,7 +10,7 @@ class RequestError(ValueError):
 
     def __init__(self, field: str | None, message: str) -> None:
         super().__init__(f"{field}: {message}" if field else message)
-        self.field = field
+        self.field, self.reason = field, message
 
 
 class EngineError(RuntimeError):

@@ -1,11 +1,12 @@
 """The records that pass between frontend, core and workers, and the executor interface."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class EngineInfo(Struct, frozen=True, tag=True):
@@ -27,6 +28,36 @@ class Sampling(Struct, frozen=True, array_like=True):
     top_p: float = 1.0
     seed: int = 0
     choice: int = 0
+    min_p: float = 0.0
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
+    prompt_logprobs: int | None = None  # and beside each token of the prompt
+
+
+class Grammar(Struct, frozen=True):
+    source: str  # in llguidance's format
+    eos_token_ids: tuple[int, ...]
+
+
+class Rules(Struct, frozen=True, omit_defaults=True):
+    """What steers a request's tokens away from the model's own distribution."""
+
+    logit_bias: dict[int, float] = {}
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    allowed_token_ids: list[int] | None = None
+    banned_sequences: list[list[int]] = []
+    min_tokens: int = 0
+    grammar: Grammar | None = None
+
+
+class TokenScore(Struct, frozen=True, array_like=True, gc=False):
+    """A token's place in the model's own distribution, before rules and temperature."""
+
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
 
 
 # Frontend to core
@@ -46,10 +77,22 @@ class NewRequest(Struct, tag=True):
     stop_token_ids: frozenset[int] = frozenset()
     priority: int = 0
     cache_salt: str | None = None
+    rules: Rules | None = None
+
+    @property
+    def grammar(self) -> Grammar | None:
+        return self.rules.grammar if self.rules else None
 
 
 class Abort(Struct, tag=True):
     request_id: str
+
+
+class ResetPrefixCache(Struct, tag=True):
+    """Requests that are sent after it find nothing that was cached before."""
+
+
+Order = NewRequest | Abort | ResetPrefixCache
 
 
 # Core to frontend
@@ -60,6 +103,25 @@ class NewTokens(Struct, array_like=True):
     token_ids: list[int]
     finish_reason: FinishReason | None
     num_cached_tokens: int
+    scores: list[TokenScore] | None = None  # one for each token
+    prompt_scores: list[TokenScore] | None = None  # sent once, from the prompt's second token on
+    error: str | None = None  # why the rules could not be followed
+
+
+# Inside the core
+
+
+class Constraint(Protocol):
+    """Limits a request's next token, depending on those that it has produced."""
+
+    @property
+    def done(self) -> bool:
+        """Whether the output is complete."""
+
+    def mask(self) -> bytes | None:
+        """Returns a bit for each token id, in whole 32-bit words, or None to allow all. May raise RequestError."""
+
+    def advance(self, token_id: int) -> None: ...
 
 
 # Core to workers
@@ -75,10 +137,25 @@ class Chunk(Struct, array_like=True):
     first_new_block: int  # where in the block table new_block_ids go
     new_block_ids: list[int]
     sampling: Sampling | None  # sent when the request takes the row
+    targets: list[int] | None = None  # the prompt tokens to score, which follow its leading tokens
+
+
+class Steer(Struct, array_like=True):
+    """What a request's rules do to one row of logits. The arrays are those of the kernels' SteeringBatch."""
+
+    mask: bytes | None
+    token_ids: bytes
+    edits: bytes
+
+
+class ChunkResult(Struct, array_like=True):
+    token_ids: list[int]  # -1 where no token could be drawn
+    scores: list[TokenScore] | None = None
+    target_scores: list[TokenScore] | None = None
 
 
 Step = list[Chunk]
-Sampled = list[list[int]]  # for each chunk of a step
+Sampled = list[ChunkResult]
 
 
 class Executor(Protocol):
@@ -87,8 +164,8 @@ class Executor(Protocol):
     info: EngineInfo
     depth: int  # how many steps may be in flight
 
-    def forward(self, step: Step) -> None:
-        """Starts the model on a step."""
+    def forward(self, step: Step, overlap: bool) -> None:
+        """Starts the model on a step. `overlap` says that the caller has work of its own to do meanwhile."""
 
-    def sample(self, step: Step) -> Future[Sampled]:
-        """Draws tokens from the step last given to forward."""
+    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Future[Sampled]:
+        """Draws tokens from the step last given to forward. `steers` goes by the number of the draw."""

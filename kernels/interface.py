@@ -32,9 +32,31 @@ class SamplingBatch:
     """How to sample from each row of logits."""
 
     temperature: Tensor  # float32; 0 is greedy
+    min_p: Tensor  # float32; 0 is off
     top_k: Tensor  # int32; 0 is off
     top_p: Tensor  # float32; 1 is off
     noise_keys: Tensor  # int64, from noise.noise_key
+
+
+@dataclass(frozen=True)
+class SteeringBatch:
+    """Changes to some rows of logits. An edit adds its bias, moves the sum down by its divisor (a negative one is
+    multiplied) and takes off its penalty. Within a row, no token has two edits."""
+
+    rows: Tensor  # int32 [steered]
+    masks: Tensor  # int32 [steered, vocab_size / 32 rounded up]; bit i % 32 of word i // 32 allows token i
+    edit_ends: Tensor  # int32 [steered]; the rows' edits lie end to end
+    token_ids: Tensor  # int32 [edits]
+    edits: Tensor  # float32 [edits, bias divisor penalty]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Column 0 is about the target, and the others are the likeliest tokens in order."""
+
+    token_ids: Tensor  # int32 [scored, 1 + count]
+    logprobs: Tensor  # float32 [scored, 1 + count]
+    ranks: Tensor  # int32 [scored]; 1 plus the number of tokens that are likelier than the target
 
 
 @dataclass(frozen=True)
@@ -81,8 +103,17 @@ class Backend(Protocol[Matrix, Cache]):
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         """Returns x[indices]."""
 
+    def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
+        """Edits logits in place, and sets those that a mask forbids to minus infinity."""
+
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
-        """Returns an int32 token id for each row: Gumbel-max within top-k, then top-p. Ties stay together."""
+        """Returns an int32 token id for each row: Gumbel-max within min-p, top-k, then top-p. Ties stay together.
+
+        A row whose highest logit is not finite gives -1.
+        """
+
+    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
+        """Returns the log-softmax of some rows at a target token each, and at their `count` likeliest tokens."""
 
     def capture(self, step: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
         """Returns a faster equivalent of `step`, which must be straight-line ops on the given number of rows.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tune.kernels import host, noise
-from tune.kernels.interface import INT8_GROUP_SIZE, CacheShape, SamplingBatch, TokenBatch
+from tune.kernels.interface import INT8_GROUP_SIZE, CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,13 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _draw(logits: Tensor, temperature: float, top_k: int, top_p: float, key: int) -> Tensor:
+def _draw(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: float, key: int) -> Tensor:
+    if not logits.max().isfinite():
+        return torch.tensor(-1)
     if temperature == 0:
         return logits.argmax()
     scores = (logits.double() - logits.max()) / temperature
-    ordered = scores.sort(descending=True).values
+    ordered = scores[scores.exp() >= min_p].sort(descending=True).values
     if 0 < top_k < len(ordered):
         ordered = ordered[ordered >= ordered[top_k - 1]]
     if top_p < 1:
@@ -124,10 +126,25 @@ class ReferenceBackend:
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
 
+    def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
+        counts = steering.edit_ends.diff(prepend=steering.edit_ends.new_zeros(1))
+        edited = (steering.rows.repeat_interleave(counts), steering.token_ids)
+        bias, divisor, penalty = steering.edits.T
+        x = logits[edited] + bias
+        logits[edited] = torch.where(x > 0, x / divisor, x * divisor) - penalty
+        allowed = (steering.masks[:, :, None] >> torch.arange(32) & 1).flatten(1)[:, : logits.shape[1]]
+        logits[steering.rows] = logits[steering.rows].masked_fill(allowed == 0, -math.inf)
+
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
-        settings = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.noise_keys)
+        settings = (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, sampling.noise_keys)
         rows = zip(logits, *(setting.tolist() for setting in settings), strict=True)
         return torch.stack([_draw(*row) for row in rows]).int()
+
+    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
+        logits = logits[rows]
+        ids = torch.cat([targets[:, None], logits.topk(count).indices], 1)
+        ranks = 1 + (logits > logits.gather(1, ids[:, :1])).sum(1)
+        return Scores(ids.int(), logits.log_softmax(1).gather(1, ids), ranks.int())
 
     def capture(self, step: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
         return step

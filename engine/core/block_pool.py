@@ -51,6 +51,11 @@ class BlockPool:
         if self._block_of.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
 
+    def forget(self) -> None:
+        """Unpublishes every block. Those that are held stay with their holders."""
+        self._block_of.clear()
+        self._hash_of.clear()
+
     def release(self, blocks: list[int]) -> None:
         """Drops a hold on a request's blocks. Its last are evicted first, as they are useless without its first."""
         for block in reversed(blocks):

@@ -5,7 +5,8 @@ from concurrent.futures import Future
 
 from tune.engine.config import EngineConfig
 from tune.engine.core.scheduler import Plan, Scheduler
-from tune.engine.protocol import Executor, NewTokens, Sampled
+from tune.engine.core.steering import Steering
+from tune.engine.protocol import Abort, Constraint, Executor, NewRequest, NewTokens, Order, ResetPrefixCache, Sampled
 
 
 class Core:
@@ -19,6 +20,16 @@ class Core:
     def has_work(self) -> bool:
         return bool(self.scheduler.requests or self._in_flight)
 
+    def obey(self, order: Order, grammar: Constraint | None = None) -> None:
+        """A request whose rules have a grammar comes with it compiled."""
+        match order:
+            case NewRequest(rules=rules):
+                self.scheduler.add(order, Steering(order, rules, self.info.vocab_size, grammar) if rules else None)
+            case Abort(request_id):
+                self.scheduler.abort(request_id)
+            case ResetPrefixCache():
+                self.scheduler.pool.forget()
+
     def step(self) -> list[NewTokens]:
         """Fills the executor's queue, then commits the oldest step."""
         while len(self._in_flight) < self._executor.depth and (plan := self.scheduler.schedule()):
@@ -30,9 +41,12 @@ class Core:
 
     def _launch(self, plan: Plan) -> None:
         step = [chunk for _, chunk in plan]
+        drawing = (request for request, chunk in plan if chunk.num_logits)
+        steered = {draw: request.steering for draw, request in enumerate(drawing) if request.steering}
         try:
-            self._executor.forward(step)
-            self._in_flight.append((plan, self._executor.sample(step)))
+            self._executor.forward(step, overlap=bool(steered))
+            steers = {draw: steering.steer() for draw, steering in steered.items()}
+            self._in_flight.append((plan, self._executor.sample(step, steers)))
         except BaseException:  # most often Ctrl-C in a notebook, which goes on to use the engine
             self.scheduler.abandon(plan)
             raise

@@ -3,7 +3,8 @@
 import hashlib
 from array import array
 
-from tune.engine.protocol import FinishReason, NewRequest
+from tune.engine.core.steering import Steering
+from tune.engine.protocol import ChunkResult, FinishReason, NewRequest, NewTokens, TokenScore
 
 
 class Request:
@@ -14,13 +15,16 @@ class Request:
              |----scheduled---|      the difference is in flight
     """
 
-    def __init__(self, spec: NewRequest, rank: tuple[int, int]) -> None:
+    def __init__(self, spec: NewRequest, rank: tuple[int, int], steering: Steering | None = None) -> None:
         self.spec = spec
+        self.steering = steering
         self.rank = rank  # the lowest is served first and preempted last
         self.tokens = list(spec.prompt_token_ids)
         self.finish_reason: FinishReason | None = None
         self.num_cached_tokens: int | None = None  # the prefix hit at its first admission
         self._block_hashes: list[bytes] = []
+        # If asked for, these are gathered until the first output takes them along.
+        self.prompt_scores: list[TokenScore] | None = None if spec.sampling.prompt_logprobs is None else []
         # While it runs:
         self.row: int | None = None
         self.block_ids: list[int] = []
@@ -35,18 +39,38 @@ class Request:
     def in_flight(self) -> bool:
         return self.num_scheduled > self.num_computed
 
+    @property
+    def num_reusable(self) -> int:
+        """How many tokens may come from the cache: not the last, nor any other whose logits are still needed."""
+        return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+
     def commit(self, token_ids: list[int]) -> list[int]:
         """Appends tokens until one ends the request, and returns those it took. Nothing else appends."""
-        spec = self.spec
-        for count, token in enumerate(token_ids, 1):
+        spec, steering, before = self.spec, self.steering, len(self.tokens)
+        limit = len(spec.prompt_token_ids) + spec.max_tokens
+        for token in token_ids[: limit - before]:
+            if token < 0:
+                self.finish_reason = "error"
+                break
             self.tokens.append(token)
-            if token in spec.stop_token_ids:
+            if steering:
+                steering.advance(token)
+            if token in spec.stop_token_ids or (steering and steering.done):
                 self.finish_reason = "stop"
-            elif len(self.tokens) - len(spec.prompt_token_ids) >= spec.max_tokens:
-                self.finish_reason = "length"
-            if self.finish_reason:
-                return token_ids[:count]
-        return token_ids
+                break
+        if len(self.tokens) == limit:
+            self.finish_reason = self.finish_reason or "length"
+        return self.tokens[before:]
+
+    def output(self, result: ChunkResult) -> NewTokens:
+        """Commits a chunk's draws, and returns what the frontend is told."""
+        taken = self.commit(result.token_ids)
+        new = NewTokens(self.spec.request_id, taken, self.finish_reason, self.num_cached_tokens or 0)
+        new.scores = result.scores and result.scores[: len(taken)]
+        new.prompt_scores, self.prompt_scores = self.prompt_scores, None
+        if self.finish_reason == "error" and self.steering:
+            new.error = self.steering.error or "the request's constraints together allow no next token"
+        return new
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Identifies a full block by its tokens, all tokens before it, and the cache salt."""

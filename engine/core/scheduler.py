@@ -7,6 +7,7 @@ import itertools
 from tune.engine.config import SchedulerConfig
 from tune.engine.core.block_pool import BlockPool
 from tune.engine.core.request import Request
+from tune.engine.core.steering import Steering
 from tune.engine.protocol import Chunk, NewRequest, NewTokens, Sampled
 
 Plan = list[tuple[Request, Chunk]]
@@ -27,12 +28,12 @@ class Scheduler:
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._arrivals = itertools.count()
 
-    def add(self, spec: NewRequest) -> None:
+    def add(self, spec: NewRequest, steering: Steering | None = None) -> None:
         needed, capacity = len(spec.prompt_token_ids) + spec.max_tokens, self.pool.num_blocks * self.block_size
         if needed > capacity:
             raise ValueError(f"a request of {needed} tokens would wait forever for a cache of {capacity}")
         priority = spec.priority if self.limits.policy == "priority" else 0
-        request = self.requests[spec.request_id] = Request(spec, (priority, next(self._arrivals)))
+        request = self.requests[spec.request_id] = Request(spec, (priority, next(self._arrivals)), steering)
         heapq.heappush(self._waiting, request)
 
     def abort(self, request_id: str) -> None:
@@ -60,7 +61,7 @@ class Scheduler:
     def update(self, plan: Plan, sampled: Sampled) -> list[NewTokens]:
         """Takes in the result of the oldest step in flight."""
         outputs = []
-        for (request, chunk), token_ids in zip(plan, sampled, strict=True):
+        for (request, chunk), result in zip(plan, sampled, strict=True):
             request.num_computed += len(chunk.token_ids)
             if request.finish_reason:  # aborted meanwhile
                 self._release_blocks(request)
@@ -68,10 +69,10 @@ class Scheduler:
             if self.prefix_caching:
                 for index in range(chunk.start // self.block_size, request.num_computed // self.block_size):
                     self.pool.publish(request.block_ids[index], request.block_hash(index, self.block_size))
-            if token_ids:
-                taken = request.commit(token_ids)
-                cached = request.num_cached_tokens or 0
-                outputs.append(NewTokens(request.spec.request_id, taken, request.finish_reason, cached))
+            if request.prompt_scores is not None and result.target_scores:
+                request.prompt_scores[chunk.start : request.num_computed] = result.target_scores
+            if result.token_ids:
+                outputs.append(request.output(result))
                 if request.finish_reason:
                     self._finish(request)
         return outputs
@@ -90,7 +91,8 @@ class Scheduler:
         num_logits = int(request.num_scheduled == len(request.tokens))
         assert request.row is not None
         sampling = None if sent else request.spec.sampling
-        return Chunk(request.row, start, tokens, num_logits, sent, request.block_ids[sent:], sampling)
+        targets = None if request.prompt_scores is None else request.tokens[start + 1 : request.num_scheduled + 1]
+        return Chunk(request.row, start, tokens, num_logits, sent, request.block_ids[sent:], sampling, targets)
 
     def _admit(self) -> Request | None:
         """Starts the first waiting request if all its known tokens fit, so that no prefill is cut short."""
@@ -99,8 +101,7 @@ class Scheduler:
         if not self._waiting or not self._free_rows:
             return None
         request = self._waiting[0]
-        # The last token is always computed, since its logits are needed.
-        reusable = (len(request.tokens) - 1) // self.block_size if self.prefix_caching else 0
+        reusable = request.num_reusable // self.block_size if self.prefix_caching else 0
         hits = self.pool.lookup(request.block_hash(index, self.block_size) for index in range(reusable))
         blocks = self.pool.acquire(self._blocks_needed(request) - len(hits), hits)
         if blocks is None:

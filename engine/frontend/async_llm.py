@@ -1,5 +1,6 @@
 """Streaming generation over a core in its own process."""
 
+import asyncio
 import os
 import warnings
 import weakref
@@ -9,8 +10,9 @@ from typing import Any, Self
 
 from tune.engine.config import EngineConfig
 from tune.engine.errors import RequestError
-from tune.engine.frontend.generation import Generation, RequestOutput
+from tune.engine.frontend.generation import Generation
 from tune.engine.frontend.intake import Prompt
+from tune.engine.frontend.outputs import RequestOutput
 from tune.engine.frontend.sampling_params import SamplingParams
 from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.tokenizer import Tokenizer
@@ -44,17 +46,18 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        priority: int = 0,
+        priority: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the whole output so far, each time it grows. Closing or cancelling it aborts the request."""
-        generation = self._frontend.intake.prepare(prompt, sampling_params or SamplingParams(), priority)
-        request_id = request_id or generation.request.request_id
+        params = (sampling_params or SamplingParams()).changed(priority=priority)
+        generation = await asyncio.to_thread(self._frontend.intake.prepare, prompt, params)
+        request_id = request_id or generation.id
         if request_id in self._running:
             raise RequestError("request_id", f"{request_id!r} is already running")
         self._running[request_id] = generation
         try:
-            async with aclosing(self._frontend.stream(generation)) as deltas:
-                async for _ in deltas:
+            async with aclosing(self._frontend.run([generation])) as changes:
+                async for _ in changes:
                     yield generation.output(request_id)
         finally:
             del self._running[request_id]
@@ -63,6 +66,9 @@ class AsyncLLM:
         """Ends a request with the finish reason "abort". An id that is not running is ignored."""
         if generation := self._running.get(request_id):
             self._frontend.abort(generation)
+
+    async def reset_prefix_cache(self) -> None:
+        self._frontend.reset_prefix_cache()
 
     def shutdown(self) -> None:
         self._frontend.close()

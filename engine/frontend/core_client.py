@@ -7,7 +7,7 @@ import msgspec
 import zmq
 
 from tune.engine.errors import EngineError
-from tune.engine.protocol import Abort, EngineInfo, Hello, NewRequest, NewTokens
+from tune.engine.protocol import EngineInfo, Hello, NewTokens, Order
 
 
 class CoreClient:
@@ -33,7 +33,7 @@ class CoreClient:
     def alive(self) -> bool:
         return not self._socket.closed and not _has_message(self._disconnects)
 
-    def send(self, message: NewRequest | Abort) -> None:
+    def send(self, message: Order) -> None:
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
             self._stop_reading()

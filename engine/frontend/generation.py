@@ -1,98 +1,138 @@
-"""One request's output on its way to the caller: the only path from tokens to text, streamed or not."""
+"""All the answers to one prompt. A driver sends the orders that it returns, and brings it the core's tokens."""
 
+import functools
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from tune.engine.errors import EngineError, RequestError
+from tune.engine.frontend.chat import ReplyFormat
+from tune.engine.frontend.choice import Choice
 from tune.engine.frontend.detokenizer import Detokenizer
+from tune.engine.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from tune.engine.frontend.sampling_params import SamplingParams
 from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.protocol import FinishReason, NewRequest, NewTokens
+from tune.engine.protocol import Abort, FinishReason, NewRequest, NewTokens, Order, TokenScore
 
 
 @dataclass(frozen=True)
-class CompletionOutput:
-    index: int
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None = None
-    stop_reason: int | str | None = None  # the stop token or string; None for EOS
+class Task:
+    """What intake made of a caller's request."""
+
+    request: NewRequest  # that of the first choice
+    params: SamplingParams
+    text: str | None  # of the prompt, unless it came as token ids
+    reply: ReplyFormat | None = None  # for a chat
+    rules_field: str | None = None  # is blamed if the rules cannot be followed
+    first_alone: bool = False  # the other choices wait for the first one's prompt, and find it in the cache
 
 
-@dataclass(frozen=True)
-class RequestOutput:
-    request_id: str
-    prompt: str | None
-    prompt_token_ids: list[int]
-    outputs: list[CompletionOutput]
-    finished: bool
-    num_cached_tokens: int
+def generation_id(core_request_id: str) -> str:
+    return core_request_id.partition("-")[0]
 
 
 class Generation:
-    def __init__(self, request: NewRequest, prompt: str | None, params: SamplingParams, tokenizer: Tokenizer) -> None:
-        self.request = request
-        self.token_ids: list[int] = []
-        self.finish_reason: FinishReason | None = None
+    """Each choice is a request of the core, with the id GENERATION-INDEX."""
+
+    def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
+        self.id, self.task, self.tokenizer = task.request.request_id, task, tokenizer
+        self.prompt_token_ids = task.request.prompt_token_ids
+        self.prompt_scores: list[TokenScore] | None = None
         self.num_cached_tokens = 0
-        self._prompt, self._params = prompt, params
-        self._stops = tuple(params.stop_strings)
-        self._detokenizer = Detokenizer(tokenizer, request.prompt_token_ids, params.skip_special_tokens)
-        self._stop_reason: int | str | None = None
-        self._pieces: list[str] = []  # text that is final
-        self._held = ""  # text that may turn out to begin a stop string
-        self._taken_pieces = self._taken_tokens = 0
+        self.error: RequestError | EngineError | None = None
+        self._skipped = tokenizer.special_ids if task.params.skip_special_tokens else frozenset()
+        if task.reply:
+            self._skipped -= task.reply.marker_ids
+        self.choices = [
+            Choice(index, task.params, Detokenizer(tokenizer, self.prompt_token_ids, self._skipped))
+            for index in range(task.params.n)
+        ]
+        self._in_core: set[int] = set()
+        self._answered = False
+        self._logprobs: list[list[Logprobs]] = [[] for _ in self.choices]
+        self._prompt_logprobs: list[Logprobs | None] | None = None
 
-    def push(self, new: NewTokens) -> bool:
-        """Takes in tokens from the core. Returns whether a stop string leaves the core running in vain."""
-        self.num_cached_tokens = new.num_cached_tokens
-        for token in new.token_ids:
-            self.token_ids.append(token)
-            self._append(self._detokenizer.push(token))
-            if self.finish_reason:
-                return new.finish_reason is None
-        if new.finish_reason:
-            self.finish(new.finish_reason)
-        return False
+    @property
+    def finished(self) -> bool:
+        return not self._in_core
 
-    def finish(self, reason: FinishReason) -> None:
-        self.finish_reason = reason
-        if reason == "stop" and self.token_ids[-1] in (self._params.stop_token_ids or ()):
-            self._stop_reason = self.token_ids[-1]
-        self._append(self._detokenizer.flush())
-        self._pieces.append(self._held)
+    def start(self) -> list[Order]:
+        return self._launch(range(1 if self.task.first_alone else len(self.choices)))
 
-    def take_delta(self) -> CompletionOutput:
-        """Returns what has been added since the last call."""
-        delta = self._output_from(self._taken_pieces, self._taken_tokens)
-        self._taken_pieces, self._taken_tokens = len(self._pieces), len(self.token_ids)
-        return delta
+    def push(self, new: NewTokens) -> list[Order]:
+        index = int(new.request_id.partition("-")[2])
+        if index not in self._in_core:  # it was aborted while these tokens were on their way
+            return []
+        if new.finish_reason == "error":
+            broken = EngineError("the model's logits are not finite; try another model.dtype")
+            self.error = RequestError(self.task.rules_field, new.error) if new.error else broken
+            return self.end("error")
+        first = index == 0 and not self._answered
+        if first:
+            self._answered, self.num_cached_tokens, self.prompt_scores = True, new.num_cached_tokens, new.prompt_scores
+        return self._take(index, new, first)
+
+    def end(self, reason: FinishReason) -> list[Order]:
+        """Ends whatever is unfinished."""
+        for choice in self.choices:
+            if not choice.finish_reason:
+                choice.push((), None, reason)
+        running, self._in_core = self._in_core, set()
+        return [Abort(f"{self.id}-{index}") for index in running]
+
+    @functools.cached_property
+    def echo(self) -> tuple[str, list[int]]:
+        """The prompt as text, and where each of its tokens starts."""
+        detokenizer = Detokenizer(self.tokenizer, (), self._skipped)
+        text = "".join(map(detokenizer.push, self.prompt_token_ids)) + detokenizer.flush()
+        return self.task.text or text, detokenizer.offsets
 
     def output(self, request_id: str) -> RequestOutput:
         """Returns everything so far."""
-        prompt_ids, finished = self.request.prompt_token_ids, self.finish_reason is not None
+        prefix = self.echo[0] if self.task.params.echo else ""
+        outputs = [self._completion(choice, prefix) for choice in self.choices]
+        error = None if self.error is None else str(self.error)
+        prompt = (self.task.text, self.prompt_token_ids)
         return RequestOutput(
-            request_id, self._prompt, prompt_ids, [self._output_from(0, 0)], finished, self.num_cached_tokens
+            request_id, *prompt, outputs, self.finished, self.num_cached_tokens, self.prompt_logprobs(), error
         )
 
-    def _output_from(self, piece: int, token: int) -> CompletionOutput:
-        text = "".join(self._pieces[piece:])
-        return CompletionOutput(0, text, self.token_ids[token:], self.finish_reason, self._stop_reason)
+    def prompt_logprobs(self) -> list[Logprobs | None] | None:
+        if self._prompt_logprobs is None and self.prompt_scores is not None:
+            self._prompt_logprobs = [None, *map(self._describe, self.prompt_token_ids[1:], self.prompt_scores)]
+        return self._prompt_logprobs
 
-    def _append(self, text: str) -> None:
-        text = self._held + text
-        # Of several matches the one that ends first counts, as it would if text came a character at a time.
-        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if matches:
-            _, cut, self._stop_reason = min(matches)
-            self.finish_reason, self._held = "stop", ""
-        else:
-            cut = min((_start_of_prefix(text, stop) for stop in self._stops), default=len(text))
-            self._held = text[cut:]
-        self._pieces.append(text[:cut])
+    def _take(self, index: int, new: NewTokens, first: bool) -> list[Order]:
+        orders = self._launch(range(1, len(self.choices))) if first and self.task.first_alone else []
+        choice = self.choices[index]
+        choice.push(new.token_ids, new.scores, new.finish_reason)
+        if choice.finish_reason:
+            self._in_core.remove(index)
+            if not new.finish_reason:  # a stop string, of which the core knows nothing
+                orders.append(Abort(new.request_id))
+        return orders
 
+    def _launch(self, indices: range) -> list[Order]:
+        self._in_core.update(indices)
+        request, orders = self.task.request, list[Order]()
+        for index in indices:
+            sampling = replace(request.sampling, choice=index, prompt_logprobs=None) if index else request.sampling
+            orders.append(replace(request, request_id=f"{self.id}-{index}", sampling=sampling))
+        return orders
 
-def _start_of_prefix(text: str, stop: str) -> int:
-    """Returns where the longest end of `text` starts that `stop` begins with."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+    def _completion(self, choice: Choice, prefix: str) -> CompletionOutput:
+        logprobs = total = None
+        if self.task.params.logprobs is not None:
+            known = self._logprobs[choice.index]
+            known += map(self._describe, choice.token_ids[len(known) :], choice.scores[len(known) :])
+            logprobs = list(known)
+        if choice.scores or logprobs is not None:
+            total = sum(score.logprob for score in choice.scores)
+        ending = (choice.finish_reason, choice.stop_reason)
+        return CompletionOutput(choice.index, prefix + choice.text, list(choice.token_ids), *ending, logprobs, total)
+
+    def _describe(self, token_id: int, score: TokenScore) -> Logprobs:
+        found = {token_id: Logprob(score.logprob, score.rank, self.tokenizer.token_text(token_id))}
+        for rank, (token, logprob) in enumerate(zip(score.top_token_ids, score.top_logprobs, strict=True), 1):
+            found.setdefault(token, Logprob(logprob, rank, self.tokenizer.token_text(token)))
+        return found

@@ -13,11 +13,17 @@ from rich.progress import MofNCompleteColumn, Progress
 from tune.engine.builder import build_core
 from tune.engine.config import EngineConfig
 from tune.engine.errors import RequestError
-from tune.engine.frontend.generation import Generation, RequestOutput
-from tune.engine.frontend.intake import Intake, Prompt
-from tune.engine.frontend.sampling_params import SamplingParams, is_whole
-from tune.engine.frontend.tokenizer import Message, Tokenizer
+from tune.engine.frontend.generation import Generation, generation_id
+from tune.engine.frontend.intake import Intake, Prompt, is_whole
+from tune.engine.frontend.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from tune.engine.frontend.sampling_params import BeamSearchParams, SamplingParams
+from tune.engine.frontend.tokenizer import Tokenizer
+from tune.engine.grammar.compiler import Compiler, PendingGrammar
 from tune.engine.models import hub
+from tune.engine.protocol import Grammar, NewRequest, Order, ResetPrefixCache
+
+Messages = Sequence[Mapping[str, Any]]
+EachParams = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -30,6 +36,7 @@ class LLM:
         self.core = build_core(self.config, folder, report=lambda _: None)
         self.info = self.core.info
         self._intake = Intake(self.config, self.info, tokenizer)
+        self._compiler = Compiler(folder, self.info.vocab_size)
         self._ids = itertools.count()
         self._busy = threading.Lock()
         for note in self.info.notes:
@@ -38,52 +45,113 @@ class LLM:
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        sampling_params: EachParams = None,
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Returns an output for each prompt, in their order. If one prompt is refused, none runs."""
-        single = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and is_whole(prompts[0]))
-        batch = cast(Sequence[Prompt], [prompts] if single else prompts)
-        if not isinstance(sampling_params, Sequence):
-            sampling_params = [sampling_params or SamplingParams()] * len(batch)
-        priority = [0] * len(batch) if priority is None else priority
-        for field, values in (("sampling_params", sampling_params), ("priority", priority)):
-            if len(values) != len(batch):
-                raise RequestError(field, f"got {len(values)} for {len(batch)} prompts")
-        generations = [self._intake.prepare(*request) for request in zip(batch, sampling_params, priority, strict=True)]
+        single = not hasattr(prompts, "__len__") or isinstance(prompts, str | Mapping)
+        batch = cast(Sequence[Any], prompts)
+        batch = [prompts] if single or (len(batch) > 0 and is_whole(batch[0])) else batch
+        each = _for_each(sampling_params, len(batch))
+        if priority is not None:
+            _check_count("priority", priority, len(batch))
+            each = [params.changed(priority=rank) for params, rank in zip(each, priority, strict=True)]
+        generations = list(map(self._intake.prepare, batch, each))
 
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with self._busy, Progress(*columns, console=Console(stderr=True), disable=not use_tqdm) as progress:
             bar = progress.add_task("Generating", total=len(generations))
-            unfinished = {generation.request.request_id: generation for generation in generations}
             try:
-                for _ in self._run(unfinished):
+                for _ in self._run(generations):
                     progress.advance(bar)
             finally:
-                for request_id in unfinished:
-                    self.core.scheduler.abort(request_id)
+                for generation in generations:
+                    self._send(generation.end("abort"), {})
+        for index, generation in enumerate(generations):
+            if generation.error:
+                warnings.warn(f"prompt {index} ended early: {generation.error}", stacklevel=2)
         return [generation.output(str(next(self._ids))) for generation in generations]
 
     def chat(
         self,
-        messages: Sequence[Message] | Sequence[Sequence[Message]],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        messages: Messages | Sequence[Messages],
+        sampling_params: EachParams = None,
         *,
         use_tqdm: bool = True,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        continue_final_message: bool | None = None,
+        **fields: Any,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of several."""
+        """Answers one conversation, or each of several. `fields` are `tools` and the others of a Conversation."""
         conversations = [messages] if not messages or isinstance(messages[0], Mapping) else messages
-        return self.generate([{"messages": turns} for turns in conversations], sampling_params, use_tqdm=use_tqdm)
+        each = [
+            params.changed(chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message)
+            for params in _for_each(sampling_params, len(conversations))
+        ]
+        return self.generate([{"messages": turns, **fields} for turns in conversations], each, use_tqdm=use_tqdm)
 
-    def _run(self, unfinished: dict[str, Generation]) -> Iterator[Generation]:
-        """Takes generations out of `unfinished` and yields them as they finish."""
-        for generation in unfinished.values():
-            self.core.scheduler.add(generation.request)
+    def beam_search(
+        self, prompts: Prompt | Sequence[Prompt], params: BeamSearchParams, *, use_tqdm: bool = False
+    ) -> list[BeamSearchOutput]:
+        settings = dict(vars(params))
+        search = SamplingParams(use_beam_search=True, echo=True, n=settings.pop("beam_width"), **settings)
+        return [
+            BeamSearchOutput(
+                [
+                    BeamSearchSequence(
+                        output.prompt_token_ids + beam.token_ids,
+                        beam.text,
+                        beam.cumulative_logprob or 0.0,
+                        beam.finish_reason,
+                    )
+                    for beam in output.outputs
+                ]
+            )
+            for output in self.generate(prompts, search, use_tqdm=use_tqdm)
+        ]
+
+    def reset_prefix_cache(self) -> None:
+        with self._busy:
+            self.core.obey(ResetPrefixCache())
+
+    def _run(self, generations: list[Generation]) -> Iterator[Generation]:
+        """Yields them as they finish."""
+        grammars = self._compile(generations)
+        unfinished = {generation.id: generation for generation in generations}
+        for generation in generations:
+            self._send(generation.start(), grammars)
         while self.core.has_work:
             for new in self.core.step():
-                if unfinished[new.request_id].push(new):
-                    self.core.scheduler.abort(new.request_id)
-                if unfinished[new.request_id].finish_reason:
-                    yield unfinished.pop(new.request_id)
+                if owner := unfinished.get(generation_id(new.request_id)):
+                    self._send(owner.push(new), grammars)
+                    if owner.finished:
+                        yield unfinished.pop(owner.id)
+
+    def _compile(self, generations: list[Generation]) -> dict[Grammar, PendingGrammar]:
+        fields = {grammar: each.task.rules_field for each in generations if (grammar := each.task.request.grammar)}
+        grammars = {grammar: self._compiler.submit(grammar) for grammar in fields}
+        for grammar, pending in grammars.items():
+            try:
+                pending.constraint()
+            except RequestError as error:
+                raise RequestError(fields[grammar], str(error)) from None
+        return grammars
+
+    def _send(self, orders: list[Order], grammars: Mapping[Grammar, PendingGrammar]) -> None:
+        for order in orders:
+            grammar = order.grammar if isinstance(order, NewRequest) else None
+            self.core.obey(order, grammars[grammar].constraint() if grammar else None)
+
+
+def _for_each(params: EachParams, count: int) -> Sequence[SamplingParams]:
+    if isinstance(params, Sequence):
+        _check_count("sampling_params", params, count)
+        return params
+    return [params or SamplingParams()] * count
+
+
+def _check_count(field: str, values: Sequence[object], count: int) -> None:
+    if len(values) != count:
+        raise RequestError(field, f"got {len(values)} for {count} prompts")

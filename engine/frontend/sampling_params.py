@@ -1,58 +1,134 @@
-"""What a caller may ask of one generation."""
+"""What a caller may ask of a generation, in Python or over HTTP."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tune.engine.errors import RequestError
+from tune.engine.frontend.checked import Checked
+from tune.engine.knobs import Number, Whole
 
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
-MAX_STOP_TOKENS = 1024
-
-
-def is_whole(value: object, low: float = -math.inf, high: float = math.inf) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high
+MAX_CHOICES = 128
+MAX_LOGPROBS = 64
+MAX_TOKEN_LIST = 1 << 18
 
 
-def _is_number(value: object, low: float, high: float) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and not value < low and value <= high
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _encodable(text: str) -> str:
+    text.encode()
+    return text
+
+
+Phrase = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_encodable)]
+TokenIds = Annotated[list[Whole], Field(fail_fast=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """The names and defaults are vLLM's."""
+class StructuredOutputsParams:
+    """Constrains the answer. Exactly one of the first five is given."""
 
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 and -1 are off
-    seed: int | None = None
-    max_tokens: int | None = 16  # None runs to the end of the context
-    stop: str | Sequence[str] | None = None  # cut from the text
-    stop_token_ids: Sequence[int] | None = None  # kept in the output
+    json: Any = None  # a JSON Schema, as a dict or as text
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    disable_any_whitespace: bool = False
+
+
+class SamplingParams(Checked):
+    """The names are those of OpenAI and vLLM; docs/api.md explains them."""
+
+    # None is the value in the model's generation_config.json, or else the one that changes nothing.
+    temperature: Number | None = Field(None, ge=0, le=1e6)
+    top_p: Number | None = Field(None, ge=0, le=1)
+    top_k: Whole | None = Field(None, ge=-1)
+    min_p: Number | None = Field(None, ge=0, le=1)
+    repetition_penalty: Number | None = Field(None, ge=0.01, le=100)
+
+    n: Whole = Field(1, ge=1, le=MAX_CHOICES)
+    seed: Whole | None = Field(None, ge=-(2**63), lt=2**64)
+    use_beam_search: bool = False
+    length_penalty: Number = Field(1.0, ge=-10, le=10)
+
+    frequency_penalty: Number = Field(0.0, ge=-2, le=2)
+    presence_penalty: Number = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[Whole, Annotated[Number, Field(ge=-100, le=100)]] | None = None
+    allowed_token_ids: TokenIds | None = Field(None, min_length=1, max_length=MAX_TOKEN_LIST)
+    bad_words: list[Phrase] | None = Field(None, max_length=1024)
+    structured_outputs: StructuredOutputsParams | None = None
+
+    min_tokens: Whole = Field(0, ge=0)
+    max_tokens: Whole | None = Field(16, ge=0)  # None is the model's max_new_tokens, or the rest of the context
+    max_completion_tokens: Whole | None = Field(None, ge=1)  # replaces max_tokens
+    stop: Annotated[list[Phrase], Field(max_length=64), BeforeValidator(_as_list)] | None = None
+    stop_token_ids: TokenIds | None = Field(None, max_length=1024)
     ignore_eos: bool = False
-    skip_special_tokens: bool = True
 
-    def __post_init__(self) -> None:
-        stops, stop_ids = self.stop_strings, self.stop_token_ids or ()
-        rules = {
-            "temperature": (_is_number(self.temperature, 0, 1e6), "a number from 0 to 1000000"),
-            "top_p": (_is_number(self.top_p, 0, 1), "a number from 0 to 1"),
-            "top_k": (is_whole(self.top_k, -1), "a whole number; 0 or -1 turns it off"),
-            "seed": (self.seed is None or is_whole(self.seed, -(2**63), 2**64 - 1), "a 64-bit whole number"),
-            "max_tokens": (self.max_tokens is None or is_whole(self.max_tokens, 1), "a whole number of at least 1"),
-            "stop": (
-                len(stops) <= MAX_STOP_STRINGS
-                and all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops),
-                f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
-            ),
-            "stop_token_ids": (len(stop_ids) <= MAX_STOP_TOKENS, f"at most {MAX_STOP_TOKENS} token ids"),
-        }
-        for field, (holds, expected) in rules.items():
-            if not holds:
-                raise RequestError(field, f"expected {expected}, got {getattr(self, field)!r:.80}")
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    top_logprobs: Whole | None = Field(None, ge=0, le=MAX_LOGPROBS)  # beside logprobs=True, as in OpenAI's chat
+    prompt_logprobs: Whole | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    return_token_ids: bool = False  # over HTTP; in Python they are always returned
+
+    truncate_prompt_tokens: Whole | None = Field(None, ge=-1)
+    add_special_tokens: bool | None = None  # None is yes for a plain prompt, and no for a chat
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    priority: Whole = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: Annotated[str, Field(max_length=1024), AfterValidator(_encodable)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_openai_spellings(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if len(bias := fields["logit_bias"] if isinstance(fields.get("logit_bias"), dict) else ()) > MAX_TOKEN_LIST:
+            raise RequestError("logit_bias", f"has {len(bias)} entries; the most is {MAX_TOKEN_LIST}")
+        if isinstance(fields.get("logprobs"), bool):
+            return fields | {"logprobs": 0 if fields["logprobs"] else None}
+        return fields
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.top_logprobs and self.logprobs is None:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens", "expected a positive number, or -1 for all that fit")
+        if self.length_penalty != 1 and not self.use_beam_search:
+            raise RequestError("length_penalty", "needs use_beam_search")
+        for field in _NOT_WITH_BEAMS if self.use_beam_search else ():
+            if (getattr(self, field) or None) not in (None, 1 if field == "repetition_penalty" else None):
+                raise RequestError(field, "cannot be combined with beam search")
+        return self
 
     @property
-    def stop_strings(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+    def num_logprobs(self) -> int | None:
+        """How many of the likeliest tokens are listed at each position, if logprobs are wanted."""
+        return None if self.logprobs is None else max(self.logprobs, self.top_logprobs or 0)
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        return self.num_logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
+
+    def changed(self, **fields: Any) -> Self:
+        """Returns a copy with those of the fields that are not None."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        return type(self)(**dict(self) | given) if given else self
+
+
+_NOT_WITH_BEAMS = (
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
+    *("allowed_token_ids", "bad_words", "structured_outputs", "min_tokens", "stop"),
+)
+
+
+@dataclass(frozen=True)
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    length_penalty: float = 1.0

@@ -1,6 +1,9 @@
-"""A model's tokenizer, chat template and end-of-sequence tokens, as transformers reads them."""
+"""A model's tokenizer, chat template and generation defaults, as transformers reads them."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,13 @@ from tune.engine.config import ModelConfig
 from tune.engine.errors import ConfigError, RequestError
 from tune.engine.models import hub
 
-Message = Mapping[str, Any]
+Json = dict[str, Any]
+
+# Byte-level tokenizers write a printable byte as itself, and number the others from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+}
 
 
 class Tokenizer:
@@ -16,48 +25,89 @@ class Tokenizer:
 
     def __init__(self, model: ModelConfig, folder: Path | None) -> None:
         self._inner: Any = _load(folder) if folder and hub.has_tokenizer(folder) else None
-        configs = [hub.read_config(model, folder)]
+        self.generation_config: Json = {}
         if folder and (folder / "generation_config.json").is_file():
-            configs.append(hub.read_json(folder / "generation_config.json"))
-        declared = [config.get("eos_token_id") for config in configs]
-        self.special_ids: frozenset[int] = frozenset()
+            self.generation_config = hub.read_json(folder / "generation_config.json")
+        declared = [config.get("eos_token_id") for config in (hub.read_config(model, folder), self.generation_config)]
+        added = {}
         if self._inner is not None:
             declared.append(self._inner.eos_token_id)
             self._decoder = self._inner.backend_tokenizer
-            self.special_ids = frozenset(i for i, t in self._decoder.get_added_tokens_decoder().items() if t.special)
+            added = self._decoder.get_added_tokens_decoder()
+            if model.chat_template:
+                self._inner.chat_template = _read_template(model.chat_template)
+        self.added_tokens: dict[str, int] = {token.content: index for index, token in added.items()}
+        self.special_ids: frozenset[int] = frozenset(index for index, token in added.items() if token.special)
         self.eos_ids = frozenset(
             token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token is not None
         )
+        self.token_bytes = functools.cache(self._token_bytes)
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(field, f"not valid Unicode at character {error.start}") from None
-        return list(self._require(field).encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self.require(field).encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def decode(self, token_ids: list[int]) -> str:
         if self._inner is None:
             return "".join(f"<|{token}|>" for token in token_ids)
         return str(self._decoder.decode(token_ids, skip_special_tokens=False))
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """Returns the prompt for the assistant's next turn. It already holds any BOS token."""
-        tokenizer = self._require("messages")
-        if not tokenizer.chat_template:
-            raise RequestError("messages", "this model has no chat template; send a plain prompt instead")
-        if not messages:
-            raise RequestError("messages", "expected at least one message")
-        plain = [{**message, "content": _text_of(message.get("content"))} for message in messages]
+    def token_text(self, token_id: int) -> str:
+        """A token that is only part of a character is written as OpenAI does: bytes:\\xf0\\x9f."""
+        raw = self.token_bytes(token_id)
         try:
-            return str(tokenizer.apply_chat_template(plain, tokenize=False, add_generation_prompt=True))
-        except Exception as error:  # a template is code, and may raise anything
-            raise RequestError("messages", f"the model's chat template refused them: {error}") from error
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def _require(self, field: str) -> Any:
+    def chat_template(self, tools: list[Json] | None) -> str:
+        if not self.require("messages").chat_template:
+            raise RequestError("messages", "this model has no chat template; set model.chat_template in its recipe")
+        try:
+            return str(self._inner.get_chat_template(tools=tools))
+        except ValueError as error:
+            raise RequestError("messages", str(error)) from None
+
+    def apply_template(
+        self,
+        messages: list[Json],
+        tools: list[Json] | None,
+        new_turn: bool,
+        continuing: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        # transformers takes its own options the same way, and one of them is another template to run.
+        for name in variables.keys() & (self._template_options - {"documents"}):
+            raise RequestError("chat_template_kwargs", f"{name} cannot be set here")
+        options = {"tokenize": False, "add_generation_prompt": new_turn, "continue_final_message": continuing}
+        try:
+            return str(self._inner.apply_chat_template(messages, tools=tools, **options, **variables))
+        except Exception as error:  # a template is code, and may raise anything
+            raise RequestError("messages", f"the model's chat template refused them: {error!s:.500}") from error
+
+    def require(self, field: str) -> Any:
         if self._inner is None:
             raise RequestError(field, "this model was loaded without a tokenizer; send a prompt of token ids")
         return self._inner
+
+    @functools.cached_property
+    def _template_options(self) -> set[str]:
+        return {*inspect.signature(self._inner.apply_chat_template).parameters, "messages", "conversations"}
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        # Behind another token, because some decoders drop a space at the start.
+        before = self.encode("a", "prompt", add_special_tokens=False) if self._inner is not None else []
+        text = self.decode([*before, token_id])[len(self.decode(before)) :]
+        if "\ufffd" in text:
+            piece = self._decoder.id_to_token(token_id)
+            if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+                return bytes.fromhex(piece[3:5])
+            if all(character in _BYTE_OF for character in piece):
+                return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()
 
 
 def _load(folder: Path) -> Any:
@@ -69,12 +119,13 @@ def _load(folder: Path) -> Any:
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
 
 
-def _text_of(content: object) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        for part in content
-    ):
-        return "\n".join(part["text"] for part in content)
-    raise RequestError("messages", "content must be a string or a list of text parts")
+def _read_template(setting: str) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        template = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
+        render_jinja_template([], chat_template=template)  # with no conversation, this only compiles it
+    except Exception as error:
+        line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+        raise ConfigError(f"model.chat_template cannot be used{line}: {error}") from error
+    return template

@@ -1,29 +1,36 @@
 """The routes."""
 
 import asyncio
+import importlib.metadata
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tune.engine.config import ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.streams import Frontend
-from tune.engine.server.answers import Answer, ChatAnswer, CompletionAnswer, error_json
-from tune.engine.server.bodies import Body, ChatBody, CompletionBody
-from tune.engine.server.response import GenerationResponse
+from tune.engine.server.answers import Answer, ChatAnswer, CompletionAnswer, Json, error_json
+from tune.engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, read_fields
+from tune.engine.server.response import GenerationResponse, describe_failure, json_response
 
 MAX_BODY_BYTES = 8 << 20
 # A larger body is parsed and tokenized on a thread, so that other streams go on meanwhile.
-_INLINE_BODY_BYTES = 16 << 10
+_INLINE_BODY_BYTES = 8 << 10
+
+Route = Callable[[Request], Awaitable[Response]]
+
+
+class UnknownModel(RequestError):
+    pass
 
 
 class Routes:
-    def __init__(self, frontend: Frontend, server: ServerConfig, api_key: str | None) -> None:
-        self._frontend, self._api_key = frontend, api_key
+    def __init__(self, frontend: Frontend, server: ServerConfig) -> None:
+        self._frontend = frontend
         self._names = server.served_model_name or (frontend.config.model.name,)
         self._capacity = frontend.config.scheduler.max_num_seqs + frontend.config.scheduler.max_queue
         self._admitted = 0
@@ -33,12 +40,25 @@ class Routes:
         self._require_engine()
         return Response()
 
+    async def version(self, request: Request) -> Response:
+        return json_response({"version": importlib.metadata.version("tune-serve")})
+
     async def models(self, request: Request) -> Response:
-        self._authorize(request)
-        info = self._frontend.info
-        card = {"object": "model", "created": self._started, "owned_by": "tune"}
-        limits = {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
-        return JSONResponse({"object": "list", "data": [{"id": name, **card, **limits} for name in self._names]})
+        return json_response({"object": "list", "data": list(map(self._card, self._names))})
+
+    async def model(self, request: Request) -> Response:
+        return json_response(self._card(self._served(request.path_params["name"])))
+
+    async def reset_prefix_cache(self, request: Request) -> Response:
+        self._require_engine()
+        self._frontend.reset_prefix_cache()
+        return json_response({"success": True})
+
+    async def tokenize(self, request: Request) -> Response:
+        return await asyncio.to_thread(self._tokenize, await _read_body(request))
+
+    async def detokenize(self, request: Request) -> Response:
+        return await asyncio.to_thread(self._detokenize, await _read_body(request))
 
     async def completions(self, request: Request) -> Response:
         return await self._generate(request, CompletionBody, CompletionAnswer)
@@ -46,23 +66,37 @@ class Routes:
     async def chat_completions(self, request: Request) -> Response:
         return await self._generate(request, ChatBody, ChatAnswer)
 
+    def _tokenize(self, raw: bytes) -> Response:
+        body = TokenizeBody.of(read_fields(raw))
+        self._served(body.model)
+        tokens = self._frontend.intake.read(body.prompt, body.params)[1]
+        texts = list(map(self._frontend.tokenizer.token_text, tokens)) if body.return_token_strs else None
+        limit = self._frontend.info.max_model_len
+        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts})
+
+    def _detokenize(self, raw: bytes) -> Response:
+        body = DetokenizeBody(**read_fields(raw))
+        self._served(body.model)
+        tokens = self._frontend.intake.token_ids("tokens", body.tokens)
+        return json_response({"prompt": self._frontend.tokenizer.decode(tokens)})
+
     async def _generate(self, request: Request, body_type: type[Body], answer_type: type[Answer]) -> Response:
-        self._authorize(request)
         raw = await _read_body(request)
         self._require_engine()
         if self._admitted >= self._capacity:
             raise HTTPException(503, "the server's queue is full (scheduler.max_queue)", {"Retry-After": "1"})
 
-        def prepare() -> Answer:
-            body = body_type.parse(raw)
-            if body.model and body.model not in self._names:
-                raise HTTPException(404, f"model: {body.model!r:.200} is not served here; use {self._names[0]!r}")
-            generation = self._frontend.intake.prepare(body.to_prompt(), body.to_params(), body.priority or 0)
-            return answer_type(body, body.model or self._names[0], generation)
+        def prepare(body: Body | None) -> Answer:
+            body = body or body_type(read_fields(raw))
+            name, intake = self._served(body.options.model), self._frontend.intake
+            return answer_type(
+                body, name, [intake.prepare(each, body.params, body.answer_field) for each in body.prompts]
+            )
 
         self._admitted += 1
         try:
-            answer = prepare() if len(raw) <= _INLINE_BODY_BYTES else await asyncio.to_thread(prepare)
+            body = body_type(read_fields(raw)) if len(raw) <= _INLINE_BODY_BYTES else None
+            answer = prepare(body) if body and not body.is_slow_to_prepare else await asyncio.to_thread(prepare, body)
         except BaseException:
             self._leave()
             raise
@@ -71,14 +105,19 @@ class Routes:
     def _leave(self) -> None:
         self._admitted -= 1
 
+    def _served(self, name: str | None) -> str:
+        if name and name not in self._names:
+            raise UnknownModel("model", f"{name!r:.200} is not served here; use {self._names[0]!r}")
+        return name or self._names[0]
+
+    def _card(self, name: str) -> Json:
+        info = self._frontend.info
+        limits = {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "tune", **limits}
+
     def _require_engine(self) -> None:
         if not self._frontend.alive:
             raise HTTPException(503, "the engine has stopped")
-
-    def _authorize(self, request: Request) -> None:
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if self._api_key and not secrets.compare_digest(given, f"Bearer {self._api_key}".encode()):
-            raise HTTPException(401, "send the server's API key as `Authorization: Bearer KEY`")
 
 
 async def _read_body(request: Request) -> bytes:
@@ -93,19 +132,42 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
+def _with_key(route: Route, api_key: str | None) -> Route:
+    async def guarded(request: Request) -> Response:
+        given = request.headers.get("authorization", "").encode("latin-1")
+        if not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
+            raise HTTPException(401, "send the server's API key as `Authorization: Bearer KEY`")
+        return await route(request)
+
+    return guarded if api_key else route
+
+
 def create_app(frontend: Frontend, server: ServerConfig, api_key: str | None) -> FastAPI:
-    app, routes = FastAPI(openapi_url=None), Routes(frontend, server, api_key)
-    app.add_route("/v1/completions", routes.completions, ["POST"])
-    app.add_route("/v1/chat/completions", routes.chat_completions, ["POST"])
-    app.add_route("/v1/models", routes.models, ["GET"])
+    app, routes = FastAPI(openapi_url=None), Routes(frontend, server)
+    for method, path, route in (
+        ("POST", "/v1/completions", routes.completions),
+        ("POST", "/v1/chat/completions", routes.chat_completions),
+        ("GET", "/v1/models", routes.models),
+        ("GET", "/v1/models/{name:path}", routes.model),
+        ("POST", "/tokenize", routes.tokenize),
+        ("POST", "/detokenize", routes.detokenize),
+        ("POST", "/reset_prefix_cache", routes.reset_prefix_cache),
+        ("GET", "/version", routes.version),
+    ):
+        app.add_route(path, _with_key(route, api_key), [method])
     app.add_route("/health", routes.health, ["GET"])
+    app.add_route("/ping", routes.health, ["GET", "POST"])
 
     @app.exception_handler(RequestError)
     async def refuse(_: Request, error: RequestError) -> Response:
-        return JSONResponse(error_json(400, str(error), error.field), 400)
+        if isinstance(error, UnknownModel):
+            return json_response(error_json(404, str(error), error.field, "model_not_found"), 404)
+        return json_response(*describe_failure(error))
 
     @app.exception_handler(HTTPException)
     async def fail(_: Request, error: HTTPException) -> Response:
-        return JSONResponse(error_json(error.status_code, error.detail), error.status_code, error.headers)
+        response = json_response(error_json(error.status_code, error.detail), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
 
     return app

@@ -1,130 +1,182 @@
-"""Request bodies of the OpenAI API. A field is honoured or refused, never ignored."""
+"""Request bodies of the OpenAI API, with vLLM's additions. A field is honoured or refused, never ignored."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
+from pydantic_core import from_json
 
 from tune.engine.errors import RequestError
+from tune.engine.frontend.checked import Checked, Part
+from tune.engine.frontend.conversation import Conversation
 from tune.engine.frontend.intake import Prompt
 from tune.engine.frontend.sampling_params import SamplingParams
-from tune.engine.knobs import describe, nearest
+
+Json = dict[str, Any]
+
+MAX_ANSWERS = 2048  # prompts times n
 
 # Fields that are not implemented, with the values that ask for nothing. Clients often send those.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
+    "audio": (),
     "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "prompt_logprobs": (),
-    "logit_bias": ({},),
-    "frequency_penalty": (0, 0.0),
-    "presence_penalty": (0, 0.0),
-    "repetition_penalty": (1, 1.0),
-    "min_p": (0, 0.0),
-    "min_tokens": (0,),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "tools": ([],),
-    "tool_choice": ("none",),
+    "chat_template": (),
+    "function_call": ("none",),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "prediction": (),
+    "service_tier": ("auto", "default"),
+    "spaces_between_special_tokens": (False, True),  # it has no effect on the tokenizers that can be loaded
     "store": (False,),
+    "suffix": ("",),
+    "verbosity": ("medium",),
+    "web_search_options": (),
 }
+# These describe the caller to OpenAI, or pick one of its backends, and say nothing about the answer.
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "request_id", "guided_decoding_backend")
+_GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-
-class StreamOptions(_Strict):
-    include_usage: bool | None = None
-
-
-class Body(_Strict):
+def read_fields(raw: bytes) -> Json:
     """As in OpenAI's API, null means the default."""
+    try:
+        body = from_json(raw, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise RequestError("body", f"not valid JSON, or nested more than 200 deep: {error}") from None
+    if not isinstance(body, dict):
+        raise RequestError("body", "expected a JSON object")
+    fields = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
+    for name in fields.keys() & _UNSUPPORTED.keys():
+        value = fields.pop(name)
+        if value not in _UNSUPPORTED[name] and not (name == "best_of" and value == fields.get("n")):
+            raise RequestError(name, "is not supported by this server")
+    return fields
 
-    model_config = ConfigDict(extra="allow")
+
+def _split_off(fields: Json, kind: type[Checked]) -> Json:
+    return {name: fields.pop(name) for name in fields.keys() & kind.model_fields.keys()}
+
+
+class StreamOptions(Part):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class NamedSchema(Part):
+    name: str | None = None
+    description: str | None = None
+    schema_: Json = Field(alias="schema")
+    strict: bool | None = None  # every schema is enforced
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Options(Checked):
+    """The fields of a body that concern the server rather than the engine."""
 
     model: str | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
-    max_tokens: int | None = None
-    stop: str | list[Any] | None = None
-    stop_token_ids: list[Any] | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    priority: int | None = None
-    cache_salt: str | None = None
-    return_token_ids: bool | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    user: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+    return_tokens_as_token_ids: bool = False
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
+    def _known_fields(cls) -> list[str]:
+        return [*cls.model_fields, *SamplingParams.model_fields, *Conversation.model_fields, *_GUIDED]
+
+
+class Body:
+    """`answer_field` is the name under which the structured output was asked for."""
+
+    prompts: list[Prompt]
+    defaults: ClassVar[Json] = {}
+
+    def __init__(self, fields: Json) -> None:
+        self.prompts = self._take_prompts(fields)
+        settings = self.defaults | _split_off(fields, SamplingParams)
+        asked = {name: {_GUIDED[name]: fields.pop(name)} for name in fields.keys() & _GUIDED.keys()}
+        self.options = Options(**fields)
+        if "structured_outputs" in settings:
+            asked["structured_outputs"] = settings.pop("structured_outputs")
+        if (wanted := self.options.response_format) and wanted.type != "text":
+            if wanted.type == "json_schema" and wanted.json_schema is None:
+                raise RequestError("response_format.json_schema", "is required for the type json_schema")
+            schema = wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
+            asked["response_format"] = {"json": schema}
+        self.answer_field, *others = sorted(asked) or ["structured_outputs"]
+        if others:
+            raise RequestError(self.answer_field, f"cannot be combined with {others[0]}")
         try:
-            body = cls.model_validate_json(raw)
-        except ValidationError as error:
-            first = error.errors()[0]
-            # The branches of a union show up in the location, and are no part of the field's name.
-            path = [str(part) for part in first["loc"] if part not in ("str", "list[any]")]
-            raise RequestError(".".join(path)[:80] or "body", describe(first)) from None
-        for name, value in (body.model_extra or {}).items():
-            if value is None or any(type(value) is type(idle) and value == idle for idle in _UNSUPPORTED.get(name, ())):
-                continue
-            if name in _UNSUPPORTED:
-                raise RequestError(name, "is not supported by this server")
-            guess = nearest(name[:80], cls.model_fields, 0.8)
-            raise RequestError(
-                name[:80], "is not a field of this request" + (f"; did you mean {guess}?" if guess else "")
-            )
-        return body
+            self.params = SamplingParams(**settings, structured_outputs=asked.get(self.answer_field))
+        except RequestError as error:
+            if self.answer_field not in _GUIDED or not str(error.field).startswith("structured_outputs"):
+                raise
+            raise RequestError(self.answer_field, error.reason) from None
+        if len(self.prompts) * self.params.n > MAX_ANSWERS:
+            raise RequestError("prompt", f"the number of prompts times n is more than {MAX_ANSWERS}")
 
-    def to_prompt(self) -> Prompt:
+    @property
+    def is_slow_to_prepare(self) -> bool:
+        """Says so of a small body."""
+        return bool(self.params.structured_outputs or self.params.bad_words or len(self.prompts) * self.params.n > 16)
+
+    def _take_prompts(self, fields: Json) -> list[Prompt]:
         raise NotImplementedError
-
-    def to_params(self) -> SamplingParams:
-        return SamplingParams(**self._sampling_fields())
-
-    def _sampling_fields(self) -> dict[str, Any]:
-        return {
-            name: value for name in SamplingParams.__dataclass_fields__ if (value := getattr(self, name)) is not None
-        }
 
 
 class CompletionBody(Body):
-    prompt: str | list[Any]
-
-    def to_prompt(self) -> Prompt:
-        prompt = self.prompt
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise RequestError("prompt", "several prompts in one request are not supported; send one request each")
-            prompt = prompt[0]
-        return {"prompt": prompt, "cache_salt": self.cache_salt}
-
-
-class ChatMessage(BaseModel):
-    """Further keys go to the chat template, since clients send back the messages that they received."""
-
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Any] | None = None
+    def _take_prompts(self, fields: Json) -> list[Prompt]:
+        prompt = fields.pop("prompt", None)
+        if not isinstance(prompt, str | list):
+            raise RequestError("prompt", "expected a string, a list of token ids, or a list of either")
+        if isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt):
+            return prompt
+        return [prompt]
 
 
 class ChatBody(Body):
-    messages: list[ChatMessage] = Field(fail_fast=True)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    defaults: ClassVar[Json] = {"max_tokens": None}
 
-    def to_prompt(self) -> Prompt:
-        messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        for message in messages:
-            if message["role"] == "developer":  # OpenAI's newer name, which open models were not trained on
-                message["role"] = "system"
-        return {"messages": messages, "cache_salt": self.cache_salt}
+    def _take_prompts(self, fields: Json) -> list[Prompt]:
+        if fields.pop("echo", False):
+            raise RequestError("echo", "is not supported in a chat")
+        if fields.get("max_tokens") == 0:
+            raise RequestError("max_tokens", "must be at least 1 in a chat")
+        effort, variables = fields.pop("reasoning_effort", None), fields.get("chat_template_kwargs", {})
+        if effort is not None and isinstance(variables, dict):
+            fields["chat_template_kwargs"] = {
+                "reasoning_effort": effort,
+                "enable_thinking": effort != "none",
+            } | variables
+        return [Conversation(**_split_off(fields, Conversation))]
 
-    def _sampling_fields(self) -> dict[str, Any]:
-        return super()._sampling_fields() | {"max_tokens": self.max_completion_tokens or self.max_tokens}
+
+class TokenizeBody(Checked):
+    model: str | None = None
+    prompt: Any = None
+    return_token_strs: bool = False
+    add_special_tokens: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json | None = None
+
+    @classmethod
+    def of(cls, fields: Json) -> Self:
+        if "messages" in fields and "prompt" not in fields:
+            conversation = Conversation(**_split_off(fields, Conversation))
+            return cls(prompt=conversation, **fields)
+        if not isinstance(fields.get("prompt"), str):
+            raise RequestError("prompt", "expected a string, or else messages")
+        return cls(**fields)
+
+    @property
+    def params(self) -> SamplingParams:
+        given = self.model_dump(include=set(SamplingParams.model_fields))
+        return SamplingParams(**given, truncate_prompt_tokens=-1)  # so that text beyond the context is counted too
+
+
+class DetokenizeBody(Checked):
+    model: str | None = None
+    tokens: Annotated[list[Any], Field(fail_fast=True)]

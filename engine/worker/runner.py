@@ -1,22 +1,21 @@
 """Runs a model over steps."""
 
-import itertools
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from tune.engine.config import EngineConfig
 from tune.engine.models.llama import Llama
-from tune.engine.protocol import Chunk, EngineInfo, Sampled, Sampling, Step
+from tune.engine.protocol import Chunk, EngineInfo, Sampled, Sampling, Steer, Step
 from tune.engine.worker.batch import InputBatch
+from tune.engine.worker.sampler import Sampler
 from tune.kernels.interface import CacheShape, Ops
 
 
 class ModelRunner:
-    """`hidden` and `logits` start with the rows of the latest step; under capture they are longer."""
+    """`hidden` starts with the rows of the latest step; under capture it is longer."""
 
     hidden: Tensor
-    logits: Tensor
-    _token_ids: Tensor
 
     def __init__(self, config: EngineConfig, info: EngineInfo, model: Llama, ops: Ops) -> None:
         self.info = info
@@ -27,32 +26,25 @@ class ModelRunner:
         self._rope = ops.vector(shape.rope.table(info.max_model_len))
         max_blocks = -(-info.max_model_len // info.block_size)
         self._inputs = InputBatch(limits.max_num_batched_tokens, limits.max_num_seqs, max_blocks)
-        eager = config.device.enforce_eager
-        self._forward = self._run_layers if eager else ops.capture(self._run_layers, limits.max_num_batched_tokens)
-        self._sample = self._run_head if eager else ops.capture(self._run_head, limits.max_num_seqs)
+        capture = (lambda step, _: step) if config.device.enforce_eager else ops.capture
+        self._forward = capture(self._run_layers, limits.max_num_batched_tokens)
+        self.sampler = Sampler(ops, self._run_head, capture, limits.max_num_seqs)
 
     def forward(self, step: Step) -> None:
-        self._forward(self._inputs.fill_tokens(step))
+        self._forward(self._inputs.fill(step))
 
-    def sample(self, step: Step) -> Sampled:
-        count = self._inputs.fill_sampling(step)
-        if count == 0:
-            return [[] for _ in step]
-        self._sample(count)
-        drawn = iter(self._token_ids.tolist())
-        return [list(itertools.islice(drawn, chunk.num_logits)) for chunk in step]
+    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Sampled:
+        return self.sampler.sample(step, steers)
 
     def warm_up(self) -> None:
         """Takes one token down the real path, so that the first request meets no cold code or memory."""
         step = [Chunk(0, 0, [0], 1, 0, [0], Sampling(temperature=1.0))]
         self.forward(step)
-        self.sample(step)
+        self.sample(step, {})
 
     def _run_layers(self, count: int) -> None:
         token_ids, batch = self._inputs.tokens(count)
         self.hidden = self._model.forward(token_ids, batch, self._caches, self._rope)
 
-    def _run_head(self, count: int) -> None:
-        indices, sampling = self._inputs.sampling(count)
-        self.logits = self._model.logits(self._ops.take_rows(self.hidden, indices))
-        self._token_ids = self._ops.sample(self.logits, sampling)
+    def _run_head(self, indices: Tensor) -> Tensor:
+        return self._model.logits(self._ops.take_rows(self.hidden, indices))

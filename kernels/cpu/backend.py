@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tune.kernels.cpu import _native
 from tune.kernels.cpu.memory import ActivationPool, Arena, Bytes, reserve
-from tune.kernels.interface import CacheShape, SamplingBatch, TokenBatch
+from tune.kernels.interface import CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
 
 _DTYPES = {
     torch.float32: _native.Dtype.float32,
@@ -163,6 +163,19 @@ class NativeBackend:
             op.program.take_rows(op.address(x, *x.shape), op.indices(indices), x.shape[1], out.data_ptr())
         return out
 
+    def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
+        vocab_size, edits = logits.shape[1], len(steering.token_ids)
+        with self._op(len(steering.rows)) as op:
+            op.program.steer(
+                op.address(logits, *logits.shape),
+                vocab_size,
+                op.indices(steering.rows),
+                op.address(steering.masks, op.rows, -(-vocab_size // 32), dtype=torch.int32),
+                op.indices(steering.edit_ends),
+                op.address(steering.token_ids, edits, dtype=torch.int32),
+                op.address(steering.edits, edits, 3),
+            )
+
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         rows, vocab_size = logits.shape
         with self._op(rows) as op:
@@ -171,12 +184,26 @@ class NativeBackend:
                 op.address(logits, rows, vocab_size),
                 vocab_size,
                 op.address(sampling.temperature, rows),
+                op.address(sampling.min_p, rows),
                 op.indices(sampling.top_k),
                 op.address(sampling.top_p, rows),
                 op.address(sampling.noise_keys, rows, dtype=torch.int64),
                 out.data_ptr(),
             )
         return out[:, 0]
+
+    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
+        with self._op(len(rows)) as op:
+            outputs = (op.output(1 + count, torch.int32), op.output(1 + count), op.output(1, torch.int32)[:, 0])
+            op.program.score(
+                op.address(logits, *logits.shape),
+                logits.shape[1],
+                op.indices(rows),
+                op.indices(targets),
+                count,
+                *(output.data_ptr() for output in outputs),
+            )
+        return Scores(*outputs)
 
     def capture(self, step: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
         recording = self._capturing = _Recording(_native.Program(self._device), max_rows, ActivationPool())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tune.kernels.cpu.backend import NativeBackend
-from tune.kernels.interface import CacheShape, SamplingBatch, TokenBatch
+from tune.kernels.interface import CacheShape, SamplingBatch, SteeringBatch, TokenBatch
 
 # Levels round differently (bfloat16 operands most of all), while a wrong kernel is off by about 1.
 _TOLERANCE = 0.03
@@ -27,9 +27,10 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
     gated = ops.matrix([random(40, 80), random(40, 80)], gated=True)
     x = random(tokens, 80)
     q = ops.rope_and_cache(random(tokens, 96), random(270, 32) / 2, cache, batch)
-    sampling = SamplingBatch(
-        torch.tensor([0, 1.0, 1]), torch.tensor([0, 0, 9]).int(), torch.tensor([1, 1, 0.8]), torch.arange(3)
-    )
+    temperature, min_p, top_k, top_p = torch.tensor([[0, 1, 1], [0, 0.01, 0], [0, 0, 9], [1, 1, 0.8]])
+    sampling = SamplingBatch(temperature, min_p, top_k.int(), top_p, torch.arange(3))
+    three, steered = positions[:3], random(3, 80)
+    ops.steer(steered, SteeringBatch(three, (random(3, 3) * 1e9).int(), three + 1, three, random(3, 3)))
     return {
         "embed": ops.embed(positions % 75, plain),
         "linear": torch.cat([ops.linear(x[:rows], plain) for rows in (*range(1, 13), 40)]),
@@ -37,7 +38,9 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
         "rms_norm": ops.rms_norm(x, random(80), 1e-5, random(tokens, 80)),
         "rope": q,
         "attention": ops.attention(q, cache, batch, 0.2),
+        "steer": steered.clamp(min=-9),
         "sample": ops.sample(x[:3], sampling).float()[None],
+        "score": ops.score(x, three, three, 5).logprobs,
     }
 
 

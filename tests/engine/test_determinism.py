@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.models import last_logits, random_prompt
-from tune.engine import LLM, SamplingParams
+from tune.engine import LLM, SamplingParams, StructuredOutputsParams
 from tune.kernels.cpu import _native
 
 SHARED = random_prompt(70, seed=99)
@@ -64,6 +64,28 @@ def test_tokens_and_logits_are_identical(make_llm, tiny, condition, isa, dtype, 
     assert (llm.core.scheduler.num_preemptions > 0) == tight
     if condition == "cached":
         assert outputs[-1].num_cached_tokens == 528
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_rules_and_logprobs_are_identical_too(make_llm, condition):
+    rules = [
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "bad_words": ["e", "lo"]},
+        {"structured_outputs": StructuredOutputsParams(regex="([a-f]{3}[0-9] ){20}"), "min_p": 0.01},
+        {"n": 2, "logit_bias": {9: 5}, "min_tokens": 3},
+        {"n": 2, "use_beam_search": True},
+    ]
+    each = [params.changed(logprobs=2, prompt_logprobs=1, **rules[i % 4]) for i, params in enumerate(PARAMS)]
+    knobs = PLAIN | CONDITIONS[condition]
+    if tight := knobs.get("cache_memory") == "tight":
+        knobs |= {"cache_memory": 576 * 2 * 2 * 32 * 4, "max_model_len": 576}
+    order, llm = [0, 1, 2, 3, 4, 6, 7, 5], make_llm(**knobs)
+
+    def results(engine):
+        outputs = engine.generate([PROMPTS[i] for i in order], [each[i] for i in order], use_tqdm=False)
+        return [(output.outputs, output.prompt_logprobs) for output in outputs]
+
+    assert results(llm) == results(llm) == results(make_llm(max_num_seqs=1, **PLAIN))
+    assert (llm.core.scheduler.num_preemptions > 0) == tight
 
 
 def test_other_seeds_and_missing_seeds_give_other_tokens(make_llm):

@@ -13,19 +13,20 @@ DRAWS = 20_000
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "weights"),
+    ("temperature", "min_p", "top_k", "top_p", "weights"),
     [
-        (1, 0, 1, [10, 40, 5, 25, 20]),
-        (0.5, 0, 1, [100, 1600, 25, 625, 400]),
-        (1, 2, 1, [0, 40, 0, 25, 0]),
-        (1, 0, 0.7, [0, 40, 0, 25, 20]),
-        (1, 3, 0.7, [0, 40, 0, 25, 0]),  # top-p sees the probabilities that top-k renormalised
+        (1, 0, 0, 1, [10, 40, 5, 25, 20]),
+        (0.5, 0.2, 0, 1, [0, 1600, 0, 625, 400]),  # min-p sees the temperature
+        (0.5, 0, 0, 1, [100, 1600, 25, 625, 400]),
+        (1, 0, 2, 1, [0, 40, 0, 25, 0]),
+        (1, 0, 0, 0.7, [0, 40, 0, 25, 20]),
+        (1, 0, 3, 0.7, [0, 40, 0, 25, 0]),  # top-p sees the probabilities that top-k renormalised
     ],
 )
-def test_draws_follow_the_distribution(vary, temperature, top_k, top_p, weights):
+def test_draws_follow_the_distribution(vary, temperature, min_p, top_k, top_p, weights):
     keys = [noise_key(i, 0, 3) if vary == "seed" else noise_key(3, 0, i) for i in range(DRAWS)]
     ones = torch.ones(DRAWS)
-    sampling = SamplingBatch(ones * temperature, (ones * top_k).int(), ones * top_p, torch.tensor(keys))
+    sampling = SamplingBatch(ones * temperature, ones * min_p, (ones * top_k).int(), ones * top_p, torch.tensor(keys))
     ops = NativeBackend(torch.float32, _native.runnable_levels()[0], 2)
     counts = ops.sample(PROBABILITIES.log().repeat(DRAWS, 1), sampling).bincount(minlength=5)
     expected = torch.tensor(weights, dtype=torch.float64) / sum(weights) * DRAWS

@@ -10,7 +10,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 300
 BOS, EOS = 0, 1
 TEMPLATE = (
-    "<s>{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "<s>{% for m in messages %}{% if m.content == '!' %}{{ raise_exception('no shouting') }}{% endif %}"
     "[{{ m.role }}]{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 
@@ -67,4 +67,4 @@ def last_logits(llm, prompt):
     from tune.engine import SamplingParams
 
     llm.generate(prompt, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
-    return llm.core._executor._runner.logits[0].clone()
+    return llm.core._executor._runner.sampler.logits[0].clone()

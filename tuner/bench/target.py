@@ -34,9 +34,8 @@ class Target:
 def connect(base_url: str, recipe: Recipe) -> Target:
     """Asks a server what it serves, and checks that the workload fits."""
     root = base_url.rstrip("/").removesuffix("/v1")
-    key = os.environ.get("TUNE_API_KEY")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    cards = _model_cards(root, headers)
+    headers = authorization()
+    cards = model_cards(root, headers)
     wanted = [name for name in (*recipe.server.served_model_name, recipe.model.name) if name in cards]
     if not wanted and len(cards) != 1:
         raise ConfigError(f"{root} serves {', '.join(cards) or 'no model'}; choose with server.served_model_name=NAME")
@@ -49,7 +48,12 @@ def connect(base_url: str, recipe: Recipe) -> Target:
     return Target(httpx.URL(f"{root}/v1/completions"), name, vocab_size, headers)
 
 
-def _model_cards(root: str, headers: dict[str, str]) -> dict[str, dict[str, Any]]:
+def authorization() -> dict[str, str]:
+    key = os.environ.get("TUNE_API_KEY")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def model_cards(root: str, headers: dict[str, str]) -> dict[str, dict[str, Any]]:
     try:
         # No proxy, since the load itself goes straight to the server.
         response = httpx.get(f"{root}/v1/models", headers=headers, timeout=10, trust_env=False)

@@ -91,6 +91,7 @@ def _space_faults(recipe: Recipe) -> Iterator[Fault]:
         "model.name",
         "model.revision",
         "model.config",
+        "model.chat_template",
         "model.load_format",
     }
     for name, values in recipe.search.space.items():

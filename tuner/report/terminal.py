@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 import msgspec
 from rich.console import Console
@@ -13,13 +14,23 @@ from rich.progress import MofNCompleteColumn, Progress
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
+def _escaped(text: str) -> str:
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
 def console(*, stderr: bool) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def say(text: str, style: str | None = None, *, stderr: bool = True) -> None:
     """Progress and errors go to stderr, results to stdout. Lines are not wrapped, so commands can be copied."""
-    console(stderr=stderr).print(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style=style, soft_wrap=True)
+    console(stderr=stderr).print(_escaped(text), style=style, soft_wrap=True)
+
+
+def write(text: str, stream: TextIO) -> None:
+    """Prints part of a line at once. Tabs stay, since a model may write code."""
+    stream.write("\t".join(map(_escaped, text.split("\t"))))
+    stream.flush()
 
 
 def print_json(value: object) -> None:

@@ -113,9 +113,19 @@ NB_MODULE(_native, m) {
       .def("attention", [](Program& self, const PagedKV& kv, Address q, int64_t q_stride, int heads, float scale, Address out) {
         self.add(&Level::attention, Attention{kv, at(q), q_stride, heads, scale, at(out)});
       })
-      .def("sample", [](Program& self, Address logits, int vocab_size, Address temperature, Address top_k,
-                        Address top_p, Address noise_keys, Address out) {
-        self.add(&Level::sample, Sample{at(logits), vocab_size, at(temperature), at<int32_t>(top_k), at(top_p),
-                                        at<int64_t>(noise_keys), at<int32_t>(out)});
+      .def("steer", [](Program& self, Address logits, int vocab_size, Address rows, Address masks, Address edit_ends,
+                       Address token_ids, Address edits) {
+        self.add(&Level::steer, Steer{at(logits), vocab_size, at<int32_t>(rows), at<uint32_t>(masks),
+                                      at<int32_t>(edit_ends), at<int32_t>(token_ids), at<Steer::Edit>(edits)});
+      })
+      .def("sample", [](Program& self, Address logits, int vocab_size, Address temperature, Address min_p,
+                        Address top_k, Address top_p, Address noise_keys, Address out) {
+        self.add(&Level::sample, Sample{at(logits), vocab_size, at(temperature), at(min_p), at<int32_t>(top_k),
+                                        at(top_p), at<int64_t>(noise_keys), at<int32_t>(out)});
+      })
+      .def("score", [](Program& self, Address logits, int vocab_size, Address rows, Address targets, int count,
+                       Address token_ids, Address logprobs, Address ranks) {
+        self.add(&Level::score, Score{at(logits), vocab_size, at<int32_t>(rows), at<int32_t>(targets), count,
+                                      at<int32_t>(token_ids), at(logprobs), at<int32_t>(ranks)});
       });
 }

@@ -94,14 +94,40 @@ struct Attention {
   float* out;
 };
 
+struct Steer {
+  struct Edit {
+    float bias, divisor, penalty;
+  };
+
+  float* logits;
+  int vocab_size;
+  const int32_t* rows;
+  const uint32_t* masks;  // [rows][a bit for each token]
+  const int32_t* edit_ends;
+  const int32_t* token_ids;  // one for each edit
+  const Edit* edits;
+};
+
 struct Sample {
   const float* logits;
   int vocab_size;
   const float* temperature;
+  const float* min_p;
   const int32_t* top_k;
   const float* top_p;
   const int64_t* noise_keys;
   int32_t* out;
+};
+
+struct Score {
+  const float* logits;
+  int vocab_size;
+  const int32_t* rows;
+  const int32_t* targets;
+  int count;
+  int32_t* token_ids;  // [rows][1 + count]
+  float* logprobs;     // likewise
+  int32_t* ranks;
 };
 
 template <class Op>
@@ -117,7 +143,9 @@ struct Level {
   Kernel<TakeRows> take_rows;
   Kernel<RopeAndCache> rope_and_cache;
   Kernel<Attention> attention;
+  Kernel<Steer> steer;
   Kernel<Sample> sample;
+  Kernel<Score> score;
 };
 
 }  // namespace tune

@@ -1,4 +1,5 @@
-// Gumbel-max sampling with top-k and top-p, without sorting. kernels/noise.py defines the noise.
+// Ops on rows of logits: steering, Gumbel-max sampling and log-probabilities, none of which sorts.
+// kernels/noise.py defines the noise.
 #pragma once
 
 #include "vecmath.h"
@@ -12,82 +13,132 @@ TUNE_INLINE Words scramble(Words x) {
   return x ^ x >> 16;
 }
 
-TUNE_INLINE Vec gumbel(uint64_t key, Ints token_ids) {
+TUNE_INLINE Vec uniform(uint64_t key, Ints token_ids) {
   const Words bits = scramble(scramble(Words(token_ids) ^ uint32_t(key)) + uint32_t(key >> 32));
-  return -log(-log((to_float(Ints(bits >> 9)) + 0.5f) * 0x1p-23f));
+  return (to_float(Ints(bits >> 9)) + 0.5f) * 0x1p-23f;
+}
+
+TUNE_INLINE Vec gumbel(Vec u) { return -log(-log(u)); }
+
+// Above gumbel(u), rounding included: -ln u >= 1 - u, and a float's bits never overstate its logarithm.
+TUNE_INLINE Vec gumbel_ceiling(Vec u) {
+  return fma(to_float(Ints(splat(1)) - Ints(1.0f - u)), splat(kLn2 * 0x1p-23f), splat(0.01f));
 }
 
 class Logits {
  public:
   Logits(const float* values, int count) : values_(values), count_(count) {}
 
+  // The lowest token id with the highest logit, or -1 if that is not finite.
   int greedy() const {
-    return best([](Vec x, Ints) { return x; });
+    Vec tops[4] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
+    for (int i = 0; i < count_; i += 4 * kLanes)
+      TUNE_UNROLL for (int j = 0; j < 4; ++j) tops[j] = greater(at(i + j * kLanes), tops[j]);
+    const float top = max_of(greater(greater(tops[0], tops[1]), greater(tops[2], tops[3])));
+    if (top == kInfinity || top == -kInfinity) return -1;
+    int token = 0;
+    while (!any_above(at(token), splat(just_below(top)))) token += kLanes;
+    while (values_[token] != top) ++token;
+    return token;
   }
 
-  int draw(float temperature, int top_k, float top_p, uint64_t key) const {
+  int draw(float temperature, float min_p, int top_k, float top_p, uint64_t key) const {
     const int likeliest = greedy();
+    if (likeliest < 0) return likeliest;
     const float top = values_[likeliest], sharpness = 1 / temperature;
-    if (!(top > -kInfinity && top < kInfinity)) return likeliest;
-    const auto scaled = [&](Vec x) { return (x - top) * sharpness; };
-    const auto mass_above = [&](float bound) { return sum([&](Vec x) { return x > bound ? exp2(scaled(x) * kLog2E) : Vec{}; }); };
 
     // Only logits above the bound may be drawn.
     float bound = top_k > 0 && top_k < count_ ? just_below_largest(top_k) : -kInfinity;
-    const float nucleus = top_p < 1 ? top_p * mass_above(bound) : 0;
+    if (min_p > 0) bound = greater(bound, just_below(top + temperature * __builtin_logf(min_p)));
+    const float nucleus = top_p < 1 ? top_p * mass_above(bound, top, sharpness) : 0;
     // The winner among all is also the winner within the nucleus, if it lies inside. If it does not,
     // neither does any token that is no likelier, so those are dropped and the others race again.
     for (;;) {
-      const int winner = best([&](Vec x, Ints ids) {
-        const Ints racing = x > bound;
-        return any(racing) ? (racing ? scaled(x) + gumbel(key, ids) : splat(-kInfinity)) : splat(-kInfinity);
-      });
-      if (top_p >= 1 || values_[winner] == top || mass_above(values_[winner]) < nucleus) return winner;
+      const int winner = race(bound, likeliest, sharpness, key);
       bound = values_[winner];
+      if (top_p >= 1 || bound == top || mass_above(bound, top, sharpness) < nucleus) return winner;
     }
   }
 
+  // Fills in the target and then the `count` likeliest tokens. Returns the target's rank.
+  int score(int target, int count, int32_t* ids, float* logprobs) const {
+    ids[0] = target, logprobs[0] = values_[target];
+    const float top = values_[greater(greedy(), 0)];
+    const float log_total = __builtin_logf(mass_above(-kInfinity, top, 1));
+    list_likeliest(count, ids + 1, logprobs + 1);
+    for (int i = 0; i <= count; ++i) logprobs[i] = logprobs[i] - top - log_total;
+    return 1 + int(count_above(values_[target]));
+  }
+
  private:
-  static TUNE_INLINE bool any(Ints mask) { return max_of(to_float(-mask)) > 0; }
+  // The floats in order, with zero at 0.
+  static float nth_float(int64_t n) {
+    const uint32_t bits = n < 0 ? uint32_t(-n) | 0x80000000u : uint32_t(n);
+    return load<float>(&bits);
+  }
+
+  static float just_below(float x) {
+    const int64_t size = load<uint32_t>(&x) & 0x7fffffffu;
+    return x == -kInfinity ? x : nth_float((x < 0 ? -size : size) - 1);
+  }
 
   TUNE_INLINE Vec at(int i) const { return load_first(values_ + i, count_ - i, -kInfinity); }
 
   template <class Term>
-  float sum(const Term& term) const {
+  TUNE_INLINE float sum(const Term& term) const {
     Vec total{};
     for (int i = 0; i < count_; i += kLanes) total += term(at(i));
     return sum_of(total);
   }
 
-  // The lowest token id with the highest score.
-  template <class Score>
-  int best(const Score& score) const {
-    Vec tops = splat(-kInfinity);
-    Ints winners{}, ids = lane_numbers();
+  float count_above(float bound) const {
+    return sum([&](Vec x) { return x > bound ? splat(1) : Vec{}; });
+  }
+
+  float mass_above(float bound, float top, float sharpness) const {
+    return sum([&](Vec x) { return x > bound ? exp2((x - top) * (sharpness * kLog2E)) : Vec{}; });
+  }
+
+  // The token above the bound whose scaled logit plus noise is highest. The likeliest sets the first
+  // mark, and few others come near enough to need their logarithms.
+  int race(float bound, int likeliest, float sharpness, uint64_t key) const {
+    const float top = values_[likeliest];
+    int winner = likeliest;
+    float mark = gumbel(uniform(key, likeliest + Ints{}))[0];
+    Ints ids = lane_numbers();
     for (int i = 0; i < count_; i += kLanes, ids += kLanes) {
-      const Vec scores = score(at(i), ids);
-      winners = scores > tops ? ids : winners;
-      tops = greater(scores, tops);
+      const Vec x = at(i);
+      if (!any_above(x, splat(bound))) continue;
+      const Vec scaled = (x - top) * sharpness, u = uniform(key, ids);
+      if (!any_above(scaled + gumbel_ceiling(u), splat(mark))) continue;
+      const Vec scores = scaled + gumbel(u);
+      for (int lane = 0; lane < kLanes; ++lane)
+        if (x[lane] > bound && scores[lane] > mark) mark = scores[lane], winner = i + lane;
     }
-    const float top = max_of(tops);
-    int winner = count_ - 1;
-    for (int lane = 0; lane < kLanes; ++lane)
-      if (tops[lane] == top) winner = lesser(winner, int(winners[lane]));
     return winner;
+  }
+
+  // An insertion sort, which few tokens get into. Of equal logits, the lower id comes first.
+  void list_likeliest(int count, int32_t* ids, float* logits) const {
+    for (int place = 0; place < count; ++place) ids[place] = place, logits[place] = -kInfinity;
+    for (int i = 0; i < count_ && count > 0; i += kLanes) {
+      if (!any_above(at(i), splat(logits[count - 1]))) continue;
+      for (int token = i; token < lesser(count_, i + kLanes); ++token) {
+        int place = count;
+        for (; place > 0 && values_[token] > logits[place - 1]; --place)
+          if (place < count) ids[place] = ids[place - 1], logits[place] = logits[place - 1];
+        if (place < count) ids[place] = token, logits[place] = values_[token];
+      }
+    }
   }
 
   // A bound that the k largest logits and their ties exceed, by bisection over the floats in order.
   float just_below_largest(int k) const {
-    const auto nth_float = [](int64_t n) {
-      const uint32_t bits = n < 0 ? uint32_t(-n) | 0x80000000u : uint32_t(n);
-      return load<float>(&bits);
-    };
     int64_t low = -0x7f800000, high = 0x7f800000;  // the two infinities
     while (high - low > 1) {
       const int64_t middle = (low + high) / 2;
-      const float bound = nth_float(middle);
-      const float above = sum([&](Vec x) { return x > bound ? splat(1) : Vec{}; });
-      if (above == float(k)) return bound;
+      const float above = count_above(nth_float(middle));
+      if (above == float(k)) return nth_float(middle);
       (above > float(k) ? low : high) = middle;
     }
     return nth_float(low);
@@ -97,12 +148,37 @@ class Logits {
   int count_;
 };
 
+void steer(const Steer& op, int rows, Pool& pool) {
+  pool.run(rows, [&](int i) {
+    float* logits = op.logits + size_t(op.rows[i]) * op.vocab_size;
+    for (int edit = i ? op.edit_ends[i - 1] : 0; edit < op.edit_ends[i]; ++edit) {
+      const auto [bias, divisor, penalty] = op.edits[edit];
+      const float x = logits[op.token_ids[edit]] + bias;
+      logits[op.token_ids[edit]] = (x > 0 ? x / divisor : x * divisor) - penalty;
+    }
+    const uint32_t* mask = op.masks + size_t(i) * ceil_div(op.vocab_size, 32);
+    const Words lane_bits = splat_word(1) << Words(lane_numbers());
+    for (int token = 0, left = op.vocab_size; left > 0; token += kLanes, left -= kLanes) {
+      const Words allowed = splat_word(mask[token / 32] >> token % 32) & lane_bits;
+      store_first(logits + token, allowed != 0 ? load_first(logits + token, left) : splat(-kInfinity), left);
+    }
+  });
+}
+
 void sample(const Sample& op, int rows, Pool& pool) {
   pool.run(rows, [&](int row) {
     const Logits logits(op.logits + size_t(row) * op.vocab_size, op.vocab_size);
-    op.out[row] = op.temperature[row] == 0
-                      ? logits.greedy()
-                      : logits.draw(op.temperature[row], op.top_k[row], op.top_p[row], uint64_t(op.noise_keys[row]));
+    op.out[row] = op.temperature[row] == 0 ? logits.greedy()
+                                           : logits.draw(op.temperature[row], op.min_p[row], op.top_k[row],
+                                                         op.top_p[row], uint64_t(op.noise_keys[row]));
+  });
+}
+
+void score(const Score& op, int rows, Pool& pool) {
+  pool.run(rows, [&](int i) {
+    const Logits logits(op.logits + size_t(op.rows[i]) * op.vocab_size, op.vocab_size);
+    const size_t first = size_t(i) * (op.count + 1);
+    op.ranks[i] = logits.score(op.targets[i], op.count, op.token_ids + first, op.logprobs + first);
   });
 }
 

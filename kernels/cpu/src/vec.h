@@ -110,6 +110,16 @@ TUNE_INLINE Vec reduce(Vec x, const Combine& combine) {
 TUNE_INLINE float sum_of(Vec x) { return reduce(x, [](Vec a, Vec b) { return a + b; })[0]; }
 TUNE_INLINE float max_of(Vec x) { return reduce(x, [](Vec a, Vec b) { return a > b ? a : b; })[0]; }
 
+TUNE_INLINE bool any_above(Vec x, Vec bound) {
+#if defined(TUNE_AVX512)
+  return _mm512_cmp_ps_mask(x, bound, _CMP_GT_OQ);
+#elif defined(TUNE_AVX2)
+  return _mm256_movemask_ps(Vec(x > bound));
+#else
+  return max_of(x > bound ? splat(1) : Vec{}) > 0;
+#endif
+}
+
 // a * b + c
 TUNE_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(TUNE_AVX512)

@@ -10,7 +10,7 @@ import pytest
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.request import Request
-from tune.engine.protocol import EngineInfo, NewRequest, Sampling
+from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Sampling
 
 BLOCK = 4
 
@@ -33,7 +33,7 @@ class FakeExecutor:
         self.steps, self.slots, self.tables, self.seeds = [], {}, defaultdict(dict), {}
         self.touched = {}  # by each step in flight
 
-    def forward(self, step):
+    def forward(self, step, overlap):
         self.steps.append(step)
         busy = set().union(*self.touched.values())
         for chunk in step:
@@ -46,14 +46,15 @@ class FakeExecutor:
                 assert position % BLOCK or block not in busy, "a block was reused while a step in flight touches it"
                 self.slots[block, position % BLOCK] = token
 
-    def sample(self, step):
+    def sample(self, step, steers):
         sampled, touched = [], set()
         for chunk in step:
             places = [
                 (self.tables[chunk.row][p // BLOCK], p % BLOCK) for p in range(chunk.start + len(chunk.token_ids))
             ]
             touched |= {block for block, _ in places}
-            sampled.append([next_token([self.slots[p] for p in places], self.seeds[chunk.row])] * chunk.num_logits)
+            token = next_token([self.slots[p] for p in places], self.seeds[chunk.row])
+            sampled.append(ChunkResult([token] * chunk.num_logits))
         result = Future()
         self.touched[result] = touched
         result.result = lambda: (self.touched.pop(result), sampled)[1]

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from support.models import EOS, VOCAB_SIZE
 from tune.engine import SamplingParams
 from tune.engine.config import ModelConfig
-from tune.engine.frontend.generation import Generation
+from tune.engine.frontend.generation import Generation, Task
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.protocol import NewRequest, NewTokens
 
@@ -24,13 +24,14 @@ def stream(tokenizer, tokens, per_chunk=1, prompt=(0,), reason="length", **param
     """Returns the streamed pieces and the whole output."""
     if isinstance(tokens, str):
         tokens = tokenizer.encode(tokens, "prompt", add_special_tokens=False)
-    generation = Generation(NewRequest("a", list(prompt), len(tokens)), None, SamplingParams(**params), tokenizer)
+    generation = Generation(Task(NewRequest("a", list(prompt), len(tokens)), SamplingParams(**params), None), tokenizer)
+    generation.start()
     pieces = []
     for start in range(0, len(tokens), per_chunk):
         last = start + per_chunk >= len(tokens)
-        generation.push(NewTokens("a", tokens[start : start + per_chunk], reason if last else None, 0))
-        pieces.append(generation.take_delta().text)
-        if generation.finish_reason:
+        generation.push(NewTokens("a-0", tokens[start : start + per_chunk], reason if last else None, 0))
+        pieces.append(generation.choices[0].take_delta().text)
+        if generation.finished:
             break
     whole = generation.output("a").outputs[0]
     assert "".join(pieces) == whole.text
@@ -55,8 +56,18 @@ def test_stop_strings_are_cut_and_never_streamed(tokenizer, per_chunk, text, sto
     assert whole.token_ids == stream(tokenizer, text, 1, stop=stop)[1].token_ids
 
 
+def test_a_stop_string_can_be_kept(tokenizer):
+    assert stream(tokenizer, "the lazy dog", stop="az", include_stop_str_in_output=True)[1].text == "the laz"
+
+
 def test_a_character_split_over_tokens_arrives_whole(tokenizer):
     assert stream(tokenizer, "🦊é")[0] == ["", "", "", "🦊", "", "é"]
+
+
+def test_a_prompt_that_ends_inside_a_character_leaves_no_trace_unless_it_is_completed(tokenizer):
+    fox = tokenizer.encode("🦊", "prompt", add_special_tokens=False)
+    assert stream(tokenizer, fox[2:], prompt=fox[:2])[1].text == "🦊"
+    assert stream(tokenizer, "ab", prompt=fox[:2])[1].text == "ab"
 
 
 def test_special_tokens_are_skipped_unless_asked_for(tokenizer):
@@ -84,3 +95,4 @@ def test_a_sentencepiece_answer_keeps_its_leading_space(tmp_path):
     tokenizer = Tokenizer(ModelConfig(name="any"), tmp_path)
     assert tokenizer.decode([1]) == "world"
     assert stream(tokenizer, [1, 2, 1], prompt=[0])[0] == [" world", "!", " world"]
+    assert tokenizer.token_bytes(1) == b" world"

@@ -50,7 +50,7 @@ def test_the_engine_is_usable_after_an_interrupt_inside_a_step(make_llm, monkeyp
     llm = make_llm()
     expected = llm.generate("hello", GREEDY, use_tqdm=False)[0].outputs
 
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -67,12 +67,12 @@ def test_the_engine_is_usable_after_an_interrupt_inside_a_step(make_llm, monkeyp
         {"top_p": 1.5},
         {"top_k": -2},
         {"seed": 2**64},
-        {"max_tokens": 0},
+        {"max_tokens": -1},
         {"max_tokens": 1.5},
         {"stop": ""},
         {"stop": ["a"] * 65},
     ],
 )
 def test_bad_sampling_params_are_refused_by_name(params):
-    with pytest.raises(RequestError, match=f"^{next(iter(params))}: expected"):
+    with pytest.raises(RequestError, match=f"^{next(iter(params))}[.:]"):
         SamplingParams(**params)

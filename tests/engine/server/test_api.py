@@ -1,39 +1,20 @@
 """A real `tune up`, driven by the official client and by raw HTTP."""
 
+import importlib.metadata
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import openai
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support.commands import eventually, up
+from support.tools import CLOCK
 from tune.engine import SamplingParams
 
-KEY = "sesame"
 HELLO = [{"role": "user", "content": "hello"}]
-
-
-@pytest.fixture(scope="module")
-def server(tiny, tmp_path_factory):
-    env = {"TUNE_API_KEY": KEY, "TUNE_HOME": str(tmp_path_factory.mktemp("home"))}
-    with up(tiny, "cache.memory=16MiB", "server.served_model_name=[tiny, alias]", env=env) as server:
-        yield server
-
-
-@pytest.fixture
-def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as client:
-        yield client
-
-
-@pytest.fixture
-def http(server):
-    with httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60) as http:
-        yield http
 
 
 def test_completions_equal_offline_generation_streamed_or_not(client, make_llm):
@@ -74,10 +55,99 @@ def test_usage_counts_cached_tokens_for_the_same_salt_only(client):
 
 def test_models_and_health(client, server):
     assert [model.id for model in client.models.list()] == ["tiny", "alias"]
-    assert httpx.get(f"{server.url}/health").status_code == 200
+    assert client.models.retrieve("alias").id == "alias"
+    for method, path in [("GET", "/health"), ("GET", "/ping"), ("POST", "/ping")]:
+        assert httpx.request(method, server.url + path).status_code == 200
 
 
-@pytest.mark.parametrize("route", ["GET /v1/models", "POST /v1/completions", "POST /v1/chat/completions"])
+def test_version_tokenize_and_detokenize(http, make_llm):
+    assert http.get("/version").json() == {"version": importlib.metadata.version("tune-serve")}
+    text = "hello 🦊" * 400  # more than the context
+    found = http.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
+    assert (found["count"], found["max_model_len"]) == (len(found["token_strs"]), 1024)
+    assert http.post("/detokenize", json={"tokens": found["tokens"]}).json() == {"prompt": f"<s>{text}"}
+    chat = http.post("/tokenize", json={"messages": HELLO}).json()
+    assert chat["tokens"] == make_llm().chat(HELLO, use_tqdm=False)[0].prompt_token_ids
+
+
+def test_resetting_the_prefix_cache_forgets_its_blocks(http):
+    def cached():
+        usage = http.post("/v1/completions", json={"prompt": [11] * 40}).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(), cached(), http.post("/reset_prefix_cache").status_code, cached(), cached()] == [0, 32, 200, 0, 32]
+
+
+@pytest.mark.parametrize("beams", [False, True])
+def test_several_prompts_and_choices_with_echo_and_logprobs_streamed_or_not(client, make_llm, beams):
+    prompts, settings = ["hello world " * 9, "🦊"], {"n": 2, "seed": 1, "max_tokens": 12, "echo": True, "logprobs": 2}
+    offline = make_llm().generate(prompts, SamplingParams(**settings, use_beam_search=beams), use_tqdm=False)
+    request = {"model": "tiny", "prompt": prompts, "extra_body": {"use_beam_search": beams}, **settings}
+    whole, chunks = client.completions.create(**request), list(client.completions.create(**request, stream=True))
+    assert whole.usage.prompt_tokens == sum(len(output.prompt_token_ids) for output in offline)
+    assert [choice.index for choice in whole.choices] == [0, 1, 2, 3]
+    for choice in whole.choices:
+        output, pieces = (
+            offline[choice.index // 2],
+            [c.choices[0] for c in chunks if c.choices[0].index == choice.index],
+        )
+        expected = output.outputs[choice.index % 2]
+        assert choice.text == "".join(piece.text for piece in pieces) == expected.text
+        for name, values in choice.logprobs:
+            assert values == [value for piece in pieces for value in getattr(piece.logprobs, name)]
+        tokens, listed = output.prompt_token_ids + expected.token_ids, output.prompt_logprobs + expected.logprobs
+        assert choice.logprobs.token_logprobs == [at and at[t].logprob for t, at in zip(tokens, listed, strict=True)]
+    first = whole.choices[0]
+    for token, offset in list(zip(first.logprobs.tokens, first.logprobs.text_offset, strict=True))[1:]:
+        assert token.startswith("bytes:") or first.text.startswith(token, offset)
+
+
+def test_an_emoji_over_several_tokens_has_whole_text_and_bytes_that_join(client):
+    request = {"model": "tiny", "messages": HELLO, "logprobs": True, "top_logprobs": 3}
+    request["extra_body"] = {"guided_choice": ["a🦊é"]}
+    (whole,) = ChatCompletion.model_validate(client.chat.completions.create(**request).to_dict()).choices
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**request, stream=True)]
+    assert whole.message.content == "".join(chunk.delta.content for chunk in chunks) == "a🦊é"
+    assert whole.logprobs.content == [entry for chunk in chunks for entry in chunk.logprobs.content]
+    assert b"".join(bytes(entry.bytes) for entry in whole.logprobs.content).decode() == "a🦊é"
+    assert [len(entry.top_logprobs) for entry in whole.logprobs.content] == [3] * 7
+
+
+def test_a_prompt_is_scored_without_generating(http):
+    body = {"prompt": [5, 6, 7], "max_tokens": 0, "echo": True, "logprobs": 1, "prompt_logprobs": 0}
+    answer = http.post("/v1/completions", json=body | {"return_token_ids": True}).json()
+    (choice,) = answer["choices"]
+    assert (choice["prompt_token_ids"], choice["token_ids"], answer["usage"]["total_tokens"]) == ([5, 6, 7], [], 3)
+    _, six, seven = choice["prompt_logprobs"]
+    assert choice["logprobs"]["token_logprobs"] == [None, six["6"]["logprob"], seven["7"]["logprob"]]
+
+
+def test_a_request_that_waits_for_its_grammar_holds_up_nobody(http):
+    """The first grammar takes until its time limit. The others are answered meanwhile, or the first is done before."""
+    with ThreadPoolExecutor(1) as thread:
+        http.post("/v1/completions", json={"prompt": "a", "guided_regex": "b"})
+        slow = thread.submit(http.post, "/v1/completions", json={"prompt": "a", "guided_regex": "a?" * 50_000})
+        answered = 0
+        while not slow.done():
+            quick = http.post("/v1/completions", json={"prompt": "a", "guided_choice": [f"x{answered}"]})
+            assert quick.json()["choices"][0]["text"] == f"x{answered}"
+            answered += 1
+    assert slow.result().status_code == 400 and answered > 10
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "GET /v1/models",
+        "GET /v1/models/tiny",
+        "GET /version",
+        "POST /reset_prefix_cache",
+        "POST /tokenize",
+        "POST /detokenize",
+        "POST /v1/completions",
+        "POST /v1/chat/completions",
+    ],
+)
 def test_every_route_but_health_needs_the_key(server, route):
     method, path = route.split()
     assert httpx.request(method, server.url + path, headers={"Authorization": "Bearer no"}).status_code == 401
@@ -91,29 +161,50 @@ BAD_COMPLETIONS = [
     ({"prompt": []}, "prompt", "empty"),
     ({"prompt": 7}, "prompt", "string"),
     ({"prompt": None}, "prompt", "string"),
-    ({"prompt": ["a", "b"]}, "prompt", "several prompts"),
+    ({"prompt": ["a", 5]}, "prompt", "not a token id"),
+    ({"prompt": ["a"] * 17, "n": 128}, "prompt", "more than 2048"),
     ({"prompt": [5] * 1024}, "prompt", "1024 tokens leave no room"),
     ({"prompt": "x" * 100_000}, "prompt", "100000 characters"),
     ({"prompt": [5] * 1000, "max_tokens": 25}, "max_tokens", "1025, more than the context of 1024"),
-    ({"max_tokens": 0}, "max_tokens", "at least 1"),
+    ({"max_tokens": -1}, "max_tokens", "-1"),
     ({"max_tokens": 10**30}, "max_tokens", "more than the context"),
     ({"temperature": "hot"}, "temperature", "number"),
     ({"temperature": -0.1}, "temperature", "-0.1"),
-    ({"top_p": 2}, "top_p", "0 to 1"),
-    ({"seed": 10**30}, "seed", "64-bit"),
-    ({"stop": [1]}, "stop", "strings"),
+    ({"top_p": 2}, "top_p", "equal to 1"),
+    ({"seed": 10**30}, "seed", "less than"),
+    ({"stop": [1]}, "stop.0", "string"),
     ({"stop_token_ids": [10**12]}, "stop_token_ids", "not a token id"),
     ({"priority": 1}, "priority", "scheduler.policy=priority"),
-    ({"n": 2}, "n", "not supported"),
-    ({"logprobs": 0}, "logprobs", "not supported"),
+    ({"n": 129}, "n", "128"),
+    ({"suffix": "b"}, "suffix", "not supported"),
+    ({"logit_bias": {"300": 1}}, "logit_bias", "300 is not a token id"),
+    ({"logit_bias": {"5": 101}}, "logit_bias.5", "100"),
+    ({"allowed_token_ids": []}, "allowed_token_ids", "at least 1"),
+    ({"allowed_token_ids": [1], "min_tokens": 1}, "allowed_token_ids", "no next token"),
+    ({"min_tokens": 17}, "min_tokens", "more than the 16"),
+    ({"guided_json": {"type": "colour"}}, "guided_json", "colour"),
+    ({"guided_choice": []}, "guided_choice", "at least 1"),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "cannot be combined with guided_regex"),
+    ({"structured_outputs": {"rgex": "a"}}, "structured_outputs.rgex", "not a known field"),
     ({"max_token": 5}, "max_token", "did you mean max_tokens"),
 ]
 BAD_CHATS = [
-    ({"messages": []}, "messages", "at least one"),
+    ({"messages": []}, "messages", "at least 1"),
     ({"messages": [{"role": "pirate", "content": "arr"}]}, "messages.0.role", "pirate"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "text parts"),
-    ({"messages": [{"role": "tool", "content": "1"}]}, "messages", "no tools here"),
-    ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content", "text parts"),
+    ({"messages": [{"role": "user", "content": "!"}]}, "messages", "no shouting"),
+    ({"tools": [{"type": "function"}]}, "tools.0.function", "required"),
+    ({"tools": [CLOCK, CLOCK]}, "tools", "same name"),
+    ({"tool_choice": "required"}, "tool_choice", "not in tools"),
+    ({"tools": [CLOCK], "tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice", "not in tools"),
+    ({"logprobs": True, "top_logprobs": 10**6}, "top_logprobs", "64"),
+    ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+    (
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}},
+        "response_format",
+        "itself",
+    ),
+    ({"max_completion_tokens": 2000}, "max_completion_tokens", "more than the context"),
 ]
 
 

@@ -132,10 +132,23 @@ void check_sample(const Level& level, float temperature, int32_t top_k, float to
   std::vector<int64_t> keys(draws);
   std::generate(keys.begin(), keys.end(), std::mt19937_64());
   std::vector<int32_t> ks(draws, top_k), tokens(draws);
-  const Floats temperatures(draws, temperature), ps(draws, top_p);
-  level.sample({logits.data(), 5, temperatures.data(), ks.data(), ps.data(), keys.data(), tokens.data()}, draws, three);
+  const Floats temperatures(draws, temperature), ps(draws, top_p), min_ps(draws);
+  level.sample({logits.data(), 5, temperatures.data(), min_ps.data(), ks.data(), ps.data(), keys.data(), tokens.data()}, draws, three);
   for (int32_t token : tokens) shares.at(token) += 1.0f / draws;
   expect("sample", shares, expected, 0.05);
+}
+
+void check_steer_and_score(const Level& level) {
+  Floats logits(37, 1.0f), logprobs(3);
+  const int32_t row = 0, edits = 1, token = 35, target = 2;
+  const uint32_t mask[] = {0b100, 0b1001};  // tokens 2, 32 and 35
+  const Steer::Edit edit{5, 2, 1};
+  level.steer({logits.data(), 37, &row, mask, &edits, &token, &edit}, 1, three);
+  int32_t ids[3], rank;
+  level.score({logits.data(), 37, &row, &target, 2, ids, logprobs.data(), &rank}, 1, three);
+  const float total = std::log(2 * std::exp(1.0f) + std::exp(2.0f));
+  expect("steered logprobs", logprobs, {1 - total, 2 - total, 1 - total}, 1e-6);
+  expect("likeliest tokens", {float(ids[1]), float(ids[2]), float(rank)}, {35, 2, 2}, 0);
 }
 
 int main() {
@@ -150,6 +163,7 @@ int main() {
       check_attention(*level, dtype, 19, 4, 2, 80);
     }
     check_rows(*level, 90, 131);
+    check_steer_and_score(*level);
     check_sample(*level, 0, 0, 1, {0, 1, 0, 0, 0});
     check_sample(*level, 1, 0, 1, {0.1, 0.4, 0.05, 0.25, 0.2});
     check_sample(*level, 1, 3, 0.7, {0, 0.615, 0, 0.385, 0});

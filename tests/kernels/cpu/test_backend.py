@@ -5,7 +5,7 @@ import torch
 
 from tune.kernels.cpu import _native, selfcheck
 from tune.kernels.cpu.backend import NativeBackend
-from tune.kernels.interface import CacheShape, SamplingBatch, TokenBatch
+from tune.kernels.interface import CacheShape, SamplingBatch, SteeringBatch, TokenBatch
 from tune.kernels.noise import noise_key
 from tune.kernels.reference import ReferenceBackend
 
@@ -138,7 +138,9 @@ def test_sample_matches_the_reference(level, vocab_size):
     settings = [(t, k, p) for t in (0, 1e-5, 0.6, 2) for k in (0, 1, 5, 5000) for p in (1, 0.9, 0.3, 1e-6)] * 4
     temperature, top_k, top_p = (torch.tensor(column) for column in zip(*settings, strict=True))
     keys = torch.tensor([noise_key(-5, 0, position) for position in range(len(settings))])
-    sampling = SamplingBatch(temperature, top_k.int(), top_p, keys)
+    sampling = SamplingBatch(
+        temperature, torch.tensor([0, 0.05, 1])[torch.arange(len(keys)) % 3], top_k.int(), top_p, keys
+    )
     logits = 2 * torch.randn(len(settings), vocab_size)
     logits[len(settings) // 2 :].round_()  # ties
     got = NativeBackend(torch.float32, level, 2).sample(logits, sampling)
@@ -150,8 +152,23 @@ def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary(level, 
     logits = torch.full((4, 21), value)
     logits[2:, ::2] = torch.randn(11)
     temperature = torch.tensor([0.0, 1, 0, 1])
-    sampling = SamplingBatch(temperature, torch.full((4,), 3).int(), torch.full((4,), 0.5), torch.arange(4))
-    assert all(0 <= token < 21 for token in NativeBackend(torch.float32, level, 1).sample(logits, sampling))
+    sampling = SamplingBatch(
+        temperature, torch.zeros(4), torch.full((4,), 3).int(), torch.full((4,), 0.5), torch.arange(4)
+    )
+    assert all(-1 <= token < 21 for token in NativeBackend(torch.float32, level, 1).sample(logits, sampling))
+
+
+@pytest.mark.parametrize("vocab_size", [7, 32, 1001])
+def test_steer_and_score_match_the_reference(level, vocab_size):
+    rows, ends = torch.tensor([4, 0, 2]).int(), torch.tensor([5, 5, 8]).int()
+    masks = torch.randint(-(2**31), 2**31, (3, -(-vocab_size // 32))).int()
+    token_ids = torch.cat([torch.randperm(vocab_size)[:count] for count in (5, 3)]).int()
+    steering = SteeringBatch(rows, masks, ends, token_ids, torch.randn(8, 3))
+    logits, targets, results = 3 * torch.randn(5, vocab_size), torch.randint(vocab_size, (3,)).int(), []
+    for ops in (NativeBackend(torch.float32, level, 2), ReferenceBackend(torch.float32)):
+        ops.steer(steered := logits.clone(), steering)
+        results.append([steered, *(vars(ops.score(logits, rows, targets, count)) for count in (0, 1, 7))])
+    torch.testing.assert_close(*results)
 
 
 def test_a_capture_replays_for_fewer_rows_and_reuses_its_buffers(level):

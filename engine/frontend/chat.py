@@ -1,0 +1,95 @@
+"""Turns a conversation into a prompt, and says in which format the model will reply."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tune.engine.errors import RequestError
+from tune.engine.frontend.conversation import Conversation, Message
+from tune.engine.frontend.sampling_params import SamplingParams
+from tune.engine.frontend.tokenizer import Tokenizer
+
+THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    in_thought: bool  # the prompt has opened a thought
+    may_think: bool  # the model may open one
+    tagged_calls: bool  # <tool_call>{...}</tool_call> as in Hermes and Qwen, or else Llama 3's bare JSON
+    function_names: frozenset[str]
+    one_call: bool
+    knows_tools: bool  # its template does, so it was trained on them
+    marker_ids: frozenset[int]  # tokens that the parser must see, even if they are special
+
+
+def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokenizer) -> tuple[str, ReplyFormat]:
+    """The prompt already holds any BOS token."""
+    continuing = params.continue_final_message
+    if continuing and conversation.add_generation_prompt:
+        raise RequestError("continue_final_message", "cannot be combined with add_generation_prompt")
+    messages = [_plain(message) for message in conversation.messages]
+    tools = [{"type": "function"} | tool.model_dump(exclude_none=True) for tool in conversation.tools or ()] or None
+    template = tokenizer.chat_template(tools)
+    knows_tools = "tools" in template or "tool_calls" in template
+    if not knows_tools:
+        messages, tools = _spell_out_tools(messages, tools if conversation.callable_functions else None), None
+    new_turn = not continuing and conversation.add_generation_prompt is not False
+    text = tokenizer.apply_template(messages, tools, new_turn, continuing, params.chat_template_kwargs or {})
+
+    # Only the reply's own turn can open a thought: a user may well write the tag.
+    turn = str(messages[-1]["content"]) if continuing else text.rstrip()[-len(END_THINK) :] if new_turn else ""
+    return text, ReplyFormat(
+        in_thought=turn.rfind(THINK) > turn.rfind(END_THINK),
+        may_think=END_THINK in template and END_THINK not in turn and not continuing,
+        tagged_calls=CALL in template or not knows_tools,
+        function_names=frozenset(function.name for function in conversation.callable_functions),
+        one_call=not conversation.parallel_tool_calls or isinstance(conversation.tool_choice, dict),
+        knows_tools=knows_tools,
+        marker_ids=frozenset(tokenizer.added_tokens.get(tag, -1) for tag in (THINK, END_THINK, CALL, END_CALL)),
+    )
+
+
+def _plain(message: Message) -> Json:
+    """Returns a message as templates expect it."""
+    plain = message.model_dump(exclude_none=True)
+    if message.role == "developer":  # OpenAI's newer name, which open models were not trained on
+        plain["role"] = "system"
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    if not message.tool_calls:
+        plain.pop("tool_calls", None)
+    for call in plain.get("tool_calls", ()):
+        arguments: Any = call["function"].get("arguments") or {}
+        with contextlib.suppress(TypeError, ValueError, RecursionError):  # a model may have written anything
+            arguments = json.loads(arguments)
+        call["function"]["arguments"] = arguments
+    return plain
+
+
+def _spell_out_tools(messages: list[Json], tools: list[Json] | None) -> list[Json]:
+    """Writes tools, calls and results into the text, for a template that would drop them."""
+    spelt = []
+    for message in messages:
+        content = message["content"]
+        if message["role"] == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        elif calls := message.get("tool_calls"):
+            written = [_written_call(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+            message = {"role": message["role"], "content": "\n".join(filter(None, [content, *written]))}
+        spelt.append(message)
+    if tools:
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        guide = f"You can call these functions:\n{listing}\nTo call one, write:\n" + _written_call(
+            "NAME", {"ARGUMENT": "VALUE"}
+        )
+        own = [spelt.pop(0)["content"]] if spelt[0]["role"] == "system" else []
+        spelt.insert(0, {"role": "system", "content": "\n\n".join([*own, guide])})
+    return spelt
+
+
+def _written_call(name: str, arguments: object) -> str:
+    return f"{CALL}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{END_CALL}"

@@ -1,0 +1,86 @@
+"""A chat's messages and tools, as OpenAI's API spells them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from tune.engine.errors import RequestError
+from tune.engine.frontend.checked import Checked, Part
+
+MAX_TOOLS = 512
+
+
+def _text_of(content: object) -> object:
+    if not isinstance(content, list):
+        return "" if content is None else content
+    texts = [part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("expected a string or a list of text parts")
+    return "\n".join(map(str, texts))
+
+
+class _Open(Part):
+    """Clients send back the messages that they received, with whatever their library added."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class CalledFunction(_Open):
+    name: str
+    arguments: Any = None
+
+
+class ToolCall(_Open):
+    function: CalledFunction
+
+
+class Message(_Open):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_text_of)] = ""
+    tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
+
+
+class Function(Part):
+    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Checked):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools or ()]
+        match self.tool_choice:
+            case None | "auto" | "required":
+                return functions
+            case "none":
+                return []
+            case {"type": "function", "function": {"name": str(name)}}:
+                return [function for function in functions if function.name == name]
+        raise RequestError(
+            "tool_choice", 'expected none, auto, required or {"type": "function", "function": {"name": NAME}}'
+        )
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if len({tool.function.name for tool in self.tools or ()}) < len(self.tools or ()):
+            raise RequestError("tools", "two functions have the same name")
+        if not self.callable_functions and self.must_call:
+            raise RequestError("tool_choice", "asks for a function that is not in tools")
+        return self

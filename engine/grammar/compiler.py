@@ -1,0 +1,58 @@
+"""Compiles grammars on threads beside the step loop, and keeps the latest."""
+
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from llguidance import LLMatcher, LLTokenizer
+
+from tune.engine.grammar.matcher import GrammarConstraint, Vocabulary, build
+from tune.engine.grammar.vetting import Vetter
+from tune.engine.protocol import Grammar
+
+_CACHED_GRAMMARS = 64
+_THREADS = 8  # mostly waiting for a vetting process
+
+
+class PendingGrammar:
+    def __init__(self, compiled: Future[LLMatcher], vocab_size: int) -> None:
+        self._compiled, self._vocab_size = compiled, vocab_size
+
+    def ready(self) -> bool:
+        return self._compiled.done()
+
+    def constraint(self) -> GrammarConstraint:
+        """Waits, and returns a matcher at the grammar's start. Raises RequestError for a faulty grammar."""
+        return GrammarConstraint(self._compiled.result(), self._vocab_size)
+
+
+class Compiler:
+    """Costs nothing until the first grammar. `submit` belongs to one thread."""
+
+    def __init__(self, folder: Path | None, vocab_size: int) -> None:
+        self._tokenizer_file, self._vocab_size = str(Path(folder or "", "tokenizer.json")), vocab_size
+        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
+        self._cache: OrderedDict[Grammar, Future[LLMatcher]] = OrderedDict()
+        self._setting_up = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._vetter: Vetter | None = None
+
+    def submit(self, grammar: Grammar) -> PendingGrammar:
+        compiled = self._cache.pop(grammar, None)
+        if compiled is None or (compiled.done() and compiled.exception()):
+            compiled = self._threads.submit(self._compile, grammar)
+        self._cache[grammar] = compiled
+        if len(self._cache) > _CACHED_GRAMMARS:
+            self._cache.popitem(last=False)
+        return PendingGrammar(compiled, self._vocab_size)
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        vocabulary = Vocabulary(self._tokenizer_file, self._vocab_size, grammar.eos_token_ids)
+        with self._setting_up:
+            if self._vetter is None or not self._vetter.alive:
+                self._vetter = Vetter(vocabulary)
+            if self._tokenizer is None:
+                self._tokenizer = vocabulary.load()
+        self._vetter.vet(grammar.source)
+        return build(self._tokenizer, grammar.source)

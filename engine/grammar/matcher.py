@@ -1,0 +1,69 @@
+"""llguidance's matcher as a constraint of the core."""
+
+import time
+from pathlib import Path
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from tune.engine.errors import RequestError
+
+# Every request of a step waits for its masks. A usual one takes a thousandth of this.
+MAX_MASK_CPU_S = 0.25
+
+
+class Vocabulary(msgspec.Struct, frozen=True):
+    tokenizer_file: str
+    size: int
+    eos_token_ids: tuple[int, ...]
+
+    def load(self) -> LLTokenizer:
+        try:
+            parts = msgspec.json.decode(Path(self.tokenizer_file).read_bytes(), type=dict[str, msgspec.Raw])
+            definition = msgspec.json.encode(parts | {"truncation": None, "padding": None}).decode()
+            return LLTokenizer(definition, n_vocab=self.size, eos_token=list(self.eos_token_ids) or None)
+        except (OSError, ValueError) as error:
+            raise RequestError(None, f"guided decoding cannot use this model's tokenizer.json: {error}") from None
+
+
+def build(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+    """Compiles a grammar without holding the GIL. Some faults show only in the first mask."""
+    matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    _next_mask(matcher.deep_copy())
+    return matcher
+
+
+def _next_mask(matcher: LLMatcher) -> bytes:
+    started = time.thread_time()
+    mask = matcher.compute_bitmask()
+    if matcher.is_error():
+        error = matcher.get_error().removesuffix("<non-verbose/>").strip()
+        reason = "no text can go on from here and satisfy it" if error == "NoExtensionBias" else error[:500]
+        raise RequestError(None, f"cannot be enforced: {reason}")
+    if time.thread_time() - started > MAX_MASK_CPU_S:
+        raise RequestError(None, f"is too complex: one token's mask took more than {MAX_MASK_CPU_S} s")
+    return mask
+
+
+class GrammarConstraint:
+    def __init__(self, compiled: LLMatcher, vocab_size: int) -> None:
+        self._compiled = compiled
+        self._own: LLMatcher | None = None
+        self._mask_bytes = -(-vocab_size // 32) * 4
+
+    @property
+    def done(self) -> bool:
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def mask(self) -> bytes:
+        return _next_mask(self._matcher)[: self._mask_bytes]
+
+    def advance(self, token_id: int) -> None:
+        self._matcher.consume_token(token_id)  # a failure shows in the next mask
+
+    @property
+    def _matcher(self) -> LLMatcher:
+        """Copied on first use, which is while the model runs. A request that still waits holds no copy."""
+        if self._own is None:
+            self._own = self._compiled.deep_copy()
+        return self._own

@@ -1,0 +1,109 @@
+"""Writes one llguidance grammar for all that a reply may hold: a thought, then an answer or tool calls."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+Json = dict[str, Any]
+
+# llguidance allows any amount by default, and a model that loves whitespace would never close its object.
+_WHITESPACE = r"[ \t]|\r?\n[ \t]{0,24}"
+_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class Source:
+    """Its methods return Lark expressions, and raise ValueError for what cannot be one."""
+
+    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+        self._added_tokens = added_tokens
+        self._rules = [r"TEXT: /(.|\n)*/"]
+        self._parts: list[Json] = []
+
+    def finish(self, start: str) -> str:
+        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        return json.dumps({"grammars": [main, *self._parts]}, allow_nan=False)
+
+    def choice(self, options: Sequence[str]) -> str:
+        return self._embed({"lark_grammar": "start: " + " | ".join(map(literal, options))})
+
+    def regex(self, pattern: str) -> str:
+        return self._embed({"lark_grammar": f"start: /{regex_to_lark(pattern, use_ascii='dw')}/"})
+
+    def grammar(self, text: str) -> str:
+        try:
+            return self._embed({"lark_grammar": any_to_lark(text)})
+        except Exception as error:  # the converter raises plain Exception
+            raise ValueError(f"has no Lark `start:` rule, and is not valid GBNF: {error}") from None
+
+    def schema(self, schema: Json, *, compact: bool = False) -> str:
+        _refuse_reference_loops(schema)
+        spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": _WHITESPACE}
+        return self._embed({"json_schema": schema | {"x-guidance": spacing}})
+
+    def marker(self, text: str) -> str:
+        """A tag such as <think>. Where the model has a token for it, that token matches no text."""
+        return f"<[{self._added_tokens[text]}]>" if text in self._added_tokens else literal(text)
+
+    def text_up_to(self, marker: str) -> str:
+        if marker in self._added_tokens:
+            return f"TEXT {self.marker(marker)}"
+        name = f"up_to_{len(self._rules)}"
+        self._rules.append(f"{name}[lazy]: TEXT {literal(marker)}")
+        return name
+
+    def call(self, functions: Mapping[str, Json], key: str) -> str:
+        """{"name": ..., key: ...} for any of the functions, which map to the schemas of their arguments."""
+        options = []
+        for index, (name, schema) in enumerate(functions.items()):
+            _refuse_reference_loops(schema)
+            # With an id of its own, a schema's references still start from its root.
+            properties = {"name": {"const": name}, key: {"$id": f"function-{index}.json"} | _as_arguments(schema)}
+            options.append(
+                {"type": "object", "properties": properties, "required": ["name", key], "additionalProperties": False}
+            )
+        return self._embed({"json_schema": {"anyOf": options, "x-guidance": {"whitespace_pattern": _WHITESPACE}}})
+
+    def _embed(self, part: Json) -> str:
+        self._parts.append({"name": f"part_{len(self._parts)}", **part})
+        return f"@{self._parts[-1]['name']}"
+
+
+def _as_arguments(schema: Json) -> Json:
+    """A function takes only the arguments that it names, unless its schema says otherwise."""
+    named, required = schema.get("properties", {}), schema.get("required", [])
+    plain = isinstance(named, dict) and isinstance(required, list) and not schema.keys() & _COMBINERS
+    if plain and all(isinstance(name, str) and name in named for name in required):
+        schema = {"additionalProperties": False} | schema
+    return schema | {"type": "object"}
+
+
+def _refuse_reference_loops(schema: Json) -> None:
+    """llguidance accepts a $ref that leads only back to itself, and fails when the output gets there."""
+    pending: list[Any] = [schema]
+    cleared: set[int] = set()
+    while pending:
+        node = pending.pop()
+        pending += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        chain: set[int] = set()
+        while isinstance(node, dict) and isinstance(pointer := node.get("$ref"), str) and id(node) not in cleared:
+            if id(node) in chain:
+                raise ValueError(f"the $ref {pointer!r:.200} leads only back to itself")
+            chain.add(id(node))
+            node = _follow(schema, pointer)
+        cleared |= chain
+
+
+def _follow(schema: Json, pointer: str) -> Any:
+    first, *keys = unquote(pointer).split("/")
+    node: Any = schema if first == "#" else None
+    for key in keys:
+        node = node.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node

@@ -1,0 +1,101 @@
+"""Tries each new grammar in a process that may die of it.
+
+llguidance overflows the stack on a long chain of rules or references, and takes minutes over some
+small grammars. So a helper process holds the vocabulary and forks once for each grammar. The fork has
+a time limit and an eighth of the usual stack; what it survives is safe to compile beside the core.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+
+import msgspec
+from llguidance import LLTokenizer
+
+from tune.engine.errors import RequestError
+from tune.engine.grammar.matcher import Vocabulary, build
+
+MAX_COMPILE_CPU_S = 3
+_STACK_BYTES = 1 << 20
+
+
+class Vetter:
+    """Safe to share between threads. The helper exits when its connection closes, however the owner went."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._connection, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", __name__, msgspec.json.encode(vocabulary).decode()]
+            self._helper = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        weakref.finalize(self, _stop, self._connection, self._helper)
+
+    @property
+    def alive(self) -> bool:
+        return self._helper.poll() is None
+
+    def vet(self, source: str) -> None:
+        """Raises RequestError unless the grammar compiles."""
+        mine, theirs = socket.socketpair()
+        verdict = b""
+        with mine, contextlib.suppress(OSError):
+            with theirs:
+                socket.send_fds(self._connection, [b"?"], [theirs.fileno()])
+            mine.sendall(source.encode())
+            mine.shutdown(socket.SHUT_WR)
+            verdict = _read_all(mine)
+        if not verdict:
+            raise RequestError(
+                None, f"is too complex: it nests too deeply, or takes over {MAX_COMPILE_CPU_S} s to compile"
+            )
+        if problem := msgspec.json.decode(verdict):
+            raise RequestError(None, problem)
+
+
+def _stop(connection: socket.socket, helper: subprocess.Popen[bytes]) -> None:
+    connection.close()
+    helper.kill()
+    helper.wait()
+
+
+def _read_all(connection: socket.socket) -> bytes:
+    return b"".join(iter(lambda: connection.recv(1 << 16), b""))
+
+
+def _try(tokenizer: LLTokenizer, connection: socket.socket) -> None:
+    problem = None
+    try:
+        build(tokenizer, _read_all(connection).decode())
+    except RequestError as error:
+        problem = str(error)
+    connection.sendall(msgspec.json.encode(problem))
+
+
+def _serve(tokenizer: LLTokenizer, owner: socket.socket) -> None:
+    os.nice(5)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # forks need no reaping
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    while descriptors := socket.recv_fds(owner, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                resource.setrlimit(resource.RLIMIT_CPU, (MAX_COMPILE_CPU_S, MAX_COMPILE_CPU_S))
+                trial = threading.Thread(target=_try, args=(tokenizer, connection))
+                trial.start()
+                trial.join()
+                os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(msgspec.json.decode(sys.argv[1], type=Vocabulary).load(), socket.socket(fileno=0))
