@@ -26,7 +26,8 @@ inline void relax() {
 #endif
 }
 
-// A place to wait for a condition on atomics: spins briefly, then sleeps.
+// A place to wait for a condition on atomics: spins briefly, then sleeps. The spin offers its core to others,
+// since a thread that holds no task is the best one to give way to the API server.
 class Signal {
  public:
   template <class Condition>
@@ -38,6 +39,7 @@ class Signal {
         if (holds()) return;
         relax();
       }
+      std::this_thread::yield();
     } while (std::chrono::steady_clock::now() < deadline);
     std::unique_lock lock(mutex_);
     ++sleepers_;
