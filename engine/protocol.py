@@ -114,6 +114,8 @@ class NewTokens(Struct, array_like=True):
 class Constraint(Protocol):
     """Limits a request's next token, depending on those that it has produced."""
 
+    cost_s: float  # of its latest mask, if that is worth counting
+
     @property
     def done(self) -> bool:
         """Whether the output is complete."""

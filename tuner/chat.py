@@ -40,17 +40,21 @@ class Chat:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (importing it gives input() editing and history)
             say(f"Chatting with {self.model} at {self._root}. /clear starts over; /exit or Ctrl-D leaves.")
-        with contextlib.suppress(EOFError):
-            while (line := input("> " if interactive else "").strip()) != "/exit":
-                try:
-                    if line == "/clear":
+        while True:
+            try:
+                match input("> " if interactive else "").strip():
+                    case "/exit":
+                        return
+                    case "/clear":
                         self._messages = list(self._opening)
-                    elif line:
+                    case line if line:
                         self.ask(line)
-                except (KeyboardInterrupt, ConfigError, EngineError) as error:
-                    if not interactive:
-                        raise
-                    say(f"error: {error}" if str(error) else "Stopped.", "red")
+            except EOFError:
+                return
+            except (KeyboardInterrupt, ConfigError, EngineError) as error:
+                if not interactive:
+                    raise
+                say(f"error: {error}" if str(error) else "\nStopped. /exit or Ctrl-D leaves.", "red")
 
     def ask(self, question: str) -> None:
         """Prints the answer as it comes, and any reasoning on stderr. Only a whole turn joins the history."""

@@ -6,7 +6,21 @@ from concurrent.futures import Future
 from tune.engine.config import EngineConfig
 from tune.engine.core.scheduler import Plan, Scheduler
 from tune.engine.core.steering import Steering
-from tune.engine.protocol import Abort, Constraint, Executor, NewRequest, NewTokens, Order, ResetPrefixCache, Sampled
+from tune.engine.protocol import (
+    Abort,
+    Chunk,
+    Constraint,
+    Executor,
+    NewRequest,
+    NewTokens,
+    Order,
+    ResetPrefixCache,
+    Sampled,
+    Steer,
+    Step,
+)
+
+_MASKS_PER_STEP_S = 0.05
 
 
 class Core:
@@ -41,12 +55,24 @@ class Core:
 
     def _launch(self, plan: Plan) -> None:
         step = [chunk for _, chunk in plan]
-        drawing = (request for request, chunk in plan if chunk.num_logits)
-        steered = {draw: request.steering for draw, request in enumerate(drawing) if request.steering}
+        steered = [(request.steering, chunk) for request, chunk in plan if request.steering and chunk.num_logits]
         try:
             self._executor.forward(step, overlap=bool(steered))
-            steers = {draw: steering.steer() for draw, steering in steered.items()}
+            steers = _steer(steered, step) if steered else {}
             self._in_flight.append((plan, self._executor.sample(step, steers)))
         except BaseException:  # most often Ctrl-C in a notebook, which goes on to use the engine
             self.scheduler.abandon(plan)
             raise
+
+
+def _steer(steered: list[tuple[Steering, Chunk]], step: Step) -> dict[int, Steer]:
+    """All of a step waits for its masks. So the cheap ones go first, and once time is up the rest draw nothing."""
+    steer_of_row, spent_s = {}, 0.0
+    for steering, chunk in sorted(steered, key=lambda pair: pair[0].cost_s):
+        if spent_s > _MASKS_PER_STEP_S:
+            chunk.num_logits = 0
+        else:
+            steer_of_row[chunk.row] = steering.steer()
+            spent_s += steering.cost_s
+    drawing = (chunk.row for chunk in step if chunk.num_logits)
+    return {draw: steer_of_row[row] for draw, row in enumerate(drawing) if row in steer_of_row}

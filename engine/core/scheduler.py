@@ -75,6 +75,8 @@ class Scheduler:
                 outputs.append(request.output(result))
                 if request.finish_reason:
                     self._finish(request)
+            elif request.num_computed == len(request.tokens):  # its draw was put off, so its last token runs again
+                request.num_scheduled = request.num_computed = request.num_computed - 1
         return outputs
 
     def abandon(self, plan: Plan) -> None:

@@ -24,6 +24,7 @@ class _FixedMask:
     """Holds for the first `num_tokens` tokens."""
 
     done = False
+    cost_s = 0.0
 
     def __init__(self, mask: bytes, num_tokens: int) -> None:
         self._mask, self._left = mask, num_tokens
@@ -39,6 +40,7 @@ class _BannedSequences:
     """Forbids a sequence's last token after the others."""
 
     done = False
+    cost_s = 0.0
 
     def __init__(self, sequences: list[list[int]], vocab_size: int) -> None:
         self._endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -104,6 +106,10 @@ class Steering:
     @property
     def done(self) -> bool:
         return any(constraint.done for constraint in self._constraints)
+
+    @property
+    def cost_s(self) -> float:
+        return sum(constraint.cost_s for constraint in self._constraints)
 
     def advance(self, token_id: int) -> None:
         self._edits.advance(token_id)

@@ -24,6 +24,7 @@ class ReplyFormat:
     one_call: bool
     knows_tools: bool  # its template does, so it was trained on them
     marker_ids: frozenset[int]  # tokens that the parser must see, even if they are special
+    must_call: bool = False
 
 
 def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokenizer) -> tuple[str, ReplyFormat]:
@@ -47,7 +48,8 @@ def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokeni
         may_think=END_THINK in template and END_THINK not in turn and not continuing,
         tagged_calls=CALL in template or not knows_tools,
         function_names=frozenset(function.name for function in conversation.callable_functions),
-        one_call=not conversation.parallel_tool_calls or isinstance(conversation.tool_choice, dict),
+        one_call=conversation.one_call,
+        must_call=conversation.must_call,
         knows_tools=knows_tools,
         marker_ids=frozenset(tokenizer.added_tokens.get(tag, -1) for tag in (THINK, END_THINK, CALL, END_CALL)),
     )

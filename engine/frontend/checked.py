@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from tune.engine.errors import RequestError
 from tune.engine.knobs import describe, nearest
@@ -12,6 +12,13 @@ class Part(BaseModel):
     """A record inside a Checked one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, revalidate_instances="always")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unknown_nulls_ask_for_nothing(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and any(value is None for value in fields.values()):
+            return {name: value for name, value in fields.items() if value is not None or name in cls.model_fields}
+        return fields
 
 
 class Checked(Part):
@@ -25,7 +32,7 @@ class Checked(Part):
             field = ".".join(str(part)[:80] for part in first["loc"] if part != "[key]")
             if first["type"] not in ("extra_forbidden", "unexpected_keyword_argument"):
                 raise RequestError(field, describe(first)) from None
-            guess = nearest(field, self._known_fields(), 0.8)
+            guess = nearest(field, set(self._known_fields()) - {field}, 0.8)
             raise RequestError(field, "is not a known field" + (f"; did you mean {guess}?" if guess else "")) from None
 
     @classmethod

@@ -13,7 +13,10 @@ MAX_TOOLS = 512
 def _text_of(content: object) -> object:
     if not isinstance(content, list):
         return "" if content is None else content
-    texts = [part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None for part in content]
+    texts = [
+        part.get(kind) if isinstance(part, dict) and (kind := part.get("type")) in ("text", "refusal") else None
+        for part in content
+    ]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("expected a string or a list of text parts")
     return "\n".join(map(str, texts))
@@ -61,7 +64,14 @@ class Conversation(Checked):
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in (None, "auto", "none")
+        match self.tool_choice:
+            case None | "auto" | "none" | {"allowed_tools": {"mode": "auto"}}:
+                return False
+        return True
+
+    @property
+    def one_call(self) -> bool:
+        return not self.parallel_tool_calls or (isinstance(self.tool_choice, dict) and "function" in self.tool_choice)
 
     @property
     def callable_functions(self) -> list[Function]:
@@ -73,8 +83,11 @@ class Conversation(Checked):
                 return []
             case {"type": "function", "function": {"name": str(name)}}:
                 return [function for function in functions if function.name == name]
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required", "tools": list(allowed)}}:
+                return [f for f in functions if {"type": "function", "function": {"name": f.name}} in allowed]
         raise RequestError(
-            "tool_choice", 'expected none, auto, required or {"type": "function", "function": {"name": NAME}}'
+            "tool_choice",
+            'expected none, auto, required, allowed_tools or {"type": "function", "function": {"name": NAME}}',
         )
 
     @model_validator(mode="after")

@@ -83,9 +83,11 @@ class Generation:
     @functools.cached_property
     def echo(self) -> tuple[str, list[int]]:
         """The prompt as text, and where each of its tokens starts."""
-        detokenizer = Detokenizer(self.tokenizer, (), self._skipped)
+        given = self.task.text
+        detokenizer = Detokenizer(self.tokenizer, (), self._skipped if given is None else frozenset())
         text = "".join(map(detokenizer.push, self.prompt_token_ids)) + detokenizer.flush()
-        return self.task.text or text, detokenizer.offsets
+        added = max(0, text.find(given)) if given else 0  # such as a BOS token
+        return given or text, [max(0, offset - added) for offset in detokenizer.offsets]
 
     def output(self, request_id: str) -> RequestOutput:
         """Returns everything so far."""

@@ -27,13 +27,14 @@ def grammar_for(
     conversation, reply = chat or (None, None)
     functions = conversation.callable_functions if conversation else []
     must_call = conversation is not None and conversation.must_call
-    if answer is None and not must_call and not any(function.strict for function in functions):
+    has_schemas = must_call or any(function.strict for function in functions)
+    if answer is None and not has_schemas:
         return None, answer_field
-    field = "tools" if must_call or answer is None else answer_field
+    field = " or ".join([answer_field] * (answer is not None) + ["tools"] * has_schemas)
     tokenizer.require(field)
     source = Source(tokenizer.added_tokens)
     with _blaming(answer_field):
-        start = "" if must_call or answer is None else _answer(source, answer)
+        start = "" if answer is None else _answer(source, answer)
     if reply and functions:
         schemas = {f.name: f.parameters or {} if must_call or f.strict else _ANY_ARGUMENTS for f in functions}
         with _blaming("tools"):

@@ -44,6 +44,9 @@ class Intake:
 
     def prepare(self, prompt: Prompt, params: SamplingParams, answer_field: str = "structured_outputs") -> Generation:
         """`answer_field` is the name under which the caller gave `params.structured_outputs`."""
+        if not isinstance(params, SamplingParams):
+            raise RequestError("sampling_params", f"expected SamplingParams, got {type(params).__name__}")
+        params = params.model_copy()  # the caller may go on to change its own
         if isinstance(prompt, Mapping):
             prompt, params = _unpack(dict(prompt), params)
         if params.priority and self._config.scheduler.policy != "priority":

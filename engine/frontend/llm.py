@@ -32,7 +32,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
         self.config = EngineConfig.of(model, knobs)
         folder = hub.locate(self.config.model)
-        tokenizer = Tokenizer(self.config.model, folder)
+        tokenizer = self._tokenizer = Tokenizer(self.config.model, folder)
         self.core = build_core(self.config, folder, report=lambda _: None)
         self.info = self.core.info
         self._intake = Intake(self.config, self.info, tokenizer)
@@ -111,6 +111,10 @@ class LLM:
             )
             for output in self.generate(prompts, search, use_tqdm=use_tqdm)
         ]
+
+    def get_tokenizer(self) -> Any:
+        """Returns the model's tokenizer from transformers."""
+        return self._tokenizer.require("tokenizer")
 
     def reset_prefix_cache(self) -> None:
         with self._busy:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from tune.engine.errors import RequestError
 from tune.engine.frontend.checked import Checked
@@ -11,11 +11,11 @@ from tune.engine.knobs import Number, Whole
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 64
-MAX_TOKEN_LIST = 1 << 18
+MAX_RULE_ENTRIES = 1 << 18  # the core sets each up for each answer, while other requests wait
 
 
 def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [value] * bool(value) if isinstance(value, str) else value
 
 
 def _encodable(text: str) -> str:
@@ -42,6 +42,8 @@ class StructuredOutputsParams:
 class SamplingParams(Checked):
     """The names are those of OpenAI and vLLM; docs/api.md explains them."""
 
+    model_config = ConfigDict(frozen=False)
+
     # None is the value in the model's generation_config.json, or else the one that changes nothing.
     temperature: Number | None = Field(None, ge=0, le=1e6)
     top_p: Number | None = Field(None, ge=0, le=1)
@@ -57,7 +59,7 @@ class SamplingParams(Checked):
     frequency_penalty: Number = Field(0.0, ge=-2, le=2)
     presence_penalty: Number = Field(0.0, ge=-2, le=2)
     logit_bias: dict[Whole, Annotated[Number, Field(ge=-100, le=100)]] | None = None
-    allowed_token_ids: TokenIds | None = Field(None, min_length=1, max_length=MAX_TOKEN_LIST)
+    allowed_token_ids: TokenIds | None = Field(None, min_length=1, max_length=MAX_RULE_ENTRIES)
     bad_words: list[Phrase] | None = Field(None, max_length=1024)
     structured_outputs: StructuredOutputsParams | None = None
 
@@ -86,8 +88,8 @@ class SamplingParams(Checked):
     @model_validator(mode="before")
     @classmethod
     def _read_openai_spellings(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if len(bias := fields["logit_bias"] if isinstance(fields.get("logit_bias"), dict) else ()) > MAX_TOKEN_LIST:
-            raise RequestError("logit_bias", f"has {len(bias)} entries; the most is {MAX_TOKEN_LIST}")
+        if len(bias := fields["logit_bias"] if isinstance(fields.get("logit_bias"), dict) else ()) > MAX_RULE_ENTRIES:
+            raise RequestError("logit_bias", f"has {len(bias)} entries; the most is {MAX_RULE_ENTRIES}")
         if isinstance(fields.get("logprobs"), bool):
             return fields | {"logprobs": 0 if fields["logprobs"] else None}
         return fields
@@ -103,7 +105,20 @@ class SamplingParams(Checked):
         for field in _NOT_WITH_BEAMS if self.use_beam_search else ():
             if (getattr(self, field) or None) not in (None, 1 if field == "repetition_penalty" else None):
                 raise RequestError(field, "cannot be combined with beam search")
+        self.check_rule_size(self.n)
         return self
+
+    def check_rule_size(self, num_answers: int) -> None:
+        sizes = {"logit_bias": len(self.logit_bias or ()), "allowed_token_ids": len(self.allowed_token_ids or ())}
+        sizes["bad_words"] = sum(map(len, self.bad_words or ()))
+        for field, size in sizes.items():
+            if size * num_answers > MAX_RULE_ENTRIES:
+                raise RequestError(field, f"its size of {size} times {num_answers} answers exceeds {MAX_RULE_ENTRIES}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Checks the change as a whole first, so that a refused one leaves no trace."""
+        checked = type(self)(**dict(self) | {name: value})
+        self.__dict__[name] = getattr(checked, name)
 
     @property
     def num_logprobs(self) -> int | None:
@@ -131,4 +146,5 @@ class BeamSearchParams:
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
+    temperature: float = 0.0  # has no effect, as in vLLM
     length_penalty: float = 1.0

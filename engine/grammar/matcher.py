@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tune.engine.errors import RequestError
 
-# Every request of a step waits for its masks. A usual one takes a thousandth of this.
+# A usual mask takes a thousandth of this.
 MAX_MASK_CPU_S = 0.25
 
 
@@ -33,20 +33,22 @@ def build(tokenizer: LLTokenizer, source: str) -> LLMatcher:
     return matcher
 
 
-def _next_mask(matcher: LLMatcher) -> bytes:
+def _next_mask(matcher: LLMatcher) -> tuple[bytes, float]:
+    """Also returns the seconds that it took."""
     started = time.thread_time()
     mask = matcher.compute_bitmask()
     if matcher.is_error():
         error = matcher.get_error().removesuffix("<non-verbose/>").strip()
         reason = "no text can go on from here and satisfy it" if error == "NoExtensionBias" else error[:500]
         raise RequestError(None, f"cannot be enforced: {reason}")
-    if time.thread_time() - started > MAX_MASK_CPU_S:
+    if (cost_s := time.thread_time() - started) > MAX_MASK_CPU_S:
         raise RequestError(None, f"is too complex: one token's mask took more than {MAX_MASK_CPU_S} s")
-    return mask
+    return mask, cost_s
 
 
 class GrammarConstraint:
     def __init__(self, compiled: LLMatcher, vocab_size: int) -> None:
+        self.cost_s = 0.0
         self._compiled = compiled
         self._own: LLMatcher | None = None
         self._mask_bytes = -(-vocab_size // 32) * 4
@@ -56,7 +58,8 @@ class GrammarConstraint:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def mask(self) -> bytes:
-        return _next_mask(self._matcher)[: self._mask_bytes]
+        mask, self.cost_s = _next_mask(self._matcher)
+        return mask[: self._mask_bytes]
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)  # a failure shows in the next mask

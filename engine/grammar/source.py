@@ -1,22 +1,24 @@
 """Writes one llguidance grammar for all that a reply may hold: a thought, then an answer or tool calls."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 Json = dict[str, Any]
 
 # llguidance allows any amount by default, and a model that loves whitespace would never close its object.
 _WHITESPACE = r"[ \t]|\r?\n[ \t]{0,24}"
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 class Source:
@@ -39,12 +41,12 @@ class Source:
 
     def grammar(self, text: str) -> str:
         try:
-            return self._embed({"lark_grammar": any_to_lark(text)})
+            return self._embed({"lark_grammar": text if _LARK.search(text) else gbnf_to_lark(text)})
         except Exception as error:  # the converter raises plain Exception
             raise ValueError(f"has no Lark `start:` rule, and is not valid GBNF: {error}") from None
 
     def schema(self, schema: Json, *, compact: bool = False) -> str:
-        _refuse_reference_loops(schema)
+        _check(schema)
         spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": _WHITESPACE}
         return self._embed({"json_schema": schema | {"x-guidance": spacing}})
 
@@ -63,7 +65,7 @@ class Source:
         """{"name": ..., key: ...} for any of the functions, which map to the schemas of their arguments."""
         options = []
         for index, (name, schema) in enumerate(functions.items()):
-            _refuse_reference_loops(schema)
+            _check(schema)
             # With an id of its own, a schema's references still start from its root.
             properties = {"name": {"const": name}, key: {"$id": f"function-{index}.json"} | _as_arguments(schema)}
             options.append(
@@ -78,6 +80,8 @@ class Source:
 
 def _as_arguments(schema: Json) -> Json:
     """A function takes only the arguments that it names, unless its schema says otherwise."""
+    if schema.get("type", "object") != "object":
+        raise ValueError(f"a function's parameters must have the type object, got {schema['type']!r:.40}")
     named, required = schema.get("properties", {}), schema.get("required", [])
     plain = isinstance(named, dict) and isinstance(required, list) and not schema.keys() & _COMBINERS
     if plain and all(isinstance(name, str) and name in named for name in required):
@@ -85,13 +89,22 @@ def _as_arguments(schema: Json) -> Json:
     return schema | {"type": "object"}
 
 
-def _refuse_reference_loops(schema: Json) -> None:
-    """llguidance accepts a $ref that leads only back to itself, and fails when the output gets there."""
-    pending: list[Any] = [schema]
-    cleared: set[int] = set()
+def _walk(root: object) -> Iterator[Any]:
+    pending = [root]
     while pending:
-        node = pending.pop()
+        yield (node := pending.pop())
         pending += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+
+
+def _check(schema: Json) -> None:
+    """Refuses what llguidance would take and get wrong: a constant that it rounds, and a loop of references."""
+    cleared: set[int] = set()
+    for node in _walk(schema):
+        for value in _walk([node.get("const"), node.get("enum")]) if isinstance(node, dict) else ():
+            if isinstance(value, int) and abs(value) > 2**53:
+                raise ValueError(
+                    f"the constant {value!r:.40} is beyond 2^53 and would be rounded; write it as a string"
+                )
         chain: set[int] = set()
         while isinstance(node, dict) and isinstance(pointer := node.get("$ref"), str) and id(node) not in cleared:
             if id(node) in chain:

@@ -158,7 +158,7 @@ class ChatAnswer(Answer):
         if piece.calls:
             message["tool_calls"] = list(map(self._call, piece.calls))
         written: Json = {"delta" if self.streamed else "message": message}
-        if choice.finish_reason == "stop" and parser.num_calls:
+        if choice.finish_reason == "stop" and parser.made_whole_calls:
             written["finish_reason"] = "tool_calls"
         if self._params.logprobs is not None:
             written["logprobs"] = {"content": list(map(self._scored, delta.token_ids, delta.scores)), "refusal": None}

@@ -20,8 +20,12 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "best_of": (1,),
     "chat_template": (),
+    "documents": ([],),
     "function_call": ("none",),
     "functions": ([],),
+    "include_reasoning": (True,),
+    "logits_processors": ([],),
+    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
     "prediction": (),
     "service_tier": ("auto", "default"),
@@ -32,7 +36,15 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "web_search_options": (),
 }
 # These describe the caller to OpenAI, or pick one of its backends, and say nothing about the answer.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "request_id", "guided_decoding_backend")
+_LABELS = (
+    "user",
+    "metadata",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "guided_decoding_backend",
+)
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 
 
@@ -59,7 +71,7 @@ def _split_off(fields: Json, kind: type[Checked]) -> Json:
 class StreamOptions(Part):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: Literal[False] | None = None  # chunks are never padded
 
 
 class NamedSchema(Part):
@@ -100,7 +112,11 @@ class Body:
         asked = {name: {_GUIDED[name]: fields.pop(name)} for name in fields.keys() & _GUIDED.keys()}
         self.options = Options(**fields)
         if "structured_outputs" in settings:
-            asked["structured_outputs"] = settings.pop("structured_outputs")
+            given = settings.pop("structured_outputs")  # vLLM's clients send its whole record, mostly unset
+            is_record = isinstance(given, dict)
+            asked["structured_outputs"] = (
+                {k: v for k, v in given.items() if v not in (None, False)} if is_record else given
+            )
         if (wanted := self.options.response_format) and wanted.type != "text":
             if wanted.type == "json_schema" and wanted.json_schema is None:
                 raise RequestError("response_format.json_schema", "is required for the type json_schema")
@@ -117,6 +133,7 @@ class Body:
             raise RequestError(self.answer_field, error.reason) from None
         if len(self.prompts) * self.params.n > MAX_ANSWERS:
             raise RequestError("prompt", f"the number of prompts times n is more than {MAX_ANSWERS}")
+        self.params.check_rule_size(len(self.prompts) * self.params.n)
 
     @property
     def is_slow_to_prepare(self) -> bool:

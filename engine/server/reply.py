@@ -70,10 +70,16 @@ class ReplyParser:
         self._object, self._scanned = _ObjectEnd(), 0
         self._lead = ""  # what came before a possible call, and is content if it is none
 
+    @property
+    def made_whole_calls(self) -> bool:
+        return self.num_calls > 0 and self._state not in (self._start_of_arguments, self._arguments)
+
     def feed(self, text: str, last: bool) -> ReplyPiece:
         self._unread, self._last, self._piece = self._unread + text, last, ReplyPiece()
         while following := self._state():
             self._state = following
+        if self._format.must_call:  # any content is the start of a call that was cut short
+            self._piece.content = ""
         return self._piece
 
     def _take(self, count: int | None = None) -> str:

@@ -34,6 +34,14 @@ def test_a_stop_string_ends_the_request_in_the_core(make_llm):
     assert (output.text, output.finish_reason, output.stop_reason) == (text[: text.index(stop)], "stop", stop)
 
 
+def test_sampling_params_can_be_changed_to_what_is_valid():
+    params = SamplingParams()
+    params.max_tokens = 3
+    with pytest.raises(RequestError, match="top_p"):
+        params.top_p = 2
+    assert params.model_dump() == SamplingParams(max_tokens=3).model_dump()
+
+
 def test_the_progress_bar_counts_prompts(make_llm, capsys):
     make_llm().generate(["a", "b", "c"], GREEDY)
     assert "3/3" in capsys.readouterr().err
@@ -69,7 +77,7 @@ def test_the_engine_is_usable_after_an_interrupt_inside_a_step(make_llm, monkeyp
         {"seed": 2**64},
         {"max_tokens": -1},
         {"max_tokens": 1.5},
-        {"stop": ""},
+        {"stop": [""]},
         {"stop": ["a"] * 65},
     ],
 )

@@ -75,11 +75,11 @@ def test_draws_through_the_whole_engine_follow_the_distribution(make_llm, model,
 
     settings = {"temperature": 1.6, "n": 100, "max_tokens": 1, "allowed_token_ids": allowed} | rules | filters
     outputs = make_llm().generate(
-        [PROMPT] * 60, [SamplingParams(seed=i, **settings) for i in range(60)], use_tqdm=False
+        [PROMPT] * 300, [SamplingParams(seed=i, **settings) for i in range(300)], use_tqdm=False
     )
     counts = Counter(choice.token_ids[0] for output in outputs for choice in output.outputs)
     assert counts.keys() <= kept.keys()
-    expected = {token: 6000 * share / sum(kept.values()) for token, share in kept.items()}
+    expected = {token: 30_000 * share / sum(kept.values()) for token, share in kept.items()}
     rare = [token for token in kept if expected[token] < 5]
     bins = [[token] for token in kept if token not in rare] + [rare] * bool(rare)
     observed, predicted = ([sum(table[t] for t in tokens) for tokens in bins] for table in (counts, expected))

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from support.models import VOCAB_SIZE
 from support.tools import CLOCK, HERMES, LLAMA3, THINKING, WEATHER
 from tune.engine import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from tune.engine.grammar.matcher import GrammarConstraint
 
 HELLO = [{"role": "user", "content": "hello"}]
 NAMED = {
@@ -41,6 +42,7 @@ def texts(outputs):
         ({"choice": ["yes", 'a "no"', "🦊/\\", "yes, but"]}, r'yes|a "no"|🦊/\\|yes, but'),
         ({"regex": r"\d{3}/[a-cé]{2,4}"}, r"[0-9]{3}/[a-cé]{2,4}"),
         ({"grammar": 'start: item ("," item)~2\nitem: "a" | /[0-9]/'}, r"[a0-9](,[a0-9]){2}"),
+        ({"grammar": '?start: "a" | "b"'}, "a|b"),
         ({"grammar": 'root ::= "(" digit{1,3} ")"\ndigit ::= [0-9]'}, r"\([0-9]{1,3}\)"),
         ({"json": json.dumps(NAMED), "disable_any_whitespace": True}, r'\{"name":"Ada"\}'),
     ],
@@ -63,6 +65,23 @@ def test_a_complete_output_ends_even_if_eos_is_ignored_or_held_back(llm):
     assert texts(llm.generate("hello", params, use_tqdm=False)) == ["ok"] * 8
 
 
+def test_slow_masks_take_turns_so_that_others_go_on_and_no_token_changes(make_llm, monkeypatch):
+    prompts, each = [[5] * 32, "hello"], [guided(regex="[a-z]{20}").changed(prompt_logprobs=0), SamplingParams(seed=1)]
+    expected, mask, masks = make_llm().generate(prompts, each, use_tqdm=False), GrammarConstraint.mask, []
+
+    def slow_mask(constraint):
+        masks.append(mask(constraint))
+        constraint.cost_s = 0.1
+        return masks[-1]
+
+    monkeypatch.setattr(GrammarConstraint, "mask", slow_mask)
+    llm, masks_by_step = make_llm(), []
+    step = llm.core.step
+    llm.core.step = lambda: (masks_by_step.append(len(masks)), step())[1]
+    assert llm.generate(prompts, each, use_tqdm=False) == expected
+    assert masks_by_step == list(range(len(masks_by_step)))
+
+
 def chain(length, last):
     links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(length)}
     return {"$ref": "#/$defs/a0", "$defs": links | {f"a{length}": last}}
@@ -78,6 +97,7 @@ def chain(length, last):
         ({"json": {"type": "string", "pattern": "("}}, "unclosed group"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"not": {"type": "string"}, "x-guidance": {"lenient": True}}}, '"not"'),
+        ({"json": {"enum": [1, {"id": 2**53 + 1}]}}, "would be rounded"),
         ({"json": "[]"}, "JSON Schema object"),
         ({"json": {"enum": ["x" * 600_000]}}, "the most is 524288"),
         ({"json": chain(7000, {"type": "integer"})}, "too complex"),  # overflows llguidance's stack

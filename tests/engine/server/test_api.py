@@ -11,7 +11,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support.commands import eventually, up
-from support.tools import CLOCK
+from support.tools import CLOCK, WEATHER
 from tune.engine import SamplingParams
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -113,6 +113,20 @@ def test_an_emoji_over_several_tokens_has_whole_text_and_bytes_that_join(client)
     assert [len(entry.top_logprobs) for entry in whole.logprobs.content] == [3] * 7
 
 
+def test_offsets_count_the_special_tokens_that_an_echoed_prompt_spells(client):
+    (choice,) = client.completions.create(model="tiny", prompt="x</s>Z", max_tokens=0, echo=True, logprobs=0).choices
+    assert (choice.logprobs.tokens, choice.logprobs.text_offset) == (["<s>", "x", "</s>", "Z"], [0, 0, 1, 5])
+
+
+@pytest.mark.parametrize(("stop", "names"), [("\n", []), ("city", ["get_weather"])])
+def test_a_forced_call_that_is_cut_short_is_not_reported_as_made(client, stop, names):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "get_weather"}}]}
+    request = {"tools": [CLOCK, WEATHER], "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+    (choice,) = client.chat.completions.create(model="tiny", messages=HELLO, stop=stop, seed=0, **request).choices
+    assert (choice.finish_reason, choice.message.content or "") == ("stop", "")
+    assert [call.function.name for call in choice.message.tool_calls or ()] == names
+
+
 def test_a_prompt_is_scored_without_generating(http):
     body = {"prompt": [5, 6, 7], "max_tokens": 0, "echo": True, "logprobs": 1, "prompt_logprobs": 0}
     answer = http.post("/v1/completions", json=body | {"return_token_ids": True}).json()
@@ -181,6 +195,7 @@ BAD_COMPLETIONS = [
     ({"logit_bias": {"5": 101}}, "logit_bias.5", "100"),
     ({"allowed_token_ids": []}, "allowed_token_ids", "at least 1"),
     ({"allowed_token_ids": [1], "min_tokens": 1}, "allowed_token_ids", "no next token"),
+    ({"allowed_token_ids": [5] * 3000, "n": 128}, "allowed_token_ids", "times 128 answers"),
     ({"min_tokens": 17}, "min_tokens", "more than the 16"),
     ({"guided_json": {"type": "colour"}}, "guided_json", "colour"),
     ({"guided_choice": []}, "guided_choice", "at least 1"),
@@ -195,6 +210,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "user", "content": "!"}]}, "messages", "no shouting"),
     ({"tools": [{"type": "function"}]}, "tools.0.function", "required"),
     ({"tools": [CLOCK, CLOCK]}, "tools", "same name"),
+    ({"tools": [{"function": {"name": "f", "parameters": {"type": "x"}}}], "tool_choice": "required"}, "tools", "'x'"),
     ({"tool_choice": "required"}, "tool_choice", "not in tools"),
     ({"tools": [CLOCK], "tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice", "not in tools"),
     ({"logprobs": True, "top_logprobs": 10**6}, "top_logprobs", "64"),
@@ -240,6 +256,7 @@ def test_a_broken_body_gets_an_error_in_openai_shape(http, content, status):
 
 def test_unsupported_fields_pass_when_they_ask_for_nothing(http):
     idle = {"n": 1, "frequency_penalty": 0, "logprobs": None, "echo": False, "top_k": 10**20, "top_p": 0, "seed": -1}
+    idle |= {"stop": "", "structured_outputs": {"choice": ["a"], "structural_tag": None, "disable_fallback": False}}
     assert http.post("/v1/completions", json={"prompt": "a"} | idle).status_code == 200
 
 

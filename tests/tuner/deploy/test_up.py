@@ -53,9 +53,9 @@ def test_ctrl_c_while_loading_leaves_nothing_behind(tiny, temporary):
 def test_a_dead_engine_fails_its_requests_and_ends_the_deployment(tiny):
     with up(tiny, "cache.memory=16MiB") as server:
         core, api = server.child("tune.engine.core_process"), server.child("tune.engine.server.process")
-        core.suspend()
-        with httpx.stream("POST", f"{server.url}/v1/completions", json={"prompt": "a", "stream": True}) as response:
-            core.kill()
+        body = {"prompt": ["a"] * 16, "n": 128, "max_tokens": 1000, "ignore_eos": True, "stream": True}
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as response:
+            core.kill()  # after the first of two million tokens
             assert b"the engine has stopped" in response.read()
         assert server.process.wait(20) == 1
         assert "the engine was killed by signal 9" in server.process.stdout.read()
