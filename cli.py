@@ -1,6 +1,7 @@
 """The `tune` command: parse, call the tuner, print. Each command imports what it needs, so --help is quick."""
 
 import contextlib
+import math
 import resource
 import signal
 import sys
@@ -11,7 +12,8 @@ from typing import Annotated
 import typer
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.tuner.report.terminal import print_json, progress_bar, say
+from tune.tuner.bench.flags import FigureFlags, OutputFlags, ServerFlags, WorkloadFlags, with_groups
+from tune.tuner.report.terminal import print_json, say
 
 FAILED, BAD_INPUT, SLO_MISSED, INCONCLUSIVE, INTERRUPTED = 1, 2, 3, 4, 130
 
@@ -21,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-bench = typer.Typer(help="Measure a server.", no_args_is_help=True)
+bench = typer.Typer(help="Measure a server, or the engine alone.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 
 RecipeArguments = Annotated[
@@ -35,15 +37,6 @@ RecipeArguments = Annotated[
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 SeedOption = Annotated[int, typer.Option(min=0, max=2**31, help="Seeds the arrival times. Prompts are always fresh.")]
-
-
-def _seconds(flag: str, text: str) -> float:
-    from tune.tuner.recipe.slo import parse_duration_s
-
-    try:
-        return parse_duration_s(text)
-    except ValueError as error:
-        raise ConfigError(f"{flag} {text}: {error}") from None
 
 
 @app.command()
@@ -88,46 +81,151 @@ def chat(
 
 
 @bench.command()
+@with_groups
 def serve(
+    workload: WorkloadFlags,
+    server: ServerFlags,
+    shown: FigureFlags,
+    output: OutputFlags,
     arguments: RecipeArguments = None,
-    qps: Annotated[float, typer.Option(help="Requests a second, on average; inf sends all at once.")] = 10,
-    burstiness: Annotated[
-        float | None, typer.Option(help="1 is Poisson, less is burstier. The default is the recipe's.")
-    ] = None,
-    num_prompts: Annotated[int | None, typer.Option(min=1, help="Send this many, instead of for a time.")] = None,
-    duration: Annotated[str | None, typer.Option(metavar="TIME", help="How long to send.", show_default="30s")] = None,
-    drain: Annotated[str, typer.Option(metavar="TIME", help="How long to wait after the last send.")] = "30s",
-    base_url: Annotated[
-        str | None,
+    qps: Annotated[
+        float | None,
         typer.Option(
-            metavar="URL", help="The default is the recipe's running deployment, else one started for the run."
+            "--qps", "--request-rate", help="Requests a second; inf sends all at once.", show_default="10, or a trace's"
         ),
     ] = None,
-    seed: SeedOption = 0,
+    speed: Annotated[float | None, typer.Option(help="Replay a trace this many times as fast.")] = None,
+) -> None:
+    """Send the workload at a rate or at a trace's own times, and report latency and throughput."""
+    from tune.tuner.bench import prepare
+    from tune.tuner.report.bench import serve_sheet
+    from tune.tuner.report.output import Output
+
+    out = Output(output)
+    recipe, dataset = prepare.load_workload(arguments or [], workload, server)
+    figures, load = (
+        prepare.figures_of(shown, recipe, arguments or []),
+        prepare.load_of(qps, speed, dataset, workload, server),
+    )
+    load.check(recipe.workload.burstiness)
+    with prepare.warm_bench(recipe, dataset, figures, workload, server) as run:
+        summary = run.measure(load)
+    about = {"model_id": run.target.model, "request_rate": load.qps, "max_concurrency": load.max_concurrency}
+    result = about | {"num_prompts": len(summary.results)} | summary.to_json(output.save_detailed)
+    out.deliver("serve", recipe, result, serve_sheet(summary), lambda plots: plots.serve_plots(summary))
+    missed = shown.slo and any(measured > slo.limit_s for slo, measured in summary.slo_s.items())
+    raise typer.Exit(
+        INTERRUPTED if summary.interrupted else FAILED if not summary.completed else SLO_MISSED * bool(missed)
+    )
+
+
+@bench.command()
+@with_groups
+def sweep(
+    workload: WorkloadFlags,
+    server: ServerFlags,
+    shown: FigureFlags,
+    output: OutputFlags,
+    arguments: RecipeArguments = None,
+    qps: Annotated[
+        str | None, typer.Option(metavar="RATES", help="Such as 1,2,4,8.", show_default="up to saturation")
+    ] = None,
+    batch: Annotated[bool, typer.Option("--batch", help="Time decode steps in this process instead.")] = False,
+    batch_sizes: Annotated[str, typer.Option(help="The sizes for --batch.")] = "1,2,4,8,16,32,64,128,256",
+) -> None:
+    """Measure latency against load, or step time against batch size."""
+    from tune.tuner.bench import prepare
+    from tune.tuner.report.bench import batch_sheet, sweep_sheet
+    from tune.tuner.report.output import Output
+
+    out = Output(output)
+    recipe, dataset = prepare.load_workload(arguments or [], workload, server)
+    if batch:
+        if qps or server != ServerFlags() or recipe.workload.dataset != "random":
+            raise ConfigError("--batch runs the engine here on random prompts, so it takes no server, rate or dataset")
+        from tune.tuner.bench.steps import batch_sweep
+
+        result = batch_sweep(
+            recipe, sorted({math.ceil(size) for size in prepare.numbers("--batch-sizes", batch_sizes, 4096)})
+        )
+        out.deliver("batch_sweep", recipe, result, batch_sheet(result), lambda plots: [plots.roofline(result)])
+    else:
+        rates, load = prepare.numbers("--qps", qps, 1e5) if qps else None, prepare.sweep_load(workload, server)
+        with prepare.warm_bench(
+            recipe, dataset, prepare.figures_of(shown, recipe, arguments or []), workload, server
+        ) as run:
+            points = run.sweep(load, rates, recipe.scheduler.max_num_seqs)
+        result = {"model_id": run.target.model, "interrupted": points[-1].interrupted}
+        result["points"] = [point.to_json(output.save_detailed) for point in points]
+        out.deliver("sweep", recipe, result, sweep_sheet(points), lambda plots: plots.sweep_plots(points))
+    raise typer.Exit(INTERRUPTED * result["interrupted"])
+
+
+@bench.command()
+@with_groups
+def latency(
+    workload: WorkloadFlags,
+    output: OutputFlags,
+    arguments: RecipeArguments = None,
+    batch_size: Annotated[int, typer.Option(min=1, max=100_000, help="Requests in the batch.")] = 8,
+    num_iters: Annotated[int, typer.Option(min=1, help="How often it is timed.")] = 10,
+    num_iters_warmup: Annotated[
+        int, typer.Option("--num-iters-warmup", "--num-warmups", min=0, help="How often it runs before that.")
+    ] = 2,
+) -> None:
+    """Time one batch in this process: by default 32 random tokens in and 128 out, whatever the recipe's workload."""
+    from tune.tuner.bench import prepare
+    from tune.tuner.report.bench import latency_sheet
+    from tune.tuner.report.output import Output
+
+    out, defaults = Output(output), ["workload={input_len: 32, output_len: 128}"]
+    recipe, dataset = prepare.load_workload(arguments or [], workload, defaults=defaults)
+    from tune.tuner.bench import offline
+
+    llm = offline.start_engine(recipe.engine)
+    result = offline.latency(llm, dataset, batch_size, num_iters_warmup, num_iters, workload.seed)
+    samples = {"Batch": result["latencies"]}
+    out.deliver("latency", recipe, result, latency_sheet(result), lambda plots: [plots.distributions(samples)])
+    raise typer.Exit(INTERRUPTED * result["interrupted"])
+
+
+@bench.command()
+@with_groups
+def throughput(
+    workload: WorkloadFlags,
+    output: OutputFlags,
+    arguments: RecipeArguments = None,
+    num_prompts: Annotated[int, typer.Option(min=1, max=10**6, help="How many requests of the workload.")] = 1000,
+) -> None:
+    """Give the engine all prompts at once, in this process."""
+    from tune.tuner.bench import prepare
+    from tune.tuner.report.bench import throughput_sheet
+    from tune.tuner.report.output import Output
+
+    out = Output(output)
+    recipe, dataset = prepare.load_workload(arguments or [], workload)
+    from tune.tuner.bench import offline
+
+    result = offline.throughput(offline.start_engine(recipe.engine), dataset, num_prompts, workload.seed)
+    out.deliver("throughput", recipe, result, throughput_sheet(result), lambda plots: [plots.rate_over_time(result)])
+    raise typer.Exit(INTERRUPTED * result["interrupted"])
+
+
+@bench.command()
+def compare(
+    a: Annotated[Path, typer.Argument(metavar="A.json")],
+    b: Annotated[Path, typer.Argument(metavar="B.json")],
     json: JsonFlag = False,
 ) -> None:
-    """Send the recipe's workload at a fixed rate, and report latency and throughput."""
-    from tune.tuner.bench.serve import Load, measure, server_for
-    from tune.tuner.recipe import files
-    from tune.tuner.report.bench import show_summary
-    from tune.tuner.report.deployment import show_recipe
+    """Show how two saved results differ, and whether that is more than noise."""
+    from tune.tuner.bench import compare, results
+    from tune.tuner.report.bench import comparison_sheet
 
-    loaded = files.load([*(arguments or []), *([] if burstiness is None else [f"workload.burstiness={burstiness}"])])
-    recipe = loaded.recipe
-    duration_s = None if duration is None else _seconds("--duration", duration)
-    load = Load(qps, num_prompts, duration_s, _seconds("--drain", drain), seed)
-    arrivals = load.arrivals(recipe.workload.burstiness)
-    show_recipe(loaded)
-    with server_for(recipe, base_url, say) as target:
-        say(f"Sending {len(arrivals)} requests over {arrivals[-1]:.0f} s")
-        with progress_bar("Requests", len(arrivals)) as tick:
-            summary = measure(target, recipe, arrivals, load.drain_s, tick)
+    comparison = compare.compare(a, b)
     if json:
-        print_json(summary.to_json() | {"model_id": target.model, "request_rate": qps, **recipe.workload.model_dump()})
+        print_json({"version": results.FORMAT_VERSION, "kind": "compare", **vars(comparison)})
     else:
-        show_summary(summary, recipe.slos)
-    if not summary.completed:
-        raise typer.Exit(FAILED)
+        comparison_sheet(comparison).print()
 
 
 @app.command()
@@ -150,13 +248,14 @@ def search(
     from tune.engine.models import hub
     from tune.tuner.deploy import registry
     from tune.tuner.recipe import files
+    from tune.tuner.recipe.slo import flag_seconds
     from tune.tuner.report.deployment import show_recipe
     from tune.tuner.report.search import SearchProgress, show_outcome
     from tune.tuner.search import job
     from tune.tuner.search.study import Search
 
     loaded = files.load(arguments or [])
-    recipe, budget_s = job.with_slos(loaded.recipe, slo or []), _seconds("--budget", budget)
+    recipe, budget_s = job.with_slos(loaded.recipe, slo or []), flag_seconds("--budget", budget)
     out = job.output_path(loaded, out)
     show_recipe(loaded)
     say(f"Goal: the highest rate with {', '.join(map(str, recipe.slos))}, within {budget}")

@@ -19,7 +19,8 @@ from tune.tuner.bench import client
 from tune.tuner.bench.target import connect
 from tune.tuner.deploy.supervisor import deploy, on_free_port
 from tune.tuner.recipe import files
-from tune.tuner.recipe.schema import Workload
+from tune.tuner.workload.prompts import Prompts
+from tune.tuner.workload.sample import Sample
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -63,8 +64,10 @@ def tune_over_http(model: str, *overrides: str) -> Iterator[Runner]:
         target = connect(deployment.url, recipe)
 
         async def run(job: Job, fields: dict[str, object]) -> float:
-            next_body = target.random_bodies(Workload(input_len=job.input_len, output_len=job.output_len))
-            bodies = [json.dumps(json.loads(next_body()) | fields).encode() for _ in range(job.requests)]
+            sample, prompts = Sample(job.input_len, job.output_len), Prompts(target.vocab_size)
+            bodies = [
+                json.dumps(json.loads(target.body(sample, prompts)) | fields).encode() for _ in range(job.requests)
+            ]
 
             async def user() -> None:
                 while bodies:

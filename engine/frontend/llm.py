@@ -4,7 +4,8 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, cast
 
 from rich.console import Console
@@ -51,28 +52,39 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Returns an output for each prompt, in their order. If one prompt is refused, none runs."""
-        single = not hasattr(prompts, "__len__") or isinstance(prompts, str | Mapping)
-        batch = cast(Sequence[Any], prompts)
-        batch = [prompts] if single or (len(batch) > 0 and is_whole(batch[0])) else batch
+        batch = _as_batch(prompts)
         each = _for_each(sampling_params, len(batch))
         if priority is not None:
             _check_count("priority", priority, len(batch))
             each = [params.changed(priority=rank) for params, rank in zip(each, priority, strict=True)]
-        generations = list(map(self._intake.prepare, batch, each))
+        outputs, columns = {}, (*Progress.get_default_columns(), MofNCompleteColumn())
+        with (
+            Progress(*columns, console=Console(stderr=True), disable=not use_tqdm) as progress,
+            closing(self.as_completed(batch, each)) as completed,
+        ):
+            bar = progress.add_task("Generating", total=len(batch))
+            for index, output in completed:
+                outputs[index] = output
+                progress.advance(bar)
+                if output.error:
+                    warnings.warn(f"prompt {index} ended early: {output.error}", stacklevel=2)
+        return [outputs[index] for index in range(len(batch))]
 
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with self._busy, Progress(*columns, console=Console(stderr=True), disable=not use_tqdm) as progress:
-            bar = progress.add_task("Generating", total=len(generations))
+    def as_completed(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: EachParams = None
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        """Yields each prompt's index and output as it finishes. The engine is busy until this ends or is closed."""
+        batch = _as_batch(prompts)
+        generations = list(map(self._intake.prepare, batch, _for_each(sampling_params, len(batch))))
+        places = {generation: (index, str(next(self._ids))) for index, generation in enumerate(generations)}
+        with self._busy:
             try:
-                for _ in self._run(generations):
-                    progress.advance(bar)
+                for generation in self._run(generations):
+                    index, request_id = places[generation]
+                    yield index, generation.output(request_id)
             finally:
                 for generation in generations:
                     self._send(generation.end("abort"), {})
-        for index, generation in enumerate(generations):
-            if generation.error:
-                warnings.warn(f"prompt {index} ended early: {generation.error}", stacklevel=2)
-        return [generation.output(str(next(self._ids))) for generation in generations]
 
     def chat(
         self,
@@ -147,6 +159,11 @@ class LLM:
         for order in orders:
             grammar = order.grammar if isinstance(order, NewRequest) else None
             self.core.obey(order, grammars[grammar].constraint() if grammar else None)
+
+
+def _as_batch(prompts: Any) -> Sequence[Any]:
+    single = not hasattr(prompts, "__len__") or isinstance(prompts, str | Mapping)
+    return [prompts] if single or (len(prompts) > 0 and is_whole(prompts[0])) else cast(Sequence[Any], prompts)
 
 
 def _for_each(params: EachParams, count: int) -> Sequence[SamplingParams]:

@@ -71,6 +71,25 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
+def tokenizer_file(model: ModelConfig) -> Path:
+    """Returns the tokenizer.json of any model, also of one that the engine cannot run."""
+    import huggingface_hub as hub
+
+    file = Path(model.name).expanduser() / "tokenizer.json"
+    if file.is_file():
+        return file
+    if file.parent.is_dir() or model.name.count("/") > 1:
+        raise ConfigError(f"there is no {file}")
+    try:
+        cached = hub.try_to_load_from_cache(model.name, file.name, revision=model.revision)
+        if not isinstance(cached, str):
+            _probe(model)
+            cached = hub.hf_hub_download(model.name, file.name, revision=model.revision)
+    except (OSError, ValueError) as error:
+        raise _unavailable(model, error) from error
+    return Path(cached)
+
+
 def _cached(model: ModelConfig, weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 

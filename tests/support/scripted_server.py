@@ -11,7 +11,7 @@ class Exchange(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.reply(self.server.models_status, {"data": [{"id": "scripted", "vocab_size": 1000}]})
+        self.reply(self.server.models_status, {"data": [{"id": "scripted", **self.server.card}]})
 
     do_HEAD = do_GET
 
@@ -39,7 +39,9 @@ class Exchange(BaseHTTPRequestHandler):
 
     def complete(self):
         self.chunk("length")
-        usage = {"prompt_tokens": len(self.body["prompt"]), "completion_tokens": self.body["max_tokens"]}
+        prompt = self.body.get("prompt") or self.body["messages"][-1]["content"]
+        length = len(prompt.split() if isinstance(prompt, str) else prompt)
+        usage = {"prompt_tokens": length, "completion_tokens": self.body["max_tokens"]}
         self.event({"choices": [], "usage": usage})
         self.wfile.write(b"data: [DONE]\r\n\r\n")
 
@@ -49,9 +51,10 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def scripted_server(script=Exchange.complete, models_status=200):
+def scripted_server(script=Exchange.complete, models_status=200, card=None):
     with _Server(("127.0.0.1", 0), Exchange) as server:
         server.script, server.models_status, server.bodies = script, models_status, []
+        server.card = {"vocab_size": 1000} if card is None else card
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -1,4 +1,4 @@
-"""Sends one streamed completion and notes when its chunks arrive.
+"""Sends one streamed request and notes when its chunks arrive.
 
 The client often shares its cores with the server, and its own delays would be charged to the server.
 So it is a bare protocol over httptools, with a connection for each request and no pool to queue in.
@@ -15,6 +15,7 @@ import httptools
 import msgspec
 
 from tune.tuner.bench.target import Target
+from tune.tuner.workload.sample import Sample
 
 
 @dataclass
@@ -29,6 +30,9 @@ class Result:
     output_tokens: int = 0
     cached_tokens: int = 0
     error: str | None = None
+    sample: Sample | None = None
+    held: bool = False  # it waited for room under the limit on concurrency
+    texts: list[str] = field(default_factory=list)
 
 
 class _Exchange(asyncio.Protocol):
@@ -71,9 +75,14 @@ class _Exchange(asyncio.Protocol):
             self._end(f"error in the stream: {event['error']!s:.200}")
         for choice in event.get("choices") or ():
             finished = bool(choice.get("finish_reason"))
-            # Some servers close with an empty chunk, whose zero gap is no token's.
-            if choice.get("text") or not finished or not self._result.chunks:
+            delta = choice.get("delta") or {}
+            text = (
+                choice.get("text") or delta.get("content") or delta.get("reasoning") or delta.get("reasoning_content")
+            )
+            # Some servers open a chat with just the role, or close with an empty chunk. Neither is a token.
+            if text or not (finished or delta.get("role")) or (finished and not self._result.chunks):
                 self._result.chunks.append(now)
+                self._result.texts.append(str(text or ""))
             self._result.ended = now
             self._finished |= finished
         if usage := event.get("usage"):

@@ -1,9 +1,12 @@
-"""Open-loop load: each request goes out when it is due, however the others fare."""
+"""Sends requests when they are due, however the others fare."""
 
 import asyncio
 import contextlib
+import itertools
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import uvloop
 
@@ -11,50 +14,97 @@ from tune.engine.errors import EngineError
 from tune.tuner.bench import client
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.target import Target
-from tune.tuner.recipe.schema import Workload
+from tune.tuner.workload.prompts import Prompts
+from tune.tuner.workload.sample import Sample
 
 UNFINISHED = "unfinished when the run ended"
 
 
-def run_load(
-    target: Target,
-    workload: Workload,
-    arrivals: Sequence[float],
-    drain_s: float,
-    on_result: Callable[[Result], bool] = lambda _: False,
-) -> list[Result]:
-    """Sends at the given seconds, then waits up to `drain_s`. The run ends early if `on_result` returns True."""
-    next_body = target.random_bodies(workload)
-    results: list[Result] = []
+@dataclass(frozen=True)
+class Schedule:
+    """Without arrivals the loop is closed: a request is due as soon as there is room for it."""
 
-    async def request(body: bytes, result: Result, limit: asyncio.Timeout) -> None:
-        await client.send(target, body, result)
-        if on_result(result) and not limit.expired():
-            limit.reschedule(0)
+    samples: Iterable[Sample]
+    arrivals: Sequence[float] | None
+    drain_s: float  # the wait after the last arrival; in a closed loop, after the latest answer
+    max_concurrency: int | None = None
+    duration_s: float = math.inf  # of a closed loop's sending
 
-    async def run() -> None:
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, results: list[Result]) -> None:
+        super().__init__()
+        self.results = results
+
+
+class _Run:
+    def __init__(self, target: Target, schedule: Schedule, on_result: Callable[[Result], bool]) -> None:
+        self.results: list[Result] = []
+        self._target, self._schedule, self._on_result = target, schedule, on_result
+        self._prompts = Prompts(target.vocab_size)
+        self._room = asyncio.Semaphore(schedule.max_concurrency or 2**30)
+        self._stopped = False
+
+    async def run(self) -> None:
+        schedule = self._schedule
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(arrivals[-1] + drain_s) as limit, asyncio.TaskGroup() as requests:
-                start = time.perf_counter()
-                for offset in arrivals:
-                    body = next_body()
-                    while (wait_s := start + offset - time.perf_counter()) > 0:
-                        await asyncio.sleep(max(wait_s, 1e-3))  # the loop's timers count whole milliseconds
-                    results.append(Result(start + offset, sent=start + offset, error=UNFINISHED))
-                    requests.create_task(request(body, results[-1], limit))
-                    await asyncio.sleep(0)
+            limit_s = schedule.drain_s + (schedule.arrivals[-1] if schedule.arrivals else 0)
+            async with asyncio.timeout(limit_s) as self._limit, asyncio.TaskGroup() as self._requests:
+                await (self._send_open(schedule.arrivals) if schedule.arrivals else self._send_closed())
 
-    uvloop.run(run())
+    async def _send_open(self, arrivals: Sequence[float]) -> None:
+        start = time.perf_counter()
+        for offset, sample in zip(arrivals, self._schedule.samples, strict=False):
+            body = self._target.body(sample, self._prompts)
+            while (wait_s := start + offset - time.perf_counter()) > 0:
+                await asyncio.sleep(max(wait_s, 1e-3))  # the loop's timers count whole milliseconds
+            self._requests.create_task(self._send_when_there_is_room(body, self._begin(sample, start + offset)))
+            await asyncio.sleep(0)
+
+    async def _send_closed(self) -> None:
+        end = time.perf_counter() + self._schedule.duration_s
+        for sample in self._schedule.samples:
+            body = self._target.body(sample, self._prompts)
+            await self._room.acquire()
+            if (now := time.perf_counter()) > end:
+                return
+            self._requests.create_task(self._send(body, self._begin(sample, now)))
+            await asyncio.sleep(0)
+
+    def _begin(self, sample: Sample, due: float) -> Result:
+        self.results.append(Result(due, sent=due, error=UNFINISHED, sample=sample))
+        return self.results[-1]
+
+    async def _send_when_there_is_room(self, body: bytes, result: Result) -> None:
+        result.held = self._room.locked()
+        await self._room.acquire()
+        await self._send(body, result)
+
+    async def _send(self, body: bytes, result: Result) -> None:
+        await client.send(self._target, body, result)
+        self._room.release()
+        self._stopped |= self._on_result(result)
+        if not self._limit.expired() and (self._stopped or not self._schedule.arrivals):
+            self._limit.reschedule(0 if self._stopped else asyncio.get_running_loop().time() + self._schedule.drain_s)
+
+
+def run_load(target: Target, schedule: Schedule, on_result: Callable[[Result], bool] = lambda _: False) -> list[Result]:
+    """The run ends early if `on_result` returns True. Ctrl-C raises Interrupted, with the requests that had ended."""
+    run = _Run(target, schedule, on_result)
+    try:
+        uvloop.run(run.run())
+    except KeyboardInterrupt:
+        raise Interrupted([result for result in run.results if result.error != UNFINISHED]) from None
     end = time.perf_counter()
-    for result in results:
+    for result in run.results:
         if result.error == UNFINISHED:
             result.ended = end
+    return run.results
+
+
+def run_alone(target: Target, samples: Iterable[Sample], count: int, timeout_s: float) -> list[Result]:
+    """Sends one request after the other, and raises if the server fails one. One that runs out of time is returned."""
+    results = run_load(target, Schedule(itertools.islice(samples, count), None, timeout_s, 1), lambda r: bool(r.error))
+    if error := next((result.error for result in results if result.error not in (None, UNFINISHED)), None):
+        raise EngineError(f"{target.url} failed a request of this workload: {error}")
     return results
-
-
-def run_alone(target: Target, workload: Workload, timeout_s: float) -> Result:
-    """Sends one request, and raises if the server fails it. One that runs out of time is returned."""
-    (result,) = run_load(target, workload, [0.0], timeout_s)
-    if result.error and result.error != UNFINISHED:
-        raise EngineError(f"the server failed a request of this workload: {result.error}")
-    return result

@@ -1,55 +1,83 @@
-"""`tune bench serve`: picks the server and the arrivals, and runs the load."""
+"""`tune bench serve` and `sweep`: picks the server and the arrivals, and runs the load."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import msgspec
 import yaml
 
-from tune.engine.errors import ConfigError
-from tune.tuner.bench.arrivals import arrival_times, arrivals_within
+from tune.engine.errors import ConfigError, EngineError
+from tune.tuner.bench.arrivals import MAX_REQUESTS, arrival_times, arrivals_within
 from tune.tuner.bench.client import Result
-from tune.tuner.bench.load import run_alone, run_load
-from tune.tuner.bench.metrics import Summary, summarize
-from tune.tuner.bench.target import Target, connect
+from tune.tuner.bench.load import Interrupted, Schedule, run_alone, run_load
+from tune.tuner.bench.metrics import round_down
+from tune.tuner.bench.summary import Figures, Summary
+from tune.tuner.bench.target import Target
 from tune.tuner.deploy import registry
 from tune.tuner.deploy.supervisor import deploy, on_free_port
 from tune.tuner.recipe.schema import Recipe
+from tune.tuner.report.terminal import progress_bar, say
+from tune.tuner.workload.dataset import Dataset
 
 DEFAULT_DURATION_S = 30.0
+_SWEEP_SHARES = (0.1, 0.3, 0.5, 0.7, 0.85, 1.0, 1.2)  # of the saturated rate
+_MIN_SWEEP_REQUESTS = 10
 
 
 @dataclass(frozen=True)
 class Load:
-    qps: float
-    num_prompts: int | None
-    duration_s: float | None
-    drain_s: float
-    seed: int
+    qps: float | None  # None replays a trace at its own times
+    num_prompts: int | None = None
+    duration_s: float | None = None
+    drain_s: float = 30.0
+    max_concurrency: int | None = None
+    speed: float = 1.0
+    seed: int = 0
 
-    def arrivals(self, burstiness: float) -> list[float]:
-        if not self.qps > 0:
-            raise ConfigError(f"--qps must be above 0, got {self.qps:g}")
+    def check(self, burstiness: float) -> None:
+        """Refuses a load before a server is started for it."""
+        for flag, value in (("--qps", self.qps), ("--speed", self.speed)):
+            if value is not None and not value > 0:
+                raise ConfigError(f"{flag} must be above 0, got {value:g}")
         if self.num_prompts is not None and self.duration_s is not None:
             raise ConfigError("give --num-prompts or --duration, not both")
-        if self.num_prompts is not None:
-            return arrival_times(self.qps, burstiness, self.num_prompts, self.seed)
-        if math.isinf(self.qps):
-            raise ConfigError("--qps inf sends everything at once, so it needs --num-prompts")
-        return arrivals_within(self.qps, burstiness, self.duration_s or DEFAULT_DURATION_S, self.seed)
+        if self.qps == math.inf and not (self.num_prompts or self.max_concurrency):
+            raise ConfigError("--qps inf sends everything at once, so it needs --num-prompts or --max-concurrency")
+        if self.qps is not None:
+            self._arrivals(self.qps, burstiness)
+
+    def schedule(self, dataset: Dataset, burstiness: float, context_len: int | None) -> Schedule:
+        waits = (self.drain_s, self.max_concurrency)
+        if self.qps is None:
+            until_s = (self.duration_s or math.inf) * self.speed
+            rows = list(itertools.islice(dataset.replay(context_len, until_s), self.num_prompts))
+            return Schedule(rows, [((row.time_s or 0) - (rows[0].time_s or 0)) / self.speed for row in rows], *waits)
+        samples, arrivals = dataset.draw(self.seed, context_len), self._arrivals(self.qps, burstiness)
+        if count := len(arrivals) if arrivals else self.num_prompts:
+            return Schedule(list(itertools.islice(samples, count)), arrivals, *waits)
+        return Schedule(itertools.islice(samples, MAX_REQUESTS), None, *waits, self.duration_s or DEFAULT_DURATION_S)
+
+    def _arrivals(self, qps: float, burstiness: float) -> list[float] | None:
+        if math.isinf(qps):
+            return None
+        if self.num_prompts:
+            return arrival_times(qps, burstiness, self.num_prompts, self.seed)
+        return arrivals_within(qps, burstiness, self.duration_s or DEFAULT_DURATION_S, self.seed)
 
 
 @contextmanager
-def server_for(recipe: Recipe, base_url: str | None, say: Callable[[str], None]) -> Iterator[Target]:
+def server_for(recipe: Recipe, base_url: str | None, connect: Callable[[str], Target]) -> Iterator[Target]:
     """Yields the given server, else a deployment that runs the recipe's engine settings, else a new one."""
     deployments = [] if base_url else registry.running()
     matching = [
         d.url for d in deployments if Recipe.model_validate(yaml.safe_load(d.recipe_yaml)).engine == recipe.engine
     ]
     if url := base_url or next(iter(matching), None):
-        target = connect(url, recipe)
-        say(f"Server: {url}, serving {target.model}")
+        target = connect(url)
+        say(f"Server: {target.url}, serving {target.model}")
         if target.model not in (recipe.model.name, *recipe.server.served_model_name):
             say("That is not the recipe's model, so only the recipe's workload applies.")
         yield target
@@ -59,16 +87,62 @@ def server_for(recipe: Recipe, base_url: str | None, say: Callable[[str], None])
     with deploy(on_free_port(recipe), progress=lambda _: None) as deployment:
         for note in deployment.info.notes:
             say(note)
-        yield connect(deployment.url, recipe)
+        yield connect(deployment.url)
 
 
-def measure(target: Target, recipe: Recipe, arrivals: list[float], drain_s: float, tick: Callable[[], None]) -> Summary:
-    """Runs the load after a warm-up request, which is not counted. Calls `tick` as each request ends."""
+@dataclass(frozen=True)
+class Bench:
+    target: Target
+    dataset: Dataset
+    burstiness: float
+    figures: Figures
 
-    def on_result(_: Result) -> bool:
-        tick()
-        return False
+    def warm_up(self, count: int, timeout_s: float) -> None:
+        """Also finds out at once whether the server takes this kind of request."""
+        samples = self.dataset.draw(0, self.target.context_len)
+        short = (msgspec.structs.replace(sample, output_len=min(sample.output_len, 4)) for sample in samples)
+        run_alone(self.target, short, count, timeout_s)
 
-    short = recipe.workload.model_copy(update={"output_len": min(recipe.workload.output_len, 4)})
-    run_alone(target, short, drain_s)
-    return summarize(run_load(target, recipe.workload, arrivals, drain_s, on_result), recipe.slos)
+    def measure(self, load: Load) -> Summary:
+        """After Ctrl-C, sums up the requests that had ended."""
+        schedule = load.schedule(self.dataset, self.burstiness, self.target.context_len)
+        count = len(schedule.samples) if isinstance(schedule.samples, list) else None
+        pace = f"over {schedule.arrivals[-1]:,.0f} s" if schedule.arrivals else "as fast as they are taken"
+        say(f"Sending {f'{count:,} requests' if count else f'for {schedule.duration_s:g} s,'} {pace}")
+        with progress_bar("Requests", count) as tick:
+
+            def on_result(_: Result) -> bool:
+                tick()
+                return False
+
+            try:
+                results, interrupted = run_load(self.target, schedule, on_result), False
+            except Interrupted as stop:
+                if not stop.results:
+                    raise
+                results, interrupted = stop.results, True
+        return Summary(results, self.figures, schedule.arrivals is None, interrupted, self.dataset.num_too_long)
+
+    def sweep(self, load: Load, rates: Sequence[float] | None, saturating: int) -> list[Summary]:
+        """Without rates, finds what `saturating` requests at once get through, and climbs until that is passed."""
+        points: list[Summary] = []
+        try:
+            for qps in rates or self._rates_up_to_saturation(load, saturating):
+                count = load.num_prompts or max(_MIN_SWEEP_REQUESTS, round(qps * (load.duration_s or 0)))
+                points.append(self.measure(replace(load, qps=qps, num_prompts=count, duration_s=None)))
+                if points[-1].interrupted or (points[-1].overloaded and not rates):
+                    break
+        except KeyboardInterrupt:
+            if not points:
+                raise
+            points[-1].interrupted = True
+        return points
+
+    def _rates_up_to_saturation(self, load: Load, saturating: int) -> list[float]:
+        say("Finding the saturated rate")
+        full = self.measure(replace(load, qps=math.inf, max_concurrency=load.max_concurrency or saturating))
+        if full.interrupted:
+            raise KeyboardInterrupt
+        if not full.completed:
+            raise EngineError(f"no request completed: {next(iter(full.failures))}")
+        return [round_down(share * full.served_qps) for share in _SWEEP_SHARES]

@@ -1,51 +1,68 @@
-"""The server under load: how to reach it, and what to ask of it."""
+"""The server under load: how to reach it, and how to ask it."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 import msgspec
-import numpy as np
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.models import hub
-from tune.tuner.recipe.schema import Recipe, Workload
+from tune.tuner.recipe.schema import Recipe
+from tune.tuner.workload.prompts import Prompts, marked
+from tune.tuner.workload.sample import Sample
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
 @dataclass(frozen=True)
 class Target:
-    url: httpx.URL  # of the completions route
+    url: httpx.URL  # of the route
     model: str
-    vocab_size: int
     headers: dict[str, str]
+    context_len: int | None = None
+    vocab_size: int | None = None  # known only where prompts can be token ids
+    takes_salt: bool = False
+    ignore_eos: bool = True
 
-    def random_bodies(self, workload: Workload) -> Callable[[], bytes]:
-        """Returns a maker of requests. It is never seeded, so that no run meets another's prompts in a cache."""
-        generator = np.random.default_rng()
-        fixed = {"model": self.model, "max_tokens": workload.output_len, "temperature": 0, "ignore_eos": True}
-        fixed |= {"stream": True, "stream_options": {"include_usage": True}}
-        return lambda: msgspec.json.encode(
-            fixed | {"prompt": generator.integers(self.vocab_size, size=workload.input_len).tolist()}
-        )
+    def body(self, sample: Sample, prompts: Prompts) -> bytes:
+        body = {"model": self.model, "max_tokens": sample.output_len, "temperature": 0, "stream": True}
+        body |= {"stream_options": {"include_usage": True}} | ({"ignore_eos": True} if self.ignore_eos else {})
+        prompt = prompts.make(sample)
+        if sample.content is not None and self.takes_salt:
+            body["cache_salt"] = prompts.salt(sample)
+        elif sample.content is not None:
+            prompt = marked(prompt, prompts.salt(sample))
+        if not self.url.path.endswith("/chat/completions"):
+            return msgspec.json.encode(body | {"prompt": prompt})
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return msgspec.json.encode(body | {"messages": messages})
 
 
-def connect(base_url: str, recipe: Recipe) -> Target:
-    """Asks a server what it serves, and checks that the workload fits."""
-    root = base_url.rstrip("/").removesuffix("/v1")
-    headers = authorization()
+def connect(
+    base_url: str, recipe: Recipe, endpoint: str = COMPLETIONS, model: str | None = None, ignore_eos: bool = True
+) -> Target:
+    """Asks a server what it serves. Without a `model`, takes the recipe's, or else the server's only one."""
+    root, headers = base_url.rstrip("/").removesuffix("/v1"), authorization()
     cards = model_cards(root, headers)
-    wanted = [name for name in (*recipe.server.served_model_name, recipe.model.name) if name in cards]
-    if not wanted and len(cards) != 1:
-        raise ConfigError(f"{root} serves {', '.join(cards) or 'no model'}; choose with server.served_model_name=NAME")
-    name = wanted[0] if wanted else next(iter(cards))
-    length, limit = recipe.workload.input_len + recipe.workload.output_len, cards[name].get("max_model_len")
-    if limit and length > limit:
-        raise ConfigError(f"the workload's requests have {length} tokens, and the server takes at most {limit}")
-    vocab_size = cards[name].get("vocab_size")
-    vocab_size = vocab_size or hub.read_config(recipe.model, hub.locate(recipe.model, weights=False))["vocab_size"]
-    return Target(httpx.URL(f"{root}/v1/completions"), name, vocab_size, headers)
+    wanted = (
+        [model] if model else [*recipe.server.served_model_name, recipe.model.name, *(cards if len(cards) == 1 else ())]
+    )
+    if (name := next((name for name in wanted if name in cards), None)) is None:
+        raise ConfigError(
+            f"{root} does not serve {wanted[0]}; it serves {', '.join(cards) or 'no model':.500}. "
+            "Choose with --served-model-name."
+        )
+    card = cards[name]
+    return Target(
+        httpx.URL(f"{root}/{endpoint.lstrip('/')}"),
+        name,
+        headers,
+        context_len=card.get("max_model_len") or (card.get("meta") or {}).get("n_ctx"),
+        vocab_size=None if endpoint.endswith("/chat/completions") else card.get("vocab_size"),
+        takes_salt=card.get("owned_by") in ("tune", "vllm"),
+        ignore_eos=ignore_eos,
+    )
 
 
 def authorization() -> dict[str, str]:

@@ -29,15 +29,15 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
 
 
-def load(arguments: Sequence[str]) -> Loaded:
-    """Reads a command's `[RECIPE] [key=value ...]`."""
+def load(arguments: Sequence[str], defaults: Sequence[str] = ()) -> Loaded:
+    """Reads a command's `[RECIPE] [key=value ...]`. `defaults` are the command's own, and only overrides beat them."""
     overrides = [text for text in arguments if re.match(r"[\w.-]+=", text) and not Path(text[:255]).is_file()]
     names = [text for text in arguments if text not in overrides]
     if len(names) > 1:
         raise ConfigError(f"expected one recipe and then key=value overrides, got {names[0]} and {names[1]}")
     document = Document()
     origin, file, default_name = _read_named(names[0], document) if names else _read_default(document)
-    for assignment in overrides:
+    for assignment in (*defaults, *overrides):
         document.override(assignment)
     if document.data.get("name") is None:
         document.data["name"] = re.sub(r"[^\w.-]+", "-", default_name).strip("._-")[:100] or "model"

@@ -12,17 +12,42 @@ from tune.tuner.recipe.slo import Slo, parse_duration_s
 FORMAT_VERSION = 1
 
 
+class Columns(Section):
+    """Names in a CSV's header, or keys in JSONL, where `usage.prompt_tokens` reaches inside."""
+
+    time: str | None = knob(None, "The column with a request's arrival: a date and time, or a number.")
+    input_tokens: str | None = knob(None, "The column with the length of its prompt.")
+    output_tokens: str | None = knob(None, "The column with the length of its answer.")
+    prefix: str | None = knob(None, "The column with an id that requests with the same beginning share.")
+    time_unit: Literal["s", "ms", "us", "ns"] | None = knob(None, "Of a time that is a number and does not show it.")
+    date_order: Literal["dmy", "mdy"] | None = knob(None, "For dates such as 01/02/2026 that could be either.")
+
+
 class Workload(Section):
-    dataset: Literal["random"] = knob("random", "random sends fresh random token ids, so that no cache helps.")
+    dataset: str = knob("random", "random, or the path of a file of prompts or of a trace.", min_length=1)
     input_len: Whole = knob(32, "Tokens in each prompt.", ge=1, le=10_000_000)
     output_len: Whole = knob(16, "Tokens in each answer; EOS is ignored.", ge=1, le=10_000_000)
+    range_ratio: Number = knob(0.0, "Random lengths vary evenly by this share, up and down.", ge=0, lt=1)
+    prefix_len: Whole = knob(
+        0,
+        "Further tokens that all random prompts start with; in a trace, the length of a shared prefix.",
+        ge=0,
+        le=10**7,
+    )
+    length_scale: Number = knob(1.0, "Multiplies all lengths but those of prompts given as text.", gt=0, le=100)
+    columns: Columns = Field(default_factory=Columns)
     burstiness: Number = knob(
         1.0, "The shape of the Gamma gaps between arrivals: 1 is Poisson, less is burstier.", ge=0.01, le=1e6
     )
 
     def __str__(self) -> str:
         arrivals = "Poisson" if self.burstiness == 1 else f"Gamma (burstiness {self.burstiness:g})"
-        return f"{self.input_len} random tokens in, {self.output_len} out, {arrivals} arrivals"
+        scale = f", lengths × {self.length_scale:g}" * (self.length_scale != 1)
+        if self.dataset != "random":
+            return self.dataset + scale
+        spread = f" (± {self.range_ratio:.0%})" * bool(self.range_ratio)
+        prefix = f"{self.prefix_len} shared and " * bool(self.prefix_len)
+        return f"{prefix}{self.input_len} random tokens in, {self.output_len} out{spread}{scale}, {arrivals} arrivals"
 
 
 class SearchConfig(Section):
@@ -79,7 +104,7 @@ def declared_knobs(root: type[Section] = Recipe) -> dict[str, Any]:
     knobs: dict[str, Any] = {}
     for name, field in root.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            knobs |= {f"{name}.{inner}": leaf for inner, leaf in field.annotation.model_fields.items()}
+            knobs |= {f"{name}.{inner}": leaf for inner, leaf in declared_knobs(field.annotation).items()}
         else:
             knobs[name] = field
     return knobs

@@ -1,9 +1,11 @@
 """Latency targets as they are written: p99_e2e=500ms."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from tune.engine.errors import ConfigError
 from tune.engine.knobs import nearest
 
 METRICS = ("ttft", "tpot", "itl", "e2e")
@@ -41,3 +43,24 @@ class Slo:
 
     def __str__(self) -> str:
         return f"{self.name} ≤ {self.limit_s * 1e3:g} ms"
+
+
+def flag_seconds(flag: str, text: str) -> float:
+    try:
+        return parse_duration_s(text)
+    except ValueError as error:
+        raise ConfigError(f"{flag} {text}: {error}") from None
+
+
+def parse_flags(flags: Sequence[str]) -> dict[str, str]:
+    """Returns the `--slo` flags in a recipe's form."""
+    given: dict[str, str] = {}
+    for flag in flags:
+        name, _, limit = flag.partition("=")
+        try:
+            Slo.parse(name, limit)
+        except ValueError as error:
+            raise ConfigError(f"--slo {flag}: {error}") from None
+        if given.setdefault(name, limit) != limit:
+            raise ConfigError(f"--slo {name} is given twice")
+    return given

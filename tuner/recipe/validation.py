@@ -29,7 +29,7 @@ def validate(document: Document) -> Recipe:
         )
     try:
         recipe = Recipe.model_validate(_without_nulls(document.data))
-        faults = [*_slo_faults(recipe), *_space_faults(recipe)]
+        faults = [*_column_faults(recipe), *_slo_faults(recipe), *_space_faults(recipe)]
     except ValidationError as error:
         faults = [_explain(details) for details in error.errors()[:_MAX_FAULTS]]
     if faults:
@@ -39,7 +39,7 @@ def validate(document: Document) -> Recipe:
 
 def _without_nulls(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Null restores a default, and so does a section whose lines are all commented out. A misspelt key stays."""
-    known = {name for knob in declared_knobs() for name in (knob, knob.partition(".")[0])} | {
+    known = {name for knob in declared_knobs() for name in (knob, knob.partition(".")[0], knob.rpartition(".")[0])} | {
         *(f"slo.{name}" for name in SLO_NAMES),
         *(f"search.space.{knob}" for knob in declared_knobs(EngineConfig)),
     }
@@ -76,6 +76,12 @@ def _unknown_key(path: KeyPath) -> str:
     if path[-1] in elsewhere:
         guess = elsewhere[path[-1]]
     return f"unknown key {key}; " + (f"did you mean {guess}?" if guess else f"expected {', '.join(sorted(siblings))}")
+
+
+def _column_faults(recipe: Recipe) -> Iterator[Fault]:
+    columns = recipe.workload.columns
+    if (columns.input_tokens is None) != (columns.output_tokens is None):
+        yield ("workload", "columns"), "workload.columns needs both input_tokens and output_tokens"
 
 
 def _slo_faults(recipe: Recipe) -> Iterator[Fault]:

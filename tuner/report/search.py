@@ -1,8 +1,8 @@
 """A search's progress and its result."""
 
-import math
 from pathlib import Path
 
+from tune.tuner.bench.metrics import needed_for
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.terminal import milliseconds, say
 from tune.tuner.search.probe import Probe
@@ -48,7 +48,7 @@ def show_outcome(recipe: Recipe, outcome: Outcome, out: Path, commands: list[str
         line(f"Met {targets} at {check.qps:g} requests/s: {_figures(check)}.", "bold green")
         line(f"That is one run of {check.requests} fresh requests, not a guarantee; another run may miss.")
         for slo in recipe.slos:
-            needed = math.ceil(round(100 / (100 - (slo.percentile or 0)), 6))
+            needed = needed_for(slo.percentile)
             if slo.metric != "itl" and check.requests < needed:
                 line(f"With fewer than {needed} requests, {slo.name} is just the slowest one. A larger --budget helps.")
     else:

@@ -33,8 +33,12 @@ def write(text: str, stream: TextIO) -> None:
     stream.flush()
 
 
+def json_text(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
+
+
 def print_json(value: object) -> None:
-    sys.stdout.write(msgspec.json.format(msgspec.json.encode(value)).decode() + "\n")
+    sys.stdout.write(json_text(value))
 
 
 def milliseconds(seconds: float) -> str:
@@ -42,7 +46,7 @@ def milliseconds(seconds: float) -> str:
 
 
 @contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[], None]]:
+def progress_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
     """Yields a function that counts one done. The bar is redrawn seldom, since it shares cores with the server."""
     errors, columns = console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(

@@ -9,7 +9,7 @@ from typing import Any
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.recipe.slo import Slo
+from tune.tuner.recipe.slo import parse_flags
 from tune.tuner.search.study import Outcome
 
 _FORMAT_VERSION = 1
@@ -17,15 +17,7 @@ _FORMAT_VERSION = 1
 
 def with_slos(recipe: Recipe, flags: Sequence[str]) -> Recipe:
     """Returns the recipe with the `--slo` flags, if there are any, in place of its own SLOs."""
-    given: dict[str, str] = {}
-    for flag in flags:
-        name, _, limit = flag.partition("=")
-        try:
-            Slo.parse(name, limit)
-        except ValueError as error:
-            raise ConfigError(f"--slo {flag}: {error}") from None
-        if given.setdefault(name, limit) != limit:
-            raise ConfigError(f"--slo {name} is given twice")
+    given = parse_flags(flags)
     recipe = recipe.model_copy(update={"slo": given}) if given else recipe
     if not recipe.slo:
         raise ConfigError("a search needs a target, such as --slo p99_e2e=500ms, or `slo` in the recipe")

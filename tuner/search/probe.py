@@ -1,18 +1,20 @@
 """One question to a running server: does it meet the SLOs at this rate?"""
 
+import itertools
 import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tune.tuner.bench.arrivals import arrival_times
 from tune.tuner.bench.client import Result
-from tune.tuner.bench.load import UNFINISHED, run_alone, run_load
+from tune.tuner.bench.load import UNFINISHED, Schedule, run_alone, run_load
 from tune.tuner.bench.metrics import latencies, queue_keeps_growing, rank_of, statistic
-from tune.tuner.bench.target import Target
-from tune.tuner.recipe.schema import Workload
+from tune.tuner.bench.target import CHAT, Target
+from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import Slo
+from tune.tuner.workload.dataset import Dataset
 
 MIN_REQUESTS = 10
 _IDLE_REQUESTS = 3
@@ -28,12 +30,16 @@ class Probe:
 
 
 class Prober:
-    def __init__(self, target: Target, workload: Workload, slos: Sequence[Slo]) -> None:
-        self._target, self._workload, self._slos = target, workload, slos
+    def __init__(self, target: Target, recipe: Recipe) -> None:
+        self._target, self._workload, self._slos = target, recipe.workload, recipe.slos
+        self._dataset = Dataset(recipe.workload, recipe.model)
+        if self._dataset.has_messages:
+            self._target = replace(target, url=target.url.copy_with(path=CHAT))
 
     def idle(self, deadline: float) -> tuple[Probe, float] | None:
         """Returns the best that single requests do, and the seconds one takes; or None if time runs out."""
-        results = [run_alone(self._target, self._workload, deadline - time.monotonic()) for _ in range(_IDLE_REQUESTS)]
+        samples = self._dataset.draw(0, self._target.context_len)
+        results = [run_alone(self._target, samples, 1, deadline - time.monotonic())[0] for _ in range(_IDLE_REQUESTS)]
         if not (done := [result for result in results if not result.error]):
             return None
         best = min((self._judge(0, [result]) for result in done), key=lambda probe: probe.strain)
@@ -58,7 +64,8 @@ class Prober:
                     lost |= late[slo] > count - rank_of(slo.percentile, count)
             return lost
 
-        results = run_load(self._target, self._workload, arrivals, min(drain_s, spare_s), cannot_pass)
+        samples = list(itertools.islice(self._dataset.draw(seed, self._target.context_len), count))
+        results = run_load(self._target, Schedule(samples, arrivals, min(drain_s, spare_s)), cannot_pass)
         if lost:
             return self._judge(qps, [result for result in results if result.error != UNFINISHED])
         if spare_s < drain_s and any(result.error for result in results):

@@ -84,7 +84,7 @@ class Observer(Protocol):
 @contextmanager
 def _real_server(recipe: Recipe) -> Iterator[Prober]:
     with deploy(on_free_port(recipe), progress=lambda _: None) as deployment:
-        yield Prober(connect(deployment.url, recipe), recipe.workload, recipe.slos)
+        yield Prober(connect(deployment.url, recipe), recipe)
 
 
 class Search:

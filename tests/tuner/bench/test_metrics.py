@@ -6,7 +6,8 @@ from scipy import stats
 
 from tune.tuner.bench.arrivals import arrival_times, arrivals_within
 from tune.tuner.bench.client import Result
-from tune.tuner.bench.metrics import latencies, statistic, summarize
+from tune.tuner.bench.metrics import latencies, statistic
+from tune.tuner.bench.summary import Figures, Summary
 
 
 def done(due, ended, sent=None):
@@ -15,7 +16,7 @@ def done(due, ended, sent=None):
 
 def test_latencies_by_hand():
     result = Result(due=10, sent=10.5, chunks=[11, 11.25, 12], ended=12, output_tokens=5)
-    expected = {"ttft": [1], "itl": [0.25, 0.75], "tpot": [0.25], "e2e": [2]}
+    expected = {"ttft": [1], "itl": [0.25, 0.75], "max_itl": [0.75], "tpot": [0.25], "e2e": [2]}
     assert {metric: latencies(result, metric) for metric in expected} == expected
 
 
@@ -24,6 +25,25 @@ def test_percentiles_are_by_nearest_rank_and_failures_are_late():
     assert [statistic(results, "e2e", p) for p in (None, 50, 99, 99.9)] == [50.5, 50, 99, 100]
     results[:2] = [Result(0, error="lost")] * 2
     assert [statistic(results, "e2e", p) for p in (50, 99)] == [52, math.inf]
+
+
+def test_a_runs_figures_by_hand():
+    results = [
+        Result(0, 0, [0.1, 0.2, 0.5], 0.5, input_tokens=10, output_tokens=3, cached_tokens=5),
+        Result(1, 1, [1.3, 1.4, 2.0], 2.0, input_tokens=20, output_tokens=8),
+    ]
+    figures = Figures(percentiles=[99.9], good_within_s={"ttft": 0.2, "itl": 0.5})
+    expected = {"duration": 2, "completed": 2, "failed": 0, "total_input_tokens": 30, "total_output_tokens": 11}
+    expected |= {
+        "request_throughput": 1,
+        "request_goodput": 0.5,
+        "output_throughput": 5.5,
+        "total_token_throughput": 20.5,
+    }
+    expected |= {"mean_ttft_ms": 200, "std_ttft_ms": 100, "mean_tpot_ms": 150, "mean_itl_ms": 275, "median_itl_ms": 100}
+    expected |= {"mean_max_itl_ms": 450, "p99.9_e2el_ms": 1000, "p99_e2el_ms": 1000}
+    found = Summary(results, figures).to_json()
+    assert {key: found[key] for key in expected} == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("burstiness", [0.3, 1, 3])
@@ -46,7 +66,7 @@ def test_overload_is_told_from_a_busy_queue(qps, overloaded):
         for due in arrivals_within(qps, 1, 30, seed):
             free = max(free, due) + 0.1
             results.append(done(due, free))
-        summary = summarize(results)
+        summary = Summary(results)
         assert summary.overloaded == overloaded
         if overloaded:
             assert 9.5 < summary.served_qps <= 10.01
@@ -54,5 +74,5 @@ def test_overload_is_told_from_a_busy_queue(qps, overloaded):
 
 
 def test_a_client_that_sends_late_makes_the_run_invalid():
-    assert summarize([done(i, i + 1) for i in range(10)]).valid
-    assert not summarize([done(i, i + 1, sent=i + 0.2) for i in range(10)]).valid
+    assert Summary([done(i, i + 1) for i in range(10)]).valid
+    assert not Summary([done(i, i + 1, sent=i + 0.2) for i in range(10)]).valid

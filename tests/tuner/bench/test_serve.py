@@ -1,23 +1,35 @@
 """`tune bench serve` against servers whose behaviour is known, and against our own."""
 
+import itertools
 import json
+import signal
 import socket
+import subprocess
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
-from support.commands import tune, up
+from support.commands import TUNE, eventually, tune, up
 from support.scripted_server import scripted_server
-from tune.tuner.bench.load import UNFINISHED, run_load
+from tune.tuner.bench.load import UNFINISHED, Schedule, run_load
 from tune.tuner.bench.metrics import latencies
+from tune.tuner.bench.summary import Summary
 from tune.tuner.bench.target import connect
 from tune.tuner.recipe import files
+from tune.tuner.workload.sample import Sample
 
 
-def load(server, arrivals, drain_s=20, **options):
-    recipe = files.load([]).recipe
-    return run_load(connect(server.url, recipe), recipe.workload, arrivals, drain_s, **options)
+def load(server, arrivals, drain_s=20, max_concurrency=None, count=None, **options):
+    schedule = Schedule([Sample(32, 16)] * (count or len(arrivals)), arrivals, drain_s, max_concurrency)
+    return run_load(connect(server.url, files.load([]).recipe), schedule, **options)
+
+
+def bench(server, *flags, command="serve", code=0):
+    result = tune("bench", command, "--base-url", server.url, "--json", *flags)
+    assert result.returncode == code, result.stderr
+    return json.loads(result.stdout)
 
 
 def test_the_load_is_open_loop():
@@ -33,6 +45,134 @@ def test_latency_counts_from_the_scheduled_arrival_even_if_the_client_stalls():
     with scripted_server() as server:
         results = load(server, [0, 0.5], on_result=lambda _: bool(time.sleep(1)))
     assert latencies(results[1], "e2e")[0] >= results[1].sent - results[1].due >= 0.5
+    assert not Summary(results).valid and Summary(results).delivered_qps < 1.01 < Summary(results).offered_qps
+
+
+@pytest.mark.parametrize("max_concurrency", [None, 1])
+def test_a_stall_shows_in_every_request_that_was_due_meanwhile(max_concurrency):
+    gate, resumed = threading.Lock(), []
+
+    def script(exchange):
+        with gate:
+            if not resumed:
+                time.sleep(1)
+                resumed.append(time.perf_counter())
+        exchange.complete()
+
+    with scripted_server(script) as server:
+        results = load(server, [i / 10 for i in range(10)], max_concurrency=max_concurrency)
+    assert all(latencies(result, "ttft")[0] >= resumed[0] - result.due > 0 for result in results)
+    assert [result.held for result in results[1:]] == [bool(max_concurrency)] * 9
+
+
+def test_a_closed_loop_keeps_its_number_open_and_waits_as_long_as_answers_come():
+    four, open_now = threading.Barrier(4), threading.BoundedSemaphore(4)
+
+    def script(exchange):
+        assert open_now.acquire(blocking=False)
+        four.wait(20)
+        time.sleep(0.3)
+        open_now.release()
+        exchange.complete()
+
+    with scripted_server(script) as server:
+        results = load(server, None, drain_s=2, max_concurrency=4, count=32)
+    assert [result.error for result in results] == [None] * 32
+    assert results[-1].due - results[0].due > 2
+
+
+def test_a_chats_opening_and_closing_chunks_are_no_tokens():
+    def script(exchange):
+        exchange.event({"choices": [{"delta": {"role": "assistant", "content": None}}]})
+        time.sleep(0.2)
+        for delta, reason in [({"reasoning_content": "a"}, None), ({"content": "b"}, None), ({}, "length")]:
+            exchange.event({"choices": [{"delta": delta, "finish_reason": reason}]})
+        exchange.event({"usage": {"prompt_tokens": 9, "completion_tokens": 2}})
+
+    with scripted_server(script) as server:
+        report = bench(server, "--endpoint", "/v1/chat/completions", "--num-prompts", 1, "--save-detailed")
+    assert report["mean_ttft_ms"] >= 200 and (report["generated_texts"], len(report["itls"][0])) == (["ab"], 1)
+    assert len(server.bodies[-1]["messages"][0]["content"].split()) == 32
+
+
+def test_a_failure_misses_every_slo_and_is_no_goodput_while_a_slow_warm_up_counts_for_nothing():
+    def script(exchange):
+        number = len(exchange.server.bodies)
+        time.sleep(3 * (number == 2))
+        return exchange.reply(500, "oops") if number == 5 else exchange.complete()
+
+    with scripted_server(script) as server:
+        flags = ["--num-warmups", 2, "--num-prompts", 10, "--max-concurrency", 1, "--slo", "p99_e2e=1m"]
+        report = bench(server, *flags, code=3)
+    assert (report["completed"], report["failures"], report["p99_e2el_ms"]) == (9, {'HTTP 500: "oops"': 1}, None)
+    assert report["request_goodput"] == pytest.approx(9 / report["duration"]) and report["p90_e2el_ms"] < 3000
+
+
+@pytest.mark.parametrize("card", [{}, {"owned_by": "vllm"}])
+def test_a_files_prompts_never_repeat_within_a_run_or_between_runs(card):
+    Path("p.jsonl").write_text('{"prompt": "one", "output_tokens": 3}\n{"prompt": "two"}')
+    with scripted_server(card=card) as server:
+        for _ in range(2):
+            bench(server, "--dataset-path", "p.jsonl", "--tokenizer", "./none", "--qps", "inf", "--num-prompts", 4)
+    assert len({(body["prompt"], body.get("cache_salt")) for body in server.bodies}) == 10
+    assert {(body["prompt"][-3:], body["max_tokens"]) for body in server.bodies[1:5]} == {("one", 3), ("two", 16)}
+    assert all((body["prompt"] in ("one", "two")) == bool(card) for body in server.bodies)
+
+
+def test_a_trace_is_replayed_at_its_times_without_the_rows_that_do_not_fit():
+    Path("t.csv").write_text(
+        "Timestamp,Request tokens,Response tokens\n10,40,20\n12,4000,20\n14,60,10\n15,20,0\n99,2,2"
+    )
+    with scripted_server(card={"max_model_len": 100}) as server:
+        flags = ["workload.length_scale=0.5", "--speed", 8, "--duration", "2s", "--save-detailed"]
+        report = bench(server, "workload.dataset=t.csv", *flags)
+    assert (report["input_lens"], report["output_lens"], report["rows_too_long"]) == ([20, 30], [10, 5], 1)
+    assert report["start_times"] == pytest.approx([0, 0.5])
+
+
+def test_a_script_written_for_vllm_runs():
+    flags = """--backend vllm --model some/model --served-model-name scripted --tokenizer some/model
+    --endpoint /v1/completions --dataset-name random --random-input-len 100 --random-output-len 10
+    --random-range-ratio 0.5 --random-prefix-len 7 --ignore-eos --request-rate 100 --burstiness 0.5 --max-concurrency 8
+    --num-prompts 40 --num-warmups 0 --seed 3 --goodput ttft:60000 tpot:50 --percentile-metrics ttft,e2el
+    --metric-percentiles 25,99 --save-result --save-detailed --result-dir out/runs --result-filename r.json"""
+    with scripted_server() as server:
+        result = tune("bench", "serve", "--host", "127.0.0.1", "--port", server.server_port, *flags.split())
+    assert "within ttft 60000 ms, tpot 50 ms" in result.stdout and "E2E" in result.stdout and "ITL" not in result.stdout
+    report = json.loads(Path("out/runs/r.json").read_text())
+    for stat, metric in itertools.product(["mean", "median", "std", "p99", "p25"], ["ttft", "e2el"]):
+        assert report[f"{stat}_{metric}_ms"] > 0
+    assert 57 <= min(report["input_lens"]) < 90 and 125 < max(report["input_lens"]) <= 157
+    assert [len({tuple(body["prompt"][:n]) for body in server.bodies}) for n in (7, 12)] == [1, 40]
+
+
+def test_ctrl_c_reports_what_had_finished():
+    def script(exchange):
+        return exchange.complete() if len(exchange.server.bodies) <= 6 else exchange.rfile.read()
+
+    with scripted_server(script) as server:
+        command = [*TUNE, "bench", "serve", "--base-url", server.url, "--max-concurrency", "1", "--json"]
+        process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        eventually(lambda: len(server.bodies) == 7)
+        process.send_signal(signal.SIGINT)
+        report = json.loads(process.communicate(timeout=20)[0])
+    assert (process.returncode, report["completed"], report["failed"], report["interrupted"]) == (130, 5, 0, True)
+
+
+def test_a_sweep_takes_rates_or_climbs_to_saturation():
+    one_at_a_time = threading.Lock()
+
+    def script(exchange):
+        with one_at_a_time:
+            time.sleep(0.02)
+        exchange.complete()
+
+    with scripted_server(script) as server:
+        given = bench(server, "--qps", "20,10", "--num-prompts", 5, command="sweep")["points"]
+        found = bench(server, "--duration", "1s", command="sweep")["points"]
+    assert [point["offered_request_rate"] for point in given] == pytest.approx([10, 20])
+    assert found[0]["offered_request_rate"] <= 5 and len(found) >= 3
+    assert found[-1]["median_e2el_ms"] > found[0]["median_e2el_ms"]
 
 
 def test_tokens_come_from_usage_and_not_from_chunks():
@@ -102,11 +242,30 @@ def test_a_server_that_cannot_be_used_is_reported_at_once():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--qps 0", "--qps nan", "--qps inf", "--qps 1e308", "--duration 5", "--burstiness 0"]
+    "flags",
+    [
+        "--qps 0",
+        "--qps nan",
+        "--qps inf",
+        "--qps 1e308",
+        "--duration 5",
+        "--burstiness 0",
+        "--speed 2",
+        "--goodput ttft",
+        "--metric-percentiles 101",
+        "--dataset-name sharegpt",
+        "--report /dev/null/a.html",
+    ],
 )
 def test_bad_flags_exit_with_2(flags):
     result = tune("bench", "serve", *flags.split())
-    assert result.returncode == 2 and result.stderr.startswith("error:")
+    assert result.returncode == 2 and "error:" in result.stderr and "Server:" not in result.stderr
+
+
+def test_a_wrong_model_name_is_reported_with_the_right_one():
+    with scripted_server() as server:
+        result = tune("bench", "serve", "--base-url", server.url, "--model", "other")
+    assert result.returncode == 2 and "does not serve other; it serves scripted" in result.stderr and not server.bodies
 
 
 def test_it_uses_the_running_deployment_only_for_its_settings(tiny):

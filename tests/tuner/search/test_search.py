@@ -115,7 +115,7 @@ def test_the_default_space_is_the_schedulers_and_starts_from_the_recipe():
 def probe(script, slo):
     recipe = files.load([f"slo.{slo}"]).recipe
     with scripted_server(script) as server:
-        return Prober(connect(server.url, recipe), recipe.workload, recipe.slos).at(50, 2, 20, 0, math.inf)
+        return Prober(connect(server.url, recipe), recipe).at(50, 2, 20, 0, math.inf)
 
 
 def test_a_probe_passes_a_quick_server_and_gives_up_early_on_a_slow_one():

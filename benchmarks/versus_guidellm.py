@@ -1,0 +1,65 @@
+"""Gives our server the same load from `tune bench serve` and from guidellm, in turns, and compares their medians.
+
+Install guidellm into an environment of its own, and pass the path of its command.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import SMOLLM2, machine
+
+from tune.engine.models import hub
+from tune.tuner.deploy.supervisor import deploy, on_free_port
+from tune.tuner.recipe import files
+
+# Evenly spaced arrivals, so that both clients make the same queue.
+QPS, REQUESTS, INPUT_LEN, OUTPUT_LEN = 2, 30, 256, 24
+FIGURES = ("TTFT", "TPOT", "E2E")
+
+
+def ours(url: str) -> list[float]:
+    load = f"--qps {QPS} --burstiness 1e6 --num-prompts {REQUESTS} --input-len {INPUT_LEN} --output-len {OUTPUT_LEN}"
+    command = [sys.executable, "-m", "tune.cli", "bench", "serve", "--base-url", url, *load.split(), "--json"]
+    result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return [result[f"median_{metric}_ms"] for metric in ("ttft", "tpot", "e2el")]
+
+
+def theirs(url: str, program: str, tokenizer: Path) -> list[float]:
+    """What guidellm calls inter-token latency is our TPOT. It repeats its prompts, so the cache is off."""
+    options = {
+        "--backend": f"kind=openai_http,target={url},request_format=/v1/completions",
+        "--profile": f"kind=constant,rate={QPS}",
+        "--constraint": f"kind=max_requests,count={REQUESTS}",
+        "--data": f"kind=synthetic_text,prompt_tokens={INPUT_LEN},output_tokens={OUTPUT_LEN}",
+        "--tokenizer": f"kind=huggingface_auto,model={tokenizer}",
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        command = [program, "run", "--disable-console", *(word for pair in options.items() for word in pair)]
+        subprocess.run(command, cwd=folder, check=True)
+        metrics = json.loads(Path(folder, "benchmarks.json").read_text())["benchmarks"][0]["metrics"]
+    units = {"time_to_first_token_ms": 1, "inter_token_latency_ms": 1, "request_latency": 1e3}
+    return [metrics[name]["successful"]["median"] * unit for name, unit in units.items()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("guidellm", help="the path of its command")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    recipe = on_free_port(files.load([SMOLLM2, "cache.prefix_caching=false"]).recipe)
+    with deploy(recipe, progress=lambda _: None) as deployment:
+        url, tokenizer = deployment.url, hub.locate(recipe.model)
+        rounds = [(ours(url), theirs(url, options.guidellm, tokenizer)) for _ in range(options.rounds)]
+    print(f"{machine()}\n\n| median, ms | tune bench | guidellm | difference |\n|---|---|---|---|")
+    for index, name in enumerate(FIGURES):
+        a, b = (statistics.median(pair[side][index] for pair in rounds) for side in (0, 1))
+        print(f"| {name} | {a:.1f} | {b:.1f} | {b / a - 1:+.1%} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""`tune bench latency` and `throughput`: the engine in this process, with no server."""
+
+import contextlib
+import itertools
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tune.engine import LLM, SamplingParams
+from tune.engine.config import EngineConfig
+from tune.engine.errors import ConfigError, RequestError
+from tune.tuner.bench.intervals import rates_by_section, split
+from tune.tuner.bench.metrics import percentile_of
+from tune.tuner.report.terminal import progress_bar, say
+from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.prompts import Prompts
+from tune.tuner.workload.sample import Sample
+
+_PERCENTILES = (10, 25, 50, 75, 90, 99)
+
+
+def start_engine(config: EngineConfig, **knobs: Any) -> LLM:
+    say("Loading the model")
+    with warnings.catch_warnings(action="ignore"):
+        llm = LLM(config, **knobs)
+    for note in llm.info.notes:
+        say(note, "yellow")
+    say(f"Backend: {llm.info.backend}, {llm.info.dtype}")
+    return llm
+
+
+def _requests(llm: LLM, samples: Iterable[Sample]) -> tuple[list[Any], list[SamplingParams]]:
+    maker, prompts, params = Prompts(llm.info.vocab_size), [], []
+    for sample in samples:
+        prompts.append({"messages" if isinstance(sample.content, list) else "prompt": maker.make(sample)})
+        salt = maker.salt(sample)
+        params.append(SamplingParams(temperature=0, max_tokens=sample.output_len, ignore_eos=True, cache_salt=salt))
+    return prompts, params
+
+
+def latency(llm: LLM, dataset: Dataset, batch_size: int, warmups: int, iterations: int, seed: int) -> dict[str, Any]:
+    """Times one batch over and over, with fresh prompts of the same lengths."""
+    if batch_size > (limit := llm.config.scheduler.max_num_seqs):
+        say(f"Only {limit} of the batch run at once (scheduler.max_num_seqs).", "yellow")
+    batch, seconds = list(itertools.islice(dataset.draw(seed, llm.info.max_model_len), batch_size)), []
+    with contextlib.suppress(KeyboardInterrupt), progress_bar("Iterations", warmups + iterations) as tick:
+        for _ in range(warmups + iterations):
+            requests, start = _requests(llm, batch), time.perf_counter()
+            with _as_bad_workload():
+                llm.generate(*requests, use_tqdm=False)
+            seconds.append(time.perf_counter() - start)
+            tick()
+    if not (seconds := seconds[warmups:]):
+        raise KeyboardInterrupt
+    return {
+        "batch_size": batch_size,
+        "avg_latency": percentile_of(seconds, None),
+        "latencies": seconds,
+        "percentiles": {str(percentile): percentile_of(seconds, percentile) for percentile in _PERCENTILES},
+        "output_throughput": sum(sample.output_len for sample in batch) / percentile_of(seconds, None),
+        "interrupted": len(seconds) < iterations,
+        "rows_too_long": dataset.num_too_long,
+        "sections": {"avg_latency": [percentile_of(part, None) for part in split(seconds)]},
+    }
+
+
+def throughput(llm: LLM, dataset: Dataset, num_prompts: int, seed: int) -> dict[str, Any]:
+    """After Ctrl-C, counts the requests that had finished, over the time until the last of them."""
+    requests = _requests(llm, itertools.islice(dataset.draw(seed, llm.info.max_model_len), num_prompts))
+    finished: list[tuple[float, int, int, int]] = []
+    with contextlib.suppress(KeyboardInterrupt), progress_bar("Requests", num_prompts) as tick, _as_bad_workload():
+        start = time.perf_counter()
+        for _, output in llm.as_completed(*requests):
+            counts = (len(output.prompt_token_ids), len(output.outputs[0].token_ids), output.num_cached_tokens)
+            finished.append((time.perf_counter() - start, *counts))
+            tick()
+    if not finished:
+        raise KeyboardInterrupt
+    ends, inputs, outputs, cached = zip(*finished, strict=True)
+    elapsed_s, totals = ends[-1], [a + b for a, b in zip(inputs, outputs, strict=True)]
+    rates = {
+        "requests_per_second": [1] * len(ends),
+        "tokens_per_second": totals,
+        "input_tokens_per_second": inputs,
+        "output_tokens_per_second": outputs,
+    }
+    return {
+        "elapsed_time": elapsed_s,
+        "num_requests": len(ends),
+        "total_num_tokens": sum(totals),
+        "total_input_tokens": sum(inputs),
+        "total_output_tokens": sum(outputs),
+        "total_cached_tokens": sum(cached),
+        **{key: sum(amounts) / elapsed_s for key, amounts in rates.items()},
+        "interrupted": len(ends) < num_prompts,
+        "rows_too_long": dataset.num_too_long,
+        "sections": {key: rates_by_section(ends, amounts, elapsed_s) for key, amounts in rates.items()},
+    }
+
+
+@contextlib.contextmanager
+def _as_bad_workload() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise ConfigError(f"the engine refused a request of this workload: {error}") from error

@@ -1,0 +1,124 @@
+"""`tune bench sweep --batch`: the time of a decode step against the batch size, beside the roofline."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tune.engine import LLM
+from tune.engine.errors import ConfigError
+from tune.engine.models import hub
+from tune.engine.models.llama import LlamaShape
+from tune.engine.protocol import Abort, NewRequest
+from tune.engine.worker.backends import create_backend
+from tune.kernels import host
+from tune.kernels.interface import Ops
+from tune.tuner.bench.offline import start_engine
+from tune.tuner.recipe.schema import Recipe
+from tune.tuner.report.terminal import progress_bar, say
+from tune.tuner.workload.prompts import Prompts
+from tune.tuner.workload.sample import Sample
+
+_STEPS = 16
+_SATURATED = 0.9  # of the highest throughput
+_STREAMED_BYTES = 1 << 30  # more than any cache
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """The best that the backend's matmul does here: reading weights for one row, and multiplying cached ones."""
+
+    bytes_per_second: float
+    operations_per_second: float
+
+    @classmethod
+    def measure(cls, ops: Ops, weight_bytes: int) -> "Roofline":
+        outputs = min(_STREAMED_BYTES, host.available_memory_bytes() // 8) // (4096 * weight_bytes)
+        read_s, multiply_s = _matmul_s(ops, 1, outputs, 4096), _matmul_s(ops, 384, 2048, 512)
+        return cls(outputs * 4096 * weight_bytes / read_s, 2 * 384 * 2048 * 512 / multiply_s)
+
+
+def _matmul_s(ops: Ops, rows: int, outputs: int, inputs: int) -> float:
+    weight = torch.randn(outputs + inputs).to(ops.dtype).as_strided((outputs, inputs), (1, 1))
+    matrix, x, best = ops.matrix([weight]), torch.randn(rows, inputs), math.inf
+
+    def product(count: int) -> None:
+        ops.linear(x[:count], matrix)
+
+    run, end = ops.capture(product, rows), time.perf_counter() + 1
+    while (start := time.perf_counter()) < end:
+        run(rows)
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def _step_s(llm: LLM, batch: int, context_len: int) -> float:
+    """Prompts go in one at a time while nothing decodes, and then return together through the prefix cache."""
+    core, maker = llm.core, Prompts(llm.info.vocab_size)
+    prompts: list[Any] = [maker.make(Sample(context_len, 1)) for _ in range(batch)]
+    for index, prompt in enumerate(prompts):
+        core.obey(NewRequest(str(index), prompt, 1))
+    while core.has_work:
+        core.step()
+    seconds = []
+    for index, prompt in enumerate(prompts):
+        core.obey(NewRequest(str(index), prompt, 2 * _STEPS))
+    while len(core.step()) < batch:
+        pass
+    for _ in range(_STEPS):
+        start = time.perf_counter()
+        core.step()
+        seconds.append(time.perf_counter() - start)
+    for index in range(batch):
+        core.obey(Abort(str(index)))
+    return statistics.median(seconds)
+
+
+def batch_sweep(recipe: Recipe, sizes: Sequence[int]) -> dict[str, Any]:
+    context_len, largest = recipe.workload.input_len, max(sizes)
+    limits = {"max_num_seqs": largest, "max_num_batched_tokens": max(512, 16 * largest), "block_size": 16}
+    llm = start_engine(recipe.engine, prefix_caching=True, long_prefill_token_threshold=0, **limits)
+    info, length = llm.info, context_len + 2 * _STEPS
+    if length > info.max_model_len or (largest + 1) * -(-length // info.block_size) > info.num_blocks:
+        raise ConfigError(f"{largest} requests of {length} tokens do not fit the context or the KV cache")
+
+    say("Measuring the roofline")
+    shape = LlamaShape.from_config(hub.read_config(recipe.model, hub.locate(recipe.model)))
+    dtype, int8 = getattr(torch, info.dtype.split()[0]), recipe.model.quantization == "int8"
+    weight_bytes = 1 if int8 else dtype.itemsize
+    roofline = Roofline.measure(create_backend(recipe.device, dtype, int8, []), weight_bytes)
+    weights = shape.parameters - (
+        0 if shape.tied else shape.vocab_size * shape.width
+    )  # the embedding is only looked up
+    kv_bytes = (context_len + _STEPS // 2) * info.cache_bytes / (info.num_blocks * info.block_size)
+
+    points = []
+    with contextlib.suppress(KeyboardInterrupt), progress_bar("Batch sizes", len(sizes)) as tick:
+        for batch in sizes:
+            step_s = _step_s(llm, batch, context_len)
+            points.append(
+                {
+                    "batch_size": batch,
+                    "step_ms": step_s * 1e3,
+                    "output_throughput": batch / step_s,
+                    "memory_bound_ms": (weights * weight_bytes + batch * kv_bytes) / roofline.bytes_per_second * 1e3,
+                    "compute_bound_ms": 2 * weights * batch / roofline.operations_per_second * 1e3,
+                }
+            )
+            tick()
+    if not points:
+        raise KeyboardInterrupt
+    enough = _SATURATED * max(point["output_throughput"] for point in points)
+    return {
+        "context_len": context_len,
+        **vars(roofline),
+        "ridge_batch_size": weight_bytes * roofline.operations_per_second / (2 * roofline.bytes_per_second),
+        "saturation_batch_size": next(point["batch_size"] for point in points if point["output_throughput"] >= enough),
+        "points": points,
+        "interrupted": len(points) < len(sizes),
+    }

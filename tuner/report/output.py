@@ -1,0 +1,55 @@
+"""Delivers a benchmark's result: to the terminal, to a JSON file, to an HTML page."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tune.engine.errors import EngineError
+from tune.tuner.bench import results
+from tune.tuner.bench.flags import OutputFlags
+from tune.tuner.recipe.schema import Recipe
+from tune.tuner.report.sheet import Sheet
+from tune.tuner.report.terminal import json_text, print_json, say
+
+
+class Output:
+    """Made before the run, when it checks that its files can be written."""
+
+    def __init__(self, flags: OutputFlags) -> None:
+        self._flags, self._saves = flags, flags.save_result or flags.result_filename is not None
+        for path in (flags.report, self._result_path("result.json") if self._saves else None):
+            if path:
+                results.check_writable(path)
+
+    def deliver(
+        self, kind: str, recipe: Recipe, figures: dict[str, Any], sheet: Sheet, draw: Callable[[Any], list[Any]]
+    ) -> None:
+        """`draw` is given the module of plots, which takes a while to import."""
+        document = results.document(kind, recipe, figures)
+        if self._flags.json:
+            print_json(document)
+            for warning in sheet.warnings:
+                say(warning, "yellow")
+        else:
+            sheet.print()
+        if self._saves:
+            name = re.sub(r"[^\w.-]+", "-", f"{kind}-{Path(document['model_id']).name:.100}-{document['date']}.json")
+            _write(self._result_path(name), json_text(document))
+        if self._flags.report:
+            from tune.tuner.report import page, plots
+
+            about = {"Model": document["model_id"], "Workload": str(recipe.workload), "Date": document["date"]}
+            _write(self._flags.report, page.render(sheet, about, draw(plots)))
+
+    def _result_path(self, default_name: str) -> Path:
+        return Path(self._flags.result_dir or "", self._flags.result_filename or default_name)
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise EngineError(f"cannot write {path}: {error.strerror}") from error
+    say(f"Wrote {path}")

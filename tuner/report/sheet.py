@@ -1,0 +1,35 @@
+"""A report's words and tables, which the terminal and the HTML page both show."""
+
+from dataclasses import dataclass, field
+
+from rich import box
+from rich.table import Column, Table
+
+from tune.tuner.report.terminal import console, say
+
+
+@dataclass
+class Sheet:
+    title: str
+    warnings: list[str] = field(default_factory=list)  # they lead
+    facts: dict[str, str] = field(default_factory=dict)
+    table: list[list[str]] = field(default_factory=list)  # the first row is the header
+    notes: list[str] = field(default_factory=list)
+
+    def print(self) -> None:
+        for warning in self.warnings:
+            say(warning, "bold yellow", stderr=False)
+        for label, text in self.facts.items():
+            say(f"{label + ':':<12}{text}", stderr=False)
+        if self.table:
+            (first, *others), *rows = self.table
+            columns = [
+                Column(first, no_wrap=True),
+                *(Column(name, justify="right", overflow="fold") for name in others),
+            ]
+            table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+            for row in rows:
+                table.add_row(*row)
+            console(stderr=False).print(table)
+        for note in self.notes:
+            say(note, stderr=False)

@@ -1,0 +1,1 @@
+"""What a benchmark sends: random requests, prompts from a file, or a trace."""

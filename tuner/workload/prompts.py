@@ -1,0 +1,54 @@
+"""Makes the prompts of one run. They are never seeded, so that no run meets another's prompts in a cache."""
+
+import secrets
+import zlib
+from typing import Any
+
+import numpy as np
+
+from tune.tuner.workload.sample import Sample
+
+# For servers that are sent text. After a space, each of these is one token in the common tokenizers.
+_WORDS = """
+the of and to in is that it for on with as was at by this be from or an are not but they his her had have one all we
+can out up so if about who get which go me when make like time no just him know take people into year your good some
+could them see other than then now look only come its over think also back after use two how our work first well way
+even new want any these give day most us water long little very own old right big high small next early young few
+public bad same able house world school state family group hand part place case week number night point home room area
+money story fact month book job
+""".split()  # noqa: SIM905
+
+Prompt = str | list[int] | list[dict[str, Any]]
+
+
+class Prompts:
+    """Random prompts are token ids where the size of the vocabulary is known, and otherwise words."""
+
+    def __init__(self, vocab_size: int | None) -> None:
+        self._vocab_size, self._run = vocab_size, secrets.randbits(32)
+        self._fresh = np.random.default_rng()
+
+    def salt(self, sample: Sample) -> str:
+        """Keeps a text apart from its use in another run, or earlier in this one."""
+        return f"{self._run:x}.{sample.repeat}"
+
+    def make(self, sample: Sample) -> Prompt:
+        if sample.content is not None:
+            return sample.content
+        size, ids = self._vocab_size or len(_WORDS), list[int]()
+        for index, prefix_id in enumerate(sample.prefix_ids, 1):
+            if (count := min(round(index * sample.block_len), sample.input_len) - len(ids)) > 0:
+                shared = np.random.default_rng([self._run, sample.repeat, index, zlib.crc32(str(prefix_id).encode())])
+                ids += shared.integers(size, size=count).tolist()
+        ids += self._fresh.integers(size, size=sample.input_len - len(ids)).tolist()
+        return ids if self._vocab_size else " ".join(_WORDS[index] for index in ids)
+
+
+def marked(prompt: Prompt, salt: str) -> Prompt:
+    """Puts a salt in front of a text, for a server that has no field for it."""
+    if isinstance(prompt, str):
+        return f"[{salt}] {prompt}"
+    first: Any = prompt[0]
+    content = first.get("content") or ""
+    content = f"[{salt}] {content}" if isinstance(content, str) else [{"type": "text", "text": f"[{salt}]"}, *content]
+    return [first | {"content": content}, *prompt[1:]]

@@ -1,0 +1,17 @@
+"""One request of a workload, before its prompt is made."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Sample(Struct, gc=False):
+    input_len: int  # 0 while a text has not been counted
+    output_len: int  # 0 while `answer` has not been counted
+    content: str | list[dict[str, Any]] | None = None  # a prompt or messages; None stands for random tokens
+    answer: str | None = None  # whose length is the output's
+    time_s: float | None = None
+    # The prompt starts with one block of tokens for each id. Equal ids mean equal tokens.
+    prefix_ids: tuple[int | str, ...] = ()
+    block_len: float = 0
+    repeat: int = 0  # how often the dataset has run out before this one
