@@ -1,10 +1,12 @@
 """Gives our server the same load from `tune bench serve` and from guidellm, in turns, and compares their medians.
 
-Install guidellm into an environment of its own, and pass the path of its command.
+Install guidellm into an environment of its own, and pass the path of its command. The clients get half of the
+cores and the server the others, or else what guidellm's own processes take from the server would be measured. Needs Linux.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from tune.tuner.deploy.supervisor import deploy, on_free_port
 from tune.tuner.recipe import files
 
 # Evenly spaced arrivals, so that both clients make the same queue.
-QPS, REQUESTS, INPUT_LEN, OUTPUT_LEN = 2, 30, 256, 24
+QPS, REQUESTS, INPUT_LEN, OUTPUT_LEN = 2, 24, 128, 16
 FIGURES = ("TTFT", "TPOT", "E2E")
 
 
@@ -52,10 +54,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     recipe = on_free_port(files.load([SMOLLM2, "cache.prefix_caching=false"]).recipe)
+    cores, processor = sorted(os.sched_getaffinity(0)), machine()
+    os.sched_setaffinity(0, cores[: len(cores) // 2])
     with deploy(recipe, progress=lambda _: None) as deployment:
+        os.sched_setaffinity(0, cores[len(cores) // 2 :])
         url, tokenizer = deployment.url, hub.locate(recipe.model)
         rounds = [(ours(url), theirs(url, options.guidellm, tokenizer)) for _ in range(options.rounds)]
-    print(f"{machine()}\n\n| median, ms | tune bench | guidellm | difference |\n|---|---|---|---|")
+    print(f"{processor}\n\n| median, ms | tune bench | guidellm | difference |\n|---|---|---|---|")
     for index, name in enumerate(FIGURES):
         a, b = (statistics.median(pair[side][index] for pair in rounds) for side in (0, 1))
         print(f"| {name} | {a:.1f} | {b:.1f} | {b / a - 1:+.1%} |")
