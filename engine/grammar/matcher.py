@@ -58,6 +58,7 @@ class GrammarConstraint:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def mask(self) -> bytes:
+        self.cost_s = MAX_MASK_CPU_S  # if it fails
         mask, self.cost_s = _next_mask(self._matcher)
         return mask[: self._mask_bytes]
 
