@@ -7,13 +7,16 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.flags import FigureFlags, OutputFlags, ServerFlags, WorkloadFlags, with_groups
 from tune.tuner.report.terminal import print_json, say
+
+if TYPE_CHECKING:
+    from tune.tuner.bench.summary import Summary
 
 FAILED, BAD_INPUT, SLO_MISSED, INCONCLUSIVE, INTERRUPTED = 1, 2, 3, 4, 130
 
@@ -80,6 +83,15 @@ def chat(
         session.ask(question)
 
 
+def _outcome(runs: "list[Summary]", judged: bool) -> int:
+    """Returns the exit code. A sweep misses its SLOs only if every rate does."""
+    if runs[-1].interrupted or not any(run.completed for run in runs):
+        return INTERRUPTED if runs[-1].interrupted else FAILED
+    if judged and all(run.missed_an_slo for run in runs):
+        return SLO_MISSED
+    return INCONCLUSIVE if judged and any(map(math.isnan, runs[0].slo_s.values())) else 0
+
+
 @bench.command()
 @with_groups
 def serve(
@@ -113,10 +125,7 @@ def serve(
     about = {"model_id": run.target.model, "request_rate": load.qps, "max_concurrency": load.max_concurrency}
     result = about | {"num_prompts": len(summary.results)} | summary.to_json(output.save_detailed)
     out.deliver("serve", recipe, result, serve_sheet(summary), lambda plots: plots.serve_plots(summary))
-    missed = shown.slo and any(measured > slo.limit_s for slo, measured in summary.slo_s.items())
-    raise typer.Exit(
-        INTERRUPTED if summary.interrupted else FAILED if not summary.completed else SLO_MISSED * bool(missed)
-    )
+    raise typer.Exit(_outcome([summary], bool(shown.slo)))
 
 
 @bench.command()
@@ -149,16 +158,16 @@ def sweep(
             recipe, sorted({math.ceil(size) for size in prepare.numbers("--batch-sizes", batch_sizes, 4096)})
         )
         out.deliver("batch_sweep", recipe, result, batch_sheet(result), lambda plots: [plots.roofline(result)])
-    else:
-        rates, load = prepare.numbers("--qps", qps, 1e5) if qps else None, prepare.sweep_load(workload, server)
-        with prepare.warm_bench(
-            recipe, dataset, prepare.figures_of(shown, recipe, arguments or []), workload, server
-        ) as run:
-            points = run.sweep(load, rates, recipe.scheduler.max_num_seqs)
-        result = {"model_id": run.target.model, "interrupted": points[-1].interrupted}
-        result["points"] = [point.to_json(output.save_detailed) for point in points]
-        out.deliver("sweep", recipe, result, sweep_sheet(points), lambda plots: plots.sweep_plots(points))
-    raise typer.Exit(INTERRUPTED * result["interrupted"])
+        raise typer.Exit(INTERRUPTED * result["interrupted"])
+    rates, load = prepare.numbers("--qps", qps, 1e5) if qps else None, prepare.sweep_load(workload, server)
+    with prepare.warm_bench(
+        recipe, dataset, prepare.figures_of(shown, recipe, arguments or []), workload, server
+    ) as run:
+        points = run.sweep(load, rates, recipe.scheduler.max_num_seqs)
+    result = {"model_id": run.target.model, "interrupted": points[-1].interrupted}
+    result["points"] = [point.to_json(output.save_detailed) for point in points]
+    out.deliver("sweep", recipe, result, sweep_sheet(points), lambda plots: plots.sweep_plots(points))
+    raise typer.Exit(_outcome(points, bool(shown.slo)))
 
 
 @bench.command()

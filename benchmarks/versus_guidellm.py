@@ -1,7 +1,8 @@
 """Gives our server the same load from `tune bench serve` and from guidellm, in turns, and compares their medians.
 
 Install guidellm into an environment of its own, and pass the path of its command. The clients get half of the
-cores and the server the others, or else what guidellm's own processes take from the server would be measured. Needs Linux.
+cores and the server the others, or else what guidellm's own processes take from the server would be measured.
+Needs Linux.
 """
 
 import argparse

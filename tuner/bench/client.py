@@ -79,8 +79,9 @@ class _Exchange(asyncio.Protocol):
             text = (
                 choice.get("text") or delta.get("content") or delta.get("reasoning") or delta.get("reasoning_content")
             )
-            # Some servers open a chat with just the role, or close with an empty chunk. Neither is a token.
-            if text or not (finished or delta.get("role")) or (finished and not self._result.chunks):
+            # Some servers open a chat with an empty chunk, or close with one. Neither is a token.
+            begun = bool(self._result.chunks)
+            if text or (not begun if finished else begun or "delta" not in choice):
                 self._result.chunks.append(now)
                 self._result.texts.append(str(text or ""))
             self._result.ended = now

@@ -34,7 +34,8 @@ class Comparison:
 
 def compare(path_a: Path, path_b: Path) -> Comparison:
     a, b = results.load(path_a), results.load(path_b)
-    keys = [key for key in a if (_RATE.fullmatch(key) or _TIME.fullmatch(key)) and _numbers([a[key], b.get(key)])]
+    figures = [key for key in a if key in b and (_RATE.fullmatch(key) or _TIME.fullmatch(key))]
+    keys = [key for key in figures if _numbers([a[key], b[key]])]
     if not keys:
         raise ConfigError(f"{path_a} and {path_b} share no figure; give two serve, latency or throughput results")
     sections = {key: pair for key in keys if all(pair := (_sections(a, key), _sections(b, key)))}
@@ -48,6 +49,11 @@ def compare(path_a: Path, path_b: Path) -> Comparison:
             low, high, gain = change - margin, change + margin, (change > 0) == bool(_RATE.fullmatch(key))
             verdict = "noise" if abs(change) <= margin else "better" if gain else "worse"
         differences.append(Difference(key, a[key], b[key], low, high, verdict))
+    for key in filter(_TIME.fullmatch, figures):  # failures make a latency infinite, which is saved as null
+        if _numbers([a[key]]) and b[key] is None and b.get("failed"):
+            differences.append(Difference(key, a[key], math.inf, None, None, "worse"))
+        elif _numbers([b[key]]) and a[key] is None and a.get("failed"):
+            differences.append(Difference(key, math.inf, b[key], None, None, "better"))
 
     ours, theirs = _conditions(a), _conditions(b)
     cautions = [

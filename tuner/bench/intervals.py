@@ -20,9 +20,17 @@ def split(items: Sequence[T]) -> list[Sequence[T]]:
     return [items[start:end] for start, end in itertools.pairwise(bounds)]
 
 
-def rates_by_section(times: Sequence[float], amounts: Sequence[float], span_s: float) -> list[float]:
-    totals, _ = np.histogram(times, SECTIONS, (0, span_s), weights=amounts)
-    return [float(total) * SECTIONS / span_s for total in totals]
+def rates_by_section(spans: Sequence[tuple[float, float]], amounts: Sequence[float], total_s: float) -> list[float]:
+    """Spreads each amount over the span in which it was worked on, since requests tend to end together."""
+    starts, ends = np.reshape(spans, (-1, 2)).T
+    edges = np.linspace(0, total_s, SECTIONS + 1)[1:, None]
+    done = (1 - (ends - edges) / np.maximum(ends - starts, 1e-9)).clip(0, 1) @ np.array(amounts, float)
+    return [float(amount) * SECTIONS / total_s for amount in np.diff(done, prepend=0)]
+
+
+def outlasts_its_spans(spans: Sequence[tuple[float, float]], total_s: float) -> bool:
+    """Sections shorter than a request are copies of each other, and say nothing about a rate's noise."""
+    return len(spans) >= SECTIONS and total_s >= SECTIONS * statistics.fmean(end - start for start, end in spans)
 
 
 def margin_of_difference(a: Sequence[float], b: Sequence[float], confidence: float) -> float:

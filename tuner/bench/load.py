@@ -7,10 +7,11 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import uvloop
 
-from tune.engine.errors import EngineError
+from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench import client
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.target import Target
@@ -26,7 +27,7 @@ class Schedule:
 
     samples: Iterable[Sample]
     arrivals: Sequence[float] | None
-    drain_s: float  # the wait after the last arrival; in a closed loop, after the latest answer
+    drain_s: float  # the wait after the last arrival; in a closed loop, after the latest chunk
     max_concurrency: int | None = None
     duration_s: float = math.inf  # of a closed loop's sending
 
@@ -43,12 +44,13 @@ class _Run:
         self._target, self._schedule, self._on_result = target, schedule, on_result
         self._prompts = Prompts(target.vocab_size)
         self._room = asyncio.Semaphore(schedule.max_concurrency or 2**30)
-        self._stopped = False
 
     async def run(self) -> None:
         schedule = self._schedule
+        if not schedule.arrivals:
+            asyncio.get_running_loop().call_later(schedule.drain_s, self._stop_if_silent)
         with contextlib.suppress(TimeoutError):
-            limit_s = schedule.drain_s + (schedule.arrivals[-1] if schedule.arrivals else 0)
+            limit_s = schedule.drain_s + schedule.arrivals[-1] if schedule.arrivals else None
             async with asyncio.timeout(limit_s) as self._limit, asyncio.TaskGroup() as self._requests:
                 await (self._send_open(schedule.arrivals) if schedule.arrivals else self._send_closed())
 
@@ -83,9 +85,19 @@ class _Run:
     async def _send(self, body: bytes, result: Result) -> None:
         await client.send(self._target, body, result)
         self._room.release()
-        self._stopped |= self._on_result(result)
-        if not self._limit.expired() and (self._stopped or not self._schedule.arrivals):
-            self._limit.reschedule(0 if self._stopped else asyncio.get_running_loop().time() + self._schedule.drain_s)
+        if self._on_result(result):
+            self._stop()
+
+    def _stop_if_silent(self) -> None:
+        latest = max(max(result.due, result.ended) for result in self.results) if self.results else 0
+        if (left_s := latest + self._schedule.drain_s - time.perf_counter()) > 0:
+            asyncio.get_running_loop().call_later(max(left_s, 1e-3), self._stop_if_silent)
+        else:
+            self._stop()
+
+    def _stop(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the run is already ending
+            self._limit.reschedule(0)
 
 
 def run_load(target: Target, schedule: Schedule, on_result: Callable[[Result], bool] = lambda _: False) -> list[Result]:
@@ -96,6 +108,8 @@ def run_load(target: Target, schedule: Schedule, on_result: Callable[[Result], b
     except KeyboardInterrupt:
         raise Interrupted([result for result in run.results if result.error != UNFINISHED]) from None
     end = time.perf_counter()
+    if not schedule.arrivals and isinstance(schedule.samples, list):  # those never sent have failed too
+        run.results += [Result(end, end, error=UNFINISHED) for _ in schedule.samples[len(run.results) :]]
     for result in run.results:
         if result.error == UNFINISHED:
             result.ended = end
@@ -106,5 +120,11 @@ def run_alone(target: Target, samples: Iterable[Sample], count: int, timeout_s: 
     """Sends one request after the other, and raises if the server fails one. One that runs out of time is returned."""
     results = run_load(target, Schedule(itertools.islice(samples, count), None, timeout_s, 1), lambda r: bool(r.error))
     if error := next((result.error for result in results if result.error not in (None, UNFINISHED)), None):
-        raise EngineError(f"{target.url} failed a request of this workload: {error}")
+        refuse(target, error)
     return results
+
+
+def refuse(target: Target, error: str) -> NoReturn:
+    if error.startswith(("HTTP 401", "HTTP 403")):
+        raise ConfigError(f"{target.url} refused the API key ({error}); set TUNE_API_KEY")
+    raise EngineError(f"{target.url} failed a request of this workload: {error}")

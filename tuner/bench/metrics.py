@@ -55,7 +55,12 @@ def queue_keeps_growing(results: Sequence[Result]) -> bool:
     quarters = backlog.reshape(4, -1).mean(axis=1)
     # The first quarter also rises as an empty server fills, so growth is measured from the second.
     growth = quarters[3] - quarters[1]
-    return bool((np.diff(quarters) > 0).all() and growth > max(3, 0.03 * len(results), 2 * math.sqrt(quarters[1])))
+    if not ((np.diff(quarters) > 0).all() and growth > max(3, 0.03 * len(results), 2 * math.sqrt(quarters[1]))):
+        return False
+    # They also rise for as long as one request takes, which in a short run is all of it. In a queue, latency rises too.
+    size = -(-len(results) // 4)
+    first, *later = (statistic(results[i : i + size], "e2e", 50) for i in range(0, len(results), size))
+    return max(later) > 1.25 * first
 
 
 def round_down(qps: float) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 from tune.engine import LLM, SamplingParams
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
-from tune.tuner.bench.intervals import rates_by_section, split
+from tune.tuner.bench.intervals import outlasts_its_spans, rates_by_section, split
 from tune.tuner.bench.metrics import percentile_of
 from tune.tuner.report.terminal import progress_bar, say
 from tune.tuner.workload.dataset import Dataset
@@ -79,6 +79,9 @@ def throughput(llm: LLM, dataset: Dataset, num_prompts: int, seed: int) -> dict[
         raise KeyboardInterrupt
     ends, inputs, outputs, cached = zip(*finished, strict=True)
     elapsed_s, totals = ends[-1], [a + b for a, b in zip(inputs, outputs, strict=True)]
+    # A request starts about when an earlier one gives up its place.
+    places = min(llm.config.scheduler.max_num_seqs, len(ends))
+    spans = list(zip([0.0] * places + list(ends), ends, strict=False))
     rates = {
         "requests_per_second": [1] * len(ends),
         "tokens_per_second": totals,
@@ -95,7 +98,12 @@ def throughput(llm: LLM, dataset: Dataset, num_prompts: int, seed: int) -> dict[
         **{key: sum(amounts) / elapsed_s for key, amounts in rates.items()},
         "interrupted": len(ends) < num_prompts,
         "rows_too_long": dataset.num_too_long,
-        "sections": {key: rates_by_section(ends, amounts, elapsed_s) for key, amounts in rates.items()},
+        "output_rate_over_time": rates_by_section(spans, outputs, elapsed_s),
+        "sections": {
+            key: rates_by_section(spans, amounts, elapsed_s)
+            for key, amounts in rates.items()
+            if outlasts_its_spans(spans, elapsed_s)
+        },
     }
 
 

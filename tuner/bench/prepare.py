@@ -29,7 +29,7 @@ def load_workload(
     """`defaults` are the command's own overrides. With a server's URL, the model is only a name and a tokenizer."""
     url = server and server.url
     if server and server.burstiness is not None:
-        arguments = [*arguments, f"workload.burstiness={server.burstiness}"]
+        arguments = [*arguments, f"workload.burstiness={min(server.burstiness, 1e6)}"]
     arguments = [*(text for text in arguments if not GOODPUT_PAIR.fullmatch(text)), *flags.overrides()]
     loaded = files.load(arguments, defaults)
     if flags.model and not url and flags.model not in loaded.recipe.server.served_model_name:
@@ -72,9 +72,9 @@ def load_of(
     if speed is not None and (qps is not None or not dataset.has_times):
         raise ConfigError("--speed replays a trace at its own times, so it needs a trace with times, and no --qps")
     count, duration_s = flags.num_prompts, flag_seconds("--duration", flags.duration) if flags.duration else None
-    if flags.backend or workload.dataset_name not in (None, "azure", "mooncake"):  # a script written for vLLM
-        qps = qps if qps is not None or speed else math.inf
-        count = count or (None if duration_s or speed else _VLLM_NUM_PROMPTS)
+    for_vllm = workload.dataset_name not in (None, "azure", "mooncake") or (flags.backend and not dataset.has_times)
+    if for_vllm and not (duration_s or speed):
+        qps, count = math.inf if qps is None else qps, count or _VLLM_NUM_PROMPTS
     if qps is None and not dataset.has_times:
         qps = math.inf if flags.max_concurrency else _DEFAULT_QPS
     drain_s = flag_seconds("--drain", flags.drain)

@@ -12,7 +12,7 @@ import yaml
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.arrivals import MAX_REQUESTS, arrival_times, arrivals_within
 from tune.tuner.bench.client import Result
-from tune.tuner.bench.load import Interrupted, Schedule, run_alone, run_load
+from tune.tuner.bench.load import Interrupted, Schedule, refuse, run_alone, run_load
 from tune.tuner.bench.metrics import round_down
 from tune.tuner.bench.summary import Figures, Summary
 from tune.tuner.bench.target import Target
@@ -25,6 +25,7 @@ from tune.tuner.workload.dataset import Dataset
 DEFAULT_DURATION_S = 30.0
 _SWEEP_SHARES = (0.1, 0.3, 0.5, 0.7, 0.85, 1.0, 1.2)  # of the saturated rate
 _MIN_SWEEP_REQUESTS = 10
+_HOPELESS = ("HTTP 401", "HTTP 403", "HTTP 404")  # as the first answer of a run
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,13 @@ class Bench:
         count = len(schedule.samples) if isinstance(schedule.samples, list) else None
         pace = f"over {schedule.arrivals[-1]:,.0f} s" if schedule.arrivals else "as fast as they are taken"
         say(f"Sending {f'{count:,} requests' if count else f'for {schedule.duration_s:g} s,'} {pace}")
+        ended: list[Result] = []
         with progress_bar("Requests", count) as tick:
 
-            def on_result(_: Result) -> bool:
+            def on_result(result: Result) -> bool:
                 tick()
-                return False
+                ended.append(result)
+                return (ended[0].error or "").startswith(_HOPELESS)
 
             try:
                 results, interrupted = run_load(self.target, schedule, on_result), False
@@ -121,6 +124,8 @@ class Bench:
                 if not stop.results:
                     raise
                 results, interrupted = stop.results, True
+        if ended and (error := ended[0].error) and error.startswith(_HOPELESS):
+            refuse(self.target, error)
         return Summary(results, self.figures, schedule.arrivals is None, interrupted, self.dataset.num_too_long)
 
     def sweep(self, load: Load, rates: Sequence[float] | None, saturating: int) -> list[Summary]:
@@ -128,7 +133,7 @@ class Bench:
         points: list[Summary] = []
         try:
             for qps in rates or self._rates_up_to_saturation(load, saturating):
-                count = load.num_prompts or max(_MIN_SWEEP_REQUESTS, round(qps * (load.duration_s or 0)))
+                count = max(2, load.num_prompts or max(_MIN_SWEEP_REQUESTS, round(qps * (load.duration_s or 0))))
                 points.append(self.measure(replace(load, qps=qps, num_prompts=count, duration_s=None)))
                 if points[-1].interrupted or (points[-1].overloaded and not rates):
                     break

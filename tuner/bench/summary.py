@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tune.tuner.bench.client import Result
-from tune.tuner.bench.intervals import SECTIONS, rates_by_section, split
+from tune.tuner.bench.intervals import SECTIONS, outlasts_its_spans, rates_by_section, split
 from tune.tuner.bench.metrics import latencies, needed_for, percentile_of, queue_keeps_growing, round_down, statistic
 from tune.tuner.recipe.slo import Slo
 
@@ -52,7 +53,10 @@ class Summary:
 
     @cached_property
     def failures(self) -> dict[str, int]:
-        return dict(Counter(result.error for result in self.results if result.error).most_common())
+        """Messages that differ only in a number or an id are one cause, shown by the first of them."""
+        errors, first_of = [result.error for result in self.results if result.error], dict[str, str]()
+        causes = [first_of.setdefault(e[:9] + re.sub(r"[\w-]*\d[\w-]*", "#", e[9:]), e) for e in errors]
+        return dict(Counter(causes).most_common())
 
     @property
     def completed(self) -> int:
@@ -103,6 +107,10 @@ class Summary:
     def slo_s(self) -> dict[Slo, float]:
         return {slo: statistic(self.results, slo.metric, slo.percentile) for slo in self.figures.slos}
 
+    @property
+    def missed_an_slo(self) -> bool:
+        return any(measured > slo.limit_s for slo, measured in self.slo_s.items())
+
     @cached_property
     def samples(self) -> dict[str, list[float]]:
         return {metric: sorted(s for r in self.results for s in latencies(r, metric)) for metric in ALL_METRICS}
@@ -138,14 +146,16 @@ class Summary:
             "rows_too_long": self.num_too_long,
             "slo_measured_ms": {slo.name: value * 1e3 for slo, value in self.slo_s.items()},
         }
-        ends, span = [result.ended - self.results[0].due for result in self.done], self.duration_s
-        sections = {
-            "request_throughput": rates_by_section(ends, [1] * len(ends), span),
-            "output_throughput": rates_by_section(ends, [result.output_tokens for result in self.done], span),
-            "total_token_throughput": rates_by_section(
-                ends, [r.input_tokens + r.output_tokens for r in self.done], span
-            ),
+        start = self.results[0].due
+        spans = [(result.chunks[0] - start, result.ended - start) for result in self.done]
+        amounts = {
+            "request_throughput": [1] * len(spans),
+            "output_throughput": [result.output_tokens for result in self.done],
+            "total_token_throughput": [result.input_tokens + result.output_tokens for result in self.done],
         }
+        sections = {}
+        if outlasts_its_spans(spans, self.duration_s):
+            sections = {key: rates_by_section(spans, values, self.duration_s) for key, values in amounts.items()}
         for metric, (stat, percentile) in itertools.product(ALL_METRICS, (self.figures.stats | {"p99": 99.0}).items()):
             key = f"{stat}_{json_name(metric)}_ms"
             figures[key] = self.latency_s(metric, percentile) * 1e3

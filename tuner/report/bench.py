@@ -28,7 +28,7 @@ def _serve_warnings(summary: Summary) -> list[str]:
             f"The queue kept growing, so the latencies below grow with the length of the run. {advice}"
         )
     elif unfinished := summary.failures.get(UNFINISHED):
-        warnings.append(f"{unfinished} did not finish in time. Try a lower --qps or a longer --drain.")
+        warnings.append(f"{unfinished} did not finish in time. Try less load or a longer --drain.")
     if not summary.valid:
         warnings.append(f"Not valid: the client sent up to {milliseconds(summary.send_lag_s)} ms late (p99).")
     if held := sum(result.held for result in summary.results):
@@ -55,10 +55,9 @@ def serve_sheet(summary: Summary) -> Sheet:
     if summary.good_qps is not None:
         limits = ", ".join(f"{metric} {limit * 1e3:g} ms" for metric, limit in summary.figures.good_within_s.items())
         sheet.facts["Goodput"] = f"{summary.good_qps:.2f}/s within {limits}"
-    sheet.facts["Tokens/s"] = (
-        f"{outputs / seconds:,.1f} output, {(inputs + outputs) / seconds:,.1f} in all; "
-        f"{summary.tokens('cached') / max(inputs, 1):.0%} of the input was cached"
-    )
+    cached = summary.tokens("cached")
+    hits = f"{cached / max(inputs, 1):.0%} of the input was cached" if cached else "the server reported no cache hits"
+    sheet.facts["Tokens/s"] = f"{outputs / seconds:,.1f} output, {(inputs + outputs) / seconds:,.1f} in all; {hits}"
     stats = summary.figures.stats
     sheet.table = [["ms", *stats]] + [
         [METRIC_NAMES[metric], *(milliseconds(summary.latency_s(metric, p)) for p in stats.values())]
@@ -66,7 +65,12 @@ def serve_sheet(summary: Summary) -> Sheet:
     ]
     for slo, measured in summary.slo_s.items():
         verdict = "missed" if measured > slo.limit_s else "met"
-        sheet.notes.append(f"{slo} was {verdict} in this run: {milliseconds(measured)} ms.")
+        if math.isnan(measured) or (summary.interrupted and verdict == "met"):
+            sheet.notes.append(
+                f"{slo} cannot be judged: {'it has no samples' if math.isnan(measured) else 'the run was cut short'}."
+            )
+        else:
+            sheet.notes.append(f"{slo} was {verdict} in this run: {milliseconds(measured)} ms.")
     sheet.notes += _too_few(len(summary.results), summary.figures.percentiles, "requests")
     return sheet
 
@@ -111,6 +115,8 @@ def batch_sheet(result: dict[str, Any]) -> Sheet:
         speed = [f"{point['step_ms']:,.1f}", f"{point['output_throughput']:,.0f}"]
         sheet.table.append([size, *speed, f"{least_ms:,.1f}", bound, f"{least_ms / point['step_ms']:.0%}"])
     sheet.notes.append("* The saturation batch: the smallest with 90% of the highest throughput measured.")
+    if result["saturation_batch_size"] == result["points"][-1]["batch_size"]:
+        sheet.notes.append("That is the largest one tried, so saturation may lie beyond it.")
     return sheet
 
 
@@ -151,7 +157,10 @@ def throughput_sheet(result: dict[str, Any]) -> Sheet:
 def comparison_sheet(comparison: Comparison) -> Sheet:
     sheet = Sheet("Comparison", comparison.cautions, table=[["", "A", "B", "change", "interval", "B is"]])
     for row in comparison.differences:
-        change, low, high = (None if x is None or not row.a else x / row.a for x in (row.b - row.a, row.low, row.high))
+        change, low, high = (
+            None if x is None or not 0 < row.a < math.inf or math.isinf(x) else x / row.a
+            for x in (row.b - row.a, row.low, row.high)
+        )
         interval = "-" if low is None or high is None else f"{low:+.0%} to {high:+.0%}"
         values = (f"{value:,.4g}" if value < 1000 else f"{value:,.0f}" for value in (row.a, row.b))
         sheet.table.append([row.figure, *values, "-" if change is None else f"{change:+.1%}", interval, row.verdict])

@@ -107,7 +107,7 @@ def roofline(result: dict[str, Any]) -> Figure:
 
 
 def rate_over_time(result: dict[str, Any]) -> Figure:
-    rates = result["sections"]["output_tokens_per_second"]
+    rates = result["output_rate_over_time"]
     seconds = [(index + 0.5) / len(rates) * result["elapsed_time"] for index in range(len(rates))]
     figure = Figure(Bar(x=seconds, y=rates, marker_color=_BLUE))
-    return _styled(figure, "Output tokens a second, counted when a request ends", xaxis_title="seconds")
+    return _styled(figure, "Output tokens a second", xaxis_title="seconds")

@@ -13,7 +13,12 @@ _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _GROUPED = re.compile(r"([1-9]\d{0,2}([,.' \u00a0\u202f\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 _YEAR_LAST = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)\b,?(.*)")
-_HAS_DATE_OR_SECONDS = re.compile(r"\d{4}|\d:\d\d:\d\d")
+_HAS_DATE_OR_SECONDS = re.compile(r"\d{4}|\d:\d\d:\d\d|[A-Za-z]{3}")
+_TIME_OF_DAY = re.compile(r"\d\d?:\d\d:\d\d([.,]\d+)?( ?[AaPp][Mm])?")
+_DAY_S = 86_400
+_ZONE_HOURS = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CST": -6, "CDT": -5, "EST": -5, "EDT": -4}
+_ZONE_HOURS |= {"BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3}
+_ZONES = {name: hours * 3600 for name, hours in _ZONE_HOURS.items()}  # other names count as one fixed zone
 
 
 def token_count(value: object) -> int:
@@ -36,13 +41,17 @@ class TimeColumn:
         self._unit = unit or (in_name[1] if in_name else None)
         self._readings = {order: array("d") for order in ([date_order] if date_order else ["dmy", "mdy"])}
         self._kind: str | None = None
+        self._short_years = False
 
     def add(self, value: object) -> None:
         text = str(value).strip()
         if _NUMBER.fullmatch(text):
             kind, found = "number", dict.fromkeys(self._readings, self._number(text))
         elif date := _YEAR_LAST.fullmatch(text):
+            self._short_years |= len(date[4]) == 2
             kind, found = "date", {order: _year_last(date, order) for order in self._readings}
+        elif _TIME_OF_DAY.fullmatch(text):
+            kind, found = "time of day", dict.fromkeys(self._readings, self._on_the_nearest_day(_moment(text)))
         else:
             kind, found = "date", dict.fromkeys(self._readings, _moment(text))
         if all(seconds is None for seconds in found.values()) or kind != (self._kind or kind):
@@ -63,9 +72,17 @@ class TimeColumn:
             raise ValueError(
                 "the dates could be day first or month first; set workload.columns.date_order to dmy or mdy"
             )
+        if self._short_years and max(first) > 366 * _DAY_S:
+            raise ValueError("the dates span years, so they may begin with the year; write years with four digits")
         return first
 
+    def _on_the_nearest_day(self, seconds: float | None) -> float | None:
+        earlier = next(iter(self._readings.values()))
+        return seconds + round((earlier[-1] - seconds) / _DAY_S) * _DAY_S if seconds and earlier else seconds
+
     def _number(self, text: str) -> float | None:
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+            raise ValueError(f"the comma in {text} could mark thousands or decimals; write it with a dot or without")
         number = float(text.replace(",", "."))
         # A time since 1970 shows its unit by its size.
         unit = self._unit or next((unit for unit, size in _SECONDS.items() if 9e8 < number * size < 5e9), None)
@@ -89,7 +106,9 @@ def _moment(text: str) -> float | None:
             return None
         try:
             with warnings.catch_warnings(action="ignore"):  # about a zone's name, which cancels out
-                moment = parser.parse(re.sub(r"^(\d\d/\w{3}/\d{4}):", r"\1 ", text), default=datetime(2000, 1, 1))
+                moment = parser.parse(
+                    re.sub(r"^(\d\d/\w{3}/\d{4}):", r"\1 ", text), default=datetime(2000, 1, 1), tzinfos=_ZONES
+                )
         except (ValueError, OverflowError):
             return None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

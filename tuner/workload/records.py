@@ -102,7 +102,7 @@ def _csv_records(
             if any(cells[len(keys) :]):
                 raise ConfigError(f"{path}:{line}: {len(cells)} cells, but the header has {len(keys)}")
             repeats_header = cells[:1] and not cells[0][:1].isdigit() and list(map(column_key, cells)) == keys
-            if any(cells) and not repeats_header and not cells[0].startswith("#"):
+            if any(cells) and not repeats_header and not (cells[0].startswith("#") and keys[0] != "prompt"):
                 yield line, dict(itertools.zip_longest(keys, cells, fillvalue=""))
     except csv.Error as error:
         raise ConfigError(f"{path}:{header_line + reader.line_num}: not valid CSV: {error}") from None

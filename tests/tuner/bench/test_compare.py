@@ -49,3 +49,19 @@ def test_a_file_that_is_no_result_is_refused(content, message):
     Path("b.json").write_text(content)
     result = tune("bench", "compare", save("a.json", 0), "b.json")
     assert result.returncode == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(("waves", "verdict"), [(1, "unknown"), (15, "worse")])
+def test_requests_that_end_together_do_not_hide_a_change_of_throughput(waves, verdict):
+    for name, wave_s in (("a", 1), ("b", 1.2)):
+        starts = [wave * wave_s for wave in range(waves) for _ in range(32)]
+        results = [Result(0, 0, [start, start + wave_s], start + wave_s, 1, 2) for start in starts]
+        Path(name).write_text(json_text(Summary(results, closed_loop=True).to_json()))
+    assert verdicts(Path("a"), Path("b"))["request_throughput"] == verdict
+
+
+def test_a_latency_that_failures_made_infinite_is_worse():
+    failing = json.loads(save("a.json", 0).read_text()) | {"failed": 100, "p99_e2el_ms": None}
+    Path("b.json").write_text(json.dumps(failing))
+    assert verdicts(Path("a.json"), Path("b.json"))["p99_e2el_ms"] == "worse"
+    assert tune("bench", "compare", "a.json", "b.json").returncode == 0

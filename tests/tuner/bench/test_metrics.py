@@ -76,3 +76,12 @@ def test_overload_is_told_from_a_busy_queue(qps, overloaded):
 def test_a_client_that_sends_late_makes_the_run_invalid():
     assert Summary([done(i, i + 1) for i in range(10)]).valid
     assert not Summary([done(i, i + 1, sent=i + 0.2) for i in range(10)]).valid
+
+
+def test_answers_that_take_as_long_as_the_run_are_no_overload():
+    assert not Summary([done(due, due + 12) for due in arrivals_within(10, 1, 10, 0)]).overloaded
+
+
+def test_failures_that_differ_only_in_an_id_are_one_cause():
+    errors = ["HTTP 500: req-1a failed", "HTTP 500: req-2b failed", "HTTP 503: req-3c failed"]
+    assert Summary([Result(0, error=error) for error in errors]).failures == {errors[0]: 2, errors[2]: 1}

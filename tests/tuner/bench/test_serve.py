@@ -81,9 +81,28 @@ def test_a_closed_loop_keeps_its_number_open_and_waits_as_long_as_answers_come()
     assert results[-1].due - results[0].due > 2
 
 
+def test_a_closed_loop_waits_for_slow_streams_and_counts_what_a_silent_server_kept_unsent():
+    def slow(exchange):
+        for _ in range(8):
+            time.sleep(0.2)
+            exchange.chunk()
+        exchange.complete()
+
+    for script, errors in [(slow, [None] * 2), (lambda exchange: exchange.rfile.read(), [UNFINISHED] * 2)]:
+        with scripted_server(script) as server:
+            assert [result.error for result in load(server, None, 1, max_concurrency=1, count=2)] == errors
+
+
+def test_a_refused_key_ends_the_run_even_without_a_warm_up():
+    with scripted_server(lambda exchange: exchange.reply(401, "no")) as server:
+        result = tune("bench", "serve", "--base-url", server.url, "--num-warmups", 0)
+    assert result.returncode == 2 and "TUNE_API_KEY" in result.stderr and len(server.bodies) < 100
+
+
 def test_a_chats_opening_and_closing_chunks_are_no_tokens():
     def script(exchange):
         exchange.event({"choices": [{"delta": {"role": "assistant", "content": None}}]})
+        exchange.event({"choices": [{"delta": {"content": ""}}]})
         time.sleep(0.2)
         for delta, reason in [({"reasoning_content": "a"}, None), ({"content": "b"}, None), ({}, "length")]:
             exchange.event({"choices": [{"delta": delta, "finish_reason": reason}]})

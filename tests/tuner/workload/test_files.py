@@ -50,6 +50,8 @@ SPELLINGS = {
     "day first": at("30.11.2023 23:59:58.5", "01.12.2023 00:00:01"),
     "month first": at("11/30/23 11:59:58.5 PM", "12/1/23 12:00:01 AM"),
     "named months": at("Nov 30, 2023 23:59:58.5", "01/Dec/2023:00:00:01 +0000"),
+    "past midnight": at("23:59:58.5", "00:00:01"),
+    "the end of summer time": at("2024-11-03 01:59:58.5 PDT", "2024-11-03 01:00:01 PST"),
     "epoch milliseconds": at(1701388798500, 1701388801000),
     "burstgpt": "Timestamp,Model,Request tokens,Response tokens\n5,GPT-4,1374,44\n6,GPT-4,9,0\n7.5,GPT-4,396,109",
     "mooncake": '{"timestamp": 0, "input_length": 1374, "output_length": 44}\n\n'
@@ -85,6 +87,8 @@ def test_a_log_is_read_through_its_columns_and_across_buffers(indent):
         (AZURE.replace(",109", ""), "data:3: GeneratedTokens"),
         (AZURE.replace("1374", "1,374"), "data:2: 4 cells, but the header has 3"),
         (AZURE.replace("1374", "2.000"), "could be 2 or 2000"),
+        (at("1,000", "2,500"), "thousands or decimals"),
+        (at("24/01/31 23:59:59", "24/02/01 00:00:01"), "four digits"),
         (at("15:46.7", "15:47.0"), "data:2: TIMESTAMP: expected a date and time"),
         (at(45246.76, 45246.77), "data:2: .*workload.columns.time_unit"),
         (at("01/02/2024 23:59:59", "02/02/2024 00:00:01"), "workload.columns.date_order"),
@@ -107,6 +111,11 @@ def test_settings_settle_what_is_ambiguous():
     assert (
         rows(dates, "workload.columns.date_order=dmy") == rows(at(0, 2500), "workload.columns.time_unit=ms") == EXPECTED
     )
+
+
+def test_a_prompt_in_a_csv_may_begin_like_a_comment(tiny):
+    (sample,) = dataset("prompt,output_tokens\n#include <x>,3", f"model.name={tiny}").replay(None, 1)
+    assert sample.content == "#include <x>"
 
 
 def test_the_summary_says_what_was_read():
