@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.tuner.bench.target import authorization, model_cards
+from tune.tuner.bench.target import authorization, model_cards, root_of
 from tune.tuner.deploy import registry
 from tune.tuner.report.terminal import say, write
 
@@ -20,7 +20,7 @@ def find_server(base_url: str | None) -> str:
         raise ConfigError("no deployment is running. Start one with `tune up`, or give --base-url.")
     if len(urls) > 1:
         raise ConfigError(f"several deployments are running; choose with --base-url: {', '.join(urls)}")
-    return urls[0].rstrip("/").removesuffix("/v1")
+    return root_of(urls[0])
 
 
 class Chat:

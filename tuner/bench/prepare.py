@@ -11,7 +11,7 @@ from tune.engine.errors import ConfigError
 from tune.tuner.bench.flags import GOODPUT_PAIR, FigureFlags, ServerFlags, WorkloadFlags
 from tune.tuner.bench.serve import Bench, Load, server_for
 from tune.tuner.bench.summary import ALL_METRICS, Figures
-from tune.tuner.bench.target import CHAT, COMPLETIONS, connect
+from tune.tuner.bench.target import CHAT, COMPLETIONS, connect, is_chat
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import Slo, flag_seconds, parse_flags
@@ -97,7 +97,7 @@ def warm_bench(
     recipe: Recipe, dataset: Dataset, figures: Figures, workload: WorkloadFlags, flags: ServerFlags
 ) -> Iterator[Bench]:
     endpoint = flags.endpoint or (CHAT if flags.backend == "openai-chat" or dataset.has_messages else COMPLETIONS)
-    if dataset.has_messages and not endpoint.endswith("/chat/completions"):
+    if dataset.has_messages and not is_chat(endpoint):
         raise ConfigError(f"{recipe.workload.dataset} has messages, which --endpoint {endpoint} does not take")
     name = flags.served_model_name or (workload.model if flags.url else None)
     reach = functools.partial(connect, recipe=recipe, endpoint=endpoint, model=name, ignore_eos=flags.ignore_eos)

@@ -33,7 +33,7 @@ class Target:
             body["cache_salt"] = prompts.salt(sample)
         elif sample.content is not None:
             prompt = marked(prompt, prompts.salt(sample))
-        if not self.url.path.endswith("/chat/completions"):
+        if not is_chat(self.url.path):
             return msgspec.json.encode(body | {"prompt": prompt})
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return msgspec.json.encode(body | {"messages": messages})
@@ -43,7 +43,7 @@ def connect(
     base_url: str, recipe: Recipe, endpoint: str = COMPLETIONS, model: str | None = None, ignore_eos: bool = True
 ) -> Target:
     """Asks a server what it serves. Without a `model`, takes the recipe's, or else the server's only one."""
-    root, headers = base_url.rstrip("/").removesuffix("/v1"), authorization()
+    root, headers = root_of(base_url), authorization()
     cards = model_cards(root, headers)
     wanted = (
         [model] if model else [*recipe.server.served_model_name, recipe.model.name, *(cards if len(cards) == 1 else ())]
@@ -59,10 +59,18 @@ def connect(
         name,
         headers,
         context_len=card.get("max_model_len") or (card.get("meta") or {}).get("n_ctx"),
-        vocab_size=None if endpoint.endswith("/chat/completions") else card.get("vocab_size"),
+        vocab_size=None if is_chat(endpoint) else card.get("vocab_size"),
         takes_salt=card.get("owned_by") in ("tune", "vllm"),
         ignore_eos=ignore_eos,
     )
+
+
+def root_of(base_url: str) -> str:
+    return base_url.rstrip("/").removesuffix("/v1")
+
+
+def is_chat(route: str) -> bool:
+    return route.endswith("/chat/completions")
 
 
 def authorization() -> dict[str, str]:

@@ -32,6 +32,17 @@ def bench(server, *flags, command="serve", code=0):
     return json.loads(result.stdout)
 
 
+def one_at_a_time(seconds):
+    busy = threading.Lock()
+
+    def script(exchange):
+        with busy:
+            time.sleep(seconds)
+        exchange.complete()
+
+    return script
+
+
 def test_the_load_is_open_loop():
     """No request is answered until all have arrived."""
     everyone = threading.Barrier(150)
@@ -179,14 +190,7 @@ def test_ctrl_c_reports_what_had_finished():
 
 
 def test_a_sweep_takes_rates_or_climbs_to_saturation():
-    one_at_a_time = threading.Lock()
-
-    def script(exchange):
-        with one_at_a_time:
-            time.sleep(0.02)
-        exchange.complete()
-
-    with scripted_server(script) as server:
+    with scripted_server(one_at_a_time(0.02)) as server:
         given = bench(server, "--qps", "20,10", "--num-prompts", 5, command="sweep")["points"]
         found = bench(server, "--duration", "1s", command="sweep")["points"]
     assert [point["offered_request_rate"] for point in given] == pytest.approx([10, 20])
@@ -227,14 +231,7 @@ def test_json_is_all_of_stdout_without_the_warm_up_and_prompts_are_fresh():
 
 
 def test_overload_leads_the_report():
-    one_at_a_time = threading.Lock()
-
-    def slow(exchange):
-        with one_at_a_time:
-            time.sleep(0.05)
-        exchange.complete()
-
-    with scripted_server(slow) as server:
+    with scripted_server(one_at_a_time(0.05)) as server:
         result = tune("bench", "serve", "--base-url", server.url, "--qps", 80, "--duration", "2s", "--drain", "1s")
     first = result.stdout.splitlines()[0]
     assert first.startswith("Overloaded:") and "offered" in first and "served" in first and "Try --qps" in first
