@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -116,12 +115,12 @@ def run_load(target: Target, schedule: Schedule, on_result: Callable[[Result], b
     return run.results
 
 
-def run_alone(target: Target, samples: Iterable[Sample], count: int, timeout_s: float) -> list[Result]:
-    """Sends one request after the other, and raises if the server fails one. One that runs out of time is returned."""
-    results = run_load(target, Schedule(itertools.islice(samples, count), None, timeout_s, 1), lambda r: bool(r.error))
-    if error := next((result.error for result in results if result.error not in (None, UNFINISHED)), None):
-        refuse(target, error)
-    return results
+def run_alone(target: Target, sample: Sample, timeout_s: float) -> Result:
+    """Sends one request, and raises if the server fails it. One that runs out of time is returned."""
+    (result,) = run_load(target, Schedule([sample], [0.0], timeout_s))
+    if result.error and result.error != UNFINISHED:
+        refuse(target, result.error)
+    return result
 
 
 def refuse(target: Target, error: str) -> NoReturn:

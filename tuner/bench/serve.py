@@ -100,9 +100,8 @@ class Bench:
 
     def warm_up(self, count: int, timeout_s: float) -> None:
         """Also finds out at once whether the server takes this kind of request."""
-        samples = self.dataset.draw(0, self.target.context_len)
-        short = (msgspec.structs.replace(sample, output_len=min(sample.output_len, 4)) for sample in samples)
-        run_alone(self.target, short, count, timeout_s)
+        for sample in itertools.islice(self.dataset.draw(0, self.target.context_len), count):
+            run_alone(self.target, msgspec.structs.replace(sample, output_len=min(sample.output_len, 4)), timeout_s)
 
     def measure(self, load: Load) -> Summary:
         """After Ctrl-C, sums up the requests that had ended."""

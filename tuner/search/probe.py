@@ -39,7 +39,7 @@ class Prober:
     def idle(self, deadline: float) -> tuple[Probe, float] | None:
         """Returns the best that single requests do, and the seconds one takes; or None if time runs out."""
         samples = self._dataset.draw(0, self._target.context_len)
-        results = [run_alone(self._target, samples, 1, deadline - time.monotonic())[0] for _ in range(_IDLE_REQUESTS)]
+        results = [run_alone(self._target, next(samples), deadline - time.monotonic()) for _ in range(_IDLE_REQUESTS)]
         if not (done := [result for result in results if not result.error]):
             return None
         best = min((self._judge(0, [result]) for result in done), key=lambda probe: probe.strain)

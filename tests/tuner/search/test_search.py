@@ -125,6 +125,18 @@ def test_a_probe_passes_a_quick_server_and_gives_up_early_on_a_slow_one():
     assert not slow.met and slow.strain > 2 and slow.requests < 100
 
 
+def test_the_idle_probe_keeps_its_deadline_while_an_answer_still_streams():
+    def script(exchange):
+        for _ in range(100):
+            exchange.chunk()
+            time.sleep(0.05)
+        exchange.complete()
+
+    recipe = files.load(["slo.p99_e2e=1m"]).recipe
+    with scripted_server(script) as server:
+        assert Prober(connect(server.url, recipe), recipe).idle(time.monotonic() + 0.5) is None
+
+
 def test_one_failed_request_misses_even_a_median():
     def script(exchange):
         return exchange.reply(500, "") if len(exchange.server.bodies) == 30 else exchange.complete()
