@@ -45,22 +45,41 @@ class DeviceConfig(Section):
 
 class CacheConfig(Section):
     memory: MemorySize = knob(
-        "auto", "The KV cache's size: 2GiB, or a share such as 50% of what the weights leave. auto is 25%."
+        "auto",
+        "The KV cache's size: 2GiB, or a share such as 50% of what the weights leave. auto is 25%.",
+        search=("50%", "75%"),
     )
-    block_size: Whole = knob(16, "Tokens in a cache block; a multiple of 16.", ge=16, le=1024, multiple_of=16)
+    block_size: Whole = knob(
+        16, "Tokens in a cache block; a multiple of 16.", ge=16, le=1024, multiple_of=16, search=(16, 32, 64)
+    )
     prefix_caching: bool = knob(True, "Reuse the blocks of earlier requests that began with the same tokens.")
+
+    @property
+    def size(self) -> str:
+        return "25%" if self.memory == "auto" else self.memory
 
 
 class SchedulerConfig(Section):
     policy: Literal["fcfs", "priority"] = knob(
-        "fcfs", "fcfs serves in order of arrival; priority serves a lower `priority` first."
+        "fcfs", "fcfs serves in order of arrival; priority serves a lower `priority` first.", live=True
     )
-    max_num_seqs: Whole = knob(64, "The most requests that run at once.", ge=1, le=4096, search=(4, 8, 16, 32, 64, 128))
+    max_num_seqs: Whole = knob(
+        64, "The most requests that run at once.", ge=1, le=4096, search=(4, 8, 16, 32, 64, 128, 256), live=True
+    )
     max_num_batched_tokens: Whole = knob(
-        512, "The token budget of one step.", ge=1, le=65536, search=(32, 64, 128, 256, 512, 1024, 2048)
+        512,
+        "The token budget of one step.",
+        ge=1,
+        le=65536,
+        search=(8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048),
+        live=True,
     )
     long_prefill_token_threshold: Whole = knob(
-        0, "The most tokens that one request gets in a step; 0 is no limit.", ge=0, search=(0, 32, 128, 512)
+        0,
+        "The most tokens that one request gets in a step; 0 is no limit.",
+        ge=0,
+        search=(0, 8, 16, 32, 64, 128, 256),
+        live=True,
     )
     max_queue: Whole = knob(1024, "HTTP requests that may wait beyond max_num_seqs; any more get a 503.", ge=0)
 

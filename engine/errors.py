@@ -5,6 +5,10 @@ class ConfigError(ValueError):
     """A recipe, setting or checkpoint cannot be used as given."""
 
 
+class NotEnoughMemory(ConfigError):
+    """The settings need more memory than is available now."""
+
+
 class RequestError(ValueError):
     """One request is refused; `field` names its faulty part."""
 

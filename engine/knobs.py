@@ -13,9 +13,9 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-def knob(default: Any, help: str, *, search: Sequence[int] = (), **limits: Any) -> Any:
-    """Declares a setting. `search` lists the values that `tune search` tries by default."""
-    return Field(default, description=help, json_schema_extra={"search": list(search)} if search else None, **limits)
+def knob(default: Any, help: str, *, search: Sequence[int | str] = (), live: bool = False, **limits: Any) -> Any:
+    """Declares a setting. `tune search` tries the values in `search`. A `live` one changes without a restart."""
+    return Field(default, description=help, json_schema_extra={"search": list(search), "live": live}, **limits)
 
 
 def _not_boolean(value: object) -> object:

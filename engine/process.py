@@ -17,14 +17,15 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from types import ModuleType
-from typing import Literal, NoReturn
+from typing import NoReturn
 
 import msgspec
 
-from tune.engine.errors import ConfigError, EngineError
+from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
 from tune.engine.protocol import EngineInfo
 
 _STOP_TIMEOUT_S = 5.0
+_FAILURES = {"no memory": NotEnoughMemory, "bad input": ConfigError, "failed": EngineError}
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -46,7 +47,7 @@ class Launch(msgspec.Struct, frozen=True):
 
 
 class _Report(msgspec.Struct):
-    kind: Literal["progress", "ready", "bad input", "failed"]
+    kind: str  # "progress", "ready" or one of _FAILURES
     text: str = ""
     info: EngineInfo | None = None
 
@@ -64,7 +65,7 @@ class Parent:
         self._send(_Report("ready", info=info))
 
     def failed(self, error: ConfigError | EngineError) -> None:
-        self._send(_Report("bad input" if isinstance(error, ConfigError) else "failed", str(error)))
+        self._send(_Report(next(kind for kind, cls in _FAILURES.items() if isinstance(error, cls)), str(error)))
 
     def _send(self, report: _Report) -> None:
         with contextlib.suppress(OSError):  # the parent is gone, and the watcher is about to exit
@@ -105,6 +106,11 @@ class Children:
             if not starting:
                 return report.info
 
+    def check(self) -> None:
+        """Raises if a child has ended."""
+        while wait(list(self._children), 0):
+            self._next_report()
+
     def wait_for_failure(self) -> NoReturn:
         while True:
             self._next_report()
@@ -134,8 +140,8 @@ class Children:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             hint = "; the system may have run out of memory" if code == -9 else ""
             raise EngineError(f"the {name} {how}{hint}") from None
-        if report.kind in ("bad input", "failed"):
-            raise (ConfigError if report.kind == "bad input" else EngineError)(report.text)
+        if report.kind in _FAILURES:
+            raise _FAILURES[report.kind](report.text)
         return connection, report
 
 

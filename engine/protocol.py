@@ -95,6 +95,46 @@ class ResetPrefixCache(Struct, tag=True):
 Order = NewRequest | Abort | ResetPrefixCache
 
 
+# Supervisor to core, and the answers
+
+
+class SetLimits(Struct, tag=True):
+    """Swaps the scheduler's settings between steps. The answer is None, or why they were refused."""
+
+    scheduler_json: str
+
+
+class TakeTimings(Struct, tag=True):
+    """The answer is the TimedSteps since the last such message. The first one starts the timing."""
+
+
+class StepWork(Struct, frozen=True, array_like=True, gc=False):
+    """What the time of a step depends on."""
+
+    tokens: int
+    logits: int
+    admitted: int  # requests that took a row
+    keys: int  # positions of the cache that attention reads
+    pairs: int  # of a query and a key
+
+    @classmethod
+    def of(cls, step: "Step") -> "StepWork":
+        tokens = logits = admitted = keys = pairs = 0
+        for chunk in step:
+            count = len(chunk.token_ids)
+            tokens += count
+            logits += chunk.num_logits
+            admitted += chunk.sampling is not None
+            keys += chunk.start + count
+            pairs += count * chunk.start + count * (count + 1) // 2
+        return cls(tokens, logits, admitted, keys, pairs)
+
+
+class TimedStep(Struct, frozen=True, array_like=True, gc=False):
+    work: StepWork
+    seconds: float
+
+
 # Core to frontend
 
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,6 +43,33 @@ def usable_cores(root: Path = _ROOT) -> int:
         if all(field.isdigit() for field in fields):
             cores = min(cores, max(1, math.floor(int(fields[0]) / int(fields[1]))))
     return cores
+
+
+def processor_name(root: Path = _ROOT) -> str:
+    """Virtual machines give many processors one name, so the family and the model are added."""
+    first = _read(root / "proc/cpuinfo").partition("\n\n")[0]
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    return name + (f" (family {fields['cpu family']}, model {fields.get('model')})" if "cpu family" in fields else "")
+
+
+def gpu_names(root: Path = _ROOT) -> list[str]:
+    """Asks NVIDIA's driver, without starting it up."""
+    files = sorted((root / "proc/driver/nvidia/gpus").glob("*/information"))
+    return [line[6:].strip() for file in files for line in _read(file).splitlines() if line.startswith("Model:")]
+
+
+def allowed_cpus() -> set[int]:
+    """Returns the logical processors that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(psutil.cpu_count() or 1))
+
+
+def total_memory_bytes(root: Path = _ROOT) -> int:
+    """Returns the machine's memory, or its cgroup's cap."""
+    files = (
+        folder / name for folder in _cgroup_folders("memory", root) for name in ("memory.max", "memory.limit_in_bytes")
+    )
+    return min([int(psutil.virtual_memory().total), *(int(limit) for limit in map(_read, files) if limit.isdigit())])
 
 
 def available_memory_bytes(root: Path = _ROOT) -> int:

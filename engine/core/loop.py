@@ -27,6 +27,7 @@ class Core:
     def __init__(self, config: EngineConfig, executor: Executor) -> None:
         self.info = info = executor.info
         self.scheduler = Scheduler(config.scheduler, info.num_blocks, info.block_size, config.cache.prefix_caching)
+        self.committed: Plan = []  # by the latest call of `step`
         self._executor = executor
         self._in_flight: deque[tuple[Plan, Future[Sampled]]] = deque()
 
@@ -49,9 +50,10 @@ class Core:
         while len(self._in_flight) < self._executor.depth and (plan := self.scheduler.schedule()):
             self._launch(plan)
         if not self._in_flight:
+            self.committed = []
             return []
-        plan, sampled = self._in_flight.popleft()
-        return self.scheduler.update(plan, sampled.result())
+        self.committed, sampled = self._in_flight.popleft()
+        return self.scheduler.update(self.committed, sampled.result())
 
     def _launch(self, plan: Plan) -> None:
         step = [chunk for _, chunk in plan]

@@ -17,7 +17,7 @@ class Scheduler:
     """There are no phases: every request just has known tokens that are not yet scheduled."""
 
     def __init__(self, limits: SchedulerConfig, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
-        self.limits = limits
+        self.limits = self._ceilings = limits  # the workers' buffers are sized for the first
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
         self.prefix_caching = prefix_caching
@@ -27,6 +27,13 @@ class Scheduler:
         self._waiting: list[Request] = []  # a heap; an aborted request leaves when it reaches the top
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._arrivals = itertools.count()
+
+    def set_limits(self, limits: SchedulerConfig) -> None:
+        """Requests that already run go on, also beyond a lower max_num_seqs."""
+        for name in ("max_num_seqs", "max_num_batched_tokens"):
+            if getattr(limits, name) > (ceiling := getattr(self._ceilings, name)):
+                raise ValueError(f"scheduler.{name} cannot rise above {ceiling} without a restart")
+        self.limits = limits
 
     def add(self, spec: NewRequest, steering: Steering | None = None) -> None:
         needed, capacity = len(spec.prompt_token_ids) + spec.max_tokens, self.pool.num_blocks * self.block_size
@@ -100,7 +107,7 @@ class Scheduler:
         """Starts the first waiting request if all its known tokens fit, so that no prefill is cut short."""
         while self._waiting and self._waiting[0].finish_reason:
             heapq.heappop(self._waiting)
-        if not self._waiting or not self._free_rows:
+        if not self._waiting or len(self.running) >= self.limits.max_num_seqs:
             return None
         request = self._waiting[0]
         reusable = request.num_reusable // self.block_size if self.prefix_caching else 0

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from tune.engine.config import CacheConfig, EngineConfig
-from tune.engine.errors import ConfigError
+from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.knobs import format_bytes, memory_bytes
 from tune.engine.models import hub
 from tune.engine.models.llama import Llama, LlamaShape
@@ -26,7 +26,7 @@ def start_runner(config: EngineConfig, folder: Path | None, report: Callable[[st
         raise ConfigError(f"model.max_model_len is {settings.max_model_len}, but the model's is {shape.context_len}")
     weight_bytes, available = shape.parameters * (1 if int8 else dtype.itemsize), host.available_memory_bytes()
     if weight_bytes > available:
-        raise ConfigError(
+        raise NotEnoughMemory(
             f"the weights need {format_bytes(weight_bytes)}, and {format_bytes(available)} of memory is available. "
             + ("Use a smaller model." if int8 else "Use model.quantization=int8 or a smaller model.")
         )
@@ -68,9 +68,9 @@ def start_runner(config: EngineConfig, folder: Path | None, report: Callable[[st
 
 def _count_blocks(cache: CacheConfig, block_bytes: int) -> int:
     available = host.available_memory_bytes()
-    size_bytes = memory_bytes("25%" if cache.memory == "auto" else cache.memory, available)
+    size_bytes = memory_bytes(cache.size, available)
     if size_bytes > available:
-        raise ConfigError(f"cache.memory is {cache.memory}, but the weights leave only {format_bytes(available)}")
+        raise NotEnoughMemory(f"cache.memory is {cache.memory}, but the weights leave only {format_bytes(available)}")
     if size_bytes < block_bytes:
         raise ConfigError(f"cache.memory={cache.memory} is {size_bytes} bytes, and one block takes {block_bytes}")
     return size_bytes // block_bytes

@@ -212,3 +212,25 @@ def test_a_request_that_can_never_fit_is_refused():
 def test_commit_ends_inside_several_tokens(max_tokens, taken, reason):
     request = Request(NewRequest("a", [1], max_tokens, stop_token_ids=frozenset([7])), (0, 0))
     assert (request.commit([5, 6, 7, 8]), request.tokens, request.finish_reason) == (taken, [1, *taken], reason)
+
+
+def test_limits_change_between_steps_up_to_those_of_the_start():
+    config = EngineConfig.of("none", {"max_num_seqs": 4, "max_num_batched_tokens": 64})
+    executor = FakeExecutor(100, 1)
+    core = Core(config, executor)
+    specs = [NewRequest(str(seed), [seed] * 10, 12, Sampling(seed=seed)) for seed in range(8)]
+    answers = defaultdict(list)
+    for spec in specs:
+        core.obey(spec)
+    while core.has_work:
+        if len(executor.steps) == 3:
+            core.scheduler.set_limits(
+                EngineConfig.of(config, {"max_num_seqs": 1, "max_num_batched_tokens": 3}).scheduler
+            )
+        for new in core.step():
+            answers[new.request_id] += new.token_ids
+    assert answers == {spec.request_id: answer_alone(spec) for spec in specs}
+    assert max(sum(len(chunk.token_ids) for chunk in step) for step in executor.steps[3:]) == 3
+    assert len(executor.steps[2]) == 4 and {len(step) for step in executor.steps[-50:]} == {1}
+    with pytest.raises(ValueError, match="max_num_seqs cannot rise above 4"):
+        core.scheduler.set_limits(EngineConfig.of(config, {"max_num_seqs": 5}).scheduler)
