@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from tune.tuner.bench.summary import Summary
 
 FAILED, BAD_INPUT, SLO_MISSED, INCONCLUSIVE, INTERRUPTED = 1, 2, 3, 4, 130
+_VERDICT_CODES = {"pass": 0, "fail": SLO_MISSED, "inconclusive": INCONCLUSIVE}
+_STARTUP_S = 0.5  # of Python, before a command can read the clock
 
 app = typer.Typer(
     help="Serve a language model from a YAML recipe, measure it, and tune it to a latency target.",
@@ -39,7 +41,13 @@ RecipeArguments = Annotated[
     ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
-SeedOption = Annotated[int, typer.Option(min=0, max=2**31, help="Seeds the arrival times. Prompts are always fresh.")]
+SloOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="STAT_METRIC=TIME", help="A target such as p99_e2e=500ms; repeatable. Replaces the recipe's."),
+]
+BudgetOption = Annotated[
+    str | None, typer.Option(metavar="TIME", help="The longest that it may take.", show_default="by the SLOs")
+]
 
 
 @app.command()
@@ -48,18 +56,93 @@ def up(arguments: RecipeArguments = None) -> None:
     started = time.monotonic()
     from tune.tuner.deploy import registry, supervisor
     from tune.tuner.recipe import files
-    from tune.tuner.report.deployment import show_ready, show_recipe
+    from tune.tuner.report.deployment import show_certificate, show_ready, show_recipe
 
     loaded = files.load(arguments or [])
     show_recipe(loaded)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        supervisor.deploy(loaded.recipe, say) as deployment,
+        supervisor.deploy(loaded.recipe, say, quiet=False) as deployment,
         registry.registered(deployment.url, files.dump(loaded.recipe)),
     ):
+        try:
+            show_certificate(loaded.recipe)
+        except (ConfigError, EngineError) as error:  # no reason not to serve
+            say(f"The certificate could not be checked: {error}", "yellow")
         show_ready(deployment, time.monotonic() - started)
         deployment.watch()
     say("Stopped.")
+
+
+@app.command()
+def down(
+    name: Annotated[str | None, typer.Argument(help="Its name or URL. The default is the only one.")] = None,
+) -> None:
+    """Stop a running deployment."""
+    from tune.tuner.deploy import registry
+
+    registry.stop(record := registry.named(name))
+    say(f"Stopped {record.name} at {record.url}.")
+
+
+@app.command()
+def validate(
+    arguments: RecipeArguments = None,
+    require_certificate: Annotated[
+        bool,
+        typer.Option(
+            "--require-certificate", help="Fail unless it has a certificate that passed and still applies here."
+        ),
+    ] = False,
+) -> None:
+    """Check a recipe and its certificate, and start nothing."""
+    from tune.tuner.recipe import files
+    from tune.tuner.report.deployment import show_certificate, show_recipe
+
+    loaded = files.load(arguments or [])
+    show_recipe(loaded)
+    if not show_certificate(loaded.recipe) and require_certificate:
+        say("error: the recipe has no certificate that passed and applies here; `tune search` writes one", "red")
+        certificate = loaded.recipe.certificate
+        raise typer.Exit(SLO_MISSED if certificate and certificate.verdict == "fail" else INCONCLUSIVE)
+    say("The recipe is valid.", stderr=False)
+
+
+@app.command()
+def plan(
+    arguments: RecipeArguments = None,
+    predict: Annotated[
+        bool, typer.Option("--predict", help="Simulate the workload with the stored calibration.")
+    ] = False,
+    calibrate: Annotated[bool, typer.Option("--calibrate", help="First load the model and store a new one.")] = False,
+    slo: SloOption = None,
+    qps: Annotated[float | None, typer.Option(help="A rate to show beside the usual ones.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Predict capacity and latency, without sending any load."""
+    from tune.tuner.recipe import files
+    from tune.tuner.report.deployment import show_recipe
+    from tune.tuner.report.prediction import prediction_sheet
+    from tune.tuner.search import job, prediction
+    from tune.tuner.workload.dataset import Dataset
+
+    loaded = files.load(arguments or [])
+    recipe = job.with_slos(loaded.recipe, slo or [])
+    job.check_rate(qps)
+    if not (predict or calibrate):
+        raise ConfigError("give --predict, and --calibrate if no calibration is stored yet")
+    if recipe.external:
+        raise ConfigError("only tune's own engine can be simulated; `tune bench sweep` measures an external server")
+    show_recipe(loaded)
+    dataset = Dataset(recipe.workload, recipe.model, say)
+    if calibrate:
+        say("Calibrating")
+        prediction.calibrate_now(recipe, dataset)
+    result = prediction.predict(recipe, dataset, qps)
+    if json:
+        print_json(result)
+    else:
+        prediction_sheet(recipe, result).print()
 
 
 @app.command()
@@ -240,46 +323,85 @@ def compare(
 @app.command()
 def search(
     arguments: RecipeArguments = None,
-    slo: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="STAT_METRIC=TIME", help="A target such as p99_e2e=500ms; repeatable. Replaces the recipe's."
-        ),
+    slo: SloOption = None,
+    qps: Annotated[
+        float | None, typer.Option(help="Meet the SLOs at this rate, on the fewest cores.", show_default="the highest")
     ] = None,
-    budget: Annotated[str, typer.Option(metavar="TIME", help="How long the search may take.")] = "5m",
+    budget: BudgetOption = None,
     out: Annotated[
         Path | None, typer.Option(help="Where the tuned recipe goes.", show_default="NAME.tuned.yaml")
     ] = None,
-    seed: SeedOption = 0,
+    report: Annotated[
+        Path | None, typer.Option(help="Where the HTML report goes.", show_default="beside the recipe")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**31, help="Seeds Optuna and the trials' arrivals.")] = 0,
     json: JsonFlag = False,
 ) -> None:
-    """Find the settings that carry the most traffic within the SLOs, and write them as a recipe."""
-    from tune.engine.models import hub
-    from tune.tuner.deploy import registry
+    """Find the settings that carry the most traffic within the SLOs, certify them, and write them as a recipe."""
+    start = time.monotonic() - _STARTUP_S
     from tune.tuner.recipe import files
-    from tune.tuner.recipe.slo import flag_seconds
+    from tune.tuner.recipe.slo import format_duration
+    from tune.tuner.report import search as reports
     from tune.tuner.report.deployment import show_recipe
-    from tune.tuner.report.search import SearchProgress, show_outcome
+    from tune.tuner.report.progress import Progress
     from tune.tuner.search import job
-    from tune.tuner.search.study import Search
 
     loaded = files.load(arguments or [])
-    recipe, budget_s = job.with_slos(loaded.recipe, slo or []), flag_seconds("--budget", budget)
-    out = job.output_path(loaded, out)
+    recipe = job.with_slos(loaded.recipe, slo or [])
+    job.require_slos(recipe)
+    job.check_rate(qps)
+    budget_s = job.read_budget_s(budget) if budget else job.default_budget_s(recipe)
+    out, report = job.output_paths(loaded, out, report)
     show_recipe(loaded)
-    say(f"Goal: the highest rate with {', '.join(map(str, recipe.slos))}, within {budget}")
-    for deployment in registry.running():
-        say(
-            f"The search starts its own servers. Traffic to {deployment.url} meanwhile will lower the result.", "yellow"
-        )
-    hub.locate(recipe.model)  # a download is not charged to the budget
-    outcome = Search(recipe, budget_s, seed, SearchProgress()).run()
-    commands = job.write_result(recipe, outcome, out)
-    show_outcome(recipe, outcome, out, commands, stderr=json)
-    if json:
-        print_json(job.to_json(outcome, out, commands))
-    code = {"met": 0, "missed": SLO_MISSED, "inconclusive": INCONCLUSIVE}[outcome.verdict]
-    raise typer.Exit(INTERRUPTED if outcome.interrupted else FAILED if outcome.error else code)
+    goal = f"{qps:g} requests/s on the fewest cores" if qps else "the highest rate"
+    say(f"Goal: {goal}, with {' and '.join(map(str, recipe.slos))}")
+    say(f"Budget: {budget or f'{format_duration(budget_s)} at most, which --budget changes'}")
+    start += job.download_s(recipe)
+    with contextlib.closing(Progress(start)) as progress:
+        outcome = job.Job(recipe, budget_s, qps, seed).run(progress, start)
+    reports.deliver(recipe, outcome, out, report, json)
+    raise typer.Exit(
+        INTERRUPTED if outcome.interrupted else FAILED if outcome.error else _VERDICT_CODES[outcome.verdict]
+    )
+
+
+@app.command()
+def verify(
+    arguments: RecipeArguments = None,
+    slo: SloOption = None,
+    qps: Annotated[float | None, typer.Option(help="Requests a second.", show_default="the certificate's")] = None,
+    budget: BudgetOption = None,
+    base_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Test this running server, instead of starting the recipe's.")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="With --base-url, the model's name in requests.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Test on fresh traffic whether the SLOs hold at a rate. Exits with 0 for pass, 3 for fail, 4 for inconclusive."""
+    start = time.monotonic() - _STARTUP_S
+    from tune.tuner.recipe import files
+    from tune.tuner.recipe.slo import format_duration
+    from tune.tuner.report import verdict
+    from tune.tuner.report.deployment import show_recipe
+    from tune.tuner.report.progress import Progress
+    from tune.tuner.search import job, verify
+
+    loaded = files.load(arguments or [])
+    recipe = job.with_slos(loaded.recipe, slo or [])
+    job.require_slos(recipe)
+    qps = verify.rate_of(recipe, qps)
+    budget_s = job.read_budget_s(budget) if budget else verify.default_budget_s(recipe, qps)
+    if served_model_name and not base_url:
+        raise ConfigError("--served-model-name goes with --base-url")
+    show_recipe(loaded)
+    say(f"Budget: {budget or f'{format_duration(budget_s)} at most, which --budget changes'}")
+    start += 0 if base_url else job.download_s(recipe)
+    with contextlib.closing(Progress(start)) as progress:
+        done = verify.verify(recipe, qps, start + budget_s, progress, base_url, served_model_name)
+    verdict.deliver(recipe, done, json)
+    raise typer.Exit(INTERRUPTED if done.attempt.interrupted else _VERDICT_CODES[done.attempt.verdict])
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import platform
 import random
 import statistics
 import sys
@@ -10,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import uvloop
 
@@ -60,7 +58,7 @@ def tune_over_http(model: str, *overrides: str) -> Iterator[Runner]:
     """
     recipe = on_free_port(files.load([model, *overrides]).recipe)
     with deploy(recipe, progress=lambda _: None) as deployment:
-        note(f"tune: {deployment.info.backend}, {deployment.info.dtype}")
+        note(f"tune: {deployment.engine.info.backend}, {deployment.engine.info.dtype}")
         target = connect(deployment.url, recipe)
 
         async def run(job: Job, fields: dict[str, object]) -> float:
@@ -110,9 +108,7 @@ def with_spread(values: list[float]) -> str:
 
 
 def machine() -> str:
-    info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    return f"{names[0].partition(': ')[2] if names else platform.processor()}, {host.usable_cores()} cores"
+    return f"{host.processor_name()}, {host.usable_cores()} cores"
 
 
 def note(text: str) -> None:

@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
-# What `make demo` runs: tune the default recipe, serve the result, measure it, stop.
+# What `make demo` runs: tune and certify the default recipe, serve the result, measure it, stop.
 set -euo pipefail
 mkdir -p build/demo
 cd build/demo
 export TUNE_HOME=$PWD/state
+rm -rf state
 step() { printf '\n$ %s\n' "$*" >&2; "$@"; }
 
-# Exit code 4 means that time ran out before a rate was confirmed; the best recipe is still written.
-rm -f smollm2.tuned.yaml
-step tune search smollm2 --slo p90_e2e=1s --budget 3m --json > search.json || test -f smollm2.tuned.yaml
-qps=$(python -c 'import json; print(json.load(open("search.json"))["commands"][1].split()[-1])')
+# A few hundred requests can certify a 90th percentile. Anything but a pass ends the demo with an error.
+step tune search smollm2 --slo p90_e2e=800ms --budget 5m --json > search.json
+qps=$(python -c 'import json; print(json.load(open("search.json"))["qps"])')
 
 printf '\n$ tune up smollm2.tuned.yaml server.port=0\n' >&2
 : > up.log

@@ -17,7 +17,7 @@ from tune.tuner.bench.target import Target
 from tune.tuner.workload.prompts import Prompts
 from tune.tuner.workload.sample import Sample
 
-UNFINISHED = "unfinished when the run ended"
+UNFINISHED, TIMED_OUT = "unfinished when the run ended", "timed out"
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Schedule:
     drain_s: float  # the wait after the last arrival; in a closed loop, after the latest chunk
     max_concurrency: int | None = None
     duration_s: float = math.inf  # of a closed loop's sending
+    timeout_s: float | None = None  # of each request
 
 
 class Interrupted(KeyboardInterrupt):
@@ -38,8 +39,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 class _Run:
-    def __init__(self, target: Target, schedule: Schedule, on_result: Callable[[Result], bool]) -> None:
-        self.results: list[Result] = []
+    def __init__(
+        self, target: Target, schedule: Schedule, on_result: Callable[[Result], bool], results: list[Result]
+    ) -> None:
+        self.results = results
         self._target, self._schedule, self._on_result = target, schedule, on_result
         self._prompts = Prompts(target.vocab_size)
         self._room = asyncio.Semaphore(schedule.max_concurrency or 2**30)
@@ -82,7 +85,11 @@ class _Run:
         await self._send(body, result)
 
     async def _send(self, body: bytes, result: Result) -> None:
-        await client.send(self._target, body, result)
+        try:
+            async with asyncio.timeout(self._schedule.timeout_s):
+                await client.send(self._target, body, result)
+        except TimeoutError:
+            result.error, result.ended = TIMED_OUT, time.perf_counter()
         self._room.release()
         if self._on_result(result):
             self._stop()
@@ -99,9 +106,17 @@ class _Run:
             self._limit.reschedule(0)
 
 
-def run_load(target: Target, schedule: Schedule, on_result: Callable[[Result], bool] = lambda _: False) -> list[Result]:
-    """The run ends early if `on_result` returns True. Ctrl-C raises Interrupted, with the requests that had ended."""
-    run = _Run(target, schedule, on_result)
+def run_load(
+    target: Target,
+    schedule: Schedule,
+    on_result: Callable[[Result], bool] = lambda _: False,
+    begun: list[Result] | None = None,
+) -> list[Result]:
+    """The run ends early if `on_result` returns True. Ctrl-C raises Interrupted, with the requests that had ended.
+
+    Each request joins `begun` when it is due, so that `on_result` can follow them in order of arrival.
+    """
+    run = _Run(target, schedule, on_result, [] if begun is None else begun)
     try:
         uvloop.run(run.run())
     except KeyboardInterrupt:

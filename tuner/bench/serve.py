@@ -73,8 +73,9 @@ class Load:
 def server_for(recipe: Recipe, base_url: str | None, connect: Callable[[str], Target]) -> Iterator[Target]:
     """Yields the given server, else a deployment that runs the recipe's engine settings, else a new one."""
     deployments = [] if base_url else registry.running()
+    running = {d.url: Recipe.model_validate(yaml.safe_load(d.recipe_yaml)) for d in deployments}
     matching = [
-        d.url for d in deployments if Recipe.model_validate(yaml.safe_load(d.recipe_yaml)).engine == recipe.engine
+        url for url, other in running.items() if (other.engine, other.external) == (recipe.engine, recipe.external)
     ]
     if url := base_url or next(iter(matching), None):
         target = connect(url)
@@ -86,7 +87,7 @@ def server_for(recipe: Recipe, base_url: str | None, connect: Callable[[str], Ta
     why = "no running deployment has these settings" if deployments else "no deployment is running"
     say(f"Server: one started for this run, since {why}")
     with deploy(on_free_port(recipe), progress=lambda _: None) as deployment:
-        for note in deployment.info.notes:
+        for note in deployment.notes:
             say(note)
         yield connect(deployment.url)
 

@@ -2,14 +2,16 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 import psutil
+import yaml
 
-from tune.engine.errors import ConfigError
+from tune.engine.errors import ConfigError, EngineError
 
 _FORMAT_VERSION = 1
 
@@ -20,6 +22,10 @@ class Record(msgspec.Struct, frozen=True):
     started: float  # tells the supervisor from a later process with its pid
     url: str
     recipe_yaml: str
+
+    @property
+    def name(self) -> str:
+        return str(yaml.safe_load(self.recipe_yaml)["name"])
 
 
 def home() -> Path:
@@ -61,6 +67,26 @@ def running() -> list[Record]:
         except (OSError, msgspec.DecodeError):
             continue  # removed meanwhile, or not ours
     return records
+
+
+def stop(record: Record, timeout_s: float = 30) -> None:
+    """Returns once the deployment has ended."""
+    with suppress(psutil.NoSuchProcess):
+        psutil.Process(record.pid).terminate()
+    deadline = time.monotonic() + timeout_s
+    while _alive(record):
+        if time.monotonic() > deadline:
+            raise EngineError(f"the deployment at {record.url} (process {record.pid}) did not stop in {timeout_s:g} s")
+        time.sleep(0.05)
+
+
+def named(name: str | None) -> Record:
+    """Returns the running deployment with that name or URL, or else the only one."""
+    records = running()
+    if len(matching := [record for record in records if name in (None, record.name, record.url)]) == 1:
+        return matching[0]
+    listed = ", ".join(f"{record.name} at {record.url}" for record in records)
+    raise ConfigError(f"give the name or URL of one of these: {listed}" if records else "no deployment is running")
 
 
 def _alive(record: Record) -> bool:

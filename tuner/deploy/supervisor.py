@@ -1,9 +1,11 @@
-"""Holds a recipe's listening socket, and starts its core and API server side by side."""
+"""Holds a recipe's listening socket, and starts its core and API server side by side; or runs its external server."""
 
 import errno
+import math
 import socket
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -13,20 +15,37 @@ from tune.engine.config import ServerConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.models import hub
 from tune.engine.process import Children
-from tune.engine.protocol import EngineInfo
+from tune.tuner.deploy.control import EngineControl
+from tune.tuner.deploy.external import ExternalServer
+from tune.tuner.recipe.external import shell_line
 from tune.tuner.recipe.schema import Recipe
+from tune.tuner.recipe.slo import parse_duration_s
 
 
 @dataclass(frozen=True)
 class Deployment:
     url: str
-    info: EngineInfo
     watch: Callable[[], NoReturn]  # blocks until a process dies, then raises
+    check: Callable[[], None]  # raises if one has died
+    engine: EngineControl | None = None  # an external server has none
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.engine.info.notes if self.engine else ()
+
+
+def deploy(
+    recipe: Recipe, progress: Callable[[str], None], *, quiet: bool = True, deadline: float = math.inf
+) -> AbstractContextManager[Deployment]:
+    """Yields once requests are served. Nothing is left running afterwards.
+
+    An external server's output is hidden if `quiet`, and its start is given up at `deadline`.
+    """
+    return _external(recipe, progress, quiet, deadline) if recipe.external else _own(recipe, progress)
 
 
 @contextmanager
-def deploy(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment]:
-    """Yields once requests are served. Nothing is left running afterwards."""
+def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment]:
     with _listen(recipe.server) as listener:
         progress("Finding the model")
         children = Children(recipe.engine.model_dump_json(), hub.locate(recipe.model))
@@ -37,10 +56,23 @@ def deploy(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployme
             children.start(
                 "API server", "tune.engine.server.process", msgspec.structs.replace(children.launch, **server)
             )
-            info = children.wait_until_ready(progress)
-            yield Deployment(_url(listener), info, children.wait_for_failure)
+            engine = EngineControl(children.wait_until_ready(progress), children.launch.core_address, children.check)
+            yield Deployment(_url(listener), children.wait_for_failure, children.check, engine)
         finally:
             children.stop()
+
+
+@contextmanager
+def _external(recipe: Recipe, progress: Callable[[str], None], quiet: bool, deadline: float) -> Iterator[Deployment]:
+    assert recipe.external
+    with _listen(recipe.server) as listener:  # finds a free port, or that the recipe's is taken
+        url, port = _url(listener), listener.getsockname()[1]
+    command, env = recipe.external.filled(recipe.model.name, recipe.server.host, port)
+    progress(f"Running {shell_line(command, env)}")
+    with closing(ExternalServer(command, env, quiet)) as server:
+        timeout_s = min(parse_duration_s(recipe.external.start_timeout), deadline - time.monotonic())
+        server.wait_until_ready(url + recipe.external.ready_path, timeout_s)
+        yield Deployment(url, server.wait_for_failure, server.check)
 
 
 def on_free_port(recipe: Recipe) -> Recipe:

@@ -1,13 +1,15 @@
 """What a recipe may say. The engine's sections are declared in engine/config.py."""
 
+import functools
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import Field, field_validator
 
 from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.knobs import Number, Section, Whole, knob
-from tune.tuner.recipe.slo import Slo, parse_duration_s
+from tune.tuner.recipe.external import PARAM_PREFIX, External
+from tune.tuner.recipe.slo import Duration, Slo
 
 FORMAT_VERSION = 1
 
@@ -52,13 +54,36 @@ class Workload(Section):
 
 class SearchConfig(Section):
     space: dict[str, Annotated[list[Any], Field(min_length=1)]] = knob(
-        {}, "The values to try for each knob, by dotted name. It replaces the default space."
+        {},
+        "The values to try for each knob, by dotted name. They replace that knob's default values; one value fixes it.",
     )
 
 
-def _duration(text: str) -> str:
-    parse_duration_s(text)
-    return text
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+
+class Fingerprints(Section):
+    settings: str
+    slo: str
+    model: str
+    server: str
+    workload: str
+    hardware: str
+
+
+class Certificate(Section):
+    """What `tune search` found out about the recipe that holds it."""
+
+    verdict: Verdict
+    qps: Number = Field(gt=0)
+    requests: Whole = Field(ge=0)
+    late_requests: Whole = Field(ge=0)
+    confidence: Number = Field(gt=0, lt=1)
+    slos: dict[str, Verdict] = Field(default_factory=dict)
+    breaks_at_qps: Number | None = None
+    times_observed_peak: Number | None = None
+    date: str = ""
+    fingerprints: Fingerprints
 
 
 class Recipe(EngineConfig):
@@ -66,10 +91,10 @@ class Recipe(EngineConfig):
     name: str = knob("model", "Names the deployment and the tuned recipe. The default is the file's or model's name.")
     server: ServerConfig = Field(default_factory=ServerConfig)
     workload: Workload = Field(default_factory=Workload)
-    slo: dict[str, Annotated[str, AfterValidator(_duration)]] = knob(
-        {}, "The latency targets of `tune search`, such as {p99_e2e: 500ms}."
-    )
+    slo: dict[str, Duration] = knob({}, "The latency targets of `tune search`, such as {p99_e2e: 500ms}.")
     search: SearchConfig = Field(default_factory=SearchConfig)
+    external: External | None = knob(None, "Another server to run in place of tune's engine.")
+    certificate: Certificate | None = knob(None, "Written by `tune search`.")
 
     @field_validator("name")
     @classmethod
@@ -87,24 +112,29 @@ class Recipe(EngineConfig):
         return [Slo.parse(name, limit) for name, limit in self.slo.items()]
 
     def get(self, dotted: str) -> Any:
+        if self.external and dotted.startswith(PARAM_PREFIX):
+            return self.external.values[dotted.removeprefix(PARAM_PREFIX)][0]
         section, name = dotted.split(".")
         return getattr(getattr(self, section), name)
 
     def changed(self, values: Mapping[str, object]) -> Self:
-        """Returns a copy with other values for some `section.knob` names."""
+        """Returns a copy with other values for some dotted names."""
         data = self.model_dump(exclude_unset=True)
         for dotted, value in values.items():
-            section, name = dotted.split(".")
-            data.setdefault(section, {})[name] = value
+            *sections, name = dotted.split(".")
+            functools.reduce(lambda parent, key: parent.setdefault(key, {}), sections, data)[name] = value
         return self.model_validate(data)
 
 
-def declared_knobs(root: type[Section] = Recipe) -> dict[str, Any]:
-    """Returns the pydantic field of every setting, by dotted name."""
+def declared_knobs(root: type[Section] = Recipe, inside_optional: bool = False) -> dict[str, Any]:
+    """Returns the pydantic field of every setting, by dotted name. A section that may be absent counts as one setting,
+    unless `inside_optional`.
+    """
     knobs: dict[str, Any] = {}
     for name, field in root.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            knobs |= {f"{name}.{inner}": leaf for inner, leaf in declared_knobs(field.annotation).items()}
+        kind = (get_args(field.annotation) or [field.annotation])[0] if inside_optional else field.annotation
+        if isinstance(kind, type) and issubclass(kind, Section):
+            knobs |= {f"{name}.{inner}": leaf for inner, leaf in declared_knobs(kind).items()}
         else:
             knobs[name] = field
     return knobs

@@ -1,9 +1,12 @@
 """Latency targets as they are written: p99_e2e=500ms."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Self
+
+from pydantic import AfterValidator
 
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import nearest
@@ -20,6 +23,14 @@ def parse_duration_s(text: str) -> float:
     if not match or match[2] not in _SECONDS or float(match[1]) == 0:
         raise ValueError("expected a time with its unit, such as 500ms, 2s or 5m")
     return float(match[1]) * _SECONDS[match[2]]
+
+
+def _duration(text: str) -> str:
+    parse_duration_s(text)
+    return text
+
+
+Duration = Annotated[str, AfterValidator(_duration)]
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,11 @@ class Slo:
         stat, metric = name.split("_")
         return cls(name, metric, PERCENTILES[stat], parse_duration_s(limit))
 
+    @property
+    def allowed_share(self) -> float | None:
+        """Of the samples, beyond the limit."""
+        return None if self.percentile is None else round(1 - self.percentile / 100, 6)
+
     def __str__(self) -> str:
         return f"{self.name} ≤ {self.limit_s * 1e3:g} ms"
 
@@ -50,6 +66,13 @@ def flag_seconds(flag: str, text: str) -> float:
         return parse_duration_s(text)
     except ValueError as error:
         raise ConfigError(f"{flag} {text}: {error}") from None
+
+
+def format_duration(seconds: float) -> str:
+    """Rounds up, to something that parse_duration_s reads."""
+    if seconds < 120:
+        return f"{math.ceil(seconds)}s"
+    return f"{math.ceil(seconds / 60)}m" if seconds < 7200 else f"{math.ceil(seconds / 360) / 10:g}h"
 
 
 def parse_flags(flags: Sequence[str]) -> dict[str, str]:

@@ -10,12 +10,15 @@ from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import describe, nearest
 from tune.tuner.recipe.document import Document, KeyPath
+from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe, declared_knobs
 from tune.tuner.recipe.slo import SLO_NAMES, Slo
 
 _MAX_FAULTS = 10
 # Features that people know from other servers, for which the nearest key would mislead.
 _MISSING_FEATURES = {"parallel", "speculative", "disaggregation", "device.ids", "server.api_servers"}
+
+_KNOBS = declared_knobs(inside_optional=True)
 
 Fault = tuple[KeyPath, str]
 
@@ -29,7 +32,7 @@ def validate(document: Document) -> Recipe:
         )
     try:
         recipe = Recipe.model_validate(_without_nulls(document.data))
-        faults = [*_column_faults(recipe), *_slo_faults(recipe), *_space_faults(recipe)]
+        faults = [*_column_faults(recipe), *_slo_faults(recipe), *_space_faults(recipe), *_external_faults(recipe)]
     except ValidationError as error:
         faults = [_explain(details) for details in error.errors()[:_MAX_FAULTS]]
     if faults:
@@ -39,7 +42,7 @@ def validate(document: Document) -> Recipe:
 
 def _without_nulls(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Null restores a default, and so does a section whose lines are all commented out. A misspelt key stays."""
-    known = {name for knob in declared_knobs() for name in (knob, knob.partition(".")[0], knob.rpartition(".")[0])} | {
+    known = {name for knob in _KNOBS for name in (knob, knob.partition(".")[0], knob.rpartition(".")[0])} | {
         *(f"slo.{name}" for name in SLO_NAMES),
         *(f"search.space.{knob}" for knob in declared_knobs(EngineConfig)),
     }
@@ -56,22 +59,22 @@ def _explain(error: ErrorDetails) -> Fault:
     if error["type"] == "extra_forbidden":
         return path, _unknown_key(path)
     if error["type"] == "missing":
-        return path, "model.name is required"
+        return path, f"{'model.name' if key == 'model' else key} is required"
     if error["type"] == "model_type":
-        example = next(name for name in declared_knobs() if name.startswith(f"{key}."))
+        example = next((name for name in _KNOBS if name.startswith(f"{key}.")), f"{key}.settings")
         return path, f"{key} is a section; set its keys, such as {example}"
     return path, f"{key}: {describe(error)}"
 
 
 def _unknown_key(path: KeyPath) -> str:
-    key, knobs = ".".join(path), declared_knobs()
+    key, knobs = ".".join(path), _KNOBS
     if key in _MISSING_FEATURES:
         return f"{key} is not supported by this version of tune"
     if key in knobs:
         return f"write {key} as nested keys: `{key.replace('.', ': {')}: ...}}`"
     depth = len(path) - 1
     siblings = {parts[depth] for name in knobs if (parts := tuple(name.split(".")))[:depth] == path[:depth]}
-    elsewhere = {name.rpartition(".")[2]: name for name in knobs}
+    elsewhere = {name.rpartition(".")[2]: name for name in knobs if not name.startswith("certificate.")}
     guess = nearest(path[-1], siblings) or elsewhere.get(nearest(path[-1], elsewhere) or "")
     if path[-1] in elsewhere:
         guess = elsewhere[path[-1]]
@@ -82,6 +85,12 @@ def _column_faults(recipe: Recipe) -> Iterator[Fault]:
     columns = recipe.workload.columns
     if (columns.input_tokens is None) != (columns.output_tokens is None):
         yield ("workload", "columns"), "workload.columns needs both input_tokens and output_tokens"
+
+
+def _external_faults(recipe: Recipe) -> Iterator[Fault]:
+    for section in ("device", "cache", "scheduler") if recipe.external else ():
+        if getattr(recipe, section).model_fields_set:
+            yield (section,), f"{section} sets up tune's own engine; with `external`, use that server's flags"
 
 
 def _slo_faults(recipe: Recipe) -> Iterator[Fault]:
@@ -100,10 +109,15 @@ def _space_faults(recipe: Recipe) -> Iterator[Fault]:
         "model.chat_template",
         "model.load_format",
     }
+    if recipe.external:
+        searchable = {PARAM_PREFIX + name for name in recipe.external.params}
     for name, values in recipe.search.space.items():
         path = ("search", "space", name)
         if name not in searchable:
-            yield path, f"cannot search {name}; did you mean {nearest(name, searchable, 0)}?"
+            yield (
+                path,
+                f"cannot search {name}; did you mean {nearest(name, searchable, 0) or 'one of external.params'}?",
+            )
             continue
         try:
             for value in values:

@@ -35,18 +35,18 @@ class Output:
             sheet.print()
         if self._saves:
             name = re.sub(r"[^\w.-]+", "-", f"{kind}-{Path(document['model_id']).name:.100}-{document['date']}.json")
-            _write(self._result_path(name), json_text(document))
+            write_file(self._result_path(name), json_text(document))
         if self._flags.report:
             from tune.tuner.report import page, plots
 
             about = {"Model": document["model_id"], "Workload": str(recipe.workload), "Date": document["date"]}
-            _write(self._flags.report, page.render(sheet, about, draw(plots)))
+            write_file(self._flags.report, page.render(sheet, about, draw(plots)))
 
     def _result_path(self, default_name: str) -> Path:
         return Path(self._flags.result_dir or "", self._flags.result_filename or default_name)
 
 
-def _write(path: Path, text: str) -> None:
+def write_file(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8", errors="replace")

@@ -32,6 +32,7 @@ _TEMPLATE = """<!doctype html>
 </head>
 <body>
 <h1>{{ sheet.title }}</h1>
+{% if sheet.lead %}<p><strong>{{ sheet.lead }}</strong></p>{% endif %}
 {% for warning in sheet.warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
 <dl>{% for label, text in facts.items() %}<dt>{{ label }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
 <table>

@@ -1,77 +1,128 @@
-"""A search's progress and its result."""
+"""A search's result: for the terminal and the page, and as JSON."""
 
+from datetime import date
 from pathlib import Path
+from typing import Any
 
-from tune.tuner.bench.metrics import needed_for
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.report.terminal import milliseconds, say
-from tune.tuner.search.probe import Probe
-from tune.tuner.search.study import Outcome, Trial
+from tune.tuner.recipe.slo import format_duration
+from tune.tuner.report import verdict
+from tune.tuner.report.output import write_file
+from tune.tuner.report.sheet import Sheet
+from tune.tuner.report.terminal import milliseconds, print_json, say
+from tune.tuner.search import certificate, fingerprints
+from tune.tuner.search.advice import below_the_floor
+from tune.tuner.search.floor import Floor
+from tune.tuner.search.goal import Candidate
+from tune.tuner.search.search import Outcome
+from tune.tuner.search.space import Space
+
+_FORMAT_VERSION = 2
 
 
-def _settings(trial: Trial) -> str:
-    return " ".join(f"{name}={value}" for name, value in trial.settings.items())
+def deliver(recipe: Recipe, outcome: Outcome, out: Path, report: Path, as_json: bool) -> None:
+    """Writes the recipe first, since it matters most."""
+    tuned = certificate.tuned(recipe, outcome)
+    commands = certificate.write(tuned, out) if tuned else []
+    sheet = search_sheet(recipe, outcome, tuned)
+    say("")
+    sheet.print(stderr=as_json)
+    if as_json:
+        print_json(_to_json(outcome, tuned, out, report, commands))
+    if tuned:
+        from tune.tuner.report import page, search_plots
+
+        about = {"Model": recipe.model.name, "Workload": str(recipe.workload), "Date": date.today().isoformat()}
+        write_file(report, page.render(sheet, about, search_plots.search_plots(recipe, outcome)))
+        say(f"Wrote {out}. To serve it, to measure it, and to repeat the test:", stderr=as_json)
+        for command in commands:
+            say(f"  {command}", "bold", stderr=as_json)
 
 
-def _figures(probe: Probe) -> str:
-    return ", ".join(f"{name} {milliseconds(value)} ms" for name, value in probe.measured_s.items())
-
-
-class SearchProgress:
-    def trial_started(self, trial: Trial) -> None:
-        say(f"Trial {trial.number}{' (your recipe)' * (trial.number == 1)}: {_settings(trial)}")
-
-    def trial_failed(self, trial: Trial) -> None:
-        say(f"  failed: {trial.error}", "red")
-
-    def probed(self, probe: Probe) -> None:
-        verdict = "met" if probe.met else "missed" if probe.strain > 1 else "not kept up with"
-        load = f"{probe.qps:6.2f} requests/s" if probe.qps else "an idle server   "
-        say(f"  {load}: {verdict} ({_figures(probe)}; {probe.requests} request{'s' * (probe.requests != 1)})")
-
-    def check_started(self, trial: Trial) -> None:
-        say(f"Checking trial {trial.number} on fresh traffic")
-
-
-def show_outcome(recipe: Recipe, outcome: Outcome, out: Path, commands: list[str], *, stderr: bool) -> None:
-    def line(text: str, style: str | None = None) -> None:
-        say(text, style, stderr=stderr)
-
-    targets, best, own = ", ".join(map(str, recipe.slos)), outcome.best, outcome.trials[0]
-    if outcome.verdict == "missed" and outcome.idle:
-        which = "the settings" if len(outcome.trials) == 1 else f"any of the {len(outcome.trials)} settings"
-        line(f"Missed: {targets} was not met with {which} tried.", "bold red")
-        line(f"At best, one request on an idle server gave {_figures(outcome.idle)}.")
-        line("Relax the SLO, shorten the workload, or try model.quantization=int8, a smaller model or more cores.")
-    elif outcome.verdict == "met":
-        check = outcome.checks[-1]
-        line(f"Met {targets} at {check.qps:g} requests/s: {_figures(check)}.", "bold green")
-        line(f"That is one run of {check.requests} fresh requests, not a guarantee; another run may miss.")
-        for slo in recipe.slos:
-            needed = needed_for(slo.percentile)
-            if slo.metric != "itl" and check.requests < needed:
-                line(f"With fewer than {needed} requests, {slo.name} is just the slowest one. A larger --budget helps.")
-    else:
-        found = (
-            f"a short trial met {targets} at {best.qps:.3g} requests/s, but no run on fresh traffic confirmed a rate"
-            if best.qps
-            else f"no rate that was tried met {targets}"
+def search_sheet(recipe: Recipe, outcome: Outcome, tuned: Recipe | None) -> Sheet:
+    if outcome.floor:
+        return _floor_sheet(recipe, outcome.floor)
+    sheet = Sheet("Search", lead="Inconclusive: nothing was certified.")
+    if outcome.attempts:
+        last = outcome.attempts[-1]
+        sheet.lead = verdict.sentence(recipe, last, recipe.model.name, fingerprints.hardware())
+        sheet.table, sheet.notes = verdict.table(last), verdict.explanations(last, last.standing.risk / 3)
+    elif not (outcome.interrupted or outcome.error):
+        sheet.notes = ["The budget ended before the first request. Run the same command with a larger --budget."]
+    if outcome.interrupted or outcome.error:
+        sheet.notes = [f"The search was cut short: {outcome.error or 'interrupted'}. The same command resumes it."]
+    if not ((choice := outcome.choice) and tuned and tuned.certificate):
+        return sheet
+    if outcome.breaks_at_qps:
+        sheet.lead += f" The SLO is estimated to break at {outcome.breaks_at_qps:.3g} requests/s."
+    if outcome.peak_qps:
+        multiples = (f"{qps / outcome.peak_qps:.3g}×" for qps in (tuned.certificate.qps, outcome.breaks_at_qps))
+        sheet.facts["Peak"] = (
+            "tested at {} the trace's peak, and breaks at {}".format(*multiples)
+            + f" ({outcome.peak_qps:.3g} requests/s)"
         )
-        line(f"Inconclusive: {found}.", "bold yellow")
-        if outcome.checks:
-            line(f"Fresh traffic missed at rates down to {outcome.checks[-1].qps:g} requests/s.")
-        if outcome.error or outcome.interrupted:
-            line(f"The search was cut short: {outcome.error or 'interrupted'}.")
-        else:
-            line("There was no time for another run. Raise --budget, and keep other work off the machine.")
-    if not commands:
-        return
-    tried = f"{len(outcome.trials)} trial{'s' * (len(outcome.trials) > 1)} in {outcome.elapsed_s:.0f} s"
-    if best is own:
-        line(f"{tried}; none beat your recipe's own settings.")
-    else:
-        line(f"{tried}. In short, noisy runs your recipe carried {own.qps:.3g} requests/s and these {best.qps:.3g}:")
-        line(f"  {_settings(best)}")
-    line(f"Wrote {out}. Serve it, and measure it from another terminal:")
-    for command in commands:
-        line(f"  {command}", "bold")
+    changes, before, after = Space.of(recipe).changes(choice.after.settings), choice.before, choice.after
+    sheet.facts["Before"] = _side("your recipe", before, outcome)
+    gain = f"; {after.qps / before.qps:.2f}×" if before.qps else ""
+    sheet.facts["After"] = (
+        _side(verdict.describe(changes), after, outcome) + gain
+        if changes
+        else "the same, since nothing beat it by more than noise"
+    )
+    if line := certificate.command_line(tuned):
+        sheet.facts["Command"] = line
+    failed = sum(bool(trial.error) for trial in outcome.trials)
+    sheet.facts["Took"] = (
+        f"{format_duration(outcome.elapsed_s)}, with the choice made after {format_duration(outcome.chosen_after_s)}; "
+        f"trials: {len(outcome.trials)}{f' ({failed} failed)' * bool(failed)}, server starts: {outcome.restarts}"
+    )
+    sheet.notes += choice.advice
+    return sheet
+
+
+def _side(name: str, candidate: Candidate, outcome: Outcome) -> str:
+    estimate = f"about {outcome.corrected(candidate.qps):.3g} requests/s" if candidate.qps else "no rate"
+    return f"{name} carries {estimate} within the SLOs"
+
+
+def _floor_sheet(recipe: Recipe, floor: Floor) -> Sheet:
+    missed = [slo for slo in recipe.slos if slo.name in floor.missed]
+    took = " and ".join(
+        f"{slo.metric} {'over ' * floor.cut_short}{milliseconds(floor.measured_s[slo.name])} ms" for slo in missed
+    )
+    lead = f"Fail: not even an idle server meets {' and '.join(map(str, missed))}. A request alone had at best {took}."
+    return Sheet("Search", lead=lead, notes=below_the_floor(recipe, floor))
+
+
+def _to_json(outcome: Outcome, tuned: Recipe | None, out: Path, report: Path, commands: list[str]) -> dict[str, Any]:
+    choice = outcome.choice
+    return {
+        "version": _FORMAT_VERSION,
+        "verdict": outcome.verdict,
+        "qps": outcome.attempts[-1].qps if outcome.verdict == "pass" else None,
+        "breaks_at_qps": outcome.breaks_at_qps if choice else None,
+        "own_breaks_at_qps": outcome.corrected(choice.before.qps) if choice else None,
+        "observed_peak_qps": outcome.peak_qps,
+        "settings": choice.after.settings if choice else None,
+        "command_line": certificate.command_line(tuned) if tuned else None,
+        "certificate": tuned.certificate.model_dump() if tuned and tuned.certificate else None,
+        "recipe": str(out) if tuned else None,
+        "report": str(report) if tuned else None,
+        "commands": commands,
+        "elapsed_s": outcome.elapsed_s,
+        "chosen_after_s": outcome.chosen_after_s,
+        "server_starts": outcome.restarts,
+        "error": outcome.error,
+        "idle": outcome.floor,
+        "trials": [
+            {
+                "settings": each.settings,
+                "qps": each.qps,
+                "probes": each.probes,
+                "predicted_s": each.predicted_s,
+                "error": each.error,
+            }
+            for each in outcome.trials
+        ],
+        "attempts": list(map(verdict.to_json, outcome.attempts)),
+    }

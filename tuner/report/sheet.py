@@ -11,16 +11,19 @@ from tune.tuner.report.terminal import console, say
 @dataclass
 class Sheet:
     title: str
-    warnings: list[str] = field(default_factory=list)  # they lead
+    warnings: list[str] = field(default_factory=list)
     facts: dict[str, str] = field(default_factory=dict)
     table: list[list[str]] = field(default_factory=list)  # the first row is the header
     notes: list[str] = field(default_factory=list)
+    lead: str = ""  # the finding, in a sentence
 
-    def print(self) -> None:
+    def print(self, *, stderr: bool = False) -> None:
+        if self.lead:
+            say(self.lead, "bold", stderr=stderr)
         for warning in self.warnings:
-            say(warning, "bold yellow", stderr=False)
+            say(warning, "bold yellow", stderr=stderr)
         for label, text in self.facts.items():
-            say(f"{label + ':':<12}{text}", stderr=False)
+            say(f"{label + ':':<12}{text}", stderr=stderr)
         if self.table:
             (first, *others), *rows = self.table
             columns = [
@@ -30,6 +33,6 @@ class Sheet:
             table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
             for row in rows:
                 table.add_row(*row)
-            console(stderr=False).print(table)
+            console(stderr=stderr).print(table)
         for note in self.notes:
-            say(note, stderr=False)
+            say(note, stderr=stderr)

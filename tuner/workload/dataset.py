@@ -51,19 +51,25 @@ class Dataset:
         """The rows that have been passed over, since they exceed the context."""
         return len(self._too_long)
 
-    def draw(self, seed: int, context_len: int | None) -> Iterator[Sample]:
-        """Goes on without end. A trace keeps its order, and with it its shared prefixes; texts are shuffled."""
+    def draw(self, seed: int, context_len: int | None, from_anywhere: bool = False) -> Iterator[Sample]:
+        """Goes on without end. A trace keeps its order, and with it its shared prefixes; texts are shuffled.
+
+        With `from_anywhere`, the seed also picks where in a trace to begin.
+        """
         generator = random.Random(seed)
         if not self._rows:
             return self._random(generator, context_len)
         order = list(range(len(self._rows)))
         if self.has_text:
             generator.shuffle(order)
+        elif from_anywhere:
+            first = generator.randrange(len(order))
+            order = order[first:] + order[:first]
         return (
             replace(row, repeat=repeat) for repeat in itertools.count() for row in self._fitting(order, context_len)
         )
 
-    def replay(self, context_len: int | None, until_s: float) -> Iterator[Sample]:
+    def replay(self, context_len: int | None, until_s: float = math.inf) -> Iterator[Sample]:
         order = [index for index, row in enumerate(self._rows) if (row.time_s or 0) < until_s]
         return self._fitting(order, context_len)
 

@@ -1,0 +1,117 @@
+"""How often the certificate's rule passes an SLO that is just broken, and one that holds with headroom.
+
+The real core runs on a virtual clock. Limits are percentiles of 600,000 other requests, so the true late share is
+known. Each certification is a run of its own, as long as the rule asks for, and is looked at all the way.
+"""
+
+import argparse
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+from harness import note
+
+from tune.engine.protocol import EngineInfo
+from tune.tuner.bench.client import Result
+from tune.tuner.bench.metrics import latencies
+from tune.tuner.recipe import files
+from tune.tuner.recipe.slo import Slo
+from tune.tuner.search.calibration import Calibration
+from tune.tuner.search.cost import CostModel
+from tune.tuner.search.forecast import Forecast
+from tune.tuner.search.judge import RISK, Judge, risk_of
+from tune.tuner.search.traffic import Drawn
+from tune.tuner.workload.dataset import Dataset
+
+# About SmolLM2-135M on two AVX2 cores, with 10% jitter.
+PACE = np.random.default_rng(0).lognormal(0, 0.1, 5000).tolist()
+COST = CostModel([1, 4], [3e-4, 2e-3], [0, 1], [3e-3, 3e-4], 0.01, 5e-4, 2e-6, 7e-7, 0.015, PACE)
+CALIBRATION = Calibration(EngineInfo("simulated", "", 100, 8192, 10_000, 16, 10**9), 4 * 10**9, 0.003, COST)
+RECIPE = files.load(["smollm2", "workload={input_len: 32, output_len: 8, range_ratio: 0.5}"]).recipe
+BROKEN, SAFE = 98.8, 99.9  # the percentiles at which the limits lie
+CASES = {
+    "E2E, 1.2% late": {"e2e": BROKEN},
+    "E2E, 0.1% late": {"e2e": SAFE},
+    "TTFT 1.2%, ITL 0.1% late": {"ttft": BROKEN, "itl": SAFE},
+    "TTFT 0.1%, ITL 1.2% late": {"ttft": SAFE, "itl": BROKEN},
+    "TTFT and ITL, 0.1% late": {"ttft": SAFE, "itl": SAFE},
+}
+ATTEMPTS = 3  # of a search, all on the same broken system
+
+
+def run(burstiness: float, load: float, count: int, seed: int) -> list[Result]:
+    traffic = Drawn(Dataset(RECIPE.workload, RECIPE.model), burstiness, None)
+    qps = load * Forecast(CALIBRATION, RECIPE, traffic, 500).saturated_qps
+    return Forecast(CALIBRATION, RECIPE, traffic, count, seed).run(qps)
+
+
+def samples(*scenario) -> dict[str, np.ndarray]:
+    results = run(*scenario)
+    return {m: np.array([v for r in results for v in latencies(r, m)], np.float32) for m in ("e2e", "ttft", "itl")}
+
+
+def asked_for(cases: dict[str, list[Slo]], *scenario) -> dict[str, float]:
+    """As a search does, asks the rule with a simulated run at hand."""
+    results, asked = run(*scenario), {}
+    for name, slos in cases.items():
+        judge = Judge([Slo(slo.name, slo.metric, 99, 1e9) for slo in slos], RISK)
+        for result in results:
+            judge.add(result)
+        asked[name] = judge.look().requests_needed()
+    return asked
+
+
+def certify(cases: dict[str, list[Slo]], asked: dict[str, int], *scenario) -> dict[str, tuple[int, float]]:
+    """Returns when each case passed, or 0, and the lowest risk at which it would have."""
+    results, outcomes = run(*scenario), {}
+    for name, slos in cases.items():
+        holds = BROKEN not in CASES[name].values()
+        judge, passed_at, weight = Judge(slos, RISK), 0, -np.inf
+        for number, result in enumerate(results[: asked[name]], 1):
+            judge.add(result)
+            if judge.is_time_to_look or number == asked[name]:
+                standing = judge.look()
+                if standing.verdict == "pass":
+                    passed_at = passed_at or number
+                    weight = max(weight, min(each.weight_for for each in standing.evidence))
+                if standing.verdict == "fail" or (passed_at and holds):
+                    break
+        outcomes[name] = passed_at, float(np.exp(-weight))
+    return outcomes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--load", type=float, default=0.3, help="the share of the saturated rate")
+    arguments = parser.parse_args()
+    print("| arrivals | p99 SLO | requests asked for | passed | median requests to pass | with 3 attempts |")
+    print("|---|---|---|---|---|---|")
+    for burstiness in (1, 0.3):
+        with ProcessPoolExecutor() as pool:
+
+            def many(task, fixed: tuple, count: int, seeds: range, burstiness: float = burstiness) -> list:
+                futures = [pool.submit(task, *fixed, burstiness, arguments.load, count, seed) for seed in seeds]
+                return [future.result() for future in futures]
+
+            note(f"Burstiness {burstiness}: finding the true percentiles")
+            truth = many(samples, (), 20_000, range(10**6, 10**6 + 30))
+            every = {metric: np.concatenate([part[metric] for part in truth]) for metric in truth[0]}
+            cases = {
+                name: [Slo(f"p99_{m}", m, 99, float(np.percentile(every[m], at))) for m, at in limits.items()]
+                for name, limits in CASES.items()
+            }
+            answers = many(asked_for, (cases,), 8000, range(2 * 10**6, 2 * 10**6 + 10))
+            asked = {name: round(statistics.median(answer[name] for answer in answers)) for name in cases}
+            outcomes = many(certify, (cases, asked), max(asked.values()), range(arguments.runs))
+        for name in cases:
+            passed = [outcome[name][0] for outcome in outcomes if outcome[name][0]]
+            shares = [np.mean([outcome[name][1] <= risk_of(n) for outcome in outcomes]) for n in range(ATTEMPTS)]
+            last = "| | " + f"{1 - np.prod([1 - share for share in shares]):.1%}"
+            last = last if BROKEN in CASES[name].values() else f"| {statistics.median(passed):,.0f} | "
+            arrivals = "Poisson" if burstiness == 1 else f"burstiness {burstiness}"
+            print(f"| {arrivals} | {name} | {asked[name]:,} | {len(passed) / len(outcomes):.1%} {last} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""A made-up machine for the simulator, whose times can be worked out by hand."""
+
+from tune.engine.protocol import EngineInfo
+from tune.tuner.recipe import files
+from tune.tuner.search.calibration import Calibration
+from tune.tuner.search.cost import CostModel
+from tune.tuner.search.forecast import Forecast
+from tune.tuner.search.traffic import Drawn
+from tune.tuner.workload.dataset import Dataset
+
+BYTES_PER_TOKEN = 1024
+
+
+def calibration(step_s=0.01, token_s=0.001, request_s=0.0, pace=(1.0,)):
+    """A step takes step_s, and token_s for each token after its first."""
+    cost = CostModel([1], [token_s], [0], [0.0], step_s, 0.0, 0.0, 0.0, step_s, list(map(float, pace)))
+    info = EngineInfo("made up", "float32", 100, 4096, 1000, 16, 1000 * 16 * BYTES_PER_TOKEN)
+    return Calibration(info, 1 << 30, request_s, cost)
+
+
+def forecast(*overrides, machine=None, count=1000, seed=0):
+    recipe = files.load(["smollm2", *overrides]).recipe
+    traffic = Drawn(Dataset(recipe.workload, recipe.model), recipe.workload.burstiness, None)
+    return Forecast(machine or calibration(), recipe, traffic, count, seed)

@@ -1,0 +1,194 @@
+"""search, verify, validate, plan and down, as real commands on real servers."""
+
+import itertools
+import json
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from support.commands import TUNE, eventually, is_gone, tune, up
+from support.scripted_server import scripted_server
+from tune.tuner.recipe import files
+from tune.tuner.recipe.schema import Certificate
+from tune.tuner.search import fingerprints
+
+CODES = {"pass": 0, "fail": 3, "inconclusive": 4}
+SLOT_SERVER = str(Path(__file__).parents[2] / "support/slot_server.py")
+
+
+def decided(attempt):
+    """Other work on a test machine may void a run."""
+    return attempt["verdict"] if not attempt["disturbance"] else pytest.skip(attempt["disturbance"])
+
+
+def test_a_search_writes_a_certified_recipe_that_the_other_commands_take(tiny):
+    flags = ["--slo", "p90_e2e=300ms", "--budget", "70s", "--out", "best one.yaml", "--json"]
+    result = tune("search", tiny, "cache.memory=64MiB", "workload.output_len=100", *flags)
+    report = json.loads(result.stdout)
+    assert result.returncode == CODES[report["verdict"]] and report["elapsed_s"] < 70
+    assert [line.strip() for line in result.stderr.splitlines()[-3:]] == report["commands"]
+    recipe = files.load(["best one.yaml"]).recipe
+    assert {name: recipe.get(name) for name in report["settings"]} == report["settings"]
+    assert recipe.certificate.model_dump() == report["certificate"] and recipe.slo == {"p90_e2e": "300ms"}
+    assert "Latency against load" in Path("best one.html").read_text()
+
+    serve, bench, verify = map(shlex.split, report["commands"])
+    with up(*serve[2:]) as server:
+        assert f"Certificate: {report['verdict']} at" in server.output
+        measured = tune(*bench[1:], "--num-prompts", 5)
+        assert tune("down").returncode == 0 and server.process.wait(10) == 0
+    assert server.url in measured.stderr and "5 completed" in measured.stdout
+
+    plan = json.loads(tune("plan", "best one.yaml", "workload.output_len=20", "--predict", "--json").stdout)
+    medians = [point["median_e2el_ms"] for point in plan["points"]]
+    assert plan["slo_qps"] > recipe.certificate.qps and medians[0] < medians[-1]
+
+    again = json.loads(tune(*verify[1:], "--qps", 20, "--slo", "p50_e2e=5s", "workload.output_len=4", "--json").stdout)
+    assert (decided(again), again["qps"]) == ("pass", 20)
+
+
+def test_an_impossible_slo_is_refused_with_the_floor_and_nothing_is_written(tiny):
+    result = tune("search", tiny, "cache.memory=16MiB", "--slo", "p99_e2e=0.01ms")
+    assert result.returncode == 3 and "idle server" in result.stdout and "--slo p99_e2e=" in result.stdout
+    assert list(Path().glob("*.*")) == []
+
+
+def test_a_deployment_that_holds_the_memory_is_named(tiny):
+    with up(tiny, "cache.memory=16MiB", "name=first"):
+        result = tune("search", tiny, "cache.memory=999TB", "--slo", "p99_e2e=1s")
+    assert result.returncode == 2 and "`tune down first`" in result.stderr
+
+
+def certified(tiny, verdict="pass"):
+    Path("rows.jsonl").write_text('{"prompt": "a"}')
+    recipe = files.load([tiny, "slo.p99_e2e=1s", "cache.memory=16MiB", "workload.dataset=rows.jsonl"]).recipe
+    found = {"verdict": verdict, "qps": 2, "requests": 9, "late_requests": 0, "confidence": 0.95}
+    certificate = Certificate(**found, fingerprints=fingerprints.of(recipe))
+    Path("recipe.yaml").write_text(files.dump(recipe.model_copy(update={"certificate": certificate})))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("server.port=1 name=other scheduler.max_num_seqs=64 slo.p99_e2e=1000ms", "Certificate: pass at 2"),
+        ("scheduler.max_num_seqs=3", "the settings have changed"),
+        ("slo.p99_e2e=10ms", "the SLOs have changed"),
+        ("workload.burstiness=0.5", "the workload has changed"),
+        ("certificate.fingerprints.hardware=abacus", "the hardware was abacus and is"),
+        ("certificate.fingerprints.server=old", "the server was old and is tune"),
+        ("certificate.fingerprints.model=0123", "the model was 0123 and is"),
+        ("certificate=null", "no certificate"),
+    ],
+)
+def test_a_certificate_applies_only_to_what_was_tested(tiny, change, message):
+    certified(tiny)
+    result = tune("validate", *change.split(), "--require-certificate")
+    assert message in result.stderr and result.returncode == (0 if message.startswith("Cert") else 4)
+
+
+def test_a_stale_or_failed_certificate_stops_only_those_who_require_one(tiny):
+    certified(tiny, "fail")
+    assert [tune("validate", *flag).returncode for flag in ([], ["--require-certificate"])] == [0, 3]
+    Path("rows.jsonl").write_text('{"prompt": "b"}')
+    with up() as server:
+        assert "no longer applies: the workload has changed" in server.output
+
+
+@pytest.mark.parametrize(
+    ("every", "slo", "code", "words"),
+    [(10**9, "p90", 0, "Pass: with 95%"), (3, "p90", 3, "count as late"), (10**9, "p99.9", 4, "longer than these")],
+)
+def test_verify_certifies_a_running_server(every, slo, code, words):
+    def script(exchange):
+        return exchange.reply(500, "") if len(exchange.server.bodies) % every == 0 else exchange.complete()
+
+    with scripted_server(script) as server:
+        result = tune("verify", "--base-url", server.url, "--slo", f"{slo}_e2e=5s", "--qps", 80, "--budget", "12s")
+    assert result.returncode == code and words in result.stdout
+
+
+def external(slots, **more):
+    section = {"command": [sys.executable, SLOT_SERVER, "{port}", "{slots}"], "params": {"slots": slots}} | more
+    Path("recipe.yaml").write_text(yaml.safe_dump({"model": {"name": "scripted"}, "external": section}))
+
+
+def servers_under(process):
+    return [child for child in psutil.Process(process.pid).children(recursive=True) if SLOT_SERVER in child.cmdline()]
+
+
+def test_another_server_is_searched_by_measurement_past_a_crash_and_a_kill():
+    external([1, 0, 4], env={"ANSWER_S": "0.1"})
+    command = ["search", "--slo", "p50_e2e=180ms", "--budget", "100s", "--json"]
+    with subprocess.Popen([*TUNE, *command], stderr=subprocess.PIPE, text=True) as first:
+        lines = list(itertools.takewhile(lambda line: "Trial 1" not in line, first.stderr))
+        left = psutil.Process(first.pid).children(recursive=True)
+        first.kill()
+    assert any("the budget buys about" in line for line in lines)
+    eventually(lambda: all(map(is_gone, left)))
+
+    result = tune(*command)
+    report = json.loads(result.stdout)
+    assert "with its 1 finished trials" in result.stderr and "Trial 1" not in result.stderr
+    assert sorted(trial["settings"]["external.params.slots"] for trial in report["trials"]) == ["0", "1", "4"]
+    assert ["out of memory" in trial["error"] for trial in report["trials"] if trial["error"]] == [True]
+    assert shlex.split(report["command_line"]) == ["env", "ANSWER_S=0.1", sys.executable, SLOT_SERVER, "8000", "4"]
+    with up("recipe.tuned.yaml") as server:
+        assert servers_under(server.process)[-1].cmdline()[-1] == "4"
+        assert "no longer applies" not in server.output
+    assert decided(report["attempts"][-1]) == "pass"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_an_external_server_ends_with_tune_up(number):
+    external(1)
+    with up() as server:
+        left = servers_under(server.process)
+        server.process.send_signal(number)
+        eventually(lambda: left and all(map(is_gone, left)))
+
+
+def test_arguments_reach_an_external_server_untouched_by_any_shell():
+    words = ["$(touch pwned); `x` *", '{"a": {"b": 1}}']
+    show = "import sys; sys.exit(repr(sys.argv[2:]))"
+    external(words[0], command=[sys.executable, "-c", show, "{port}", "{slots}", words[1]])
+    result = tune("up", "server.port=0")
+    assert result.returncode == 1 and repr(words) in result.stderr and not Path("pwned").exists()
+
+
+def test_an_external_server_that_never_gets_ready_is_stopped():
+    external(1, command=[sys.executable, "-c", "import time; time.sleep(99)", "{port}{slots}"], start_timeout="1s")
+    result = tune("up", "server.port=0", timeout=90)
+    assert result.returncode == 1 and "start_timeout" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("search", "needs a target"),
+        ("search --slo p99_e2e=500", "with its unit"),
+        ("search --slo p99_latency=1s", "unknown SLO"),
+        ("search --slo p99_e2e=1s --budget soon", "--budget soon"),
+        ("search --slo p99_e2e=1s --budget 1s", "between 10s and"),
+        ("search --slo p99_e2e=1s --qps nan", "--qps must lie"),
+        ("search --slo p99_e2e=1s --out recipe.yaml", "the recipe being tuned"),
+        ("search --slo p99_e2e=1s --report recipe.yaml", "the recipe being tuned"),
+        ("search --slo p99_e2e=1s --out a.html", "would both go to"),
+        ("search --slo p99_e2e=1s --out absent/a.yaml", "cannot write"),
+        ("search --slo p99_itl=1s workload.output_len=1", "at least 2"),
+        ("verify --slo p99_e2e=1s", "give --qps"),
+        ("plan", "give --predict"),
+        ("plan llama8b model.load_format=dummy --predict", "Add --calibrate"),
+        ("plan vllm --predict", "only tune's own engine"),
+        ("down", "no deployment is running"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_starts(command, message):
+    Path("recipe.yaml").write_text("model: {name: ./absent}")
+    result = tune(*command.split())
+    assert result.returncode == 2 and message in result.stderr

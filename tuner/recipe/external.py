@@ -1,0 +1,78 @@
+"""The `external` section: how to start another server, and which of its parameters may vary."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tune.engine.knobs import Section, knob, nearest
+from tune.tuner.recipe.slo import Duration
+
+PARAM_PREFIX = "external.params."
+_GIVEN = ("model", "host", "port")
+# Other braces stay as they are, so that an argument can hold JSON.
+_PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w-]*)\}")
+
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+
+
+class External(Section):
+    command: list[Text] = knob(
+        ...,
+        "Its arguments, in which {port}, {host}, {model} and each {PARAM} are filled in. No shell reads them.",
+        min_length=1,
+    )
+    params: dict[str, Text | Annotated[list[Text], Field(min_length=1)]] = knob(
+        {}, "A value for each PARAM, or a list of values to search, of which the first is your own."
+    )
+    env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text] = knob(
+        {}, "Further environment variables, filled in like the command."
+    )
+    ready_path: str = knob("/health", "Answers with 200 once the server is ready.", pattern=r"^/[!-~]*$")
+    start_timeout: Duration = knob("5m", "How long the server may take to get ready.")
+    version_command: list[Text] = knob(
+        [], "Prints the server's version, for the certificate. Without it, the program's file is hashed."
+    )
+
+    @field_validator("command", "version_command", mode="before")
+    @classmethod
+    def _is_no_shell_line(cls, command: object) -> object:
+        if isinstance(command, str):
+            raise ValueError('expected a list of arguments such as [server, --port, "{port}"], since no shell runs it')
+        if isinstance(command, list) and any(isinstance(word, dict) for word in command):
+            raise ValueError('put a placeholder in quotes, as in "{port}"')
+        return command
+
+    @model_validator(mode="after")
+    def _placeholders_match(self) -> Self:
+        used = {name for text in (*self.command, *self.env.values()) for name in _PLACEHOLDER.findall(text)}
+        known = {*_GIVEN, *self.params}
+        if unknown := sorted(used - known):
+            guess = nearest(unknown[0], known)
+            raise ValueError(f"{{{unknown[0]}}} is not in params" + (f"; did you mean {{{guess}}}?" if guess else ""))
+        if taken := sorted(self.params.keys() & set(_GIVEN)):
+            raise ValueError(f"tune fills in {{{taken[0]}}} itself, so it cannot be in params")
+        if unused := sorted({"port", *self.params} - used):
+            raise ValueError(f"neither command nor env has {{{unused[0]}}}")
+        return self
+
+    @property
+    def values(self) -> dict[str, list[str]]:
+        return {name: value if isinstance(value, list) else [value] for name, value in self.params.items()}
+
+    def filled(self, model: str, host: str, port: int) -> tuple[list[str], dict[str, str]]:
+        """Returns the command and its environment. A parameter that is empty and stands alone is left out."""
+        values = {name: listed[0] for name, listed in self.values.items()}
+        values |= {"model": model, "host": host, "port": str(port)}
+
+        def fill(text: str) -> str:
+            return _PLACEHOLDER.sub(lambda match: values[match[1]], text)
+
+        command = [fill(word) for word in self.command if fill(word) or not word]
+        return command, {name: fill(text) for name, text in self.env.items()}
+
+
+def shell_line(command: Sequence[str], env: Mapping[str, str]) -> str:
+    return shlex.join([*(["env"] if env else []), *(f"{name}={value}" for name, value in env.items()), *command])

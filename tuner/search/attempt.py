@@ -1,0 +1,99 @@
+"""One try at a certificate: fresh traffic at one rate, until the evidence decides or the time is up."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from msgspec import Struct
+
+from tune.tuner.bench.arrivals import MAX_REQUESTS
+from tune.tuner.bench.client import Result
+from tune.tuner.bench.load import UNFINISHED, Schedule
+from tune.tuner.bench.summary import MAX_SEND_LAG_S, Summary
+from tune.tuner.recipe.schema import Verdict
+from tune.tuner.recipe.slo import Slo
+from tune.tuner.search import outside
+from tune.tuner.search.judge import Judge, Standing
+from tune.tuner.search.probe import patience_s
+from tune.tuner.search.stage import Server
+from tune.tuner.search.traffic import Traffic
+
+_SAMPLES_FOR_PATIENCE = 500
+
+
+class Attempt(Struct, frozen=True):
+    qps: float
+    standing: Standing
+    duration_s: float
+    disturbance: str | None = None  # why the run says nothing about the server
+    given_up: bool = False
+    interrupted: bool = False
+    first_error: str | None = None
+    input_len: float = 0.0  # on average
+    output_len: float = 0.0
+
+    @property
+    def verdict(self) -> Verdict:
+        return "inconclusive" if self.disturbance else self.standing.verdict
+
+    @property
+    def verdicts(self) -> dict[str, Verdict]:
+        pairs = zip(self.standing.evidence, self.standing.verdicts, strict=True)
+        return {evidence.slo.name: "inconclusive" if self.disturbance else verdict for evidence, verdict in pairs}
+
+
+def attempt(
+    server: Server,
+    traffic: Traffic,
+    slos: Sequence[Slo],
+    qps: float,
+    *,
+    risk: float,
+    seed: int,
+    deadline: float,
+    give_up: Callable[[Standing], bool],
+    is_ours: bool = True,
+) -> Attempt:
+    """`give_up` hears every undecided standing. Outside load can be told from a server's own only if it `is_ours`."""
+    judge, begun, start = Judge(slos, risk), list[Result](), time.monotonic()
+    standing, stopped = judge.look(), False
+
+    def follow(_: Result) -> bool:
+        nonlocal standing, stopped
+        while not stopped and len(judge.results) < len(begun) and begun[len(judge.results)].error != UNFINISHED:
+            judge.add(begun[len(judge.results)])
+            if judge.is_time_to_look:
+                standing = judge.look()
+                stopped = standing.verdict != "inconclusive" or give_up(standing)
+        return stopped
+
+    first_samples = list(itertools.islice(traffic.samples(seed), _SAMPLES_FOR_PATIENCE))
+    timeout_s = patience_s(slos, first_samples)
+    arrivals = traffic.arrivals(qps, max(2, min(math.ceil(qps * (deadline - start)), MAX_REQUESTS)), seed)
+    left_s, others, interrupted = deadline - time.monotonic(), outside.OutsideLoad(), False
+    try:
+        if left_s > 0:
+            server.run(
+                Schedule(traffic.samples(seed), arrivals, left_s - arrivals[-1], timeout_s=timeout_s), follow, begun
+            )
+    except KeyboardInterrupt:
+        interrupted = True
+    if not stopped:
+        standing = judge.look()
+    disturbance = _disturbance(others.share() if is_ours else 0.0, judge.results, standing)
+    first_error = next((result.error for result in judge.results if result.error), None)
+    given_up = stopped and standing.verdict == "inconclusive"
+    samples = [result.sample for result in judge.results if result.sample] or first_samples
+    lengths = fmean(sample.input_len for sample in samples), fmean(sample.output_len for sample in samples)
+    return Attempt(qps, standing, time.monotonic() - start, disturbance, given_up, interrupted, first_error, *lengths)
+
+
+def _disturbance(outside_share: float, results: Sequence[Result], standing: Standing) -> str | None:
+    if outside_share > outside.TOLERATED:
+        return f"other programs took {outside_share:.0%} of the cores"
+    # Latency counts from when a request was due, so a slow client cannot cause a pass.
+    if standing.verdict == "fail" and (lag_s := Summary(results).send_lag_s) > MAX_SEND_LAG_S:
+        return f"the load client fell {lag_s * 1e3:,.0f} ms behind its schedule"
+    return None

@@ -1,0 +1,58 @@
+"""What an engine's steps and requests cost on this machine, and where that is stored."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from tune.engine.errors import ConfigError
+from tune.engine.protocol import EngineInfo, TimedStep
+from tune.tuner.deploy.registry import home
+from tune.tuner.recipe.schema import Recipe
+from tune.tuner.search import fingerprints
+from tune.tuner.search.cost import CostModel
+
+FORMAT_VERSION = 1
+
+
+class Calibration(msgspec.Struct, frozen=True):
+    info: EngineInfo
+    available_bytes: int  # beside the weights
+    request_s: float  # what the server adds to a request, outside the steps
+    cost: CostModel
+    date: str = ""
+    version: int = FORMAT_VERSION
+
+    def refitted(self, steps: Sequence[TimedStep]) -> Self:
+        return msgspec.structs.replace(self, cost=CostModel.fit(steps))
+
+
+def store(recipe: Recipe, calibration: Calibration) -> None:
+    file = _file(recipe)
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (draft := file.with_suffix(".tmp")).write_bytes(msgspec.json.encode(calibration))
+        draft.replace(file)
+    except OSError as error:
+        raise ConfigError(f"cannot write {file}: {error.strerror}; set TUNE_HOME to another folder") from error
+
+
+def stored(recipe: Recipe) -> Calibration | None:
+    file = _file(recipe)
+    try:
+        calibration = msgspec.json.decode(file.read_bytes(), type=Calibration)
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise ConfigError(f"cannot read the calibration {file} ({error}); --calibrate replaces it") from error
+    if calibration.version > FORMAT_VERSION:
+        raise ConfigError(f"{file} has format version {calibration.version}; upgrade tune, or add --calibrate")
+    return calibration
+
+
+def _file(recipe: Recipe) -> Path:
+    """One file serves every workload, and all scheduler and cache settings."""
+    speed = recipe.engine.model_dump(mode="json", include={"model", "device"}, exclude_defaults=True)
+    key = [speed, fingerprints.model(recipe), fingerprints.server(recipe), fingerprints.hardware()]
+    return home() / "calibrations" / f"{fingerprints.digest(key)}.json"

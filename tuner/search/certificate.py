@@ -1,0 +1,57 @@
+"""The tuned recipe with its certificate, and whether a certificate still applies."""
+
+import os
+import shlex
+from datetime import date
+from pathlib import Path
+
+from tune.engine.errors import EngineError
+from tune.tuner.bench.metrics import round_down
+from tune.tuner.recipe import files
+from tune.tuner.recipe.external import shell_line
+from tune.tuner.recipe.schema import Certificate, Recipe
+from tune.tuner.search import fingerprints
+from tune.tuner.search.judge import CONFIDENCE
+from tune.tuner.search.search import Outcome
+
+
+def tuned(recipe: Recipe, outcome: Outcome) -> Recipe | None:
+    """Returns the best recipe, whatever its verdict. An external server's lists of values become the chosen ones."""
+    if not (choice := outcome.choice):
+        return None
+    settings = choice.after.settings
+    recipe = recipe.changed(
+        {name: value for name, value in settings.items() if recipe.external or value != recipe.get(name)}
+    )
+    last = outcome.attempts[-1] if outcome.attempts else None
+    qps = last.qps if last else round_down(choice.qps)
+    certificate = Certificate(
+        verdict=outcome.verdict,
+        qps=qps,
+        requests=last.standing.requests if last else 0,
+        late_requests=last.standing.late_requests if last else 0,
+        confidence=CONFIDENCE,
+        slos=last.verdicts if last else dict.fromkeys(recipe.slo, "inconclusive"),
+        breaks_at_qps=float(f"{outcome.breaks_at_qps:.3g}") or None,
+        times_observed_peak=float(f"{qps / outcome.peak_qps:.3g}") if outcome.peak_qps else None,
+        date=date.today().isoformat(),
+        fingerprints=fingerprints.of(recipe),
+    )
+    return recipe.model_copy(update={"certificate": certificate})
+
+
+def write(recipe: Recipe, out: Path) -> list[str]:
+    """Returns the commands that serve it, measure it and test it again."""
+    assert recipe.certificate
+    text = files.dump(recipe)
+    try:
+        out.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise EngineError(f"cannot write {out}: {error.strerror}. The tuned recipe is:\n{text}") from error
+    path = shlex.quote(os.path.join(".", out) if str(out).startswith("-") else str(out))
+    return [f"tune up {path}", f"tune bench serve {path} --qps {recipe.certificate.qps:g}", f"tune verify {path}"]
+
+
+def command_line(recipe: Recipe) -> str | None:
+    external = recipe.external
+    return shell_line(*external.filled(recipe.model.name, recipe.server.host, recipe.server.port)) if external else None

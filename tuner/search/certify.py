@@ -1,0 +1,88 @@
+"""Takes the winner through attempts at falling rates, until one passes or the time is up."""
+
+import secrets
+import time
+from dataclasses import dataclass
+
+from tune.tuner.bench.metrics import round_down
+from tune.tuner.search.attempt import Attempt, attempt
+from tune.tuner.search.judge import Standing, risk_of
+from tune.tuner.search.method import Choice, Context
+from tune.tuner.search.traffic import Traffic
+
+_MAX_ATTEMPTS = 6  # in one command
+_AIMED_USAGE = 0.1
+# An attempt is given up once its usage is above the first, with the second as evidence that it is no fluke.
+_TOO_HIGH, _CONVINCING = 0.5, 3.0
+_RATE_PER_USAGE = 0.13  # a tenth of the late requests takes about a quarter less traffic
+
+
+def fresh_seed() -> int:
+    """Beyond what --seed takes, so that no trial has met these arrivals, and no earlier attempt."""
+    return 2**32 + secrets.randbits(31)
+
+
+@dataclass(frozen=True)
+class _Step:
+    qps: float
+    made: int  # attempts before it, also by commands that were cut short
+
+
+def certify(context: Context, choice: Choice, traffic: Traffic, deadline: float) -> list[Attempt]:
+    """The risk of a false pass is shared among all attempts of a study. A fixed rate is never lowered."""
+    c, attempts = context, list[Attempt]()
+    step = c.study.recall("next attempt", _Step) or _Step(c.goal.qps or round_down(choice.qps), 0)
+    while not attempts or _is_worth_another(c, attempts, deadline):
+        if time.monotonic() + c.stage.restart_s(choice.after.settings, exactly=True) >= deadline:
+            break
+        c.observer.stage(f"Certifying at {step.qps:g} requests/s")
+        server = c.stage.serve(choice.after.settings, exactly=True)
+        c.study.note("next attempt", _Step(step.qps, step.made + 1))
+
+        def give_up(standing: Standing, step: _Step = step) -> bool:
+            c.observer.looked(step.qps, standing)
+            return not c.goal.qps and _is_hopeless(standing, step, deadline - time.monotonic())
+
+        done = attempt(
+            server,
+            traffic,
+            c.recipe.slos,
+            step.qps,
+            risk=risk_of(step.made),
+            seed=fresh_seed(),
+            deadline=deadline,
+            give_up=give_up,
+        )
+        attempts.append(done)
+        c.observer.attempted(done)
+        too_high = not c.goal.qps and not done.disturbance and (done.given_up or done.verdict == "fail")
+        step = _Step(_lower(step.qps, done.standing) if too_high else step.qps, step.made + 1)
+        c.study.note("next attempt", step)
+    return attempts
+
+
+def _is_worth_another(context: Context, attempts: list[Attempt], deadline: float) -> bool:
+    last = attempts[-1]
+    if last.interrupted or last.verdict == "pass" or len(attempts) >= _MAX_ATTEMPTS:
+        return False
+    if last.disturbance:
+        return time.monotonic() + last.duration_s < deadline
+    return not context.goal.qps and (last.given_up or last.verdict == "fail")
+
+
+def _is_hopeless(standing: Standing, step: _Step, left_s: float) -> bool:
+    """Says whether the time left is better spent on a lower rate."""
+    high = any(
+        each.slo.allowed_share and each.usage > _TOO_HIGH and each.weight_above(_AIMED_USAGE) > _CONVINCING
+        for each in standing.evidence
+    )
+    if not (high or standing.overloaded):
+        return False
+    here_s = (standing.requests_needed() - standing.requests) / step.qps
+    there_s = standing.requests_needed(risk_of(step.made + 1), _AIMED_USAGE) / _lower(step.qps, standing)
+    return standing.overloaded or there_s < min(here_s, left_s)
+
+
+def _lower(qps: float, standing: Standing) -> float:
+    usage = max(each.usage if each.slo.allowed_share else each.usage**4 for each in standing.evidence)
+    return round_down(qps * min(0.8, max(0.4, (_AIMED_USAGE / max(usage, _AIMED_USAGE)) ** _RATE_PER_USAGE)))

@@ -1,0 +1,141 @@
+"""What surrounds a search: its targets, its budget, its study and its server."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from tune.engine.errors import ConfigError, NotEnoughMemory
+from tune.engine.models import hub
+from tune.tuner.recipe import files
+from tune.tuner.recipe.schema import Recipe
+from tune.tuner.recipe.slo import flag_seconds, parse_flags
+from tune.tuner.search import fingerprints, outside, traffic
+from tune.tuner.search.goal import Goal
+from tune.tuner.search.measured import Measured
+from tune.tuner.search.method import Context, Observer
+from tune.tuner.search.modelled import Modelled
+from tune.tuner.search.search import Outcome, search
+from tune.tuner.search.space import Space
+from tune.tuner.search.stage import Server, Stage
+from tune.tuner.search.study import open_study
+from tune.tuner.workload.dataset import Dataset
+
+MAX_QPS = 100_000
+_SHORTEST_BUDGET_S, _LONGEST_BUDGET_S = 10, 7 * 86400
+_WRAP_UP_S = 4.0  # to stop the server and write the report
+
+
+def with_slos(recipe: Recipe, flags: Sequence[str]) -> Recipe:
+    """Returns the recipe with the `--slo` flags, if there are any, in place of its own SLOs."""
+    given = parse_flags(flags)
+    recipe = recipe.model_copy(update={"slo": given}) if given else recipe
+    for slo in recipe.slos:
+        if slo.metric in ("itl", "tpot") and recipe.workload.output_len < 2:
+            raise ConfigError(f"{slo.name} needs a workload.output_len of at least 2")
+    return recipe
+
+
+def require_slos(recipe: Recipe) -> None:
+    if not recipe.slo:
+        raise ConfigError("this needs a target, such as --slo p99_e2e=500ms, or `slo` in the recipe")
+
+
+def check_rate(qps: float | None) -> None:
+    if qps is not None and not 0.001 <= qps <= MAX_QPS:
+        raise ConfigError(f"--qps must lie between 0.001 and {MAX_QPS:,}, got {qps:g}")
+
+
+def read_budget_s(flag: str) -> float:
+    if not _SHORTEST_BUDGET_S <= (seconds := flag_seconds("--budget", flag)) <= _LONGEST_BUDGET_S:
+        raise ConfigError(f"--budget {flag}: expected between {_SHORTEST_BUDGET_S}s and {_LONGEST_BUDGET_S // 3600}h")
+    return seconds
+
+
+def default_budget_s(recipe: Recipe) -> float:
+    """The rarer late requests must be, the more it takes to show that. A search ends as soon as it has its verdict."""
+    rarest = min(slo.allowed_share or 1.0 for slo in recipe.slos)
+    minutes = 90 if rarest < 0.01 else 20 if rarest < 0.05 else 10
+    return 60.0 * minutes * (2 if recipe.external else 1)
+
+
+def download_s(recipe: Recipe) -> float:
+    """Fetches the model, and returns how long that took. It is not charged to a budget."""
+    start = time.monotonic()
+    if not recipe.external:
+        hub.locate(recipe.model)
+    return time.monotonic() - start
+
+
+def output_paths(loaded: files.Loaded, out: Path | None, report: Path | None) -> tuple[Path, Path]:
+    if out is None:
+        out = Path(f"{loaded.recipe.name}.tuned.yaml")
+        out = out.with_suffix(".tuned.yaml") if _is_same(out, loaded.file) else out
+    out = _writable("--out", out, loaded)
+    report = _writable("--report", report or out.with_suffix(".html"), loaded)
+    if os.path.realpath(out) == os.path.realpath(report):
+        raise ConfigError(f"the recipe and the report would both go to {out}; give --out or --report another file")
+    return out, report
+
+
+def _writable(flag: str, path: Path, loaded: files.Loaded) -> Path:
+    """Checks now that a result can be written later, and not over an input."""
+    if _is_same(path, loaded.file):
+        raise ConfigError(f"{flag} {path} is the recipe being tuned; choose another file")
+    if _is_same(path, Path(loaded.recipe.workload.dataset)):
+        raise ConfigError(f"{flag} {path} is the workload; choose another file")
+    if (
+        os.path.isdir(path)
+        or not os.path.isdir(path.parent)
+        or not os.access(path if os.path.exists(path) else path.parent, os.W_OK)
+    ):
+        raise ConfigError(f"cannot write {path}; give {flag} a file in a folder that you can write to")
+    return path
+
+
+def _is_same(path: Path, other: Path | None) -> bool:
+    return other is not None and os.path.exists(path) and os.path.exists(other) and path.samefile(other)
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    budget_s: float
+    qps: float | None = None
+    seed: int = 0
+
+    def run(self, observer: Observer, start: float, certify: bool = True) -> Outcome:
+        """`start` is when the budget began, on time.monotonic's clock."""
+        recipe, space, deadline = self.recipe, Space.of(self.recipe), start + self.budget_s - _WRAP_UP_S
+        dataset = Dataset(recipe.workload, recipe.model, observer.note)
+        outside.refuse_beside_busy_deployments()
+        key = fingerprints.digest([fingerprints.of(recipe).model_dump(), space.choices, self.qps, self.seed])
+        with (
+            open_study(key, space, self.qps or 0.0, self.seed) as study,
+            closing(Stage(recipe, dataset, space, deadline)) as stage,
+        ):
+            if study.is_resumed:
+                observer.note(f"Resuming an earlier search, with its {len(study.trials)} finished trials.")
+            if (context_len := study.recall("context", int)) is None:
+                observer.stage("Starting a server")
+                study.note("context", context_len := first_server(stage, space).target.context_len or 0)
+            split = traffic.split(dataset, recipe.workload.burstiness, context_len or None)
+            next(split.tuning.samples(0))  # refuses a workload that does not fit the context
+            if split.description:
+                observer.note(split.description)
+            goal = Goal(recipe, self.qps)
+            context = Context(recipe, space, goal, split.tuning, stage, study, observer, self.seed, self.budget_s)
+            method = Measured(context) if recipe.external else Modelled(context)
+            outcome = search(context, method, split.testing if certify else None, start, deadline)
+            outcome.peak_qps, outcome.restarts = split.peak_qps, stage.starts
+        outcome.elapsed_s = time.monotonic() - start
+        return outcome
+
+
+def first_server(stage: Stage, space: Space) -> Server:
+    try:
+        return stage.serve(space.own)
+    except NotEnoughMemory as error:
+        raise NotEnoughMemory(f"{error}{outside.memory_advice()}") from None

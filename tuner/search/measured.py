@@ -1,0 +1,120 @@
+"""Judges settings by measurement alone, for a server that cannot be simulated."""
+
+import math
+import time
+
+from tune.tuner.recipe.slo import format_duration
+from tune.tuner.search.floor import Floor, OutOfReach, measure_floor
+from tune.tuner.search.forecast import interpolated
+from tune.tuner.search.goal import Candidate
+from tune.tuner.search.method import Choice, Context
+from tune.tuner.search.probe import Probe, probe
+from tune.tuner.search.space import Settings
+from tune.tuner.search.stage import Server
+from tune.tuner.search.study import Trial
+
+_CERTIFYING_SHARE = 0.55  # of the budget
+_PROBES_IN_A_BUDGET, _PROBES_IN_A_TRIAL = 45, 2.5
+_MARGIN = 1.2  # rates closer than this cannot be told apart by short runs
+_LOWEST_LOAD = 0.02  # of the time that the server is busy; a lower rate would show nothing new
+_CERTIFIED_SHARE = 0.6  # of the rate at which short runs miss
+_FLOOR_S, _REFUSE_WITHIN_S = 20.0, 30.0
+
+
+class Measured:
+    def __init__(self, context: Context) -> None:
+        self._c, self._start = context, time.monotonic()
+        self._probe_s = min(context.budget_s / _PROBES_IN_A_BUDGET, 120)
+        self._floor = context.study.recall("floor", Floor)
+
+    def shortlist(self, deadline: float) -> list[Settings]:
+        c = self._c
+        self._floor = self._floor or self._find_floor(deadline)
+        c.study.note("floor", self._floor)
+        if c.stage.startup_s:
+            trial_s = c.stage.startup_s + _PROBES_IN_A_TRIAL * self._probe_s
+            trials = int((deadline - self.certifying_s(deadline) - time.monotonic()) / trial_s)
+            c.observer.note(
+                f"A start takes {format_duration(c.stage.startup_s)}, so the budget buys about {max(trials, 0)} "
+                f"restarts, for {c.space.size:,} possible settings."
+            )
+        return [c.space.own]
+
+    def certifying_s(self, end: float) -> float:
+        return _CERTIFYING_SHARE * self._c.budget_s
+
+    def dismiss(self, settings: Settings) -> float | None:
+        return None
+
+    def trial(self, settings: Settings, deadline: float) -> Trial | None:
+        """A challenger starts just above the best rate so far, and is out if it misses that."""
+        assert self._floor
+        c, best = self._c, max((trial.qps for trial in self._c.study.trials), default=0.0)
+        deadline -= self._rematch_s() if best else 0
+        if time.monotonic() + c.stage.restart_s(settings) + self._probe_s > deadline:
+            return None
+        server, probes = c.stage.serve(settings), list[Probe]()
+        qps, low, high = best * _MARGIN or 0.5 / self._floor.request_s, 0.0, math.inf
+        while done := self._probe(server, qps, c.seed, deadline):
+            probes.append(done)
+            low, high = (qps, high) if done.met else (low, qps)
+            if high <= max(low, best) * _MARGIN * 1.01 or high * self._floor.request_s < _LOWEST_LOAD:
+                break
+            qps = math.sqrt(low * high) if low and high < math.inf else low * (_MARGIN**2 if best else 2) or high / 2
+        return Trial(settings, _capacity(probes, best), probes) if probes else None
+
+    def choose(self, deadline: float, end: float) -> Choice:
+        assert self._floor
+        c = self._c
+        tried = [Candidate(trial.settings, trial.qps) for trial in c.study.trials if not trial.error]
+        own = next((each for each in tried if each.settings == c.space.own), Candidate(c.space.own, 0.0))
+        best = max(tried, key=c.goal.rank, default=own)
+        if not (c.goal.beats(best, own, _MARGIN) and (not own.qps or self._wins_again(best, own, deadline))):
+            best = own
+        effects = {name: tried for name, values in c.space.choices.items() if len(values) > 1}
+        return Choice(
+            own, best, c.goal.qps or _CERTIFIED_SHARE * best.qps or 0.1 / self._floor.request_s, effects=effects
+        )
+
+    def _find_floor(self, deadline: float) -> Floor:
+        """If the recipe's own values miss an SLO when idle, each other value gets a chance, for a short while."""
+        c, floors = self._c, list[Floor]()
+        others = [c.space.nearest_own | {name: value} for name, values in c.space.choices.items() for value in values]
+        for settings in [c.space.own, *(each for each in others if each != c.space.own)]:
+            if floors and time.monotonic() + c.stage.startup_s > self._start + _REFUSE_WITHIN_S:
+                break
+            server = c.stage.serve(settings)
+            floors.append(measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + _FLOOR_S, deadline)))
+            if not floors[-1].missed:
+                return floors[-1]
+        raise OutOfReach.with_best_of(floors, c.recipe.slos)
+
+    def _wins_again(self, best: Candidate, own: Candidate, deadline: float) -> bool:
+        """The leader was picked for a good run, so both face new arrivals. Without the time, it must lead by far."""
+        c, probes = self._c, []
+        for settings in (own.settings, best.settings):
+            in_time = time.monotonic() + c.stage.restart_s(settings) + self._probe_s < deadline
+            probes.append(in_time and self._probe(c.stage.serve(settings), best.qps, c.seed + 1, deadline))
+        held, challenged = probes
+        if not (held and challenged):
+            return c.goal.beats(best, own, _MARGIN**2)
+        wins = not held.met and (challenged.met or challenged.requests > held.requests)
+        c.observer.note(f"On new arrivals the leader {'beat' if wins else 'did not beat'} your recipe again.")
+        return wins
+
+    def _rematch_s(self) -> float:
+        return 2 * (self._c.stage.startup_s + self._probe_s)
+
+    def _probe(self, server: Server, qps: float, seed: int, deadline: float) -> Probe | None:
+        server.settle(deadline)
+        done = probe(server, self._c.traffic, self._c.recipe.slos, qps, self._probe_s, seed, deadline)
+        return done[0] if done else None
+
+
+def _capacity(probes: list[Probe], best: float) -> float:
+    """A challenger that lost is ranked by the rate at which it would just have met the SLOs, roughly."""
+    met = max((each for each in probes if each.met), key=lambda each: each.qps, default=None)
+    missed = min((each for each in probes if not each.met), key=lambda each: each.qps, default=None)
+    if met and missed and missed.strain > 1:
+        return interpolated((met.qps, met.strain), (missed.qps, missed.strain))
+    return met.qps if met else best / max(probes[0].strain, _MARGIN)

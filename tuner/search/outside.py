@@ -1,0 +1,64 @@
+"""Notices when other programs take the processor from a measurement."""
+
+import contextlib
+import time
+from collections.abc import Iterable
+
+import psutil
+
+from tune.engine.errors import ConfigError
+from tune.kernels import host
+from tune.tuner.deploy import registry
+
+TOLERATED = 0.15  # of the cores
+_BUSY_CORES = 0.3
+_GLANCE_S = 0.5
+
+
+class OutsideLoad:
+    """Starts counting when it is made. What this process and its descendants use is not outside."""
+
+    def __init__(self) -> None:
+        self._cpus, self._start, self._before_s = host.allowed_cpus(), time.monotonic(), 0.0
+        self._before_s = self._others_s()
+
+    def share(self) -> float:
+        """Returns the part of the cores that a server would use which others have had since."""
+        cores, elapsed_s = host.usable_cores(), max(time.monotonic() - self._start, 1.0)
+        spare = len(self._cpus) - cores  # beyond a quota, or second threads of a core
+        return max(0.0, (self._others_s() - self._before_s) / elapsed_s - spare) / cores
+
+    def _others_s(self) -> float:
+        """Time that a hypervisor gave to other machines counts too. Interrupts are mostly our own traffic."""
+        times = [each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]
+        busy_s = sum(getattr(each, kind, 0.0) for each in times for kind in ("user", "nice", "system", "steal"))
+        return float(busy_s) - _cpu_s([psutil.Process().pid])
+
+
+def refuse_beside_busy_deployments() -> None:
+    if not (running := registry.running()):
+        return
+    before = [_cpu_s([record.pid]) for record in running]
+    time.sleep(_GLANCE_S)
+    for record, before_s in zip(running, before, strict=True):
+        if _cpu_s([record.pid]) - before_s > _BUSY_CORES * _GLANCE_S:
+            raise ConfigError(
+                f"the deployment {record.name} at {record.url} is busy on the cores that this needs to itself. "
+                f"Stop it with `tune down {record.name}`."
+            )
+
+
+def memory_advice() -> str:
+    names = [record.name for record in registry.running()]
+    return "".join(f"\nThe deployment {name} holds memory; stop it with `tune down {name}`." for name in names)
+
+
+def _cpu_s(pids: Iterable[int]) -> float:
+    """Of some processes and all their descendants, also those that have ended."""
+    total = 0.0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            for process in (root := psutil.Process(pid), *root.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    total += sum(process.cpu_times()[:4])
+    return total

@@ -1,0 +1,106 @@
+"""The real core on a virtual clock, with a cost model in place of its executor."""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+
+from msgspec.structs import replace
+
+from tune.engine.config import EngineConfig
+from tune.engine.core.loop import Core
+from tune.engine.knobs import memory_bytes
+from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Sampled, Steer, Step, StepWork
+from tune.tuner.bench.client import Result
+from tune.tuner.search.calibration import Calibration
+from tune.tuner.workload.sample import Sample
+
+_DRAWS = (ChunkResult([]), ChunkResult([0]))  # by the number of logits
+_CHARACTERS_PER_TOKEN = 4
+
+
+def is_simulated(knob: str) -> bool:
+    """Any other knob changes the time of a step, and needs a calibration for each of its values."""
+    return knob.startswith(("scheduler.", "cache."))
+
+
+class _TimedExecutor:
+    depth = 1
+
+    def __init__(self, info: EngineInfo, calibration: Calibration, seed: int, slowness: float) -> None:
+        self.info, self.now = info, 0.0
+        self._time_of, self._slowness = calibration.cost.timer(seed), slowness
+
+    def forward(self, step: Step, overlap: bool) -> None:
+        self.now += self._time_of(StepWork.of(step)) * self._slowness
+
+    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Future[Sampled]:
+        result: Future[Sampled] = Future()
+        result.set_result([_DRAWS[chunk.num_logits] for chunk in step])
+        return result
+
+
+def simulate(
+    calibration: Calibration,
+    config: EngineConfig,
+    samples: Iterable[Sample],
+    arrivals: Sequence[float],
+    seed: int = 0,
+    slowness: float = 1.0,
+) -> list[Result]:
+    """Returns what the load client would have seen. `slowness` multiplies the time of every step."""
+    requests = [Result(due, due, sample=sample) for due, sample in zip(arrivals, samples, strict=False)]
+    if not any(r.sample and (r.sample.block_len or r.sample.content) for r in requests):
+        config = EngineConfig.of(config, {"prefix_caching": False})  # there is nothing to find, so save the hashing
+    executor = _TimedExecutor(_info_with(calibration, config), calibration, seed, slowness)
+    core, room = Core(config, executor), config.scheduler.max_num_seqs + config.scheduler.max_queue
+    # The API server takes in one request at a time.
+    entries = list(
+        itertools.accumulate(arrivals, lambda free, due: max(free, due) + calibration.request_s, initial=0.0)
+    )[1:]
+    entered = 0
+    while entered < len(requests) or core.has_work:
+        if not core.has_work:
+            executor.now = max(executor.now, entries[entered])
+        while entered < len(requests) and entries[entered] <= executor.now:
+            _enter(core, entered, requests[entered], room)
+            entered += 1
+        for new in core.step():
+            result = requests[int(new.request_id)]
+            result.chunks.append(executor.now)
+            result.ended, result.cached_tokens = executor.now, new.num_cached_tokens
+    return requests
+
+
+def _enter(core: Core, number: int, result: Result, room: int) -> None:
+    sample = result.sample
+    assert sample
+    if len(core.scheduler.requests) >= room or sample.input_len + sample.output_len > core.info.max_model_len:
+        result.error, result.ended = "refused", result.due
+        return
+    result.input_tokens, result.output_tokens = sample.input_len, sample.output_len
+    core.obey(NewRequest(str(number), _tokens(sample, number), sample.output_len, cache_salt=str(sample.repeat)))
+
+
+def _tokens(sample: Sample, number: int) -> list[int]:
+    """Makes up tokens that begin like another request's wherever the real ones would."""
+    tokens = []
+    if sample.content is not None:
+        text = str(sample.content).encode(errors="replace")
+        tokens = [
+            hash(text[at : at + _CHARACTERS_PER_TOKEN]) >> 33 for at in range(0, len(text), _CHARACTERS_PER_TOKEN)
+        ]
+    for index, prefix_id in enumerate(sample.prefix_ids, 1):
+        tokens += [zlib.crc32(str(prefix_id).encode()) >> 1] * (round(index * sample.block_len) - len(tokens))
+    return tokens[: sample.input_len] + [-1 - number] * (sample.input_len - len(tokens))
+
+
+def _info_with(calibration: Calibration, config: EngineConfig) -> EngineInfo:
+    """Returns what an engine with another cache would report."""
+    info, cache = calibration.info, config.cache
+    block_bytes = info.cache_bytes // (info.num_blocks * info.block_size) * cache.block_size
+    num_blocks = memory_bytes(cache.size, calibration.available_bytes) // block_bytes
+    longest = num_blocks * cache.block_size
+    if info.max_model_len < info.num_blocks * info.block_size:  # the model's limit, and not the cache's
+        longest = min(longest, info.max_model_len)
+    return replace(info, num_blocks=num_blocks, block_size=cache.block_size, max_model_len=longest)

@@ -1,0 +1,63 @@
+"""The settings that a search may try."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tune.engine.config import EngineConfig
+from tune.kernels import host
+from tune.tuner.recipe.external import PARAM_PREFIX
+from tune.tuner.recipe.schema import Recipe, declared_knobs
+
+Settings = dict[str, Any]
+
+_DECLARED = {name: field.json_schema_extra for name, field in declared_knobs(EngineConfig).items()}
+
+
+def is_live(knob: str) -> bool:
+    return knob in _DECLARED and bool(_DECLARED[knob]["live"])
+
+
+@dataclass(frozen=True)
+class Space:
+    """The candidates are the recipe's own settings, and every combination of the choices."""
+
+    own: Settings
+    choices: dict[str, list[Any]]
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        defaults = {name: [recipe.get(name), *values] for name, values in _default_choices(recipe).items()}
+        choices = {
+            name: list(dict.fromkeys(recipe.changed({name: value}).get(name) for value in values))
+            for name, values in (defaults | recipe.search.space).items()
+        }
+        return cls({name: recipe.get(name) for name in choices}, choices)
+
+    @property
+    def nearest_own(self) -> Settings:
+        return {
+            name: self.own[name] if self.own[name] in values else values[0] for name, values in self.choices.items()
+        }
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.choices.values())) + (self.nearest_own != self.own)
+
+    def changes(self, settings: Settings) -> Settings:
+        return {name: value for name, value in settings.items() if value != self.own[name]}
+
+
+def cores_of(recipe: Recipe) -> int:
+    return host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads
+
+
+def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:
+    if recipe.external:
+        return {PARAM_PREFIX + name: list(values) for name, values in recipe.external.values.items()}
+    space = {name: declared["search"] for name, declared in _DECLARED.items() if declared["search"]}
+    if recipe.cache.memory != "auto":  # a stated size is a limit, which only search.space lifts
+        del space["cache.memory"]
+    # One core fewer leaves one to the API server.
+    cores = cores_of(recipe)
+    return space | {"device.threads": sorted({cores - 1, cores // 2, cores // 4} - {0}, reverse=True)}

@@ -1,0 +1,120 @@
+"""The one server that a search runs at a time. It is restarted only for settings that cannot change live."""
+
+import gc
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from tune.engine.errors import ConfigError, EngineError
+from tune.engine.protocol import TimedStep
+from tune.tuner.bench.client import Result
+from tune.tuner.bench.load import Schedule, run_alone, run_load
+from tune.tuner.bench.target import CHAT, COMPLETIONS, Target, connect
+from tune.tuner.deploy.control import EngineControl
+from tune.tuner.deploy.supervisor import deploy, on_free_port
+from tune.tuner.recipe.schema import Recipe
+from tune.tuner.search.space import Settings, Space, is_live
+from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.sample import Sample
+
+_CEILINGS = ("scheduler.max_num_seqs", "scheduler.max_num_batched_tokens")
+
+
+@dataclass(frozen=True)
+class Server:
+    target: Target
+    engine: EngineControl | None = None
+    check: Callable[[], None] = lambda: None  # raises if it has died
+
+    def run(
+        self,
+        schedule: Schedule,
+        on_result: Callable[[Result], bool] = lambda _: False,
+        begun: list[Result] | None = None,
+    ) -> list[Result]:
+        gc.collect()
+        gc.freeze()  # or a full collection in this process would make requests late
+        try:
+            return run_load(self.target, schedule, on_result, begun)
+        finally:
+            gc.unfreeze()
+
+    def settle(self, deadline: float) -> None:
+        """Waits out what an earlier run left behind, warms a new server up, and forgets both."""
+        warm_up = Sample(8, 2)
+        run_alone(self.target, warm_up, max(0.0, deadline - time.monotonic()))
+        self.take_timings()
+
+    def take_timings(self) -> list[TimedStep]:
+        return self.engine.take_timings() if self.engine else []
+
+
+def reach(url: str, recipe: Recipe, dataset: Dataset, model: str | None = None) -> Target:
+    return connect(url, recipe, CHAT if dataset.has_messages else COMPLETIONS, model)
+
+
+class Stage:
+    def __init__(self, recipe: Recipe, dataset: Dataset, space: Space, deadline: float = math.inf) -> None:
+        self.starts, self.startup_s = 0, 0.0
+        self._recipe, self._dataset, self._deadline = on_free_port(recipe), dataset, deadline
+        self.ceilings = {name: max(space.own[name], *space.choices[name]) for name in _CEILINGS if name in space.own}
+        self._running = ExitStack()
+        self._current: tuple[Settings, Server] | None = None  # with the settings that it was started with
+
+    def serve(self, settings: Settings, exactly: bool = False) -> Server:
+        """A server that is started `exactly` is what `tune up` would run. Others leave room for the whole space."""
+        if self._current is None or self.restart_s(settings, exactly) or not self._is_alive():
+            roomy = settings if exactly else settings | self.ceilings
+            try:
+                self._start(roomy)
+            except EngineError:
+                if roomy == settings:
+                    raise
+                self._start(settings)
+        assert self._current
+        server = self._current[1]
+        if server.engine:
+            server.engine.set_limits(self._recipe.changed(settings).scheduler)
+        server.settle(self._deadline)
+        return server
+
+    def restart_s(self, settings: Settings, exactly: bool = False) -> float:
+        """Returns about how long `serve` would take to start a server, or 0 if it need not."""
+        if self._current is None:
+            return self.startup_s
+        started = self._current[0]
+        differing = (name for name in settings if settings[name] != started[name])
+        fits = all(
+            is_live(name) and not exactly and (name not in _CEILINGS or settings[name] < started[name])
+            for name in differing
+        )
+        return 0.0 if fits else self.startup_s
+
+    def close(self) -> None:
+        self._current = None
+        self._running.close()
+
+    def _start(self, settings: Settings) -> None:
+        self.close()
+        began, recipe = time.monotonic(), self._recipe.changed(settings)
+        self.starts += 1
+        try:
+            deployment = self._running.enter_context(deploy(recipe, lambda _: None, deadline=self._deadline))
+            self._current = (
+                settings,
+                Server(reach(deployment.url, recipe, self._dataset), deployment.engine, deployment.check),
+            )
+        except (ConfigError, EngineError):
+            self.close()
+            raise
+        self.startup_s = max(self.startup_s, time.monotonic() - began)
+
+    def _is_alive(self) -> bool:
+        assert self._current
+        try:
+            self._current[1].check()
+        except EngineError:
+            return False
+        return True

@@ -1,0 +1,82 @@
+"""`tune verify`: one attempt at a certificate, for a recipe or for a server that is already running."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass
+
+from tune.engine.errors import ConfigError
+from tune.tuner.recipe.schema import Recipe
+from tune.tuner.search import fingerprints, outside, traffic
+from tune.tuner.search.attempt import Attempt, attempt
+from tune.tuner.search.certify import fresh_seed
+from tune.tuner.search.evidence import Evidence
+from tune.tuner.search.job import check_rate, first_server
+from tune.tuner.search.judge import RISK, Standing
+from tune.tuner.search.method import Observer
+from tune.tuner.search.space import Space
+from tune.tuner.search.stage import Server, Stage, reach
+from tune.tuner.workload.dataset import Dataset
+
+_WRAP_UP_S = 2.0
+_SHORTEST_S, _LONGEST_S = 300.0, 4 * 3600.0
+
+
+def rate_of(recipe: Recipe, qps: float | None) -> float:
+    check_rate(qps)
+    if qps is None and recipe.certificate is None:
+        raise ConfigError("the recipe has no certificate to take the rate from; give --qps")
+    return qps or (recipe.certificate.qps if recipe.certificate else 0)
+
+
+def default_budget_s(recipe: Recipe, qps: float) -> float:
+    """Allows for the requests that a server with enough headroom and ordinary bursts needs."""
+    return min(max(_SHORTEST_S, *(Evidence(slo).requests_needed(RISK) / qps for slo in recipe.slos)), _LONGEST_S)
+
+
+@dataclass(frozen=True)
+class Verified:
+    attempt: Attempt
+    model: str
+    place: str  # the hardware, or else the server's URL
+
+
+def verify(
+    recipe: Recipe,
+    qps: float,
+    deadline: float,
+    observer: Observer,
+    base_url: str | None = None,
+    model: str | None = None,
+) -> Verified:
+    dataset, nothing, deadline = (
+        Dataset(recipe.workload, recipe.model, observer.note),
+        Space({}, {}),
+        deadline - _WRAP_UP_S,
+    )
+
+    def report(standing: Standing) -> bool:
+        observer.looked(qps, standing)
+        return False
+
+    with closing(Stage(recipe, dataset, nothing, deadline)) as stage:
+        if base_url:
+            server = Server(reach(base_url, recipe, dataset, model))
+            server.settle(min(deadline, time.monotonic() + 60))
+        else:
+            outside.refuse_beside_busy_deployments()
+            observer.stage("Starting a server")
+            server = first_server(stage, nothing)
+        testing = traffic.split(dataset, recipe.workload.burstiness, server.target.context_len).testing
+        observer.stage(f"Certifying {server.target.url} at {qps:g} requests/s")
+        done = attempt(
+            server,
+            testing,
+            recipe.slos,
+            qps,
+            risk=RISK,
+            seed=fresh_seed(),
+            deadline=deadline,
+            give_up=report,
+            is_ours=not base_url,
+        )
+    return Verified(done, server.target.model, f"the server at {base_url}" if base_url else fingerprints.hardware())
