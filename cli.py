@@ -358,8 +358,9 @@ def search(
     say(f"Budget: {budget or f'{format_duration(budget_s)} at most, which --budget changes'}")
     start += job.download_s(recipe)
     with contextlib.closing(Progress(start)) as progress:
-        outcome = job.Job(recipe, budget_s, qps, seed).run(progress, start)
-    reports.deliver(recipe, outcome, out, report, json)
+        outcome = job.Job(recipe, budget_s, qps, seed).run(
+            progress, start, lambda found: reports.deliver(recipe, found, out, report, json)
+        )
     raise typer.Exit(
         INTERRUPTED if outcome.interrupted else FAILED if outcome.error else _VERDICT_CODES[outcome.verdict]
     )

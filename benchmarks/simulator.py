@@ -50,7 +50,7 @@ def main() -> None:
         traffic = Drawn(dataset, recipe.workload.burstiness, None)
         with closing(Stage(recipe, dataset, space)) as stage:
             note(f"Calibrating for {name}")
-            calibration, _ = calibrate(stage.serve(space.own), recipe.changed(stage.ceilings).scheduler, CALIBRATION_S)
+            calibration, _ = calibrate(stage.serve(space.own), stage.widest_limits(), CALIBRATION_S)
             saturated_qps = Forecast(calibration, recipe, traffic, 1000).saturated_qps
             for load, seed in zip(LOADS, seeds, strict=False):
                 qps = load * saturated_qps

@@ -16,6 +16,7 @@ from tune.tuner.search.floor import Floor
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.search import Outcome
 from tune.tuner.search.space import Space
+from tune.tuner.search.verify import default_budget_s
 
 _FORMAT_VERSION = 2
 
@@ -46,20 +47,23 @@ def search_sheet(recipe: Recipe, outcome: Outcome, tuned: Recipe | None) -> Shee
     if outcome.attempts:
         last = outcome.attempts[-1]
         sheet.lead = verdict.sentence(recipe, last, recipe.model.name, fingerprints.hardware())
-        sheet.table, sheet.notes = verdict.table(last), verdict.explanations(last, last.standing.risk / 3)
-    elif not (outcome.interrupted or outcome.error):
-        sheet.notes = ["The budget ended before the first request. Run the same command with a larger --budget."]
+        before_s = outcome.startup_s + 2 * outcome.chosen_after_s  # a hurried choice is made again
+        sheet.table, sheet.notes = verdict.table(last), verdict.explanations(last, before_s, last.standing.risk / 3)
+    elif outcome.choice:
+        needed_s = 2 * outcome.elapsed_s + default_budget_s(recipe, outcome.choice.qps)
+        sheet.notes = [
+            f"The budget ended before the certification. A pass may take --budget {format_duration(needed_s)}."
+        ]
     if outcome.interrupted or outcome.error:
         sheet.notes = [f"The search was cut short: {outcome.error or 'interrupted'}. The same command resumes it."]
     if not ((choice := outcome.choice) and tuned and tuned.certificate):
         return sheet
     if outcome.breaks_at_qps:
         sheet.lead += f" The SLO is estimated to break at {outcome.breaks_at_qps:.3g} requests/s."
-    if outcome.peak_qps:
-        multiples = (f"{qps / outcome.peak_qps:.3g}×" for qps in (tuned.certificate.qps, outcome.breaks_at_qps))
+    if peak := outcome.peak_qps:
         sheet.facts["Peak"] = (
-            "tested at {} the trace's peak, and breaks at {}".format(*multiples)
-            + f" ({outcome.peak_qps:.3g} requests/s)"
+            f"tested at {tuned.certificate.times_observed_peak:g}× the trace's peak of {peak:.3g} requests/s; "
+            f"estimated to break at {outcome.breaks_at_qps / peak:.3g}×"
         )
     changes, before, after = Space.of(recipe).changes(choice.after.settings), choice.before, choice.after
     sheet.facts["Before"] = _side("your recipe", before, outcome)
@@ -69,6 +73,8 @@ def search_sheet(recipe: Recipe, outcome: Outcome, tuned: Recipe | None) -> Shee
         if changes
         else "the same, since nothing beat it by more than noise"
     )
+    if not choice.is_estimated:
+        sheet.facts = {"Settings": f"{verdict.describe(changes)}; the budget had no room for a trial"}
     if line := certificate.command_line(tuned):
         sheet.facts["Command"] = line
     failed = sum(bool(trial.error) for trial in outcome.trials)
@@ -76,7 +82,7 @@ def search_sheet(recipe: Recipe, outcome: Outcome, tuned: Recipe | None) -> Shee
         f"{format_duration(outcome.elapsed_s)}, with the choice made after {format_duration(outcome.chosen_after_s)}; "
         f"trials: {len(outcome.trials)}{f' ({failed} failed)' * bool(failed)}, server starts: {outcome.restarts}"
     )
-    sheet.notes += choice.advice
+    sheet.notes += verdict.left_out(outcome.rows_too_long) + choice.advice
     return sheet
 
 

@@ -13,7 +13,7 @@ from tune.tuner.search.space import Settings
 from tune.tuner.search.verify import Verified
 
 _FORMAT_VERSION = 1
-_START_S = 30  # of a command, before its first request
+_START_S = 30  # of a command, apart from its server
 
 
 def describe(changes: Settings) -> str:
@@ -24,8 +24,9 @@ def sentence(recipe: Recipe, attempt: Attempt, model: str, hardware: str) -> str
     failed = [slo for slo in recipe.slos if attempt.verdicts[slo.name] == "fail"]
     slos = " and ".join(map(str, failed or recipe.slos))
     load = str(recipe.workload)
-    if recipe.workload.dataset != "random":
-        load += f", {attempt.input_len:,.0f} tokens in and {attempt.output_len:,.0f} out on average"
+    asked = recipe.workload.output_len * recipe.workload.length_scale
+    if attempt.output_len and (recipe.workload.dataset != "random" or attempt.output_len < 0.9 * asked):
+        load += f"; served {attempt.input_len:,.0f} tokens in and {attempt.output_len:,.0f} out on average"
     claim = f"{slos} at {attempt.qps:g} requests/s ({load}) on {hardware}."
     return {
         "pass": f"Pass: with {CONFIDENCE:.0%} confidence, {model} meets {claim}",
@@ -35,7 +36,7 @@ def sentence(recipe: Recipe, attempt: Attempt, model: str, hardware: str) -> str
 
 
 def table(attempt: Attempt) -> list[list[str]]:
-    rows = [["SLO", "verdict", "measured, ms", "samples", "late", "allowed", "independent"]]
+    rows = [["SLO", "verdict", "ms", "samples", "late", "allowed", "independent"]]
     for each in attempt.standing.evidence:
         allowed = "-" if each.slo.allowed_share is None else f"{each.slo.allowed_share * each.samples:,.1f}"
         figures = [
@@ -49,8 +50,12 @@ def table(attempt: Attempt) -> list[list[str]]:
     return rows
 
 
-def explanations(attempt: Attempt, retry_risk: float | None = None) -> list[str]:
-    """Says why there is no pass. `retry_risk` is what the next attempt may take, if less than this one."""
+def left_out(rows: int) -> list[str]:
+    return [f"{rows:,} rows of the workload exceed the context, and were left out."] * bool(rows)
+
+
+def explanations(attempt: Attempt, before_s: float, retry_risk: float | None = None) -> list[str]:
+    """Says why there is no pass. The next command takes `before_s` until it certifies, and then has `retry_risk`."""
     standing = attempt.standing
     lines = [
         f"{standing.failed_requests:,} requests failed, and count as late. The first: {attempt.first_error}"
@@ -66,7 +71,7 @@ def explanations(attempt: Attempt, retry_risk: float | None = None) -> list[str]
     if not math.isfinite(needed := standing.requests_needed()):
         return [*lines, "It ran so near its limit that more time would hardly bring a pass. Try a lower rate."]
     more_s = max(needed - standing.requests, 0.2 * standing.requests) / attempt.qps
-    budget_s = max(standing.requests_needed(retry_risk), 1.2 * standing.requests) / attempt.qps + _START_S
+    budget_s = max(standing.requests_needed(retry_risk), 1.2 * standing.requests) / attempt.qps + _START_S + before_s
     return [
         *lines,
         f"A pass would take about {format_duration(more_s)} longer than these {standing.requests:,} requests did. "
@@ -77,7 +82,8 @@ def explanations(attempt: Attempt, retry_risk: float | None = None) -> list[str]
 def deliver(recipe: Recipe, verified: Verified, as_json: bool) -> None:
     attempt = verified.attempt
     lead = sentence(recipe, attempt, verified.model, verified.place)
-    Sheet("Verification", table=table(attempt), notes=explanations(attempt), lead=lead).print(stderr=as_json)
+    notes = left_out(verified.rows_too_long) + explanations(attempt, verified.startup_s)
+    Sheet("Verification", table=table(attempt), notes=notes, lead=lead).print(stderr=as_json)
     if as_json:
         print_json({"version": _FORMAT_VERSION, "kind": "verify", "model_id": verified.model} | to_json(attempt))
 

@@ -31,7 +31,7 @@ class Attempt(Struct, frozen=True):
     given_up: bool = False
     interrupted: bool = False
     first_error: str | None = None
-    input_len: float = 0.0  # on average
+    input_len: float = 0.0  # on average, as the server counted
     output_len: float = 0.0
 
     @property
@@ -69,8 +69,7 @@ def attempt(
                 stopped = standing.verdict != "inconclusive" or give_up(standing)
         return stopped
 
-    first_samples = list(itertools.islice(traffic.samples(seed), _SAMPLES_FOR_PATIENCE))
-    timeout_s = patience_s(slos, first_samples)
+    timeout_s = patience_s(slos, list(itertools.islice(traffic.samples(seed), _SAMPLES_FOR_PATIENCE)))
     arrivals = traffic.arrivals(qps, max(2, min(math.ceil(qps * (deadline - start)), MAX_REQUESTS)), seed)
     left_s, others, interrupted = deadline - time.monotonic(), outside.OutsideLoad(), False
     try:
@@ -85,15 +84,16 @@ def attempt(
     disturbance = _disturbance(others.share() if is_ours else 0.0, judge.results, standing)
     first_error = next((result.error for result in judge.results if result.error), None)
     given_up = stopped and standing.verdict == "inconclusive"
-    samples = [result.sample for result in judge.results if result.sample] or first_samples
-    lengths = fmean(sample.input_len for sample in samples), fmean(sample.output_len for sample in samples)
+    served = [result for result in judge.results if not result.error]
+    lengths = (fmean([getattr(result, kind) for result in served] or [0]) for kind in ("input_tokens", "output_tokens"))
     return Attempt(qps, standing, time.monotonic() - start, disturbance, given_up, interrupted, first_error, *lengths)
 
 
 def _disturbance(outside_share: float, results: Sequence[Result], standing: Standing) -> str | None:
     if outside_share > outside.TOLERATED:
         return f"other programs took {outside_share:.0%} of the cores"
-    # Latency counts from when a request was due, so a slow client cannot cause a pass.
+    # Latency counts from when a request was due, so a slow client cannot cause a pass, nor a fail by more than its lag.
     if standing.verdict == "fail" and (lag_s := Summary(results).send_lag_s) > MAX_SEND_LAG_S:
-        return f"the load client fell {lag_s * 1e3:,.0f} ms behind its schedule"
+        explained = all(each.measured_s - lag_s <= each.slo.limit_s for each in standing.evidence)
+        return f"the load client fell {lag_s * 1e3:,.0f} ms behind its schedule" if explained else None
     return None

@@ -1,5 +1,6 @@
 """What an engine's steps and requests cost on this machine, and where that is stored."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -14,6 +15,7 @@ from tune.tuner.search import fingerprints
 from tune.tuner.search.cost import CostModel
 
 FORMAT_VERSION = 1
+_THOROUGH_S = 20
 
 
 class Calibration(msgspec.Struct, frozen=True):
@@ -28,8 +30,16 @@ class Calibration(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, cost=CostModel.fit(steps))
 
 
-def store(recipe: Recipe, calibration: Calibration) -> None:
+def store(recipe: Recipe, calibration: Calibration, always: bool = False) -> None:
+    """A hurried calibration does not replace one that rests on twice as much."""
     file = _file(recipe)
+    with contextlib.suppress(ConfigError):
+        if (
+            not always
+            and (earlier := stored(recipe))
+            and earlier.cost.timed_s > 2 * calibration.cost.timed_s < _THOROUGH_S
+        ):
+            return
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         (draft := file.with_suffix(".tmp")).write_bytes(msgspec.json.encode(calibration))

@@ -25,6 +25,7 @@ def tuned(recipe: Recipe, outcome: Outcome) -> Recipe | None:
     )
     last = outcome.attempts[-1] if outcome.attempts else None
     qps = last.qps if last else round_down(choice.qps)
+    times_peak = outcome.split.times_peak(qps) if outcome.split else None
     certificate = Certificate(
         verdict=outcome.verdict,
         qps=qps,
@@ -33,7 +34,7 @@ def tuned(recipe: Recipe, outcome: Outcome) -> Recipe | None:
         confidence=CONFIDENCE,
         slos=last.verdicts if last else dict.fromkeys(recipe.slo, "inconclusive"),
         breaks_at_qps=float(f"{outcome.breaks_at_qps:.3g}") or None,
-        times_observed_peak=float(f"{qps / outcome.peak_qps:.3g}") if outcome.peak_qps else None,
+        times_observed_peak=times_peak and float(f"{times_peak:.3g}"),
         date=date.today().isoformat(),
         fingerprints=fingerprints.of(recipe),
     )

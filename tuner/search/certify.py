@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tune.tuner.bench.metrics import round_down
@@ -28,37 +29,33 @@ class _Step:
     made: int  # attempts before it, also by commands that were cut short
 
 
-def certify(context: Context, choice: Choice, traffic: Traffic, deadline: float) -> list[Attempt]:
+def certify(context: Context, choice: Choice, traffic: Traffic, deadline: float) -> Iterator[Attempt]:
     """The risk of a false pass is shared among all attempts of a study. A fixed rate is never lowered."""
     c, attempts = context, list[Attempt]()
-    step = c.study.recall("next attempt", _Step) or _Step(c.goal.qps or round_down(choice.qps), 0)
+    qps = c.goal.qps or c.study.recall("next rate", float) or round_down(choice.qps)
     while not attempts or _is_worth_another(c, attempts, deadline):
         if time.monotonic() + c.stage.restart_s(choice.after.settings, exactly=True) >= deadline:
             break
-        c.observer.stage(f"Certifying at {step.qps:g} requests/s")
-        server = c.stage.serve(choice.after.settings, exactly=True)
-        c.study.note("next attempt", _Step(step.qps, step.made + 1))
+        c.observer.stage(f"Certifying at {qps:g} requests/s")
+        server, step = (
+            c.stage.serve(choice.after.settings, exactly=True),
+            _Step(qps, c.study.recall("attempts", int) or 0),
+        )
+        c.study.note("attempts", step.made + 1)
 
         def give_up(standing: Standing, step: _Step = step) -> bool:
             c.observer.looked(step.qps, standing)
             return not c.goal.qps and _is_hopeless(standing, step, deadline - time.monotonic())
 
+        risk = risk_of(step.made)
         done = attempt(
-            server,
-            traffic,
-            c.recipe.slos,
-            step.qps,
-            risk=risk_of(step.made),
-            seed=fresh_seed(),
-            deadline=deadline,
-            give_up=give_up,
+            server, traffic, c.recipe.slos, qps, risk=risk, seed=fresh_seed(), deadline=deadline, give_up=give_up
         )
         attempts.append(done)
+        yield done
         c.observer.attempted(done)
-        too_high = not c.goal.qps and not done.disturbance and (done.given_up or done.verdict == "fail")
-        step = _Step(_lower(step.qps, done.standing) if too_high else step.qps, step.made + 1)
-        c.study.note("next attempt", step)
-    return attempts
+        if not c.goal.qps and not done.disturbance and (done.given_up or done.verdict == "fail"):
+            c.study.note("next rate", qps := _lower(qps, done.standing))
 
 
 def _is_worth_another(context: Context, attempts: list[Attempt], deadline: float) -> bool:

@@ -19,6 +19,7 @@ _LOGIT_KNOTS = (0, 1, 4, 16)
 _SMOOTHING = 0.3  # as much as this many steps say that neighbouring slopes are equal
 _OUTLIER = 0.2  # a step that is further off, as a share of its time, weighs less
 _MAX_SLOTS = 20_000
+_MOMENT_SLOTS, _ONE_OFF_SHARE = 20, 0.05
 
 
 def _ramps(sizes: Floats, knots: Sequence[int]) -> Floats:
@@ -35,7 +36,7 @@ class CostModel(Struct, frozen=True):
     """The steps were timed while they served HTTP, so they include what the API server and a client take from them.
 
     `pace` is what the fit leaves: how much slower than predicted the machine ran, in each `slot_s` of work.
-    Playing it back gives a simulation the machine's own jitter, stalls and drift.
+    Playing it back gives a simulation the machine's own jitter and drift.
     """
 
     token_knots: list[int]
@@ -73,8 +74,12 @@ class CostModel(Struct, frozen=True):
             key_s,
             pair_s,
             slot_s,
-            pace.round(3).tolist(),
+            _without_one_offs(pace).round(3).tolist(),
         )
+
+    @property
+    def timed_s(self) -> float:
+        return self.slot_s * len(self.pace)
 
     def predictor(self) -> Callable[[StepWork], float]:
         """Returns the time of a step, before the pace."""
@@ -107,6 +112,16 @@ class CostModel(Struct, frozen=True):
         """Returns how much longer some real steps took than they would in a simulation."""
         predicted = sum(map(self.predictor(), (step.work for step in steps))) * float(np.mean(self.pace))
         return sum(step.seconds for step in steps) / predicted if steps else 1.0
+
+
+def _without_one_offs(pace: Floats) -> Floats:
+    """Levels the slowest moments. Played in a circle, a stall that fell into these few seconds would recur without end.
+
+    If such stalls do recur, the certification finds out and lowers the rate. It could not find out the opposite.
+    """
+    moments = np.array_split(pace, max(1, len(pace) // _MOMENT_SLOTS))
+    most = np.quantile([moment.mean() for moment in moments], 1 - _ONE_OFF_SHARE, method="lower")
+    return np.concatenate([moment if moment.mean() <= most else np.full(len(moment), most) for moment in moments])
 
 
 def _within(knots: Sequence[int], largest: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Names for all that a measurement depends on, so that a change in any of it can be noticed."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -62,27 +63,26 @@ def server(recipe: Recipe) -> str:
     if not external.version_command:
         file = shutil.which(program, path=environment.get("PATH"))
         return f"{Path(program).name} {_file_digest(Path(file)) if file else 'missing'}"
+    return f"{Path(program).name} {_version(tuple(external.version_command), tuple(env.items())):.200}"
+
+
+@functools.cache
+def _version(command: tuple[str, ...], env: tuple[tuple[str, str], ...]) -> str:
     try:
         asked = subprocess.run(
-            external.version_command,
+            command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            env=environment,
+            env=os.environ | dict(env),
             timeout=_VERSION_TIMEOUT_S,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise ConfigError(
-            f"external.version_command failed: {error}. Is {program} installed and on the PATH?"
-        ) from error
-    # Servers log other things too, some of them with the time.
-    lines = [
-        line.strip() for line in (asked.stdout + asked.stderr).decode(errors="replace").splitlines() if line.strip()
-    ]
+        raise ConfigError(f"external.version_command failed: {error}. Is {command[0]} on the PATH?") from error
+    lines = list(filter(None, map(str.strip, (asked.stdout + asked.stderr).decode(errors="replace").splitlines())))
     if asked.returncode or not lines:
         raise ConfigError(f"external.version_command exited with code {asked.returncode}: {' '.join(lines[-3:]):.300}")
-    return (
-        f"{Path(program).name} {next((line for line in lines if line.lower().startswith('version')), lines[-1]):.200}"
-    )
+    # Servers log other things too, some of them with the time.
+    return next((line for line in lines if line.lower().startswith("version")), lines[-1])
 
 
 def hardware() -> str:

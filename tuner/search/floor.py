@@ -4,9 +4,10 @@ import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Self
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import UNFINISHED, Schedule, refuse
@@ -16,7 +17,7 @@ from tune.tuner.search.stage import Server
 from tune.tuner.search.traffic import Traffic
 from tune.tuner.workload.sample import Sample
 
-_DRAWN, _TRIES = 300, 4
+_DRAWN, _TRIES, _SHORT_ANSWER = 300, 4, 16
 _OUTPUT_WEIGHT = 8  # alone, a token of output takes roughly as long as this many of a prompt
 
 
@@ -57,7 +58,7 @@ def measure_floor(server: Server, traffic: Traffic, slos: Sequence[Slo], deadlin
         best[slo.name] = min((_figure(result, slo) for result in tried), default=0.0)
         results += tried
     missed = [slo.name for slo in slos if best[slo.name] > slo.limit_s]
-    request_s = min(result.ended - result.due for result in results)
+    request_s = min(_whole_s(result, fmean(sample.output_len for sample in drawn)) for result in results)
     return Floor(best, missed, request_s, any(not result.output_tokens for result in results))
 
 
@@ -66,7 +67,16 @@ def _typical(drawn: list[Sample], slo: Slo) -> list[Sample]:
     by_size = sorted(drawn, key=lambda sample: sample.input_len + weight * sample.output_len)
     percentile = slo.percentile if slo.percentile and slo.metric in ("ttft", "e2e") else 50
     # Two ranks lower than the percentile, for the luck of the draw.
-    return by_size[: rank_of(percentile, len(by_size)) - 2][-_TRIES:]
+    typical = by_size[: rank_of(percentile, len(by_size)) - 2][-_TRIES:]
+    if slo.metric == "e2e":
+        return typical
+    return [structs.replace(sample, output_len=min(sample.output_len, _SHORT_ANSWER)) for sample in typical]
+
+
+def _whole_s(result: Result, output_len: float) -> float:
+    """Returns what the request would have taken with so long an answer."""
+    first, tokens = result.chunks[0], result.output_tokens or len(result.chunks)
+    return first - result.due + (result.ended - first) / max(tokens - 1, 1) * (output_len - 1)
 
 
 def _as_if_alone(server: Server, begun: list[Result]) -> list[Result]:

@@ -22,7 +22,7 @@ _TOLERANCE = 1.12  # of a bracket, inside which a rate is interpolated
 # How much of what an SLO allows beyond an idle server a certificate's rate may use.
 _HEADROOM_OF_SHARE, _HEADROOM_OF_MEAN = 0.1, 0.7
 _PACE_MARGIN = 1.05  # the machine may be this much slower then
-_FEWEST, _MOST = 100, 3000  # requests in a run
+FEWEST, _MOST = 100, 3000  # requests in a run
 
 Measure = Callable[[Slo, np.ndarray], float]  # an SLO's figure from its sorted samples
 
@@ -86,7 +86,7 @@ class Forecast:
             return float(samples[rank_of(100 * (1 - share), len(samples)) - 1])
 
         rate = self.capacity(with_headroom, 0.7 * capacity, _PACE_MARGIN, highest=0.8)
-        return min(max(rate, capacity / 4), 0.9 * capacity)
+        return min(max(rate, 0.4 * capacity), 0.9 * capacity)
 
     def _strain(self, results: Sequence[Result], measure: Measure) -> float:
         samples = _samples(results, self.recipe.slos)
@@ -96,11 +96,11 @@ class Forecast:
 
 
 def affordable_count(calibration: Calibration, recipe: Recipe, traffic: Traffic, run_s: float) -> int:
-    """Returns how many requests can be simulated in about that time."""
-    trial = Forecast(calibration, recipe, traffic, _FEWEST // 2)
+    """Returns how many requests can be simulated in about that time. A run needs FEWEST all the same."""
+    trial = Forecast(calibration, recipe, traffic, FEWEST // 2)
     qps, start = trial.saturated_qps / 4, time.perf_counter()
     trial.run(qps or 1)
-    return round(min(max(run_s / (time.perf_counter() - start) * trial.count, _FEWEST), _MOST))
+    return round(min(max(run_s / (time.perf_counter() - start) * trial.count, 1), _MOST))
 
 
 def _samples(results: Sequence[Result], slos: Sequence[Slo]) -> dict[str, np.ndarray]:
@@ -128,7 +128,7 @@ def _highest_rate(
         elif met and (qps >= highest or out_of_time):
             return qps
         elif missed and (qps <= lowest or out_of_time):
-            return 0.0 if qps <= lowest else qps / max(strain, 1) ** 2
+            return 0.0 if qps <= lowest else qps / min(strain, 2)
         else:
             qps = min(qps * stride, highest) if met else max(qps / max(stride, min(strain, 4)), lowest)
             stride **= 2

@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from tune.engine.errors import ConfigError, NotEnoughMemory
+from tune.engine.errors import ConfigError
 from tune.engine.models import hub
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
@@ -19,8 +19,8 @@ from tune.tuner.search.method import Context, Observer
 from tune.tuner.search.modelled import Modelled
 from tune.tuner.search.search import Outcome, search
 from tune.tuner.search.space import Space
-from tune.tuner.search.stage import Server, Stage
-from tune.tuner.search.study import open_study
+from tune.tuner.search.stage import Stage
+from tune.tuner.search.study import Study, open_study
 from tune.tuner.workload.dataset import Dataset
 
 MAX_QPS = 100_000
@@ -106,36 +106,47 @@ class Job:
     qps: float | None = None
     seed: int = 0
 
-    def run(self, observer: Observer, start: float, certify: bool = True) -> Outcome:
-        """`start` is when the budget began, on time.monotonic's clock."""
+    def run(
+        self,
+        observer: Observer,
+        start: float,
+        deliver: Callable[[Outcome], None] = lambda _: None,
+        certify: bool = True,
+    ) -> Outcome:
+        """`start` is when the budget began, on time.monotonic's clock. The study stays open until `deliver` returns."""
         recipe, space, deadline = self.recipe, Space.of(self.recipe), start + self.budget_s - _WRAP_UP_S
         dataset = Dataset(recipe.workload, recipe.model, observer.note)
         outside.refuse_beside_busy_deployments()
         key = fingerprints.digest([fingerprints.of(recipe).model_dump(), space.choices, self.qps, self.seed])
-        with (
-            open_study(key, space, self.qps or 0.0, self.seed) as study,
-            closing(Stage(recipe, dataset, space, deadline)) as stage,
-        ):
-            if study.is_resumed:
-                observer.note(f"Resuming an earlier search, with its {len(study.trials)} finished trials.")
-            if (context_len := study.recall("context", int)) is None:
-                observer.stage("Starting a server")
-                study.note("context", context_len := first_server(stage, space).target.context_len or 0)
-            split = traffic.split(dataset, recipe.workload.burstiness, context_len or None)
-            next(split.tuning.samples(0))  # refuses a workload that does not fit the context
-            if split.description:
-                observer.note(split.description)
-            goal = Goal(recipe, self.qps)
-            context = Context(recipe, space, goal, split.tuning, stage, study, observer, self.seed, self.budget_s)
-            method = Measured(context) if recipe.external else Modelled(context)
-            outcome = search(context, method, split.testing if certify else None, start, deadline)
-            outcome.peak_qps, outcome.restarts = split.peak_qps, stage.starts
-        outcome.elapsed_s = time.monotonic() - start
+        with open_study(key, space, self.qps or 0.0, self.seed) as study:
+            self._resume(study, observer)
+            with closing(Stage(recipe, dataset, space, deadline)) as stage:
+                if (context_len := study.recall("context", int)) is None:
+                    observer.stage("Starting a server")
+                    study.note("context", context_len := stage.serve(space.own).target.context_len or 0)
+                split = traffic.split(dataset, recipe.workload.burstiness, context_len or None)
+                if split.description:
+                    observer.note(split.description)
+                goal = Goal(recipe, self.qps)
+                context = Context(recipe, space, goal, split.tuning, stage, study, observer, self.seed, self.budget_s)
+                method = Measured(context) if recipe.external else Modelled(context)
+                outcome = search(context, method, split.testing if certify else None, start, deadline)
+            outcome.split, outcome.rows_too_long = split, dataset.num_too_long
+            outcome.restarts, outcome.startup_s, outcome.elapsed_s = (
+                stage.starts,
+                stage.startup_s,
+                time.monotonic() - start,
+            )
+            deliver(outcome)
+            if outcome.verdict != "inconclusive":
+                study.close()
         return outcome
 
-
-def first_server(stage: Stage, space: Space) -> Server:
-    try:
-        return stage.serve(space.own)
-    except NotEnoughMemory as error:
-        raise NotEnoughMemory(f"{error}{outside.memory_advice()}") from None
+    def _resume(self, study: Study, observer: Observer) -> None:
+        """What was chosen in a hurry is chosen again when there is more time. Trials and spent risk remain."""
+        if study.is_resumed:
+            observer.note(f"Resuming an earlier search, with its {len(study.trials)} finished trials.")
+        earlier_s = study.recall("budget", float)
+        if earlier_s is None or 2 * earlier_s <= min(self.budget_s, default_budget_s(self.recipe)):
+            study.forget("builds", "requests in a simulation", "screening", "choice", "next rate")
+            study.note("budget", self.budget_s)

@@ -3,6 +3,7 @@
 import math
 import time
 
+from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.search.floor import Floor, OutOfReach, measure_floor
 from tune.tuner.search.forecast import interpolated
@@ -26,10 +27,12 @@ class Measured:
         self._c, self._start = context, time.monotonic()
         self._probe_s = min(context.budget_s / _PROBES_IN_A_BUDGET, 120)
         self._floor = context.study.recall("floor", Floor)
+        self._working = context.study.recall("working settings", Settings) or context.space.own  # those of the floor
 
     def shortlist(self, deadline: float) -> list[Settings]:
         c = self._c
         self._floor = self._floor or self._find_floor(deadline)
+        c.study.note("working settings", self._working)
         c.study.note("floor", self._floor)
         if c.stage.startup_s:
             trial_s = c.stage.startup_s + _PROBES_IN_A_TRIAL * self._probe_s
@@ -38,7 +41,7 @@ class Measured:
                 f"A start takes {format_duration(c.stage.startup_s)}, so the budget buys about {max(trials, 0)} "
                 f"restarts, for {c.space.size:,} possible settings."
             )
-        return [c.space.own]
+        return [self._working]
 
     def certifying_s(self, end: float) -> float:
         return _CERTIFYING_SHARE * self._c.budget_s
@@ -69,11 +72,17 @@ class Measured:
         tried = [Candidate(trial.settings, trial.qps) for trial in c.study.trials if not trial.error]
         own = next((each for each in tried if each.settings == c.space.own), Candidate(c.space.own, 0.0))
         best = max(tried, key=c.goal.rank, default=own)
-        if not (c.goal.beats(best, own, _MARGIN) and (not own.qps or self._wins_again(best, own, deadline))):
+        if not best.qps:
+            best = Candidate(self._working, 0.0)
+        elif not (c.goal.beats(best, own, _MARGIN) and (not own.qps or self._wins_again(best, own, deadline))):
             best = own
         effects = {name: tried for name, values in c.space.choices.items() if len(values) > 1}
         return Choice(
-            own, best, c.goal.qps or _CERTIFIED_SHARE * best.qps or 0.1 / self._floor.request_s, effects=effects
+            own,
+            best,
+            c.goal.qps or _CERTIFIED_SHARE * best.qps or 0.1 / self._floor.request_s,
+            is_estimated=bool(tried),
+            effects=effects if tried else {},
         )
 
     def _find_floor(self, deadline: float) -> Floor:
@@ -83,9 +92,16 @@ class Measured:
         for settings in [c.space.own, *(each for each in others if each != c.space.own)]:
             if floors and time.monotonic() + c.stage.startup_s > self._start + _REFUSE_WITHIN_S:
                 break
-            server = c.stage.serve(settings)
-            floors.append(measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + _FLOOR_S, deadline)))
+            try:
+                server = c.stage.serve(settings)
+                floors.append(
+                    measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + _FLOOR_S, deadline))
+                )
+            except (ConfigError, EngineError):
+                if not floors:
+                    raise
             if not floors[-1].missed:
+                self._working = settings
                 return floors[-1]
         raise OutOfReach.with_best_of(floors, c.recipe.slos)
 
@@ -94,7 +110,11 @@ class Measured:
         c, probes = self._c, []
         for settings in (own.settings, best.settings):
             in_time = time.monotonic() + c.stage.restart_s(settings) + self._probe_s < deadline
-            probes.append(in_time and self._probe(c.stage.serve(settings), best.qps, c.seed + 1, deadline))
+            try:
+                probes.append(in_time and self._probe(c.stage.serve(settings), best.qps, c.seed + 1, deadline))
+            except (ConfigError, EngineError) as error:
+                c.observer.note(f"In the rematch, {'your recipe' if not probes else 'the leader'} failed: {error}")
+                return not probes
         held, challenged = probes
         if not (held and challenged):
             return c.goal.beats(best, own, _MARGIN**2)

@@ -49,7 +49,9 @@ class Choice(Struct, frozen=True):
     before: Candidate
     after: Candidate
     qps: float  # to certify at
+    fallback: Candidate | None = None  # if `after` saves cores: its settings with the recipe's cores
     # For the report:
+    is_estimated: bool = True  # False if there was no time to find any rate
     curves: dict[str, list[Point]] = {}  # simulated, for "before" and "after"
     effects: dict[str, list[Candidate]] = {}  # by knob, with the others as they were when it was varied
     advice: list[str] = []

@@ -16,9 +16,9 @@ from tune.tuner.search.judge import Judge, Standing, risk_of
 from tune.tuner.search.method import Choice, Context, Point
 from tune.tuner.search.predictor import Predictor
 from tune.tuner.search.probe import MIN_REQUESTS, Probe, probe
-from tune.tuner.search.screening import Screening, screen
+from tune.tuner.search.screening import MARGIN_ACROSS_BUILDS, Screening, screen
 from tune.tuner.search.simulator import simulate
-from tune.tuner.search.space import Settings, Space
+from tune.tuner.search.space import Settings, Space, cores_of
 from tune.tuner.search.study import Proposal, Trial
 
 # Shares of the budget:
@@ -26,10 +26,9 @@ _SCREENING, _TRIAL, _CHOOSING = 0.25, 0.02, 0.06
 _LEAST_CERTIFYING = 0.5
 _SHORTLIST, _MAX_TRIALS = 3, 8
 _MARGIN = 1.05  # a smaller gain is within the simulator's error
-_MARGIN_ACROSS_BUILDS = 1.25  # which are timed at different moments, while the machine's speed drifts
 _REMATCHES, _STUDENT_T = 4, 2.35  # one-sided 95%
 _PRIOR_REQUESTS = 100  # a trial's bias counts by its requests against this many that showed none
-_LOWER_RATES, _HOPEFUL = (1.0, 0.85, 0.7), 1.5
+_OTHER_RATES, _HOPEFUL = (1.0, 0.85, 1.2, 0.7), 1.5
 _CURVE = (0.1, 0.4, 0.7, 1.0, 1.25)  # shares of the winner's rate
 
 
@@ -82,7 +81,7 @@ class Modelled:
         known = {each.qps for each in self._screening.candidates if each.qps == self._leader.qps or each in holders}
         candidate = Candidate(settings, self._predictor.capacity(settings, self._leader.qps))
         promising = candidate.qps not in known and self._c.goal.beats(
-            candidate, max(holders, key=self._c.goal.rank), 1.01
+            candidate, max(holders, key=self._c.goal.rank), _MARGIN
         )
         return None if promising and len(self._c.study.trials) < _MAX_TRIALS else candidate.qps
 
@@ -116,7 +115,8 @@ class Modelled:
         self._predictor.correct(c.study.trials)
         winner = self._winner(time.monotonic() + self._choosing_s / 2)
         before, after = (self._predictor.forecast(each, 100, 8, deadline=deadline) for each in (c.space.own, winner))
-        capacity = after.capacity(exact, self._leader.qps)
+        screened = next((each.qps for each in self._screening.candidates if each.settings == winner), self._leader.qps)
+        capacity = after.capacity(exact, screened)
         qps = c.goal.qps or (self._certifiable_rate(after, capacity, end) if capacity else after.saturated_qps / 20)
         own = Candidate(c.space.own, capacity)
         if winner != c.space.own:
@@ -127,8 +127,13 @@ class Modelled:
             "after": self._curve(winner, capacity, deadline),
         }
         is_stuck = winner == c.space.own or capacity < (c.goal.qps or 0)
-        advice = what_would_help(self._predictor.forecast(winner, deadline=deadline)) if is_stuck else []
-        return Choice(own, Candidate(winner, capacity), qps, curves, self._screening.effects, advice)
+        advice = what_would_help(self._predictor.forecast(winner, deadline=end)) if is_stuck else []
+        fallback = None
+        if c.goal.qps and cores_of(c.recipe.changed(winner)) < cores_of(c.recipe):
+            settings = winner | {"device.threads": c.recipe.device.threads}
+            fallback = Candidate(settings, self._predictor.capacity(settings, own.qps, deadline=end))
+        effects = self._screening.effects
+        return Choice(own, Candidate(winner, capacity), qps, fallback, curves=curves, effects=effects, advice=advice)
 
     @property
     def _trial_qps(self) -> float:
@@ -156,9 +161,12 @@ class Modelled:
         def rated(settings: Settings, seed: int, guess: float) -> Candidate:
             return Candidate(settings, self._predictor.capacity(settings, guess, seed, deadline))
 
+        def margin_of(candidate: Candidate) -> float:
+            return _MARGIN if self._predictor.is_same_build(candidate.settings, c.space.own) else MARGIN_ACROSS_BUILDS
+
         best, *others = (rated(settings, 0, self._leader.qps) for settings in challengers)
         for other in others:
-            best = other if c.goal.beats(other, best, 1.02) else best
+            best = other if c.goal.rank(other, 1.02 * margin_of(other)) > c.goal.rank(best, margin_of(best)) else best
         # The best was picked on these arrivals, so it meets the recipe on others.
         pairs = [
             (rated(best.settings, seed, best.qps).qps, rated(c.space.own, seed, self._own.qps).qps)
@@ -166,23 +174,24 @@ class Modelled:
         ]
         new, old = (statistics.fmean(side) for side in zip(*pairs, strict=True))
         noise = _STUDENT_T * statistics.stdev(a - b for a, b in pairs) / math.sqrt(_REMATCHES)
-        margin = _MARGIN if self._predictor.is_same_build(best.settings, c.space.own) else _MARGIN_ACROSS_BUILDS
         wins = new and c.goal.beats(
-            Candidate(best.settings, new), Candidate(c.space.own, old), max(margin, new / max(new - noise, 1e-9))
+            Candidate(best.settings, new),
+            Candidate(c.space.own, old),
+            max(margin_of(best), new / max(new - noise, 1e-9)),
         )
         return best.settings if wins else c.space.own
 
     def _certifiable_rate(self, forecast: Forecast, capacity: float, end: float) -> float:
-        """Where time is short, fewer late requests may be worth more than more requests."""
-        highest, outlooks = forecast.rate_with_headroom(capacity), {}
-        for qps in (highest * share for share in _LOWER_RATES):
+        """Where time is short, a pass may be likelier with fewer late requests, or with more requests."""
+        usual, outlooks = forecast.rate_with_headroom(capacity), {}
+        for qps in (min(usual * share, 0.9 * capacity) for share in _OTHER_RATES):
             requests = qps * (end - time.monotonic())
             outlooks[qps] = _standing(forecast, qps).outlook(requests)
             if outlooks[qps] >= -math.log(risk_of(0)) or time.monotonic() > forecast.deadline:
                 break
-        # If no rate is likely to pass in time, the next command may as well try the highest.
+        # If no rate is likely to pass in time, the next command may as well try the usual one.
         best = max(outlooks, key=outlooks.__getitem__)
-        return best if outlooks[best] > _HOPEFUL else highest
+        return best if outlooks[best] > _HOPEFUL else usual
 
     def _curve(self, settings: Settings, capacity: float, deadline: float) -> list[Point]:
         if not (capacity and self._predictor.calibration(settings)):

@@ -25,7 +25,8 @@ class OutsideLoad:
     def share(self) -> float:
         """Returns the part of the cores that a server would use which others have had since."""
         cores, elapsed_s = host.usable_cores(), max(time.monotonic() - self._start, 1.0)
-        spare = len(self._cpus) - cores  # beyond a quota, or second threads of a core
+        threads_in_a_core = (psutil.cpu_count() or 1) / (psutil.cpu_count(logical=False) or psutil.cpu_count() or 1)
+        spare = max(0.0, len(self._cpus) - cores * threads_in_a_core)  # beyond a quota
         return max(0.0, (self._others_s() - self._before_s) / elapsed_s - spare) / cores
 
     def _others_s(self) -> float:
@@ -50,7 +51,10 @@ def refuse_beside_busy_deployments() -> None:
 
 def memory_advice() -> str:
     names = [record.name for record in registry.running()]
-    return "".join(f"\nThe deployment {name} holds memory; stop it with `tune down {name}`." for name in names)
+    return "".join(
+        f"\nThe deployment {name} may hold the memory or devices that this needs; stop it with `tune down {name}`."
+        for name in names
+    )
 
 
 def _cpu_s(pids: Iterable[int]) -> float:

@@ -10,8 +10,7 @@ from tune.tuner.bench.summary import json_name
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.search import calibration, outside, traffic
 from tune.tuner.search.calibrator import calibrate
-from tune.tuner.search.forecast import Forecast, affordable_count, exact
-from tune.tuner.search.job import first_server
+from tune.tuner.search.forecast import FEWEST, Forecast, affordable_count, exact
 from tune.tuner.search.space import Space
 from tune.tuner.search.stage import Stage
 from tune.tuner.workload.dataset import Dataset
@@ -27,8 +26,8 @@ def calibrate_now(recipe: Recipe, dataset: Dataset) -> None:
     outside.refuse_beside_busy_deployments()
     space = Space.of(recipe)
     with closing(Stage(recipe, dataset, space)) as stage:
-        made, _ = calibrate(first_server(stage, space), recipe.changed(stage.ceilings).scheduler, _CALIBRATION_S)
-    calibration.store(recipe, made)
+        made, _ = calibrate(stage.serve(space.own), stage.widest_limits(), _CALIBRATION_S)
+    calibration.store(recipe, made, always=True)
 
 
 def predict(recipe: Recipe, dataset: Dataset, qps: float | None = None) -> dict[str, Any]:
@@ -38,7 +37,7 @@ def predict(recipe: Recipe, dataset: Dataset, qps: float | None = None) -> dict[
             "Add --calibrate, which loads the model and takes half a minute; `tune search` stores one too."
         )
     split = traffic.split(dataset, recipe.workload.burstiness, stored.info.max_model_len)
-    count = affordable_count(stored, recipe, split.tuning, _RUN_S)
+    count = max(FEWEST, affordable_count(stored, recipe, split.tuning, _RUN_S))
     forecast = Forecast(stored, recipe, split.tuning, count, deadline=time.monotonic() + _SOLVING_S)
     if not forecast.saturated_qps:
         raise ConfigError(f"no request of this workload fits a cache of {recipe.cache.size}; raise cache.memory")

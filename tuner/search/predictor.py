@@ -16,7 +16,7 @@ from tune.tuner.search import calibration as stored
 from tune.tuner.search.calibration import Calibration
 from tune.tuner.search.calibrator import calibrate
 from tune.tuner.search.floor import Floor, OutOfReach, measure_floor
-from tune.tuner.search.forecast import Forecast, affordable_count
+from tune.tuner.search.forecast import FEWEST, Forecast, affordable_count
 from tune.tuner.search.method import Context
 from tune.tuner.search.simulator import is_simulated
 from tune.tuner.search.space import Settings
@@ -26,7 +26,7 @@ _CALIBRATION_SHARE, _SHORTEST_S, _LONGEST_S = 0.05, 2.0, 15.0
 _STEPS_IN_A_CALIBRATION = 100  # a slow model gets longer, to show about this many
 _FLOOR_S, _REFUSE_WITHIN_S = 20.0, 30.0
 # The time for one simulated run of the screening.
-_RUN_SHARE, _LONGEST_RUN_S = 1 / 3000, 0.1
+_RUN_SHARE, _LONGEST_RUN_S = 1 / 3000, 0.2
 
 
 class _Build(Struct, frozen=True):
@@ -106,7 +106,7 @@ class Predictor:
         c = self._c
         calibration = self.calibration(settings) or next(b.calibration for b in self._builds.values() if b.calibration)
         bias = bias or next((bias for tried, bias in self._biases if tried == settings), {})
-        count = effort * (self._count or 0)
+        count = max(FEWEST, effort * (self._count or 0))
         return Forecast(calibration, c.recipe.changed(settings), c.traffic, count, c.seed + seed, bias, deadline)
 
     def capacity(self, settings: Settings, guess: float, seed: int = 0, deadline: float = math.inf) -> float:
@@ -118,10 +118,9 @@ class Predictor:
 
     def _measure(self, settings: Settings, deadline: float) -> _Build:
         c = self._c
-        unchunked = settings | c.stage.ceilings
-        if "scheduler.long_prefill_token_threshold" in settings:
-            unchunked["scheduler.long_prefill_token_threshold"] = 0
-        server = c.stage.serve(unchunked)
+        server, limits = c.stage.serve(settings), c.stage.widest_limits()
+        assert server.engine
+        server.engine.set_limits(limits)
         floor = measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + _FLOOR_S, deadline))
         if floor.missed:
             return _Build(floor)
@@ -129,7 +128,7 @@ class Predictor:
         duration_s = max(self.calibration_s, min(_STEPS_IN_A_CALIBRATION * step_s, 0.15 * c.budget_s))
         server.settle(deadline)
         duration_s = max(min(duration_s, deadline - time.monotonic()), 1.0)
-        calibration, steps = calibrate(server, c.recipe.changed(unchunked).scheduler, duration_s)
+        calibration, steps = calibrate(server, limits, duration_s)
         stored.store(c.recipe.changed(settings), calibration)
         run_s = min(_RUN_SHARE * c.budget_s, _LONGEST_RUN_S)
         self._count = self._count or affordable_count(calibration, c.recipe, c.traffic, run_s)

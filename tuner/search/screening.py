@@ -1,5 +1,6 @@
 """Simulates its way through a space, one knob at a time."""
 
+import functools
 import time
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ from tune.tuner.search.space import Settings, cores_of, is_live
 
 _PASSES = 2
 _MARGIN = 1.02  # a knob keeps its value against a smaller gain
-_MARGIN_ACROSS_BUILDS = 1.15
+MARGIN_ACROSS_BUILDS = 1.25  # which are timed at different moments, while the machine's speed drifts
 _BUSY_SERVER = 0.1  # the share of a core that the API server must need, for leaving it one to pay
 
 
@@ -50,8 +51,9 @@ def screen(context: Context, predictor: Predictor, deadline: float) -> Screening
         tried = [leader.settings | {name: value} for value in space.choices[name]]
         row = [rate(settings, guess) for settings in tried if is_affordable(settings)]
         effects[name] = max(effects.get(name, []), row, key=_spread)
-        best = max(row, key=goal.rank, default=leader)
-        if goal.beats(best, leader, _MARGIN if is_simulated(name) else _MARGIN_ACROSS_BUILDS):
+        margin = _MARGIN if is_simulated(name) else _MARGIN * MARGIN_ACROSS_BUILDS
+        best = max(row, key=functools.partial(goal.rank, margin=margin), default=leader)
+        if goal.beats(best, leader, margin):
             leader = best
             guess = best.qps
     return Screening(

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.metrics import round_down
 from tune.tuner.recipe.schema import Verdict
@@ -12,7 +14,7 @@ from tune.tuner.search.floor import Floor, OutOfReach
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.method import Choice, Context, Method
 from tune.tuner.search.study import Proposal, Trial
-from tune.tuner.search.traffic import Traffic
+from tune.tuner.search.traffic import Split, Traffic
 
 _BATCH = 3  # proposals that are sorted so as to share restarts
 _PATIENCE = 20  # proposals in a row that are not worth a trial
@@ -24,7 +26,9 @@ class Outcome:
     choice: Choice | None = None
     attempts: list[Attempt] = field(default_factory=list)
     floor: Floor | None = None  # if an SLO is out of reach
-    peak_qps: float | None = None  # of a trace
+    split: Split | None = None
+    rows_too_long: int = 0
+    startup_s: float = 0.0
     chosen_after_s: float = 0.0
     elapsed_s: float = 0.0
     restarts: int = 0
@@ -36,10 +40,14 @@ class Outcome:
         return "fail" if self.floor else self.attempts[-1].verdict if self.attempts else "inconclusive"
 
     @property
+    def peak_qps(self) -> float | None:
+        return self.split.peak_qps if self.split else None
+
+    @property
     def breaks_at_qps(self) -> float:
         """The estimate, held to what the last attempt showed."""
         qps = self.corrected(self.choice.after.qps) if self.choice else 0.0
-        if self.attempts and self.verdict != "inconclusive":
+        if qps and self.attempts and self.verdict != "inconclusive":
             return (max if self.verdict == "pass" else min)(qps, self.attempts[-1].qps)
         return qps
 
@@ -57,19 +65,23 @@ def search(context: Context, method: Method, testing: Traffic | None, start: flo
         outcome.choice = study.recall("choice", Choice) or _choose(context, method, deadline)
         study.note("choice", outcome.choice)
         outcome.chosen_after_s = time.monotonic() - start
-        if testing:
-            outcome.attempts = certify(context, outcome.choice, testing, deadline)
-            outcome.interrupted = any(each.interrupted for each in outcome.attempts)
+        while testing:
+            for done in certify(context, outcome.choice, testing, deadline):
+                outcome.attempts.append(done)
+                outcome.interrupted = done.interrupted
+            if outcome.verdict != "fail" or not (fallback := outcome.choice.fallback):
+                break
+            context.observer.note("So few cores are not enough. Trying as many as your recipe has.")
+            outcome.choice, outcome.attempts = replace(outcome.choice, after=fallback, fallback=None), []
+            study.note("choice", outcome.choice)
     except OutOfReach as error:
         outcome.floor = error.floor
     except KeyboardInterrupt:
         outcome.interrupted, outcome.choice = True, outcome.choice or _best_so_far(context)
-    except EngineError as error:
+    except (ConfigError, EngineError) as error:
         if not outcome.choice:
             raise
         outcome.error = str(error)
-    if outcome.verdict != "inconclusive":
-        study.close()
     return outcome
 
 
@@ -126,4 +138,4 @@ def _best_so_far(context: Context) -> Choice | None:
         return None
     best = max(tried, key=context.goal.rank)
     best = best if context.goal.beats(best, own, 1.2) else own
-    return Choice(own, best, best.qps / 2)
+    return Choice(own, best, context.goal.qps or best.qps / 2)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from tune.engine.errors import ConfigError, EngineError
+from tune.engine.config import SchedulerConfig
+from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
 from tune.engine.protocol import TimedStep
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule, run_alone, run_load
@@ -15,10 +16,12 @@ from tune.tuner.bench.target import CHAT, COMPLETIONS, Target, connect
 from tune.tuner.deploy.control import EngineControl
 from tune.tuner.deploy.supervisor import deploy, on_free_port
 from tune.tuner.recipe.schema import Recipe
+from tune.tuner.search import outside
 from tune.tuner.search.space import Settings, Space, is_live
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.sample import Sample
 
+_PATIENCE_S = 60.0
 _CEILINGS = ("scheduler.max_num_seqs", "scheduler.max_num_batched_tokens")
 
 
@@ -43,8 +46,9 @@ class Server:
 
     def settle(self, deadline: float) -> None:
         """Waits out what an earlier run left behind, warms a new server up, and forgets both."""
-        warm_up = Sample(8, 2)
-        run_alone(self.target, warm_up, max(0.0, deadline - time.monotonic()))
+        timeout_s = min(max(0.0, deadline - time.monotonic()), _PATIENCE_S)
+        if run_alone(self.target, Sample(8, 2), timeout_s).error and timeout_s == _PATIENCE_S:
+            raise EngineError(f"{self.target.url} did not answer a request for two tokens in {_PATIENCE_S:.0f} s")
         self.take_timings()
 
     def take_timings(self) -> list[TimedStep]:
@@ -59,14 +63,14 @@ class Stage:
     def __init__(self, recipe: Recipe, dataset: Dataset, space: Space, deadline: float = math.inf) -> None:
         self.starts, self.startup_s = 0, 0.0
         self._recipe, self._dataset, self._deadline = on_free_port(recipe), dataset, deadline
-        self.ceilings = {name: max(space.own[name], *space.choices[name]) for name in _CEILINGS if name in space.own}
+        self._ceilings = {name: max(space.own[name], *space.choices[name]) for name in _CEILINGS if name in space.own}
         self._running = ExitStack()
         self._current: tuple[Settings, Server] | None = None  # with the settings that it was started with
 
     def serve(self, settings: Settings, exactly: bool = False) -> Server:
         """A server that is started `exactly` is what `tune up` would run. Others leave room for the whole space."""
         if self._current is None or self.restart_s(settings, exactly) or not self._is_alive():
-            roomy = settings if exactly else settings | self.ceilings
+            roomy = settings if exactly else settings | self._ceilings
             try:
                 self._start(roomy)
             except EngineError:
@@ -79,6 +83,11 @@ class Stage:
             server.engine.set_limits(self._recipe.changed(settings).scheduler)
         server.settle(self._deadline)
         return server
+
+    def widest_limits(self) -> SchedulerConfig:
+        """Of the running engine."""
+        assert self._current
+        return self._recipe.changed(self._current[0] | {"scheduler.long_prefill_token_threshold": 0}).scheduler
 
     def restart_s(self, settings: Settings, exactly: bool = False) -> float:
         """Returns about how long `serve` would take to start a server, or 0 if it need not."""
@@ -97,19 +106,21 @@ class Stage:
         self._running.close()
 
     def _start(self, settings: Settings) -> None:
+        """The first server takes what time it needs. A later one that hangs must not use up the budget."""
         self.close()
         began, recipe = time.monotonic(), self._recipe.changed(settings)
+        deadline = min(self._deadline, began + _PATIENCE_S + 3 * self.startup_s) if self.startup_s else math.inf
         self.starts += 1
         try:
-            deployment = self._running.enter_context(deploy(recipe, lambda _: None, deadline=self._deadline))
-            self._current = (
-                settings,
-                Server(reach(deployment.url, recipe, self._dataset), deployment.engine, deployment.check),
-            )
-        except (ConfigError, EngineError):
+            deployment = self._running.enter_context(deploy(recipe, lambda _: None, deadline=deadline))
+            target = reach(deployment.url, recipe, self._dataset)
+        except (ConfigError, EngineError) as error:
             self.close()
-            raise
-        self.startup_s = max(self.startup_s, time.monotonic() - began)
+            if self.startup_s or type(error) not in (NotEnoughMemory, EngineError):
+                raise
+            raise type(error)(f"{error}{outside.memory_advice()}") from error
+        self._current = settings, Server(target, deployment.engine, deployment.check)
+        self.startup_s = time.monotonic() - began
 
     def _is_alive(self) -> bool:
         assert self._current

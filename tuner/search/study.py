@@ -68,6 +68,10 @@ class Study:
     def note(self, key: str, value: object) -> None:
         self._study.set_user_attr(key, msgspec.to_builtins(value))
 
+    def forget(self, *keys: str) -> None:
+        for key in self._study.user_attrs.keys() & keys:
+            self.note(key, None)
+
     def recall(self, key: str, kind: type[T]) -> T | None:
         value = self._study.user_attrs.get(key)
         return None if value is None else msgspec.convert(value, kind)

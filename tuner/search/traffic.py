@@ -46,6 +46,7 @@ class Window:
         times = np.array([row.time_s for row in rows], float)
         self.start_s, self.end_s = float(times[0]), float(times[-1])
         self.qps = (len(rows) - 1) / (self.end_s - self.start_s)
+        self.work = float(np.mean(list(map(_work, rows))))  # of a request
         self._gaps = np.append(np.diff(times), 1 / self.qps)
 
     def samples(self, seed: int) -> Iterator[Sample]:
@@ -71,12 +72,21 @@ class Split:
     testing: Traffic
     peak_qps: float | None = None
     description: str | None = None
+    lighter: float = 1.0  # how many of the testing requests make the work of one at the peak, if more than one
+
+    def times_peak(self, tested_qps: float) -> float | None:
+        return tested_qps / self.lighter / self.peak_qps if self.peak_qps else None
+
+
+def _work(row: Sample) -> int:
+    return row.input_len + _OUTPUT_WEIGHT * row.output_len
 
 
 def split(dataset: Dataset, burstiness: float, context_len: int | None) -> Split:
     rows = list(dataset.replay(context_len)) if dataset.has_times else []
     if not rows or rows[0].time_s == rows[-1].time_s:
         drawn = Drawn(dataset, burstiness, context_len)
+        next(drawn.samples(0))  # refuses a workload that does not fit the context
         return Split(drawn, drawn)
     size = min(len(rows) // 4, _MAX_WINDOW)
     if size < _MIN_WINDOW or not (starts := _heaviest_two(rows, size)):
@@ -93,13 +103,14 @@ def split(dataset: Dataset, burstiness: float, context_len: int | None) -> Split
         other,
         heaviest.qps,
         f"Tuning on the trace's heaviest window, {heaviest}; certifying on the next, {other}.",
+        max(1.0, heaviest.work / other.work),
     )
 
 
 def _heaviest_two(rows: Sequence[Sample], size: int) -> tuple[int, int] | None:
     """Returns where the two windows with the most work a second start. They share no row."""
     times = np.array([row.time_s for row in rows], float)
-    work = np.cumsum([0, *(row.input_len + _OUTPUT_WEIGHT * row.output_len for row in rows)])
+    work = np.cumsum([0, *(map(_work, rows))])
     spans = times[size - 1 :] - times[: len(rows) - size + 1]
     weights = (work[size:] - work[:-size]) / np.where(spans > 0, spans, np.inf)
     first = int(weights.argmax())

@@ -10,7 +10,7 @@ from tune.tuner.search import fingerprints, outside, traffic
 from tune.tuner.search.attempt import Attempt, attempt
 from tune.tuner.search.certify import fresh_seed
 from tune.tuner.search.evidence import Evidence
-from tune.tuner.search.job import check_rate, first_server
+from tune.tuner.search.job import check_rate
 from tune.tuner.search.judge import RISK, Standing
 from tune.tuner.search.method import Observer
 from tune.tuner.search.space import Space
@@ -18,7 +18,7 @@ from tune.tuner.search.stage import Server, Stage, reach
 from tune.tuner.workload.dataset import Dataset
 
 _WRAP_UP_S = 2.0
-_SHORTEST_S, _LONGEST_S = 300.0, 4 * 3600.0
+_START_S, _LONGEST_S, _FEWEST_REQUESTS = 180.0, 4 * 3600.0, 2000
 
 
 def rate_of(recipe: Recipe, qps: float | None) -> float:
@@ -30,7 +30,8 @@ def rate_of(recipe: Recipe, qps: float | None) -> float:
 
 def default_budget_s(recipe: Recipe, qps: float) -> float:
     """Allows for the requests that a server with enough headroom and ordinary bursts needs."""
-    return min(max(_SHORTEST_S, *(Evidence(slo).requests_needed(RISK) / qps for slo in recipe.slos)), _LONGEST_S)
+    requests = max(_FEWEST_REQUESTS, *(Evidence(slo).requests_needed(RISK) for slo in recipe.slos))
+    return min(_START_S + requests / qps, _LONGEST_S)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Verified:
     attempt: Attempt
     model: str
     place: str  # the hardware, or else the server's URL
+    rows_too_long: int
+    startup_s: float
 
 
 def verify(
@@ -65,7 +68,7 @@ def verify(
         else:
             outside.refuse_beside_busy_deployments()
             observer.stage("Starting a server")
-            server = first_server(stage, nothing)
+            server = stage.serve({})
         testing = traffic.split(dataset, recipe.workload.burstiness, server.target.context_len).testing
         observer.stage(f"Certifying {server.target.url} at {qps:g} requests/s")
         done = attempt(
@@ -79,4 +82,10 @@ def verify(
             give_up=report,
             is_ours=not base_url,
         )
-    return Verified(done, server.target.model, f"the server at {base_url}" if base_url else fingerprints.hardware())
+    return Verified(
+        done,
+        server.target.model,
+        f"the server at {base_url}" if base_url else fingerprints.hardware(),
+        dataset.num_too_long,
+        stage.startup_s,
+    )

@@ -166,6 +166,21 @@ def test_a_fixed_rate_takes_the_fewest_cores_and_is_never_lowered(world, qps, ch
     assert world.changes.get("device.threads") == (changes or {}).get("device.threads")
 
 
+def test_if_fewer_cores_fail_after_all_the_recipes_own_are_certified(world):
+    def fault(recipe, event):
+        world.slowness = 10 if cores_of(recipe) == 1 and event == "follow" and len(world.runs) > 2 else 1
+
+    world.fault = fault
+    outcome = world.search("slo.p90_e2e=1s", qps=1)
+    assert outcome.verdict == "pass" and "device.threads" not in world.changes
+    assert outcome.attempts[-1].standing.risk == pytest.approx(0.01)
+
+
+def test_a_hurried_choice_is_made_again_with_a_larger_budget(world):
+    assert world.search(*STREAMS, budget_s=15).trials == []
+    assert world.search(*STREAMS).trials and BUDGET in world.changes
+
+
 def test_an_slo_below_the_floor_is_refused_within_a_minute_unless_another_build_meets_it(world):
     outcome = world.search("slo.p99_e2e=130ms")
     assert (outcome.verdict, outcome.choice) == ("fail", None) and world.now < 60

@@ -39,8 +39,16 @@ def test_the_fit_finds_a_roofline_past_stalls_and_reaches_beyond_what_it_saw():
     model = CostModel.fit(steps)
     fresh = [some_work(draw, 1000) for _ in range(100)]
     assert list(map(model.predictor(), fresh)) == pytest.approx(list(map(true_s, fresh)), rel=0.08)
+    steps = [TimedStep(w, true_s(w) * draw.gauss(1, 0.05)) for w in works]
+    model = CostModel.fit(steps)
     assert sum(map(model.timer(0), works)) == pytest.approx(sum(step.seconds for step in steps), rel=0.02)
     assert model.slowness([TimedStep(s.work, 2 * s.seconds) for s in steps]) == pytest.approx(2, rel=0.02)
+
+
+def test_a_stall_that_came_once_is_not_played_back():
+    work = StepWork(1, 1, 0, 1, 1)
+    timer = CostModel.fit([TimedStep(work, 1.0 if index == 300 else 0.01) for index in range(1000)]).timer(0)
+    assert max(timer(work) for _ in range(2000)) < 0.011
 
 
 def test_a_single_step_is_enough_for_a_fit():
@@ -106,6 +114,7 @@ def test_a_trace_is_tuned_on_its_heaviest_window_and_certified_on_the_next():
     split = split_of(zip(gaps.cumsum(), lengths.astype(int), strict=True))
     taken = [{s.input_len for s in itertools.islice(part.samples(3), 1000)} for part in (split.tuning, split.testing)]
     assert (taken, split.peak_qps) == ([{100}, {20}], pytest.approx(4))
+    assert split.times_peak(4) == pytest.approx((20 + 16) / (100 + 16))
     assert split.testing.arrivals(50, 501, 0)[-1] == pytest.approx(10)
 
 
