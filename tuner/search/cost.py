@@ -32,7 +32,7 @@ def _columns(works: Sequence[StepWork], token_knots: Sequence[int], logit_knots:
     return np.hstack([_ramps(table[:, 0], token_knots), _ramps(table[:, 1], logit_knots), table[:, 2:]])
 
 
-class CostModel(Struct, frozen=True):
+class CostModel(Struct, frozen=True, dict=True):
     """The steps were timed while they served HTTP, so they include what the API server and a client take from them.
 
     `pace` is what the fit leaves: how much slower than predicted the machine ran, in each `slot_s` of work.
@@ -81,8 +81,9 @@ class CostModel(Struct, frozen=True):
     def timed_s(self) -> float:
         return self.slot_s * len(self.pace)
 
-    def predictor(self) -> Callable[[StepWork], float]:
-        """Returns the time of a step, before the pace."""
+    @functools.cached_property
+    def predict(self) -> Callable[[StepWork], float]:
+        """Gives the time of a step, before the pace."""
 
         @functools.cache
         def of_sizes(tokens: int, logits: int) -> float:
@@ -92,25 +93,28 @@ class CostModel(Struct, frozen=True):
         admission_s, key_s, pair_s = self.admission_s, self.key_s, self.pair_s
         return lambda w: of_sizes(w.tokens, w.logits) + w.admitted * admission_s + w.keys * key_s + w.pairs * pair_s
 
-    def timer(self, seed: int) -> Callable[[StepWork], float]:
-        """Returns the times of successive steps, as the pace goes round from a place that the seed picks."""
-        predict, slot_s, pace, count = self.predictor(), self.slot_s, self.pace, len(self.pace)
-        elapsed = [0.0, *itertools.accumulate(pace)]
-        position = float(np.random.default_rng(seed).integers(count))
-        before = elapsed[int(position)]
+    def timer(self, position: int) -> Callable[[StepWork], float]:
+        """Returns the times of successive steps, as the pace goes round from a slot."""
+        predict, slot_s, pace, elapsed, count = self.predict, self.slot_s, self.pace, self._elapsed, len(self.pace)
+        at = float(position % count)
+        before = elapsed[int(at)]
 
         def time_of(work: StepWork) -> float:
-            nonlocal position, before
-            position += predict(work) / slot_s
-            laps, slot = divmod(int(position), count)
-            start, before = before, laps * elapsed[count] + elapsed[slot] + position % 1 * pace[slot]
+            nonlocal at, before
+            at += predict(work) / slot_s
+            laps, slot = divmod(int(at), count)
+            start, before = before, laps * elapsed[count] + elapsed[slot] + at % 1 * pace[slot]
             return (before - start) * slot_s
 
         return time_of
 
+    @functools.cached_property
+    def _elapsed(self) -> list[float]:
+        return [0.0, *itertools.accumulate(self.pace)]
+
     def slowness(self, steps: Sequence[TimedStep]) -> float:
         """Returns how much longer some real steps took than they would in a simulation."""
-        predicted = sum(map(self.predictor(), (step.work for step in steps))) * float(np.mean(self.pace))
+        predicted = sum(map(self.predict, (step.work for step in steps))) * float(np.mean(self.pace))
         return sum(step.seconds for step in steps) / predicted if steps else 1.0
 
 

@@ -18,7 +18,7 @@ from tune.tuner.search.simulator import simulate
 from tune.tuner.search.traffic import Traffic
 
 _LOWEST, _HIGHEST = 0.004, 0.92  # the shares of saturation between which rates are looked for
-_TOLERANCE = 1.12  # of a bracket, inside which a rate is interpolated
+_RUNG = 1.15  # the ratio of neighbouring rates, between which the answer is interpolated
 # How much of what an SLO allows beyond an idle server a certificate's rate may use.
 _HEADROOM_OF_SHARE, _HEADROOM_OF_MEAN = 0.1, 0.7
 _PACE_MARGIN = 1.05  # the machine may be this much slower then
@@ -35,7 +35,7 @@ def smoothed(slo: Slo, samples: np.ndarray) -> float:
     """Averages a high percentile with what lies just beyond it. That is steadier, and shuns the edge of a cliff."""
     if slo.allowed_share is None or slo.allowed_share > 0.05:
         return exact(slo, samples)
-    first, last = (rank_of(100 * (1 - part * slo.allowed_share), len(samples)) for part in (1, 0.3))
+    first, last = (rank_of(100 * (1 - part * slo.allowed_share), len(samples)) for part in (1, 0.1))
     return float(samples[first - 1 : last].mean())
 
 
@@ -113,25 +113,35 @@ def _samples(results: Sequence[Result], slos: Sequence[Slo]) -> dict[str, np.nda
 def _highest_rate(
     strain_at: Callable[[float], float], guess: float, lowest: float, highest: float, deadline: float
 ) -> float:
-    """Strides away from the guess until the limit is crossed, and then halves the bracket."""
-    qps, stride = min(max(guess, lowest), highest), _TOLERANCE
-    met: tuple[float, float] | None = None
-    missed: tuple[float, float] | None = None
+    """Strides away from the guess until the limit is crossed, and then halves the bracket.
+
+    Rates lie on one grid, so that settings which behave alike come out equal, whatever the guess.
+    """
+    bottom, top, rung = (
+        math.floor(math.log(qps, _RUNG)) for qps in (lowest, highest, min(max(guess, lowest), highest))
+    )
+    top, stride, strains = top + 1, 1, dict[int, float]()
+
+    def point(rung: int) -> tuple[float, float]:
+        return min(_RUNG**rung, highest), strains.get(rung, 0.0)
+
     while True:
-        strain = strain_at(qps)
-        met, missed = ((qps, strain), missed) if strain <= 1 else (met, (qps, strain))
+        strain = strains[rung] = strain_at(point(rung)[0])
+        met = max((each for each in strains if strains[each] <= 1), default=None)
+        missed = min((each for each in strains if strains[each] > 1), default=None)
         out_of_time = time.monotonic() > deadline
-        if met and missed:
-            if missed[0] <= met[0] * _TOLERANCE * 1.01 or out_of_time:
-                return interpolated(met, missed)
-            qps = math.sqrt(met[0] * missed[0])
-        elif met and (qps >= highest or out_of_time):
-            return qps
-        elif missed and (qps <= lowest or out_of_time):
-            return 0.0 if qps <= lowest else qps / min(strain, 2)
+        if met is not None and missed is not None:
+            if missed - met == 1 or out_of_time:
+                return interpolated(point(met), point(missed))
+            rung = (met + missed) // 2
+        elif missed is None:
+            if rung >= top or out_of_time:
+                return point(rung)[0]
+            rung, stride = min(rung + stride, top), 2 * stride
+        elif rung <= bottom or out_of_time:
+            return 0.0 if rung <= bottom else point(rung)[0] / min(strain, 2)
         else:
-            qps = min(qps * stride, highest) if met else max(qps / max(stride, min(strain, 4)), lowest)
-            stride **= 2
+            rung, stride = max(rung - max(stride, int(math.log(min(strain, 4), _RUNG))), bottom), 2 * stride
 
 
 def interpolated(met: tuple[float, float], missed: tuple[float, float]) -> float:

@@ -11,7 +11,6 @@ from tune.tuner.search.predictor import Predictor
 from tune.tuner.search.simulator import is_simulated
 from tune.tuner.search.space import Settings, cores_of, is_live
 
-_PASSES = 2
 _MARGIN = 1.02  # a knob keeps its value against a smaller gain
 MARGIN_ACROSS_BUILDS = 1.25  # which are timed at different moments, while the machine's speed drifts
 _BUSY_SERVER = 0.1  # the share of a core that the API server must need, for leaving it one to pay
@@ -47,7 +46,7 @@ def screen(context: Context, predictor: Predictor, deadline: float) -> Screening
     guess = leader.qps
     # The token budget matters most, and a calibration costs most.
     names = sorted(space.choices, key=lambda name: ("batched" not in name, not is_live(name), not is_simulated(name)))
-    for name in names * _PASSES:
+    for name in [*names, *filter(is_live, names)]:  # these interact, so they get a second pass
         tried = [leader.settings | {name: value} for value in space.choices[name]]
         row = [rate(settings, guess) for settings in tried if is_affordable(settings)]
         effects[name] = max(effects.get(name, []), row, key=_spread)

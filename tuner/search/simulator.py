@@ -1,6 +1,7 @@
 """The real core on a virtual clock, with a cost model in place of its executor."""
 
 import itertools
+import random
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -17,6 +18,7 @@ from tune.tuner.workload.sample import Sample
 
 _DRAWS = (ChunkResult([]), ChunkResult([0]))  # by the number of logits
 _CHARACTERS_PER_TOKEN = 4
+_SLOTS_APART = 17
 
 
 def is_simulated(knob: str) -> bool:
@@ -29,7 +31,12 @@ class _TimedExecutor:
 
     def __init__(self, info: EngineInfo, calibration: Calibration, seed: int, slowness: float) -> None:
         self.info, self.now = info, 0.0
-        self._time_of, self._slowness = calibration.cost.timer(seed), slowness
+        self._cost, self._slowness, self._first_slot = calibration.cost, slowness, random.Random(seed).getrandbits(32)
+        self._time_of = self._cost.timer(self._first_slot)
+
+    def wake(self, now: float, number: int) -> None:
+        """A request that finds the engine idle meets the same pace at any rate and with any settings."""
+        self.now, self._time_of = now, self._cost.timer(self._first_slot + number * _SLOTS_APART)
 
     def forward(self, step: Step, overlap: bool) -> None:
         self.now += self._time_of(StepWork.of(step)) * self._slowness
@@ -60,8 +67,8 @@ def simulate(
     )[1:]
     entered = 0
     while entered < len(requests) or core.has_work:
-        if not core.has_work:
-            executor.now = max(executor.now, entries[entered])
+        if not core.has_work and entries[entered] > executor.now:
+            executor.wake(entries[entered], entered)
         while entered < len(requests) and entries[entered] <= executor.now:
             _enter(core, entered, requests[entered], room)
             entered += 1

@@ -38,7 +38,7 @@ def test_the_fit_finds_a_roofline_past_stalls_and_reaches_beyond_what_it_saw():
     steps = [TimedStep(w, true_s(w) * draw.gauss(1, 0.05) + 0.3 * (i % 50 == 0)) for i, w in enumerate(works)]
     model = CostModel.fit(steps)
     fresh = [some_work(draw, 1000) for _ in range(100)]
-    assert list(map(model.predictor(), fresh)) == pytest.approx(list(map(true_s, fresh)), rel=0.08)
+    assert list(map(model.predict, fresh)) == pytest.approx(list(map(true_s, fresh)), rel=0.08)
     steps = [TimedStep(w, true_s(w) * draw.gauss(1, 0.05)) for w in works]
     model = CostModel.fit(steps)
     assert sum(map(model.timer(0), works)) == pytest.approx(sum(step.seconds for step in steps), rel=0.02)
