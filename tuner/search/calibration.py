@@ -26,8 +26,10 @@ class Calibration(msgspec.Struct, frozen=True):
     date: str = ""
     version: int = FORMAT_VERSION
 
-    def refitted(self, steps: Sequence[TimedStep]) -> Self:
-        return msgspec.structs.replace(self, cost=CostModel.fit(steps))
+    def refitted(self, runs: Sequence[Sequence[TimedStep]]) -> Self:
+        """Each run has its own sizes of steps, which must not get the blame for a slow minute of the machine."""
+        slowness = [each for run in runs for each in [self.cost.slowness(run)] * len(run)]
+        return msgspec.structs.replace(self, cost=CostModel.fit([step for run in runs for step in run], slowness))
 
 
 def store(recipe: Recipe, calibration: Calibration, always: bool = False) -> None:

@@ -51,12 +51,13 @@ class CostModel(Struct, frozen=True, dict=True):
     pace: list[float]
 
     @classmethod
-    def fit(cls, steps: Sequence[TimedStep]) -> Self:
+    def fit(cls, steps: Sequence[TimedStep], slowness: Sequence[float] = (1.0,)) -> Self:
+        """`slowness` is what is known of the machine at each step. It goes into the pace, and not into the terms."""
         works, seconds = [step.work for step in steps], np.array([step.seconds for step in steps])
         token_knots = _within(_TOKEN_KNOTS, max(work.tokens for work in works))
         logit_knots = _within(_LOGIT_KNOTS, max(work.logits for work in works))
         columns = _columns(works, token_knots, logit_knots)
-        terms = _solve(columns, seconds, token_knots)
+        terms = _solve(columns, seconds / np.array(slowness), token_knots)
         predicted = np.maximum(columns @ terms, 1e-6)
         slot_s = max(float(np.median(predicted)), float(predicted.sum()) / _MAX_SLOTS)
         edges = np.arange(0, predicted.sum() * (1 + 1e-9), slot_s)

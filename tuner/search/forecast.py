@@ -21,7 +21,6 @@ _LOWEST, _HIGHEST = 0.004, 0.92  # the shares of saturation between which rates 
 _RUNG = 1.15  # the ratio of neighbouring rates, between which the answer is interpolated
 # How much of what an SLO allows beyond an idle server a certificate's rate may use.
 _HEADROOM_OF_SHARE, _HEADROOM_OF_MEAN = 0.1, 0.7
-_PACE_MARGIN = 1.05  # the machine may be this much slower then
 FEWEST, _MOST = 100, 3000  # requests in a run
 
 Measure = Callable[[Slo, np.ndarray], float]  # an SLO's figure from its sorted samples
@@ -85,7 +84,7 @@ class Forecast:
             share = floor + _HEADROOM_OF_SHARE * (slo.allowed_share - floor)
             return float(samples[rank_of(100 * (1 - share), len(samples)) - 1])
 
-        rate = self.capacity(with_headroom, 0.7 * capacity, _PACE_MARGIN, highest=0.8)
+        rate = self.capacity(with_headroom, 0.7 * capacity, highest=0.8)
         return min(max(rate, 0.4 * capacity), 0.9 * capacity)
 
     def _strain(self, results: Sequence[Result], measure: Measure) -> float:

@@ -117,11 +117,13 @@ class Modelled:
         before, after = (self._predictor.forecast(each, 100, 8, deadline=deadline) for each in (c.space.own, winner))
         screened = next((each.qps for each in self._screening.candidates if each.settings == winner), self._leader.qps)
         capacity = after.capacity(exact, screened)
-        qps = c.goal.qps or (self._certifiable_rate(after, capacity, end) if capacity else after.saturated_qps / 20)
         own = Candidate(c.space.own, capacity)
         if winner != c.space.own:
             is_known = self._predictor.calibration(c.space.own)
             own = Candidate(c.space.own, before.capacity(exact, self._own.qps) if is_known else 0.0)
+            if not c.goal.beats(Candidate(winner, capacity), own, 1.0):  # in these longer runs
+                winner, after, capacity = own.settings, before, own.qps
+        qps = c.goal.qps or (self._certifiable_rate(after, capacity, end) if capacity else after.saturated_qps / 20)
         curves = {
             "before": self._curve(c.space.own, capacity, deadline),
             "after": self._curve(winner, capacity, deadline),

@@ -90,8 +90,7 @@ class Predictor:
         for key, build in self._builds.items():
             mine = [trial for trial in trials if trial.steps and _key(trial.settings) == key]
             if build.calibration and mine:
-                steps = build.steps + [step for trial in mine for step in trial.steps]
-                self._corrected[key] = build.calibration.refitted(steps)
+                self._corrected[key] = build.calibration.refitted([build.steps, *(trial.steps for trial in mine)])
                 stored.store(self._c.recipe.changed(mine[0].settings), self._corrected[key])
 
     def forecast(

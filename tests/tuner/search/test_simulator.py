@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from support.costs import BYTES_PER_TOKEN, calibration, forecast
 from tune.engine.protocol import StepWork, TimedStep
@@ -49,6 +50,18 @@ def test_a_stall_that_came_once_is_not_played_back():
     work = StepWork(1, 1, 0, 1, 1)
     timer = CostModel.fit([TimedStep(work, 1.0 if index == 300 else 0.01) for index in range(1000)]).timer(0)
     assert max(timer(work) for _ in range(2000)) < 0.011
+
+
+def test_a_slow_minute_is_not_blamed_on_the_sizes_that_ran_in_it():
+    def run(sizes, slowness):
+        works = [StepWork(tokens, 1, 0, tokens, tokens) for tokens in sizes]
+        return [TimedStep(work, slowness * true_s(work)) for work in works]
+
+    first, probes = run([1, 4, 8, 12, 16, 32, 64] * 5, 1), run([1, 12, 16], 1)
+    before = replace(calibration(), cost=CostModel.fit(first))
+    after = before.refitted([first, run([1, 12] * 200, 1.3), run([1, 16] * 200, 1)]).cost
+    assert [after.predict(step.work) for step in probes] == pytest.approx([step.seconds for step in probes], rel=0.04)
+    assert 1.1 < np.mean(after.pace) < 1.2
 
 
 def test_a_single_step_is_enough_for_a_fit():
