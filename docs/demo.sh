@@ -7,8 +7,8 @@ export TUNE_HOME=$PWD/state
 rm -rf state
 step() { printf '\n$ %s\n' "$*" >&2; "$@"; }
 
-# A few hundred requests can certify a 90th percentile. Anything but a pass ends the demo with an error.
-step tune search smollm2 --slo p90_e2e=800ms --budget 5m --json > search.json
+# A few hundred requests can certify a median. Anything but a pass ends the demo with an error.
+step tune search smollm2 --slo p50_e2e=700ms --budget 5m --json > search.json
 qps=$(python -c 'import json; print(json.load(open("search.json"))["qps"])')
 
 printf '\n$ tune up smollm2.tuned.yaml server.port=0\n' >&2

@@ -12,6 +12,7 @@ from tune.tuner.report.sheet import Sheet
 from tune.tuner.report.terminal import milliseconds, print_json, say
 from tune.tuner.search import certificate, fingerprints
 from tune.tuner.search.advice import below_the_floor
+from tune.tuner.search.certify import ran_too_high
 from tune.tuner.search.floor import Floor
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.search import Outcome
@@ -49,6 +50,9 @@ def search_sheet(recipe: Recipe, outcome: Outcome, tuned: Recipe | None) -> Shee
         sheet.lead = verdict.sentence(recipe, last, recipe.model.name, fingerprints.hardware())
         before_s = outcome.startup_s + 2 * outcome.chosen_after_s  # a hurried choice is made again
         sheet.table, sheet.notes = verdict.table(last), verdict.explanations(last, before_s, last.standing.risk / 3)
+        if last.verdict == "inconclusive" and ran_too_high(last) and not outcome.has_fixed_rate:
+            budget = format_duration(before_s + default_budget_s(recipe, 0.75 * last.qps))
+            sheet.notes[-1] = f"It ran too near its limit. With --budget {budget}, the same command tries a lower rate."
     elif outcome.choice:
         needed_s = 2 * outcome.elapsed_s + default_budget_s(recipe, outcome.choice.qps)
         sheet.notes = [

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tune.tuner.bench.metrics import round_down
 from tune.tuner.search.attempt import Attempt, attempt
+from tune.tuner.search.evidence import Evidence
 from tune.tuner.search.judge import Standing, risk_of
 from tune.tuner.search.method import Choice, Context
 from tune.tuner.search.traffic import Traffic
@@ -54,7 +55,7 @@ def certify(context: Context, choice: Choice, traffic: Traffic, deadline: float)
         attempts.append(done)
         yield done
         c.observer.attempted(done)
-        if not c.goal.qps and not done.disturbance and (done.given_up or done.verdict == "fail"):
+        if not c.goal.qps and not done.disturbance and (done.given_up or ran_too_high(done)):
             c.study.note("next rate", qps := _lower(qps, done.standing))
 
 
@@ -80,6 +81,21 @@ def _is_hopeless(standing: Standing, step: _Step, left_s: float) -> bool:
     return standing.overloaded or there_s < min(here_s, left_s)
 
 
+def ran_too_high(done: Attempt) -> bool:
+    near = any(each.independent and _as_share(each) > _TOO_HIGH for each in done.standing.evidence)
+    return done.verdict == "fail" or (done.verdict == "inconclusive" and not done.disturbance and near)
+
+
+def rate_with_usage(usage: float, qps: float, standing: Standing) -> float:
+    """Guesses from a run at `qps` where so much of the allowed share would be late."""
+    seen = max(_AIMED_USAGE, *map(_as_share, standing.evidence))
+    return float(qps * max(0.4, (usage / seen) ** _RATE_PER_USAGE))
+
+
+def _as_share(evidence: Evidence) -> float:
+    """A mean grows more slowly with the rate than a late share does."""
+    return evidence.usage if evidence.slo.allowed_share else evidence.usage**4
+
+
 def _lower(qps: float, standing: Standing) -> float:
-    usage = max(each.usage if each.slo.allowed_share else each.usage**4 for each in standing.evidence)
-    return round_down(qps * min(0.8, max(0.4, (_AIMED_USAGE / max(usage, _AIMED_USAGE)) ** _RATE_PER_USAGE)))
+    return round_down(min(0.8 * qps, rate_with_usage(_AIMED_USAGE, qps, standing)))

@@ -18,6 +18,9 @@ _LOOK_AFTER_GROWTH = 1.03
 _MIN_RUN_IN_REQUEST_TIMES = 15
 # A short run may fall wholly in a lull. This also keeps out a latency that creeps up, which looks like one long burst.
 _MIN_RUN_IN_BURSTS = 120
+_FAR_BELOW = (
+    0.7  # a lull lowers a median less than a tail or a mean, so one this far below its limit needs half as many
+)
 _SLACK = 1.5  # in planning, since another run may show larger bursts
 _TREND = 30  # a growing queue makes a burst at least this part of the run; it spares most looks a slow test
 
@@ -51,6 +54,11 @@ class Standing(Struct, frozen=True):
         return max(least, *(each.requests_needed(risk or self.risk, usage) for each in self.evidence))
 
 
+def _bursts_needed(evidence: Evidence) -> float:
+    is_plain = evidence.slo.percentile == 50 and evidence.measured_s < _FAR_BELOW * evidence.slo.limit_s
+    return _MIN_RUN_IN_BURSTS / (2 if is_plain else 1)
+
+
 class Judge:
     """All SLOs must pass, so each may take the whole risk. Any one can fail, so they share the risk of that."""
 
@@ -82,7 +90,7 @@ class Judge:
         evidence = [self._ledgers[slo.metric].weigh(slo, burst) for slo in self._slos]
         span_s = self.results[-1].due - self.results[0].due if self.results else 0
         in_progress = self._busy_s / span_s if span_s else 0
-        least = math.ceil(max(_MIN_RUN_IN_REQUEST_TIMES * in_progress, _MIN_RUN_IN_BURSTS * burst))
+        least = math.ceil(max(_MIN_RUN_IN_REQUEST_TIMES * in_progress, max(map(_bursts_needed, evidence)) * burst))
         passing = [span_s > 0 and count >= least and each.weight_for >= -math.log(self._risk) for each in evidence]
         within_limits = count > 0 and all(each.weight_for > 0 for each in evidence)
         overloaded = within_limits and burst > count / _TREND and queue_keeps_growing(self.results)

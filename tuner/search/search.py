@@ -9,7 +9,7 @@ from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.metrics import round_down
 from tune.tuner.recipe.schema import Verdict
 from tune.tuner.search.attempt import Attempt
-from tune.tuner.search.certify import certify
+from tune.tuner.search.certify import certify, ran_too_high, rate_with_usage
 from tune.tuner.search.floor import Floor, OutOfReach
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.method import Choice, Context, Method
@@ -26,6 +26,7 @@ class Outcome:
     choice: Choice | None = None
     attempts: list[Attempt] = field(default_factory=list)
     floor: Floor | None = None  # if an SLO is out of reach
+    has_fixed_rate: bool = False
     split: Split | None = None
     rows_too_long: int = 0
     startup_s: float = 0.0
@@ -52,15 +53,19 @@ class Outcome:
         return qps
 
     def corrected(self, estimated_qps: float) -> float:
-        """If certifying had to step down, all estimates were too high by as much."""
+        """If certifying had to step down, or ran near the limit, all estimates were too high by as much."""
         if not (self.choice and self.attempts):
             return estimated_qps
-        return estimated_qps * min(1.0, self.attempts[-1].qps / round_down(self.choice.qps))
+        last = self.attempts[-1]
+        factors = [1.0, last.qps / round_down(self.choice.qps)]
+        if ran_too_high(last) and self.choice.after.qps:
+            factors.append(rate_with_usage(1.0, last.qps, last.standing) / self.choice.after.qps)
+        return estimated_qps * min(factors)
 
 
 def search(context: Context, method: Method, testing: Traffic | None, start: float, deadline: float) -> Outcome:
     """Without traffic for `testing`, it stops at the choice. Ctrl-C or a late failure keeps what has been found."""
-    study, outcome = context.study, Outcome(context.study.trials)
+    study, outcome = context.study, Outcome(context.study.trials, has_fixed_rate=bool(context.goal.qps))
     try:
         outcome.choice = study.recall("choice", Choice) or _choose(context, method, deadline)
         study.note("choice", outcome.choice)

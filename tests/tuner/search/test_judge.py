@@ -107,7 +107,9 @@ def long_run(request):
 
 
 @pytest.mark.parametrize(
-    ("percentile", "metrics"), [(99, ["e2e"]), (99, ["ttft", "itl"]), (90, ["e2e"])], ids=["p99", "ttft-itl", "p90"]
+    ("percentile", "metrics"),
+    [(99, ["e2e"]), (99, ["ttft", "itl"]), (90, ["e2e"]), (50, ["e2e"])],
+    ids=["p99", "ttft-itl", "p90", "p50"],
 )
 def test_a_broken_slo_seldom_passes_and_a_safe_one_mostly_does(long_run, percentile, metrics):
     """A quick form of benchmarks/honesty.py. The first metric is the one that is broken."""

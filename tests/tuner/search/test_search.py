@@ -15,7 +15,7 @@ from tune.kernels import host
 from tune.tuner.bench.load import UNFINISHED
 from tune.tuner.recipe import files
 from tune.tuner.report.progress import Progress
-from tune.tuner.search import certificate, certify, outside, predictor, stage
+from tune.tuner.search import certificate, certify, evidence, outside, predictor, stage
 from tune.tuner.search.job import Job
 from tune.tuner.search.simulator import simulate
 from tune.tuner.search.space import Space, cores_of
@@ -157,6 +157,18 @@ def test_a_server_that_is_slower_than_its_calibration_is_certified_at_a_lower_ra
     assert outcome.verdict == "pass" and len(rates) > 1
     assert list(rates) == sorted(set(rates), reverse=True) and sum(risks) < 0.05
     assert outcome.breaks_at_qps < outcome.choice.after.qps
+
+
+def test_a_run_that_ends_near_its_limit_lowers_the_estimate_and_the_next_commands_rate(world, monkeypatch):
+    def fault(recipe, event):
+        world.slowness = 1.6 if world.runs else 1
+
+    world.fault = fault
+    monkeypatch.setattr(certify, "_is_hopeless", lambda *_: False)
+    monkeypatch.setattr(evidence.Evidence, "weight_against", 0)
+    first, second = (world.search("slo.p90_e2e=500ms", budget_s=100) for _ in range(2))
+    assert first.verdict == "inconclusive" and first.breaks_at_qps < 1.1 * first.attempts[0].qps
+    assert second.attempts[0].qps <= 0.8 * first.attempts[0].qps
 
 
 @pytest.mark.parametrize(("qps", "changes", "verdict"), [(1, {"device.threads": 1}, "pass"), (40, None, "fail")])
