@@ -340,22 +340,20 @@ def search(
     """Find the settings that carry the most traffic within the SLOs, certify them, and write them as a recipe."""
     start = time.monotonic() - _STARTUP_S
     from tune.tuner.recipe import files
-    from tune.tuner.recipe.slo import format_duration
     from tune.tuner.report import search as reports
     from tune.tuner.report.deployment import show_recipe
-    from tune.tuner.report.progress import Progress
+    from tune.tuner.report.progress import Progress, show_budget
     from tune.tuner.search import job
 
     loaded = files.load(arguments or [])
-    recipe = job.with_slos(loaded.recipe, slo or [])
-    job.require_slos(recipe)
+    recipe = job.with_slos(loaded.recipe, slo or [], required=True)
     job.check_rate(qps)
     budget_s = job.read_budget_s(budget) if budget else job.default_budget_s(recipe)
     out, report = job.output_paths(loaded, out, report)
     show_recipe(loaded)
     goal = f"{qps:g} requests/s on the fewest cores" if qps else "the highest rate"
     say(f"Goal: {goal}, with {' and '.join(map(str, recipe.slos))}")
-    say(f"Budget: {budget or f'{format_duration(budget_s)} at most, which --budget changes'}")
+    show_budget(budget, budget_s)
     start += job.download_s(recipe)
     with contextlib.closing(Progress(start)) as progress:
         outcome = job.Job(recipe, budget_s, qps, seed).run(
@@ -383,21 +381,19 @@ def verify(
     """Test on fresh traffic whether the SLOs hold at a rate. Exits with 0 for pass, 3 for fail, 4 for inconclusive."""
     start = time.monotonic() - _STARTUP_S
     from tune.tuner.recipe import files
-    from tune.tuner.recipe.slo import format_duration
     from tune.tuner.report import verdict
     from tune.tuner.report.deployment import show_recipe
-    from tune.tuner.report.progress import Progress
+    from tune.tuner.report.progress import Progress, show_budget
     from tune.tuner.search import job, verify
 
     loaded = files.load(arguments or [])
-    recipe = job.with_slos(loaded.recipe, slo or [])
-    job.require_slos(recipe)
+    recipe = job.with_slos(loaded.recipe, slo or [], required=True)
     qps = verify.rate_of(recipe, qps)
     budget_s = job.read_budget_s(budget) if budget else verify.default_budget_s(recipe, qps)
     if served_model_name and not base_url:
         raise ConfigError("--served-model-name goes with --base-url")
     show_recipe(loaded)
-    say(f"Budget: {budget or f'{format_duration(budget_s)} at most, which --budget changes'}")
+    show_budget(budget, budget_s)
     start += 0 if base_url else job.download_s(recipe)
     with contextlib.closing(Progress(start)) as progress:
         done = verify.verify(recipe, qps, start + budget_s, progress, base_url, served_model_name)

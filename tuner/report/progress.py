@@ -6,6 +6,7 @@ import time
 from rich.live import Live
 from rich.text import Text
 
+from tune.tuner.recipe.slo import format_duration
 from tune.tuner.report.terminal import console, milliseconds, say
 from tune.tuner.report.verdict import describe
 from tune.tuner.search.attempt import Attempt
@@ -14,6 +15,10 @@ from tune.tuner.search.space import Settings
 from tune.tuner.search.study import Trial
 
 _LOGGED_EVERY_S, _REDRAWN_EVERY_S = 30.0, 1.0
+
+
+def show_budget(flag: str | None, budget_s: float) -> None:
+    say(f"Budget: {flag or f'{format_duration(budget_s)} at most, which --budget changes'}")
 
 
 class Progress:

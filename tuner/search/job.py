@@ -28,19 +28,16 @@ _SHORTEST_BUDGET_S, _LONGEST_BUDGET_S = 10, 7 * 86400
 _WRAP_UP_S = 4.0  # to stop the server and write the report
 
 
-def with_slos(recipe: Recipe, flags: Sequence[str]) -> Recipe:
+def with_slos(recipe: Recipe, flags: Sequence[str], required: bool = False) -> Recipe:
     """Returns the recipe with the `--slo` flags, if there are any, in place of its own SLOs."""
     given = parse_flags(flags)
     recipe = recipe.model_copy(update={"slo": given}) if given else recipe
+    if required and not recipe.slo:
+        raise ConfigError("this needs a target, such as --slo p99_e2e=500ms, or `slo` in the recipe")
     for slo in recipe.slos:
         if slo.metric in ("itl", "tpot") and recipe.workload.output_len < 2:
             raise ConfigError(f"{slo.name} needs a workload.output_len of at least 2")
     return recipe
-
-
-def require_slos(recipe: Recipe) -> None:
-    if not recipe.slo:
-        raise ConfigError("this needs a target, such as --slo p99_e2e=500ms, or `slo` in the recipe")
 
 
 def check_rate(qps: float | None) -> None:

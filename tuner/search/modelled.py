@@ -22,7 +22,7 @@ from tune.tuner.search.space import Settings, Space, cores_of
 from tune.tuner.search.study import Proposal, Trial
 
 # Shares of the budget:
-_SCREENING, _TRIAL, _CHOOSING = 0.25, 0.02, 0.06
+_SCREENING, _TRIAL, _CHOOSING = 0.25, 0.02, 0.08
 _LEAST_CERTIFYING = 0.5
 _SHORTLIST, _MAX_TRIALS = 3, 8
 _MARGIN = 1.05  # a smaller gain is within the simulator's error
@@ -37,7 +37,7 @@ class Modelled:
         self._c, self._predictor = context, Predictor(context)
         self._screening = context.study.recall("screening", Screening) or Screening([], {})
         self._trial_s = min(max(_TRIAL * context.budget_s, 3.0), 20.0)
-        self._choosing_s = min(_CHOOSING * context.budget_s, 30.0)
+        self._choosing_s = min(_CHOOSING * context.budget_s, 50.0)
 
     def shortlist(self, deadline: float) -> list[Settings] | None:
         c = self._c
@@ -113,8 +113,8 @@ class Modelled:
     def choose(self, deadline: float, end: float) -> Choice:
         c, deadline = self._c, min(time.monotonic() + self._choosing_s, end)
         self._predictor.correct(c.study.trials)
-        winner = self._winner(time.monotonic() + self._choosing_s / 2)
-        before, after = (self._predictor.forecast(each, 100, 8, deadline=deadline) for each in (c.space.own, winner))
+        winner = self._winner(time.monotonic() + self._choosing_s / 3)
+        before, after = (self._predictor.forecast(each, 100, 6, deadline=deadline) for each in (c.space.own, winner))
         screened = next((each.qps for each in self._screening.candidates if each.settings == winner), self._leader.qps)
         capacity = after.capacity(exact, screened)
         own = Candidate(c.space.own, capacity)
@@ -124,9 +124,10 @@ class Modelled:
             if not c.goal.beats(Candidate(winner, capacity), own, 1.0):  # in these longer runs
                 winner, after, capacity = own.settings, before, own.qps
         qps = c.goal.qps or (self._certifiable_rate(after, capacity, end) if capacity else after.saturated_qps / 20)
+        drawn_by = min(time.monotonic() + self._choosing_s / 5, end)
         curves = {
-            "before": self._curve(c.space.own, capacity, deadline),
-            "after": self._curve(winner, capacity, deadline),
+            "before": self._curve(c.space.own, capacity, drawn_by),
+            "after": self._curve(winner, capacity, drawn_by),
         }
         is_stuck = winner == c.space.own or capacity < (c.goal.qps or 0)
         advice = what_would_help(self._predictor.forecast(winner, deadline=end)) if is_stuck else []
@@ -198,7 +199,7 @@ class Modelled:
     def _curve(self, settings: Settings, capacity: float, deadline: float) -> list[Point]:
         if not (capacity and self._predictor.calibration(settings)):
             return []
-        forecast = self._predictor.forecast(settings, 100, 2)
+        forecast = self._predictor.forecast(settings, 100)
         rates = (share * capacity for share in _CURVE if time.monotonic() < deadline)
         return [Point(qps, Probe.of(qps, forecast.run(qps), self._c.recipe.slos).measured_s) for qps in rates]
 
