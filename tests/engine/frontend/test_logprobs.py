@@ -26,7 +26,10 @@ def test_logprobs_are_the_models_own_whatever_steers_the_draw(make_llm, model, k
         rows = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(1)
         assert output.prompt_logprobs[0] is None
         for token, row, got in zip(tokens[1:], rows, output.prompt_logprobs[1:] + choice.logprobs, strict=True):
-            assert list(got) == list(dict.fromkeys([token, *row.topk(params.logprobs).indices.tolist()]))
+            # By their values, since two tokens within rounding of each other may come in either order.
+            expected = list(dict.fromkeys([token, *row.topk(params.logprobs).indices.tolist()]))
+            assert next(iter(got)) == token
+            assert row[list(got)].tolist() == pytest.approx(row[expected].tolist(), abs=1e-5)
             for listed, entry in got.items():
                 assert entry.logprob == pytest.approx(row[listed].item(), abs=1e-4)
                 assert (row > row[listed] + 1e-4).sum() < entry.rank <= (row > row[listed] - 1e-4).sum()
