@@ -65,6 +65,15 @@ def test_a_deployment_that_holds_the_memory_is_named(tiny):
     assert result.returncode == 2 and "`tune down first`" in result.stderr
 
 
+def test_a_deployment_that_keeps_the_cores_busy_is_named():
+    spinning = "import runpy, threading; threading.Thread(target=lambda: [0 for _ in iter(int, 1) if 0]).start()"
+    serving = f"import sys; sys.path[0] = {str(Path(SLOT_SERVER).parent)!r}; runpy.run_path({SLOT_SERVER!r})"
+    external(1, command=[sys.executable, "-c", f"{spinning}; {serving}", "{port}", "{slots}"])
+    with up("name=first"):
+        result = tune("search", "--slo", "p50_e2e=1s", "--budget", "10s")
+    assert result.returncode == 2 and "is busy" in result.stderr and "`tune down first`" in result.stderr
+
+
 def certified(tiny, verdict="pass"):
     Path("rows.jsonl").write_text('{"prompt": "a"}')
     recipe = files.load([tiny, "slo.p99_e2e=1s", "cache.memory=16MiB", "workload.dataset=rows.jsonl"]).recipe
