@@ -17,6 +17,8 @@ from tune.tuner.search.stage import Server
 from tune.tuner.search.traffic import Traffic
 from tune.tuner.workload.sample import Sample
 
+FLOOR_S = 20.0  # for the floor of one server
+REFUSE_WITHIN_S = 30.0  # after this, no other settings are started in search of a lower floor
 _DRAWN, _TRIES, _SHORT_ANSWER = 300, 4, 16
 _OUTPUT_WEIGHT = 8  # alone, a token of output takes roughly as long as this many of a prompt
 

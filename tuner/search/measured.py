@@ -5,7 +5,7 @@ import time
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.slo import format_duration
-from tune.tuner.search.floor import Floor, OutOfReach, measure_floor
+from tune.tuner.search.floor import FLOOR_S, REFUSE_WITHIN_S, Floor, OutOfReach, measure_floor
 from tune.tuner.search.forecast import interpolated
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.method import Choice, Context
@@ -19,7 +19,6 @@ _PROBES_IN_A_BUDGET, _PROBES_IN_A_TRIAL = 45, 2.5
 _MARGIN = 1.2  # rates closer than this cannot be told apart by short runs
 _LOWEST_LOAD = 0.02  # of the time that the server is busy; a lower rate would show nothing new
 _CERTIFIED_SHARE = 0.6  # of the rate at which short runs miss
-_FLOOR_S, _REFUSE_WITHIN_S = 20.0, 30.0
 
 
 class Measured:
@@ -90,12 +89,12 @@ class Measured:
         c, floors = self._c, list[Floor]()
         others = [c.space.nearest_own | {name: value} for name, values in c.space.choices.items() for value in values]
         for settings in [c.space.own, *(each for each in others if each != c.space.own)]:
-            if floors and time.monotonic() + c.stage.startup_s > self._start + _REFUSE_WITHIN_S:
+            if floors and time.monotonic() + c.stage.startup_s > self._start + REFUSE_WITHIN_S:
                 break
             try:
                 server = c.stage.serve(settings)
                 floors.append(
-                    measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + _FLOOR_S, deadline))
+                    measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + FLOOR_S, deadline))
                 )
             except (ConfigError, EngineError):
                 if not floors:

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
 
 import psutil
 
@@ -19,7 +18,7 @@ class OutsideLoad:
     """Starts counting when it is made. What this process and its descendants use is not outside."""
 
     def __init__(self) -> None:
-        self._cpus, self._start, self._before_s = host.allowed_cpus(), time.monotonic(), 0.0
+        self._cpus, self._start = host.allowed_cpus(), time.monotonic()
         self._before_s = self._others_s()
 
     def share(self) -> float:
@@ -33,16 +32,16 @@ class OutsideLoad:
         """Time that a hypervisor gave to other machines counts too. Interrupts are mostly our own traffic."""
         times = [each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]
         busy_s = sum(getattr(each, kind, 0.0) for each in times for kind in ("user", "nice", "system", "steal"))
-        return float(busy_s) - _cpu_s([psutil.Process().pid])
+        return float(busy_s) - _cpu_s(psutil.Process().pid)
 
 
 def refuse_beside_busy_deployments() -> None:
     if not (running := registry.running()):
         return
-    before = [_cpu_s([record.pid]) for record in running]
+    before = [_cpu_s(record.pid) for record in running]
     time.sleep(_GLANCE_S)
     for record, before_s in zip(running, before, strict=True):
-        if _cpu_s([record.pid]) - before_s > _BUSY_CORES * _GLANCE_S:
+        if _cpu_s(record.pid) - before_s > _BUSY_CORES * _GLANCE_S:
             raise ConfigError(
                 f"the deployment {record.name} at {record.url} is busy on the cores that this needs to itself. "
                 f"Stop it with `tune down {record.name}`."
@@ -57,12 +56,11 @@ def memory_advice() -> str:
     )
 
 
-def _cpu_s(pids: Iterable[int]) -> float:
-    """Of some processes and all their descendants, also those that have ended."""
+def _cpu_s(pid: int) -> float:
+    """Of a process and all its descendants, also those that have ended."""
     total = 0.0
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            for process in (root := psutil.Process(pid), *root.children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
-                    total += sum(process.cpu_times()[:4])
+    with contextlib.suppress(psutil.Error):
+        for process in (root := psutil.Process(pid), *root.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
     return total

@@ -15,7 +15,7 @@ from tune.engine.protocol import TimedStep
 from tune.tuner.search import calibration as stored
 from tune.tuner.search.calibration import Calibration
 from tune.tuner.search.calibrator import calibrate
-from tune.tuner.search.floor import Floor, OutOfReach, measure_floor
+from tune.tuner.search.floor import FLOOR_S, REFUSE_WITHIN_S, Floor, OutOfReach, measure_floor
 from tune.tuner.search.forecast import FEWEST, Forecast, affordable_count
 from tune.tuner.search.method import Context
 from tune.tuner.search.simulator import is_simulated
@@ -24,7 +24,6 @@ from tune.tuner.search.study import Proposal, Trial
 
 _CALIBRATION_SHARE, _SHORTEST_S, _LONGEST_S = 0.05, 2.0, 15.0
 _STEPS_IN_A_CALIBRATION = 100  # a slow model gets longer, to show about this many
-_FLOOR_S, _REFUSE_WITHIN_S = 20.0, 30.0
 # The time for one simulated run of the screening.
 _RUN_SHARE, _LONGEST_RUN_S = 1 / 3000, 0.2
 
@@ -48,7 +47,7 @@ class Predictor:
         """Calibrates the recipe's build. If that misses an SLO when idle, others get a chance, for a short while."""
         c = self._c
         for settings in [c.space.own, *self.other_builds(c.space.nearest_own)]:
-            if settings is not c.space.own and time.monotonic() + c.stage.startup_s > self._start + _REFUSE_WITHIN_S:
+            if settings is not c.space.own and time.monotonic() + c.stage.startup_s > self._start + REFUSE_WITHIN_S:
                 break
             if self.calibrate(settings, deadline):
                 return
@@ -120,7 +119,7 @@ class Predictor:
         server, limits = c.stage.serve(settings), c.stage.widest_limits()
         assert server.engine
         server.engine.set_limits(limits)
-        floor = measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + _FLOOR_S, deadline))
+        floor = measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + FLOOR_S, deadline))
         if floor.missed:
             return _Build(floor)
         step_s = min((step.seconds for step in server.take_timings()), default=0.0)

@@ -43,18 +43,16 @@ def screen(context: Context, predictor: Predictor, deadline: float) -> Screening
     own = leader = rate(space.own, 0.0)
     if is_affordable(space.nearest_own):
         leader = rate(space.nearest_own, own.qps)
-    guess = leader.qps
     # The token budget matters most, and a calibration costs most.
     names = sorted(space.choices, key=lambda name: ("batched" not in name, not is_live(name), not is_simulated(name)))
     for name in [*names, *filter(is_live, names)]:  # these interact, so they get a second pass
         tried = [leader.settings | {name: value} for value in space.choices[name]]
-        row = [rate(settings, guess) for settings in tried if is_affordable(settings)]
+        row = [rate(settings, leader.qps) for settings in tried if is_affordable(settings)]
         effects[name] = max(effects.get(name, []), row, key=_spread)
         margin = _MARGIN if is_simulated(name) else _MARGIN * MARGIN_ACROSS_BUILDS
         best = max(row, key=functools.partial(goal.rank, margin=margin), default=leader)
         if goal.beats(best, leader, margin):
             leader = best
-            guess = best.qps
     return Screening(
         candidates,
         {name: row for name, row in effects.items() if len(row) > 1},
