@@ -30,6 +30,7 @@ class Schedule:
     max_concurrency: int | None = None
     duration_s: float = math.inf  # of a closed loop's sending
     timeout_s: float | None = None  # of each request
+    max_idle_s: float = math.inf  # once no request has been open for this long, all later arrivals move up
 
 
 class Interrupted(KeyboardInterrupt):
@@ -46,6 +47,7 @@ class _Run:
         self._target, self._schedule, self._on_result = target, schedule, on_result
         self._prompts = Prompts(target.vocab_size)
         self._room = asyncio.Semaphore(schedule.max_concurrency or 2**30)
+        self._num_ended, self._last_end = 0, time.perf_counter()
 
     async def run(self) -> None:
         schedule = self._schedule
@@ -61,7 +63,10 @@ class _Run:
         for offset, sample in zip(arrivals, self._schedule.samples, strict=False):
             body = self._target.body(sample, self._prompts)
             while (wait_s := start + offset - time.perf_counter()) > 0:
-                await asyncio.sleep(max(wait_s, 1e-3))  # the loop's timers count whole milliseconds
+                if (patience_s := self._schedule.max_idle_s - self._idle_s()) <= 0:
+                    start -= wait_s
+                else:
+                    await asyncio.sleep(max(min(wait_s, patience_s), 1e-3))  # timers count whole milliseconds
             self._requests.create_task(self._send_when_there_is_room(body, self._begin(sample, start + offset)))
             await asyncio.sleep(0)
 
@@ -74,6 +79,9 @@ class _Run:
                 return
             self._requests.create_task(self._send(body, self._begin(sample, now)))
             await asyncio.sleep(0)
+
+    def _idle_s(self) -> float:
+        return time.perf_counter() - self._last_end if self._num_ended == len(self.results) else 0.0
 
     def _begin(self, sample: Sample, due: float) -> Result:
         self.results.append(Result(due, sent=due, error=UNFINISHED, sample=sample))
@@ -91,6 +99,7 @@ class _Run:
         except TimeoutError:
             result.error, result.ended = TIMED_OUT, time.perf_counter()
         self._room.release()
+        self._num_ended, self._last_end = self._num_ended + 1, time.perf_counter()
         if self._on_result(result):
             self._stop()
 

@@ -70,8 +70,8 @@ def explanations(attempt: Attempt, before_s: float, retry_risk: float | None = N
         return [*lines, "The queue kept growing, so this rate cannot be kept up."]
     if not math.isfinite(needed := standing.requests_needed()):
         return [*lines, "It ran so near its limit that more time would hardly bring a pass. Try a lower rate."]
-    more_s = max(needed - standing.requests, 0.2 * standing.requests) / attempt.qps
-    budget_s = max(standing.requests_needed(retry_risk), 1.2 * standing.requests) / attempt.qps + _START_S + before_s
+    more_s = max(needed - standing.requests, 0.2 * standing.requests) / attempt.pace
+    budget_s = max(standing.requests_needed(retry_risk), 1.2 * standing.requests) / attempt.pace + _START_S + before_s
     return [
         *lines,
         f"A pass would take about {format_duration(more_s)} longer than these {standing.requests:,} requests did. "

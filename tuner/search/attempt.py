@@ -21,6 +21,8 @@ from tune.tuner.search.stage import Server
 from tune.tuner.search.traffic import Traffic
 
 _SAMPLES_FOR_PATIENCE = 500
+# By now an idle server's threads have gone to sleep, and a longer pause would leave it in the same state.
+MAX_IDLE_S = 0.05
 
 
 class Attempt(Struct, frozen=True):
@@ -39,9 +41,23 @@ class Attempt(Struct, frozen=True):
         return "inconclusive" if self.disturbance else self.standing.verdict
 
     @property
+    def pace(self) -> float:
+        """Requests in a second of the test, which is above the rate if pauses were cut short."""
+        return max(self.qps, self.standing.requests / self.duration_s if self.duration_s else 0.0)
+
+    @property
     def verdicts(self) -> dict[str, Verdict]:
         pairs = zip(self.standing.evidence, self.standing.verdicts, strict=True)
         return {evidence.slo.name: "inconclusive" if self.disturbance else verdict for evidence, verdict in pairs}
+
+
+def pace_of(results: Sequence[Result]) -> float:
+    """Returns the pace that an attempt would have, from a run with all its pauses."""
+    skipped_s, busy_until = 0.0, results[0].due
+    for result in results:
+        skipped_s += max(0.0, result.due - busy_until - MAX_IDLE_S)
+        busy_until = max(busy_until, result.ended)
+    return len(results) / max(busy_until - results[0].due - skipped_s, 1e-9)
 
 
 def attempt(
@@ -56,7 +72,10 @@ def attempt(
     give_up: Callable[[Standing], bool],
     is_ours: bool = True,
 ) -> Attempt:
-    """`give_up` hears every undecided standing. Outside load can be told from a server's own only if it `is_ours`."""
+    """`give_up` hears every undecided standing.
+
+    Only a server that `is_ours` is known to be idle between our requests, and can be told from outside load.
+    """
     judge, begun, start = Judge(slos, risk), list[Result](), time.monotonic()
     standing, stopped = judge.look(), False
 
@@ -70,13 +89,15 @@ def attempt(
         return stopped
 
     timeout_s = patience_s(slos, list(itertools.islice(traffic.samples(seed), _SAMPLES_FOR_PATIENCE)))
-    arrivals = traffic.arrivals(qps, max(2, min(math.ceil(qps * (deadline - start)), MAX_REQUESTS)), seed)
+    max_idle_s = MAX_IDLE_S if is_ours else math.inf
+    enough = math.ceil((qps + 2 / max_idle_s) * (deadline - start))
+    arrivals = traffic.arrivals(qps, max(2, min(enough, MAX_REQUESTS)), seed)
     left_s, others, interrupted = deadline - time.monotonic(), outside.OutsideLoad(), False
     try:
         if left_s > 0:
-            server.run(
-                Schedule(traffic.samples(seed), arrivals, left_s - arrivals[-1], timeout_s=timeout_s), follow, begun
-            )
+            drain_s = left_s - arrivals[-1]
+            schedule = Schedule(traffic.samples(seed), arrivals, drain_s, timeout_s=timeout_s, max_idle_s=max_idle_s)
+            server.run(schedule, follow, begun)
     except KeyboardInterrupt:
         interrupted = True
     if not stopped:

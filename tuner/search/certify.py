@@ -1,5 +1,6 @@
 """Takes the winner through attempts at falling rates, until one passes or the time is up."""
 
+import math
 import secrets
 import time
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ def fresh_seed() -> int:
 class _Step:
     qps: float
     made: int  # attempts before it, also by commands that were cut short
+    start: float
 
 
 def certify(context: Context, choice: Choice, traffic: Traffic, deadline: float) -> Iterator[Attempt]:
@@ -38,10 +40,8 @@ def certify(context: Context, choice: Choice, traffic: Traffic, deadline: float)
         if time.monotonic() + c.stage.restart_s(choice.after.settings, exactly=True) >= deadline:
             break
         c.observer.stage(f"Certifying at {qps:g} requests/s")
-        server, step = (
-            c.stage.serve(choice.after.settings, exactly=True),
-            _Step(qps, c.study.recall("attempts", int) or 0),
-        )
+        server = c.stage.serve(choice.after.settings, exactly=True)
+        step = _Step(qps, c.study.recall("attempts", int) or 0, time.monotonic())
         c.study.note("attempts", step.made + 1)
 
         def give_up(standing: Standing, step: _Step = step) -> bool:
@@ -76,8 +76,10 @@ def _is_hopeless(standing: Standing, step: _Step, left_s: float) -> bool:
     )
     if not (high or standing.overloaded):
         return False
-    here_s = (standing.requests_needed() - standing.requests) / step.qps
-    there_s = standing.requests_needed(risk_of(step.made + 1), _AIMED_USAGE) / _lower(step.qps, standing)
+    lower, pace = _lower(step.qps, standing), max(step.qps, standing.requests / (time.monotonic() - step.start))
+    lower_pace = pace * math.sqrt(lower / step.qps)  # roughly, since the longer pauses are cut short
+    here_s = (standing.requests_needed() - standing.requests) / pace
+    there_s = standing.requests_needed(risk_of(step.made + 1), _AIMED_USAGE) / lower_pace
     return standing.overloaded or there_s < min(here_s, left_s)
 
 

@@ -9,6 +9,7 @@ from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies, percentile_of
 from tune.tuner.recipe.slo import Slo
 from tune.tuner.search.advice import what_would_help
+from tune.tuner.search.attempt import pace_of
 from tune.tuner.search.evidence import PLANNED_USAGE
 from tune.tuner.search.forecast import Forecast, exact
 from tune.tuner.search.goal import Candidate
@@ -66,8 +67,8 @@ class Modelled:
     def certifying_s(self, end: float) -> float:
         """Even where time is short, the leader and the recipe get their trials."""
         c, qps = self._c, self._c.goal.qps or 0.7 * self._leader.qps
-        forecast = self._predictor.forecast(self._leader.settings, effort=4)
-        needed_s = _standing(forecast, qps).requests_needed(usage=PLANNED_USAGE) / qps
+        run = self._predictor.forecast(self._leader.settings, effort=4).run(qps)
+        needed_s = _standing(run, c.recipe.slos).requests_needed(usage=PLANNED_USAGE) / pace_of(run)
         two_trials_s = 2.6 * self._trial_length_s + c.stage.restart_s(self._leader.settings)
         most_s = end - time.monotonic() - two_trials_s - self._choosing_s
         return max(min(needed_s, most_s), _LEAST_CERTIFYING * c.budget_s) + self._choosing_s
@@ -125,10 +126,8 @@ class Modelled:
                 winner, after, capacity = own.settings, before, own.qps
         qps = c.goal.qps or (self._certifiable_rate(after, capacity, end) if capacity else after.saturated_qps / 20)
         drawn_by = min(time.monotonic() + self._choosing_s / 5, end)
-        curves = {
-            "before": self._curve(c.space.own, capacity, drawn_by),
-            "after": self._curve(winner, capacity, drawn_by),
-        }
+        drawn = {"after": winner} | ({"before": c.space.own} if winner != c.space.own else {})
+        curves = {name: self._curve(settings, capacity, drawn_by) for name, settings in drawn.items()}
         is_stuck = winner == c.space.own or capacity < (c.goal.qps or 0)
         advice = what_would_help(self._predictor.forecast(winner, deadline=end)) if is_stuck else []
         fallback = None
@@ -188,8 +187,8 @@ class Modelled:
         """Where time is short, a pass may be likelier with fewer late requests, or with more requests."""
         usual, outlooks = forecast.rate_with_headroom(capacity), {}
         for qps in (min(usual * share, 0.9 * capacity) for share in _OTHER_RATES):
-            requests = qps * (end - time.monotonic())
-            outlooks[qps] = _standing(forecast, qps).outlook(requests)
+            run = forecast.run(qps)
+            outlooks[qps] = _standing(run, forecast.recipe.slos).outlook(pace_of(run) * (end - time.monotonic()))
             if outlooks[qps] >= -math.log(risk_of(0)) or time.monotonic() > forecast.deadline:
                 break
         # If no rate is likely to pass in time, the next command may as well try the usual one.
@@ -215,9 +214,9 @@ def _varied(ranked: Sequence[Candidate], space: Space) -> list[Settings]:
     return first + later
 
 
-def _standing(forecast: Forecast, qps: float) -> Standing:
-    judge = Judge(forecast.recipe.slos, risk_of(0))
-    for result in forecast.run(qps):
+def _standing(run: Sequence[Result], slos: Sequence[Slo]) -> Standing:
+    judge = Judge(slos, risk_of(0))
+    for result in run:
         judge.add(result)
     return judge.look()
 

@@ -8,6 +8,8 @@ import time
 import pytest
 
 from support.scripted_server import scripted_server
+from tune.tuner.bench.client import Result
+from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.target import connect
 from tune.tuner.recipe import files
 from tune.tuner.search import attempt as attempts
@@ -120,3 +122,28 @@ def test_outside_load_makes_a_pass_inconclusive():
     assert (done.standing.verdict, done.verdict) == ("pass", "inconclusive") and "other programs" in done.disturbance
     time.sleep(4)
     assert others.share() > outside.TOLERATED
+
+
+def test_long_pauses_are_cut_short_and_arrivals_at_a_busy_server_keep_their_gaps():
+    def run(server, traffic, _):
+        return server.run(Schedule(traffic.samples(0), [0, 0.08, 500, 500.09, 900], 30, max_idle_s=0.2))
+
+    first, second, third, fourth, last = against(slow, run, "p99_e2e=1s")
+    assert (second.due - first.due, fourth.due - third.due) == pytest.approx((0.08, 0.09))
+    assert 0.2 <= third.due - second.ended < 30 and 0.2 <= last.due - fourth.ended < 30
+
+
+def test_the_pace_counts_busy_time_and_only_the_start_of_each_pause():
+    run = [Result(0, ended=2), Result(1, ended=1.5), Result(2.01, ended=3), Result(100, ended=101)]
+    assert attempts.pace_of(run) == pytest.approx(4 / (4 + attempts.MAX_IDLE_S))
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_only_our_own_server_gets_its_requests_sooner_than_the_rate(is_ours):
+    def run(*arguments):
+        deadline = time.monotonic() + 3
+        return attempts.attempt(
+            *arguments, 1, risk=0.05, seed=0, deadline=deadline, give_up=lambda _: False, is_ours=is_ours
+        )
+
+    assert (against(quick, run, "p99_e2e=1s").standing.requests > 4) == is_ours
