@@ -1,6 +1,5 @@
 """Takes the winner through attempts at falling rates, until one passes or the time is up."""
 
-import math
 import secrets
 import time
 from collections.abc import Iterator
@@ -17,7 +16,10 @@ _MAX_ATTEMPTS = 6  # in one command
 _AIMED_USAGE = 0.1
 # An attempt is given up once its usage is above the first, with the second as evidence that it is no fluke.
 _TOO_HIGH, _CONVINCING = 0.5, 3.0
-_RATE_PER_USAGE = 0.13  # a tenth of the late requests takes about a quarter less traffic
+# A tenth of the late requests takes about a quarter less traffic on a busy server. On a mostly idle one they are late
+# because a few happened to overlap, and it takes about 60% less.
+_RATE_PER_USAGE, _RATE_PER_USAGE_IF_IDLE = 0.13, 0.4
+_LUCKY = 0.3  # of the requests that a pass may need, about half of all runs do with this share
 
 
 def fresh_seed() -> int:
@@ -56,7 +58,7 @@ def certify(context: Context, choice: Choice, traffic: Traffic, deadline: float)
         yield done
         c.observer.attempted(done)
         if not c.goal.qps and not done.disturbance and (done.given_up or ran_too_high(done)):
-            c.study.note("next rate", qps := _lower(qps, done.standing))
+            c.study.note("next rate", qps := _lower(qps, done.pace, done.standing))
 
 
 def _is_worth_another(context: Context, attempts: list[Attempt], deadline: float) -> bool:
@@ -76,11 +78,12 @@ def _is_hopeless(standing: Standing, step: _Step, left_s: float) -> bool:
     )
     if not (high or standing.overloaded):
         return False
-    lower, pace = _lower(step.qps, standing), max(step.qps, standing.requests / (time.monotonic() - step.start))
-    lower_pace = pace * math.sqrt(lower / step.qps)  # roughly, since the longer pauses are cut short
+    pace = max(step.qps, standing.requests / (time.monotonic() - step.start))
+    # Pauses are cut short, so only the part of the test in which requests overlap gets longer.
+    lower_pace = pace * (_lower(step.qps, pace, standing) / step.qps) ** (step.qps / pace / 2)
     here_s = (standing.requests_needed() - standing.requests) / pace
     there_s = standing.requests_needed(risk_of(step.made + 1), _AIMED_USAGE) / lower_pace
-    return standing.overloaded or there_s < min(here_s, left_s)
+    return standing.overloaded or (there_s < here_s and _LUCKY * there_s < left_s)
 
 
 def ran_too_high(done: Attempt) -> bool:
@@ -88,10 +91,11 @@ def ran_too_high(done: Attempt) -> bool:
     return done.verdict == "fail" or (done.verdict == "inconclusive" and not done.disturbance and near)
 
 
-def rate_with_usage(usage: float, qps: float, standing: Standing) -> float:
+def rate_with_usage(usage: float, qps: float, pace: float, standing: Standing) -> float:
     """Guesses from a run at `qps` where so much of the allowed share would be late."""
     seen = max(_AIMED_USAGE, *map(_as_share, standing.evidence))
-    return float(qps * max(0.4, (usage / seen) ** _RATE_PER_USAGE))
+    power = _RATE_PER_USAGE + (1 - qps / pace) * (_RATE_PER_USAGE_IF_IDLE - _RATE_PER_USAGE)
+    return float(qps * max(0.4, (usage / seen) ** power))
 
 
 def _as_share(evidence: Evidence) -> float:
@@ -99,5 +103,5 @@ def _as_share(evidence: Evidence) -> float:
     return evidence.usage if evidence.slo.allowed_share else evidence.usage**4
 
 
-def _lower(qps: float, standing: Standing) -> float:
-    return round_down(min(0.8 * qps, rate_with_usage(_AIMED_USAGE, qps, standing)))
+def _lower(qps: float, pace: float, standing: Standing) -> float:
+    return round_down(min(0.8 * qps, rate_with_usage(_AIMED_USAGE, qps, pace, standing)))

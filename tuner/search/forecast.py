@@ -21,6 +21,7 @@ _LOWEST, _HIGHEST = 0.004, 0.92  # the shares of saturation between which rates 
 _RUNG = 1.15  # the ratio of neighbouring rates, between which the answer is interpolated
 # How much of what an SLO allows beyond an idle server a certificate's rate may use.
 _HEADROOM_OF_SHARE, _HEADROOM_OF_MEAN = 0.1, 0.7
+_SLOWER_DAY = 1.1  # a machine drifts by more over minutes than a calibration sees in its seconds
 FEWEST, _MOST = 100, 3000  # requests in a run
 
 Measure = Callable[[Slo, np.ndarray], float]  # an SLO's figure from its sorted samples
@@ -73,7 +74,7 @@ class Forecast:
 
     def rate_with_headroom(self, capacity: float) -> float:
         """Returns a rate at which a certificate is likely, also on another day."""
-        light = _samples(self.run(capacity / 10), self.recipe.slos)
+        light = _samples(self.run(capacity / 10, _SLOWER_DAY), self.recipe.slos)
 
         def with_headroom(slo: Slo, samples: np.ndarray) -> float:
             idle = light[slo.metric] * self.bias.get(slo.name, 1.0)
@@ -84,8 +85,8 @@ class Forecast:
             share = floor + _HEADROOM_OF_SHARE * (slo.allowed_share - floor)
             return float(samples[rank_of(100 * (1 - share), len(samples)) - 1])
 
-        rate = self.capacity(with_headroom, 0.7 * capacity, highest=0.8)
-        return min(max(rate, 0.4 * capacity), 0.9 * capacity)
+        rate = self.capacity(with_headroom, 0.7 * capacity, _SLOWER_DAY, highest=0.85)
+        return min(max(rate, 0.15 * capacity), 0.9 * capacity)
 
     def _strain(self, results: Sequence[Result], measure: Measure) -> float:
         samples = _samples(results, self.recipe.slos)

@@ -59,7 +59,7 @@ class Outcome:
         last = self.attempts[-1]
         factors = [1.0, last.qps / round_down(self.choice.qps)]
         if ran_too_high(last) and self.choice.after.qps:
-            factors.append(rate_with_usage(1.0, last.qps, last.standing) / self.choice.after.qps)
+            factors.append(rate_with_usage(1.0, last.qps, last.pace, last.standing) / self.choice.after.qps)
         return estimated_qps * min(factors)
 
 

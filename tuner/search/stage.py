@@ -70,7 +70,8 @@ class Stage:
     def serve(self, settings: Settings, exactly: bool = False) -> Server:
         """A server that is started `exactly` is what `tune up` would run. Others leave room for the whole space."""
         if self._current is None or self.restart_s(settings, exactly) or not self._is_alive():
-            roomy = settings if exactly else settings | self._ceilings
+            ceilings = {name: max(ceiling, settings[name]) for name, ceiling in self._ceilings.items()}
+            roomy = settings if exactly else settings | ceilings
             try:
                 self._start(roomy)
             except EngineError:

@@ -21,6 +21,7 @@ from tune.tuner.search.simulator import simulate
 from tune.tuner.search.space import Space, cores_of
 
 BUDGET = "scheduler.max_num_batched_tokens"
+MOST_REQUESTS = 8000
 PACE = np.random.default_rng(0).lognormal(0, 0.05, 500)
 SMALL = [
     f"search.space={{{BUDGET}: [512, 16, 32, 64], scheduler.max_num_seqs: [64, 4], cache.block_size: [16, 32]}}",
@@ -70,18 +71,23 @@ class World:
     def run(self, schedule, on_result=lambda _: False, begun=None):
         self.fault(self.recipe, "run" if begun is None else "follow")
         arrivals = [100.0 * n for n in range(len(schedule.arrivals))] if schedule.max_concurrency else schedule.arrivals
+        start, limit_s = self.now, arrivals[-1] + schedule.drain_s
+        arrivals = [due for due in arrivals if due <= 3 * limit_s][:MOST_REQUESTS]
         self.runs.append((self.recipe, arrivals))
         results = simulate(self.machine(self.recipe), self.recipe, schedule.samples, arrivals, 1, self.slowness)
-        end = arrivals[-1] + schedule.drain_s
         begun = [] if begun is None else begun
         begun += results
+        clock, busy_until, skipped_s = [], 0, 0
         for result in results:
-            result.error = UNFINISHED
-        for result in itertools.takewhile(lambda r: r.ended <= end, sorted(results, key=lambda r: r.ended)):
-            result.error, stopped = None, result.ended
+            skipped_s += max(0, result.due - busy_until - schedule.max_idle_s)
+            result.error, busy_until = UNFINISHED, max(busy_until, result.ended)
+            clock.append(result.ended - skipped_s)
+        for ended, result in sorted(zip(clock, results, strict=True), key=lambda pair: pair[0]):
+            if ended > limit_s:
+                break
+            result.error, self.now = None, start + (1 if schedule.max_concurrency else ended)
             if on_result(result):
                 break
-        self.now += 1 if schedule.max_concurrency else stopped
         return results
 
     def search(self, *overrides, budget_s=1200, qps=None):
