@@ -1,5 +1,6 @@
 """The op interface on the C++ kernels: checks operands, passes addresses, and records programs."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tune.kernels.cpu import _native
-from tune.kernels.cpu.memory import ActivationPool, Arena, Bytes, reserve
+from tune.kernels.cpu.memory import ActivationPool, Arena, Bytes, reserve_staggered
 from tune.kernels.interface import CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
 
 _DTYPES = {
@@ -75,7 +76,7 @@ class NativeBackend:
         self.description = f"native ({level}, {threads} thread{'s' * (threads != 1)})"
         self._weight_dtype = _native.Dtype.int8 if int8 else _DTYPES[dtype]
         self._device = _native.Device(level, threads)
-        self._weights = Arena()
+        self._weights, self._num_caches = Arena(), itertools.count()
         self._capturing: _Recording | None = None
 
     def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
@@ -112,7 +113,7 @@ class NativeBackend:
                 f"{limit}; got {shape.block_size} and {shape.head_size}"
             )
         elements = 2 * shape.num_blocks * shape.block_size * shape.kv_heads * shape.head_size
-        return Cache(shape, reserve(elements * self.dtype.itemsize))
+        return Cache(shape, reserve_staggered(elements * self.dtype.itemsize, next(self._num_caches)))
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         with self._op(len(token_ids)) as op:

@@ -3,6 +3,8 @@
 import weakref
 from collections import defaultdict
 
+import mmap
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,6 +15,7 @@ Bytes = NDArray[np.uint8]
 
 _ALIGNMENT = 64
 _REGION_BYTES = 256 << 20
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many there are
 
 
 def reserve(size_bytes: int) -> Bytes:
@@ -20,6 +23,16 @@ def reserve(size_bytes: int) -> Bytes:
     memory = np.frombuffer(host.reserve_memory(size_bytes + host.HUGE_PAGE_BYTES), np.uint8)
     start = -memory.ctypes.data % host.HUGE_PAGE_BYTES
     return memory[start : start + size_bytes]
+
+
+def reserve_staggered(size_bytes: int, number: int) -> Bytes:
+    """For arrays that fill side by side, as the layers' caches do.
+
+    The first write to a huge page can take milliseconds. Each `number` starts elsewhere in its page, so that no step
+    pays for all the arrays at once.
+    """
+    offset = int(number * _GOLDEN_RATIO % 1 * host.HUGE_PAGE_BYTES) // mmap.PAGESIZE * mmap.PAGESIZE
+    return reserve(offset + size_bytes)[offset:]
 
 
 class Arena:

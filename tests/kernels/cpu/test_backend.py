@@ -1,5 +1,7 @@
 """Each native op against the reference, at every level that this processor runs, over ragged shapes."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -214,3 +216,10 @@ def test_the_self_check_catches_one_wrong_row(monkeypatch):
 
     monkeypatch.setattr(NativeBackend, "attention", faulty)
     assert selfcheck.disagreeing_ops(torch.bfloat16, "emulated") == ["attention"]
+
+
+def test_the_layers_caches_do_not_all_enter_a_new_huge_page_in_one_step():
+    ops = NativeBackend(torch.float32, "portable", 1)
+    caches = [ops.cache(CacheShape(4, 16, 1, 16)) for _ in range(30)]
+    starts = sorted(cache.memory.ctypes.data % (2 << 20) for cache in caches)
+    assert min(after - before for before, after in itertools.pairwise(starts)) > 32 << 10
