@@ -13,10 +13,11 @@ import typer
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.flags import FigureFlags, OutputFlags, ServerFlags, WorkloadFlags, with_groups
-from tune.tuner.report.terminal import print_json, say
+from tune.tuner.report.terminal import print_json, say, write
 
 if TYPE_CHECKING:
     from tune.tuner.bench.summary import Summary
+    from tune.tuner.recipe.files import Loaded
 
 FAILED, BAD_INPUT, SLO_MISSED, INCONCLUSIVE, INTERRUPTED = 1, 2, 3, 4, 130
 _VERDICT_CODES = {"pass": 0, "fail": SLO_MISSED, "inconclusive": INCONCLUSIVE}
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 bench = typer.Typer(help="Measure a server, or the engine alone.", no_args_is_help=True)
-app.add_typer(bench, name="bench")
+app.add_typer(bench, name="bench", rich_help_panel="Tune")
 
 RecipeArguments = Annotated[
     list[str] | None,
@@ -41,6 +42,7 @@ RecipeArguments = Annotated[
     ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
+ForceFlag = Annotated[bool, typer.Option("--force", help="Overwrite the file if it exists.")]
 SloOption = Annotated[
     list[str] | None,
     typer.Option(metavar="STAT_METRIC=TIME", help="A target such as p99_e2e=500ms; repeatable. Replaces the recipe's."),
@@ -50,42 +52,130 @@ BudgetOption = Annotated[
 ]
 
 
-@app.command()
-def up(arguments: RecipeArguments = None) -> None:
-    """Start the engine and an OpenAI-compatible server, until Ctrl-C."""
-    started = time.monotonic()
-    from tune.tuner.deploy import registry, supervisor
+@app.command(rich_help_panel="Serve")
+def up(
+    arguments: RecipeArguments = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Return once it is ready, and leave it running.")
+    ] = False,
+    recreate: Annotated[
+        bool, typer.Option("--recreate", help="Stop a running engine before its replacement starts.")
+    ] = False,
+) -> None:
+    """Serve a recipe behind an OpenAI-compatible API, or update the deployment of its name."""
+    start = time.monotonic()
+    from tune.tuner.deploy.up import up
     from tune.tuner.recipe import files
-    from tune.tuner.report.deployment import show_certificate, show_ready, show_recipe
+    from tune.tuner.report.deployment import show_recipe
 
     loaded = files.load(arguments or [])
     show_recipe(loaded)
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        supervisor.deploy(loaded.recipe, say, quiet=False) as deployment,
-        registry.registered(deployment.url, files.dump(loaded.recipe)),
-    ):
-        try:
-            show_certificate(loaded.recipe)
-        except (ConfigError, EngineError) as error:  # no reason not to serve
-            say(f"The certificate could not be checked: {error}", "yellow")
-        show_ready(deployment, time.monotonic() - started)
-        deployment.watch()
-    say("Stopped.")
+    up(loaded.recipe, start, detach=detach, recreate=recreate)
 
 
-@app.command()
+@app.command(rich_help_panel="Serve")
+def ps(json: JsonFlag = False) -> None:
+    """List the deployments, with their load and the share of recent requests within the SLO."""
+    from tune.tuner.report import ps
+
+    found = ps.deployments()
+    if json:
+        print_json({"version": ps.FORMAT_VERSION, "kind": "ps", "deployments": found})
+    else:
+        ps.show(found)
+
+
+@app.command(rich_help_panel="Serve")
+def logs(
+    name: Annotated[str | None, typer.Argument(help="The default is the only deployment.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing, until Ctrl-C.")] = False,
+    tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, max=10**9, help="Only the last lines.")] = None,
+) -> None:
+    """Print a deployment's log, also after it has stopped."""
+    from tune.tuner.deploy import log
+
+    with contextlib.suppress(KeyboardInterrupt):
+        for line in log.read(log.find(name), tail, follow):
+            write(line, sys.stdout)
+
+
+@app.command(rich_help_panel="Serve")
 def down(
     name: Annotated[str | None, typer.Argument(help="Its name or URL. The default is the only one.")] = None,
+    now: Annotated[bool, typer.Option("--now", help="Do not wait for requests to finish.")] = False,
 ) -> None:
-    """Stop a running deployment."""
+    """Stop a deployment, once its requests have finished or its grace period is over."""
     from tune.tuner.deploy import registry
 
-    registry.stop(record := registry.named(name))
-    say(f"Stopped {record.name} at {record.url}.")
+    say(registry.take_down(name, at_once=now))
 
 
-@app.command()
+@app.command(rich_help_panel="Serve")
+def doctor(json: JsonFlag = False) -> None:
+    """Report the processor, backend, GPUs, memory and limits, and what to fix."""
+    from tune.tuner import doctor
+
+    findings = doctor.examine()
+    if json:
+        print_json({"version": doctor.FORMAT_VERSION, "kind": "doctor", "findings": findings})
+    else:
+        doctor.show(findings)
+    raise typer.Exit(FAILED * any(finding.level == "error" for finding in findings))
+
+
+@app.command(rich_help_panel="Recipes")
+def ls(json: JsonFlag = False) -> None:
+    """List the built-in recipes."""
+    from tune.tuner.recipe import files
+
+    if json:
+        return print_json({"version": 1, "kind": "ls", "recipes": files.built_ins()})
+    for each in files.built_ins():
+        say(f"{each['name']:14}{each['model']}\n{'':14}{each['about']}", stderr=False)
+    return None
+
+
+@app.command(rich_help_panel="Recipes")
+def cp(
+    recipe: Annotated[str, typer.Argument(help="A built-in recipe, a file or a model.")],
+    destination: Annotated[Path, typer.Argument(help="A file, or a folder for NAME.yaml.")] = Path(),
+    force: ForceFlag = False,
+) -> None:
+    """Copy a recipe to a file of your own."""
+    from tune.tuner.recipe import files
+
+    say(f"Wrote {files.copy(recipe, destination, force)}")
+
+
+@app.command("import", rich_help_panel="Recipes")
+def import_(
+    source: Annotated[list[str], typer.Argument(metavar="FILE | -- vllm serve MODEL [FLAGS]...", show_default=False)],
+    model: Annotated[str | None, typer.Option(help="The model, where a config file names none.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Where the recipe goes.", show_default="stdout")] = None,
+    force: ForceFlag = False,
+) -> None:
+    """Convert the config file or command line of `vllm serve`, and list what did not carry over."""
+    from tune.tuner.recipe import files, vllm
+
+    imported = vllm.import_recipe(source, model)
+    if out:
+        files.write(imported.text, out, force)
+        say(f"Wrote {out}")
+    else:
+        write(imported.text, sys.stdout)
+    for line in (*(f"Not carried over: {each}" for each in imported.left_behind), *imported.notes):
+        say(line, "yellow")
+
+
+@app.command(rich_help_panel="Recipes")
+def schema() -> None:
+    """Print the JSON Schema of a recipe, for editors."""
+    from tune.tuner.recipe.json_schema import json_schema
+
+    print_json(json_schema())
+
+
+@app.command(rich_help_panel="Recipes")
 def validate(
     arguments: RecipeArguments = None,
     require_certificate: Annotated[
@@ -108,7 +198,7 @@ def validate(
     say("The recipe is valid.", stderr=False)
 
 
-@app.command()
+@app.command(rich_help_panel="Recipes")
 def plan(
     arguments: RecipeArguments = None,
     predict: Annotated[
@@ -119,18 +209,30 @@ def plan(
     qps: Annotated[float | None, typer.Option(help="A rate to show beside the usual ones.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Predict capacity and latency, without sending any load."""
+    """Show the processes and memory of a recipe, and what `tune up` would change; or predict its latency."""
+    from tune.tuner.deploy.plan import Plan
     from tune.tuner.recipe import files
+    from tune.tuner.report import plan as reports
+    from tune.tuner.report.deployment import show_recipe
+
+    loaded = files.load(arguments or [])
+    if predict or calibrate:
+        return _predict(loaded, calibrate, slo or [], qps, json)
+    if slo or qps is not None:
+        raise ConfigError("--slo and --qps go with --predict")
+    show_recipe(loaded)
+    found = Plan.of(loaded.recipe)
+    return print_json(reports.to_json(found)) if json else reports.sheet(found).print()
+
+
+def _predict(loaded: "Loaded", calibrate: bool, slo: list[str], qps: float | None, json: bool) -> None:
     from tune.tuner.report.deployment import show_recipe
     from tune.tuner.report.prediction import prediction_sheet
     from tune.tuner.search import job, prediction
     from tune.tuner.workload.dataset import Dataset
 
-    loaded = files.load(arguments or [])
-    recipe = job.with_slos(loaded.recipe, slo or [])
+    recipe = job.with_slos(loaded.recipe, slo)
     job.check_rate(qps)
-    if not (predict or calibrate):
-        raise ConfigError("give --predict, and --calibrate if no calibration is stored yet")
     if recipe.external:
         raise ConfigError("only tune's own engine can be simulated; `tune bench sweep` measures an external server")
     show_recipe(loaded)
@@ -145,7 +247,7 @@ def plan(
         prediction_sheet(recipe, result).print()
 
 
-@app.command()
+@app.command(rich_help_panel="Serve")
 def chat(
     question: Annotated[
         str | None, typer.Argument(help="Ask just this. Without it, each line of the input is a turn.")
@@ -320,7 +422,7 @@ def compare(
         comparison_sheet(comparison).print()
 
 
-@app.command()
+@app.command(rich_help_panel="Tune")
 def search(
     arguments: RecipeArguments = None,
     slo: SloOption = None,
@@ -364,7 +466,7 @@ def search(
     )
 
 
-@app.command()
+@app.command(rich_help_panel="Tune")
 def verify(
     arguments: RecipeArguments = None,
     slo: SloOption = None,

@@ -15,7 +15,7 @@ import uvloop
 from tune.kernels import host
 from tune.tuner.bench import client
 from tune.tuner.bench.target import connect
-from tune.tuner.deploy.supervisor import deploy, on_free_port
+from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe import files
 from tune.tuner.workload.prompts import Prompts
 from tune.tuner.workload.sample import Sample

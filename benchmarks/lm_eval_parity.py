@@ -12,7 +12,7 @@ from pathlib import Path
 import lm_eval
 from harness import SMOLLM2
 
-from tune.tuner.deploy.supervisor import deploy, on_free_port
+from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe import files
 
 TOLERANCE = 1e-3

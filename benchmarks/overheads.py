@@ -18,15 +18,16 @@ import zmq
 from harness import SMOLLM2, Job, machine
 
 from tune.engine.builder import build_core
+from tune.engine.children import Children
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core_process import CoreDriver
 from tune.engine.grammar.compiler import Compiler
 from tune.engine.models import hub
-from tune.engine.process import Children
 from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Sampled, Step
 from tune.kernels.cpu import backend
 
+IDLE_S = 20
 GIB = 2**30
 
 
@@ -113,7 +114,7 @@ def scheduling_at_scale(model: str) -> None:
 def served(*arguments: str) -> Iterator[tuple[psutil.Process, str, float]]:
     """Yields the `tune up` process, its URL, and the seconds until /health answered."""
     start = time.perf_counter()
-    command = [sys.executable, "-m", "tune.cli", "up", *arguments, "server.port=0"]
+    command = [sys.executable, "-m", "tune.cli", "up", *arguments, "server.port=0", "name=overheads"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
             url = process.stdout.readline().split()[-1].removesuffix("/v1")
@@ -150,6 +151,31 @@ def start_up(model: str) -> None:
     print(f"start-up: {ours:.1f} s, against {base:.1f} s to import torch and transformers: {ours / base:.2f}×")
 
 
+def commands(model: str) -> None:
+    runs = {
+        "python": ["-c", ""],
+        "--help": ["-m", "tune.cli", "--help"],
+        "validate": ["-m", "tune.cli", "validate", model],
+    }
+    seconds = {name: [] for name in runs}
+    for name in list(runs) * 9:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *runs[name]], check=True, capture_output=True)
+        seconds[name].append(time.perf_counter() - start)
+    print("commands: " + ", ".join(f"{name} {statistics.median(each):.2f} s" for name, each in seconds.items()))
+
+
+def idle(model: str) -> None:
+    with served(model) as (process, url, _):
+        httpx.post(f"{url}/v1/completions", json={"prompt": "Hello"}).raise_for_status()
+        members = [process, *process.children(recursive=True)]
+        time.sleep(2)
+        before_s = sum(sum(member.cpu_times()[:2]) for member in members)
+        time.sleep(IDLE_S)
+        used_s = sum(sum(member.cpu_times()[:2]) for member in members) - before_s
+    print(f"idle: {used_s / IDLE_S:.1%} of a core, in {len(members)} processes")
+
+
 def memory(*arguments: str) -> None:
     """Needs Linux, which keeps each process's highest resident size."""
     with served(*arguments) as (process, url, seconds):
@@ -169,6 +195,8 @@ def memory(*arguments: str) -> None:
 def main() -> None:
     parts = {
         "start": start_up,
+        "commands": commands,
+        "idle": idle,
         "prefix": cached_prefix,
         "memory": memory,
         "scheduling": scheduling_at_scale,

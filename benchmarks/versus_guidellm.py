@@ -17,7 +17,7 @@ from pathlib import Path
 from harness import SMOLLM2, machine
 
 from tune.engine.models import hub
-from tune.tuner.deploy.supervisor import deploy, on_free_port
+from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe import files
 
 # Evenly spaced arrivals, so that both clients make the same queue.

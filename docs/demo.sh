@@ -11,12 +11,6 @@ step() { printf '\n$ %s\n' "$*" >&2; "$@"; }
 step tune search smollm2 --slo p50_e2e=700ms --budget 5m --json > search.json
 qps=$(python -c 'import json; print(json.load(open("search.json"))["qps"])')
 
-printf '\n$ tune up smollm2.tuned.yaml server.port=0\n' >&2
-: > up.log
-tune up smollm2.tuned.yaml server.port=0 >> up.log &
-server=$!
-trap 'kill $server 2>/dev/null; wait $server' EXIT
-until grep -q Context up.log; do kill -0 $server; sleep 0.2; done
-cat up.log
-
+step tune up smollm2.tuned.yaml server.port=0 -d
+trap 'step tune down' EXIT
 step tune bench serve smollm2.tuned.yaml --qps "$qps"

@@ -1,13 +1,14 @@
 """Every setting of the engine and its server, declared once."""
 
 import os
+import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from tune.engine.errors import ConfigError
-from tune.engine.knobs import AutoCount, MemorySize, Section, Whole, describe, knob, nearest
+from tune.engine.knobs import AutoCount, Duration, MemorySize, Section, Whole, describe, knob, nearest
 
 
 class ModelConfig(Section):
@@ -29,6 +30,7 @@ class ModelConfig(Section):
     chat_template: str | None = knob(
         None, "Replaces the model's chat template: Jinja text, or the path of a file that holds it.", min_length=1
     )
+    trust_remote_code: bool = knob(False, "Lets a tokenizer run the Python files that come with the model.")
 
 
 class DeviceConfig(Section):
@@ -81,15 +83,41 @@ class SchedulerConfig(Section):
         search=(0, 8, 16, 32, 64, 128, 256),
         live=True,
     )
-    max_queue: Whole = knob(1024, "HTTP requests that may wait beyond max_num_seqs; any more get a 503.", ge=0)
+    max_queue: Whole = knob(
+        1024, "HTTP requests that may wait beyond max_num_seqs; any more get a 503.", ge=0, live=True
+    )
+
+
+# A worker's buffers are sized for these at its start, so without a restart they cannot rise above what they were then.
+CEILINGS = ("scheduler.max_num_seqs", "scheduler.max_num_batched_tokens")
 
 
 class ServerConfig(Section):
     host: str = knob("127.0.0.1", "The address to listen on.", min_length=1)
     port: Whole = knob(8000, "The port to listen on; 0 takes a free one.", ge=0, le=65535)
     served_model_name: tuple[str, ...] = knob((), "The names that requests use for the model, if not model.name.")
+    ssl_certfile: str | None = knob(None, "A certificate chain in PEM; the server then speaks HTTPS.", min_length=1)
+    ssl_keyfile: str | None = knob(None, "Its private key, unless that is in the same file.", min_length=1)
+    allowed_origins: tuple[str, ...] = knob((), "The origins whose web pages may call the API (CORS); * is any.")
+    client_timeout: Duration = knob(
+        "75s",
+        "A connection is closed once its client has been idle, sent no whole request or read nothing for this long.",
+    )
 
-    @field_validator("served_model_name", mode="before")
+    @model_validator(mode="after")
+    def _a_key_has_a_certificate(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile needs ssl_certfile")
+        return self
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _are_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin) for origin in origins):
+            raise ValueError("expected * or origins such as https://example.com, in lower case and without a path")
+        return origins
+
+    @field_validator("served_model_name", "allowed_origins", mode="before")
     @classmethod
     def _one_name_needs_no_list(cls, names: object) -> object:
         return [names] if isinstance(names, str) else names

@@ -1,5 +1,7 @@
 """The errors that callers are meant to handle. Their messages are written for users."""
 
+from msgspec import Struct
+
 
 class ConfigError(ValueError):
     """A recipe, setting or checkpoint cannot be used as given."""
@@ -19,3 +21,24 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """Something failed while running."""
+
+
+_KINDS: dict[str, type[ConfigError | EngineError]] = {
+    "no memory": NotEnoughMemory,
+    "bad input": ConfigError,
+    "failed": EngineError,
+}
+
+
+class Failure(Struct, frozen=True, tag=True):
+    """An error on its way to another process."""
+
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, error: ConfigError | EngineError) -> "Failure":
+        return cls(next(kind for kind, known in _KINDS.items() if isinstance(error, known)), str(error))
+
+    def error(self) -> ConfigError | EngineError:
+        return _KINDS[self.kind](self.text)

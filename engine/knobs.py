@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
 from pydantic_core import ErrorDetails
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 def knob(default: Any, help: str, *, search: Sequence[int | str] = (), live: bool = False, **limits: Any) -> Any:
@@ -56,10 +56,33 @@ def _memory_size(value: object) -> str:
     return str(value)
 
 
+_SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+
+
+def parse_duration_s(text: str) -> float:
+    """A bare number is refused, since it could mean seconds or milliseconds."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) *([a-z]+)", text.strip())
+    if not match or match[2] not in _SECONDS or float(match[1]) == 0:
+        raise ValueError("expected a time with its unit, such as 500ms, 2s or 5m")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _duration(text: str) -> str:
+    parse_duration_s(text)
+    return text
+
+
+def _number_or(pattern: str) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "pattern": pattern}]})
+
+
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
-AutoCount = Annotated[int | Literal["auto"], PlainValidator(_auto_or_count)]
-MemorySize = Annotated[str, PlainValidator(_memory_size)]
+AutoCount = Annotated[int | Literal["auto"], PlainValidator(_auto_or_count), _number_or("^auto$")]
+MemorySize = Annotated[str, PlainValidator(_memory_size), _number_or("^(auto|[0-9.]+ *(%|([kKmMgGtT][iI]?)?[bB])?)$")]
+Duration = Annotated[
+    str, AfterValidator(_duration), WithJsonSchema({"type": "string", "pattern": f"^[0-9.]+ *({'|'.join(_SECONDS)})$"})
+]
 
 
 def format_bytes(size_bytes: float) -> str:

@@ -1,148 +1,93 @@
-"""Child processes that report how their start goes, and that end when their parent does.
+"""A child process's side of its connection to its parent. Run as a module, it is that process.
 
-Parent and child share one connection. The launch goes down it and reports come back. When the parent
-is gone, however it went, the connection closes, and the child cleans up and exits.
+When the parent is gone, however it went, the connection closes, and the child cleans up and exits.
 """
 
 import contextlib
 import gc
 import importlib
+import math
 import os
+import queue
 import shutil
-import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
+import time
+from collections import deque
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from types import ModuleType
-from typing import NoReturn
+from typing import Any
 
 import msgspec
 
-from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
+from tune.engine.errors import ConfigError, EngineError, Failure
+from tune.engine.lifeline import BEAT_S, Activity, Beat, Instruction, Launch, Progress, Ready, Report
 from tune.engine.protocol import EngineInfo
 
-_STOP_TIMEOUT_S = 5.0
-_FAILURES = {"no memory": NotEnoughMemory, "bad input": ConfigError, "failed": EngineError}
-
-
-class Launch(msgspec.Struct, frozen=True):
-    """What a child is told."""
-
-    config_json: str
-    model_folder: str | None
-    socket_folder: str  # only its owner can enter it, and so reach the core
-    server_json: str | None = None
-    listener_fd: int | None = None
-
-    @property
-    def folder(self) -> Path | None:
-        return None if self.model_folder is None else Path(self.model_folder)
-
-    @property
-    def core_address(self) -> str:
-        return f"ipc://{self.socket_folder}/core"
-
-
-class _Report(msgspec.Struct):
-    kind: str  # "progress", "ready" or one of _FAILURES
-    text: str = ""
-    info: EngineInfo | None = None
+_UNSENT_REQUESTS = 20_000  # a parent that does not read loses the oldest log entries
+_COMPUTING = 0.02  # of a core
 
 
 class Parent:
-    """A child's view of its parent."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, launch: Launch) -> None:
+        self.instructions = queue.SimpleQueue[Instruction]()
+        self.activity: Activity | None = None  # goes with each beat
+        self._connection, self._sending = connection, threading.Lock()
+        self._requests = deque[dict[str, Any]](maxlen=_UNSENT_REQUESTS)
+        self._turned_at, self._longest_turn_s = time.monotonic(), math.inf
+        self._is_waiting = False
+        threading.Thread(target=self._listen, args=(launch.socket_folder,), daemon=True).start()
+        threading.Thread(target=self._beat_while_working, daemon=True).start()
 
     def progress(self, text: str) -> None:
-        self._send(_Report("progress", text))
+        self.send(Progress(text))
 
-    def ready(self, info: EngineInfo) -> None:
-        self._send(_Report("ready", info=info))
+    def ready(self, info: EngineInfo, longest_turn_s: float = 0.0) -> None:
+        """From now on the main loop must keep calling `turned`, or else compute, for at most `longest_turn_s`."""
+        self._longest_turn_s = longest_turn_s
+        self.turned()
+        self.send(Ready(info))
 
-    def failed(self, error: ConfigError | EngineError) -> None:
-        self._send(_Report(next(kind for kind, cls in _FAILURES.items() if isinstance(error, cls)), str(error)))
+    def turned(self) -> None:
+        self._turned_at = time.monotonic()
 
-    def _send(self, report: _Report) -> None:
-        with contextlib.suppress(OSError):  # the parent is gone, and the watcher is about to exit
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Inside, doing nothing is no freeze."""
+        self._is_waiting = True
+        try:
+            yield
+        finally:
+            self._is_waiting = False
+
+    def log_request(self, entry: dict[str, Any]) -> None:
+        self._requests.append(entry)
+
+    def beat(self) -> None:
+        with self._sending:
+            requests = [self._requests.popleft() for _ in range(len(self._requests))]
+        self.send(Beat(self.activity, requests))
+
+    def send(self, report: Report) -> None:
+        with self._sending, contextlib.suppress(OSError):  # the parent is gone, and `_listen` is about to exit
             self._connection.send_bytes(msgspec.msgpack.encode(report))
 
-
-class Children:
-    """The processes of one engine, and the folder of their sockets."""
-
-    def __init__(self, config_json: str, model_folder: Path | None) -> None:
-        folder = None if model_folder is None else str(model_folder)
-        self.launch = Launch(config_json, folder, tempfile.mkdtemp(prefix="tune-"))
-        self._children: dict[Connection, tuple[str, subprocess.Popen[bytes]]] = {}
-
-    def start(self, name: str, module: str, launch: Launch | None = None) -> None:
-        """Runs main(launch, parent) of a module in a new interpreter."""
-        launch = launch or self.launch
-        mine, theirs = Pipe()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, module, str(theirs.fileno())],
-                pass_fds=[fd for fd in (theirs.fileno(), launch.listener_fd) if fd is not None],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # the parent's stdout may be JSON
-                start_new_session=True,  # Ctrl-C goes to the parent alone
-            )
-        self._children[mine] = (name, process)
-        mine.send_bytes(msgspec.msgpack.encode(launch))
-
-    def wait_until_ready(self, progress: Callable[[str], None]) -> EngineInfo:
-        starting = set(self._children)
+    def _beat_while_working(self) -> None:
         while True:
-            connection, report = self._next_report()
-            if report.info is None:
-                progress(report.text)
-                continue
-            starting.remove(connection)
-            if not starting:
-                return report.info
+            turned_at, cpu_s = self._turned_at, time.process_time()
+            time.sleep(BEAT_S)
+            is_computing = time.process_time() - cpu_s > _COMPUTING * BEAT_S
+            is_in_time = time.monotonic() - turned_at < self._longest_turn_s
+            if self._is_waiting or turned_at != self._turned_at or (is_computing and is_in_time):
+                self.beat()
 
-    def check(self) -> None:
-        """Raises if a child has ended."""
-        while wait(list(self._children), 0):
-            self._next_report()
-
-    def wait_for_failure(self) -> NoReturn:
-        while True:
-            self._next_report()
-
-    def stop(self) -> None:
-        for _, process in self._children.values():
-            process.terminate()
-        for connection, (_, process) in self._children.items():
-            try:
-                process.wait(_STOP_TIMEOUT_S)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-            connection.close()
-        self._children.clear()
-        shutil.rmtree(self.launch.socket_folder, ignore_errors=True)
-
-    def _next_report(self) -> tuple[Connection, _Report]:
-        """Raises what a child failed with."""
-        readable = wait(list(self._children))
-        connection = next(candidate for candidate in self._children if candidate in readable)
-        try:
-            report = msgspec.msgpack.decode(connection.recv_bytes(), type=_Report)
-        except (EOFError, OSError):
-            name, process = self._children[connection]
-            code = process.wait()
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            hint = "; the system may have run out of memory" if code == -9 else ""
-            raise EngineError(f"the {name} {how}{hint}") from None
-        if report.kind in _FAILURES:
-            raise _FAILURES[report.kind](report.text)
-        return connection, report
+    def _listen(self, socket_folder: str) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self.instructions.put(msgspec.msgpack.decode(self._connection.recv_bytes(), type=Instruction))
+        shutil.rmtree(socket_folder, ignore_errors=True)
+        os._exit(1)
 
 
 def _import_quickly(module: str) -> ModuleType:
@@ -163,18 +108,11 @@ def _run_child(module: str, connection: Connection) -> None:
         launch = msgspec.msgpack.decode(connection.recv_bytes(), type=Launch)
     except EOFError:
         return  # the parent was interrupted while it started this process
-
-    def exit_with_parent() -> None:
-        wait([connection])
-        shutil.rmtree(launch.socket_folder, ignore_errors=True)
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    parent = Parent(connection)
+    parent = Parent(connection, launch)
     try:
         _import_quickly(module).main(launch, parent)
     except (ConfigError, EngineError) as error:
-        parent.failed(error)
+        parent.send(Failure.of(error))
         sys.exit(1)
 
 

@@ -78,6 +78,7 @@ class NewRequest(Struct, tag=True):
     priority: int = 0
     cache_salt: str | None = None
     rules: Rules | None = None
+    output_token_ids: list[int] = []  # what another core has answered so far; max_tokens includes them
 
     @property
     def grammar(self) -> Grammar | None:
@@ -146,6 +147,20 @@ class NewTokens(Struct, array_like=True):
     scores: list[TokenScore] | None = None  # one for each token
     prompt_scores: list[TokenScore] | None = None  # sent once, from the prompt's second token on
     error: str | None = None  # why the rules could not be followed
+    prefill_s: float = 0.0  # with a request's first tokens: the time since its first step began
+
+
+class Load(Struct, frozen=True, array_like=True):
+    running: int = 0
+    used_blocks: int = 0
+    preemptions: int = 0  # since the core started
+
+
+class Outputs(Struct, array_like=True):
+    """Follows each step that brings a frontend tokens or changes the load."""
+
+    tokens: list[NewTokens]
+    load: Load
 
 
 # Inside the core

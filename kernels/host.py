@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGES_FILE = "sys/kernel/mm/transparent_hugepage/enabled"
 _ROOT = Path("/")
 
 
@@ -38,17 +39,37 @@ def usable_cores(root: Path = _ROOT) -> int:
         cores = len({_read(cpus / f"cpu{i}/topology/thread_siblings_list") or i for i in os.sched_getaffinity(0)})
     else:
         cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, max(1, math.floor(cpu_quota(root) or cores)))
+
+
+def cpu_quota(root: Path = _ROOT) -> float | None:
+    """Returns how many cores' time this process's cgroup may use, if that is limited."""
+    quotas = []
     for folder in _cgroup_folders("cpu", root):
         fields = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
         if all(field.isdigit() for field in fields):
-            cores = min(cores, max(1, math.floor(int(fields[0]) / int(fields[1]))))
-    return cores
+            quotas.append(int(fields[0]) / int(fields[1]))
+    return min(quotas, default=None)
+
+
+def _first_processor(root: Path) -> dict[str, str]:
+    first = _read(root / "proc/cpuinfo").partition("\n\n")[0]
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
+
+
+def processor_features(root: Path = _ROOT) -> set[str]:
+    fields = _first_processor(root)
+    return set((fields.get("flags") or fields.get("Features", "")).split())
+
+
+def huge_pages_mode(root: Path = _ROOT) -> str:
+    """Returns always, madvise or never; or nothing, where the system has no such setting."""
+    return _read(root / HUGE_PAGES_FILE).partition("[")[2].partition("]")[0]
 
 
 def processor_name(root: Path = _ROOT) -> str:
     """Virtual machines give many processors one name, so the family and the model are added."""
-    first = _read(root / "proc/cpuinfo").partition("\n\n")[0]
-    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
+    fields = _first_processor(root)
     name = fields.get("model name") or platform.processor() or platform.machine()
     return name + (f" (family {fields['cpu family']}, model {fields.get('model')})" if "cpu family" in fields else "")
 

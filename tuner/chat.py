@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.tuner.bench.target import authorization, model_cards, root_of
+from tune.tuner.bench.target import authorization, model_cards, root_of, tls_context
 from tune.tuner.deploy import registry
 from tune.tuner.report.terminal import say, write
 
@@ -74,9 +74,9 @@ class Chat:
     def _stream(self, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
         body = json.dumps({"model": self.model, "messages": messages, "stream": True, **self._settings})
         url, headers = f"{self._root}/v1/chat/completions", self._headers | {"Content-Type": "application/json"}
-        timeout = httpx.Timeout(10, read=None)
+        client = httpx.Client(timeout=httpx.Timeout(10, read=None), trust_env=False, verify=tls_context())
         try:
-            with httpx.stream("POST", url, content=body, headers=headers, timeout=timeout, trust_env=False) as response:
+            with client, client.stream("POST", url, content=body, headers=headers) as response:
                 if response.is_error:
                     response.read()
                     raise (ConfigError if response.is_client_error else EngineError)(_message_of(response.text))

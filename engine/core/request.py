@@ -24,13 +24,16 @@ class Request:
         self.num_cached_tokens: int | None = None  # the prefix hit at its first admission
         self._block_hashes: list[bytes] = []
         # If asked for, these are gathered until the first output takes them along.
-        self.prompt_scores: list[TokenScore] | None = None if spec.sampling.prompt_logprobs is None else []
+        wants_scores = spec.sampling.prompt_logprobs is not None and not spec.output_token_ids
+        self.prompt_scores: list[TokenScore] | None = [] if wants_scores else None
         # While it runs:
         self.row: int | None = None
         self.block_ids: list[int] = []
         self.num_sent_blocks = 0
         self.num_scheduled = 0
         self.num_computed = 0
+        if spec.output_token_ids:
+            self.commit(spec.output_token_ids)
 
     def __lt__(self, other: "Request") -> bool:
         return self.rank < other.rank
@@ -38,6 +41,10 @@ class Request:
     @property
     def in_flight(self) -> bool:
         return self.num_scheduled > self.num_computed
+
+    @property
+    def num_unscheduled(self) -> int:
+        return len(self.tokens) - self.num_scheduled
 
     @property
     def num_reusable(self) -> int:

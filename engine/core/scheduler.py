@@ -1,16 +1,19 @@
 """Hands out each step's token budget and the KV blocks that it needs."""
 
 import bisect
-import heapq
 import itertools
+from collections.abc import Iterator
 
-from tune.engine.config import SchedulerConfig
+from tune.engine.config import CEILINGS, SchedulerConfig
 from tune.engine.core.block_pool import BlockPool
 from tune.engine.core.request import Request
 from tune.engine.core.steering import Steering
-from tune.engine.protocol import Chunk, NewRequest, NewTokens, Sampled
+from tune.engine.core.waiting import WaitingQueue
+from tune.engine.protocol import Chunk, Load, NewRequest, NewTokens, Sampled
 
 Plan = list[tuple[Request, Chunk]]
+
+_MUCH_SHORTER = 4  # among prompts of like length, passing would only delay both
 
 
 class Scheduler:
@@ -24,13 +27,17 @@ class Scheduler:
         self.requests: dict[str, Request] = {}  # the unfinished ones
         self.running: list[Request] = []  # in order of rank
         self.num_preemptions = 0
-        self._waiting: list[Request] = []  # a heap; an aborted request leaves when it reaches the top
+        self._waiting = WaitingQueue()
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._arrivals = itertools.count()
 
+    @property
+    def load(self) -> Load:
+        return Load(len(self.running), self.pool.num_used, self.num_preemptions)
+
     def set_limits(self, limits: SchedulerConfig) -> None:
         """Requests that already run go on, also beyond a lower max_num_seqs."""
-        for name in ("max_num_seqs", "max_num_batched_tokens"):
+        for name in (knob.removeprefix("scheduler.") for knob in CEILINGS):
             if getattr(limits, name) > (ceiling := getattr(self._ceilings, name)):
                 raise ValueError(f"scheduler.{name} cannot rise above {ceiling} without a restart")
         self.limits = limits
@@ -41,27 +48,23 @@ class Scheduler:
             raise ValueError(f"a request of {needed} tokens would wait forever for a cache of {capacity}")
         priority = spec.priority if self.limits.policy == "priority" else 0
         request = self.requests[spec.request_id] = Request(spec, (priority, next(self._arrivals)), steering)
-        heapq.heappush(self._waiting, request)
+        self._waiting.add(request)
 
     def abort(self, request_id: str) -> None:
         if request := self.requests.get(request_id):
             request.finish_reason = "abort"
+            if request.row is None:
+                self._waiting.remove(request)
             self._finish(request)
 
     def schedule(self) -> Plan:
         """Plans the next step: running requests first, then as many waiting ones as fit."""
         plan: Plan = []
         budget = self.limits.max_num_batched_tokens
-        preemptions = self.num_preemptions
-        for request in self.running:  # preemption shortens the list, from its end
-            if request.num_scheduled == len(request.tokens):
-                continue  # its next token is still in flight
-            if budget == 0 or not self._grow(request):
-                return plan
+        for request in self._in_order():
+            if self._wanted(request) >= budget:
+                return plan + self._share(request, budget, plan)
             plan.append((request, chunk := self._next_chunk(request, budget)))
-            budget -= len(chunk.token_ids)
-        while budget > 0 and self.num_preemptions == preemptions and (admitted := self._admit()):
-            plan.append((admitted, chunk := self._next_chunk(admitted, budget)))
             budget -= len(chunk.token_ids)
         return plan
 
@@ -92,9 +95,45 @@ class Scheduler:
             request.num_scheduled -= len(chunk.token_ids)
             self.abort(request.spec.request_id)
 
+    def _in_order(self) -> Iterator[Request]:
+        """Yields the running requests that have tokens to schedule, and then admits waiting ones."""
+        preemptions = self.num_preemptions
+        for request in self.running:  # preemption shortens the list, from its end
+            if request.num_unscheduled:  # or else its next token is still in flight
+                if not self._grow(request):
+                    return
+                yield request
+        while self.num_preemptions == preemptions and (first := self._waiting.first) and self._admit(first):
+            yield first
+
+    def _share(self, long: Request, budget: int, plan: Plan) -> Plan:
+        """A prompt that would use up the budget leaves up to half of it to much shorter requests behind it."""
+        planned, passing, spare = {request for request, _ in plan}, Plan(), budget // 2
+        shorter = self._much_shorter_than(long, planned)
+        while spare and (request := next(shorter, None)):
+            passing.append((request, chunk := self._next_chunk(request, spare)))
+            spare -= len(chunk.token_ids)
+        return [(long, self._next_chunk(long, budget - budget // 2 + spare)), *passing]
+
+    def _much_shorter_than(self, long: Request, planned: set[Request]) -> Iterator[Request]:
+        most, preemptions = long.num_unscheduled // _MUCH_SHORTER, self.num_preemptions
+        for request in self.running:
+            is_behind = long < request and request.rank[0] == long.rank[0] and request not in planned
+            if is_behind and 0 < request.num_unscheduled <= most:
+                if not self._grow(request):
+                    return
+                yield request
+        while self.num_preemptions == preemptions and (shortest := self._waiting.shortest):
+            if len(shortest.tokens) > most or shortest.rank[0] > long.rank[0] or not self._admit(shortest):
+                return
+            yield shortest
+
+    def _wanted(self, request: Request) -> int:
+        return min(request.num_unscheduled, self.limits.long_prefill_token_threshold or request.num_unscheduled)
+
     def _next_chunk(self, request: Request, budget: int) -> Chunk:
         start, sent = request.num_scheduled, request.num_sent_blocks
-        tokens = request.tokens[start : start + min(budget, self.limits.long_prefill_token_threshold or budget)]
+        tokens = request.tokens[start : start + min(budget, self._wanted(request))]
         request.num_scheduled += len(tokens)
         request.num_sent_blocks = len(request.block_ids)
         num_logits = int(request.num_scheduled == len(request.tokens))
@@ -103,24 +142,22 @@ class Scheduler:
         targets = None if request.prompt_scores is None else request.tokens[start + 1 : request.num_scheduled + 1]
         return Chunk(request.row, start, tokens, num_logits, sent, request.block_ids[sent:], sampling, targets)
 
-    def _admit(self) -> Request | None:
-        """Starts the first waiting request if all its known tokens fit, so that no prefill is cut short."""
-        while self._waiting and self._waiting[0].finish_reason:
-            heapq.heappop(self._waiting)
-        if not self._waiting or len(self.running) >= self.limits.max_num_seqs:
-            return None
-        request = self._waiting[0]
+    def _admit(self, request: Request) -> bool:
+        """Starts a waiting request if all its known tokens fit, so that no prefill is cut short."""
+        if len(self.running) >= self.limits.max_num_seqs:
+            return False
         reusable = request.num_reusable // self.block_size if self.prefix_caching else 0
         hits = self.pool.lookup(request.block_hash(index, self.block_size) for index in range(reusable))
         blocks = self.pool.acquire(self._blocks_needed(request) - len(hits), hits)
         if blocks is None:
-            return None
-        bisect.insort(self.running, heapq.heappop(self._waiting))
+            return False
+        self._waiting.remove(request)
+        bisect.insort(self.running, request)
         request.row, request.block_ids, request.num_sent_blocks = self._free_rows.pop(), blocks, 0
         request.num_scheduled = request.num_computed = len(hits) * self.block_size
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_computed
-        return request
+        return True
 
     def _grow(self, request: Request) -> bool:
         """Gives a running request room for its tokens, preempting from the lowest rank up to itself."""
@@ -132,7 +169,7 @@ class Scheduler:
             if victim.in_flight:
                 return False  # its blocks are in use until that step is back
             self._stop_running(victim)
-            heapq.heappush(self._waiting, victim)
+            self._waiting.add(victim)
             self.num_preemptions += 1
             if victim is request:
                 return False

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Self
 
+from tune.engine.children import ENGINE, Children
 from tune.engine.config import EngineConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.generation import Generation
@@ -17,7 +18,6 @@ from tune.engine.frontend.sampling_params import SamplingParams
 from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.models import hub
-from tune.engine.process import Children
 
 
 class AsyncLLM:
@@ -29,7 +29,7 @@ class AsyncLLM:
         children = Children(self.config.model_dump_json(), folder)
         self._stop_core = weakref.finalize(self, children.stop)
         try:
-            children.start("engine", "tune.engine.core_process")
+            children.start(ENGINE)
             tokenizer = Tokenizer(self.config.model, folder)
             self.info = children.wait_until_ready(progress=lambda _: None)
             self._frontend = Frontend(self.config, tokenizer, children.launch.core_address)

@@ -56,6 +56,10 @@ class Generation:
     def finished(self) -> bool:
         return not self._in_core
 
+    @property
+    def first_request_id(self) -> str:
+        return f"{self.id}-0"
+
     def start(self) -> list[Order]:
         return self._launch(range(1 if self.task.first_alone else len(self.choices)))
 

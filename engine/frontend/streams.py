@@ -1,7 +1,8 @@
 """Generations over a core in another process: what AsyncLLM and the server share."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
 
 from tune.engine.config import EngineConfig
 from tune.engine.errors import EngineError
@@ -11,7 +12,9 @@ from tune.engine.frontend.intake import Intake
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.protocol import NewTokens, Order, ResetPrefixCache
 
-_STOPPED = "the engine has stopped"
+_MAX_LOSSES = 2  # the request itself may be what kills the engine
+
+OnTokens = Callable[[Generation, NewTokens], None]
 
 
 class _Inbox:
@@ -33,26 +36,37 @@ class _Inbox:
         return generation
 
 
+@dataclass
+class _Open:
+    generation: Generation
+    inbox: _Inbox
+    on_tokens: OnTokens | None
+    losses: int = 0
+
+
 class Frontend:
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, core_address: str) -> None:
-        self.config, self.tokenizer = config, tokenizer
-        self._open: dict[str, tuple[Generation, _Inbox]] = {}
-        self._client = CoreClient(core_address, self._deliver, self._fail_all)
-        self.info = self._client.info
-        self.intake = Intake(config, self.info, tokenizer)
+    """If it `resumes`, generations outlast the loss of a core, and new ones wait for its replacement."""
 
-    @property
-    def alive(self) -> bool:
-        return self._client.alive
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, core_address: str, resumes: bool = False) -> None:
+        self.tokenizer, self.num_losses, self.why_closed = tokenizer, 0, "the engine has stopped"
+        self._open: dict[str, _Open] = {}
+        self.core = CoreClient(core_address, self._deliver, self._lose_core, resumes)
+        self.info = self.core.info
+        self.configure(config)
 
-    async def run(self, generations: Sequence[Generation]) -> AsyncGenerator[Generation, None]:
+    def configure(self, config: EngineConfig) -> None:
+        self.config, self.intake = config, Intake(config, self.info, self.tokenizer)
+
+    async def run(
+        self, generations: Sequence[Generation], on_tokens: OnTokens | None = None
+    ) -> AsyncGenerator[Generation, None]:
         """Yields a generation whenever it has changed, so a slow reader gets larger pieces. Closing it aborts."""
-        if not self.alive:
-            raise EngineError(_STOPPED)
+        if self.core.closed:
+            raise EngineError(self.why_closed)
         inbox, unfinished = _Inbox(), len(generations)
         try:
             for generation in generations:
-                self._open[generation.id] = (generation, inbox)
+                self._open[generation.id] = _Open(generation, inbox, on_tokens)
                 self._send(generation.start())
             while unfinished:
                 generation = await inbox.get()
@@ -64,35 +78,42 @@ class Frontend:
             for generation in generations:
                 self.abort(generation)
 
-    def abort(self, generation: Generation) -> None:
+    def abort(self, generation: Generation, error: EngineError | None = None) -> None:
         if entry := self._open.pop(generation.id, None):
-            orders = generation.end("abort")
-            entry[1].put(generation)
-            if self.alive:
-                self._send(orders)
+            generation.error = error
+            self._send(generation.end("error" if error else "abort"))
+            entry.inbox.put(generation)
 
     def reset_prefix_cache(self) -> None:
         self._send([ResetPrefixCache()])
 
-    def close(self) -> None:
-        self._client.close()
-        self._fail_all()
+    def close(self, why: str | None = None) -> None:
+        self.why_closed = why or self.why_closed
+        self.core.close()
+        for entry in list(self._open.values()):
+            self.abort(entry.generation, EngineError(self.why_closed))
 
     def _send(self, orders: list[Order]) -> None:
         for order in orders:
-            self._client.send(order)
+            self.core.send(order)
 
     def _deliver(self, batch: list[NewTokens]) -> None:
         for new in batch:
             if entry := self._open.get(generation_id(new.request_id)):  # or else it was aborted meanwhile
-                generation, inbox = entry
+                generation = entry.generation
                 self._send(generation.push(new))
+                if entry.on_tokens:
+                    entry.on_tokens(generation, new)
                 if generation.finished:
                     del self._open[generation.id]
-                inbox.put(generation)
+                entry.inbox.put(generation)
 
-    def _fail_all(self) -> None:
-        while self._open:
-            generation, inbox = self._open.popitem()[1]
-            generation.error = EngineError(_STOPPED)
-            inbox.put(generation)
+    def _lose_core(self) -> None:
+        self.num_losses += 1
+        if self.core.closed:
+            return self.close()
+        for entry in list(self._open.values()):
+            entry.losses += 1
+            if entry.losses == _MAX_LOSSES:
+                self.abort(entry.generation, EngineError("the engine was lost twice while it had this request"))
+        return None

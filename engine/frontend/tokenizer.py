@@ -24,7 +24,7 @@ class Tokenizer:
     """Without tokenizer files, prompts must be token ids, and token 42 is written <|42|>."""
 
     def __init__(self, model: ModelConfig, folder: Path | None) -> None:
-        self._inner: Any = _load(folder) if folder and hub.has_tokenizer(folder) else None
+        self._inner: Any = _load(folder, model.trust_remote_code) if folder and hub.has_tokenizer(folder) else None
         self.generation_config: Json = {}
         if folder and (folder / "generation_config.json").is_file():
             self.generation_config = hub.read_json(folder / "generation_config.json")
@@ -110,11 +110,11 @@ class Tokenizer:
         return text.encode()
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
 

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import re
 import shlex
 import threading
 from pathlib import Path
@@ -67,6 +68,16 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
 
 
+def commit_of(folder: Path) -> str | None:
+    """Of a folder in the hub's cache."""
+    return folder.name if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name) else None
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Returns all that an engine may read."""
+    return sorted({*weight_files(folder), *(file for pattern in _SMALL_FILES for file in folder.glob(pattern))})
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
@@ -101,7 +112,12 @@ def _cached(model: ModelConfig, weights: bool) -> Path | None:
         return None
     folder = Path(config).parent
     complete = has_tokenizer(folder) and (not weights or all(file.is_file() for file in weight_files(folder)))
-    return folder if complete else None
+    return folder if complete and (not model.trust_remote_code or _has_its_code(folder)) else None
+
+
+def _has_its_code(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    return any(folder.glob("*.py")) or not (config.is_file() and read_json(config).get("auto_map"))
 
 
 def _download(model: ModelConfig, weights: bool) -> Path:
@@ -114,7 +130,7 @@ def _download(model: ModelConfig, weights: bool) -> Path:
             raise _unavailable(model, error) from error
 
     _probe(model)
-    folder = fetch([*_SMALL_FILES, _INDEX])
+    folder = fetch([*_SMALL_FILES, _INDEX, *["*.py"] * model.trust_remote_code])
     read_config(model, folder)  # before gigabytes are fetched in vain
     return fetch([file.name for file in weight_files(folder)]) if weights else folder
 

@@ -4,34 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 from transformers import LlamaConfig
 
 from tune.engine.errors import ConfigError
+from tune.engine.models.dimensions import Dimensions
 from tune.engine.models.layers import Embedding, GatedMlp, Linear, RmsNorm, SelfAttention
 from tune.engine.models.rope import Rope
 from tune.engine.models.weights import Weights
 from tune.kernels.interface import Ops, TokenBatch
 
-_HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-
 
 @dataclass(frozen=True)
-class LlamaShape:
-    vocab_size: int
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    context_len: int
+class LlamaShape(Dimensions):
     eps: float
     attention_bias: bool
     mlp_bias: bool
-    tied: bool
-    dtype: torch.dtype
     rope: Rope
 
     @classmethod
@@ -43,31 +31,13 @@ class LlamaShape:
             raise ConfigError(f"the model's config is not valid: {error}") from error
         if config.hidden_act != "silu":
             raise ConfigError(f"the activation {config.hidden_act!r} is not supported; supported: silu")
-        shape = cls(
-            vocab_size=config.vocab_size,
-            width=config.hidden_size,
-            mlp_width=config.intermediate_size,
-            layers=config.num_hidden_layers,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_size=config.head_dim,
-            context_len=config.max_position_embeddings,
+        return cls(
+            **vars(Dimensions.read(values)),
             eps=config.rms_norm_eps,
             attention_bias=config.attention_bias,
             mlp_bias=config.mlp_bias,
-            tied=config.tie_word_embeddings,
-            dtype=_HALF_TYPES.get(str(config.dtype).removeprefix("torch."), torch.float32),
             rope=Rope.from_parameters(config.rope_parameters, config.head_dim),
         )
-        if empty := [name for name, size in vars(shape).items() if type(size) is int and size < 1]:
-            raise ConfigError(f"the model's config is not valid: its {empty[0]} must be positive")
-        return shape
-
-    @property
-    def parameters(self) -> int:
-        """Leaves out norms and biases."""
-        layer = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp_width
-        return self.width * (self.layers * layer + self.vocab_size * (1 if self.tied else 2))
 
 
 class LlamaLayer:

@@ -5,16 +5,20 @@ import importlib.metadata
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from hashlib import sha256
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from tune.engine.config import ServerConfig
+from tune.engine.config import SchedulerConfig, ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.streams import Frontend
+from tune.engine.lifeline import Serving
 from tune.engine.server.answers import Answer, ChatAnswer, CompletionAnswer, Json, error_json
 from tune.engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, read_fields
+from tune.engine.server.metrics import Metrics
 from tune.engine.server.response import GenerationResponse, describe_failure, json_response
 
 MAX_BODY_BYTES = 8 << 20
@@ -29,16 +33,37 @@ class UnknownModel(RequestError):
 
 
 class Routes:
-    def __init__(self, frontend: Frontend, server: ServerConfig) -> None:
+    def __init__(self, frontend: Frontend, server: ServerConfig, serving: Serving) -> None:
         self._frontend = frontend
         self._names = server.served_model_name or (frontend.config.model.name,)
-        self._capacity = frontend.config.scheduler.max_num_seqs + frontend.config.scheduler.max_queue
         self._admitted = 0
         self._started = int(time.time())
+        self.metrics = Metrics(frontend, self._names[0])
+        self.configure(serving)
+
+    def configure(self, serving: Serving) -> None:
+        limits = SchedulerConfig.model_validate_json(serving.scheduler_json)
+        self.serving, self._capacity = serving, limits.max_num_seqs + limits.max_queue
+        self._frontend.configure(self._frontend.config.model_copy(update={"scheduler": limits}))
+        self.metrics.attainment.set_limits(serving.limits_s)
+
+    def with_key(self, route: Route) -> Route:
+        async def guarded(request: Request) -> Response:
+            given, key = request.headers.get("authorization", "").encode("latin-1"), self.serving.api_key
+            # Hashes are compared, so that the time does not even depend on the key's length.
+            if key and not secrets.compare_digest(sha256(given).digest(), sha256(f"Bearer {key}".encode()).digest()):
+                raise HTTPException(401, "send the server's API key as `Authorization: Bearer KEY`")
+            return await route(request)
+
+        return guarded
 
     async def health(self, request: Request) -> Response:
-        self._require_engine()
+        if not self._frontend.core.alive:
+            raise HTTPException(503, "the engine is not running")
         return Response()
+
+    async def prometheus(self, request: Request) -> Response:
+        return Response(self.metrics.text(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     async def version(self, request: Request) -> Response:
         return json_response({"version": importlib.metadata.version("tune-serve")})
@@ -50,7 +75,6 @@ class Routes:
         return json_response(self._card(self._served(request.path_params["name"])))
 
     async def reset_prefix_cache(self, request: Request) -> Response:
-        self._require_engine()
         self._frontend.reset_prefix_cache()
         return json_response({"success": True})
 
@@ -81,10 +105,10 @@ class Routes:
         return json_response({"prompt": self._frontend.tokenizer.decode(tokens)})
 
     async def _generate(self, request: Request, body_type: type[Body], answer_type: type[Answer]) -> Response:
+        request.scope["trace"].generates = True
+        self._require_room()  # without waiting for the body
         raw = await _read_body(request)
-        self._require_engine()
-        if self._admitted >= self._capacity:
-            raise HTTPException(503, "the server's queue is full (scheduler.max_queue)", {"Retry-After": "1"})
+        self._require_room()
 
         def prepare(body: Body | None) -> Answer:
             body = body or body_type(read_fields(raw))
@@ -100,7 +124,7 @@ class Routes:
         except BaseException:
             self._leave()
             raise
-        return GenerationResponse(self._frontend, answer, self._leave)
+        return GenerationResponse(self._frontend, answer, self.metrics, self._leave)
 
     def _leave(self) -> None:
         self._admitted -= 1
@@ -115,9 +139,9 @@ class Routes:
         limits = {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
         return {"id": name, "object": "model", "created": self._started, "owned_by": "tune", **limits}
 
-    def _require_engine(self) -> None:
-        if not self._frontend.alive:
-            raise HTTPException(503, "the engine has stopped")
+    def _require_room(self) -> None:
+        if self._admitted >= self._capacity:
+            raise HTTPException(503, "the server's queue is full (scheduler.max_queue)", {"Retry-After": "1"})
 
 
 async def _read_body(request: Request) -> bytes:
@@ -132,18 +156,16 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _with_key(route: Route, api_key: str | None) -> Route:
-    async def guarded(request: Request) -> Response:
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
-            raise HTTPException(401, "send the server's API key as `Authorization: Bearer KEY`")
-        return await route(request)
-
-    return guarded if api_key else route
-
-
-def create_app(frontend: Frontend, server: ServerConfig, api_key: str | None) -> FastAPI:
-    app, routes = FastAPI(openapi_url=None), Routes(frontend, server)
+def create_app(routes: Routes, server: ServerConfig) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    if server.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=server.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
     for method, path, route in (
         ("POST", "/v1/completions", routes.completions),
         ("POST", "/v1/chat/completions", routes.chat_completions),
@@ -152,9 +174,10 @@ def create_app(frontend: Frontend, server: ServerConfig, api_key: str | None) ->
         ("POST", "/tokenize", routes.tokenize),
         ("POST", "/detokenize", routes.detokenize),
         ("POST", "/reset_prefix_cache", routes.reset_prefix_cache),
+        ("GET", "/metrics", routes.prometheus),
         ("GET", "/version", routes.version),
     ):
-        app.add_route(path, _with_key(route, api_key), [method])
+        app.add_route(path, routes.with_key(route), [method])
     app.add_route("/health", routes.health, ["GET"])
     app.add_route("/ping", routes.health, ["GET", "POST"])
 

@@ -1,35 +1,111 @@
 """The API server's process, which accepts on a socket that its supervisor holds."""
 
+import asyncio
 import gc
+import math
 import os
 import socket
+import threading
+import time
 
 import uvicorn
 
 from tune.engine.config import EngineConfig, ServerConfig
+from tune.engine.errors import ConfigError
 from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.process import Launch, Parent
-from tune.engine.server.app import create_app
+from tune.engine.knobs import parse_duration_s
+from tune.engine.lifeline import Drain, Instruction, Launch, Serving
+from tune.engine.process import Parent
+from tune.engine.server.app import Routes, create_app
+from tune.engine.server.connections import ConnectionWatch
+from tune.engine.server.trace import Trace, Tracing
+
+_TICKS_IN_A_SWEEP = 4  # uvicorn ticks ten times a second
+_LAST_WORDS_S = 1.0  # for errors to reach their clients once the grace period is over
+_HANDSHAKE_S = 2.0
+_PROBES = ("/health", "/ping", "/metrics")
+
+
+class Server(uvicorn.Server):
+    """Follows its parent's instructions, and reports to it."""
+
+    def __init__(self, frontend: Frontend, config: ServerConfig, serving: Serving, parent: Parent) -> None:
+        self._frontend, self._parent, self._routes = frontend, parent, Routes(frontend, config, serving)
+        self._tracing = Tracing(create_app(self._routes, config), self._note)
+        self._watch, self._client_timeout_s = ConnectionWatch(), parse_duration_s(config.client_timeout)
+        self._linger_s, self._deadline = self._client_timeout_s, math.inf
+        self._settled_at = math.inf  # by when all that was accepted shows among the connections
+        settings = uvicorn.Config(
+            self._tracing,
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=math.ceil(self._client_timeout_s),
+            timeout_graceful_shutdown=1,
+            ssl_certfile=config.ssl_certfile and os.path.expanduser(config.ssl_certfile),
+            ssl_keyfile=config.ssl_keyfile and os.path.expanduser(config.ssl_keyfile),
+        )
+        try:
+            settings.load()
+        except OSError as error:
+            raise ConfigError(
+                f"cannot use server.ssl_certfile and server.ssl_keyfile: {error}. "
+                "Both must be readable PEM files, and the key must fit the certificate and have no password."
+            ) from error
+        super().__init__(settings)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._frontend.core.attach()
+        await super().startup(sockets)
+        threading.Thread(target=self._pass_on, args=(asyncio.get_running_loop(),), daemon=True).start()
+        gc.freeze()  # a full collection over transformers' objects would stall every stream
+        self._parent.ready(self._frontend.info)
+
+    async def on_tick(self, counter: int) -> bool:
+        self._parent.turned()
+        now, connections = time.monotonic(), self.server_state.connections
+        if now > self._settled_at and (not connections or now > self._deadline + _LAST_WORDS_S):
+            return True
+        if now > self._deadline:
+            self._frontend.close("the server is shutting down")
+        if self._tracing.is_closing or counter % _TICKS_IN_A_SWEEP == 0:
+            self._watch.sweep(connections, now, self._linger_s, self._client_timeout_s)
+            self._parent.activity = self._routes.metrics.activity()
+        return await super().on_tick(counter)
+
+    def _pass_on(self, loop: asyncio.AbstractEventLoop) -> None:
+        while True:
+            loop.call_soon_threadsafe(self._follow, self._parent.instructions.get())
+
+    def _follow(self, instruction: Instruction) -> None:
+        match instruction:
+            case Serving():
+                self._routes.configure(instruction)
+            case Drain(grace_s, linger_s):
+                for server in self.servers:
+                    server.close()
+                self._linger_s = min(self._linger_s, linger_s)
+                self._deadline = min(self._deadline, time.monotonic() + grace_s)
+                self._tracing.is_closing = True
+                self._settled_at = min(self._settled_at, time.monotonic() + (_HANDSHAKE_S if self.config.ssl else 0.1))
+
+    def _note(self, trace: Trace) -> None:
+        if trace.generates:
+            self._routes.metrics.count_response(trace)
+        if self._routes.serving.log_requests and not (trace.path in _PROBES and trace.status == 200):
+            self._parent.log_request(trace.log_entry())
 
 
 def main(launch: Launch, parent: Parent) -> None:
-    assert launch.server_json is not None and launch.listener_fd is not None
+    assert launch.server_json and launch.serving and launch.listener_fd is not None
     config = EngineConfig.model_validate_json(launch.config_json)
-    frontend = Frontend(config, Tokenizer(config.model, launch.folder), launch.core_address)
-    app = create_app(frontend, ServerConfig.model_validate_json(launch.server_json), os.environ.get("TUNE_API_KEY"))
-    settings = uvicorn.Config(
-        app,
-        loop="uvloop",
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_level="warning",
-        access_log=False,
-        timeout_keep_alive=75,  # longer than the common clients keep an idle connection, so that they close first
-        timeout_graceful_shutdown=2,
-    )
-    settings.load()
-    gc.freeze()  # a full collection over transformers' objects would stall every stream
-    parent.ready(frontend.info)
-    uvicorn.Server(settings).run([socket.socket(fileno=launch.listener_fd)])
+    tokenizer = Tokenizer(config.model, launch.folder)
+    with parent.waiting():  # for the core, which is watched on its own
+        frontend = Frontend(config, tokenizer, launch.core_address, launch.resumes)
+    server = Server(frontend, ServerConfig.model_validate_json(launch.server_json), launch.serving, parent)
+    server.run([socket.socket(fileno=launch.listener_fd)])
+    parent.beat()  # with the last requests' log entries

@@ -7,6 +7,7 @@ import torch
 from tune.engine.config import DeviceConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.kernels import host
+from tune.kernels.cpu import BUILD_ADVICE
 from tune.kernels.interface import Ops
 from tune.kernels.reference import ReferenceBackend
 
@@ -22,10 +23,7 @@ def create_backend(device: DeviceConfig, dtype: torch.dtype, int8: bool, notes: 
         try:
             importlib.import_module("tune.kernels.cpu._native")
         except ImportError as error:
-            problem = (
-                f"the C++ kernels are not built ({error}). Install a C++20 compiler (GCC 11 or Clang 14, or later), "
-                "then in tune's source folder run `rm -rf build && pip install -v --force-reinstall --no-deps .`"
-            )
+            problem = f"the C++ kernels are not built ({error}). {BUILD_ADVICE}"
             if device.backend == "native" or device.isa != "auto":
                 raise ConfigError(problem) from error
             notes.append(f"Running on the slow reference backend, because {problem}.")

@@ -1,1 +1,6 @@
 """The native CPU backend: C++ kernels, compiled once for each instruction set."""
+
+BUILD_ADVICE = (
+    "Install a C++20 compiler (GCC 11 or Clang 14, or later), "
+    "then in tune's source folder run `rm -rf build && pip install -v --force-reinstall --no-deps .`"
+)

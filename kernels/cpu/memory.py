@@ -1,9 +1,8 @@
 """Memory for the native backend: weights that lie end to end, and activations that a capture reuses."""
 
+import mmap
 import weakref
 from collections import defaultdict
-
-import mmap
 
 import numpy as np
 import torch

@@ -1,15 +1,26 @@
 """Runs the real `tune` command."""
 
+import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 TUNE = [sys.executable, "-m", "tune.cli"]
+ENGINE, API_SERVER = "tune.engine.core_process", "tune.engine.server.process"
+
+# A model that needs no files, and whose answers can take as long as a test likes.
+_CONFIG = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 256, "intermediate_size": 64}
+_CONFIG |= {"num_hidden_layers": 1, "num_attention_heads": 4, "max_position_embeddings": 200_000}
+ENDLESS = ["no/files", "model.load_format=dummy", f"model.config={json.dumps(_CONFIG)}", "cache.memory=512MiB"]
 
 
 def tune(*arguments, env=None, timeout=300):
@@ -17,41 +28,64 @@ def tune(*arguments, env=None, timeout=300):
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
 
 
+def ps():
+    return {each["name"]: each for each in json.loads(tune("ps", "--json").stdout)["deployments"]}
+
+
+def metrics(url, **options):
+    """Returns each series' value, summed over its labels."""
+    found = {}
+    for family in text_string_to_metric_families(httpx.get(f"{url}/metrics", **options).raise_for_status().text):
+        for sample in family.samples:
+            found[sample.name] = found.get(sample.name, 0) + sample.value
+    return found
+
+
 @dataclass
 class Up:
     process: subprocess.Popen
-    url: str
-    output: str
+    url: str = ""
+    output: str = ""  # so far
 
     def child(self, module):
-        (child,) = [c for c in psutil.Process(self.process.pid).children() if module in c.cmdline()]
+        (child,) = [c for c in psutil.Process(self.process.pid).children() if not is_gone(c) and module in c.cmdline()]
         return child
+
+    def end(self, timeout_s=30):
+        """Returns the exit code, once all output is there."""
+        code = self.process.wait(timeout_s)
+        self.reader.join(timeout_s)
+        return code
+
+    def read(self):
+        for line in self.process.stdout:
+            self.output += line
 
 
 @contextmanager
-def up(*arguments, env=None):
+def up(*arguments, env=None, prefix=()):
     """Yields once `tune up` is serving on a free port."""
-    process = subprocess.Popen(
-        [*TUNE, "up", "server.port=0", *map(str, arguments)],
+    with subprocess.Popen(
+        [*prefix, *TUNE, "up", "server.port=0", *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         env=os.environ | (env or {}),
-    )
-    try:
-        output = ""
-        while "Ctrl-C stops it" not in output:
-            line = process.stdout.readline()
-            assert line, f"tune up ended:\n{output}"
-            output += line
-        url = next(word for word in output.split() if word.startswith("http://"))
-        yield Up(process, url.removesuffix("/v1"), output)
-    finally:
-        process.terminate()
-        process.communicate(timeout=30)
+    ) as process:
+        server = Up(process)
+        server.reader = threading.Thread(target=server.read, daemon=True)
+        server.reader.start()
+        try:
+            eventually(lambda: "Ctrl-C stops it" in server.output or not server.reader.is_alive(), 300)
+            assert process.poll() is None and "Ready in" in server.output, f"tune up ended:\n{server.output}"
+            server.url = server.output.partition("Ready in")[2].split()[3].removesuffix("/v1")
+            yield server
+        finally:
+            process.send_signal(signal.SIGQUIT)
+            server.end()
 
 
-def eventually(condition, timeout_s=20):
+def eventually(condition, timeout_s=30):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"

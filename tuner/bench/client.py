@@ -5,8 +5,6 @@ So it is a bare protocol over httptools, with a connection for each request and 
 """
 
 import asyncio
-import functools
-import ssl
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +12,7 @@ from typing import Any
 import httptools
 import msgspec
 
-from tune.tuner.bench.target import Target
+from tune.tuner.bench.target import Target, tls_context
 from tune.tuner.workload.sample import Sample
 
 
@@ -95,9 +93,6 @@ class _Exchange(asyncio.Protocol):
             self.outcome.set_result(error)
 
 
-_tls_context = functools.cache(ssl.create_default_context)
-
-
 async def send(target: Target, body: bytes, result: Result) -> None:
     """Fills in `result`. Cancelling it closes the connection."""
     url, secure = target.url, target.url.scheme == "https"
@@ -110,7 +105,7 @@ async def send(target: Target, body: bytes, result: Result) -> None:
             lambda: _Exchange(result),
             url.host,
             url.port or (443 if secure else 80),
-            ssl=_tls_context() if secure else None,
+            ssl=tls_context() if secure else None,
         )
     except OSError as error:
         result.error = f"cannot connect: {error.strerror or error}"

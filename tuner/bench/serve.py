@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import msgspec
-import yaml
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.arrivals import MAX_REQUESTS, arrival_times, arrivals_within
@@ -17,7 +16,8 @@ from tune.tuner.bench.metrics import round_down
 from tune.tuner.bench.summary import Figures, Summary
 from tune.tuner.bench.target import Target
 from tune.tuner.deploy import registry
-from tune.tuner.deploy.supervisor import deploy, on_free_port
+from tune.tuner.deploy.temporary import deploy, on_free_port
+from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.terminal import progress_bar, say
 from tune.tuner.workload.dataset import Dataset
@@ -73,7 +73,7 @@ class Load:
 def server_for(recipe: Recipe, base_url: str | None, connect: Callable[[str], Target]) -> Iterator[Target]:
     """Yields the given server, else a deployment that runs the recipe's engine settings, else a new one."""
     deployments = [] if base_url else registry.running()
-    running = {d.url: Recipe.model_validate(yaml.safe_load(d.recipe_yaml)) for d in deployments}
+    running = {d.url: files.of_deployment(d) for d in deployments}
     matching = [
         url for url, other in running.items() if (other.engine, other.external) == (recipe.engine, recipe.external)
     ]

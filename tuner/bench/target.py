@@ -1,6 +1,8 @@
 """The server under load: how to reach it, and how to ask it."""
 
+import functools
 import os
+import ssl
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +67,12 @@ def connect(
     )
 
 
+@functools.cache
+def tls_context() -> ssl.SSLContext:
+    """Trusts the system's authorities, or those in $SSL_CERT_FILE."""
+    return ssl.create_default_context()
+
+
 def root_of(base_url: str) -> str:
     return base_url.rstrip("/").removesuffix("/v1")
 
@@ -81,7 +89,7 @@ def authorization() -> dict[str, str]:
 def model_cards(root: str, headers: dict[str, str]) -> dict[str, dict[str, Any]]:
     try:
         # No proxy, since the load itself goes straight to the server.
-        response = httpx.get(f"{root}/v1/models", headers=headers, timeout=10, trust_env=False)
+        response = httpx.get(f"{root}/v1/models", headers=headers, timeout=10, trust_env=False, verify=tls_context())
     except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
         raise ConfigError(f"--base-url {root}: expected a URL such as http://127.0.0.1:8000") from error
     except httpx.HTTPError as error:

@@ -1,43 +1,116 @@
-"""The supervisor's own line to a running core."""
+"""What commands and a supervisor say to each other: lines of JSON, over a socket that only the owner can open."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+import socket
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 import msgspec
-import zmq
+from msgspec import Struct
 
-from tune.engine.config import SchedulerConfig
-from tune.engine.errors import ConfigError, EngineError
-from tune.engine.protocol import EngineInfo, SetLimits, TakeTimings, TimedStep
+from tune.engine.errors import EngineError, Failure
+from tune.engine.lifeline import Activity
+from tune.engine.protocol import EngineInfo
+from tune.tuner.deploy.registry import Record
 
-_POLL_MS = 100
-_ANSWER_WITHIN_S = 120  # the core answers between steps
+MAX_LINE_BYTES = 16 << 20
+_ANSWER_WITHIN_S = 5.0
+
+State = Literal["starting", "ready", "restarting", "updating", "stopping"]
 
 
-@dataclass(frozen=True)
-class EngineControl:
-    info: EngineInfo
-    address: str
-    check: Callable[[], None]  # raises if the engine has died
+class Wanted(Struct, frozen=True):
+    """A recipe, with all that it means in the shell where `tune up` was typed. It is never written to disk."""
 
-    def set_limits(self, limits: SchedulerConfig) -> None:
-        if refusal := msgspec.msgpack.decode(self._ask(SetLimits(limits.model_dump_json()))):
-            raise ConfigError(refusal)
+    recipe_yaml: str
+    environment: dict[str, str]
+    cwd: str
+    model_folder: str | None = None
+    file_stamps: dict[str, str] = {}  # by knob; a stamp changes with the file
+    cache_bytes: int | None = None  # in place of a share of the memory
 
-    def take_timings(self) -> list[TimedStep]:
-        """Returns the steps since the last call."""
-        return msgspec.msgpack.decode(self._ask(TakeTimings()), type=list[TimedStep])
 
-    def _ask(self, message: SetLimits | TakeTimings) -> bytes:
-        deadline = time.monotonic() + _ANSWER_WITHIN_S
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        with socket:
-            socket.linger = 0
-            socket.connect(self.address)
-            socket.send(msgspec.msgpack.encode(message))
-            while not socket.poll(_POLL_MS):
-                self.check()
-                if time.monotonic() > deadline:
-                    raise EngineError(f"the engine did not answer in {_ANSWER_WITHIN_S} s")
-            return bytes(socket.recv())
+class Change(Struct, frozen=True):
+    action: Literal["none", "live", "replace", "recreate"]
+    lines: list[str] = []
+
+
+class Process(Struct, frozen=True):
+    role: str
+    pid: int
+    is_draining: bool
+
+
+class Status(Struct, frozen=True):
+    name: str
+    url: str
+    model: str
+    state: State
+    restarts: int
+    processes: list[Process]
+    activity: Activity | None
+    info: EngineInfo | None
+    variables: dict[str, str]  # those that the recipe uses
+
+
+# To the supervisor
+
+
+class Describe(Struct, frozen=True, tag=True):
+    """With `wanted`, the answer also says what that would change."""
+
+    wanted: Wanted | None = None
+
+
+class Apply(Struct, frozen=True, tag=True):
+    wanted: Wanted
+    recreate: bool = False
+
+
+# From the supervisor
+
+
+class Said(Struct, frozen=True, tag=True):
+    text: str
+    is_warning: bool = False
+
+
+class Done(Struct, frozen=True, tag=True):
+    status: Status
+    change: Change | None = None
+
+
+Reply = Said | Done | Failure
+
+
+def socket_path(socket_folder: str) -> str:
+    return f"{socket_folder}/control"
+
+
+def line_of(message: object) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+def follow(lines: Iterable[bytes], hear: Callable[[Said], None]) -> Done | None:
+    """Returns None if the replies break off."""
+    for line in lines:
+        reply: Reply = msgspec.json.decode(line, type=Reply)
+        if isinstance(reply, Failure):
+            raise reply.error()
+        if isinstance(reply, Done):
+            return reply
+        hear(reply)
+    return None
+
+
+def ask(record: Record, request: Describe | Apply, hear: Callable[[Said], None] = lambda _: None) -> Done:
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
+            connection.settimeout(_ANSWER_WITHIN_S if isinstance(request, Describe) else None)
+            connection.connect(socket_path(record.socket_folder))
+            connection.sendall(line_of(request))
+            done, cause = follow(replies, hear), "it has stopped"
+    except (OSError, msgspec.DecodeError) as error:
+        done, cause = None, str(error)
+    if done is None:
+        raise EngineError(f"the deployment {record.name} does not answer ({cause}); `tune down {record.name}` ends it")
+    return done

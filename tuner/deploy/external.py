@@ -1,79 +1,113 @@
 """The process of a server that is not tune's own."""
 
 import contextlib
+import io
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import NoReturn
 
 import httpx
+import psutil
 
+from tune.engine.children import API_KEY_VARIABLE, Ended, Listener, Output, Surroundings
 from tune.engine.errors import ConfigError, EngineError
-from tune.tuner.bench.target import authorization
+from tune.engine.lifeline import Drain, Instruction, Ready
 from tune.tuner.deploy import guard
-from tune.tuner.report.terminal import say
-
-_LINES_KEPT = 8
-_MAX_LINE_BYTES = 2000
+from tune.tuner.recipe.schema import Recipe
 
 
 class ExternalServer:
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], quiet: bool) -> None:
-        environment = os.environ | dict(env)
-        if not command or not shutil.which(command[0], path=environment.get("PATH")):
-            raise ConfigError(
-                f"external.command: there is no program {next(iter(command), '')!r}; install it, or give its path"
-            )
-        self._name, self._tail = os.path.basename(command[0]), deque[str](maxlen=_LINES_KEPT)
+    """Behaves like a Child, except that it sends no beats, so nobody notices if it freezes."""
+
+    freeze_timeout_s = 0.0
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        url: str,
+        port: int,
+        start_timeout_s: float,
+        listener: Listener,
+        surroundings: Surroundings,
+        socket_folder: str = "",
+    ) -> None:
+        assert recipe.external
+        command, env = recipe.external.filled(recipe.model.name, recipe.server.host, port)
+        environment, program = {**surroundings.environment, **env}, next(iter(command), "")
+        local = os.path.join(surroundings.cwd or "", program) if os.sep in program else program
+        if not shutil.which(local, path=environment.get("PATH")):
+            raise ConfigError(f"external.command: there is no program {program!r}; install it, or give its path")
+        self._name, self._listener = os.path.basename(program), listener
+        self._headers = {"Authorization": f"Bearer {key}"} if (key := environment.get(API_KEY_VARIABLE)) else {}
         self._process = subprocess.Popen(
-            [sys.executable, "-I", guard.__file__, *command],
+            [sys.executable, "-I", guard.__file__, socket_folder, *command],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=environment,
+            cwd=surroundings.usable_cwd,
             start_new_session=True,
         )
-        self._reader = threading.Thread(target=self._read_output, args=(quiet,), daemon=True)
-        self._reader.start()
+        assert self._process.stdout
+        self.pid, self._output = self._process.pid, Output(io.BufferedReader(self._process.stdout), listener)  # type: ignore[type-var]
+        ready_url = url + recipe.external.ready_path
+        threading.Thread(target=self._watch, args=(ready_url, start_timeout_s), daemon=True).start()
 
-    def wait_until_ready(self, url: str, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        with httpx.Client(headers=authorization(), timeout=1, trust_env=False) as client:
-            while time.monotonic() < deadline:
-                self.check()
-                with contextlib.suppress(httpx.HTTPError):
-                    if client.get(url).status_code == 200:
-                        return
-                time.sleep(0.1)
-        self._fail(f"did not answer {url} with 200 in {timeout_s:.0f} s (see external.start_timeout and ready_path)")
+    def tell(self, message: Instruction) -> None:
+        if isinstance(message, Drain):
+            self._order(guard.TERMINATE)
+
+    def kill(self) -> None:
+        self._order(guard.STOP)
 
     def check(self) -> None:
-        if self._process.poll() is not None:
-            self.wait_for_failure()
-
-    def wait_for_failure(self) -> NoReturn:
-        code = self._process.wait()
-        self._reader.join(1)
-        self._fail(f"exited with code {code}" + "; the system may have run out of memory" * (code == 137))
+        if self._process.returncode is not None:
+            raise self._exit_error()
 
     def close(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
+        self.kill()
         self._process.wait()
 
-    def _fail(self, how: str) -> NoReturn:
-        output = "".join(f"\n  {line}" for line in list(self._tail))
-        raise EngineError(f"{self._name} {how}" + f". Its last output:{output}" * bool(output))
+    def _order(self, order: bytes) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError):  # it has ended
+            self._process.stdin.write(order)
 
-    def _read_output(self, quiet: bool) -> None:
-        assert self._process.stdout
-        with self._process.stdout as output:
-            while line := output.readline(_MAX_LINE_BYTES):
-                self._tail.append(text := line.decode(errors="replace").rstrip())
-                if not quiet:
-                    say(text)
+    def _watch(self, ready_url: str, timeout_s: float) -> None:
+        if self._gets_ready(ready_url, timeout_s):
+            self._listener(Ready())
+        elif self._process.poll() is None:
+            advice = "see external.start_timeout and ready_path"
+            self._end(f"{self._name} did not answer {ready_url} with 200 in {timeout_s:.0f} s ({advice})")
+            return
+        self._process.wait()
+        self._end(None)
+
+    def _gets_ready(self, url: str, timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        with httpx.Client(headers=self._headers, timeout=1, trust_env=False) as client:
+            while time.monotonic() < deadline and self._process.poll() is None:
+                with contextlib.suppress(httpx.HTTPError):
+                    if client.get(url).status_code == 200:
+                        return True
+                time.sleep(0.1)
+        return False
+
+    def _end(self, cause: str | None) -> None:
+        assert self._process.stdin
+        self.close()
+        self._process.stdin.close()
+        for orphan in psutil.pids() if self._process.returncode < 0 else ():  # the guard itself was killed
+            with contextlib.suppress(OSError):
+                if orphan and os.getsid(orphan) == self.pid:
+                    os.kill(orphan, signal.SIGKILL)
+        self._listener(Ended(EngineError(cause + self._output.ending()) if cause else self._exit_error()))
+
+    def _exit_error(self) -> EngineError:
+        hint = "; the system may have run out of memory" * (self._process.returncode == 137)
+        return EngineError(f"{self._name} exited with code {self._process.returncode}{hint}{self._output.ending()}")

@@ -2,18 +2,21 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 
+# On its input: send SIGTERM; or do so, and after a while SIGKILL, as the end of the input does.
+TERMINATE, STOP = b"t", b"s"
 STOP_TIMEOUT_S = 5.0
 
 
-def main(command: list[str]) -> int:
+def main(socket_folder: str, command: list[str]) -> int:
     """Returns the exit code as a shell would."""
     try:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
@@ -23,7 +26,10 @@ def main(command: list[str]) -> int:
             os.killpg(process.pid, number)
 
     def stop_with_parent() -> None:
-        os.read(0, 1)
+        while (order := os.read(0, 1)) == TERMINATE:
+            signal_group(signal.SIGTERM)
+        if socket_folder and not order:
+            shutil.rmtree(socket_folder, ignore_errors=True)
         signal_group(signal.SIGTERM)
         threading.Event().wait(STOP_TIMEOUT_S)
         signal_group(signal.SIGKILL)
@@ -35,4 +41,4 @@ def main(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1], sys.argv[2:]))

@@ -1,98 +1,267 @@
-"""Holds a recipe's listening socket, and starts its core and API server side by side; or runs its external server."""
+"""Makes a deployment what its recipe says, and keeps it so until it is told to stop."""
 
-import errno
-import math
+import asyncio
+import contextlib
+import itertools
+import os
+import shutil
+import signal
 import socket
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
-from typing import NoReturn
+from collections.abc import Callable
 
 import msgspec
 
-from tune.engine.config import ServerConfig
-from tune.engine.errors import ConfigError, EngineError
-from tune.engine.models import hub
-from tune.engine.process import Children
-from tune.tuner.deploy.control import EngineControl
-from tune.tuner.deploy.external import ExternalServer
-from tune.tuner.recipe.external import shell_line
-from tune.tuner.recipe.schema import Recipe
-from tune.tuner.recipe.slo import parse_duration_s
+from tune.engine.children import make_socket_folder
+from tune.engine.errors import ConfigError, EngineError, Failure
+from tune.engine.knobs import parse_duration_s
+from tune.engine.lifeline import Drain
+from tune.tuner.deploy import changes, control, registry
+from tune.tuner.deploy.changes import Spec
+from tune.tuner.deploy.control import Apply, Change, Describe, Done, Process, Reply, Said, State, Status, Wanted
+from tune.tuner.deploy.instance import ExternalInstance, Instance, OwnInstance
+from tune.tuner.deploy.listener import listen
+from tune.tuner.deploy.log import Log
+
+# In an update, an idle connection is closed only after httpx and the openai client have given it up themselves.
+# Closing it sooner could meet a request on its way.
+_LINGER_S = 6.0
+
+Tell = Callable[[Reply], None]
 
 
-@dataclass(frozen=True)
-class Deployment:
-    url: str
-    watch: Callable[[], NoReturn]  # blocks until a process dies, then raises
-    check: Callable[[], None]  # raises if one has died
-    engine: EngineControl | None = None  # an external server has none
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return self.engine.info.notes if self.engine else ()
+def supervise(wanted: Wanted, tell: Tell, *, prints_log: bool) -> None:
+    """`tell` hears how the start goes. Returns after a stop, and raises if the deployment fails."""
+    spec = Spec.of(wanted)
+    with contextlib.ExitStack() as stack:
+        claim = stack.enter_context(contextlib.closing(registry.Claim(spec.recipe.name)))
+        log = stack.enter_context(contextlib.closing(Log(spec.recipe.name, spec.recipe.logs)))
+        stack.callback(shutil.rmtree, folder := make_socket_folder(), ignore_errors=True)
+        asyncio.run(Supervisor(claim, log, folder).run(spec, tell, prints_log))
 
 
-def deploy(
-    recipe: Recipe, progress: Callable[[str], None], *, quiet: bool = True, deadline: float = math.inf
-) -> AbstractContextManager[Deployment]:
-    """Yields once requests are served. Nothing is left running afterwards.
+class Supervisor:
+    _current: Instance
 
-    An external server's output is hidden if `quiet`, and its start is given up at `deadline`.
-    """
-    return _external(recipe, progress, quiet, deadline) if recipe.external else _own(recipe, progress)
+    def __init__(self, claim: registry.Claim, log: Log, socket_folder: str) -> None:
+        self._claim, self._log, self._socket_folder = claim, log, socket_folder
+        self._serving: dict[Instance, asyncio.Task[None]] = {}  # the current instance, and those that drain
+        self._starting: Instance | None = None
+        self._changing: asyncio.Task[None] | None = None  # the first start, or an update
+        self._numbers, self._earlier_restarts, self._has_started = itertools.count(1), 0, False
+        self._ending = asyncio.Event()
+        self._failure: BaseException | None = None
 
+    async def run(self, spec: Spec, tell: Tell, prints_log: bool) -> None:
+        self._current = self._instance(spec, listen(spec.recipe.server))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        path = control.socket_path(self._socket_folder)
+        server = await asyncio.start_unix_server(self._answer, path, limit=control.MAX_LINE_BYTES)
+        os.chmod(path, 0o600)
+        self._publish()
+        self._changing = asyncio.create_task(self._begin(tell, prints_log))
+        await self._ending.wait()
+        self._changing.cancel()
+        self._drain_all(parse_duration_s(self._current.spec.recipe.lifecycle.grace_period))
+        await asyncio.wait([self._changing, *self._serving.values()])
+        server.close()
+        if self._failure:
+            self._report_failure(self._failure)
+        self._log.write("info", "supervisor", "Stopped.")
 
-@contextmanager
-def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment]:
-    with _listen(recipe.server) as listener:
-        progress("Finding the model")
-        children = Children(recipe.engine.model_dump_json(), hub.locate(recipe.model))
+    async def _begin(self, tell: Tell, prints_log: bool) -> None:
         try:
-            progress("Starting the engine")
-            children.start("engine", "tune.engine.core_process")
-            server = {"server_json": recipe.server.model_dump_json(), "listener_fd": listener.fileno()}
-            children.start(
-                "API server", "tune.engine.server.process", msgspec.structs.replace(children.launch, **server)
-            )
-            engine = EngineControl(children.wait_until_ready(progress), children.launch.core_address, children.check)
-            yield Deployment(_url(listener), children.wait_for_failure, children.check, engine)
+            await self._start(self._current, tell)
+        except Exception as error:
+            return self._fail(error)
+        tell(Done(self._status("ready")))
+        return self._log.print_too() if prints_log else None
+
+    # Updates
+
+    async def _apply(self, request: Apply, tell: Tell) -> None:
+        spec = Spec.of(request.wanted, self._current.spec)
+        change = self._compare(spec)
+        if change.action == "recreate" and not request.recreate:
+            raise ConfigError("the old and the new server cannot share the port; add --recreate to stop the old first")
+        for line in change.lines:
+            self._say(tell, line)
+        if request.recreate:
+            await self._recreate(spec, tell)
+        elif change.action == "replace":
+            await self._replace(spec, tell)
+        else:
+            await self._current.adjust(spec)
+            self._settle_in(tell if change.lines else lambda _: None)
+        tell(Done(self._status("ready"), Change("recreate", change.lines) if request.recreate else change))
+
+    async def _replace(self, spec: Spec, tell: Tell) -> None:
+        old = self._current
+        try:
+            await self._start(self._instance(spec, self._shared_listener(spec) or listen(spec.recipe.server)), tell)
+        except (ConfigError, EngineError) as error:
+            raise type(error)(f"{error}\nThe old engine keeps serving.") from error
+        self._say(tell, "Switched. The old engine is finishing its requests.")
+        old.drain(Drain(parse_duration_s(spec.recipe.lifecycle.drain_timeout), _LINGER_S))
+        if old in self._serving:
+            await asyncio.wait([self._serving[old]], timeout=_LINGER_S + 1)
+
+    async def _recreate(self, spec: Spec, tell: Tell) -> None:
+        """Where the socket can stay open, new connections wait in its backlog."""
+        old = self._current
+        with self._shared_listener(spec) or contextlib.nullcontext() as kept:
+            self._say(tell, "Stopping the old engine")
+            self._drain_all(parse_duration_s(old.spec.recipe.lifecycle.grace_period), _LINGER_S)
+            await asyncio.gather(*(instance.closed.wait() for instance in self._serving))
+            try:
+                await self._start(self._instance(spec, kept.dup() if kept else listen(spec.recipe.server)), tell)
+            except (ConfigError, EngineError) as error:
+                self._say(tell, "The new engine did not start, so the old one starts again.", is_warning=True)
+                try:
+                    address = old.spec.recipe.server.model_copy(update={"port": old.port})
+                    await self._start(self._instance(old.spec, kept.dup() if kept else listen(address)), tell)
+                except (ConfigError, EngineError) as again:
+                    self._fail(again)
+                    raise type(error)(f"{error}\nThe old recipe did not start again either: {again}") from error
+                raise type(error)(f"{error}\nThe old recipe is serving again.") from error
+
+    def _compare(self, spec: Spec) -> Change:
+        return changes.compare(self._current.spec, spec, self._current.ceilings, self._current.port)
+
+    def _shared_listener(self, spec: Spec) -> socket.socket | None:
+        old = self._current
+        can_share = not old.is_draining and changes.can_share_listener(old.spec.recipe, spec.recipe, old.port)
+        return old.listener.dup() if can_share else None
+
+    # Instances
+
+    def _instance(self, spec: Spec, listener: socket.socket) -> Instance:
+        if spec.recipe.external:
+            return ExternalInstance(spec, listener, self._socket_folder, self._log)
+        return OwnInstance(spec, listener, self._socket_folder, self._log, next(self._numbers))
+
+    async def _start(self, instance: Instance, tell: Tell) -> None:
+        """Once it is ready, it becomes the current one."""
+        self._log.hide(instance.spec.api_key)
+        self._starting = instance
+        try:
+            self._say(tell, "Starting the engine")
+            await instance.start(lambda text: self._say(tell, text))
         finally:
-            children.stop()
+            self._starting = None
+        self._earlier_restarts, self._current, self._has_started = self._restarts(), instance, True
+        self._serving[instance] = asyncio.create_task(self._serve(instance))
+        self._log.write("info", "supervisor", f"Ready at {instance.url}")
+        self._settle_in(tell)
 
+    async def _serve(self, instance: Instance) -> None:
+        try:
+            await instance.serve()
+        except Exception as error:
+            if self._changing:  # an update may yet bring a recipe that works
+                await asyncio.wait([self._changing])
+            if instance is self._current:
+                self._fail(error)
+            else:
+                self._log.write("error", "supervisor", f"On the old engine, it {error}")
+        finally:
+            del self._serving[instance]
 
-@contextmanager
-def _external(recipe: Recipe, progress: Callable[[str], None], quiet: bool, deadline: float) -> Iterator[Deployment]:
-    assert recipe.external
-    with _listen(recipe.server) as listener:  # finds a free port, or that the recipe's is taken
-        url, port = _url(listener), listener.getsockname()[1]
-    command, env = recipe.external.filled(recipe.model.name, recipe.server.host, port)
-    progress(f"Running {shell_line(command, env)}")
-    with closing(ExternalServer(command, env, quiet)) as server:
-        timeout_s = min(parse_duration_s(recipe.external.start_timeout), deadline - time.monotonic())
-        server.wait_until_ready(url + recipe.external.ready_path, timeout_s)
-        yield Deployment(url, server.wait_for_failure, server.check)
+    def _settle_in(self, tell: Tell) -> None:
+        self._log.hide(self._current.spec.api_key)
+        self._log.configure(self._current.spec.recipe.logs)
+        try:
+            self._publish()
+        except ConfigError as error:  # no reason not to serve
+            self._say(tell, f"The deployment's record is out of date: {error}", is_warning=True)
+        for warning in self._current.warnings():
+            self._say(tell, warning, is_warning=True)
 
+    def _drain_all(self, grace_s: float, linger_s: float = 0.0) -> None:
+        for instance in self._serving:
+            instance.drain(Drain(grace_s, linger_s))
 
-def on_free_port(recipe: Recipe) -> Recipe:
-    """Returns the recipe for a server that only its own command uses."""
-    return recipe.changed({"server.host": "127.0.0.1", "server.port": 0})
+    # The end
 
+    def _on_signal(self, number: int) -> None:
+        """SIGQUIT or a second Ctrl-C skips the grace period."""
+        if number == signal.SIGQUIT or (number == signal.SIGINT and self._ending.is_set()):
+            self._drain_all(0)
+        elif not self._ending.is_set():
+            grace = self._current.spec.recipe.lifecycle.grace_period
+            hint = " Ctrl-C again stops at once." * (number == signal.SIGINT)
+            self._log.write("info", "supervisor", f"Stopping. Requests have {grace} to finish.{hint}")
+        self._ending.set()
 
-def _listen(server: ServerConfig) -> socket.socket:
-    family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
-    try:
-        return socket.create_server((server.host, server.port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise EngineError(
-                f"port {server.port} on {server.host} is taken. Stop what listens there, or add server.port=PORT."
-            ) from error
-        raise ConfigError(f"cannot listen on server.host={server.host}, server.port={server.port}: {error}") from error
+    def _fail(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self._ending.set()
 
+    def _report_failure(self, error: BaseException) -> None:
+        cause = self._log.redacted(str(error))
+        self._log.write("error", "supervisor", cause)
+        if self._has_started:
+            registry.note_failure(self._current.spec.recipe.name, cause)
+        raise type(error)(cause) if isinstance(error, ConfigError | EngineError) else error
 
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    # Telling others
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def tell(reply: Reply) -> None:
+            if not writer.is_closing():  # an update goes on without the command that asked for it
+                writer.write(control.line_of(reply))
+
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
+            try:
+                match msgspec.json.decode(await reader.readline(), type=Describe | Apply):
+                    case Describe(wanted):
+                        change = self._compare(Spec.of(wanted, self._current.spec)) if wanted else None
+                        tell(Done(self._status(), change))
+                    case Apply() as request:
+                        await self._update(request, tell)
+            except (ValueError, EngineError) as error:
+                known = error if isinstance(error, ConfigError | EngineError) else ConfigError(f"bad request: {error}")
+                tell(Failure(Failure.of(known).kind, self._log.redacted(str(known))))
+            await writer.drain()
+
+    async def _update(self, request: Apply, tell: Tell) -> None:
+        if (state := self._state()) in ("starting", "updating", "stopping"):
+            raise EngineError(f"{self._current.spec.recipe.name} is {state}; try again once that is done")
+        self._changing = asyncio.create_task(self._apply(request, tell))
+        try:
+            await self._changing
+        except (ConfigError, EngineError) as error:
+            self._log.write("error", "supervisor", f"The update failed: {error}")
+            raise
+
+    def _say(self, tell: Tell, text: str, is_warning: bool = False) -> None:
+        self._log.write("warning" if is_warning else "info", "supervisor", text)
+        tell(Said(self._log.redacted(text), is_warning))
+
+    def _publish(self) -> None:
+        current = self._current
+        grace_s = parse_duration_s(current.spec.recipe.lifecycle.grace_period)
+        self._claim.publish(
+            current.url, current.spec.wanted.recipe_yaml, self._socket_folder, self._has_started, grace_s
+        )
+
+    def _restarts(self) -> int:
+        return self._earlier_restarts + sum(keeper.restarts for keeper in self._current.keepers)
+
+    def _state(self) -> State:
+        if self._ending.is_set() or not self._has_started:
+            return "stopping" if self._ending.is_set() else "starting"
+        if self._changing and not self._changing.done():
+            return "updating"
+        return "ready" if all(keeper.is_ready for keeper in self._current.keepers) else "restarting"
+
+    def _status(self, state: State | None = None) -> Status:
+        current, recipe = self._current, self._current.spec.recipe
+        processes = [
+            Process(keeper.role, keeper.process.pid, instance.is_draining)
+            for instance in [*self._serving, *filter(None, [self._starting])]
+            for keeper in instance.keepers
+            if keeper.process
+        ]
+        about = (recipe.name, current.url, recipe.model.name, state or self._state(), self._restarts(), processes)
+        return Status(*about, current.front.activity, current.front.info, recipe.variables)

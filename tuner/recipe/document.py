@@ -1,6 +1,7 @@
 """YAML as nested values that remember where they were written."""
 
 import contextlib
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,14 @@ _UNTYPED = ("model", "config")
 _DOTTED = (("search", "space"), ("slo",))
 
 
+def _spelt(above: KeyPath, key: str) -> str:
+    """A knob may be written with dashes, as in max-num-seqs. Names that users choose stay as they are."""
+    is_chosen = above[:2] in (_UNTYPED, ("external", "params"), ("external", "env")) or key.startswith(
+        "external.params."
+    )
+    return key if is_chosen else key.replace("-", "_")
+
+
 @dataclass
 class Document:
     """Layers of settings, each of which overrides those before it."""
@@ -34,13 +43,25 @@ class Document:
             path = path[:-1]
         return self._places.get(path, "recipe")
 
-    def read(self, content: bytes, source: str) -> None:
+    def read(
+        self, content: bytes, source: str, expected: str = "a recipe, such as `model: {name: OWNER/MODEL}`"
+    ) -> None:
         if len(content) > MAX_BYTES:
             raise ConfigError(f"{source}: a recipe is at most {MAX_BYTES >> 10} KiB")
         data = _Reader(source, self._places, numbered=True).read(content, ())
         if not isinstance(data, dict):
-            raise ConfigError(f"{source}:1: expected a recipe, such as `model: {{name: OWNER/MODEL}}`")
+            raise ConfigError(f"{source}:1: expected {expected}")
         self.data, self._places[()] = data, f"{source}:1"
+
+    def inherit(self, base: "Document") -> None:
+        """Takes from `base` what is not said here. Mappings are merged, and lists are not."""
+
+        def merged(below: Any, above: Any) -> Any:
+            if not (isinstance(below, dict) and isinstance(above, dict)):
+                return above
+            return below | {key: merged(below.get(key), value) for key, value in above.items()}
+
+        self.data, self._places = merged(base.data, self.data), base._places | self._places
 
     def override(self, assignment: str) -> None:
         """Applies `section.knob=value`. A value in brackets, braces or quotes is YAML."""
@@ -49,6 +70,7 @@ class Document:
         for prefix in _DOTTED:
             if path[: len(prefix)] == prefix and len(path) > len(prefix):
                 path = (*prefix, ".".join(path[len(prefix) :]))
+        path = functools.reduce(lambda above, key: (*above, _spelt(above, key)), path, KeyPath())
         if not text.strip():
             raise ConfigError(f"{source}: the value is missing")
         is_yaml = text.lstrip()[0] in "[{\"'" or text == "null" or path[:2] == _UNTYPED
@@ -67,7 +89,7 @@ class Document:
 class _Reader:
     def __init__(self, source: str, places: dict[KeyPath, str], numbered: bool) -> None:
         self._source, self._places, self._numbered = source, places, numbered
-        self._values = 0
+        self._values = self._characters = 0
 
     def read(self, content: bytes | str, path: KeyPath) -> Any:
         try:
@@ -87,6 +109,9 @@ class _Reader:
 
     def _value(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
         self._values += 1
+        self._characters += len(node.value) * isinstance(node, yaml.ScalarNode)
+        if self._characters > 2 * MAX_BYTES:
+            raise ConfigError(f"{self._at(node.start_mark)}: aliases expand it beyond {2 * MAX_BYTES >> 10} KiB")
         if depth > _MAX_DEPTH or self._values > _MAX_VALUES:
             raise ConfigError(f"{self._at(node.start_mark)}: more than {_MAX_DEPTH} levels or {_MAX_VALUES} values")
         if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):
@@ -108,7 +133,7 @@ class _Reader:
             place, key = self._at(key_node.start_mark), key_node.value
             if not isinstance(key, str):
                 raise ConfigError(f"{place}: a key must be a plain name")
-            inner = (*path, key)
+            inner = (*path, key := _spelt(path, key))
             if key in mapping:
                 raise ConfigError(f"{place}: {'.'.join(inner)} is repeated; it is also at {self._places[inner]}")
             self._places[inner] = place

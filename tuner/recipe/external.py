@@ -7,13 +7,12 @@ from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tune.engine.knobs import Section, knob, nearest
-from tune.tuner.recipe.slo import Duration
+from tune.engine.knobs import Duration, Section, knob, nearest
 
 PARAM_PREFIX = "external.params."
 _GIVEN = ("model", "host", "port")
 # Other braces stay as they are, so that an argument can hold JSON.
-_PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w-]*)\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 

@@ -1,7 +1,8 @@
 """Finds the recipe that a command means, and writes recipes."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +10,14 @@ import yaml
 
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import nearest
-from tune.tuner.deploy import registry
+from tune.tuner.deploy import control, registry
 from tune.tuner.recipe.document import MAX_BYTES, Document
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe
-from tune.tuner.recipe.validation import validate
+from tune.tuner.recipe.validation import check_version, validate
 
 _BUILT_IN = Path(__file__).resolve().parents[2] / "recipes"
 _SUFFIXES = (".yaml", ".yml")
+_MAX_CHAIN = 8
 
 
 @dataclass(frozen=True)
@@ -31,48 +33,122 @@ def built_in_names() -> list[str]:
 
 def load(arguments: Sequence[str], defaults: Sequence[str] = ()) -> Loaded:
     """Reads a command's `[RECIPE] [key=value ...]`. `defaults` are the command's own, and only overrides beat them."""
-    overrides = [text for text in arguments if re.match(r"[\w.-]+=", text) and not Path(text[:255]).is_file()]
+    overrides = [text for text in arguments if re.match(r"[\w.-]+=", text) and not os.path.isfile(text)]
     names = [text for text in arguments if text not in overrides]
     if len(names) > 1:
         raise ConfigError(f"expected one recipe and then key=value overrides, got {names[0]} and {names[1]}")
-    document = Document()
-    origin, file, default_name = _read_named(names[0], document) if names else _read_default(document)
+    document, environment = Document(), dict(os.environ)
+    if not names and not Path("recipe.yaml").is_file() and len(deployments := registry.running()) == 1:
+        origin, file, default_name = f"the running deployment at {deployments[0].url}", None, ""
+        document.read(deployments[0].recipe_yaml.encode(), origin)
+        environment |= _variables_of(deployments[0])
+    else:
+        names = names or ["./recipe.yaml"] * Path("recipe.yaml").is_file()
+        origin, file, default_name = _read_named(names[0], document) if names else _read_built_in("smollm2", document)
+        _extend(document, [file] if file else [])
     for assignment in (*defaults, *overrides):
         document.override(assignment)
     if document.data.get("name") is None:
-        document.data["name"] = re.sub(r"[^\w.-]+", "-", default_name).strip("._-")[:100] or "model"
-    return Loaded(validate(document), origin + (f", with {' '.join(overrides)}" if overrides else ""), file)
+        document.data["name"] = name_from(default_name)
+    origin += f", with {' '.join(overrides)}" if overrides else ""
+    return Loaded(validate(document, environment), origin, file)
+
+
+def parse(text: str, source: str, environment: Mapping[str, str]) -> Recipe:
+    """Reads what `dump` wrote."""
+    document = Document()
+    document.read(text.encode(), source)
+    return validate(document, environment)
+
+
+def of_deployment(record: registry.Record) -> Recipe:
+    return parse(record.recipe_yaml, f"the deployment at {record.url}", _variables_of(record))
 
 
 def dump(recipe: Recipe) -> str:
-    """Returns YAML with the format's version and the settings that were given."""
-    data = {"version": FORMAT_VERSION, "name": recipe.name} | recipe.model_dump(mode="json", exclude_unset=True)
+    """Returns YAML with the format's version and the settings that were given, also by a recipe that it extends."""
+    data = {"version": FORMAT_VERSION, "name": recipe.name} | recipe.as_written()
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
 
 
-def _read_default(document: Document) -> tuple[str, Path | None, str]:
-    if Path("recipe.yaml").is_file():
-        return _read_named("./recipe.yaml", document)
-    if len(deployments := registry.running()) == 1:
-        origin = f"the running deployment at {deployments[0].url}"
-        document.read(deployments[0].recipe_yaml.encode(), origin)
-        return origin, None, ""
-    return _read_built_in("smollm2", document)
+def name_from(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text).strip("._-")[:100] or "model"
+
+
+def read_bytes(path: Path) -> bytes:
+    """Reads no more than it takes to see that a file is too large."""
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+
+
+def write(text: str, out: Path, force: bool) -> None:
+    try:
+        with out.open("w" if force else "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise ConfigError(f"{out} exists; choose another file, or add --force") from None
+    except OSError as error:
+        raise ConfigError(f"cannot write {out}: {error.strerror}") from error
+
+
+def copy(source: str, destination: Path, force: bool) -> Path:
+    """A built-in recipe keeps its comments. Any other is written whole, with what it extends."""
+    loaded = load([source])
+    out = destination / f"{loaded.recipe.name}.yaml" if os.path.isdir(destination) else destination
+    is_built_in = loaded.file is not None and loaded.file.parent == _BUILT_IN
+    write(loaded.file.read_text() if loaded.file and is_built_in else dump(loaded.recipe), out, force)
+    return out
+
+
+def built_ins() -> list[dict[str, str]]:
+    """Describes each by its first line."""
+    found = {name: (_BUILT_IN / f"{name}.yaml").read_text() for name in built_in_names()}
+    return [
+        {"name": name, "model": yaml.safe_load(text)["model"]["name"], "about": text.partition("\n")[0].lstrip("# ")}
+        for name, text in found.items()
+    ]
+
+
+def _variables_of(record: registry.Record) -> dict[str, str]:
+    """They are in no file, so the supervisor is asked."""
+    return control.ask(record, control.Describe()).status.variables if "${" in record.recipe_yaml else {}
+
+
+def _extend(document: Document, chain: list[Path]) -> None:
+    """`chain` holds the files from the first to this document's. A name and a certificate are not inherited."""
+    if (name := document.data.pop("extends", None)) is None:
+        return
+    place = document.place(("extends",))
+    if not isinstance(name, str) or "\0" in name:
+        raise ConfigError(f"{place}: extends takes one file or built-in recipe")
+    file, stem = chain[-1].parent / os.path.expanduser(name), name.removeprefix("recipes/").removesuffix(".yaml")
+    if not os.path.isfile(file) and stem in built_in_names():
+        file = _BUILT_IN / f"{stem}.yaml"
+    if not os.path.isfile(file):
+        raise ConfigError(f"{place}: extends: {name} is neither a file beside this one nor a built-in recipe")
+    if any(map(file.samefile, chain)) or len(chain) >= _MAX_CHAIN:
+        raise ConfigError(f"{place}: extends goes in a circle, or through more than {_MAX_CHAIN} files")
+    base = Document()
+    base.read(read_bytes(file), os.path.normpath(file))
+    check_version(base)
+    _extend(base, [*chain, file])
+    base.data = {key: value for key, value in base.data.items() if key not in ("name", "certificate")}
+    document.inherit(base)
 
 
 def _read_named(name: str, document: Document) -> tuple[str, Path | None, str]:
     path = Path(name)
-    try:
-        if path.exists() and not path.is_dir():
-            with path.open("rb") as file:
-                document.read(file.read(MAX_BYTES + 1), name)
-            return name, path, path.stem
-    except OSError as error:
-        raise ConfigError(f"cannot read {name}: {error.strerror}") from error
+    if os.path.exists(path) and not os.path.isdir(path):
+        document.read(read_bytes(path), name)
+        # So that the recipe.yaml of one project does not update the deployment of another.
+        return name, path, path.resolve().parent.name if path.stem == "recipe" else path.stem
     stem = path.stem if path.suffix in _SUFFIXES else path.name
     if stem in built_in_names() and str(path.parent) in (".", "recipes") and not (path / "config.json").is_file():
         return _read_built_in(stem, document)
-    if path.is_dir() or ("/" in name and path.suffix not in _SUFFIXES):
+    if os.path.isdir(path) or ("/" in name and path.suffix not in _SUFFIXES):
         document.set(("model", "name"), name, f"argument {name}")
         return "the command line", None, path.resolve().name
     guess = nearest(stem, built_in_names())

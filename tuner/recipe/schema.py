@@ -1,15 +1,18 @@
 """What a recipe may say. The engine's sections are declared in engine/config.py."""
 
+import contextlib
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 
 from tune.engine.config import EngineConfig, ServerConfig
-from tune.engine.knobs import Number, Section, Whole, knob
-from tune.tuner.recipe.external import PARAM_PREFIX, External
-from tune.tuner.recipe.slo import Duration, Slo
+from tune.engine.knobs import Duration, MemorySize, Number, Section, Whole, knob, memory_bytes, parse_duration_s
+from tune.tuner.recipe.external import PARAM_PREFIX, External, shell_line
+from tune.tuner.recipe.slo import Slo
+from tune.tuner.recipe.variables import Place, escaped
 
 FORMAT_VERSION = 1
 
@@ -52,6 +55,41 @@ class Workload(Section):
         return f"{prefix}{self.input_len} random tokens in, {self.output_len} out{spread}{scale}, {arrivals} arrivals"
 
 
+class Lifecycle(Section):
+    grace_period: Duration = knob("30s", "How long requests may go on after SIGTERM or `tune down`.", live=True)
+    drain_timeout: Duration = knob(
+        "30m", "How long they may go on, on an engine that an update has replaced.", live=True
+    )
+    freeze_timeout: Duration = knob(
+        "15s", "A process that does nothing for this long is killed and replaced.", live=True
+    )
+    max_restarts: Whole = knob(
+        5, "The deployment gives up after this many restarts of a process in a row.", ge=0, le=1000, live=True
+    )
+
+    @field_validator("freeze_timeout")
+    @classmethod
+    def _outlasts_a_few_beats(cls, timeout: str) -> str:
+        if parse_duration_s(timeout) < 2:
+            raise ValueError("expected at least 2s")
+        return timeout
+
+
+class Logs(Section):
+    format: Literal["plain", "json"] = knob("plain", "json writes one object on each line.", live=True)
+    requests: bool = knob(True, "Log a line for each request, with its id, status and times but no text.", live=True)
+    max_size: MemorySize = knob("10MiB", "The size at which the log is rotated.", live=True)
+    keep: Whole = knob(3, "How many rotated files are kept.", ge=1, le=100, live=True)
+
+    @field_validator("max_size", mode="before")
+    @classmethod
+    def _is_a_size(cls, size: object) -> object:
+        with contextlib.suppress(ValueError):
+            if memory_bytes(str(size), 0) >= 1024:
+                return size
+        raise ValueError("expected a size of at least 1KiB, such as 10MiB")
+
+
 class SearchConfig(Section):
     space: dict[str, Annotated[list[Any], Field(min_length=1)]] = knob(
         {},
@@ -88,13 +126,20 @@ class Certificate(Section):
 
 class Recipe(EngineConfig):
     version: Whole = knob(FORMAT_VERSION, "The version of the recipe format.", ge=1)
-    name: str = knob("model", "Names the deployment and the tuned recipe. The default is the file's or model's name.")
+    name: str = knob(
+        "model", "Names the deployment and the tuned recipe. By default it is the file's, or a recipe.yaml's folder's."
+    )
     server: ServerConfig = Field(default_factory=ServerConfig)
+    lifecycle: Lifecycle = Field(default_factory=Lifecycle)
+    logs: Logs = Field(default_factory=Logs)
     workload: Workload = Field(default_factory=Workload)
-    slo: dict[str, Duration] = knob({}, "The latency targets of `tune search`, such as {p99_e2e: 500ms}.")
+    slo: dict[str, Duration] = knob({}, "The latency targets of `tune search` and `tune ps`, such as {p99_e2e: 500ms}.")
     search: SearchConfig = Field(default_factory=SearchConfig)
     external: External | None = knob(None, "Another server to run in place of tune's engine.")
     certificate: Certificate | None = knob(None, "Written by `tune search`.")
+    # Where a ${VARIABLE} stood: the text, and the value that it came to.
+    _templates: dict[Place, tuple[str, object]] = PrivateAttr(default_factory=dict)
+    _variables: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @field_validator("name")
     @classmethod
@@ -123,7 +168,39 @@ class Recipe(EngineConfig):
         for dotted, value in values.items():
             *sections, name = dotted.split(".")
             functools.reduce(lambda parent, key: parent.setdefault(key, {}), sections, data)[name] = value
-        return self.model_validate(data)
+        recipe = self.model_validate(data)
+        recipe._templates, recipe._variables = self._templates, self._variables
+        return recipe
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return self._variables
+
+    def remember(self, templates: Mapping[Place, str], variables: dict[str, str]) -> None:
+        data, self._variables = self.model_dump(mode="json"), variables
+        self._templates = {place: (text, _at(data, place)) for place, text in templates.items()}
+
+    def as_written(self, everything: bool = False) -> dict[str, Any]:
+        """Returns the settings that were given, or else all, with each variable where its value has not changed."""
+        values = self.model_dump(mode="json", exclude_unset=not everything)
+        data: dict[str, Any] = escaped(values)
+        for place, (text, value) in self._templates.items():
+            with contextlib.suppress(LookupError, TypeError):  # a change has removed it
+                if _at(values, place) == value:
+                    _at(data, place[:-1])[place[-1]] = text
+        return data
+
+    def command_line(self, port: int | None = None) -> str | None:
+        """Of an external server, for people. Variables stay unexpanded."""
+        if not self.external:
+            return None
+        data = self.as_written(everything=True)
+        written = self.external.model_copy(update={key: data["external"][key] for key in ("command", "env")})
+        return shell_line(*written.filled(data["model"]["name"], self.server.host, port or self.server.port))
+
+
+def _at(data: Any, place: Place) -> Any:
+    return functools.reduce(operator.getitem, place, data)
 
 
 def declared_knobs(root: type[Section] = Recipe, inside_optional: bool = False) -> dict[str, Any]:

@@ -1,36 +1,16 @@
 """Latency targets as they are written: p99_e2e=500ms."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
-
-from pydantic import AfterValidator
+from typing import Self
 
 from tune.engine.errors import ConfigError
-from tune.engine.knobs import nearest
+from tune.engine.knobs import nearest, parse_duration_s
 
 METRICS = ("ttft", "tpot", "itl", "e2e")
 PERCENTILES = {"mean": None, "p50": 50.0, "p90": 90.0, "p95": 95.0, "p99": 99.0, "p99.9": 99.9}
 SLO_NAMES = [f"{stat}_{metric}" for stat in PERCENTILES for metric in METRICS]
-_SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
-
-
-def parse_duration_s(text: str) -> float:
-    """A bare number is refused, since it could mean seconds or milliseconds."""
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) *([a-z]+)", text.strip())
-    if not match or match[2] not in _SECONDS or float(match[1]) == 0:
-        raise ValueError("expected a time with its unit, such as 500ms, 2s or 5m")
-    return float(match[1]) * _SECONDS[match[2]]
-
-
-def _duration(text: str) -> str:
-    parse_duration_s(text)
-    return text
-
-
-Duration = Annotated[str, AfterValidator(_duration)]
 
 
 @dataclass(frozen=True)

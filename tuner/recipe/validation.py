@@ -1,6 +1,6 @@
 """Checks a document against the schema, and says where each fault was written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,6 +13,7 @@ from tune.tuner.recipe.document import Document, KeyPath
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe, declared_knobs
 from tune.tuner.recipe.slo import SLO_NAMES, Slo
+from tune.tuner.recipe.variables import Expansion
 
 _MAX_FAULTS = 10
 # Features that people know from other servers, for which the nearest key would mislead.
@@ -23,13 +24,18 @@ _KNOBS = declared_knobs(inside_optional=True)
 Fault = tuple[KeyPath, str]
 
 
-def validate(document: Document) -> Recipe:
+def check_version(document: Document) -> None:
     version = str(document.data.get("version", FORMAT_VERSION))
     if version.isdecimal() and int(version[:9]) > FORMAT_VERSION:
         raise ConfigError(
             f"{document.place(('version',))}: this recipe has format version {version}, "
             f"and this tune reads up to {FORMAT_VERSION}; upgrade tune"
         )
+
+
+def validate(document: Document, environment: Mapping[str, str]) -> Recipe:
+    check_version(document)
+    (expansion := Expansion(document, environment)).run()
     try:
         recipe = Recipe.model_validate(_without_nulls(document.data))
         faults = [*_column_faults(recipe), *_slo_faults(recipe), *_space_faults(recipe), *_external_faults(recipe)]
@@ -37,6 +43,7 @@ def validate(document: Document) -> Recipe:
         faults = [_explain(details) for details in error.errors()[:_MAX_FAULTS]]
     if faults:
         raise ConfigError("\n".join(f"{document.place(path)}: {text}" for path, text in faults[:_MAX_FAULTS]))
+    recipe.remember(expansion.templates, expansion.used)
     return recipe
 
 
@@ -91,6 +98,9 @@ def _external_faults(recipe: Recipe) -> Iterator[Fault]:
     for section in ("device", "cache", "scheduler") if recipe.external else ():
         if getattr(recipe, section).model_fields_set:
             yield (section,), f"{section} sets up tune's own engine; with `external`, use that server's flags"
+    for name in ("ssl_certfile", "allowed_origins") if recipe.external else ():
+        if getattr(recipe.server, name):
+            yield ("server", name), f"server.{name} sets up tune's own server; with `external`, use that server's flags"
 
 
 def _slo_faults(recipe: Recipe) -> Iterator[Fault]:
@@ -108,6 +118,7 @@ def _space_faults(recipe: Recipe) -> Iterator[Fault]:
         "model.config",
         "model.chat_template",
         "model.load_format",
+        "model.trust_remote_code",
     }
     if recipe.external:
         searchable = {PARAM_PREFIX + name for name in recipe.external.params}

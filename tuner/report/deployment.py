@@ -1,11 +1,11 @@
 """What commands say about a recipe and its deployment."""
 
+from tune.engine.errors import ConfigError, EngineError
 from tune.engine.knobs import format_bytes
-from tune.tuner.deploy.supervisor import Deployment
+from tune.tuner.deploy.control import Done, Said, Status
 from tune.tuner.recipe.files import Loaded
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.terminal import say
-from tune.tuner.search import fingerprints
 
 WAYS_WITHOUT_ACCESS = """\
 These work without access to it:
@@ -13,15 +13,18 @@ These work without access to it:
   tune up llama8b model.load_format=dummy   # Llama 8B's size, no download; the output is noise"""
 
 
-def show_recipe(loaded: Loaded) -> None:
+def show_recipe(loaded: Loaded, *, with_workload: bool = True) -> None:
     say(f"Model: {loaded.recipe.model.name}, from {loaded.origin}")
-    say(f"Workload: {loaded.recipe.workload}")
+    if with_workload:
+        say(f"Workload: {loaded.recipe.workload}")
 
 
 def show_certificate(recipe: Recipe) -> bool:
     """Returns whether it has passed and still applies."""
     if not (certificate := recipe.certificate):
         return False
+    from tune.tuner.search import fingerprints
+
     claim = f"{certificate.verdict} at {certificate.qps:g} requests/s"
     if changes := fingerprints.mismatches(recipe):
         say(
@@ -33,13 +36,37 @@ def show_certificate(recipe: Recipe) -> bool:
     return certificate.verdict == "pass" and not changes
 
 
-def show_ready(deployment: Deployment, elapsed_s: float) -> None:
-    for note in deployment.notes:
-        say(note, "yellow")
-    say(f"Ready in {elapsed_s:.1f} s at {deployment.url}/v1", "bold green", stderr=False)
-    if deployment.engine:
-        info = deployment.engine.info
+def warn_about_certificate(recipe: Recipe) -> None:
+    try:
+        show_certificate(recipe)
+    except (ConfigError, EngineError) as error:  # no reason not to serve
+        say(f"The certificate could not be checked: {error}", "yellow")
+
+
+def show_said(said: Said) -> None:
+    say(said.text, "yellow" if said.is_warning else None)
+
+
+def show_ready(status: Status, elapsed_s: float, *, detached: bool) -> None:
+    say(f"Ready in {elapsed_s:.1f} s at {status.url}/v1", "bold green", stderr=False)
+    _show_engine(status)
+    later = f"`tune logs -f {status.name}` follows it, and `tune down {status.name}` stops it."
+    say(later if detached else "Ctrl-C stops it.")
+
+
+def show_update(done: Done, elapsed_s: float) -> None:
+    assert done.change
+    status, action = done.status, done.change.action
+    how = {"none": "is up to date", "live": "was updated in place"}.get(action, f"was updated in {elapsed_s:.1f} s")
+    say(f"{status.name} {how}, at {status.url}/v1", "bold green", stderr=False)
+    if action in ("replace", "recreate"):
+        _show_engine(status)
+    if any(process.is_draining for process in status.processes):
+        say("An old engine is still finishing its requests.")
+
+
+def _show_engine(status: Status) -> None:
+    if info := status.info:
         say(f"  Backend:  {info.backend}, {info.dtype}", stderr=False)
         say(f"  KV cache: {format_bytes(info.cache_bytes)}, {info.num_blocks * info.block_size:,} tokens", stderr=False)
         say(f"  Context:  {info.max_model_len:,} tokens", stderr=False)
-    say("Ctrl-C stops it.")

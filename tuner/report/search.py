@@ -79,7 +79,7 @@ def search_sheet(recipe: Recipe, outcome: Outcome, tuned: Recipe | None) -> Shee
     )
     if not choice.is_estimated:
         sheet.facts = {"Settings": f"{verdict.describe(changes)}; the budget had no room for a trial"}
-    if line := certificate.command_line(tuned):
+    if line := tuned.command_line():
         sheet.facts["Command"] = line
     failed = sum(bool(trial.error) for trial in outcome.trials)
     sheet.facts["Took"] = (
@@ -114,7 +114,7 @@ def _to_json(outcome: Outcome, tuned: Recipe | None, out: Path, report: Path, co
         "own_breaks_at_qps": outcome.corrected(choice.before.qps) if choice else None,
         "observed_peak_qps": outcome.peak_qps,
         "settings": choice.after.settings if choice else None,
-        "command_line": certificate.command_line(tuned) if tuned else None,
+        "command_line": tuned.command_line() if tuned else None,
         "certificate": tuned.certificate.model_dump() if tuned and tuned.certificate else None,
         "recipe": str(out) if tuned else None,
         "report": str(report) if tuned else None,

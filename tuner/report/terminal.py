@@ -9,12 +9,11 @@ from typing import TextIO
 
 import msgspec
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
@@ -24,12 +23,12 @@ def console(*, stderr: bool) -> Console:
 
 def say(text: str, style: str | None = None, *, stderr: bool = True) -> None:
     """Progress and errors go to stderr, results to stdout. Lines are not wrapped, so commands can be copied."""
-    console(stderr=stderr).print(_escaped(text), style=style, soft_wrap=True)
+    console(stderr=stderr).print(escaped(text), style=style, soft_wrap=True)
 
 
 def write(text: str, stream: TextIO) -> None:
     """Prints part of a line at once. Tabs stay, since a model may write code."""
-    stream.write("\t".join(map(_escaped, text.split("\t"))))
+    stream.write("\t".join(map(escaped, text.split("\t"))))
     stream.flush()
 
 
@@ -48,6 +47,8 @@ def milliseconds(seconds: float) -> str:
 @contextmanager
 def progress_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
     """Yields a function that counts one done. The bar is redrawn seldom, since it shares cores with the server."""
+    from rich.progress import MofNCompleteColumn, Progress
+
     errors, columns = console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=errors, transient=True, refresh_per_second=1, disable=not errors.is_terminal

@@ -9,7 +9,7 @@ import msgspec
 
 from tune.engine.errors import ConfigError
 from tune.engine.protocol import EngineInfo, TimedStep
-from tune.tuner.deploy.registry import home
+from tune.tuner.deploy import state
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.search import fingerprints
 from tune.tuner.search.cost import CostModel
@@ -42,12 +42,7 @@ def store(recipe: Recipe, calibration: Calibration, always: bool = False) -> Non
             and earlier.cost.timed_s > 2 * calibration.cost.timed_s < _THOROUGH_S
         ):
             return
-    try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (draft := file.with_suffix(".tmp")).write_bytes(msgspec.json.encode(calibration))
-        draft.replace(file)
-    except OSError as error:
-        raise ConfigError(f"cannot write {file}: {error.strerror}; set TUNE_HOME to another folder") from error
+    state.write(file, msgspec.json.encode(calibration))
 
 
 def stored(recipe: Recipe) -> Calibration | None:
@@ -67,4 +62,4 @@ def _file(recipe: Recipe) -> Path:
     """One file serves every workload, and all scheduler and cache settings."""
     speed = recipe.engine.model_dump(mode="json", include={"model", "device"}, exclude_defaults=True)
     key = [speed, fingerprints.model(recipe), fingerprints.server(recipe), fingerprints.hardware()]
-    return home() / "calibrations" / f"{fingerprints.digest(key)}.json"
+    return state.home() / "calibrations" / f"{fingerprints.digest(key)}.json"

@@ -8,7 +8,6 @@ from pathlib import Path
 from tune.engine.errors import EngineError
 from tune.tuner.bench.metrics import round_down
 from tune.tuner.recipe import files
-from tune.tuner.recipe.external import shell_line
 from tune.tuner.recipe.schema import Certificate, Recipe
 from tune.tuner.search import fingerprints
 from tune.tuner.search.judge import CONFIDENCE
@@ -51,8 +50,3 @@ def write(recipe: Recipe, out: Path) -> list[str]:
         raise EngineError(f"cannot write {out}: {error.strerror}. The tuned recipe is:\n{text}") from error
     path = shlex.quote(os.path.join(".", out) if str(out).startswith("-") else str(out))
     return [f"tune up {path}", f"tune bench serve {path} --qps {recipe.certificate.qps:g}", f"tune verify {path}"]
-
-
-def command_line(recipe: Recipe) -> str | None:
-    external = recipe.external
-    return shell_line(*external.filled(recipe.model.name, recipe.server.host, recipe.server.port)) if external else None

@@ -6,7 +6,6 @@ import hashlib
 import importlib.metadata
 import json
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -50,9 +49,9 @@ def model(recipe: Recipe) -> str:
         return _file_digest(path) if os.path.isfile(path) else f"{recipe.model.name}@{recipe.model.revision}"
     if (folder := hub.locate(recipe.model, weights=False)) is None:
         return digest(recipe.model.config)
-    if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name):
-        return folder.name
-    return digest([_file_digest(file) for file in (folder / "config.json", *hub.weight_files(folder))])
+    return hub.commit_of(folder) or digest(
+        [_file_digest(file) for file in (folder / "config.json", *hub.weight_files(folder))]
+    )
 
 
 def server(recipe: Recipe) -> str:

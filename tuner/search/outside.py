@@ -48,14 +48,6 @@ def refuse_beside_busy_deployments() -> None:
             )
 
 
-def memory_advice() -> str:
-    names = [record.name for record in registry.running()]
-    return "".join(
-        f"\nThe deployment {name} may hold the memory or devices that this needs; stop it with `tune down {name}`."
-        for name in names
-    )
-
-
 def _cpu_s(pid: int) -> float:
     """Of a process and all its descendants, also those that have ended."""
     total = 0.0

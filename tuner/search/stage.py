@@ -7,22 +7,21 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from tune.engine.config import SchedulerConfig
+from tune.engine.config import CEILINGS, SchedulerConfig
 from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
 from tune.engine.protocol import TimedStep
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule, run_alone, run_load
 from tune.tuner.bench.target import CHAT, COMPLETIONS, Target, connect
-from tune.tuner.deploy.control import EngineControl
-from tune.tuner.deploy.supervisor import deploy, on_free_port
+from tune.tuner.deploy import registry
+from tune.tuner.deploy.engine_control import EngineControl
+from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.search import outside
 from tune.tuner.search.space import Settings, Space, is_live
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.sample import Sample
 
 _PATIENCE_S = 60.0
-_CEILINGS = ("scheduler.max_num_seqs", "scheduler.max_num_batched_tokens")
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Stage:
     def __init__(self, recipe: Recipe, dataset: Dataset, space: Space, deadline: float = math.inf) -> None:
         self.starts, self.startup_s = 0, 0.0
         self._recipe, self._dataset, self._deadline = on_free_port(recipe), dataset, deadline
-        self._ceilings = {name: max(space.own[name], *space.choices[name]) for name in _CEILINGS if name in space.own}
+        self._ceilings = {name: max(space.own[name], *space.choices[name]) for name in CEILINGS if name in space.own}
         self._running = ExitStack()
         self._current: tuple[Settings, Server] | None = None  # with the settings that it was started with
 
@@ -97,7 +96,7 @@ class Stage:
         started = self._current[0]
         differing = (name for name in settings if settings[name] != started[name])
         fits = all(
-            is_live(name) and not exactly and (name not in _CEILINGS or settings[name] < started[name])
+            is_live(name) and not exactly and (name not in CEILINGS or settings[name] < started[name])
             for name in differing
         )
         return 0.0 if fits else self.startup_s
@@ -119,7 +118,7 @@ class Stage:
             self.close()
             if self.startup_s or type(error) not in (NotEnoughMemory, EngineError):
                 raise
-            raise type(error)(f"{error}{outside.memory_advice()}") from error
+            raise type(error)(f"{error}{registry.memory_advice()}") from error
         self._current = settings, Server(target, deployment.engine, deployment.check)
         self.startup_s = time.monotonic() - began
 

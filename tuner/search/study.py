@@ -15,7 +15,7 @@ from optuna.trial import TrialState
 
 from tune.engine.errors import ConfigError
 from tune.engine.protocol import TimedStep
-from tune.tuner.deploy.registry import home
+from tune.tuner.deploy.state import home
 from tune.tuner.search.probe import Probe
 from tune.tuner.search.space import Settings, Space
 

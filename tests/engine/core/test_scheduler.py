@@ -234,3 +234,41 @@ def test_limits_change_between_steps_up_to_those_of_the_start():
     assert len(executor.steps[2]) == 4 and {len(step) for step in executor.steps[-50:]} == {1}
     with pytest.raises(ValueError, match="max_num_seqs cannot rise above 4"):
         core.scheduler.set_limits(EngineConfig.of(config, {"max_num_seqs": 5}).scheduler)
+
+
+def test_short_requests_get_up_to_half_the_budget_beside_long_prompts():
+    engine = Harness(max_num_batched_tokens=8, prefix_caching=False)
+    for name in ("long", "as long"):
+        engine.add(name, [1] * 100)
+    engine.add("short", [2] * 6, 2)
+    engine.run()
+    assert engine.finished == ["short", "long", "as long"]
+    assert engine.counts()[:4] == [[4, 4], [6, 2], [7, 1], [8]]
+
+
+def test_a_short_request_passes_no_prompt_of_a_better_priority():
+    engine = Harness(max_num_batched_tokens=8, policy="priority")
+    engine.add("urgent", [1] * 100, priority=0)
+    engine.add("short", [2] * 3, priority=1)
+    engine.run()
+    assert engine.finished == ["urgent", "short"]
+
+
+@pytest.mark.parametrize(("blocks", "seqs"), [(100, 64), (100, 3), (27, 64)])
+def test_long_prompts_finish_under_an_endless_stream_of_short_ones(blocks, seqs):
+    engine = Harness(blocks, max_num_batched_tokens=8, max_num_seqs=seqs, prefix_caching=False)
+    for name in ("long", "as long"):
+        engine.add(name, [1] * 100)
+    for step in range(2 * 100 // 4 + 10):  # with half the budget, and a few steps for the blocks to come free
+        for copy in range(4):
+            engine.add(f"{step}.{copy}", [2] * 3, 3)
+        engine.step()
+    assert {"long", "as long"} <= set(engine.finished)
+
+
+@pytest.mark.parametrize("answered", range(1, 10))
+def test_a_request_that_brings_earlier_output_goes_on_from_there(answered):
+    engine, whole = Harness(), answer_alone(NewRequest("a", [1, 2, 3], 10))
+    engine.add("a", [1, 2, 3], 10, output_token_ids=whole[:answered])
+    engine.run()
+    assert engine.tokens["a"] == whole[answered:]

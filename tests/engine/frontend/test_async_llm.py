@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from support.commands import is_gone
-from tune.engine import AsyncLLM, ConfigError, EngineError, RequestError, SamplingParams
+from tune.engine import AsyncLLM, ConfigError, EngineError, RequestError, SamplingParams, children
 
 LONG = SamplingParams(max_tokens=1000, ignore_eos=True)
 
@@ -70,3 +70,13 @@ def test_a_start_that_fails_in_the_core_raises_its_error(tiny):
     with pytest.raises(ConfigError, match="max_model_len is 5000"):
         AsyncLLM(tiny, max_model_len=5000)
     assert psutil.Process().children() == before
+
+
+def test_a_frozen_core_fails_its_requests(tiny, monkeypatch):
+    monkeypatch.setattr(children, "FREEZE_TIMEOUT_S", 2)
+    before = set(psutil.Process().children())
+    with AsyncLLM(tiny, cache_memory="16MiB") as engine:
+        (core,) = set(psutil.Process().children()) - before
+        core.suspend()
+        with pytest.raises(EngineError, match="stopped"):
+            asyncio.run(last(engine.generate("hello", LONG)))

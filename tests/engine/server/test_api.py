@@ -1,8 +1,6 @@
 """A real `tune up`, driven by the official client and by raw HTTP."""
 
 import importlib.metadata
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,7 +8,6 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from support.commands import eventually, up
 from support.tools import CLOCK, WEATHER
 from tune.engine import SamplingParams
 
@@ -160,6 +157,7 @@ def test_a_request_that_waits_for_its_grammar_holds_up_nobody(http):
         "POST /detokenize",
         "POST /v1/completions",
         "POST /v1/chat/completions",
+        "GET /metrics",
     ],
 )
 def test_every_route_but_health_needs_the_key(server, route):
@@ -268,28 +266,3 @@ def test_bad_requests_leave_concurrent_ones_alone(http):
         responses = list(threads.map(lambda body: http.post("/v1/completions", json=body), bodies))
     assert all(response.json()["choices"] == expected for response in responses[::2])
     assert len(expected[0]["token_ids"]) == 200
-
-
-def test_a_disconnect_aborts_and_a_full_queue_refuses():
-    """The engine runs one request and queues one. Those here would take many minutes if they were not aborted."""
-    config = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 256, "intermediate_size": 64}
-    config |= {"num_hidden_layers": 1, "num_attention_heads": 4, "max_position_embeddings": 200_000}
-    limits = ["scheduler.max_num_seqs=1", "scheduler.max_queue=1", "cache.memory=512MiB"]
-    with up("no/files", "model.load_format=dummy", f"model.config={json.dumps(config)}", *limits) as server:
-
-        def endless(stream):
-            body = json.dumps({"prompt": [1], "max_tokens": 190_000, "ignore_eos": True, "stream": stream})
-            connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
-            connection.sendall(
-                f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-            )
-            return connection
-
-        def ask(prompt):
-            return httpx.post(f"{server.url}/v1/completions", json={"prompt": prompt}, timeout=20)
-
-        for running_streams, queued_streams in [(True, False), (False, True)]:
-            with endless(running_streams), endless(queued_streams):
-                eventually(lambda: ask([]).status_code == 503)
-                assert ask([1]).headers["retry-after"] == "1"
-            eventually(lambda: ask([1]).status_code == 200)

@@ -1,26 +1,22 @@
 """`tune up` with real processes and signals."""
 
+import json
+import shutil
 import signal
 import socket
 import subprocess
-import tempfile
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
-from support.commands import TUNE, eventually, is_gone, tune, up
+from support.commands import TUNE, eventually, is_gone, ps, tune, up
 from support.scripted_server import scripted_server
-from tune.tuner.deploy import registry
-
-
-@pytest.fixture
-def temporary(monkeypatch):
-    """The folder where the command keeps its sockets. pytest's own is too long a path for one."""
-    with tempfile.TemporaryDirectory() as folder:
-        monkeypatch.setenv("TMPDIR", folder)
-        yield Path(folder)
+from tune.engine import EngineError
+from tune.tuner.deploy import registry, state
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
@@ -31,11 +27,11 @@ def test_a_signal_leaves_nothing_behind(tiny, temporary, number):
         assert len(list(temporary.glob("tune-*"))) == 1
         children = psutil.Process(server.process.pid).children(recursive=True)
         server.process.send_signal(number)
-        assert server.process.wait(20) == (-9 if number == signal.SIGKILL else 0)
+        assert server.end() == (-9 if number == signal.SIGKILL else 0)
         eventually(lambda: all(map(is_gone, children)), timeout_s=10 if number == signal.SIGKILL else 0)
-        assert "Traceback" not in server.process.stdout.read()
+        assert "Traceback" not in server.output
     assert len(children) == 2
-    assert registry.running() == list(registry.home().rglob("*.json")) == list(temporary.glob("tune-*")) == []
+    assert registry.running() == list(state.home().rglob("*.json")) == list(temporary.glob("tune-*")) == []
     with pytest.raises(httpx.ConnectError):
         httpx.get(server.url)
 
@@ -50,16 +46,82 @@ def test_ctrl_c_while_loading_leaves_nothing_behind(tiny, temporary):
     assert list(temporary.glob("tune-*")) == []
 
 
-def test_a_dead_engine_fails_its_requests_and_ends_the_deployment(tiny):
-    with up(tiny, "cache.memory=16MiB") as server:
-        core, api = server.child("tune.engine.core_process"), server.child("tune.engine.server.process")
-        body = {"prompt": ["a"] * 16, "n": 128, "max_tokens": 1000, "ignore_eos": True, "stream": True}
-        with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as response:
-            core.kill()  # after the first of two million tokens
-            assert b"the engine has stopped" in response.read()
-        assert server.process.wait(20) == 1
-        assert "the engine was killed by signal 9" in server.process.stdout.read()
-        assert is_gone(api)
+def test_deployments_run_side_by_side_in_the_background(tiny, temporary):
+    common = [tiny, "cache.memory=16MiB", "-d"]
+    assert "tune down one" in tune("up", *common, "name=one", "server.port=0").stderr
+    first = ps()["one"]
+    assert httpx.get(f"{first['url']}/health").status_code == 200  # as soon as the command has returned
+
+    clash = tune("up", *common, "name=two", f"server.port={httpx.URL(first['url']).port}")
+    assert clash.returncode == 1 and "taken by the deployment one" in clash.stderr and "Loading" not in clash.stderr
+    assert tune("up", *common, "name=two", "server.port=0").returncode == 0
+    assert [line.split()[:2] for line in tune("ps").stdout.splitlines()[1:]] == [["one", "ready"], ["two", "ready"]]
+    assert tune("down").returncode == tune("logs").returncode == 2
+
+    assert tune("down", "one").returncode == 0
+    assert list(ps()) == ["two"] and not any(psutil.pid_exists(each["pid"]) for each in first["processes"])
+    assert tune("logs", "one", "-n", "1").stdout.endswith("Stopped.\n")
+    assert tune("down").returncode == 0
+    assert ps() == {} and list(temporary.glob("tune-*")) == []
+
+
+def test_a_background_start_that_fails_gives_the_cause(tiny, tmp_path):
+    shutil.copytree(tiny, "broken")
+    Path("broken/model.safetensors").write_bytes(b"nonsense")
+    result = tune("up", "./broken", "server.port=0", "-d")
+    assert result.returncode == 2 and "model.safetensors" in result.stderr.partition("error:")[2]
+    assert ps() == {} and "model.safetensors" in tune("logs", "broken").stdout
+
+    (tmp_path / "torch.py").write_text("raise RuntimeError('a damaged install')")
+    result = tune("up", tiny, "server.port=0", "-d", env={"PYTHONPATH": str(tmp_path)})
+    assert result.returncode == 1 and "RuntimeError: a damaged install" in result.stderr.partition("error:")[2]
+
+
+def test_a_name_has_one_owner():
+    with closing(registry.Claim("chat")), pytest.raises(EngineError, match="another `tune up`"):
+        registry.Claim("chat")
+    registry.Claim("chat").close()
+
+
+def test_a_recipe_that_cannot_fit_is_refused_with_numbers_and_a_way_out():
+    result = tune("up", "llama8b", "model.load_format=dummy", "model.config.num_hidden_layers=32000", "server.port=0")
+    assert result.returncode == 2 and "Starting" not in result.stderr
+    assert "the weights need 13002.0 GiB" in result.stderr and "model.quantization=int8" in result.stderr
+
+
+def test_the_plan_foretells_the_cache_and_loads_no_torch(tiny):
+    settings = [tiny, "cache.memory=3MiB", "cache.block_size=32", "model.dtype=bfloat16"]
+    plan = json.loads(tune("plan", *settings, "--json").stdout)
+    assert (plan["action"], plan["cache_tokens"], plan["weight_bytes"]) == ("start", 12288, 2 * plan["parameters"])
+    assert (plan["requests_of_workload"], plan["requests_at_full_context"]) == (12288 // 64, 12288 // 1024)
+    with up(*settings) as server:
+        assert "12,288 tokens" in server.output
+    imported = subprocess.run([sys.executable, "-X", "importtime", *TUNE[1:], "plan", tiny], capture_output=True).stderr
+    assert b"pydantic" in imported and b"torch" not in imported and b"transformers" not in imported
+
+
+def test_threads_and_cache_follow_a_containers_limits(tiny):
+    """The limits are files in a mount namespace of the test's own, where a container has its cgroup."""
+    files = {"cpu.max": "100000 100000", "memory.max": 2 << 30, "memory.current": 0}
+    writes = "".join(f"echo {value} > /sys/fs/cgroup/{name}; " for name, value in files.items())
+    prefix = ["unshare", "-rm", "sh", "-ec", f'mount -t tmpfs none /sys/fs/cgroup; {writes}exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "grep", "-q", "^0::", "/proc/self/cgroup"]).returncode:
+        pytest.skip("needs a mount namespace, and cgroup v2")
+    with up(tiny, prefix=prefix) as server:
+        assert "1 thread)" in server.output and "KV cache: 512.0 MiB" in server.output
+    report = subprocess.run([*prefix, *TUNE, "doctor"], capture_output=True, text=True).stdout
+    assert "a cgroup quota of 1" in report and "a cgroup cap of 2.0 GiB" in report
+    refused = subprocess.run([*prefix, *TUNE, "up", tiny, "server.port=0", "cache.memory=3GiB"], capture_output=True)
+    assert refused.returncode == 2 and b"cache.memory is 3.0 GiB" in refused.stderr
+
+
+def test_a_setting_from_the_file_or_the_command_line_reaches_the_engine(tiny):
+    Path("recipe.yaml").write_text(f"model: {{name: {tiny}}}\ncache: {{prefix_caching: false, memory: 8MiB}}")
+    with up("cache.memory=16MiB") as server:
+        assert "16.0 MiB" in server.output
+        for _ in range(2):
+            usage = httpx.post(f"{server.url}/v1/completions", json={"prompt": [5] * 100}).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 def test_a_taken_port_is_reported_before_the_model_is_looked_for():

@@ -1,7 +1,10 @@
+import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from support.commands import tune
 from tune.engine import ConfigError
 from tune.engine.models.llama import LlamaShape
 from tune.tuner.deploy import registry
@@ -56,6 +59,16 @@ def test_the_command_line_beats_the_file_which_beats_the_default():
         (MODEL + "name: !!python/name:os.system x", "3: the YAML tag"),
         (MODEL + "cache: &a [*a]", "3: more than 16 levels"),
         (MODEL.encode() + b"name: caf\xe9\n", "3: not UTF-8"),
+        (MODEL + "cache: {block-size: 32, block_size: 32}", "3: cache.block_size is repeated"),
+        (MODEL + "server:\n  host: ${NO_SUCH}", "4: server.host: the environment has no NO_SUCH"),
+        (MODEL + "  revision: ${a b}", "3: model.revision: expected ${NAME} or ${NAME:-default}"),
+        (MODEL + "name: ${HOME}", "3: name cannot hold a variable"),
+        (MODEL + "extends: absent.yaml", "3: extends: absent.yaml is neither a file"),
+        (MODEL + "extends: chat.yaml", "3: extends goes in a circle"),
+        (MODEL + "extends: [a, b]", "3: extends takes one file"),
+        (MODEL + "server: {ssl_keyfile: a.pem}", "3: server: ssl_keyfile needs ssl_certfile"),
+        (MODEL + "server: {allowed_origins: [example.com]}", "3: server.allowed_origins: expected * or origins"),
+        (MODEL + "logs: {max_size: 5%}", "3: logs.max_size: expected a size"),
         ("model: a/b", "1: model is a section; set its keys, such as model.name"),
         ("name: x", "1: model.name is required"),
         ("", "1: expected a recipe"),
@@ -87,11 +100,13 @@ def test_aliases_cannot_blow_up():
     levels = "".join(f"k{i}: &k{i} [{', '.join([f'*k{i - 1}'] * 9)}]\n" for i in range(1, 12))
     with pytest.raises(ConfigError, match="20000 values"):
         load("k0: &k0 x\n" + levels)
+    with pytest.raises(ConfigError, match="beyond 512 KiB"):
+        load(MODEL + f"server: {{served_model_name: [&a {'x' * 100_000}{', *a' * 10_000}]}}")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(encoding):
-    text = MODEL + '  revision: 0123456\ncache:\n  prefix_caching: no\n  block_size: "32"\nscheduler:\n'
+    text = MODEL + '  revision: 0123456\ncache:\n  prefix_caching: no\n  block-size: "32"\n  memory: 2 GiB\nlogs:\n'
     recipe = load(text.replace("\n", "\r\n").encode(encoding))
     assert (recipe.model.revision, recipe.cache.prefix_caching, recipe.cache.block_size) == ("0123456", False, 32)
 
@@ -119,7 +134,8 @@ def test_a_model_stands_for_a_recipe_and_a_missing_file_does_not(tiny):
 
 def test_the_default_is_the_local_file_then_the_only_deployment_then_smollm2():
     assert files.load([]).origin == "the built-in recipe smollm2"
-    with registry.registered("http://127.0.0.1:1", files.dump(load(MODEL))):
+    with closing(registry.Claim("chat")) as claim:
+        claim.publish("http://127.0.0.1:1", files.dump(load(MODEL)))
         assert files.load([]).recipe.model.name == "a/b"
         Path("recipe.yaml").write_text("model: {name: c/d}")
         assert files.load([]).recipe.model.name == "c/d"
@@ -137,3 +153,58 @@ def test_the_manual_lists_every_knob(repository):
 def test_a_misspelt_key_is_refused_even_without_a_value(override):
     with pytest.raises(ConfigError, match="did you mean"):
         files.load([override])
+
+
+def test_a_recipe_adds_to_the_ones_that_it_extends():
+    Path("shared").mkdir()
+    Path("shared/base.yaml").write_text(
+        "extends: smollm2-1.7b\nname: base\nscheduler: {max_num_seqs: 3, max_queue: 4, policy: priority}\n"
+        "server: {served_model_name: [a, b]}"
+    )
+    Path("shared/team.yaml").write_text("extends: base.yaml\nslo: {p99_e2e: 1s}")
+    recipe = load("extends: shared/team.yaml\nscheduler: {max_queue: 5, policy: }\nserver: {served_model_name: [c]}")
+    assert (recipe.name, recipe.model.name[-13:], recipe.slo) == ("chat", "1.7B-Instruct", {"p99_e2e": "1s"})
+    assert (recipe.scheduler.max_num_seqs, recipe.scheduler.max_queue, recipe.scheduler.policy) == (3, 5, "fcfs")
+    assert recipe.server.served_model_name == ("c",)
+    assert load(files.dump(recipe)) == recipe
+
+    Path("shared/base.yaml").write_text(MODEL + "cache:\n  block_size: 7")
+    with pytest.raises(ConfigError, match=r"^shared/base\.yaml:4: cache\.block_size"):
+        load("extends: shared/team.yaml\ncache: {memory: 1GiB}")
+
+
+def test_variables_are_expanded_once_and_written_as_they_stood(monkeypatch):
+    for name, value in {"PORT": "09", "SECRET": "hunter${PORT}", "EMPTY": ""}.items():
+        monkeypatch.setenv(name, value)
+    text = MODEL + "  chat_template: '${{ price }} $${HOME}'\ncache:\n  block_size: ${EMPTY:-32}\n"
+    text += "server:\n  port: ${PORT}\n  served_model_name: [plain, 'a-${SECRET}']\n  host: ${UNSET}"
+    recipe = load(text, "server.host=::1")
+    assert (recipe.server.port, recipe.cache.block_size) == (9, 32)
+    assert recipe.server.served_model_name == ("plain", "a-hunter${PORT}")
+    assert recipe.model.chat_template == "${{ price }} ${HOME}"
+
+    written = files.dump(recipe.changed({"cache.block_size": 64}))
+    assert "hunter" not in written and "port: ${PORT}" in written and "block_size: 64" in written
+    assert load(written).model_dump() == recipe.changed({"cache.block_size": 64}).model_dump()
+
+
+def test_an_external_command_is_run_with_its_variables_and_shown_without(monkeypatch):
+    monkeypatch.setenv("SECRET", "hunter2")
+    recipe = load(MODEL + "external: {command: [serve, '{port}', '--key=${SECRET}']}")
+    assert recipe.external.filled("m", "h", 1)[0] == ["serve", "1", "--key=hunter2"]
+    assert recipe.command_line() == "serve 8000 '--key=${SECRET}'"
+
+
+def test_variables_cannot_blow_up(monkeypatch):
+    monkeypatch.setenv("LARGE", "x" * 100_000)
+    with pytest.raises(ConfigError, match="at most 256 KiB"):
+        load(MODEL + "  revision: " + "${LARGE}" * 20_000)
+
+
+def test_ls_and_cp_give_a_recipe_of_ones_own_and_overwrite_nothing(repository):
+    assert [each["name"] for each in json.loads(tune("ls", "--json").stdout)["recipes"]] == files.built_in_names()
+    assert tune("cp", "llama8b").returncode == 0
+    assert Path("llama8b.yaml").read_text() == (repository / "recipes/llama8b.yaml").read_text()
+    assert tune("cp", "smollm2", "llama8b.yaml").returncode == 2 and "Llama" in Path("llama8b.yaml").read_text()
+    assert tune("cp", "a/b", "llama8b.yaml", "--force").returncode == 0
+    assert files.load(["llama8b.yaml"]).recipe.model.name == "a/b"

@@ -1,0 +1,74 @@
+"""The memory that a config takes. The engine sizes its cache by this, and `tune plan` foretells it by this."""
+
+from dataclasses import dataclass
+
+from tune.engine.config import EngineConfig
+from tune.engine.errors import ConfigError, NotEnoughMemory
+from tune.engine.knobs import format_bytes, memory_bytes
+from tune.engine.models.dimensions import Dimensions
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    num_blocks: int
+    size_bytes: int
+    tokens: int
+    max_model_len: int
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    config: EngineConfig
+    dimensions: Dimensions
+
+    @property
+    def dtype(self) -> str:
+        return self.dimensions.dtype if self.config.model.dtype == "auto" else self.config.model.dtype
+
+    @property
+    def is_int8(self) -> bool:
+        return self.config.model.quantization == "int8"
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.dimensions.parameters * (1 if self.is_int8 else self._value_bytes)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Roughly, for the activations and the logits of the largest step."""
+        model, limits = self.dimensions, self.config.scheduler
+        activations = limits.max_num_batched_tokens * (6 * model.width + model.mlp_width)
+        return 4 * (activations + limits.max_num_seqs * model.vocab_size)
+
+    def check_model(self, available_bytes: int) -> None:
+        wanted, longest = self.config.model.max_model_len, self.dimensions.context_len
+        if wanted != "auto" and wanted > longest:
+            raise ConfigError(f"model.max_model_len is {wanted}, but the model's is {longest}")
+        if self.weight_bytes >= available_bytes:
+            raise NotEnoughMemory(
+                f"the weights need {format_bytes(self.weight_bytes)}, and {format_bytes(available_bytes)} of memory is "
+                "available for them. Use " + "model.quantization=int8 or " * (not self.is_int8) + "a smaller model."
+            )
+
+    def cache(self, available_bytes: int) -> CacheSize:
+        """Takes the memory that is available beside the weights."""
+        cache, model, wanted = self.config.cache, self.dimensions, self.config.model.max_model_len
+        block_bytes = 2 * model.layers * model.kv_heads * model.head_size * self._value_bytes * cache.block_size
+        if (size_bytes := memory_bytes(cache.size, available_bytes)) > available_bytes:
+            raise NotEnoughMemory(
+                f"cache.memory is {format_bytes(size_bytes)}, but the weights leave only "
+                f"{format_bytes(available_bytes)}. Lower it, or give a share such as cache.memory=50%."
+            )
+        if not (num_blocks := size_bytes // block_bytes):
+            raise ConfigError(f"cache.memory={cache.memory} is {size_bytes} bytes, and one block takes {block_bytes}")
+        tokens, context_len = num_blocks * cache.block_size, model.context_len if wanted == "auto" else wanted
+        problem = f"KV cache holds {tokens} tokens, fewer than the context of {context_len}"
+        if context_len > tokens and wanted != "auto":
+            raise ConfigError(f"the {problem}. Raise cache.memory or lower model.max_model_len.")
+        notes = (f"The {problem}; raise cache.memory to serve longer requests.",) * (context_len > tokens)
+        return CacheSize(num_blocks, num_blocks * block_bytes, tokens, min(context_len, tokens), notes)
+
+    @property
+    def _value_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2

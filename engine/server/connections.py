@@ -1,0 +1,36 @@
+"""Closes the connections of clients that do nothing. uvicorn itself has no time limit for most of them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+_GOODBYE_S = 2.0  # closing TLS waits for an answer, which a client's idle pool never gives
+
+
+class ConnectionWatch:
+    """Works on uvicorn's protocol objects."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Any, tuple[object, float]] = {}  # each one's state, and since when it has had it
+
+    def sweep(self, connections: Iterable[Any], now: float, idle_s: float, stalled_s: float) -> None:
+        """`idle_s` is for those between requests; `stalled_s` for those that leave one unsent or an answer unread."""
+        seen, self._seen = self._seen, {}
+        for connection in list(connections):
+            # With TLS, the size leaves out what is already encrypted.
+            cycle, unsent = (
+                connection.cycle,
+                connection.transport.get_write_buffer_size() + connection.flow.write_paused,
+            )
+            is_answering = cycle is not None and not cycle.response_complete
+            if is_answering and not (cycle.more_body or unsent):
+                continue  # the client waits for us
+            state = (cycle, is_answering, unsent)
+            before, since = seen.get(connection, (None, now))
+            self._seen[connection] = (state, since := since if state == before else now)
+            if is_answering or unsent:
+                if now - since >= stalled_s:
+                    connection.transport.abort()
+            elif now - since >= idle_s + _GOODBYE_S:
+                connection.transport.abort()
+            elif now - since >= idle_s and not connection.transport.is_closing():
+                connection.transport.close()

@@ -1,0 +1,79 @@
+"""What is noted about one HTTP request, for its log entry, the metrics and the SLO."""
+
+import re
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+CLIENT_LEFT = 499
+_GIVEN_ID = re.compile(rb"[\w.:-]{1,128}")
+
+
+@dataclass
+class Trace:
+    """Holds no text of the prompt or the answer."""
+
+    request_id: str
+    method: str
+    path: str
+    arrived: float = field(default_factory=time.monotonic)
+    status: int | None = None  # a stream that breaks off has that of its error
+    generates: bool = False
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    ttft_s: float | None = None
+    longest_itl_s: float = 0.0
+    itl_sum_s: float = 0.0
+    itl_tokens: int = 0
+    e2e_s: float = 0.0
+    latest: dict[str, float] = field(default_factory=dict)  # when each of the core's requests last got tokens
+
+    def exceeds(self, limits_s: Mapping[str, float]) -> bool:
+        figures_s = {
+            "ttft": self.e2e_s if self.ttft_s is None else self.ttft_s,
+            "itl": self.longest_itl_s,
+            "tpot": self.itl_sum_s / max(self.itl_tokens, 1),
+            "e2e": self.e2e_s,
+        }
+        return any(figures_s[metric] > limit_s for metric, limit_s in limits_s.items())
+
+    def log_entry(self) -> dict[str, Any]:
+        entry = {"time": time.time(), "request_id": self.request_id, "method": self.method, "path": self.path[:100]}
+        entry |= {"status": self.status, "duration_ms": round(1e3 * self.e2e_s, 1)}
+        if self.ttft_s is not None:
+            entry |= {"ttft_ms": round(1e3 * self.ttft_s, 1)}
+            entry |= {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
+        return entry
+
+
+class Tracing:
+    """Gives each request a Trace, as scope["trace"], and its id, as the header X-Request-Id."""
+
+    def __init__(self, app: ASGIApp, on_done: Callable[[Trace], None]) -> None:
+        self.is_closing = False  # tells clients not to use their connection again
+        self._app, self._on_done = app, on_done
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+        request_id = given.decode() if _GIVEN_ID.fullmatch(given) else secrets.token_hex(8)
+        trace = scope["trace"] = Trace(request_id, scope["method"], scope["path"])
+
+        async def send_traced(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                trace.status = trace.status or message["status"]
+                added = [(b"x-request-id", request_id.encode()), *[(b"connection", b"close")] * self.is_closing]
+                message["headers"] = [*message["headers"], *added]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_traced)
+        except Exception:
+            trace.status = 500
+            raise
+        finally:
+            trace.e2e_s = time.monotonic() - trace.arrived
+            self._on_done(trace)

@@ -1,0 +1,96 @@
+import json
+import math
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+
+from support.clients import long_request
+from support.commands import eventually, metrics, up
+from tune.engine.server.metrics import SLO_WINDOW_S, Attainment
+from tune.engine.server.trace import Trace
+
+COUNTS = ["prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits", "request_success"]
+TIMES = ["time_to_first_token", "inter_token_latency", "e2e_request_latency", "request_queue_time"]
+
+
+def test_the_metrics_and_the_log_count_what_was_served(tiny):
+    with up(tiny, "cache.memory=256KiB", "slo.p99_ttft=1h", "logs.format=json") as server:
+        assert math.isnan(metrics(server.url)["tune_slo_attainment_ratio"])
+
+        def ask(body, **options):
+            return httpx.post(f"{server.url}/v1/completions", json=body, **options)
+
+        ask(long_request(10, prompt=[5] * 40))
+        response = ask(long_request(7, prompt=[5] * 40, n=2, stream=True), headers={"X-Request-Id": "mine-1"})
+        assert response.headers["x-request-id"] == "mine-1"
+        assert len(ask({"prompt": []}, headers={"X-Request-Id": "a b"}).headers["x-request-id"]) == 16
+
+        found = metrics(server.url)
+        assert [found[f"vllm:{name}_total"] for name in COUNTS] == [80, 24, 80, 32, 3]
+        assert [found[f"vllm:{name}_seconds_count"] for name in TIMES] == [2, 9 + 6 + 6, 2, 2]
+        first, _, whole, queued = (found[f"vllm:{name}_seconds_sum"] for name in TIMES)
+        assert 0 < queued < first < whole and found["tune_slo_attainment_ratio"] == 1
+
+        eventually(lambda: "mine-1" in server.output)
+        entry = json.loads(next(line for line in server.output.splitlines() if "mine-1" in line))
+        assert (entry["status"], entry["prompt_tokens"], entry["completion_tokens"]) == (200, 40, 14)
+
+        assert found["vllm:num_preemptions_total"] == 0
+        ask(long_request(400, n=2))  # the cache holds 512 tokens
+        assert metrics(server.url)["vllm:num_preemptions_total"] > 0
+
+
+def test_the_share_within_the_slo_counts_failures_as_late_and_forgets():
+    attainment = Attainment()
+    attainment.set_limits({"ttft": 1, "itl": 0.1})
+    for now, status, ttft_s, itl_s in [
+        (0, 200, 0.9, 0.09),
+        (0, 200, 1.1, 0.09),
+        (0, 200, 0.9, 0.11),
+        (0, 400, None, 0),
+        (0, 499, 0.5, 0),
+        (100, 499, 1.5, 0),
+        (100, 503, None, 0),
+        (100, 200, 0.1, 0),
+    ]:
+        attainment.count(Trace("id", "POST", "/", status=status, ttft_s=ttft_s, longest_itl_s=itl_s), now)
+    assert [attainment.share(now) for now in (101, SLO_WINDOW_S, SLO_WINDOW_S + 100)] == [2 / 6, 1 / 3, None]
+
+
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Debian's package prometheus")
+def test_prometheus_scrapes_it_and_promtool_objects_only_to_the_colon(tiny):
+    key = {"Authorization": "Bearer sesame"}
+    with up(tiny, "cache.memory=16MiB", env={"TUNE_API_KEY": "sesame"}) as server:
+        httpx.post(f"{server.url}/v1/completions", json=long_request(9), headers=key)
+        text = httpx.get(f"{server.url}/metrics", headers=key).text
+        complaints = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True).stderr
+        assert {re.sub(r"^vllm:\w+ ", "", line) for line in complaints.splitlines()} == {
+            "metric names should not contain ':'"
+        }
+
+        job = {"job_name": "tune", "authorization": {"credentials": "sesame"}, "scrape_interval": "1s"}
+        job["static_configs"] = [{"targets": [server.url.removeprefix("http://")]}]
+        Path("prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+
+        def query(expression):
+            try:
+                response = httpx.get(f"http://{address}/api/v1/query", params={"query": expression})
+                return [float(each["value"][1]) for each in response.raise_for_status().json()["data"]["result"]]
+            except httpx.HTTPError:
+                return []
+
+        with subprocess.Popen(["prometheus", *flags], stderr=subprocess.DEVNULL) as prometheus:
+            try:
+                eventually(lambda: query(f'vllm:generation_tokens_total{{model_name="{tiny}"}}') == [9], 60)
+                (median_s,) = query("histogram_quantile(0.5, vllm:e2e_request_latency_seconds_bucket)")
+                assert median_s > 0
+            finally:
+                prometheus.terminate()

@@ -1,0 +1,21 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tune.tuner.deploy import registry
+
+
+@pytest.fixture
+def temporary(monkeypatch):
+    """The folder where the command keeps its sockets. pytest's own is too long a path for one."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _no_deployment_outlives_its_test(_empty_folder_and_home):
+    yield
+    for record in registry.running(or_starting=True):
+        registry.stop(record, at_once=True)

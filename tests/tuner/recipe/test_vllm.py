@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import pytest
+
+from support.commands import tune
+from tune.engine import ConfigError
+from tune.tuner.recipe import files
+from tune.tuner.recipe.vllm import import_recipe
+
+COMMAND = """VLLM_CPU_KVCACHE_SPACE=4 vllm serve --enforce-eager a/b --dtype half --max-model-len=8K --max_num_seqs 8 \\
+  --no-enable-prefix-caching --served-model-name x y --api-key hunter2 -tp 2 -pp 1 --block-size 8 --port 9000
+  --allowed-origins '["https://a.test"]' --ssl-keyfile k.pem --ssl-certfile c.pem --enable-chunked-prefill"""
+
+
+def test_a_command_line_becomes_a_recipe_and_a_list_of_what_stayed_behind():
+    imported = import_recipe([COMMAND], None)
+    Path("out.yaml").write_text(imported.text)
+    assert files.load(["out.yaml"]).recipe.as_written() == {
+        "version": 1,
+        "name": "b",
+        "model": {"name": "a/b", "dtype": "float16", "max_model_len": 8192},
+        "device": {"enforce_eager": True},
+        "cache": {"memory": "4GiB", "prefix_caching": False},
+        "scheduler": {"max_num_seqs": 8},
+        "server": {
+            "port": 9000,
+            "served_model_name": ["x", "y"],
+            "allowed_origins": ["https://a.test"],
+            "ssl_certfile": "c.pem",
+            "ssl_keyfile": "k.pem",
+        },
+    }
+    flags = [line.partition(":")[0] for line in imported.left_behind]
+    assert flags == ["--api-key", "--tensor-parallel-size", "--block-size"] and "hunter2" not in imported.text
+
+
+def test_a_config_file_is_read_alone_or_below_a_command_line():
+    Path("vllm.yaml").write_text("port: 1\nmax_num_seqs: 2\nenable-prefix-caching: false\nswap-space: 4\nhost:\n")
+    assert "--model" in tune("import", "vllm.yaml").stderr
+    result = tune("import", "vllm.yaml", "--model", "a/b")
+    assert "prefix_caching: false" in result.stdout and "Not carried over: --swap-space" in result.stderr
+
+    command = ["--", "vllm", "serve", "c/d", "--config", "vllm.yaml", "--port", "3"]
+    assert tune("import", "--out", "out.yaml", *command).returncode == 0
+    recipe = files.load(["out.yaml"]).recipe
+    assert (recipe.model.name, recipe.server.port, recipe.scheduler.max_num_seqs) == ("c/d", 3, 2)
+    assert tune("import", "--out", "out.yaml", *command).returncode == 2
+
+
+def test_the_older_entry_point_is_read_too():
+    command = "python3 -m vllm.entrypoints.openai.api_server --model a/b --max-model-len -1 --chat-template ${x}"
+    recipe = import_recipe(command.split(), None).recipe
+    assert (recipe.model.name, recipe.model.max_model_len, recipe.model.chat_template) == ("a/b", "auto", "${x}")
+
+
+@pytest.mark.parametrize("words", [["absent.yaml"], ["vllm", "bench", "a/b"], ["vllm", "serve"], ["vllm serve 'a"]])
+def test_what_is_neither_is_refused(words):
+    with pytest.raises(ConfigError):
+        import_recipe(words, None)

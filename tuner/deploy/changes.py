@@ -1,0 +1,123 @@
+"""What a deployment should be, and what it takes to get there from what it is."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from tune.engine.children import API_KEY_VARIABLE, Surroundings
+from tune.engine.config import CEILINGS, SchedulerConfig
+from tune.engine.errors import ConfigError
+from tune.engine.models import hub
+from tune.tuner.deploy.control import Change, Wanted
+from tune.tuner.recipe import files
+from tune.tuner.recipe.schema import Recipe, declared_knobs
+
+_UNUSED = ("version", "workload", "slo", "search", "certificate")  # by the processes that a restart would replace
+
+
+def wanted_here(recipe: Recipe, folder: Path | None) -> Wanted:
+    named = {name: recipe.get(name) for name in ("model.chat_template", "server.ssl_certfile", "server.ssl_keyfile")}
+    paths = {name: [Path(text).expanduser()] for name, text in named.items() if text and "{" not in text}
+    if folder and hub.commit_of(folder):  # its weights may not be there yet
+        stamps = {"model.name": str(folder)}
+    elif folder:
+        stamps = {"model.name": _stamp(hub.model_files(folder))}
+    else:
+        stamps = {"model.name": _stamp([Path(recipe.model.name)])}
+    stamps |= {name: _stamp(each) for name, each in paths.items()}
+    environment = {name: value for name, value in os.environ.items() if _is_text(name + value)} | recipe.variables
+    if not _is_text(os.environ.get(API_KEY_VARIABLE, "")):
+        raise ConfigError(f"{API_KEY_VARIABLE} is not UTF-8 text")
+    return Wanted(files.dump(recipe), environment, os.getcwd(), str(folder) if folder else None, stamps)
+
+
+def has_same_weights(wanted: Wanted) -> bool:
+    """Says whether a local model's files are still those of the `tune up`."""
+    folder = Path(wanted.model_folder) if wanted.model_folder else None
+    return (
+        not folder or bool(hub.commit_of(folder)) or _stamp(hub.model_files(folder)) == wanted.file_stamps["model.name"]
+    )
+
+
+def _is_text(text: str) -> bool:
+    return text == text.encode(errors="replace").decode()
+
+
+def _stamp(paths: list[Path]) -> str:
+    found = (path for path in paths if os.path.isfile(path))
+    return ascii([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in found])
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A Wanted, with its recipe read."""
+
+    wanted: Wanted
+    recipe: Recipe
+
+    @classmethod
+    def of(cls, wanted: Wanted, before: "Spec | None" = None) -> Self:
+        """An update from a shell without the API key keeps the key."""
+        if before and before.api_key:
+            wanted = replace(wanted, environment={API_KEY_VARIABLE: before.api_key} | wanted.environment)
+        return cls(wanted, files.parse(wanted.recipe_yaml, "the recipe", wanted.environment))
+
+    def adjusted(self, new: "Spec") -> "Spec":
+        """A change in place leaves the surroundings in which processes are restarted."""
+        environment = self.wanted.environment | new.recipe.variables | {API_KEY_VARIABLE: new.api_key or ""}
+        return Spec(replace(self.wanted, recipe_yaml=new.wanted.recipe_yaml, environment=environment), new.recipe)
+
+    @property
+    def api_key(self) -> str | None:
+        return self.wanted.environment.get(API_KEY_VARIABLE) or None
+
+    @property
+    def surroundings(self) -> Surroundings:
+        return Surroundings(self.wanted.environment, self.wanted.cwd)
+
+
+def compare(old: Spec, new: Spec, ceilings: SchedulerConfig, port: int) -> Change:
+    """`ceilings` are what the running engine was started with, and `port` is where it listens."""
+    lines, is_live = list[str](), True
+    values, shown = ([_flat(each.recipe, written) for each in (old, new)] for written in (False, True))
+    for name, field in declared_knobs().items():
+        if values[0][name] != values[1][name]:
+            lines.append(_line(name, shown[0][name], shown[1][name]))
+            section, _, knob = name.partition(".")
+            fits = name not in CEILINGS or values[1][name] <= getattr(ceilings, knob)
+            is_live &= section in _UNUSED or (field.json_schema_extra["live"] and fits)
+        elif old.wanted.file_stamps.get(name) != new.wanted.file_stamps.get(name):
+            lines.append(f"{name}: its files have changed")
+            is_live = False
+    if old.api_key != new.api_key:
+        lines.append(f"{API_KEY_VARIABLE}: {'changed' if new.api_key else 'removed'}")
+        is_live &= not new.recipe.external  # which got it in its environment
+    if is_live:
+        return Change("live" if lines else "none", lines)
+    return Change("recreate" if _contend_for_port(old.recipe, new.recipe, port) else "replace", lines)
+
+
+def can_share_listener(old: Recipe, new: Recipe, port: int) -> bool:
+    same_port = new.server.port in (port, old.server.port)
+    return same_port and old.server.host == new.server.host and not (old.external or new.external)
+
+
+def _contend_for_port(old: Recipe, new: Recipe, port: int) -> bool:
+    return new.server.port == port and not can_share_listener(old, new, port)
+
+
+def _flat(recipe: Recipe, as_written: bool) -> dict[str, Any]:
+    data = recipe.as_written(everything=True) if as_written else recipe.model_dump(mode="json")
+    return {name: functools.reduce(dict.__getitem__, name.split("."), data) for name in declared_knobs()}
+
+
+def _line(name: str, old: object, new: object) -> str:
+    texts = [
+        "none" if each is None else str(each).lower() if isinstance(each, bool) else str(each) for each in (old, new)
+    ]
+    is_plain = texts[0] != texts[1] and all(len(text) < 100 and "{'" not in text for text in texts)
+    return f"{name}: {texts[0]} → {texts[1]}" if is_plain else f"{name}: changed"

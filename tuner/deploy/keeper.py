@@ -1,0 +1,126 @@
+"""Keeps one process running: restarts it with back-off, and gives up on a crash loop."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from tune.engine.children import Ended, Event, Listener, Printed
+from tune.engine.errors import ConfigError, EngineError
+from tune.engine.knobs import parse_duration_s
+from tune.engine.lifeline import Activity, Beat, Instruction, Progress, Ready
+from tune.engine.protocol import EngineInfo
+from tune.tuner.deploy.log import Log
+from tune.tuner.recipe.schema import Lifecycle
+
+_STABLE_S = 30.0  # a process that has served this long starts the count of crashes anew
+_LONGEST_WAIT_S = 30
+
+
+class Kept(Protocol):
+    pid: int
+    freeze_timeout_s: float
+
+    def tell(self, message: Instruction) -> None: ...
+    def kill(self) -> None: ...
+
+
+class Keeper:
+    def __init__(self, role: str, spawn: Callable[[Listener], Kept], policy: Lifecycle, log: Log) -> None:
+        self.role, self.restarts = role, 0
+        self.process: Kept | None = None
+        self.info: EngineInfo | None = None
+        self.activity: Activity | None = None
+        self._spawn, self._policy, self._log = spawn, policy, log
+        self._progress: Callable[[str], None] | None = None
+        self._ready_at: float | None = None
+        self.got_ready, self.ended, self._retired = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.error: ConfigError | EngineError = EngineError(f"the {role} was never started")
+
+    @property
+    def is_ready(self) -> bool:
+        return self.process is not None and self._ready_at is not None
+
+    def set_policy(self, policy: Lifecycle) -> None:
+        self._policy = policy
+        if self.process:
+            self.process.freeze_timeout_s = parse_duration_s(policy.freeze_timeout)
+
+    def tell(self, message: Instruction) -> None:
+        if self.process:
+            self.process.tell(message)
+
+    def check(self) -> None:
+        if not self.is_ready:
+            raise EngineError(f"the {self.role} is restarting; try again once `tune ps` shows it ready")
+
+    def start(self, progress: Callable[[str], None]) -> None:
+        """Nothing is restarted until `keep` runs."""
+        self._progress = progress
+        self._launch()
+
+    async def keep(self) -> None:
+        """Returns once the process has ended after `retire`."""
+        crashes = 0
+        while await self.ended.wait() and not self._retired.is_set():
+            was_stable = self._ready_at is not None and time.monotonic() - self._ready_at > _STABLE_S
+            if (crashes := 1 if was_stable else crashes + 1) > self._policy.max_restarts:
+                raise EngineError(f"gave up after {crashes - 1} restarts in a row, because {self.error}")
+            wait_s = min(2**crashes // 4, _LONGEST_WAIT_S)
+            self._log.write("error", "supervisor", f"Restarting in {wait_s} s, because {self.error}")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._retired.wait(), wait_s)
+            if self._retired.is_set():
+                return
+            self.restarts += 1
+            self._launch()
+
+    def retire(self) -> None:
+        self._retired.set()
+
+    def kill(self) -> None:
+        self.retire()
+        if self.process:
+            self.process.kill()
+
+    async def close(self) -> None:
+        self.kill()
+        if self.process:
+            await self.ended.wait()
+
+    def _launch(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def pass_on(event: Event) -> None:
+            with contextlib.suppress(RuntimeError):  # late output, after the supervisor's end
+                loop.call_soon_threadsafe(self._hear, event)
+
+        self._ready_at = None
+        self.ended.clear()
+        try:
+            self.process = self._spawn(pass_on)
+        except (OSError, ConfigError) as error:
+            cause = error if isinstance(error, ConfigError) else EngineError(f"the {self.role} cannot start: {error}")
+            self._hear(Ended(cause))
+        self.set_policy(self._policy)
+
+    def _hear(self, event: Event) -> None:
+        match event:
+            case Progress(text) if self._progress:
+                self._progress(text)
+            case Printed(line):
+                self._log.write("info", self.role, line)
+            case Beat(activity, requests):
+                self.activity = activity
+                for entry in requests:
+                    self._log.write("info", self.role, "request", **entry)
+            case Ready(info):
+                self.info, self._ready_at = info, time.monotonic()
+                self._progress = None
+                self.got_ready.set()
+                if self.restarts:
+                    self._log.write("info", "supervisor", f"The {self.role} is ready again.")
+            case Ended(error):
+                self.process, self.activity, self.error = None, None, error
+                self.ended.set()

@@ -1,0 +1,69 @@
+"""What `tune up` would do with a recipe. `tune plan` shows it, and `tune up` does it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from msgspec.structs import replace
+
+from tune.engine.errors import ConfigError, NotEnoughMemory
+from tune.engine.knobs import format_bytes
+from tune.engine.models import hub
+from tune.tuner.deploy import control, registry
+from tune.tuner.deploy.changes import wanted_here
+from tune.tuner.deploy.control import Apply, Change, Describe, Done, Said, Wanted
+from tune.tuner.deploy.layout import Layout
+from tune.tuner.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    wanted: Wanted
+    layout: Layout | None  # an external server's is unknown
+    record: registry.Record | None  # of the deployment that runs under this name
+    change: Change | None
+
+    @classmethod
+    def of(cls, recipe: Recipe, *, always_sized: bool = True) -> Self:
+        """Downloads no weights. Raises if the recipe cannot fit. Unless `always_sized`, a live change is not sized."""
+        folder = None if recipe.external else hub.locate(recipe.model, weights=False)
+        wanted, record = wanted_here(recipe, folder), registry.find(recipe.name)
+        now = control.ask(record, Describe(wanted)) if record else None
+        change, layout = now.change if now else None, None
+        if not recipe.external and (always_sized or not change or change.action not in ("none", "live")):
+            try:
+                layout = Layout.of(recipe, folder, now.status.processes if now else ())
+            except NotEnoughMemory as error:
+                raise NotEnoughMemory(f"{error}{registry.memory_advice(but=recipe.name)}") from None
+        return cls(recipe, wanted, layout, record, change)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Says why the old and the new engine cannot run side by side, if an update needs that."""
+        if not self.change or self.change.action in ("none", "live"):
+            return None
+        if self.change.action == "recreate":
+            return "the old and the new server cannot share the port"
+        if self.layout and not self.layout.fits_beside:
+            return (
+                f"the new engine needs {format_bytes(self.layout.total_bytes)} with its cache, and beside the old one "
+                f"only {format_bytes(self.layout.available_bytes)} is available"
+            )
+        return None
+
+    def download(self) -> Wanted:
+        if not self.recipe.external:
+            return wanted_here(self.recipe, hub.locate(self.recipe.model))
+        return self.wanted
+
+    def update(self, recreate: bool, hear: Callable[[Said], None]) -> Done:
+        assert self.record
+        if self.obstacle and not recreate:
+            raise ConfigError(
+                f"{self.obstacle}. Add --recreate to stop the old one first; requests wait or fail meanwhile."
+            )
+        wanted = self.download()
+        if self.layout and not recreate:  # a share of the memory must not shrink because the old engine is still there
+            wanted = replace(wanted, cache_bytes=self.layout.cache.size_bytes)
+        return control.ask(self.record, Apply(wanted, recreate), hear)

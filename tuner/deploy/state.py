@@ -1,0 +1,39 @@
+"""The folder in which tune keeps what outlives a command."""
+
+import os
+import sys
+from pathlib import Path
+
+from tune.engine.errors import ConfigError
+
+
+def home() -> Path:
+    if chosen := os.environ.get("TUNE_HOME"):
+        return Path(chosen).absolute()
+    usual = "Library/Application Support" if sys.platform == "darwin" else ".local/state"
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / usual) / "tune"
+
+
+def open_private(file: Path, flags: int) -> int:
+    """Returns a descriptor. The file and its folder are made if need be, for their owner alone."""
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return os.open(file, flags | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise _unwritable(file, error) from error
+
+
+def write(file: Path, content: bytes) -> None:
+    """A reader finds the old content or the new, whole."""
+    draft = file.with_name(f"{file.name}.{os.getpid()}.tmp")
+    try:
+        with open(open_private(draft, os.O_WRONLY | os.O_TRUNC), "wb") as stream:
+            stream.write(content)
+        draft.replace(file)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise _unwritable(file, error) from error
+
+
+def _unwritable(file: Path, error: OSError) -> ConfigError:
+    return ConfigError(f"cannot write to {file.parent}: {error.strerror}; set TUNE_HOME to another folder")

@@ -1,0 +1,39 @@
+"""`tune up`: starts a deployment, or brings the one of that name in line with its recipe."""
+
+import time
+
+from tune.tuner.deploy import detached, registry
+from tune.tuner.deploy.control import Done, Reply, Said
+from tune.tuner.deploy.listener import listen
+from tune.tuner.deploy.plan import Plan
+from tune.tuner.deploy.supervisor import supervise
+from tune.tuner.recipe.schema import Recipe
+from tune.tuner.report.deployment import show_ready, show_said, show_update, warn_about_certificate
+from tune.tuner.report.terminal import say
+
+
+def up(recipe: Recipe, start: float, *, detach: bool, recreate: bool) -> None:
+    """In the foreground, a new deployment runs until it is stopped. An update always returns."""
+    if not registry.find(recipe.name):
+        listen(recipe.server).close()  # a taken port is reported before anything is downloaded
+    plan = Plan.of(recipe, always_sized=recreate)
+    warn_about_certificate(recipe)
+    if plan.record:
+        try:
+            return show_update(plan.update(recreate, show_said), time.monotonic() - start)
+        except KeyboardInterrupt:
+            say("An update that has begun goes on; `tune ps` shows when it is done.")
+            raise
+    wanted = plan.download()
+    if detach:
+        return show_ready(
+            detached.start(recipe.name, wanted, show_said).status, time.monotonic() - start, detached=True
+        )
+
+    def tell(reply: Reply) -> None:
+        if isinstance(reply, Said):
+            show_said(reply)
+        elif isinstance(reply, Done):
+            show_ready(reply.status, time.monotonic() - start, detached=False)
+
+    return supervise(wanted, tell, prints_log=True)

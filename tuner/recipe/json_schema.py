@@ -1,0 +1,50 @@
+"""The JSON Schema of a recipe file, for editors. It is made from the knobs' declarations."""
+
+from typing import Any
+
+from tune.tuner.recipe.schema import Recipe
+from tune.tuner.recipe.slo import SLO_NAMES
+
+_VARIABLE = {"type": "string", "pattern": r"\$\{[A-Za-z_][A-Za-z0-9_]*(:-[^}]*)?\}"}
+_ABOUT = ("description", "default")
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Recipe.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        section["properties"] = {name: _knob(declared) for name, declared in section["properties"].items()}
+        # A recipe that is extended may leave anything to the one that extends it, and the other way round.
+        section.pop("required", None)
+    schema["properties"]["slo"]["anyOf"][0]["propertyNames"] = {"enum": SLO_NAMES}
+    for name in ("served_model_name", "allowed_origins"):  # one needs no list
+        schema["$defs"]["ServerConfig"]["properties"][name]["anyOf"].append({"type": "string"})
+    schema["properties"]["extends"] = {
+        "type": "string",
+        "description": "A file or a built-in recipe, whose settings this one adds to and overrides.",
+    }
+    named = {"required": ["model"], "properties": {"model": {"required": ["name"]}}}
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tune recipe"}
+    return schema | head | {"if": {"not": {"required": ["extends"]}}, "then": named}
+
+
+def _knob(declared: dict[str, Any]) -> dict[str, Any]:
+    about = {key: declared[key] for key in _ABOUT if key in declared}
+    if declared.get("live"):
+        about["description"] += " It changes without a restart."
+    kind = {key: value for key, value in declared.items() if key not in (*_ABOUT, "title", "live", "search")}
+    return about | _lenient(kind)
+
+
+def _lenient(kind: dict[str, Any]) -> dict[str, Any]:
+    """Any value may be null or hold a variable, and text needs no quotes."""
+    kind = dict(kind)
+    if kind.get("type") == "string" and "enum" not in kind:
+        kind["type"] = ["string", "number", "boolean"] if "pattern" not in kind or "[^" in kind["pattern"] else "string"
+    for key in ("items", "additionalProperties"):
+        if isinstance(kind.get(key), dict):
+            kind[key] = _lenient(kind[key])
+    if "patternProperties" in kind:
+        kind["patternProperties"] = {name: _lenient(inner) for name, inner in kind["patternProperties"].items()}
+    options = [option for each in kind["anyOf"] for option in _lenient(each)["anyOf"]] if "anyOf" in kind else [kind]
+    options += [_VARIABLE, {"type": "null"}]
+    return {"anyOf": [option for index, option in enumerate(options) if option not in options[:index]]}
