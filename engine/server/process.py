@@ -52,10 +52,7 @@ class Server(uvicorn.Server):
         try:
             settings.load()
         except OSError as error:
-            raise ConfigError(
-                f"cannot use server.ssl_certfile and server.ssl_keyfile: {error}. "
-                "Both must be readable PEM files, and the key must fit the certificate and have no password."
-            ) from error
+            raise ConfigError(f"cannot use server.ssl_certfile and server.ssl_keyfile: {error}") from error
         super().__init__(settings)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -2,7 +2,7 @@ import subprocess
 
 from support.commands import TUNE, tune, up
 from tune.engine import SamplingParams
-from tune.tuner.report.terminal import _escaped
+from tune.tuner.report.terminal import escaped
 
 
 def test_a_conversation_keeps_its_history_until_it_is_cleared(tiny, make_llm):
@@ -20,7 +20,7 @@ def test_a_conversation_keeps_its_history_until_it_is_cleared(tiny, make_llm):
             command, input="hello\nagain\n/clear\nagain\n/exit\nunread\n", capture_output=True, text=True
         )
         refused = tune("chat", "hello", "--max-tokens", 5000)
-    assert (talk.returncode, _escaped(talk.stdout)) == (0, _escaped(expected))
+    assert (talk.returncode, escaped(talk.stdout)) == (0, escaped(expected))
     assert refused.returncode == 2 and "more than the context" in refused.stderr
 
 

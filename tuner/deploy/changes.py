@@ -82,7 +82,7 @@ class Spec:
 
 def compare(old: Spec, new: Spec, ceilings: SchedulerConfig, port: int) -> Change:
     """`ceilings` are what the running engine was started with, and `port` is where it listens."""
-    lines, is_live = list[str](), True
+    lines, is_live, is_same_kind = list[str](), True, bool(old.recipe.external) == bool(new.recipe.external)
     values, shown = ([_flat(each.recipe, written) for each in (old, new)] for written in (False, True))
     for name, field in declared_knobs().items():
         if values[0][name] != values[1][name]:
@@ -90,7 +90,7 @@ def compare(old: Spec, new: Spec, ceilings: SchedulerConfig, port: int) -> Chang
             section, _, knob = name.partition(".")
             fits = name not in CEILINGS or values[1][name] <= getattr(ceilings, knob)
             is_live &= section in _UNUSED or (field.json_schema_extra["live"] and fits)
-        elif old.wanted.file_stamps.get(name) != new.wanted.file_stamps.get(name):
+        elif old.wanted.file_stamps.get(name) != new.wanted.file_stamps.get(name) and is_same_kind:
             lines.append(f"{name}: its files have changed")
             is_live = False
     if old.api_key != new.api_key:

@@ -16,6 +16,7 @@ MAX_LINE_BYTES = 16 << 20
 _ANSWER_WITHIN_S = 5.0
 
 State = Literal["starting", "ready", "restarting", "updating", "stopping"]
+BUSY = ("starting", "updating", "stopping")  # states in which no update is taken
 
 
 class Wanted(Struct, frozen=True):

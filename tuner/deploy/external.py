@@ -20,6 +20,17 @@ from tune.tuner.deploy import guard
 from tune.tuner.recipe.schema import Recipe
 
 
+def command_of(recipe: Recipe, port: int, surroundings: Surroundings) -> tuple[list[str], dict[str, str]]:
+    """Returns the arguments and the whole environment. Raises if there is no such program."""
+    assert recipe.external
+    command, env = recipe.external.filled(recipe.model.name, recipe.server.host, port)
+    environment, program = {**surroundings.environment, **env}, next(iter(command), "")
+    local = os.path.join(surroundings.cwd or "", program) if os.sep in program else program
+    if not shutil.which(local, path=environment.get("PATH")):
+        raise ConfigError(f"external.command: there is no program {program!r}; install it, or give its path")
+    return command, environment
+
+
 class ExternalServer:
     """Behaves like a Child, except that it sends no beats, so nobody notices if it freezes."""
 
@@ -36,12 +47,8 @@ class ExternalServer:
         socket_folder: str = "",
     ) -> None:
         assert recipe.external
-        command, env = recipe.external.filled(recipe.model.name, recipe.server.host, port)
-        environment, program = {**surroundings.environment, **env}, next(iter(command), "")
-        local = os.path.join(surroundings.cwd or "", program) if os.sep in program else program
-        if not shutil.which(local, path=environment.get("PATH")):
-            raise ConfigError(f"external.command: there is no program {program!r}; install it, or give its path")
-        self._name, self._listener = os.path.basename(program), listener
+        command, environment = command_of(recipe, port, surroundings)
+        self._name, self._listener = os.path.basename(command[0]), listener
         self._headers = {"Authorization": f"Bearer {key}"} if (key := environment.get(API_KEY_VARIABLE)) else {}
         self._process = subprocess.Popen(
             [sys.executable, "-I", guard.__file__, socket_folder, *command],

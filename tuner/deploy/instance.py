@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tune.engine.children import API_SERVER, ENGINE, Child, Listener
 from tune.engine.config import EngineConfig
-from tune.engine.errors import ConfigError
+from tune.engine.errors import ConfigError, EngineError
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Drain, Launch, Serving
 from tune.tuner.deploy.changes import Spec, has_same_weights
@@ -81,6 +81,13 @@ class Instance(ABC):
         self.front.tell(order)
         asyncio.get_running_loop().call_later((order.grace_s + _EXIT_WITHIN_S) * self.front.is_ready, self.front.kill)
 
+    async def recover(self) -> None:
+        """Returns once all its processes are ready."""
+        while not all(keeper.is_ready for keeper in self.keepers):
+            if self.is_draining:
+                raise EngineError("the deployment has given up; `tune ps` says why")
+            await asyncio.sleep(0.1)
+
     async def _all_ready(self) -> None:
         for keeper in self.keepers:
             await keeper.got_ready.wait()
@@ -112,7 +119,6 @@ class OwnInstance(Instance):
     async def adjust(self, spec: Spec) -> None:
         if spec.recipe.scheduler != self.spec.recipe.scheduler:
             assert self._engine.info
-            self._engine.check()
             control = EngineControl(self._engine.info, self._launch.core_address, self._engine.check)
             await asyncio.to_thread(control.set_limits, spec.recipe.scheduler)
         await super().adjust(spec)
@@ -153,8 +159,9 @@ class ExternalInstance(Instance):
         self.keepers = [self._keeper("server", self._spawn)]
 
     def warnings(self) -> list[str]:
-        exposed = f"The server listens on {self.spec.recipe.server.host}, and only its own flags can require a key."
-        return [exposed] * self.is_exposed
+        host = self.spec.recipe.server.host
+        unguarded = f"tune checks no API key for an external server. On {host}, only its own flags can require one."
+        return [unguarded] * (self.is_exposed or bool(self.spec.api_key))
 
     async def start(self, progress: Callable[[str], None]) -> None:
         progress(f"Running {self.spec.recipe.command_line(self.port)}")

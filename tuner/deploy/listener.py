@@ -2,7 +2,9 @@
 
 import errno
 import ipaddress
+import os
 import socket
+import ssl
 
 from tune.engine.config import ServerConfig
 from tune.engine.errors import ConfigError, EngineError
@@ -23,6 +25,19 @@ def listen(server: ServerConfig) -> socket.socket:
         raise EngineError(f"port {server.port} on {server.host} is taken{way}, or add server.port=PORT.") from error
     listener.setblocking(False)  # or else a copy would make it block for the server that accepts on it
     return listener
+
+
+def check_tls(server: ServerConfig) -> None:
+    if not server.ssl_certfile:
+        return
+    files = [os.path.expanduser(name) for name in (server.ssl_certfile, server.ssl_keyfile or server.ssl_certfile)]
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(files[0], files[1], password="")
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"cannot use server.ssl_certfile {files[0]} with the key in {files[1]}: {error}. "
+            "Both must be readable PEM files, and the key must fit the certificate and have no password."
+        ) from error
 
 
 def port_of(listener: socket.socket) -> int:

@@ -6,13 +6,16 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from tune.engine.errors import ConfigError, NotEnoughMemory
+from tune.engine.children import Surroundings
+from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
 from tune.engine.knobs import format_bytes
 from tune.engine.models import hub
 from tune.tuner.deploy import control, registry
 from tune.tuner.deploy.changes import wanted_here
-from tune.tuner.deploy.control import Apply, Change, Describe, Done, Said, Wanted
+from tune.tuner.deploy.control import BUSY, Apply, Change, Describe, Done, Said, Wanted
+from tune.tuner.deploy.external import command_of
 from tune.tuner.deploy.layout import Layout
+from tune.tuner.deploy.listener import check_tls
 from tune.tuner.recipe.schema import Recipe
 
 
@@ -27,9 +30,12 @@ class Plan:
     @classmethod
     def of(cls, recipe: Recipe, *, always_sized: bool = True) -> Self:
         """Downloads no weights. Raises if the recipe cannot fit. Unless `always_sized`, a live change is not sized."""
+        check_tls(recipe.server)
         folder = None if recipe.external else hub.locate(recipe.model, weights=False)
         wanted, record = wanted_here(recipe, folder), registry.find(recipe.name)
         now = control.ask(record, Describe(wanted)) if record else None
+        if now and now.status.state in BUSY:
+            raise EngineError(f"{recipe.name} is {now.status.state}; try again once that is done")
         change, layout = now.change if now else None, None
         if not recipe.external and (always_sized or not change or change.action not in ("none", "live")):
             try:
@@ -55,6 +61,8 @@ class Plan:
     def download(self) -> Wanted:
         if not self.recipe.external:
             return wanted_here(self.recipe, hub.locate(self.recipe.model))
+        if not self.change or self.change.action not in ("none", "live"):
+            command_of(self.recipe, 0, Surroundings(self.wanted.environment))  # before anything is stopped for it
         return self.wanted
 
     def update(self, recreate: bool, hear: Callable[[Said], None]) -> Done:

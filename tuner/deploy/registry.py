@@ -82,7 +82,10 @@ def named(name: str | None) -> Record:
     if len(matching := [record for record in records if name in (None, record.name, record.url)]) == 1:
         return matching[0]
     listed = ", ".join(f"{record.name} at {record.url}" for record in records)
-    raise ConfigError(f"give the name or URL of one of these: {listed}" if records else "no deployment is running")
+    unknown = f"no deployment is called {name}; " * bool(name)
+    raise ConfigError(
+        f"{unknown}give the name or URL of one of these: {listed}" if records else "no deployment is running"
+    )
 
 
 def take_down(name: str | None, *, at_once: bool) -> str:

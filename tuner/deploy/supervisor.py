@@ -26,6 +26,8 @@ from tune.tuner.deploy.log import Log
 # Closing it sooner could meet a request on its way.
 _LINGER_S = 6.0
 
+_ENDINGS = ("The old engine is finishing its requests.", "The old server gets SIGTERM.")
+
 Tell = Callable[[Reply], None]
 
 
@@ -53,7 +55,8 @@ class Supervisor:
 
     async def run(self, spec: Spec, tell: Tell, prints_log: bool) -> None:
         self._current = self._instance(spec, listen(spec.recipe.server))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
+        hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # as under nohup
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *hangup):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         path = control.socket_path(self._socket_folder)
         server = await asyncio.start_unix_server(self._answer, path, limit=control.MAX_LINE_BYTES)
@@ -91,6 +94,7 @@ class Supervisor:
         elif change.action == "replace":
             await self._replace(spec, tell)
         else:
+            await self._current.recover()
             await self._current.adjust(spec)
             self._settle_in(tell if change.lines else lambda _: None)
         tell(Done(self._status("ready"), Change("recreate", change.lines) if request.recreate else change))
@@ -101,7 +105,7 @@ class Supervisor:
             await self._start(self._instance(spec, self._shared_listener(spec) or listen(spec.recipe.server)), tell)
         except (ConfigError, EngineError) as error:
             raise type(error)(f"{error}\nThe old engine keeps serving.") from error
-        self._say(tell, "Switched. The old engine is finishing its requests.")
+        self._say(tell, f"Switched. {_ENDINGS[bool(old.spec.recipe.external)]}")
         old.drain(Drain(parse_duration_s(spec.recipe.lifecycle.drain_timeout), _LINGER_S))
         if old in self._serving:
             await asyncio.wait([self._serving[old]], timeout=_LINGER_S + 1)
@@ -225,11 +229,13 @@ class Supervisor:
             await writer.drain()
 
     async def _update(self, request: Apply, tell: Tell) -> None:
-        if (state := self._state()) in ("starting", "updating", "stopping"):
+        if (state := self._state()) in control.BUSY:
             raise EngineError(f"{self._current.spec.recipe.name} is {state}; try again once that is done")
         self._changing = asyncio.create_task(self._apply(request, tell))
         try:
             await self._changing
+        except asyncio.CancelledError:
+            raise EngineError(f"{self._current.spec.recipe.name} was stopped before the update was done") from None
         except (ConfigError, EngineError) as error:
             self._log.write("error", "supervisor", f"The update failed: {error}")
             raise

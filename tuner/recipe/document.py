@@ -30,6 +30,16 @@ def _spelt(above: KeyPath, key: str) -> str:
     return key if is_chosen else key.replace("-", "_")
 
 
+def _likely_cause(mark: Any) -> str | None:
+    """Of a syntax error whose cause is hard to see."""
+    text, at = (mark.buffer or "", mark.pointer) if mark else ("", 0)
+    if text[at - 1 : at + 1] == "${":
+        return "inside braces or brackets, put a ${VARIABLE} in quotes"
+    if ":\xa0" in text:
+        return f"line {text.partition(':' + chr(0xA0))[0].count(chr(10)) + 1} has a no-break space after its colon"
+    return "indent with spaces, not tabs" if text[at : at + 1] == "\t" else None
+
+
 @dataclass
 class Document:
     """Layers of settings, each of which overrides those before it."""
@@ -54,12 +64,15 @@ class Document:
         self.data, self._places[()] = data, f"{source}:1"
 
     def inherit(self, base: "Document") -> None:
-        """Takes from `base` what is not said here. Mappings are merged, and lists are not."""
+        """Takes from `base` what is not said here. Mappings are merged, and lists are not.
 
-        def merged(below: Any, above: Any) -> Any:
+        A section whose lines are all commented out says nothing.
+        """
+
+        def merged(below: Any, above: Any, is_section: bool = False) -> Any:
             if not (isinstance(below, dict) and isinstance(above, dict)):
-                return above
-            return below | {key: merged(below.get(key), value) for key, value in above.items()}
+                return below if above is None and is_section and isinstance(below, dict) else above
+            return below | {key: merged(below.get(key), value, above is self.data) for key, value in above.items()}
 
         self.data, self._places = merged(base.data, self.data), base._places | self._places
 
@@ -97,6 +110,7 @@ class _Reader:
             return None if node is None else self._value(node, path, 0)
         except yaml.MarkedYAMLError as error:
             problem = ", ".join(filter(None, (error.context, error.problem)))
+            problem = _likely_cause(error.problem_mark) or problem
             raise ConfigError(f"{self._at(error.problem_mark)}: not valid YAML: {problem}") from None
         except yaml.reader.ReaderError as error:
             line = content[: error.position].count(b"\n") + 1 if isinstance(content, bytes) else 1

@@ -95,11 +95,14 @@ def write(text: str, out: Path, force: bool) -> None:
 
 
 def copy(source: str, destination: Path, force: bool) -> Path:
-    """A built-in recipe keeps its comments. Any other is written whole, with what it extends."""
+    """A built-in recipe keeps its comments. Any other is written whole, with what it extends.
+
+    The copy goes by its own file's name, so that bringing it up does not replace the original's deployment.
+    """
     loaded = load([source])
     out = destination / f"{loaded.recipe.name}.yaml" if os.path.isdir(destination) else destination
-    is_built_in = loaded.file is not None and loaded.file.parent == _BUILT_IN
-    write(loaded.file.read_text() if loaded.file and is_built_in else dump(loaded.recipe), out, force)
+    text = loaded.file.read_text() if loaded.file and loaded.file.parent == _BUILT_IN else dump(loaded.recipe)
+    write(text if out.stem == loaded.recipe.name else re.sub(r"(?m)^name: .*\n", "", text, count=1), out, force)
     return out
 
 

@@ -15,6 +15,8 @@ def what_would_help(forecast: Forecast) -> list[str]:
     looser = {slo.name: f"{slo.limit_s * _LOOSER * 1e3:f}ms" for slo in recipe.slos}
     relaxed = replace(forecast, recipe=recipe.model_copy(update={"slo": looser})).capacity(guess=now)
     faster = forecast.capacity(guess=2 * now, slowness=0.5)
+    if faster <= now:  # the time ran out before the estimates were refined
+        return []
     lines = [f"Steps of half the time would carry about {faster:.3g} requests/s: {_faster_steps(recipe)}."]
     if relaxed > 1.1 * now:
         return [*lines, f"Limits {_LOOSER - 1:.0%} higher would allow about {relaxed:.3g} requests/s."]

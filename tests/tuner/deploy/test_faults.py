@@ -59,6 +59,7 @@ def test_a_frozen_engine_is_replaced_and_a_request_that_loses_two_gets_an_error(
             server.child(ENGINE).kill()
             with pytest.raises(AssertionError, match="lost twice"):
                 texts_of(endless)
+        assert "up to date" in tune("up").stdout and health(server) == 200
         assert whole(server, SLOW).json()["choices"][0]["text"] == expected
         assert ps()["files"]["restarts"] == 2 and metrics(server.url)["vllm:kv_cache_usage_perc"] == 0
 

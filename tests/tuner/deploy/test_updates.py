@@ -164,3 +164,22 @@ def test_what_a_change_takes(override, action):
 
     old, started_with = spec("scheduler.max_num_seqs=8"), spec().recipe.scheduler
     assert compare(old, spec("scheduler.max_num_seqs=8", override), started_with, 8000).action == action
+
+
+def test_a_change_in_place_keeps_the_surroundings_of_the_start(monkeypatch):
+    recipe = files.load(["a/b"]).recipe
+    monkeypatch.setenv("TUNE_API_KEY", "first")
+    old = Spec.of(wanted_here(recipe, None))
+    monkeypatch.chdir("/")
+    monkeypatch.setenv("PATH", "/elsewhere")
+    monkeypatch.setenv("TUNE_API_KEY", "second")
+    adjusted = old.adjusted(Spec.of(wanted_here(recipe, None), old))
+    assert (adjusted.api_key, adjusted.wanted.cwd) == ("second", old.wanted.cwd)
+    assert adjusted.wanted.environment["PATH"] == old.wanted.environment["PATH"]
+
+
+def test_an_external_server_gets_a_new_key_only_by_a_restart(monkeypatch):
+    recipe = files.load(["llamacpp"]).recipe
+    old = Spec.of(wanted_here(recipe, None))
+    monkeypatch.setenv("TUNE_API_KEY", "new")
+    assert compare(old, Spec.of(wanted_here(recipe, None), old), recipe.scheduler, 8000).action == "recreate"

@@ -55,13 +55,18 @@ def test_the_command_line_beats_the_file_which_beats_the_default():
         (MODEL + "search: {space: {cache.block_size: [16, 7]}}", "3: search.space.cache.block_size: input should"),
         (MODEL + "name: ../up", "3: name: expected up to 100 letters"),
         (MODEL + "version: 2\nnovelty: 1", "3: this recipe has format version 2"),
-        (MODEL + "\tdtype: auto", "3: not valid YAML"),
+        (MODEL + "\tdtype: auto", "3: not valid YAML: indent with spaces"),
+        ("name:\xa0x\n" + MODEL, "2: not valid YAML: line 1 has a no-break space"),
         (MODEL + "name: !!python/name:os.system x", "3: the YAML tag"),
         (MODEL + "cache: &a [*a]", "3: more than 16 levels"),
         (MODEL.encode() + b"name: caf\xe9\n", "3: not UTF-8"),
         (MODEL + "cache: {block-size: 32, block_size: 32}", "3: cache.block_size is repeated"),
         (MODEL + "server:\n  host: ${NO_SUCH}", "4: server.host: the environment has no NO_SUCH"),
         (MODEL + "  revision: ${a b}", "3: model.revision: expected ${NAME} or ${NAME:-default}"),
+        (
+            MODEL + "server: {port: ${PORT}}",
+            "3: not valid YAML: inside braces or brackets, put a ${VARIABLE} in quotes",
+        ),
         (MODEL + "name: ${HOME}", "3: name cannot hold a variable"),
         (MODEL + "extends: absent.yaml", "3: extends: absent.yaml is neither a file"),
         (MODEL + "extends: chat.yaml", "3: extends goes in a circle"),
@@ -161,7 +166,7 @@ def test_a_recipe_adds_to_the_ones_that_it_extends():
         "extends: smollm2-1.7b\nname: base\nscheduler: {max_num_seqs: 3, max_queue: 4, policy: priority}\n"
         "server: {served_model_name: [a, b]}"
     )
-    Path("shared/team.yaml").write_text("extends: base.yaml\nslo: {p99_e2e: 1s}")
+    Path("shared/team.yaml").write_text("extends: base.yaml\nslo: {p99_e2e: 1s}\nscheduler:")
     recipe = load("extends: shared/team.yaml\nscheduler: {max_queue: 5, policy: }\nserver: {served_model_name: [c]}")
     assert (recipe.name, recipe.model.name[-13:], recipe.slo) == ("chat", "1.7B-Instruct", {"p99_e2e": "1s"})
     assert (recipe.scheduler.max_num_seqs, recipe.scheduler.max_queue, recipe.scheduler.policy) == (3, 5, "fcfs")
@@ -207,4 +212,11 @@ def test_ls_and_cp_give_a_recipe_of_ones_own_and_overwrite_nothing(repository):
     assert Path("llama8b.yaml").read_text() == (repository / "recipes/llama8b.yaml").read_text()
     assert tune("cp", "smollm2", "llama8b.yaml").returncode == 2 and "Llama" in Path("llama8b.yaml").read_text()
     assert tune("cp", "a/b", "llama8b.yaml", "--force").returncode == 0
-    assert files.load(["llama8b.yaml"]).recipe.model.name == "a/b"
+    copied = files.load(["llama8b.yaml"]).recipe
+    assert (copied.name, copied.model.name) == ("llama8b", "a/b")
+
+
+def test_a_recipe_yaml_goes_by_its_folder():
+    Path("shop").mkdir()
+    Path("shop/recipe.yaml").write_text(MODEL)
+    assert files.load(["shop/recipe.yaml"]).recipe.name == "shop"

@@ -147,7 +147,7 @@ def test_another_server_is_searched_by_measurement_past_a_crash_and_a_kill():
     assert sorted(trial["settings"]["external.params.slots"] for trial in report["trials"]) == ["0", "1", "4"]
     assert ["out of memory" in trial["error"] for trial in report["trials"] if trial["error"]] == [True]
     assert shlex.split(report["command_line"]) == ["env", "ANSWER_S=0.1", sys.executable, SLOT_SERVER, "8000", "4"]
-    with up("recipe.tuned.yaml") as server:
+    with up(report["recipe"]) as server:
         assert servers_under(server.process)[-1].cmdline()[-1] == "4"
         assert "no longer applies" not in server.output
     assert decided(report["attempts"][-1]) == "pass"
@@ -191,7 +191,7 @@ def test_an_external_server_that_never_gets_ready_is_stopped():
         ("search --slo p99_e2e=1s --out absent/a.yaml", "cannot write"),
         ("search --slo p99_itl=1s workload.output_len=1", "at least 2"),
         ("verify --slo p99_e2e=1s", "give --qps"),
-        ("plan", "give --predict"),
+        ("plan --qps 1", "go with --predict"),
         ("plan llama8b model.load_format=dummy --predict", "Add --calibrate"),
         ("plan vllm --predict", "only tune's own engine"),
         ("down", "no deployment is running"),
