@@ -34,6 +34,10 @@ class Change(Struct, frozen=True):
     action: Literal["none", "live", "replace", "recreate"]
     lines: list[str] = []
 
+    @property
+    def is_in_place(self) -> bool:
+        return self.action in ("none", "live")
+
 
 class Process(Struct, frozen=True):
     role: str

@@ -37,7 +37,7 @@ class Plan:
         if now and now.status.state in BUSY:
             raise EngineError(f"{recipe.name} is {now.status.state}; try again once that is done")
         change, layout = now.change if now else None, None
-        if not recipe.external and (always_sized or not change or change.action not in ("none", "live")):
+        if not recipe.external and (always_sized or not change or not change.is_in_place):
             try:
                 layout = Layout.of(recipe, folder, now.status.processes if now else ())
             except NotEnoughMemory as error:
@@ -47,7 +47,7 @@ class Plan:
     @property
     def obstacle(self) -> str | None:
         """Says why the old and the new engine cannot run side by side, if an update needs that."""
-        if not self.change or self.change.action in ("none", "live"):
+        if not self.change or self.change.is_in_place:
             return None
         if self.change.action == "recreate":
             return "the old and the new server cannot share the port"
@@ -61,7 +61,7 @@ class Plan:
     def download(self) -> Wanted:
         if not self.recipe.external:
             return wanted_here(self.recipe, hub.locate(self.recipe.model))
-        if not self.change or self.change.action not in ("none", "live"):
+        if not self.change or not self.change.is_in_place:
             command_of(self.recipe, 0, Surroundings(self.wanted.environment))  # before anything is stopped for it
         return self.wanted
 

@@ -13,10 +13,9 @@ These work without access to it:
   tune up llama8b model.load_format=dummy   # Llama 8B's size, no download; the output is noise"""
 
 
-def show_recipe(loaded: Loaded, *, with_workload: bool = True) -> None:
+def show_recipe(loaded: Loaded) -> None:
     say(f"Model: {loaded.recipe.model.name}, from {loaded.origin}")
-    if with_workload:
-        say(f"Workload: {loaded.recipe.workload}")
+    say(f"Workload: {loaded.recipe.workload}")
 
 
 def show_certificate(recipe: Recipe) -> bool:
@@ -59,7 +58,7 @@ def show_update(done: Done, elapsed_s: float) -> None:
     status, action = done.status, done.change.action
     how = {"none": "is up to date", "live": "was updated in place"}.get(action, f"was updated in {elapsed_s:.1f} s")
     say(f"{status.name} {how}, at {status.url}/v1", "bold green", stderr=False)
-    if action in ("replace", "recreate"):
+    if not done.change.is_in_place:
         _show_engine(status)
     if any(process.is_draining for process in status.processes):
         say("An old engine is still finishing its requests.")
