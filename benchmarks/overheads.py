@@ -7,8 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import httpx
@@ -76,10 +75,8 @@ class NoModel:
     def forward(self, step: Step, overlap: bool) -> None:
         pass
 
-    def sample(self, step: Step, steers: object) -> Future[Sampled]:
-        result = Future()
-        result.set_result([ChunkResult([1] * chunk.num_logits) for chunk in step])
-        return result
+    def sample(self, step: Step, steers: object) -> Callable[[], Sampled]:
+        return lambda: [ChunkResult([1] * chunk.num_logits) for chunk in step]
 
 
 def scheduling_at_scale(model: str) -> None:

@@ -11,4 +11,4 @@ from tune.engine.worker.startup import start_runner
 
 def build_core(config: EngineConfig, folder: Path | None, report: Callable[[str], None]) -> Core:
     """Loads the model from `folder`, as hub.locate gave it, and tells `report` how far it has come."""
-    return Core(config, InlineExecutor(start_runner(config, folder, report)))
+    return Core(config, InlineExecutor(start_runner(config, folder, report), config.device.async_scheduling))

@@ -8,7 +8,18 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from tune.engine.errors import ConfigError
-from tune.engine.knobs import AutoCount, Duration, MemorySize, Section, Whole, describe, knob, nearest
+from tune.engine.knobs import (
+    AutoBoolean,
+    AutoCount,
+    AutoIds,
+    Duration,
+    MemorySize,
+    Section,
+    Whole,
+    describe,
+    knob,
+    nearest,
+)
 
 
 class ModelConfig(Section):
@@ -18,7 +29,7 @@ class ModelConfig(Section):
         "auto", "The type of the weights and the KV cache. auto is the checkpoint's."
     )
     quantization: Literal["none", "int8"] = knob(
-        "none", "int8 rounds weights to 8 bits at load, and activations as they are used."
+        "none", "int8 rounds weights to 8 bits at load, and on a CPU also activations as they are used."
     )
     max_model_len: AutoCount = knob(
         "auto", "The most tokens in a prompt plus its answer. auto is the model's context, or what the cache holds."
@@ -34,31 +45,60 @@ class ModelConfig(Section):
 
 
 class DeviceConfig(Section):
-    type: Literal["auto", "cpu"] = knob("auto", "The kind of device.")
-    backend: Literal["auto", "native", "reference"] = knob(
-        "auto", "native is the C++ kernels, reference is plain torch. auto is native if it was built."
+    type: Literal["auto", "cpu", "cuda"] = knob(
+        "auto", "The kind of device. auto is an NVIDIA GPU if there is one, unless backend or isa asks for the CPU."
+    )
+    ids: AutoIds = knob("auto", "The GPU to use, such as [1], counted among the visible ones. auto is the first.")
+    backend: Literal["auto", "native", "triton", "reference"] = knob(
+        "auto",
+        "native is the C++ kernels, triton the GPU's, and reference plain torch. auto is the fastest that can run.",
     )
     isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "emulated"] = knob(
         "auto", "The instruction set of the native kernels. auto is the processor's best; emulated is for tests."
     )
     threads: AutoCount = knob("auto", "Compute threads. auto is the physical cores within affinity and CPU quota.")
     enforce_eager: bool = knob(False, "Run op by op from Python instead of replaying the captured step.")
+    compile: bool = knob(False, "On a GPU, let torch.compile tune the matmuls. A first start then takes minutes.")
+    deterministic: bool = knob(
+        False, "On a GPU, use slower kernels whose results do not depend on the batch. The native ones never do."
+    )
+    async_scheduling: AutoBoolean = knob(
+        "auto", "Schedule a step while the one before it still runs. auto is true on a GPU."
+    )
+
+    @property
+    def names_gpu(self) -> bool:
+        return self.type == "cuda" or self.ids != "auto"
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        conflicts = {
+            "ids names several GPUs, and an engine runs on one": self.ids != "auto" and len(self.ids) > 1,
+            "ids names a GPU, but type is cpu": self.ids != "auto" and self.type == "cpu",
+            "the native backend runs on the CPU only": self.backend == "native" and self.names_gpu,
+            "isa applies only to the native backend": self.isa != "auto"
+            and (self.names_gpu or self.backend in ("triton", "reference")),
+            "the reference backend cannot be deterministic": self.deterministic and self.backend == "reference",
+            "compile applies only to the triton backend": self.compile and self.backend in ("native", "reference"),
+            "compile chooses kernels by timing them, so it cannot be deterministic": self.compile
+            and self.deterministic,
+        }
+        if conflict := next((text for text, holds in conflicts.items() if holds), None):
+            raise ValueError(conflict)
+        return self
 
 
 class CacheConfig(Section):
     memory: MemorySize = knob(
         "auto",
-        "The KV cache's size: 2GiB, or a share such as 50% of what the weights leave. auto is 25%.",
+        "The KV cache's size, such as 2GiB, or a share. On a CPU that is of what the weights leave, and auto is 25%. "
+        "On a GPU it is the whole engine's share of the card, and auto is 90% of what is free.",
         search=("50%", "75%"),
     )
     block_size: Whole = knob(
         16, "Tokens in a cache block; a multiple of 16.", ge=16, le=1024, multiple_of=16, search=(16, 32, 64)
     )
     prefix_caching: bool = knob(True, "Reuse the blocks of earlier requests that began with the same tokens.")
-
-    @property
-    def size(self) -> str:
-        return "25%" if self.memory == "auto" else self.memory
 
 
 class SchedulerConfig(Section):
@@ -129,6 +169,7 @@ _ALIASES = {
     "scheduling_policy": "policy",
     "kv_cache_memory_bytes": "memory",
     "cache_memory": "memory",
+    "device": "type",
 }
 
 

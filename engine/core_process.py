@@ -57,7 +57,7 @@ class CoreDriver:
         if self._compiling:
             self._admit_compiled()
         outputs = self._core.step()
-        for request, chunk in self._core.committed:
+        for request, chunk in self._core.launched:
             if chunk.sampling and request.spec.request_id in self._frontend_of:
                 self._admitted_at.setdefault(request.spec.request_id, start)
         self._report(outputs)
@@ -131,6 +131,12 @@ class CoreDriver:
                 self._obey(frontend, Abort(request_id))
 
 
+def calm_the_collector() -> None:
+    """A full collection over torch's objects, or over every request's tokens, would stall a step."""
+    gc.freeze()
+    gc.set_threshold(50_000)  # more objects than a step makes and drops
+
+
 def main(launch: Launch, parent: Parent) -> None:
     socket = zmq.Context().socket(zmq.ROUTER)
     socket.sndhwm = socket.rcvhwm = socket.linger = 0  # a full queue would drop tokens
@@ -138,7 +144,7 @@ def main(launch: Launch, parent: Parent) -> None:
     socket.bind(launch.core_address)
     torch.set_num_threads(1)  # its idle threads would spin beside the kernels' own; the reference backend sets more
     core = build_core(EngineConfig.model_validate_json(launch.config_json), launch.folder, parent.progress)
-    gc.freeze()  # a full collection over torch's objects would stall a step
+    calm_the_collector()
     parent.ready(core.info, _LONGEST_STEP_S)
     driver = CoreDriver(core, Compiler(launch.folder, core.info.vocab_size), socket)
     while True:

@@ -6,6 +6,20 @@ from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.knobs import format_bytes, memory_bytes
 from tune.engine.models.dimensions import Dimensions
+from tune.engine.protocol import GpuMemory
+
+_AUTO_ON_CPU, _AUTO_ON_GPU = "25%", "90%"
+
+
+def cache_bytes_on_cpu(memory: str, available_bytes: int) -> int:
+    return memory_bytes(_AUTO_ON_CPU if memory == "auto" else memory, available_bytes)
+
+
+def cache_bytes_on_gpu(memory: str, gpu: GpuMemory) -> int:
+    """A share is that of the whole engine, as vLLM's gpu_memory_utilization."""
+    if memory == "auto":
+        return memory_bytes(_AUTO_ON_GPU, gpu.free_bytes) - gpu.beside_cache_bytes
+    return memory_bytes(memory, gpu.total_bytes) - gpu.beside_cache_bytes * ("%" in memory)
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,16 @@ class Footprint:
         activations = limits.max_num_batched_tokens * (6 * model.width + model.mlp_width)
         return 4 * (activations + limits.max_num_seqs * model.vocab_size)
 
+    @property
+    def context_len(self) -> int:
+        wanted = self.config.model.max_model_len
+        return self.dimensions.context_len if wanted == "auto" else wanted
+
+    @property
+    def block_bytes(self) -> int:
+        model = self.dimensions
+        return 2 * model.layers * model.kv_heads * model.head_size * self._value_bytes * self.config.cache.block_size
+
     def check_model(self, available_bytes: int) -> None:
         wanted, longest = self.config.model.max_model_len, self.dimensions.context_len
         if wanted != "auto" and wanted > longest:
@@ -53,16 +77,34 @@ class Footprint:
 
     def cache(self, available_bytes: int) -> CacheSize:
         """Takes the memory that is available beside the weights."""
-        cache, model, wanted = self.config.cache, self.dimensions, self.config.model.max_model_len
-        block_bytes = 2 * model.layers * model.kv_heads * model.head_size * self._value_bytes * cache.block_size
-        if (size_bytes := memory_bytes(cache.size, available_bytes)) > available_bytes:
+        if (size_bytes := cache_bytes_on_cpu(self.config.cache.memory, available_bytes)) > available_bytes:
             raise NotEnoughMemory(
                 f"cache.memory is {format_bytes(size_bytes)}, but the weights leave only "
                 f"{format_bytes(available_bytes)}. Lower it, or give a share such as cache.memory=50%."
             )
+        return self._in_blocks(size_bytes)
+
+    def cache_on_gpu(self, gpu: GpuMemory) -> CacheSize:
+        memory = self.config.cache.memory
+        size_bytes, beside = cache_bytes_on_gpu(memory, gpu), format_bytes(gpu.beside_cache_bytes)
+        allowed = f"cache.memory={memory} gives the engine {format_bytes(size_bytes + gpu.beside_cache_bytes)}"
+        if size_bytes + gpu.beside_cache_bytes > gpu.free_bytes:
+            raise NotEnoughMemory(
+                f"{allowed}, with {beside} for the weights and the largest step, but the GPU has only "
+                f"{format_bytes(gpu.free_bytes)} free. Lower cache.memory, or stop what else runs there."
+            )
+        if size_bytes <= 0:
+            raise NotEnoughMemory(
+                f"{allowed} of the GPU, and the weights and the largest step alone take {beside}. Raise cache.memory, "
+                "lower scheduler.max_num_batched_tokens or scheduler.max_num_seqs, or use a smaller or int8 model."
+            )
+        return self._in_blocks(size_bytes)
+
+    def _in_blocks(self, size_bytes: int) -> CacheSize:
+        cache, wanted, block_bytes = self.config.cache, self.config.model.max_model_len, self.block_bytes
         if not (num_blocks := size_bytes // block_bytes):
             raise ConfigError(f"cache.memory={cache.memory} is {size_bytes} bytes, and one block takes {block_bytes}")
-        tokens, context_len = num_blocks * cache.block_size, model.context_len if wanted == "auto" else wanted
+        tokens, context_len = num_blocks * cache.block_size, self.context_len
         problem = f"KV cache holds {tokens} tokens, fewer than the context of {context_len}"
         if context_len > tokens and wanted != "auto":
             raise ConfigError(f"the {problem}. Raise cache.memory or lower model.max_model_len.")

@@ -32,6 +32,21 @@ def _auto_or_count(value: object) -> object:
     raise ValueError("expected auto or a positive whole number")
 
 
+def _auto_or_ids(value: object) -> object:
+    if value == "auto":
+        return value
+    ids = value if isinstance(value, list | tuple) else [value]
+    if not ids or not all(isinstance(each, int | str) and re.fullmatch(r"[0-9]{1,3}", str(each)) for each in ids):
+        raise ValueError("expected auto or a list of GPU numbers, such as [0]")
+    return tuple(int(str(each)) for each in ids)
+
+
+def _auto_or_boolean(value: object) -> object:
+    if (text := str(value).lower()) not in ("auto", "true", "false"):
+        raise ValueError("expected auto, true or false")
+    return text if text == "auto" else text == "true"
+
+
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -79,6 +94,15 @@ def _number_or(pattern: str) -> WithJsonSchema:
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 AutoCount = Annotated[int | Literal["auto"], PlainValidator(_auto_or_count), _number_or("^auto$")]
+_ID = {"type": "integer", "minimum": 0}
+AutoIds = Annotated[
+    tuple[int, ...] | Literal["auto"],
+    PlainValidator(_auto_or_ids),
+    WithJsonSchema({"anyOf": [{"const": "auto"}, _ID, {"type": "array", "items": _ID, "minItems": 1}]}),
+]
+AutoBoolean = Annotated[
+    bool | Literal["auto"], PlainValidator(_auto_or_boolean), WithJsonSchema({"enum": ["auto", True, False]})
+]
 MemorySize = Annotated[str, PlainValidator(_memory_size), _number_or("^(auto|[0-9.]+ *(%|([kKmMgGtT][iI]?)?[bB])?)$")]
 Duration = Annotated[
     str, AfterValidator(_duration), WithJsonSchema({"type": "string", "pattern": f"^[0-9.]+ *({'|'.join(_SECONDS)})$"})

@@ -1,12 +1,19 @@
 """The records that pass between frontend, core and workers, and the executor interface."""
 
-from collections.abc import Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+MAX_LOGPROBS = 64
+
+
+class GpuMemory(Struct, frozen=True):
+    index: int
+    total_bytes: int
+    free_bytes: int  # before the engine took any
+    beside_cache_bytes: int  # what the engine takes for weights, graphs and its largest step
 
 
 class EngineInfo(Struct, frozen=True, tag=True):
@@ -20,6 +27,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     block_size: int
     cache_bytes: int
     notes: tuple[str, ...] = ()  # what the user should know about those choices
+    gpu: GpuMemory | None = None
 
 
 class Sampling(Struct, frozen=True, array_like=True):
@@ -183,6 +191,9 @@ class Constraint(Protocol):
 
 # Core to workers
 
+# Stands in a chunk for the token that its row drew last, which is still on its way to the core.
+LAST_DRAWN = -1
+
 
 class Chunk(Struct, array_like=True):
     """One request's share of a step: a prefill, part of one, or a decode."""
@@ -224,5 +235,8 @@ class Executor(Protocol):
     def forward(self, step: Step, overlap: bool) -> None:
         """Starts the model on a step. `overlap` says that the caller has work of its own to do meanwhile."""
 
-    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Future[Sampled]:
-        """Draws tokens from the step last given to forward. `steers` goes by the number of the draw."""
+    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+        """Starts the draws of the step last given to forward, and returns a function that waits for them.
+
+        `steers` goes by the number of the draw.
+        """

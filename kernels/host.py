@@ -74,12 +74,6 @@ def processor_name(root: Path = _ROOT) -> str:
     return name + (f" (family {fields['cpu family']}, model {fields.get('model')})" if "cpu family" in fields else "")
 
 
-def gpu_names(root: Path = _ROOT) -> list[str]:
-    """Asks NVIDIA's driver, without starting it up."""
-    files = sorted((root / "proc/driver/nvidia/gpus").glob("*/information"))
-    return [line[6:].strip() for file in files for line in _read(file).splitlines() if line.startswith("Model:")]
-
-
 def allowed_cpus() -> set[int]:
     """Returns the logical processors that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(psutil.cpu_count() or 1))

@@ -1,21 +1,30 @@
 """The ops that a model is written against, and that every backend provides.
 
-Activations are float32 tensors with one row for each token of a flat batch. Weights and caches
-are opaque: a backend makes them in its own layout, and only that backend reads them.
+Activations have one row for each token of a flat batch. They are float32 on the CPU's backends, and may be of the
+weights' type on a GPU; embeddings and logits are always float32. Weights and caches are opaque: a backend makes them
+in its own layout, and only that backend reads them. Every tensor of a batch lies on the backend's device.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from tune.kernels.device import Device, Program
+
 Matrix = TypeVar("Matrix")
 Cache = TypeVar("Cache")
 
-# With int8, this many consecutive activations share a scale.
+# With int8 on a CPU, this many consecutive activations share a scale.
 INT8_GROUP_SIZE = 64
+# A step is padded by fewer tokens than this.
+MAX_PADDING = 64
+
+
+class NoKernel(ValueError):
+    """A backend cannot run a model of this shape."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class TokenBatch:
     positions: Tensor  # int32 [tokens]
     table_rows: Tensor  # int32 [tokens], the request's row of block_tables
     block_tables: Tensor  # int32 [requests, blocks of the longest context]
+    derived: dict[Hashable, Any] = field(default_factory=dict)  # what a backend works out once for all layers
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class SamplingBatch:
     min_p: Tensor  # float32; 0 is off
     top_k: Tensor  # int32; 0 is off
     top_p: Tensor  # float32; 1 is off
-    noise_keys: Tensor  # int64, from noise.noise_key
+    noise_keys: Tensor  # int64, from noise.noise_keys
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class CacheShape:
 
 class Backend(Protocol[Matrix, Cache]):
     dtype: torch.dtype  # of weights and cache
+    device: Device
     description: str
 
     def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
@@ -80,13 +91,16 @@ class Backend(Protocol[Matrix, Cache]):
         """Returns a float32 copy of a small weight or table."""
 
     def cache(self, shape: CacheShape) -> Cache:
-        """Returns an empty cache, whose blocks take no resident memory until they are written."""
+        """Returns an empty cache. On a CPU, its blocks take no resident memory until they are written."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """Returns rows of a matrix."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Returns x Wᵀ + b, or silu(gate) * up for a gated matrix."""
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Returns x Wᵀ + b in float32."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         """Normalises x. Given a residual, adds x to it in place and normalises that sum."""
@@ -115,11 +129,14 @@ class Backend(Protocol[Matrix, Cache]):
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
         """Returns the log-softmax of some rows at a target token each, and at their `count` likeliest tokens."""
 
-    def capture(self, step: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
+    def ladder(self, max_rows: int) -> list[int]:
+        """Returns the rising numbers of rows that a captured step should be padded to, if any."""
+
+    def capture(self, step: Program, max_rows: int, ladder: Sequence[int] = ()) -> Program:
         """Returns a faster equivalent of `step`, which must be straight-line ops on the given number of rows.
 
-        The equivalent may skip the Python in `step`. It then reads and writes the first rows of the
-        tensors that step(max_rows) used, so inputs must be static buffers.
+        The equivalent may skip the Python in `step`, so inputs must be static buffers. Its result may have spare
+        rows, and lasts until its next call. A backend that has a ladder speeds up only the sizes in `ladder`.
         """
 
 

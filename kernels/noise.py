@@ -1,22 +1,29 @@
 """The sampling noise: a pure function of (seed, choice, position, token id), alike on every backend."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 _MASK = (1 << 64) - 1
 
 
-def _splitmix(x: int) -> int:
+def _splitmix(x: Any) -> Any:
+    """Takes an int, or an array of uint64."""
     x = (x + 0x9E3779B97F4A7C15) & _MASK
     x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _MASK
     x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _MASK
     return x ^ x >> 31
 
 
-def noise_key(seed: int, choice: int, position: int) -> int:
-    """Returns the key of one draw, as a signed 64-bit integer."""
-    key = _splitmix(_splitmix(seed & _MASK) ^ (choice << 32 | position))
-    return key - (key >> 63 << 64)
+def stream_key(seed: int, choice: int) -> int:
+    """Returns what all draws of one sequence share."""
+    return int(_splitmix(seed & _MASK)) ^ choice << 32
+
+
+def noise_keys(stream_keys: NDArray[np.uint64], positions: NDArray[np.int32]) -> NDArray[np.int64]:
+    """Returns the key of each draw."""
+    return np.asarray(_splitmix(stream_keys ^ positions.astype(np.uint64))).view(np.int64)
 
 
 def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -1,14 +1,15 @@
 """Every op in plain torch: the oracle in tests, and the fallback where the native kernels are missing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tune.kernels import host, noise
+from tune.kernels import noise
+from tune.kernels.device import CPU, Device, Program
 from tune.kernels.interface import INT8_GROUP_SIZE, CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
 
 
@@ -20,7 +21,7 @@ class Matrix:
     gated: bool
 
 
-def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns whole numbers in [-127, 127] and the scale of each last dimension."""
     scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return (x / scale).round(), scale
@@ -28,7 +29,7 @@ def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _round_in_groups(x: Tensor) -> Tensor:
     groups = functional.pad(x, (0, -x.shape[1] % INT8_GROUP_SIZE)).unflatten(1, (-1, INT8_GROUP_SIZE))
-    whole, scale = _quantize(groups)
+    whole, scale = quantize(groups)
     return (whole * scale).flatten(1)[:, : x.shape[1]]
 
 
@@ -40,7 +41,7 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
 
 def _draw(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: float, key: int) -> Tensor:
     if not logits.max().isfinite():
-        return torch.tensor(-1)
+        return torch.tensor(-1, device=logits.device)
     if temperature == 0:
         return logits.argmax()
     scores = (logits.double() - logits.max()) / temperature
@@ -50,33 +51,32 @@ def _draw(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: f
     if top_p < 1:
         shares = ordered.softmax(0)
         ordered = ordered[: max(1, int((shares.cumsum(0) - shares < top_p).sum()))]
-    noisy = scores + torch.from_numpy(noise.gumbel(key, len(scores)))
+    noisy = scores + torch.from_numpy(noise.gumbel(key, len(scores))).to(scores.device)
     return noisy.masked_fill(scores < ordered[-1], -math.inf).argmax()
 
 
 class ReferenceBackend:
     """A cache is a tensor of [keys or values, block, offset, KV head, head size]."""
 
-    def __init__(self, dtype: torch.dtype, *, int8: bool = False) -> None:
-        self.dtype = dtype
-        self.description = "reference (plain torch)"
+    def __init__(self, dtype: torch.dtype, *, int8: bool = False, device: Device = CPU) -> None:
+        self.dtype, self.device = dtype, device
+        self.description = f"reference (plain torch on {device.name})"
         self._int8 = int8
 
     def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
-        weight = torch.cat([part.to(self.dtype) for part in parts])
+        weight = torch.cat([part.to(self.device.place, self.dtype) for part in parts])
         bias = self.vector(torch.cat(list(biases))) if biases else None
         if not self._int8:
             return Matrix(weight, None, bias, gated)
-        whole, scale = _quantize(weight.float())
+        whole, scale = quantize(weight.float())
         return Matrix(whole.to(torch.int8), scale, bias, gated)
 
     def vector(self, values: Tensor) -> Tensor:
-        return values.to(torch.float32, copy=True)
+        return values.to(self.device.place, torch.float32, copy=True)
 
     def cache(self, shape: CacheShape) -> Tensor:
         sizes = (2, shape.num_blocks, shape.block_size, shape.kv_heads, shape.head_size)
-        memory = host.reserve_memory(math.prod(sizes) * self.dtype.itemsize)
-        return torch.frombuffer(memory, dtype=self.dtype).view(sizes)
+        return self.device.reserve(sizes, self.dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         rows = table.weight[token_ids].float()
@@ -93,6 +93,8 @@ class ReferenceBackend:
             gate, up = out.chunk(2, -1)
             return functional.silu(gate) * up
         return out
+
+    logits = linear
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         if residual is not None:
@@ -118,7 +120,7 @@ class ReferenceBackend:
             blocks = batch.block_tables[row, : math.ceil(length / block_size)]
             keys, values = cache[:, blocks].flatten(1, 2)[:, :length].transpose(1, 2).float()
             queries = queries.unflatten(1, (-1, head_size)).transpose(0, 1)
-            visible = torch.arange(length) <= positions[:, None]
+            visible = torch.arange(length, device=q.device) <= positions[:, None]
             out = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
             outputs.append(out.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
@@ -132,7 +134,8 @@ class ReferenceBackend:
         bias, divisor, penalty = steering.edits.T
         x = logits[edited] + bias
         logits[edited] = torch.where(x > 0, x / divisor, x * divisor) - penalty
-        allowed = (steering.masks[:, :, None] >> torch.arange(32) & 1).flatten(1)[:, : logits.shape[1]]
+        bits = torch.arange(32, device=logits.device)
+        allowed = (steering.masks[:, :, None] >> bits & 1).flatten(1)[:, : logits.shape[1]]
         logits[steering.rows] = logits[steering.rows].masked_fill(allowed == 0, -math.inf)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
@@ -146,5 +149,8 @@ class ReferenceBackend:
         ranks = 1 + (logits > logits.gather(1, ids[:, :1])).sum(1)
         return Scores(ids.int(), logits.log_softmax(1).gather(1, ids), ranks.int())
 
-    def capture(self, step: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
+    def ladder(self, max_rows: int) -> list[int]:
+        return []
+
+    def capture(self, step: Program, max_rows: int, ladder: Sequence[int] = ()) -> Program:
         return step

@@ -25,4 +25,5 @@ model:
       low_freq_factor: 1.0
       high_freq_factor: 4.0
       original_max_position_embeddings: 8192
+scheduler: {max_num_seqs: 256, max_num_batched_tokens: 2048}  # for a GPU
 workload: {dataset: random, input_len: 32, output_len: 16}

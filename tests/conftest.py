@@ -1,6 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
+
+# The suite is the same with or without a GPU. Triton reads its switch on import, which transformers may cause.
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 from support.models import save_llama
 

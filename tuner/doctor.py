@@ -14,10 +14,12 @@ from typing import Literal
 
 import psutil
 
+from tune.engine import placement
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import format_bytes
 from tune.kernels import host
 from tune.kernels.cpu import BUILD_ADVICE
+from tune.kernels.gpu import driver
 from tune.tuner.deploy import registry, state
 from tune.tuner.report.terminal import say
 
@@ -89,8 +91,10 @@ def _backend() -> Finding:
 
 
 def _gpus() -> Finding:
-    names = host.gpu_names()
-    return Finding("GPUs", f"{', '.join(names)}; this version of tune runs on the CPU only" if names else "none found")
+    gpus = driver.gpus()
+    text = "; ".join(f"{gpu.index}: {gpu.name}, {format_bytes(gpu.total_bytes)}" for gpu in gpus) or "none found"
+    problem = next(filter(None, map(placement.obstacle, gpus)), None)
+    return _finding("GPUs", text, problem, f"A GPU cannot be used: {problem}.")
 
 
 def _memory() -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from tune.engine.protocol import ChunkResult, FinishReason, NewRequest, NewToken
 class Request:
     """Its tokens are known, then scheduled, then computed. The scheduler closes the gaps.
 
-    tokens   t t t t t t t t t t
+    tokens   t t t t t t t t t ?     ? is awaited: a step in flight draws it, and the next may already run it
              |-computed-|
              |----scheduled---|      the difference is in flight
     """
@@ -32,8 +32,10 @@ class Request:
         self.num_sent_blocks = 0
         self.num_scheduled = 0
         self.num_computed = 0
+        self.num_awaited = 0
         if spec.output_token_ids:
             self.commit(spec.output_token_ids)
+        self._most_runnable = max(len(self.tokens), len(spec.prompt_token_ids) + spec.max_tokens - 1)
 
     def __lt__(self, other: "Request") -> bool:
         return self.rank < other.rank
@@ -44,7 +46,8 @@ class Request:
 
     @property
     def num_unscheduled(self) -> int:
-        return len(self.tokens) - self.num_scheduled
+        """Counts an awaited token too, unless it is sure to be the last."""
+        return min(len(self.tokens) + self.num_awaited, self._most_runnable) - self.num_scheduled
 
     @property
     def num_reusable(self) -> int:

@@ -9,7 +9,7 @@ from tune.engine.core.block_pool import BlockPool
 from tune.engine.core.request import Request
 from tune.engine.core.steering import Steering
 from tune.engine.core.waiting import WaitingQueue
-from tune.engine.protocol import Chunk, Load, NewRequest, NewTokens, Sampled
+from tune.engine.protocol import LAST_DRAWN, Chunk, Load, NewRequest, NewTokens, Sampled
 
 Plan = list[tuple[Request, Chunk]]
 
@@ -62,10 +62,10 @@ class Scheduler:
         plan: Plan = []
         budget = self.limits.max_num_batched_tokens
         for request in self._in_order():
-            if self._wanted(request) >= budget:
+            if (count := self._wanted(request)) >= budget:
                 return plan + self._share(request, budget, plan)
-            plan.append((request, chunk := self._next_chunk(request, budget)))
-            budget -= len(chunk.token_ids)
+            plan.append((request, self._next_chunk(request, count)))
+            budget -= count
         return plan
 
     def update(self, plan: Plan, sampled: Sampled) -> list[NewTokens]:
@@ -73,7 +73,7 @@ class Scheduler:
         outputs = []
         for (request, chunk), result in zip(plan, sampled, strict=True):
             request.num_computed += len(chunk.token_ids)
-            if request.finish_reason:  # aborted meanwhile
+            if request.finish_reason:  # stopped or aborted meanwhile
                 self._release_blocks(request)
                 continue
             if self.prefix_caching:
@@ -81,26 +81,32 @@ class Scheduler:
                     self.pool.publish(request.block_ids[index], request.block_hash(index, self.block_size))
             if request.prompt_scores is not None and result.target_scores:
                 request.prompt_scores[chunk.start : request.num_computed] = result.target_scores
-            if result.token_ids:
+            if result.token_ids and request.num_awaited:
+                request.num_awaited -= 1
                 outputs.append(request.output(result))
                 if request.finish_reason:
                     self._finish(request)
-            elif request.num_computed == len(request.tokens):  # its draw was put off, so its last token runs again
+            elif result.token_ids:  # its draw was put off
                 request.num_scheduled = request.num_computed = request.num_computed - 1
         return outputs
+
+    def put_off(self, request: Request) -> None:
+        """Disowns the request's one draw in flight. Once that is back, its last token runs again."""
+        request.num_awaited = 0
 
     def abandon(self, plan: Plan) -> None:
         """Aborts the requests of the newest step, which will have no result."""
         for request, chunk in plan:
             request.num_scheduled -= len(chunk.token_ids)
             self.abort(request.spec.request_id)
+            self._release_blocks(request)  # if it had ended already
 
     def _in_order(self) -> Iterator[Request]:
         """Yields the running requests that have tokens to schedule, and then admits waiting ones."""
         preemptions = self.num_preemptions
         for request in self.running:  # preemption shortens the list, from its end
-            if request.num_unscheduled:  # or else its next token is still in flight
-                if not self._grow(request):
+            if count := request.num_unscheduled:
+                if not self._grow(request, count):
                     return
                 yield request
         while self.num_preemptions == preemptions and (first := self._waiting.first) and self._admit(first):
@@ -111,16 +117,17 @@ class Scheduler:
         planned, passing, spare = {request for request, _ in plan}, Plan(), budget // 2
         shorter = self._much_shorter_than(long, planned)
         while spare and (request := next(shorter, None)):
-            passing.append((request, chunk := self._next_chunk(request, spare)))
-            spare -= len(chunk.token_ids)
+            count = min(spare, self._wanted(request))
+            passing.append((request, self._next_chunk(request, count)))
+            spare -= count
         return [(long, self._next_chunk(long, budget - budget // 2 + spare)), *passing]
 
     def _much_shorter_than(self, long: Request, planned: set[Request]) -> Iterator[Request]:
         most, preemptions = long.num_unscheduled // _MUCH_SHORTER, self.num_preemptions
         for request in self.running:
             is_behind = long < request and request.rank[0] == long.rank[0] and request not in planned
-            if is_behind and 0 < request.num_unscheduled <= most:
-                if not self._grow(request):
+            if is_behind and 0 < (count := request.num_unscheduled) <= most:
+                if not self._grow(request, count):
                     return
                 yield request
         while self.num_preemptions == preemptions and (shortest := self._waiting.shortest):
@@ -129,14 +136,16 @@ class Scheduler:
             yield shortest
 
     def _wanted(self, request: Request) -> int:
-        return min(request.num_unscheduled, self.limits.long_prefill_token_threshold or request.num_unscheduled)
+        count = request.num_unscheduled
+        return count if count == 1 else min(count, self.limits.long_prefill_token_threshold or count)
 
-    def _next_chunk(self, request: Request, budget: int) -> Chunk:
+    def _next_chunk(self, request: Request, count: int) -> Chunk:
         start, sent = request.num_scheduled, request.num_sent_blocks
-        tokens = request.tokens[start : start + min(budget, self._wanted(request))]
-        request.num_scheduled += len(tokens)
+        tokens = request.tokens[start : start + count] or [LAST_DRAWN]
+        request.num_scheduled += count
         request.num_sent_blocks = len(request.block_ids)
-        num_logits = int(request.num_scheduled == len(request.tokens))
+        num_logits = 1 if request.num_scheduled >= len(request.tokens) else 0
+        request.num_awaited += num_logits
         assert request.row is not None
         sampling = None if sent else request.spec.sampling
         targets = None if request.prompt_scores is None else request.tokens[start + 1 : request.num_scheduled + 1]
@@ -148,7 +157,7 @@ class Scheduler:
             return False
         reusable = request.num_reusable // self.block_size if self.prefix_caching else 0
         hits = self.pool.lookup(request.block_hash(index, self.block_size) for index in range(reusable))
-        blocks = self.pool.acquire(self._blocks_needed(request) - len(hits), hits)
+        blocks = self.pool.acquire(self._blocks_for(len(request.tokens)) - len(hits), hits)
         if blocks is None:
             return False
         self._waiting.remove(request)
@@ -159,10 +168,10 @@ class Scheduler:
             request.num_cached_tokens = request.num_computed
         return True
 
-    def _grow(self, request: Request) -> bool:
-        """Gives a running request room for its tokens, preempting from the lowest rank up to itself."""
-        while len(request.block_ids) * self.block_size < len(request.tokens):
-            if blocks := self.pool.acquire(self._blocks_needed(request) - len(request.block_ids), []):
+    def _grow(self, request: Request, count: int) -> bool:
+        """Gives a running request room for `count` more tokens, preempting from the lowest rank up to itself."""
+        while len(request.block_ids) * self.block_size < (length := request.num_scheduled + count):
+            if blocks := self.pool.acquire(self._blocks_for(length) - len(request.block_ids), []):
                 request.block_ids += blocks
                 break
             victim = self.running[-1]
@@ -175,8 +184,8 @@ class Scheduler:
                 return False
         return True
 
-    def _blocks_needed(self, request: Request) -> int:
-        return -(-len(request.tokens) // self.block_size)
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
 
     def _finish(self, request: Request) -> None:
         del self.requests[request.spec.request_id]

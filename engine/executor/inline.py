@@ -1,35 +1,33 @@
 """The executor whose one worker lives in the core's own process."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Literal
 
 from tune.engine.protocol import Sampled, Steer, Step
 from tune.engine.worker.runner import ModelRunner
 
 
 class InlineExecutor:
-    """The model runs on the caller's thread, unless the caller has other work: a hand-over costs two wake-ups."""
+    """The model runs on the caller's thread, unless that would hold up other work: a hand-over costs two wake-ups."""
 
-    depth = 1
-
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, async_scheduling: bool | Literal["auto"]) -> None:
         self.info = runner.info
+        self.depth = 2 if (runner.device.is_queued if async_scheduling == "auto" else async_scheduling) else 1
         self._runner = runner
         self._thread = ThreadPoolExecutor(1, "forward")
         self._forward: Future[None] | None = None
 
     def forward(self, step: Step, overlap: bool) -> None:
         self._finish_forward()  # of a step that was interrupted
-        if overlap:
+        if overlap and not self._runner.device.is_queued:
             self._forward = self._thread.submit(self._runner.forward, step)
         else:
             self._runner.forward(step)
 
-    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Future[Sampled]:
+    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
         self._finish_forward()
-        result: Future[Sampled] = Future()
-        result.set_result(self._runner.sample(step, steers))
-        return result
+        return self._runner.sample(step, steers)
 
     def _finish_forward(self) -> None:
         if self._forward is not None:

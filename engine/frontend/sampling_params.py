@@ -8,9 +8,9 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 from tune.engine.errors import RequestError
 from tune.engine.frontend.checked import Checked
 from tune.engine.knobs import Number, Whole
+from tune.engine.protocol import MAX_LOGPROBS
 
 MAX_CHOICES = 128
-MAX_LOGPROBS = 64
 MAX_RULE_ENTRIES = 1 << 18  # the core sets each up for each answer, while other requests wait
 
 

@@ -28,9 +28,12 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         return self._ops.linear(x, self._matrix)
 
+    def logits(self, x: Tensor) -> Tensor:
+        return self._ops.logits(x, self._matrix)
+
 
 class Embedding(Linear):
-    """Called like a Linear, it is the head that is tied to it."""
+    """As a Linear, it is the head that is tied to it."""
 
     def lookup(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(token_ids, self._matrix)

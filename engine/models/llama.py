@@ -70,4 +70,4 @@ class Llama:
         return self.norm(x, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+        return self.head.logits(hidden)

@@ -68,16 +68,16 @@ class Checkpoint(Weights):
 class RandomWeights(Weights):
     """The rows of a matrix are overlapping windows of one random vector, so 8B weights take seconds."""
 
-    def __init__(self, dtype: torch.dtype, parameters: int, report: Callable[[str], None]) -> None:
+    def __init__(self, dtype: torch.dtype, place: torch.device, parameters: int, report: Callable[[str], None]) -> None:
         super().__init__(parameters, report)
-        self._dtype = dtype
+        self._dtype, self._place = dtype, place
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(sum(shape), generator=generator) / math.sqrt(shape[-1])
-        return values.to(self._dtype).as_strided(shape, [1] * len(shape))
+        return values.to(self._place, self._dtype).as_strided(shape, [1] * len(shape))
 
     def finish(self, spare: tuple[str, ...]) -> None:
         pass

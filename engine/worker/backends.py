@@ -1,4 +1,4 @@
-"""Chooses the backend that a config asks for."""
+"""Makes the backend that a config asks for."""
 
 import importlib
 
@@ -6,33 +6,62 @@ import torch
 
 from tune.engine.config import DeviceConfig
 from tune.engine.errors import ConfigError, EngineError
+from tune.engine.placement import choose_gpu
 from tune.kernels import host
 from tune.kernels.cpu import BUILD_ADVICE
+from tune.kernels.device import CPU, Device
+from tune.kernels.gpu.cuda import Cuda
 from tune.kernels.interface import Ops
 from tune.kernels.reference import ReferenceBackend
 
 _MAX_THREADS = 1024
+_INTERPRETED_MULTIPROCESSORS = 4  # enough for contexts to be split
 
 
-def create_backend(device: DeviceConfig, dtype: torch.dtype, int8: bool, notes: list[str]) -> Ops:
-    """Adds to `notes` when it has to settle for the slow backend."""
-    threads = host.usable_cores() if device.threads == "auto" else device.threads
+def create_backend(settings: DeviceConfig, dtype: torch.dtype, int8: bool, notes: list[str]) -> Ops:
+    """Adds to `notes` when it has to settle for a slower device or backend."""
+    threads = host.usable_cores() if settings.threads == "auto" else settings.threads
     if threads > _MAX_THREADS:
         raise ConfigError(f"device.threads is {threads}; the most is {_MAX_THREADS}")
-    if device.backend != "reference":
+    device = _open_device(settings, notes)
+    if settings.backend == "triton" or (settings.backend == "auto" and device is not CPU):
+        return _triton_backend(settings, device, dtype, int8)
+    if settings.compile:
+        raise ConfigError("device.compile applies only to the triton backend, and this engine would run on the CPU")
+    if settings.backend != "reference":
         try:
             importlib.import_module("tune.kernels.cpu._native")
         except ImportError as error:
             problem = f"the C++ kernels are not built ({error}). {BUILD_ADVICE}"
-            if device.backend == "native" or device.isa != "auto":
+            if settings.backend == "native" or settings.isa != "auto" or settings.deterministic:
                 raise ConfigError(problem) from error
             notes.append(f"Running on the slow reference backend, because {problem}.")
         else:
-            return _native_backend(device.isa, dtype, int8, threads)
-    if device.isa != "auto":
-        raise ConfigError(f"device.isa={device.isa} applies only to the native backend")
+            return _native_backend(settings.isa, dtype, int8, threads)
     torch.set_num_threads(threads)
-    return ReferenceBackend(dtype, int8=int8)
+    return ReferenceBackend(dtype, int8=int8, device=device)
+
+
+def _open_device(settings: DeviceConfig, notes: list[str]) -> Device:
+    if not (gpu := choose_gpu(settings, notes)):
+        return CPU
+    try:
+        return Cuda(gpu.index)
+    except (RuntimeError, AssertionError) as error:  # most often a driver that is older than torch's CUDA
+        raise EngineError(f"torch cannot use the {gpu.name}: {error}. device.type=cpu runs without it.") from error
+
+
+def _triton_backend(settings: DeviceConfig, device: Device, dtype: torch.dtype, int8: bool) -> Ops:
+    from tune.kernels.gpu.backend import TritonBackend
+
+    if device is CPU and dtype == torch.bfloat16:
+        raise ConfigError("Triton's interpreter is wrong in bfloat16; use model.dtype=float32 or float16")
+    if settings.compile and int8:
+        raise ConfigError("device.compile tunes torch's matmuls, which model.quantization=int8 does not use")
+    if settings.threads != "auto":
+        torch.set_num_threads(settings.threads)
+    size = device.multiprocessors if isinstance(device, Cuda) else _INTERPRETED_MULTIPROCESSORS
+    return TritonBackend(dtype, device, size, int8=int8, deterministic=settings.deterministic, compile=settings.compile)
 
 
 def _native_backend(isa: str, dtype: torch.dtype, int8: bool, threads: int) -> Ops:

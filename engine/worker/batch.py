@@ -1,37 +1,86 @@
 """The static buffers that the forward pass reads, and how a step fills them."""
 
+import bisect
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from tune.engine.protocol import Step
+from tune.engine.protocol import LAST_DRAWN, Step
+from tune.engine.worker.draws import Draws
+from tune.engine.worker.upload import ALIGNMENT, Upload
+from tune.kernels.device import Device
 from tune.kernels.interface import TokenBatch
 
 
+def padded(count: int, ladder: Sequence[int]) -> int:
+    """Returns the first size on the ladder that holds `count` rows; or beyond the ladder, `count`."""
+    rung = bisect.bisect_left(ladder, count)
+    return ladder[rung] if rung < len(ladder) else count
+
+
 class InputBatch:
-    def __init__(self, max_tokens: int, max_requests: int, max_blocks: int) -> None:
-        self._token_ids = np.zeros(max_tokens, np.int32)
-        self._positions = np.zeros(max_tokens, np.int32)
-        self._table_rows = np.zeros(max_tokens, np.int32)
-        self._block_tables = np.zeros((max_requests, max_blocks), np.int32)
+    """A step is one upload. The block tables stay on the device, and get only their new entries.
+
+    Padding is one more request. It has the last row of the tables, in which every entry is `spare_block`.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        max_tokens: int,
+        max_requests: int,
+        max_blocks: int,
+        spare_block: int,
+        ladder: Sequence[int],
+    ) -> None:
+        self._ladder, self._padding_row, self._max_blocks = ladder, max_requests, max_blocks
+        entry_words = 2 * max_requests * max_blocks
+        own_bytes = 4 * (3 * max_tokens + entry_words) + 4 * ALIGNMENT
+        upload = self._upload = Upload(device, own_bytes + Draws.upload_bytes(max_requests))
+        self._token_ids, self._positions, self._table_rows = (upload.take(torch.int32, max_tokens) for _ in range(3))
+        self.draws = Draws(upload, device, max_requests)
+        self._new_entries = upload.take(torch.int32, entry_words)  # pairs of a place in the tables and a block
+        self._tables = torch.full((max_requests + 1, max_blocks), spare_block, dtype=torch.int32, device=device.place)
 
     def fill(self, step: Step) -> int:
-        """Returns the number of tokens."""
-        token_ids: list[int] = []
-        positions: list[int] = []
-        rows: list[int] = []
+        """Returns the number of tokens, with padding."""
+        token_ids, positions, rows, drawing, places, blocks = (list[int]() for _ in range(6))
         for chunk in step:
-            if blocks := chunk.new_block_ids:
-                self._block_tables[chunk.row, chunk.first_new_block : chunk.first_new_block + len(blocks)] = blocks
+            if chunk.sampling is not None:
+                self.draws.admit(chunk.row, chunk.sampling)
+            if chunk.new_block_ids:
+                first = chunk.row * self._max_blocks + chunk.first_new_block
+                places += range(first, first + len(chunk.new_block_ids))
+                blocks += chunk.new_block_ids
             token_ids += chunk.token_ids
             positions += range(chunk.start, chunk.start + len(chunk.token_ids))
             rows += [chunk.row] * len(chunk.token_ids)
-        count = len(token_ids)
-        self._token_ids[:count], self._positions[:count], self._table_rows[:count] = token_ids, positions, rows
+            drawing += range(len(rows) - chunk.num_logits, len(rows))
+        count = padded(len(rows), self._ladder)
+        padding = count - len(rows)
+        self._token_ids.host[:count] = token_ids + [0] * padding
+        self._positions.host[:count] = [*positions, *range(padding)]
+        self._table_rows.host[:count] = rows + [self._padding_row] * padding
+        indices = np.array(drawing, np.intp)
+        self.draws.fill(indices, self._table_rows.host[indices], self._positions.host[indices] + 1)
+        self._send(places, blocks)
+        if LAST_DRAWN in token_ids:
+            ids = self._token_ids.device[:count]
+            torch.where(ids == LAST_DRAWN, self.draws.last_drawn(self._table_rows.device[:count]), ids, out=ids)
         return count
 
     def tokens(self, count: int) -> tuple[Tensor, TokenBatch]:
         token_ids, positions, rows = (
-            torch.from_numpy(array[:count]) for array in (self._token_ids, self._positions, self._table_rows)
+            each.device[:count] for each in (self._token_ids, self._positions, self._table_rows)
         )
-        return token_ids, TokenBatch(positions, rows, torch.from_numpy(self._block_tables))
+        return token_ids, TokenBatch(positions, rows, self._tables)
+
+    def _send(self, places: list[int], blocks: list[int]) -> None:
+        entries, words = self._new_entries, 2 * len(blocks)
+        if blocks:
+            entries.host[:words] = places + blocks
+        self._upload.send(spare_bytes=entries.host[words:].nbytes)
+        if blocks:
+            self._tables.view(-1)[entries.device[: len(blocks)]] = entries.device[len(blocks) : words]

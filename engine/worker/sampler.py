@@ -1,131 +1,103 @@
-"""From a step's hidden states to its drawn tokens and log-probabilities."""
+"""From a step's hidden states to its drawn tokens and log-probabilities, without waiting for the device."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from tune.engine.protocol import ChunkResult, Sampled, Sampling, Steer, Step, TokenScore
-from tune.kernels.interface import Ops, SamplingBatch, SteeringBatch
-from tune.kernels.noise import noise_key
+from tune.engine.protocol import ChunkResult, Sampled, Steer, Step, TokenScore
+from tune.engine.worker.draws import Draws
+from tune.kernels.device import Program
+from tune.kernels.interface import Ops, SteeringBatch
 
-Program = Callable[[int], None]
-
-# A prompt is scored at least this many rows at a time, since each pass reads the whole head.
-_MIN_ROWS = 64
+_AwaitedScores = Callable[[], list[TokenScore]]
 
 
 class Sampler:
     """`head` gives the logits of the step's tokens at some indices. Under capture, `logits` has spare rows."""
 
     logits: Tensor
-    _token_ids: Tensor
 
     def __init__(
-        self, ops: Ops, head: Callable[[Tensor], Tensor], capture: Callable[[Program, int], Program], max_requests: int
+        self, ops: Ops, draws: Draws, head: Callable[[Tensor], Tensor], capture: Callable[[Program, int], Program]
     ) -> None:
-        self._ops, self._head = ops, head
-        self._sampling_of_row = [Sampling()] * max_requests
-        rows = max(max_requests, _MIN_ROWS)
-        self._indices, self._top_k = np.zeros((2, rows), np.int32)
-        self._temperature, self._min_p, self._top_p = np.zeros((3, rows), np.float32)
-        self._noise_keys = np.zeros(rows, np.int64)
-        self._compute_logits = capture(self._run_head, rows)
-        self._draw = capture(self._run_draw, rows)
+        self._ops, self._device, self._draws, self._head = ops, ops.device, draws, head
+        self._compute_logits = capture(self._run_head, draws.capacity)
+        self._draw = capture(lambda count: ops.sample(self.logits, draws.sampling(count)), draws.capacity)
 
-    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Sampled:
-        results, draws, first = [], list[Sampling](), 0
-        indices: list[int] = []
-        for chunk in step:
-            if chunk.sampling is not None:
-                self._sampling_of_row[chunk.row] = chunk.sampling
-            sampling, length = self._sampling_of_row[chunk.row], len(chunk.token_ids)
-            results.append(ChunkResult([]))
-            if chunk.targets:
-                results[-1].target_scores = self._score_targets(first, chunk.targets, sampling.prompt_logprobs or 0)
-            for offset in range(length - chunk.num_logits, length):
-                self._set_up_draw(len(draws), sampling, chunk.start + offset + 1)
-                draws.append(sampling)
-                indices.append(first + offset)
-            first += length
-        if not draws:
-            return results
+    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+        drawn = self._draw_all(steers) if self._draws.count else lambda: ([], {})
+        prompts = self._score_prompts(step) if any(chunk.targets for chunk in step) else []
 
-        token_ids, scores = self._draw_all(indices, draws, steers)
-        first = 0
-        for chunk, result in zip(step, results, strict=True):
-            result.token_ids = token_ids[first : first + chunk.num_logits]
-            if first in scores:
-                result.scores = [scores[first + i] for i in range(chunk.num_logits)]
-            first += chunk.num_logits
+        def results() -> Sampled:
+            (token_ids, scores), sampled, first = drawn(), [], 0
+            for chunk in step:
+                end = first + chunk.num_logits
+                own_scores = [scores[draw] for draw in range(first, end)] if first in scores else None
+                sampled.append(ChunkResult(token_ids[first:end], own_scores or None))
+                first = end
+            for index, parts in prompts:
+                sampled[index].target_scores = [score for part in parts for score in part()]
+            return sampled
+
         return results
 
-    def _set_up_draw(self, draw: int, sampling: Sampling, position: int) -> None:
-        self._temperature[draw] = sampling.temperature
-        if sampling.temperature:
-            self._min_p[draw], self._top_k[draw], self._top_p[draw] = sampling.min_p, sampling.top_k, sampling.top_p
-            self._noise_keys[draw] = noise_key(sampling.seed, sampling.choice, position)
-
-    def _draw_all(
-        self, indices: list[int], draws: list[Sampling], steers: Mapping[int, Steer]
-    ) -> tuple[list[int], dict[int, TokenScore]]:
-        count = len(draws)
-        self._indices[:count] = indices
-        self._compute_logits(count)
-        wanted = {draw: sampling.logprobs for draw, sampling in enumerate(draws) if sampling.logprobs is not None}
-        raw = self.logits
+    def _draw_all(self, steers: Mapping[int, Steer]) -> Callable[[], tuple[list[int], dict[int, TokenScore]]]:
+        count, wanted = self._draws.count, self._draws.logprobs
+        raw = self._compute_logits(count)
         if steers:
             raw = raw[:count].clone() if wanted.keys() & steers.keys() else raw
-            self._ops.steer(self.logits, _steering_batch(steers, self.logits.shape[1]))
-        self._draw(count)
-        token_ids: list[int] = self._token_ids.tolist()[:count]
+            self._ops.steer(self.logits, self._steering_batch(steers))
+        token_ids = self._draw(count)[:count]
+        self._draws.keep(token_ids)
+        fetched = self._device.fetch([token_ids])
         if not wanted:
-            return token_ids, {}
-        scores = self._score(raw, list(wanted), [max(0, token_ids[draw]) for draw in wanted], list(wanted.values()))
-        return token_ids, dict(zip(wanted, scores, strict=True))
+            return lambda: (fetched()[0], {})
+        rows = self._integers(wanted)
+        scores = self._score(raw, rows, token_ids.index_select(0, rows).clamp_(min=0), list(wanted.values()))
+        return lambda: (fetched()[0], dict(zip(wanted, scores(), strict=True)))
 
-    def _score_targets(self, first: int, targets: list[int], top: int) -> list[TokenScore]:
-        scores = []
-        for start in range(0, len(targets), len(self._indices)):
-            some = targets[start : start + len(self._indices)]
-            self._indices[: len(some)] = range(first + start, first + start + len(some))
-            self._compute_logits(len(some))
-            scores += self._score(self.logits, range(len(some)), some, [top] * len(some))
-        return scores
+    def _score_prompts(self, step: Step) -> list[tuple[int, list[_AwaitedScores]]]:
+        """Comes after the draws, since it overwrites their indices."""
+        prompts, first, most = [], 0, self._draws.capacity
+        for index, chunk in enumerate(step):
+            if targets := chunk.targets:
+                top, starts = self._draws.prompt_logprobs[chunk.row], range(0, len(targets), most)
+                prompts.append((index, [self._score_targets(first + i, targets[i : i + most], top) for i in starts]))
+            first += len(chunk.token_ids)
+        return prompts
 
-    def _score(self, logits: Tensor, rows: Sequence[int], targets: list[int], tops: list[int]) -> list[TokenScore]:
-        found = self._ops.score(logits, _integers(rows), _integers(targets), max(tops))
-        columns = (found.logprobs.tolist(), found.ranks.tolist(), found.token_ids.tolist(), tops)
-        return [
+    def _score_targets(self, first: int, targets: list[int], top: int) -> _AwaitedScores:
+        rows = self._integers(range(len(targets)))
+        self._draws.indices(len(targets)).copy_(rows + first)
+        return self._score(self._compute_logits(len(targets)), rows, self._integers(targets), [top] * len(targets))
+
+    def _score(self, logits: Tensor, rows: Tensor, targets: Tensor, tops: Sequence[int]) -> _AwaitedScores:
+        found = self._ops.score(logits, rows, targets, max(tops))
+        columns = self._device.fetch([found.logprobs, found.ranks, found.token_ids])
+        return lambda: [
             TokenScore(logprobs[0], rank, ids[1 : 1 + top], logprobs[1 : 1 + top])
-            for logprobs, rank, ids, top in zip(*columns, strict=True)
+            for logprobs, rank, ids, top in zip(*columns(), tops, strict=True)
         ]
 
-    def _run_head(self, count: int) -> None:
-        self.logits = self._head(torch.from_numpy(self._indices[:count]))
+    def _run_head(self, count: int) -> Tensor:
+        self.logits = self._head(self._draws.indices(count))
+        return self.logits
 
-    def _run_draw(self, count: int) -> None:
-        settings = (self._temperature, self._min_p, self._top_k, self._top_p, self._noise_keys)
-        sampling = SamplingBatch(*(torch.from_numpy(array[:count]) for array in settings))
-        self._token_ids = self._ops.sample(self.logits, sampling)
+    def _integers(self, values: Iterable[int]) -> Tensor:
+        return self._device.send(np.fromiter(values, np.int32))
 
+    def _steering_batch(self, steers: Mapping[int, Steer]) -> SteeringBatch:
+        def joined(parts: Iterable[bytes], dtype: DTypeLike, *shape: int) -> Tensor:
+            return self._device.send(np.frombuffer(bytearray().join(parts), dtype).reshape(-1, *shape))
 
-def _integers(values: Iterable[int]) -> Tensor:
-    return torch.from_numpy(np.fromiter(values, np.int32))
-
-
-def _steering_batch(steers: Mapping[int, Steer], vocab_size: int) -> SteeringBatch:
-    def joined(parts: Iterable[bytes], dtype: DTypeLike, *shape: int) -> Tensor:
-        return torch.from_numpy(np.frombuffer(bytearray().join(parts), dtype).reshape(-1, *shape))
-
-    words, each = -(-vocab_size // 32), steers.values()
-    return SteeringBatch(
-        rows=_integers(steers),
-        masks=joined((steer.mask or b"\xff" * 4 * words for steer in each), np.int32, words),
-        edit_ends=_integers(itertools.accumulate(len(steer.token_ids) // 4 for steer in each)),
-        token_ids=joined((steer.token_ids for steer in each), np.int32),
-        edits=joined((steer.edits for steer in each), np.float32, 3),
-    )
+        words, each = -(-self.logits.shape[1] // 32), steers.values()
+        return SteeringBatch(
+            rows=self._integers(steers),
+            masks=joined((steer.mask or b"\xff" * 4 * words for steer in each), np.int32, words),
+            edit_ends=self._integers(itertools.accumulate(len(steer.token_ids) // 4 for steer in each)),
+            token_ids=joined((steer.token_ids for steer in each), np.int32),
+            edits=joined((steer.edits for steer in each), np.float32, 3),
+        )

@@ -1,7 +1,7 @@
 """The op interface on the C++ kernels: checks operands, passes addresses, and records programs."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tune.kernels.cpu import _native
 from tune.kernels.cpu.memory import ActivationPool, Arena, Bytes, reserve_staggered
-from tune.kernels.interface import CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
+from tune.kernels.device import CPU, Device, Program
+from tune.kernels.interface import CacheShape, NoKernel, SamplingBatch, Scores, SteeringBatch, TokenBatch
 
 _DTYPES = {
     torch.float32: _native.Dtype.float32,
@@ -73,9 +74,10 @@ class NativeBackend:
 
     def __init__(self, dtype: torch.dtype, level: str, threads: int, *, int8: bool = False) -> None:
         self.dtype = dtype
+        self.device: Device = CPU
         self.description = f"native ({level}, {threads} thread{'s' * (threads != 1)})"
         self._weight_dtype = _native.Dtype.int8 if int8 else _DTYPES[dtype]
-        self._device = _native.Device(level, threads)
+        self._processor = _native.Device(level, threads)
         self._weights, self._num_caches = Arena(), itertools.count()
         self._capturing: _Recording | None = None
 
@@ -84,7 +86,7 @@ class NativeBackend:
             raise ValueError("a gated matrix takes two weights of one shape")
         outputs = len(parts[0]) if gated else sum(len(part) for part in parts)
         layout = (self._weight_dtype, outputs, parts[0].shape[1], gated)
-        memory = self._weights.take(self._device.matrix_bytes(_native.Matrix(*layout, 0)))
+        memory = self._weights.take(self._processor.matrix_bytes(_native.Matrix(*layout, 0)))
         matrix = Matrix(_native.Matrix(*layout, memory.ctypes.data), outputs, parts[0].shape[1], memory)
         first_row = 0
         for index, part in enumerate(parts):
@@ -108,7 +110,7 @@ class NativeBackend:
     def cache(self, shape: CacheShape) -> Cache:
         page, limit = _native.PAGE_TOKENS, _native.MAX_HEAD_SIZE
         if shape.block_size % page or shape.head_size % page or shape.head_size > limit:
-            raise ValueError(
+            raise NoKernel(
                 f"the native kernels need block and head sizes that are multiples of {page}, and heads of at most "
                 f"{limit}; got {shape.block_size} and {shape.head_size}"
             )
@@ -126,6 +128,8 @@ class NativeBackend:
             out = op.output(matrix.outputs)
             op.program.linear(op.matrix(matrix), op.address(x, op.rows, matrix.inputs), out.data_ptr())
         return out
+
+    logits = linear
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         rows, width = x.shape
@@ -206,19 +210,27 @@ class NativeBackend:
             )
         return Scores(*outputs)
 
-    def capture(self, step: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
-        recording = self._capturing = _Recording(_native.Program(self._device), max_rows, ActivationPool())
+    def ladder(self, max_rows: int) -> list[int]:
+        return []
+
+    def capture(self, step: Program, max_rows: int, ladder: Sequence[int] = ()) -> Program:
+        recording = self._capturing = _Recording(_native.Program(self._processor), max_rows, ActivationPool())
         try:
-            step(max_rows)
+            result = step(max_rows)
         finally:
             self._capturing = None
-        return recording
+
+        def replay(rows: int) -> Tensor:
+            recording(rows)
+            return result
+
+        return replay
 
     @contextmanager
     def _op(self, rows: int) -> Iterator[_Recording]:
         """Yields the program that an op joins: the capture, or else one that runs at once."""
         if self._capturing is None:
-            recording = _Recording(_native.Program(self._device), rows)
+            recording = _Recording(_native.Program(self._processor), rows)
             yield recording
             recording(rows)
         elif rows != self._capturing.rows:
@@ -229,7 +241,7 @@ class NativeBackend:
     def _paged(self, op: _Recording, cache: Cache, batch: TokenBatch, heads: int) -> _native.PagedKV:
         shape, tables = cache.shape, batch.block_tables
         if heads <= 0 or heads % shape.kv_heads:
-            raise ValueError(f"{heads} query heads cannot share {shape.kv_heads} KV heads")
+            raise NoKernel(f"{heads} query heads cannot share {shape.kv_heads} KV heads")
         op.operands.append(cache)
         return _native.PagedKV(
             _DTYPES[self.dtype],

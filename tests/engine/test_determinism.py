@@ -21,6 +21,7 @@ CONDITIONS = {
     "cached": {"prefix_caching": True},
     "preempted": {"cache_memory": "tight"},
     "captured": {"enforce_eager": False},
+    "overlapped": {"async_scheduling": True},
     "on two threads": {"threads": 2},
     "in larger blocks": {"block_size": 48},
     "all at once": {
@@ -29,6 +30,7 @@ CONDITIONS = {
         "cache_memory": "tight",
         "enforce_eager": False,
         "threads": 2,
+        "async_scheduling": True,
     },
 }
 PLAIN = {"max_num_batched_tokens": 1024, "prefix_caching": False, "enforce_eager": True, "threads": 1}

@@ -2,10 +2,10 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from support.ops import noise_key
 from tune.kernels.cpu import _native
 from tune.kernels.cpu.backend import NativeBackend
 from tune.kernels.interface import SamplingBatch
-from tune.kernels.noise import noise_key
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2])
 DRAWS = 20_000
@@ -32,6 +32,11 @@ def test_draws_follow_the_distribution(vary, temperature, min_p, top_k, top_p, w
     expected = torch.tensor(weights, dtype=torch.float64) / sum(weights) * DRAWS
     assert counts[expected == 0].sum() == 0
     assert chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+def test_the_keys_are_those_that_earlier_seeded_answers_rest_on():
+    keys = [noise_key(*draw) for draw in [(0, 0, 0), (-5, 3, 77), (2**63 - 1, 127, 131071)]]
+    assert keys == [-6411193824288604561, 672084853601419704, -6445510083061740648]
 
 
 def test_seed_choice_and_position_all_change_the_noise():

@@ -27,6 +27,7 @@ from tune.tuner.workload.sample import Sample
 _STEPS = 16
 _SATURATED = 0.9  # of the highest throughput
 _STREAMED_BYTES = 1 << 30  # more than any cache
+_PRODUCT_ON_CPU, _PRODUCT_ON_GPU = (384, 2048, 512), (4096, 8192, 4096)  # rows, outputs, inputs
 
 
 @dataclass(frozen=True)
@@ -39,21 +40,24 @@ class Roofline:
     @classmethod
     def measure(cls, ops: Ops, weight_bytes: int) -> "Roofline":
         outputs = min(_STREAMED_BYTES, host.available_memory_bytes() // 8) // (4096 * weight_bytes)
-        read_s, multiply_s = _matmul_s(ops, 1, outputs, 4096), _matmul_s(ops, 384, 2048, 512)
-        return cls(outputs * 4096 * weight_bytes / read_s, 2 * 384 * 2048 * 512 / multiply_s)
+        product = _PRODUCT_ON_GPU if ops.device.is_queued else _PRODUCT_ON_CPU
+        read_s, multiply_s = _matmul_s(ops, 1, outputs, 4096), _matmul_s(ops, *product)
+        return cls(outputs * 4096 * weight_bytes / read_s, 2 * math.prod(product) / multiply_s)
 
 
 def _matmul_s(ops: Ops, rows: int, outputs: int, inputs: int) -> float:
     weight = torch.randn(outputs + inputs).to(ops.dtype).as_strided((outputs, inputs), (1, 1))
-    matrix, x, best = ops.matrix([weight]), torch.randn(rows, inputs), math.inf
-
-    def product(count: int) -> None:
-        ops.linear(x[:count], matrix)
-
-    run, end = ops.capture(product, rows), time.perf_counter() + 1
-    while (start := time.perf_counter()) < end:
-        run(rows)
-        best = min(best, time.perf_counter() - start)
+    repeats, best = 16 if ops.device.is_queued else 1, math.inf  # waiting for a GPU takes as long as a small product
+    with ops.device.current():
+        x = ops.rms_norm(ops.vector(torch.randn(rows, inputs)), ops.vector(torch.ones(inputs)), 1e-5)
+        matrix = ops.matrix([weight])
+        run = ops.capture(lambda count: ops.linear(x[:count], matrix), rows, [rows])
+        end = time.perf_counter() + 1
+        while (start := time.perf_counter()) < end:
+            for _ in range(repeats):
+                run(rows)
+            ops.device.fetch([])()
+            best = min(best, (time.perf_counter() - start) / repeats)
     return best
 
 

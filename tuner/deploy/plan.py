@@ -39,7 +39,7 @@ class Plan:
         change, layout = now.change if now else None, None
         if not recipe.external and (always_sized or not change or not change.is_in_place):
             try:
-                layout = Layout.of(recipe, folder, now.status.processes if now else ())
+                layout = Layout.of(recipe, folder, now.status if now else None)
             except NotEnoughMemory as error:
                 raise NotEnoughMemory(f"{error}{registry.memory_advice(but=recipe.name)}") from None
         return cls(recipe, wanted, layout, record, change)
@@ -72,6 +72,7 @@ class Plan:
                 f"{self.obstacle}. Add --recreate to stop the old one first; requests wait or fail meanwhile."
             )
         wanted = self.download()
-        if self.layout and not recreate:  # a share of the memory must not shrink because the old engine is still there
+        # A share of the host's memory must not shrink because the old engine is still there.
+        if self.layout and not self.layout.gpu and not recreate:
             wanted = replace(wanted, cache_bytes=self.layout.cache.size_bytes)
         return control.ask(self.record, Apply(wanted, recreate), hear)

@@ -17,7 +17,7 @@ from tune.tuner.recipe.variables import Expansion
 
 _MAX_FAULTS = 10
 # Features that people know from other servers, for which the nearest key would mislead.
-_MISSING_FEATURES = {"parallel", "speculative", "disaggregation", "device.ids", "server.api_servers"}
+_MISSING_FEATURES = {"parallel", "speculative", "disaggregation", "server.api_servers"}
 
 _KNOBS = declared_knobs(inside_optional=True)
 

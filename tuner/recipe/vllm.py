@@ -31,6 +31,10 @@ def _count(text: Any) -> Any:
     return str(int(float(match[1]) * _SIZES[match[2]])) if match else "auto" if text == "-1" else text
 
 
+def _percent(share: Any) -> Any:
+    return f"{100 * float(share):g}%" if re.fullmatch(r"[01]?\.[0-9]+|[01]", str(share)) else f"{share} of 1"
+
+
 def _renamed(**names: str) -> Callable[[Any], Any]:
     return lambda text: names.get(str(text), text)
 
@@ -59,6 +63,8 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "trust-remote-code": ("model.trust_remote_code", _same),
     "device": ("device.type", _same),
     "enforce-eager": ("device.enforce_eager", _same),
+    "async-scheduling": ("device.async_scheduling", _same),
+    "gpu-memory-utilization": ("cache.memory", _percent),
     "kv-cache-memory-bytes": ("cache.memory", _count),
     "block-size": ("cache.block_size", _same),
     "enable-prefix-caching": ("cache.prefix_caching", _same),
@@ -75,6 +81,8 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "disable-uvicorn-access-log": ("logs.requests", _opposite),
     "VLLM_CPU_KVCACHE_SPACE": ("cache.memory", lambda gib: f"{gib}GiB"),
 }
+# A key needs its certificate, and a size beats a share.
+_LAST = ("ssl-keyfile", "kv-cache-memory-bytes")
 # Values that ask for what tune does anyway.
 _NEEDLESS = {
     **dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"), ("1",)),
@@ -85,7 +93,6 @@ _NEEDLESS = {
 _REASONS = {
     "api-key|VLLM_API_KEY": "set TUNE_API_KEY instead",
     "hf-token|HF_TOKEN": "set HF_TOKEN in the environment",
-    "gpu-memory-utilization": "this version of tune runs on the CPU, where cache.memory sizes the cache",
     ".*-parallel-size": "this version of tune has no parallelism",
     "speculative-.*": "this version of tune has no speculative decoding",
     "quantization": "tune quantizes a 16-bit model at load, with model.quantization=int8",
@@ -126,7 +133,7 @@ def import_recipe(words: Sequence[str], model: str | None) -> Imported:
 def _convert(options: Options) -> Imported:
     settings: dict[str, Any] = {"name": files.name_from(Path(options["model"]).name), "model.name": options["model"]}
     imported = Imported(_recipe(settings))
-    for flag in sorted(options, key=lambda flag: flag == "ssl-keyfile"):  # which needs its certificate
+    for flag in sorted(options, key=lambda flag: flag in _LAST):
         value, shown = options[flag], ascii(flag)[1:-1][:80] if flag.isupper() else f"--{ascii(flag)[1:-1]:.80}"
         if flag in _CARRIED:
             knob, convert = _CARRIED[flag]
@@ -140,6 +147,8 @@ def _convert(options: Options) -> Imported:
             imported.left_behind.append(f"{shown}: {next(reasons, 'tune has no such setting')}")
     if "host" not in options:
         imported.notes.append("vLLM listens on all addresses, and tune on 127.0.0.1 unless server.host says otherwise.")
+    if imported.recipe.cache.memory.endswith("%"):
+        imported.notes.append("On a CPU, cache.memory is the cache's share of the memory that the weights leave.")
     return imported
 
 

@@ -28,7 +28,7 @@ def to_json(plan: Plan) -> dict[str, Any]:
         return document | {"processes": ["supervisor", "server"], "command_line": recipe.command_line()}
     return document | {
         "processes": ["supervisor", "API server", "engine"],
-        "devices": [{"type": "cpu", "name": host.processor_name(), "threads": layout.threads}],
+        "devices": [_device(layout)],
         "parameters": layout.footprint.dimensions.parameters,
         "weight_bytes": layout.footprint.weight_bytes,
         "cache_bytes": layout.cache.size_bytes,
@@ -46,7 +46,13 @@ def sheet(plan: Plan) -> Sheet:
     facts = {"Processes": f"{', '.join(document['processes'])}; on {server.host}, port {server.port or 'to be chosen'}"}
     facts |= _facts(plan.recipe, plan.layout) if plan.layout else {"Command": document["command_line"]}
     notes = [_ACTIONS[document["action"]].format(**document), *(f"  {line}" for line in document["changes"])]
-    return Sheet("Plan", list(plan.layout.cache.notes if plan.layout else ()), facts, notes=notes)
+    return Sheet("Plan", [*plan.layout.notes, *plan.layout.cache.notes] if plan.layout else [], facts, notes=notes)
+
+
+def _device(layout: Layout) -> dict[str, Any]:
+    if gpu := layout.gpu:
+        return {"type": "cuda", "name": gpu.name, "id": gpu.index, "total_bytes": gpu.total_bytes}
+    return {"type": "cpu", "name": host.processor_name(), "threads": layout.threads}
 
 
 def _facts(recipe: Recipe, layout: Layout) -> dict[str, str]:
@@ -55,7 +61,9 @@ def _facts(recipe: Recipe, layout: Layout) -> dict[str, str]:
     fitting = ", or ".join(f"{layout.requests_of(tokens):,} of {tokens:,} tokens" for tokens in lengths)
     kind = "int8" if footprint.is_int8 else footprint.dtype
     return {
-        "Device": f"CPU, {layout.threads} thread{'s' * (layout.threads != 1)} on {host.processor_name()}",
+        "Device": f"GPU {gpu.index}, {gpu.name} with {format_bytes(gpu.total_bytes)}"
+        if (gpu := layout.gpu)
+        else f"CPU, {layout.threads} thread{'s' * (layout.threads != 1)} on {host.processor_name()}",
         "Weights": f"{format_bytes(footprint.weight_bytes)}, {footprint.dimensions.parameters:,} parameters in {kind}",
         "KV cache": f"{format_bytes(cache.size_bytes)}, {cache.tokens:,} tokens",
         "Memory": f"{format_bytes(layout.total_bytes)} once the cache is full, "

@@ -13,6 +13,7 @@ from pathlib import Path
 from tune.engine.errors import ConfigError
 from tune.engine.models import hub
 from tune.kernels import host
+from tune.kernels.gpu import driver
 from tune.tuner.recipe.schema import Fingerprints, Recipe
 
 _SAMPLED_BYTES = 1 << 18  # from the start, the middle and the end of a file
@@ -90,7 +91,7 @@ def hardware() -> str:
         f"{cores} core{'s' * (cores != 1)} of {host.processor_name()}",
         f"{host.total_memory_bytes() / 2**30:.0f} GiB",
     ]
-    return ", ".join([*parts, *host.gpu_names()])
+    return ", ".join([*parts, *(gpu.name for gpu in driver.gpus())])
 
 
 def _file_digest(path: Path) -> str:

@@ -40,7 +40,7 @@ def predict(recipe: Recipe, dataset: Dataset, qps: float | None = None) -> dict[
     count = max(FEWEST, affordable_count(stored, recipe, split.tuning, _RUN_S))
     forecast = Forecast(stored, recipe, split.tuning, count, deadline=time.monotonic() + _SOLVING_S)
     if not forecast.saturated_qps:
-        raise ConfigError(f"no request of this workload fits a cache of {recipe.cache.size}; raise cache.memory")
+        raise ConfigError(f"no request of this workload fits with cache.memory={recipe.cache.memory}; raise it")
     capacity = forecast.capacity(exact) if recipe.slo else None
     points = []
     for rate in sorted([share * forecast.saturated_qps for share in _LOADS] + ([qps] if qps else [])):

@@ -3,14 +3,13 @@
 import itertools
 import random
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
-from tune.engine.knobs import memory_bytes
+from tune.engine.footprint import cache_bytes_on_cpu, cache_bytes_on_gpu
 from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Sampled, Steer, Step, StepWork
 from tune.tuner.bench.client import Result
 from tune.tuner.search.calibration import Calibration
@@ -41,10 +40,8 @@ class _TimedExecutor:
     def forward(self, step: Step, overlap: bool) -> None:
         self.now += self._time_of(StepWork.of(step)) * self._slowness
 
-    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Future[Sampled]:
-        result: Future[Sampled] = Future()
-        result.set_result([_DRAWS[chunk.num_logits] for chunk in step])
-        return result
+    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+        return lambda: [_DRAWS[chunk.num_logits] for chunk in step]
 
 
 def simulate(
@@ -106,7 +103,10 @@ def _info_with(calibration: Calibration, config: EngineConfig) -> EngineInfo:
     """Returns what an engine with another cache would report."""
     info, cache = calibration.info, config.cache
     block_bytes = info.cache_bytes // (info.num_blocks * info.block_size) * cache.block_size
-    num_blocks = memory_bytes(cache.size, calibration.available_bytes) // block_bytes
+    if info.gpu:
+        num_blocks = max(cache_bytes_on_gpu(cache.memory, info.gpu), 0) // block_bytes
+    else:
+        num_blocks = cache_bytes_on_cpu(cache.memory, calibration.available_bytes) // block_bytes
     longest = num_blocks * cache.block_size
     if info.max_model_len < info.num_blocks * info.block_size:  # the model's limit, and not the cache's
         longest = min(longest, info.max_model_len)

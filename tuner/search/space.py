@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tune.engine.config import EngineConfig
+from tune.engine.placement import choose_gpu
 from tune.kernels import host
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.schema import Recipe, declared_knobs
@@ -56,6 +57,8 @@ def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:
     if recipe.external:
         return {PARAM_PREFIX + name: list(values) for name, values in recipe.external.values.items()}
     space = {name: declared["search"] for name, declared in _DECLARED.items() if declared["search"]}
+    if choose_gpu(recipe.device, []):  # it has most of the memory already, and no use for threads
+        return {name: values for name, values in space.items() if name != "cache.memory"}
     if recipe.cache.memory != "auto":  # a stated size is a limit, which only search.space lifts
         del space["cache.memory"]
     # One core fewer leaves one to the API server.

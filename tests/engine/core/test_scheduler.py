@@ -1,16 +1,16 @@
 """The real core over a fake model that reads its context from the paged cache, as the real one does."""
 
+import itertools
 import random
 import zlib
 from collections import defaultdict
-from concurrent.futures import Future
 
 import pytest
 
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.request import Request
-from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Sampling
+from tune.engine.protocol import LAST_DRAWN, ChunkResult, EngineInfo, NewRequest, Rules, Sampling
 
 BLOCK = 4
 
@@ -32,6 +32,7 @@ class FakeExecutor:
         self.depth = depth
         self.steps, self.slots, self.tables, self.seeds = [], {}, defaultdict(dict), {}
         self.touched = {}  # by each step in flight
+        self.drawn = {}  # by each row
 
     def forward(self, step, overlap):
         self.steps.append(step)
@@ -44,7 +45,7 @@ class FakeExecutor:
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 block = table[position // BLOCK]
                 assert position % BLOCK or block not in busy, "a block was reused while a step in flight touches it"
-                self.slots[block, position % BLOCK] = token
+                self.slots[block, position % BLOCK] = self.drawn[chunk.row] if token == LAST_DRAWN else token
 
     def sample(self, step, steers):
         sampled, touched = [], set()
@@ -55,10 +56,9 @@ class FakeExecutor:
             touched |= {block for block, _ in places}
             token = next_token([self.slots[p] for p in places], self.seeds[chunk.row])
             sampled.append(ChunkResult([token] * chunk.num_logits))
-        result = Future()
-        self.touched[result] = touched
-        result.result = lambda: (self.touched.pop(result), sampled)[1]
-        return result
+            self.drawn |= {chunk.row: token} if chunk.num_logits else {}
+        self.touched[id(sampled)] = touched
+        return lambda: (self.touched.pop(id(sampled)), sampled)[1]
 
 
 class Harness:
@@ -132,6 +132,84 @@ def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed):
     for counts in engine.counts():
         assert sum(counts) <= budget and len(counts) <= seqs
         assert min(counts) >= 1 and max(counts) <= (threshold or budget)
+
+
+def test_at_depth_two_a_request_runs_in_every_step_and_in_none_beyond_its_length():
+    engine = Harness(depth=2)
+    spec = engine.add("a", [1, 2, 3], 4)
+    engine.step()
+    assert [step[0].token_ids for step in engine.executor.steps] == [[1, 2, 3], [LAST_DRAWN]]
+    engine.run()
+    assert engine.counts() == [[3], [1], [1], [1]] and engine.tokens["a"] == answer_alone(spec)
+
+
+def test_the_step_that_ran_ahead_of_a_stop_is_dropped_and_publishes_nothing():
+    engine, whole = Harness(depth=2), answer_alone(NewRequest("a", [1, 2], 9))
+    engine.add("a", [1, 2], 9, stop_token_ids=frozenset([whole[1]]))
+    engine.run()
+    assert engine.tokens["a"] == whole[:2] and engine.counts() == [[2], [1], [1]]
+    engine.add("b", [1, 2, *whole])
+    engine.run()
+    assert engine.cached["b"] == 0
+
+
+class Recorder:
+    """A constraint that notes how many tokens it knew of when each mask was asked for."""
+
+    done = False
+
+    def __init__(self, cost_s=0.0):
+        self.cost_s, self.seen, self.asked_after = cost_s, 0, []
+
+    def mask(self):
+        self.asked_after.append(self.seen)
+
+    def advance(self, token_id):
+        self.seen += 1
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("cost_s", [0, 0.03], ids=["cheap", "put off"])
+def test_a_mask_knows_every_earlier_token_while_the_forward_pass_runs_ahead(depth, cost_s):
+    engine, grammars = Harness(depth=depth), [Recorder(cost_s) for _ in range(5)]
+    specs = [NewRequest(str(seed), [seed] * 3, 6, Sampling(seed=seed), rules=Rules()) for seed in range(5)]
+    for spec, grammar in zip(specs, grammars, strict=True):
+        engine.core.obey(spec, grammar)
+    engine.step()
+    assert len(engine.executor.steps) == min(depth, 2)
+    engine.run()
+    assert engine.tokens == {spec.request_id: answer_alone(spec) for spec in specs}
+    assert [grammar.asked_after for grammar in grammars] == [list(range(6))] * 5
+    assert (len(engine.executor.steps) > 6) == bool(cost_s)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("where", ["forward", "sample", "result"])
+@pytest.mark.parametrize("call", range(1, 5))
+def test_an_interrupt_anywhere_leaves_a_working_core_that_holds_no_block(depth, where, call):
+    engine, calls = Harness(depth=depth), itertools.count(1)
+
+    def interrupting(function):
+        def run(*arguments, **more):
+            if next(calls) == call:
+                raise KeyboardInterrupt
+            return function(*arguments, **more)
+
+        return run
+
+    executor, sample = engine.executor, engine.executor.sample
+    if where == "result":
+        executor.sample = lambda *arguments: interrupting(sample(*arguments))
+    else:
+        setattr(executor, where, interrupting(getattr(executor, where)))
+    second = answer_alone(NewRequest("a", [1, 2], 2))[1]
+    engine.core.obey(NewRequest("stops", [1, 2], 9, stop_token_ids=frozenset([second]), rules=Rules()))
+    engine.core.obey(NewRequest("goes on", [3], 9, rules=Rules()))
+    with pytest.raises(KeyboardInterrupt):
+        engine.run()
+    spec = engine.add("later", [4, 5], 5)
+    engine.run()
+    assert engine.tokens["later"] == answer_alone(spec)
 
 
 def test_decodes_go_first_and_a_prefill_takes_the_rest_of_the_budget():

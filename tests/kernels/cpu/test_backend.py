@@ -5,10 +5,10 @@ import itertools
 import pytest
 import torch
 
+from support.ops import assert_close, attend, noise_key, requests
 from tune.kernels.cpu import _native, selfcheck
 from tune.kernels.cpu.backend import NativeBackend
-from tune.kernels.interface import CacheShape, SamplingBatch, SteeringBatch, TokenBatch
-from tune.kernels.noise import noise_key
+from tune.kernels.interface import CacheShape, SamplingBatch, SteeringBatch
 from tune.kernels.reference import ReferenceBackend
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -26,11 +26,6 @@ def level(request):
 
 def rounds_activations(level, dtype):
     return dtype == torch.bfloat16 and level in ("avx512_bf16", "emulated")
-
-
-def assert_close(got, expected, tolerance):
-    assert got.shape == expected.shape
-    assert (got - expected).abs().max() <= tolerance * expected.abs().max()
 
 
 @every_weight
@@ -80,30 +75,6 @@ def test_rms_norm_matches_the_reference(level, with_residual):
 def test_take_rows_gathers(level):
     x, indices = torch.randn(9, 13), torch.tensor([8, 0, 3, 3], dtype=torch.int32)
     assert torch.equal(NativeBackend(torch.float32, level, 2).take_rows(x, indices), x[indices])
-
-
-def attend(ops, qkv, rope, kv_heads, block_size, chunks, cache=None):
-    """Runs requests through a cache with shuffled blocks, `chunks[i]` tokens of request i at a time."""
-    width = -(-len(rope) // block_size)
-    tables = torch.randperm(len(qkv) * width).view(-1, width).int()
-    cache = cache or ops.cache(CacheShape(tables.numel(), block_size, kv_heads, rope.shape[1]))
-    outputs, done = [[] for _ in qkv], [0] * len(qkv)
-    while live := [i for i in range(len(qkv)) if done[i] < len(qkv[i])]:
-        spans = [torch.arange(done[i], min(done[i] + chunks[i], len(qkv[i]))) for i in live]
-        rows = torch.cat([torch.full_like(span, i) for i, span in zip(live, spans, strict=True)])
-        batch = TokenBatch(torch.cat(spans).int(), rows.int(), tables)
-        x = torch.cat([qkv[i][span] for i, span in zip(live, spans, strict=True)])
-        out = ops.attention(ops.rope_and_cache(x, rope, cache, batch), cache, batch, rope.shape[1] ** -0.5)
-        for i, part in zip(live, out.split([len(span) for span in spans]), strict=True):
-            outputs[i].append(part)
-            done[i] += len(part)
-    return torch.cat([part for parts in outputs for part in parts])
-
-
-def requests(lengths, heads, kv_heads, head_size):
-    angles = torch.rand(max(lengths), head_size // 2) * 6.3
-    qkv = [1.5 * torch.randn(length, (heads + 2 * kv_heads) * head_size) for length in lengths]
-    return qkv, torch.cat([angles.cos(), angles.sin()], 1)
 
 
 @every_dtype

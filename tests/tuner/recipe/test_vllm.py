@@ -34,6 +34,15 @@ def test_a_command_line_becomes_a_recipe_and_a_list_of_what_stayed_behind():
     assert flags == ["--api-key", "--tensor-parallel-size", "--block-size"] and "hunter2" not in imported.text
 
 
+def test_the_flags_for_a_gpu_carry_over_and_a_size_beats_a_share():
+    command = "vllm serve a/b --gpu-memory-utilization 0.85 --device cuda --no-async-scheduling"
+    recipe = import_recipe([command], None).recipe
+    assert (recipe.cache.memory, recipe.device.type, recipe.device.async_scheduling) == ("85%", "cuda", False)
+    both = command.replace("a/b", "a/b --kv-cache-memory-bytes 1G")
+    assert import_recipe([both], None).recipe.cache.memory == str(2**30)
+    assert "--gpu-memory-utilization" in import_recipe([command.replace("0.85", "85")], None).left_behind[0]
+
+
 def test_a_config_file_is_read_alone_or_below_a_command_line():
     Path("vllm.yaml").write_text("port: 1\nmax_num_seqs: 2\nenable-prefix-caching: false\nswap-space: 4\nhost:\n")
     assert "--model" in tune("import", "vllm.yaml").stderr

@@ -1,0 +1,63 @@
+"""Whether an engine runs on a GPU, and on which. It imports no torch, so a plan decides as the engine will."""
+
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+from tune.engine.config import DeviceConfig
+from tune.engine.errors import ConfigError
+from tune.kernels.gpu import driver
+from tune.kernels.gpu.driver import Gpu
+
+_OLDEST = (8, 0)  # that Triton supports, and that has bfloat16
+
+
+def is_interpreted() -> bool:
+    """Triton reads its own switch when it is imported, so no knob can stand in for it."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def choose_gpu(device: DeviceConfig, notes: list[str]) -> Gpu | None:
+    """Returns None for the CPU. Adds to `notes` when a GPU has to be passed over."""
+    if device.backend == "triton" and is_interpreted() and not device.names_gpu:
+        return None
+    is_required = device.names_gpu or device.backend == "triton"
+    if not is_required and (device.type == "cpu" or device.backend != "auto" or device.isa != "auto"):
+        return None
+    if device.type == "cpu":
+        raise ConfigError("on a CPU, device.backend=triton runs only under Triton's interpreter: TRITON_INTERPRET=1")
+    gpus, index = driver.gpus(), 0 if device.ids == "auto" else device.ids[0]
+    if not gpus and is_required:
+        raise ConfigError(
+            "no NVIDIA GPU was found. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or leave device.type, ids and "
+            "backend at auto to run on the CPU."
+        )
+    if not gpus:
+        return None
+    if index >= len(gpus):
+        raise ConfigError(f"device.ids names GPU {index}, but the last one here is {len(gpus) - 1}")
+    if not (problem := obstacle(gpus[index], needs_triton=device.backend != "reference")):
+        return gpus[index]
+    if is_required:
+        raise ConfigError(f"the {gpus[index].name} cannot be used: {problem}")
+    notes.append(f"Running on the CPU, and not on the {gpus[index].name}: {problem}.")
+    return None
+
+
+def obstacle(gpu: Gpu, needs_triton: bool = True) -> str | None:
+    if gpu.capability < _OLDEST:
+        return "it has compute capability {}.{}, and tune needs {}.{} or later".format(*gpu.capability, *_OLDEST)
+    if not _torch_has_cuda():
+        return "this torch was built without CUDA; install the one from PyPI: pip uninstall torch && pip install torch"
+    if needs_triton and not importlib.util.find_spec("triton"):
+        return "Triton is missing; install it with: pip install triton"
+    if needs_triton and is_interpreted():
+        return "TRITON_INTERPRET is set, so no kernel would run on it"
+    return None
+
+
+def _torch_has_cuda() -> bool:
+    spec = importlib.util.find_spec("torch")
+    version = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    return bool(re.search(r"""^cuda\b.*= *['"]""", version, re.MULTILINE))

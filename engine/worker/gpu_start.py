@@ -1,0 +1,60 @@
+"""What can go wrong when an engine starts on a GPU, and what to tell the user."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tune.engine.config import EngineConfig
+from tune.engine.errors import EngineError, NotEnoughMemory
+from tune.engine.models.dimensions import Dimensions
+from tune.kernels.gpu import selfcheck
+from tune.kernels.interface import Ops
+from tune.kernels.reference import ReferenceBackend
+
+# torch's allocator, the CUDA runtime, cuBLAS and Triton each say it in their own way.
+_NO_MEMORY = re.compile("out of memory|ALLOC_FAILED")
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What to change when the memory runs out."""
+
+    config: EngineConfig
+    others = "Stop what else runs on this GPU, or choose another with device.ids."
+    cache = "Lower cache.memory."
+
+    @property
+    def weights(self) -> str:
+        return "Use " + "model.quantization=int8 or " * (self.config.model.quantization == "none") + "a smaller model."
+
+    @property
+    def step(self) -> str:
+        limits, graphs = self.config.scheduler, not self.config.device.enforce_eager
+        return (
+            f"Lower scheduler.max_num_batched_tokens (now {limits.max_num_batched_tokens}) or scheduler.max_num_seqs "
+            f"(now {limits.max_num_seqs})" + ", or set device.enforce_eager=true" * graphs + "."
+        )
+
+
+@contextmanager
+def explained(doing: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if _NO_MEMORY.search(str(error)):
+            raise NotEnoughMemory(f"the GPU ran out of memory while {doing}. {advice}") from error
+        if "C compiler" in str(error):
+            raise EngineError("Triton needs a C compiler and Python's headers: install gcc and python3-dev") from error
+        raise
+
+
+def check_kernels(ops: Ops, model: Dimensions, block_size: int) -> None:
+    if isinstance(ops, ReferenceBackend):
+        return
+    sizes = selfcheck.Sizes(model.width, model.heads, model.kv_heads, model.head_size, block_size, model.vocab_size)
+    if wrong := [name for name, error in selfcheck.errors(ops, sizes).items() if error > selfcheck.TOLERANCE]:
+        raise EngineError(
+            f"the Triton kernels failed their self-check ({', '.join(wrong)}). Run with device.type=cuda "
+            "device.backend=reference, and report this with your GPU and the versions of torch and Triton."
+        )

@@ -1,0 +1,115 @@
+"""The op interface on Triton kernels and cuBLAS. Activations have the weights' type; the residual is float32."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tune.kernels.device import Device, Program
+from tune.kernels.gpu import attention, dense, matmul, paging, rowwise
+from tune.kernels.gpu.logits import score, steer
+from tune.kernels.gpu.sampling import sample
+from tune.kernels.interface import MAX_PADDING, CacheShape, NoKernel, SamplingBatch, Scores, SteeringBatch, TokenBatch
+from tune.kernels.reference import quantize
+
+# A larger step takes so long that launching it op by op is hidden, and it is spared the padding.
+_MAX_GRAPH_ROWS = 1024
+_PROGRAMS_PER_MULTIPROCESSOR = 3  # of attention
+_QUANTIZED_AT_ONCE = 4096  # rows
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor
+    scales: Tensor | None  # [outputs], for int8 weights
+    bias: Tensor | None
+    gated: bool
+
+
+class TritonBackend:
+    """On the CPU it needs Triton's interpreter. Token ids, positions and block ids are trusted to be in range."""
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: Device,
+        multiprocessors: int,
+        *,
+        int8: bool = False,
+        deterministic: bool = False,
+        compile: bool = False,
+    ) -> None:
+        self.dtype, self.device = dtype, device
+        self.description = f"triton ({device.name}{', deterministic' * deterministic}{', compiled' * compile})"
+        self._int8, self._deterministic = int8, deterministic
+        self._attention_programs = 1 if deterministic else _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+        self._dense = dense.compiled_linear() if compile else dense.linear
+
+    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
+        place, outputs = self.device.place, sum(len(part) for part in parts)
+        weight = self.device.reserve((outputs, parts[0].shape[1]), torch.int8 if self._int8 else self.dtype)
+        scales = torch.empty(outputs, device=place) if self._int8 else None
+        first = 0
+        for rows in (rows for part in parts for rows in part.split(_QUANTIZED_AT_ONCE)):
+            values, end = rows.to(place).to(self.dtype), first + len(rows)
+            if scales is not None:
+                values, scale = quantize(values.float())
+                scales[first:end] = scale[:, 0]
+            weight[first:end], first = values, end
+        return Matrix(weight, scales, torch.cat(list(biases)).to(place, self.dtype) if biases else None, gated)
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values.to(self.device.place, torch.float32, copy=True).contiguous()
+
+    def cache(self, shape: CacheShape) -> Tensor:
+        if shape.head_size % 2 or shape.head_size > attention.MAX_HEAD_SIZE:
+            limit = attention.MAX_HEAD_SIZE
+            raise NoKernel(f"the Triton kernels need an even head size of at most {limit}; got {shape.head_size}")
+        return self.device.reserve(paging.sizes(shape), self.dtype)
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        return rowwise.embed(token_ids, table.weight, table.scales)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if not self._int8 and not self._deterministic:
+            return self._dense(x, matrix.weight, matrix.bias, matrix.gated)
+        out = matmul.matmul(x, matrix.weight, matrix.scales, matrix.bias, self.dtype, self._deterministic)
+        return rowwise.gate(out) if matrix.gated else out
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if not self._int8 and not self._deterministic:
+            return dense.logits(x, matrix.weight, matrix.bias)
+        return matmul.matmul(x, matrix.weight, matrix.scales, matrix.bias, torch.float32, self._deterministic)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        return rowwise.rms_norm(x, weight, eps, residual, self.dtype)
+
+    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: TokenBatch) -> Tensor:
+        return paging.rope_and_cache(qkv, rope, cache, batch)
+
+    def attention(self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float) -> Tensor:
+        return attention.attention(q, cache, batch, scale, self._attention_programs)
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x.index_select(0, indices)
+
+    def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
+        steer(logits, steering)
+
+    def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
+        return sample(logits, sampling)
+
+    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
+        return score(logits, rows, targets, count)
+
+    def ladder(self, max_rows: int) -> list[int]:
+        """Sizes rise by up to a quarter, once they are past 32."""
+        sizes = [1]
+        while (rows := sizes[-1]) < min(max_rows, _MAX_GRAPH_ROWS):
+            rise = rows if rows < 8 else min(max((1 << rows.bit_length()) // 8, 8), MAX_PADDING)
+            sizes.append(min(rows + rise, max_rows))
+        return sizes
+
+    def capture(self, step: Program, max_rows: int, ladder: Sequence[int] = ()) -> Program:
+        return self.device.record(step, ladder)

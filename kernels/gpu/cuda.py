@@ -1,0 +1,81 @@
+"""An NVIDIA GPU: transfers that never wait, CUDA graphs, and its memory."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tune.kernels.device import Program
+
+
+class Cuda:
+    """All work joins one stream. Pinned memory comes from torch's pool, which reuses none while a copy needs it."""
+
+    is_queued = True
+
+    def __init__(self, index: int) -> None:
+        properties = torch.cuda.get_device_properties(index)
+        self.name: str = properties.name
+        self.multiprocessors: int = properties.multi_processor_count
+        self.place = torch.device("cuda", index)
+        self.index = index
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.device(self.index)
+
+    def reserve(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(sizes, dtype=dtype, device=self.place)
+
+    def send(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        source = torch.from_numpy(array)
+        into = torch.empty_like(source, device=self.place) if into is None else into
+        return into.copy_(source.pin_memory(), non_blocking=True)
+
+    def fetch(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
+        copies = [
+            torch.empty(each.shape, dtype=each.dtype, pin_memory=True).copy_(each, non_blocking=True)
+            for each in tensors
+        ]
+        copied = torch.cuda.Event()
+        copied.record()
+
+        def wait() -> list[Any]:
+            copied.synchronize()
+            return [each.tolist() for each in copies]
+
+        return wait
+
+    def record(self, step: Program, sizes: Sequence[int]) -> Program:
+        """The graphs share a pool, and the largest sizes it. So a result lasts only until the next replay."""
+        if not sizes:
+            return step
+        graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.index)
+        torch.cuda.synchronize(self.index)
+        for rows in sorted(sizes, reverse=True):
+            with torch.cuda.stream(stream):
+                step(rows)  # Triton and cuBLAS cannot load kernels during a capture
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                graphs[rows] = (graph, step(rows))
+
+        def replay(rows: int) -> Tensor:
+            if rows not in graphs:
+                return step(rows)
+            graph, result = graphs[rows]
+            graph.replay()
+            return result
+
+        return replay
+
+    def memory_bytes(self) -> tuple[int, int]:
+        """Returns what is free and the total. What torch holds for reuse is not free."""
+        return torch.cuda.mem_get_info(self.index)
+
+    def give_back(self) -> None:
+        """Frees what no tensor or graph uses any more."""
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,51 @@
+"""Matmuls through torch: cuBLAS, or whatever torch.compile finds to be faster."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tune.kernels.gpu import rowwise
+
+Linear = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]  # x, weight, bias, whether it is gated
+
+_MOST_VARIANTS = 256  # each shape of weight is compiled for one row and for any number
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+    out = functional.linear(x, weight, bias)
+    return rowwise.gate(out) if gated else out
+
+
+def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Rounding the sums to bfloat16 would move a probability by up to 6%."""
+    if x.is_cpu or x.dtype == torch.float32:
+        out = x.float() @ weight.float().T
+    else:
+        out = torch.mm(x, weight.T, out_dtype=torch.float32)
+    return out if bias is None else out.add_(bias)
+
+
+def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+    out = functional.linear(x, weight, bias)
+    if not gated:
+        return out
+    gate, up = out.float().chunk(2, -1)
+    return (functional.silu(gate) * up).to(x.dtype)
+
+
+def compiled_linear() -> Linear:
+    """Inductor times its own kernels against cuBLAS, fuses what follows, and for one row tunes a reduction."""
+    compiled = torch.compile(
+        _plain, fullgraph=True, options={"max_autotune_gemm": True, "coordinate_descent_tuning": True}
+    )
+    # Only the rows vary. Left to itself, torch.compile would give up on fixed sizes at the second weight.
+    settings = torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS, automatic_dynamic_shapes=False)
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        with settings:
+            return compiled(x, weight, bias, gated)
+
+    return run

@@ -1,0 +1,68 @@
+"""The paged KV cache, and the kernel that rotates queries and keys and writes to it.
+
+A layer's cache is [block, KV heads of keys and then of values, offset, head size]. It may hold more than 2³¹ values.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tune.kernels.interface import CacheShape, TokenBatch
+
+_HEADS_PER_PROGRAM = 16
+
+
+def sizes(shape: CacheShape) -> tuple[int, int, int, int]:
+    return shape.num_blocks, 2 * shape.kv_heads, shape.block_size, shape.head_size
+
+
+def shape_of(cache: Tensor) -> CacheShape:
+    return CacheShape(len(cache), cache.shape[2], cache.shape[1] // 2, cache.shape[3])
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _rope_and_cache(
+    qkv: tl.tensor,
+    rope: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    table_rows: tl.tensor,
+    tables: tl.tensor,
+    table_width: int,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    SOME_HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head, pair = tl.program_id(1) * SOME_HEADS + tl.arange(0, SOME_HEADS)[:, None], tl.arange(0, PAIRS)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + pair
+    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+
+    position = tl.load(positions + token)
+    angles = rope + position * (2 * HALF) + pair
+    cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
+    turns = head < HEADS + KV_HEADS
+    low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
+
+    block = tl.load(tables + tl.load(table_rows + token) * table_width + position // BLOCK_SIZE).to(tl.int64)
+    slot = cache + ((block * (2 * KV_HEADS) + head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE) * (2 * HALF) + pair
+    tl.store(source, low, inside & (head < HEADS))
+    tl.store(source + HALF, high, inside & (head < HEADS))
+    tl.store(slot, low, inside & (head >= HEADS))
+    tl.store(slot + HALF, high, inside & (head >= HEADS))
+
+
+def rope_and_cache(qkv: Tensor, rope: Tensor, cache: Tensor, batch: TokenBatch) -> Tensor:
+    """The queries are rotated where they lie."""
+    shape, tables = shape_of(cache), batch.block_tables
+    all_heads, half = qkv.shape[1] // shape.head_size, shape.head_size // 2
+    heads = all_heads - 2 * shape.kv_heads
+    _rope_and_cache[len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
+        *(qkv, rope, cache, batch.positions, batch.table_rows, tables, tables.stride(0)),
+        *(heads, shape.kv_heads, half, shape.block_size, _HEADS_PER_PROGRAM, triton.next_power_of_2(half)),
+    )
+    return qkv[:, : heads * shape.head_size]

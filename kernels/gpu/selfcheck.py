@@ -1,0 +1,95 @@
+"""Runs every op beside the reference backend, at a model's sizes. A GPU passes this before it serves."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tune.kernels.interface import CacheShape, Ops, SamplingBatch, SteeringBatch, TokenBatch
+from tune.kernels.reference import ReferenceBackend
+
+# bfloat16 rounds to 0.4%, and int8 weights to about 1%. A wrong kernel is off by about 1.
+TOLERANCE = 0.04
+# The tokens of each request in two steps. The second has a split decode, a prefill, a split chunk and a short decode.
+_STEPS = ((400, 0, 300, 17), (1, 21, 2, 1))
+_OUTPUTS = 256
+
+_Random = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    block_size: int
+    vocab_size: int
+
+
+def errors(ops: Ops, sizes: Sizes) -> dict[str, float]:
+    """Returns each op's relative error in its worst row."""
+    reference = ReferenceBackend(torch.float32, device=ops.device)
+    got, expected = _run_every_op(ops, sizes, ops.dtype), _run_every_op(reference, sizes, ops.dtype)
+    return {name: relative_error(got[name], rows) for name, rows in expected.items()}
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    each = (got.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1).clamp(min=1e-30)
+    return float(each.nan_to_num(math.inf).max())
+
+
+def _run_every_op(ops: Ops, sizes: Sizes, rounding: torch.dtype) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(rounding).to(ops.device.place, ops.dtype)
+
+    groups = (_layer_ops, _attention_ops, _logits_ops)
+    return dict(itertools.chain.from_iterable(group(ops, sizes, random) for group in groups))
+
+
+def _layer_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+    x, residual = random(150, s.width), random(150, s.width).float()
+    plain, gated = (
+        ops.matrix([random(_OUTPUTS, s.width) / 64 for _ in range(2)], gated=each) for each in (False, True)
+    )
+    yield "embed", ops.embed(torch.arange(0, 2 * _OUTPUTS, 50, dtype=torch.int32, device=x.device), plain)
+    yield "linear", torch.cat([ops.linear(x[:rows], plain) for rows in (1, 40, 150)])
+    yield "gated linear", ops.linear(x[:9], gated)
+    yield "logits", ops.logits(x[:9], plain)
+    yield "rms_norm", ops.rms_norm(x[:9], ops.vector(random(s.width)), 1e-5, residual[:9])
+    yield "residual", residual
+
+
+def _attention_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+    longest, place = max(map(sum, zip(*_STEPS, strict=True))), ops.device.place
+    blocks = len(_STEPS[0]) * -(-longest // s.block_size)
+    tables = torch.arange(blocks, dtype=torch.int32, device=place).flip(0).view(len(_STEPS[0]), -1)
+    cache = ops.cache(CacheShape(blocks, s.block_size, s.kv_heads, s.head_size))
+    angles = 3 * random(longest, s.head_size // 2).float()
+    rope, done = ops.vector(torch.cat([angles.cos(), angles.sin()], 1)), [0] * len(_STEPS[0])
+    for counts in _STEPS:
+        tokens = [(done[row] + i, row) for row, count in enumerate(counts) for i in range(count)]
+        done = [before + count for before, count in zip(done, counts, strict=True)]
+        positions, rows = (torch.tensor(each, dtype=torch.int32).to(place) for each in zip(*tokens, strict=True))
+        batch = TokenBatch(positions, rows, tables)
+        q = ops.rope_and_cache(random(len(tokens), (s.heads + 2 * s.kv_heads) * s.head_size), rope, cache, batch)
+    yield "rope", q
+    yield "attention", ops.attention(q, cache, batch, s.head_size**-0.5)
+
+
+def _logits_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+    logits = 3 * random(6, s.vocab_size).float() + random(6, s.vocab_size).float() / 64  # with few ties
+    rows = torch.arange(6, dtype=torch.int32, device=logits.device)
+    settings = [[0, 1, 0.7, 1, 1, 2], [0, 0, 0.05, 0, 0, 0], [0, 0, 0, 20, 0, 40], [1, 1, 1, 1, 0.5, 0.8]]
+    temperature, min_p, top_k, top_p = (torch.tensor(each).to(logits.device, torch.float32) for each in settings)
+    drawn = ops.sample(logits, SamplingBatch(temperature, min_p, top_k.int(), top_p, rows.long() * -(3**35)))
+    yield "sample", torch.nn.functional.one_hot(drawn.long().clamp(0, s.vocab_size - 1), s.vocab_size)
+    yield "score", ops.score(logits, rows, rows % s.vocab_size, min(5, s.vocab_size)).logprobs
+    masks = (1e8 * random(6, -(-s.vocab_size // 32)).float()).int()
+    ops.steer(logits, SteeringBatch(rows.flip(0), masks, rows + 1, rows % s.vocab_size, 50 + random(6, 3).float()))
+    yield "steer", logits.clamp(min=-9)

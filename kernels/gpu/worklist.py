@@ -1,0 +1,111 @@
+"""Cuts a step's attention into tasks. It runs on the device, so one graph serves any mix of prefills and decodes.
+
+A tile is a few adjacent tokens of one request. A task is a tile against a range of keys. A tile with more than its
+share of the step's keys is split into several tasks, whose results a merge joins.
+
+    tokens   a | b | c c | c c c c | c       four to a tile; a has a long context
+    tasks    a[0:512] a[512:1024] a[1024:1300] b c c c
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tune.kernels.interface import TokenBatch
+
+# first token, tokens, table row, first position, first key, end of keys, slot for its part or -1, unused
+TASK_WORDS = tl.constexpr(8)
+# first token, tokens, first slot, slots
+MERGE_WORDS = tl.constexpr(4)
+# A part's result is written and read again, which pays only with this many keys for each of its tokens.
+_MIN_KEYS_PER_TOKEN = tl.constexpr(128)
+_AT_ONCE = tl.constexpr(256)
+
+
+@dataclass(frozen=True)
+class Worklist:
+    """The sizes are upper bounds. A task or merge of no tokens does nothing."""
+
+    tasks: Tensor
+    merges: Tensor
+    slots: int
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _find_tiles(
+    table_rows: tl.tensor, positions: tl.tensor, firsts: tl.tensor, totals: tl.tensor, tokens: int, TILE: tl.constexpr
+) -> None:
+    tiles, keys = tl.zeros((), tl.int32), tl.zeros((), tl.int64)
+    for start in range(0, tokens, _AT_ONCE):
+        token = start + tl.arange(0, _AT_ONCE)
+        inside = token < tokens
+        before = tl.load(table_rows + token - 1, inside & (token % TILE != 0), -1)
+        is_first = inside & (tl.load(table_rows + token, inside, -1) != before)
+        tl.store(firsts + tiles + tl.cumsum(is_first.to(tl.int32), 0) - 1, token, is_first)
+        tiles += tl.sum(is_first.to(tl.int32))
+        keys += tl.sum(tl.where(is_first, tl.load(positions + token, inside, 0) + TILE, 0).to(tl.int64))
+    tl.store(firsts + tiles, tokens)
+    tl.store(totals, tiles)
+    tl.store(totals + 1, keys)  # at least the sum of the tiles' lengths
+
+
+@triton.jit
+def _split_tiles(
+    table_rows: tl.tensor,
+    positions: tl.tensor,
+    firsts: tl.tensor,
+    totals: tl.tensor,
+    tasks: tl.tensor,
+    merges: tl.tensor,
+    SHARES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    tiles = tl.load(totals).to(tl.int32)
+    share = tl.minimum(tl.cdiv(tl.load(totals + 1), SHARES), 1 << 30).to(tl.int32)
+    num_tasks, num_slots, num_merges = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
+    for start in range(0, tiles, _AT_ONCE):
+        tile = tiles - 1 - start - tl.arange(0, _AT_ONCE)  # a prompt's longest tiles are its last, and start first
+        inside = tile >= 0
+        first = tl.load(firsts + tile, inside, 0)
+        count = tl.load(firsts + tile + 1, inside, 1) - first
+        row, position = tl.load(table_rows + first), tl.load(positions + first)
+        length = position + count
+        parts = tl.cdiv(length, tl.maximum(share, count * _MIN_KEYS_PER_TOKEN))
+        span = tl.cdiv(tl.cdiv(length, parts), KEYS) * KEYS
+        parts = tl.where(inside, tl.cdiv(length, span), 0)
+        is_split = (parts > 1).to(tl.int32)
+
+        slot = num_slots + tl.cumsum(parts * is_split, 0) - parts
+        merge = merges + (num_merges + tl.cumsum(is_split, 0) - 1) * MERGE_WORDS
+        tl.store(merge, first, parts > 1)
+        tl.store(merge + 1, count, parts > 1)
+        tl.store(merge + 2, slot, parts > 1)
+        tl.store(merge + 3, parts, parts > 1)
+        first_task = num_tasks + tl.cumsum(parts, 0) - parts
+        for part in range(tl.max(parts)):
+            task, exists = tasks + (first_task + part) * TASK_WORDS, part < parts
+            tl.store(task, first, exists)
+            tl.store(task + 1, count, exists)
+            tl.store(task + 2, row, exists)
+            tl.store(task + 3, position, exists)
+            tl.store(task + 4, part * span, exists)
+            tl.store(task + 5, tl.minimum(part * span + span, length), exists)
+            tl.store(task + 6, tl.where(parts > 1, slot + part, -1), exists)
+        num_tasks += tl.sum(parts)
+        num_slots += tl.sum(parts * is_split)
+        num_merges += tl.sum(is_split)
+
+
+def plan(batch: TokenBatch, tile_tokens: int, tile_keys: int, shares: int) -> Worklist:
+    """A tile is split if it has more than one of `shares` equal shares of the keys. So with one share, none is."""
+    rows, tokens = batch.table_rows, len(batch.table_rows)
+    tiles = min(tokens, tokens // tile_tokens + len(batch.block_tables))
+    firsts, totals = rows.new_empty(tokens + 1), rows.new_empty(2, dtype=torch.int64)
+    tasks = rows.new_zeros((tiles + shares - 1, TASK_WORDS.value))
+    merges = rows.new_zeros((min(tiles, shares - 1), MERGE_WORDS.value))
+    _find_tiles[(1,)](rows, batch.positions, firsts, totals, tokens, tile_tokens)
+    _split_tiles[(1,)](rows, batch.positions, firsts, totals, tasks, merges, shares, tile_keys)
+    return Worklist(tasks, merges, len(merges) + shares - 1)

@@ -1,0 +1,131 @@
+"""Choosing the device, against a stand-in for NVIDIA's driver library."""
+
+import ctypes
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import triton
+from typer.testing import CliRunner
+
+from tune import cli
+from tune.engine import ConfigError, EngineConfig, EngineError, placement
+from tune.engine.protocol import EngineInfo, GpuMemory
+from tune.kernels.gpu import driver
+from tune.tuner import doctor
+from tune.tuner.deploy.control import Status
+from tune.tuner.deploy.layout import Layout
+from tune.tuner.recipe import files
+from tune.tuner.search.space import Space
+
+GIB = 1 << 30
+LLAMA8B = ["llama8b", "model.load_format=dummy"]
+
+
+@pytest.fixture(scope="module")
+def library(repository, tmp_path_factory):
+    built, headers = tmp_path_factory.mktemp("driver") / "fake.so", Path(triton.__path__[0], "backends/nvidia/include")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-I", headers, repository / "tests/support/libcuda.c", "-o", built], check=True
+    )
+    return ctypes.CDLL(built)
+
+
+@pytest.fixture
+def two_gpus(library, monkeypatch):
+    load = ctypes.CDLL
+    monkeypatch.setattr(
+        ctypes, "CDLL", lambda name, *a, **k: library if name == "libcuda.so.1" else load(name, *a, **k)
+    )
+    monkeypatch.setattr(placement, "_torch_has_cuda", lambda: True)
+    monkeypatch.delenv("TRITON_INTERPRET")
+
+
+def choose(**knobs):
+    gpu = placement.choose_gpu(EngineConfig.of("none", knobs).device, notes := [])
+    return gpu and gpu.name, notes
+
+
+def test_the_driver_lists_the_gpus_and_keeps_no_context(two_gpus):
+    gpus = driver.gpus()
+    assert gpus == [driver.Gpu(0, "Big Card", (9, 0), 80 * GIB), driver.Gpu(1, "Old Card", (7, 5), 16 * GIB)]
+    assert [driver.free_bytes(gpu) for gpu in gpus * 2] == [79 * GIB, 15 * GIB] * 2
+
+
+def test_whether_torch_has_cuda_is_read_without_importing_it():
+    import torch
+
+    assert placement._torch_has_cuda() == (torch.version.cuda is not None)
+
+
+@pytest.mark.parametrize("knobs", [{}, {"device": "cuda"}, {"ids": [0]}, {"ids": "0"}, {"backend": "triton"}], ids=str)
+def test_a_gpu_is_taken(two_gpus, knobs):
+    assert choose(**knobs) == ("Big Card", [])
+
+
+@pytest.mark.parametrize(
+    "knobs", [{"type": "cpu"}, {"backend": "native"}, {"backend": "reference"}, {"isa": "avx2"}], ids=str
+)
+def test_a_setting_for_the_cpu_keeps_to_it(two_gpus, knobs):
+    assert choose(**knobs) == (None, [])
+
+
+def test_a_gpu_that_torch_cannot_use_is_passed_over_loudly_or_refused(two_gpus, monkeypatch):
+    monkeypatch.setattr(placement, "_torch_has_cuda", lambda: False)
+    name, (note,) = choose()
+    assert name is None and "not on the Big Card: this torch was built without CUDA" in note
+    with pytest.raises(ConfigError, match="built without CUDA"):
+        choose(device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("knobs", "message"),
+    [
+        ({"ids": [1]}, "Old Card cannot be used: it has compute capability 7.5, and tune needs 8.0"),
+        ({"ids": [2]}, "names GPU 2, but the last one here is 1"),
+        ({"ids": [0, 1]}, "several GPUs"),
+        ({"ids": [-1]}, "list of GPU numbers"),
+        ({"ids": [True]}, "list of GPU numbers"),
+        ({"ids": [0], "type": "cpu"}, "type is cpu"),
+        ({"type": "cpu", "backend": "triton"}, "TRITON_INTERPRET=1"),
+        ({"type": "cuda", "backend": "native"}, "CPU only"),
+        ({"type": "cuda", "isa": "avx2"}, "only to the native backend"),
+        ({"deterministic": True, "backend": "reference"}, "cannot be deterministic"),
+        ({"deterministic": True, "compile": True}, "cannot be deterministic"),
+        ({"async_scheduling": "sometimes"}, "expected auto, true or false"),
+    ],
+)
+def test_settings_that_cannot_hold_are_refused(two_gpus, knobs, message):
+    with pytest.raises(ConfigError, match=message):
+        choose(**knobs)
+
+
+def test_without_a_gpu_settings_for_one_are_refused(make_llm):
+    with pytest.raises(ConfigError, match="no NVIDIA GPU was found"):
+        make_llm(device="cuda")
+    with pytest.raises(ConfigError, match="would run on the CPU"):
+        make_llm(compile=True)
+
+
+def test_a_driver_that_torch_refuses_is_named(two_gpus, make_llm):
+    with pytest.raises(EngineError, match=r"torch cannot use the Big Card.*device.type=cpu"):
+        make_llm()
+
+
+def test_the_plan_the_doctor_and_the_search_know_of_the_gpu(two_gpus):
+    plan = json.loads(CliRunner().invoke(cli.app, ["plan", *LLAMA8B, "--json"]).stdout)
+    assert plan["devices"] == [{"type": "cuda", "name": "Big Card", "id": 0, "total_bytes": 80 * GIB}]
+    assert plan["weight_bytes"] + plan["cache_bytes"] + plan["overhead_bytes"] == pytest.approx(71.1 * GIB, rel=1e-3)
+    assert "GPU 0, Big Card with 80.0 GiB" in CliRunner().invoke(cli.app, ["plan", *LLAMA8B]).output
+    found = next(each for each in doctor.examine() if each.topic == "GPUs")
+    assert found.text == "0: Big Card, 80.0 GiB; 1: Old Card, 16.0 GiB" and "compute capability 7.5" in found.fix
+    assert not {"cache.memory", "device.threads"} & Space.of(files.load(LLAMA8B).recipe).choices.keys()
+
+
+@pytest.mark.parametrize(("memory", "old_gib", "fits"), [("auto", 71, False), ("45%", 36, True)])
+def test_an_update_needs_room_on_the_gpu_beside_the_old_engine(two_gpus, monkeypatch, memory, old_gib, fits):
+    monkeypatch.setattr(driver, "free_bytes", lambda _: (79 - old_gib) * GIB)
+    info = EngineInfo("", "", 1, 1, 1, 16, (old_gib - 17) * GIB, gpu=GpuMemory(0, 80 * GIB, 79 * GIB, 17 * GIB))
+    old = Status("llama8b", "", "", "ready", 0, [], None, info, {})
+    assert Layout.of(files.load([*LLAMA8B, f"cache.memory={memory}"]).recipe, None, old).fits_beside == fits

@@ -1,0 +1,55 @@
+"""Real machine code for an A100 and an H100, of every kernel that an engine launches."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+SHARED_BYTES = 99 << 10  # what an A10, L4 or RTX card gives a program; an A100 gives 163 KiB and an H100 227
+pytestmark = pytest.mark.parametrize("capability", [80, 90], ids=["sm_80", "sm_90"])
+
+
+@pytest.fixture(scope="module")
+def built(repository, tmp_path_factory):
+    environment = os.environ | {"PYTHONPATH": str(repository / "tests"), "TRITON_INTERPRET": "0"}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
+    command = [sys.executable, "-m", "support.compile_kernels"]
+    runs = {n: subprocess.Popen([*command, str(n)], env=environment, stdout=subprocess.PIPE) for n in (80, 90)}
+    outputs = {n: run.communicate()[0] for n, run in runs.items()}
+    assert [run.returncode for run in runs.values()] == [0, 0]
+    return {n: json.loads(output) for n, output in outputs.items()}
+
+
+def launched_in_the_source(repository):
+    for file in (repository / "kernels/gpu").glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript):
+                yield node.func.value.id
+
+
+def test_every_kernel_compiles_and_fits(repository, built, capability):
+    kernels = [kernel for case in built[capability].values() for kernel in case["kernels"]]
+    assert {kernel["name"] for kernel in kernels} == set(launched_in_the_source(repository))
+    assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES] == []
+
+
+def test_the_kernels_of_16_bit_layers_keep_to_their_registers(built, capability):
+    kernels = [k for name, case in built[capability].items() if "float32" not in name for k in case["kernels"]]
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"] > 64] == []
+
+
+def test_serving_compiles_nothing_and_waits_only_for_results(built, capability):
+    for name, case in built[capability].items():
+        assert (name, case["late"], case["waits"]) == (name, [], ["an event"])
+
+
+def test_a_deterministic_engine_runs_one_kernel_for_any_batch(built, capability):
+    kernels = built[capability]["deterministic"]["kernels"]
+    shapes = [(k["constants"]["OUTPUTS"], k["constants"]["INPUTS"]) for k in kernels if k["name"] == "_matmul"]
+    of_the_model = [shape for shape in shapes if shape[0] >= 4096]  # the others are the self-check's
+    assert sorted(of_the_model) == [(4096, 4096), (4096, 14336), (6144, 4096), (28672, 4096), (128256, 4096)]
+    names = [kernel["name"] for kernel in kernels]
+    assert (names.count("_attend"), names.count("_merge"), names.count("_sample")) == (1, 0, 1)

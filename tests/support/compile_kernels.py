@@ -1,0 +1,113 @@
+"""Starts engines on a pretend GPU, for which Triton builds real machine code, and prints what it built as JSON.
+
+    PYTHONPATH=tests python -m support.compile_kernels 90
+
+It is a process of its own, since Triton either interprets or compiles.
+"""
+
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+import yaml
+from triton.backends.compiler import GPUTarget
+
+from support.pretend_gpu import PretendGpu
+from tune.engine.builder import build_core
+from tune.engine.config import EngineConfig
+from tune.engine.protocol import NewRequest, Rules, Sampling
+
+LLAMA8B = yaml.safe_load((Path(__file__).parents[2] / "recipes/llama8b.yaml").read_text())["model"]["config"]
+SMALL = {"vocab_size": 50257, "hidden_size": 576, "intermediate_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+def small(heads, kv_heads, head_size, **more):
+    return SMALL | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_size} | more
+
+
+# Changes to the model, and knobs. Attention's tiles depend on the type and on the head size's power of two.
+CASES = {
+    "llama8b": ({}, {}),
+    "int8": ({}, {"quantization": "int8"}),
+    "deterministic": ({}, {"deterministic": True}),
+    "32": (small(4, 4, 32, attention_bias=True), {"dtype": "float16", "block_size": 1024, "quantization": "int8"}),
+    "64": (small(9, 3, 64), {"enforce_eager": True}),
+    "80": (small(8, 1, 80), {"dtype": "float16", "block_size": 48}),
+    "96": (small(8, 8, 96), {"block_size": 32}),
+    "256": (small(4, 2, 256), {}),
+    "float32, 64": (small(9, 3, 64), {"dtype": "float32", "deterministic": True}),
+    "float32, 128": (small(4, 2, 128), {"dtype": "float32", "quantization": "int8"}),
+    "float32, 256": (small(4, 2, 256), {"dtype": "float32"}),
+}
+
+
+class Driver:
+    """As much of Triton's driver as a launch needs. A launch only checks its operands."""
+
+    def __init__(self, capability):
+        self.launched = {}
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda _: {"max_shared_mem": 1 << 30}, load_binary=self._load
+        )
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+    def _load(self, name, cubin, shared_bytes, device):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(cubin)
+            file.flush()
+            dump = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(dump, text=True)))
+        facts = {"name": name, "shared_bytes": shared_bytes, "registers": int(usage["REG"])}
+        return 1, facts | {"spilled_bytes": int(usage["STACK"])}, int(usage["REG"]), 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        constants = {source.fn.arg_names[at[0]]: value for at, value in source.constants.items()}
+
+        def launch(x, y, z, stream, facts, *operands):
+            assert all(1 <= size <= most for size, most in zip((x, y, z), GRID_LIMITS, strict=True))
+            assert all(each.is_meta for each in operands if isinstance(each, torch.Tensor)), "one is on the host"
+            assert facts["registers"] * 32 * metadata.num_warps <= 65536
+            self.launched[metadata.hash] = facts | {"constants": constants}
+
+        return launch
+
+
+def serve(core):
+    draw = random.Random(0)
+    for index in range(300):
+        scored = draw.choice([None] * 20 + [0, 5])
+        sampling = Sampling(draw.choice([0, 1.0]), logprobs=scored, prompt_logprobs=scored)
+        rules = draw.choice([None, None, Rules(allowed_token_ids=[1]), Rules(logit_bias={5: 1.0})])
+        prompt = draw.choices(range(1000), k=draw.choice([1, 3, 16, 33] * 10 + [1500]))
+        core.obey(NewRequest(str(index), prompt, draw.choice([1, 4, 12]), sampling, rules=rules))
+        if index < 20:
+            core.step()
+    while core.has_work:
+        core.step()
+
+
+def run_case(driver, changes, knobs):
+    knobs = {"load_format": "dummy", "max_num_seqs": 256, "max_num_batched_tokens": 2048} | knobs
+    config = EngineConfig.of("none", knobs | {"config": LLAMA8B | {"num_hidden_layers": 2} | changes})
+    with PretendGpu("meta").plugged_in() as gpu:
+        driver.launched = {}
+        core = build_core(config, None, lambda _: None)
+        at_start, driver.launched = driver.launched, {}
+        gpu.waits.clear()
+        serve(core)
+    late = [facts["name"] for key, facts in driver.launched.items() if key not in at_start]
+    return {"kernels": list(at_start.values()), "late": late, "waits": sorted(set(gpu.waits))}
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(driver := Driver(int(sys.argv[1])))
+    json.dump({name: run_case(driver, *CASES[name]) for name in sys.argv[2:] or CASES}, sys.stdout)
