@@ -1,7 +1,7 @@
 """The host's work for a step of a GPU engine, measured with a device that does nothing. It needs no GPU.
 
 All else is real: the engine's loop with its socket, the scheduler, batch building, and Triton's launches down to the
-driver. Left out are the few calls into CUDA: a graph's replay, two copies and an event.
+driver. Left out are the few calls into CUDA: a graph's replay, the head's matmul, two copies and an event.
 """
 
 import argparse
@@ -23,12 +23,13 @@ from tune.engine.builder import build_core
 from tune.engine.config import EngineConfig
 from tune.engine.core_process import CoreDriver, calm_the_collector
 from tune.engine.grammar.compiler import Compiler
-from tune.engine.protocol import NewRequest, Sampling
-from tune.engine.worker import backends
+from tune.engine.protocol import NewRequest, Rules, Sampling
+from tune.engine.worker import backends, startup
 from tune.kernels.device import CPU
+from tune.kernels.gpu import dense
 
-# A graph's replay costs the host the same for any model. The head's matmul runs here, so it is tiny.
-MODEL = {"model_type": "llama", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "dtype": "float32"}
+# A graph's replay costs the host the same for any model. The vocabulary lets each prompt have many different tokens.
+MODEL = {"model_type": "llama", "vocab_size": 1024, "hidden_size": 32, "intermediate_size": 32, "dtype": "float32"}
 MODEL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8192}
 STEPS = 1000
 # The prompt, the range of the answer's length, and how to draw.
@@ -36,6 +37,7 @@ CASES = {
     "greedy decodes": (512, (4000, 4000), Sampling()),
     "top-p decodes": (512, (4000, 4000), Sampling(0.7, top_p=0.9)),
     "top-p, 512 in and about 256 out": (512, (128, 384), Sampling(0.7, top_p=0.9)),
+    "the same, all with a repetition penalty": (512, (128, 384), Sampling(0.7), Rules(repetition_penalty=1.1)),
 }
 
 
@@ -64,7 +66,9 @@ NO_DRIVER = SimpleNamespace(
 )
 
 
-def step_times(running: int, input_len: int, output_lens: tuple[int, int], sampling: Sampling) -> list[float]:
+def step_times(
+    running: int, input_len: int, output_lens: tuple[int, int], sampling: Sampling, rules: Rules | None = None
+) -> list[float]:
     knobs = {"max_num_seqs": running, "max_num_batched_tokens": 2048, "cache_memory": "2GiB", "backend": "triton"}
     core = build_core(EngineConfig.of("none", knobs | {"load_format": "dummy", "config": MODEL}), None, lambda _: None)
     calm_the_collector()
@@ -75,7 +79,7 @@ def step_times(running: int, input_len: int, output_lens: tuple[int, int], sampl
         for _ in range(400 + STEPS):
             for _ in range(running + 4 - len(core.scheduler.requests)):
                 prompt = random.choices(range(MODEL["vocab_size"]), k=input_len)
-                request = NewRequest(str(next(ids)), prompt, random.randint(*output_lens), sampling)
+                request = NewRequest(str(next(ids)), prompt, random.randint(*output_lens), sampling, rules=rules)
                 outer.send(msgspec.msgpack.encode(request))
             if len(core.scheduler.requests) < running + 4:
                 inner.poll()
@@ -96,6 +100,8 @@ def main() -> None:
     running = parser.parse_args().running
     torch.set_num_threads(1)
     triton.runtime.driver.set_active(NO_DRIVER)
+    dense.logits = lambda x, weight, _: x.new_empty(len(x), len(weight))  # or cuBLAS's work would be done here
+    startup.check_backend = lambda *_: None
     backends._open_device = lambda *_: NoDevice()
     print(f"{machine()}; {running} requests running; ms a step, over {STEPS} steps")
     for name, case in CASES.items():

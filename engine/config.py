@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import (
@@ -19,6 +19,7 @@ from tune.engine.knobs import (
     describe,
     knob,
     nearest,
+    percent_of,
 )
 
 
@@ -69,6 +70,13 @@ class DeviceConfig(Section):
     @property
     def names_gpu(self) -> bool:
         return self.type == "cuda" or self.ids != "auto"
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _has_no_number(cls, kind: object) -> object:
+        if found := re.fullmatch(r"cuda:([0-9]{1,3})", str(kind)):
+            raise ValueError(f"expected cuda, with device.ids=[{found[1]}]")
+        return kind
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -170,6 +178,8 @@ _ALIASES = {
     "kv_cache_memory_bytes": "memory",
     "cache_memory": "memory",
     "device": "type",
+    "device_ids": "ids",
+    "gpu_memory_utilization": "memory",
 }
 
 
@@ -178,6 +188,13 @@ class EngineConfig(Section):
     device: DeviceConfig = Field(default_factory=DeviceConfig)
     cache: CacheConfig = Field(default_factory=CacheConfig)
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
+
+    @field_validator("device")
+    @classmethod
+    def _fits_the_model(cls, device: DeviceConfig, given: ValidationInfo) -> DeviceConfig:
+        if device.compile and (model := given.data.get("model")) and model.quantization == "int8":
+            raise ValueError("compile tunes torch's matmuls, which model.quantization=int8 does not use")
+        return device
 
     @classmethod
     def of(cls, model: "str | os.PathLike[str] | EngineConfig", knobs: Mapping[str, object]) -> "EngineConfig":
@@ -195,7 +212,7 @@ class EngineConfig(Section):
                 guess = nearest(given, [*homes, *_ALIASES])
                 raise ConfigError(f"unknown setting {given}" + (f"; did you mean {guess}?" if guess else ""))
             if value is not None:
-                data.setdefault(homes[name], {})[name] = value
+                data.setdefault(homes[name], {})[name] = percent_of(value) if "utilization" in given else value
         try:
             return cls.model_validate(data)
         except ValidationError as error:

@@ -5,8 +5,20 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    WithJsonSchema,
+)
 from pydantic_core import ErrorDetails
+
+from tune.engine.errors import ConfigError
 
 
 class Section(BaseModel):
@@ -42,9 +54,17 @@ def _auto_or_ids(value: object) -> object:
 
 
 def _auto_or_boolean(value: object) -> object:
-    if (text := str(value).lower()) not in ("auto", "true", "false"):
-        raise ValueError("expected auto, true or false")
-    return text if text == "auto" else text == "true"
+    try:
+        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("expected auto, true or false") from None
+
+
+def percent_of(share: object) -> str:
+    """For vLLM's gpu_memory_utilization."""
+    if not re.fullmatch(r"0?\.[0-9]+|1(\.0*)?", str(share)):
+        raise ConfigError("gpu_memory_utilization must lie between 0 and 1")
+    return f"{100 * float(str(share)):g}%"
 
 
 _UNITS = {"": 1, "b": 1} | {
@@ -58,7 +78,7 @@ def memory_bytes(size: str, available_bytes: int) -> int:
     """Reads `2GiB`, `500MB`, a number of bytes, or `90%` of what is available."""
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *([a-z]*|%)", size.strip().lower())
     if match and (number := float(match[1])) > 0:
-        if match[2] in _UNITS:
+        if match[2] in _UNITS and (match[2] or "." not in match[1]):  # 0.9 is surely not bytes
             return int(number * _UNITS[match[2]])
         if match[2] == "%" and number <= 100:
             return int(number / 100 * available_bytes)
@@ -98,7 +118,8 @@ _ID = {"type": "integer", "minimum": 0}
 AutoIds = Annotated[
     tuple[int, ...] | Literal["auto"],
     PlainValidator(_auto_or_ids),
-    WithJsonSchema({"anyOf": [{"const": "auto"}, _ID, {"type": "array", "items": _ID, "minItems": 1}]}),
+    PlainSerializer(lambda ids: ids),
+    WithJsonSchema({"anyOf": [{"const": "auto"}, _ID, {"type": "array", "items": _ID, "minItems": 1, "maxItems": 1}]}),
 ]
 AutoBoolean = Annotated[
     bool | Literal["auto"], PlainValidator(_auto_or_boolean), WithJsonSchema({"enum": ["auto", True, False]})

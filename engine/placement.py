@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from tune.engine.config import DeviceConfig
+from tune.engine.config import DeviceConfig, EngineConfig
 from tune.engine.errors import ConfigError
-from tune.kernels.gpu import driver
+from tune.kernels.gpu import MAX_HEAD_SIZE, driver
 from tune.kernels.gpu.driver import Gpu
 
 _OLDEST = (8, 0)  # that Triton supports, and that has bfloat16
@@ -32,6 +32,8 @@ def choose_gpu(device: DeviceConfig, notes: list[str]) -> Gpu | None:
         raise ConfigError(
             "no NVIDIA GPU was found. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or leave device.type, ids and "
             "backend at auto to run on the CPU."
+            + " TRITON_INTERPRET=1 runs Triton there."
+            * (device.backend == "triton")
         )
     if not gpus:
         return None
@@ -43,6 +45,25 @@ def choose_gpu(device: DeviceConfig, notes: list[str]) -> Gpu | None:
         raise ConfigError(f"the {gpus[index].name} cannot be used: {problem}")
     notes.append(f"Running on the CPU, and not on the {gpus[index].name}: {problem}.")
     return None
+
+
+def backend_of(device: DeviceConfig, is_gpu: bool) -> str:
+    return device.backend if device.backend != "auto" else "triton" if is_gpu else "native"
+
+
+def check_backend(config: EngineConfig, dtype: str, head_size: int) -> None:
+    """Refuses what the backend that would be chosen here cannot do."""
+    gpu = choose_gpu(config.device, [])
+    if backend_of(config.device, bool(gpu)) != "triton":
+        if config.device.compile:
+            raise ConfigError("device.compile applies only to the triton backend, and this engine would run on the CPU")
+    elif not gpu and dtype == "bfloat16":
+        raise ConfigError("Triton's interpreter is wrong in bfloat16; use model.dtype=float32 or float16")
+    elif head_size % 2 or head_size > MAX_HEAD_SIZE:
+        raise ConfigError(
+            f"the Triton kernels need an even head size of at most {MAX_HEAD_SIZE}; got {head_size}. "
+            "device.backend=reference runs any shape."
+        )
 
 
 def obstacle(gpu: Gpu, needs_triton: bool = True) -> str | None:

@@ -54,7 +54,8 @@ class SteeringBatch:
     multiplied) and takes off its penalty. Within a row, no token has two edits."""
 
     rows: Tensor  # int32 [steered]
-    masks: Tensor  # int32 [steered, vocab_size / 32 rounded up]; bit i % 32 of word i // 32 allows token i
+    mask_of: Tensor  # int32 [steered]; which of the masks, or -1 for none
+    masks: Tensor  # int32 [masks, vocab_size / 32 rounded up]; bit i % 32 of word i // 32 allows token i
     edit_ends: Tensor  # int32 [steered]; the rows' edits lie end to end
     token_ids: Tensor  # int32 [edits]
     edits: Tensor  # float32 [edits, bias divisor penalty]

@@ -136,7 +136,8 @@ class ReferenceBackend:
         logits[edited] = torch.where(x > 0, x / divisor, x * divisor) - penalty
         bits = torch.arange(32, device=logits.device)
         allowed = (steering.masks[:, :, None] >> bits & 1).flatten(1)[:, : logits.shape[1]]
-        logits[steering.rows] = logits[steering.rows].masked_fill(allowed == 0, -math.inf)
+        rows, which = steering.rows[steering.mask_of >= 0], steering.mask_of[steering.mask_of >= 0]
+        logits[rows] = logits[rows].masked_fill(allowed[which] == 0, -math.inf)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         settings = (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, sampling.noise_keys)

@@ -41,7 +41,7 @@ def _finding(topic: str, text: str, fix_if: object, fix: str) -> Finding:
 
 
 def examine() -> list[Finding]:
-    return [*_software(), *_processor(), _backend(), _gpus(), *_memory(), *_limits(), *_folders()]
+    return [*_software(), *_processor(), _backend(), *_gpus(), *_memory(), *_limits(), *_folders()]
 
 
 def show(findings: list[Finding]) -> None:
@@ -87,14 +87,16 @@ def _backend() -> Finding:
         )
     is_slow = levels[0] == "portable" and platform.machine() in ("x86_64", "AMD64")
     fix = "Without AVX2 and FMA the kernels are slow. In a virtual machine, pass the host's processor type through."
-    return _finding("Backend", f"native, with the {levels[0]} kernels", is_slow, fix)
+    return _finding("Backend", f"native, with the {levels[0]} kernels, on the CPU", is_slow, fix)
 
 
-def _gpus() -> Finding:
-    gpus = driver.gpus()
-    text = "; ".join(f"{gpu.index}: {gpu.name}, {format_bytes(gpu.total_bytes)}" for gpu in gpus) or "none found"
-    problem = next(filter(None, map(placement.obstacle, gpus)), None)
-    return _finding("GPUs", text, problem, f"A GPU cannot be used: {problem}.")
+def _gpus() -> Iterator[Finding]:
+    if not (gpus := driver.gpus()):
+        yield Finding("GPUs", "none found")
+    for gpu in gpus:
+        problem = placement.obstacle(gpu)
+        text = f"{gpu.name}, {format_bytes(gpu.total_bytes)}" + "; it runs the triton backend" * (not problem)
+        yield _finding(f"GPU {gpu.index}", text, problem, f"It cannot be used: {problem}.")
 
 
 def _memory() -> Iterator[Finding]:

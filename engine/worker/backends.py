@@ -6,7 +6,7 @@ import torch
 
 from tune.engine.config import DeviceConfig
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.placement import choose_gpu
+from tune.engine.placement import backend_of, choose_gpu
 from tune.kernels import host
 from tune.kernels.cpu import BUILD_ADVICE
 from tune.kernels.device import CPU, Device
@@ -15,7 +15,7 @@ from tune.kernels.interface import Ops
 from tune.kernels.reference import ReferenceBackend
 
 _MAX_THREADS = 1024
-_INTERPRETED_MULTIPROCESSORS = 4  # enough for contexts to be split
+_INTERPRETED_PROGRAMS = 12  # enough for contexts to be split
 
 
 def create_backend(settings: DeviceConfig, dtype: torch.dtype, int8: bool, notes: list[str]) -> Ops:
@@ -24,10 +24,8 @@ def create_backend(settings: DeviceConfig, dtype: torch.dtype, int8: bool, notes
     if threads > _MAX_THREADS:
         raise ConfigError(f"device.threads is {threads}; the most is {_MAX_THREADS}")
     device = _open_device(settings, notes)
-    if settings.backend == "triton" or (settings.backend == "auto" and device is not CPU):
+    if backend_of(settings, is_gpu=device is not CPU) == "triton":
         return _triton_backend(settings, device, dtype, int8)
-    if settings.compile:
-        raise ConfigError("device.compile applies only to the triton backend, and this engine would run on the CPU")
     if settings.backend != "reference":
         try:
             importlib.import_module("tune.kernels.cpu._native")
@@ -54,13 +52,9 @@ def _open_device(settings: DeviceConfig, notes: list[str]) -> Device:
 def _triton_backend(settings: DeviceConfig, device: Device, dtype: torch.dtype, int8: bool) -> Ops:
     from tune.kernels.gpu.backend import TritonBackend
 
-    if device is CPU and dtype == torch.bfloat16:
-        raise ConfigError("Triton's interpreter is wrong in bfloat16; use model.dtype=float32 or float16")
-    if settings.compile and int8:
-        raise ConfigError("device.compile tunes torch's matmuls, which model.quantization=int8 does not use")
     if settings.threads != "auto":
         torch.set_num_threads(settings.threads)
-    size = device.multiprocessors if isinstance(device, Cuda) else _INTERPRETED_MULTIPROCESSORS
+    size = device.programs_at_once if isinstance(device, Cuda) else _INTERPRETED_PROGRAMS
     return TritonBackend(dtype, device, size, int8=int8, deterministic=settings.deterministic, compile=settings.compile)
 
 

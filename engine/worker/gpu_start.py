@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from subprocess import CalledProcessError
 
 from tune.engine.config import EngineConfig
 from tune.engine.errors import EngineError, NotEnoughMemory
@@ -41,10 +42,10 @@ class Advice:
 def explained(doing: str, advice: str) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, CalledProcessError) as error:  # Triton builds its launchers with a C compiler
         if _NO_MEMORY.search(str(error)):
             raise NotEnoughMemory(f"the GPU ran out of memory while {doing}. {advice}") from error
-        if "C compiler" in str(error):
+        if isinstance(error, CalledProcessError) or "C compiler" in str(error):
             raise EngineError("Triton needs a C compiler and Python's headers: install gcc and python3-dev") from error
         raise
 

@@ -21,9 +21,11 @@ def rehearse(runner: ModelRunner, limits: SchedulerConfig) -> None:
     """
     top = min(MAX_LOGPROBS, runner.info.vocab_size)
     sampling = Sampling(temperature=1.0, logprobs=top, prompt_logprobs=top)
-    steer = Steer(None, array("i", [0]).tobytes(), array("f", [0, 1, 0]).tobytes())
+    steer = Steer(
+        b"\xff" * 4 * -(-runner.info.vocab_size // 32), array("i", [0]).tobytes(), array("f", [0, 1, 0]).tobytes()
+    )
     most = limits.max_num_batched_tokens
-    for tokens in (most, most, *(most >> halvings for halvings in range(1, most.bit_length()))):
+    for tokens in (most, most, *(1 << power for power in reversed(range(most.bit_length())))):
         step = _step(tokens, min(tokens, limits.max_num_seqs), sampling, runner)
         runner.forward(step)
         runner.sample(step, dict.fromkeys(range(len(step)), steer))()

@@ -1,14 +1,16 @@
 """From a step's hidden states to its drawn tokens and log-probabilities, without waiting for the device."""
 
 import itertools
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike
+import torch
 from torch import Tensor
 
 from tune.engine.protocol import ChunkResult, Sampled, Steer, Step, TokenScore
 from tune.engine.worker.draws import Draws
+from tune.engine.worker.upload import send_together
 from tune.kernels.device import Program
 from tune.kernels.interface import Ops, SteeringBatch
 
@@ -90,14 +92,17 @@ class Sampler:
         return self._device.send(np.fromiter(values, np.int32))
 
     def _steering_batch(self, steers: Mapping[int, Steer]) -> SteeringBatch:
-        def joined(parts: Iterable[bytes], dtype: DTypeLike, *shape: int) -> Tensor:
-            return self._device.send(np.frombuffer(bytearray().join(parts), dtype).reshape(-1, *shape))
-
-        words, each = -(-self.logits.shape[1] // 32), steers.values()
+        each, words = steers.values(), -(-self.logits.shape[1] // 32)
+        masks, numbers = [steer.mask for steer in each if steer.mask], itertools.count()
+        rows, mask_of, bits, edit_ends, token_ids, edits = send_together(
+            self._device,
+            [array("i", steers)],
+            [array("i", [next(numbers) if steer.mask else -1 for steer in each])],
+            masks,
+            [array("i", itertools.accumulate(len(steer.token_ids) // 4 for steer in each))],
+            [steer.token_ids for steer in each],
+            [steer.edits for steer in each],
+        )
         return SteeringBatch(
-            rows=self._integers(steers),
-            masks=joined((steer.mask or b"\xff" * 4 * words for steer in each), np.int32, words),
-            edit_ends=self._integers(itertools.accumulate(len(steer.token_ids) // 4 for steer in each)),
-            token_ids=joined((steer.token_ids for steer in each), np.int32),
-            edits=joined((steer.edits for steer in each), np.float32, 3),
+            rows, mask_of, bits.view(len(masks), words), edit_ends, token_ids, edits.view(torch.float32).view(-1, 3)
         )

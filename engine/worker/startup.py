@@ -12,6 +12,7 @@ from tune.engine.footprint import CacheSize, Footprint
 from tune.engine.models import hub
 from tune.engine.models.llama import Llama, LlamaShape
 from tune.engine.models.weights import Checkpoint, RandomWeights
+from tune.engine.placement import check_backend
 from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.worker import gpu_start
 from tune.engine.worker.backends import create_backend
@@ -38,7 +39,9 @@ class _Start:
     def on_cpu(self) -> ModelRunner:
         self.footprint.check_model(host.available_memory_bytes())
         model = self._load()
-        return self._warm_runner(model, self.footprint.cache(host.available_memory_bytes()))
+        self.report("Warming up")
+        warm_up(runner := self._runner(model, self.footprint.cache(host.available_memory_bytes())))
+        return runner
 
     def on_gpu(self, gpu: Cuda) -> ModelRunner:
         """A trial runner with a cache of one block shows what all else takes, graphs included."""
@@ -59,8 +62,11 @@ class _Start:
         memory = GpuMemory(gpu.index, total_bytes, free_bytes, free_bytes - gpu.memory_bytes()[0] + _MARGIN_BYTES)
         del trial
         gpu.give_back()
+        self.report("Warming up")
         with gpu_start.explained("making the KV cache", advice.cache):
-            return self._warm_runner(model, footprint.cache_on_gpu(memory), memory)
+            runner = self._runner(model, footprint.cache_on_gpu(memory), memory)
+            rehearse(runner, self.config.scheduler)  # so that it holds all its memory from the start
+        return runner
 
     def _load(self) -> Llama:
         shape, ops = self.shape, self.ops
@@ -68,11 +74,6 @@ class _Start:
             return Llama(shape, ops, Checkpoint(self.folder, shape.parameters, self.report))
         self.notes.append("The weights are random (model.load_format=dummy), so the output is noise.")
         return Llama(shape, ops, RandomWeights(ops.dtype, ops.device.place, shape.parameters, self.report))
-
-    def _warm_runner(self, model: Llama, cache: CacheSize, gpu: GpuMemory | None = None) -> ModelRunner:
-        self.report("Warming up")
-        warm_up(runner := self._runner(model, cache, gpu))
-        return runner
 
     def _runner(self, model: Llama, cache: CacheSize, gpu: GpuMemory | None = None) -> ModelRunner:
         info = EngineInfo(
@@ -92,6 +93,7 @@ class _Start:
 def start_runner(config: EngineConfig, folder: Path | None, report: Callable[[str], None]) -> ModelRunner:
     shape, notes = LlamaShape.from_config(hub.read_config(config.model, folder)), list[str]()
     footprint = Footprint(config, shape)
+    check_backend(config, footprint.dtype, shape.head_size)
     ops = create_backend(config.device, getattr(torch, footprint.dtype), footprint.is_int8, notes)
     start = _Start(config, folder, shape, footprint, ops, notes, report)
     try:

@@ -1,5 +1,7 @@
 """Many arrays that reach the device in one transfer."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,18 @@ from torch import Tensor
 from tune.kernels.device import Device
 
 ALIGNMENT = 16  # bytes; Triton compiles a kernel again for an address that is not a multiple of it
+
+
+def send_together(device: Device, *arrays: Sequence["bytes | array[int]"]) -> list[Tensor]:
+    """Takes each array in pieces of 32-bit words, and returns int32 tensors. It is for what has no fixed size."""
+    pieces, spans, end = list["bytes | array[int]"](), [], 0
+    for parts in arrays:
+        size = sum(memoryview(part).nbytes for part in parts)
+        pieces += (*parts, bytes(-size % ALIGNMENT))
+        spans.append((end // 4, (end + size) // 4))
+        end += size + -size % ALIGNMENT
+    words = device.send(np.frombuffer(bytearray().join(pieces), np.int32))
+    return [words[start:stop] for start, stop in spans]
 
 
 @dataclass(frozen=True)

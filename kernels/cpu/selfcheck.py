@@ -30,7 +30,7 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
     temperature, min_p, top_k, top_p = torch.tensor([[0, 1, 1], [0, 0.01, 0], [0, 0, 9], [1, 1, 0.8]])
     sampling = SamplingBatch(temperature, min_p, top_k.int(), top_p, torch.arange(3))
     three, steered = positions[:3], random(3, 80)
-    ops.steer(steered, SteeringBatch(three, (random(3, 3) * 1e9).int(), three + 1, three, random(3, 3)))
+    ops.steer(steered, SteeringBatch(three, three - 1, (random(3, 3) * 1e9).int(), three + 1, three, random(3, 3)))
     return {
         "embed": ops.embed(positions % 75, plain),
         "linear": torch.cat([ops.linear(x[:rows], plain) for rows in (*range(1, 13), 40)]),

@@ -2,3 +2,5 @@
 
 No kernel is specialised on the size of a step, so none is compiled while serving.
 """
+
+MAX_HEAD_SIZE = 256  # and it must be even

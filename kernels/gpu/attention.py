@@ -16,8 +16,7 @@ from tune.kernels.gpu.paging import shape_of
 from tune.kernels.gpu.worklist import MERGE_WORDS, TASK_WORDS
 from tune.kernels.interface import NoKernel, TokenBatch
 
-MAX_HEAD_SIZE = 256
-_RUN_BYTES = 8 << 10  # of keys, and as many of values; three programs then fit a multiprocessor of an H100
+_RUN_BYTES = 8 << 10  # of keys, and as many of values
 _MOST_SHARES = 128
 _SLOTS_AT_ONCE = tl.constexpr(32)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, for a row that sees no key of its part

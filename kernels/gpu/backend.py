@@ -10,12 +10,11 @@ from tune.kernels.device import Device, Program
 from tune.kernels.gpu import attention, dense, matmul, paging, rowwise
 from tune.kernels.gpu.logits import score, steer
 from tune.kernels.gpu.sampling import sample
-from tune.kernels.interface import MAX_PADDING, CacheShape, NoKernel, SamplingBatch, Scores, SteeringBatch, TokenBatch
+from tune.kernels.interface import MAX_PADDING, CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
 from tune.kernels.reference import quantize
 
 # A larger step takes so long that launching it op by op is hidden, and it is spared the padding.
 _MAX_GRAPH_ROWS = 1024
-_PROGRAMS_PER_MULTIPROCESSOR = 3  # of attention
 _QUANTIZED_AT_ONCE = 4096  # rows
 
 
@@ -34,16 +33,17 @@ class TritonBackend:
         self,
         dtype: torch.dtype,
         device: Device,
-        multiprocessors: int,
+        programs: int,
         *,
         int8: bool = False,
         deterministic: bool = False,
         compile: bool = False,
     ) -> None:
+        """`programs` is how many of attention's the device runs at once."""
         self.dtype, self.device = dtype, device
         self.description = f"triton ({device.name}{', deterministic' * deterministic}{', compiled' * compile})"
         self._int8, self._deterministic = int8, deterministic
-        self._attention_programs = 1 if deterministic else _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+        self._attention_programs = 1 if deterministic else programs
         self._dense = dense.compiled_linear() if compile else dense.linear
 
     def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
@@ -63,9 +63,6 @@ class TritonBackend:
         return values.to(self.device.place, torch.float32, copy=True).contiguous()
 
     def cache(self, shape: CacheShape) -> Tensor:
-        if shape.head_size % 2 or shape.head_size > attention.MAX_HEAD_SIZE:
-            limit = attention.MAX_HEAD_SIZE
-            raise NoKernel(f"the Triton kernels need an even head size of at most {limit}; got {shape.head_size}")
         return self.device.reserve(paging.sizes(shape), self.dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:

@@ -20,7 +20,8 @@ class Cuda:
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
         self.name: str = properties.name
-        self.multiprocessors: int = properties.multi_processor_count
+        # Of attention. Their shared memory and registers fit three to a multiprocessor of an H100, and two of an A100.
+        self.programs_at_once: int = properties.multi_processor_count * (3 if properties.major in (9, 10) else 2)
         self.place = torch.device("cuda", index)
         self.index = index
 

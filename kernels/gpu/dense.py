@@ -10,7 +10,8 @@ from tune.kernels.gpu import rowwise
 
 Linear = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]  # x, weight, bias, whether it is gated
 
-_MOST_VARIANTS = 256  # each shape of weight is compiled for one row and for any number
+_COMPILED_ROWS = (1, 2, 4, 8, 16)
+_MOST_VARIANTS = 256  # of sizes and shapes of weights
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
@@ -36,16 +37,18 @@ def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tenso
 
 
 def compiled_linear() -> Linear:
-    """Inductor times its own kernels against cuBLAS, fuses what follows, and for one row tunes a reduction."""
+    """Inductor times its own kernels against cuBLAS, fuses what follows, and for one row tunes a reduction.
+
+    It tunes a kernel for one size only, so each of a few small sizes gets its own, and the others keep cuBLAS.
+    """
     compiled = torch.compile(
-        _plain, fullgraph=True, options={"max_autotune_gemm": True, "coordinate_descent_tuning": True}
+        _plain, fullgraph=True, dynamic=False, options={"max_autotune_gemm": True, "coordinate_descent_tuning": True}
     )
-    # Only the rows vary. Left to itself, torch.compile would give up on fixed sizes at the second weight.
-    settings = torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS, automatic_dynamic_shapes=False)
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-        torch._dynamo.maybe_mark_dynamic(x, 0)
-        with settings:
+        if len(x) not in _COMPILED_ROWS:
+            return linear(x, weight, bias, gated)
+        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
             return compiled(x, weight, bias, gated)
 
     return run

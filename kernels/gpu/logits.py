@@ -28,16 +28,17 @@ def _edit(
 
 
 @triton.jit
-def _mask(logits: tl.tensor, rows: tl.tensor, masks: tl.tensor, VOCAB: tl.constexpr) -> None:
+def _mask(logits: tl.tensor, rows: tl.tensor, mask_of: tl.tensor, masks: tl.tensor, VOCAB: tl.constexpr) -> None:
     steered, token = tl.program_id(0), tl.program_id(1) * _AT_ONCE + tl.arange(0, _AT_ONCE)
-    word = tl.load(masks + steered * ((VOCAB + 31) // 32) + token // 32, token < VOCAB, -1)
+    mask = tl.load(mask_of + steered)
+    word = tl.load(masks + mask * ((VOCAB + 31) // 32) + token // 32, (token < VOCAB) & (mask >= 0), -1)
     tl.store(logits + tl.load(rows + steered).to(tl.int64) * VOCAB + token, -math.inf, word >> token % 32 & 1 == 0)
 
 
 def steer(logits: Tensor, s: SteeringBatch) -> None:
     steered, vocab_size = len(s.rows), logits.shape[1]
     _edit[(steered,)](logits, s.rows, s.edit_ends, s.token_ids, s.edits, vocab_size)
-    _mask[steered, triton.cdiv(vocab_size, _AT_ONCE.value)](logits, s.rows, s.masks, vocab_size)
+    _mask[steered, triton.cdiv(vocab_size, _AT_ONCE.value)](logits, s.rows, s.mask_of, s.masks, vocab_size)
 
 
 @triton.jit

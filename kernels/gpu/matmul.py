@@ -20,7 +20,7 @@ class Tile:
 
 
 # Few rows are bound by reading weights, and narrow tiles spread that over the whole chip.
-_TILES = (Tile(16, 32, 512, 2, 4), Tile(64, 64, 256, 4, 3), Tile(128, 128, 128, 8, 3))
+_TILES = (Tile(16, 32, 512, 4, 4), Tile(64, 64, 256, 4, 3), Tile(128, 128, 128, 8, 3))
 _ONE_TILE = _TILES[1]
 _FLOAT32_TILE = Tile(32, 64, 128, 4, 3)  # without the matrix units, larger ones run out of registers
 
@@ -48,18 +48,19 @@ def _matmul(
     per_band = _ROW_TILES_TOGETHER * ((OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS)
     first_tile, place = tl.program_id(0) // per_band * _ROW_TILES_TOGETHER, tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(rows, TILE_ROWS) - first_tile, _ROW_TILES_TOGETHER)
-    row = ((first_tile + place % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[None, :]
-    output = (place // height * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[:, None]
+    row = ((first_tile + place % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
+    output = (place // height * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[None, :]
     column = tl.arange(0, TILE_INPUTS)
 
-    # The weights are the left operand, which the matrix units take from registers, where int8 is widened.
-    total = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
-    weights_at, x_at = weight + output * INPUTS + column[None, :], x + row * INPUTS + column[:, None]
+    # The weights must be the right operand. Widened on the left, they stay in registers, which Triton then
+    # overwrites while Hopper's matrix instruction may still be reading them.
+    total = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
+    x_at, weights_at = x + row * INPUTS + column[None, :], weight + output * INPUTS + column[:, None]
     for start in range(0, INPUTS, TILE_INPUTS):
         inside = column < INPUTS - start
-        weights = tl.load(weights_at + start, (output < OUTPUTS) & inside[None, :], 0)
-        values = tl.load(x_at + start, (row < rows) & inside[:, None], 0.0)
-        total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+        values = tl.load(x_at + start, (row < rows) & inside[None, :], 0.0)
+        weights = tl.load(weights_at + start, (output < OUTPUTS) & inside[:, None], 0)
+        total = tl.dot(values, weights.to(values.dtype), total, input_precision="ieee")
     if scales is not None:
         total *= tl.load(scales + output, output < OUTPUTS, 0.0)
     if bias is not None:

@@ -14,7 +14,7 @@ from tune.kernels.reference import ReferenceBackend
 # bfloat16 rounds to 0.4%, and int8 weights to about 1%. A wrong kernel is off by about 1.
 TOLERANCE = 0.04
 # The tokens of each request in two steps. The second has a split decode, a prefill, a split chunk and a short decode.
-_STEPS = ((400, 0, 300, 17), (1, 21, 2, 1))
+_STEPS = ((400, 0, 520, 17), (1, 21, 2, 1))
 _OUTPUTS = 256
 
 _Random = Callable[..., Tensor]
@@ -91,5 +91,7 @@ def _logits_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tens
     yield "sample", torch.nn.functional.one_hot(drawn.long().clamp(0, s.vocab_size - 1), s.vocab_size)
     yield "score", ops.score(logits, rows, rows % s.vocab_size, min(5, s.vocab_size)).logprobs
     masks = (1e8 * random(6, -(-s.vocab_size // 32)).float()).int()
-    ops.steer(logits, SteeringBatch(rows.flip(0), masks, rows + 1, rows % s.vocab_size, 50 + random(6, 3).float()))
+    ops.steer(
+        logits, SteeringBatch(rows.flip(0), rows - 1, masks, rows + 1, rows % s.vocab_size, 50 + random(6, 3).float())
+    )
     yield "steer", logits.clamp(min=-9)

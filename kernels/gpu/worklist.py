@@ -1,7 +1,7 @@
 """Cuts a step's attention into tasks. It runs on the device, so one graph serves any mix of prefills and decodes.
 
-A tile is a few adjacent tokens of one request. A task is a tile against a range of keys. A tile with more than its
-share of the step's keys is split into several tasks, whose results a merge joins.
+A tile is a few adjacent tokens of one request. A task is a tile against a range of keys. A tile with several
+shares of the step's keys is split into several tasks, whose results a merge joins.
 
     tokens   a | b | c c | c c c c | c       four to a tile; a has a long context
     tasks    a[0:512] a[512:1024] a[1024:1300] b c c c
@@ -73,7 +73,8 @@ def _split_tiles(
         count = tl.load(firsts + tile + 1, inside, 1) - first
         row, position = tl.load(table_rows + first), tl.load(positions + first)
         length = position + count
-        parts = tl.cdiv(length, tl.maximum(share, count * _MIN_KEYS_PER_TOKEN))
+        # Rounding up would leave a few tasks over for a second wave, on a nearly idle chip.
+        parts = tl.maximum(length // tl.maximum(share, count * _MIN_KEYS_PER_TOKEN), 1)
         span = tl.cdiv(tl.cdiv(length, parts), KEYS) * KEYS
         parts = tl.where(inside, tl.cdiv(length, span), 0)
         is_split = (parts > 1).to(tl.int32)
@@ -100,7 +101,7 @@ def _split_tiles(
 
 
 def plan(batch: TokenBatch, tile_tokens: int, tile_keys: int, shares: int) -> Worklist:
-    """A tile is split if it has more than one of `shares` equal shares of the keys. So with one share, none is."""
+    """A tile is split if it has two or more of `shares` equal shares of the keys. So with one share, none is."""
     rows, tokens = batch.table_rows, len(batch.table_rows)
     tiles = min(tokens, tokens // tile_tokens + len(batch.block_tables))
     firsts, totals = rows.new_empty(tokens + 1), rows.new_empty(2, dtype=torch.int64)
@@ -108,4 +109,4 @@ def plan(batch: TokenBatch, tile_tokens: int, tile_keys: int, shares: int) -> Wo
     merges = rows.new_zeros((min(tiles, shares - 1), MERGE_WORDS.value))
     _find_tiles[(1,)](rows, batch.positions, firsts, totals, tokens, tile_tokens)
     _split_tiles[(1,)](rows, batch.positions, firsts, totals, tasks, merges, shares, tile_keys)
-    return Worklist(tasks, merges, len(merges) + shares - 1)
+    return Worklist(tasks, merges, shares if len(merges) else 0)

@@ -93,12 +93,30 @@ def test_a_gpu_that_torch_cannot_use_is_passed_over_loudly_or_refused(two_gpus, 
         ({"type": "cuda", "isa": "avx2"}, "only to the native backend"),
         ({"deterministic": True, "backend": "reference"}, "cannot be deterministic"),
         ({"deterministic": True, "compile": True}, "cannot be deterministic"),
+        ({"compile": True, "quantization": "int8"}, "int8 does not use"),
+        ({"device": "cuda:1"}, r"device.ids=\[1\]"),
+        ({"cache_memory": 0.9}, "a share .* such as 50%"),
+        ({"gpu_memory_utilization": 90}, "between 0 and 1"),
         ({"async_scheduling": "sometimes"}, "expected auto, true or false"),
     ],
 )
 def test_settings_that_cannot_hold_are_refused(two_gpus, knobs, message):
     with pytest.raises(ConfigError, match=message):
         choose(**knobs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_knobs_survive_the_way_to_the_engine_s_process():
+    config = EngineConfig.of("none", {"device_ids": 1, "async_scheduling": "yes", "gpu_memory_utilization": 0.85})
+    assert (config.device.ids, config.device.async_scheduling, config.cache.memory) == ((1,), True, "85%")
+    assert EngineConfig.model_validate_json(config.model_dump_json()).model_dump() == config.model_dump()
+
+
+def test_the_plan_refuses_what_the_engine_would(two_gpus):
+    with pytest.raises(ConfigError, match="head size of at most 256"):
+        Layout.of(files.load([*LLAMA8B, "model.config.head_dim=512"]).recipe, None)
+    with pytest.raises(ConfigError, match="int8 does not use"):
+        files.load([*LLAMA8B, "device.compile=true", "model.quantization=int8"])
 
 
 def test_without_a_gpu_settings_for_one_are_refused(make_llm):
@@ -118,8 +136,9 @@ def test_the_plan_the_doctor_and_the_search_know_of_the_gpu(two_gpus):
     assert plan["devices"] == [{"type": "cuda", "name": "Big Card", "id": 0, "total_bytes": 80 * GIB}]
     assert plan["weight_bytes"] + plan["cache_bytes"] + plan["overhead_bytes"] == pytest.approx(71.1 * GIB, rel=1e-3)
     assert "GPU 0, Big Card with 80.0 GiB" in CliRunner().invoke(cli.app, ["plan", *LLAMA8B]).output
-    found = next(each for each in doctor.examine() if each.topic == "GPUs")
-    assert found.text == "0: Big Card, 80.0 GiB; 1: Old Card, 16.0 GiB" and "compute capability 7.5" in found.fix
+    big, old = (each for each in doctor.examine() if each.topic.startswith("GPU"))
+    assert (big.text, big.fix) == ("Big Card, 80.0 GiB; it runs the triton backend", None)
+    assert old.text == "Old Card, 16.0 GiB" and "compute capability 7.5" in old.fix
     assert not {"cache.memory", "device.threads"} & Space.of(files.load(LLAMA8B).recipe).choices.keys()
 
 

@@ -49,6 +49,32 @@ CASES = {
 }
 
 
+def dump(what, file):
+    tools = Path(triton.knobs.nvidia.cuobjdump.path).parent
+    return subprocess.run(
+        [tools / "cuobjdump", what, file], env={"PATH": tools}, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def early_overwrites(sass):
+    """Counts the writes, in a loop, to registers that an asynchronous matrix instruction may still be reading."""
+    code, count = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)], 0
+    assert code
+    for end, text in code:
+        start = int(jump[1], 16) if (jump := re.search(r"BRA.* 0x([0-9a-f]+)", text)) else end
+        groups = [set()]  # of registers; the last group is still open
+        for line in [line for at, line in code if start <= at < end] * 2:
+            if "HGMMA" in line:
+                if operand := re.search(r"HGMMA\S+ R\d+, R(\d+),", line):
+                    groups[-1].update(range(int(operand[1]), int(operand[1]) + 4))
+                groups += [set()] * ("gsb0" in line)
+            elif wait := re.search(r"WARPGROUP.DEPBAR.LE gsb0, 0x(\w+)", line):
+                del groups[: -1 - int(wait[1], 16)]
+            elif written := re.match(r"(?:@\S+ )?\S+ R(\d+),", line):
+                count += any(int(written[1]) in group for group in groups)
+    return count
+
+
 class Driver:
     """As much of Triton's driver as a launch needs. A launch only checks its operands."""
 
@@ -64,9 +90,9 @@ class Driver:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(cubin)
             file.flush()
-            dump = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(dump, text=True)))
-        facts = {"name": name, "shared_bytes": shared_bytes, "registers": int(usage["REG"])}
+            usage = dict(re.findall(r"(\w+):(\d+)", dump("--dump-resource-usage", file.name)))
+            races = early_overwrites(dump("--dump-sass", file.name)) if name in ("_attend", "_matmul") else 0
+        facts = {"name": name, "shared_bytes": shared_bytes, "registers": int(usage["REG"]), "races": races}
         return 1, facts | {"spilled_bytes": int(usage["STACK"])}, int(usage["REG"]), 0, 1024
 
     def launcher_cls(self, source, metadata):

@@ -135,7 +135,9 @@ class PretendGpu(TorchDispatchMode):
     def plugged_in(self):
         nothing, opened = contextlib.nullcontext(), Cuda.__init__
         event = SimpleNamespace(record=lambda: None, synchronize=lambda: self.waits.append("an event"))
-        properties = SimpleNamespace(name="Pretend GPU", multi_processor_count=132 if self.place.type == "meta" else 4)
+        properties = SimpleNamespace(
+            name="Pretend GPU", major=9, multi_processor_count=132 if self.place.type == "meta" else 4
+        )
         stand_ins = {
             "get_device_properties": lambda *_: properties,
             "mem_get_info": lambda *_: (self.free_bytes, self.total_bytes),

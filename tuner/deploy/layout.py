@@ -13,7 +13,7 @@ from tune.engine.footprint import CacheSize, Footprint
 from tune.engine.knobs import format_bytes
 from tune.engine.models import hub
 from tune.engine.models.dimensions import Dimensions
-from tune.engine.placement import choose_gpu
+from tune.engine.placement import check_backend, choose_gpu
 from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.kernels import host
 from tune.kernels.gpu import driver
@@ -41,6 +41,7 @@ class Layout:
     def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> Self:
         """Raises if the recipe cannot fit, even with the memory of the deployment that it replaces."""
         footprint, notes = Footprint(recipe.engine, Dimensions.read(hub.read_config(recipe.model, folder))), list[str]()
+        check_backend(recipe, footprint.dtype, footprint.dimensions.head_size)
         threads = host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads
         if gpu := choose_gpu(recipe.device, notes):
             return cls(footprint, *_on_gpu(footprint, gpu, replaced.info if replaced else None), threads, gpu)

@@ -10,6 +10,7 @@ from tune.engine.children import Surroundings
 from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
 from tune.engine.knobs import format_bytes
 from tune.engine.models import hub
+from tune.engine.placement import choose_gpu
 from tune.tuner.deploy import control, registry
 from tune.tuner.deploy.changes import wanted_here
 from tune.tuner.deploy.control import BUSY, Apply, Change, Describe, Done, Said, Wanted
@@ -41,6 +42,8 @@ class Plan:
             try:
                 layout = Layout.of(recipe, folder, now.status if now else None)
             except NotEnoughMemory as error:
+                if choose_gpu(recipe.device, []):  # its errors say whether other programs are to blame
+                    raise
                 raise NotEnoughMemory(f"{error}{registry.memory_advice(but=recipe.name)}") from None
         return cls(recipe, wanted, layout, record, change)
 

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from tune.engine.errors import ConfigError
+from tune.engine.knobs import percent_of
 from tune.tuner.recipe import files
 from tune.tuner.recipe.document import Document
 from tune.tuner.recipe.schema import Recipe
@@ -29,10 +30,6 @@ _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 def _count(text: Any) -> Any:
     match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kmgKMG])", str(text))
     return str(int(float(match[1]) * _SIZES[match[2]])) if match else "auto" if text == "-1" else text
-
-
-def _percent(share: Any) -> Any:
-    return f"{100 * float(share):g}%" if re.fullmatch(r"[01]?\.[0-9]+|[01]", str(share)) else f"{share} of 1"
 
 
 def _renamed(**names: str) -> Callable[[Any], Any]:
@@ -63,8 +60,10 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "trust-remote-code": ("model.trust_remote_code", _same),
     "device": ("device.type", _same),
     "enforce-eager": ("device.enforce_eager", _same),
+    "device-ids": ("device.ids", _same),
+    "VLLM_BATCH_INVARIANT": ("device.deterministic", _same),
     "async-scheduling": ("device.async_scheduling", _same),
-    "gpu-memory-utilization": ("cache.memory", _percent),
+    "gpu-memory-utilization": ("cache.memory", percent_of),
     "kv-cache-memory-bytes": ("cache.memory", _count),
     "block-size": ("cache.block_size", _same),
     "enable-prefix-caching": ("cache.prefix_caching", _same),
@@ -97,6 +96,7 @@ _REASONS = {
     "speculative-.*": "this version of tune has no speculative decoding",
     "quantization": "tune quantizes a 16-bit model at load, with model.quantization=int8",
     "(tool-call|reasoning)-parser": "tune takes the format from the chat template",
+    "compilation-config|O[0-9]?": "tune records CUDA graphs by itself, and device.compile=true adds torch.compile",
     "seed": "give each request its own seed",
     "[A-Z0-9_]+": "it is an environment variable",
 }
@@ -147,7 +147,7 @@ def _convert(options: Options) -> Imported:
             imported.left_behind.append(f"{shown}: {next(reasons, 'tune has no such setting')}")
     if "host" not in options:
         imported.notes.append("vLLM listens on all addresses, and tune on 127.0.0.1 unless server.host says otherwise.")
-    if imported.recipe.cache.memory.endswith("%"):
+    if imported.recipe.cache.memory.endswith("%") and not imported.recipe.device.names_gpu:
         imported.notes.append("On a CPU, cache.memory is the cache's share of the memory that the weights leave.")
     return imported
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tune.engine.knobs import format_bytes
+from tune.engine.placement import backend_of
 from tune.kernels import host
 from tune.tuner.deploy.layout import Layout
 from tune.tuner.deploy.plan import Plan
@@ -64,6 +65,7 @@ def _facts(recipe: Recipe, layout: Layout) -> dict[str, str]:
         "Device": f"GPU {gpu.index}, {gpu.name} with {format_bytes(gpu.total_bytes)}"
         if (gpu := layout.gpu)
         else f"CPU, {layout.threads} thread{'s' * (layout.threads != 1)} on {host.processor_name()}",
+        "Backend": backend_of(recipe.device, bool(layout.gpu)) + ", deterministic" * recipe.device.deterministic,
         "Weights": f"{format_bytes(footprint.weight_bytes)}, {footprint.dimensions.parameters:,} parameters in {kind}",
         "KV cache": f"{format_bytes(cache.size_bytes)}, {cache.tokens:,} tokens",
         "Memory": f"{format_bytes(layout.total_bytes)} once the cache is full, "

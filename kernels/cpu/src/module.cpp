@@ -113,9 +113,9 @@ NB_MODULE(_native, m) {
       .def("attention", [](Program& self, const PagedKV& kv, Address q, int64_t q_stride, int heads, float scale, Address out) {
         self.add(&Level::attention, Attention{kv, at(q), q_stride, heads, scale, at(out)});
       })
-      .def("steer", [](Program& self, Address logits, int vocab_size, Address rows, Address masks, Address edit_ends,
-                       Address token_ids, Address edits) {
-        self.add(&Level::steer, Steer{at(logits), vocab_size, at<int32_t>(rows), at<uint32_t>(masks),
+      .def("steer", [](Program& self, Address logits, int vocab_size, Address rows, Address mask_of, Address masks,
+                       Address edit_ends, Address token_ids, Address edits) {
+        self.add(&Level::steer, Steer{at(logits), vocab_size, at<int32_t>(rows), at<int32_t>(mask_of), at<uint32_t>(masks),
                                       at<int32_t>(edit_ends), at<int32_t>(token_ids), at<Steer::Edit>(edits)});
       })
       .def("sample", [](Program& self, Address logits, int vocab_size, Address temperature, Address min_p,

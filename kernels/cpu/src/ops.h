@@ -102,7 +102,8 @@ struct Steer {
   float* logits;
   int vocab_size;
   const int32_t* rows;
-  const uint32_t* masks;  // [rows][a bit for each token]
+  const int32_t* mask_of;  // -1 for none
+  const uint32_t* masks;   // [masks][a bit for each token]
   const int32_t* edit_ends;
   const int32_t* token_ids;  // one for each edit
   const Edit* edits;

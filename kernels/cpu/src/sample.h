@@ -156,7 +156,8 @@ void steer(const Steer& op, int rows, Pool& pool) {
       const float x = logits[op.token_ids[edit]] + bias;
       logits[op.token_ids[edit]] = (x > 0 ? x / divisor : x * divisor) - penalty;
     }
-    const uint32_t* mask = op.masks + size_t(i) * ceil_div(op.vocab_size, 32);
+    if (op.mask_of[i] < 0) return;
+    const uint32_t* mask = op.masks + size_t(op.mask_of[i]) * ceil_div(op.vocab_size, 32);
     const Words lane_bits = splat_word(1) << Words(lane_numbers());
     for (int token = 0, left = op.vocab_size; left > 0; token += kLanes, left -= kLanes) {
       const Words allowed = splat_word(mask[token / 32] >> token % 32) & lane_bits;

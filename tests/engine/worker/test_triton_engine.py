@@ -85,13 +85,12 @@ def test_deterministic_logits_are_identical_alone_and_in_a_chunked_crowd(make_ll
     assert (got - expected).norm() < (0.1 if quantization == "int8" else 0.01) * expected.norm()
 
 
-def test_torch_compile_changes_no_token_and_compiles_nothing_while_serving(make_llm):
-    llm = make_llm(backend="triton", compile=True)
-    last_logits(llm, [1, 2])
-    expected = make_llm().generate(PROMPTS[0], PARAMS[0], use_tqdm=False)[0].outputs[0].token_ids
+def test_torch_compile_changes_no_token_and_compiles_each_small_size_once(make_llm):
+    llm, params = make_llm(backend="triton", compile=True), SamplingParams(temperature=0, max_tokens=4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4  # for the warm-up's one token
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert llm.generate(PROMPTS[0], PARAMS[0], use_tqdm=False)[0].outputs[0].token_ids == expected
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 8
+        (got,) = llm.generate(PROMPTS[1], params, use_tqdm=False)
+    assert got.outputs == make_llm().generate(PROMPTS[1], params, use_tqdm=False)[0].outputs
 
 
 def test_a_wrong_kernel_stops_the_start(make_llm, monkeypatch):

@@ -36,6 +36,10 @@ def test_every_kernel_compiles_and_fits(repository, built, capability):
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES] == []
 
 
+def test_no_register_changes_under_a_matrix_instruction(built, capability):
+    assert [kernel for case in built[capability].values() for kernel in case["kernels"] if kernel["races"]] == []
+
+
 def test_the_kernels_of_16_bit_layers_keep_to_their_registers(built, capability):
     kernels = [k for name, case in built[capability].items() if "float32" not in name for k in case["kernels"]]
     assert [kernel for kernel in kernels if kernel["spilled_bytes"] > 64] == []

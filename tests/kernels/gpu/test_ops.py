@@ -29,8 +29,8 @@ def _seeded_and_poisoned():
     torch.use_deterministic_algorithms(False)
 
 
-def triton(dtype=torch.float32, multiprocessors=8, **options):
-    return TritonBackend(dtype, CPU, multiprocessors, **options)
+def triton(dtype=torch.float32, programs=24, **options):
+    return TritonBackend(dtype, CPU, programs, **options)
 
 
 @every_dtype
@@ -83,8 +83,8 @@ def test_rms_norm_matches_the_reference(dtype, with_residual):
     ids=str,
 )
 def test_attention_matches_the_reference(dtype, heads, kv_heads, head_size, block_size):
-    """The long request ends with a chunk of two tokens, whose context is split."""
-    qkv, rope = requests([1, 3, 262, 20], heads, kv_heads, head_size)
+    """The long request ends with a decode, whose context is split."""
+    qkv, rope = requests([1, 3, 261, 20], heads, kv_heads, head_size)
     qkv, chunks = [each.to(dtype) for each in qkv], [1, 1, 130, 7]
     got = attend(triton(dtype), qkv, rope, kv_heads, block_size, chunks)
     expected = attend(ReferenceBackend(dtype), [each.float() for each in qkv], rope, kv_heads, block_size, chunks)
@@ -104,12 +104,21 @@ def attend_to_a_full_cache(ops, lengths, counts, tables, cache):
 
 
 def test_long_contexts_are_split_and_joined_beside_short_ones():
-    ops, tables = triton(torch.float16, multiprocessors=132), torch.randperm(4 * 400).view(4, -1).int()
+    ops, tables = triton(torch.float16, programs=396), torch.randperm(4 * 400).view(4, -1).int()
     cache = ops.cache(CacheShape(tables.numel(), 16, 1, 32))
-    got, expected, batch = attend_to_a_full_cache(ops, [6400, 5, 1153, 40], [1, 1, 3, 40], tables, cache)
+    got, expected, batch = attend_to_a_full_cache(ops, [6400, 5, 1601, 40], [1, 1, 3, 40], tables, cache)
     assert_close(got, expected, 2e-3)
     (work,) = batch.derived.values()
-    assert [parts for *_, parts in work.merges.tolist() if parts] == [4, 50]  # the 4th has one key, for one token
+    assert [parts for *_, parts in work.merges.tolist() if parts] == [4, 50]
+
+
+def test_a_part_that_only_the_last_token_of_a_tile_sees():
+    ops, tables = triton(torch.float16, programs=396), torch.randperm(400).view(1, -1).int()
+    cache = ops.cache(CacheShape(400, 16, 1, 32))
+    got, expected, batch = attend_to_a_full_cache(ops, [5 * 320 + 1], [2], tables, cache)
+    assert_close(got, expected, 2e-3)
+    (work,) = batch.derived.values()
+    assert [1600, 1601] in work.tasks[:, 4:6].tolist()
 
 
 def test_offsets_into_the_cache_go_beyond_32_bits():
@@ -189,9 +198,11 @@ def test_a_row_without_a_finite_highest_logit_draws_nothing():
 @pytest.mark.parametrize(("vocab_size", "edits"), [(7, 5), (32, 0), (5001, 1500)])
 def test_steer_and_score_match_the_reference(vocab_size, edits):
     rows, ends = torch.tensor([4, 0, 2]).int(), torch.tensor([edits // 2, edits // 2, edits // 2 + edits]).int()
-    masks = torch.randint(-(2**31), 2**31, (3, -(-vocab_size // 32))).int()
+    masks = torch.randint(-(2**31), 2**31, (2, -(-vocab_size // 32))).int()
     token_ids = torch.cat([torch.randperm(vocab_size)[:count] for count in (edits // 2, edits)]).int()
-    steering = SteeringBatch(rows, masks, ends, token_ids, torch.randn(len(token_ids), 3))
+    steering = SteeringBatch(
+        rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(len(token_ids), 3)
+    )
     logits, targets, results = 3 * torch.randn(5, vocab_size), torch.randint(vocab_size, (3,)).int(), []
     for ops in (triton(), REFERENCE):
         ops.steer(steered := logits.clone(), steering)
