@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -229,12 +229,13 @@ def _predict(loaded: "Loaded", calibrate: bool, slo: list[str], qps: float | Non
     from tune.tuner.report.deployment import show_recipe
     from tune.tuner.report.prediction import prediction_sheet
     from tune.tuner.search import job, prediction
+    from tune.tuner.search.space import can_be_simulated
     from tune.tuner.workload.dataset import Dataset
 
     recipe = job.with_slos(loaded.recipe, slo)
     job.check_rate(qps)
-    if recipe.external:
-        raise ConfigError("only tune's own engine can be simulated; `tune bench sweep` measures an external server")
+    if not can_be_simulated(recipe):
+        raise ConfigError("only tune's own engine, without speculation, can be simulated; use `tune bench sweep`")
     show_recipe(loaded)
     dataset = Dataset(recipe.workload, recipe.model, say)
     if calibrate:
@@ -501,6 +502,37 @@ def verify(
         done = verify.verify(recipe, qps, start + budget_s, progress, base_url, served_model_name)
     verdict.deliver(recipe, done, json)
     raise typer.Exit(INTERRUPTED if done.attempt.interrupted else _VERDICT_CODES[done.attempt.verdict])
+
+
+@app.command("train-draft", rich_help_panel="Tune")
+def train_draft(
+    method: Annotated[Literal["medusa", "eagle", "eagle3"], typer.Option(help="The kind of heads.")],
+    arguments: RecipeArguments = None,
+    prompts: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Prompts or chats.", show_default="workload.dataset")
+    ] = None,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="The longest that it may take.")] = "30m",
+    out: Annotated[Path | None, typer.Option(help="The folder for the heads.", show_default="NAME-METHOD")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**31, help="Seeds the answers and the training.")] = 0,
+    force: ForceFlag = False,
+    json: JsonFlag = False,
+) -> None:
+    """Train heads for speculative decoding, on the model's own answers to your prompts."""
+    from tune.tuner.recipe import files
+    from tune.tuner.report.deployment import show_recipe
+    from tune.tuner.search.job import read_budget_s
+
+    loaded, budget_s = files.load(arguments or []), read_budget_s(budget)
+    show_recipe(loaded, with_workload=False)
+    from tune.tuner.distil import job
+
+    out = out or Path(f"{loaded.recipe.name}-{method}")
+    result = job.train_draft(loaded.recipe, method, prompts, budget_s, out, seed, force)
+    if json:
+        print_json(result)
+    else:
+        job.sheet(result).print()
+    raise typer.Exit(INTERRUPTED * result["interrupted"])
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from tune.engine.executor.inline import InlineExecutor
 from tune.engine.models.dimensions import Dimensions
 from tune.engine.worker.backends import create_backend
 from tune.engine.worker.runner import ModelRunner
-from tune.engine.worker.startup import start_runner
+from tune.engine.worker.startup import start_worker
 from tune.kernels.interface import Ops
 
 
@@ -50,7 +50,7 @@ class Bench:
         return EngineConfig.of("llama8b", given | limits | knobs)
 
     def runner(self, **knobs: Any) -> ModelRunner:
-        return start_runner(self.config(**knobs), None, lambda _: None)
+        return start_worker(self.config(**knobs), None, lambda _: None).runner
 
     def core(self, runner: ModelRunner, **knobs: Any) -> Core:
         config = self.config(**knobs)

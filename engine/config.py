@@ -136,6 +136,53 @@ class SchedulerConfig(Section):
     )
 
 
+class SpeculativeConfig(Section):
+    method: Literal["none", "ngram", "draft", "eagle", "medusa"] = knob(
+        "none", "What guesses the next tokens: earlier text, a small model, or heads. eagle includes EAGLE-3."
+    )
+    model: str | None = knob(None, "The hub id or folder of the draft model or the heads.", min_length=1)
+    revision: str = knob("main", "Their branch, tag or commit on the hub.", min_length=1)
+    num_speculative_tokens: Whole = knob(4, "The most tokens that a request drafts in a step.", ge=1, le=32)
+    prompt_lookup_min: Whole = knob(2, "With ngram, the fewest last tokens that must match.", ge=1, le=16)
+    prompt_lookup_max: Whole = knob(4, "With ngram, the most that are tried.", ge=1, le=16)
+    acceptance: Literal["match", "rejection"] = knob(
+        "match", "match keeps a seeded request's tokens. rejection accepts a little more, and keeps the distribution."
+    )
+    adaptive: bool = knob(True, "Draft only as much as pays. false always drafts the most.")
+
+    @property
+    def has_model(self) -> bool:
+        return self.method in ("draft", "eagle", "medusa")
+
+    @property
+    def most_drafts(self) -> int:
+        return 0 if self.method == "none" else self.num_speculative_tokens
+
+    @property
+    def rejects(self) -> bool:
+        """An n-gram's drafts are certain, and for those the two ways to accept are the same."""
+        return self.acceptance == "rejection" and self.has_model
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.model_fields_set and "method" not in self.model_fields_set:
+            raise ValueError("method is missing: ngram, draft, eagle, medusa or none")
+        if self.has_model and not self.model:
+            raise ValueError(f"the method {self.method} needs speculative.model")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        return self
+
+
+def speculative_from_vllm(given: object) -> object:
+    """vLLM has two more names for methods, and takes a lone model for a draft model."""
+    if not isinstance(given, Mapping):
+        return given
+    method = given.get("method") or ("draft" if given.get("model") else None)
+    settings = {**given, "method": {"eagle3": "eagle", "draft_model": "draft"}.get(str(method), method)}
+    return {key: value for key, value in settings.items() if value is not None}
+
+
 # A worker's buffers are sized for these at its start, so without a restart they cannot rise above what they were then.
 CEILINGS = ("scheduler.max_num_seqs", "scheduler.max_num_batched_tokens")
 
@@ -188,6 +235,14 @@ class EngineConfig(Section):
     device: DeviceConfig = Field(default_factory=DeviceConfig)
     cache: CacheConfig = Field(default_factory=CacheConfig)
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
+    speculative: SpeculativeConfig = Field(default_factory=SpeculativeConfig)
+
+    @property
+    def max_draws(self) -> int:
+        """In one step."""
+        limits = self.scheduler
+        drafting = min(limits.max_num_seqs * (1 + self.speculative.most_drafts), limits.max_num_batched_tokens)
+        return max(limits.max_num_seqs, drafting)
 
     @field_validator("device")
     @classmethod
@@ -198,18 +253,24 @@ class EngineConfig(Section):
 
     @classmethod
     def of(cls, model: "str | os.PathLike[str] | EngineConfig", knobs: Mapping[str, object]) -> "EngineConfig":
-        """Builds a config from a model or another config, and knobs named without their section."""
+        """Builds a config from a model or another config, and knobs named without their section.
+
+        The speculative ones come together, as `speculative_config`.
+        """
         sections: dict[str, Any] = {name: field.annotation for name, field in EngineConfig.model_fields.items()}
-        homes = {name: section for section, kind in sections.items() for name in kind.model_fields}
-        data: dict[str, dict[str, object]] = (
+        homes = {name: home for home, kind in sections.items() for name in kind.model_fields if home != "speculative"}
+        data: dict[str, Any] = (
             model.model_dump(include=set(sections))
             if isinstance(model, EngineConfig)
             else {"model": {"name": os.fspath(model)}}
         )
         for given, value in knobs.items():
             name = _ALIASES.get(given, given)
+            if name == "speculative_config":
+                data["speculative"] = speculative_from_vllm({} if value is None else value)
+                continue
             if name not in homes:
-                guess = nearest(given, [*homes, *_ALIASES])
+                guess = nearest(given, [*homes, *_ALIASES, "speculative_config"])
                 raise ConfigError(f"unknown setting {given}" + (f"; did you mean {guess}?" if guess else ""))
             if value is not None:
                 data.setdefault(homes[name], {})[name] = percent_of(value) if "utilization" in given else value

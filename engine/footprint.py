@@ -7,6 +7,7 @@ from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.knobs import format_bytes, memory_bytes
 from tune.engine.models.dimensions import Dimensions
 from tune.engine.protocol import GpuMemory
+from tune.engine.speculative.files import DraftFiles
 
 _AUTO_ON_CPU, _AUTO_ON_GPU = "25%", "90%"
 
@@ -35,6 +36,7 @@ class CacheSize:
 class Footprint:
     config: EngineConfig
     dimensions: Dimensions
+    draft: DraftFiles | None = None
 
     @property
     def dtype(self) -> str:
@@ -46,14 +48,21 @@ class Footprint:
 
     @property
     def weight_bytes(self) -> int:
-        return self.dimensions.parameters * (1 if self.is_int8 else self._value_bytes)
+        """Includes the draft's, which have the same type."""
+        return self.dimensions.parameters * self._parameter_bytes + self.draft_bytes
+
+    @property
+    def draft_bytes(self) -> int:
+        return self.draft.parameters * self._parameter_bytes if self.draft else 0
 
     @property
     def buffer_bytes(self) -> int:
         """Roughly, for the activations and the logits of the largest step."""
         model, limits = self.dimensions, self.config.scheduler
         activations = limits.max_num_batched_tokens * (6 * model.width + model.mlp_width)
-        return 4 * (activations + limits.max_num_seqs * model.vocab_size)
+        # The drafter has logits too, and rejection keeps them and works on three copies.
+        rows = self.config.max_draws * (5 if self.config.speculative.rejects else 1)
+        return 4 * (activations + (rows + limits.max_num_seqs * bool(self.draft)) * model.vocab_size)
 
     @property
     def context_len(self) -> int:
@@ -62,8 +71,10 @@ class Footprint:
 
     @property
     def block_bytes(self) -> int:
-        model = self.dimensions
-        return 2 * model.layers * model.kv_heads * model.head_size * self._value_bytes * self.config.cache.block_size
+        """The draft's cache has as many blocks as the model's."""
+        models = [self.dimensions, *([self.draft.dimensions] if self.draft and self.draft.dimensions else [])]
+        values = sum(2 * model.layers * model.kv_heads * model.head_size for model in models)
+        return values * self._value_bytes * self.config.cache.block_size
 
     def check_model(self, available_bytes: int) -> None:
         wanted, longest = self.config.model.max_model_len, self.dimensions.context_len
@@ -110,6 +121,10 @@ class Footprint:
             raise ConfigError(f"the {problem}. Raise cache.memory or lower model.max_model_len.")
         notes = (f"The {problem}; raise cache.memory to serve longer requests.",) * (context_len > tokens)
         return CacheSize(num_blocks, num_blocks * block_bytes, tokens, min(context_len, tokens), notes)
+
+    @property
+    def _parameter_bytes(self) -> int:
+        return 1 if self.is_int8 else self._value_bytes
 
     @property
     def _value_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""The records that pass between frontend, core and workers, and the executor interface."""
+"""The records that pass between frontend, core and workers, and the interfaces of what runs steps."""
 
 from collections.abc import Callable, Mapping
 from typing import Literal, Protocol
@@ -161,7 +161,11 @@ class NewTokens(Struct, array_like=True):
 class Load(Struct, frozen=True, array_like=True):
     running: int = 0
     used_blocks: int = 0
-    preemptions: int = 0  # since the core started
+    # Since the core started:
+    preemptions: int = 0
+    drafts: int = 0  # times that a request's drafts were verified
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Outputs(Struct, array_like=True):
@@ -188,6 +192,9 @@ class Constraint(Protocol):
 
     def advance(self, token_id: int) -> None: ...
 
+    def fork(self) -> "Constraint":
+        """Returns a copy that can advance without this one."""
+
 
 # Core to workers
 
@@ -196,7 +203,7 @@ LAST_DRAWN = -1
 
 
 class Chunk(Struct, array_like=True):
-    """One request's share of a step: a prefill, part of one, or a decode."""
+    """One request's share of a step: a prefill, part of one, or a decode. Drafts follow a decode's token."""
 
     row: int  # where the workers keep this request's state
     start: int  # the position of the first token
@@ -240,3 +247,18 @@ class Executor(Protocol):
 
         `steers` goes by the number of the draw.
         """
+
+
+class Drafter(Protocol):
+    """The workers' half of a draft model or of heads. It has rows and block tables like theirs."""
+
+    depth: int  # the most tokens that it can draft in a row
+
+    def follow(self, step: Step, sources: list[int]) -> None:
+        """Shows heads the target's latest step. A chunk has the token after each position that stands.
+
+        `sources` are those positions' indices among the tokens of that step.
+        """
+
+    def draft(self, rounds: list[Step]) -> list[Sampled]:
+        """Runs steps of which each continues the one before."""

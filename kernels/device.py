@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tune.kernels import host
 
-Program = Callable[[int], Tensor]  # runs ops on a number of rows
+Result = TypeVar("Result")
+Program = Callable[[int], Result]  # runs ops on a number of rows
 
 
 class Device(Protocol):
@@ -31,7 +32,7 @@ class Device(Protocol):
     def fetch(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
         """Starts copying tensors back, and returns a function that waits for them, as nested lists."""
 
-    def record(self, step: Program, sizes: Sequence[int]) -> Program:
+    def record(self, step: Program[Result], sizes: Sequence[int]) -> Program[Result]:
         """Returns an equivalent of `step` that replays the device's work for these numbers of rows."""
 
 
@@ -53,7 +54,7 @@ class _Cpu:
         lists = [tensor.tolist() for tensor in tensors]
         return lambda: lists
 
-    def record(self, step: Program, sizes: Sequence[int]) -> Program:
+    def record(self, step: Program[Result], sizes: Sequence[int]) -> Program[Result]:
         return step
 
 

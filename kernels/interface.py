@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from tune.kernels.device import Device, Program
+from tune.kernels.device import Device, Program, Result
 
 Matrix = TypeVar("Matrix")
 Cache = TypeVar("Cache")
@@ -82,6 +82,7 @@ class CacheShape:
 
 class Backend(Protocol[Matrix, Cache]):
     dtype: torch.dtype  # of weights and cache
+    activation_dtype: torch.dtype
     device: Device
     description: str
 
@@ -118,6 +119,9 @@ class Backend(Protocol[Matrix, Cache]):
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         """Returns x[indices]."""
 
+    def copy(self, x: Tensor) -> Tensor:
+        """Returns a copy, also under capture."""
+
     def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
         """Edits logits in place, and sets those that a mask forbids to minus infinity."""
 
@@ -127,13 +131,16 @@ class Backend(Protocol[Matrix, Cache]):
         A row whose highest logit is not finite gives -1.
         """
 
+    def probabilities(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
+        """Returns the float32 distribution that `sample` draws from, or zeros where that gives -1."""
+
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
         """Returns the log-softmax of some rows at a target token each, and at their `count` likeliest tokens."""
 
     def ladder(self, max_rows: int) -> list[int]:
         """Returns the rising numbers of rows that a captured step should be padded to, if any."""
 
-    def capture(self, step: Program, max_rows: int, ladder: Sequence[int] = ()) -> Program:
+    def capture(self, step: Program[Result], max_rows: int, ladder: Sequence[int] = ()) -> Program[Result]:
         """Returns a faster equivalent of `step`, which must be straight-line ops on the given number of rows.
 
         The equivalent may skip the Python in `step`, so inputs must be static buffers. Its result may have spare

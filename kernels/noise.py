@@ -26,6 +26,11 @@ def noise_keys(stream_keys: NDArray[np.uint64], positions: NDArray[np.int32]) ->
     return np.asarray(_splitmix(stream_keys ^ positions.astype(np.uint64))).view(np.int64)
 
 
+def uniforms(keys: NDArray[np.int64]) -> NDArray[np.float32]:
+    """Returns a number in [0, 1) for each draw, which is independent of its Gumbel noise."""
+    return np.asarray(_splitmix(keys.view(np.uint64)) >> 40, np.float32) / np.float32(1 << 24)
+
+
 def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         x = (x ^ x >> np.uint32(shift)) * np.uint32(factor)

@@ -1,7 +1,7 @@
 """Every op in plain torch: the oracle in tests, and the fallback where the native kernels are missing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tune.kernels import noise
-from tune.kernels.device import CPU, Device, Program
+from tune.kernels.device import CPU, Device, Program, Result
 from tune.kernels.interface import INT8_GROUP_SIZE, CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
 
 
@@ -39,11 +39,10 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _draw(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: float, key: int) -> Tensor:
-    if not logits.max().isfinite():
-        return torch.tensor(-1, device=logits.device)
+def _scores(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: float) -> Tensor:
+    """Returns the scaled logits of the tokens that may be drawn, and minus infinity for the others."""
     if temperature == 0:
-        return logits.argmax()
+        return functional.one_hot(logits.argmax(), len(logits)).double().log()
     scores = (logits.double() - logits.max()) / temperature
     ordered = scores[scores.exp() >= min_p].sort(descending=True).values
     if 0 < top_k < len(ordered):
@@ -51,15 +50,20 @@ def _draw(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: f
     if top_p < 1:
         shares = ordered.softmax(0)
         ordered = ordered[: max(1, int((shares.cumsum(0) - shares < top_p).sum()))]
-    noisy = scores + torch.from_numpy(noise.gumbel(key, len(scores))).to(scores.device)
-    return noisy.masked_fill(scores < ordered[-1], -math.inf).argmax()
+    return scores.masked_fill(scores < ordered[-1], -math.inf)
+
+
+def _each_row(logits: Tensor, s: SamplingBatch) -> Iterator[Tensor | None]:
+    settings = (each.tolist() for each in (s.temperature, s.min_p, s.top_k, s.top_p))
+    for row in zip(logits, *settings, strict=True):
+        yield _scores(*row) if row[0].max().isfinite() else None
 
 
 class ReferenceBackend:
     """A cache is a tensor of [keys or values, block, offset, KV head, head size]."""
 
     def __init__(self, dtype: torch.dtype, *, int8: bool = False, device: Device = CPU) -> None:
-        self.dtype, self.device = dtype, device
+        self.dtype, self.activation_dtype, self.device = dtype, torch.float32, device
         self.description = f"reference (plain torch on {device.name})"
         self._int8 = int8
 
@@ -128,6 +132,9 @@ class ReferenceBackend:
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
 
+    def copy(self, x: Tensor) -> Tensor:
+        return x.clone()
+
     def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
         counts = steering.edit_ends.diff(prepend=steering.edit_ends.new_zeros(1))
         edited = (steering.rows.repeat_interleave(counts), steering.token_ids)
@@ -140,9 +147,19 @@ class ReferenceBackend:
         logits[rows] = logits[rows].masked_fill(allowed[which] == 0, -math.inf)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
-        settings = (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, sampling.noise_keys)
-        rows = zip(logits, *(setting.tolist() for setting in settings), strict=True)
-        return torch.stack([_draw(*row) for row in rows]).int()
+        drawn = torch.full((len(logits),), -1, dtype=torch.int32, device=logits.device)
+        for row, scores in enumerate(_each_row(logits, sampling)):
+            if scores is not None:
+                if sampling.temperature[row]:
+                    scores += torch.from_numpy(noise.gumbel(int(sampling.noise_keys[row]), len(scores))).to(scores)
+                drawn[row] = scores.argmax()
+        return drawn
+
+    def probabilities(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
+        nothing = torch.zeros_like(logits[0])
+        return torch.stack(
+            [nothing if each is None else each.softmax(0).float() for each in _each_row(logits, sampling)]
+        )
 
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
         logits = logits[rows]
@@ -153,5 +170,5 @@ class ReferenceBackend:
     def ladder(self, max_rows: int) -> list[int]:
         return []
 
-    def capture(self, step: Program, max_rows: int, ladder: Sequence[int] = ()) -> Program:
+    def capture(self, step: Program[Result], max_rows: int, ladder: Sequence[int] = ()) -> Program[Result]:
         return step

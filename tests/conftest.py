@@ -6,6 +6,7 @@ import pytest
 # The suite is the same with or without a GPU. Triton reads its switch on import, which transformers may cause.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
+from support.drafts import save_all
 from support.models import save_llama
 
 
@@ -15,6 +16,13 @@ def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "tiny"
     save_llama(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def drafts(tmp_path_factory):
+    """A folder with a tiny `target`, a `draft` model for it, and heads in each layout."""
+    save_all(folder := tmp_path_factory.mktemp("drafts"))
+    return folder
 
 
 @pytest.fixture(scope="session")

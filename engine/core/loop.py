@@ -1,15 +1,19 @@
 """The step loop: one queue of steps in flight between the scheduler and an executor."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tune.engine.config import EngineConfig
 from tune.engine.core.request import Request
-from tune.engine.core.scheduler import Plan, Scheduler
+from tune.engine.core.scheduler import Plan, Scheduler, drafts_of
+from tune.engine.core.speculation import NoSpeculation, Speculation
 from tune.engine.core.steering import Steering
 from tune.engine.protocol import (
     Abort,
+    Chunk,
     Constraint,
     Executor,
     NewRequest,
@@ -24,22 +28,30 @@ from tune.engine.protocol import (
 _MASKS_PER_STEP_S = 0.05
 
 
+class _Steered(NamedTuple):
+    first_draw: int
+    request: Request
+    steering: Steering
+    chunk: Chunk
+
+
 @dataclass
 class _Flight:
     plan: Plan
     step: Step
-    steered: list[tuple[int, Request, Steering]]  # with the number of the draw
+    steered: list[_Steered]
     result: Callable[[], Sampled] | None = None  # once its draws have started
 
 
 class Core:
-    def __init__(self, config: EngineConfig, executor: Executor) -> None:
+    def __init__(self, config: EngineConfig, executor: Executor, speculation: Speculation | None = None) -> None:
         self.info = info = executor.info
         self.scheduler = Scheduler(config.scheduler, info.num_blocks, info.block_size, config.cache.prefix_caching)
         # By the latest call of `step`:
         self.launched: Plan = []
         self.committed: Plan = []
-        self._executor = executor
+        self._executor, self._speculation = executor, speculation or NoSpeculation()
+        self._speculation.attach(self.scheduler)
         self._in_flight: deque[_Flight] = deque()
 
     @property
@@ -55,12 +67,13 @@ class Core:
                 self.scheduler.abort(request_id)
             case ResetPrefixCache():
                 self.scheduler.pool.forget()
+                self._speculation.forget_prefixes()
 
     def step(self) -> list[NewTokens]:
         """Fills the executor's queue, then commits the oldest step."""
         flights, self.launched, self.committed = self._in_flight, [], []
         try:
-            while self._start_draws() and len(flights) < self._executor.depth and (plan := self.scheduler.schedule()):
+            while self._start_draws() and self._has_room() and (plan := self.scheduler.schedule()):
                 self._launch(plan)
         except BaseException:  # most often Ctrl-C in a notebook, which goes on to use the engine
             if flights and not flights[-1].result:
@@ -71,31 +84,41 @@ class Core:
         assert flights[0].result
         sampled = flights[0].result()
         self.committed = flights.popleft().plan
-        return self.scheduler.update(self.committed, sampled)
+        outputs = self.scheduler.update(self.committed, sampled)
+        self._speculation.observe(self.committed)
+        return outputs
+
+    def _has_room(self) -> bool:
+        return len(self._in_flight) < (self._executor.depth if self._speculation.may_run_ahead else 1)
 
     def _launch(self, plan: Plan) -> None:
-        drawing = [request for request, chunk in plan if chunk.num_logits]
-        steered = [(draw, request, request.steering) for draw, request in enumerate(drawing) if request.steering]
-        self._in_flight.append(flight := _Flight(plan, [chunk for _, chunk in plan], steered))
+        self._in_flight.append(flight := _Flight(plan, [chunk for _, chunk in plan], []))
         self.launched += plan
-        self._executor.forward(flight.step, overlap=bool(steered))
+        self._speculation.add_drafts(plan, is_ahead=len(self._in_flight) > 1)
+        first_draws = itertools.accumulate((chunk.num_logits for chunk in flight.step), initial=0)
+        flight.steered = [
+            _Steered(draw, request, request.steering, chunk)
+            for (request, chunk), draw in zip(plan, first_draws, strict=False)
+            if request.steering and chunk.num_logits
+        ]
+        self._executor.forward(flight.step, overlap=bool(flight.steered))
 
     def _start_draws(self) -> bool:
         """Starts those of the newest step, unless its masks depend on a token that is not yet committed."""
         if self._in_flight and not (flight := self._in_flight[-1]).result:
-            steered = [each for each in flight.steered if not each[1].finish_reason]
-            if any(request.num_awaited > 1 for _, request, _ in steered):
+            steered = [each for each in flight.steered if not each.request.finish_reason]
+            if any(each.request.num_awaited > 1 for each in steered):
                 return False
             flight.result = self._executor.sample(flight.step, self._steer(steered))
         return True
 
-    def _steer(self, steered: list[tuple[int, Request, Steering]]) -> dict[int, Steer]:
+    def _steer(self, steered: list[_Steered]) -> dict[int, Steer]:
         """All of a step waits for its masks. So the cheap ones go first, and once time is up the rest are put off."""
-        steers, spent_s = {}, 0.0
-        for draw, request, steering in sorted(steered, key=lambda each: each[2].cost_s):
+        steers, spent_s = dict[int, Steer](), 0.0
+        for draw, request, steering, chunk in sorted(steered, key=lambda each: each.steering.cost_s):
             if spent_s > _MASKS_PER_STEP_S:
                 self.scheduler.put_off(request)
             else:
-                steers[draw] = steering.steer()
-                spent_s += steering.cost_s
+                steers.update(enumerate(own := steering.steers(drafts_of(chunk)), draw))
+                spent_s += steering.cost_s * len(own)
         return steers

@@ -50,6 +50,11 @@ class Request:
         return min(len(self.tokens) + self.num_awaited, self._most_runnable) - self.num_scheduled
 
     @property
+    def num_left(self) -> int:
+        """How many more tokens it may produce."""
+        return len(self.spec.prompt_token_ids) + self.spec.max_tokens - len(self.tokens)
+
+    @property
     def num_reusable(self) -> int:
         """How many tokens may come from the cache: not the last, nor any other whose logits are still needed."""
         return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
@@ -72,9 +77,9 @@ class Request:
             self.finish_reason = self.finish_reason or "length"
         return self.tokens[before:]
 
-    def output(self, result: ChunkResult) -> NewTokens:
-        """Commits a chunk's draws, and returns what the frontend is told."""
-        taken = self.commit(result.token_ids)
+    def output(self, result: ChunkResult, accepted: int) -> NewTokens:
+        """Commits the accepted drafts and the draw after them, and returns what the frontend is told."""
+        taken = self.commit(result.token_ids[: accepted + 1])
         new = NewTokens(self.spec.request_id, taken, self.finish_reason, self.num_cached_tokens or 0)
         new.scores = result.scores and result.scores[: len(taken)]
         new.prompt_scores, self.prompt_scores = self.prompt_scores, None

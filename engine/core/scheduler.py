@@ -2,18 +2,22 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tune.engine.config import CEILINGS, SchedulerConfig
 from tune.engine.core.block_pool import BlockPool
 from tune.engine.core.request import Request
 from tune.engine.core.steering import Steering
 from tune.engine.core.waiting import WaitingQueue
-from tune.engine.protocol import LAST_DRAWN, Chunk, Load, NewRequest, NewTokens, Sampled
+from tune.engine.protocol import LAST_DRAWN, Chunk, ChunkResult, Load, NewRequest, NewTokens, Sampled
 
 Plan = list[tuple[Request, Chunk]]
 
 _MUCH_SHORTER = 4  # among prompts of like length, passing would only delay both
+
+
+def drafts_of(chunk: Chunk) -> list[int]:
+    return chunk.token_ids[1:] if chunk.num_logits > 1 else []
 
 
 class Scheduler:
@@ -26,14 +30,17 @@ class Scheduler:
         self.prefix_caching = prefix_caching
         self.requests: dict[str, Request] = {}  # the unfinished ones
         self.running: list[Request] = []  # in order of rank
-        self.num_preemptions = 0
+        self.num_preemptions = self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
+        self.on_stop: Callable[[Request], None] = lambda _: None  # hears of each request that gives up its row
+        self.hit_blocks_dropped = 0  # from the end of each prefix hit
         self._waiting = WaitingQueue()
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._arrivals = itertools.count()
 
     @property
     def load(self) -> Load:
-        return Load(len(self.running), self.pool.num_used, self.num_preemptions)
+        drafts = (self.num_drafts, self.num_draft_tokens, self.num_accepted_tokens)
+        return Load(len(self.running), self.pool.num_used, self.num_preemptions, *drafts)
 
     def set_limits(self, limits: SchedulerConfig) -> None:
         """Requests that already run go on, also beyond a lower max_num_seqs."""
@@ -76,19 +83,34 @@ class Scheduler:
             if request.finish_reason:  # stopped or aborted meanwhile
                 self._release_blocks(request)
                 continue
+            if request.prompt_scores is not None and result.target_scores:
+                request.prompt_scores[chunk.start : request.num_computed] = result.target_scores
+            is_put_off = bool(result.token_ids) and not request.num_awaited
+            if result.token_ids and not is_put_off:
+                request.num_awaited -= 1
+                outputs.append(request.output(result, self._verify(chunk, result) if chunk.num_logits > 1 else 0))
+            if is_put_off or chunk.num_logits > 1:  # what ran beyond the known tokens is void
+                request.num_scheduled = request.num_computed = len(request.tokens) - 1
             if self.prefix_caching:
                 for index in range(chunk.start // self.block_size, request.num_computed // self.block_size):
                     self.pool.publish(request.block_ids[index], request.block_hash(index, self.block_size))
-            if request.prompt_scores is not None and result.target_scores:
-                request.prompt_scores[chunk.start : request.num_computed] = result.target_scores
-            if result.token_ids and request.num_awaited:
-                request.num_awaited -= 1
-                outputs.append(request.output(result))
-                if request.finish_reason:
-                    self._finish(request)
-            elif result.token_ids:  # its draw was put off
-                request.num_scheduled = request.num_computed = request.num_computed - 1
+            if request.finish_reason:
+                self._finish(request)
         return outputs
+
+    def make_room(self, request: Request, chunk: Chunk, drafts: int) -> int:
+        """Returns for how many drafts after a decode there are blocks. Nobody is preempted for them."""
+        lacking = self._blocks_for(request.num_scheduled + drafts) - len(request.block_ids)
+        if lacking > 0 and (blocks := self.pool.acquire(lacking, [])):
+            request.block_ids += blocks
+            request.num_sent_blocks += lacking
+            chunk.new_block_ids += blocks
+        return min(drafts, len(request.block_ids) * self.block_size - request.num_scheduled)
+
+    def add_drafts(self, request: Request, chunk: Chunk, drafts: list[int]) -> None:
+        chunk.token_ids += drafts
+        chunk.num_logits += len(drafts)
+        request.num_scheduled += len(drafts)
 
     def put_off(self, request: Request) -> None:
         """Disowns the request's one draw in flight. Once that is back, its last token runs again."""
@@ -100,6 +122,16 @@ class Scheduler:
             request.num_scheduled -= len(chunk.token_ids)
             self.abort(request.spec.request_id)
             self._release_blocks(request)  # if it had ended already
+
+    def _verify(self, chunk: Chunk, result: ChunkResult) -> int:
+        """Returns how many drafts stand. From left to right, each must be what was drawn in its place."""
+        drafts, accepted = drafts_of(chunk), 0
+        while accepted < len(drafts) and drafts[accepted] == result.token_ids[accepted]:
+            accepted += 1
+        self.num_drafts += 1
+        self.num_draft_tokens += len(drafts)
+        self.num_accepted_tokens += accepted
+        return accepted
 
     def _in_order(self) -> Iterator[Request]:
         """Yields the running requests that have tokens to schedule, and then admits waiting ones."""
@@ -157,6 +189,7 @@ class Scheduler:
             return False
         reusable = request.num_reusable // self.block_size if self.prefix_caching else 0
         hits = self.pool.lookup(request.block_hash(index, self.block_size) for index in range(reusable))
+        del hits[max(0, len(hits) - self.hit_blocks_dropped) :]
         blocks = self.pool.acquire(self._blocks_for(len(request.tokens)) - len(hits), hits)
         if blocks is None:
             return False
@@ -193,6 +226,7 @@ class Scheduler:
 
     def _stop_running(self, request: Request) -> None:
         if request.row is not None:
+            self.on_stop(request)
             self.running.remove(request)
             self._free_rows.append(request.row)
             request.row = None

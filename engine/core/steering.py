@@ -3,9 +3,11 @@
 It lives in the core and advances only in commit. Workers keep none of it, so preemption cannot lose it.
 """
 
+import copy
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -35,6 +37,9 @@ class _FixedMask:
     def advance(self, token_id: int) -> None:
         self._left -= 1
 
+    def fork(self) -> Self:
+        return copy.copy(self)
+
 
 class _BannedSequences:
     """Forbids a sequence's last token after the others."""
@@ -47,16 +52,20 @@ class _BannedSequences:
         for *start, last in sequences:
             self._endings[tuple(start)].append(last)
         self._lengths = {len(start) for start in self._endings}
-        self._output: list[int] = []
+        self._longest = max(self._lengths)
+        self._latest: tuple[int, ...] = ()  # of the output
         self._vocab_size = vocab_size
 
     def mask(self) -> bytes | None:
-        starts = (tuple(self._output[-length:]) if length else () for length in self._lengths)
+        starts = (self._latest[-length:] if length else () for length in self._lengths)
         banned = [token for start in starts for token in self._endings.get(start, ())]
         return _mask_of(banned, self._vocab_size, allowed=False) if banned else None
 
     def advance(self, token_id: int) -> None:
-        self._output.append(token_id)
+        self._latest = (*self._latest, token_id)[-self._longest - 1 :]
+
+    def fork(self) -> Self:
+        return copy.copy(self)
 
 
 class _Edits:
@@ -79,6 +88,14 @@ class _Edits:
             self._counts[token_id] += 1
             self.values[start + 1] = rules.repetition_penalty
             self.values[start + 2] = rules.presence_penalty + rules.frequency_penalty * self._counts[token_id]
+
+    def fork(self) -> Self:
+        if not self._penalises:
+            return self
+        other = copy.copy(self)
+        other._counts, other._start_of = self._counts.copy(), self._start_of.copy()
+        other.token_ids, other.values = self.token_ids[:], self.values[:]
+        return other
 
     def _entry(self, token_id: int) -> int:
         if token_id not in self._start_of:
@@ -116,9 +133,26 @@ class Steering:
         for constraint in self._constraints:
             constraint.advance(token_id)
 
-    def steer(self) -> Steer:
+    def steers(self, drafts: Sequence[int] = ()) -> list[Steer]:
+        """Returns one for the next token, and one for the token after each draft that could be accepted."""
+        steers, ahead = [self._steer()], self
+        for draft in drafts:
+            if (mask := steers[-1].mask) is not None and not mask[draft // 8] >> draft % 8 & 1:
+                break
+            if ahead is self:
+                ahead = copy.copy(self)
+                ahead._edits, ahead._constraints = self._edits.fork(), [each.fork() for each in self._constraints]
+            ahead.advance(draft)
+            if ahead.done:
+                break
+            steers.append(ahead._steer())
+        self.error = ahead.error  # is reported only if the request ends on it
+        return steers
+
+    def _steer(self) -> Steer:
         """A constraint that fails allows nothing, which ends the request when its draw comes back."""
         try:
+            self.error = None
             masks = [mask for constraint in self._constraints if (mask := constraint.mask()) is not None]
         except RequestError as error:
             self.error, masks = str(error), [_mask_of((), self._vocab_size, allowed=True)]

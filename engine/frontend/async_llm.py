@@ -17,7 +17,7 @@ from tune.engine.frontend.outputs import RequestOutput
 from tune.engine.frontend.sampling_params import SamplingParams
 from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.models import hub
+from tune.engine.speculative.files import fetch
 
 
 class AsyncLLM:
@@ -25,7 +25,7 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
         self.config = EngineConfig.of(model, knobs)
-        folder = hub.locate(self.config.model)
+        folder = fetch(self.config)
         children = Children(self.config.model_dump_json(), folder)
         self._stop_core = weakref.finalize(self, children.stop)
         try:

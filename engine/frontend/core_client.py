@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from collections.abc import Callable
 
 import msgspec
@@ -20,7 +21,7 @@ class CoreClient:
     def __init__(
         self, address: str, on_tokens: Callable[[list[NewTokens]], None], on_lost: Callable[[], None], resumes: bool
     ) -> None:
-        self.load, self.num_preemptions = Load(), 0
+        self.load, self.totals = Load(), Counter[str]()  # of the load's counters, over all cores so far
         self.unfinished: dict[str, NewRequest] = {}
         self._address, self._on_tokens, self._on_lost, self._resumes = address, on_tokens, on_lost, resumes
         self._context, self._connections = zmq.Context(), itertools.count()
@@ -96,7 +97,8 @@ class CoreClient:
                 self._socket.send(self._encode(request))
 
     def _take(self, outputs: Outputs) -> None:
-        self.num_preemptions += outputs.load.preemptions - self.load.preemptions
+        for name in ("preemptions", "drafts", "draft_tokens", "accepted_tokens"):
+            self.totals[name] += getattr(outputs.load, name) - getattr(self.load, name)
         self.load = outputs.load
         for new in outputs.tokens:
             if new.finish_reason:

@@ -65,6 +65,10 @@ class GrammarConstraint:
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)  # a failure shows in the next mask
 
+    def fork(self) -> "GrammarConstraint":
+        """A matcher can be rolled back, but not out of an error, which a mere draft may cause."""
+        return GrammarConstraint(self._matcher, 8 * self._mask_bytes)
+
     @property
     def _matcher(self) -> LLMatcher:
         """Copied on first use, which is while the model runs. A request that still waits holds no copy."""

@@ -5,6 +5,7 @@ import queue
 import re
 import shlex
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +30,27 @@ def locate(model: ModelConfig, *, weights: bool = True) -> Path | None:
     if model.load_format == "dummy" and model.config is not None:
         return None
     weights = weights and model.load_format != "dummy"
-    folder = Path(model.name).expanduser()
-    if not folder.is_dir():
-        if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:
-            raise ConfigError(f"model.name: there is no folder {model.name}")
-        folder = _cached(model, weights) or _download(model, weights)
+    folder = _local(model) or _cached(model, weights) or _download(model, weights)
     read_config(model, folder)
     if weights and (missing := [file.name for file in weight_files(folder) if not file.is_file()]):
         raise ConfigError(f"{model.name} lacks {', '.join(missing)}; only safetensors weights can be loaded")
+    return folder.resolve()
+
+
+def locate_one_of(model: ModelConfig, names: Sequence[str]) -> Path:
+    """Returns the folder with a config.json and the first that exists of some files, for what is no whole model."""
+
+    def is_complete(folder: Path | None) -> bool:
+        return folder is not None and (not names or any((folder / name).is_file() for name in names))
+
+    folder = _local(model)
+    if not folder and not is_complete(folder := _cached_config(model)):
+        _probe(model)
+        for name in names or ["config.json"]:
+            if is_complete(folder := _fetch(model, ["config.json", name])):
+                break
+    if not folder or not is_complete(folder):
+        raise ConfigError(f"{model.name} has none of {', '.join(names)}")
     return folder.resolve()
 
 
@@ -101,16 +115,28 @@ def tokenizer_file(model: ModelConfig) -> Path:
     return Path(cached)
 
 
-def _cached(model: ModelConfig, weights: bool) -> Path | None:
+def _local(model: ModelConfig) -> Path | None:
+    if (folder := Path(model.name).expanduser()).is_dir():
+        return folder
+    if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:
+        raise ConfigError(f"model.name: there is no folder {model.name}")
+    return None
+
+
+def _cached_config(model: ModelConfig) -> Path | None:
+    """Returns its folder."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
         config = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
     except ValueError as error:
         raise ConfigError(f"model.name: {model.name!r} is neither a folder nor a hub id") from error
-    if not isinstance(config, str):
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _cached(model: ModelConfig, weights: bool) -> Path | None:
+    if not (folder := _cached_config(model)):
         return None
-    folder = Path(config).parent
     complete = has_tokenizer(folder) and (not weights or all(file.is_file() for file in weight_files(folder)))
     return folder if complete and (not model.trust_remote_code or _has_its_code(folder)) else None
 
@@ -121,18 +147,19 @@ def _has_its_code(folder: Path) -> bool:
 
 
 def _download(model: ModelConfig, weights: bool) -> Path:
+    _probe(model)
+    folder = _fetch(model, [*_SMALL_FILES, _INDEX, *["*.py"] * model.trust_remote_code])
+    read_config(model, folder)  # before gigabytes are fetched in vain
+    return _fetch(model, [file.name for file in weight_files(folder)]) if weights else folder
+
+
+def _fetch(model: ModelConfig, patterns: list[str]) -> Path:
     import huggingface_hub as hub
 
-    def fetch(patterns: list[str]) -> Path:
-        try:
-            return Path(hub.snapshot_download(model.name, revision=model.revision, allow_patterns=patterns))
-        except Exception as error:
-            raise _unavailable(model, error) from error
-
-    _probe(model)
-    folder = fetch([*_SMALL_FILES, _INDEX, *["*.py"] * model.trust_remote_code])
-    read_config(model, folder)  # before gigabytes are fetched in vain
-    return fetch([file.name for file in weight_files(folder)]) if weights else folder
+    try:
+        return Path(hub.snapshot_download(model.name, revision=model.revision, allow_patterns=patterns))
+    except Exception as error:
+        raise _unavailable(model, error) from error
 
 
 def _probe(model: ModelConfig) -> None:

@@ -50,17 +50,29 @@ class RmsNorm:
 
 class SelfAttention:
     def __init__(
-        self, ops: Ops, weights: Weights, name: str, width: int, heads: int, kv_heads: int, head_size: int, bias: bool
+        self,
+        ops: Ops,
+        weights: Weights,
+        name: str,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        bias: bool,
+        inputs: int | None = None,
     ) -> None:
         counts = {"q": heads, "k": kv_heads, "v": kv_heads}
         sizes = {f"{name}.{part}_proj": count * head_size for part, count in counts.items()}
-        self._qkv = Linear(ops, weights, width, sizes, bias)
+        self._qkv = Linear(ops, weights, inputs or width, sizes, bias)
         self._output = Linear(ops, weights, heads * head_size, {f"{name}.o_proj": width}, bias)
         self._ops, self._scale = ops, head_size**-0.5
 
     def __call__(self, x: Tensor, batch: TokenBatch, cache: Any, rope: Tensor) -> Tensor:
-        q = self._ops.rope_and_cache(self._qkv(x), rope, cache, batch)
-        return self._output(self._ops.attention(q, cache, batch, self._scale))
+        return self._output(self._ops.attention(self.store(x, batch, cache, rope), cache, batch, self._scale))
+
+    def store(self, x: Tensor, batch: TokenBatch, cache: Any, rope: Tensor) -> Tensor:
+        """Caches the keys and values, and returns the queries."""
+        return self._ops.rope_and_cache(self._qkv(x), rope, cache, batch)
 
 
 class GatedMlp:

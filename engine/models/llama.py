@@ -52,7 +52,7 @@ class LlamaLayer:
 
 class Llama:
     def __init__(self, shape: LlamaShape, ops: Ops, weights: Weights) -> None:
-        self.shape = shape
+        self.shape, self._ops = shape, ops
         # The largest tensors come first, while there is most room for a copy in passing.
         self.embedding = Embedding(ops, weights, shape.width, {"model.embed_tokens": shape.vocab_size})
         self.head = self.embedding if shape.tied else Linear(ops, weights, shape.width, {"lm_head": shape.vocab_size})
@@ -61,13 +61,21 @@ class Llama:
         # Some checkpoints also store what follows from the config: rope's frequencies, or a tied head.
         weights.finish(spare=("rotary_emb.inv_freq", "lm_head.weight"))
 
-    def forward(self, token_ids: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor) -> Tensor:
-        """Returns the final hidden states. Each norm first adds the block before it to the residual."""
+    def forward(
+        self, token_ids: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor, taps: Sequence[int] = ()
+    ) -> list[Tensor]:
+        """Returns the final hidden states, and then the states that enter the layers in `taps`.
+
+        Each norm first adds the block before it to the residual.
+        """
+        tapped = {}
         residual = x = self.embedding.lookup(token_ids)
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x = layer.attention(layer.attention_norm(x, residual if index else None), batch, cache, rope)
-            x = layer.mlp(layer.mlp_norm(x, residual))
-        return self.norm(x, residual)
+            x = layer.attention_norm(x, residual if index else None)
+            if index in taps:
+                tapped[index] = self._ops.copy(residual)
+            x = layer.mlp(layer.mlp_norm(layer.attention(x, batch, cache, rope), residual))
+        return [self.norm(x, residual), *(tapped[index] for index in taps)]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.logits(hidden)

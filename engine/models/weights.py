@@ -1,9 +1,10 @@
 """Where a model's tensors come from: a strictly checked checkpoint, or random numbers."""
 
+import functools
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -36,23 +37,39 @@ class Weights(ABC):
 
 
 class Checkpoint(Weights):
-    def __init__(self, folder: Path, parameters: int, report: Callable[[str], None]) -> None:
+    """By default it reads a model's safetensors. `rename` gives a tensor the name by which it is taken."""
+
+    def __init__(
+        self,
+        folder: Path,
+        parameters: int,
+        report: Callable[[str], None],
+        files: Sequence[Path] = (),
+        rename: Callable[[str], str] = str,
+    ) -> None:
         super().__init__(parameters, report)
         self._folder = folder
-        self._file_of: dict[str, Path] = {}
-        for path in hub.weight_files(folder):
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        for path in files or hub.weight_files(folder):
             try:
-                with safe_open(path, "pt") as file:
-                    self._file_of |= dict.fromkeys(file.keys(), path)
-            except (SafetensorError, OSError) as error:
+                self._readers |= {rename(name): read for name, read in _readers_of(path).items()}
+            except (SafetensorError, OSError, RuntimeError, ValueError) as error:
                 raise ConfigError(f"cannot read {path}: {error}. Delete it and download it again.") from error
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._file_of:
+    @property
+    def names(self) -> set[str]:
+        """Of the tensors that have not been taken."""
+        return set(self._readers)
+
+    def peek(self, name: str) -> Tensor:
+        """Returns a tensor of any shape and type, and leaves it to be taken."""
+        if name not in self._readers:
             raise ConfigError(f"the checkpoint in {self._folder} lacks the weight {name}")
-        # The file is mapped anew for each tensor, or every page read would stay resident beside its packed copy.
-        with safe_open(self._file_of.pop(name), "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        return self._readers[name]()
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self.peek(name)
+        del self._readers[name]
         if tensor.shape != shape:
             raise ConfigError(f"the weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -60,9 +77,29 @@ class Checkpoint(Weights):
         return tensor
 
     def finish(self, spare: tuple[str, ...]) -> None:
-        if left := sorted(name for name in self._file_of if not name.endswith(spare)):
+        if left := sorted(name for name in self._readers if not name.endswith(spare)):
             names = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
             raise ConfigError(f"the checkpoint in {self._folder} has weights that the model does not use: {names}")
+
+
+def _readers_of(path: Path) -> dict[str, Callable[[], Tensor]]:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            return {name: functools.partial(_read_safely, path, name) for name in file.keys()}  # noqa: SIM118
+    try:  # most heads are published in torch's own format; weights_only runs none of a file's code
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # the unpickler has many types of its own
+        raise ValueError("it is damaged, or holds more than tensors") from error
+    if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
+        raise ValueError("it holds more than tensors")
+    return {str(name): tensor.contiguous for name, tensor in tensors.items()}
+
+
+def _read_safely(path: Path, name: str) -> Tensor:
+    """The file is mapped anew for each tensor, or every page read would stay resident beside its packed copy."""
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
 
 
 class RandomWeights(Weights):

@@ -87,12 +87,15 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         now, core, gauge, counter = self.activity(), self._frontend.core, GaugeMetricFamily, CounterMetricFamily
-        share = math.nan if now.within_slo is None else now.within_slo
+        share, totals = math.nan if now.within_slo is None else now.within_slo, core.totals
         for kind, name, description, value in (
             (gauge, "vllm:num_requests_running", "Choices that have a place in the batch.", now.running),
             (gauge, "vllm:num_requests_waiting", "Choices that wait for one.", now.waiting),
             (gauge, "vllm:kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", now.cache_usage),
-            (counter, "vllm:num_preemptions", "Times that a choice gave up its blocks.", core.num_preemptions),
+            (counter, "vllm:num_preemptions", "Times that a choice gave up its blocks.", totals["preemptions"]),
+            (counter, "vllm:spec_decode_num_drafts", "Times that a choice's drafts were verified.", totals["drafts"]),
+            (counter, "vllm:spec_decode_num_draft_tokens", "Tokens drafted.", totals["draft_tokens"]),
+            (counter, "vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted.", totals["accepted_tokens"]),
             (gauge, "tune_slo_attainment_ratio", "The share of recent requests within the SLOs' limits.", share),
             (gauge, "tune_engine_up", "0 while the engine is being replaced.", core.alive),
             (counter, "tune_engine_losses", "Times that the engine was lost.", self._frontend.num_losses),

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tune.engine.protocol import LAST_DRAWN, Step
+from tune.engine.config import EngineConfig
+from tune.engine.protocol import LAST_DRAWN, EngineInfo, Step
 from tune.engine.worker.draws import Draws
 from tune.engine.worker.upload import ALIGNMENT, Upload
 from tune.kernels.device import Device
-from tune.kernels.interface import TokenBatch
+from tune.kernels.interface import MAX_PADDING, TokenBatch
 
 
 def padded(count: int, ladder: Sequence[int]) -> int:
@@ -23,24 +24,23 @@ def padded(count: int, ladder: Sequence[int]) -> int:
 class InputBatch:
     """A step is one upload. The block tables stay on the device, and get only their new entries.
 
-    Padding is one more request. It has the last row of the tables, in which every entry is `spare_block`.
+    Padding is one more request. It has the last row of the tables, in which every entry is a spare block:
+    the one after those that the core knows of.
     """
 
     def __init__(
-        self,
-        device: Device,
-        max_tokens: int,
-        max_requests: int,
-        max_blocks: int,
-        spare_block: int,
-        ladder: Sequence[int],
+        self, device: Device, config: EngineConfig, info: EngineInfo, ladder: Sequence[int] = (), lead: int = 1
     ) -> None:
-        self._ladder, self._padding_row, self._max_blocks = ladder, max_requests, max_blocks
+        """A draw is for the position that lies `lead` after its token's."""
+        max_tokens, max_requests = config.scheduler.max_num_batched_tokens, config.scheduler.max_num_seqs
+        self.max_positions = max(info.max_model_len, MAX_PADDING)
+        max_blocks, spare_block = -(-self.max_positions // info.block_size), info.num_blocks
+        self._ladder, self._lead, self._padding_row, self._max_blocks = ladder, lead, max_requests, max_blocks
         entry_words = 2 * max_requests * max_blocks
         own_bytes = 4 * (3 * max_tokens + entry_words) + 4 * ALIGNMENT
-        upload = self._upload = Upload(device, own_bytes + Draws.upload_bytes(max_requests))
+        upload = self._upload = Upload(device, own_bytes + Draws.upload_bytes(config.max_draws))
         self._token_ids, self._positions, self._table_rows = (upload.take(torch.int32, max_tokens) for _ in range(3))
-        self.draws = Draws(upload, device, max_requests)
+        self.draws = Draws(upload, device, max_requests, config.max_draws)
         self._new_entries = upload.take(torch.int32, entry_words)  # pairs of a place in the tables and a block
         self._tables = torch.full((max_requests + 1, max_blocks), spare_block, dtype=torch.int32, device=device.place)
 
@@ -64,7 +64,7 @@ class InputBatch:
         self._positions.host[:count] = [*positions, *range(padding)]
         self._table_rows.host[:count] = rows + [self._padding_row] * padding
         indices = np.array(drawing, np.intp)
-        self.draws.fill(indices, self._table_rows.host[indices], self._positions.host[indices] + 1)
+        self.draws.fill(indices, self._table_rows.host[indices], self._positions.host[indices] + self._lead)
         self._send(places, blocks)
         if LAST_DRAWN in token_ids:
             ids = self._token_ids.device[:count]

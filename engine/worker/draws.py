@@ -19,9 +19,10 @@ _SETTINGS = np.dtype(
 
 
 class Draws:
-    def __init__(self, upload: Upload, device: Device, max_requests: int) -> None:
+    def __init__(self, upload: Upload, device: Device, max_requests: int, max_draws: int) -> None:
         self.count = 0
-        self.capacity = capacity = max(max_requests, _MIN_ROWS)
+        self.rows = self.positions = np.zeros(0, np.int32)  # of each draw
+        self.capacity = capacity = max(max_draws, _MIN_ROWS)
         self.prompt_logprobs = [0] * max_requests  # by row
         self.logprobs: dict[int, int] = {}  # how many to report, for the draws that want any
         self._indices, self._rows, self._top_k = (upload.take(torch.int32, capacity) for _ in range(3))
@@ -31,8 +32,8 @@ class Draws:
         self._last_drawn = torch.zeros(max_requests + 1, dtype=torch.int32, device=device.place)
 
     @staticmethod
-    def upload_bytes(max_requests: int) -> int:
-        return (6 * 4 + 8) * max(max_requests, _MIN_ROWS) + 7 * ALIGNMENT
+    def upload_bytes(max_draws: int) -> int:
+        return (6 * 4 + 8) * max(max_draws, _MIN_ROWS) + 7 * ALIGNMENT
 
     def admit(self, row: int, s: Sampling) -> None:
         stream, logprobs = noise.stream_key(s.seed, s.choice), -1 if s.logprobs is None else s.logprobs
@@ -48,8 +49,16 @@ class Draws:
             self._min_p.host[:count], self._top_p.host[:count] = settings["min_p"], settings["top_p"]
             self._top_k.host[:count] = settings["top_k"]
             self._noise_keys.host[:count] = noise.noise_keys(settings["stream"], positions)
-        self.count = count
+        self.count, self.rows, self.positions = count, rows, positions
         self.logprobs = {draw: top for draw, top in enumerate(settings["logprobs"].tolist()) if top >= 0}
+
+    @property
+    def is_random(self) -> NDArray[np.bool_]:
+        return np.asarray(self._temperature.host[: self.count] > 0)
+
+    @property
+    def noise_keys(self) -> NDArray[np.int64]:
+        return self._noise_keys.host[: self.count]
 
     def indices(self, count: int) -> Tensor:
         return self._indices.device[:count]

@@ -14,6 +14,8 @@ from tune.engine.worker.upload import send_together
 from tune.kernels.device import Program
 from tune.kernels.interface import Ops, SteeringBatch
 
+# Takes a step, its draws, their logits and their tokens, and returns the tokens that count.
+Review = Callable[[Step, Draws, Tensor, Tensor], Tensor]
 _AwaitedScores = Callable[[], list[TokenScore]]
 
 
@@ -23,14 +25,20 @@ class Sampler:
     logits: Tensor
 
     def __init__(
-        self, ops: Ops, draws: Draws, head: Callable[[Tensor], Tensor], capture: Callable[[Program, int], Program]
+        self,
+        ops: Ops,
+        draws: Draws,
+        head: Callable[[Tensor], Tensor],
+        capture: Callable[[Program[Tensor], int], Program[Tensor]],
+        review: Review | None = None,
     ) -> None:
         self._ops, self._device, self._draws, self._head = ops, ops.device, draws, head
+        self._review = review
         self._compute_logits = capture(self._run_head, draws.capacity)
         self._draw = capture(lambda count: ops.sample(self.logits, draws.sampling(count)), draws.capacity)
 
     def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
-        drawn = self._draw_all(steers) if self._draws.count else lambda: ([], {})
+        drawn = self._draw_all(step, steers) if self._draws.count else lambda: ([], {})
         prompts = self._score_prompts(step) if any(chunk.targets for chunk in step) else []
 
         def results() -> Sampled:
@@ -46,13 +54,17 @@ class Sampler:
 
         return results
 
-    def _draw_all(self, steers: Mapping[int, Steer]) -> Callable[[], tuple[list[int], dict[int, TokenScore]]]:
+    def _draw_all(
+        self, step: Step, steers: Mapping[int, Steer]
+    ) -> Callable[[], tuple[list[int], dict[int, TokenScore]]]:
         count, wanted = self._draws.count, self._draws.logprobs
         raw = self._compute_logits(count)
         if steers:
             raw = raw[:count].clone() if wanted.keys() & steers.keys() else raw
             self._ops.steer(self.logits, self._steering_batch(steers))
         token_ids = self._draw(count)[:count]
+        if self._review:
+            token_ids = self._review(step, self._draws, self.logits[:count], token_ids)
         self._draws.keep(token_ids)
         fetched = self._device.fetch([token_ids])
         if not wanted:

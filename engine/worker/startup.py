@@ -1,6 +1,6 @@
-"""From a config to a warm runner: resolves every `auto`, loads the weights and sizes the cache."""
+"""From a config to a warm worker: resolves every `auto`, loads the weights and sizes the cache."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,19 +11,22 @@ from tune.engine.errors import ConfigError
 from tune.engine.footprint import CacheSize, Footprint
 from tune.engine.models import hub
 from tune.engine.models.llama import Llama, LlamaShape
-from tune.engine.models.weights import Checkpoint, RandomWeights
 from tune.engine.placement import check_backend
 from tune.engine.protocol import EngineInfo, GpuMemory
+from tune.engine.speculative import files
 from tune.engine.worker import gpu_start
+from tune.engine.worker.assembly import Report, Worker, assemble, load_draft, load_llama
 from tune.engine.worker.backends import create_backend
+from tune.engine.worker.drafters import Heads
 from tune.engine.worker.rehearsal import rehearse, warm_up
-from tune.engine.worker.runner import ModelRunner
 from tune.kernels import host
 from tune.kernels.gpu.cuda import Cuda
 from tune.kernels.interface import NoKernel, Ops
 
 # For what a trial cannot see: the rounding of each layer's cache, and memory that torch holds in pieces too small.
 _MARGIN_BYTES = 256 << 20
+
+_Models = tuple[Llama, Llama | Heads | None]  # the target, and what drafts for it
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,18 @@ class _Start:
     footprint: Footprint
     ops: Ops
     notes: list[str]
-    report: Callable[[str], None]
+    report: Report
+    taps: Sequence[int]
 
-    def on_cpu(self) -> ModelRunner:
+    def on_cpu(self) -> Worker:
         self.footprint.check_model(host.available_memory_bytes())
-        model = self._load()
+        models = self._load()
         self.report("Warming up")
-        warm_up(runner := self._runner(model, self.footprint.cache(host.available_memory_bytes())))
-        return runner
+        warm_up(worker := self._worker(models, self.footprint.cache(host.available_memory_bytes())))
+        return worker
 
-    def on_gpu(self, gpu: Cuda) -> ModelRunner:
-        """A trial runner with a cache of one block shows what all else takes, graphs included."""
+    def on_gpu(self, gpu: Cuda) -> Worker:
+        """A trial worker with a cache of one block shows what all else takes, graphs included."""
         footprint, advice = self.footprint, gpu_start.Advice(self.config)
         with gpu_start.explained("starting", advice.others):
             gpu.give_back()
@@ -53,29 +57,31 @@ class _Start:
             self.report("Compiling and checking the kernels")
             gpu_start.check_kernels(self.ops, self.shape, self.config.cache.block_size)
         with gpu_start.explained("loading the weights", advice.weights):
-            model = self._load()
+            models = self._load()
         gpu.give_back()
         self.report("Measuring the largest step")
         with gpu_start.explained("running the largest step", advice.step):
-            trial = self._runner(model, CacheSize(1, 0, 0, footprint.context_len, ()))
-            rehearse(trial, self.config.scheduler)
+            trial = self._worker(models, CacheSize(1, 0, 0, footprint.context_len, ()))
+            rehearse(trial, self.config)
         memory = GpuMemory(gpu.index, total_bytes, free_bytes, free_bytes - gpu.memory_bytes()[0] + _MARGIN_BYTES)
         del trial
         gpu.give_back()
         self.report("Warming up")
         with gpu_start.explained("making the KV cache", advice.cache):
-            runner = self._runner(model, footprint.cache_on_gpu(memory), memory)
-            rehearse(runner, self.config.scheduler)  # so that it holds all its memory from the start
-        return runner
+            worker = self._worker(models, footprint.cache_on_gpu(memory), memory)
+            rehearse(worker, self.config)  # so that it holds all its memory from the start
+        return worker
 
-    def _load(self) -> Llama:
-        shape, ops = self.shape, self.ops
-        if self.config.model.load_format != "dummy" and self.folder is not None:
-            return Llama(shape, ops, Checkpoint(self.folder, shape.parameters, self.report))
-        self.notes.append("The weights are random (model.load_format=dummy), so the output is noise.")
-        return Llama(shape, ops, RandomWeights(ops.dtype, ops.device.place, shape.parameters, self.report))
+    def _load(self) -> _Models:
+        if is_dummy := self.config.model.load_format == "dummy":
+            self.notes.append("The weights are random (model.load_format=dummy), so the output is noise.")
+        target = load_llama(self.shape, self.ops, None if is_dummy else self.folder, self.report)
+        if not self.footprint.draft:
+            return target, None
+        self.report("Loading the draft's weights")
+        return target, load_draft(self.config, self.footprint.draft, self.ops, target)
 
-    def _runner(self, model: Llama, cache: CacheSize, gpu: GpuMemory | None = None) -> ModelRunner:
+    def _worker(self, models: _Models, cache: CacheSize, gpu: GpuMemory | None = None) -> Worker:
         info = EngineInfo(
             backend=self.ops.description,
             dtype=self.footprint.dtype + " with int8 weights" * self.footprint.is_int8,
@@ -87,15 +93,16 @@ class _Start:
             notes=(*self.notes, *cache.notes),
             gpu=gpu,
         )
-        return ModelRunner(self.config, info, model, self.ops)
+        return assemble(self.config, info, self.ops, *models, self.taps)
 
 
-def start_runner(config: EngineConfig, folder: Path | None, report: Callable[[str], None]) -> ModelRunner:
+def start_worker(config: EngineConfig, folder: Path | None, report: Report, taps: Sequence[int] = ()) -> Worker:
+    """`taps` are layers whose input the runner should keep, if no heads choose others."""
     shape, notes = LlamaShape.from_config(hub.read_config(config.model, folder)), list[str]()
-    footprint = Footprint(config, shape)
+    footprint = Footprint(config, shape, files.read(config, shape, folder, weights=True))
     check_backend(config, footprint.dtype, shape.head_size)
     ops = create_backend(config.device, getattr(torch, footprint.dtype), footprint.is_int8, notes)
-    start = _Start(config, folder, shape, footprint, ops, notes, report)
+    start = _Start(config, folder, shape, footprint, ops, notes, report, taps)
     try:
         with ops.device.current():
             return start.on_gpu(ops.device) if isinstance(ops.device, Cuda) else start.on_cpu()

@@ -49,6 +49,9 @@ class Program:
     def sample(
         self, logits: int, vocab_size: int, temperature: int, min_p: int, top_k: int, top_p: int, keys: int, out: int
     ) -> None: ...
+    def probabilities(
+        self, logits: int, vocab_size: int, temperature: int, min_p: int, top_k: int, top_p: int, out: int
+    ) -> None: ...
     def score(
         self, logits: int, vocab_size: int, rows: int, targets: int, count: int, ids: int, logprobs: int, ranks: int
     ) -> None: ...

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tune.kernels.cpu import _native
 from tune.kernels.cpu.memory import ActivationPool, Arena, Bytes, reserve_staggered
-from tune.kernels.device import CPU, Device, Program
+from tune.kernels.device import CPU, Device, Program, Result
 from tune.kernels.interface import CacheShape, NoKernel, SamplingBatch, Scores, SteeringBatch, TokenBatch
 
 _DTYPES = {
@@ -64,6 +64,10 @@ class _Recording:
     def indices(self, tensor: Tensor) -> int:
         return self.address(tensor, self.rows, dtype=torch.int32)
 
+    def distribution(self, logits: Tensor, s: SamplingBatch) -> tuple[int, int, int, int, int, int]:
+        temperature, min_p, top_p = (self.address(each, self.rows) for each in (s.temperature, s.min_p, s.top_p))
+        return self.address(logits, *logits.shape), logits.shape[1], temperature, min_p, self.indices(s.top_k), top_p
+
     def matrix(self, matrix: Matrix) -> _native.Matrix:
         self.operands.append(matrix)
         return matrix.native
@@ -73,7 +77,7 @@ class NativeBackend:
     """Token ids, positions and block ids are trusted to be in range: the frontend and the core see to that."""
 
     def __init__(self, dtype: torch.dtype, level: str, threads: int, *, int8: bool = False) -> None:
-        self.dtype = dtype
+        self.dtype, self.activation_dtype = dtype, torch.float32
         self.device: Device = CPU
         self.description = f"native ({level}, {threads} thread{'s' * (threads != 1)})"
         self._weight_dtype = _native.Dtype.int8 if int8 else _DTYPES[dtype]
@@ -168,6 +172,9 @@ class NativeBackend:
             op.program.take_rows(op.address(x, *x.shape), op.indices(indices), x.shape[1], out.data_ptr())
         return out
 
+    def copy(self, x: Tensor) -> Tensor:
+        return self.take_rows(x, torch.arange(len(x), dtype=torch.int32))
+
     def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
         vocab_size, edits = logits.shape[1], len(steering.token_ids)
         with self._op(len(steering.rows)) as op:
@@ -183,20 +190,16 @@ class NativeBackend:
             )
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
-        rows, vocab_size = logits.shape
-        with self._op(rows) as op:
-            out = op.output(1, torch.int32)
-            op.program.sample(
-                op.address(logits, rows, vocab_size),
-                vocab_size,
-                op.address(sampling.temperature, rows),
-                op.address(sampling.min_p, rows),
-                op.indices(sampling.top_k),
-                op.address(sampling.top_p, rows),
-                op.address(sampling.noise_keys, rows, dtype=torch.int64),
-                out.data_ptr(),
-            )
+        with self._op(len(logits)) as op:
+            out, keys = op.output(1, torch.int32), op.address(sampling.noise_keys, op.rows, dtype=torch.int64)
+            op.program.sample(*op.distribution(logits, sampling), keys, out.data_ptr())
         return out[:, 0]
+
+    def probabilities(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
+        with self._op(len(logits)) as op:
+            out = op.output(logits.shape[1])
+            op.program.probabilities(*op.distribution(logits, sampling), out.data_ptr())
+        return out
 
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
         with self._op(len(rows)) as op:
@@ -214,14 +217,14 @@ class NativeBackend:
     def ladder(self, max_rows: int) -> list[int]:
         return []
 
-    def capture(self, step: Program, max_rows: int, ladder: Sequence[int] = ()) -> Program:
+    def capture(self, step: Program[Result], max_rows: int, ladder: Sequence[int] = ()) -> Program[Result]:
         recording = self._capturing = _Recording(_native.Program(self._processor), max_rows, ActivationPool())
         try:
             result = step(max_rows)
         finally:
             self._capturing = None
 
-        def replay(rows: int) -> Tensor:
+        def replay(rows: int) -> Result:
             recording(rows)
             return result
 

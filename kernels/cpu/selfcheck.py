@@ -40,6 +40,7 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
         "attention": ops.attention(q, cache, batch, 0.2),
         "steer": steered.clamp(min=-9),
         "sample": ops.sample(x[:3], sampling).float()[None],
+        "probabilities": ops.probabilities(x[:3], sampling),
         "score": ops.score(x, three, three, 5).logprobs,
     }
 

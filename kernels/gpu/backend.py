@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tune.kernels.device import Device, Program
+from tune.kernels.device import Device, Program, Result
 from tune.kernels.gpu import attention, dense, matmul, paging, rowwise
 from tune.kernels.gpu.logits import score, steer
-from tune.kernels.gpu.sampling import sample
+from tune.kernels.gpu.sampling import probabilities, sample
 from tune.kernels.interface import MAX_PADDING, CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
 from tune.kernels.reference import quantize
 
@@ -40,7 +40,7 @@ class TritonBackend:
         compile: bool = False,
     ) -> None:
         """`programs` is how many of attention's the device runs at once."""
-        self.dtype, self.device = dtype, device
+        self.dtype, self.activation_dtype, self.device = dtype, dtype, device
         self.description = f"triton ({device.name}{', deterministic' * deterministic}{', compiled' * compile})"
         self._int8, self._deterministic = int8, deterministic
         self._attention_programs = 1 if deterministic else programs
@@ -91,11 +91,17 @@ class TritonBackend:
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x.index_select(0, indices)
 
+    def copy(self, x: Tensor) -> Tensor:
+        return x.clone()
+
     def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
         steer(logits, steering)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         return sample(logits, sampling)
+
+    def probabilities(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
+        return probabilities(logits, sampling)
 
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
         return score(logits, rows, targets, count)
@@ -108,5 +114,5 @@ class TritonBackend:
             sizes.append(min(rows + rise, max_rows))
         return sizes
 
-    def capture(self, step: Program, max_rows: int, ladder: Sequence[int] = ()) -> Program:
+    def capture(self, step: Program[Result], max_rows: int, ladder: Sequence[int] = ()) -> Program[Result]:
         return self.device.record(step, ladder)

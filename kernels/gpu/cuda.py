@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tune.kernels.device import Program
+from tune.kernels.device import Program, Result
 
 
 class Cuda:
@@ -50,7 +50,7 @@ class Cuda:
 
         return wait
 
-    def record(self, step: Program, sizes: Sequence[int]) -> Program:
+    def record(self, step: Program[Result], sizes: Sequence[int]) -> Program[Result]:
         """The graphs share a pool, and the largest sizes it. So a result lasts only until the next replay."""
         if not sizes:
             return step
@@ -63,7 +63,7 @@ class Cuda:
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 graphs[rows] = (graph, step(rows))
 
-        def replay(rows: int) -> Tensor:
+        def replay(rows: int) -> Result:
             if rows not in graphs:
                 return step(rows)
             graph, result = graphs[rows]

@@ -90,17 +90,18 @@ def _masses(
     coldness: tl.tensor,
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the weight of the logits from the floor up, that of those above the pivot, and the lowest of these."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the weight of the logits from the floor up and of those above the pivot; and its two neighbours."""
     total, likelier = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
-    above = tl.full((LANES,), math.inf, tl.float32)
+    above, below = tl.full((LANES,), math.inf, tl.float32), tl.full((LANES,), -math.inf, tl.float32)
     for start in range(0, VOCAB, LANES):
         x = read(row, start, VOCAB, LANES)
         weight = tl.exp((x - top) * coldness)
         total += tl.where(x >= floor, weight, 0.0)
         likelier += tl.where(x > pivot, weight, 0.0)
         above = tl.where(x > pivot, tl.minimum(above, x), above)
-    return tl.sum(total), tl.sum(likelier), tl.min(above)
+        below = tl.where(x > pivot, below, tl.maximum(below, x))
+    return tl.sum(total), tl.sum(likelier), tl.min(above), tl.max(below)
 
 
 @triton.jit
@@ -123,6 +124,25 @@ def _race(
 
 
 @triton.jit
+def _floor(
+    row: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    min_p: tl.tensor,
+    top_k: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """Returns the lowest logit that passes min-p and top-k."""
+    floor = tl.full((), _LOWEST, tl.float32)
+    if min_p > 0:
+        floor = tl.minimum(top + temperature * tl.log(min_p), top)
+    if top_k > 0:
+        floor = tl.maximum(floor, _kth_highest(row, top_k, top, VOCAB, LANES))
+    return floor
+
+
+@triton.jit
 def _sample(
     logits: tl.tensor,
     temperatures: tl.tensor,
@@ -140,19 +160,15 @@ def _sample(
     if tl.abs(top) == math.inf:
         token = tl.full((), -1, tl.int32)
     elif temperature > 0:
-        min_p, top_k, top_p = tl.load(min_ps + draw), tl.load(top_ks + draw), tl.load(top_ps + draw)
-        coldness, key, floor = 1 / temperature, tl.load(keys + draw), tl.full((), _LOWEST, tl.float32)
-        if min_p > 0:
-            floor = tl.minimum(top + temperature * tl.log(min_p), top)
-        if top_k > 0:
-            floor = tl.maximum(floor, _kth_highest(row, top_k, top, VOCAB, LANES))
+        coldness, key, top_p = 1 / temperature, tl.load(keys + draw), tl.load(top_ps + draw)
+        floor = _floor(row, top, temperature, tl.load(min_ps + draw), tl.load(top_ks + draw), VOCAB, LANES)
         # The nucleus is all logits above some level. So if the winner lies outside, the nucleus lies above it.
         entry = floor
         while entry < math.inf:
             token = _race(row, entry, top, coldness, key, VOCAB, LANES)
             entry = tl.full((), math.inf, tl.float32)
             if top_p < 1:
-                total, likelier, above = _masses(row, floor, tl.load(row + token), top, coldness, VOCAB, LANES)
+                total, likelier, above, _below = _masses(row, floor, tl.load(row + token), top, coldness, VOCAB, LANES)
                 entry = tl.where(likelier < top_p * total, math.inf, above)
     tl.store(out + draw, token)
 
@@ -162,4 +178,49 @@ def sample(logits: Tensor, s: SamplingBatch) -> Tensor:
     out, (lanes, warps) = logits.new_empty(rows, dtype=torch.int32), lanes_for(vocab_size)
     settings = (s.temperature, s.min_p, s.top_k, s.top_p, s.noise_keys)
     _sample[(rows,)](logits, *settings, out, vocab_size, lanes, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _probabilities(
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    min_ps: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    out: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    draw = tl.program_id(0)
+    row, shares = logits + draw.to(tl.int64) * VOCAB, out + draw.to(tl.int64) * VOCAB
+    temperature, top_p = tl.load(temperatures + draw), tl.load(top_ps + draw)
+    top, likeliest = _highest(row, VOCAB, LANES)
+    likeliest = tl.where(tl.abs(top) == math.inf, -1, likeliest)
+    if likeliest < 0 or temperature == 0:
+        for start in range(0, VOCAB, LANES):
+            token = start + tl.arange(0, LANES)
+            tl.store(shares + token, tl.where(token == likeliest, 1.0, 0.0), token < VOCAB)
+    else:
+        coldness = 1 / temperature
+        floor = _floor(row, top, temperature, tl.load(min_ps + draw), tl.load(top_ks + draw), VOCAB, LANES)
+        total = _masses(row, floor, top, top, coldness, VOCAB, LANES)[0]
+        # Bisects for the lowest logit of the nucleus. `total` stays the weight from `floor` up.
+        nucleus, high = top_p * total, tl.where(top_p < 1, top, floor)
+        while floor < high:
+            middle = tl.maximum(0.5 * floor + 0.5 * high, high - 16 * temperature)
+            middle = tl.where((floor < middle) & (middle < high), middle, floor)
+            _total, likelier, above, below = _masses(row, floor, middle, top, coldness, VOCAB, LANES)
+            is_whole = likelier >= nucleus
+            floor, high = tl.where(is_whole, above, floor), tl.where(is_whole, high, below)
+            total = tl.where(is_whole, likelier, total)
+        for start in range(0, VOCAB, LANES):
+            x, token = read(row, start, VOCAB, LANES), start + tl.arange(0, LANES)
+            tl.store(shares + token, tl.where(x >= floor, tl.exp((x - top) * coldness) / total, 0.0), token < VOCAB)
+
+
+def probabilities(logits: Tensor, s: SamplingBatch) -> Tensor:
+    rows, vocab_size = logits.shape
+    out, (lanes, warps) = torch.empty_like(logits), lanes_for(vocab_size)
+    _probabilities[(rows,)](logits, s.temperature, s.min_p, s.top_k, s.top_p, out, vocab_size, lanes, num_warps=warps)
     return out

@@ -87,7 +87,9 @@ def _logits_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tens
     rows = torch.arange(6, dtype=torch.int32, device=logits.device)
     settings = [[0, 1, 0.7, 1, 1, 2], [0, 0, 0.05, 0, 0, 0], [0, 0, 0, 20, 0, 40], [1, 1, 1, 1, 0.5, 0.8]]
     temperature, min_p, top_k, top_p = (torch.tensor(each).to(logits.device, torch.float32) for each in settings)
-    drawn = ops.sample(logits, SamplingBatch(temperature, min_p, top_k.int(), top_p, rows.long() * -(3**35)))
+    sampling = SamplingBatch(temperature, min_p, top_k.int(), top_p, rows.long() * -(3**35))
+    drawn = ops.sample(logits, sampling)
+    yield "probabilities", ops.probabilities(logits, sampling)
     yield "sample", torch.nn.functional.one_hot(drawn.long().clamp(0, s.vocab_size - 1), s.vocab_size)
     yield "score", ops.score(logits, rows, rows % s.vocab_size, min(5, s.vocab_size)).logprobs
     masks = (1e8 * random(6, -(-s.vocab_size // 32)).float()).int()

@@ -36,6 +36,7 @@ def small(heads, kv_heads, head_size, **more):
 # Changes to the model, and knobs. Attention's tiles depend on the type and on the head size's power of two.
 CASES = {
     "llama8b": ({}, {}),
+    "drafts": ({}, {"speculative_config": {"method": "ngram", "adaptive": False}}),
     "int8": ({}, {"quantization": "int8"}),
     "deterministic": ({}, {"deterministic": True}),
     "32": (small(4, 4, 32, attention_bias=True), {"dtype": "float16", "block_size": 1024, "quantization": "int8"}),

@@ -10,6 +10,7 @@ from typing import Any
 from tune.engine import LLM, SamplingParams
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
+from tune.tuner.bench.acceptance import RANDOM_PROMPTS, Acceptance
 from tune.tuner.bench.intervals import outlasts_its_spans, rates_by_section, split
 from tune.tuner.bench.metrics import percentile_of
 from tune.tuner.report.terminal import progress_bar, say
@@ -61,6 +62,7 @@ def latency(llm: LLM, dataset: Dataset, batch_size: int, warmups: int, iteration
         "output_throughput": sum(sample.output_len for sample in batch) / percentile_of(seconds, None),
         "interrupted": len(seconds) < iterations,
         "rows_too_long": dataset.num_too_long,
+        **_acceptance(llm, dataset),
         "sections": {"avg_latency": [percentile_of(part, None) for part in split(seconds)]},
     }
 
@@ -98,6 +100,7 @@ def throughput(llm: LLM, dataset: Dataset, num_prompts: int, seed: int) -> dict[
         **{key: sum(amounts) / elapsed_s for key, amounts in rates.items()},
         "interrupted": len(ends) < num_prompts,
         "rows_too_long": dataset.num_too_long,
+        **_acceptance(llm, dataset),
         "output_rate_over_time": rates_by_section(spans, outputs, elapsed_s),
         "sections": {
             key: rates_by_section(spans, amounts, elapsed_s)
@@ -105,6 +108,13 @@ def throughput(llm: LLM, dataset: Dataset, num_prompts: int, seed: int) -> dict[
             if outlasts_its_spans(spans, elapsed_s)
         },
     }
+
+
+def _acceptance(llm: LLM, dataset: Dataset) -> dict[str, float]:
+    """Since the engine started, so with any warm-up."""
+    if (found := Acceptance.of_core(llm.core.scheduler.load)).drafts and not dataset.has_text:
+        say(RANDOM_PROMPTS, "yellow")
+    return found.to_json()
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from tune.engine.errors import ConfigError, EngineError
+from tune.tuner.bench.acceptance import Acceptance
 from tune.tuner.bench.arrivals import MAX_REQUESTS, arrival_times, arrivals_within
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Interrupted, Schedule, refuse, run_alone, run_load
@@ -111,6 +112,7 @@ class Bench:
         pace = f"over {schedule.arrivals[-1]:,.0f} s" if schedule.arrivals else "as fast as they are taken"
         say(f"Sending {f'{count:,} requests' if count else f'for {schedule.duration_s:g} s,'} {pace}")
         ended: list[Result] = []
+        before = Acceptance.of_server(self.target)
         with progress_bar("Requests", count) as tick:
 
             def on_result(result: Result) -> bool:
@@ -126,7 +128,8 @@ class Bench:
                 results, interrupted = stop.results, True
         if ended and (error := ended[0].error) and error.startswith(_HOPELESS):
             refuse(self.target, error)
-        return Summary(results, self.figures, schedule.arrivals is None, interrupted, self.dataset.num_too_long)
+        drafts = Acceptance.of_server(self.target).since(before)
+        return Summary(results, self.figures, schedule.arrivals is None, interrupted, self.dataset.num_too_long, drafts)
 
     def sweep(self, load: Load, rates: Sequence[float] | None, saturating: int) -> list[Summary]:
         """Without rates, finds what `saturating` requests at once get through, and climbs until that is passed."""

@@ -84,9 +84,12 @@ def _step_s(llm: LLM, batch: int, context_len: int) -> float:
 
 
 def batch_sweep(recipe: Recipe, sizes: Sequence[int]) -> dict[str, Any]:
+    """Speculation is off, or the size of a step would not be that of the batch."""
     context_len, largest = recipe.workload.input_len, max(sizes)
     limits = {"max_num_seqs": largest, "max_num_batched_tokens": max(512, 16 * largest), "block_size": 16}
-    llm = start_engine(recipe.engine, prefix_caching=True, long_prefill_token_threshold=0, **limits)
+    llm = start_engine(
+        recipe.engine, speculative_config=None, prefix_caching=True, long_prefill_token_threshold=0, **limits
+    )
     info, length = llm.info, context_len + 2 * _STEPS
     if length > info.max_model_len or (largest + 1) * -(-length // info.block_size) > info.num_blocks:
         raise ConfigError(f"{largest} requests of {length} tokens do not fit the context or the KV cache")

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tune.tuner.bench.acceptance import Acceptance
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.intervals import SECTIONS, outlasts_its_spans, rates_by_section, split
 from tune.tuner.bench.metrics import latencies, needed_for, percentile_of, queue_keeps_growing, round_down, statistic
@@ -46,6 +47,7 @@ class Summary:
     closed_loop: bool = False
     interrupted: bool = False
     num_too_long: int = 0
+    acceptance: Acceptance = field(default_factory=Acceptance)
 
     @cached_property
     def done(self) -> list[Result]:
@@ -145,6 +147,7 @@ class Summary:
             "interrupted": self.interrupted,
             "rows_too_long": self.num_too_long,
             "slo_measured_ms": {slo.name: value * 1e3 for slo, value in self.slo_s.items()},
+            **self.acceptance.to_json(),
         }
         start = self.results[0].due
         spans = [(result.chunks[0] - start, result.ended - start) for result in self.done]

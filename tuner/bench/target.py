@@ -26,6 +26,7 @@ class Target:
     vocab_size: int | None = None  # known only where prompts can be token ids
     takes_salt: bool = False
     ignore_eos: bool = True
+    root: str | None = None  # of the server
 
     def body(self, sample: Sample, prompts: Prompts) -> bytes:
         body = {"model": self.model, "max_tokens": sample.output_len, "temperature": 0, "stream": True}
@@ -64,6 +65,7 @@ def connect(
         vocab_size=None if is_chat(endpoint) else card.get("vocab_size"),
         takes_salt=card.get("owned_by") in ("tune", "vllm"),
         ignore_eos=ignore_eos,
+        root=root,
     )
 
 

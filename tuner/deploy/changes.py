@@ -12,6 +12,7 @@ from tune.engine.children import API_KEY_VARIABLE, Surroundings
 from tune.engine.config import CEILINGS, SchedulerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models import hub
+from tune.engine.speculative.files import weight_files
 from tune.tuner.deploy.control import Change, Wanted
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe, declared_knobs
@@ -22,6 +23,8 @@ _UNUSED = ("version", "workload", "slo", "search", "certificate")  # by the proc
 def wanted_here(recipe: Recipe, folder: Path | None) -> Wanted:
     named = {name: recipe.get(name) for name in ("model.chat_template", "server.ssl_certfile", "server.ssl_keyfile")}
     paths = {name: [Path(text).expanduser()] for name, text in named.items() if text and "{" not in text}
+    if recipe.speculative.has_model and (draft := Path(recipe.speculative.model or "").expanduser()).is_dir():
+        paths["speculative.model"] = [draft / "config.json", *weight_files(draft)]
     if folder and hub.commit_of(folder):  # its weights may not be there yet
         stamps = {"model.name": str(folder)}
     elif folder:

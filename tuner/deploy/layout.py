@@ -15,6 +15,7 @@ from tune.engine.models import hub
 from tune.engine.models.dimensions import Dimensions
 from tune.engine.placement import check_backend, choose_gpu
 from tune.engine.protocol import EngineInfo, GpuMemory
+from tune.engine.speculative import files
 from tune.kernels import host
 from tune.kernels.gpu import driver
 from tune.kernels.gpu.driver import Gpu
@@ -40,7 +41,8 @@ class Layout:
     @classmethod
     def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> Self:
         """Raises if the recipe cannot fit, even with the memory of the deployment that it replaces."""
-        footprint, notes = Footprint(recipe.engine, Dimensions.read(hub.read_config(recipe.model, folder))), list[str]()
+        dimensions, notes = Dimensions.read(hub.read_config(recipe.model, folder)), list[str]()
+        footprint = Footprint(recipe.engine, dimensions, files.read(recipe, dimensions, folder, weights=False))
         check_backend(recipe, footprint.dtype, footprint.dimensions.head_size)
         threads = host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads
         if gpu := choose_gpu(recipe.device, notes):

@@ -11,6 +11,7 @@ from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
 from tune.engine.knobs import format_bytes
 from tune.engine.models import hub
 from tune.engine.placement import choose_gpu
+from tune.engine.speculative.files import fetch
 from tune.tuner.deploy import control, registry
 from tune.tuner.deploy.changes import wanted_here
 from tune.tuner.deploy.control import BUSY, Apply, Change, Describe, Done, Said, Wanted
@@ -63,7 +64,7 @@ class Plan:
 
     def download(self) -> Wanted:
         if not self.recipe.external:
-            return wanted_here(self.recipe, hub.locate(self.recipe.model))
+            return wanted_here(self.recipe, fetch(self.recipe))
         if not self.change or not self.change.is_in_place:
             command_of(self.recipe, 0, Surroundings(self.wanted.environment))  # before anything is stopped for it
         return self.wanted

@@ -14,7 +14,7 @@ from tune.engine.children import API_KEY_VARIABLE, API_SERVER, ENGINE, Children,
 from tune.engine.config import SchedulerConfig
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Serving
-from tune.engine.models import hub
+from tune.engine.speculative.files import fetch
 from tune.tuner.deploy.engine_control import EngineControl
 from tune.tuner.deploy.external import ExternalServer
 from tune.tuner.deploy.listener import listen, port_of, url_of
@@ -45,7 +45,7 @@ def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment
         return Serving(limits.model_dump_json(), os.environ.get(API_KEY_VARIABLE))
 
     with listen(recipe.server) as listener:
-        children = Children(recipe.engine.model_dump_json(), hub.locate(recipe.model))
+        children = Children(recipe.engine.model_dump_json(), fetch(recipe))
         try:
             children.start(ENGINE)
             launch = replace(children.launch, server_json=recipe.server.model_dump_json())

@@ -168,6 +168,8 @@ class Recipe(EngineConfig):
         for dotted, value in values.items():
             *sections, name = dotted.split(".")
             functools.reduce(lambda parent, key: parent.setdefault(key, {}), sections, data)[name] = value
+        if "speculative" in data:
+            data["speculative"].setdefault("method", "none")
         recipe = self.model_validate(data)
         recipe._templates, recipe._variables = self._templates, self._variables
         return recipe

@@ -17,7 +17,7 @@ from tune.tuner.recipe.variables import Expansion
 
 _MAX_FAULTS = 10
 # Features that people know from other servers, for which the nearest key would mislead.
-_MISSING_FEATURES = {"parallel", "speculative", "disaggregation", "server.api_servers"}
+_MISSING_FEATURES = {"parallel", "disaggregation", "server.api_servers"}
 
 _KNOBS = declared_knobs(inside_optional=True)
 
@@ -95,7 +95,7 @@ def _column_faults(recipe: Recipe) -> Iterator[Fault]:
 
 
 def _external_faults(recipe: Recipe) -> Iterator[Fault]:
-    for section in ("device", "cache", "scheduler") if recipe.external else ():
+    for section in ("device", "cache", "scheduler", "speculative") if recipe.external else ():
         if getattr(recipe, section).model_fields_set:
             yield (section,), f"{section} sets up tune's own engine; with `external`, use that server's flags"
     for name in ("ssl_certfile", "allowed_origins") if recipe.external else ():
@@ -116,6 +116,8 @@ def _space_faults(recipe: Recipe) -> Iterator[Fault]:
         "model.name",
         "model.revision",
         "model.config",
+        "speculative.model",
+        "speculative.revision",
         "model.chat_template",
         "model.load_format",
         "model.trust_remote_code",

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from tune.engine.config import speculative_from_vllm
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import percent_of
 from tune.tuner.recipe import files
@@ -36,10 +37,12 @@ def _renamed(**names: str) -> Callable[[Any], Any]:
     return lambda text: names.get(str(text), text)
 
 
-def _origins(value: Any) -> Any:
+def _parsed(value: Any, opening: str = "[") -> Any:
     try:
         return (
-            yaml.safe_load(value) if isinstance(value, str) and value.startswith("[") and len(value) < 4096 else value
+            yaml.safe_load(value)
+            if isinstance(value, str) and value.startswith(opening) and len(value) < 4096
+            else value
         )
     except (yaml.YAMLError, RecursionError):
         return value
@@ -71,12 +74,13 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "max-num-seqs": ("scheduler.max_num_seqs", _same),
     "max-num-batched-tokens": ("scheduler.max_num_batched_tokens", _count),
     "long-prefill-token-threshold": ("scheduler.long_prefill_token_threshold", _same),
+    "speculative-config": ("speculative", lambda value: speculative_from_vllm(_parsed(value, "{"))),
     "host": ("server.host", _same),
     "port": ("server.port", _same),
     "served-model-name": ("server.served_model_name", _same),
     "ssl-certfile": ("server.ssl_certfile", _same),
     "ssl-keyfile": ("server.ssl_keyfile", _same),
-    "allowed-origins": ("server.allowed_origins", _origins),
+    "allowed-origins": ("server.allowed_origins", _parsed),
     "disable-uvicorn-access-log": ("logs.requests", _opposite),
     "VLLM_CPU_KVCACHE_SPACE": ("cache.memory", lambda gib: f"{gib}GiB"),
 }
@@ -93,7 +97,7 @@ _REASONS = {
     "api-key|VLLM_API_KEY": "set TUNE_API_KEY instead",
     "hf-token|HF_TOKEN": "set HF_TOKEN in the environment",
     ".*-parallel-size": "this version of tune has no parallelism",
-    "speculative-.*": "this version of tune has no speculative decoding",
+    "speculative-.*": "give --speculative-config as one JSON object",
     "quantization": "tune quantizes a 16-bit model at load, with model.quantization=int8",
     "(tool-call|reasoning)-parser": "tune takes the format from the chat template",
     "compilation-config|O[0-9]?": "tune records CUDA graphs by itself, and device.compile=true adds torch.compile",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tune.tuner.bench.acceptance import RANDOM_PROMPTS, Acceptance
 from tune.tuner.bench.compare import CONFIDENCE, Comparison
 from tune.tuner.bench.load import UNFINISHED
 from tune.tuner.bench.metrics import needed_for
@@ -17,6 +18,15 @@ METRIC_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "max_itl": "Worst 
 def _common_warnings(interrupted: bool, rows_too_long: int) -> list[str]:
     stopped = ["Interrupted: this covers only what had finished, which leaves out the slowest."] * interrupted
     return stopped + [f"Left out {rows_too_long:,} rows that exceed the model's context."] * bool(rows_too_long)
+
+
+def _drafts(acceptance: Acceptance, topic: str = "Drafts") -> dict[str, str]:
+    return {topic: str(acceptance)} if acceptance.drafts else {}
+
+
+def _random_drafts(runs: Sequence[Summary]) -> list[str]:
+    samples = (result.sample for run in runs if run.acceptance.drafts for result in run.results)
+    return [RANDOM_PROMPTS] * any(sample and not sample.content for sample in samples)
 
 
 def _serve_warnings(summary: Summary) -> list[str]:
@@ -58,6 +68,8 @@ def serve_sheet(summary: Summary) -> Sheet:
     cached = summary.tokens("cached")
     hits = f"{cached / max(inputs, 1):.0%} of the input was cached" if cached else "the server reported no cache hits"
     sheet.facts["Tokens/s"] = f"{outputs / seconds:,.1f} output, {(inputs + outputs) / seconds:,.1f} in all; {hits}"
+    sheet.facts |= _drafts(summary.acceptance)
+    sheet.notes += _random_drafts([summary])
     stats = summary.figures.stats
     sheet.table = [["ms", *stats]] + [
         [METRIC_NAMES[metric], *(milliseconds(summary.latency_s(metric, p)) for p in stats.values())]
@@ -93,10 +105,12 @@ def sweep_sheet(points: Sequence[Summary]) -> Sheet:
     for point in points:
         rates = [f"{rate:.2f}" for rate in (point.offered_qps, point.served_qps, point.good_qps) if rate is not None]
         sheet.table.append([*rates, *(milliseconds(point.latency_s(*figure)) for figure in shown)])
+        sheet.facts |= _drafts(point.acceptance, f"Drafts at {rates[0]}/s")
         flaws = {"overloaded": point.overloaded, "had failures": point.failures, "not valid": not point.valid}
         flaws |= {f"missed {slo}": value > slo.limit_s for slo, value in point.slo_s.items()}
         if found := [flaw for flaw, present in flaws.items() if present]:
             sheet.notes.append(f"At {rates[0]}/s: {', '.join(found)}.")
+    sheet.notes += _random_drafts(points)
     sheet.notes += ["Times are in ms.", *_too_few(min(len(point.results) for point in points), [tail], "requests")]
     return sheet
 
@@ -128,6 +142,7 @@ def latency_sheet(result: dict[str, Any]) -> Sheet:
         {
             "Batch": f"{result['batch_size']} requests, {count} times",
             "Tokens/s": f"{result['output_throughput']:,.1f} output",
+            **_drafts(Acceptance.from_json(result)),
         },
         [
             ["ms", "mean", *(f"p{percentile}" for percentile in percentiles)],
@@ -148,7 +163,8 @@ def throughput_sheet(result: dict[str, Any]) -> Sheet:
     return Sheet(
         "Throughput",
         _common_warnings(result["interrupted"], result["rows_too_long"]),
-        {"Time": f"{result['elapsed_time']:,.1f} s; {cached:.0%} of the input was cached"},
+        {"Time": f"{result['elapsed_time']:,.1f} s; {cached:.0%} of the input was cached"}
+        | _drafts(Acceptance.from_json(result)),
         [["", "count", "a second"]]
         + [[name, f"{result[count]:,}", f"{result[rate]:,.2f}"] for name, (count, rate) in rows.items()],
     )

@@ -13,9 +13,10 @@ These work without access to it:
   tune up llama8b model.load_format=dummy   # Llama 8B's size, no download; the output is noise"""
 
 
-def show_recipe(loaded: Loaded) -> None:
+def show_recipe(loaded: Loaded, with_workload: bool = True) -> None:
     say(f"Model: {loaded.recipe.model.name}, from {loaded.origin}")
-    say(f"Workload: {loaded.recipe.workload}")
+    if with_workload:
+        say(f"Workload: {loaded.recipe.workload}")
 
 
 def show_certificate(recipe: Recipe) -> bool:

@@ -32,6 +32,7 @@ def to_json(plan: Plan) -> dict[str, Any]:
         "devices": [_device(layout)],
         "parameters": layout.footprint.dimensions.parameters,
         "weight_bytes": layout.footprint.weight_bytes,
+        "draft_weight_bytes": layout.footprint.draft_bytes,
         "cache_bytes": layout.cache.size_bytes,
         "overhead_bytes": layout.overhead_bytes,
         "available_bytes": layout.available_bytes + layout.held_bytes,
@@ -66,7 +67,8 @@ def _facts(recipe: Recipe, layout: Layout) -> dict[str, str]:
         if (gpu := layout.gpu)
         else f"CPU, {layout.threads} thread{'s' * (layout.threads != 1)} on {host.processor_name()}",
         "Backend": backend_of(recipe.device, bool(layout.gpu)) + ", deterministic" * recipe.device.deterministic,
-        "Weights": f"{format_bytes(footprint.weight_bytes)}, {footprint.dimensions.parameters:,} parameters in {kind}",
+        "Weights": f"{format_bytes(footprint.weight_bytes)}, {footprint.dimensions.parameters:,} parameters in {kind}"
+        + f", and {format_bytes(footprint.draft_bytes)} of that for the draft" * bool(footprint.draft),
         "KV cache": f"{format_bytes(cache.size_bytes)}, {cache.tokens:,} tokens",
         "Memory": f"{format_bytes(layout.total_bytes)} once the cache is full, "
         f"of {format_bytes(layout.available_bytes + layout.held_bytes)} available",

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tune.engine.errors import ConfigError
 from tune.engine.models import hub
+from tune.engine.speculative import files as draft_files
 from tune.kernels import host
 from tune.kernels.gpu import driver
 from tune.tuner.recipe.schema import Fingerprints, Recipe
@@ -24,6 +25,8 @@ def of(recipe: Recipe) -> Fingerprints:
     """Defaults are left out, so that a later version's new knobs change no fingerprint."""
     given = recipe.model_dump(mode="json", exclude_defaults=True)
     settings = {name: given.get(name) or {} for name in ("model", "device", "cache", "scheduler")}
+    if recipe.speculative.method != "none":
+        settings["speculative"] = [given["speculative"], _draft(recipe)]
     if recipe.external:
         settings["external"] = recipe.external.filled("", "", 0)
     workload = given.get("workload") or {}
@@ -53,6 +56,12 @@ def model(recipe: Recipe) -> str:
     return hub.commit_of(folder) or digest(
         [_file_digest(file) for file in (folder / "config.json", *hub.weight_files(folder))]
     )
+
+
+def _draft(recipe: Recipe) -> object:
+    if not (folder := draft_files.locate(recipe, weights=False)):
+        return None
+    return hub.commit_of(folder) or [_file_digest(file) for file in draft_files.weight_files(folder)]
 
 
 def server(recipe: Recipe) -> str:

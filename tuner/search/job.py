@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tune.engine.errors import ConfigError
-from tune.engine.models import hub
+from tune.engine.speculative.files import fetch
+from tune.tuner.bench.acceptance import RANDOM_PROMPTS
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import flag_seconds, parse_flags
@@ -18,7 +19,7 @@ from tune.tuner.search.measured import Measured
 from tune.tuner.search.method import Context, Observer
 from tune.tuner.search.modelled import Modelled
 from tune.tuner.search.search import Outcome, search
-from tune.tuner.search.space import Space
+from tune.tuner.search.space import Space, can_be_simulated, speculates
 from tune.tuner.search.stage import Stage
 from tune.tuner.search.study import Study, open_study
 from tune.tuner.workload.dataset import Dataset
@@ -55,14 +56,14 @@ def default_budget_s(recipe: Recipe) -> float:
     """The rarer late requests must be, the more it takes to show that. A search ends as soon as it has its verdict."""
     rarest = min(slo.allowed_share or 1.0 for slo in recipe.slos)
     minutes = 90 if rarest < 0.01 else 20 if rarest < 0.05 else 10
-    return 60.0 * minutes * (2 if recipe.external else 1)
+    return 60.0 * minutes * (1 if can_be_simulated(recipe) else 2)
 
 
 def download_s(recipe: Recipe) -> float:
     """Fetches the model, and returns how long that took. It is not charged to a budget."""
     start = time.monotonic()
     if not recipe.external:
-        hub.locate(recipe.model)
+        fetch(recipe)
     return time.monotonic() - start
 
 
@@ -113,6 +114,8 @@ class Job:
         """`start` is when the budget began, on time.monotonic's clock. The study stays open until `deliver` returns."""
         recipe, space, deadline = self.recipe, Space.of(self.recipe), start + self.budget_s - _WRAP_UP_S
         dataset = Dataset(recipe.workload, recipe.model, observer.note)
+        if speculates(recipe) and not dataset.has_text:
+            observer.note(RANDOM_PROMPTS)
         outside.refuse_beside_busy_deployments()
         key = fingerprints.digest([fingerprints.of(recipe).model_dump(), space.choices, self.qps, self.seed])
         with open_study(key, space, self.qps or 0.0, self.seed) as study:
@@ -126,7 +129,7 @@ class Job:
                     observer.note(split.description)
                 goal = Goal(recipe, self.qps)
                 context = Context(recipe, space, goal, split.tuning, stage, study, observer, self.seed, self.budget_s)
-                method = Measured(context) if recipe.external else Modelled(context)
+                method = Modelled(context) if can_be_simulated(recipe) else Measured(context)
                 outcome = search(context, method, split.testing if certify else None, start, deadline)
             outcome.split, outcome.rows_too_long = split, dataset.num_too_long
             outcome.restarts, outcome.startup_s, outcome.elapsed_s = (

@@ -12,6 +12,7 @@ from tune.tuner.recipe.schema import Recipe, declared_knobs
 
 Settings = dict[str, Any]
 
+_METHOD = "speculative.method"
 _DECLARED = {name: field.json_schema_extra for name, field in declared_knobs(EngineConfig).items()}
 
 
@@ -49,6 +50,15 @@ class Space:
         return {name: value for name, value in settings.items() if value != self.own[name]}
 
 
+def speculates(recipe: Recipe) -> bool:
+    return any(method != "none" for method in (recipe.speculative.method, *recipe.search.space.get(_METHOD, ())))
+
+
+def can_be_simulated(recipe: Recipe) -> bool:
+    """Only real text shows how many drafts are accepted."""
+    return not recipe.external and not speculates(recipe)
+
+
 def cores_of(recipe: Recipe) -> int:
     return host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads
 
@@ -56,6 +66,12 @@ def cores_of(recipe: Recipe) -> int:
 def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:
     if recipe.external:
         return {PARAM_PREFIX + name: list(values) for name, values in recipe.external.values.items()}
+    if speculates(recipe):  # every trial is a real run, and most need a restart
+        return {
+            _METHOD: ["none", "ngram"],
+            "speculative.num_speculative_tokens": [2, 4, 8],
+            "scheduler.max_num_batched_tokens": [64, 256],
+        }
     space = {name: declared["search"] for name, declared in _DECLARED.items() if declared["search"]}
     if choose_gpu(recipe.device, []):  # it has most of the memory already, and no use for threads
         return {name: values for name, values in space.items() if name != "cache.memory"}

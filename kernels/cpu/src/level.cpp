@@ -10,7 +10,7 @@ namespace tune::levels {
 
 extern const Level TUNE_LEVEL = {
     TUNE_QUOTE(TUNE_LEVEL), matrix_bytes, pack, linear, embed, rms_norm, take_rows, rope_and_cache, attention,
-    steer, sample, score,
+    steer, sample, probabilities, score,
 };
 
 }  // namespace tune::levels

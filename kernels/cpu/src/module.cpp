@@ -123,6 +123,11 @@ NB_MODULE(_native, m) {
         self.add(&Level::sample, Sample{at(logits), vocab_size, at(temperature), at(min_p), at<int32_t>(top_k),
                                         at(top_p), at<int64_t>(noise_keys), at<int32_t>(out)});
       })
+      .def("probabilities", [](Program& self, Address logits, int vocab_size, Address temperature, Address min_p,
+                               Address top_k, Address top_p, Address out) {
+        self.add(&Level::probabilities, Probabilities{at(logits), vocab_size, at(temperature), at(min_p),
+                                                      at<int32_t>(top_k), at(top_p), at(out)});
+      })
       .def("score", [](Program& self, Address logits, int vocab_size, Address rows, Address targets, int count,
                        Address token_ids, Address logprobs, Address ranks) {
         self.add(&Level::score, Score{at(logits), vocab_size, at<int32_t>(rows), at<int32_t>(targets), count,

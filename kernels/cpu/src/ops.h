@@ -120,6 +120,16 @@ struct Sample {
   int32_t* out;
 };
 
+struct Probabilities {
+  const float* logits;
+  int vocab_size;
+  const float* temperature;
+  const float* min_p;
+  const int32_t* top_k;
+  const float* top_p;
+  float* out;  // as the logits
+};
+
 struct Score {
   const float* logits;
   int vocab_size;
@@ -146,6 +156,7 @@ struct Level {
   Kernel<Attention> attention;
   Kernel<Steer> steer;
   Kernel<Sample> sample;
+  Kernel<Probabilities> probabilities;
   Kernel<Score> score;
 };
 

@@ -47,9 +47,7 @@ class Logits {
     if (likeliest < 0) return likeliest;
     const float top = values_[likeliest], sharpness = 1 / temperature;
 
-    // Only logits above the bound may be drawn.
-    float bound = top_k > 0 && top_k < count_ ? just_below_largest(top_k) : -kInfinity;
-    if (min_p > 0) bound = greater(bound, just_below(top + temperature * __builtin_logf(min_p)));
+    float bound = bound_of(top, temperature, min_p, top_k);
     const float nucleus = top_p < 1 ? top_p * mass_above(bound, top, sharpness) : 0;
     // The winner among all is also the winner within the nucleus, if it lies inside. If it does not,
     // neither does any token that is no likelier, so those are dropped and the others race again.
@@ -58,6 +56,36 @@ class Logits {
       bound = values_[winner];
       if (top_p >= 1 || bound == top || mass_above(bound, top, sharpness) < nucleus) return winner;
     }
+  }
+
+  // What `draw` draws from, or zeros where it draws nothing.
+  void probabilities(float temperature, float min_p, int top_k, float top_p, float* out) const {
+    const int likeliest = greedy();
+    if (likeliest < 0 || temperature == 0) {
+      for (int token = 0; token < count_; ++token) out[token] = token == likeliest;
+      return;
+    }
+    const float top = values_[likeliest], sharpness = 1 / temperature;
+    float bound = bound_of(top, temperature, min_p, top_k);
+    for (int i = 0; i < count_; i += kLanes)
+      store_first(out + i, at(i) > bound ? exp2((at(i) - top) * (sharpness * kLog2E)) : Vec{}, count_ - i);
+    const auto weight_above = [&](float level) {
+      Vec total{};
+      for (int i = 0; i < count_; i += kLanes) total += at(i) > level ? load_first(out + i, count_ - i) : Vec{};
+      return sum_of(total);
+    };
+    if (top_p < 1) {  // the highest bound above which a whole nucleus lies
+      const float nucleus = top_p * weight_above(bound);
+      int64_t low = place_of(bound), high = place_of(top);
+      while (high - low > 1) {
+        const int64_t middle = (low + high) / 2;
+        (weight_above(nth_float(middle)) >= nucleus ? low : high) = middle;
+      }
+      bound = nth_float(low);
+    }
+    const float share = 1 / weight_above(bound);
+    for (int i = 0; i < count_; i += kLanes)
+      store_first(out + i, at(i) > bound ? load_first(out + i, count_ - i) * share : Vec{}, count_ - i);
   }
 
   // Fills in the target and then the `count` likeliest tokens. Returns the target's rank.
@@ -77,9 +105,17 @@ class Logits {
     return load<float>(&bits);
   }
 
-  static float just_below(float x) {
+  static int64_t place_of(float x) {
     const int64_t size = load<uint32_t>(&x) & 0x7fffffffu;
-    return x == -kInfinity ? x : nth_float((x < 0 ? -size : size) - 1);
+    return x < 0 ? -size : size;
+  }
+
+  static float just_below(float x) { return x == -kInfinity ? x : nth_float(place_of(x) - 1); }
+
+  // Only logits above this pass min-p and top-k.
+  float bound_of(float top, float temperature, float min_p, int top_k) const {
+    const float bound = top_k > 0 && top_k < count_ ? just_below_largest(top_k) : -kInfinity;
+    return min_p > 0 ? greater(bound, just_below(top + temperature * __builtin_logf(min_p))) : bound;
   }
 
   TUNE_INLINE Vec at(int i) const { return load_first(values_ + i, count_ - i, -kInfinity); }
@@ -172,6 +208,14 @@ void sample(const Sample& op, int rows, Pool& pool) {
     op.out[row] = op.temperature[row] == 0 ? logits.greedy()
                                            : logits.draw(op.temperature[row], op.min_p[row], op.top_k[row],
                                                          op.top_p[row], uint64_t(op.noise_keys[row]));
+  });
+}
+
+void probabilities(const Probabilities& op, int rows, Pool& pool) {
+  pool.run(rows, [&](int row) {
+    const size_t first = size_t(row) * op.vocab_size;
+    Logits(op.logits + first, op.vocab_size)
+        .probabilities(op.temperature[row], op.min_p[row], op.top_k[row], op.top_p[row], op.out + first);
   });
 }
 

@@ -9,7 +9,9 @@ import pytest
 
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
+from tune.engine.core.pacing import Offer, Pacer, Times
 from tune.engine.core.request import Request
+from tune.engine.core.speculation import Proposer, Speculation
 from tune.engine.protocol import LAST_DRAWN, ChunkResult, EngineInfo, NewRequest, Rules, Sampling
 
 BLOCK = 4
@@ -54,17 +56,36 @@ class FakeExecutor:
                 (self.tables[chunk.row][p // BLOCK], p % BLOCK) for p in range(chunk.start + len(chunk.token_ids))
             ]
             touched |= {block for block, _ in places}
-            token = next_token([self.slots[p] for p in places], self.seeds[chunk.row])
-            sampled.append(ChunkResult([token] * chunk.num_logits))
-            self.drawn |= {chunk.row: token} if chunk.num_logits else {}
+            context, ends = [self.slots[p] for p in places], range(len(places) - chunk.num_logits, len(places))
+            tokens = [next_token(context[: end + 1], self.seeds[chunk.row]) for end in ends]
+            sampled.append(ChunkResult(tokens))
+            self.drawn |= {chunk.row: tokens[0]} if tokens else {}
         self.touched[id(sampled)] = touched
         return lambda: (self.touched.pop(id(sampled)), sampled)[1]
 
 
+class Guesser(Proposer):
+    """Has an offer at most steps, and is right for three drafts in four."""
+
+    def __init__(self):
+        self.draw = random.Random(0)
+
+    def offer(self, request):
+        return Offer(self.draw.randint(1, 9)) if self.draw.random() < 0.7 else None
+
+    def propose(self, wishes):
+        drafts = [[] for _ in wishes]
+        for (request, _, length), own in zip(wishes, drafts, strict=True):
+            for _ in range(length):
+                own.append(next_token(request.tokens + own, request.spec.sampling.seed + (self.draw.random() < 0.25)))
+        return drafts
+
+
 class Harness:
-    def __init__(self, num_blocks=100, depth=1, **knobs):
+    def __init__(self, num_blocks=100, depth=1, drafts=0, **knobs):
         self.executor = FakeExecutor(num_blocks, depth)
-        self.core = Core(EngineConfig.of("fake", knobs), self.executor)
+        speculation = Speculation(Guesser(), Pacer(Times([1, 30], [1.0, 3.0])), drafts) if drafts else None
+        self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation)
         self.scheduler = self.core.scheduler
         self.tokens, self.finished, self.cached = defaultdict(list), [], {}
 
@@ -92,13 +113,15 @@ class Harness:
         return [[len(chunk.token_ids) for chunk in step] for step in self.executor.steps]
 
 
+@pytest.mark.parametrize("drafts", [0, 6])
 @pytest.mark.parametrize("seed", range(150))
-def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed):
+def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, drafts):
     draw = random.Random(seed)
     seqs, budget, threshold = draw.choice([1, 3, 8]), draw.choice([1, 5, 16, 64]), draw.choice([0, 0, 3])
     engine = Harness(
         num_blocks=draw.choice([12, 16, 100]),
         depth=draw.choice([1, 2, 3]),
+        drafts=drafts,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
         long_prefill_token_threshold=threshold,
@@ -129,6 +152,7 @@ def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed):
     assert len(set(engine.finished)) == len(engine.finished)
     for name, spec in specs.items():
         assert engine.tokens[name] == answer_alone(spec)[: aborted.get(name)]
+    assert engine.scheduler.num_accepted_tokens > 0 or not drafts or budget <= seqs
     for counts in engine.counts():
         assert sum(counts) <= budget and len(counts) <= seqs
         assert min(counts) >= 1 and max(counts) <= (threshold or budget)
@@ -167,6 +191,9 @@ class Recorder:
     def advance(self, token_id):
         self.seen += 1
 
+    def fork(self):
+        return Recorder(self.cost_s)
+
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
 @pytest.mark.parametrize("cost_s", [0, 0.03], ids=["cheap", "put off"])
@@ -181,6 +208,16 @@ def test_a_mask_knows_every_earlier_token_while_the_forward_pass_runs_ahead(dept
     assert engine.tokens == {spec.request_id: answer_alone(spec) for spec in specs}
     assert [grammar.asked_after for grammar in grammars] == [list(range(6))] * 5
     assert (len(engine.executor.steps) > 6) == bool(cost_s)
+
+
+def test_a_draw_that_is_put_off_takes_its_drafts_along():
+    engine = Harness(drafts=3)
+    specs = [NewRequest(str(seed), [seed] * 3, 12, Sampling(seed=seed), rules=Rules()) for seed in range(5)]
+    for spec in specs:
+        engine.core.obey(spec, Recorder(0.03))
+    engine.run()
+    assert engine.tokens == {spec.request_id: answer_alone(spec) for spec in specs}
+    assert engine.scheduler.num_drafts < sum(chunk.num_logits > 1 for step in engine.executor.steps for chunk in step)
 
 
 @pytest.mark.parametrize("depth", [1, 2])

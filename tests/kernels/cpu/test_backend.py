@@ -118,6 +118,9 @@ def test_sample_matches_the_reference(level, vocab_size):
     logits[len(settings) // 2 :].round_()  # ties
     got = NativeBackend(torch.float32, level, 2).sample(logits, sampling)
     assert got.tolist() == ReferenceBackend(torch.float32).sample(logits, sampling).tolist()
+    logits[0], logits[-1] = -torch.inf, -torch.inf
+    got = NativeBackend(torch.float32, level, 2).probabilities(logits, sampling)
+    torch.testing.assert_close(got, ReferenceBackend(torch.float32).probabilities(logits, sampling))
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])

@@ -184,6 +184,11 @@ def test_sample_matches_the_reference(vocab_size):
     logits[::3].round_()  # ties
     logits[::7, 1::2] = -math.inf
     assert triton().sample(logits, sampling).tolist() == REFERENCE.sample(logits, sampling).tolist()
+    logits[0], some = -math.inf, slice(None, None, 1 if vocab_size < 2000 else 5)
+    sampling = SamplingBatch(*(each[some].contiguous() for each in vars(sampling).values()))
+    torch.testing.assert_close(
+        *(ops.probabilities(logits[some].contiguous(), sampling) for ops in (triton(), REFERENCE))
+    )
 
 
 def test_a_row_without_a_finite_highest_logit_draws_nothing():

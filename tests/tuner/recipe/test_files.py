@@ -116,7 +116,7 @@ def test_a_file_saved_on_windows_reads_the_same(encoding):
     assert (recipe.model.revision, recipe.cache.prefix_caching, recipe.cache.block_size) == ("0123456", False, 32)
 
 
-@pytest.mark.parametrize("name", ["smollm2", "smollm2-1.7b", "llama8b"])
+@pytest.mark.parametrize("name", ["smollm2", "smollm2-1.7b", "llama8b", "ngram", "draft", "eagle", "medusa"])
 def test_a_built_in_recipe_is_found_by_name_or_path_and_survives_being_written(name):
     recipe = files.load([name, "slo.p99_e2e=1s"]).recipe
     assert recipe.name == name

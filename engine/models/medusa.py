@@ -1,0 +1,66 @@
+"""Medusa: head h guesses, from the target's final hidden state, the token h + 1 places after the target's own."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from tune.engine.errors import ConfigError
+from tune.engine.models.layers import Linear
+from tune.engine.models.llama import Llama
+from tune.engine.models.weights import Checkpoint
+from tune.kernels.interface import Ops, TokenBatch
+
+
+def rename(name: str) -> str:
+    """From the original layout to vLLM's."""
+    name = re.sub(r"^medusa_heads?\.", "", name)
+    name = re.sub(r"^(\d+)\.(\d+)\.linear\.", r"blocks.\1.layers.\2.", name)
+    return re.sub(r"^(\d+)\.\d+\.(weight|bias)$", r"lm_heads.\1.\2", name)
+
+
+class Medusa:
+    """The weights say how many heads there are, since published configs understate it."""
+
+    shape, taps = None, ()
+
+    def __init__(self, ops: Ops, weights: Checkpoint, target: Llama, most_drafts: int) -> None:
+        names, width = weights.names, target.shape.width
+        count = _how_many(lambda head: f"lm_heads.{head}.weight" in names)
+        if not count:
+            raise ConfigError("speculative.model has no Medusa heads: neither lm_heads.0.weight nor 0.1.weight")
+        self.depth, self._dtype = min(count, most_drafts), ops.activation_dtype
+
+        def linear(name: str, outputs: int) -> Linear:
+            return Linear(ops, weights, width, {name: outputs}, bias=f"{name}.bias" in names)
+
+        layers = _how_many(lambda layer: f"blocks.0.layers.{layer}.weight" in names)
+        self._blocks = [[linear(f"blocks.{h}.layers.{i}", width) for i in range(layers)] for h in range(self.depth)]
+        self._heads = [linear(f"lm_heads.{h}", target.shape.vocab_size) for h in range(self.depth)]
+        unused = tuple(f"{part}.{head}." for part in ("blocks", "lm_heads") for head in range(self.depth, count))
+        weights.finish(tuple(name for name in names if name.startswith(unused)))
+
+    def read(self, target_states: Sequence[Tensor]) -> Tensor:
+        return target_states[0].float()
+
+    def remember(
+        self, token_ids: Tensor, states: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor
+    ) -> None:
+        """It has no cache."""
+
+    def guess(
+        self, head: int, token_ids: Tensor, states: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        x = states.to(self._dtype)
+        for layer in self._blocks[head]:
+            x = x + functional.silu(layer(x))
+        return states, self._heads[head].logits(x)
+
+
+def _how_many(exists: Callable[[int], bool]) -> int:
+    count = 0
+    while exists(count):
+        count += 1
+    return count

@@ -1,0 +1,92 @@
+"""Finds a draft model's or heads' files, and checks that they go with the target. It imports no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tune.engine.config import EngineConfig, ModelConfig
+from tune.engine.errors import ConfigError
+from tune.engine.models import hub
+from tune.engine.models.dimensions import Dimensions
+
+# In order of preference.
+HEAD_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
+HEADS_VERSION_KEY, HEADS_VERSION = "tune_heads_version", 1  # in the config.json that `tune train-draft` writes
+
+
+@dataclass(frozen=True)
+class DraftFiles:
+    folder: Path
+    config: dict[str, Any]
+    parameters: int
+    dimensions: Dimensions | None  # of its layers; Medusa has none
+
+
+def fetch(config: EngineConfig) -> Path | None:
+    """Downloads all that an engine needs, and returns the target's folder."""
+    folder = hub.locate(config.model)
+    locate(config)
+    return folder
+
+
+def locate(config: EngineConfig, *, weights: bool = True) -> Path | None:
+    settings = config.speculative
+    if not settings.has_model or not settings.model:
+        return None
+    source = ModelConfig(name=settings.model, revision=settings.revision, load_format=config.model.load_format)
+    try:
+        if settings.method == "draft":
+            return hub.locate(source, weights=weights)
+        return hub.locate_one_of(source, HEAD_FILES if weights else ())
+    except ConfigError as error:
+        raise ConfigError(f"speculative.model: {str(error).removeprefix('model.name: ')}") from None
+
+
+def read(config: EngineConfig, target: Dimensions, target_folder: Path | None, *, weights: bool) -> DraftFiles | None:
+    if not (folder := locate(config, weights=weights)):
+        return None
+    method, values = config.speculative.method, hub.read_json(folder / "config.json")
+    name = f"speculative.model: {config.speculative.model}"
+    if str(version := values.get(HEADS_VERSION_KEY, HEADS_VERSION)) != str(HEADS_VERSION):
+        raise ConfigError(f"{name} has format version {version!r:.20}; upgrade tune")
+    sizes = {"vocab_size": target.vocab_size} | ({} if method == "draft" else {"hidden_size": target.width})
+    for key, size in sizes.items():
+        if values.get(key, size) != size:
+            raise ConfigError(f"{name} has a {key} of {values[key]!r:.20} and the model {size}, so it is for another")
+    if method == "medusa":
+        heads = _count(values, name, "medusa_num_heads", "num_heads")
+        layers = _count(values, name, "medusa_num_layers", "num_hidden_layers")
+        used = min(heads, config.speculative.num_speculative_tokens)
+        return DraftFiles(folder, values, used * target.width * (layers * target.width + target.vocab_size), None)
+    own = Dimensions.read(sizes | values)
+    if method == "draft":
+        if (
+            target_folder
+            and None not in (both := [_vocabulary(folder), _vocabulary(target_folder)])
+            and both[0] != both[1]
+        ):
+            raise ConfigError(f"{name} has another vocabulary than the model: their tokenizer.json files differ")
+        return DraftFiles(folder, values, own.parameters, own)
+    body = own.parameters - own.width * own.vocab_size * (1 if own.tied else 2)
+    head = _count(values, name, "draft_vocab_size") if values.get("draft_vocab_size") else 0
+    # EAGLE-3 has a head, a third part in fc, and attention with twice the inputs.
+    more = head + own.width + (own.heads + 2 * own.kv_heads) * own.head_size if head else 0
+    return DraftFiles(folder, values, body + own.width * (2 * own.width + more), own)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Returns all that may hold a draft's weights, whatever the method."""
+    return sorted({*hub.weight_files(folder), *(folder / name for name in HEAD_FILES)})
+
+
+def _count(values: dict[str, Any], name: str, *keys: str) -> int:
+    count = next((values[key] for key in keys if key in values), None)
+    if type(count) is not int or count < 1:
+        raise ConfigError(f"{name} needs a positive {keys[0]} in its config.json; is speculative.method right?")
+    return count
+
+
+def _vocabulary(folder: Path) -> object:
+    file = folder / "tokenizer.json"
+    model = hub.read_json(file).get("model") if file.is_file() else None
+    return model.get("vocab") if isinstance(model, dict) else None

@@ -1,0 +1,135 @@
+"""Speculation changes no greedy or seeded token, nor where an answer ends."""
+
+import pytest
+
+from support.drafts import settings, watch_drafts
+from support.models import random_prompt
+from support.pretend_gpu import PretendGpu
+from tune.engine import LLM, SamplingParams, StructuredOutputsParams
+from tune.engine.core.pacing import Offer
+from tune.engine.core.speculation import Proposer
+
+SHARED = random_prompt(50, seed=99)
+PROMPTS = [[5], random_prompt(15, 1), [7, 8, 9] * 11, [*SHARED, 7], [*SHARED, 8, 9], random_prompt(100, 2)] * 2
+# At a high temperature even random heads draw the target's token, by its noise. Few tokens give n-grams a chance.
+PARAMS = [
+    SamplingParams(max_tokens=30, ignore_eos=True, seed=seed, logprobs=2, **each)
+    for seed, each in enumerate(
+        [
+            {"temperature": 0},
+            {"temperature": 8, "prompt_logprobs": 1},
+            {"temperature": 0, "allowed_token_ids": [7, 8, 9]},
+            {"top_k": 20, "top_p": 0.9, "n": 2},
+            {"temperature": 5, "repetition_penalty": 1.5, "frequency_penalty": 0.5, "bad_words": ["e", "lo"]},
+            {"temperature": 3, "structured_outputs": StructuredOutputsParams(regex="([a-c]{3}[0-1] ){4}")},
+        ]
+        * 2
+    )
+]
+CONDITIONS = {
+    "plain": {},
+    "chunked": {"max_num_batched_tokens": 23, "long_prefill_token_threshold": 9, "enforce_eager": True},
+    "preempted": {"max_model_len": 144},
+    "overlapped": {"async_scheduling": True, "max_num_seqs": 3, "prefix_caching": False},
+}
+
+
+def results(llm, prompts=PROMPTS, params=PARAMS):
+    return [(each.outputs, each.prompt_logprobs) for each in llm.generate(prompts, params, use_tqdm=False)]
+
+
+@pytest.fixture(scope="module")
+def plain(drafts):
+    return LLM(drafts / "target", cache_memory="16MiB", dtype="bfloat16")
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+@pytest.mark.parametrize("method", ["ngram", "draft", "eagle", "eagle3", "medusa"])
+def test_every_method_gives_the_same_answers(make_llm, drafts, plain, method, condition):
+    knobs = CONDITIONS[condition] | settings(drafts, method) | {"dtype": "bfloat16"}
+    llm = make_llm(drafts / "target", **knobs)
+    if condition == "preempted":
+        llm = make_llm(drafts / "target", cache_memory=9 * llm.info.cache_bytes // llm.info.num_blocks, **knobs)
+    assert results(llm) == results(llm) == results(plain)  # the second time with cache hits
+    load = llm.core.scheduler.load
+    assert 20 < load.accepted_tokens < load.draft_tokens and (load.preemptions > 0) == (condition == "preempted")
+    if method == "draft":
+        assert llm.core._speculation.proposer.pool.num_used == 0
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft", "medusa"])
+def test_so_they_do_with_the_length_left_to_the_engine(make_llm, drafts, plain, method):
+    knobs = settings(drafts, method, adaptive=True) | {"dtype": "bfloat16", "async_scheduling": True, "max_num_seqs": 2}
+    assert results(make_llm(drafts / "target", **knobs)) == results(plain)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("method", ["draft", "eagle3"])
+def test_the_triton_kernels_draft_and_reject_as_the_native_ones(make_llm, drafts, method, monkeypatch):
+    monkeypatch.setattr("tune.engine.worker.gpu_start.check_kernels", lambda *_: None)  # these two only save time
+    monkeypatch.setattr("tune.engine.worker.startup.rehearse", lambda *_: None)
+    knobs = settings(drafts, method, acceptance="rejection", num_speculative_tokens=2) | {"max_num_batched_tokens": 4}
+    request = ([[5, 6]], SamplingParams(temperature=4, top_p=0.9, seed=1, max_tokens=6))
+    native = make_llm(drafts / "target", **knobs)
+    expected_drafts, expected = watch_drafts(native), results(native, *request)
+    with PretendGpu().plugged_in():
+        llm = make_llm(drafts / "target", **knobs)
+        assert (watch_drafts(llm), results(llm, *request)) == (expected_drafts, expected)
+    assert llm.core.scheduler.num_accepted_tokens > 0
+
+
+class Oracle(Proposer):
+    """Drafts a given answer, and goes on past its end."""
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def offer(self, request):
+        return Offer(100)
+
+    def propose(self, wishes):
+        return [self.tokens[len(request.tokens) :][:count] for request, _, count in wishes]
+
+
+def with_drafts(make_llm, tokens):
+    llm = make_llm(speculative_config={"method": "ngram", "num_speculative_tokens": 8, "adaptive": False})
+    llm.core._speculation.proposer = Oracle(tokens)
+    return llm
+
+
+@pytest.mark.parametrize("ending", ["stop string", "stop token", "max_tokens"])
+def test_text_logprobs_and_tokens_end_inside_accepted_drafts(make_llm, ending):
+    plain, endless = (
+        make_llm(),
+        SamplingParams(seed=3, max_tokens=20, logprobs=1, allowed_token_ids=list(range(66, 92))),
+    )
+    whole = plain.generate([5], endless, use_tqdm=False)[0].outputs[0]
+    at = next(i for i in range(3, 7) if whole.token_ids[i] not in whole.token_ids[:i])
+    limits = {"stop string": {"stop": [whole.text[at]]}, "stop token": {"stop_token_ids": [whole.token_ids[at]]}}
+    params = endless.changed(**limits.get(ending, {"max_tokens": at + 1}))
+    llm = with_drafts(make_llm, [5, *whole.token_ids])
+    (got,) = llm.generate([5], params, use_tqdm=False)[0].outputs
+    assert [got] == plain.generate([5], params, use_tqdm=False)[0].outputs
+    assert len(got.token_ids) == len(got.logprobs) == at + 1 and llm.core.scheduler.num_drafts == 1
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"frequency_penalty": 2, "allowed_token_ids": list(range(70, 76))},
+        {"repetition_penalty": 5, "allowed_token_ids": list(range(70, 80))},
+        {"min_tokens": 5, "logit_bias": {1: 100}},
+        {"bad_words": ["aa", "bb"], "allowed_token_ids": [66, 67]},
+        {"structured_outputs": StructuredOutputsParams(regex="[a-z][0-9][A-Z][a-z][0-9]")},
+    ],
+    ids=lambda rules: next(iter(rules)),
+)
+def test_each_position_sees_the_state_that_the_drafts_before_it_leave(make_llm, rules):
+    params = SamplingParams(temperature=0, max_tokens=10, **rules)
+    (expected,) = make_llm().generate([5], params, use_tqdm=False)[0].outputs
+    llm = with_drafts(make_llm, [5, *expected.token_ids, *[9] * 9])
+    assert llm.generate([5], params, use_tqdm=False)[0].outputs == [expected]
+    assert llm.core.scheduler.num_drafts == 1 and len(expected.token_ids) >= 5
+    # Drafts that fail, and that a grammar may forbid, leave no trace.
+    llm = with_drafts(make_llm, [5, *(token + index % 2 for index, token in enumerate(expected.token_ids)), *[9] * 9])
+    assert llm.generate([5], params, use_tqdm=False)[0].outputs == [expected]

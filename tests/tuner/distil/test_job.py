@@ -1,0 +1,79 @@
+"""`tune train-draft`, and serving with what it wrote."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+from transformers import LlamaForCausalLM
+
+from support.commands import tune
+from support.drafts import expected_drafts, tensors_of, watch_drafts
+from support.models import save_llama
+from tune.engine import ConfigError, SamplingParams
+from tune.tuner.distil.job import train_draft
+from tune.tuner.recipe import files
+
+
+@pytest.fixture(scope="module")
+def learnable(tmp_path_factory):
+    """A model whose next token is all but fixed by its last one."""
+    folder = tmp_path_factory.mktemp("learnable")
+    model = save_llama(folder, num_hidden_layers=6, initializer_range=0.02)
+    model.model.embed_tokens.weight.data *= 30
+    model.lm_head.weight.data *= 100
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def prompts():
+    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": f"{n} {chr(n)}"}) + "\n" for n in range(40, 400)))
+    return "prompts.jsonl"
+
+
+@pytest.mark.parametrize("method", ["medusa", "eagle", "eagle3"])
+def test_trained_heads_are_accepted_as_often_as_the_training_said(make_llm, learnable, prompts, method):
+    recipe, start = (
+        files.load([learnable, "cache.memory=64MiB", "speculative={method: none, num_speculative_tokens: 2}"]).recipe,
+        time.monotonic(),
+    )
+    result = train_draft(recipe, method, prompts, 14, Path("heads"), 0, False)
+    assert time.monotonic() - start < 60  # it did not wait for anything but the clock
+    assert result["agreement"][0] > 0.5 > 5 * result["untrained_agreement"][0]
+    settings = {"method": method, "model": "heads", "adaptive": False, "num_speculative_tokens": 2}
+    llm = make_llm(learnable, speculative_config=settings)
+    seen = watch_drafts(llm)
+    llm.generate(
+        [f"new {n}" for n in "abcdefgh"], SamplingParams(temperature=0, max_tokens=30, ignore_eos=True), use_tqdm=False
+    )
+    load = llm.core.scheduler.load
+    assert load.accepted_tokens > 0.4 * load.draft_tokens
+    if method != "medusa":
+        tensors = {
+            name: each.float() if each.is_floating_point() else each for name, each in tensors_of(Path("heads")).items()
+        }
+        tokens, drafted = seen[3]
+        assert drafted == expected_drafts(LlamaForCausalLM.from_pretrained(learnable), tensors, tokens, 2)
+
+
+def test_the_command_reports_progress_and_replaces_only_its_own_heads(learnable, prompts):
+    command = ["train-draft", learnable, "--method", "medusa", "--prompts", prompts, "--budget", "10s", "--out"]
+    done = tune(*command, "heads")
+    assert done.returncode == 0 and "Answering: " in done.stderr and "Training: pass" in done.stderr
+    assert f"speculative.method=medusa speculative.model={Path('heads').resolve()}" in done.stdout
+    recipe = files.load([learnable]).recipe
+    for out, force, message in [("heads", False, "add --force"), (learnable, True, "holds no heads that tune trained")]:
+        with pytest.raises(ConfigError, match=message):
+            train_draft(recipe, "medusa", prompts, 10, Path(out), 0, force)
+
+
+def test_what_cannot_be_trained_is_refused_before_the_model_loads(tiny, prompts):
+    for overrides, method, file, message in [
+        ([], "eagle", None, "this needs text"),
+        ([], "eagle3", prompts, "at least 3 layers"),
+        (["model.load_format=dummy"], "eagle", prompts, "real weights"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            train_draft(files.load([tiny, *overrides]).recipe, method, file, 10, Path("heads"), 0, False)
+    assert not Path("heads").exists()

@@ -1,0 +1,1 @@
+"""`tune train-draft`: heads for speculative decoding, distilled from the model's own answers."""
