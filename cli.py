@@ -31,6 +31,8 @@ app = typer.Typer(
 )
 bench = typer.Typer(help="Measure a server, or the engine alone.", no_args_is_help=True)
 app.add_typer(bench, name="bench", rich_help_panel="Tune")
+export = typer.Typer(help="Write a recipe for another system to run.", no_args_is_help=True)
+app.add_typer(export, name="export", rich_help_panel="Recipes")
 
 RecipeArguments = Annotated[
     list[str] | None,
@@ -61,6 +63,13 @@ def up(
     recreate: Annotated[
         bool, typer.Option("--recreate", help="Stop a running engine before its replacement starts.")
     ] = False,
+    headless: Annotated[
+        bool, typer.Option("--headless", help="Run this machine's workers for a head on another.")
+    ] = False,
+    node_rank: Annotated[int | None, typer.Option(help="With --headless, this machine's number, from 1.")] = None,
+    head: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="With --headless.", show_default="cluster.address")
+    ] = None,
 ) -> None:
     """Serve a recipe behind an OpenAI-compatible API, or update the deployment of its name."""
     start = time.monotonic()
@@ -68,9 +77,25 @@ def up(
     from tune.tuner.recipe import files
     from tune.tuner.report.deployment import show_recipe
 
+    if (detach or recreate) if headless else (node_rank or head):
+        raise ConfigError("--node-rank and --head go with --headless, and --detach and --recreate without it")
     loaded = files.load(arguments or [])
-    show_recipe(loaded)
-    up(loaded.recipe, start, detach=detach, recreate=recreate)
+    show_recipe(loaded, with_workload=not headless)
+    if headless:
+        from tune.tuner.deploy.cluster.headless import serve_as_node
+
+        return serve_as_node(loaded.recipe, node_rank, head)
+    return up(loaded.recipe, start, detach=detach, recreate=recreate)
+
+
+@app.command(rich_help_panel="Serve")
+def scale(arguments: Annotated[list[str], typer.Argument(metavar="[NAME] data=N", show_default=False)]) -> None:
+    """Add replicas to a running deployment, or drain some."""
+    start = time.monotonic()
+    from tune.tuner.deploy.scale import scale
+    from tune.tuner.report.deployment import show_said, show_update
+
+    show_update(scale(arguments, show_said), time.monotonic() - start)
 
 
 @app.command(rich_help_panel="Serve")
@@ -167,6 +192,32 @@ def import_(
         say(line, "yellow")
 
 
+@export.command()
+def k8s(
+    arguments: RecipeArguments = None,
+    image: Annotated[str, typer.Option(help="Built from docs/Dockerfile.")] = "tune:latest",
+    gpu: Annotated[
+        bool | None, typer.Option("--gpu/--cpu", help="The pods' devices.", show_default="by the recipe")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Where the manifests go.", show_default="stdout")] = None,
+    force: ForceFlag = False,
+) -> None:
+    """Write Kubernetes manifests for a recipe."""
+    from tune.tuner.deploy import kubernetes
+    from tune.tuner.recipe import files
+    from tune.tuner.report.deployment import show_recipe
+
+    show_recipe(loaded := files.load(arguments or []), with_workload=False)
+    exported = kubernetes.export(loaded.recipe, image, gpu)
+    if out:
+        files.write(exported.text, out, force)
+        say(f"Wrote {out}")
+    else:
+        write(exported.text, sys.stdout)
+    for note in exported.notes:
+        say(note, "yellow")
+
+
 @app.command(rich_help_panel="Recipes")
 def schema() -> None:
     """Print the JSON Schema of a recipe, for editors."""
@@ -235,7 +286,9 @@ def _predict(loaded: "Loaded", calibrate: bool, slo: list[str], qps: float | Non
     recipe = job.with_slos(loaded.recipe, slo)
     job.check_rate(qps)
     if not can_be_simulated(recipe):
-        raise ConfigError("only tune's own engine, without speculation, can be simulated; use `tune bench sweep`")
+        raise ConfigError(
+            "only one worker of tune's own, without speculation, can be simulated; use `tune bench sweep`"
+        )
     show_recipe(loaded)
     dataset = Dataset(recipe.workload, recipe.model, say)
     if calibrate:

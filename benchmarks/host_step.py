@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import random
 import statistics
+import tempfile
 import time
 from types import SimpleNamespace
 
@@ -21,9 +22,11 @@ from triton.backends.compiler import GPUTarget
 
 from tune.engine.builder import build_core
 from tune.engine.config import EngineConfig
-from tune.engine.core_process import CoreDriver, calm_the_collector
+from tune.engine.driver import CoreDriver
 from tune.engine.grammar.compiler import Compiler
+from tune.engine.process import calm_the_collector
 from tune.engine.protocol import NewRequest, Rules, Sampling
+from tune.engine.wire import Wire
 from tune.engine.worker import backends, startup
 from tune.kernels.device import CPU
 from tune.kernels.gpu import dense
@@ -72,9 +75,8 @@ def step_times(
     knobs = {"max_num_seqs": running, "max_num_batched_tokens": 2048, "cache_memory": "2GiB", "backend": "triton"}
     core = build_core(EngineConfig.of("none", knobs | {"load_format": "dummy", "config": MODEL}), None, lambda _: None)
     calm_the_collector()
-    with zmq.Context() as context, context.socket(zmq.ROUTER) as inner, context.socket(zmq.DEALER) as outer:
-        inner.linger = outer.linger = 0
-        outer.connect(f"tcp://127.0.0.1:{inner.bind_to_random_port('tcp://127.0.0.1')}")
+    with tempfile.TemporaryDirectory() as folder, (wire := Wire(folder)).socket(zmq.DEALER) as outer:
+        wire.connect(outer, wire.listen(inner := wire.socket(zmq.ROUTER), "core"))
         driver, ids, times = CoreDriver(core, Compiler(None, core.info.vocab_size), inner), itertools.count(), []
         for _ in range(400 + STEPS):
             for _ in range(running + 4 - len(core.scheduler.requests)):
@@ -82,7 +84,6 @@ def step_times(
                 request = NewRequest(str(next(ids)), prompt, random.randint(*output_lens), sampling, rules=rules)
                 outer.send(msgspec.msgpack.encode(request))
             if len(core.scheduler.requests) < running + 4:
-                inner.poll()
                 time.sleep(0.002)
             start = time.perf_counter()
             driver.turn()

@@ -6,6 +6,7 @@ import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,13 +18,13 @@ import zmq
 from harness import SMOLLM2, Job, machine
 
 from tune.engine.builder import build_core
-from tune.engine.children import Children
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
-from tune.engine.core_process import CoreDriver
+from tune.engine.driver import CoreDriver
 from tune.engine.grammar.compiler import Compiler
 from tune.engine.models import hub
 from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Sampled, Step
+from tune.engine.wire import Wire
 from tune.kernels.cpu import backend
 
 IDLE_S = 20
@@ -43,11 +44,8 @@ def step_overhead(model: str) -> None:
         in_kernels += time.perf_counter() - start
 
     backend._Recording.__call__ = timed
-    sockets = Children("", None)
-    with zmq.Context() as context, context.socket(zmq.ROUTER) as inner, context.socket(zmq.DEALER) as outer:
-        inner.linger = outer.linger = outer.rcvhwm = 0
-        inner.bind(sockets.launch.core_address)
-        outer.connect(sockets.launch.core_address)
+    with tempfile.TemporaryDirectory() as folder, (wire := Wire(folder)).socket(zmq.DEALER) as outer:
+        wire.connect(outer, wire.listen(inner := wire.socket(zmq.ROUTER), "core"))
         driver = CoreDriver(core, Compiler(None, core.info.vocab_size), inner)
         for job in (Job(1, 1, 32, 128), Job(32, 32, 128, 128)):
             for index, prompt in enumerate(job.prompts(core.info.vocab_size)):
@@ -65,11 +63,10 @@ def step_overhead(model: str) -> None:
             )
             while core.has_work:
                 driver.turn()
-    sockets.stop()
 
 
 class NoModel:
-    depth = 1
+    depth = stages = 1
     info = EngineInfo("none", "none", 50_000, 8192, 100_000 + 32 * 16, 16, 0)
 
     def forward(self, step: Step, overlap: bool) -> None:

@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 import yaml
 from harness import SMOLLM2, machine
 
@@ -73,6 +74,7 @@ def main() -> None:
         given.write_prompts.write_text("".join(chats))
         return
 
+    torch.set_num_threads(1)  # as in a server
     knobs = {"cache_memory": "2GiB", "max_model_len": 2048}
     engines = {"plain": LLM(given.model, **knobs)}
     for each in given.methods:

@@ -1,38 +1,74 @@
-"""Wires a core to its workers. Neither imports the other."""
+"""Wires a core to its workers. Neither imports the other, and only a core with its worker inside loads torch."""
 
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+from tune.engine.children import WORKER
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.pacing import Pacer, Times
 from tune.engine.core.speculation import Proposer, Speculation
-from tune.engine.executor.inline import InlineExecutor
+from tune.engine.executor.parallel import ParallelExecutor
+from tune.engine.family import Family
+from tune.engine.lifeline import Launch, Meet
+from tune.engine.models import hub
+from tune.engine.models.dimensions import Dimensions
+from tune.engine.models.shard import shards_of
+from tune.engine.nodes import places
+from tune.engine.placement import Seated
+from tune.engine.protocol import Drafter, EngineInfo, Executor
 from tune.engine.speculative.draft_model import DraftModelProposer
 from tune.engine.speculative.heads import HeadsProposer
 from tune.engine.speculative.ngram import NgramProposer
-from tune.engine.worker.assembly import Worker
-from tune.engine.worker.rehearsal import time_drafting, time_verifying
-from tune.engine.worker.startup import start_worker
+from tune.engine.speculative.timing import time_drafting, time_verifying
+
+Report = Callable[[str], None]
 
 
-def build_core(config: EngineConfig, folder: Path | None, report: Callable[[str], None]) -> Core:
+def build_core(config: EngineConfig, folder: Path | None, report: Report, seated: Seated | None = None) -> Core:
     """Loads the model from `folder`, as hub.locate gave it, and tells `report` how far it has come."""
-    worker, settings = start_worker(config, folder, report), config.speculative
-    executor = InlineExecutor(worker.runner, config.device.async_scheduling)
-    if settings.method == "none":
+    if config.parallel.workers > 1:
+        executor = _with_own_workers(config, folder)
+        return core_over(config, executor, executor.drafter, report)
+    from tune.engine.executor.inline import InlineExecutor
+    from tune.engine.worker.startup import Peers, start_worker
+
+    peers = Peers(0, seated.neighbours, seated.notes) if seated else None
+    worker = start_worker(config, folder, report, peers=peers)
+    return core_over(config, InlineExecutor(worker.runner, config.device.async_scheduling), worker.drafter, report)
+
+
+def core_over(config: EngineConfig, executor: Executor, drafter: Drafter | None, report: Report) -> Core:
+    if (settings := config.speculative).method == "none":
         return Core(config, executor)
     pacer = Pacer(None)
     if settings.adaptive:
         report("Timing steps with drafts")
-        pacer = Pacer(Times(*time_verifying(worker, config)), Times(*time_drafting(worker, config)))
-    return Core(config, executor, Speculation(_proposer(config, worker), pacer, settings.most_drafts))
+        pacer = Pacer(Times(*time_verifying(executor, config)), Times(*time_drafting(drafter, config)))
+    return Core(config, executor, Speculation(_proposer(config, executor.info, drafter), pacer, settings.most_drafts))
 
 
-def _proposer(config: EngineConfig, worker: Worker) -> Proposer:
+def _with_own_workers(config: EngineConfig, folder: Path | None) -> ParallelExecutor:
+    """They end when the executor is collected."""
+    shards_of(config, Dimensions.read(hub.read_config(config.model, folder)))  # refuses before anything is started
+    family = Family(config, folder)
+
+    def start(meet: Meet) -> None:
+        for rank, place in enumerate(places(config.parallel)[0]):
+            family.start(WORKER, Launch(config.model_dump_json(), rank=rank, seat=place.seat)).tell(meet)
+
+    try:
+        executor = ParallelExecutor(config, family.wire, "core", start, family.check)
+    except BaseException:
+        family.stop()
+        raise
+    weakref.finalize(executor, family.stop)
+    return executor
+
+
+def _proposer(config: EngineConfig, info: EngineInfo, drafter: Drafter | None) -> Proposer:
     settings = config.speculative
-    if not worker.drafter:
+    if not drafter:
         return NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)
-    if settings.method == "draft":
-        return DraftModelProposer(config, worker.runner.info, worker.drafter, worker.draft_context_len)
-    return HeadsProposer(settings, worker.drafter)
+    return DraftModelProposer(config, info, drafter) if settings.method == "draft" else HeadsProposer(settings, drafter)

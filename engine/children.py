@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import queue
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,22 +10,30 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe
-from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, NamedTuple, Protocol
 
 import msgspec
 
 from tune.engine.errors import ConfigError, EngineError, Failure
-from tune.engine.lifeline import BEAT_S, Beat, Instruction, Launch, Progress, Ready, Report
-from tune.engine.protocol import EngineInfo
+from tune.engine.lifeline import BEAT_S, Beat, Drain, Instruction, Launch, Loaded, Meet, Progress, Ready, Report
 
-ENGINE, API_SERVER = "engine", "API server"
-API_KEY_VARIABLE = "TUNE_API_KEY"
+ENGINE, WORKER, API_SERVER = "engine", "worker", "API server"
+API_KEY_VARIABLE, SECRET_VARIABLE = SECRETS = "TUNE_API_KEY", "TUNE_CLUSTER_SECRET"
 FREEZE_TIMEOUT_S = 15
 
-_MODULES = {ENGINE: "tune.engine.core_process", API_SERVER: "tune.engine.server.process"}
+_MODULES = {
+    ENGINE: "tune.engine.core_process",
+    WORKER: "tune.engine.executor.worker_process",
+    API_SERVER: "tune.engine.server.process",
+}
 _SLOWER_START = 20  # loading a library from a cold disk holds up all of a child's threads
 _LINES_KEPT, _MAX_LINE_BYTES = 8, 2000
+
+
+class ProcessId(NamedTuple):
+    role: str
+    pid: int
+    host: str | None = None  # if it is not this machine
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,20 @@ class Ended:
     error: ConfigError | EngineError
 
 
-Event = Progress | Ready | Beat | Printed | Ended
+Event = Progress | Meet | Ready | Loaded | Beat | Drain | Printed | Ended  # Drain: its machine is about to leave
 Listener = Callable[[Event], None]
+
+
+class Running(Protocol):
+    """One process or several, here or on another machine. Its listener hears Ended exactly once."""
+
+    freeze_timeout_s: float
+
+    @property
+    def processes(self) -> list[ProcessId]: ...
+
+    def tell(self, message: Instruction) -> None: ...
+    def kill(self) -> None: ...
 
 
 class Output:
@@ -70,6 +88,7 @@ class Output:
 class Surroundings:
     environment: Mapping[str, str]
     cwd: str | None = None
+    is_heard: bool = True  # or else a child prints to this process's stderr
 
     @property
     def usable_cwd(self) -> str | None:
@@ -78,25 +97,25 @@ class Surroundings:
 
 
 class Child:
-    """`listener` is called on other threads. It hears the child's output only if `surroundings` are given."""
+    """`listener` is called on other threads."""
 
     def __init__(self, role: str, launch: Launch, listener: Listener, surroundings: Surroundings | None = None) -> None:
         self.freeze_timeout_s: float = FREEZE_TIMEOUT_S
         self._role, self._listener, self._sending = role, listener, threading.Lock()
         self._connection, theirs = Pipe()
-        given = surroundings or Surroundings(os.environ)
+        given = surroundings or Surroundings(os.environ, is_heard=False)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tune.engine.process", _MODULES[role], str(theirs.fileno())],
                 pass_fds=[fd for fd in (theirs.fileno(), launch.listener_fd) if fd is not None],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE if surroundings else 2,  # the parent's stdout may be JSON
+                stdout=subprocess.PIPE if given.is_heard else 2,  # the parent's stdout may be JSON
                 stderr=subprocess.STDOUT,
-                env={name: value for name, value in given.environment.items() if name != API_KEY_VARIABLE},
+                env={name: value for name, value in given.environment.items() if name not in SECRETS},
                 cwd=given.usable_cwd,
                 start_new_session=True,  # Ctrl-C goes to the parent alone
             )
-        self.pid = self._process.pid
+        self.processes = [ProcessId(role, self._process.pid)]
         self._output = self._process.stdout and Output(self._process.stdout, listener)
         self.tell(launch)
         threading.Thread(target=self._watch, daemon=True).start()
@@ -108,20 +127,17 @@ class Child:
     def kill(self) -> None:
         self._process.kill()
 
-    def wait(self) -> int:
-        return self._process.wait()
-
     def _watch(self) -> None:
         try:
             error = self._hear_reports()
         except (EOFError, OSError):
-            code = self.wait()
+            code = self._process.wait()
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             hint = "; the system may have run out of memory" if code == -9 else ""
             ending = self._output.ending() if self._output and code != -9 else ""
             error = EngineError(f"the {self._role} {how}{hint}{ending}")
         self.kill()
-        self.wait()
+        self._process.wait()
         with self._sending:
             self._connection.close()
         self._listener(Ended(error))
@@ -136,7 +152,8 @@ class Child:
             report: Report = msgspec.msgpack.decode(self._connection.recv_bytes(), type=Report)
             if isinstance(report, Failure):
                 return report.error()
-            silent_s, allowance = 0.0, 1 if isinstance(report, Ready) else allowance
+            if isinstance(report, Beat | Progress | Ready):
+                silent_s, allowance = 0.0, 1 if isinstance(report, Ready) else allowance
             self._listener(report)
         return EngineError(f"the {self._role} was frozen for {silent_s:.0f} s, and was killed")
 
@@ -144,49 +161,3 @@ class Child:
 def make_socket_folder() -> str:
     """Only its owner can enter it. A socket's path is limited to about 100 bytes."""
     return tempfile.mkdtemp(prefix="tune-", dir=None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp")
-
-
-class Children:
-    """The processes of one engine, which are not restarted, and the folder of their sockets."""
-
-    def __init__(self, config_json: str, model_folder: Path | None) -> None:
-        self.launch = Launch(config_json, None if model_folder is None else str(model_folder), make_socket_folder())
-        self._children: list[Child] = []
-        self._events = queue.SimpleQueue[Event]()
-        self._error: ConfigError | EngineError | None = None
-
-    def start(self, role: str, launch: Launch | None = None) -> Child:
-        self._children.append(Child(role, launch or self.launch, self._hear))
-        return self._children[-1]
-
-    def wait_until_ready(self, progress: Callable[[str], None]) -> EngineInfo:
-        starting = len(self._children)
-        while True:
-            match self._events.get():
-                case Progress(text):
-                    progress(text)
-                case Ready(EngineInfo() as info) if not (starting := starting - 1):
-                    return info
-                case Ended(error):
-                    self._raise(error)
-
-    def check(self) -> None:
-        """Raises if a child has ended."""
-        if self._error:
-            self._raise(self._error)
-
-    def stop(self) -> None:
-        for child in self._children:
-            child.kill()
-        while self._children:
-            self._children.pop().wait()
-        shutil.rmtree(self.launch.socket_folder, ignore_errors=True)
-
-    def _hear(self, event: Event) -> None:
-        if isinstance(event, Ended):
-            self._error = self._error or event.error
-        if not isinstance(event, Beat):
-            self._events.put(event)
-
-    def _raise(self, error: ConfigError | EngineError) -> NoReturn:
-        raise type(error)(str(error))

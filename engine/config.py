@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
@@ -49,7 +49,9 @@ class DeviceConfig(Section):
     type: Literal["auto", "cpu", "cuda"] = knob(
         "auto", "The kind of device. auto is an NVIDIA GPU if there is one, unless backend or isa asks for the CPU."
     )
-    ids: AutoIds = knob("auto", "The GPU to use, such as [1], counted among the visible ones. auto is the first.")
+    ids: AutoIds = knob(
+        "auto", "The GPUs for a machine's workers, such as [2, 3], among the visible ones. auto is the first."
+    )
     backend: Literal["auto", "native", "triton", "reference"] = knob(
         "auto",
         "native is the C++ kernels, triton the GPU's, and reference plain torch. auto is the fastest that can run.",
@@ -57,7 +59,9 @@ class DeviceConfig(Section):
     isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "emulated"] = knob(
         "auto", "The instruction set of the native kernels. auto is the processor's best; emulated is for tests."
     )
-    threads: AutoCount = knob("auto", "Compute threads. auto is the physical cores within affinity and CPU quota.")
+    threads: AutoCount = knob(
+        "auto", "Compute threads of a worker. auto shares out the physical cores within affinity and CPU quota."
+    )
     enforce_eager: bool = knob(False, "Run op by op from Python instead of replaying the captured step.")
     compile: bool = knob(False, "On a GPU, let torch.compile tune the matmuls. A first start then takes minutes.")
     deterministic: bool = knob(
@@ -81,7 +85,7 @@ class DeviceConfig(Section):
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
         conflicts = {
-            "ids names several GPUs, and an engine runs on one": self.ids != "auto" and len(self.ids) > 1,
+            "ids names a GPU twice": self.ids != "auto" and len(set(self.ids)) < len(self.ids),
             "ids names a GPU, but type is cpu": self.ids != "auto" and self.type == "cpu",
             "the native backend runs on the CPU only": self.backend == "native" and self.names_gpu,
             "isa applies only to the native backend": self.isa != "auto"
@@ -96,11 +100,33 @@ class DeviceConfig(Section):
         return self
 
 
+class ParallelConfig(Section):
+    tensor: Whole = knob(1, "The workers that share each layer. They lie on one machine.", ge=1, le=64)
+    pipeline: Whole = knob(1, "The stages over which the layers are spread.", ge=1, le=64)
+    data: Whole = knob(1, "The replicas, each with tensor × pipeline workers.", ge=1, le=1024)
+    layers: tuple[Annotated[Whole, Field(ge=1)], ...] = knob(
+        (), "How many layers each stage gets, such as [16, 14]. By default they are spread evenly."
+    )
+    start_timeout: Duration = knob("20m", "How long the workers of a replica may take to meet and to load.")
+
+    @property
+    def workers(self) -> int:
+        """Of one replica."""
+        return self.tensor * self.pipeline
+
+    @model_validator(mode="after")
+    def _each_stage_has_layers(self) -> Self:
+        if self.layers and len(self.layers) != self.pipeline:
+            raise ValueError(f"layers needs one number for each stage, and pipeline is {self.pipeline}")
+        return self
+
+
 class CacheConfig(Section):
     memory: MemorySize = knob(
         "auto",
-        "The KV cache's size, such as 2GiB, or a share. On a CPU that is of what the weights leave, and auto is 25%. "
-        "On a GPU it is the whole engine's share of the card, and auto is 90% of what is free.",
+        "The size of a worker's KV cache, such as 2GiB, or a share. On a CPU that is of what the weights leave, for "
+        "all workers together, and auto is 25%. On a GPU it is the worker's whole share of the card, and auto is 90% "
+        "of what is free.",
         search=("50%", "75%"),
     )
     block_size: Whole = knob(
@@ -114,7 +140,12 @@ class SchedulerConfig(Section):
         "fcfs", "fcfs serves in order of arrival; priority serves a lower `priority` first.", live=True
     )
     max_num_seqs: Whole = knob(
-        64, "The most requests that run at once.", ge=1, le=4096, search=(4, 8, 16, 32, 64, 128, 256), live=True
+        64,
+        "The most requests that run at once in a replica.",
+        ge=1,
+        le=4096,
+        search=(4, 8, 16, 32, 64, 128, 256),
+        live=True,
     )
     max_num_batched_tokens: Whole = knob(
         512,
@@ -190,6 +221,7 @@ CEILINGS = ("scheduler.max_num_seqs", "scheduler.max_num_batched_tokens")
 class ServerConfig(Section):
     host: str = knob("127.0.0.1", "The address to listen on.", min_length=1)
     port: Whole = knob(8000, "The port to listen on; 0 takes a free one.", ge=0, le=65535)
+    api_servers: Whole = knob(1, "The processes that accept on that port.", ge=1, le=64)
     served_model_name: tuple[str, ...] = knob((), "The names that requests use for the model, if not model.name.")
     ssl_certfile: str | None = knob(None, "A certificate chain in PEM; the server then speaks HTTPS.", min_length=1)
     ssl_keyfile: str | None = knob(None, "Its private key, unless that is in the same file.", min_length=1)
@@ -227,12 +259,16 @@ _ALIASES = {
     "device": "type",
     "device_ids": "ids",
     "gpu_memory_utilization": "memory",
+    "tensor_parallel_size": "tensor",
+    "pipeline_parallel_size": "pipeline",
+    "data_parallel_size": "data",
 }
 
 
 class EngineConfig(Section):
     model: ModelConfig
     device: DeviceConfig = Field(default_factory=DeviceConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     cache: CacheConfig = Field(default_factory=CacheConfig)
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
     speculative: SpeculativeConfig = Field(default_factory=SpeculativeConfig)

@@ -1,15 +1,21 @@
 """The memory that a config takes. The engine sizes its cache by this, and `tune plan` foretells it by this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.knobs import format_bytes, memory_bytes
 from tune.engine.models.dimensions import Dimensions
+from tune.engine.models.shard import Shard, shards_of
 from tune.engine.protocol import GpuMemory
 from tune.engine.speculative.files import DraftFiles
 
 _AUTO_ON_CPU, _AUTO_ON_GPU = "25%", "90%"
+
+
+def is_size(memory: str) -> bool:
+    """And not a share."""
+    return memory != "auto" and "%" not in memory
 
 
 def cache_bytes_on_cpu(memory: str, available_bytes: int) -> int:
@@ -34,9 +40,17 @@ class CacheSize:
 
 @dataclass(frozen=True)
 class Footprint:
+    """Of one worker."""
+
     config: EngineConfig
     dimensions: Dimensions
     draft: DraftFiles | None = None
+    shard: Shard = field(default_factory=Shard)
+
+    @classmethod
+    def of_workers(cls, config: EngineConfig, dimensions: Dimensions, draft: DraftFiles | None) -> list["Footprint"]:
+        shards = shards_of(config, dimensions, draft.dimensions if draft else None)
+        return [cls(config, dimensions, draft if shard.is_last else None, shard) for shard in shards]
 
     @property
     def dtype(self) -> str:
@@ -47,22 +61,28 @@ class Footprint:
         return self.config.model.quantization == "int8"
 
     @property
+    def has_stated_size(self) -> bool:
+        return is_size(self.config.cache.memory)
+
+    @property
     def weight_bytes(self) -> int:
         """Includes the draft's, which have the same type."""
-        return self.dimensions.parameters * self._parameter_bytes + self.draft_bytes
+        return self.shard.parameters(self.dimensions) * self._parameter_bytes + self.draft_bytes
 
     @property
     def draft_bytes(self) -> int:
-        return self.draft.parameters * self._parameter_bytes if self.draft else 0
+        return self.draft.parameters * self._parameter_bytes // self.shard.ranks if self.draft else 0
 
     @property
     def buffer_bytes(self) -> int:
         """Roughly, for the activations and the logits of the largest step."""
         model, limits = self.dimensions, self.config.scheduler
-        activations = limits.max_num_batched_tokens * (6 * model.width + model.mlp_width)
+        activations = limits.max_num_batched_tokens * (6 * model.width + model.mlp_width // self.shard.ranks)
         # The drafter has logits too, and rejection keeps them and works on three copies.
         rows = self.config.max_draws * (5 if self.config.speculative.rejects else 1)
-        return 4 * (activations + (rows + limits.max_num_seqs * bool(self.draft)) * model.vocab_size)
+        return 4 * (
+            activations + (rows + limits.max_num_seqs * bool(self.draft)) * model.vocab_size * self.shard.is_last
+        )
 
     @property
     def context_len(self) -> int:
@@ -72,26 +92,31 @@ class Footprint:
     @property
     def block_bytes(self) -> int:
         """The draft's cache has as many blocks as the model's."""
-        models = [self.dimensions, *([self.draft.dimensions] if self.draft and self.draft.dimensions else [])]
+        models = [self.shard.dimensions(self.dimensions)]
+        if self.draft and self.draft.dimensions:
+            models.append(self.shard.of_draft.dimensions(self.draft.dimensions))
         values = sum(2 * model.layers * model.kv_heads * model.head_size for model in models)
         return values * self._value_bytes * self.config.cache.block_size
 
-    def check_model(self, available_bytes: int) -> None:
+    def check_model(self, available_bytes: int, weight_bytes: int = 0) -> None:
+        """`weight_bytes` are those of all workers that share the memory, if there are several."""
+        weight_bytes = weight_bytes or self.weight_bytes
         wanted, longest = self.config.model.max_model_len, self.dimensions.context_len
         if wanted != "auto" and wanted > longest:
             raise ConfigError(f"model.max_model_len is {wanted}, but the model's is {longest}")
-        if self.weight_bytes >= available_bytes:
+        if weight_bytes >= available_bytes:
             raise NotEnoughMemory(
-                f"the weights need {format_bytes(self.weight_bytes)}, and {format_bytes(available_bytes)} of memory is "
+                f"the weights need {format_bytes(weight_bytes)}, and {format_bytes(available_bytes)} of memory is "
                 "available for them. Use " + "model.quantization=int8 or " * (not self.is_int8) + "a smaller model."
             )
 
     def cache(self, available_bytes: int) -> CacheSize:
-        """Takes the memory that is available beside the weights."""
+        """Takes its share of the memory that is available beside the weights."""
         if (size_bytes := cache_bytes_on_cpu(self.config.cache.memory, available_bytes)) > available_bytes:
+            each = " for each worker" * (self.config.parallel.workers * self.config.parallel.data > 1)
             raise NotEnoughMemory(
                 f"cache.memory is {format_bytes(size_bytes)}, but the weights leave only "
-                f"{format_bytes(available_bytes)}. Lower it, or give a share such as cache.memory=50%."
+                f"{format_bytes(available_bytes)}{each}. Lower it, or give a share such as cache.memory=50%."
             )
         return self._in_blocks(size_bytes)
 

@@ -119,7 +119,9 @@ AutoIds = Annotated[
     tuple[int, ...] | Literal["auto"],
     PlainValidator(_auto_or_ids),
     PlainSerializer(lambda ids: ids),
-    WithJsonSchema({"anyOf": [{"const": "auto"}, _ID, {"type": "array", "items": _ID, "minItems": 1, "maxItems": 1}]}),
+    WithJsonSchema(
+        {"anyOf": [{"const": "auto"}, _ID, {"type": "array", "items": _ID, "minItems": 1, "uniqueItems": True}]}
+    ),
 ]
 AutoBoolean = Annotated[
     bool | Literal["auto"], PlainValidator(_auto_or_boolean), WithJsonSchema({"enum": ["auto", True, False]})

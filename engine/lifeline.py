@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from tune.engine.errors import Failure
-from tune.engine.protocol import EngineInfo
+from tune.engine.protocol import EngineInfo, Load
+from tune.engine.wire import Wire
 
 BEAT_S = 0.5
 
@@ -16,42 +17,53 @@ BEAT_S = 0.5
 class Serving(Struct, frozen=True, tag=True):
     """The settings of an API server that can change while it runs."""
 
-    scheduler_json: str
+    config_json: str
     api_key: str | None = None
     limits_s: dict[str, float] = {}  # of the SLOs, by metric
     log_requests: bool = False
 
 
 class Drain(Struct, frozen=True, tag=True):
-    """Take no new connections, finish what has begun, and exit."""
+    """Take nothing new, finish what has begun, and exit."""
 
-    grace_s: float  # then what is left gets an error
+    grace_s: float  # then what is left gets an error, or goes to another replica
     linger_s: float = 0.0  # how long a connection must have been idle to be closed
 
 
+class Meet(Struct, frozen=True, tag=True):
+    """Where a core waits for its workers. It tells its parent, and that tells them."""
+
+    address: str
+
+
+class Seat(Struct, frozen=True):
+    """A worker's place among those of its machine."""
+
+    index: int = 0
+    count: int | None = 1  # unknown where Ray shares out the machine
+
+
 class Launch(Struct, frozen=True):
-    """What a child is told first."""
+    """What a child is told first. The machine that starts it fills in `wire` and `model_folder`."""
 
     config_json: str
-    model_folder: str | None
-    socket_folder: str  # only its owner can enter it, and so reach the core
-    core_name: str = "core"
+    name: str = "core"  # of its replica, or of the API servers' coordinator
+    rank: int = 0  # among that replica's workers, or those API servers
+    seat: Seat = Seat()
+    wire: Wire = Wire("")
+    model_folder: str | None = None
     # For an API server:
     server_json: str | None = None
     listener_fd: int | None = None
     serving: Serving | None = None
-    resumes: bool = False  # a lost core will be replaced
+    resumes: bool = False  # a lost replica will be replaced
 
     @property
     def folder(self) -> Path | None:
         return None if self.model_folder is None else Path(self.model_folder)
 
-    @property
-    def core_address(self) -> str:
-        return f"ipc://{self.socket_folder}/{self.core_name}"
 
-
-Instruction = Serving | Drain
+Instruction = Serving | Drain | Meet
 
 # Child to parent
 
@@ -62,6 +74,14 @@ class Progress(Struct, frozen=True, tag=True):
 
 class Ready(Struct, frozen=True, tag=True):
     info: EngineInfo | None = None
+    address: str = ""  # of a core
+
+
+class Loaded(Struct, frozen=True, tag=True):
+    """A core's load, a few times a second while it changes."""
+
+    load: Load
+    serial: int
 
 
 class Activity(Struct, frozen=True):
@@ -78,4 +98,4 @@ class Beat(Struct, frozen=True, tag=True):
     requests: list[dict[str, Any]] = []  # for the log
 
 
-Report = Progress | Ready | Beat | Failure
+Report = Progress | Meet | Ready | Loaded | Beat | Failure

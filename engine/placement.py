@@ -1,12 +1,16 @@
-"""Whether an engine runs on a GPU, and on which. It imports no torch, so a plan decides as the engine will."""
+"""Which GPU or which cores a worker runs on. It imports no torch, so a plan decides as the worker will."""
 
 import importlib.util
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from tune.engine.config import DeviceConfig, EngineConfig
 from tune.engine.errors import ConfigError
+from tune.engine.lifeline import Seat
+from tune.engine.models.shard import split
+from tune.kernels import host
 from tune.kernels.gpu import MAX_HEAD_SIZE, driver
 from tune.kernels.gpu.driver import Gpu
 
@@ -45,6 +49,51 @@ def choose_gpu(device: DeviceConfig, notes: list[str]) -> Gpu | None:
         raise ConfigError(f"the {gpus[index].name} cannot be used: {problem}")
     notes.append(f"Running on the CPU, and not on the {gpus[index].name}: {problem}.")
     return None
+
+
+@dataclass(frozen=True)
+class Seated:
+    config: EngineConfig  # with this worker's own GPU, or its number of threads
+    neighbours: int  # the workers that share the machine's memory, with itself
+    cpus: set[int] | None = None  # to which it keeps
+    notes: tuple[str, ...] = ()
+
+
+def shares_out_cores(config: EngineConfig) -> bool:
+    """Whether a worker's cores depend on how many others its machine has."""
+    return config.device.threads == "auto" or config.parallel.workers > 1
+
+
+def seated(config: EngineConfig, seat: Seat) -> Seated:
+    device = config.device
+    if seat.count == 1:
+        return Seated(config, 1)
+    if choose_gpu(device, []):
+        ids = range(len(driver.gpus())) if device.ids == "auto" else device.ids
+        if (needed := seat.count or seat.index + 1) > len(ids):
+            source = "this machine has" if device.ids == "auto" else "device.ids names"
+            raise ConfigError(
+                f"parallel puts {needed} workers here, each with a GPU of its own, but {source} {len(ids)}"
+            )
+        return Seated(EngineConfig.of(config, {"ids": ids[seat.index]}), 1)
+    usable = host.usable_cores()
+    threads = max(usable // (seat.count or usable), 1) if device.threads == "auto" else device.threads
+    own = EngineConfig.of(config, {"threads": threads})
+    if not seat.count:
+        return Seated(own, max(usable // threads, config.parallel.tensor))
+    if seat.count * threads > usable:
+        crowded = f"{seat.count} workers with {seat.count * threads} threads share {usable} cores, which is slow."
+        return Seated(own, seat.count, notes=(crowded,))
+    # Under a quota, the cores are shared with strangers, and the system knows best which are free.
+    if len(cores := host.physical_cores()) > usable or not shares_out_cores(config):
+        return Seated(own, seat.count)
+    return Seated(own, seat.count, {cpu for core in split(len(cores), seat.count)[seat.index] for cpu in cores[core]})
+
+
+def take_seat(config: EngineConfig, seat: Seat) -> Seated:
+    if (found := seated(config, seat)).cpus:
+        host.pin(found.cpus)
+    return found
 
 
 def backend_of(device: DeviceConfig, is_gpu: bool) -> str:

@@ -23,9 +23,9 @@ import msgspec
 
 from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.lifeline import BEAT_S, Activity, Beat, Instruction, Launch, Progress, Ready, Report
-from tune.engine.protocol import EngineInfo
 
 _UNSENT_REQUESTS = 20_000  # a parent that does not read loses the oldest log entries
+LONGEST_STEP_S = 600  # one that still computes after this long counts as frozen
 _COMPUTING = 0.02  # of a core
 
 
@@ -37,17 +37,17 @@ class Parent:
         self._requests = deque[dict[str, Any]](maxlen=_UNSENT_REQUESTS)
         self._turned_at, self._longest_turn_s = time.monotonic(), math.inf
         self._is_waiting = False
-        threading.Thread(target=self._listen, args=(launch.socket_folder,), daemon=True).start()
+        threading.Thread(target=self._listen, args=(launch.wire.folder,), daemon=True).start()
         threading.Thread(target=self._beat_while_working, daemon=True).start()
 
     def progress(self, text: str) -> None:
         self.send(Progress(text))
 
-    def ready(self, info: EngineInfo, longest_turn_s: float = 0.0) -> None:
+    def ready(self, report: Ready, longest_turn_s: float = 0.0) -> None:
         """From now on the main loop must keep calling `turned`, or else compute, for at most `longest_turn_s`."""
         self._longest_turn_s = longest_turn_s
         self.turned()
-        self.send(Ready(info))
+        self.send(report)
 
     def turned(self) -> None:
         self._turned_at = time.monotonic()
@@ -90,17 +90,26 @@ class Parent:
         os._exit(1)
 
 
-def _import_quickly(module: str) -> ModuleType:
-    """transformers only reads configs and tokenizers here. If it finds torch, it takes seconds longer to do so."""
+def import_quickly(module: str) -> ModuleType:
     gc.disable()
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    importlib.import_module("transformers")
-    del sys.modules["torch"]
     imported = importlib.import_module(module)
     gc.freeze()
     gc.enable()
     return imported
+
+
+def calm_the_collector() -> None:
+    """A full collection over torch's objects, or over every request's tokens, would stall a step."""
+    gc.freeze()
+    gc.set_threshold(50_000)  # more objects than a step makes and drops
+
+
+def _import_transformers_without_torch() -> None:
+    """It only reads configs and tokenizers here. If it finds torch, it takes seconds longer to do so."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    import_quickly("transformers")
+    del sys.modules["torch"]
 
 
 def _run_child(module: str, connection: Connection) -> None:
@@ -110,7 +119,8 @@ def _run_child(module: str, connection: Connection) -> None:
         return  # the parent was interrupted while it started this process
     parent = Parent(connection, launch)
     try:
-        _import_quickly(module).main(launch, parent)
+        _import_transformers_without_torch()
+        import_quickly(module).main(launch, parent)
     except (ConfigError, EngineError) as error:
         parent.send(Failure.of(error))
         sys.exit(1)

@@ -27,7 +27,8 @@ class EngineInfo(Struct, frozen=True, tag=True):
     block_size: int
     cache_bytes: int
     notes: tuple[str, ...] = ()  # what the user should know about those choices
-    gpu: GpuMemory | None = None
+    gpu: GpuMemory | None = None  # with several workers, the first one's
+    gpu_indices: tuple[int, ...] = ()  # of them all
 
 
 class Sampling(Struct, frozen=True, array_like=True):
@@ -69,10 +70,6 @@ class TokenScore(Struct, frozen=True, array_like=True, gc=False):
 
 
 # Frontend to core
-
-
-class Hello(Struct, tag=True):
-    """Asks for the EngineInfo."""
 
 
 class NewRequest(Struct, tag=True):
@@ -160,6 +157,7 @@ class NewTokens(Struct, array_like=True):
 
 class Load(Struct, frozen=True, array_like=True):
     running: int = 0
+    waiting: int = 0
     used_blocks: int = 0
     # Since the core started:
     preemptions: int = 0
@@ -168,11 +166,37 @@ class Load(Struct, frozen=True, array_like=True):
     accepted_tokens: int = 0
 
 
+COUNTERS = ("preemptions", "drafts", "draft_tokens", "accepted_tokens")
+
+
 class Outputs(Struct, array_like=True):
-    """Follows each step that brings a frontend tokens or changes the load."""
+    """Follows each step that brings a frontend tokens, or that changes the load while it has requests there."""
 
     tokens: list[NewTokens]
     load: Load
+    serial: int  # rises with each change of the load
+    taken: int  # how many requests of this frontend the core has ever received
+
+
+# Coordinator to frontends
+
+
+class Member(Struct, frozen=True):
+    """A replica that is ready."""
+
+    name: str  # no other ever has it
+    slot: int  # its replacement has the same
+    address: str
+    info: EngineInfo
+    load: Load = Load()
+    serial: int = 0
+    is_draining: bool = False
+
+
+class Roster(Struct, frozen=True):
+    members: list[Member]
+    retired: dict[str, int]  # the COUNTERS of those that have ended
+    losses: int  # how many of those were not drained
 
 
 # Inside the core
@@ -238,6 +262,7 @@ class Executor(Protocol):
 
     info: EngineInfo
     depth: int  # how many steps may be in flight
+    stages: int  # with several, a request's next step cannot start before its last token is back
 
     def forward(self, step: Step, overlap: bool) -> None:
         """Starts the model on a step. `overlap` says that the caller has work of its own to do meanwhile."""
@@ -253,6 +278,7 @@ class Drafter(Protocol):
     """The workers' half of a draft model or of heads. It has rows and block tables like theirs."""
 
     depth: int  # the most tokens that it can draft in a row
+    context_len: int  # of a draft model; heads have none of their own
 
     def follow(self, step: Step, sources: list[int]) -> None:
         """Shows heads the target's latest step. A chunk has the token after each position that stands.

@@ -5,8 +5,11 @@ import math
 import mmap
 import os
 import platform
+import socket
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -32,14 +35,40 @@ def _read(path: Path) -> str:
         return ""
 
 
+def physical_cores(root: Path = _ROOT) -> list[set[int]]:
+    """Returns the logical processors of each core within this process's affinity, one NUMA node after another."""
+    cores: dict[tuple[str, str | int], set[int]] = {}
+    for cpu in sorted(allowed_cpus()):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node, siblings = (
+            "".join(each.name for each in folder.glob("node*")),
+            _read(folder / "topology/thread_siblings_list"),
+        )
+        cores.setdefault((node, siblings or cpu), set()).add(cpu)
+    return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
+
+
 def usable_cores(root: Path = _ROOT) -> int:
     """Returns the physical cores within this process's affinity and CPU quota."""
-    if hasattr(os, "sched_getaffinity"):
-        cpus = root / "sys/devices/system/cpu"
-        cores = len({_read(cpus / f"cpu{i}/topology/thread_siblings_list") or i for i in os.sched_getaffinity(0)})
-    else:
-        cores = psutil.cpu_count(logical=False) or 1
+    cores = len(physical_cores(root)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     return min(cores, max(1, math.floor(cpu_quota(root) or cores)))
+
+
+def pin(cpus: set[int]) -> None:
+    """Keeps this process there. The memory that it writes first from now on comes from that NUMA node."""
+    for thread in psutil.Process().threads() if hasattr(os, "sched_setaffinity") else ():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cpus)
+
+
+def interfaces() -> dict[str, list[str]]:
+    """Returns the IPv4 addresses of each network interface."""
+    found = psutil.net_if_addrs().items()
+    return {name: [each.address for each in own if each.family == socket.AF_INET] for name, own in found}
+
+
+def interface_of(address: str) -> str | None:
+    return next((name for name, own in interfaces().items() if address in own), None)
 
 
 def cpu_quota(root: Path = _ROOT) -> float | None:
@@ -108,3 +137,21 @@ def reserve_memory(size_bytes: int) -> mmap.mmap:
         with contextlib.suppress(OSError):  # a kernel built without transparent huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def create_shared_memory(size_bytes: int, folder: str) -> tuple[IO[bytes], str]:
+    """Returns a file, and a path for `map_shared_memory` that lasts while it is open. On Linux no folder holds it."""
+    file: IO[bytes]
+    if hasattr(os, "memfd_create"):
+        file = os.fdopen(os.memfd_create("tune"), "r+b")
+        path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    else:
+        file = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
+        path = file.name
+    file.truncate(size_bytes)
+    return file, path
+
+
+def map_shared_memory(path: str) -> mmap.mmap:
+    with open(path, "r+b") as file:
+        return mmap.mmap(file.fileno(), 0)

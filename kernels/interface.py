@@ -95,8 +95,8 @@ class Backend(Protocol[Matrix, Cache]):
     def cache(self, shape: CacheShape) -> Cache:
         """Returns an empty cache. On a CPU, its blocks take no resident memory until they are written."""
 
-    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        """Returns rows of a matrix."""
+    def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
+        """Returns rows of a matrix that begins with the token `first`, and zeros for a token that it lacks."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Returns x Wᵀ + b, or silu(gate) * up for a gated matrix."""
@@ -149,3 +149,21 @@ class Backend(Protocol[Matrix, Cache]):
 
 
 Ops = Backend[Any, Any]
+
+
+class Group(Protocol):
+    """The workers that share each layer. All make the same calls, also under capture, and get the same results."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Returns the sum of the ranks' x. May overwrite x."""
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Returns the ranks' x side by side."""
+
+
+class Alone:
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        return x

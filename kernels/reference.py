@@ -82,9 +82,10 @@ class ReferenceBackend:
         sizes = (2, shape.num_blocks, shape.block_size, shape.kv_heads, shape.head_size)
         return self.device.reserve(sizes, self.dtype)
 
-    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        rows = table.weight[token_ids].float()
-        return rows if table.scale is None else rows * table.scale[token_ids]
+    def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
+        indices = (token_ids - first).clamp(0, len(table.weight) - 1)
+        rows = table.weight[indices].float().masked_fill((indices != token_ids - first)[:, None], 0)
+        return rows if table.scale is None else rows * table.scale[indices]
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.scale is None:

@@ -52,6 +52,7 @@ class Core:
         self.committed: Plan = []
         self._executor, self._speculation = executor, speculation or NoSpeculation()
         self._speculation.attach(self.scheduler)
+        self.scheduler.stages = executor.stages if self._speculation.may_share_a_pipeline else 1
         self._in_flight: deque[_Flight] = deque()
 
     @property
@@ -89,12 +90,13 @@ class Core:
         return outputs
 
     def _has_room(self) -> bool:
-        return len(self._in_flight) < (self._executor.depth if self._speculation.may_run_ahead else 1)
+        may_overlap = self._speculation.may_run_ahead or self.scheduler.stages > 1
+        return len(self._in_flight) < (self._executor.depth if may_overlap else 1)
 
     def _launch(self, plan: Plan) -> None:
         self._in_flight.append(flight := _Flight(plan, [chunk for _, chunk in plan], []))
         self.launched += plan
-        self._speculation.add_drafts(plan, is_ahead=len(self._in_flight) > 1)
+        self._speculation.add_drafts(plan, is_ahead=len(self._in_flight) > self.scheduler.stages)
         first_draws = itertools.accumulate((chunk.num_logits for chunk in flight.step), initial=0)
         flight.steered = [
             _Steered(draw, request, request.steering, chunk)

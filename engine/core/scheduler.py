@@ -33,6 +33,7 @@ class Scheduler:
         self.num_preemptions = self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
         self.on_stop: Callable[[Request], None] = lambda _: None  # hears of each request that gives up its row
         self.hit_blocks_dropped = 0  # from the end of each prefix hit
+        self.stages = 1  # of a pipeline, whose steps share the requests between them
         self._waiting = WaitingQueue()
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._arrivals = itertools.count()
@@ -40,7 +41,9 @@ class Scheduler:
     @property
     def load(self) -> Load:
         drafts = (self.num_drafts, self.num_draft_tokens, self.num_accepted_tokens)
-        return Load(len(self.running), self.pool.num_used, self.num_preemptions, *drafts)
+        return Load(
+            len(self.running), len(self.requests) - len(self.running), self.pool.num_used, self.num_preemptions, *drafts
+        )
 
     def set_limits(self, limits: SchedulerConfig) -> None:
         """Requests that already run go on, also beyond a lower max_num_seqs."""
@@ -67,8 +70,11 @@ class Scheduler:
     def schedule(self) -> Plan:
         """Plans the next step: running requests first, then as many waiting ones as fit."""
         plan: Plan = []
-        budget = self.limits.max_num_batched_tokens
-        for request in self._in_order():
+        budget, requests = self.limits.max_num_batched_tokens, self._in_order()
+        if self.stages > 1:  # or all decodes would travel together, and leave the other stages idle
+            most = max(len(self.running), min(len(self.requests), self.limits.max_num_seqs))
+            requests = itertools.islice(requests, -(-most // self.stages))
+        for request in requests:
             if (count := self._wanted(request)) >= budget:
                 return plan + self._share(request, budget, plan)
             plan.append((request, self._next_chunk(request, count)))
@@ -137,7 +143,7 @@ class Scheduler:
         """Yields the running requests that have tokens to schedule, and then admits waiting ones."""
         preemptions = self.num_preemptions
         for request in self.running:  # preemption shortens the list, from its end
-            if count := request.num_unscheduled:
+            if count := self._runnable(request):
                 if not self._grow(request, count):
                     return
                 yield request
@@ -158,7 +164,7 @@ class Scheduler:
         most, preemptions = long.num_unscheduled // _MUCH_SHORTER, self.num_preemptions
         for request in self.running:
             is_behind = long < request and request.rank[0] == long.rank[0] and request not in planned
-            if is_behind and 0 < (count := request.num_unscheduled) <= most:
+            if is_behind and 0 < (count := self._runnable(request)) <= most:
                 if not self._grow(request, count):
                     return
                 yield request
@@ -166,6 +172,10 @@ class Scheduler:
             if len(shortest.tokens) > most or shortest.rank[0] > long.rank[0] or not self._admit(shortest):
                 return
             yield shortest
+
+    def _runnable(self, request: Request) -> int:
+        """Only the last stage has a token that was just drawn."""
+        return request.num_unscheduled if self.stages == 1 else max(len(request.tokens) - request.num_scheduled, 0)
 
     def _wanted(self, request: Request) -> int:
         count = request.num_unscheduled

@@ -1,6 +1,7 @@
 """Adds drafts to a step's decodes, and learns from what became of them. The scheduler verifies them."""
 
 from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from tune.engine.core.pacing import Offer, Pacer
 from tune.engine.core.request import Request
@@ -42,7 +43,7 @@ class Proposer(Protocol):
 
 
 class NoSpeculation:
-    may_run_ahead = True
+    may_run_ahead = may_share_a_pipeline = True
 
     def attach(self, scheduler: Scheduler) -> None:
         pass
@@ -61,11 +62,15 @@ class Speculation:
     def __init__(self, proposer: Proposer, pacer: Pacer, most_drafts: int) -> None:
         self.proposer, self._pacer, self._most_drafts = proposer, pacer, most_drafts
         self._steps_ahead = 0
-        self._offers: dict[Request, Offer] = {}  # behind the drafts in flight
+        self._offers = WeakKeyDictionary[Request, Offer]()  # behind the drafts in flight
 
     @property
     def may_run_ahead(self) -> bool:
         return self._steps_ahead > 0 and not self.proposer.follows_every_step
+
+    @property
+    def may_share_a_pipeline(self) -> bool:
+        return not self.proposer.follows_every_step
 
     def attach(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -80,7 +85,7 @@ class Speculation:
         room = scheduler.limits.max_num_batched_tokens - tokens
         offered = self._offered(plan) if room and self._pacer.might_pay(tokens) else []
         counts = self._pacer.choose(tokens, room, [(request, offer) for request, _, offer in offered])
-        self._offers = {request: offer for request, _, offer in offered}
+        self._offers.update((request, offer) for request, _, offer in offered)
         wishes = [
             Wish(request, chunk, fitting)
             for (request, chunk, _), count in zip(offered, counts, strict=True)

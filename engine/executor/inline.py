@@ -11,6 +11,8 @@ from tune.engine.worker.runner import ModelRunner
 class InlineExecutor:
     """The model runs on the caller's thread, unless that would hold up other work: a hand-over costs two wake-ups."""
 
+    stages = 1
+
     def __init__(self, runner: ModelRunner, async_scheduling: bool | Literal["auto"]) -> None:
         self.info = runner.info
         self.depth = 2 if (runner.device.is_queued if async_scheduling == "auto" else async_scheduling) else 1

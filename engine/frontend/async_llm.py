@@ -1,4 +1,4 @@
-"""Streaming generation over a core in its own process."""
+"""Streaming generation over cores in their own processes."""
 
 import asyncio
 import os
@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Self
 
-from tune.engine.children import ENGINE, Children
 from tune.engine.config import EngineConfig
 from tune.engine.errors import RequestError
+from tune.engine.family import Family
 from tune.engine.frontend.generation import Generation
 from tune.engine.frontend.intake import Prompt
 from tune.engine.frontend.outputs import RequestOutput
@@ -26,16 +26,17 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
         self.config = EngineConfig.of(model, knobs)
         folder = fetch(self.config)
-        children = Children(self.config.model_dump_json(), folder)
-        self._stop_core = weakref.finalize(self, children.stop)
+        family = Family(self.config, folder)
+        self._stop_core = weakref.finalize(self, family.stop)
         try:
-            children.start(ENGINE)
+            family.start_replicas()
             tokenizer = Tokenizer(self.config.model, folder)
-            self.info = children.wait_until_ready(progress=lambda _: None)
-            self._frontend = Frontend(self.config, tokenizer, children.launch.core_address)
+            family.wait_until_ready(progress=lambda _: None)
+            self._frontend = Frontend(self.config, tokenizer, family.wire, family.coordinator.name, check=family.check)
         except BaseException:
             self._stop_core()
             raise
+        self.info = self._frontend.info
         self._running: dict[str, Generation] = {}
         for note in self.info.notes:
             warnings.warn(note, stacklevel=2)

@@ -5,23 +5,24 @@ import os
 import threading
 import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any, cast
 
+import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from tune.engine.builder import build_core
 from tune.engine.config import EngineConfig
-from tune.engine.errors import RequestError
+from tune.engine.errors import ConfigError, RequestError
 from tune.engine.frontend.generation import Generation, generation_id
 from tune.engine.frontend.intake import Intake, Prompt, is_whole
 from tune.engine.frontend.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from tune.engine.frontend.sampling_params import BeamSearchParams, SamplingParams
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.grammar.compiler import Compiler, PendingGrammar
-from tune.engine.models import hub
 from tune.engine.protocol import Grammar, NewRequest, Order, ResetPrefixCache
+from tune.engine.speculative.files import fetch
 
 Messages = Sequence[Mapping[str, Any]]
 EachParams = SamplingParams | Sequence[SamplingParams] | None
@@ -32,7 +33,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
         self.config = EngineConfig.of(model, knobs)
-        folder = hub.locate(self.config.model)
+        if self.config.parallel.data > 1:
+            raise ConfigError("LLM runs one replica; use parallel.data=1, or else AsyncLLM or `tune up`")
+        folder = fetch(self.config)
         tokenizer = self._tokenizer = Tokenizer(self.config.model, folder)
         self.core = build_core(self.config, folder, report=lambda _: None)
         self.info = self.core.info
@@ -77,7 +80,7 @@ class LLM:
         batch = _as_batch(prompts)
         generations = list(map(self._intake.prepare, batch, _for_each(sampling_params, len(batch))))
         places = {generation: (index, str(next(self._ids))) for index, generation in enumerate(generations)}
-        with self._busy:
+        with self._busy, self._torch_threads():
             try:
                 for generation in self._run(generations):
                     index, request_id = places[generation]
@@ -131,6 +134,18 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         with self._busy:
             self.core.obey(ResetPrefixCache())
+
+    @contextmanager
+    def _torch_threads(self) -> Iterator[None]:
+        """Heads use a few of torch's ops, after which its idle threads would spin beside the kernels' own."""
+        before = torch.get_num_threads()
+        if is_lowered := before > 1 and self.config.speculative.has_model and self.info.backend.startswith("native"):
+            torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            if is_lowered:
+                torch.set_num_threads(before)
 
     def _run(self, generations: list[Generation]) -> Iterator[Generation]:
         """Yields them as they finish."""

@@ -1,4 +1,4 @@
-"""Generations over a core in another process: what AsyncLLM and the server share."""
+"""Generations over cores in other processes: what AsyncLLM and the server share."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from tune.engine.config import EngineConfig
 from tune.engine.errors import EngineError
-from tune.engine.frontend.core_client import CoreClient
+from tune.engine.frontend.cores import Cores
 from tune.engine.frontend.generation import Generation, generation_id
 from tune.engine.frontend.intake import Intake
 from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.protocol import NewTokens, Order, ResetPrefixCache
-
-_MAX_LOSSES = 2  # the request itself may be what kills the engine
+from tune.engine.protocol import EngineInfo, NewTokens, Order, ResetPrefixCache
+from tune.engine.wire import Wire
 
 OnTokens = Callable[[Generation, NewTokens], None]
 
@@ -41,27 +40,44 @@ class _Open:
     generation: Generation
     inbox: _Inbox
     on_tokens: OnTokens | None
-    losses: int = 0
 
 
 class Frontend:
-    """If it `resumes`, generations outlast the loss of a core, and new ones wait for its replacement."""
+    """If it `resumes`, generations wait for the last core's replacement. `check` may end the wait for the first."""
 
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, core_address: str, resumes: bool = False) -> None:
-        self.tokenizer, self.num_losses, self.why_closed = tokenizer, 0, "the engine has stopped"
+    def __init__(
+        self,
+        config: EngineConfig,
+        tokenizer: Tokenizer,
+        wire: Wire,
+        roster_name: str,
+        resumes: bool = False,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.tokenizer, self.why_closed = tokenizer, "the engine has stopped"
         self._open: dict[str, _Open] = {}
-        self.core = CoreClient(core_address, self._deliver, self._lose_core, resumes)
-        self.info = self.core.info
+        self.cores = Cores(wire, roster_name, self, resumes, check)
         self.configure(config)
 
+    @property
+    def info(self) -> EngineInfo:
+        return self.cores.info
+
+    @property
+    def intake(self) -> Intake:
+        if self._intake[0] != self.info:
+            self.configure(self.config)
+        return self._intake[1]
+
     def configure(self, config: EngineConfig) -> None:
-        self.config, self.intake = config, Intake(config, self.info, self.tokenizer)
+        self.config, self._intake = config, (self.info, Intake(config, self.info, self.tokenizer))
+        self.cores.router.follows_prefixes = config.cache.prefix_caching
 
     async def run(
         self, generations: Sequence[Generation], on_tokens: OnTokens | None = None
     ) -> AsyncGenerator[Generation, None]:
         """Yields a generation whenever it has changed, so a slow reader gets larger pieces. Closing it aborts."""
-        if self.core.closed:
+        if self.cores.closed:
             raise EngineError(self.why_closed)
         inbox, unfinished = _Inbox(), len(generations)
         try:
@@ -89,15 +105,11 @@ class Frontend:
 
     def close(self, why: str | None = None) -> None:
         self.why_closed = why or self.why_closed
-        self.core.close()
+        self.cores.close()
         for entry in list(self._open.values()):
             self.abort(entry.generation, EngineError(self.why_closed))
 
-    def _send(self, orders: list[Order]) -> None:
-        for order in orders:
-            self.core.send(order)
-
-    def _deliver(self, batch: list[NewTokens]) -> None:
+    def deliver(self, batch: list[NewTokens]) -> None:
         for new in batch:
             if entry := self._open.get(generation_id(new.request_id)):  # or else it was aborted meanwhile
                 generation = entry.generation
@@ -108,12 +120,10 @@ class Frontend:
                     del self._open[generation.id]
                 entry.inbox.put(generation)
 
-    def _lose_core(self) -> None:
-        self.num_losses += 1
-        if self.core.closed:
-            return self.close()
-        for entry in list(self._open.values()):
-            entry.losses += 1
-            if entry.losses == _MAX_LOSSES:
-                self.abort(entry.generation, EngineError("the engine was lost twice while it had this request"))
-        return None
+    def give_up(self, request_id: str) -> None:
+        if entry := self._open.get(generation_id(request_id)):
+            self.abort(entry.generation, EngineError("the engine was lost twice while it had this request"))
+
+    def _send(self, orders: list[Order]) -> None:
+        for order in orders:
+            self.cores.send(order)

@@ -46,7 +46,10 @@ class Dimensions:
         )
 
     @property
+    def layer_parameters(self) -> int:
+        """Of all layers. Leaves out norms and biases."""
+        return self.width * self.layers * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp_width)
+
+    @property
     def parameters(self) -> int:
-        """Leaves out norms and biases."""
-        layer = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp_width
-        return self.width * (self.layers * layer + self.vocab_size * (1 if self.tied else 2))
+        return self.layer_parameters + self.width * self.vocab_size * (1 if self.tied else 2)

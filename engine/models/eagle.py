@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.layers import Embedding, GatedMlp, Linear, RmsNorm, SelfAttention
+from tune.engine.models.layers import GatedMlp, Linear, RmsNorm, SelfAttention, Vocabulary
 from tune.engine.models.llama import Llama, LlamaLayer, LlamaShape
 from tune.engine.models.weights import Checkpoint
 from tune.kernels.interface import Ops, TokenBatch
@@ -28,17 +28,27 @@ def taps_of(layers: int) -> tuple[int, int, int]:
     return 2, layers // 2, layers - 3
 
 
+def taps_for(config: Mapping[str, Any], weights: Checkpoint, target: LlamaShape) -> Sequence[int]:
+    """The layers that these heads read. The shape of `fc` tells EAGLE-3 from EAGLE, which reads none."""
+    if weights.peek("fc.weight").shape[-1] != 3 * target.width:
+        return ()
+    named = (config.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
+    taps: Sequence[int] = named or config.get("eagle_aux_hidden_state_layer_ids") or taps_of(target.layers)
+    if len(taps) != 3 or not all(tap in range(target.layers) for tap in taps):
+        raise ConfigError(f"the heads read the layers {taps}, and the model has {target.layers}")
+    return taps
+
+
 class _Eagle:
     """States are float32 between calls. The first layer has no norm of the usual kind: `_enter` makes its input."""
 
     depth = 1 << 30
-    taps: Sequence[int] = ()
 
     def __init__(self, s: LlamaShape, ops: Ops, weights: Checkpoint, target: Llama, attention_inputs: int) -> None:
         self.shape, self._ops, self._target = s, ops, target
         has_own = "embed_tokens.weight" in weights.names
         self._embedding = (
-            Embedding(ops, weights, s.width, {"embed_tokens": s.vocab_size}) if has_own else target.embedding
+            Vocabulary(ops, weights, "embed_tokens", s.vocab_size, s.width) if has_own else target.embedding
         )
         sizes = (s.width, s.heads, s.kv_heads, s.head_size, s.attention_bias, attention_inputs)
         self._attention = SelfAttention(ops, weights, "layers.0.self_attn", *sizes)
@@ -104,10 +114,6 @@ class Eagle3(_Eagle):
     """It reads three of the target's layers, and has a head of its own over a part of the vocabulary."""
 
     def __init__(self, s: LlamaShape, ops: Ops, weights: Checkpoint, target: Llama, config: Mapping[str, Any]) -> None:
-        named = (config.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
-        self.taps = named or config.get("eagle_aux_hidden_state_layer_ids") or taps_of(target.shape.layers)
-        if len(self.taps) != 3 or not all(tap in range(target.shape.layers) for tap in self.taps):
-            raise ConfigError(f"the heads read the layers {self.taps}, and the model has {target.shape.layers}")
         self._norms_residual = bool(config.get("norm_before_residual"))
         self._fc = Linear(ops, weights, 3 * s.width, {"fc": s.width}, bias="fc.bias" in weights.names)
         self._token_norm, self._state_norm, self._norm = (
@@ -122,7 +128,7 @@ class Eagle3(_Eagle):
                 f"d2t does not map the heads' {size} tokens into the model's vocabulary of {s.vocab_size}"
             )
         self._token_ids = token_ids.to(ops.device.place)
-        self._head = Linear(ops, weights, s.width, {"lm_head": size})
+        self._head = Vocabulary(ops, weights, "lm_head", size, s.width)
         super().__init__(s, ops, weights, target, 2 * s.width)
         weights.finish(_SPARE)
 
@@ -141,8 +147,7 @@ class Eagle3(_Eagle):
 
 
 def load(config: Mapping[str, Any], ops: Ops, weights: Checkpoint, target: Llama) -> Eagle | Eagle3:
-    """The shape of `fc` tells the two apart."""
     shape = LlamaShape.from_config({"hidden_size": target.shape.width, "vocab_size": target.shape.vocab_size, **config})
-    if weights.peek("fc.weight").shape[-1] == 3 * shape.width:
+    if taps_for(config, weights, target.shape):
         return Eagle3(shape, ops, weights, target, config)
     return Eagle(shape, ops, weights, target)

@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.dimensions import Dimensions
-from tune.engine.models.layers import Embedding, GatedMlp, Linear, RmsNorm, SelfAttention
+from tune.engine.models.layers import GatedMlp, RmsNorm, SelfAttention, Vocabulary
 from tune.engine.models.rope import Rope
 from tune.engine.models.weights import Weights
 from tune.kernels.interface import Ops, TokenBatch
@@ -51,31 +51,36 @@ class LlamaLayer:
 
 
 class Llama:
+    """One stage's layers. The first stage has the embedding, and the last the final norm and the head."""
+
     def __init__(self, shape: LlamaShape, ops: Ops, weights: Weights) -> None:
-        self.shape, self._ops = shape, ops
+        self.shape, self.shard, self._ops = shape, weights.shard, ops
+        shard, own, sizes = weights.shard, weights.shard.layers(shape.layers), (shape.vocab_size, shape.width)
         # The largest tensors come first, while there is most room for a copy in passing.
-        self.embedding = Embedding(ops, weights, shape.width, {"model.embed_tokens": shape.vocab_size})
-        self.head = self.embedding if shape.tied else Linear(ops, weights, shape.width, {"lm_head": shape.vocab_size})
-        self.layers = [LlamaLayer(shape, ops, weights, f"model.layers.{i}") for i in range(shape.layers)]
-        self.norm = RmsNorm(ops, weights, "model.norm", shape.width, shape.eps)
-        # Some checkpoints also store what follows from the config: rope's frequencies, or a tied head.
-        weights.finish(spare=("rotary_emb.inv_freq", "lm_head.weight"))
+        if shard.has_embedding or (shard.is_last and shape.tied):
+            self.embedding = Vocabulary(ops, weights, "model.embed_tokens", *sizes)
+        if shard.is_last:
+            self.head = self.embedding if shape.tied else Vocabulary(ops, weights, "lm_head", *sizes)
+            self.norm = RmsNorm(ops, weights, "model.norm", shape.width, shape.eps)
+        self.layers = {index: LlamaLayer(shape, ops, weights, f"model.layers.{index}") for index in own}
+        weights.skip(tuple(f"model.layers.{index}." for index in range(shape.layers) if index not in own))
+        # Some checkpoints also store rope's frequencies, or a tied head. The rest is for another stage.
+        weights.finish(spare=("rotary_emb.inv_freq", "lm_head.weight", "embed_tokens.weight", "model.norm.weight"))
 
     def forward(
-        self, token_ids: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor, taps: Sequence[int] = ()
-    ) -> list[Tensor]:
-        """Returns the final hidden states, and then the states that enter the layers in `taps`.
+        self, residual: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor, taps: Sequence[int] = ()
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Returns the last block's output, which is not yet in the residual, and what enters the layers in `taps`.
 
-        Each norm first adds the block before it to the residual.
+        Each norm first adds the block before it to the residual, in place.
         """
-        tapped = {}
-        residual = x = self.embedding.lookup(token_ids)
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x = layer.attention_norm(x, residual if index else None)
+        x, tapped = residual, {}
+        for (index, layer), cache in zip(self.layers.items(), caches, strict=True):
+            x = layer.attention_norm(x, None if x is residual else residual)
             if index in taps:
                 tapped[index] = self._ops.copy(residual)
             x = layer.mlp(layer.mlp_norm(layer.attention(x, batch, cache, rope), residual))
-        return [self.norm(x, residual), *(tapped[index] for index in taps)]
+        return x, tapped
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.logits(hidden)

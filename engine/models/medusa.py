@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.layers import Linear
+from tune.engine.models.layers import Linear, Vocabulary
 from tune.engine.models.llama import Llama
 from tune.engine.models.weights import Checkpoint
 from tune.kernels.interface import Ops, TokenBatch
@@ -24,22 +24,25 @@ def rename(name: str) -> str:
 class Medusa:
     """The weights say how many heads there are, since published configs understate it."""
 
-    shape, taps = None, ()
+    shape = None
 
     def __init__(self, ops: Ops, weights: Checkpoint, target: Llama, most_drafts: int) -> None:
         names, width = weights.names, target.shape.width
-        count = _how_many(lambda head: f"lm_heads.{head}.weight" in names)
+        count = _how_many(lambda h: f"lm_heads.{h}.weight" in names)
         if not count:
             raise ConfigError("speculative.model has no Medusa heads: neither lm_heads.0.weight nor 0.1.weight")
         self.depth, self._dtype = min(count, most_drafts), ops.activation_dtype
 
-        def linear(name: str, outputs: int) -> Linear:
-            return Linear(ops, weights, width, {name: outputs}, bias=f"{name}.bias" in names)
+        def linear(name: str) -> Linear:
+            return Linear(ops, weights, width, {name: width}, f"{name}.bias" in names)
+
+        def head(name: str) -> Vocabulary:
+            return Vocabulary(ops, weights, name, target.shape.vocab_size, width, f"{name}.bias" in names)
 
         layers = _how_many(lambda layer: f"blocks.0.layers.{layer}.weight" in names)
-        self._blocks = [[linear(f"blocks.{h}.layers.{i}", width) for i in range(layers)] for h in range(self.depth)]
-        self._heads = [linear(f"lm_heads.{h}", target.shape.vocab_size) for h in range(self.depth)]
-        unused = tuple(f"{part}.{head}." for part in ("blocks", "lm_heads") for head in range(self.depth, count))
+        self._blocks = [[linear(f"blocks.{h}.layers.{i}") for i in range(layers)] for h in range(self.depth)]
+        self._heads = [head(f"lm_heads.{h}") for h in range(self.depth)]
+        unused = tuple(f"{part}.{h}." for part in ("blocks", "lm_heads") for h in range(self.depth, count))
         weights.finish(tuple(name for name in names if name.startswith(unused)))
 
     def read(self, target_states: Sequence[Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,12 +14,23 @@ from torch import Tensor
 
 from tune.engine.errors import ConfigError
 from tune.engine.models import hub
+from tune.engine.models.shard import Shard
+from tune.kernels.interface import Alone, Group
 
 
 class Weights(ABC):
+    """Layers take whole tensors and cut out their shard. Only what they then copy is read from the disk."""
+
+    shard = Shard()
+    group: Group = Alone()
+
     def __init__(self, parameters: int, report: Callable[[str], None]) -> None:
         self._parameters, self._report = parameters, report
         self._taken = 0
+
+    def sharded(self, shard: Shard, group: Group) -> Self:
+        self.shard, self.group = shard, group
+        return self
 
     def take(self, name: str, *shape: int) -> Tensor:
         """Returns a tensor for the backend to copy. Its memory is given back when it is dropped."""
@@ -30,6 +42,10 @@ class Weights(ABC):
 
     @abstractmethod
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    @abstractmethod
+    def skip(self, prefixes: tuple[str, ...]) -> None:
+        """Drops the tensors that other stages take."""
 
     @abstractmethod
     def finish(self, spare: tuple[str, ...]) -> None:
@@ -76,6 +92,9 @@ class Checkpoint(Weights):
             raise ConfigError(f"the weight {name} is {tensor.dtype}; only 16- and 32-bit floats can be loaded")
         return tensor
 
+    def skip(self, prefixes: tuple[str, ...]) -> None:
+        self._readers = {name: read for name, read in self._readers.items() if not name.startswith(prefixes)}
+
     def finish(self, spare: tuple[str, ...]) -> None:
         if left := sorted(name for name in self._readers if not name.endswith(spare)):
             names = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
@@ -115,6 +134,9 @@ class RandomWeights(Weights):
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(sum(shape), generator=generator) / math.sqrt(shape[-1])
         return values.to(self._place, self._dtype).as_strided(shape, [1] * len(shape))
+
+    def skip(self, prefixes: tuple[str, ...]) -> None:
+        pass
 
     def finish(self, spare: tuple[str, ...]) -> None:
         pass

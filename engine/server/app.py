@@ -12,11 +12,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from tune.engine.config import SchedulerConfig, ServerConfig
+from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.streams import Frontend
 from tune.engine.lifeline import Serving
 from tune.engine.server.answers import Answer, ChatAnswer, CompletionAnswer, Json, error_json
+from tune.engine.server.board import Board
 from tune.engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, read_fields
 from tune.engine.server.metrics import Metrics
 from tune.engine.server.response import GenerationResponse, describe_failure, json_response
@@ -33,18 +34,18 @@ class UnknownModel(RequestError):
 
 
 class Routes:
-    def __init__(self, frontend: Frontend, server: ServerConfig, serving: Serving) -> None:
-        self._frontend = frontend
+    def __init__(self, frontend: Frontend, server: ServerConfig, serving: Serving, board: Board) -> None:
+        self._frontend, self._board = frontend, board
         self._names = server.served_model_name or (frontend.config.model.name,)
-        self._admitted = 0
         self._started = int(time.time())
-        self.metrics = Metrics(frontend, self._names[0])
+        self.metrics = Metrics(frontend, self._names[0], board)
         self.configure(serving)
 
     def configure(self, serving: Serving) -> None:
-        limits = SchedulerConfig.model_validate_json(serving.scheduler_json)
-        self.serving, self._capacity = serving, limits.max_num_seqs + limits.max_queue
-        self._frontend.configure(self._frontend.config.model_copy(update={"scheduler": limits}))
+        config = EngineConfig.model_validate_json(serving.config_json)
+        self.serving = serving
+        self._capacity = config.parallel.data * config.scheduler.max_num_seqs + config.scheduler.max_queue
+        self._frontend.configure(config)
         self.metrics.attainment.set_limits(serving.limits_s)
 
     def with_key(self, route: Route) -> Route:
@@ -58,7 +59,7 @@ class Routes:
         return guarded
 
     async def health(self, request: Request) -> Response:
-        if not self._frontend.core.alive:
+        if not self._frontend.cores.alive:
             raise HTTPException(503, "the engine is not running")
         return Response()
 
@@ -117,7 +118,7 @@ class Routes:
                 body, name, [intake.prepare(each, body.params, body.answer_field) for each in body.prompts]
             )
 
-        self._admitted += 1
+        self._board["admitted"] += 1
         try:
             body = body_type(read_fields(raw)) if len(raw) <= _INLINE_BODY_BYTES else None
             answer = prepare(body) if body and not body.is_slow_to_prepare else await asyncio.to_thread(prepare, body)
@@ -127,7 +128,7 @@ class Routes:
         return GenerationResponse(self._frontend, answer, self.metrics, self._leave)
 
     def _leave(self) -> None:
-        self._admitted -= 1
+        self._board["admitted"] -= 1
 
     def _served(self, name: str | None) -> str:
         if name and name not in self._names:
@@ -140,7 +141,7 @@ class Routes:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "tune", **limits}
 
     def _require_room(self) -> None:
-        if self._admitted >= self._capacity:
+        if self._board.total("admitted") >= self._capacity:
             raise HTTPException(503, "the server's queue is full (scheduler.max_queue)", {"Retry-After": "1"})
 
 

@@ -1,24 +1,33 @@
 """The figures behind /metrics and `tune ps`. Where vLLM has one, it has vLLM's name and labels."""
 
 import math
+import os
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from tune.engine.frontend.generation import Generation
 from tune.engine.frontend.streams import Frontend
 from tune.engine.lifeline import Activity
-from tune.engine.protocol import NewTokens
+from tune.engine.protocol import Load, NewTokens
+from tune.engine.server.board import Board
+from tune.engine.server.launch import SHARED_METRICS_VARIABLE
 from tune.engine.server.trace import CLIENT_LEFT, Trace
 
 SLO_WINDOW_S = 300
 _LABELS = ["engine", "model_name"]
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_OF_A_REPLICA: list[tuple[str, str, Callable[[Load], int]]] = [
+    ("tune_replica_requests_running", "Choices in a replica's batch.", lambda load: load.running),
+    ("tune_replica_requests_waiting", "Choices that wait at a replica.", lambda load: load.waiting),
+    ("tune_replica_kv_blocks_used", "A replica's KV blocks in use.", lambda load: load.used_blocks),
+]
 
 
 class Attainment:
@@ -42,15 +51,17 @@ class Attainment:
             self._seconds[-1][1] += 1
             self._seconds[-1][2] += status == 200 and not is_late
 
-    def share(self, now: float) -> float | None:
+    def counts(self, now: float) -> tuple[int, int]:
+        """Returns the recent requests, and how many of them were within the limits."""
         while self._seconds and self._seconds[0][0] <= now - SLO_WINDOW_S:
             self._seconds.popleft()
-        requests, within = (sum(second[column] for second in self._seconds) for column in (1, 2))
-        return within / requests if requests else None
+        return sum(second[1] for second in self._seconds), sum(second[2] for second in self._seconds)
 
 
 class Metrics:
-    def __init__(self, frontend: Frontend, model_name: str) -> None:
+    """They cover all API servers of the port. With several, prometheus_client keeps the counts in files."""
+
+    def __init__(self, frontend: Frontend, model_name: str, board: Board) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.attainment = Attainment()
         self._frontend, self._labels, self._registry = frontend, ["0", model_name], prometheus.CollectorRegistry()
@@ -74,20 +85,28 @@ class Metrics:
         )
         for reason in ("stop", "length", "abort"):
             self._finished.labels(*self._labels, reason)
-        self._registry.register(self)
+        self._board, self._shown = board, self._registry
+        if os.environ.get(SHARED_METRICS_VARIABLE):
+            self._shown = prometheus.CollectorRegistry()
+            MultiProcessCollector(self._shown)  # type: ignore[no-untyped-call]
+        self._shown.register(self)
 
     def text(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(self._shown)
 
     def activity(self) -> Activity:
-        core = self._frontend.core
-        running = min(core.load.running, len(core.unfinished))
-        usage, share = core.load.used_blocks / core.info.num_blocks, self.attainment.share(time.monotonic())
-        return Activity(running, len(core.unfinished) - running, usage, share)
+        board, members = self._board, self._frontend.cores.members
+        board["unfinished"] = len(self._frontend.cores.unfinished)
+        board["slo_requests"], board["slo_within"] = self.attainment.counts(time.monotonic())
+        unfinished, requests, within = map(board.total, ("unfinished", "slo_requests", "slo_within"))
+        running = min(sum(each.load.running for each in members), unfinished)
+        usage = sum(each.load.used_blocks for each in members) / max(sum(each.info.num_blocks for each in members), 1)
+        return Activity(running, unfinished - running, usage, min(within / requests, 1.0) if requests else None)
 
     def collect(self) -> Iterator[Metric]:
-        now, core, gauge, counter = self.activity(), self._frontend.core, GaugeMetricFamily, CounterMetricFamily
-        share, totals = math.nan if now.within_slo is None else now.within_slo, core.totals
+        now, cores, gauge, counter = self.activity(), self._frontend.cores, GaugeMetricFamily, CounterMetricFamily
+        share = math.nan if now.within_slo is None else now.within_slo
+        totals = {name: self._board.highest(name, seen) for name, seen in cores.totals.items()}
         for kind, name, description, value in (
             (gauge, "vllm:num_requests_running", "Choices that have a place in the batch.", now.running),
             (gauge, "vllm:num_requests_waiting", "Choices that wait for one.", now.waiting),
@@ -97,11 +116,19 @@ class Metrics:
             (counter, "vllm:spec_decode_num_draft_tokens", "Tokens drafted.", totals["draft_tokens"]),
             (counter, "vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted.", totals["accepted_tokens"]),
             (gauge, "tune_slo_attainment_ratio", "The share of recent requests within the SLOs' limits.", share),
-            (gauge, "tune_engine_up", "0 while the engine is being replaced.", core.alive),
-            (counter, "tune_engine_losses", "Times that the engine was lost.", self._frontend.num_losses),
+            (gauge, "tune_engine_up", "How many replicas can take requests.", len(cores.members)),
+            (counter, "tune_engine_losses", "Times that a replica was lost.", cores.roster.losses),
         ):
             family = kind(name, description, labels=_LABELS)
             family.add_metric(self._labels, float(value))
+            yield family
+        for name, description, figure in _OF_A_REPLICA:
+            by_slot = Counter[int]()  # in an update, the old and the new one count together
+            for member in cores.members:
+                by_slot[member.slot] += figure(member.load)
+            family = gauge(name, description, labels=["replica", "model_name"])
+            for slot, value in sorted(by_slot.items()):
+                family.add_metric([str(slot), self._labels[1]], value)
             yield family
 
     def count_tokens(self, trace: Trace, generation: Generation, new: NewTokens) -> None:

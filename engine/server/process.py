@@ -15,10 +15,12 @@ from tune.engine.errors import ConfigError
 from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.knobs import parse_duration_s
-from tune.engine.lifeline import Drain, Instruction, Launch, Serving
+from tune.engine.lifeline import Drain, Instruction, Launch, Ready, Serving
 from tune.engine.process import Parent
 from tune.engine.server.app import Routes, create_app
+from tune.engine.server.board import Board
 from tune.engine.server.connections import ConnectionWatch
+from tune.engine.server.launch import shared_folder
 from tune.engine.server.trace import Trace, Tracing
 
 _TICKS_IN_A_SWEEP = 4  # uvicorn ticks ten times a second
@@ -30,8 +32,10 @@ _PROBES = ("/health", "/ping", "/metrics")
 class Server(uvicorn.Server):
     """Follows its parent's instructions, and reports to it."""
 
-    def __init__(self, frontend: Frontend, config: ServerConfig, serving: Serving, parent: Parent) -> None:
-        self._frontend, self._parent, self._routes = frontend, parent, Routes(frontend, config, serving)
+    def __init__(
+        self, frontend: Frontend, config: ServerConfig, serving: Serving, board: Board, parent: Parent
+    ) -> None:
+        self._frontend, self._parent, self._routes = frontend, parent, Routes(frontend, config, serving, board)
         self._tracing = Tracing(create_app(self._routes, config), self._note)
         self._watch, self._client_timeout_s = ConnectionWatch(), parse_duration_s(config.client_timeout)
         self._linger_s, self._deadline = self._client_timeout_s, math.inf
@@ -56,11 +60,11 @@ class Server(uvicorn.Server):
         super().__init__(settings)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._frontend.core.attach()
+        self._frontend.cores.attach()
         await super().startup(sockets)
         threading.Thread(target=self._pass_on, args=(asyncio.get_running_loop(),), daemon=True).start()
         gc.freeze()  # a full collection over transformers' objects would stall every stream
-        self._parent.ready(self._frontend.info)
+        self._parent.ready(Ready())
 
     async def on_tick(self, counter: int) -> bool:
         self._parent.turned()
@@ -101,8 +105,10 @@ def main(launch: Launch, parent: Parent) -> None:
     assert launch.server_json and launch.serving and launch.listener_fd is not None
     config = EngineConfig.model_validate_json(launch.config_json)
     tokenizer = Tokenizer(config.model, launch.folder)
-    with parent.waiting():  # for the core, which is watched on its own
-        frontend = Frontend(config, tokenizer, launch.core_address, launch.resumes)
-    server = Server(frontend, ServerConfig.model_validate_json(launch.server_json), launch.serving, parent)
+    with parent.waiting():  # for a core, which is watched on its own
+        frontend = Frontend(config, tokenizer, launch.wire, launch.name, launch.resumes)
+    settings = ServerConfig.model_validate_json(launch.server_json)
+    board = Board(f"{shared_folder(launch.wire, launch.name)}/board", launch.rank, settings.api_servers)
+    server = Server(frontend, settings, launch.serving, board, parent)
     server.run([socket.socket(fileno=launch.listener_fd)])
     parent.beat()  # with the last requests' log entries

@@ -23,16 +23,17 @@ class _Progress:
 class DraftModelProposer(Proposer):
     """The small model sees a request only when that drafts, and then catches up by at most one budget a step."""
 
-    def __init__(self, config: EngineConfig, info: EngineInfo, drafter: Drafter, context_len: int) -> None:
+    def __init__(self, config: EngineConfig, info: EngineInfo, drafter: Drafter) -> None:
         self.pool = BlockPool(info.num_blocks)
-        self._config, self._drafter, self._block_size, self._context_len = config, drafter, info.block_size, context_len
+        self._config, self._drafter, self._block_size = config, drafter, info.block_size
         self._progress: dict[Request, _Progress] = {}
 
     def offer(self, request: Request) -> Offer | None:
         progress, length = self._progress.get(request), len(request.tokens)
         # Hashing a long prompt at every step would cost more than it could show. The target's hit is a good guess.
         computed = progress.num_computed if progress else min(request.num_cached_tokens or 0, length - 1)
-        return Offer(self._context_len - length, behind=length - 1 - computed) if length < self._context_len else None
+        room = self._drafter.context_len - length
+        return Offer(room, behind=length - 1 - computed) if room > 0 else None
 
     def propose(self, wishes: list[Wish]) -> list[list[int]]:
         budget, firsts, counts = self._config.scheduler.max_num_batched_tokens, dict[Request, Chunk](), list[int]()

@@ -67,11 +67,10 @@ def read(config: EngineConfig, target: Dimensions, target_folder: Path | None, *
         ):
             raise ConfigError(f"{name} has another vocabulary than the model: their tokenizer.json files differ")
         return DraftFiles(folder, values, own.parameters, own)
-    body = own.parameters - own.width * own.vocab_size * (1 if own.tied else 2)
     head = _count(values, name, "draft_vocab_size") if values.get("draft_vocab_size") else 0
     # EAGLE-3 has a head, a third part in fc, and attention with twice the inputs.
     more = head + own.width + (own.heads + 2 * own.kv_heads) * own.head_size if head else 0
-    return DraftFiles(folder, values, body + own.width * (2 * own.width + more), own)
+    return DraftFiles(folder, values, own.layer_parameters + own.width * (2 * own.width + more), own)
 
 
 def weight_files(folder: Path) -> list[Path]:

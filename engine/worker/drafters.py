@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tune.engine.config import EngineConfig
-from tune.engine.models.llama import LlamaShape
+from tune.engine.models.llama import Llama, LlamaShape
 from tune.engine.protocol import Sampled, Step
 from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.runner import ModelRunner, caches_for, eager
@@ -22,8 +22,8 @@ class ModelDrafter:
 
     depth = 1 << 30
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
+    def __init__(self, runner: ModelRunner, context_len: int) -> None:
+        self._runner, self.context_len = runner, context_len
 
     def follow(self, step: Step, sources: list[int]) -> None:
         """It needs none of the target's states."""
@@ -42,9 +42,6 @@ class Heads(Protocol):
     @property
     def shape(self) -> LlamaShape | None:
         """Of its layers, if it has a KV cache."""
-
-    @property
-    def taps(self) -> Sequence[int]: ...
 
     @property
     def depth(self) -> int: ...
@@ -66,15 +63,16 @@ class Heads(Protocol):
 class HeadsDrafter:
     """Heads are a few ops, so they run one by one."""
 
+    context_len = 0
     _logits: Tensor
 
     def __init__(
-        self, config: EngineConfig, heads: Heads, target: ModelRunner, width: int, ops: Ops, review: Review | None
+        self, config: EngineConfig, heads: Heads, target: ModelRunner, model: Llama, ops: Ops, review: Review | None
     ) -> None:
-        self.depth = heads.depth
+        self.depth, width, shard = heads.depth, model.shape.width, model.shard.of_draft
         self._heads, self._target, self._device = heads, target, ops.device
         self._inputs = InputBatch(ops.device, config, target.info, lead=2)  # its tokens are already one ahead
-        self._caches = caches_for(heads.shape, target.info, ops) if heads.shape else []
+        self._caches = caches_for(shard.dimensions(heads.shape), target.info, ops) if heads.shape else []
         self._rope = ops.vector(heads.shape.rope.table(self._inputs.max_positions) if heads.shape else torch.empty(0))
         # By row: the state at the last position that stands, and the one that the next round starts from.
         self._settled, self._ahead = torch.zeros(2, config.scheduler.max_num_seqs, width, device=ops.device.place)

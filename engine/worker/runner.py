@@ -1,8 +1,9 @@
 """Runs a model over steps."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from tune.engine.config import EngineConfig
@@ -25,8 +26,20 @@ def eager(step: Program[Result], *_: object) -> Program[Result]:
     return step
 
 
+class Relay(Protocol):
+    """Carries states from stage to stage, in the order of the steps."""
+
+    def receive(self, states: Tensor) -> None: ...
+
+    def send(self, states: Tensor) -> None:
+        """Keeps the tensor, and does not wait."""
+
+
 class ModelRunner:
-    """`states` are the final hidden states and then those of `taps`. They start with the rows of the latest step."""
+    """`states` are the final hidden states and then those of `taps`. They start with the rows of the latest step.
+
+    In a pipeline, only the last stage has them, and samples. The others pass on the residual and the taps so far.
+    """
 
     states: list[Tensor]
 
@@ -38,29 +51,43 @@ class ModelRunner:
         ops: Ops,
         taps: Sequence[int] = (),
         review: Review | None = None,
+        relay: Relay | None = None,
     ) -> None:
         self.info, self.device = info, ops.device
-        self._model, self._ops, self._taps = model, ops, taps
+        self._model, self._ops, self._taps, self._relay = model, ops, taps, relay
         shape, max_tokens = model.shape, config.scheduler.max_num_batched_tokens
         capture: Callable[..., Any] = eager if config.device.enforce_eager else ops.capture
         ladder = [] if config.device.enforce_eager else ops.ladder(max_tokens)
         self._inputs = InputBatch(ops.device, config, info, ladder)
-        self._caches = caches_for(shape, info, ops)
+        self._caches = caches_for(model.shard.dimensions(shape), info, ops)
         self._rope = ops.vector(shape.rope.table(self._inputs.max_positions))
+        self._entering = torch.zeros(1 + len(taps), max_tokens if relay else 0, shape.width, device=ops.device.place)
         self._forward = capture(self._run_layers, max_tokens, ladder)
-        self.sampler = Sampler(ops, self._inputs.draws, self._run_head, capture, review)
+        if model.shard.is_last:
+            self.sampler = Sampler(ops, self._inputs.draws, self._run_head, capture, review)
 
     def forward(self, step: Step) -> None:
         with self.device.current():
-            self.states = self._forward(self._inputs.fill(step))
+            count, shard = self._inputs.fill(step), self._model.shard
+            if self._relay and shard.stage:
+                for states in self._entering[:, :count]:
+                    self._relay.receive(states)
+            self.states = self._forward(count)
+            if self._relay and not shard.is_last:
+                x, residual, *taps = (each[:count] for each in self.states)
+                for states in (residual + x, *(each.clone() for each in taps)):
+                    self._relay.send(states)
 
     def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
         with self.device.current():
-            return self.sampler.sample(step, steers)
+            return self.sampler.sample(step, steers) if self._model.shard.is_last else list
 
     def _run_layers(self, count: int) -> list[Tensor]:
-        token_ids, batch = self._inputs.tokens(count)
-        self.states = self._model.forward(token_ids, batch, self._caches, self._rope, self._taps)
+        model, (token_ids, batch), entering = self._model, self._inputs.tokens(count), self._entering[:, :count]
+        residual = entering[0] if model.shard.stage else model.embedding.lookup(token_ids)
+        x, tapped = model.forward(residual, batch, self._caches, self._rope, self._taps)
+        taps = (tapped.get(layer, earlier) for layer, earlier in zip(self._taps, entering[1:], strict=True))
+        self.states = [model.norm(x, residual), *taps] if model.shard.is_last else [x, residual, *taps]
         return self.states
 
     def _run_head(self, indices: Tensor) -> Tensor:

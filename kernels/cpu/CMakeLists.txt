@@ -10,7 +10,7 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE src/module.cpp src/levels.cpp src/pool.cpp)
+nanobind_add_module(_native NOMINSIZE src/module.cpp src/exchange.cpp src/levels.cpp src/pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Compiles src/level.cpp once more, for one instruction set. Contraction is off because the compiler

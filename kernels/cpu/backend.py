@@ -96,7 +96,7 @@ class NativeBackend:
         for index, part in enumerate(parts):
             source = part.to(self.dtype)
             bias = self.vector(biases[index]) if biases else None
-            with self._op(len(part)) as op:
+            with self.op(len(part)) as op:
                 op.program.pack(
                     matrix.native,
                     first_row,
@@ -121,14 +121,14 @@ class NativeBackend:
         elements = 2 * shape.num_blocks * shape.block_size * shape.kv_heads * shape.head_size
         return Cache(shape, reserve_staggered(elements * self.dtype.itemsize, next(self._num_caches)))
 
-    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        with self._op(len(token_ids)) as op:
+    def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
+        with self.op(len(token_ids)) as op:
             out = op.output(table.inputs)
-            op.program.embed(op.matrix(table), op.indices(token_ids), out.data_ptr())
+            op.program.embed(op.matrix(table), op.indices(token_ids), first, out.data_ptr())
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        with self._op(len(x)) as op:
+        with self.op(len(x)) as op:
             out = op.output(matrix.outputs)
             op.program.linear(op.matrix(matrix), op.address(x, op.rows, matrix.inputs), out.data_ptr())
         return out
@@ -137,7 +137,7 @@ class NativeBackend:
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         rows, width = x.shape
-        with self._op(rows) as op:
+        with self.op(rows) as op:
             out = op.output(width)
             total = 0 if residual is None else op.address(residual, rows, width)
             op.program.rms_norm(
@@ -148,7 +148,7 @@ class NativeBackend:
     def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Cache, batch: TokenBatch) -> Tensor:
         size, kv_heads = cache.shape.head_size, cache.shape.kv_heads
         heads = qkv.shape[1] // size - 2 * kv_heads
-        with self._op(len(qkv)) as op:
+        with self.op(len(qkv)) as op:
             op.program.rope_and_cache(
                 self._paged(op, cache, batch, heads),
                 op.address(qkv, op.rows, (heads + 2 * kv_heads) * size),
@@ -159,7 +159,7 @@ class NativeBackend:
 
     def attention(self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float) -> Tensor:
         heads = q.shape[1] // cache.shape.head_size
-        with self._op(len(q)) as op:
+        with self.op(len(q)) as op:
             out = op.output(heads * cache.shape.head_size)
             queries = op.address(q, *out.shape, strided=True)
             kv = self._paged(op, cache, batch, heads)
@@ -167,7 +167,7 @@ class NativeBackend:
         return out
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
-        with self._op(len(indices)) as op:
+        with self.op(len(indices)) as op:
             out = op.output(x.shape[1])
             op.program.take_rows(op.address(x, *x.shape), op.indices(indices), x.shape[1], out.data_ptr())
         return out
@@ -177,7 +177,7 @@ class NativeBackend:
 
     def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
         vocab_size, edits = logits.shape[1], len(steering.token_ids)
-        with self._op(len(steering.rows)) as op:
+        with self.op(len(steering.rows)) as op:
             op.program.steer(
                 op.address(logits, *logits.shape),
                 vocab_size,
@@ -190,19 +190,19 @@ class NativeBackend:
             )
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
-        with self._op(len(logits)) as op:
+        with self.op(len(logits)) as op:
             out, keys = op.output(1, torch.int32), op.address(sampling.noise_keys, op.rows, dtype=torch.int64)
             op.program.sample(*op.distribution(logits, sampling), keys, out.data_ptr())
         return out[:, 0]
 
     def probabilities(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
-        with self._op(len(logits)) as op:
+        with self.op(len(logits)) as op:
             out = op.output(logits.shape[1])
             op.program.probabilities(*op.distribution(logits, sampling), out.data_ptr())
         return out
 
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
-        with self._op(len(rows)) as op:
+        with self.op(len(rows)) as op:
             outputs = (op.output(1 + count, torch.int32), op.output(1 + count), op.output(1, torch.int32)[:, 0])
             op.program.score(
                 op.address(logits, *logits.shape),
@@ -231,7 +231,7 @@ class NativeBackend:
         return replay
 
     @contextmanager
-    def _op(self, rows: int) -> Iterator[_Recording]:
+    def op(self, rows: int) -> Iterator[_Recording]:
         """Yields the program that an op joins: the capture, or else one that runs at once."""
         if self._capturing is None:
             recording = _Recording(_native.Program(self._processor), rows)

@@ -65,8 +65,8 @@ class TritonBackend:
     def cache(self, shape: CacheShape) -> Tensor:
         return self.device.reserve(paging.sizes(shape), self.dtype)
 
-    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        return rowwise.embed(token_ids, table.weight, table.scales)
+    def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
+        return rowwise.embed(token_ids, table.weight, table.scales, first)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if not self._int8 and not self._deterministic:

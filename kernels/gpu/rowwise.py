@@ -14,21 +14,24 @@ def _embed(
     table: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
+    FIRST: tl.constexpr,
+    TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    token = tl.load(token_ids + row).to(tl.int64)
+    wanted = tl.load(token_ids + row).to(tl.int64) - FIRST
+    token = tl.minimum(tl.maximum(wanted, 0), TOKENS - 1)
     values = tl.load(table + token * WIDTH + column, column < WIDTH).to(tl.float32)
     if scales is not None:
         values *= tl.load(scales + token)
-    tl.store(out + row * WIDTH + column, values, column < WIDTH)
+    tl.store(out + row * WIDTH + column, tl.where(token == wanted, values, 0.0), column < WIDTH)
 
 
-def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None) -> Tensor:
+def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, first: int) -> Tensor:
     rows, width = len(token_ids), table.shape[1]
     out = table.new_empty((rows, width), dtype=torch.float32)
-    _embed[rows, triton.cdiv(width, _COLUMNS)](token_ids, table, scales, out, width, _COLUMNS)
+    _embed[rows, triton.cdiv(width, _COLUMNS)](token_ids, table, scales, out, first, len(table), width, _COLUMNS)
     return out
 
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import httpx
 
+from support.commands import eventually
+
 
 def long_request(tokens, **fields):
     return {"prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": True, "seed": 1, "temperature": 1} | fields
@@ -80,3 +82,24 @@ def steady_load(url, bodies, clients=4):
         stopping.set()
         for thread in threads:
             thread.join()
+
+
+@contextmanager
+def checked_load(url, clients=6):
+    """Keeps up seeded requests, none of which may fail or change. Yields a function that waits for some more."""
+    bodies = [
+        {"prompt": f"hello {i}", "max_tokens": 40 * i + 1, "ignore_eos": True, "seed": i, "stream": i % 3 > 0}
+        for i in range(10)
+    ]
+    with httpx.Client(base_url=url, timeout=120) as client:
+        expected = [answer(client, body) for body in bodies]
+    with steady_load(url, bodies, clients) as outcomes:
+
+        def goes_on():
+            count = len(outcomes)
+            eventually(lambda: len(outcomes) > count + len(bodies), 120)
+
+        goes_on()
+        yield goes_on
+        goes_on()
+    assert [(index, texts) for index, texts in outcomes if texts != expected[index]] == []

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 TUNE = [sys.executable, "-m", "tune.cli"]
 ENGINE, API_SERVER = "tune.engine.core_process", "tune.engine.server.process"
+WORKER = "tune.engine.executor.worker_process"
 
 # A model that needs no files, and whose answers can take as long as a test likes.
 _CONFIG = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 256, "intermediate_size": 64}
@@ -48,8 +49,11 @@ class Up:
     output: str = ""  # so far
 
     def child(self, module):
-        (child,) = [c for c in psutil.Process(self.process.pid).children() if not is_gone(c) and module in c.cmdline()]
+        (child,) = self.children(module)
         return child
+
+    def children(self, module):
+        return [c for c in psutil.Process(self.process.pid).children() if not is_gone(c) and module in c.cmdline()]
 
     def end(self, timeout_s=30):
         """Returns the exit code, once all output is there."""
@@ -63,10 +67,10 @@ class Up:
 
 
 @contextmanager
-def up(*arguments, env=None, prefix=()):
-    """Yields once `tune up` is serving on a free port."""
+def running(*arguments, env=None, prefix=()):
+    """Yields a `tune up` as soon as it has been started."""
     with subprocess.Popen(
-        [*prefix, *TUNE, "up", "server.port=0", *map(str, arguments)],
+        [*prefix, *TUNE, "up", *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -76,13 +80,21 @@ def up(*arguments, env=None, prefix=()):
         server.reader = threading.Thread(target=server.read, daemon=True)
         server.reader.start()
         try:
-            eventually(lambda: "Ctrl-C stops it" in server.output or not server.reader.is_alive(), 300)
-            assert process.poll() is None and "Ready in" in server.output, f"tune up ended:\n{server.output}"
-            server.url = server.output.partition("Ready in")[2].split()[3].removesuffix("/v1")
             yield server
         finally:
             process.send_signal(signal.SIGQUIT)
             server.end()
+            print(server.output)  # shown if the test fails
+
+
+@contextmanager
+def up(*arguments, env=None, prefix=()):
+    """Yields once `tune up` is serving on a free port."""
+    with running("server.port=0", *arguments, env=env, prefix=prefix) as server:
+        eventually(lambda: "Ctrl-C stops it" in server.output or not server.reader.is_alive(), 300)
+        assert server.process.poll() is None and "Ready in" in server.output, f"tune up ended:\n{server.output}"
+        server.url = server.output.partition("Ready in")[2].split()[3].removesuffix("/v1")
+        yield server
 
 
 def eventually(condition, timeout_s=30):

@@ -4,7 +4,7 @@ import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -12,6 +12,8 @@ from tune.engine.children import API_KEY_VARIABLE, Surroundings
 from tune.engine.config import CEILINGS, SchedulerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models import hub
+from tune.engine.nodes import nodes_of_a_replica, places
+from tune.engine.placement import shares_out_cores
 from tune.engine.speculative.files import weight_files
 from tune.tuner.deploy.control import Change, Wanted
 from tune.tuner.recipe import files
@@ -74,6 +76,10 @@ class Spec:
         environment = self.wanted.environment | new.recipe.variables | {API_KEY_VARIABLE: new.api_key or ""}
         return Spec(replace(self.wanted, recipe_yaml=new.wanted.recipe_yaml, environment=environment), new.recipe)
 
+    def scaled(self, data: int, cache_bytes: int | None) -> Wanted:
+        recipe_yaml = files.dump(self.recipe.changed({"parallel.data": data}))
+        return replace(self.wanted, recipe_yaml=recipe_yaml, cache_bytes=cache_bytes)
+
     @property
     def api_key(self) -> str | None:
         return self.wanted.environment.get(API_KEY_VARIABLE) or None
@@ -85,23 +91,69 @@ class Spec:
 
 def compare(old: Spec, new: Spec, ceilings: SchedulerConfig, port: int) -> Change:
     """`ceilings` are what the running engine was started with, and `port` is where it listens."""
-    lines, is_live, is_same_kind = list[str](), True, bool(old.recipe.external) == bool(new.recipe.external)
-    values, shown = ([_flat(each.recipe, written) for each in (old, new)] for written in (False, True))
-    for name, field in declared_knobs().items():
-        if values[0][name] != values[1][name]:
-            lines.append(_line(name, shown[0][name], shown[1][name]))
-            section, _, knob = name.partition(".")
-            fits = name not in CEILINGS or values[1][name] <= getattr(ceilings, knob)
-            is_live &= section in _UNUSED or (field.json_schema_extra["live"] and fits)
-        elif old.wanted.file_stamps.get(name) != new.wanted.file_stamps.get(name) and is_same_kind:
-            lines.append(f"{name}: its files have changed")
-            is_live = False
+    shown = [_flat(each.recipe, as_written=True) for each in (old, new)]
+    differences = _differences(old, new, ceilings)
+    lines = [
+        f"{name}: its files have changed" if each.is_in_files else _line(name, shown[0][name], shown[1][name])
+        for name, each in differences.items()
+    ]
+    is_live = all(each.is_live for each in differences.values())
     if old.api_key != new.api_key:
         lines.append(f"{API_KEY_VARIABLE}: {'changed' if new.api_key else 'removed'}")
         is_live &= not new.recipe.external  # which got it in its environment
+    if moved := [name for name in differences if name.startswith("cluster.")]:
+        raise ConfigError(f"{', '.join(moved)} cannot change while {old.recipe.name} runs; take it down first")
     if is_live:
         return Change("live" if lines else "none", lines)
-    return Change("recreate" if _contend_for_port(old.recipe, new.recipe, port) else "replace", lines)
+    if _contend_for_port(old.recipe, new.recipe, port):
+        return Change("recreate", lines)
+    return Change("roll" if _can_roll(old.recipe, new.recipe) else "replace", lines)
+
+
+def keeps_api_servers(old: Spec, new: Spec) -> bool:
+    changed = _differences(old, new, old.recipe.scheduler)
+    return not any(name.startswith(("model.", "server.")) for name in changed)
+
+
+def keeps_replica(old: Spec, new: Spec, ceilings: SchedulerConfig, slot: int, is_on_gpu: bool) -> bool:
+    differences = _differences(old, new, ceilings)
+    if not all(each.is_live for name, each in differences.items() if name != "parallel.data"):
+        return False
+    if is_on_gpu or new.recipe.cluster.launcher == "ray" or not shares_out_cores(new.recipe):
+        return True
+    before, after = (places(each.recipe.parallel, each.recipe.cluster.nodes)[slot] for each in (old, new))
+    return before == after
+
+
+class _Difference(NamedTuple):
+    is_live: bool
+    is_in_files: bool = False
+
+
+def _differences(old: Spec, new: Spec, ceilings: SchedulerConfig) -> dict[str, _Difference]:
+    found, is_same_kind = {}, bool(old.recipe.external) == bool(new.recipe.external)
+    values = [_flat(each.recipe, as_written=False) for each in (old, new)]
+    for name, field in declared_knobs().items():
+        if values[0][name] != values[1][name]:
+            section, _, knob = name.partition(".")
+            fits = name not in CEILINGS or values[1][name] <= getattr(ceilings, knob)
+            found[name] = _Difference(section in _UNUSED or (field.json_schema_extra["live"] and fits))
+        elif old.wanted.file_stamps.get(name) != new.wanted.file_stamps.get(name) and is_same_kind:
+            found[name] = _Difference(False, True)
+    return found
+
+
+def _can_roll(old: Recipe, new: Recipe) -> bool:
+    """There must be another replica to serve meanwhile, and each new one must get just the devices of an old one."""
+
+    def shape(recipe: Recipe) -> object:
+        parallel = recipe.parallel
+        return parallel.tensor, parallel.pipeline, nodes_of_a_replica(parallel, recipe.cluster.nodes)
+
+    old_ids, new_ids = (range(1024) if each.device.ids == "auto" else each.device.ids for each in (old, new))
+    keeps_gpus = all(before == after for before, after in zip(old_ids, new_ids, strict=False))
+    has_several = max(old.parallel.data, new.parallel.data) > 1
+    return has_several and keeps_gpus and shape(old) == shape(new) and not (old.external or new.external)
 
 
 def can_share_listener(old: Recipe, new: Recipe, port: int) -> bool:

@@ -31,7 +31,7 @@ class Wanted(Struct, frozen=True):
 
 
 class Change(Struct, frozen=True):
-    action: Literal["none", "live", "replace", "recreate"]
+    action: Literal["none", "live", "roll", "replace", "recreate"]
     lines: list[str] = []
 
     @property
@@ -43,6 +43,8 @@ class Process(Struct, frozen=True):
     role: str
     pid: int
     is_draining: bool
+    replica: int | None = None
+    host: str | None = None  # if it is not the supervisor's machine
 
 
 class Status(Struct, frozen=True):
@@ -55,6 +57,9 @@ class Status(Struct, frozen=True):
     activity: Activity | None
     info: EngineInfo | None
     variables: dict[str, str]  # those that the recipe uses
+    replicas: int = 1
+    ready_replicas: int = 1
+    cwd: str = ""  # against which the recipe's paths are read
 
 
 # To the supervisor
@@ -70,6 +75,15 @@ class Apply(Struct, frozen=True, tag=True):
     wanted: Wanted
     recreate: bool = False
 
+
+class Scale(Struct, frozen=True, tag=True):
+    """Changes parallel.data alone. New replicas get the surroundings of the running ones."""
+
+    data: int
+    cache_bytes: int | None = None
+
+
+Request = Describe | Apply | Scale
 
 # From the supervisor
 
@@ -107,7 +121,7 @@ def follow(lines: Iterable[bytes], hear: Callable[[Said], None]) -> Done | None:
     return None
 
 
-def ask(record: Record, request: Describe | Apply, hear: Callable[[Said], None] = lambda _: None) -> Done:
+def ask(record: Record, request: Request, hear: Callable[[Said], None] = lambda _: None) -> Done:
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
             connection.settimeout(_ANSWER_WITHIN_S if isinstance(request, Describe) else None)

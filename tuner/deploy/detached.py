@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from tune.engine.children import API_KEY_VARIABLE
+from tune.engine.children import SECRETS
 from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.tuner.deploy import control, log, state
 from tune.tuner.deploy.control import Done, Reply, Said, Wanted
@@ -20,7 +20,7 @@ from tune.tuner.deploy.control import Done, Reply, Said, Wanted
 
 def start(name: str, wanted: Wanted, hear: Callable[[Said], None]) -> Done:
     """Returns once it is ready. Ctrl-C until then stops it."""
-    environment = {key: value for key, value in os.environ.items() if key != API_KEY_VARIABLE}
+    environment = {key: value for key, value in os.environ.items() if key not in SECRETS}
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, name],
         stdin=subprocess.PIPE,

@@ -1,7 +1,7 @@
-"""A supervisor's or a search's own line to a running core."""
+"""A supervisor's or a search's own line to running cores."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -10,6 +10,7 @@ import zmq
 from tune.engine.config import SchedulerConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.protocol import EngineInfo, SetLimits, TakeTimings, TimedStep
+from tune.engine.wire import Wire
 
 _POLL_MS = 100
 _ANSWER_WITHIN_S = 120  # the core answers between steps
@@ -18,25 +19,25 @@ _ANSWER_WITHIN_S = 120  # the core answers between steps
 @dataclass(frozen=True)
 class EngineControl:
     info: EngineInfo
-    address: str
-    check: Callable[[], None]  # raises if the engine has died
+    wire: Wire
+    addresses: Sequence[str]  # of the cores
+    check: Callable[[], None]  # raises if one has died
     on_limits: Callable[[SchedulerConfig], None] = lambda _: None  # hears those that the engine has taken
 
     def set_limits(self, limits: SchedulerConfig) -> None:
-        if refusal := msgspec.msgpack.decode(self._ask(SetLimits(limits.model_dump_json()))):
-            raise ConfigError(refusal)
+        for address in self.addresses:
+            if refusal := msgspec.msgpack.decode(self._ask(address, SetLimits(limits.model_dump_json()))):
+                raise ConfigError(refusal)
         self.on_limits(limits)
 
     def take_timings(self) -> list[TimedStep]:
         """Returns the steps since the last call."""
-        return msgspec.msgpack.decode(self._ask(TakeTimings()), type=list[TimedStep])
+        answers = (self._ask(address, TakeTimings()) for address in self.addresses)
+        return [step for answer in answers for step in msgspec.msgpack.decode(answer, type=list[TimedStep])]
 
-    def _ask(self, message: SetLimits | TakeTimings) -> bytes:
+    def _ask(self, address: str, message: SetLimits | TakeTimings) -> bytes:
         deadline = time.monotonic() + _ANSWER_WITHIN_S
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        with socket:
-            socket.linger = 0
-            socket.connect(self.address)
+        with self.wire.connect(self.wire.socket(zmq.DEALER), address) as socket:
             socket.send(msgspec.msgpack.encode(message))
             while not socket.poll(_POLL_MS):
                 self.check()

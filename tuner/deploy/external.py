@@ -13,7 +13,7 @@ import time
 import httpx
 import psutil
 
-from tune.engine.children import API_KEY_VARIABLE, Ended, Listener, Output, Surroundings
+from tune.engine.children import API_KEY_VARIABLE, Ended, Listener, Output, ProcessId, Surroundings
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.lifeline import Drain, Instruction, Ready
 from tune.tuner.deploy import guard
@@ -62,6 +62,7 @@ class ExternalServer:
         )
         assert self._process.stdout
         self.pid, self._output = self._process.pid, Output(io.BufferedReader(self._process.stdout), listener)  # type: ignore[type-var]
+        self.processes = [ProcessId("server", self.pid)]
         ready_url = url + recipe.external.ready_path
         threading.Thread(target=self._watch, args=(ready_url, start_timeout_s), daemon=True).start()
 

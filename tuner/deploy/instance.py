@@ -1,21 +1,27 @@
-"""The processes that serve one version of a recipe. During an update, a deployment has two instances."""
+"""The servers that clients reach, with what is behind them. During an update, a deployment may have two instances."""
 
 import asyncio
+import functools
+import itertools
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from typing import Any
 
 from msgspec.structs import replace
 
-from tune.engine.children import API_SERVER, ENGINE, Child, Listener
-from tune.engine.config import EngineConfig
-from tune.engine.errors import ConfigError, EngineError
+from tune.engine.children import API_SERVER, Child, Listener
+from tune.engine.config import CEILINGS, SchedulerConfig
+from tune.engine.errors import EngineError
 from tune.engine.knobs import parse_duration_s
-from tune.engine.lifeline import Drain, Launch, Serving
-from tune.tuner.deploy.changes import Spec, has_same_weights
-from tune.tuner.deploy.engine_control import EngineControl
+from tune.engine.lifeline import Drain, Serving
+from tune.engine.nodes import Launcher, Origin
+from tune.engine.protocol import EngineInfo
+from tune.engine.server.launch import start_api_server
+from tune.tuner.deploy.changes import Spec
+from tune.tuner.deploy.control import Process
 from tune.tuner.deploy.external import ExternalServer
-from tune.tuner.deploy.keeper import Keeper, Kept
+from tune.tuner.deploy.fleet import Fleet, Say, said_once
+from tune.tuner.deploy.keeper import Keeper, start_together
 from tune.tuner.deploy.listener import is_exposed, port_of, url_of
 from tune.tuner.deploy.log import Log
 
@@ -23,147 +29,197 @@ _EXIT_WITHIN_S = 3.0  # of the end of a grace period
 
 
 class Instance(ABC):
-    """Owns its descriptor of the listening socket. Its last keeper's process is the one that clients reach."""
+    """Owns its descriptor of the listening socket. `fronts` keep the processes that accept on it."""
 
-    keepers: list[Keeper]
+    fronts: list[Keeper]
 
-    def __init__(self, spec: Spec, listener: socket.socket, socket_folder: str, log: Log) -> None:
-        self.spec, self.listener, self.ceilings, self.is_draining = spec, listener, spec.recipe.scheduler, False
+    def __init__(self, spec: Spec, listener: socket.socket) -> None:
+        self.spec, self.listener, self.is_draining = spec, listener, False
         self.url, self.port = url_of(listener, spec.recipe.server), port_of(listener)
         self.is_exposed, self.closed = is_exposed(listener), asyncio.Event()
-        self._socket_folder, self._log = socket_folder, log
 
     @property
-    def front(self) -> Keeper:
-        return self.keepers[-1]
+    def ceilings(self) -> SchedulerConfig:
+        return self.spec.recipe.scheduler
+
+    @property
+    def info(self) -> EngineInfo | None:
+        return None
+
+    @property
+    def restarts(self) -> int:
+        return sum(keeper.restarts for keeper in self.fronts)
+
+    @property
+    def ready_replicas(self) -> int:
+        return int(all(keeper.is_ready for keeper in self.fronts))
+
+    @property
+    def can_serve(self) -> bool:
+        return self.ready_replicas > 0 and all(keeper.is_ready for keeper in self.fronts)
+
+    @property
+    def processes(self) -> list[Process]:
+        return [each for keeper in self.fronts for each in _processes(keeper, self.is_draining)]
 
     @abstractmethod
     def warnings(self) -> list[str]: ...
 
-    async def start(self, progress: Callable[[str], None]) -> None:
+    async def start(self, progress: Say) -> None:
         """A first start that fails is not tried again. It leaves nothing running then, nor if it is cancelled."""
-        for keeper in self.keepers:
-            keeper.start(progress)
-        ends = [asyncio.create_task(keeper.ended.wait()) for keeper in self.keepers]
-        waits = [asyncio.create_task(self._all_ready()), *ends]
         try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            if failed := [keeper for keeper in self.keepers if keeper.ended.is_set()]:
-                raise failed[0].error
+            await start_together([self._start_behind(progress), *(keeper.start(progress) for keeper in self.fronts)])
         except BaseException:
-            await self._close()
+            await self.close()
             raise
-        finally:
-            for wait in waits:
-                wait.cancel()
 
     async def serve(self) -> None:
-        """Returns once it has drained, and raises if a keeper gives up."""
-        *others, front = (asyncio.create_task(keeper.keep()) for keeper in self.keepers)
-        done, _ = await asyncio.wait([*others, front], return_when=asyncio.FIRST_COMPLETED)
+        """Returns once it has drained, and raises if it gives up."""
+        fronts = [asyncio.create_task(keeper.keep()) for keeper in self.fronts]
+        ends: list[asyncio.Future[Any]] = [asyncio.gather(*fronts), *self._failures()]
+        done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         self.drain(Drain(0))  # whatever still waits gets an error
-        await asyncio.wait([front])
-        await self._close()
-        for task in done:
-            task.result()
+        await asyncio.wait(fronts)
+        await self.close()
+        for end in done:
+            end.result()
 
     async def adjust(self, spec: Spec) -> None:
         """Takes a recipe that differs only in live knobs."""
         self.spec = self.spec.adjusted(spec)
-        for keeper in self.keepers:
+        for keeper in self.fronts:
             keeper.set_policy(spec.recipe.lifecycle)
 
     def drain(self, order: Drain) -> None:
         """A later order can only hasten it."""
         self.is_draining = True
         self.listener.close()
-        self.front.retire()
-        self.front.tell(order)
-        asyncio.get_running_loop().call_later((order.grace_s + _EXIT_WITHIN_S) * self.front.is_ready, self.front.kill)
+        for front in self.fronts:
+            front.retire()
+            front.tell(order)
+            asyncio.get_running_loop().call_later((order.grace_s + _EXIT_WITHIN_S) * front.is_ready, front.kill)
 
     async def recover(self) -> None:
-        """Returns once all its processes are ready."""
-        while not all(keeper.is_ready for keeper in self.keepers):
+        while not self.can_serve:
             if self.is_draining:
                 raise EngineError("the deployment has given up; `tune ps` says why")
             await asyncio.sleep(0.1)
 
-    async def _all_ready(self) -> None:
-        for keeper in self.keepers:
-            await keeper.got_ready.wait()
-
-    async def _close(self) -> None:
+    async def close(self) -> None:
         self.listener.close()
-        await asyncio.gather(*(keeper.close() for keeper in self.keepers))
+        await asyncio.gather(*(keeper.close() for keeper in self.fronts))
+        await self._close_behind()
         self.closed.set()
 
-    def _keeper(self, role: str, spawn: Callable[[Listener], Kept]) -> Keeper:
-        return Keeper(role, spawn, self.spec.recipe.lifecycle, self._log)
+    async def _start_behind(self, progress: Say) -> None:
+        return
+
+    async def _close_behind(self) -> None:
+        return
+
+    def _failures(self) -> list[asyncio.Future[None]]:
+        return []
+
+
+def _processes(keeper: Keeper, is_draining: bool, replica: int | None = None) -> list[Process]:
+    found = keeper.process.processes if keeper.process else []
+    return [Process(each.role, each.pid, is_draining, replica, each.host) for each in found]
 
 
 class OwnInstance(Instance):
-    def __init__(self, spec: Spec, listener: socket.socket, socket_folder: str, log: Log, number: int) -> None:
-        super().__init__(spec, listener, socket_folder, log)
-        self._launch = Launch("", spec.wanted.model_folder, socket_folder, f"core-{number}", resumes=True)
-        self._engine = self._keeper(ENGINE, self._spawn_engine)
-        self.keepers = [self._engine, self._keeper(API_SERVER, self._spawn_server)]
+    def __init__(self, spec: Spec, listener: socket.socket, launcher: Launcher, log: Log, number: int) -> None:
+        super().__init__(spec, listener)
+        self.fleet, self._wire = Fleet(f"roster-{number}.", launcher, log), launcher.wire
+        count, policy = spec.recipe.server.api_servers, spec.recipe.lifecycle
+        self.fronts = [
+            Keeper(API_SERVER + f" {rank}" * (count > 1), functools.partial(self._spawn_server, rank), policy, log)
+            for rank in range(count)
+        ]
+
+    @property
+    def ceilings(self) -> SchedulerConfig:
+        started = [replica.ceilings for replica in self.fleet.slots.values()] or [self.spec.recipe.scheduler]
+        names = (knob.removeprefix("scheduler.") for knob in CEILINGS)
+        return started[0].model_copy(update={name: min(getattr(each, name) for each in started) for name in names})
+
+    @property
+    def info(self) -> EngineInfo | None:
+        """That of the replica with the smallest cache, but with the notes and the GPUs of all."""
+        if not (each := [info for replica in self.fleet.slots.values() if (info := replica.keeper.info)]):
+            return None
+        notes = tuple(dict.fromkeys(note for info in each for note in info.notes))
+        gpus = tuple(index for info in each for index in info.gpu_indices)
+        return replace(min(each, key=lambda info: info.num_blocks), notes=notes, gpu_indices=gpus)
+
+    @property
+    def restarts(self) -> int:
+        return super().restarts + self.fleet.restarts
+
+    @property
+    def ready_replicas(self) -> int:
+        return self.fleet.num_ready
+
+    @property
+    def processes(self) -> list[Process]:
+        found = (
+            _processes(each.keeper, self.is_draining or each.is_draining, each.slot) for each in self.fleet.everyone
+        )
+        return [*itertools.chain.from_iterable(found), *super().processes]
 
     def warnings(self) -> list[str]:
         exposed = (
             f"Anyone who can reach port {self.port} on {self.spec.recipe.server.host} can use this server. "
             "Set TUNE_API_KEY to require a key."
         )
-        notes = self._engine.info.notes if self._engine.info else ()
-        return [*notes, *[exposed] * (self.is_exposed and not self.spec.api_key)]
+        return [*(self.info.notes if self.info else ()), *[exposed] * (self.is_exposed and not self.spec.api_key)]
 
     async def adjust(self, spec: Spec) -> None:
-        if spec.recipe.scheduler != self.spec.recipe.scheduler:
-            assert self._engine.info
-            control = EngineControl(self._engine.info, self._launch.core_address, self._engine.check)
-            await asyncio.to_thread(control.set_limits, spec.recipe.scheduler)
+        await asyncio.gather(*(replica.adjust(spec) for replica in self.fleet.slots.values()))
         await super().adjust(spec)
-        self.front.tell(self._serving())
+        for front in self.fronts:
+            front.tell(self._serving())
 
-    def _spawn_engine(self, listener: Listener) -> Child:
-        """A replacement gets exactly the first one's cache, so that every request that was admitted still fits."""
-        if self._engine.info and not has_same_weights(self.spec.wanted):
-            raise ConfigError(f"the files in {self.spec.wanted.model_folder} have changed; `tune up` loads them")
-        info, self.ceilings = self._engine.info, self.spec.recipe.scheduler
-        memory = info.cache_bytes if info else self.spec.wanted.cache_bytes
-        config = EngineConfig.of(self.spec.recipe.engine, {"cache_memory": memory})
-        return Child(
-            ENGINE, replace(self._launch, config_json=config.model_dump_json()), listener, self.spec.surroundings
-        )
+    async def roll(self, spec: Spec, say: Say, insists: bool) -> None:
+        """Takes a recipe that needs other replicas, but no other API servers."""
+        await self.fleet.reconcile(spec, say, insists)
+        self.spec = spec
+        await self.adjust(spec)
 
-    def _spawn_server(self, listener: Listener) -> Child:
-        recipe = self.spec.recipe
-        launch = replace(
-            self._launch,
-            config_json=recipe.engine.model_dump_json(),
-            server_json=recipe.server.model_dump_json(),
-            listener_fd=self.listener.fileno(),
-            serving=self._serving(),
+    async def _start_behind(self, progress: Say) -> None:
+        if not self.fleet.slots:  # or else it takes over from another instance, a replica at a time
+            await self.fleet.fill(self.spec, said_once(progress))
+
+    async def _close_behind(self) -> None:
+        await self.fleet.close()
+
+    def _failures(self) -> list[asyncio.Future[None]]:
+        return [self.fleet.failure]
+
+    def _spawn_server(self, rank: int, listener: Listener) -> Child:
+        recipe, roster_name = self.spec.recipe, self.fleet.coordinator.name
+        origin = Origin(recipe.engine, self.spec.wanted.model_folder, self.spec.surroundings)
+        return start_api_server(
+            origin, self._wire, roster_name, recipe.server, self.listener, self._serving(), rank, listener
         )
-        return Child(API_SERVER, launch, listener, self.spec.surroundings)
 
     def _serving(self) -> Serving:
         recipe = self.spec.recipe
         limits_s = {slo.metric: slo.limit_s for slo in sorted(recipe.slos, key=lambda slo: -slo.limit_s)}
-        return Serving(recipe.scheduler.model_dump_json(), self.spec.api_key, limits_s, recipe.logs.requests)
+        return Serving(recipe.engine.model_dump_json(), self.spec.api_key, limits_s, recipe.logs.requests)
 
 
 class ExternalInstance(Instance):
     def __init__(self, spec: Spec, listener: socket.socket, socket_folder: str, log: Log) -> None:
-        super().__init__(spec, listener, socket_folder, log)
+        super().__init__(spec, listener)
         listener.close()  # the server binds the port itself
-        self.keepers = [self._keeper("server", self._spawn)]
+        self.fronts, self._socket_folder = [Keeper("server", self._spawn, spec.recipe.lifecycle, log)], socket_folder
 
     def warnings(self) -> list[str]:
         host = self.spec.recipe.server.host
         unguarded = f"tune checks no API key for an external server. On {host}, only its own flags can require one."
         return [unguarded] * (self.is_exposed or bool(self.spec.api_key))
 
-    async def start(self, progress: Callable[[str], None]) -> None:
+    async def start(self, progress: Say) -> None:
         progress(f"Running {self.spec.recipe.command_line(self.port)}")
         await super().start(progress)
 

@@ -1,12 +1,11 @@
-"""Keeps one process running: restarts it with back-off, and gives up on a crash loop."""
+"""Keeps one process or replica running: restarts it with back-off, and gives up on a crash loop."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Coroutine, Iterable
 
-from tune.engine.children import Ended, Event, Listener, Printed
+from tune.engine.children import Ended, Event, Listener, Printed, Running
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Activity, Beat, Instruction, Progress, Ready
@@ -18,20 +17,25 @@ _STABLE_S = 30.0  # a process that has served this long starts the count of cras
 _LONGEST_WAIT_S = 30
 
 
-class Kept(Protocol):
-    pid: int
-    freeze_timeout_s: float
-
-    def tell(self, message: Instruction) -> None: ...
-    def kill(self) -> None: ...
+async def start_together(starts: Iterable[Coroutine[None, None, None]]) -> None:
+    """The first failure cancels the others."""
+    tasks = list(map(asyncio.create_task, starts))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Keeper:
-    def __init__(self, role: str, spawn: Callable[[Listener], Kept], policy: Lifecycle, log: Log) -> None:
-        self.role, self.restarts = role, 0
-        self.process: Kept | None = None
+    def __init__(self, role: str, spawn: Callable[[Listener], Running], policy: Lifecycle, log: Log) -> None:
+        self.role, self.restarts, self.address, self._crashes = role, 0, "", 0
+        self.on_ready: Callable[[], None] = lambda: None
+        self.process: Running | None = None
         self.info: EngineInfo | None = None
         self.activity: Activity | None = None
+        self._named = f"{role} " * role[-1].isdigit()  # where there are several
         self._spawn, self._policy, self._log = spawn, policy, log
         self._progress: Callable[[str], None] | None = None
         self._ready_at: float | None = None
@@ -41,6 +45,10 @@ class Keeper:
     @property
     def is_ready(self) -> bool:
         return self.process is not None and self._ready_at is not None
+
+    @property
+    def is_in_a_crash_loop(self) -> bool:
+        return not self.is_ready and self._crashes > self._policy.max_restarts
 
     def set_policy(self, policy: Lifecycle) -> None:
         self._policy = policy
@@ -55,20 +63,29 @@ class Keeper:
         if not self.is_ready:
             raise EngineError(f"the {self.role} is restarting; try again once `tune ps` shows it ready")
 
-    def start(self, progress: Callable[[str], None]) -> None:
-        """Nothing is restarted until `keep` runs."""
+    async def start(self, progress: Callable[[str], None]) -> None:
+        """Returns once it is ready, or raises. Nothing is restarted until `keep` runs."""
         self._progress = progress
         self._launch()
+        waits = [asyncio.create_task(event.wait()) for event in (self.got_ready, self.ended)]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._progress = None
+            for wait in waits:
+                wait.cancel()
+        if self.ended.is_set():
+            raise self.error
 
-    async def keep(self) -> None:
+    async def keep(self, may_give_up: Callable[[], bool] = lambda: True) -> None:
         """Returns once the process has ended after `retire`."""
-        crashes = 0
         while await self.ended.wait() and not self._retired.is_set():
             was_stable = self._ready_at is not None and time.monotonic() - self._ready_at > _STABLE_S
-            if (crashes := 1 if was_stable else crashes + 1) > self._policy.max_restarts:
-                raise EngineError(f"gave up after {crashes - 1} restarts in a row, because {self.error}")
-            wait_s = min(2**crashes // 4, _LONGEST_WAIT_S)
-            self._log.write("error", "supervisor", f"Restarting in {wait_s} s, because {self.error}")
+            self._crashes = 1 if was_stable else self._crashes + 1
+            if self.is_in_a_crash_loop and may_give_up():
+                raise EngineError(f"gave up after {self._crashes - 1} restarts in a row, because {self.error}")
+            wait_s = min(2 ** min(self._crashes, 10) // 4, _LONGEST_WAIT_S)
+            self._log.write("error", "supervisor", f"Restarting {self._named}in {wait_s} s, because {self.error}")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._retired.wait(), wait_s)
             if self._retired.is_set():
@@ -115,10 +132,10 @@ class Keeper:
                 self.activity = activity
                 for entry in requests:
                     self._log.write("info", self.role, "request", **entry)
-            case Ready(info):
-                self.info, self._ready_at = info, time.monotonic()
-                self._progress = None
+            case Ready(info, address):
+                self.info, self.address, self._ready_at = info, address, time.monotonic()
                 self.got_ready.set()
+                self.on_ready()
                 if self.restarts:
                     self._log.write("info", "supervisor", f"The {self.role} is ready again.")
             case Ended(error):

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
 
 import psutil
 
@@ -13,7 +12,8 @@ from tune.engine.footprint import CacheSize, Footprint
 from tune.engine.knobs import format_bytes
 from tune.engine.models import hub
 from tune.engine.models.dimensions import Dimensions
-from tune.engine.placement import check_backend, choose_gpu
+from tune.engine.nodes import places
+from tune.engine.placement import check_backend, choose_gpu, seated
 from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.speculative import files
 from tune.kernels import host
@@ -23,66 +23,93 @@ from tune.tuner.deploy.control import Process, Status
 from tune.tuner.recipe.schema import Recipe
 
 # Python with torch or transformers, less the libraries' own pages, which the system can drop and read again.
-_PROCESS_BYTES = 400 << 20
+PROCESS_BYTES = 400 << 20
 _GPU_BYTES = 512 << 20  # for graphs, kernels and the engine's margin
+
+
+def footprints_of(recipe: Recipe, folder: Path | None) -> list[Footprint]:
+    """Of one replica's workers. Raises if the model cannot be split so."""
+    dimensions = Dimensions.read(hub.read_config(recipe.model, folder))
+    return Footprint.of_workers(recipe.engine, dimensions, files.read(recipe, dimensions, folder, weights=False))
 
 
 @dataclass(frozen=True)
 class Layout:
-    footprint: Footprint
-    cache: CacheSize
+    """On CPUs, the memory is that of all workers on this machine. On GPUs, it is that of the fullest one."""
+
+    footprint: Footprint  # of the worker that limits the cache
+    cache: CacheSize  # of that worker
+    weight_bytes: int
+    cache_bytes: int
     overhead_bytes: int
     available_bytes: int  # right now
     held_bytes: int  # by the deployment that it would replace
-    threads: int
-    gpu: Gpu | None = None  # if there is one, all the memory above is its own
+    threads: int = 0  # of each worker
+    gpus: Sequence[Gpu] = ()
     notes: Sequence[str] = ()
 
     @classmethod
-    def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> Self:
+    def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> "Layout":
         """Raises if the recipe cannot fit, even with the memory of the deployment that it replaces."""
-        dimensions, notes = Dimensions.read(hub.read_config(recipe.model, folder)), list[str]()
-        footprint = Footprint(recipe.engine, dimensions, files.read(recipe, dimensions, folder, weights=False))
-        check_backend(recipe, footprint.dtype, footprint.dimensions.head_size)
-        threads = host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads
-        if gpu := choose_gpu(recipe.device, notes):
-            return cls(footprint, *_on_gpu(footprint, gpu, replaced.info if replaced else None), threads, gpu)
-        return cls(footprint, *_on_cpu(footprint, replaced.processes if replaced else ()), threads, None, notes)
+        footprints, notes = footprints_of(recipe, folder), list[str]()
+        check_backend(recipe, footprints[0].dtype, footprints[0].dimensions.head_size)
+        here = [
+            (footprint, seated(recipe.engine, place.seat))
+            for replica in places(recipe.parallel, recipe.cluster.nodes)
+            for footprint, place in zip(footprints, replica, strict=True)
+            if not place.node
+        ]
+        if gpus := [gpu for _, each in here if (gpu := choose_gpu(each.config.device, notes))]:
+            old = replaced.info if replaced else None
+            each_gpu = [_on_gpu(footprint, gpu, old) for (footprint, _), gpu in zip(here, gpus, strict=True)]
+            return replace(min(each_gpu, key=lambda each: each.cache.num_blocks), gpus=gpus)
+        first = here[0][1]
+        threads = host.usable_cores() if first.config.device.threads == "auto" else first.config.device.threads
+        layout = _on_cpu([footprint for footprint, _ in here], replaced.processes if replaced else ())
+        return replace(layout, threads=threads, notes=[*dict.fromkeys(notes), *first.notes])
 
     @property
     def total_bytes(self) -> int:
-        return self.footprint.weight_bytes + self.cache.size_bytes + self.overhead_bytes
+        return self.weight_bytes + self.cache_bytes + self.overhead_bytes
 
     @property
     def fits_beside(self) -> bool:
         return self.total_bytes <= self.available_bytes
 
     def requests_of(self, tokens: int) -> int:
-        """Returns how many of that length the cache holds at once."""
+        """Returns how many of that length a replica's cache holds at once."""
         blocks = -(-tokens // self.footprint.config.cache.block_size)
         return self.cache.num_blocks // blocks if tokens <= self.cache.max_model_len else 0
 
 
-def _on_cpu(footprint: Footprint, replaced: Sequence[Process]) -> tuple[CacheSize, int, int, int]:
-    available, held = host.available_memory_bytes(), sum(_held_bytes(each.pid) for each in replaced)
-    overhead = _PROCESS_BYTES + footprint.buffer_bytes
+def _on_cpu(workers: list[Footprint], replaced: Sequence[Process]) -> Layout:
+    available, held = host.available_memory_bytes(), sum(_held_bytes(each.pid) for each in replaced if not each.host)
+    overhead, weights = (
+        sum(PROCESS_BYTES + each.buffer_bytes for each in workers),
+        sum(each.weight_bytes for each in workers),
+    )
     if overhead >= available + held:
         raise NotEnoughMemory(
             f"the processes and their buffers need {format_bytes(overhead)}, and {format_bytes(available + held)} "
             "of memory is available. Free some, or lower scheduler.max_num_batched_tokens and max_num_seqs."
         )
-    footprint.check_model(available + held - overhead)
-    return footprint.cache(available + held - overhead - footprint.weight_bytes), overhead, available, held
+    workers[0].check_model(available + held - overhead, weights)
+    largest = max(workers, key=lambda each: each.block_bytes)
+    cache = largest.cache((available + held - overhead - weights) // len(workers))
+    caches = cache.num_blocks * sum(each.block_bytes for each in workers)
+    return Layout(largest, cache, weights, caches, overhead, available, held)
 
 
-def _on_gpu(footprint: Footprint, gpu: Gpu, replaced: EngineInfo | None) -> tuple[CacheSize, int, int, int]:
+def _on_gpu(footprint: Footprint, gpu: Gpu, replaced: EngineInfo | None) -> Layout:
     """The overhead is an estimate, which the engine replaces with a measurement."""
     available, overhead, held = driver.free_bytes(gpu), _GPU_BYTES + 2 * footprint.buffer_bytes, 0
-    if replaced and replaced.gpu and replaced.gpu.index == gpu.index:
+    if replaced and replaced.gpu and gpu.index in (replaced.gpu.index, *replaced.gpu_indices):
         held = min(replaced.cache_bytes + replaced.gpu.beside_cache_bytes, gpu.total_bytes - available)
     footprint.check_model(available + held)
-    memory = GpuMemory(gpu.index, gpu.total_bytes, available + held, footprint.weight_bytes + overhead)
-    return footprint.cache_on_gpu(memory), overhead, available, held
+    cache = footprint.cache_on_gpu(
+        GpuMemory(gpu.index, gpu.total_bytes, available + held, footprint.weight_bytes + overhead)
+    )
+    return Layout(footprint, cache, footprint.weight_bytes, cache.size_bytes, overhead, available, held)
 
 
 def _held_bytes(pid: int) -> int:

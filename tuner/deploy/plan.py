@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tune.engine.children import Surroundings
 from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
+from tune.engine.footprint import Footprint
 from tune.engine.knobs import format_bytes
 from tune.engine.models import hub
 from tune.engine.placement import choose_gpu
@@ -16,7 +17,7 @@ from tune.tuner.deploy import control, registry
 from tune.tuner.deploy.changes import wanted_here
 from tune.tuner.deploy.control import BUSY, Apply, Change, Describe, Done, Said, Wanted
 from tune.tuner.deploy.external import command_of
-from tune.tuner.deploy.layout import Layout
+from tune.tuner.deploy.layout import Layout, footprints_of
 from tune.tuner.deploy.listener import check_tls
 from tune.tuner.recipe.schema import Recipe
 
@@ -25,7 +26,8 @@ from tune.tuner.recipe.schema import Recipe
 class Plan:
     recipe: Recipe
     wanted: Wanted
-    layout: Layout | None  # an external server's is unknown
+    footprints: list[Footprint]  # of one replica's workers
+    layout: Layout | None  # unknown for an external server, and where Ray chooses the machines
     record: registry.Record | None  # of the deployment that runs under this name
     change: Change | None
 
@@ -39,14 +41,15 @@ class Plan:
         if now and now.status.state in BUSY:
             raise EngineError(f"{recipe.name} is {now.status.state}; try again once that is done")
         change, layout = now.change if now else None, None
-        if not recipe.external and (always_sized or not change or not change.is_in_place):
+        footprints = [] if recipe.external else footprints_of(recipe, folder)
+        if footprints and recipe.cluster.launcher == "local" and (always_sized or not change or not change.is_in_place):
             try:
                 layout = Layout.of(recipe, folder, now.status if now else None)
             except NotEnoughMemory as error:
                 if choose_gpu(recipe.device, []):  # its errors say whether other programs are to blame
                     raise
                 raise NotEnoughMemory(f"{error}{registry.memory_advice(but=recipe.name)}") from None
-        return cls(recipe, wanted, layout, record, change)
+        return cls(recipe, wanted, footprints, layout, record, change)
 
     @property
     def obstacle(self) -> str | None:
@@ -55,7 +58,7 @@ class Plan:
             return None
         if self.change.action == "recreate":
             return "the old and the new server cannot share the port"
-        if self.layout and not self.layout.fits_beside:
+        if self.change.action == "replace" and self.layout and not self.layout.fits_beside:
             return (
                 f"the new engine needs {format_bytes(self.layout.total_bytes)} with its cache, and beside the old one "
                 f"only {format_bytes(self.layout.available_bytes)} is available"
@@ -63,8 +66,14 @@ class Plan:
         return None
 
     def download(self) -> Wanted:
-        if not self.recipe.external:
-            return wanted_here(self.recipe, fetch(self.recipe))
+        """A share of the host's memory must not depend on which engines have loaded first, or are still there."""
+        if self.layout:
+            wanted = wanted_here(self.recipe, fetch(self.recipe))
+            has_company = bool(self.record) or len(self.footprints) * self.recipe.parallel.data > 1
+            is_sized = has_company and not self.layout.gpus and self.recipe.cluster.is_one_machine
+            return replace(wanted, cache_bytes=self.layout.cache.size_bytes if is_sized else None)
+        if not self.recipe.external:  # nothing starts on this machine
+            return self.wanted
         if not self.change or not self.change.is_in_place:
             command_of(self.recipe, 0, Surroundings(self.wanted.environment))  # before anything is stopped for it
         return self.wanted
@@ -75,8 +84,4 @@ class Plan:
             raise ConfigError(
                 f"{self.obstacle}. Add --recreate to stop the old one first; requests wait or fail meanwhile."
             )
-        wanted = self.download()
-        # A share of the host's memory must not shrink because the old engine is still there.
-        if self.layout and not self.layout.gpu and not recreate:
-            wanted = replace(wanted, cache_bytes=self.layout.cache.size_bytes)
-        return control.ask(self.record, Apply(wanted, recreate), hear)
+        return control.ask(self.record, Apply(self.download(), recreate), hear)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import shutil
@@ -17,8 +18,9 @@ from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Drain
 from tune.tuner.deploy import changes, control, registry
 from tune.tuner.deploy.changes import Spec
-from tune.tuner.deploy.control import Apply, Change, Describe, Done, Process, Reply, Said, State, Status, Wanted
+from tune.tuner.deploy.control import Apply, Change, Describe, Done, Reply, Said, Scale, State, Status, Wanted
 from tune.tuner.deploy.instance import ExternalInstance, Instance, OwnInstance
+from tune.tuner.deploy.launchers import RecipeLauncher, open_launcher
 from tune.tuner.deploy.listener import listen
 from tune.tuner.deploy.log import Log
 
@@ -38,22 +40,31 @@ def supervise(wanted: Wanted, tell: Tell, *, prints_log: bool) -> None:
         claim = stack.enter_context(contextlib.closing(registry.Claim(spec.recipe.name)))
         log = stack.enter_context(contextlib.closing(Log(spec.recipe.name, spec.recipe.logs)))
         stack.callback(shutil.rmtree, folder := make_socket_folder(), ignore_errors=True)
-        asyncio.run(Supervisor(claim, log, folder).run(spec, tell, prints_log))
+
+        def note(text: str) -> None:
+            log.write("info", "cluster", text)
+            if not supervisor.has_started:
+                tell(Said(text))
+
+        supervisor = Supervisor(claim, log)
+        launcher = stack.enter_context(contextlib.closing(open_launcher(spec, folder, note)))
+        asyncio.run(supervisor.run(spec, launcher, tell, prints_log))
 
 
 class Supervisor:
     _current: Instance
 
-    def __init__(self, claim: registry.Claim, log: Log, socket_folder: str) -> None:
-        self._claim, self._log, self._socket_folder = claim, log, socket_folder
+    def __init__(self, claim: registry.Claim, log: Log) -> None:
+        self._claim, self._log = claim, log
         self._serving: dict[Instance, asyncio.Task[None]] = {}  # the current instance, and those that drain
         self._starting: Instance | None = None
         self._changing: asyncio.Task[None] | None = None  # the first start, or an update
-        self._numbers, self._earlier_restarts, self._has_started = itertools.count(1), 0, False
+        self._numbers, self._earlier_restarts, self.has_started = itertools.count(1), 0, False
         self._ending = asyncio.Event()
         self._failure: BaseException | None = None
 
-    async def run(self, spec: Spec, tell: Tell, prints_log: bool) -> None:
+    async def run(self, spec: Spec, launcher: RecipeLauncher, tell: Tell, prints_log: bool) -> None:
+        self._launcher, self._socket_folder = launcher, launcher.wire.folder
         self._current = self._instance(spec, listen(spec.recipe.server))
         hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # as under nohup
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *hangup):
@@ -91,6 +102,8 @@ class Supervisor:
             self._say(tell, line)
         if request.recreate:
             await self._recreate(spec, tell)
+        elif change.action == "roll":
+            await self._roll_or_undo(spec, tell)
         elif change.action == "replace":
             await self._replace(spec, tell)
         else:
@@ -105,10 +118,57 @@ class Supervisor:
             await self._start(self._instance(spec, self._shared_listener(spec) or listen(spec.recipe.server)), tell)
         except (ConfigError, EngineError) as error:
             raise type(error)(f"{error}\nThe old engine keeps serving.") from error
-        self._say(tell, f"Switched. {_ENDINGS[bool(old.spec.recipe.external)]}")
-        old.drain(Drain(parse_duration_s(spec.recipe.lifecycle.drain_timeout), _LINGER_S))
+        self._switch_from(old, tell)
         if old in self._serving:
             await asyncio.wait([self._serving[old]], timeout=_LINGER_S + 1)
+
+    async def _roll_or_undo(self, spec: Spec, tell: Tell) -> None:
+        before = self._current.spec
+        try:
+            await self._roll(spec, tell)
+        except (ConfigError, EngineError) as error:
+            self._say(tell, "A new replica did not start, so the update is undone.", is_warning=True)
+            try:
+                await self._roll(before, tell, insists=True)
+            except (ConfigError, EngineError) as again:
+                raise type(error)(f"{error}\nThe update could not be undone: {again}") from error
+            raise type(error)(f"{error}\nThe old recipe keeps serving.") from error
+
+    async def _roll(self, spec: Spec, tell: Tell, insists: bool = False) -> None:
+        """Replaces one replica at a time."""
+        if not changes.keeps_api_servers(self._current.spec, spec):
+            await self._hand_over(spec, tell)
+        current = self._current
+        assert isinstance(current, OwnInstance)
+        await current.roll(spec, functools.partial(self._say, tell), insists)
+        self._settle_in(tell)
+        await current.fleet.drained(timeout_s=_LINGER_S + 1)
+
+    async def _hand_over(self, spec: Spec, tell: Tell) -> None:
+        """Moves up to half of the replicas to new API servers. Then those take over, and the old ones drain."""
+        old, new = self._current, self._instance(spec, self._shared_listener(spec) or listen(spec.recipe.server))
+        assert isinstance(old, OwnInstance) and isinstance(new, OwnInstance)
+        self._starting = new
+        try:
+            for slot in old.fleet.weakest_first(spec)[: -(-spec.recipe.parallel.data // 2)]:
+                if new.fleet.slots and set(old.fleet.slots) == {slot}:
+                    break
+                self._say(tell, f"Replacing replica {slot}" if slot in old.fleet.slots else f"Adding replica {slot}")
+                if slot in old.fleet.slots:
+                    old.fleet.drain(slot, spec)
+                await old.fleet.drained(slot)
+                await new.fleet.add(slot, spec, functools.partial(self._say, tell))
+        except BaseException:
+            self._starting = None
+            await new.close()
+            raise
+        await self._start(new, tell, "Starting the new API server")
+        self._switch_from(old, tell)
+        await old.closed.wait()
+
+    def _switch_from(self, old: Instance, tell: Tell) -> None:
+        self._say(tell, f"Switched. {_ENDINGS[bool(old.spec.recipe.external)]}")
+        old.drain(Drain(parse_duration_s(self._current.spec.recipe.lifecycle.drain_timeout), _LINGER_S))
 
     async def _recreate(self, spec: Spec, tell: Tell) -> None:
         """Where the socket can stay open, new connections wait in its backlog."""
@@ -142,18 +202,18 @@ class Supervisor:
     def _instance(self, spec: Spec, listener: socket.socket) -> Instance:
         if spec.recipe.external:
             return ExternalInstance(spec, listener, self._socket_folder, self._log)
-        return OwnInstance(spec, listener, self._socket_folder, self._log, next(self._numbers))
+        return OwnInstance(spec, listener, self._launcher, self._log, next(self._numbers))
 
-    async def _start(self, instance: Instance, tell: Tell) -> None:
+    async def _start(self, instance: Instance, tell: Tell, announcement: str = "Starting the engine") -> None:
         """Once it is ready, it becomes the current one."""
         self._log.hide(instance.spec.api_key)
         self._starting = instance
         try:
-            self._say(tell, "Starting the engine")
+            self._say(tell, announcement)
             await instance.start(lambda text: self._say(tell, text))
         finally:
             self._starting = None
-        self._earlier_restarts, self._current, self._has_started = self._restarts(), instance, True
+        self._earlier_restarts, self._current, self.has_started = self._restarts(), instance, True
         self._serving[instance] = asyncio.create_task(self._serve(instance))
         self._log.write("info", "supervisor", f"Ready at {instance.url}")
         self._settle_in(tell)
@@ -173,6 +233,7 @@ class Supervisor:
 
     def _settle_in(self, tell: Tell) -> None:
         self._log.hide(self._current.spec.api_key)
+        self._launcher.follow(self._current.spec.recipe)
         self._log.configure(self._current.spec.recipe.logs)
         try:
             self._publish()
@@ -204,7 +265,7 @@ class Supervisor:
     def _report_failure(self, error: BaseException) -> None:
         cause = self._log.redacted(str(error))
         self._log.write("error", "supervisor", cause)
-        if self._has_started:
+        if self.has_started:
             registry.note_failure(self._current.spec.recipe.name, cause)
         raise type(error)(cause) if isinstance(error, ConfigError | EngineError) else error
 
@@ -217,12 +278,14 @@ class Supervisor:
 
         with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
             try:
-                match msgspec.json.decode(await reader.readline(), type=Describe | Apply):
+                match msgspec.json.decode(await reader.readline(), type=control.Request):
                     case Describe(wanted):
                         change = self._compare(Spec.of(wanted, self._current.spec)) if wanted else None
                         tell(Done(self._status(), change))
                     case Apply() as request:
                         await self._update(request, tell)
+                    case Scale(data, cache_bytes):
+                        await self._update(Apply(self._current.spec.scaled(data, cache_bytes)), tell)
             except (ValueError, EngineError) as error:
                 known = error if isinstance(error, ConfigError | EngineError) else ConfigError(f"bad request: {error}")
                 tell(Failure(Failure.of(known).kind, self._log.redacted(str(known))))
@@ -248,26 +311,25 @@ class Supervisor:
         current = self._current
         grace_s = parse_duration_s(current.spec.recipe.lifecycle.grace_period)
         self._claim.publish(
-            current.url, current.spec.wanted.recipe_yaml, self._socket_folder, self._has_started, grace_s
+            current.url, current.spec.wanted.recipe_yaml, self._socket_folder, self.has_started, grace_s
         )
 
     def _restarts(self) -> int:
-        return self._earlier_restarts + sum(keeper.restarts for keeper in self._current.keepers)
+        return self._earlier_restarts + self._current.restarts
 
     def _state(self) -> State:
-        if self._ending.is_set() or not self._has_started:
+        if self._ending.is_set() or not self.has_started:
             return "stopping" if self._ending.is_set() else "starting"
         if self._changing and not self._changing.done():
             return "updating"
-        return "ready" if all(keeper.is_ready for keeper in self._current.keepers) else "restarting"
+        is_whole = self._current.ready_replicas >= self._current.spec.recipe.parallel.data
+        return "ready" if is_whole and self._current.can_serve else "restarting"
 
     def _status(self, state: State | None = None) -> Status:
         current, recipe = self._current, self._current.spec.recipe
-        processes = [
-            Process(keeper.role, keeper.process.pid, instance.is_draining)
-            for instance in [*self._serving, *filter(None, [self._starting])]
-            for keeper in instance.keepers
-            if keeper.process
-        ]
+        instances = [*self._serving, *filter(None, [self._starting])]
+        processes = [process for instance in instances for process in instance.processes]
         about = (recipe.name, current.url, recipe.model.name, state or self._state(), self._restarts(), processes)
-        return Status(*about, current.front.activity, current.front.info, recipe.variables)
+        replicas = (recipe.parallel.data, current.ready_replicas)
+        activity = next((front.activity for front in current.fronts if front.activity), None)
+        return Status(*about, activity, current.info, recipe.variables, *replicas, current.spec.wanted.cwd)

@@ -7,13 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from msgspec.structs import replace
-
-from tune.engine.children import API_KEY_VARIABLE, API_SERVER, ENGINE, Children, Ended, Event, Printed, Surroundings
+from tune.engine.children import API_KEY_VARIABLE, Ended, Event, Printed, Surroundings
 from tune.engine.config import SchedulerConfig
+from tune.engine.errors import ConfigError
+from tune.engine.family import Family
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Serving
+from tune.engine.server.launch import start_api_server
 from tune.engine.speculative.files import fetch
 from tune.tuner.deploy.engine_control import EngineControl
 from tune.tuner.deploy.external import ExternalServer
@@ -42,20 +44,42 @@ def deploy(
 @contextmanager
 def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment]:
     def serving(limits: SchedulerConfig) -> Serving:
-        return Serving(limits.model_dump_json(), os.environ.get(API_KEY_VARIABLE))
+        config = recipe.engine.model_copy(update={"scheduler": limits})
+        return Serving(config.model_dump_json(), os.environ.get(API_KEY_VARIABLE))
 
+    def tell_servers(limits: SchedulerConfig) -> None:
+        for server in servers:
+            server.tell(serving(limits))
+
+    if not recipe.cluster.is_one_machine:
+        raise ConfigError(
+            "this command starts a server of its own, on this machine alone. Add cluster=null, or bring the cluster "
+            "up and give `tune bench` or `tune verify` its --base-url."
+        )
     with listen(recipe.server) as listener:
-        children = Children(recipe.engine.model_dump_json(), fetch(recipe))
+        family = Family(recipe.engine, fetch(recipe))
         try:
-            children.start(ENGINE)
-            launch = replace(children.launch, server_json=recipe.server.model_dump_json())
-            launch = replace(launch, listener_fd=listener.fileno(), serving=serving(recipe.scheduler))
-            server = children.start(API_SERVER, launch)
-            info = children.wait_until_ready(progress)
-            engine = EngineControl(info, launch.core_address, children.check, lambda new: server.tell(serving(new)))
-            yield Deployment(url_of(listener, recipe.server), children.check, engine)
+            family.start_replicas()
+            given = (
+                family.origin,
+                family.wire,
+                family.coordinator.name,
+                recipe.server,
+                listener,
+                serving(recipe.scheduler),
+            )
+            servers = [
+                family.adopt(partial(start_api_server, *given, rank)) for rank in range(recipe.server.api_servers)
+            ]
+            family.wait_until_ready(progress)
+            members = family.coordinator.members
+            family.check()
+            engine = EngineControl(
+                members[0].info, family.wire, [each.address for each in members], family.check, tell_servers
+            )
+            yield Deployment(url_of(listener, recipe.server), family.check, engine)
         finally:
-            children.stop()
+            family.stop()
 
 
 @contextmanager

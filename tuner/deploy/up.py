@@ -1,5 +1,6 @@
 """`tune up`: starts a deployment, or brings the one of that name in line with its recipe."""
 
+import os
 import time
 
 from tune.tuner.deploy import detached, registry
@@ -16,6 +17,10 @@ def up(recipe: Recipe, start: float, *, detach: bool, recreate: bool) -> None:
     """In the foreground, a new deployment runs until it is stopped. An update always returns."""
     if not registry.find(recipe.name):
         listen(recipe.server).close()  # a taken port is reported before anything is downloaded
+        if recipe.cluster.nodes > 1:
+            from tune.tuner.deploy.cluster.headless import cluster_key
+
+            cluster_key(os.environ)  # and so is a missing secret
     plan = Plan.of(recipe, always_sized=recreate)
     warn_about_certificate(recipe)
     if plan.record:

@@ -54,10 +54,12 @@ def load(arguments: Sequence[str], defaults: Sequence[str] = ()) -> Loaded:
     return Loaded(validate(document, environment), origin, file)
 
 
-def parse(text: str, source: str, environment: Mapping[str, str]) -> Recipe:
+def parse(text: str, source: str, environment: Mapping[str, str], *overrides: str) -> Recipe:
     """Reads what `dump` wrote."""
     document = Document()
     document.read(text.encode(), source)
+    for assignment in overrides:
+        document.override(assignment)
     return validate(document, environment)
 
 

@@ -6,10 +6,11 @@ import operator
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.knobs import Duration, MemorySize, Number, Section, Whole, knob, memory_bytes, parse_duration_s
+from tune.tuner.recipe.cluster import Cluster
 from tune.tuner.recipe.external import PARAM_PREFIX, External, shell_line
 from tune.tuner.recipe.slo import Slo
 from tune.tuner.recipe.variables import Place, escaped
@@ -130,6 +131,7 @@ class Recipe(EngineConfig):
         "model", "Names the deployment and the tuned recipe. By default it is the file's, or a recipe.yaml's folder's."
     )
     server: ServerConfig = Field(default_factory=ServerConfig)
+    cluster: Cluster = Field(default_factory=Cluster)
     lifecycle: Lifecycle = Field(default_factory=Lifecycle)
     logs: Logs = Field(default_factory=Logs)
     workload: Workload = Field(default_factory=Workload)
@@ -147,6 +149,19 @@ class Recipe(EngineConfig):
         if not (0 < len(name) <= 100 and name[0].isalnum() and all(c.isalnum() or c in "._-" for c in name)):
             raise ValueError("expected up to 100 letters, digits, dots, dashes and underscores")
         return name
+
+    @field_validator("cluster")
+    @classmethod
+    def _fits_the_layout(cls, cluster: Cluster, given: ValidationInfo) -> Cluster:
+        parallel, device = given.data.get("parallel"), given.data.get("device")
+        if parallel and cluster.nodes > (stages := parallel.pipeline * parallel.data):
+            raise ValueError(
+                f"nodes is {cluster.nodes}, but parallel.pipeline × parallel.data can fill only {stages}, "
+                "since the ranks of parallel.tensor share a machine"
+            )
+        if device and cluster.launcher == "ray" and device.ids != "auto":
+            raise ValueError("Ray chooses the GPUs, so device.ids goes only with the local launcher")
+        return cluster
 
     @property
     def engine(self) -> EngineConfig:

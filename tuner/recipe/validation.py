@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from tune.engine.config import EngineConfig
+from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import describe, nearest
 from tune.tuner.recipe.document import Document, KeyPath
@@ -17,7 +17,7 @@ from tune.tuner.recipe.variables import Expansion
 
 _MAX_FAULTS = 10
 # Features that people know from other servers, for which the nearest key would mislead.
-_MISSING_FEATURES = {"parallel", "disaggregation", "server.api_servers"}
+_MISSING_FEATURES = {"disaggregation"}
 
 _KNOBS = declared_knobs(inside_optional=True)
 
@@ -95,11 +95,11 @@ def _column_faults(recipe: Recipe) -> Iterator[Fault]:
 
 
 def _external_faults(recipe: Recipe) -> Iterator[Fault]:
-    for section in ("device", "cache", "scheduler", "speculative") if recipe.external else ():
+    for section in ("device", "parallel", "cluster", "cache", "scheduler", "speculative") if recipe.external else ():
         if getattr(recipe, section).model_fields_set:
             yield (section,), f"{section} sets up tune's own engine; with `external`, use that server's flags"
-    for name in ("ssl_certfile", "allowed_origins") if recipe.external else ():
-        if getattr(recipe.server, name):
+    for name in ("ssl_certfile", "allowed_origins", "api_servers") if recipe.external else ():
+        if getattr(recipe.server, name) != ServerConfig.model_fields[name].default:
             yield ("server", name), f"server.{name} sets up tune's own server; with `external`, use that server's flags"
 
 
@@ -116,6 +116,8 @@ def _space_faults(recipe: Recipe) -> Iterator[Fault]:
         "model.name",
         "model.revision",
         "model.config",
+        "parallel.layers",
+        "parallel.start_timeout",
         "speculative.model",
         "speculative.revision",
         "model.chat_template",

@@ -66,6 +66,10 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "device-ids": ("device.ids", _same),
     "VLLM_BATCH_INVARIANT": ("device.deterministic", _same),
     "async-scheduling": ("device.async_scheduling", _same),
+    "tensor-parallel-size": ("parallel.tensor", _same),
+    "pipeline-parallel-size": ("parallel.pipeline", _same),
+    "data-parallel-size": ("parallel.data", _same),
+    "api-server-count": ("server.api_servers", _same),
     "gpu-memory-utilization": ("cache.memory", percent_of),
     "kv-cache-memory-bytes": ("cache.memory", _count),
     "block-size": ("cache.block_size", _same),
@@ -88,15 +92,15 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
 _LAST = ("ssl-keyfile", "kv-cache-memory-bytes")
 # Values that ask for what tune does anyway.
 _NEEDLESS = {
-    **dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"), ("1",)),
     **dict.fromkeys(("enable-chunked-prefill", "enable-auto-tool-choice", "disable-log-requests"), _TRUE),
     **dict.fromkeys(("kv-cache-dtype", "tokenizer-mode", "generation-config"), ("auto",)),
     "quantization": ("none",),
+    "distributed-executor-backend": ("mp", "uni"),
 }
 _REASONS = {
     "api-key|VLLM_API_KEY": "set TUNE_API_KEY instead",
     "hf-token|HF_TOKEN": "set HF_TOKEN in the environment",
-    ".*-parallel-size": "this version of tune has no parallelism",
+    "distributed-executor-backend|data-parallel-.*|nnodes|node-rank|master-(addr|port)|headless": "see `cluster`",
     "speculative-.*": "give --speculative-config as one JSON object",
     "quantization": "tune quantizes a 16-bit model at load, with model.quantization=int8",
     "(tool-call|reasoning)-parser": "tune takes the format from the chat template",

@@ -1,5 +1,6 @@
 """What commands say about a recipe and its deployment."""
 
+from tune.engine.children import WORKER
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.knobs import format_bytes
 from tune.tuner.deploy.control import Done, Said, Status
@@ -68,5 +69,12 @@ def show_update(done: Done, elapsed_s: float) -> None:
 def _show_engine(status: Status) -> None:
     if info := status.info:
         say(f"  Backend:  {info.backend}, {info.dtype}", stderr=False)
-        say(f"  KV cache: {format_bytes(info.cache_bytes)}, {info.num_blocks * info.block_size:,} tokens", stderr=False)
+        workers = sum(each.role == WORKER and not each.is_draining for each in status.processes) // status.replicas
+        if workers or status.replicas > 1:
+            say(f"  Replicas: {status.replicas}" + f", of {workers} workers" * bool(workers), stderr=False)
+        size = format_bytes(info.cache_bytes) + " a worker" * bool(workers)
+        say(
+            f"  KV cache: {size}, {info.num_blocks * info.block_size:,} tokens{' a replica' * (status.replicas > 1)}",
+            stderr=False,
+        )
         say(f"  Context:  {info.max_model_len:,} tokens", stderr=False)

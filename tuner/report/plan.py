@@ -1,9 +1,11 @@
 """`tune plan`: what a recipe would take, and what `tune up` would change."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from tune.engine.knobs import format_bytes
+from tune.engine.nodes import places
 from tune.engine.placement import backend_of
 from tune.kernels import host
 from tune.tuner.deploy.layout import Layout
@@ -16,6 +18,7 @@ _ACTIONS = {
     "start": "`tune up` would start {name}.",
     "none": "{name} is running and up to date; `tune up` would change nothing.",
     "live": "`tune up` would change {name} in place:",
+    "roll": "`tune up` would add, replace or drain the replicas of {name}, while the others serve:",
     "replace": "`tune up` would start a new engine for {name}, switch to it, and drain the old one:",
     "recreate": "`tune up --recreate` would stop {name} and start it anew, since {obstacle}:",
 }
@@ -25,15 +28,26 @@ def to_json(plan: Plan) -> dict[str, Any]:
     recipe, action = plan.recipe, "recreate" if plan.obstacle else plan.change.action if plan.change else "start"
     document = {"version": FORMAT_VERSION, "kind": "layout", "name": recipe.name, "action": action}
     document |= {"changes": plan.change.lines if plan.change else [], "obstacle": plan.obstacle}
-    if not (layout := plan.layout):
+    if recipe.external:
         return document | {"processes": ["supervisor", "server"], "command_line": recipe.command_line()}
+    workers = ["worker"] * recipe.parallel.workers * (recipe.parallel.workers > 1)
+    processes = [
+        "supervisor",
+        *["API server"] * recipe.server.api_servers,
+        *["engine", *workers] * recipe.parallel.data,
+    ]
+    document |= {
+        "processes": processes,
+        "parameters": plan.footprints[0].dimensions.parameters,
+        "workers": _workers(plan),
+    }
+    if not (layout := plan.layout):
+        return document
     return document | {
-        "processes": ["supervisor", "API server", "engine"],
-        "devices": [_device(layout)],
-        "parameters": layout.footprint.dimensions.parameters,
-        "weight_bytes": layout.footprint.weight_bytes,
-        "draft_weight_bytes": layout.footprint.draft_bytes,
-        "cache_bytes": layout.cache.size_bytes,
+        "devices": _devices(layout),
+        "weight_bytes": layout.weight_bytes,
+        "draft_weight_bytes": plan.footprints[-1].draft_bytes,
+        "cache_bytes": layout.cache_bytes,
         "overhead_bytes": layout.overhead_bytes,
         "available_bytes": layout.available_bytes + layout.held_bytes,
         "cache_tokens": layout.cache.tokens,
@@ -45,34 +59,86 @@ def to_json(plan: Plan) -> dict[str, Any]:
 
 def sheet(plan: Plan) -> Sheet:
     document, server = to_json(plan), plan.recipe.server
-    facts = {"Processes": f"{', '.join(document['processes'])}; on {server.host}, port {server.port or 'to be chosen'}"}
-    facts |= _facts(plan.recipe, plan.layout) if plan.layout else {"Command": document["command_line"]}
+    processes = (f"{count} {role}s" if count > 1 else role for role, count in Counter(document["processes"]).items())
+    facts = {"Processes": f"{', '.join(processes)}; on {server.host}, port {server.port or 'to be chosen'}"}
+    facts |= (
+        {"Command": document["command_line"]}
+        if plan.recipe.external
+        else _layout_facts(plan.recipe, document["workers"])
+    )
+    facts |= _facts(plan, plan.layout) if plan.layout else {}
     notes = [_ACTIONS[document["action"]].format(**document), *(f"  {line}" for line in document["changes"])]
     return Sheet("Plan", [*plan.layout.notes, *plan.layout.cache.notes] if plan.layout else [], facts, notes=notes)
 
 
-def _device(layout: Layout) -> dict[str, Any]:
-    if gpu := layout.gpu:
-        return {"type": "cuda", "name": gpu.name, "id": gpu.index, "total_bytes": gpu.total_bytes}
-    return {"type": "cpu", "name": host.processor_name(), "threads": layout.threads}
+def _workers(plan: Plan) -> list[dict[str, Any]]:
+    found, cluster = [], plan.recipe.cluster
+    for slot, replica in enumerate(places(plan.recipe.parallel, cluster.nodes)):
+        for footprint, place in zip(plan.footprints, replica, strict=True):
+            shard, whole = footprint.shard, footprint.dimensions
+            own, layers = shard.dimensions(whole), shard.layers(whole.layers)
+            where: dict[str, Any] = {"replica": slot, "stage": shard.stage, "rank": shard.rank}
+            where |= {"node": None if cluster.launcher == "ray" else place.node}
+            sizes = {"heads": own.heads, "kv_heads": own.kv_heads, "weight_bytes": footprint.weight_bytes}
+            found.append(where | {"layers": [layers[0], layers[-1]]} | sizes)
+    return found
 
 
-def _facts(recipe: Recipe, layout: Layout) -> dict[str, str]:
-    footprint, cache = layout.footprint, layout.cache
+def _layout_facts(recipe: Recipe, workers: list[dict[str, Any]]) -> dict[str, str]:
+    parallel, cluster = recipe.parallel, recipe.cluster
+    if len(workers) == 1 and cluster.is_one_machine:
+        return {}
+    machines = (
+        f"placed by Ray at {cluster.address}"
+        if cluster.launcher == "ray"
+        else f"on {_counted(cluster.nodes, 'machine')}"
+    )
+    facts = {"Layout": f"tensor {parallel.tensor} × pipeline {parallel.pipeline} × data {parallel.data}, {machines}"}
+    for stage in range(parallel.pipeline):
+        ranks = workers[stage * parallel.tensor :][: parallel.tensor]
+        heads, kv_heads = (" + ".join(str(each[key]) for each in ranks) for key in ("heads", "kv_heads"))
+        facts[f"Stage {stage}"] = (
+            "layers {} to {}; ".format(*ranks[0]["layers"])
+            + f"{heads} heads over {kv_heads} KV heads; " * (parallel.tensor > 1)
+            + f"{format_bytes(max(each['weight_bytes'] for each in ranks))} of weights on a worker"
+        )
+    for node in range(cluster.nodes) if cluster.nodes > 1 else ():
+        own = [each for each in workers if each["node"] == node]
+        parts = (f"{each['replica']}" + f" (stage {each['stage']})" * (parallel.pipeline > 1) for each in own)
+        facts[f"Node {node}"] = f"{_counted(len(own), 'worker')}, of replica {', '.join(dict.fromkeys(parts))}"
+    return facts
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _devices(layout: Layout) -> list[dict[str, Any]]:
+    gpus = [{"type": "cuda", "name": gpu.name, "id": gpu.index, "total_bytes": gpu.total_bytes} for gpu in layout.gpus]
+    return gpus or [{"type": "cpu", "name": host.processor_name(), "threads": layout.threads}]
+
+
+def _facts(plan: Plan, layout: Layout) -> dict[str, str]:
+    """With several machines, they are the head's."""
+    recipe, footprint, cache, gpus = plan.recipe, layout.footprint, layout.cache, layout.gpus
     lengths = dict.fromkeys(filter(None, (_request_tokens(recipe), cache.max_model_len)))
     fitting = ", or ".join(f"{layout.requests_of(tokens):,} of {tokens:,} tokens" for tokens in lengths)
-    kind = "int8" if footprint.is_int8 else footprint.dtype
+    kind, draft_bytes = "int8" if footprint.is_int8 else footprint.dtype, plan.footprints[-1].draft_bytes
+    is_several = len(plan.footprints) * recipe.parallel.data > 1
+    scope, each = (" on a GPU" if gpus else " here") * is_several, " in each replica" * (recipe.parallel.data > 1)
+    indices, parameters = ", ".join(str(gpu.index) for gpu in gpus), footprint.dimensions.parameters
     return {
-        "Device": f"GPU {gpu.index}, {gpu.name} with {format_bytes(gpu.total_bytes)}"
-        if (gpu := layout.gpu)
-        else f"CPU, {layout.threads} thread{'s' * (layout.threads != 1)} on {host.processor_name()}",
-        "Backend": backend_of(recipe.device, bool(layout.gpu)) + ", deterministic" * recipe.device.deterministic,
-        "Weights": f"{format_bytes(footprint.weight_bytes)}, {footprint.dimensions.parameters:,} parameters in {kind}"
-        + f", and {format_bytes(footprint.draft_bytes)} of that for the draft" * bool(footprint.draft),
-        "KV cache": f"{format_bytes(cache.size_bytes)}, {cache.tokens:,} tokens",
-        "Memory": f"{format_bytes(layout.total_bytes)} once the cache is full, "
+        "Device": f"GPU {indices}, {gpus[0].name} with {format_bytes(gpus[0].total_bytes)}"
+        if gpus
+        else f"CPU, {_counted(layout.threads, 'thread')}{' a worker' * is_several} on {host.processor_name()}",
+        "Backend": backend_of(recipe.device, bool(gpus)) + ", deterministic" * recipe.device.deterministic,
+        "Weights": f"{format_bytes(layout.weight_bytes)}{scope}, {parameters:,} parameters in {kind}"
+        + f", and {format_bytes(draft_bytes)} {'on a worker' if is_several else 'of that'} for the draft"
+        * bool(draft_bytes),
+        "KV cache": f"{format_bytes(layout.cache_bytes)}{scope}, {cache.tokens:,} tokens{each}",
+        "Memory": f"{format_bytes(layout.total_bytes)}{scope} once the cache is full, "
         f"of {format_bytes(layout.available_bytes + layout.held_bytes)} available",
-        "Requests": f"the cache holds {fitting}; at most {recipe.scheduler.max_num_seqs:,} run at once",
+        "Requests": f"the cache holds {fitting}; at most {recipe.scheduler.max_num_seqs:,} run at once{each}",
     }
 
 

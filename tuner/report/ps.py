@@ -11,7 +11,7 @@ from tune.tuner.recipe.slo import format_duration
 from tune.tuner.report.terminal import say
 
 FORMAT_VERSION = 1
-_HEADER = ["NAME", "STATE", "URL", "UP", "RESTARTS", "RUNNING", "WAITING", "KV", "SLO", "MODEL"]
+_HEADER = ["NAME", "STATE", "URL", "UP", "REPLICAS", "RESTARTS", "RUNNING", "WAITING", "KV", "SLO", "MODEL"]
 
 
 def deployments() -> list[dict[str, Any]]:
@@ -27,6 +27,7 @@ def _describe(record: registry.Record) -> dict[str, Any]:
     except EngineError as error:
         return known | {"state": "unresponsive", "error": str(error)}
     live = {"state": status.state, "model": status.model, "restarts": status.restarts, "processes": status.processes}
+    live |= {"replicas": status.replicas, "ready_replicas": status.ready_replicas}
     return dict(msgspec.to_builtins(known | live | msgspec.to_builtins(status.activity or {})))
 
 
@@ -49,6 +50,7 @@ def _row(each: dict[str, Any]) -> list[str]:
         return "-" if each.get(key) is None else format(each[key], form)
 
     up = format_duration(each["uptime_s"]) if "uptime_s" in each else "-"
+    replicas = f"{each['ready_replicas']}/{each['replicas']}" if "replicas" in each else "-"
     counts = map(cell, ("restarts", "running", "waiting"))
     shares = (cell("cache_usage", ".0%"), cell("within_slo", ".1%"))
-    return [each["name"], each["state"], cell("url"), up, *counts, *shares, cell("model")]
+    return [each["name"], each["state"], cell("url"), up, replicas, *counts, *shares, cell("model")]

@@ -27,6 +27,9 @@ def of(recipe: Recipe) -> Fingerprints:
     settings = {name: given.get(name) or {} for name in ("model", "device", "cache", "scheduler")}
     if recipe.speculative.method != "none":
         settings["speculative"] = [given["speculative"], _draft(recipe)]
+    layout = {"parallel": given.get("parallel"), "api_servers": given.get("server", {}).get("api_servers")}
+    layout |= {"machines": None if recipe.cluster.is_one_machine else [recipe.cluster.launcher, recipe.cluster.nodes]}
+    settings |= {name: value for name, value in layout.items() if value}
     if recipe.external:
         settings["external"] = recipe.external.filled("", "", 0)
     workload = given.get("workload") or {}
@@ -53,6 +56,10 @@ def model(recipe: Recipe) -> str:
         return _file_digest(path) if os.path.isfile(path) else f"{recipe.model.name}@{recipe.model.revision}"
     if (folder := hub.locate(recipe.model, weights=False)) is None:
         return digest(recipe.model.config)
+    return of_folder(folder)
+
+
+def of_folder(folder: Path) -> str:
     return hub.commit_of(folder) or digest(
         [_file_digest(file) for file in (folder / "config.json", *hub.weight_files(folder))]
     )

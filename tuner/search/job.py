@@ -13,7 +13,7 @@ from tune.tuner.bench.acceptance import RANDOM_PROMPTS
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import flag_seconds, parse_flags
-from tune.tuner.search import fingerprints, outside, traffic
+from tune.tuner.search import fingerprints, layouts, outside, traffic
 from tune.tuner.search.goal import Goal
 from tune.tuner.search.measured import Measured
 from tune.tuner.search.method import Context, Observer
@@ -117,6 +117,7 @@ class Job:
         if speculates(recipe) and not dataset.has_text:
             observer.note(RANDOM_PROMPTS)
         outside.refuse_beside_busy_deployments()
+        fitting = layouts.that_fit(recipe, space.choices) if layouts.is_searched(recipe) else None
         key = fingerprints.digest([fingerprints.of(recipe).model_dump(), space.choices, self.qps, self.seed])
         with open_study(key, space, self.qps or 0.0, self.seed) as study:
             self._resume(study, observer)
@@ -129,7 +130,7 @@ class Job:
                     observer.note(split.description)
                 goal = Goal(recipe, self.qps)
                 context = Context(recipe, space, goal, split.tuning, stage, study, observer, self.seed, self.budget_s)
-                method = Modelled(context) if can_be_simulated(recipe) else Measured(context)
+                method = Modelled(context) if can_be_simulated(recipe) else Measured(context, fitting)
                 outcome = search(context, method, split.testing if certify else None, start, deadline)
             outcome.split, outcome.rows_too_long = split, dataset.num_too_long
             outcome.restarts, outcome.startup_s, outcome.elapsed_s = (

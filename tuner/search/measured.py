@@ -5,6 +5,7 @@ import time
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.slo import format_duration
+from tune.tuner.search import layouts
 from tune.tuner.search.floor import FLOOR_S, REFUSE_WITHIN_S, Floor, OutOfReach, measure_floor
 from tune.tuner.search.forecast import interpolated
 from tune.tuner.search.goal import Candidate
@@ -16,14 +17,15 @@ from tune.tuner.search.study import Trial
 
 _CERTIFYING_SHARE = 0.55  # of the budget
 _PROBES_IN_A_BUDGET, _PROBES_IN_A_TRIAL = 45, 2.5
+_FIRST_LAYOUTS = 8
 _MARGIN = 1.2  # rates closer than this cannot be told apart by short runs
 _LOWEST_LOAD = 0.02  # of the time that the server is busy; a lower rate would show nothing new
 _CERTIFIED_SHARE = 0.6  # of the rate at which short runs miss
 
 
 class Measured:
-    def __init__(self, context: Context) -> None:
-        self._c, self._start = context, time.monotonic()
+    def __init__(self, context: Context, fitting_layouts: list[Settings] | None = None) -> None:
+        self._c, self._start, self._layouts = context, time.monotonic(), fitting_layouts
         self._probe_s = min(context.budget_s / _PROBES_IN_A_BUDGET, 120)
         self._floor = context.study.recall("floor", Floor)
         self._working = context.study.recall("working settings", Settings) or context.space.own  # those of the floor
@@ -40,13 +42,20 @@ class Measured:
                 f"A start takes {format_duration(c.stage.startup_s)}, so the budget buys about {max(trials, 0)} "
                 f"restarts, for {c.space.size:,} possible settings."
             )
-        return [self._working]
+        if self._layouts is None:
+            return [self._working]
+        c.observer.note(f"This machine fits {len(self._layouts)} of the layouts.")
+        others = (settings for layout in self._layouts if (settings := self._working | layout) != self._working)
+        return [self._working, *others][:_FIRST_LAYOUTS]
 
     def certifying_s(self, end: float) -> float:
         return _CERTIFYING_SHARE * self._c.budget_s
 
     def dismiss(self, settings: Settings) -> float | None:
-        return None
+        if self._layouts is None:
+            return None
+        is_known = any(layout.items() <= settings.items() for layout in self._layouts)
+        return None if is_known and not layouts.is_crowded(self._c.recipe.changed(settings)) else 0.0
 
     def trial(self, settings: Settings, deadline: float) -> Trial | None:
         """A challenger starts just above the best rate so far, and is out if it misses that."""
@@ -88,7 +97,7 @@ class Measured:
         """If the recipe's own values miss an SLO when idle, each other value gets a chance, for a short while."""
         c, floors = self._c, list[Floor]()
         others = [c.space.nearest_own | {name: value} for name, values in c.space.choices.items() for value in values]
-        for settings in [c.space.own, *(each for each in others if each != c.space.own)]:
+        for settings in [c.space.own, *(each for each in others if each != c.space.own and self.dismiss(each) is None)]:
             if floors and time.monotonic() + c.stage.startup_s > self._start + REFUSE_WITHIN_S:
                 break
             try:

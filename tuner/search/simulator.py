@@ -26,7 +26,7 @@ def is_simulated(knob: str) -> bool:
 
 
 class _TimedExecutor:
-    depth = 1
+    depth = stages = 1
 
     def __init__(self, info: EngineInfo, calibration: Calibration, seed: int, slowness: float) -> None:
         self.info, self.now = info, 0.0

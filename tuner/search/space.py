@@ -9,6 +9,7 @@ from tune.engine.placement import choose_gpu
 from tune.kernels import host
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.schema import Recipe, declared_knobs
+from tune.tuner.search import layouts
 
 Settings = dict[str, Any]
 
@@ -55,23 +56,27 @@ def speculates(recipe: Recipe) -> bool:
 
 
 def can_be_simulated(recipe: Recipe) -> bool:
-    """Only real text shows how many drafts are accepted."""
-    return not recipe.external and not speculates(recipe)
+    """Only real text shows how many drafts are accepted, and only real processes how they share a machine."""
+    has_several_servers = recipe.server.api_servers > 1
+    return not (recipe.external or speculates(recipe) or layouts.is_searched(recipe) or has_several_servers)
 
 
 def cores_of(recipe: Recipe) -> int:
-    return host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads
+    """On GPUs, it counts those."""
+    if choose_gpu(recipe.device, []):
+        return layouts.workers_of(recipe)
+    return (
+        host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads * layouts.workers_of(recipe)
+    )
 
 
 def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:
     if recipe.external:
         return {PARAM_PREFIX + name: list(values) for name, values in recipe.external.values.items()}
-    if speculates(recipe):  # every trial is a real run, and most need a restart
-        return {
-            _METHOD: ["none", "ngram"],
-            "speculative.num_speculative_tokens": [2, 4, 8],
-            "scheduler.max_num_batched_tokens": [64, 256],
-        }
+    if not can_be_simulated(recipe):  # every trial is a real run, and most need a restart
+        drafting: dict[str, list[Any]] = {_METHOD: ["none", "ngram"], "speculative.num_speculative_tokens": [2, 4, 8]}
+        few: dict[str, list[Any]] = layouts.default_choices(recipe) if layouts.is_searched(recipe) else {}
+        return few | (drafting if speculates(recipe) else {}) | {"scheduler.max_num_batched_tokens": [64, 256]}
     space = {name: declared["search"] for name, declared in _DECLARED.items() if declared["search"]}
     if choose_gpu(recipe.device, []):  # it has most of the memory already, and no use for threads
         return {name: values for name, values in space.items() if name != "cache.memory"}

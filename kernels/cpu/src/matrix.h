@@ -123,7 +123,12 @@ void embed(const Embed& op, int rows, Pool& pool) {
     const Panels<Format> panels(op.table);
     const int width = op.table.inputs;
     pool.run(rows, [&](int row) {
-      const auto [panel, column, lane] = panels.locate(op.token_ids[row]);
+      const int index = op.token_ids[row] - op.first;
+      if (index < 0 || index >= op.table.outputs) {
+        std::memset(op.out + size_t(row) * width, 0, width * sizeof(float));
+        return;
+      }
+      const auto [panel, column, lane] = panels.locate(index);
       const float scale = panels.trailer(panel).scale[column][lane];
       for (int i = 0; i < width; i += kLanes) {
         const Vec terms = read_terms<Format>(panels.at(panel) + column * kVecBytes, 2, lane, i);

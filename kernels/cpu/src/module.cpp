@@ -7,6 +7,7 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "exchange.h"
 #include "levels.h"
 
 namespace nb = nanobind;
@@ -88,6 +89,12 @@ NB_MODULE(_native, m) {
       .def(nb::init<const std::string&, int>())
       .def("matrix_bytes", [](Device& self, const Matrix& matrix) { return self.level.matrix_bytes(matrix); });
 
+  nb::class_<Exchange>(m, "Exchange")
+      .def("__init__", [](Exchange* self, Address memory, int rank, int ranks, size_t slot_floats) {
+        new (self) Exchange(at<void>(memory), rank, ranks, slot_floats);
+      })
+      .def_static("bytes", &Exchange::bytes);
+
   nb::class_<Program>(m, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
@@ -98,9 +105,15 @@ NB_MODULE(_native, m) {
       .def("linear", [](Program& self, const Matrix& matrix, Address x, Address out) {
         self.add(&Level::linear, Linear{matrix, at(x), at(out)});
       })
-      .def("embed", [](Program& self, const Matrix& table, Address token_ids, Address out) {
-        self.add(&Level::embed, Embed{table, at<int32_t>(token_ids), at(out)});
+      .def("embed", [](Program& self, const Matrix& table, Address token_ids, int first, Address out) {
+        self.add(&Level::embed, Embed{table, at<int32_t>(token_ids), at(out), first});
       })
+      .def("sum", [](Program& self, Exchange* all, Address x, int width, Address out) {
+        self.ops.push_back([=](int rows, Pool& pool) { all->sum(at(x), rows, width, at(out), pool); });
+      }, nb::keep_alive<1, 2>())
+      .def("gather", [](Program& self, Exchange* all, Address x, std::vector<int> widths, Address out) {
+        self.ops.push_back([=](int rows, Pool& pool) { all->gather(at(x), rows, widths, at(out), pool); });
+      }, nb::keep_alive<1, 2>())
       .def("rms_norm", [](Program& self, Address x, Address residual, Address weight, float eps, int width, Address out) {
         self.add(&Level::rms_norm, RmsNorm{at(x), at(residual), at(weight), eps, width, at(out)});
       })

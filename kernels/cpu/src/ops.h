@@ -47,6 +47,7 @@ struct Embed {
   Matrix table;
   const int32_t* token_ids;
   float* out;
+  int first = 0;  // the token of the table's first row; one that it lacks gives zeros
 };
 
 struct RmsNorm {

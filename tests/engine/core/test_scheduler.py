@@ -29,9 +29,9 @@ def answer_alone(spec):
 
 
 class FakeExecutor:
-    def __init__(self, num_blocks, depth):
+    def __init__(self, num_blocks, depth, stages):
         self.info = EngineInfo("fake", "none", 20, num_blocks * BLOCK, num_blocks, BLOCK, 0)
-        self.depth = depth
+        self.depth, self.stages = max(depth, stages), stages
         self.steps, self.slots, self.tables, self.seeds = [], {}, defaultdict(dict), {}
         self.touched = {}  # by each step in flight
         self.drawn = {}  # by each row
@@ -39,6 +39,7 @@ class FakeExecutor:
     def forward(self, step, overlap):
         self.steps.append(step)
         busy = set().union(*self.touched.values())
+        assert self.stages == 1 or not any(LAST_DRAWN in chunk.token_ids for chunk in step)
         for chunk in step:
             table = self.tables[chunk.row]
             table.update(enumerate(chunk.new_block_ids, chunk.first_new_block))
@@ -82,8 +83,8 @@ class Guesser(Proposer):
 
 
 class Harness:
-    def __init__(self, num_blocks=100, depth=1, drafts=0, **knobs):
-        self.executor = FakeExecutor(num_blocks, depth)
+    def __init__(self, num_blocks=100, depth=1, drafts=0, stages=1, **knobs):
+        self.executor = FakeExecutor(num_blocks, depth, stages)
         speculation = Speculation(Guesser(), Pacer(Times([1, 30], [1.0, 3.0])), drafts) if drafts else None
         self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation)
         self.scheduler = self.core.scheduler
@@ -113,15 +114,17 @@ class Harness:
         return [[len(chunk.token_ids) for chunk in step] for step in self.executor.steps]
 
 
+@pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("drafts", [0, 6])
 @pytest.mark.parametrize("seed", range(150))
-def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, drafts):
+def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, drafts, stages):
     draw = random.Random(seed)
     seqs, budget, threshold = draw.choice([1, 3, 8]), draw.choice([1, 5, 16, 64]), draw.choice([0, 0, 3])
     engine = Harness(
         num_blocks=draw.choice([12, 16, 100]),
         depth=draw.choice([1, 2, 3]),
         drafts=drafts,
+        stages=stages,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
         long_prefill_token_threshold=threshold,
@@ -387,3 +390,15 @@ def test_a_request_that_brings_earlier_output_goes_on_from_there(answered):
     engine.add("a", [1, 2, 3], 10, output_token_ids=whole[:answered])
     engine.run()
     assert engine.tokens["a"] == whole[answered:]
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_the_stages_of_a_pipeline_share_the_decodes_and_none_is_idle(stages):
+    engine = Harness(stages=stages)
+    for index in range(12):
+        engine.add(str(index), [index], 20)
+    for _ in range(30):
+        engine.step()
+        assert len(engine.executor.touched) == stages - 1  # the oldest has just come back
+    engine.run()
+    assert engine.counts() == [[1] * (12 // stages)] * 20 * stages

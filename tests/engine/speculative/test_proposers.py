@@ -36,13 +36,12 @@ def test_heads_draft_what_plain_torch_computes(make_llm, drafts, layout):
 def test_heads_go_on_from_accepted_drafts(make_llm, drafts):
     target, tensors = LlamaForCausalLM.from_pretrained(drafts / "target"), tensors_of(drafts / "eagle3")
     llm = make_llm(drafts / "target", **settings(drafts, "eagle3"))
-    seen, start = watch_drafts(llm), [5, 6, 7]
-    first = expected_drafts(target, tensors, start, 2)
-    llm.generate(
-        start[:2], GREEDY.changed(logit_bias=dict.fromkeys([7, *first], 100), frequency_penalty=2), use_tqdm=False
-    )
-    params = [GREEDY.changed(max_tokens=30, allowed_token_ids=drafted[:2]) for _, drafted in seen]
-    llm.generate([tokens for tokens, _ in seen], params, use_tqdm=False)
+    seen = watch_drafts(llm)
+    # Random heads are right only if little else is allowed, so each prompt may answer just with its own drafts.
+    prompts = [random_prompt(5, seed) for seed in range(8)]
+    llm.generate(prompts, GREEDY, use_tqdm=False)
+    params = [GREEDY.changed(max_tokens=30, allowed_token_ids=drafted[:2]) for _, drafted in seen[:16]]
+    llm.generate([tokens for tokens, _ in seen[:16]], params, use_tqdm=False)
     assert llm.core.scheduler.num_accepted_tokens > 0
     for tokens, drafted in seen:
         assert drafted == expected_drafts(target, tensors, tokens, len(drafted))

@@ -3,39 +3,18 @@
 import pytest
 
 from support.drafts import settings, watch_drafts
-from support.models import random_prompt
+from support.mixed import results
 from support.pretend_gpu import PretendGpu
 from tune.engine import LLM, SamplingParams, StructuredOutputsParams
 from tune.engine.core.pacing import Offer
 from tune.engine.core.speculation import Proposer
 
-SHARED = random_prompt(50, seed=99)
-PROMPTS = [[5], random_prompt(15, 1), [7, 8, 9] * 11, [*SHARED, 7], [*SHARED, 8, 9], random_prompt(100, 2)] * 2
-# At a high temperature even random heads draw the target's token, by its noise. Few tokens give n-grams a chance.
-PARAMS = [
-    SamplingParams(max_tokens=30, ignore_eos=True, seed=seed, logprobs=2, **each)
-    for seed, each in enumerate(
-        [
-            {"temperature": 0},
-            {"temperature": 8, "prompt_logprobs": 1},
-            {"temperature": 0, "allowed_token_ids": [7, 8, 9]},
-            {"top_k": 20, "top_p": 0.9, "n": 2},
-            {"temperature": 5, "repetition_penalty": 1.5, "frequency_penalty": 0.5, "bad_words": ["e", "lo"]},
-            {"temperature": 3, "structured_outputs": StructuredOutputsParams(regex="([a-c]{3}[0-1] ){4}")},
-        ]
-        * 2
-    )
-]
 CONDITIONS = {
     "plain": {},
     "chunked": {"max_num_batched_tokens": 23, "long_prefill_token_threshold": 9, "enforce_eager": True},
     "preempted": {"max_model_len": 144},
     "overlapped": {"async_scheduling": True, "max_num_seqs": 3, "prefix_caching": False},
 }
-
-
-def results(llm, prompts=PROMPTS, params=PARAMS):
-    return [(each.outputs, each.prompt_logprobs) for each in llm.generate(prompts, params, use_tqdm=False)]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from support.clients import answer, long_request, steady_load, stream, texts_of
+from support.clients import checked_load, long_request, steady_load, stream, texts_of
 from support.commands import ENDLESS, ENGINE, eventually, is_gone, ps, tune, up
 from support.models import save_llama
 from tune.engine import ConfigError
@@ -27,29 +27,15 @@ def pids(name):
 
 
 def test_under_load_an_update_and_then_a_kill_fail_no_request_and_change_no_text(tiny):
-    bodies = [
-        {"prompt": f"hello {i}", "max_tokens": 40 * i + 1, "ignore_eos": True, "seed": i, "stream": i % 3 > 0}
-        for i in range(20)
-    ]
     with up(tiny, "cache.memory=16MiB") as server:
-        with httpx.Client(base_url=server.url) as client:
-            expected = [answer(client, body) for body in bodies]
         first = server.child(ENGINE)
-        with steady_load(server.url, bodies) as outcomes:
-
-            def goes_on():
-                count = len(outcomes)
-                eventually(lambda: len(outcomes) > count + len(bodies), 60)
-
-            goes_on()
+        with checked_load(server.url) as goes_on:
             result = tune("up", "cache.block_size=32")
             assert result.returncode == 0 and "cache.block_size: 16 → 32" in result.stderr
             eventually(lambda: is_gone(first))
             goes_on()
             server.child(ENGINE).kill()
-            goes_on()
         assert ps()["tiny"]["restarts"] == 1
-    assert [(index, texts) for index, texts in outcomes if texts != expected[index]] == []
 
 
 def test_live_knobs_change_in_place_and_an_unchanged_recipe_changes_nothing(tiny):

@@ -1,0 +1,38 @@
+"""Batch throughput of each kind of parallelism at one thread a worker, against one such worker, over HTTP."""
+
+import argparse
+import statistics
+
+from harness import Job, machine, tune_over_http
+
+JOB, WARM_UP = Job(64, 32, 32, 32), Job(4, 4, 16, 4)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--size", type=int, default=2, help="workers")
+    parser.add_argument("--kinds", nargs="+", default=["tensor", "pipeline", "data"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--job", type=int, nargs=4, metavar=("REQUESTS", "AT_ONCE", "IN", "OUT"))
+    given = parser.parse_args()
+    job = Job(*given.job) if given.job else JOB
+    common = ["device.threads=1", "cache.memory=1GiB", "model.max_model_len=512"]
+    print(f"{given.model} on {machine()}: {job}")
+    with tune_over_http(given.model, *common) as alone:
+        alone(WARM_UP)
+        for kind in given.kinds:  # one at a time, for memory
+            with tune_over_http(given.model, *common, f"parallel.{kind}={given.size}") as together:
+                together(WARM_UP)
+                times = [(alone(job), together(job)) for _ in range(given.rounds)]
+            ratios = sorted(one / several for one, several in times)
+            speeds = (job.tokens / statistics.median(each) for each in zip(*times, strict=True))
+            print(
+                f"{kind} {given.size}: {statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
+                "{:.1f} and {:.1f} tokens/s".format(*speeds),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""What workers do together through torch.distributed: Gloo on CPUs, and NCCL on GPUs."""
+
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tune.engine.config import ParallelConfig
+from tune.engine.knobs import parse_duration_s
+from tune.engine.process import LONGEST_STEP_S
+from tune.kernels import host
+
+_TENSORS_IN_A_STEP = 4  # the residual, and three taps
+
+
+def join(
+    parallel: ParallelConfig,
+    rank: int,
+    place: torch.device,
+    own_host: str,
+    store: tuple[str, int],
+    listener: socket.socket | None,
+) -> None:
+    """The first worker has the store's `listener`. Neither library listens on any interface but that of `own_host`."""
+    interface = host.interface_of(own_host)
+    assert interface
+    os.environ |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    timeout = timedelta(seconds=max(parse_duration_s(parallel.start_timeout), LONGEST_STEP_S))
+    descriptor = listener.detach() if listener else None
+    meeting = dist.TCPStore(*store, parallel.workers, rank == 0, timeout, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    backend = "nccl" if place.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=meeting, rank=rank, world_size=parallel.workers, timeout=timeout)
+
+
+class TorchGroup:
+    """A stage's ranks. A ring's order of summing depends on the tensor's size, so `in_order` gathers and adds."""
+
+    def __init__(self, parallel: ParallelConfig, in_order: bool) -> None:
+        self._group, _ = dist.new_subgroups(parallel.tensor)
+        self._ranks, self._in_order = parallel.tensor, in_order
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if not self._in_order:
+            dist.all_reduce(x, group=self._group)
+            return x
+        first, *others = self._gather(x)
+        for part in others:
+            first += part
+        return first
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        parts = self._gather(torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def _gather(self, x: Tensor) -> list[Tensor]:
+        parts = list(x.new_empty(self._ranks, *x.shape))
+        dist.all_gather(parts, x.contiguous(), group=self._group)
+        return parts
+
+
+class TorchRelay:
+    """Each rank passes its states to the same rank of the next stage. `waiting` surrounds a wait for another stage."""
+
+    def __init__(self, parallel: ParallelConfig, rank: int, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._before, self._after, self._waiting = rank - parallel.tensor, rank + parallel.tensor, waiting
+        self._sending = deque[tuple[Any, Tensor]]()
+        self._most_sending = _TENSORS_IN_A_STEP * parallel.pipeline  # so an older one has arrived, unless in warm-up
+
+    def receive(self, states: Tensor) -> None:
+        with self._waiting():
+            dist.recv(states, self._before)
+
+    def send(self, states: Tensor) -> None:
+        sending = self._sending
+        sending.append((dist.isend(states, self._after), states))
+        while sending and (len(sending) > self._most_sending or sending[0][0].is_completed()):
+            with self._waiting():
+                sending.popleft()[0].wait()

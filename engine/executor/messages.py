@@ -1,0 +1,54 @@
+"""What a core and its worker processes say to each other."""
+
+from msgspec import Struct
+
+from tune.engine.footprint import CacheSize
+from tune.engine.protocol import EngineInfo, Sampled, Steer, Step
+
+# The start. Each worker sends these three in turn, and the core answers when it has one from all.
+
+
+class Arrival(Struct, tag=True):
+    rank: int
+    socket_folder: str  # those with the core's own can map its memory
+    store: tuple[str, int] | None  # where torch.distributed meets; from the first worker
+    shared_memory: str | None  # for collectives; from each stage's first rank
+
+
+class Sized(Struct, tag=True):
+    cache: CacheSize
+
+
+class Started(Struct, tag=True):
+    info: EngineInfo
+    is_queued: bool
+    drafter: tuple[int, int] | None  # its depth and context_len
+
+
+class Meeting(Struct, tag=True):
+    arrivals: list[Arrival]
+    queue: str | None  # the path of the broadcast queue, for a worker that can map it
+
+
+# Steps. All workers get a Forward, and only the last stage the others.
+
+
+class Forward(Struct, tag=True, array_like=True):
+    step: Step
+
+
+class Sample(Struct, tag=True, array_like=True):
+    steers: dict[int, Steer]
+
+
+class Follow(Struct, tag=True, array_like=True):
+    step: Step
+    sources: list[int]
+
+
+class Draft(Struct, tag=True, array_like=True):
+    rounds: list[Step]
+
+
+Call = Forward | Sample | Follow | Draft
+Answer = list[Sampled]  # from the last stage's first rank, to each Sample and Draft in turn

@@ -1,0 +1,142 @@
+"""The executor whose workers are processes, one for each rank of each stage. It imports no torch."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import zmq
+from msgspec.structs import replace
+
+from tune.engine.config import EngineConfig
+from tune.engine.errors import EngineError
+from tune.engine.executor.broadcast import Writer
+from tune.engine.executor.messages import Answer, Arrival, Call, Draft, Follow, Forward, Meeting, Sample, Sized, Started
+from tune.engine.knobs import parse_duration_s
+from tune.engine.lifeline import Meet
+from tune.engine.process import LONGEST_STEP_S
+from tune.engine.protocol import Sampled, Steer, Step
+from tune.engine.wire import Wire
+
+_POLL_MS = 100
+
+
+class ParallelExecutor:
+    """Whoever hears `on_listening` has the workers connect. `while_waiting` may raise, if one of them has ended."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        wire: Wire,
+        name: str,
+        on_listening: Callable[[Meet], None],
+        while_waiting: Callable[[], None],
+    ) -> None:
+        parallel, self._while_waiting = config.parallel, while_waiting
+        self._everyone = range(parallel.workers)
+        self._last_stage = self._everyone[-parallel.tensor :]
+        self._socket, self._queue = wire.socket(zmq.ROUTER), Writer(parallel.workers, wire.folder)
+        self._encode, self._decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Answer).decode
+        self._asked, self._answered, self._answers = itertools.count(), itertools.count(), dict[int, Answer]()
+        self._is_in_step = True
+        on_listening(Meet(wire.listen(self._socket, f"{name}-workers")))
+        started = self._shake_hands(wire, parallel.start_timeout)
+        notes = tuple(dict.fromkeys(note for each in started for note in each.info.notes))
+        gpus = tuple(index for each in started for index in each.info.gpu_indices)
+        cache_bytes = max(each.info.cache_bytes for each in started)
+        self.info = replace(started[0].info, notes=notes, cache_bytes=cache_bytes, gpu_indices=gpus)
+        runs_ahead = (
+            started[0].is_queued if config.device.async_scheduling == "auto" else config.device.async_scheduling
+        )
+        self.stages, self.depth = parallel.pipeline, max(parallel.pipeline, 1 + runs_ahead)
+        self.drafter = _RemoteDrafter(self, *started[-1].drafter) if started[-1].drafter else None
+
+    def forward(self, step: Step, overlap: bool) -> None:
+        self._send(Forward(step), self._everyone)
+
+    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+        answer = self.ask(Sample(dict(steers)))
+        return lambda: answer()[0]
+
+    def tell(self, call: Call) -> None:
+        self._send(call, self._last_stage)
+
+    def ask(self, call: Call) -> Callable[[], Answer]:
+        self.tell(call)
+        return functools.partial(self._answer, next(self._asked))
+
+    def _answer(self, number: int) -> Answer:
+        deadline = time.monotonic() + LONGEST_STEP_S
+        while number not in self._answers:
+            if not self._wait(deadline):
+                raise EngineError(f"the workers did not finish a step in {LONGEST_STEP_S} s")
+            self._check_in_step()
+            self._answers[next(self._answered)] = self._decode(self._socket.recv_multipart()[1])
+            self._is_in_step = True
+        return self._answers.pop(number)
+
+    def _send(self, call: Call, ranks: Sequence[int]) -> None:
+        message, local = self._encode(call), [rank for rank in ranks if rank in self._local]
+        self._check_in_step()
+        ticket = self._queue.put(message, local)
+        for rank in ranks:
+            self._send_to(rank, ticket if rank in self._local else message)
+        self._is_in_step = True
+
+    def _check_in_step(self) -> None:
+        """Until `_is_in_step` is set again, an interrupt could leave the ranks with different messages."""
+        if not self._is_in_step:
+            raise EngineError("an interrupt has left the workers out of step; start the engine anew")
+        self._is_in_step = False
+
+    def _send_to(self, rank: int, payload: bytes) -> None:
+        try:
+            self._socket.send_multipart((self._peers[rank], payload))
+        except zmq.ZMQError as error:
+            self._wait(time.monotonic() + 1)  # for its parent's account, which says more
+            raise EngineError(f"worker {rank} cannot be reached") from error
+
+    def _wait(self, deadline: float) -> bool:
+        while not self._socket.poll(_POLL_MS):
+            self._while_waiting()
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _shake_hands(self, wire: Wire, timeout: str) -> list[Started]:
+        deadline = time.monotonic() + parse_duration_s(timeout)
+        rank_of = dict[bytes, int]()
+
+        def gather(kind: Any, what: str) -> list[Any]:
+            heard: dict[int, Any] = {}
+            while missing := [str(rank) for rank in self._everyone if rank not in heard]:
+                if not self._wait(deadline):
+                    who = f"worker{'s' * (len(missing) > 1)} {', '.join(missing)}"
+                    raise EngineError(f"{who} did not {what} within parallel.start_timeout, {timeout}")
+                peer, payload = self._socket.recv_multipart()
+                message = msgspec.msgpack.decode(payload, type=kind)
+                heard[rank_of.setdefault(peer, getattr(message, "rank", 0))] = message
+            return [heard[rank] for rank in self._everyone]
+
+        arrivals: list[Arrival] = gather(Arrival, "arrive")
+        self._peers = sorted(rank_of, key=rank_of.__getitem__)
+        self._local = {each.rank for each in arrivals if each.socket_folder == wire.folder}
+        for rank in self._everyone:
+            self._send_to(rank, self._encode(Meeting(arrivals, self._queue.path if rank in self._local else None)))
+        smallest = min(gather(Sized, "load the weights"), key=lambda each: each.cache.num_blocks)
+        for rank in self._everyone:
+            self._send_to(rank, self._encode(smallest))
+        return gather(Started, "warm up")
+
+
+class _RemoteDrafter:
+    def __init__(self, executor: ParallelExecutor, depth: int, context_len: int) -> None:
+        self._executor, self.depth, self.context_len = executor, depth, context_len
+
+    def follow(self, step: Step, sources: list[int]) -> None:
+        self._executor.tell(Follow(step, sources))
+
+    def draft(self, rounds: list[Step]) -> list[Sampled]:
+        return self._executor.ask(Draft(rounds))()

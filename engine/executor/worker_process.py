@@ -1,0 +1,155 @@
+"""A worker's own process: meets its core and the other workers, loads its shard, and runs what the core sends."""
+
+import functools
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import torch
+import zmq
+
+from tune.engine.config import EngineConfig
+from tune.engine.errors import EngineError, Failure
+from tune.engine.executor import collectives
+from tune.engine.executor.broadcast import Reader
+from tune.engine.executor.messages import Answer, Arrival, Call, Draft, Follow, Forward, Meeting, Sample, Sized, Started
+from tune.engine.footprint import CacheSize
+from tune.engine.lifeline import BEAT_S, Launch, Meet, Ready
+from tune.engine.placement import Seated, take_seat
+from tune.engine.process import LONGEST_STEP_S, Parent, calm_the_collector
+from tune.engine.protocol import Sampled, Step
+from tune.engine.wire import Socket, watch
+from tune.engine.worker.assembly import Worker
+from tune.engine.worker.runner import Relay
+from tune.engine.worker.startup import Peers, start_worker
+from tune.kernels import host
+from tune.kernels.interface import Alone, Group, Ops
+
+
+class _Line:
+    """To the core. Messages would be lost if it broke and came back, so a break is the end."""
+
+    def __init__(self, launch: Launch, parent: Parent) -> None:
+        with parent.waiting():
+            meet = parent.instructions.get()
+        assert isinstance(meet, Meet)
+        self._wire, self._parent, self._address = launch.wire, parent, meet.address
+        self._poller = zmq.Poller()
+        self.socket = self.another()
+        self._poller.register(self.socket, zmq.POLLIN)
+
+    def another(self) -> Socket:
+        socket = self._wire.socket(zmq.DEALER)
+        self._poller.register(watch(socket, zmq.EVENT_DISCONNECTED), zmq.POLLIN)
+        return self._wire.connect(socket, self._address)
+
+    def receive(self) -> bytes:
+        while not (ready := dict(self._poller.poll(round(900 * BEAT_S)))):
+            self._parent.turned()
+        if self.socket not in ready:
+            raise EngineError("the worker has lost its core")
+        return self.socket.recv()
+
+    def exchange(self, message: object, answer_type: Any) -> Any:
+        self.socket.send(msgspec.msgpack.encode(message))
+        return msgspec.msgpack.decode(self.receive(), type=answer_type)
+
+
+class _Colleagues(Peers):
+    queue: Reader | None
+
+    def __init__(self, seated: Seated, launch: Launch, parent: Parent, line: _Line) -> None:
+        super().__init__(launch.rank, seated.neighbours, seated.notes)
+        self._config, self._wire, self._parent, self._line = seated.config, launch.wire, parent, line
+
+    def connect(self, ops: Ops) -> tuple[Group, Relay | None]:
+        parallel, own_host = self._config.parallel, self._wire.host or "127.0.0.1"
+        own_rank, is_native = self.rank % parallel.tensor, ops.description.startswith("native")
+        needs_torch, path = parallel.pipeline > 1 or not is_native, None
+        listener = socket.create_server((own_host, 0)) if needs_torch and not self.rank else None
+        if is_native and parallel.tensor > 1 and not own_rank:
+            from tune.kernels.cpu.group import shared_bytes
+
+            self._shared_file, path = host.create_shared_memory(shared_bytes(parallel.tensor), self._wire.folder)
+        arrival = Arrival(self.rank, self._wire.folder, listener.getsockname() if listener else None, path)
+        meeting: Meeting = self._line.exchange(arrival, Meeting)
+        self.queue = Reader(meeting.queue, self.rank) if meeting.queue else None
+        if store := meeting.arrivals[0].store:
+            with self._parent.waiting():
+                collectives.join(parallel, self.rank, ops.device.place, own_host, store, listener)
+        relay = collectives.TorchRelay(parallel, self.rank, self._parent.waiting) if parallel.pipeline > 1 else None
+        return self._group(ops, meeting.arrivals[self.rank - own_rank].shared_memory), relay
+
+    def agree(self, cache: CacheSize) -> CacheSize:
+        agreed: Sized = self._line.exchange(Sized(cache), Sized)
+        return agreed.cache
+
+    def _group(self, ops: Any, shared_memory: str | None) -> Group:
+        if (parallel := self._config.parallel).tensor == 1:
+            return Alone()
+        if not shared_memory:
+            return collectives.TorchGroup(parallel, self._config.device.deterministic or not ops.device.is_queued)
+        from tune.kernels.cpu.group import SharedMemoryGroup
+
+        memory = host.map_shared_memory(shared_memory)
+        return SharedMemoryGroup(ops, memory, self.rank % parallel.tensor, parallel.tensor)
+
+
+class _Answering:
+    """On a GPU, a thread waits for results, so that the next step is queued meanwhile."""
+
+    def __init__(self, socket: Socket, is_queued: bool, parent: Parent) -> None:
+        self._socket, self._parent, self._encode = socket, parent, msgspec.msgpack.Encoder().encode
+        self._thread = ThreadPoolExecutor(1, "answer") if is_queued else None
+
+    def __call__(self, result: Callable[[], Answer]) -> None:
+        if self._thread:
+            self._thread.submit(self._send_or_fail, result)
+        else:
+            self._socket.send(self._encode(result()))
+
+    def _send_or_fail(self, result: Callable[[], Answer]) -> None:
+        try:
+            self._socket.send(self._encode(result()))
+        except Exception as error:  # a fault of the device shows only here
+            self._parent.send(Failure.of(EngineError(f"the worker failed in a step: {error}")))
+
+
+def _serve(worker: Worker, receive: Callable[[], bytes], answer: Callable[[Callable[[], Answer]], None]) -> None:
+    """All ranks of the last stage draw the same tokens, so each has them for its next step."""
+    decode, step = msgspec.msgpack.Decoder(Call).decode, Step()
+    while True:
+        match decode(receive()):
+            case Forward(step):
+                worker.runner.forward(step)
+            case Sample(steers):
+                answer(functools.partial(_only, worker.runner.sample(step, steers)))
+            case Follow(followed, sources) if worker.drafter:
+                worker.drafter.follow(followed, sources)
+            case Draft(rounds) if worker.drafter:
+                answer(worker.drafter.draft(rounds).copy)
+
+
+def _only(result: Callable[[], Sampled]) -> Answer:
+    return [result()]
+
+
+def main(launch: Launch, parent: Parent) -> None:
+    seated = take_seat(EngineConfig.model_validate_json(launch.config_json), launch.seat)
+    torch.set_num_threads(1)  # its idle threads would spin beside the kernels' own; the reference backend sets more
+    line, parallel = _Line(launch, parent), seated.config.parallel
+    peers = _Colleagues(seated, launch, parent, line)
+    worker = start_worker(seated.config, launch.folder, parent.progress, peers=peers)
+    calm_the_collector()
+    runner, drafter, is_output = worker.runner, worker.drafter, launch.rank == parallel.workers - parallel.tensor
+    started = Started(runner.info, runner.device.is_queued, (drafter.depth, drafter.context_len) if drafter else None)
+    line.socket.send(msgspec.msgpack.encode(started))
+    parent.ready(Ready(), LONGEST_STEP_S)
+
+    def receive() -> bytes:
+        parent.turned()
+        return peers.queue.take(line.receive()) if peers.queue else line.receive()
+
+    _serve(worker, receive, _Answering(line.another(), started.is_queued, parent) if is_output else lambda _: None)

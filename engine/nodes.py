@@ -1,0 +1,80 @@
+"""The machines on which a replica's processes start, and which worker goes where."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from tune.engine.children import Child, Listener, Running, Surroundings
+from tune.engine.config import EngineConfig, ParallelConfig
+from tune.engine.lifeline import Launch, Seat
+from tune.engine.wire import Wire
+
+
+class Place(NamedTuple):
+    node: int
+    seat: Seat
+
+
+def nodes_of_a_replica(parallel: ParallelConfig, nodes: int) -> int:
+    """A replica's stages stay together, unless that would leave machines empty."""
+    return min(parallel.pipeline, -(-nodes // parallel.data))
+
+
+def places(parallel: ParallelConfig, nodes: int = 1) -> list[list[Place]]:
+    """By replica and worker. A stage's ranks share a machine, and the machines take turns."""
+    span, taken, found = nodes_of_a_replica(parallel, nodes), Counter[int](), list[list[tuple[int, int]]]()
+    for slot in range(parallel.data):
+        found.append([])
+        for rank in range(parallel.workers):
+            node = (slot * span + rank // parallel.tensor * span // parallel.pipeline) % nodes
+            found[-1].append((node, taken[node]))
+            taken[node] += 1
+    return [[Place(node, Seat(index, taken[node])) for node, index in replica] for replica in found]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a replica is started from, on the machine that owns it."""
+
+    config: EngineConfig
+    model_folder: str | None
+    surroundings: Surroundings | None = None
+
+
+class Node(Protocol):
+    def start(self, role: str, launch: Launch, origin: Origin, listener: Listener) -> Running: ...
+
+
+@dataclass(frozen=True)
+class LocalNode:
+    wire: Wire
+
+    def start(self, role: str, launch: Launch, origin: Origin, listener: Listener) -> Running:
+        launch = replace(launch, wire=self.wire, model_folder=origin.model_folder)
+        return Child(role, launch, listener, origin.surroundings)
+
+
+Placement = list[tuple[Node, Seat]]  # by worker
+
+
+class Launcher(Protocol):
+    wire: Wire
+
+    def place(
+        self, config: EngineConfig, slot: int, progress: Callable[[str], None], cancelled: threading.Event
+    ) -> AbstractContextManager[Placement]:
+        """Waits for a replica's machines, and holds them. Raises if they do not come, or once it is `cancelled`."""
+
+
+class LocalLauncher:
+    def __init__(self, socket_folder: str) -> None:
+        self.wire = Wire(socket_folder)
+
+    @contextmanager
+    def place(self, config: EngineConfig, slot: int, *_: object) -> Iterator[Placement]:
+        yield [(LocalNode(self.wire), place.seat) for place in places(config.parallel)[slot]]

@@ -1,0 +1,39 @@
+"""The ranks of one machine, whose collectives go through shared memory and so can be part of a captured step."""
+
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from tune.kernels.cpu import _native
+from tune.kernels.cpu.backend import NativeBackend
+from tune.kernels.interface import NoKernel
+
+_SLOT_FLOATS = 1 << 19  # more goes in several rounds
+
+
+def shared_bytes(ranks: int) -> int:
+    return _native.Exchange.bytes(ranks, _SLOT_FLOATS)
+
+
+class SharedMemoryGroup:
+    """`memory` is the same zeroed `shared_bytes` for all ranks."""
+
+    def __init__(self, backend: NativeBackend, memory: mmap.mmap, rank: int, ranks: int) -> None:
+        self._backend, self._rank, self._memory = backend, rank, np.frombuffer(memory, np.uint8, shared_bytes(ranks))
+        self._exchange = _native.Exchange(self._memory.ctypes.data, rank, ranks, _SLOT_FLOATS)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        with self._backend.op(len(x)) as op:
+            out = op.output(x.shape[1])
+            op.program.sum(self._exchange, op.address(x, *out.shape), x.shape[1], out.data_ptr())
+        return out
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        if max(widths) > _SLOT_FLOATS:
+            raise NoKernel(f"a rank can hold at most {_SLOT_FLOATS} tokens of the vocabulary")
+        with self._backend.op(len(x)) as op:
+            out = op.output(sum(widths))
+            op.program.gather(self._exchange, op.address(x, len(x), widths[self._rank]), list(widths), out.data_ptr())
+        return out

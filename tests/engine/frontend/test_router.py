@@ -1,0 +1,40 @@
+from collections import Counter
+
+from tune.engine.frontend.router import Router
+from tune.engine.protocol import Load
+
+NAMES, LONG = ["a", "b", "c"], list(range(640))
+
+
+def router_with(*loads, cache_tokens=10_000):
+    router = Router(seed=0)
+    for name, load in zip(NAMES, loads, strict=True):
+        router.add(name, cache_tokens)
+        router.report(name, load, 0)
+    return router
+
+
+def test_one_that_waits_counts_as_four_that_run():
+    assert router_with(Load(5), Load(0, 1), Load(2, 1)).choose(NAMES, [1]) == "b"
+    assert router_with(Load(3), Load(0, 1), Load(2, 1)).choose(NAMES, [1]) == "a"
+
+
+def test_a_burst_is_spread_before_any_replica_has_answered():
+    router = router_with(Load(), Load(), Load(8))
+    assert Counter(router.choose(NAMES, [1]) for _ in range(10)) == {"a": 4, "b": 4, "c": 2}
+    router.report("c", Load(), 2, taken=2)
+    router.report("c", Load(99), 1)  # older, from the coordinator
+    assert [router.choose(NAMES, [1]) for _ in range(4)] == ["c"] * 4
+
+
+def test_a_prefix_draws_a_request_unless_its_replica_is_much_busier():
+    def chosen(running, tokens=LONG, salt=None, prepare=lambda _: None, **sizes):
+        router = router_with(Load(), Load(1), Load(1), **sizes)
+        assert router.choose(NAMES, LONG) == "a"
+        router.report("a", Load(running), 1, taken=1)
+        prepare(router)
+        return router.choose(NAMES, tokens, salt)
+
+    assert chosen(8) == chosen(4, [*LONG[:320], *[7] * 320]) == "a"
+    assert "a" not in (chosen(10), chosen(8, [*LONG[:320], *[7] * 320]), chosen(2, [7, *LONG[1:]]), chosen(2, salt="x"))
+    assert chosen(2, prepare=Router.forget_prefixes) != "a" and chosen(4, cache_tokens=128) != "a"

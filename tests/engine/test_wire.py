@@ -1,0 +1,75 @@
+"""A core between machines takes orders only from those with the secret, and survives whatever they send."""
+
+import socket
+import threading
+
+import msgspec
+import pytest
+import zmq
+
+from tune.engine import LLM
+from tune.engine.driver import CoreDriver
+from tune.engine.grammar.compiler import Compiler
+from tune.engine.protocol import NewRequest, Outputs
+from tune.engine.wire import Wire, _key_pair, key_of
+
+WIRE = Wire("", "127.0.0.1", key_of("the right one"))
+
+
+@pytest.fixture
+def address(tiny):
+    core, stopping = LLM(tiny, cache_memory="1MiB").core, threading.Event()
+    address = WIRE.listen(listening := WIRE.socket(zmq.ROUTER), "core")
+    driver = CoreDriver(core, Compiler(None, core.info.vocab_size), listening)
+
+    def run():
+        while not stopping.is_set():
+            driver.turn()
+
+    (thread := threading.Thread(target=run)).start()
+    yield address
+    stopping.set()
+    thread.join()
+
+
+def ask(peer, max_tokens=1, timeout_ms=10_000):
+    peer.send(msgspec.msgpack.encode(NewRequest("a", [5, 6], max_tokens)))
+    while peer.poll(timeout_ms):
+        if tokens := msgspec.msgpack.decode(peer.recv(), type=Outputs).tokens:
+            return tokens[0]
+    return None
+
+
+def test_only_a_peer_with_the_secret_is_heard(address):
+    wrong = Wire("", "127.0.0.1", key_of("another"))
+    with wrong.socket(zmq.DEALER) as other, wrong.socket(zmq.DEALER) as plain, wrong.socket(zmq.DEALER) as insider:
+        wrong.connect(other, address)
+        plain.connect(address)
+        # The server's public key alone is not enough.
+        insider.curve_publickey, insider.curve_secretkey = zmq.curve_keypair()
+        insider.curve_serverkey = _key_pair(WIRE.key, b"server")[0]
+        insider.connect(address)
+        for peer in (other, plain, insider):
+            peer.sndtimeo = 500
+            try:
+                assert ask(peer, timeout_ms=500) is None
+            except zmq.Again:
+                continue
+    with WIRE.connect(WIRE.socket(zmq.DEALER), address) as peer:
+        assert len(ask(peer).token_ids) == 1
+
+
+def test_malformed_frames_are_dropped_and_service_goes_on(address, capfd):
+    with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as raw:
+        raw.sendall(b"GET / HTTP/1.1\r\n\r\n" * 50)
+    with WIRE.connect(WIRE.socket(zmq.DEALER), address) as peer:
+        for frames in (
+            [b""],
+            [b"\xc1"],
+            [b"a", b"b"],
+            [msgspec.msgpack.encode({"type": "NewRequest", "request_id": 1})],
+        ):
+            peer.send_multipart(frames)
+        assert "would wait forever" in ask(peer, max_tokens=10**6).error
+        assert len(ask(peer).token_ids) == 1
+    assert "Dropped malformed message 4" in capfd.readouterr().err

@@ -1,0 +1,155 @@
+"""One recipe on two hosts. The tests run on the first."""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+import msgspec
+import psutil
+import pytest
+import zmq
+
+from support.clients import answer, checked_load
+from support.commands import TUNE, eventually, is_gone, metrics, ps, running, tune, up
+from support.hosts import two_hosts
+from tune.engine import LLM, SamplingParams
+from tune.engine.wire import Wire, key_of
+from tune.tuner.deploy.cluster import messages
+
+SECRET, HEAD = "a secret that is long enough", "10.77.0.1:7460"
+SMALL = ["cache.memory=16MiB", "device.threads=1", "name=c", "lifecycle.freeze_timeout=5s"]
+
+
+@pytest.fixture
+def other(monkeypatch):
+    monkeypatch.setenv("TUNE_CLUSTER_SECRET", SECRET)
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    with two_hosts() as (own, other), own.entered():
+        other.neighbour = own
+        yield other
+
+
+def on_other(role="engine"):
+    return [
+        psutil.Process(each["pid"])
+        for each in ps()["c"]["processes"]
+        if (each["host"], each["role"]) == ("10.77.0.2", role)
+    ]
+
+
+def wait_for_replicas(server, count):
+    eventually(lambda: metrics(server.url)["tune_engine_up"] == count, 120)
+
+
+def node_of(other, recipe):
+    return running(*recipe, "--headless", "--node-rank", 1, "--head", HEAD, prefix=other.prefix)
+
+
+def test_a_headless_nodes_replica_is_killed_cut_off_and_drained_and_no_request_is_lost(tiny, other):
+    recipe = [tiny, *SMALL, "parallel.data=2", "cluster={nodes: 2, interface: eth0}"]
+    with node_of(other, recipe) as node, up(*recipe) as server, checked_load(server.url, clients=4) as goes_on:
+        on_other()[0].kill()
+        eventually(lambda: "on node 1, the engine was killed" in server.output)
+        eventually(lambda: "ready again" in server.output, 60)
+        assert tune("up", "cache.block_size=32").returncode == 0  # which the node's own recipe lacks
+        goes_on()
+
+        (engine,) = on_other()
+        other.ip("link set eth0 down")
+        wait_for_replicas(server, 1)
+        goes_on()
+        eventually(lambda: is_gone(engine))
+        other.ip("link set eth0 up")
+        wait_for_replicas(server, 2)
+        goes_on()
+
+        node.process.terminate()
+        assert node.end() == 0
+        wait_for_replicas(server, 1)
+        assert metrics(server.url)["tune_engine_losses_total"] == 2
+
+
+def test_a_pipeline_spans_two_hosts_and_strangers_are_turned_away(tiny, other):
+    recipe = [tiny, *SMALL, "parallel.pipeline=2", f"cluster={{nodes: 2, address: '{HEAD}'}}"]
+    body = {"prompt": "hello", "max_tokens": 20, "seed": 1, "temperature": 1}
+    expected = LLM(tiny, cache_memory="1MiB").generate("hello", SamplingParams(max_tokens=20, seed=1), use_tqdm=False)
+
+    def refusal(*more, secret=SECRET):
+        command = [*other.prefix, *TUNE, "up", *recipe, "--headless", "--node-rank=1", *more]
+        result = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"TUNE_CLUSTER_SECRET": secret}
+        )
+        assert result.returncode == 2
+        return " ".join(result.stderr.split())
+
+    with node_of(other, recipe) as node:
+        with up(*recipe) as server, httpx.Client(base_url=server.url) as client:
+            assert answer(client, body) == [expected[0].outputs[0].text] and len(on_other("worker")) == 1
+            assert set(other.listening()) == {"10.77.0.2"} and set(other.neighbour.listening()) == {
+                "10.77.0.1",
+                "127.0.0.1",
+            }
+            with checked_load(server.url, clients=2):
+                assert "another TUNE_CLUSTER_SECRET" in refusal(secret="another secret, just as long")
+                assert "at least 16 characters" in refusal(secret="")
+                assert 'node 1 at 10.77.0.2 was refused: model.dtype is "float16" there' in refusal(
+                    "model.dtype=float16"
+                )
+                assert "already joined" in refusal()
+                wire = Wire("", "10.77.0.1", key_of(SECRET))
+                with wire.connect(wire.socket(zmq.DEALER), f"tcp://{HEAD}") as peer:
+                    peer.send(b"\xc1 nonsense")
+                    peer.send(msgspec.msgpack.encode(messages.Join("0.0.1", "node 1", "elsewhere", {}, "x")))
+                    assert peer.poll(10_000) and "it runs tune 0.0.1" in msgspec.msgpack.decode(peer.recv())["text"]
+                on_other("worker")[0].kill()
+            assert ps()["c"]["restarts"] == 1 and "Dropped malformed" in server.output
+            assert "take it down first" in tune("up", "cluster.join_timeout=1m").stderr
+        assert node.end() == 0 and other.processes() == []
+
+
+@contextmanager
+def ray_on(*hosts, cpus):
+    """Yields the address. Nothing else can be reached from these hosts."""
+    address, ray = f"{hosts[0].address}:6379", str(Path(sys.executable).with_name("ray"))
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True))
+        first = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={folder}"]
+        for host, flags, count in zip(hosts, (first, [f"--address={address}"]), cpus, strict=True):
+            flags += [f"--node-ip-address={host.address}", f"--num-cpus={count}", "--num-gpus=0"]
+            flags += ["--disable-usage-stats", "--object-store-memory=80000000"]
+            with open("ray.log", "a") as log:
+                subprocess.run([*host.prefix, ray, "start", *flags], stdout=log, stderr=log, check=True, timeout=120)
+        yield address
+
+
+def test_ray_places_replicas_on_two_hosts_and_finds_another_place_for_one_that_is_cut_off(tiny, other):
+    def hold_the_first_hosts_spare_core():
+        code = (
+            "import ray, sys; ray.init(sys.argv[1], _node_ip_address='10.77.0.1');"
+            "ray.util.placement_group([{'CPU': 1, 'node:10.77.0.1': 0.01}]).wait(60); print(flush=True); input()"
+        )
+        holder = subprocess.Popen([sys.executable, "-c", code, address], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        holder.stdout.readline()
+        return holder
+
+    with ray_on(other.neighbour, other, cpus=(2, 1)) as address, hold_the_first_hosts_spare_core() as holder:
+        recipe = [tiny, *SMALL, f"cluster={{launcher: ray, address: '{address}', interface: eth0}}"]
+        with up(*recipe, "parallel.pipeline=2") as server, checked_load(server.url, clients=1):
+            assert len(on_other("worker")) == 1
+        with up(*recipe) as server, checked_load(server.url, clients=4) as goes_on:
+            assert tune("scale", "data=2").returncode == 0
+            on_other()[0].kill()
+            eventually(lambda: "ready again" in server.output, 60)
+            goes_on()
+            assert len(on_other()) == 1
+            holder.communicate(b"\n")
+            other.ip("link set eth0 down")
+            wait_for_replicas(server, 1)
+            wait_for_replicas(server, 2)
+            assert on_other() == []
