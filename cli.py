@@ -89,7 +89,9 @@ def up(
 
 
 @app.command(rich_help_panel="Serve")
-def scale(arguments: Annotated[list[str], typer.Argument(metavar="[NAME] data=N", show_default=False)]) -> None:
+def scale(
+    arguments: Annotated[list[str], typer.Argument(metavar="[NAME] data=N | prefill=N decode=N", show_default=False)],
+) -> None:
     """Add replicas to a running deployment, or drain some."""
     start = time.monotonic()
     from tune.tuner.deploy.scale import scale

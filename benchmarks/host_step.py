@@ -18,6 +18,7 @@ import torch
 import triton
 import zmq
 from harness import machine
+from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
 
 from tune.engine.builder import build_core
@@ -54,8 +55,11 @@ class NoDevice(type(CPU)):
         return super().fetch([torch.ones_like(each) for each in tensors])
 
     def record(self, step, sizes):
-        result = torch.ones(max(sizes), MODEL["hidden_size"]) if sizes else None
-        return lambda rows: result if rows in sizes else step(rows).fill_(1)
+        def ones(rows):
+            return tree_map(lambda each: each.fill_(1), step(rows))
+
+        result = ones(max(sizes)) if sizes else None
+        return lambda rows: result if rows in sizes else ones(rows)
 
 
 NO_DRIVER = SimpleNamespace(

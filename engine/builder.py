@@ -17,7 +17,7 @@ from tune.engine.models.dimensions import Dimensions
 from tune.engine.models.shard import shards_of
 from tune.engine.nodes import places
 from tune.engine.placement import Seated
-from tune.engine.protocol import Drafter, EngineInfo, Executor
+from tune.engine.protocol import Connector, Drafter, EngineInfo, Executor
 from tune.engine.speculative.draft_model import DraftModelProposer
 from tune.engine.speculative.heads import HeadsProposer
 from tune.engine.speculative.ngram import NgramProposer
@@ -30,23 +30,27 @@ def build_core(config: EngineConfig, folder: Path | None, report: Report, seated
     """Loads the model from `folder`, as hub.locate gave it, and tells `report` how far it has come."""
     if config.parallel.workers > 1:
         executor = _with_own_workers(config, folder)
-        return core_over(config, executor, executor.drafter, report)
+        return core_over(config, executor, executor.drafter, executor.connector, report)
     from tune.engine.executor.inline import InlineExecutor
     from tune.engine.worker.startup import Peers, start_worker
 
     peers = Peers(0, seated.neighbours, seated.notes) if seated else None
     worker = start_worker(config, folder, report, peers=peers)
-    return core_over(config, InlineExecutor(worker.runner, config.device.async_scheduling), worker.drafter, report)
+    inline = InlineExecutor(worker.runner, config.device.async_scheduling)
+    return core_over(config, inline, worker.drafter, worker.connector, report)
 
 
-def core_over(config: EngineConfig, executor: Executor, drafter: Drafter | None, report: Report) -> Core:
+def core_over(
+    config: EngineConfig, executor: Executor, drafter: Drafter | None, connector: Connector | None, report: Report
+) -> Core:
     if (settings := config.speculative).method == "none":
-        return Core(config, executor)
+        return Core(config, executor, None, connector)
     pacer = Pacer(None)
     if settings.adaptive:
         report("Timing steps with drafts")
         pacer = Pacer(Times(*time_verifying(executor, config)), Times(*time_drafting(drafter, config)))
-    return Core(config, executor, Speculation(_proposer(config, executor.info, drafter), pacer, settings.most_drafts))
+    speculation = Speculation(_proposer(config, executor.info, drafter), pacer, settings.most_drafts)
+    return Core(config, executor, speculation, connector)
 
 
 def _with_own_workers(config: EngineConfig, folder: Path | None) -> ParallelExecutor:
@@ -55,7 +59,7 @@ def _with_own_workers(config: EngineConfig, folder: Path | None) -> ParallelExec
     family = Family(config, folder)
 
     def start(meet: Meet) -> None:
-        for rank, place in enumerate(places(config.parallel)[0]):
+        for rank, place in enumerate(places(config.slots)[0]):
             family.start(WORKER, Launch(config.model_dump_json(), rank=rank, seat=place.seat)).tell(meet)
 
     try:

@@ -17,7 +17,7 @@ import msgspec
 from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.lifeline import BEAT_S, Beat, Drain, Instruction, Launch, Loaded, Meet, Progress, Ready, Report
 
-ENGINE, WORKER, API_SERVER = "engine", "worker", "API server"
+ENGINE, WORKER, API_SERVER, KV_STORE = "engine", "worker", "API server", "KV store"
 API_KEY_VARIABLE, SECRET_VARIABLE = SECRETS = "TUNE_API_KEY", "TUNE_CLUSTER_SECRET"
 FREEZE_TIMEOUT_S = 15
 
@@ -25,6 +25,7 @@ _MODULES = {
     ENGINE: "tune.engine.core_process",
     WORKER: "tune.engine.executor.worker_process",
     API_SERVER: "tune.engine.server.process",
+    KV_STORE: "tune.engine.kv_transfer.server",
 }
 _SLOWER_START = 20  # loading a library from a cold disk holds up all of a child's threads
 _LINES_KEPT, _MAX_LINE_BYTES = 8, 2000

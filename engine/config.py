@@ -1,26 +1,32 @@
 """Every setting of the engine and its server, declared once."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import (
+    AnyReplicas,
     AutoBoolean,
     AutoCount,
     AutoIds,
     Duration,
     MemorySize,
+    Replicas,
     Section,
     Whole,
     describe,
     knob,
+    memory_bytes,
     nearest,
     percent_of,
 )
+from tune.engine.pools import Pool, Role, divide
 
 
 class ModelConfig(Section):
@@ -103,7 +109,9 @@ class DeviceConfig(Section):
 class ParallelConfig(Section):
     tensor: Whole = knob(1, "The workers that share each layer. They lie on one machine.", ge=1, le=64)
     pipeline: Whole = knob(1, "The stages over which the layers are spread.", ge=1, le=64)
-    data: Whole = knob(1, "The replicas, each with tensor × pipeline workers.", ge=1, le=1024)
+    data: Replicas = knob(
+        1, "The replicas, each with tensor × pipeline workers. A range such as {min: 1, max: 4} follows the load."
+    )
     layers: tuple[Annotated[Whole, Field(ge=1)], ...] = knob(
         (), "How many layers each stage gets, such as [16, 14]. By default they are spread evenly."
     )
@@ -133,6 +141,70 @@ class CacheConfig(Section):
         16, "Tokens in a cache block; a multiple of 16.", ge=16, le=1024, multiple_of=16, search=(16, 32, 64)
     )
     prefix_caching: bool = knob(True, "Reuse the blocks of earlier requests that began with the same tokens.")
+    offload: Literal["none", "store", "shared_storage"] = knob(
+        "none", "A second tier that replicas share and that outlives an engine: a KV service, or a folder."
+    )
+
+    @model_validator(mode="after")
+    def _a_second_tier_has_a_first(self) -> Self:
+        if self.offload != "none" and not self.prefix_caching:
+            raise ValueError("offload needs prefix_caching")
+        return self
+
+
+class DisaggregationConfig(Section):
+    prefill: AnyReplicas = knob(0, "The replicas that only compute long prompts, or a range. 0 is no split.")
+    decode: Replicas | None = knob(
+        None, "The replicas that answer, or a range. By default it is what prefill leaves of parallel.data, or 1."
+    )
+    connector: Literal["store", "shared_storage"] | None = knob(
+        None, "What carries KV between the pools. By default it is cache.offload, or else store."
+    )
+    prefill_tensor: Whole | None = knob(
+        None, "The tensor size of a prefill replica, if not parallel.tensor. That waives exact tokens.", ge=1, le=64
+    )
+    min_prompt_tokens: Whole = knob(
+        128, "A prompt with fewer uncached tokens goes straight to a decode replica.", ge=1, live=True
+    )
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.model_fields_set and "prefill" not in self.model_fields_set:
+            raise ValueError("prefill is missing: the number of prefill replicas, or 0")
+        return self
+
+
+class KvStoreConfig(Section):
+    url: str | None = knob(
+        None, "For store, a Valkey or Redis server, as redis://:PASSWORD@HOST:PORT. By default tune starts its own."
+    )
+    path: str | None = knob(None, "For shared_storage, the folder.", min_length=1)
+    max_size: MemorySize = knob("2GiB", "The size beyond which the least recently used entries are dropped.")
+    timeout: Duration = knob("5s", "How long a transfer may take. What has not arrived by then is recomputed.")
+    lease: Duration = knob("2m", "How long a prompt's entries are kept for a decode replica that does not come.")
+
+    @property
+    def max_bytes(self) -> int:
+        return memory_bytes(self.max_size, 0)
+
+    @field_validator("max_size", mode="before")
+    @classmethod
+    def _is_a_size(cls, size: object) -> object:
+        with contextlib.suppress(ValueError):
+            if memory_bytes(str(size), 0) >= 1024:
+                return size
+        raise ValueError("expected a size of at least 1KiB, such as 2GiB")
+
+    @model_validator(mode="after")
+    def _has_a_known_url(self) -> Self:
+        """It is checked here, since a field's error would show the password."""
+        with contextlib.suppress(ValueError):
+            if self.url is None or ((url := urlsplit(self.url)).scheme == "unix" and url.path):
+                return self
+            is_known = url.scheme in ("redis", "rediss", "valkey", "valkeys") and re.fullmatch("/?[0-9]*", url.path)
+            if is_known and url.hostname and url.port != 0:
+                return self
+        raise ValueError("expected a url such as redis://HOST:PORT, rediss://HOST:PORT for TLS, or unix:///PATH")
 
 
 class SchedulerConfig(Section):
@@ -265,6 +337,19 @@ _ALIASES = {
 }
 
 
+# The sizes of the pools, whose change leaves a replica as it is.
+SIZES = ("parallel.data", "disaggregation.prefill", "disaggregation.decode")
+_GIVEN_WHOLE = ("speculative", "disaggregation", "kv_store")
+
+
+def pools_of(parallel: ParallelConfig, split: DisaggregationConfig) -> list[Pool]:
+    return divide(parallel.data, split.prefill, split.decode, parallel.tensor, split.prefill_tensor or parallel.tensor)
+
+
+def _connector(cache: CacheConfig, split: DisaggregationConfig) -> str | None:
+    return cache.offload if cache.offload != "none" else (split.connector or "store") if split.prefill else None
+
+
 class EngineConfig(Section):
     model: ModelConfig
     device: DeviceConfig = Field(default_factory=DeviceConfig)
@@ -272,6 +357,55 @@ class EngineConfig(Section):
     cache: CacheConfig = Field(default_factory=CacheConfig)
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
     speculative: SpeculativeConfig = Field(default_factory=SpeculativeConfig)
+    disaggregation: DisaggregationConfig = Field(default_factory=DisaggregationConfig)
+    kv_store: KvStoreConfig = Field(default_factory=KvStoreConfig, validate_default=True)
+
+    @property
+    def pools(self) -> list[Pool]:
+        return pools_of(self.parallel, self.disaggregation)
+
+    @property
+    def slots(self) -> list[ParallelConfig]:
+        """The shape of each replica that there is room for."""
+        shapes = {
+            slot: self.parallel.model_copy(update={"tensor": pool.tensor}) for pool in self.pools for slot in pool.slots
+        }
+        return [shapes[slot] for slot in range(len(shapes))]
+
+    @property
+    def first_roles(self) -> dict[int, Role]:
+        """By slot, of the replicas that a deployment starts with."""
+        return {slot: pool.role for pool in self.pools for slot in pool.slots[: pool.min]}
+
+    @property
+    def autoscales(self) -> bool:
+        return any(pool.min < pool.max for pool in self.pools)
+
+    @property
+    def most_open_requests(self) -> int:
+        return len(self.slots) * self.scheduler.max_num_seqs + self.scheduler.max_queue
+
+    @property
+    def num_workers(self) -> int:
+        return sum(shape.workers for shape in self.slots)
+
+    @property
+    def connector(self) -> str | None:
+        return _connector(self.cache, self.disaggregation)
+
+    @property
+    def needs_own_store(self) -> bool:
+        return self.connector == "store" and not self.kv_store.url
+
+    def of_slot(self, slot: int) -> Self:
+        """As that replica sees it: with its own tensor size, and the other pool's in prefill_tensor."""
+        if (own := self.slots[slot]) == self.parallel:
+            return self
+        split = self.disaggregation.model_copy(update={"prefill_tensor": self.parallel.tensor})
+        return self.model_copy(update={"parallel": own, "disaggregation": split})
+
+    def with_store_at(self, url: str | None) -> Self:
+        return self.model_copy(update={"kv_store": self.kv_store.model_copy(update={"url": url})}) if url else self
 
     @property
     def max_draws(self) -> int:
@@ -287,14 +421,39 @@ class EngineConfig(Section):
             raise ValueError("compile tunes torch's matmuls, which model.quantization=int8 does not use")
         return device
 
+    @field_validator("disaggregation")
+    @classmethod
+    def _fits_the_rest(cls, split: DisaggregationConfig, given: ValidationInfo) -> DisaggregationConfig:
+        if parallel := given.data.get("parallel"):
+            pools_of(parallel, split)
+        if (cache := given.data.get("cache")) and split.prefill:
+            if not cache.prefix_caching:
+                raise ValueError("it needs cache.prefix_caching")
+            if split.connector and cache.offload not in ("none", split.connector):
+                raise ValueError(f"connector is {split.connector} and cache.offload is {cache.offload}; choose one")
+        return split
+
+    @field_validator("kv_store")
+    @classmethod
+    def _fits_the_connector(cls, store: KvStoreConfig, given: ValidationInfo) -> KvStoreConfig:
+        cache, split = given.data.get("cache"), given.data.get("disaggregation")
+        connector = _connector(cache, split) if cache and split else None
+        if connector == "shared_storage" and (store.url or not store.path):
+            raise ValueError("shared_storage needs a folder in kv_store.path, and no url")
+        if connector == "store" and store.path:
+            raise ValueError("path goes with shared_storage, and the connector is store")
+        return store
+
     @classmethod
     def of(cls, model: "str | os.PathLike[str] | EngineConfig", knobs: Mapping[str, object]) -> "EngineConfig":
         """Builds a config from a model or another config, and knobs named without their section.
 
-        The speculative ones come together, as `speculative_config`.
+        Three sections come whole: `speculative_config`, `disaggregation` and `kv_store`.
         """
         sections: dict[str, Any] = {name: field.annotation for name, field in EngineConfig.model_fields.items()}
-        homes = {name: home for home, kind in sections.items() for name in kind.model_fields if home != "speculative"}
+        homes = {
+            name: home for home, kind in sections.items() for name in kind.model_fields if home not in _GIVEN_WHOLE
+        }
         data: dict[str, Any] = (
             model.model_dump(include=set(sections))
             if isinstance(model, EngineConfig)
@@ -305,8 +464,11 @@ class EngineConfig(Section):
             if name == "speculative_config":
                 data["speculative"] = speculative_from_vllm({} if value is None else value)
                 continue
+            if name in _GIVEN_WHOLE[1:]:
+                data[name] = value or {}
+                continue
             if name not in homes:
-                guess = nearest(given, [*homes, *_ALIASES, "speculative_config"])
+                guess = nearest(given, [*homes, *_ALIASES, "speculative_config", *_GIVEN_WHOLE[1:]])
                 raise ConfigError(f"unknown setting {given}" + (f"; did you mean {guess}?" if guess else ""))
             if value is not None:
                 data.setdefault(homes[name], {})[name] = percent_of(value) if "utilization" in given else value

@@ -18,7 +18,7 @@ from tune.engine.process import LONGEST_STEP_S, Parent, calm_the_collector, impo
 def _start(config: EngineConfig, launch: Launch, parent: Parent) -> Core:
     if config.parallel.workers > 1:
         executor = ParallelExecutor(config, launch.wire, launch.name, parent.send, parent.turned)
-        return core_over(config, executor, executor.drafter, parent.progress)
+        return core_over(config, executor, executor.drafter, executor.connector, parent.progress)
     seated = take_seat(config, launch.seat)
     # torch's idle threads would spin beside the kernels' own. The reference backend sets more.
     import_quickly("tune.engine.worker.startup").torch.set_num_threads(1)

@@ -68,7 +68,7 @@ class CoreDriver:
 
     def __init__(self, core: Core, compiler: Compiler, socket: Socket) -> None:
         self._core, self._compiler, self._post = core, compiler, Post(socket)
-        self._loaded, self._load_changed = Loaded(core.scheduler.load, 0), threading.Event()
+        self._loaded, self._load_changed = Loaded(core.load, 0), threading.Event()
         self._frontend_of: dict[str, bytes] = {}
         self._open, self._taken = Counter[bytes](), Counter[bytes]()  # requests, by frontend
         self._admitted_at: dict[str, float] = {}  # until a request's next tokens
@@ -178,5 +178,5 @@ class CoreDriver:
             self._post.outbox.put((peer, Outputs(batch, load, self._loaded.serial, self._taken[peer])))
 
     def _load(self) -> Load:
-        load = self._core.scheduler.load
+        load = self._core.load
         return msgspec.structs.replace(load, waiting=load.waiting + len(self._compiling)) if self._compiling else load

@@ -5,6 +5,7 @@ import queue
 import shutil
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ from tune.engine.children import Ended, Event, Listener, Running, make_socket_fo
 from tune.engine.config import EngineConfig
 from tune.engine.coordinator import Coordinator
 from tune.engine.errors import ConfigError, EngineError
+from tune.engine.kv_transfer.embedded import EmbeddedStore
 from tune.engine.lifeline import Launch, Progress, Ready
 from tune.engine.nodes import LocalLauncher, LocalNode, Origin
 from tune.engine.replica import Replica
@@ -25,14 +27,25 @@ class Family:
         self.coordinator = Coordinator(self.wire, "roster")
         self._members: list[tuple[Running, threading.Event]] = []  # with whether it has ended
         self._events = queue.SimpleQueue[Event]()
+        self._store: EmbeddedStore | None = None
         self._error: ConfigError | EngineError | None = None
 
     def start(self, role: str, launch: Launch) -> Running:
         return self.adopt(functools.partial(LocalNode(self.wire).start, role, launch, self.origin))
 
     def start_replicas(self) -> None:
-        for slot in range(self.origin.config.parallel.data):
-            self.adopt(functools.partial(Replica, self.origin, slot, self._launcher, self.coordinator))
+        """A pool with a range stays at its least."""
+        origin = replace(self.origin, config=self.start_store())
+        for slot, role in origin.config.first_roles.items():
+            self.adopt(functools.partial(Replica, origin, slot, role, self._launcher, self.coordinator))
+
+    def start_store(self) -> EngineConfig:
+        """Returns the config for engines."""
+        if not (config := self.origin.config).needs_own_store:
+            return config
+        self._store = EmbeddedStore(self.wire)
+        self.adopt(functools.partial(self._store.spawn, config, None))
+        return config.with_store_at(self._store.url)
 
     def adopt(self, spawn: Callable[[Listener], Running]) -> Running:
         ended = threading.Event()
@@ -62,6 +75,8 @@ class Family:
         while self._members:
             self._members.pop()[1].wait()
         self.coordinator.close()
+        if self._store:
+            self._store.close()
         shutil.rmtree(self.wire.folder, ignore_errors=True)
 
     def _hear(self, ended: threading.Event, event: Event) -> None:

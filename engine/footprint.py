@@ -113,7 +113,7 @@ class Footprint:
     def cache(self, available_bytes: int) -> CacheSize:
         """Takes its share of the memory that is available beside the weights."""
         if (size_bytes := cache_bytes_on_cpu(self.config.cache.memory, available_bytes)) > available_bytes:
-            each = " for each worker" * (self.config.parallel.workers * self.config.parallel.data > 1)
+            each = " for each worker" * (self.config.num_workers > 1)
             raise NotEnoughMemory(
                 f"cache.memory is {format_bytes(size_bytes)}, but the weights leave only "
                 f"{format_bytes(available_bytes)}{each}. Lower it, or give a share such as cache.memory=50%."

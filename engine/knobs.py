@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -58,6 +58,41 @@ def _auto_or_boolean(value: object) -> object:
         return value if value == "auto" else TypeAdapter(bool).validate_python(value)
     except ValueError:
         raise ValueError("expected auto, true or false") from None
+
+
+class Span(NamedTuple):
+    """A number of replicas that follows the load."""
+
+    min: int
+    max: int
+
+    def __str__(self) -> str:
+        return f"{self.min} to {self.max}"
+
+    @classmethod
+    def of(cls, count: "int | Span") -> "Span":
+        return count if isinstance(count, Span) else cls(count, count)
+
+
+def _replicas(least: int, value: object) -> int | Span:
+    def number(given: object, lowest: int) -> int:
+        if not re.fullmatch(r"[0-9]{1,4}", str(given)) or not lowest <= int(str(given)) <= 1024:
+            raise ValueError(f"expected a whole number from {lowest} to 1024, or a range such as {{min: 1, max: 4}}")
+        return int(str(given))
+
+    if not isinstance(value := value._asdict() if isinstance(value, Span) else value, dict):
+        return number(value, least)
+    if not {"max"} <= value.keys() <= {"min", "max"}:
+        raise ValueError("a range has the keys min and max")
+    if (span := Span(number(value.get("min", 1), 1), number(value["max"], 1))).min > span.max:
+        raise ValueError("min is above max")
+    return span if span.min < span.max else span.max
+
+
+def _replicas_schema(least: int) -> WithJsonSchema:
+    count = {"type": "integer", "minimum": 1, "maximum": 1024}
+    span = {"type": "object", "properties": {"min": count, "max": count}, "required": ["max"]}
+    return WithJsonSchema({"anyOf": [count | {"minimum": least}, span | {"additionalProperties": False}]})
 
 
 def percent_of(share: object) -> str:
@@ -126,6 +161,9 @@ AutoIds = Annotated[
 AutoBoolean = Annotated[
     bool | Literal["auto"], PlainValidator(_auto_or_boolean), WithJsonSchema({"enum": ["auto", True, False]})
 ]
+_AS_WRITTEN = PlainSerializer(lambda count: count._asdict() if isinstance(count, Span) else count)
+Replicas = Annotated[int | Span, PlainValidator(lambda value: _replicas(1, value)), _AS_WRITTEN, _replicas_schema(1)]
+AnyReplicas = Annotated[int | Span, PlainValidator(lambda value: _replicas(0, value)), _AS_WRITTEN, _replicas_schema(0)]
 MemorySize = Annotated[str, PlainValidator(_memory_size), _number_or("^(auto|[0-9.]+ *(%|([kKmMgGtT][iI]?)?[bB])?)$")]
 Duration = Annotated[
     str, AfterValidator(_duration), WithJsonSchema({"type": "string", "pattern": f"^[0-9.]+ *({'|'.join(_SECONDS)})$"})

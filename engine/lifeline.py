@@ -52,9 +52,9 @@ class Launch(Struct, frozen=True):
     seat: Seat = Seat()
     wire: Wire = Wire("")
     model_folder: str | None = None
+    listener_fd: int | None = None
     # For an API server:
     server_json: str | None = None
-    listener_fd: int | None = None
     serving: Serving | None = None
     resumes: bool = False  # a lost replica will be replaced
 
@@ -89,6 +89,8 @@ class Activity(Struct, frozen=True):
     waiting: int = 0
     cache_usage: float = 0.0
     within_slo: float | None = None  # the share of recent requests, if there are any and an SLO
+    # This API server's own, since it started: the seconds and the number of first tokens, and of gaps between tokens.
+    latencies: tuple[float, int, float, int] = (0.0, 0, 0.0, 0)
 
 
 class Beat(Struct, frozen=True, tag=True):

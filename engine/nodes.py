@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -20,15 +20,15 @@ class Place(NamedTuple):
     seat: Seat
 
 
-def nodes_of_a_replica(parallel: ParallelConfig, nodes: int) -> int:
+def nodes_of_a_replica(slots: Sequence[ParallelConfig], nodes: int) -> int:
     """A replica's stages stay together, unless that would leave machines empty."""
-    return min(parallel.pipeline, -(-nodes // parallel.data))
+    return min(slots[0].pipeline, -(-nodes // len(slots)))
 
 
-def places(parallel: ParallelConfig, nodes: int = 1) -> list[list[Place]]:
-    """By replica and worker. A stage's ranks share a machine, and the machines take turns."""
-    span, taken, found = nodes_of_a_replica(parallel, nodes), Counter[int](), list[list[tuple[int, int]]]()
-    for slot in range(parallel.data):
+def places(slots: Sequence[ParallelConfig], nodes: int = 1) -> list[list[Place]]:
+    """By slot and worker. A stage's ranks share a machine, and the machines take turns."""
+    span, taken, found = nodes_of_a_replica(slots, nodes), Counter[int](), list[list[tuple[int, int]]]()
+    for slot, parallel in enumerate(slots):
         found.append([])
         for rank in range(parallel.workers):
             node = (slot * span + rank // parallel.tensor * span // parallel.pipeline) % nodes
@@ -77,4 +77,4 @@ class LocalLauncher:
 
     @contextmanager
     def place(self, config: EngineConfig, slot: int, *_: object) -> Iterator[Placement]:
-        yield [(LocalNode(self.wire), place.seat) for place in places(config.parallel)[slot]]
+        yield [(LocalNode(self.wire), place.seat) for place in places(config.slots)[slot]]

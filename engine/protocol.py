@@ -5,6 +5,8 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from tune.engine.pools import Role
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 MAX_LOGPROBS = 64
 
@@ -84,6 +86,8 @@ class NewRequest(Struct, tag=True):
     cache_salt: str | None = None
     rules: Rules | None = None
     output_token_ids: list[int] = []  # what another core has answered so far; max_tokens includes them
+    lease: str | None = None  # keeps its prompt's KV in the store, from a prefill engine until a decode engine has it
+    is_prefill: bool = False  # its one output comes when that KV is stored, and means nothing else
 
     @property
     def grammar(self) -> Grammar | None:
@@ -159,14 +163,24 @@ class Load(Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     used_blocks: int = 0
+    waiting_tokens: int = 0  # of prompts, that no step has taken yet
+    transfers: int = 0
     # Since the core started:
     preemptions: int = 0
     drafts: int = 0  # times that a request's drafts were verified
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    computed_tokens: int = 0  # of prompts, and again after a preemption
+    loaded_tokens: int = 0
+    saved_tokens: int = 0
+    # Transfers that failed, by their Fault:
+    missing: int = 0
+    corrupt: int = 0
+    late: int = 0
+    refused: int = 0
 
 
-COUNTERS = ("preemptions", "drafts", "draft_tokens", "accepted_tokens")
+COUNTERS = Load.__struct_fields__[Load.__struct_fields__.index("preemptions") :]
 
 
 class Outputs(Struct, array_like=True):
@@ -191,6 +205,7 @@ class Member(Struct, frozen=True):
     load: Load = Load()
     serial: int = 0
     is_draining: bool = False
+    role: Role = "decode"
 
 
 class Roster(Struct, frozen=True):
@@ -272,6 +287,39 @@ class Executor(Protocol):
 
         `steers` goes by the number of the draw.
         """
+
+
+# An entry was not there, or failed its checksum; the store was too slow, or it was out of reach or full.
+Fault = Literal["missing", "corrupt", "late", "refused"]
+
+
+class Transfer(Struct, array_like=True):
+    """Moves blocks between the cache and the store. A save adds them to its lease, and a release ends one."""
+
+    number: int
+    kind: Literal["load", "save", "release"]
+    hashes: list[bytes] = []
+    block_ids: list[int] = []
+    lease: str | None = None
+
+
+class Moved(Struct, tag=True):
+    """A transfer's end, after which the workers leave its blocks alone."""
+
+    number: int
+    blocks: int = 0  # the leading ones that were loaded, or how many had to be written
+    fault: Fault | None = None
+    why: str = ""
+
+
+class Connector(Protocol):
+    """The workers' half of KV transfer. It runs beside the steps, and ends each transfer in a bounded time."""
+
+    def start(self, transfers: list[Transfer]) -> None:
+        """A save sees all that the steps given before have written."""
+
+    def finished(self, wait: bool) -> list[Moved]:
+        """Returns those that have ended since the last call. With `wait`, it waits a moment for one."""
 
 
 class Drafter(Protocol):

@@ -13,6 +13,7 @@ from tune.engine.coordinator import Coordinator
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.lifeline import Drain, Instruction, Launch, Loaded, Meet, Progress, Ready
 from tune.engine.nodes import Launcher, Origin, Placement
+from tune.engine.pools import Role
 from tune.engine.protocol import EngineInfo, Load, Member
 
 _CORE = -1  # in place of a worker's rank
@@ -26,9 +27,9 @@ class Replica:
     """
 
     def __init__(
-        self, origin: Origin, slot: int, launcher: Launcher, coordinator: Coordinator, listener: Listener
+        self, origin: Origin, slot: int, role: Role, launcher: Launcher, coordinator: Coordinator, listener: Listener
     ) -> None:
-        self._origin, self._slot, self._launcher = origin, slot, launcher
+        self._origin, self._slot, self._role, self._launcher = origin, slot, role, launcher
         self._coordinator, self._listener = coordinator, listener
         self._name, self._freeze_timeout_s = f"core-{os.urandom(4).hex()}", float(FREEZE_TIMEOUT_S)
         self._parts: dict[int, Running] = {}
@@ -76,7 +77,7 @@ class Replica:
             self._listener(Ended(error))
 
     def _start(self, placement: Placement) -> None:
-        config_json = self._origin.config.model_dump_json()
+        config_json = self._origin.config.of_slot(self._slot).model_dump_json()
         for rank in [_CORE, *range(len(placement) if len(placement) > 1 else 0)]:
             node, seat = placement[max(rank, 0)]
             launch, hear = Launch(config_json, self._name, max(rank, 0), seat), functools.partial(self._hear, rank)
@@ -109,7 +110,9 @@ class Replica:
                 for worker in self._parts.keys() - {_CORE}:
                     self._parts[worker].tell(event)
             case Ready(EngineInfo() as info, address) if rank == _CORE:
-                self._coordinator.add(Member(self._name, self._slot, address, info, is_draining=self._is_draining))
+                self._coordinator.add(
+                    Member(self._name, self._slot, address, info, Load(), 0, self._is_draining, self._role)
+                )
                 self._listener(event)
             case Loaded(load, serial):
                 self._load, self._quiet_at = load, time.monotonic() + _QUIET_S
@@ -124,7 +127,7 @@ class Replica:
         return self._deadline < math.inf
 
     def _ends_at(self) -> float:
-        is_done = self._is_draining and not self._load.running and not self._load.waiting
+        is_done = self._is_draining and not (self._load.running or self._load.waiting or self._load.transfers)
         return min(self._deadline, self._quiet_at) if is_done else self._deadline
 
     def _blamed(self, rank: int | None, error: ConfigError | EngineError) -> ConfigError | EngineError:

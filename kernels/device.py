@@ -23,6 +23,11 @@ class Device(Protocol):
     def current(self) -> contextlib.AbstractContextManager[Any]:
         """Inside, this thread's ops go to this device."""
 
+    def aside(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Returns a context for another thread. Its ops follow those given so far, run beside later ones, and are
+        done when it ends.
+        """
+
     def reserve(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Returns a large tensor whose values are not set."""
 
@@ -43,6 +48,9 @@ class _Cpu:
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+    def aside(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        return contextlib.nullcontext
 
     def reserve(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.frombuffer(host.reserve_memory(math.prod(sizes) * dtype.itemsize), dtype=dtype).view(sizes)

@@ -85,6 +85,7 @@ class Backend(Protocol[Matrix, Cache]):
     activation_dtype: torch.dtype
     device: Device
     description: str
+    numerics: str  # backends that agree on this, and on their types, fill a cache with the same bytes
 
     def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
         """Joins [outputs, inputs] weights along their outputs. A gated matrix takes a gate and an up weight."""
@@ -94,6 +95,9 @@ class Backend(Protocol[Matrix, Cache]):
 
     def cache(self, shape: CacheShape) -> Cache:
         """Returns an empty cache. On a CPU, its blocks take no resident memory until they are written."""
+
+    def blocks(self, cache: Cache) -> Tensor:
+        """Returns a view of a cache as [block, KV head, ...], for copying."""
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
         """Returns rows of a matrix that begins with the token `first`, and zeros for a token that it lacks."""

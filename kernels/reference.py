@@ -65,6 +65,7 @@ class ReferenceBackend:
     def __init__(self, dtype: torch.dtype, *, int8: bool = False, device: Device = CPU) -> None:
         self.dtype, self.activation_dtype, self.device = dtype, torch.float32, device
         self.description = f"reference (plain torch on {device.name})"
+        self.numerics = f"{self.description} {torch.__version__}"
         self._int8 = int8
 
     def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
@@ -81,6 +82,9 @@ class ReferenceBackend:
     def cache(self, shape: CacheShape) -> Tensor:
         sizes = (2, shape.num_blocks, shape.block_size, shape.kv_heads, shape.head_size)
         return self.device.reserve(sizes, self.dtype)
+
+    def blocks(self, cache: Tensor) -> Tensor:
+        return cache.permute(1, 3, 0, 2, 4)
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
         indices = (token_ids - first).clamp(0, len(table.weight) - 1)

@@ -11,11 +11,14 @@ from tune.engine.core.request import Request
 from tune.engine.core.scheduler import Plan, Scheduler, drafts_of
 from tune.engine.core.speculation import NoSpeculation, Speculation
 from tune.engine.core.steering import Steering
+from tune.engine.core.transfers import NoTransfers, Transfers
 from tune.engine.protocol import (
     Abort,
     Chunk,
+    Connector,
     Constraint,
     Executor,
+    Load,
     NewRequest,
     NewTokens,
     Order,
@@ -44,28 +47,42 @@ class _Flight:
 
 
 class Core:
-    def __init__(self, config: EngineConfig, executor: Executor, speculation: Speculation | None = None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        executor: Executor,
+        speculation: Speculation | None = None,
+        connector: Connector | None = None,
+    ) -> None:
         self.info = info = executor.info
         self.scheduler = Scheduler(config.scheduler, info.num_blocks, info.block_size, config.cache.prefix_caching)
         # By the latest call of `step`:
         self.launched: Plan = []
         self.committed: Plan = []
         self._executor, self._speculation = executor, speculation or NoSpeculation()
+        self._transfers = Transfers(connector, config.cache.offload != "none") if connector else NoTransfers()
         self._speculation.attach(self.scheduler)
+        self._transfers.attach(self.scheduler)
         self.scheduler.stages = executor.stages if self._speculation.may_share_a_pipeline else 1
         self._in_flight: deque[_Flight] = deque()
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.requests or self._in_flight)
+        return bool(self.scheduler.requests or self._in_flight or self._transfers.is_busy)
+
+    @property
+    def load(self) -> Load:
+        return self._transfers.counted_in(self.scheduler.load)
 
     def obey(self, order: Order, grammar: Constraint | None = None) -> None:
         """A request whose rules have a grammar comes with it compiled."""
         match order:
             case NewRequest(rules=rules):
                 self.scheduler.add(order, Steering(order, rules, self.info.vocab_size, grammar) if rules else None)
+                self._transfers.add(self.scheduler.requests[order.request_id])
             case Abort(request_id):
                 self.scheduler.abort(request_id)
+                self._transfers.abort(request_id)
             case ResetPrefixCache():
                 self.scheduler.pool.forget()
                 self._speculation.forget_prefixes()
@@ -73,21 +90,28 @@ class Core:
     def step(self) -> list[NewTokens]:
         """Fills the executor's queue, then commits the oldest step."""
         flights, self.launched, self.committed = self._in_flight, [], []
+        if handed_over := self._transfers.collect(wait=False):
+            return handed_over
         try:
-            while self._start_draws() and self._has_room() and (plan := self.scheduler.schedule()):
+            while self._start_draws() and self._has_room() and (plan := self._schedule()):
                 self._launch(plan)
         except BaseException:  # most often Ctrl-C in a notebook, which goes on to use the engine
             if flights and not flights[-1].result:
                 self.scheduler.abandon(flights.pop().plan)
             raise
         if not flights:
-            return []
+            return self._transfers.collect(wait=True)
         assert flights[0].result
         sampled = flights[0].result()
         self.committed = flights.popleft().plan
         outputs = self.scheduler.update(self.committed, sampled)
         self._speculation.observe(self.committed)
-        return outputs
+        return self._transfers.observe(self.committed, outputs)
+
+    def _schedule(self) -> Plan:
+        plan = self.scheduler.schedule()
+        self._transfers.start()  # before the forward pass, which may hold this thread
+        return plan
 
     def _has_room(self) -> bool:
         may_overlap = self._speculation.may_run_ahead or self.scheduler.stages > 1

@@ -33,6 +33,8 @@ class Request:
         self.num_scheduled = 0
         self.num_computed = 0
         self.num_awaited = 0
+        self.loading: int | None = None  # the transfer that it waits for
+        self.num_saved_blocks = 0
         if spec.output_token_ids:
             self.commit(spec.output_token_ids)
         self._most_runnable = max(len(self.tokens), len(spec.prompt_token_ids) + spec.max_tokens - 1)

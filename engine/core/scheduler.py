@@ -31,6 +31,8 @@ class Scheduler:
         self.requests: dict[str, Request] = {}  # the unfinished ones
         self.running: list[Request] = []  # in order of rank
         self.num_preemptions = self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
+        self.num_computed_tokens = 0
+        self.on_admit: Callable[[Request], None] = lambda _: None  # may make it wait for a load
         self.on_stop: Callable[[Request], None] = lambda _: None  # hears of each request that gives up its row
         self.hit_blocks_dropped = 0  # from the end of each prefix hit
         self.stages = 1  # of a pipeline, whose steps share the requests between them
@@ -41,9 +43,10 @@ class Scheduler:
     @property
     def load(self) -> Load:
         drafts = (self.num_drafts, self.num_draft_tokens, self.num_accepted_tokens)
-        return Load(
-            len(self.running), len(self.requests) - len(self.running), self.pool.num_used, self.num_preemptions, *drafts
-        )
+        left = (len(request.tokens) - request.num_scheduled for request in self.running)
+        tokens = self._waiting.num_tokens + sum(count for count in left if count > 1)
+        now = (len(self.running), len(self.requests) - len(self.running), self.pool.num_used, tokens, 0)
+        return Load(*now, self.num_preemptions, *drafts, self.num_computed_tokens)
 
     def set_limits(self, limits: SchedulerConfig) -> None:
         """Requests that already run go on, also beyond a lower max_num_seqs."""
@@ -104,6 +107,16 @@ class Scheduler:
                 self._finish(request)
         return outputs
 
+    def take_late_hit(self, request: Request, num_blocks: int) -> None:
+        """Ends a request's wait for a load, which has filled so many blocks after its own hit."""
+        first, before, request.loading = request.num_computed // self.block_size, request.num_computed, None
+        end = first + max(num_blocks - self.hit_blocks_dropped, 0)
+        for index in range(first, end):
+            self.pool.publish(request.block_ids[index], request.block_hash(index, self.block_size))
+        request.num_scheduled = request.num_computed = end * self.block_size
+        if request.num_cached_tokens == before and len(request.tokens) == len(request.spec.prompt_token_ids):
+            request.num_cached_tokens = request.num_computed
+
     def make_room(self, request: Request, chunk: Chunk, drafts: int) -> int:
         """Returns for how many drafts after a decode there are blocks. Nobody is preempted for them."""
         lacking = self._blocks_for(request.num_scheduled + drafts) - len(request.block_ids)
@@ -148,7 +161,8 @@ class Scheduler:
                     return
                 yield request
         while self.num_preemptions == preemptions and (first := self._waiting.first) and self._admit(first):
-            yield first
+            if self._runnable(first):
+                yield first
 
     def _share(self, long: Request, budget: int, plan: Plan) -> Plan:
         """A prompt that would use up the budget leaves up to half of it to much shorter requests behind it."""
@@ -171,10 +185,13 @@ class Scheduler:
         while self.num_preemptions == preemptions and (shortest := self._waiting.shortest):
             if len(shortest.tokens) > most or shortest.rank[0] > long.rank[0] or not self._admit(shortest):
                 return
-            yield shortest
+            if self._runnable(shortest):
+                yield shortest
 
     def _runnable(self, request: Request) -> int:
         """Only the last stage has a token that was just drawn."""
+        if request.loading is not None:
+            return 0
         return request.num_unscheduled if self.stages == 1 else max(len(request.tokens) - request.num_scheduled, 0)
 
     def _wanted(self, request: Request) -> int:
@@ -188,6 +205,8 @@ class Scheduler:
         request.num_sent_blocks = len(request.block_ids)
         num_logits = 1 if request.num_scheduled >= len(request.tokens) else 0
         request.num_awaited += num_logits
+        if (beyond := len(request.spec.prompt_token_ids) - start) > 0:
+            self.num_computed_tokens += min(count, beyond)
         assert request.row is not None
         sampling = None if sent else request.spec.sampling
         targets = None if request.prompt_scores is None else request.tokens[start + 1 : request.num_scheduled + 1]
@@ -209,6 +228,7 @@ class Scheduler:
         request.num_scheduled = request.num_computed = len(hits) * self.block_size
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_computed
+        self.on_admit(request)
         return True
 
     def _grow(self, request: Request, count: int) -> bool:
@@ -239,7 +259,7 @@ class Scheduler:
             self.on_stop(request)
             self.running.remove(request)
             self._free_rows.append(request.row)
-            request.row = None
+            request.row = request.loading = None
             self._release_blocks(request)
 
     def _release_blocks(self, request: Request) -> None:

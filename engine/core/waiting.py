@@ -14,6 +14,7 @@ class WaitingQueue:
     """Keeps them in two orders: by rank, and within each priority by length."""
 
     def __init__(self) -> None:
+        self.num_tokens = 0
         self._by_rank: list[Request] = []
         self._by_length: list[Request] = []
 
@@ -26,9 +27,11 @@ class WaitingQueue:
         return self._by_length[0] if self._by_length else None
 
     def add(self, request: Request) -> None:
+        self.num_tokens += len(request.tokens)
         bisect.insort(self._by_rank, request)
         bisect.insort(self._by_length, request, key=_length_order)
 
     def remove(self, request: Request) -> None:
+        self.num_tokens -= len(request.tokens)
         del self._by_rank[bisect.bisect_left(self._by_rank, request)]
         del self._by_length[bisect.bisect_left(self._by_length, _length_order(request), key=_length_order)]

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tune.engine.footprint import CacheSize
-from tune.engine.protocol import EngineInfo, Sampled, Steer, Step
+from tune.engine.protocol import EngineInfo, Sampled, Steer, Step, Transfer
 
 # The start. Each worker sends these three in turn, and the core answers when it has one from all.
 
@@ -30,7 +30,7 @@ class Meeting(Struct, tag=True):
     queue: str | None  # the path of the broadcast queue, for a worker that can map it
 
 
-# Steps. All workers get a Forward, and only the last stage the others.
+# Steps. All workers get a Forward or a Move, and only the last stage the others.
 
 
 class Forward(Struct, tag=True, array_like=True):
@@ -50,5 +50,11 @@ class Draft(Struct, tag=True, array_like=True):
     rounds: list[Step]
 
 
-Call = Forward | Sample | Follow | Draft
+class Move(Struct, tag=True, array_like=True):
+    """Each worker answers each transfer with a Moved, whenever that ends."""
+
+    transfers: list[Transfer]
+
+
+Call = Forward | Sample | Follow | Draft | Move
 Answer = list[Sampled]  # from the last stage's first rank, to each Sample and Draft in turn

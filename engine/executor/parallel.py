@@ -13,14 +13,26 @@ from msgspec.structs import replace
 from tune.engine.config import EngineConfig
 from tune.engine.errors import EngineError
 from tune.engine.executor.broadcast import Writer
-from tune.engine.executor.messages import Answer, Arrival, Call, Draft, Follow, Forward, Meeting, Sample, Sized, Started
+from tune.engine.executor.messages import (
+    Answer,
+    Arrival,
+    Call,
+    Draft,
+    Follow,
+    Forward,
+    Meeting,
+    Move,
+    Sample,
+    Sized,
+    Started,
+)
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Meet
 from tune.engine.process import LONGEST_STEP_S
-from tune.engine.protocol import Sampled, Steer, Step
-from tune.engine.wire import Wire
+from tune.engine.protocol import Moved, Sampled, Steer, Step, Transfer
+from tune.engine.wire import Wire, has_message
 
-_POLL_MS = 100
+_POLL_MS, _MOMENT_MS = 100, 2
 
 
 class ParallelExecutor:
@@ -38,9 +50,9 @@ class ParallelExecutor:
         self._everyone = range(parallel.workers)
         self._last_stage = self._everyone[-parallel.tensor :]
         self._socket, self._queue = wire.socket(zmq.ROUTER), Writer(parallel.workers, wire.folder)
-        self._encode, self._decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Answer).decode
+        self._encode, self._decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Answer | Moved).decode
         self._asked, self._answered, self._answers = itertools.count(), itertools.count(), dict[int, Answer]()
-        self._is_in_step = True
+        self._is_in_step, self._moved = True, list[Moved]()
         on_listening(Meet(wire.listen(self._socket, f"{name}-workers")))
         started = self._shake_hands(wire, parallel.start_timeout)
         notes = tuple(dict.fromkeys(note for each in started for note in each.info.notes))
@@ -52,6 +64,7 @@ class ParallelExecutor:
         )
         self.stages, self.depth = parallel.pipeline, max(parallel.pipeline, 1 + runs_ahead)
         self.drafter = _RemoteDrafter(self, *started[-1].drafter) if started[-1].drafter else None
+        self.connector = _RemoteConnector(self, parallel.workers) if config.connector else None
 
     def forward(self, step: Step, overlap: bool) -> None:
         self._send(Forward(step), self._everyone)
@@ -67,14 +80,31 @@ class ParallelExecutor:
         self.tell(call)
         return functools.partial(self._answer, next(self._asked))
 
+    def move(self, transfers: list[Transfer]) -> None:
+        self._send(Move(transfers), self._everyone)
+
+    def take_moved(self, wait: bool) -> list[Moved]:
+        if wait and not self._moved and not self._socket.poll(_MOMENT_MS):
+            self._while_waiting()
+        while has_message(self._socket):
+            self._receive()
+        moved, self._moved = self._moved, []
+        return moved
+
+    def _receive(self) -> None:
+        self._check_in_step()
+        if isinstance(message := self._decode(self._socket.recv_multipart()[1]), Moved):
+            self._moved.append(message)
+        else:
+            self._answers[next(self._answered)] = message
+        self._is_in_step = True
+
     def _answer(self, number: int) -> Answer:
         deadline = time.monotonic() + LONGEST_STEP_S
         while number not in self._answers:
             if not self._wait(deadline):
                 raise EngineError(f"the workers did not finish a step in {LONGEST_STEP_S} s")
-            self._check_in_step()
-            self._answers[next(self._answered)] = self._decode(self._socket.recv_multipart()[1])
-            self._is_in_step = True
+            self._receive()
         return self._answers.pop(number)
 
     def _send(self, call: Call, ranks: Sequence[int]) -> None:
@@ -129,6 +159,29 @@ class ParallelExecutor:
         for rank in self._everyone:
             self._send_to(rank, self._encode(smallest))
         return gather(Started, "warm up")
+
+
+class _RemoteConnector:
+    """A transfer has come as far as its slowest worker."""
+
+    def __init__(self, executor: ParallelExecutor, workers: int) -> None:
+        self._executor, self._workers = executor, workers
+        self._open: dict[int, tuple[str, list[Moved]]] = {}
+
+    def start(self, transfers: list[Transfer]) -> None:
+        self._open |= {transfer.number: (transfer.kind, []) for transfer in transfers}
+        self._executor.move(transfers)
+
+    def finished(self, wait: bool) -> list[Moved]:
+        ended = []
+        for moved in self._executor.take_moved(wait):
+            kind, heard = self._open[moved.number]
+            heard.append(moved)
+            if len(heard) == self._workers:
+                del self._open[moved.number]
+                blocks = (min if kind == "load" else max)(each.blocks for each in heard)
+                ended.append(replace(next((each for each in heard if each.fault), moved), blocks=blocks))
+        return ended
 
 
 class _RemoteDrafter:

@@ -2,6 +2,7 @@
 
 import functools
 import socket
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,12 +15,24 @@ from tune.engine.config import EngineConfig
 from tune.engine.errors import EngineError, Failure
 from tune.engine.executor import collectives
 from tune.engine.executor.broadcast import Reader
-from tune.engine.executor.messages import Answer, Arrival, Call, Draft, Follow, Forward, Meeting, Sample, Sized, Started
+from tune.engine.executor.messages import (
+    Answer,
+    Arrival,
+    Call,
+    Draft,
+    Follow,
+    Forward,
+    Meeting,
+    Move,
+    Sample,
+    Sized,
+    Started,
+)
 from tune.engine.footprint import CacheSize
 from tune.engine.lifeline import BEAT_S, Launch, Meet, Ready
 from tune.engine.placement import Seated, take_seat
 from tune.engine.process import LONGEST_STEP_S, Parent, calm_the_collector
-from tune.engine.protocol import Sampled, Step
+from tune.engine.protocol import Moved, Sampled, Step
 from tune.engine.wire import Socket, watch
 from tune.engine.worker.assembly import Worker
 from tune.engine.worker.runner import Relay
@@ -130,6 +143,13 @@ def _serve(worker: Worker, receive: Callable[[], bytes], answer: Callable[[Calla
                 worker.drafter.follow(followed, sources)
             case Draft(rounds) if worker.drafter:
                 answer(worker.drafter.draft(rounds).copy)
+            case Move(transfers) if worker.connector:
+                worker.connector.start(transfers)
+
+
+def _pass_on(ended: Callable[[], Moved], socket: Socket) -> None:
+    while True:
+        socket.send(msgspec.msgpack.encode(ended()))
 
 
 def _only(result: Callable[[], Sampled]) -> Answer:
@@ -147,6 +167,8 @@ def main(launch: Launch, parent: Parent) -> None:
     started = Started(runner.info, runner.device.is_queued, (drafter.depth, drafter.context_len) if drafter else None)
     line.socket.send(msgspec.msgpack.encode(started))
     parent.ready(Ready(), LONGEST_STEP_S)
+    if worker.connector:
+        threading.Thread(target=_pass_on, args=(worker.connector.ended.get, line.another()), daemon=True).start()
 
     def receive() -> bytes:
         parent.turned()

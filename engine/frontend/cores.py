@@ -1,6 +1,7 @@
 """A frontend's requests, spread over a changing set of cores."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,7 +10,9 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
+from tune.engine.config import EngineConfig
 from tune.engine.frontend.core_client import CoreClient, Reading
+from tune.engine.frontend.journey import Journey, Open
 from tune.engine.frontend.router import Router
 from tune.engine.protocol import (
     COUNTERS,
@@ -30,6 +33,8 @@ _POLL_MS = 100
 
 
 class Owner(Protocol):
+    config: EngineConfig
+
     def deliver(self, batch: list[NewTokens]) -> None: ...
     def give_up(self, request_id: str) -> None: ...
     def close(self) -> None: ...
@@ -37,7 +42,7 @@ class Owner(Protocol):
 
 @dataclass
 class _Open:
-    request: NewRequest  # with its tokens so far
+    journey: Journey
     core: CoreClient | None = None
     number: int = 0  # among the requests that were sent there
     losses: float = 0.0
@@ -49,7 +54,7 @@ class Cores:
     The requests of a core that is lost go on at another. If there is none, they wait if it `resumes`.
     """
 
-    info: EngineInfo  # that of the replica with the shortest context
+    info: EngineInfo  # that of the decode replica with the shortest context
 
     def __init__(self, wire: Wire, roster_name: str, owner: Owner, resumes: bool, check: Callable[[], None]) -> None:
         self.router, self.unfinished, self.closed = Router(), dict[str, _Open](), False
@@ -68,7 +73,7 @@ class Cores:
 
     @property
     def alive(self) -> bool:
-        return any(core.is_up for core in self._cores.values())
+        return any(core.is_up and core.member.role == "decode" for core in self._cores.values())
 
     @property
     def members(self) -> list[Member]:
@@ -97,7 +102,7 @@ class Cores:
         self.attach()
         match order:
             case NewRequest(request_id):
-                entry = self.unfinished[request_id] = _Open(replace(order, output_token_ids=[]))
+                entry = self.unfinished[request_id] = _Open(Journey(order))
                 self._route(entry)
             case Abort(request_id):
                 if (aborted := self.unfinished.pop(request_id, None)) and aborted.core:
@@ -115,9 +120,10 @@ class Cores:
             self._cores.popitem()[1].close()
 
     def _route(self, entry: _Open) -> None:
-        request, up = entry.request, [core.member for core in self._cores.values() if core.is_up]
-        if names := [each.name for each in up if not each.is_draining] or [each.name for each in up]:
-            core = entry.core = self._cores[self.router.choose(names, request.prompt_token_ids, request.cache_salt)]
+        entry.core = None
+        if (replicas := Open.among(core.member for core in self._cores.values() if core.is_up)).decoders:
+            name, request = entry.journey.next_leg(self._owner.config, self.router, replicas, secrets.token_hex)
+            core = entry.core = self._cores[name]
             entry.number = core.sent = core.sent + 1
             core.send(request)
 
@@ -127,12 +133,17 @@ class Cores:
 
     def _take_outputs(self, core: CoreClient, outputs: Outputs) -> None:
         self.router.report(core.member.name, outputs.load, outputs.serial, outputs.taken)
+        batch = []
         for new in outputs.tokens:
+            if not (entry := self.unfinished.get(new.request_id)):  # it was aborted meanwhile
+                continue
+            if not entry.journey.take(new):
+                self._route(entry)
+                continue
+            batch.append(new)
             if new.finish_reason:
-                self.unfinished.pop(new.request_id, None)
-            elif entry := self.unfinished.get(new.request_id):
-                entry.request.output_token_ids += new.token_ids
-        self._owner.deliver(outputs.tokens)
+                del self.unfinished[new.request_id]
+        self._owner.deliver(batch)
 
     def _take_roster(self) -> None:
         before, self.roster = self.roster, msgspec.msgpack.decode(self._rosters.socket.recv(), type=Roster)
@@ -142,9 +153,9 @@ class Cores:
             self.router.report(name, member.load, member.serial)
         if gone := [core for name, core in self._cores.items() if name not in members]:
             self._lose(gone)
-        if staying := [each for each in members.values() if not each.is_draining] or list(members.values()):
-            self.info = min((each.info for each in staying), key=lambda info: info.max_model_len)
-        elif before.members and not self._resumes:
+        if staying := Open.among(members.values()).decoders:
+            self.info = min((members[name].info for name in staying), key=lambda info: info.max_model_len)
+        elif Open.among(before.members).decoders and not self._resumes:
             self._owner.close()
 
     def _connect(self, member: Member) -> CoreClient:
@@ -169,9 +180,10 @@ class Cores:
         lost = [(entry, entry.core) for entry in self.unfinished.values() if entry.core and entry.core in cores]
         for entry, core in lost:
             is_unseen = entry.losses and entry.number > core.taken
-            entry.losses += 0 if core.member.is_draining else _UNSEEN_LOSS if is_unseen else 1
+            is_harmless = core.member.is_draining or entry.journey.is_at_prefill
+            entry.losses += 0 if is_harmless else _UNSEEN_LOSS if is_unseen else 1
             entry.core = None
         for entry, _ in lost:
             if entry.losses >= _MAX_LOSSES:
-                self._owner.give_up(entry.request.request_id)
+                self._owner.give_up(entry.journey.request.request_id)
         self._route_waiting()

@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, cast
@@ -15,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from tune.engine.builder import build_core
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
+from tune.engine.family import Family
 from tune.engine.frontend.generation import Generation, generation_id
 from tune.engine.frontend.intake import Intake, Prompt, is_whole
 from tune.engine.frontend.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
@@ -33,11 +35,11 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
         self.config = EngineConfig.of(model, knobs)
-        if self.config.parallel.data > 1:
-            raise ConfigError("LLM runs one replica; use parallel.data=1, or else AsyncLLM or `tune up`")
+        if len(self.config.slots) > 1:
+            raise ConfigError("LLM runs one replica; for parallel.data or disaggregation, use AsyncLLM or `tune up`")
         folder = fetch(self.config)
         tokenizer = self._tokenizer = Tokenizer(self.config.model, folder)
-        self.core = build_core(self.config, folder, report=lambda _: None)
+        self.core = build_core(self._with_own_store(), folder, report=lambda _: None)
         self.info = self.core.info
         self._intake = Intake(self.config, self.info, tokenizer)
         self._compiler = Compiler(folder, self.info.vocab_size)
@@ -135,11 +137,17 @@ class LLM:
         with self._busy:
             self.core.obey(ResetPrefixCache())
 
+    def _with_own_store(self) -> EngineConfig:
+        if not self.config.needs_own_store:
+            return self.config
+        weakref.finalize(self, (family := Family(self.config, None)).stop)
+        return family.start_store()
+
     @contextmanager
     def _torch_threads(self) -> Iterator[None]:
-        """Heads use a few of torch's ops, after which its idle threads would spin beside the kernels' own."""
-        before = torch.get_num_threads()
-        if is_lowered := before > 1 and self.config.speculative.has_model and self.info.backend.startswith("native"):
+        """Heads and transfers use torch's ops, after which its idle threads would spin beside the kernels' own."""
+        before, uses_torch = torch.get_num_threads(), self.config.speculative.has_model or bool(self.config.connector)
+        if is_lowered := before > 1 and uses_torch and self.info.backend.startswith("native"):
             torch.set_num_threads(1)
         try:
             yield

@@ -67,17 +67,28 @@ class Router:
 
     def choose(self, names: Sequence[str], tokens: Sequence[int], salt: str | None = None) -> str:
         """Counts the request as sent."""
+        return self.choose_pool(names, (), 0, tokens, salt)
+
+    def choose_pool(
+        self, decoders: Sequence[str], prefillers: Sequence[str], least: int, tokens: Sequence[int], salt: str | None
+    ) -> str:
+        """Chooses a prefill replica if the best decode replica would have to compute at least `least` tokens."""
         pieces = _pieces(tokens, salt) if self.follows_prefixes and len(self._replicas) > 1 else []
-        worth = (_PREFIX_SCORE + _PREFIX_SHARE * min(self._replicas[name].score for name in names)) / len(tokens)
+        name = self._best(decoders, pieces, len(tokens))
+        if prefillers and len(tokens) - _PIECE_TOKENS * self._replicas[name].holds(pieces) >= least:
+            name = self._best(prefillers, pieces, len(tokens))
+        self._replicas[name].sent += 1
+        self._replicas[name].remember(pieces)
+        return name
+
+    def _best(self, names: Sequence[str], pieces: Sequence[int], num_tokens: int) -> str:
+        worth = (_PREFIX_SCORE + _PREFIX_SHARE * min(self._replicas[name].score for name in names)) / num_tokens
 
         def cost(name: str) -> tuple[float, float]:
             replica = self._replicas[name]
             return replica.score - worth * _PIECE_TOKENS * replica.holds(pieces), self._random.random()
 
-        chosen = self._replicas[name := min(names, key=cost)]
-        chosen.sent += 1
-        chosen.remember(pieces)
-        return name
+        return min(names, key=cost)
 
 
 def _pieces(tokens: Sequence[int], salt: str | None) -> list[int]:

@@ -54,7 +54,7 @@ class Frontend:
         resumes: bool = False,
         check: Callable[[], None] = lambda: None,
     ) -> None:
-        self.tokenizer, self.why_closed = tokenizer, "the engine has stopped"
+        self.config, self.tokenizer, self.why_closed = config, tokenizer, "the engine has stopped"
         self._open: dict[str, _Open] = {}
         self.cores = Cores(wire, roster_name, self, resumes, check)
         self.configure(config)

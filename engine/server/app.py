@@ -44,7 +44,7 @@ class Routes:
     def configure(self, serving: Serving) -> None:
         config = EngineConfig.model_validate_json(serving.config_json)
         self.serving = serving
-        self._capacity = config.parallel.data * config.scheduler.max_num_seqs + config.scheduler.max_queue
+        self._capacity = config.most_open_requests
         self._frontend.configure(config)
         self.metrics.attainment.set_limits(serving.limits_s)
 

@@ -4,8 +4,8 @@ import math
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,7 +14,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from tune.engine.frontend.generation import Generation
 from tune.engine.frontend.streams import Frontend
 from tune.engine.lifeline import Activity
-from tune.engine.protocol import Load, NewTokens
+from tune.engine.protocol import Fault, Member, NewTokens
 from tune.engine.server.board import Board
 from tune.engine.server.launch import SHARED_METRICS_VARIABLE
 from tune.engine.server.trace import CLIENT_LEFT, Trace
@@ -23,10 +23,13 @@ SLO_WINDOW_S = 300
 _LABELS = ["engine", "model_name"]
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-_OF_A_REPLICA: list[tuple[str, str, Callable[[Load], int]]] = [
-    ("tune_replica_requests_running", "Choices in a replica's batch.", lambda load: load.running),
-    ("tune_replica_requests_waiting", "Choices that wait at a replica.", lambda load: load.waiting),
-    ("tune_replica_kv_blocks_used", "A replica's KV blocks in use.", lambda load: load.used_blocks),
+_OF_A_REPLICA: list[tuple[Any, str, str, str]] = [
+    (GaugeMetricFamily, "tune_replica_requests_running", "Choices in a replica's batch.", "running"),
+    (GaugeMetricFamily, "tune_replica_requests_waiting", "Choices that wait at a replica.", "waiting"),
+    (GaugeMetricFamily, "tune_replica_prompt_tokens_waiting", "Prompt tokens that wait there.", "waiting_tokens"),
+    (GaugeMetricFamily, "tune_replica_kv_blocks_used", "A replica's KV blocks in use.", "used_blocks"),
+    (GaugeMetricFamily, "tune_replica_kv_transfers", "Its KV transfers under way.", "transfers"),
+    (CounterMetricFamily, "tune_replica_prompt_tokens_computed", "Prompt tokens that it computed.", "computed_tokens"),
 ]
 
 
@@ -64,6 +67,7 @@ class Metrics:
     def __init__(self, frontend: Frontend, model_name: str, board: Board) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.attainment = Attainment()
+        self._ttft_s, self._num_ttfts, self._itl_s, self._num_itls = 0.0, 0, 0.0, 0
         self._frontend, self._labels, self._registry = frontend, ["0", model_name], prometheus.CollectorRegistry()
         self._prompt = self._counter("vllm:prompt_tokens", "Tokens in prompts.")
         self._generated = self._counter("vllm:generation_tokens", "Tokens generated.")
@@ -101,7 +105,8 @@ class Metrics:
         unfinished, requests, within = map(board.total, ("unfinished", "slo_requests", "slo_within"))
         running = min(sum(each.load.running for each in members), unfinished)
         usage = sum(each.load.used_blocks for each in members) / max(sum(each.info.num_blocks for each in members), 1)
-        return Activity(running, unfinished - running, usage, min(within / requests, 1.0) if requests else None)
+        share, latencies = within / (requests or 1), (self._ttft_s, self._num_ttfts, self._itl_s, self._num_itls)
+        return Activity(running, unfinished - running, usage, min(share, 1.0) if requests else None, latencies)
 
     def collect(self) -> Iterator[Metric]:
         now, cores, gauge, counter = self.activity(), self._frontend.cores, GaugeMetricFamily, CounterMetricFamily
@@ -115,6 +120,8 @@ class Metrics:
             (counter, "vllm:spec_decode_num_drafts", "Times that a choice's drafts were verified.", totals["drafts"]),
             (counter, "vllm:spec_decode_num_draft_tokens", "Tokens drafted.", totals["draft_tokens"]),
             (counter, "vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted.", totals["accepted_tokens"]),
+            (counter, "tune_kv_loaded_tokens", "Tokens whose KV came from the store.", totals["loaded_tokens"]),
+            (counter, "tune_kv_saved_tokens", "Tokens whose KV was written to it.", totals["saved_tokens"]),
             (gauge, "tune_slo_attainment_ratio", "The share of recent requests within the SLOs' limits.", share),
             (gauge, "tune_engine_up", "How many replicas can take requests.", len(cores.members)),
             (counter, "tune_engine_losses", "Times that a replica was lost.", cores.roster.losses),
@@ -122,13 +129,25 @@ class Metrics:
             family = kind(name, description, labels=_LABELS)
             family.add_metric(self._labels, float(value))
             yield family
-        for name, description, figure in _OF_A_REPLICA:
-            by_slot = Counter[int]()  # in an update, the old and the new one count together
-            for member in cores.members:
-                by_slot[member.slot] += figure(member.load)
-            family = gauge(name, description, labels=["replica", "model_name"])
-            for slot, value in sorted(by_slot.items()):
-                family.add_metric([str(slot), self._labels[1]], value)
+        failures = counter("tune_kv_transfer_failures", "Transfers that fell short.", labels=[*_LABELS, "cause"])
+        for fault in get_args(Fault):
+            failures.add_metric([*self._labels, fault], totals[fault])
+        yield failures
+        yield from self._by_replica(cores.members)
+
+    def _by_replica(self, members: list[Member]) -> Iterator[Metric]:
+        pools = GaugeMetricFamily("tune_pool_replicas", "A pool's replicas that serve.", labels=["pool", "model_name"])
+        for pool in self._frontend.config.pools:
+            count = sum(each.role == pool.role and not each.is_draining for each in members)
+            pools.add_metric([pool.role, self._labels[1]], count)
+        yield pools
+        for kind, name, description, figure in _OF_A_REPLICA:
+            by_slot = Counter[tuple[int, str]]()  # in an update, the old and the new one count together
+            for member in members:
+                by_slot[member.slot, member.role] += getattr(member.load, figure)
+            family = kind(name, description, labels=["replica", "pool", "model_name"])
+            for (slot, role), value in sorted(by_slot.items()):
+                family.add_metric([str(slot), role, self._labels[1]], value)
             yield family
 
     def count_tokens(self, trace: Trace, generation: Generation, new: NewTokens) -> None:
@@ -136,12 +155,14 @@ class Metrics:
         if trace.ttft_s is None:
             trace.ttft_s = now - trace.arrived
             self._ttft.observe(trace.ttft_s)
+            self._ttft_s, self._num_ttfts = self._ttft_s + trace.ttft_s, self._num_ttfts + 1
             self._queued.observe(max(0.0, trace.ttft_s - new.prefill_s))
             self._prefill.observe(new.prefill_s)
         if (before := trace.latest.get(new.request_id)) is not None:
             self._itl.observe(gap_s := now - before)
             trace.longest_itl_s, trace.itl_sum_s = max(trace.longest_itl_s, gap_s), trace.itl_sum_s + gap_s
             trace.itl_tokens += count
+            self._itl_s, self._num_itls = self._itl_s + gap_s, self._num_itls + 1
         elif new.request_id == generation.first_request_id:
             self._count_prompt(trace, len(generation.prompt_token_ids), new.num_cached_tokens)
         trace.latest[new.request_id] = now

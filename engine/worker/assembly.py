@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError
+from tune.engine.kv_transfer.mover import Mover
 from tune.engine.models import eagle, medusa
 from tune.engine.models.llama import Llama, LlamaShape
 from tune.engine.models.shard import Shard
@@ -25,6 +26,7 @@ Report = Callable[[str], None]
 class Worker:
     runner: ModelRunner
     drafter: Drafter | None = None
+    connector: Mover | None = None
 
 
 @dataclass(frozen=True)

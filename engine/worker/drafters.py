@@ -72,7 +72,7 @@ class HeadsDrafter:
         self.depth, width, shard = heads.depth, model.shape.width, model.shard.of_draft
         self._heads, self._target, self._device = heads, target, ops.device
         self._inputs = InputBatch(ops.device, config, target.info, lead=2)  # its tokens are already one ahead
-        self._caches = caches_for(shard.dimensions(heads.shape), target.info, ops) if heads.shape else []
+        self.caches = caches_for(shard.dimensions(heads.shape), target.info, ops) if heads.shape else []
         self._rope = ops.vector(heads.shape.rope.table(self._inputs.max_positions) if heads.shape else torch.empty(0))
         # By row: the state at the last position that stands, and the one that the next round starts from.
         self._settled, self._ahead = torch.zeros(2, config.scheduler.max_num_seqs, width, device=ops.device.place)
@@ -86,7 +86,7 @@ class HeadsDrafter:
             places = self._device.send(np.array([*sources, *(end - 1 for end in ends)], np.int32))
             states = self._heads.read([each.index_select(0, places[:count]) for each in self._target.states])
             token_ids, batch = self._inputs.tokens(count)
-            self._heads.remember(token_ids, states, batch, self._caches, self._rope)
+            self._heads.remember(token_ids, states, batch, self.caches, self._rope)
             self._settled[batch.table_rows.index_select(0, places[count:])] = states.index_select(0, places[count:])
 
     def draft(self, rounds: list[Step]) -> list[Sampled]:
@@ -95,7 +95,7 @@ class HeadsDrafter:
             for number, step in enumerate(rounds):
                 token_ids, batch = self._inputs.tokens(self._inputs.fill(step))
                 states = (self._ahead if number else self._settled).index_select(0, batch.table_rows)
-                states, self._logits = self._heads.guess(number, token_ids, states, batch, self._caches, self._rope)
+                states, self._logits = self._heads.guess(number, token_ids, states, batch, self.caches, self._rope)
                 self._ahead[batch.table_rows] = states
                 results.append(self._sampler.sample(step, {}))
         return [result() for result in results]

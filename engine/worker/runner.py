@@ -59,7 +59,7 @@ class ModelRunner:
         capture: Callable[..., Any] = eager if config.device.enforce_eager else ops.capture
         ladder = [] if config.device.enforce_eager else ops.ladder(max_tokens)
         self._inputs = InputBatch(ops.device, config, info, ladder)
-        self._caches = caches_for(model.shard.dimensions(shape), info, ops)
+        self.caches = caches_for(model.shard.dimensions(shape), info, ops)
         self._rope = ops.vector(shape.rope.table(self._inputs.max_positions))
         self._entering = torch.zeros(1 + len(taps), max_tokens if relay else 0, shape.width, device=ops.device.place)
         self._forward = capture(self._run_layers, max_tokens, ladder)
@@ -85,7 +85,7 @@ class ModelRunner:
     def _run_layers(self, count: int) -> list[Tensor]:
         model, (token_ids, batch), entering = self._model, self._inputs.tokens(count), self._entering[:, :count]
         residual = entering[0] if model.shard.stage else model.embedding.lookup(token_ids)
-        x, tapped = model.forward(residual, batch, self._caches, self._rope, self._taps)
+        x, tapped = model.forward(residual, batch, self.caches, self._rope, self._taps)
         taps = (tapped.get(layer, earlier) for layer, earlier in zip(self._taps, entering[1:], strict=True))
         self.states = [model.norm(x, residual), *taps] if model.shard.is_last else [x, residual, *taps]
         return self.states

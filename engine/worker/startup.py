@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
 import torch
 
 from tune.engine.config import EngineConfig
@@ -17,6 +18,7 @@ from tune.engine.speculative import files
 from tune.engine.worker import gpu_start
 from tune.engine.worker.assembly import Loader, Models, Report, Worker, assemble
 from tune.engine.worker.backends import create_backend
+from tune.engine.worker.connector import connect
 from tune.engine.worker.rehearsal import rehearse, warm_up
 from tune.engine.worker.runner import Relay
 from tune.kernels import host
@@ -90,6 +92,16 @@ class _Start:
             rehearse(worker, self.config)  # so that it holds all its memory from the start
         return worker
 
+    def connected(self, worker: Worker) -> Worker:
+        """A store that is out of order is no reason not to serve."""
+        if not self.config.connector:
+            return worker
+        mover = connect(self.config, self.folder, self.draft, self.shape, self.footprint.shard, worker, self.ops)
+        if problem := mover.check():
+            note, info = f"The KV store cannot be used, so its tokens are recomputed: {problem}", worker.runner.info
+            worker.runner.info = msgspec.structs.replace(info, notes=(*info.notes, note))
+        return replace(worker, connector=mover)
+
     def _load(self) -> tuple[Models, Relay | None]:
         if self.config.model.load_format == "dummy":
             self.notes.append("The weights are random (model.load_format=dummy), so the output is noise.")
@@ -127,6 +139,6 @@ def start_worker(
     start = _Start(config, folder, shape, draft, footprint, ops, notes, report, taps, peers)
     try:
         with ops.device.current():
-            return start.on_gpu(ops.device) if isinstance(ops.device, Cuda) else start.on_cpu()
+            return start.connected(start.on_gpu(ops.device) if isinstance(ops.device, Cuda) else start.on_cpu())
     except NoKernel as error:
         raise ConfigError(f"{error}. device.backend=reference runs any shape.") from error

@@ -80,6 +80,7 @@ class NativeBackend:
         self.dtype, self.activation_dtype = dtype, torch.float32
         self.device: Device = CPU
         self.description = f"native ({level}, {threads} thread{'s' * (threads != 1)})"
+        self.numerics = f"native {level}"
         self._weight_dtype = _native.Dtype.int8 if int8 else _DTYPES[dtype]
         self._processor = _native.Device(level, threads)
         self._weights, self._num_caches = Arena(), itertools.count()
@@ -120,6 +121,10 @@ class NativeBackend:
             )
         elements = 2 * shape.num_blocks * shape.block_size * shape.kv_heads * shape.head_size
         return Cache(shape, reserve_staggered(elements * self.dtype.itemsize, next(self._num_caches)))
+
+    def blocks(self, cache: Cache) -> Tensor:
+        shape, words = cache.shape, torch.from_numpy(cache.memory).view(torch.int64)
+        return words.view(shape.num_blocks, shape.block_size // _native.PAGE_TOKENS, shape.kv_heads, -1).transpose(1, 2)
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
         with self.op(len(token_ids)) as op:

@@ -42,6 +42,7 @@ class TritonBackend:
         """`programs` is how many of attention's the device runs at once."""
         self.dtype, self.activation_dtype, self.device = dtype, dtype, device
         self.description = f"triton ({device.name}{', deterministic' * deterministic}{', compiled' * compile})"
+        self.numerics = f"{self.description} {torch.__version__}"
         self._int8, self._deterministic = int8, deterministic
         self._attention_programs = 1 if deterministic else programs
         self._dense = dense.compiled_linear() if compile else dense.linear
@@ -64,6 +65,9 @@ class TritonBackend:
 
     def cache(self, shape: CacheShape) -> Tensor:
         return self.device.reserve(paging.sizes(shape), self.dtype)
+
+    def blocks(self, cache: Tensor) -> Tensor:
+        return cache.view(len(cache), 2, -1, *cache.shape[2:]).transpose(1, 2)
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
         return rowwise.embed(token_ids, table.weight, table.scales, first)

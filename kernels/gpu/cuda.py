@@ -1,8 +1,9 @@
 """An NVIDIA GPU: transfers that never wait, CUDA graphs, and its memory."""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from tune.kernels.device import Program, Result
 
 
 class Cuda:
-    """All work joins one stream. Pinned memory comes from torch's pool, which reuses none while a copy needs it."""
+    """All steps join one stream. Pinned memory comes from torch's pool, which reuses none while a copy needs it."""
 
     is_queued = True
 
@@ -27,6 +28,24 @@ class Cuda:
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.device(self.index)
+
+    def aside(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        (so_far := torch.cuda.Event()).record(torch.cuda.current_stream(self.index))
+
+        @contextlib.contextmanager
+        def on_the_side() -> Iterator[None]:
+            with self.current(), torch.cuda.stream(self._side_stream):
+                self._side_stream.wait_event(so_far)
+                try:
+                    yield
+                finally:
+                    self._side_stream.synchronize()
+
+        return on_the_side
+
+    @functools.cached_property
+    def _side_stream(self) -> Any:
+        return torch.cuda.Stream(self.index)
 
     def reserve(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(sizes, dtype=dtype, device=self.place)

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from msgspec.structs import replace
 
 from tune.engine.children import API_KEY_VARIABLE, Surroundings
-from tune.engine.config import CEILINGS, SchedulerConfig
+from tune.engine.config import CEILINGS, SIZES, SchedulerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models import hub
 from tune.engine.nodes import nodes_of_a_replica, places
@@ -76,8 +78,8 @@ class Spec:
         environment = self.wanted.environment | new.recipe.variables | {API_KEY_VARIABLE: new.api_key or ""}
         return Spec(replace(self.wanted, recipe_yaml=new.wanted.recipe_yaml, environment=environment), new.recipe)
 
-    def scaled(self, data: int, cache_bytes: int | None) -> Wanted:
-        recipe_yaml = files.dump(self.recipe.changed({"parallel.data": data}))
+    def scaled(self, sizes: Mapping[str, object], cache_bytes: int | None) -> Wanted:
+        recipe_yaml = files.dump(self.recipe.changed(sizes))
         return replace(self.wanted, recipe_yaml=recipe_yaml, cache_bytes=cache_bytes)
 
     @property
@@ -89,7 +91,7 @@ class Spec:
         return Surroundings(self.wanted.environment, self.wanted.cwd)
 
 
-def compare(old: Spec, new: Spec, ceilings: SchedulerConfig, port: int) -> Change:
+def compare(old: Spec, new: Spec, ceilings: SchedulerConfig, port: int, is_on_gpu: bool = False) -> Change:
     """`ceilings` are what the running engine was started with, and `port` is where it listens."""
     shown = [_flat(each.recipe, as_written=True) for each in (old, new)]
     differences = _differences(old, new, ceilings)
@@ -107,7 +109,10 @@ def compare(old: Spec, new: Spec, ceilings: SchedulerConfig, port: int) -> Chang
         return Change("live" if lines else "none", lines)
     if _contend_for_port(old.recipe, new.recipe, port):
         return Change("recreate", lines)
-    return Change("roll" if _can_roll(old.recipe, new.recipe) else "replace", lines)
+    # A decode replica must serve meanwhile: another, or one that stays as it is.
+    has_several = old.recipe.pools[0].min > 1 or new.recipe.pools[0].max > 1
+    goes_on = has_several or keeps_replica(old, new, ceilings, 0, is_on_gpu)
+    return Change("roll" if goes_on and _can_roll(old.recipe, new.recipe) else "replace", lines)
 
 
 def keeps_api_servers(old: Spec, new: Spec) -> bool:
@@ -117,12 +122,20 @@ def keeps_api_servers(old: Spec, new: Spec) -> bool:
 
 def keeps_replica(old: Spec, new: Spec, ceilings: SchedulerConfig, slot: int, is_on_gpu: bool) -> bool:
     differences = _differences(old, new, ceilings)
-    if not all(each.is_live for name, each in differences.items() if name != "parallel.data"):
+    if not all(each.is_live for name, each in differences.items() if name not in SIZES):
+        return False
+    if len({_kind_of(each.recipe, slot) for each in (old, new)}) > 1:
         return False
     if is_on_gpu or new.recipe.cluster.launcher == "ray" or not shares_out_cores(new.recipe):
         return True
-    before, after = (places(each.recipe.parallel, each.recipe.cluster.nodes)[slot] for each in (old, new))
+    before, after = (places(each.recipe.slots, each.recipe.cluster.nodes)[slot] for each in (old, new))
     return before == after
+
+
+def _kind_of(recipe: Recipe, slot: int) -> object:
+    """What the sizes of the pools decide about a replica."""
+    tensor = recipe.slots[slot].tensor if slot < len(recipe.slots) else None
+    return tensor, recipe.connector, frozenset(pool.tensor for pool in recipe.pools)
 
 
 class _Difference(NamedTuple):
@@ -144,16 +157,15 @@ def _differences(old: Spec, new: Spec, ceilings: SchedulerConfig) -> dict[str, _
 
 
 def _can_roll(old: Recipe, new: Recipe) -> bool:
-    """There must be another replica to serve meanwhile, and each new one must get just the devices of an old one."""
+    """Each new replica must get just the devices of an old one."""
 
     def shape(recipe: Recipe) -> object:
-        parallel = recipe.parallel
-        return parallel.tensor, parallel.pipeline, nodes_of_a_replica(parallel, recipe.cluster.nodes)
+        return recipe.parallel.pipeline, nodes_of_a_replica(recipe.slots, recipe.cluster.nodes)
 
     old_ids, new_ids = (range(1024) if each.device.ids == "auto" else each.device.ids for each in (old, new))
     keeps_gpus = all(before == after for before, after in zip(old_ids, new_ids, strict=False))
-    has_several = max(old.parallel.data, new.parallel.data) > 1
-    return has_several and keeps_gpus and shape(old) == shape(new) and not (old.external or new.external)
+    keeps_sizes = all(before.tensor == after.tensor for before, after in zip(old.slots, new.slots, strict=False))
+    return keeps_sizes and keeps_gpus and shape(old) == shape(new) and not (old.external or new.external)
 
 
 def can_share_listener(old: Recipe, new: Recipe, port: int) -> bool:
@@ -174,5 +186,9 @@ def _line(name: str, old: object, new: object) -> str:
     texts = [
         "none" if each is None else str(each).lower() if isinstance(each, bool) else str(each) for each in (old, new)
     ]
-    is_plain = texts[0] != texts[1] and all(len(text) < 100 and "{'" not in text for text in texts)
+    if name in SIZES:
+        texts = [re.sub(r"\{'min': (.*), 'max': (.*)\}", r"\1 to \2", text) for text in texts]
+    is_plain = (
+        name != "kv_store.url" and texts[0] != texts[1] and all(len(text) < 100 and "{'" not in text for text in texts)
+    )
     return f"{name}: {texts[0]} → {texts[1]}" if is_plain else f"{name}: changed"

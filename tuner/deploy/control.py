@@ -2,13 +2,14 @@
 
 import socket
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from tune.engine.errors import EngineError, Failure
 from tune.engine.lifeline import Activity
+from tune.engine.pools import Role
 from tune.engine.protocol import EngineInfo
 from tune.tuner.deploy.registry import Record
 
@@ -45,6 +46,21 @@ class Process(Struct, frozen=True):
     is_draining: bool
     replica: int | None = None
     host: str | None = None  # if it is not the supervisor's machine
+    pool: Role | None = None
+
+
+class PoolStatus(Struct, frozen=True):
+    role: Role
+    min: int
+    max: int
+    replicas: int  # that are to serve
+    ready_replicas: int
+    running: int = 0
+    waiting: int = 0
+    transfers: int = 0  # under way
+    loaded_tokens: int = 0  # by the replicas that run now
+    saved_tokens: int = 0
+    failed_transfers: int = 0
 
 
 class Status(Struct, frozen=True):
@@ -60,6 +76,7 @@ class Status(Struct, frozen=True):
     replicas: int = 1
     ready_replicas: int = 1
     cwd: str = ""  # against which the recipe's paths are read
+    pools: list[PoolStatus] = []  # if it has two, a range, or a connector
 
 
 # To the supervisor
@@ -77,9 +94,9 @@ class Apply(Struct, frozen=True, tag=True):
 
 
 class Scale(Struct, frozen=True, tag=True):
-    """Changes parallel.data alone. New replicas get the surroundings of the running ones."""
+    """Changes the sizes of the pools alone. New replicas get the surroundings of the running ones."""
 
-    data: int
+    sizes: dict[str, Any]  # by knob
     cache_bytes: int | None = None
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tune.engine.children import ENGINE, Listener
 from tune.engine.config import EngineConfig, SchedulerConfig
@@ -12,26 +13,37 @@ from tune.engine.errors import ConfigError, EngineError
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Drain
 from tune.engine.nodes import Launcher, Origin
+from tune.engine.pools import Role
 from tune.engine.replica import Replica
 from tune.tuner.deploy.changes import Spec, has_same_weights, keeps_replica
 from tune.tuner.deploy.engine_control import EngineControl
 from tune.tuner.deploy.keeper import Keeper, start_together
+from tune.tuner.deploy.kept_store import KeptStore
 from tune.tuner.deploy.log import Log
 
 Say = Callable[[str], None]
 
 
+@dataclass(frozen=True)
+class Grounds:
+    """What all fleets of a deployment share."""
+
+    launcher: Launcher
+    store: KeptStore
+    log: Log
+
+
 class KeptReplica:
     ceilings: SchedulerConfig  # what its processes were started with
 
-    def __init__(self, slot: int, spec: Spec, launcher: Launcher, coordinator: Coordinator, log: Log) -> None:
-        self.slot, self.spec, self.is_draining = slot, spec, False
-        self.keeper = Keeper(
-            ENGINE + f" {slot}" * (spec.recipe.parallel.data > 1), self._spawn, spec.recipe.lifecycle, log
-        )
+    def __init__(self, slot: int, role: Role, spec: Spec, grounds: Grounds, coordinator: Coordinator) -> None:
+        self.slot, self.role, self.spec, self.is_draining = slot, role, spec, False
+        name = f"{role} " * (len(spec.recipe.pools) > 1) + ENGINE + f" {slot}" * (len(spec.recipe.slots) > 1)
+        self.keeper = Keeper(name, self._spawn, spec.recipe.lifecycle, grounds.log)
+        self._store_url = grounds.store.take(self, spec) if spec.recipe.needs_own_store else None
         self.keeper.on_ready = self._catch_up
         self.ceilings = self._limits = spec.recipe.scheduler
-        self._launcher, self._coordinator, self._telling = launcher, coordinator, asyncio.Lock()
+        self._launcher, self._coordinator, self._telling = grounds.launcher, coordinator, asyncio.Lock()
 
     def fits(self, spec: Spec) -> bool:
         is_on_gpu = bool(self.keeper.info and self.keeper.info.gpu)
@@ -63,54 +75,55 @@ class KeptReplica:
             raise ConfigError(f"the files in {spec.wanted.model_folder} have changed; `tune up` loads them")
         self.ceilings = self._limits = spec.recipe.scheduler
         memory = info.cache_bytes if info else spec.wanted.cache_bytes
-        origin = Origin(
-            EngineConfig.of(spec.recipe.engine, {"cache_memory": memory}), spec.wanted.model_folder, spec.surroundings
-        )
-        return Replica(origin, self.slot, self._launcher, self._coordinator, listener)
+        config = EngineConfig.of(spec.recipe.engine, {"cache_memory": memory}).with_store_at(self._store_url)
+        origin = Origin(config, spec.wanted.model_folder, spec.surroundings)
+        return Replica(origin, self.slot, self.role, self._launcher, self._coordinator, listener)
 
 
 class Fleet:
     """A replica that keeps dying is tried for as long as another works. When none does, `failure` is set."""
 
-    def __init__(self, name: str, launcher: Launcher, log: Log) -> None:
+    def __init__(self, name: str, grounds: Grounds) -> None:
         self.slots: dict[int, KeptReplica] = {}  # those that are to serve
         self.everyone: list[KeptReplica] = []  # also those that start or drain
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.coordinator = Coordinator(launcher.wire, name)
-        self._launcher, self._log, self._earlier_restarts = launcher, log, 0
+        self.coordinator = Coordinator(grounds.launcher.wire, name)
+        self._grounds, self._earlier_restarts = grounds, 0
         self._keeping: dict[KeptReplica, asyncio.Task[None]] = {}
 
     @property
     def restarts(self) -> int:
         return self._earlier_restarts + sum(each.keeper.restarts for each in self.everyone)
 
-    @property
-    def num_ready(self) -> int:
-        return sum(each.keeper.is_ready for each in self.slots.values())
+    def slots_of(self, role: Role) -> list[int]:
+        return [slot for slot, each in self.slots.items() if each.role == role]
 
-    def weakest_first(self, spec: Spec) -> list[int]:
-        """Returns the recipe's slots in the order in which they can best be spared: empty, broken, serving."""
-        slots = range(spec.recipe.parallel.data)
-        return sorted(
-            slots, key=lambda slot: (slot in self.slots, slot in self.slots and self.slots[slot].keeper.is_ready)
-        )
+    def num_ready(self, role: Role) -> int:
+        return sum(self.slots[slot].keeper.is_ready for slot in self.slots_of(role))
 
-    async def add(self, slot: int, spec: Spec, progress: Say, insists: bool = False) -> None:
+    def half_to_hand_over(self, spec: Spec) -> list[int]:
+        """Returns the slots for the first decode replicas behind new API servers. One of its own is left to serve."""
+        decoders, pool = sorted(self.slots_of("decode"), key=self._weakness), spec.recipe.pools[0]
+        last = next((slot for slot in decoders if slot not in pool.slots), decoders[-1] if decoders else None)
+        slots = sorted((slot for slot in pool.slots if slot != last), key=self._weakness)
+        return slots[: -(-max(min(len(decoders), pool.max), pool.min) // 2)]
+
+    async def add(self, slot: int, role: Role, spec: Spec, progress: Say, insists: bool = False) -> None:
         """A first start that fails leaves nothing and raises, unless it `insists` and goes on trying."""
         await self.drained(slot)  # which has the same devices
-        self.everyone.append(replica := KeptReplica(slot, spec, self._launcher, self.coordinator, self._log))
+        self.everyone.append(replica := KeptReplica(slot, role, spec, self._grounds, self.coordinator))
         try:
             with contextlib.suppress(*(ConfigError, EngineError) * insists):
                 await replica.keeper.start(progress)
         except BaseException:
             await replica.keeper.close()
-            self.everyone.remove(replica)
+            self._forget(replica)
             raise
         self.slots[slot], self._keeping[replica] = replica, asyncio.create_task(self._keep(replica))
 
     async def fill(self, spec: Spec, progress: Say, insists: bool = False) -> None:
-        missing = [slot for slot in range(spec.recipe.parallel.data) if slot not in self.slots]
-        await start_together(self.add(slot, spec, progress, insists) for slot in missing)
+        missing = {slot: role for slot, role in self._wanted(spec).items() if slot not in self.slots}
+        await start_together(self.add(slot, role, spec, progress, insists) for slot, role in missing.items())
 
     def drain(self, slot: int, spec: Spec) -> None:
         """What is unfinished after the recipe's drain_timeout goes on at another replica."""
@@ -127,16 +140,22 @@ class Fleet:
 
     async def reconcile(self, spec: Spec, say: Say, insists: bool = False) -> None:
         """Adds what is missing, replaces one at a time what differs, and starts to drain what is spare."""
-        data = spec.recipe.parallel.data
-        if missing := sum(slot not in self.slots for slot in range(data)):
+        wanted = self._wanted(spec)
+        if missing := len(wanted.keys() - self.slots.keys()):
             say(f"Adding {missing} replica{'s' * (missing > 1)}")
             await self.fill(spec, said_once(say), insists)
-        for slot in self.weakest_first(spec):
-            if not self.slots[slot].fits(spec):
-                say(f"Replacing replica {slot}")
+        for slot in sorted(wanted, key=self._weakness):
+            if self.slots[slot].role == (role := wanted[slot]) and self.slots[slot].fits(spec):
+                continue
+            say(f"Replacing replica {slot}")
+            spare = [each for each in spec.recipe.pools[0].slots if each not in wanted]
+            if role == "decode" and self.slots_of(role) == [slot] and spare:  # or none would serve meanwhile
+                wanted[other := min(spare, key=self._weakness)] = wanted.pop(slot)
+                slot = other
+            if slot in self.slots:
                 self.drain(slot, spec)
-                await self.add(slot, spec, say, insists)
-        for slot in [slot for slot in self.slots if slot >= data]:
+            await self.add(slot, role, spec, say, insists)
+        for slot in sorted(self.slots.keys() - wanted.keys()):
             say(f"Draining replica {slot}")
             self.drain(slot, spec)
 
@@ -144,7 +163,7 @@ class Fleet:
         await asyncio.gather(*(replica.keeper.close() for replica in self.everyone))
         await asyncio.gather(*self._keeping.values())
         self.coordinator.close()
-        self._launcher.wire.remove(self.coordinator.name)
+        self._grounds.launcher.wire.remove(self.coordinator.name)
 
     async def _keep(self, replica: KeptReplica) -> None:
         try:
@@ -154,8 +173,27 @@ class Fleet:
                 self.failure.set_exception(error)
         finally:
             self._earlier_restarts += replica.keeper.restarts
-            self.everyone.remove(replica)
+            self._forget(replica)
             del self._keeping[replica]
+
+    def _forget(self, replica: KeptReplica) -> None:
+        self.everyone.remove(replica)
+        self._grounds.store.give_back(replica)
+
+    def _weakness(self, slot: int) -> tuple[bool, bool]:
+        """Orders slots by how well they can be spared: empty, broken, serving."""
+        return slot in self.slots, slot in self.slots and self.slots[slot].keeper.is_ready
+
+    def _wanted(self, spec: Spec) -> dict[int, Role]:
+        """Each pool keeps as many as it may have where they are, and gets its least in the slots that are left."""
+        pools, wanted = spec.recipe.pools, dict[int, Role]()
+        for pool in pools:
+            own = [slot for slot in pool.slots if slot in self.slots_of(pool.role)]
+            wanted |= dict.fromkeys(own[: pool.max], pool.role)
+        for pool in pools:
+            left = sorted((slot for slot in pool.slots if slot not in wanted), key=self._weakness)
+            wanted |= dict.fromkeys(left[: max(pool.min - list(wanted.values()).count(pool.role), 0)], pool.role)
+        return wanted
 
 
 def said_once(say: Say) -> Say:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import socket
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
@@ -14,13 +14,14 @@ from tune.engine.config import CEILINGS, SchedulerConfig
 from tune.engine.errors import EngineError
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Drain, Serving
-from tune.engine.nodes import Launcher, Origin
-from tune.engine.protocol import EngineInfo
+from tune.engine.nodes import Origin
+from tune.engine.pools import Pool, Role
+from tune.engine.protocol import EngineInfo, Fault
 from tune.engine.server.launch import start_api_server
 from tune.tuner.deploy.changes import Spec
-from tune.tuner.deploy.control import Process
+from tune.tuner.deploy.control import PoolStatus, Process
 from tune.tuner.deploy.external import ExternalServer
-from tune.tuner.deploy.fleet import Fleet, Say, said_once
+from tune.tuner.deploy.fleet import Fleet, Grounds, Say, said_once
 from tune.tuner.deploy.keeper import Keeper, start_together
 from tune.tuner.deploy.listener import is_exposed, port_of, url_of
 from tune.tuner.deploy.log import Log
@@ -51,16 +52,17 @@ class Instance(ABC):
         return sum(keeper.restarts for keeper in self.fronts)
 
     @property
-    def ready_replicas(self) -> int:
-        return int(all(keeper.is_ready for keeper in self.fronts))
+    def pools(self) -> list[PoolStatus]:
+        """The decode pool comes first."""
+        return [PoolStatus("decode", 1, 1, 1, int(all(keeper.is_ready for keeper in self.fronts)))]
 
     @property
     def can_serve(self) -> bool:
-        return self.ready_replicas > 0 and all(keeper.is_ready for keeper in self.fronts)
+        return self.pools[0].ready_replicas > 0 and all(keeper.is_ready for keeper in self.fronts)
 
     @property
     def processes(self) -> list[Process]:
-        return [each for keeper in self.fronts for each in _processes(keeper, self.is_draining)]
+        return [each for keeper in self.fronts for each in processes_of(keeper, self.is_draining)]
 
     @abstractmethod
     def warnings(self) -> list[str]: ...
@@ -121,16 +123,18 @@ class Instance(ABC):
         return []
 
 
-def _processes(keeper: Keeper, is_draining: bool, replica: int | None = None) -> list[Process]:
+def processes_of(
+    keeper: Keeper, is_draining: bool, replica: int | None = None, pool: Role | None = None
+) -> list[Process]:
     found = keeper.process.processes if keeper.process else []
-    return [Process(each.role, each.pid, is_draining, replica, each.host) for each in found]
+    return [Process(each.role, each.pid, is_draining, replica, each.host, pool) for each in found]
 
 
 class OwnInstance(Instance):
-    def __init__(self, spec: Spec, listener: socket.socket, launcher: Launcher, log: Log, number: int) -> None:
+    def __init__(self, spec: Spec, listener: socket.socket, grounds: Grounds, number: int) -> None:
         super().__init__(spec, listener)
-        self.fleet, self._wire = Fleet(f"roster-{number}.", launcher, log), launcher.wire
-        count, policy = spec.recipe.server.api_servers, spec.recipe.lifecycle
+        self.fleet, self._wire = Fleet(f"roster-{number}.", grounds), grounds.launcher.wire
+        count, policy, log = spec.recipe.server.api_servers, spec.recipe.lifecycle, grounds.log
         self.fronts = [
             Keeper(API_SERVER + f" {rank}" * (count > 1), functools.partial(self._spawn_server, rank), policy, log)
             for rank in range(count)
@@ -156,13 +160,14 @@ class OwnInstance(Instance):
         return super().restarts + self.fleet.restarts
 
     @property
-    def ready_replicas(self) -> int:
-        return self.fleet.num_ready
+    def pools(self) -> list[PoolStatus]:
+        return list(map(self._status_of, self.spec.recipe.pools))
 
     @property
     def processes(self) -> list[Process]:
         found = (
-            _processes(each.keeper, self.is_draining or each.is_draining, each.slot) for each in self.fleet.everyone
+            processes_of(each.keeper, self.is_draining or each.is_draining, each.slot, each.role)
+            for each in self.fleet.everyone
         )
         return [*itertools.chain.from_iterable(found), *super().processes]
 
@@ -194,6 +199,14 @@ class OwnInstance(Instance):
 
     def _failures(self) -> list[asyncio.Future[None]]:
         return [self.fleet.failure]
+
+    def _status_of(self, pool: Pool) -> PoolStatus:
+        loads = [each.load for each in self.fleet.coordinator.members if each.role == pool.role]
+        figures = ("running", "waiting", "transfers", "loaded_tokens", "saved_tokens")
+        sums = [sum(getattr(load, name) for load in loads) for name in figures]
+        failed = sum(getattr(load, fault) for load in loads for fault in get_args(Fault))
+        sizes = (max(len(self.fleet.slots_of(pool.role)), pool.min), self.fleet.num_ready(pool.role))
+        return PoolStatus(pool.role, pool.min, pool.max, *sizes, *[*sums, failed])
 
     def _spawn_server(self, rank: int, listener: Listener) -> Child:
         recipe, roster_name = self.spec.recipe, self.fleet.coordinator.name

@@ -66,7 +66,7 @@ class Keeper:
     async def start(self, progress: Callable[[str], None]) -> None:
         """Returns once it is ready, or raises. Nothing is restarted until `keep` runs."""
         self._progress = progress
-        self._launch()
+        self.launch()
         waits = [asyncio.create_task(event.wait()) for event in (self.got_ready, self.ended)]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -91,7 +91,7 @@ class Keeper:
             if self._retired.is_set():
                 return
             self.restarts += 1
-            self._launch()
+            self.launch()
 
     def retire(self) -> None:
         self._retired.set()
@@ -106,7 +106,8 @@ class Keeper:
         if self.process:
             await self.ended.wait()
 
-    def _launch(self) -> None:
+    def launch(self) -> None:
+        """Starts it, and does not wait."""
         loop = asyncio.get_running_loop()
 
         def pass_on(event: Event) -> None:

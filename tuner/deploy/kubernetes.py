@@ -15,7 +15,7 @@ from tune.engine.footprint import Footprint, is_size
 from tune.engine.knobs import memory_bytes, parse_duration_s
 from tune.engine.models import hub
 from tune.engine.nodes import places
-from tune.tuner.deploy.layout import PROCESS_BYTES, footprints_of
+from tune.tuner.deploy.layout import PROCESS_BYTES, footprints_of, store_bytes
 from tune.tuner.recipe import files
 from tune.tuner.recipe.cluster import HEAD_PORT
 from tune.tuner.recipe.schema import Recipe
@@ -65,7 +65,7 @@ def _for_a_pod(recipe: Recipe, on_gpus: bool) -> Recipe:
         raise ConfigError(f"--{'gpu' if on_gpus else 'cpu'} does not go with the recipe's device settings") from None
 
 
-def _footprints(recipe: Recipe) -> list[Footprint]:
+def _footprints(recipe: Recipe) -> list[list[Footprint]]:
     """A gated model's size is in the recipe, where that has its config."""
     sized = recipe.changed({"model.load_format": "dummy"}) if recipe.model.config else recipe
     return footprints_of(sized, hub.locate(sized.model, weights=False))
@@ -74,7 +74,7 @@ def _footprints(recipe: Recipe) -> list[Footprint]:
 @dataclass(frozen=True)
 class _Pods:
     recipe: Recipe
-    footprints: list[Footprint]
+    footprints: list[list[Footprint]]
     image: str
     on_gpus: bool
 
@@ -160,8 +160,8 @@ class _Pods:
         recipe = self.recipe
         workers = [
             footprint
-            for replica in places(recipe.parallel, recipe.cluster.nodes)
-            for footprint, place in zip(self.footprints, replica, strict=True)
+            for own, replica in zip(self.footprints, places(recipe.slots, recipe.cluster.nodes), strict=True)
+            for footprint, place in zip(own, replica, strict=True)
             if place.node == node
         ]
         others = 1 + recipe.server.api_servers * (not node)
@@ -170,6 +170,7 @@ class _Pods:
         else:
             cores, cache_bytes = int(recipe.device.threads) * len(workers) + 1, memory_bytes(recipe.cache.memory, 0)
             size_bytes = sum(each.weight_bytes + each.buffer_bytes + cache_bytes + PROCESS_BYTES for each in workers)
+        size_bytes += store_bytes(recipe) * (not node)
         memory = f"{math.ceil(1.1 * (size_bytes + others * PROCESS_BYTES) / 2**20)}Mi"
         amounts = {"cpu": str(cores), "memory": memory} | (
             {"nvidia.com/gpu": str(len(workers))} if self.on_gpus else {}
@@ -207,7 +208,14 @@ class _Pods:
 
 
 def _notes(recipe: Recipe, pods: _Pods) -> list[str]:
-    knobs = ("model.name", "speculative.model", "model.chat_template", "server.ssl_certfile", "server.ssl_keyfile")
+    knobs = (
+        "model.name",
+        "speculative.model",
+        "model.chat_template",
+        "server.ssl_certfile",
+        "server.ssl_keyfile",
+        "kv_store.path",
+    )
     local = [knob for knob in knobs if os.path.exists(os.path.expanduser(recipe.get(knob) or ""))]
     required = [SECRET_VARIABLE] * (recipe.cluster.nodes > 1) + sorted(recipe.variables)
     chosen = [

@@ -27,10 +27,14 @@ PROCESS_BYTES = 400 << 20
 _GPU_BYTES = 512 << 20  # for graphs, kernels and the engine's margin
 
 
-def footprints_of(recipe: Recipe, folder: Path | None) -> list[Footprint]:
-    """Of one replica's workers. Raises if the model cannot be split so."""
+def footprints_of(recipe: Recipe, folder: Path | None) -> list[list[Footprint]]:
+    """By slot and worker. Raises if the model cannot be split so."""
     dimensions = Dimensions.read(hub.read_config(recipe.model, folder))
-    return Footprint.of_workers(recipe.engine, dimensions, files.read(recipe, dimensions, folder, weights=False))
+    draft, config = files.read(recipe, dimensions, folder, weights=False), recipe.engine
+    kinds = {
+        pool.tensor: Footprint.of_workers(config.of_slot(pool.slots[0]), dimensions, draft) for pool in recipe.pools
+    }
+    return [kinds[shape.tensor] for shape in recipe.slots]
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,11 @@ class Layout:
     def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> "Layout":
         """Raises if the recipe cannot fit, even with the memory of the deployment that it replaces."""
         footprints, notes = footprints_of(recipe, folder), list[str]()
-        check_backend(recipe, footprints[0].dtype, footprints[0].dimensions.head_size)
+        check_backend(recipe, footprints[0][0].dtype, footprints[0][0].dimensions.head_size)
         here = [
-            (footprint, seated(recipe.engine, place.seat))
-            for replica in places(recipe.parallel, recipe.cluster.nodes)
-            for footprint, place in zip(footprints, replica, strict=True)
+            (footprint, seated(footprint.config, place.seat))
+            for own, replica in zip(footprints, places(recipe.slots, recipe.cluster.nodes), strict=True)
+            for footprint, place in zip(own, replica, strict=True)
             if not place.node
         ]
         if gpus := [gpu for _, each in here if (gpu := choose_gpu(each.config.device, notes))]:
@@ -65,7 +69,9 @@ class Layout:
             return replace(min(each_gpu, key=lambda each: each.cache.num_blocks), gpus=gpus)
         first = here[0][1]
         threads = host.usable_cores() if first.config.device.threads == "auto" else first.config.device.threads
-        layout = _on_cpu([footprint for footprint, _ in here], replaced.processes if replaced else ())
+        layout = _on_cpu(
+            [footprint for footprint, _ in here], store_bytes(recipe), replaced.processes if replaced else ()
+        )
         return replace(layout, threads=threads, notes=[*dict.fromkeys(notes), *first.notes])
 
     @property
@@ -82,21 +88,30 @@ class Layout:
         return self.cache.num_blocks // blocks if tokens <= self.cache.max_model_len else 0
 
 
-def _on_cpu(workers: list[Footprint], replaced: Sequence[Process]) -> Layout:
+def store_bytes(recipe: Recipe) -> int:
+    """Of the head's memory."""
+    return recipe.kv_store.max_bytes * recipe.needs_own_store
+
+
+def _on_cpu(workers: list[Footprint], store: int, replaced: Sequence[Process]) -> Layout:
     available, held = host.available_memory_bytes(), sum(_held_bytes(each.pid) for each in replaced if not each.host)
     overhead, weights = (
-        sum(PROCESS_BYTES + each.buffer_bytes for each in workers),
+        store + sum(PROCESS_BYTES + each.buffer_bytes for each in workers),
         sum(each.weight_bytes for each in workers),
     )
     if overhead >= available + held:
         raise NotEnoughMemory(
             f"the processes and their buffers need {format_bytes(overhead)}, and {format_bytes(available + held)} "
             "of memory is available. Free some, or lower scheduler.max_num_batched_tokens and max_num_seqs."
+            + f" kv_store.max_size takes {format_bytes(store)} of that."
+            * bool(store)
         )
     workers[0].check_model(available + held - overhead, weights)
     largest = max(workers, key=lambda each: each.block_bytes)
     cache = largest.cache((available + held - overhead - weights) // len(workers))
-    caches = cache.num_blocks * sum(each.block_bytes for each in workers)
+    # By tensor size, the block that limits a replica's cache.
+    widest = {each.shard.ranks: each.block_bytes for each in sorted(workers, key=lambda each: each.block_bytes)}
+    caches = sum(cache.size_bytes // widest[each.shard.ranks] * each.block_bytes for each in workers)
     return Layout(largest, cache, weights, caches, overhead, available, held)
 
 

@@ -26,7 +26,7 @@ from tune.tuner.recipe.schema import Recipe
 class Plan:
     recipe: Recipe
     wanted: Wanted
-    footprints: list[Footprint]  # of one replica's workers
+    footprints: list[list[Footprint]]  # by slot and worker
     layout: Layout | None  # unknown for an external server, and where Ray chooses the machines
     record: registry.Record | None  # of the deployment that runs under this name
     change: Change | None
@@ -69,7 +69,7 @@ class Plan:
         """A share of the host's memory must not depend on which engines have loaded first, or are still there."""
         if self.layout:
             wanted = wanted_here(self.recipe, fetch(self.recipe))
-            has_company = bool(self.record) or len(self.footprints) * self.recipe.parallel.data > 1
+            has_company = bool(self.record) or self.recipe.num_workers > 1 or self.recipe.needs_own_store
             is_sized = has_company and not self.layout.gpus and self.recipe.cluster.is_one_machine
             return replace(wanted, cache_bytes=self.layout.cache.size_bytes if is_sized else None)
         if not self.recipe.external:  # nothing starts on this machine

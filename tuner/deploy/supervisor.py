@@ -8,7 +8,7 @@ import os
 import shutil
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
 import msgspec
 
@@ -19,10 +19,13 @@ from tune.engine.lifeline import Drain
 from tune.tuner.deploy import changes, control, registry
 from tune.tuner.deploy.changes import Spec
 from tune.tuner.deploy.control import Apply, Change, Describe, Done, Reply, Said, Scale, State, Status, Wanted
-from tune.tuner.deploy.instance import ExternalInstance, Instance, OwnInstance
+from tune.tuner.deploy.fleet import Grounds
+from tune.tuner.deploy.instance import ExternalInstance, Instance, OwnInstance, processes_of
+from tune.tuner.deploy.kept_store import KeptStore
 from tune.tuner.deploy.launchers import RecipeLauncher, open_launcher
 from tune.tuner.deploy.listener import listen
 from tune.tuner.deploy.log import Log
+from tune.tuner.deploy.scaling import Scaling
 
 # In an update, an idle connection is closed only after httpx and the openai client have given it up themselves.
 # Closing it sooner could meet a request on its way.
@@ -59,12 +62,14 @@ class Supervisor:
         self._serving: dict[Instance, asyncio.Task[None]] = {}  # the current instance, and those that drain
         self._starting: Instance | None = None
         self._changing: asyncio.Task[None] | None = None  # the first start, or an update
+        self._scaling: asyncio.Task[None] | None = None  # in between
         self._numbers, self._earlier_restarts, self.has_started = itertools.count(1), 0, False
         self._ending = asyncio.Event()
         self._failure: BaseException | None = None
 
     async def run(self, spec: Spec, launcher: RecipeLauncher, tell: Tell, prints_log: bool) -> None:
         self._launcher, self._socket_folder = launcher, launcher.wire.folder
+        self._grounds = Grounds(launcher, KeptStore(launcher.wire, self._log), self._log)
         self._current = self._instance(spec, listen(spec.recipe.server))
         hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # as under nohup
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *hangup):
@@ -73,11 +78,14 @@ class Supervisor:
         server = await asyncio.start_unix_server(self._answer, path, limit=control.MAX_LINE_BYTES)
         os.chmod(path, 0o600)
         self._publish()
-        self._changing = asyncio.create_task(self._begin(tell, prints_log))
+        self._change(self._begin(tell, prints_log))
         await self._ending.wait()
+        assert self._changing
         self._changing.cancel()
         self._drain_all(parse_duration_s(self._current.spec.recipe.lifecycle.grace_period))
+        await self._stop_scaling()
         await asyncio.wait([self._changing, *self._serving.values()])
+        await self._grounds.store.closed()
         server.close()
         if self._failure:
             self._report_failure(self._failure)
@@ -91,9 +99,25 @@ class Supervisor:
         tell(Done(self._status("ready")))
         return self._log.print_too() if prints_log else None
 
+    def _change(self, change: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._changing = asyncio.create_task(change)
+        self._changing.add_done_callback(lambda _: self._start_scaling())
+        return self._changing
+
+    def _start_scaling(self) -> None:
+        current = self._current
+        if isinstance(current, OwnInstance) and current.spec.recipe.autoscales and not self._ending.is_set():
+            self._scaling = asyncio.create_task(Scaling(current, self._log).run())
+
+    async def _stop_scaling(self) -> None:
+        if self._scaling:
+            self._scaling.cancel()
+            await asyncio.wait([self._scaling])
+
     # Updates
 
     async def _apply(self, request: Apply, tell: Tell) -> None:
+        await self._stop_scaling()
         spec = Spec.of(request.wanted, self._current.spec)
         change = self._compare(spec)
         if change.action == "recreate" and not request.recreate:
@@ -150,14 +174,12 @@ class Supervisor:
         assert isinstance(old, OwnInstance) and isinstance(new, OwnInstance)
         self._starting = new
         try:
-            for slot in old.fleet.weakest_first(spec)[: -(-spec.recipe.parallel.data // 2)]:
-                if new.fleet.slots and set(old.fleet.slots) == {slot}:
-                    break
+            for slot in old.fleet.half_to_hand_over(spec):
                 self._say(tell, f"Replacing replica {slot}" if slot in old.fleet.slots else f"Adding replica {slot}")
                 if slot in old.fleet.slots:
                     old.fleet.drain(slot, spec)
                 await old.fleet.drained(slot)
-                await new.fleet.add(slot, spec, functools.partial(self._say, tell))
+                await new.fleet.add(slot, "decode", spec, functools.partial(self._say, tell))
         except BaseException:
             self._starting = None
             await new.close()
@@ -190,7 +212,10 @@ class Supervisor:
                 raise type(error)(f"{error}\nThe old recipe is serving again.") from error
 
     def _compare(self, spec: Spec) -> Change:
-        return changes.compare(self._current.spec, spec, self._current.ceilings, self._current.port)
+        current = self._current
+        return changes.compare(
+            current.spec, spec, current.ceilings, current.port, bool(current.info and current.info.gpu)
+        )
 
     def _shared_listener(self, spec: Spec) -> socket.socket | None:
         old = self._current
@@ -202,7 +227,7 @@ class Supervisor:
     def _instance(self, spec: Spec, listener: socket.socket) -> Instance:
         if spec.recipe.external:
             return ExternalInstance(spec, listener, self._socket_folder, self._log)
-        return OwnInstance(spec, listener, self._launcher, self._log, next(self._numbers))
+        return OwnInstance(spec, listener, self._grounds, next(self._numbers))
 
     async def _start(self, instance: Instance, tell: Tell, announcement: str = "Starting the engine") -> None:
         """Once it is ready, it becomes the current one."""
@@ -284,8 +309,8 @@ class Supervisor:
                         tell(Done(self._status(), change))
                     case Apply() as request:
                         await self._update(request, tell)
-                    case Scale(data, cache_bytes):
-                        await self._update(Apply(self._current.spec.scaled(data, cache_bytes)), tell)
+                    case Scale(sizes, cache_bytes):
+                        await self._update(Apply(self._current.spec.scaled(sizes, cache_bytes)), tell)
             except (ValueError, EngineError) as error:
                 known = error if isinstance(error, ConfigError | EngineError) else ConfigError(f"bad request: {error}")
                 tell(Failure(Failure.of(known).kind, self._log.redacted(str(known))))
@@ -294,9 +319,8 @@ class Supervisor:
     async def _update(self, request: Apply, tell: Tell) -> None:
         if (state := self._state()) in control.BUSY:
             raise EngineError(f"{self._current.spec.recipe.name} is {state}; try again once that is done")
-        self._changing = asyncio.create_task(self._apply(request, tell))
         try:
-            await self._changing
+            await self._change(self._apply(request, tell))
         except asyncio.CancelledError:
             raise EngineError(f"{self._current.spec.recipe.name} was stopped before the update was done") from None
         except (ConfigError, EngineError) as error:
@@ -322,14 +346,17 @@ class Supervisor:
             return "stopping" if self._ending.is_set() else "starting"
         if self._changing and not self._changing.done():
             return "updating"
-        is_whole = self._current.ready_replicas >= self._current.spec.recipe.parallel.data
+        is_whole = all(pool.ready_replicas >= pool.replicas for pool in self._current.pools)
         return "ready" if is_whole and self._current.can_serve else "restarting"
 
     def _status(self, state: State | None = None) -> Status:
         current, recipe = self._current, self._current.spec.recipe
         instances = [*self._serving, *filter(None, [self._starting])]
         processes = [process for instance in instances for process in instance.processes]
+        processes += processes_of(store, False) if (store := self._grounds.store.keeper) else []
         about = (recipe.name, current.url, recipe.model.name, state or self._state(), self._restarts(), processes)
-        replicas = (recipe.parallel.data, current.ready_replicas)
+        pools = current.pools
+        replicas = (sum(pool.replicas for pool in pools), sum(pool.ready_replicas for pool in pools))
+        shown = pools if recipe.connector or recipe.autoscales else []
         activity = next((front.activity for front in current.fronts if front.activity), None)
-        return Status(*about, activity, current.info, recipe.variables, *replicas, current.spec.wanted.cwd)
+        return Status(*about, activity, current.info, recipe.variables, *replicas, current.spec.wanted.cwd, shown)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
-from tune.engine.config import EngineConfig, ServerConfig
+from tune.engine.config import EngineConfig, ServerConfig, pools_of
 from tune.engine.knobs import Duration, MemorySize, Number, Section, Whole, knob, memory_bytes, parse_duration_s
 from tune.tuner.recipe.cluster import Cluster
 from tune.tuner.recipe.external import PARAM_PREFIX, External, shell_line
@@ -76,6 +76,19 @@ class Lifecycle(Section):
         return timeout
 
 
+class Autoscaling(Section):
+    """The targets of a pool whose size is a range."""
+
+    waiting_tokens: Whole = knob(4096, "The prompt tokens that may wait at a replica.", ge=1, live=True)
+    usage: Number = knob(
+        0.8, "The share of max_num_seqs, and of its cache, that a replica should use.", gt=0, le=1, live=True
+    )
+    ttft: Duration | None = knob(None, "The mean TTFT to keep to. By default it is half of an SLO's limit.", live=True)
+    itl: Duration | None = knob(None, "The same for the time between tokens.", live=True)
+    up_after: Duration = knob("15s", "How long a pool must be over a target to grow.", live=True)
+    down_after: Duration = knob("2m", "How long it must be well under all of them to shrink.", live=True)
+
+
 class Logs(Section):
     format: Literal["plain", "json"] = knob("plain", "json writes one object on each line.", live=True)
     requests: bool = knob(True, "Log a line for each request, with its id, status and times but no text.", live=True)
@@ -133,6 +146,7 @@ class Recipe(EngineConfig):
     server: ServerConfig = Field(default_factory=ServerConfig)
     cluster: Cluster = Field(default_factory=Cluster)
     lifecycle: Lifecycle = Field(default_factory=Lifecycle)
+    autoscaling: Autoscaling = Field(default_factory=Autoscaling)
     logs: Logs = Field(default_factory=Logs)
     workload: Workload = Field(default_factory=Workload)
     slo: dict[str, Duration] = knob({}, "The latency targets of `tune search` and `tune ps`, such as {p99_e2e: 500ms}.")
@@ -154,9 +168,11 @@ class Recipe(EngineConfig):
     @classmethod
     def _fits_the_layout(cls, cluster: Cluster, given: ValidationInfo) -> Cluster:
         parallel, device = given.data.get("parallel"), given.data.get("device")
-        if parallel and cluster.nodes > (stages := parallel.pipeline * parallel.data):
+        pools = pools_of(parallel, split) if parallel and (split := given.data.get("disaggregation")) else []
+        replicas = len({slot for pool in pools for slot in pool.slots})
+        if parallel and pools and cluster.nodes > (stages := parallel.pipeline * replicas):
             raise ValueError(
-                f"nodes is {cluster.nodes}, but parallel.pipeline × parallel.data can fill only {stages}, "
+                f"nodes is {cluster.nodes}, but the replicas' stages can fill only {stages}, "
                 "since the ranks of parallel.tensor share a machine"
             )
         if device and cluster.launcher == "ray" and device.ids != "auto":
@@ -185,6 +201,8 @@ class Recipe(EngineConfig):
             functools.reduce(lambda parent, key: parent.setdefault(key, {}), sections, data)[name] = value
         if "speculative" in data:
             data["speculative"].setdefault("method", "none")
+        if "disaggregation" in data:
+            data["disaggregation"].setdefault("prefill", 0)
         recipe = self.model_validate(data)
         recipe._templates, recipe._variables = self._templates, self._variables
         return recipe

@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.errors import ConfigError
-from tune.engine.knobs import describe, nearest
+from tune.engine.knobs import Span, describe, nearest
 from tune.tuner.recipe.document import Document, KeyPath
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe, declared_knobs
@@ -16,8 +16,6 @@ from tune.tuner.recipe.slo import SLO_NAMES, Slo
 from tune.tuner.recipe.variables import Expansion
 
 _MAX_FAULTS = 10
-# Features that people know from other servers, for which the nearest key would mislead.
-_MISSING_FEATURES = {"disaggregation"}
 
 _KNOBS = declared_knobs(inside_optional=True)
 
@@ -75,8 +73,6 @@ def _explain(error: ErrorDetails) -> Fault:
 
 def _unknown_key(path: KeyPath) -> str:
     key, knobs = ".".join(path), _KNOBS
-    if key in _MISSING_FEATURES:
-        return f"{key} is not supported by this version of tune"
     if key in knobs:
         return f"write {key} as nested keys: `{key.replace('.', ': {')}: ...}}`"
     depth = len(path) - 1
@@ -95,7 +91,8 @@ def _column_faults(recipe: Recipe) -> Iterator[Fault]:
 
 
 def _external_faults(recipe: Recipe) -> Iterator[Fault]:
-    for section in ("device", "parallel", "cluster", "cache", "scheduler", "speculative") if recipe.external else ():
+    own = [*(name for name in EngineConfig.model_fields if name != "model"), "cluster", "autoscaling"]
+    for section in own if recipe.external else ():
         if getattr(recipe, section).model_fields_set:
             yield (section,), f"{section} sets up tune's own engine; with `external`, use that server's flags"
     for name in ("ssl_certfile", "allowed_origins", "api_servers") if recipe.external else ():
@@ -123,6 +120,8 @@ def _space_faults(recipe: Recipe) -> Iterator[Fault]:
         "model.chat_template",
         "model.load_format",
         "model.trust_remote_code",
+        "kv_store.url",
+        "kv_store.path",
     }
     if recipe.external:
         searchable = {PARAM_PREFIX + name for name in recipe.external.params}
@@ -133,6 +132,9 @@ def _space_faults(recipe: Recipe) -> Iterator[Fault]:
                 path,
                 f"cannot search {name}; did you mean {nearest(name, searchable, 0) or 'one of external.params'}?",
             )
+            continue
+        if any(isinstance(value, Span | dict) for value in (recipe.get(name), *values)):
+            yield path, f"cannot search {name} as a range; give it fixed numbers"
             continue
         try:
             for value in values:

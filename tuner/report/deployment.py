@@ -70,7 +70,11 @@ def _show_engine(status: Status) -> None:
     if info := status.info:
         say(f"  Backend:  {info.backend}, {info.dtype}", stderr=False)
         workers = sum(each.role == WORKER and not each.is_draining for each in status.processes) // status.replicas
-        if workers or status.replicas > 1:
+        if len(status.pools) > 1:
+            say(
+                f"  Replicas: {status.pools[1].replicas} to prefill, {status.pools[0].replicas} to decode", stderr=False
+            )
+        elif workers or status.replicas > 1:
             say(f"  Replicas: {status.replicas}" + f", of {workers} workers" * bool(workers), stderr=False)
         size = format_bytes(info.cache_bytes) + " a worker" * bool(workers)
         say(

@@ -3,7 +3,9 @@
 import math
 from collections import Counter
 from typing import Any
+from urllib.parse import urlsplit
 
+from tune.engine.footprint import Footprint
 from tune.engine.knobs import format_bytes
 from tune.engine.nodes import places
 from tune.engine.placement import backend_of
@@ -30,23 +32,27 @@ def to_json(plan: Plan) -> dict[str, Any]:
     document |= {"changes": plan.change.lines if plan.change else [], "obstacle": plan.obstacle}
     if recipe.external:
         return document | {"processes": ["supervisor", "server"], "command_line": recipe.command_line()}
-    workers = ["worker"] * recipe.parallel.workers * (recipe.parallel.workers > 1)
     processes = [
         "supervisor",
         *["API server"] * recipe.server.api_servers,
-        *["engine", *workers] * recipe.parallel.data,
+        *["KV store"] * recipe.needs_own_store,
+        *(role for shape in recipe.slots for role in ["engine", *["worker"] * shape.workers * (shape.workers > 1)]),
     ]
     document |= {
         "processes": processes,
-        "parameters": plan.footprints[0].dimensions.parameters,
+        "parameters": plan.footprints[0][0].dimensions.parameters,
         "workers": _workers(plan),
+        "pools": [
+            {"role": each.role, "min": each.min, "max": each.max, "tensor": each.tensor} for each in recipe.pools
+        ],
+        "kv_store": _store(plan),
     }
     if not (layout := plan.layout):
         return document
     return document | {
         "devices": _devices(layout),
         "weight_bytes": layout.weight_bytes,
-        "draft_weight_bytes": plan.footprints[-1].draft_bytes,
+        "draft_weight_bytes": plan.footprints[0][-1].draft_bytes,
         "cache_bytes": layout.cache_bytes,
         "overhead_bytes": layout.overhead_bytes,
         "available_bytes": layout.available_bytes + layout.held_bytes,
@@ -66,6 +72,7 @@ def sheet(plan: Plan) -> Sheet:
         if plan.recipe.external
         else _layout_facts(plan.recipe, document["workers"])
     )
+    facts |= {} if plan.recipe.external else _pool_facts(plan.recipe, document["kv_store"])
     facts |= _facts(plan, plan.layout) if plan.layout else {}
     notes = [_ACTIONS[document["action"]].format(**document), *(f"  {line}" for line in document["changes"])]
     return Sheet("Plan", [*plan.layout.notes, *plan.layout.cache.notes] if plan.layout else [], facts, notes=notes)
@@ -73,8 +80,8 @@ def sheet(plan: Plan) -> Sheet:
 
 def _workers(plan: Plan) -> list[dict[str, Any]]:
     found, cluster = [], plan.recipe.cluster
-    for slot, replica in enumerate(places(plan.recipe.parallel, cluster.nodes)):
-        for footprint, place in zip(plan.footprints, replica, strict=True):
+    for slot, replica in enumerate(places(plan.recipe.slots, cluster.nodes)):
+        for footprint, place in zip(plan.footprints[slot], replica, strict=True):
             shard, whole = footprint.shard, footprint.dimensions
             own, layers = shard.dimensions(whole), shard.layers(whole.layers)
             where: dict[str, Any] = {"replica": slot, "stage": shard.stage, "rank": shard.rank}
@@ -93,7 +100,9 @@ def _layout_facts(recipe: Recipe, workers: list[dict[str, Any]]) -> dict[str, st
         if cluster.launcher == "ray"
         else f"on {_counted(cluster.nodes, 'machine')}"
     )
-    facts = {"Layout": f"tensor {parallel.tensor} × pipeline {parallel.pipeline} × data {parallel.data}, {machines}"}
+    facts = {
+        "Layout": f"tensor {parallel.tensor} × pipeline {parallel.pipeline} × data {len(recipe.slots)}, {machines}"
+    }
     for stage in range(parallel.pipeline):
         ranks = workers[stage * parallel.tensor :][: parallel.tensor]
         heads, kv_heads = (" + ".join(str(each[key]) for each in ranks) for key in ("heads", "kv_heads"))
@@ -106,6 +115,35 @@ def _layout_facts(recipe: Recipe, workers: list[dict[str, Any]]) -> dict[str, st
         own = [each for each in workers if each["node"] == node]
         parts = (f"{each['replica']}" + f" (stage {each['stage']})" * (parallel.pipeline > 1) for each in own)
         facts[f"Node {node}"] = f"{_counted(len(own), 'worker')}, of replica {', '.join(dict.fromkeys(parts))}"
+    return facts
+
+
+def _store(plan: Plan) -> dict[str, Any] | None:
+    recipe, first = plan.recipe, plan.footprints[0][0]
+    if not recipe.connector:
+        return None
+    draft = plan.footprints[0][-1].draft if recipe.speculative.method == "eagle" else None
+    token_bytes = Footprint(first.config, first.dimensions, draft).block_bytes // recipe.cache.block_size
+    url = urlsplit(recipe.kv_store.url or "")
+    where = recipe.kv_store.path or url.netloc.rpartition("@")[2] or url.path  # without a password
+    sizes = {"max_bytes": recipe.kv_store.max_bytes, "token_bytes": token_bytes}
+    return {"connector": recipe.connector, "location": where or None, "offload": recipe.cache.offload != "none"} | sizes
+
+
+def _pool_facts(recipe: Recipe, store: dict[str, Any] | None) -> dict[str, str]:
+    facts, pools = {}, recipe.pools
+    for pool in pools[::-1] if len(pools) > 1 or recipe.autoscales else ():
+        size = f"{pool.min} to {pool.max} replicas, by load" if pool.min < pool.max else _counted(pool.min, "replica")
+        prompts = f", for prompts with {recipe.disaggregation.min_prompt_tokens:,} uncached tokens or more"
+        facts[f"{pool.role.title()} pool" if len(pools) > 1 else "Replicas"] = (
+            size + f", tensor {pool.tensor}" * (pool.tensor > 1) + prompts * (pool.role == "prefill")
+        )
+    if store:
+        facts["KV store"] = (
+            f"{store['location'] or 'embedded'}{', also a second cache tier' * store['offload']}; "
+            f"{format_bytes(store['max_bytes'])} for {store['max_bytes'] // store['token_bytes']:,} tokens; "
+            f"a transfer of 1,000 tokens moves {format_bytes(1000 * store['token_bytes'])}"
+        )
     return facts
 
 
@@ -123,9 +161,9 @@ def _facts(plan: Plan, layout: Layout) -> dict[str, str]:
     recipe, footprint, cache, gpus = plan.recipe, layout.footprint, layout.cache, layout.gpus
     lengths = dict.fromkeys(filter(None, (_request_tokens(recipe), cache.max_model_len)))
     fitting = ", or ".join(f"{layout.requests_of(tokens):,} of {tokens:,} tokens" for tokens in lengths)
-    kind, draft_bytes = "int8" if footprint.is_int8 else footprint.dtype, plan.footprints[-1].draft_bytes
-    is_several = len(plan.footprints) * recipe.parallel.data > 1
-    scope, each = (" on a GPU" if gpus else " here") * is_several, " in each replica" * (recipe.parallel.data > 1)
+    kind, draft_bytes = "int8" if footprint.is_int8 else footprint.dtype, plan.footprints[0][-1].draft_bytes
+    is_several = recipe.num_workers > 1
+    scope, each = (" on a GPU" if gpus else " here") * is_several, " in each replica" * (len(recipe.slots) > 1)
     indices, parameters = ", ".join(str(gpu.index) for gpu in gpus), footprint.dimensions.parameters
     return {
         "Device": f"GPU {indices}, {gpus[0].name} with {format_bytes(gpus[0].total_bytes)}"

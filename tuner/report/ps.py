@@ -12,6 +12,7 @@ from tune.tuner.report.terminal import say
 
 FORMAT_VERSION = 1
 _HEADER = ["NAME", "STATE", "URL", "UP", "REPLICAS", "RESTARTS", "RUNNING", "WAITING", "KV", "SLO", "MODEL"]
+_POOL_HEADER = ["NAME", "POOL", "REPLICAS", "RANGE", "RUNNING", "WAITING", "TRANSFERS", "LOADED", "SAVED", "FAILED"]
 
 
 def deployments() -> list[dict[str, Any]]:
@@ -27,22 +28,35 @@ def _describe(record: registry.Record) -> dict[str, Any]:
     except EngineError as error:
         return known | {"state": "unresponsive", "error": str(error)}
     live = {"state": status.state, "model": status.model, "restarts": status.restarts, "processes": status.processes}
-    live |= {"replicas": status.replicas, "ready_replicas": status.ready_replicas}
-    return dict(msgspec.to_builtins(known | live | msgspec.to_builtins(status.activity or {})))
+    live |= {"replicas": status.replicas, "ready_replicas": status.ready_replicas, "pools": status.pools}
+    live |= {name: value for name, value in msgspec.to_builtins(status.activity or {}).items() if name != "latencies"}
+    return dict(msgspec.to_builtins(known | live))
 
 
 def show(found: list[dict[str, Any]]) -> None:
     """Rows are never folded or cut, so that they can be searched and copied."""
     if not found:
         return say("No deployment is running.")
-    rows = [_HEADER, *map(_row, found)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say("  ".join(map(str.ljust, row, widths)).rstrip(), stderr=False)
+    _show_table([_HEADER, *map(_row, found)])
+    if pools := [_pool_row(each["name"], pool) for each in found for pool in each.get("pools", ())]:
+        say("", stderr=False)
+        _show_table([_POOL_HEADER, *pools])
     for each in found:
         if "error" in each:
             say(f"{each['name']}: {each['error']}\nSee `tune logs {each['name']}`.", "red")
     return None
+
+
+def _show_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(str.ljust, row, widths)).rstrip(), stderr=False)
+
+
+def _pool_row(name: str, pool: dict[str, Any]) -> list[str]:
+    counts = ("running", "waiting", "transfers", "loaded_tokens", "saved_tokens", "failed_transfers")
+    span = "{min}-{max}".format(**pool) if pool["min"] < pool["max"] else "-"
+    return [name, pool["role"], "{ready_replicas}/{replicas}".format(**pool), span, *(str(pool[key]) for key in counts)]
 
 
 def _row(each: dict[str, Any]) -> list[str]:

@@ -1,9 +1,10 @@
 """The ways to spread a model over the devices, for a search to choose among."""
 
+import contextlib
 import itertools
-import math
 from typing import Any
 
+from tune.engine.config import SIZES
 from tune.engine.models import hub
 from tune.engine.placement import choose_gpu
 from tune.kernels import host
@@ -11,16 +12,12 @@ from tune.kernels.gpu import driver
 from tune.tuner.deploy.layout import Layout
 from tune.tuner.recipe.schema import Recipe
 
-KNOBS = ("parallel.tensor", "parallel.pipeline", "parallel.data")
+KNOBS = ("parallel.tensor", "parallel.pipeline", *SIZES, "disaggregation.prefill_tensor")
 _LARGEST_SPLIT = 8  # of a tensor or a pipeline, unless the recipe or search.space has more
 
 
-def workers_of(recipe: Recipe) -> int:
-    return recipe.parallel.workers * recipe.parallel.data
-
-
 def is_searched(recipe: Recipe) -> bool:
-    return workers_of(recipe) > 1 or any(knob in recipe.search.space for knob in KNOBS)
+    return recipe.num_workers > 1 or any(knob in recipe.search.space for knob in KNOBS)
 
 
 def most_workers(recipe: Recipe) -> int:
@@ -32,30 +29,41 @@ def most_workers(recipe: Recipe) -> int:
 
 
 def default_choices(recipe: Recipe) -> dict[str, list[Any]]:
-    """The factors of as many workers as the recipe has. Where it has one, the knobs that search.space names will do."""
-    workers = min(workers_of(recipe), max(most_workers(recipe), 1))
+    """The ways to split the recipe's replicas, or else the factors of its workers. A range is left as it is."""
+    if recipe.autoscales:
+        return {}
+    if recipe.disaggregation.model_fields_set:
+        counts = list(range(1, len(recipe.slots) + 1))
+        decode = {"disaggregation.decode": counts} if recipe.parallel.data == 1 or recipe.disaggregation.decode else {}
+        return {"disaggregation.prefill": [0, *counts[:-1]]} | decode
+    workers = min(recipe.num_workers, max(most_workers(recipe), 1))
     factors = [size for size in range(1, workers + 1) if workers % size == 0]
     splits = [size for size in factors if size <= _LARGEST_SPLIT]
-    return dict(zip(KNOBS, (splits, splits if not recipe.parallel.layers else [], factors), strict=True))
+    return dict(zip(KNOBS, (splits, splits if not recipe.parallel.layers else [], factors), strict=False))
 
 
 def is_crowded(recipe: Recipe) -> bool:
-    return workers_of(recipe) > max(most_workers(recipe), 1)
+    return recipe.num_workers > max(most_workers(recipe), 1)
 
 
 def that_fit(recipe: Recipe, choices: dict[str, list[Any]]) -> list[dict[str, Any]]:
     """Returns those with the most workers first, and of those the least split. No server may hold memory meanwhile."""
-    sizes = sorted(itertools.product(*(choices[knob] for knob in KNOBS)), key=lambda s: (-math.prod(s), -s[2], s[1]))
-    return [layout for each in sizes if _fits(recipe, layout := dict(zip(KNOBS, each, strict=True)))]
+    knobs, found = [knob for knob in KNOBS if knob in choices], list[tuple[Recipe, dict[str, Any]]]()
+    keeps_replicas = "disaggregation.prefill" in choices and not any(knob in recipe.search.space for knob in SIZES)
+    for values in itertools.product(*(choices[knob] for knob in knobs)):
+        with contextlib.suppress(ValueError):
+            changed = recipe.changed(layout := dict(zip(knobs, values, strict=True)))
+            if (not keeps_replicas or len(changed.slots) == len(recipe.slots)) and _fits(changed):
+                found.append((changed, layout))
+    found.sort(key=lambda each: (-each[0].num_workers, -len(each[0].slots), each[0].parallel.pipeline))
+    return [layout for _, layout in found]
 
 
-def _fits(recipe: Recipe, layout: dict[str, Any]) -> bool:
+def _fits(recipe: Recipe) -> bool:
+    """Raises ValueError for a lack of memory."""
     fewest_threads = min(recipe.search.space.get("device.threads", [recipe.device.threads]), key=_at_least)
-    try:
-        changed = recipe.changed(layout | {"device.threads": fewest_threads})
-        return not is_crowded(changed) and bool(Layout.of(changed, hub.locate(changed.model, weights=False)))
-    except ValueError:
-        return False
+    changed = recipe.changed({"device.threads": fewest_threads})
+    return not is_crowded(changed) and bool(Layout.of(changed, hub.locate(changed.model, weights=False)))
 
 
 def _at_least(threads: int | str) -> int:

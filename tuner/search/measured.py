@@ -5,7 +5,7 @@ import time
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.slo import format_duration
-from tune.tuner.search import layouts
+from tune.tuner.search import layouts, splits
 from tune.tuner.search.floor import FLOOR_S, REFUSE_WITHIN_S, Floor, OutOfReach, measure_floor
 from tune.tuner.search.forecast import interpolated
 from tune.tuner.search.goal import Candidate
@@ -45,6 +45,8 @@ class Measured:
         if self._layouts is None:
             return [self._working]
         c.observer.note(f"This machine fits {len(self._layouts)} of the layouts.")
+        self._layouts = c.study.recall("layouts", list[Settings]) or splits.screened(c, self._working, self._layouts)
+        c.study.note("layouts", self._layouts)
         others = (settings for layout in self._layouts if (settings := self._working | layout) != self._working)
         return [self._working, *others][:_FIRST_LAYOUTS]
 

@@ -1,5 +1,6 @@
 """The real core on a virtual clock, with a cost model in place of its executor."""
 
+import functools
 import itertools
 import random
 import zlib
@@ -10,12 +11,12 @@ from msgspec.structs import replace
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.footprint import cache_bytes_on_cpu, cache_bytes_on_gpu
-from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Sampled, Steer, Step, StepWork
+from tune.engine.protocol import EngineInfo, NewRequest, NewTokens, Sampled, Steer, Step, StepWork
 from tune.tuner.bench.client import Result
 from tune.tuner.search.calibration import Calibration
+from tune.tuner.search.fleet_simulator import DRAWS, Machine, SimulatedFleet, Timer
 from tune.tuner.workload.sample import Sample
 
-_DRAWS = (ChunkResult([]), ChunkResult([0]))  # by the number of logits
 _CHARACTERS_PER_TOKEN = 4
 _SLOTS_APART = 17
 
@@ -41,7 +42,7 @@ class _TimedExecutor:
         self.now += self._time_of(StepWork.of(step)) * self._slowness
 
     def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
-        return lambda: [_DRAWS[chunk.num_logits] for chunk in step]
+        return lambda: [DRAWS[chunk.num_logits] for chunk in step]
 
 
 def simulate(
@@ -54,36 +55,74 @@ def simulate(
 ) -> list[Result]:
     """Returns what the load client would have seen. `slowness` multiplies the time of every step."""
     requests = [Result(due, due, sample=sample) for due, sample in zip(arrivals, samples, strict=False)]
-    if not any(r.sample and (r.sample.block_len or r.sample.content) for r in requests):
-        config = EngineConfig.of(config, {"prefix_caching": False})  # there is nothing to find, so save the hashing
-    executor = _TimedExecutor(_info_with(calibration, config), calibration, seed, slowness)
-    core, room = Core(config, executor), config.scheduler.max_num_seqs + config.scheduler.max_queue
     # The API server takes in one request at a time.
     entries = list(
         itertools.accumulate(arrivals, lambda free, due: max(free, due) + calibration.request_s, initial=0.0)
     )[1:]
-    entered = 0
+    if not config.connector and not any(r.sample and (r.sample.block_len or r.sample.content) for r in requests):
+        config = EngineConfig.of(config, {"prefix_caching": False})  # there is nothing to find, so save the hashing
+    run = _on_a_fleet if config.connector or len(config.slots) > 1 else _on_one_core
+    run(calibration, config, requests, entries, seed, slowness)
+    return requests
+
+
+def _on_one_core(
+    calibration: Calibration,
+    config: EngineConfig,
+    requests: list[Result],
+    entries: list[float],
+    seed: int,
+    slowness: float,
+) -> None:
+    """A search runs this thousands of times, so it does without a fleet's events and routing."""
+    executor = _TimedExecutor(_info_with(calibration, config), calibration, seed, slowness)
+    core, room, entered = Core(config, executor), config.most_open_requests, 0
     while entered < len(requests) or core.has_work:
         if not core.has_work and entries[entered] > executor.now:
             executor.wake(entries[entered], entered)
         while entered < len(requests) and entries[entered] <= executor.now:
-            _enter(core, entered, requests[entered], room)
+            if request := _entering(core.info, room - len(core.scheduler.requests), entered, requests[entered]):
+                core.obey(request)
             entered += 1
         for new in core.step():
-            result = requests[int(new.request_id)]
-            result.chunks.append(executor.now)
-            result.ended, result.cached_tokens = executor.now, new.num_cached_tokens
-    return requests
+            _record(requests, executor.now, new)
 
 
-def _enter(core: Core, number: int, result: Result, room: int) -> None:
+def _on_a_fleet(
+    calibration: Calibration,
+    config: EngineConfig,
+    requests: list[Result],
+    entries: list[float],
+    seed: int,
+    slowness: float,
+) -> None:
+    def timer(number: int) -> Timer:
+        time_of = calibration.cost.timer(random.Random(seed + number).getrandbits(32))
+        return lambda work: time_of(work) * slowness
+
+    machine, room = Machine(_info_with(calibration, config), timer), config.most_open_requests
+    fleet = SimulatedFleet(config, machine, functools.partial(_record, requests), seed)
+    for number, (result, at) in enumerate(zip(requests, entries, strict=False)):
+        fleet.run_until(at)
+        if request := _entering(machine.info, room - len(fleet.unfinished), number, result):
+            fleet.send(request)
+    fleet.run_until()
+
+
+def _entering(info: EngineInfo, room: int, number: int, result: Result) -> NewRequest | None:
     sample = result.sample
     assert sample
-    if len(core.scheduler.requests) >= room or sample.input_len + sample.output_len > core.info.max_model_len:
+    if room <= 0 or sample.input_len + sample.output_len > info.max_model_len:
         result.error, result.ended = "refused", result.due
-        return
+        return None
     result.input_tokens, result.output_tokens = sample.input_len, sample.output_len
-    core.obey(NewRequest(str(number), _tokens(sample, number), sample.output_len, cache_salt=str(sample.repeat)))
+    return NewRequest(str(number), _tokens(sample, number), sample.output_len, cache_salt=str(sample.repeat))
+
+
+def _record(requests: list[Result], now: float, new: NewTokens) -> None:
+    result = requests[int(new.request_id)]
+    result.chunks.append(now)
+    result.ended, result.cached_tokens = now, new.num_cached_tokens
 
 
 def _tokens(sample: Sample, number: int) -> list[int]:

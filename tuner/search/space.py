@@ -1,10 +1,11 @@
 """The settings that a search may try."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tune.engine.config import EngineConfig
+from tune.engine.config import SIZES, EngineConfig
 from tune.engine.placement import choose_gpu
 from tune.kernels import host
 from tune.tuner.recipe.external import PARAM_PREFIX
@@ -32,7 +33,7 @@ class Space:
     def of(cls, recipe: Recipe) -> Self:
         defaults = {name: [recipe.get(name), *values] for name, values in _default_choices(recipe).items()}
         choices = {
-            name: list(dict.fromkeys(recipe.changed({name: value}).get(name) for value in values))
+            name: list(dict.fromkeys(_as_read(recipe, name, value) for value in values))
             for name, values in (defaults | recipe.search.space).items()
         }
         return cls({name: recipe.get(name) for name in choices}, choices)
@@ -51,6 +52,13 @@ class Space:
         return {name: value for name, value in settings.items() if value != self.own[name]}
 
 
+def _as_read(recipe: Recipe, name: str, value: object) -> object:
+    """One pool's size may be valid only together with the other's."""
+    with contextlib.suppress(*[ValueError] * (name in SIZES)):
+        return recipe.changed({name: value}).get(name)
+    return value
+
+
 def speculates(recipe: Recipe) -> bool:
     return any(method != "none" for method in (recipe.speculative.method, *recipe.search.space.get(_METHOD, ())))
 
@@ -64,10 +72,8 @@ def can_be_simulated(recipe: Recipe) -> bool:
 def cores_of(recipe: Recipe) -> int:
     """On GPUs, it counts those."""
     if choose_gpu(recipe.device, []):
-        return layouts.workers_of(recipe)
-    return (
-        host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads * layouts.workers_of(recipe)
-    )
+        return recipe.num_workers
+    return host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads * recipe.num_workers
 
 
 def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:

@@ -22,7 +22,7 @@ def test_each_query_head_lies_on_one_rank_beside_its_kv_head(kv_heads, group, da
 @given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 5), st.data())
 def test_a_stage_keeps_to_one_machine_and_no_machine_or_seat_is_left_empty(tensor, pipeline, replicas, data):
     nodes = data.draw(st.integers(1, pipeline * replicas))
-    found = places(ParallelConfig(tensor=tensor, pipeline=pipeline, data=replicas), nodes)
+    found = places([ParallelConfig(tensor=tensor, pipeline=pipeline)] * replicas, nodes)
     for replica in found:
         assert all(place.node == replica[rank - rank % tensor].node for rank, place in enumerate(replica))
         assert replicas < nodes or len({place.node for place in replica}) == 1

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from tune.engine.children import SECRET_VARIABLE
-from tune.engine.config import EngineConfig
+from tune.engine.config import SIZES, EngineConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.knobs import parse_duration_s
 from tune.engine.nodes import LocalNode, Node, Placement, places
@@ -38,7 +38,7 @@ def cluster_key(environment: Mapping[str, str]) -> bytes:
 def shared_settings(recipe: Recipe) -> dict[str, str]:
     """Those that a node must have as the head has them. The others the head changes by itself, or has alone."""
     names = [name for name, field in declared_knobs(EngineConfig).items() if not field.json_schema_extra["live"]]
-    values = {name: recipe.get(name) for name in [*names, "cluster.nodes"] if name != "parallel.data"}
+    values = {name: recipe.get(name) for name in [*names, "cluster.nodes"] if name not in (*SIZES, "kv_store.url")}
     return {name: json.dumps(value, sort_keys=True) for name, value in (values | {"name": recipe.name}).items()}
 
 
@@ -63,7 +63,7 @@ class HeadLauncher:
     def place(
         self, config: EngineConfig, slot: int, progress: Callable[[str], None], cancelled: threading.Event
     ) -> Iterator[Placement]:
-        own = places(config.parallel, self._recipe.cluster.nodes)[slot]
+        own = places(config.slots, self._recipe.cluster.nodes)[slot]
         yield [(self._node(place.node, progress, cancelled), place.seat) for place in own]
 
     def close(self) -> None:

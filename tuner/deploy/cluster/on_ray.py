@@ -56,6 +56,7 @@ class RayLauncher:
     def place(
         self, config: EngineConfig, slot: int, progress: Callable[[str], None], cancelled: threading.Event
     ) -> Iterator[Placement]:
+        config = config.of_slot(slot)
         ray, parallel, timeout = self._connect(), config.parallel, self._cluster.join_timeout
         bundle, deadline = _bundle(config, ray.cluster_resources()), time.monotonic() + parse_duration_s(timeout)
         wanted = f"{parallel.pipeline} × " * (parallel.pipeline > 1) + " and ".join(

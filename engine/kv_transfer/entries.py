@@ -1,0 +1,53 @@
+"""An entry is one KV head of one block, over the layers of one stage. So pools of any tensor sizes can share it."""
+
+import hashlib
+import json
+import struct
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tune.engine.models import hub
+
+FORMAT_VERSION = 1
+# Rises whenever a kernel's rounding or a cache's layout changes. Older entries are then never found, and age out.
+_NUMERICS_VERSION = 1
+_MAGIC = b"tuneKV%02d" % FORMAT_VERSION
+_HEADER = struct.Struct("<8sII")  # the magic, the length of the KV, and the CRC-32 of key and KV
+
+
+def space_of(*facts: object) -> bytes:
+    """Names all that decides an entry's bytes, beside its tokens."""
+    return hashlib.sha256(json.dumps([_NUMERICS_VERSION, *facts], sort_keys=True).encode()).digest()
+
+
+def identity_of(folder: Path, files: Sequence[Path]) -> object:
+    """Of weights: a hub model's commit. Other files are read whole, since a fine-tune may differ anywhere."""
+    if commit := hub.commit_of(folder):
+        return commit
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(_file_hash, (file for file in [folder / "config.json", *files] if file.is_file())))
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def key_of(space: bytes, block_hash: bytes, kv_head: int) -> str:
+    return hashlib.sha256(b"%b%b%d" % (space, block_hash, kv_head)).hexdigest()
+
+
+def pack(key: str, kv: memoryview) -> bytes:
+    return b"".join((_header(key, kv), kv))
+
+
+def unpack(key: str, entry: bytes, size_bytes: int) -> memoryview | None:
+    """Returns None unless it is whole, and was written under this key."""
+    kv = memoryview(entry)[_HEADER.size :]
+    return kv if len(kv) == size_bytes and entry[: _HEADER.size] == _header(key, kv) else None
+
+
+def _header(key: str, kv: memoryview) -> bytes:
+    return _HEADER.pack(_MAGIC, len(kv), zlib.crc32(kv, zlib.crc32(key.encode())))

@@ -1,0 +1,45 @@
+"""Gives a worker's caches a connector, under names that keep all other numerics apart."""
+
+import functools
+from pathlib import Path
+
+from tune.engine.config import EngineConfig
+from tune.engine.knobs import parse_duration_s
+from tune.engine.kv_transfer import entries
+from tune.engine.kv_transfer.blocks import Blocks, Layers
+from tune.engine.kv_transfer.mover import Mover
+from tune.engine.kv_transfer.store import open_store
+from tune.engine.models import hub
+from tune.engine.models.dimensions import Dimensions
+from tune.engine.models.shard import Shard
+from tune.engine.speculative import files
+from tune.engine.worker.assembly import Worker
+from tune.engine.worker.drafters import HeadsDrafter
+from tune.kernels.interface import Ops
+
+
+def connect(
+    config: EngineConfig,
+    folder: Path | None,
+    draft: files.DraftFiles | None,
+    model: Dimensions,
+    shard: Shard,
+    worker: Worker,
+    ops: Ops,
+) -> Mover:
+    is_dummy = not folder or config.model.load_format == "dummy"
+    weights = entries.identity_of(folder, hub.weight_files(folder)) if folder and not is_dummy else None
+    space_of = functools.partial(
+        entries.space_of,
+        weights or hub.read_config(config.model, folder),
+        [ops.numerics, worker.runner.info.dtype, sorted({pool.tensor for pool in config.pools})],
+        config.cache.block_size,
+    )
+    space, (_, heads) = space_of(list(shard.layers(model.layers))), shard.heads(model.heads, model.kv_heads)
+    parts = [Layers(space, heads, list(map(ops.blocks, worker.runner.caches)))]
+    # A draft model has blocks of its own, and catches up by itself.
+    if isinstance(worker.drafter, HeadsDrafter) and draft and draft.dimensions:
+        space = space_of(entries.identity_of(draft.folder, files.weight_files(draft.folder)))
+        _, heads = shard.of_draft.heads(draft.dimensions.heads, draft.dimensions.kv_heads)
+        parts.append(Layers(space, heads, list(map(ops.blocks, worker.drafter.caches))))
+    return Mover(Blocks(parts), open_store(config), ops.device, parse_duration_s(config.kv_store.timeout))

@@ -1,0 +1,137 @@
+"""The scheduler's half of KV transfer, over a fake model and a store that is slow and unreliable."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from support.fake_model import BLOCK, FakeExecutor, Guesser, answer_alone
+from tune.engine.config import EngineConfig
+from tune.engine.core.loop import Core
+from tune.engine.core.pacing import Pacer
+from tune.engine.core.speculation import Speculation
+from tune.engine.protocol import Abort, Moved, NewRequest, Sampling
+
+
+class Engine:
+    """It is its core's connector, and moves blocks only when a transfer ends."""
+
+    def __init__(self, store, leases, draw=None, blocks=100, depth=1, stages=1, drafts=0, **knobs):
+        self.store, self.leases, self.draw, self.is_stalled = store, leases, draw, False
+        self.executor, self.open, self.tokens, self.ended = (
+            FakeExecutor(blocks, depth, stages),
+            [],
+            defaultdict(list),
+            [],
+        )
+        speculation = Speculation(Guesser(), Pacer(None), drafts) if drafts else None
+        self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation, self)
+
+    def start(self, transfers):
+        self.open += transfers
+
+    def finished(self, wait):
+        due = [each for each in self.open if not self.is_stalled and (not self.draw or self.draw.random() < 0.3)]
+        self.open = [each for each in self.open if each not in due]
+        return list(map(self._move, due))
+
+    def _move(self, transfer):
+        slots, pairs = self.executor.slots, list(zip(transfer.hashes, transfer.block_ids, strict=True))
+        fault = self.draw.choice(["late", "refused", "corrupt", *[None] * 12]) if self.draw else None
+        pairs = pairs[: self.draw.randint(0, len(pairs))] if fault else pairs
+        if transfer.kind == "release":
+            self.leases.discard(transfer.lease)
+        elif transfer.kind == "save":
+            self.leases.update([transfer.lease] if transfer.lease else [])
+            self.store.update((name, [slots[block, at] for at in range(BLOCK)]) for name, block in pairs)
+        else:
+            pairs = pairs[: [*(name in self.store for name, _ in pairs), False].index(False)]
+            slots.update(((block, at), 99) for block in transfer.block_ids for at in range(BLOCK))
+            slots.update(((block, at), token) for name, block in pairs for at, token in enumerate(self.store[name]))
+        return Moved(transfer.number, len(pairs), fault, "on purpose")
+
+    def step(self):
+        for new in self.core.step():
+            self.tokens[new.request_id] += new.token_ids
+            self.ended += [new.request_id] * bool(new.finish_reason)
+
+    def run(self):
+        for _ in range(5000):
+            self.step()
+            if not self.core.has_work:
+                return
+        raise AssertionError("it never came to rest")
+
+
+def prefill_of(spec):
+    return NewRequest(spec.request_id, spec.prompt_token_ids, 1, lease=spec.lease, is_prefill=True)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_fault_delay_preemption_or_abort_changes_a_token_or_leaves_a_block_or_a_lease(seed):
+    draw, store, leases = random.Random(seed), {}, set()
+
+    def engine():
+        shape = {"blocks": draw.choice([14, 30]), "depth": draw.randint(1, 2), "stages": draw.randint(1, 2)}
+        limits = {"max_num_batched_tokens": draw.choice([5, 40]), "max_num_seqs": draw.choice([2, 8])}
+        return Engine(
+            store, leases, draw, **shape, **limits, drafts=seed % 2 * 3, offload=draw.choice(["none", "store"])
+        )
+
+    prefill, decode, starts = engine(), engine(), [[draw.randrange(20) for _ in range(30)] for _ in range(3)]
+    waiting = [
+        NewRequest(str(n), [*draw.choice(starts)[: draw.randint(0, 30)], n % 20], draw.randint(1, 20), Sampling(seed=n))
+        for n in range(30)
+    ]
+    specs, places, aborted = {each.request_id: each for each in waiting}, {}, set()
+    for _ in range(20_000):
+        if waiting and draw.random() < 0.3:
+            spec = waiting.pop()
+            spec.lease = f"lease {spec.request_id}" if draw.random() < 0.7 else None
+            places[spec.request_id] = prefill if spec.lease else decode
+            places[spec.request_id].core.obey(prefill_of(spec) if spec.lease else spec)
+        if places and draw.random() < 0.03 and (name := draw.choice(list(places))) not in decode.ended:
+            places.pop(name).core.obey(Abort(name))
+            aborted.add(name)
+        prefill.step()
+        while prefill.ended:
+            places[name := prefill.ended.pop()] = decode
+            decode.core.obey(specs[name])
+        decode.step()
+        if not (waiting or prefill.core.has_work or decode.core.has_work):
+            break
+    assert sorted(decode.ended) == sorted(specs.keys() - aborted)
+    assert all(decode.tokens[name] == answer_alone(specs[name]) for name in decode.ended)
+    assert (prefill.core.load.used_blocks, decode.core.load.used_blocks, leases) == (0, 0, set())
+    assert decode.core.load.loaded_tokens > 0
+
+
+def test_a_request_that_waits_for_its_kv_holds_up_nobody_and_then_computes_its_last_block():
+    store, leases = {}, set()
+    prefill, decode, spec = Engine(store, leases), Engine(store, leases), NewRequest("long", [3] * 42, 5, lease="a")
+    prefill.core.obey(prefill_of(spec))
+    prefill.is_stalled = decode.is_stalled = True
+    for _ in range(5):
+        prefill.step()
+    assert prefill.ended == []  # before its KV is stored
+    prefill.is_stalled = False
+    prefill.run()
+    assert (prefill.ended, leases) == (["long"], {"a"})
+
+    decode.core.obey(spec)
+    decode.core.obey(NewRequest("short", [1], 5))
+    for _ in range(5):
+        decode.step()
+    assert decode.ended == ["short"] and decode.core.load.transfers == 1
+    decode.is_stalled = False
+    decode.run()
+    assert decode.tokens["long"] == answer_alone(spec) and leases == set()
+    assert (decode.core.load.loaded_tokens, decode.core.load.computed_tokens) == (40, 2 + 1)
+
+
+def test_a_fault_that_lasts_is_counted_each_time_and_logged_once(caplog):
+    decode = Engine({}, set())
+    for number in range(3):
+        decode.core.obey(NewRequest(str(number), [number] * 20, 1, lease=str(number)))
+    decode.run()
+    assert decode.core.load.missing == 3 and len(caplog.records) == 1 and "0 of a prompt's 4 blocks" in caplog.text

@@ -1,0 +1,65 @@
+"""The real autoscaler, router and cores, on a virtual clock."""
+
+import itertools
+import random
+
+import pytest
+
+from tune.engine.protocol import EngineInfo, NewRequest
+from tune.tuner.deploy.autoscaler import Autoscaler
+from tune.tuner.recipe import files
+from tune.tuner.search.fleet_simulator import Machine, SimulatedFleet
+
+# A replica prefills 1,000 tokens a second, and decodes a request's token in a little over 0.2 s.
+MACHINE = Machine(
+    EngineInfo("made up", "none", 100, 4096, 200, 256, 1 << 20),
+    lambda _: lambda work: 0.2 + 0.0006 * work.tokens,
+    start_s=20,
+)
+COMMON = ["cache.block_size=256", "scheduler.max_num_seqs=8", "autoscaling={waiting_tokens: 2000, down_after: 60s}"]
+
+
+def run(overrides, phases, seed=0):
+    """A phase is its seconds, its requests a second, and their lengths. Returns each pool's sizes over time."""
+    recipe, draw, ended = files.load(["a/b", *COMMON, *overrides]).recipe, random.Random(seed), []
+    fleet = SimulatedFleet(recipe, MACHINE, lambda _, new: new.finish_reason and ended.append(new), seed)
+    fleet.autoscale(Autoscaler(recipe, 0.0), sum(phase[0] for phase in phases))
+    numbers, end = itertools.count(), 0
+    for span_s, qps, input_len, output_len in phases:
+        end += span_s
+        while (at := fleet.now + draw.expovariate(qps)) < end:
+            fleet.run_until(at)
+            fleet.send(NewRequest(str(number := next(numbers)), [number] * input_len, output_len))
+        fleet.run_until(end)
+    fleet.run_until()
+    assert len(ended) == next(numbers) and not any(each.core.load.used_blocks for each in fleet.replicas.values())
+    return {
+        pool.role: [pool.min, *(size for _, role, size in fleet.changes if role == pool.role)] for pool in recipe.pools
+    }
+
+
+def turns(sizes):
+    directions = [after > before for before, after in itertools.pairwise(sizes)]
+    return sum(before != after for before, after in itertools.pairwise(directions))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_capacity_moves_from_prefill_to_decode_without_flapping(seed):
+    pools = ["parallel.data=12", "disaggregation={prefill: {max: 11}, decode: {max: 11}}"]
+    sizes = run(pools, [(400, 2.5, 2000, 2), (500, 2.5, 20, 100)], seed)
+    assert max(sizes["prefill"]) >= 7 and sizes["prefill"][-1] == 1 and sizes["decode"][-1] >= 8
+    assert turns(sizes["prefill"]) == 1 and turns(sizes["decode"]) <= 1
+
+
+@pytest.mark.parametrize("qps", [0.3, 0.9, 1.2, 1.5])
+def test_plain_replicas_settle_under_a_steady_load_and_leave_when_it_ends(qps):
+    sizes = run(["parallel.data={max: 6}"], [(1500, qps, 20, 30), (600, 0.01, 20, 30)])["decode"]
+    needed = qps * 30 * 0.205 / (0.8 * 8)
+    assert needed <= max(sizes) <= needed + 2.2 and sizes[-1] == 1 and turns(sizes) <= 5
+
+
+def test_latency_adds_replicas_only_where_requests_get_in_each_others_way():
+    slow = ["parallel.data={max: 3}", "slo.p99_itl=100ms", "slo.p99_ttft=100ms"]
+    assert run(slow, [(600, 0.02, 20, 10)])["decode"] == [1]
+    assert max(run(slow, [(600, 0.6, 20, 30)])["decode"]) == 3
+    assert run(slow[:1], [(600, 0.4, 20, 30)])["decode"] == [1]
