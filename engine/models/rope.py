@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,7 @@ class Rope:
 
     def table(self, length: int) -> Tensor:
         """Returns [position, cosines then sines]."""
-        angles = torch.outer(torch.arange(length).float(), self.frequencies).double()
-        # Rounding from float64 hides the last-bit differences between torch's vector and scalar loops,
-        # which would make a row depend on the table's length.
-        return torch.cat([angles.cos().float(), angles.sin().float()], 1)
+        angles = torch.outer(torch.arange(length).float(), self.frequencies).double().numpy()
+        # Rounding from float64 hides the last-bit differences between vector and scalar loops, which would make a row
+        # depend on the table's length. Not with torch: its first cos on several threads is now and then less exact.
+        return torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)])).float()

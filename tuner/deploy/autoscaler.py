@@ -16,6 +16,7 @@ from tune.tuner.recipe.schema import Recipe
 _SLACK, _SLACK_TO_GIVE = 0.6, 0.85
 _MOST_GROWTH, _MOST_SHRINKAGE = 0.5, 0.25  # at once
 _MOST_PATIENCE = 8
+_CLEARING_SPANS = 8  # of up_after, within which a backlog counts as gone
 
 
 class PoolState(NamedTuple):
@@ -102,10 +103,14 @@ class Autoscaler:
             history.moments.popleft()
 
     def _growth(self, now: float, pool: Pool, size: int) -> int:
-        """By the median, which one burst does not move."""
+        """By the median, which one burst does not move. A backlog that is clearing fast needs no more replicas."""
         if not (moments := self._histories[pool.role].last(now, self._up_s)):
             return 0
-        need = max(statistics.median(each.need for each in moments), self._need_for_latency(moments, size))
+        needs, half = [each.need for each in moments], len(moments) // 2
+        need = max(statistics.median(needs), self._need_for_latency(moments, size))
+        earlier, later = statistics.fmean(needs[: half or 1]), statistics.fmean(needs[half:])
+        if earlier > size > later - _CLEARING_SPANS * 2 * (earlier - later):
+            return 0
         return max(min(math.ceil(need) - size, math.ceil(_MOST_GROWTH * size), pool.max - size), 0)
 
     def _shrinkage(self, now: float, pool: Pool, size: int, other_is_short: bool) -> int:

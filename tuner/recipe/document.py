@@ -79,7 +79,7 @@ class Document:
     def override(self, assignment: str) -> None:
         """Applies `section.knob=value`. A value in brackets, braces or quotes is YAML."""
         key, _, text = assignment.partition("=")
-        path, source = tuple(key.strip().split(".")), f"argument {assignment}"
+        path, source = tuple(key.strip().split(".")), f"argument {without_passwords(assignment)}"
         for prefix in _DOTTED:
             if path[: len(prefix)] == prefix and len(path) > len(prefix):
                 path = (*prefix, ".".join(path[len(prefix) :]))
@@ -97,6 +97,10 @@ class Document:
                 parent[key], self._places[path[:depth]] = {}, source
             parent = parent[key]
         parent[path[-1]], self._places[path] = value, source
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(://[^:/@\s]*:)\S*@", r"\1***@", text)
 
 
 class _Reader:

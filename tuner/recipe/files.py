@@ -11,7 +11,7 @@ import yaml
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import nearest
 from tune.tuner.deploy import control, registry
-from tune.tuner.recipe.document import MAX_BYTES, Document
+from tune.tuner.recipe.document import MAX_BYTES, Document, without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe
 from tune.tuner.recipe.validation import check_version, validate
 
@@ -50,7 +50,7 @@ def load(arguments: Sequence[str], defaults: Sequence[str] = ()) -> Loaded:
         document.override(assignment)
     if document.data.get("name") is None:
         document.data["name"] = name_from(default_name)
-    origin += f", with {' '.join(overrides)}" if overrides else ""
+    origin += f", with {' '.join(map(without_passwords, overrides))}" if overrides else ""
     return Loaded(validate(document, environment), origin, file)
 
 

@@ -267,7 +267,7 @@ def test_commit_ends_inside_several_tokens(max_tokens, taken, reason):
 
 def test_limits_change_between_steps_up_to_those_of_the_start():
     config = EngineConfig.of("none", {"max_num_seqs": 4, "max_num_batched_tokens": 64})
-    executor = FakeExecutor(100, 1)
+    executor = FakeExecutor(100, 1, 1)
     core = Core(config, executor)
     specs = [NewRequest(str(seed), [seed] * 10, 12, Sampling(seed=seed)) for seed in range(8)]
     answers = defaultdict(list)

@@ -78,7 +78,7 @@ def test_each_backend_and_layout_reads_its_blocks_back(make_llm, knobs):
 
 
 def test_eagle_gets_its_own_cache_back_too(make_llm, drafts):
-    knobs = FOLDER | {"speculative_config": settings(drafts, "eagle3"), "model": drafts / "target"}
+    knobs = FOLDER | settings(drafts, "eagle3") | {"model": drafts / "target"}
     first, second = make_llm(**knobs), make_llm(**knobs)
     assert ask(second)[1] == ask(first)[1] and ask(make_llm(**knobs))[0] == 80
     ours, theirs = (llm.core._speculation.proposer._drafter.caches[0].memory for llm in (first, second))

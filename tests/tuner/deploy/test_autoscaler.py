@@ -19,7 +19,7 @@ MACHINE = Machine(
 COMMON = ["cache.block_size=256", "scheduler.max_num_seqs=8", "autoscaling={waiting_tokens: 2000, down_after: 60s}"]
 
 
-def run(overrides, phases, seed=0):
+def run(overrides, phases, seed=0, since=0):
     """A phase is its seconds, its requests a second, and their lengths. Returns each pool's sizes over time."""
     recipe, draw, ended = files.load(["a/b", *COMMON, *overrides]).recipe, random.Random(seed), []
     fleet = SimulatedFleet(recipe, MACHINE, lambda _, new: new.finish_reason and ended.append(new), seed)
@@ -33,9 +33,10 @@ def run(overrides, phases, seed=0):
         fleet.run_until(end)
     fleet.run_until()
     assert len(ended) == next(numbers) and not any(each.core.load.used_blocks for each in fleet.replicas.values())
-    return {
-        pool.role: [pool.min, *(size for _, role, size in fleet.changes if role == pool.role)] for pool in recipe.pools
-    }
+    sizes = {pool.role: [pool.min] for pool in recipe.pools}
+    for at, role, size in fleet.changes:
+        sizes[role] = [*sizes[role], size] if at >= since else [size]
+    return sizes
 
 
 def turns(sizes):
@@ -46,16 +47,17 @@ def turns(sizes):
 @pytest.mark.parametrize("seed", range(2))
 def test_capacity_moves_from_prefill_to_decode_without_flapping(seed):
     pools = ["parallel.data=12", "disaggregation={prefill: {max: 11}, decode: {max: 11}}"]
-    sizes = run(pools, [(400, 2.5, 2000, 2), (500, 2.5, 20, 100)], seed)
-    assert max(sizes["prefill"]) >= 7 and sizes["prefill"][-1] == 1 and sizes["decode"][-1] >= 8
-    assert turns(sizes["prefill"]) == 1 and turns(sizes["decode"]) <= 1
+    sizes = run(pools, [(400, 2.5, 2000, 2), (500, 2.5, 20, 100)], seed, since=400)
+    prefill, decode = sizes["prefill"], sizes["decode"]
+    assert prefill[0] >= 5 and prefill[-1] == 1 and prefill == sorted(prefill, reverse=True)
+    assert decode[0] == 1 and decode[-1] >= 8 and decode == sorted(decode)
 
 
 @pytest.mark.parametrize("qps", [0.3, 0.9, 1.2, 1.5])
 def test_plain_replicas_settle_under_a_steady_load_and_leave_when_it_ends(qps):
     sizes = run(["parallel.data={max: 6}"], [(1500, qps, 20, 30), (600, 0.01, 20, 30)])["decode"]
     needed = qps * 30 * 0.205 / (0.8 * 8)
-    assert needed <= max(sizes) <= needed + 2.2 and sizes[-1] == 1 and turns(sizes) <= 5
+    assert needed <= max(sizes) <= needed + 2.2 and sizes[-1] == 1 and turns(sizes) <= 3
 
 
 def test_latency_adds_replicas_only_where_requests_get_in_each_others_way():

@@ -113,6 +113,16 @@ def test_a_pipeline_spans_two_hosts_and_strangers_are_turned_away(tiny, other):
         assert node.end() == 0 and other.processes() == []
 
 
+def test_a_prefill_replica_on_another_host_reaches_the_embedded_store(tiny, other):
+    recipe = [tiny, *SMALL, "disaggregation.prefill=1", "cluster={nodes: 2, interface: eth0}"]
+    params = SamplingParams(max_tokens=20, seed=1)
+    (expected,) = LLM(tiny, cache_memory="1MiB").generate([7] * 200, params, use_tqdm=False)
+    with node_of(other, recipe), up(*recipe) as server, httpx.Client(base_url=server.url) as client:
+        assert answer(client, {"prompt": [7] * 200, "max_tokens": 20, "seed": 1}) == [expected.outputs[0].text]
+        assert metrics(server.url)["tune_kv_loaded_tokens_total"] == 192 and len(on_other()) == 1
+        assert set(other.neighbour.listening()) == {"10.77.0.1", "127.0.0.1"}
+
+
 @contextmanager
 def ray_on(*hosts, cpus):
     """Yields the address. Nothing else can be reached from these hosts."""

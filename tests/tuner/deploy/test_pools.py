@@ -45,7 +45,7 @@ def process(role, pool=None):
     return psutil.Process(pid)
 
 
-def nothing_is_left(url, **store):
+def nothing_is_left(url, /, **store):
     knobs = {"offload": "shared_storage" if "path" in store else "store", "kv_store": store}
     eventually(lambda: not any(metrics(url)[f"tune_replica_kv_{name}"] for name in ("blocks_used", "transfers")))
     eventually(lambda: open_store(EngineConfig.of("a/b", knobs)).usage().leases == 0, 10)
@@ -93,7 +93,7 @@ async def answers_of(engine):
 
 @pytest.mark.parametrize(("connector", "method"), [("shared_storage", "eagle3"), ("store", "draft")])
 def test_every_kind_of_request_gets_the_tokens_of_a_single_engine(drafts, connector, method):
-    knobs = {"cache_memory": "16MiB", "threads": 1, "speculative_config": settings(drafts, method)}
+    knobs = {"cache_memory": "16MiB", "threads": 1} | settings(drafts, method)
     knobs |= {"disaggregation": {"prefill": 1, "connector": connector, "min_prompt_tokens": 1}}
     with AsyncLLM(drafts / "target", **knobs, kv_store={"path": "kv"} if connector != "store" else {}) as engine:
         assert asyncio.run(answers_of(engine)) == results(LLM(drafts / "target", cache_memory="16MiB"))
@@ -280,4 +280,4 @@ def test_a_plan_shows_the_pools_and_the_store(tiny):
 def test_pools_that_cannot_be_are_refused(overrides, error):
     with pytest.raises(ConfigError, match=error) as refusal:
         files.load(["a/b", *overrides.split("|")])
-    assert "hunter2" not in str(refusal.value).partition(": kv_store")[2]
+    assert "hunter2" not in str(refusal.value)
