@@ -1,4 +1,4 @@
-"""The real autoscaler over 32 simulated GPUs, as traffic shifts from long prompts to long answers."""
+"""The real autoscaler over 32 simulated replicas, as traffic shifts from long prompts to long answers."""
 
 import argparse
 import itertools
@@ -12,6 +12,7 @@ from tune.tuner.deploy.autoscaler import Autoscaler
 from tune.tuner.recipe import files
 from tune.tuner.search.fleet_simulator import Machine, SimulatedFleet
 
+SLOWER = 5  # than routing.py's 8B model
 SETTINGS = [
     "parallel.data=32",
     "disaggregation={prefill: {min: 2, max: 30}, decode: {min: 2, max: 30}}",
@@ -21,7 +22,7 @@ SETTINGS = [
     "kv_store.max_size=1TiB",
 ]
 # Requests a second, and their tokens in and out, at each minute named; in between they change evenly.
-MINUTES, QPS, INPUT, OUTPUT = [0, 5, 9, 13, 20], [2, 40, 40, 40, 40], [9000] * 3 + [100] * 2, [10] * 3 + [700] * 2
+MINUTES, QPS, INPUT, OUTPUT = [0, 5, 9, 13, 20], [0.5, 8, 8, 8, 8], [9000] * 3 + [100] * 2, [10] * 3 + [700] * 2
 
 
 def main() -> None:
@@ -35,7 +36,12 @@ def main() -> None:
         if (at := sent.pop(new.request_id, None)) is not None:
             ttfts_s[int(at / 60)].append(now - at)
 
-    fleet = SimulatedFleet(recipe, Machine(INFO, lambda _: step_s, store_bytes_per_s=1e10), on_tokens, given.seed)
+    fleet = SimulatedFleet(
+        recipe,
+        Machine(INFO, lambda _: lambda work: SLOWER * step_s(work), store_bytes_per_s=1e10),
+        on_tokens,
+        given.seed,
+    )
     fleet.autoscale(Autoscaler(recipe, 0.0), end := 60 * MINUTES[-1])
     for number in itertools.count():
         qps, input_len, output_len = (np.interp(fleet.now / 60, MINUTES, each) for each in (QPS, INPUT, OUTPUT))

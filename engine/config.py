@@ -278,11 +278,18 @@ class SpeculativeConfig(Section):
 
 
 def speculative_from_vllm(given: object) -> object:
-    """vLLM has two more names for methods, and takes a lone model for a draft model."""
+    """vLLM has two more names for methods, and tells the method from a lone model's name."""
     if not isinstance(given, Mapping):
         return given
-    method = given.get("method") or ("draft" if given.get("model") else None)
+    name = str(given.get("model") or "").lower()
+    guessed = "ngram" if name in ("ngram", "[ngram]") else next(iter(re.findall("eagle|medusa", name)), "draft")
+    method = given.get("method") or (guessed if name else None)
     settings = {**given, "method": {"eagle3": "eagle", "draft_model": "draft"}.get(str(method), method)}
+    settings.pop("draft_tensor_parallel_size", None)  # a draft is always split as the model is
+    if method == "ngram":
+        settings["model"] = None
+        if re.fullmatch("[5-9]|1[0-6]", least := str(given.get("prompt_lookup_min"))):
+            settings.setdefault("prompt_lookup_max", least)
     return {key: value for key, value in settings.items() if value is not None}
 
 

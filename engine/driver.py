@@ -127,6 +127,8 @@ class CoreDriver:
             case Abort(request_id):
                 if self._frontend_of.get(request_id) == peer:
                     self._abort(request_id)
+                elif request_id not in self._frontend_of:
+                    self._core.obey(message)
             case _:
                 self._core.obey(message)
 

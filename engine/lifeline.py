@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from tune.engine.errors import Failure
-from tune.engine.protocol import EngineInfo, Load
+from tune.engine.protocol import EngineInfo, Load, Seat
 from tune.engine.wire import Wire
 
 BEAT_S = 0.5
@@ -34,13 +34,6 @@ class Meet(Struct, frozen=True, tag=True):
     """Where a core waits for its workers. It tells its parent, and that tells them."""
 
     address: str
-
-
-class Seat(Struct, frozen=True):
-    """A worker's place among those of its machine."""
-
-    index: int = 0
-    count: int | None = 1  # unknown where Ray shares out the machine
 
 
 class Launch(Struct, frozen=True):

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from tune.engine.children import Child, Listener, Running, Surroundings
 from tune.engine.config import EngineConfig, ParallelConfig
-from tune.engine.lifeline import Launch, Seat
+from tune.engine.lifeline import Launch
+from tune.engine.protocol import Seat
 from tune.engine.wire import Wire
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tune.engine.config import DeviceConfig, EngineConfig
 from tune.engine.errors import ConfigError
-from tune.engine.lifeline import Seat
 from tune.engine.models.shard import split
+from tune.engine.protocol import Seat
 from tune.kernels import host
 from tune.kernels.gpu import MAX_HEAD_SIZE, driver
 from tune.kernels.gpu.driver import Gpu

@@ -33,6 +33,13 @@ class EngineInfo(Struct, frozen=True, tag=True):
     gpu_indices: tuple[int, ...] = ()  # of them all
 
 
+class Seat(Struct, frozen=True):
+    """A worker's place among those of its machine."""
+
+    index: int = 0
+    count: int | None = 1  # unknown where Ray shares out the machine
+
+
 class Sampling(Struct, frozen=True, array_like=True):
     temperature: float = 0.0
     top_k: int = 0
@@ -96,6 +103,7 @@ class NewRequest(Struct, tag=True):
 
 class Abort(Struct, tag=True):
     request_id: str
+    lease: str | None = None  # to end, in case a prefill has just passed it on
 
 
 class ResetPrefixCache(Struct, tag=True):
@@ -301,6 +309,7 @@ class Transfer(Struct, array_like=True):
     hashes: list[bytes] = []
     block_ids: list[int] = []
     lease: str | None = None
+    chain: list[bytes] = []  # a save then marks these as used from last to first, so that a prompt's end goes first
 
 
 class Moved(Struct, tag=True):

@@ -82,7 +82,7 @@ class Core:
                 self._transfers.add(self.scheduler.requests[order.request_id])
             case Abort(request_id):
                 self.scheduler.abort(request_id)
-                self._transfers.abort(request_id)
+                self._transfers.abort(order)
             case ResetPrefixCache():
                 self.scheduler.pool.forget()
                 self._speculation.forget_prefixes()
@@ -120,7 +120,7 @@ class Core:
     def _launch(self, plan: Plan) -> None:
         self._in_flight.append(flight := _Flight(plan, [chunk for _, chunk in plan], []))
         self.launched += plan
-        self._speculation.add_drafts(plan, is_ahead=len(self._in_flight) > self.scheduler.stages)
+        self._speculation.add_drafts(plan, len(self._in_flight) - 1)
         first_draws = itertools.accumulate((chunk.num_logits for chunk in flight.step), initial=0)
         flight.steered = [
             _Steered(draw, request, request.steering, chunk)

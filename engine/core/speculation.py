@@ -23,6 +23,7 @@ class Proposer(Protocol):
     """Guesses tokens. It must not drop a draft because of its value, or rejection sampling would be biased."""
 
     follows_every_step: bool = False  # whether it needs each step's hidden states, so that none may run ahead
+    runs_a_model: bool = False  # on the last stage, where it would wait for any step in flight
     hit_blocks_dropped: int = 0
 
     def offer(self, request: Request) -> Offer | None:
@@ -48,7 +49,7 @@ class NoSpeculation:
     def attach(self, scheduler: Scheduler) -> None:
         pass
 
-    def add_drafts(self, plan: Plan, is_ahead: bool) -> None:
+    def add_drafts(self, plan: Plan, steps_in_flight: int) -> None:
         pass
 
     def observe(self, plan: Plan) -> None:
@@ -70,15 +71,16 @@ class Speculation:
 
     @property
     def may_share_a_pipeline(self) -> bool:
-        return not self.proposer.follows_every_step
+        must_run_a_model = self.proposer.runs_a_model and not self._pacer.is_adaptive
+        return not self.proposer.follows_every_step and not must_run_a_model
 
     def attach(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         scheduler.on_stop, scheduler.hit_blocks_dropped = self.proposer.release, self.proposer.hit_blocks_dropped
 
-    def add_drafts(self, plan: Plan, is_ahead: bool) -> None:
+    def add_drafts(self, plan: Plan, steps_in_flight: int) -> None:
         """Drafts get what is left of the step's budget."""
-        if is_ahead:
+        if steps_in_flight >= (1 if self.proposer.runs_a_model else self._scheduler.stages):
             self._steps_ahead -= 1
             return
         scheduler, tokens = self._scheduler, sum(len(chunk.token_ids) for _, chunk in plan)

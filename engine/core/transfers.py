@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tune.engine.core.request import Request
 from tune.engine.core.scheduler import Plan, Scheduler
-from tune.engine.protocol import Connector, Fault, Load, Moved, NewTokens, Transfer
+from tune.engine.protocol import Abort, Connector, Fault, Load, Moved, NewTokens, Transfer
 
 _log = logging.getLogger("tune")
 
@@ -24,7 +24,7 @@ class NoTransfers:
     def add(self, request: Request) -> None:
         pass
 
-    def abort(self, request_id: str) -> None:
+    def abort(self, order: Abort) -> None:
         pass
 
     def start(self) -> None:
@@ -52,7 +52,7 @@ class _Handover:
 
 class _Pending(NamedTuple):
     transfer: Transfer
-    request: Request
+    request: Request | None
     handover: _Handover | None
 
 
@@ -81,10 +81,12 @@ class Transfers:
         if request.spec.lease:
             self._handovers[request.spec.request_id] = _Handover(request)
 
-    def abort(self, request_id: str) -> None:
-        if handover := self._handovers.pop(request_id, None):
+    def abort(self, order: Abort) -> None:
+        if handover := self._handovers.pop(order.request_id, None):
             handover.is_aborted = True
             self._settle(handover)
+        elif order.lease:
+            self._begin(Transfer(next(self._numbers), "release", lease=order.lease))
 
     def start(self) -> None:
         """Gives the workers the transfers that have come up."""
@@ -114,15 +116,15 @@ class Transfers:
         outputs = []
         for moved in self._connector.finished(wait) if self._pending else ():
             transfer, request, handover = self._pending.pop(moved.number)
-            if transfer.kind == "load" and handover and not request.spec.is_prefill:
-                moved = self._checked(moved, request)
+            if transfer.kind == "load" and handover and not handover.request.spec.is_prefill:
+                moved = self._checked(moved, handover.request)
             self._count(transfer, moved)
-            if request.loading == moved.number:
+            if request and request.loading == moved.number:
                 self._scheduler.take_late_hit(request, moved.blocks)
             self._scheduler.pool.release(transfer.block_ids)
             self._num_held_blocks -= len(transfer.block_ids)
             if handover:
-                handover.transfers -= 1
+                handover.transfers, request = handover.transfers - 1, handover.request
                 if request.spec.is_prefill and moved.fault in ("late", "refused") and not request.finish_reason:
                     self._scheduler.abort(request.spec.request_id)  # its KV would not arrive
                     handover.output = NewTokens(request.spec.request_id, [], "abort", 0)
@@ -147,13 +149,17 @@ class Transfers:
         """The request may have let go of its blocks, but nothing has been scheduled since."""
         new = range(request.num_saved_blocks, min(request.num_computed, len(request.tokens)) // self._size)
         hashes = [request.block_hash(index, self._size) for index in new]
-        if hashes and (blocks := self._scheduler.pool.lookup(hashes)):
+        blocks = self._scheduler.pool.lookup(hashes)
+        is_last = bool(request.finish_reason and self._offloads)
+        chain = [request.block_hash(index, self._size) for index in range(new.stop * is_last)]
+        if blocks or chain:
             handover = self._handovers.get(request.spec.request_id) if request.spec.is_prefill else None
             lease = request.spec.lease if handover else None
-            self._begin(Transfer(next(self._numbers), "save", hashes[: len(blocks)], blocks, lease), request, handover)
+            transfer = Transfer(next(self._numbers), "save", hashes[: len(blocks)], blocks, lease, chain)
+            self._begin(transfer, request, handover)
         request.num_saved_blocks = max(new.start, new.stop)
 
-    def _begin(self, transfer: Transfer, request: Request, handover: _Handover | None = None) -> int:
+    def _begin(self, transfer: Transfer, request: Request | None = None, handover: _Handover | None = None) -> int:
         self._scheduler.pool.acquire(0, transfer.block_ids)
         self._num_held_blocks += len(transfer.block_ids)
         self._unsent.append(transfer)
@@ -172,7 +178,7 @@ class Transfers:
             del self._handovers[spec.request_id]
         if passes_on and handover.output:
             return [handover.output]
-        self._begin(Transfer(next(self._numbers), "release", lease=spec.lease), handover.request)
+        self._begin(Transfer(next(self._numbers), "release", lease=spec.lease))
         return []
 
     def _checked(self, moved: Moved, request: Request) -> Moved:

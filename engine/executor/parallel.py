@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -93,10 +94,13 @@ class ParallelExecutor:
 
     def _receive(self) -> None:
         self._check_in_step()
-        if isinstance(message := self._decode(self._socket.recv_multipart()[1]), Moved):
-            self._moved.append(message)
-        else:
-            self._answers[next(self._answered)] = message
+        try:
+            if isinstance(message := self._decode(self._socket.recv_multipart()[1]), Moved):
+                self._moved.append(message)
+            else:
+                self._answers[next(self._answered)] = message
+        except (RecursionError, msgspec.DecodeError) as error:  # no worker sends such
+            print(f"Dropped malformed message: {error!s:.200}", file=sys.stderr, flush=True)
         self._is_in_step = True
 
     def _answer(self, number: int) -> Answer:

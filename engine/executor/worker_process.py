@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
@@ -94,6 +95,9 @@ class _Colleagues(Peers):
                 collectives.join(parallel, self.rank, ops.device.place, own_host, store, listener)
         relay = collectives.TorchRelay(parallel, self.rank, self._parent.waiting) if parallel.pipeline > 1 else None
         return self._group(ops, meeting.arrivals[self.rank - own_rank].shared_memory), relay
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return self._parent.waiting()
 
     def agree(self, cache: CacheSize) -> CacheSize:
         agreed: Sized = self._line.exchange(Sized(cache), Sized)

@@ -106,7 +106,8 @@ class Cores:
                 self._route(entry)
             case Abort(request_id):
                 if (aborted := self.unfinished.pop(request_id, None)) and aborted.core:
-                    aborted.core.send(order)
+                    journey = aborted.journey
+                    aborted.core.send(Abort(request_id, journey.request.lease if journey.is_at_prefill else None))
             case _:
                 self.router.forget_prefixes()
                 for core in self._cores.values():

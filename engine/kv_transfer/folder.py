@@ -135,7 +135,7 @@ class FolderStore:
 
 def _touch(path: str) -> bool:
     try:
-        os.utime(path)
+        os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's own clock is too coarse to keep their order
     except FileNotFoundError:
         return False
     return True

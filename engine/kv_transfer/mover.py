@@ -173,6 +173,10 @@ class Mover:
                 data = self._blocks.read(block_ids)
             self._store.put(self._blocks.pack(hashes, data))
             job.blocks += len(hashes)
+        if transfer.chain:
+            self._store.hold(
+                [key for block_hash in transfer.chain[::-1] for key in self._blocks.keys(block_hash)], None
+            )
 
     def _release(self, job: _Job) -> None:
         self._store.release(job.transfer.lease or "")

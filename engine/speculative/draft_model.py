@@ -23,6 +23,8 @@ class _Progress:
 class DraftModelProposer(Proposer):
     """The small model sees a request only when that drafts, and then catches up by at most one budget a step."""
 
+    runs_a_model = True
+
     def __init__(self, config: EngineConfig, info: EngineInfo, drafter: Drafter) -> None:
         self.pool = BlockPool(info.num_blocks)
         self._config, self._drafter, self._block_size = config, drafter, info.block_size

@@ -39,7 +39,8 @@ def locate(config: EngineConfig, *, weights: bool = True) -> Path | None:
             return hub.locate(source, weights=weights)
         return hub.locate_one_of(source, HEAD_FILES if weights else ())
     except ConfigError as error:
-        raise ConfigError(f"speculative.model: {str(error).removeprefix('model.name: ')}") from None
+        advice = ". `tune train-draft` trains heads." * (settings.method != "draft" and "no folder" in str(error))
+        raise ConfigError(f"speculative.model: {str(error).removeprefix('model.name: ')}{advice}") from None
 
 
 def read(config: EngineConfig, target: Dimensions, target_folder: Path | None, *, weights: bool) -> DraftFiles | None:

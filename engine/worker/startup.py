@@ -1,5 +1,6 @@
 """From a config to a warm worker: resolves every `auto`, loads the weights and sizes the cache."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,6 +40,10 @@ class Peers:
 
     def connect(self, ops: Ops) -> tuple[Group, Relay | None]:
         return Alone(), None
+
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, it may have to wait for a slower one."""
+        return contextlib.nullcontext()
 
     def agree(self, cache: CacheSize) -> CacheSize:
         """Returns the cache that all of the replica can hold."""
@@ -80,7 +85,7 @@ class _Start:
             models, relay = self._load()
         gpu.give_back()
         self.report("Measuring the largest step")
-        with gpu_start.explained("running the largest step", advice.step):
+        with gpu_start.explained("running the largest step", advice.step), self.peers.waiting():
             trial = self._worker(models, relay, CacheSize(1, 0, 0, footprint.context_len, ()))
             rehearse(trial, self.config)
         memory = GpuMemory(gpu.index, total_bytes, free_bytes, free_bytes - gpu.memory_bytes()[0] + _MARGIN_BYTES)

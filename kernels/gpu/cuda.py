@@ -64,7 +64,8 @@ class Cuda:
         copied.record()
 
         def wait() -> list[Any]:
-            copied.synchronize()
+            with self.current():  # another thread would get a context on the first GPU
+                copied.synchronize()
             return [each.tolist() for each in copies]
 
         return wait

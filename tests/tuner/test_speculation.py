@@ -81,3 +81,10 @@ def test_vllm_s_setting_carries_over():
     config = '{"method": "eagle3", "model": "a/heads", "num_speculative_tokens": 3}'
     settings = import_recipe([f"vllm serve a/b --speculative-config '{config}'"], None).recipe.speculative
     assert (settings.method, settings.model, settings.num_speculative_tokens) == ("eagle", "a/heads", 3)
+    for config, method in (
+        ('{"model": "a/EAGLE-8B", "draft_tensor_parallel_size": 1}', "eagle"),
+        ('{"model": "ngram", "prompt_lookup_min": 5}', "ngram"),
+        ('{"model": "a/small"}', "draft"),
+    ):
+        recipe = import_recipe([f"vllm serve a/b -tp 2 -pp 3 -dp 4 --speculative-config '{config}'"], None).recipe
+        assert (recipe.speculative.method, recipe.parallel.tensor, recipe.num_workers) == (method, 2, 24)

@@ -22,6 +22,9 @@ _PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
 def start_engine(config: EngineConfig, **knobs: Any) -> LLM:
+    if len(config.slots) > 1:
+        say("This measures one replica; `tune bench serve` measures them together.", "yellow")
+        knobs |= {"data": 1, "disaggregation": None}
     say("Loading the model")
     with warnings.catch_warnings(action="ignore"):
         llm = LLM(config, **knobs)

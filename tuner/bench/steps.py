@@ -72,12 +72,14 @@ def _step_s(llm: LLM, batch: int, context_len: int) -> float:
     seconds = []
     for index, prompt in enumerate(prompts):
         core.obey(NewRequest(str(index), prompt, 2 * _STEPS))
-    while len(core.step()) < batch:
-        pass
+    begun = set[str]()
+    while len(begun) < batch:
+        begun.update(new.request_id for new in core.step())
     for _ in range(_STEPS):
-        start = time.perf_counter()
-        core.step()
-        seconds.append(time.perf_counter() - start)
+        start, tokens = time.perf_counter(), 0
+        while tokens < batch and core.has_work:  # in a pipeline, a step has only its share
+            tokens += len(core.step())
+        seconds.append((time.perf_counter() - start) * batch / max(tokens, 1))
     for index in range(batch):
         core.obey(Abort(str(index)))
     return statistics.median(seconds)

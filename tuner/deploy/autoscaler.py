@@ -24,6 +24,7 @@ class PoolState(NamedTuple):
     num_blocks: int  # of one
     starting: int = 0
     draining: int = 0
+    broken: int = 0  # they keep their slots, and may or may not come back
 
 
 class Latencies(NamedTuple):
@@ -74,8 +75,10 @@ class Autoscaler:
             latencies = latencies._replace(ttft_s=0.0, num_ttfts=0)  # more prefill replicas would not help
         for pool in self._pools:
             self._note(now, pool, states[pool.role], latencies)
-        wishes = {pool.role: self._growth(now, pool, len(states[pool.role].loads)) for pool in self._pools}
-        free = self._num_slots - sum(len(each.loads) + each.starting + each.draining for each in states.values())
+        wishes = {pool.role: self._growth(now, pool, states[pool.role]) for pool in self._pools}
+        free = self._num_slots - sum(
+            len(each.loads) + each.starting + each.draining + each.broken for each in states.values()
+        )
         is_short = not free and any(wishes.values()) and not any(each.draining for each in states.values())
         changes = {}
         for pool in self._pools:
@@ -102,16 +105,16 @@ class Autoscaler:
         while history.moments[0].at < now - max(self._up_s, history.patience * self._down_s):
             history.moments.popleft()
 
-    def _growth(self, now: float, pool: Pool, size: int) -> int:
+    def _growth(self, now: float, pool: Pool, state: PoolState) -> int:
         """By the median, which one burst does not move. A backlog that is clearing fast needs no more replicas."""
         if not (moments := self._histories[pool.role].last(now, self._up_s)):
             return 0
-        needs, half = [each.need for each in moments], len(moments) // 2
+        size, needs, half = len(state.loads), [each.need for each in moments], len(moments) // 2
         need = max(statistics.median(needs), self._need_for_latency(moments, size))
         earlier, later = statistics.fmean(needs[: half or 1]), statistics.fmean(needs[half:])
         if earlier > size > later - _CLEARING_SPANS * 2 * (earlier - later):
             return 0
-        return max(min(math.ceil(need) - size, math.ceil(_MOST_GROWTH * size), pool.max - size), 0)
+        return max(min(math.ceil(need) - size, math.ceil(_MOST_GROWTH * size), pool.max - size - state.broken), 0)
 
     def _shrinkage(self, now: float, pool: Pool, size: int, other_is_short: bool) -> int:
         history = self._histories[pool.role]

@@ -86,6 +86,7 @@ class Fleet:
     def __init__(self, name: str, grounds: Grounds) -> None:
         self.slots: dict[int, KeptReplica] = {}  # those that are to serve
         self.everyone: list[KeptReplica] = []  # also those that start or drain
+        self.inherited: dict[Role, int] = {}  # in an update, the sizes that the pools had before
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.coordinator = Coordinator(grounds.launcher.wire, name)
         self._grounds, self._earlier_restarts = grounds, 0
@@ -192,7 +193,8 @@ class Fleet:
             wanted |= dict.fromkeys(own[: pool.max], pool.role)
         for pool in pools:
             left = sorted((slot for slot in pool.slots if slot not in wanted), key=self._weakness)
-            wanted |= dict.fromkeys(left[: max(pool.min - list(wanted.values()).count(pool.role), 0)], pool.role)
+            size = min(max(self.inherited.get(pool.role, 0), pool.min), pool.max)
+            wanted |= dict.fromkeys(left[: max(size - list(wanted.values()).count(pool.role), 0)], pool.role)
         return wanted
 
 

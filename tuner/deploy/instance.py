@@ -148,12 +148,13 @@ class OwnInstance(Instance):
 
     @property
     def info(self) -> EngineInfo | None:
-        """That of the replica with the smallest cache, but with the notes and the GPUs of all."""
+        """That of the decode replica with the smallest cache, but with the notes and the GPUs of all."""
         if not (each := [info for replica in self.fleet.slots.values() if (info := replica.keeper.info)]):
             return None
         notes = tuple(dict.fromkeys(note for info in each for note in info.notes))
         gpus = tuple(index for info in each for index in info.gpu_indices)
-        return replace(min(each, key=lambda info: info.num_blocks), notes=notes, gpu_indices=gpus)
+        decoding = [info for slot in self.fleet.slots_of("decode") if (info := self.fleet.slots[slot].keeper.info)]
+        return replace(min(decoding or each, key=lambda info: info.num_blocks), notes=notes, gpu_indices=gpus)
 
     @property
     def restarts(self) -> int:

@@ -1,7 +1,9 @@
 """A deployment's embedded KV service. It runs while any replica uses it, through updates and restarts."""
 
 import asyncio
+import contextlib
 import functools
+from collections.abc import Iterator
 
 from tune.engine.children import KV_STORE
 from tune.engine.kv_transfer.embedded import EmbeddedStore
@@ -34,6 +36,15 @@ class KeptStore:
         if self.keeper and not self._users:
             self.keeper.kill()
             self.keeper = None
+
+    @contextlib.contextmanager
+    def bridged(self) -> Iterator[None]:
+        """If it runs, it outlasts a time without replicas."""
+        self._users.update([self] if self._users else [])
+        try:
+            yield
+        finally:
+            self.give_back(self)
 
     async def closed(self) -> None:
         """Once all have given it back."""

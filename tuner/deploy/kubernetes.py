@@ -92,7 +92,12 @@ class _Pods:
             self._object("v1", "Service", name, spec=service),
         ]
         if recipe.cluster.nodes == 1:
-            return [*found, self._object("apps/v1", "Deployment", name, spec=self._set("head", 1, self._head()))]
+            # A second pod beside the old one might wait for GPUs forever.
+            strategy = {"strategy": {"type": "Recreate" if self.on_gpus else "RollingUpdate"}}
+            return [
+                *found,
+                self._object("apps/v1", "Deployment", name, spec=self._set("head", 1, self._head()) | strategy),
+            ]
         head, ports = f"{name}-head", [{"name": "cluster", "port": HEAD_PORT}]
         joining = {
             "clusterIP": "None",

@@ -30,10 +30,14 @@ class Plan:
     layout: Layout | None  # unknown for an external server, and where Ray chooses the machines
     record: registry.Record | None  # of the deployment that runs under this name
     change: Change | None
+    misfit: str | None = None  # why this machine could not be the head
 
     @classmethod
-    def of(cls, recipe: Recipe, *, always_sized: bool = True) -> Self:
-        """Downloads no weights. Raises if the recipe cannot fit. Unless `always_sized`, a live change is not sized."""
+    def of(cls, recipe: Recipe, *, always_sized: bool = True, anywhere: bool = False) -> Self:
+        """Downloads no weights. Raises if the recipe cannot fit. Unless `always_sized`, a live change is not sized.
+
+        A recipe for several machines can be planned `anywhere`.
+        """
         check_tls(recipe.server)
         folder = None if recipe.external else hub.locate(recipe.model, weights=False)
         wanted, record = wanted_here(recipe, folder), registry.find(recipe.name)
@@ -45,7 +49,11 @@ class Plan:
         if footprints and recipe.cluster.launcher == "local" and (always_sized or not change or not change.is_in_place):
             try:
                 layout = Layout.of(recipe, folder, now.status if now else None)
-            except NotEnoughMemory as error:
+            except ConfigError as error:
+                if anywhere and not record and recipe.cluster.nodes > 1:
+                    return cls(recipe, wanted, footprints, None, None, None, str(error))
+                if not isinstance(error, NotEnoughMemory):
+                    raise
                 if choose_gpu(recipe.device, []):  # its errors say whether other programs are to blame
                     raise
                 raise NotEnoughMemory(f"{error}{registry.memory_advice(but=recipe.name)}") from None

@@ -19,7 +19,7 @@ def scale(arguments: Sequence[str], hear: Callable[[Said], None]) -> Done:
     name, given = (None, arguments) if "=" in arguments[0] else (arguments[0], arguments[1:])
     knobs = {alias: knob for knob in SIZES for alias in (knob, knob.partition(".")[2])}
     pairs = [each.partition("=") for each in given]
-    if not pairs or not all(key in knobs and value for key, _, value in pairs):
+    if not pairs or not all(key in knobs and value not in ("", "null") for key, _, value in pairs):
         raise ConfigError(
             "expected a deployment's name and then data=N, prefill=N or decode=N; `tune up` changes other settings"
         )

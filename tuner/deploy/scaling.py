@@ -36,13 +36,12 @@ class Scaling:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _state_of(self, role: Role) -> PoolState:
-        """One that restarts counts as starting."""
-        serving = [each for each in self._fleet.coordinator.members if each.role == role and not each.is_draining]
-        wanted = {*self._fleet.slots_of(role), *(slot for slot, (own, _) in self._adding.items() if own == role)}
-        serving = [each for each in serving if each.slot in wanted]
+        kept = self._fleet.slots_of(role)
+        serving = [each for each in self._fleet.coordinator.members if each.slot in kept and not each.is_draining]
+        starting = sum(own == role for own, _ in self._adding.values())
         draining = sum(each.role == role and each.is_draining for each in self._fleet.everyone)
         num_blocks = min((each.info.num_blocks for each in serving), default=1)
-        return PoolState([each.load for each in serving], num_blocks, len(wanted) - len(serving), draining)
+        return PoolState([each.load for each in serving], num_blocks, starting, draining, len(kept) - len(serving))
 
     def _new_latencies(self) -> Latencies:
         before = self._latencies
@@ -71,5 +70,5 @@ class Scaling:
     def _shrink(self, role: Role, count: int) -> None:
         own = self._fleet.slots_of(role)
         loads = {each.slot: each.load.running + each.load.waiting for each in self._fleet.coordinator.members}
-        for slot in sorted(own, key=lambda slot: (loads.get(slot, 0), -slot))[:count]:
+        for slot in sorted(own, key=lambda slot: (loads.get(slot, -1), -slot))[:count]:
             self._fleet.drain(slot, self._instance.spec)

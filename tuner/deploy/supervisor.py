@@ -105,8 +105,10 @@ class Supervisor:
         return self._changing
 
     def _start_scaling(self) -> None:
-        current = self._current
-        if isinstance(current, OwnInstance) and current.spec.recipe.autoscales and not self._ending.is_set():
+        if not isinstance(current := self._current, OwnInstance) or self._ending.is_set():
+            return
+        current.fleet.inherited = {}
+        if current.spec.recipe.autoscales and (not self._scaling or self._scaling.done()):
             self._scaling = asyncio.create_task(Scaling(current, self._log).run())
 
     async def _stop_scaling(self) -> None:
@@ -117,11 +119,12 @@ class Supervisor:
     # Updates
 
     async def _apply(self, request: Apply, tell: Tell) -> None:
-        await self._stop_scaling()
         spec = Spec.of(request.wanted, self._current.spec)
         change = self._compare(spec)
         if change.action == "recreate" and not request.recreate:
             raise ConfigError("the old and the new server cannot share the port; add --recreate to stop the old first")
+        if change.lines or request.recreate:
+            await self._stop_scaling()
         for line in change.lines:
             self._say(tell, line)
         if request.recreate:
@@ -195,7 +198,7 @@ class Supervisor:
     async def _recreate(self, spec: Spec, tell: Tell) -> None:
         """Where the socket can stay open, new connections wait in its backlog."""
         old = self._current
-        with self._shared_listener(spec) or contextlib.nullcontext() as kept:
+        with self._shared_listener(spec) or contextlib.nullcontext() as kept, self._grounds.store.bridged():
             self._say(tell, "Stopping the old engine")
             self._drain_all(parse_duration_s(old.spec.recipe.lifecycle.grace_period), _LINGER_S)
             await asyncio.gather(*(instance.closed.wait() for instance in self._serving))
@@ -227,7 +230,11 @@ class Supervisor:
     def _instance(self, spec: Spec, listener: socket.socket) -> Instance:
         if spec.recipe.external:
             return ExternalInstance(spec, listener, self._socket_folder, self._log)
-        return OwnInstance(spec, listener, self._grounds, next(self._numbers))
+        instance = OwnInstance(spec, listener, self._grounds, next(self._numbers))
+        instance.fleet.inherited = (
+            {pool.role: pool.replicas for pool in self._current.pools} if self.has_started else {}
+        )
+        return instance
 
     async def _start(self, instance: Instance, tell: Tell, announcement: str = "Starting the engine") -> None:
         """Once it is ready, it becomes the current one."""

@@ -36,8 +36,9 @@ class Answer:
 
 class Answerer:
     def __init__(self, config: EngineConfig, folder: Path, taps: Sequence[int]) -> None:
-        """The prefix cache is off, since a hit has no hidden states."""
-        config = EngineConfig.of(config, {"prefix_caching": False, "speculative_config": None})
+        """The prefix cache is off, since a hit has no hidden states. One worker holds the whole model."""
+        plain = EngineConfig(model=config.model, device=config.device, scheduler=config.scheduler)
+        config = EngineConfig.of(plain, {"prefix_caching": False, "cache_memory": config.cache.memory})
         self._runner = start_worker(config, folder, lambda _: None, taps).runner
         self._core = Core(config, InlineExecutor(self._runner, async_scheduling=False))
         self._intake = Intake(config, self._runner.info, Tokenizer(config.model, folder))

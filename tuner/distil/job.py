@@ -105,9 +105,9 @@ def _student(method: str, teacher: Teacher, drafts: int) -> students.Student:
 def _set_aside(answers: list[Answer]) -> tuple[list[Answer], list[Answer]]:
     """Returns answers to judge by, and those to all other prompts."""
     wanted, prompts = min(_JUDGED_POSITIONS, _JUDGED_SHARE * sum(len(each.states) for each in answers)), set[int]()
-    judged = []
+    judged, most = [], max(_JUDGED_SHARE * len({each.prompt for each in answers}), 1)  # a short file goes round often
     for answer in answers:
-        if wanted > 0 and answer.prompt not in prompts:
+        if wanted > 0 and len(prompts) < most and answer.prompt not in prompts:
             judged.append(answer)
             prompts.add(answer.prompt)
             wanted -= len(answer.states)

@@ -100,7 +100,7 @@ class Document:
 
 
 def without_passwords(text: str) -> str:
-    return re.sub(r"(://[^:/@\s]*:)\S*@", r"\1***@", text)
+    return re.sub(r"(?<=://)\S*(?=@)|(?<=password=)[^&\s]*", "***", text)
 
 
 class _Reader:

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import Span, describe, nearest
-from tune.tuner.recipe.document import Document, KeyPath
+from tune.tuner.recipe.document import Document, KeyPath, without_passwords
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe, declared_knobs
 from tune.tuner.recipe.slo import SLO_NAMES, Slo
@@ -68,7 +68,7 @@ def _explain(error: ErrorDetails) -> Fault:
     if error["type"] == "model_type":
         example = next((name for name in _KNOBS if name.startswith(f"{key}.")), f"{key}.settings")
         return path, f"{key} is a section; set its keys, such as {example}"
-    return path, f"{key}: {describe(error)}"
+    return path, f"{key}: {without_passwords(describe(error))}"
 
 
 def _unknown_key(path: KeyPath) -> str:

@@ -29,7 +29,7 @@ _ACTIONS = {
 def to_json(plan: Plan) -> dict[str, Any]:
     recipe, action = plan.recipe, "recreate" if plan.obstacle else plan.change.action if plan.change else "start"
     document = {"version": FORMAT_VERSION, "kind": "layout", "name": recipe.name, "action": action}
-    document |= {"changes": plan.change.lines if plan.change else [], "obstacle": plan.obstacle}
+    document |= {"changes": plan.change.lines if plan.change else [], "obstacle": plan.obstacle or plan.misfit}
     if recipe.external:
         return document | {"processes": ["supervisor", "server"], "command_line": recipe.command_line()}
     processes = [
@@ -75,6 +75,8 @@ def sheet(plan: Plan) -> Sheet:
     facts |= {} if plan.recipe.external else _pool_facts(plan.recipe, document["kv_store"])
     facts |= _facts(plan, plan.layout) if plan.layout else {}
     notes = [_ACTIONS[document["action"]].format(**document), *(f"  {line}" for line in document["changes"])]
+    if plan.misfit:
+        return Sheet("Plan", [f"This machine could not be the head: {plan.misfit}"], facts)
     return Sheet("Plan", [*plan.layout.notes, *plan.layout.cache.notes] if plan.layout else [], facts, notes=notes)
 
 
@@ -135,7 +137,7 @@ def _pool_facts(recipe: Recipe, store: dict[str, Any] | None) -> dict[str, str]:
     for pool in pools[::-1] if len(pools) > 1 or recipe.autoscales else ():
         size = f"{pool.min} to {pool.max} replicas, by load" if pool.min < pool.max else _counted(pool.min, "replica")
         prompts = f", for prompts with {recipe.disaggregation.min_prompt_tokens:,} uncached tokens or more"
-        facts[f"{pool.role.title()} pool" if len(pools) > 1 else "Replicas"] = (
+        facts[pool.role.title() if len(pools) > 1 else "Replicas"] = (
             size + f", tensor {pool.tensor}" * (pool.tensor > 1) + prompts * (pool.role == "prefill")
         )
     if store:

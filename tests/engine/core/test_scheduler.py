@@ -335,3 +335,14 @@ def test_the_stages_of_a_pipeline_share_the_decodes_and_none_is_idle(stages):
         assert len(engine.executor.touched) == stages - 1  # the oldest has just come back
     engine.run()
     assert engine.counts() == [[1] * (12 // stages)] * 20 * stages
+
+
+def test_in_a_pipeline_a_draft_model_never_waits_behind_another_step(monkeypatch):
+    monkeypatch.setattr(Guesser, "runs_a_model", True)
+    crowd, lone = Harness(drafts=3, stages=2), Harness(drafts=3, stages=2)
+    for number in range(4):
+        crowd.add(str(number), [number], 60)
+    lone.add("0", [0], 60)
+    crowd.run()
+    lone.run()
+    assert crowd.scheduler.load.drafts < 5 < lone.scheduler.load.drafts and crowd.tokens["0"] == lone.tokens["0"]

@@ -52,3 +52,8 @@ def test_the_batch_sweep_marks_the_saturation_batch_beside_the_roofline(tiny):
     assert list(points) == [1, 8, 200] and f"{report['saturation_batch_size']} *" in printed
     assert points[200]["compute_bound_ms"] == pytest.approx(200 * points[1]["compute_bound_ms"])
     assert points[200]["memory_bound_ms"] > points[1]["memory_bound_ms"] > 0
+
+
+def test_a_batch_sweep_takes_one_replica_of_a_pipeline(tiny):
+    report, _ = bench("sweep", tiny, "parallel={pipeline: 2, data: 2}", "--batch", "--batch-sizes", "1,4")
+    assert [point["batch_size"] for point in report["points"]] == [1, 4]

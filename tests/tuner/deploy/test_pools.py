@@ -133,7 +133,7 @@ def test_decode_computes_only_the_last_block_and_short_or_cached_prompts_go_stra
             with send_raw(server.url, long_request(50, prompt=random_prompt(190, seed + 10))):
                 threading.Event().wait(0.0007 * seed)
         assert "1 to prefill, 1 to decode" in server.output and "hunter2" not in server.output + tune("plan").stdout
-        eventually(lambda: metrics(server.url)["vllm:kv_cache_usage_perc"] == 0)
+        nothing_is_left(server.url, url=redis)
 
 
 def test_under_load_a_dead_or_frozen_store_and_a_dead_engine_of_either_pool_lose_nothing(tiny, temporary):
@@ -160,10 +160,22 @@ def test_under_load_a_dead_or_frozen_store_and_a_dead_engine_of_either_pool_lose
             eventually(lambda: "decode engine 0 is ready again" in server.output, 60)
         nothing_is_left(url, url=f"unix://{socket_file}")
 
-        store, decode = process("KV store"), process("engine", "decode")
+        decode = process("engine", "decode")
         assert tune("scale", "p", "prefill=2").returncode == 0 and process("engine", "decode") == decode
         assert by_label(url, "tune_pool_replicas", "pool") == {"decode": 1, "prefill": 2}
-        assert tune("up", "disaggregation=null").returncode == 0
+
+
+def test_the_embedded_tier_and_a_pools_size_outlast_a_restart(tiny):
+    with up(tiny, *SPLIT[:2], "cache={memory: 16MiB, offload: store}", "parallel.data=2") as server:
+
+        def cached():
+            usage = httpx.post(f"{server.url}/v1/completions", json=long_request(2, prompt=[7] * 100)).json()["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"]
+
+        store, before = process("KV store"), cached()
+        assert tune("up", "--recreate", "parallel.data={max: 3}").returncode == 0
+        assert (before, cached(), ps()["p"]["ready_replicas"]) == (0, 96, 2)
+        assert tune("up", "parallel.data=1", "cache.offload=none").returncode == 0
         eventually(lambda: is_gone(store))
 
 
@@ -273,6 +285,8 @@ def test_a_plan_shows_the_pools_and_the_store(tiny):
         ("cache.offload=shared_storage", "needs a folder"),
         ("cache.offload=store|kv_store.path=kv", "path goes with shared_storage"),
         ("kv_store.url=http://:hunter2@host", "expected a url"),
+        ("kv_store.url=http://host?password=hunter2", "expected a url"),
+        ("cache.offload=redis://hunter2@host", "should be 'none'"),
         ("kv_store.max_size=50%", "expected a size"),
         ("parallel.data={max: 3}|search.space={parallel.data: [1, 2]}", "as a range"),
     ],

@@ -77,3 +77,10 @@ def test_what_cannot_be_trained_is_refused_before_the_model_loads(tiny, prompts)
         with pytest.raises(ConfigError, match=message):
             train_draft(files.load([tiny, *overrides]).recipe, method, file, 10, Path("heads"), 0, False)
     assert not Path("heads").exists()
+
+
+def test_a_parallel_recipe_and_a_short_file_that_goes_round_often_can_be_trained_on(tiny):
+    Path("few.jsonl").write_text("".join(json.dumps({"prompt": str(n)}) + "\n" for n in range(3)))
+    recipe = files.load([tiny, "cache.memory=16MiB", "model.max_model_len=24", "parallel.pipeline=2"]).recipe
+    result = train_draft(recipe, "medusa", "few.jsonl", 10, Path("heads"), 0, False)
+    assert result["judged_answers"] == 1 and result["answers"] > 20

@@ -16,8 +16,8 @@ from typing import Any
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.knobs import parse_duration_s
-from tune.engine.lifeline import Seat
 from tune.engine.nodes import Placement
+from tune.engine.protocol import Seat
 from tune.engine.wire import Wire
 from tune.tuner.deploy.cluster import network
 from tune.tuner.deploy.cluster.agent import Agent
