@@ -119,7 +119,8 @@ def _run_child(module: str, connection: Connection) -> None:
         return  # the parent was interrupted while it started this process
     parent = Parent(connection, launch)
     try:
-        _import_transformers_without_torch()
+        if "kv_transfer" not in module:  # the store reads no model
+            _import_transformers_without_torch()
         import_quickly(module).main(launch, parent)
     except (ConfigError, EngineError) as error:
         parent.send(Failure.of(error))

@@ -141,7 +141,9 @@ class LLM:
         if not self.config.needs_own_store:
             return self.config
         weakref.finalize(self, (family := Family(self.config, None)).stop)
-        return family.start_store()
+        config = family.start_store()
+        family.wait_until_ready(progress=lambda _: None)
+        return config
 
     @contextmanager
     def _torch_threads(self) -> Iterator[None]:

@@ -31,13 +31,13 @@ class _Job:
     aside: Callable[[], AbstractContextManager[Any]]
     blocks: int = 0
     has_begun: bool = False
-    is_over: bool = False
+    over: threading.Event = field(default_factory=threading.Event)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @contextlib.contextmanager
     def in_the_cache(self) -> Iterator[None]:
         with self.lock:
-            if self.is_over:
+            if self.over.is_set():
                 raise _Over
             with self.aside():
                 yield
@@ -124,7 +124,7 @@ class Mover:
 
     def _run(self, job: _Job) -> bool:
         with job.lock:
-            if job.is_over:
+            if job.over.is_set():
                 return True
             job.has_begun = True
         try:
@@ -139,9 +139,9 @@ class Mover:
 
     def _end(self, job: _Job, fault: Fault | None, why: str) -> bool:
         with job.lock:
-            if job.is_over:
+            if job.over.is_set():
                 return False
-            job.is_over = True
+            job.over.set()
         with self._lock:
             del self._open[job]
         self.ended.put(Moved(job.transfer.number, job.blocks, fault, why))
@@ -174,9 +174,17 @@ class Mover:
             self._store.put(self._blocks.pack(hashes, data))
             job.blocks += len(hashes)
         if transfer.chain:
+            self._wait_for_saves_before(job)
             self._store.hold(
                 [key for block_hash in transfer.chain[::-1] for key in self._blocks.keys(block_hash)], None
             )
+
+    def _wait_for_saves_before(self, job: _Job) -> None:
+        with self._lock:
+            earlier = [each for each in self._open if each.transfer.number < job.transfer.number]
+        for each in earlier:
+            if each.transfer.kind == "save":
+                each.over.wait()
 
     def _release(self, job: _Job) -> None:
         self._store.release(job.transfer.lease or "")
