@@ -29,7 +29,9 @@ install: .venv/.tune-$(MODULES)
 demo: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash docs/demo.sh
 
+# The tests start hundreds of processes, which must not each compile the sources.
 test: install
+	$(BIN)/python -m compileall -q cli.py engine tuner kernels
 	$(BIN)/python -c 'import tune.kernels.cpu._native'
 	$(BIN)/pytest
 

@@ -59,7 +59,7 @@ def test_the_share_within_the_slo_counts_failures_as_late_and_forgets():
         (100, 200, 0.1, 0),
     ]:
         attainment.count(Trace("id", "POST", "/", status=status, ttft_s=ttft_s, longest_itl_s=itl_s), now)
-    assert [attainment.share(now) for now in (101, SLO_WINDOW_S, SLO_WINDOW_S + 100)] == [2 / 6, 1 / 3, None]
+    assert [attainment.counts(now) for now in (101, SLO_WINDOW_S, SLO_WINDOW_S + 100)] == [(6, 2), (3, 1), (0, 0)]
 
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Debian's package prometheus")
