@@ -84,7 +84,7 @@ def test_a_gpu_that_torch_cannot_use_is_passed_over_loudly_or_refused(two_gpus, 
     [
         ({"ids": [1]}, "Old Card cannot be used: it has compute capability 7.5, and tune needs 8.0"),
         ({"ids": [2]}, "names GPU 2, but the last one here is 1"),
-        ({"ids": [0, 1]}, "several GPUs"),
+        ({"ids": [0, 0]}, "names a GPU twice"),
         ({"ids": [-1]}, "list of GPU numbers"),
         ({"ids": [True]}, "list of GPU numbers"),
         ({"ids": [0], "type": "cpu"}, "type is cpu"),

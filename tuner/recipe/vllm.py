@@ -101,6 +101,7 @@ _REASONS = {
     "api-key|VLLM_API_KEY": "set TUNE_API_KEY instead",
     "hf-token|HF_TOKEN": "set HF_TOKEN in the environment",
     "distributed-executor-backend|data-parallel-.*|nnodes|node-rank|master-(addr|port)|headless": "see `cluster`",
+    "kv-transfer-config|kv-offloading-.*|swap-space": "see `disaggregation` and cache.offload",
     "speculative-.*": "give --speculative-config as one JSON object",
     "quantization": "tune quantizes a 16-bit model at load, with model.quantization=int8",
     "(tool-call|reasoning)-parser": "tune takes the format from the chat template",

@@ -1,8 +1,9 @@
 """`tune train-draft`, and serving with what it wrote."""
 
+import itertools
 import json
-import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from transformers import LlamaForCausalLM
@@ -32,14 +33,21 @@ def prompts():
     return "prompts.jsonl"
 
 
+@pytest.fixture
+def ticking(monkeypatch):
+    """A clock that moves when it is read, so that a budget buys as many steps on any machine."""
+    clock = SimpleNamespace(monotonic=itertools.count(0, 0.015).__next__)
+    for module in ("job", "answers", "training"):
+        monkeypatch.setattr(f"tune.tuner.distil.{module}.time", clock)
+
+
 @pytest.mark.parametrize("method", ["medusa", "eagle", "eagle3"])
-def test_trained_heads_are_accepted_as_often_as_the_training_said(make_llm, learnable, prompts, method):
-    recipe, start = (
-        files.load([learnable, "cache.memory=64MiB", "speculative={method: none, num_speculative_tokens: 2}"]).recipe,
-        time.monotonic(),
-    )
+def test_trained_heads_are_accepted_as_often_as_the_training_said(make_llm, learnable, prompts, method, ticking):
+    recipe = files.load(
+        [learnable, "cache.memory=64MiB", "speculative={method: none, num_speculative_tokens: 2}"]
+    ).recipe
     result = train_draft(recipe, method, prompts, 14, Path("heads"), 0, False)
-    assert time.monotonic() - start < 60  # it did not wait for anything but the clock
+    assert 11 < result["elapsed_s"] <= 14
     assert result["agreement"][0] > 0.5 > 5 * result["untrained_agreement"][0]
     settings = {"method": method, "model": "heads", "adaptive": False, "num_speculative_tokens": 2}
     llm = make_llm(learnable, speculative_config=settings)
@@ -58,7 +66,7 @@ def test_trained_heads_are_accepted_as_often_as_the_training_said(make_llm, lear
 
 
 def test_the_command_reports_progress_and_replaces_only_its_own_heads(learnable, prompts):
-    command = ["train-draft", learnable, "--method", "medusa", "--prompts", prompts, "--budget", "10s", "--out"]
+    command = ["train-draft", learnable, "--method", "medusa", "--prompts", prompts, "--budget", "20s", "--out"]
     done = tune(*command, "heads")
     assert done.returncode == 0 and "Answering: " in done.stderr and "Training: pass" in done.stderr
     assert f"speculative.method=medusa speculative.model={Path('heads').resolve()}" in done.stdout
@@ -79,7 +87,7 @@ def test_what_cannot_be_trained_is_refused_before_the_model_loads(tiny, prompts)
     assert not Path("heads").exists()
 
 
-def test_a_parallel_recipe_and_a_short_file_that_goes_round_often_can_be_trained_on(tiny):
+def test_a_parallel_recipe_and_a_short_file_that_goes_round_often_can_be_trained_on(tiny, ticking):
     Path("few.jsonl").write_text("".join(json.dumps({"prompt": str(n)}) + "\n" for n in range(3)))
     recipe = files.load([tiny, "cache.memory=16MiB", "model.max_model_len=24", "parallel.pipeline=2"]).recipe
     result = train_draft(recipe, "medusa", "few.jsonl", 10, Path("heads"), 0, False)

@@ -36,7 +36,7 @@ def test_the_command_line_beats_the_file_which_beats_the_default():
         (MODEL + "max_num_seqs: 8", "3: unknown key max_num_seqs; did you mean scheduler.max_num_seqs?"),
         (MODEL + "cache.block_size: 32", "3: write cache.block_size as nested keys: `cache: {block_size: ...}`"),
         (MODEL + "  name: c/d", "3: model.name is repeated; it is also at chat.yaml:2"),
-        (MODEL + "parallel: {tensor: 2}", "3: parallel is not supported by this version"),
+        (MODEL + "parallel: {data: 0}", "3: parallel.data: expected a whole number from 1"),
         (MODEL + "  dtype: int4", "3: model.dtype: input should be 'auto', 'bfloat16'"),
         (MODEL + "scheduler:\n\n  max_num_seqs: 0", "5: scheduler.max_num_seqs: input should be greater than or equal"),
         (MODEL + "scheduler: {max_num_seqs: true}", "3: scheduler.max_num_seqs: input should be a valid integer"),

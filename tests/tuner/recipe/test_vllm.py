@@ -20,6 +20,7 @@ def test_a_command_line_becomes_a_recipe_and_a_list_of_what_stayed_behind():
         "name": "b",
         "model": {"name": "a/b", "dtype": "float16", "max_model_len": 8192},
         "device": {"enforce_eager": True},
+        "parallel": {"tensor": 2, "pipeline": 1},
         "cache": {"memory": "4GiB", "prefix_caching": False},
         "scheduler": {"max_num_seqs": 8},
         "server": {
@@ -31,7 +32,7 @@ def test_a_command_line_becomes_a_recipe_and_a_list_of_what_stayed_behind():
         },
     }
     flags = [line.partition(":")[0] for line in imported.left_behind]
-    assert flags == ["--api-key", "--tensor-parallel-size", "--block-size"] and "hunter2" not in imported.text
+    assert flags == ["--api-key", "--block-size"] and "hunter2" not in imported.text
 
 
 def test_the_flags_for_a_gpu_carry_over_and_a_size_beats_a_share():
