@@ -289,7 +289,7 @@ def _predict(loaded: "Loaded", calibrate: bool, slo: list[str], qps: float | Non
     job.check_rate(qps)
     if not can_be_simulated(recipe):
         raise ConfigError(
-            "only one worker of tune's own, without speculation, can be simulated; use `tune bench sweep`"
+            "only tune's own engine, with one worker and no speculation, can be predicted; use `tune bench sweep`"
         )
     show_recipe(loaded)
     dataset = Dataset(recipe.workload, recipe.model, say)

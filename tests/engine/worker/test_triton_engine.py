@@ -64,7 +64,7 @@ def test_the_reference_backend_runs_on_a_gpu_too(make_llm):
 
 def test_padding_writes_only_to_the_spare_block(make_llm):
     llm = make_llm(backend="triton", cache_memory=4 * 16 * 2 * 2 * 32 * 4, max_model_len=20)
-    caches = llm.core._executor._runner._caches
+    caches = llm.core._executor._runner.caches
     for cache in caches:
         cache.fill_(torch.nan)
     assert last_logits(llm, random_prompt(9)).isfinite().all()

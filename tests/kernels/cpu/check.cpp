@@ -143,7 +143,7 @@ void check_steer_and_score(const Level& level) {
   const int32_t row = 0, edits = 1, token = 35, target = 2;
   const uint32_t mask[] = {0b100, 0b1001};  // tokens 2, 32 and 35
   const Steer::Edit edit{5, 2, 1};
-  level.steer({logits.data(), 37, &row, mask, &edits, &token, &edit}, 1, three);
+  level.steer({logits.data(), 37, &row, &row, mask, &edits, &token, &edit}, 1, three);
   int32_t ids[3], rank;
   level.score({logits.data(), 37, &row, &target, 2, ids, logprobs.data(), &rank}, 1, three);
   const float total = std::log(2 * std::exp(1.0f) + std::exp(2.0f));
