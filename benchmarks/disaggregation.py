@@ -22,8 +22,8 @@ from tune.tuner.recipe import files
 from tune.tuner.workload.prompts import Prompts
 from tune.tuner.workload.sample import Sample
 
-LONG, STREAM, STREAMS = Sample(2000, 8), Sample(32, 64), 4
-BUDGETS = (256, 64, 32, 16, 8)
+LONG, STREAM, STREAMS = Sample(2000, 8), Sample(16, 64), 8
+BUDGETS = (128, 32, 16)
 
 
 @contextmanager
@@ -70,10 +70,10 @@ async def disturbed(target: Target, prompts: int, every_s: float) -> str:
 
 
 def streams_beside_long_prompts(model: str, prompts: int) -> None:
-    """A prompt comes every three times its TTFT on the idle engine, which keeps a prefill core two thirds busy."""
+    """A prompt comes every 2.5 times its TTFT on the idle engine, which keeps one of two cores about 80% busy."""
     with serving(model) as (deployment, target):
         assert deployment.engine
-        every_s = 3 * (alone_s := ttft_s(uvloop.run(ask(target, LONG))))
+        every_s = 2.5 * (alone_s := ttft_s(uvloop.run(ask(target, LONG))))
         print(
             f"{STREAMS} streams, and {prompts} long prompts, one every {every_s:.1f} s; alone one takes {alone_s:.1f} s"
         )

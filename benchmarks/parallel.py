@@ -15,9 +15,10 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", default=["tensor", "pipeline", "data"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--job", type=int, nargs=4, metavar=("REQUESTS", "AT_ONCE", "IN", "OUT"))
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for both sides")
     given = parser.parse_args()
     job = Job(*given.job) if given.job else JOB
-    common = ["device.threads=1", "cache.memory=1GiB", "model.max_model_len=512"]
+    common = ["device.threads=1", "cache.memory=1GiB", "model.max_model_len=512", *given.set]
     print(f"{given.model} on {machine()}: {job}")
     with tune_over_http(given.model, *common) as alone:
         alone(WARM_UP)
