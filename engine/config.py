@@ -19,6 +19,7 @@ from tune.engine.knobs import (
     MemorySize,
     Replicas,
     Section,
+    Size,
     Whole,
     describe,
     knob,
@@ -179,21 +180,13 @@ class KvStoreConfig(Section):
         None, "For store, a Valkey or Redis server, as redis://:PASSWORD@HOST:PORT. By default tune starts its own."
     )
     path: str | None = knob(None, "For shared_storage, the folder.", min_length=1)
-    max_size: MemorySize = knob("2GiB", "The size beyond which the least recently used entries are dropped.")
+    max_size: Size = knob("2GiB", "The size beyond which the least recently used entries are dropped.")
     timeout: Duration = knob("5s", "How long a transfer may take. What has not arrived by then is recomputed.")
     lease: Duration = knob("2m", "How long a prompt's entries are kept for a decode replica that does not come.")
 
     @property
     def max_bytes(self) -> int:
         return memory_bytes(self.max_size, 0)
-
-    @field_validator("max_size", mode="before")
-    @classmethod
-    def _is_a_size(cls, size: object) -> object:
-        with contextlib.suppress(ValueError):
-            if memory_bytes(str(size), 0) >= 1024:
-                return size
-        raise ValueError("expected a size of at least 1KiB, such as 2GiB")
 
     @model_validator(mode="after")
     def _has_a_known_url(self) -> Self:

@@ -1,5 +1,6 @@
 """How a setting is declared: the base of all config sections, and value types with units."""
 
+import contextlib
 import difflib
 import re
 from collections.abc import Iterable, Sequence
@@ -126,6 +127,13 @@ def _memory_size(value: object) -> str:
     return str(value)
 
 
+def _size(value: object) -> str:
+    with contextlib.suppress(ValueError):
+        if memory_bytes(str(value), 0) >= 1024:
+            return str(value)
+    raise ValueError("expected a size of at least 1KiB, such as 10MiB")
+
+
 _SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 
 
@@ -165,6 +173,7 @@ _AS_WRITTEN = PlainSerializer(lambda count: count._asdict() if isinstance(count,
 Replicas = Annotated[int | Span, PlainValidator(lambda value: _replicas(1, value)), _AS_WRITTEN, _replicas_schema(1)]
 AnyReplicas = Annotated[int | Span, PlainValidator(lambda value: _replicas(0, value)), _AS_WRITTEN, _replicas_schema(0)]
 MemorySize = Annotated[str, PlainValidator(_memory_size), _number_or("^(auto|[0-9.]+ *(%|([kKmMgGtT][iI]?)?[bB])?)$")]
+Size = Annotated[str, PlainValidator(_size), _number_or("^[0-9.]+ *([kKmMgGtT][iI]?)?[bB]?$")]
 Duration = Annotated[
     str, AfterValidator(_duration), WithJsonSchema({"type": "string", "pattern": f"^[0-9.]+ *({'|'.join(_SECONDS)})$"})
 ]

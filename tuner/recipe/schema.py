@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from tune.engine.config import EngineConfig, ServerConfig, pools_of
-from tune.engine.knobs import Duration, MemorySize, Number, Section, Whole, knob, memory_bytes, parse_duration_s
+from tune.engine.knobs import Duration, Number, Section, Size, Whole, knob, parse_duration_s
 from tune.tuner.recipe.cluster import Cluster
 from tune.tuner.recipe.external import PARAM_PREFIX, External, shell_line
 from tune.tuner.recipe.slo import Slo
@@ -92,16 +92,8 @@ class Autoscaling(Section):
 class Logs(Section):
     format: Literal["plain", "json"] = knob("plain", "json writes one object on each line.", live=True)
     requests: bool = knob(True, "Log a line for each request, with its id, status and times but no text.", live=True)
-    max_size: MemorySize = knob("10MiB", "The size at which the log is rotated.", live=True)
+    max_size: Size = knob("10MiB", "The size at which the log is rotated.", live=True)
     keep: Whole = knob(3, "How many rotated files are kept.", ge=1, le=100, live=True)
-
-    @field_validator("max_size", mode="before")
-    @classmethod
-    def _is_a_size(cls, size: object) -> object:
-        with contextlib.suppress(ValueError):
-            if memory_bytes(str(size), 0) >= 1024:
-                return size
-        raise ValueError("expected a size of at least 1KiB, such as 10MiB")
 
 
 class SearchConfig(Section):
