@@ -52,7 +52,7 @@ class Journey:
         prompt, salt = request.prompt_token_ids, request.cache_salt
         may_split = not self.is_at_prefill and request.sampling.prompt_logprobs is None  # which needs all logits
         least = max(config.disaggregation.min_prompt_tokens, size + 1)
-        name = router.choose_pool(replicas.decoders, replicas.prefillers * may_split, least, prompt, salt)
+        name = router.choose(replicas.decoders, prompt, salt, replicas.prefillers * may_split, least)
         self.is_at_prefill = name in replicas.prefillers
         if not self.is_at_prefill:
             return name, request

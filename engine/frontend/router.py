@@ -65,14 +65,15 @@ class Router:
         for replica in self._replicas.values():
             replica.pieces.clear()
 
-    def choose(self, names: Sequence[str], tokens: Sequence[int], salt: str | None = None) -> str:
-        """Counts the request as sent."""
-        return self.choose_pool(names, (), 0, tokens, salt)
-
-    def choose_pool(
-        self, decoders: Sequence[str], prefillers: Sequence[str], least: int, tokens: Sequence[int], salt: str | None
+    def choose(
+        self,
+        decoders: Sequence[str],
+        tokens: Sequence[int],
+        salt: str | None = None,
+        prefillers: Sequence[str] = (),
+        least: int = 0,
     ) -> str:
-        """Chooses a prefill replica if the best decode replica would have to compute at least `least` tokens."""
+        """Counts the request as sent. It goes to a prefiller if the best decoder would compute `least` tokens."""
         pieces = _pieces(tokens, salt) if self.follows_prefixes and len(self._replicas) > 1 else []
         name = self._best(decoders, pieces, len(tokens))
         if prefillers and len(tokens) - _PIECE_TOKENS * self._replicas[name].holds(pieces) >= least:
