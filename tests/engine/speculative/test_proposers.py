@@ -155,7 +155,7 @@ def test_a_file_in_torch_s_format_runs_no_code(make_llm, drafts, tmp_path):
     [
         ({"method": "eagle3"}, "eagle needs speculative.model"),
         ({"num_speculative_tokens": 2}, "method is missing"),
-        ({"method": "ngram", "prompt_lookup_min": 5}, "above prompt_lookup_max"),
+        ({"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 4}, "above prompt_lookup_max"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "greater than or equal to 1"),
         ({"model": "./nowhere"}, "speculative.model: there is no folder"),
         ({"method": "medusa", "model": "eagle"}, "is speculative.method right"),
