@@ -12,7 +12,7 @@ import torch
 from tune.engine.config import DeviceConfig, EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.executor.inline import InlineExecutor
-from tune.engine.models.dimensions import Dimensions
+from tune.engine.models import families
 from tune.engine.worker.backends import create_backend
 from tune.engine.worker.runner import ModelRunner
 from tune.engine.worker.startup import start_worker
@@ -33,7 +33,7 @@ class Sizes:
 
 class Bench:
     def __init__(self, model: dict[str, Any], sizes: Sizes) -> None:
-        self.model, self.shape, self.sizes = model, Dimensions.read(model), sizes
+        self.model, self.shape, self.sizes = model, families.read(model), sizes
         self.device: Any = self.ops().device
         self.failed: list[str] = []
         self.tokens_per_s: dict[str, float] = {}  # the default engine's, by job

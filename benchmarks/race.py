@@ -17,7 +17,6 @@ from peers import Peers
 
 from tune.engine.config import ModelConfig
 from tune.engine.models import hub
-from tune.engine.models.llama import LlamaShape
 from tune.kernels import host
 
 
@@ -36,7 +35,7 @@ def main() -> None:
     options = parse_options()
     model = ModelConfig(name=options.model)
     folder = hub.locate(model)
-    shape = LlamaShape.from_config(hub.read_config(model, folder))
+    shape = hub.architecture(model, folder)
     peers, limits = Peers(options.home.resolve(), folder, host.usable_cores()), roofline.measure()
     print(f"{options.model} on {machine()}: {limits}.\nTokens a second, median (range).\n")
     print(f"| bits | job | tune | {' | '.join(options.peers)} | ratio to the best | share of roofline | stolen |")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import Job
 
-from tune.engine.models.llama import LlamaShape
+from tune.engine.models.architecture import Architecture
 from tune.kernels import host
 
 
@@ -25,7 +25,7 @@ class Roofline:
             f"{self.int8_peak / 1e9:.0f} GOP/s at 8 bits"
         )
 
-    def least_seconds(self, shape: LlamaShape, job: Job, int8: bool) -> float:
+    def least_seconds(self, shape: Architecture, job: Job, int8: bool) -> float:
         """Each step takes the longer of its reads and its arithmetic: one step for the prompts, then the decodes."""
         head = shape.vocab_size * shape.width
         body = shape.parameters - head * (1 if shape.tied else 2)

@@ -6,9 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tune.engine.config import EngineConfig
     from tune.engine.errors import ConfigError, EngineError, RequestError
+    from tune.engine.frontend.adapters import LoRARequest
     from tune.engine.frontend.async_llm import AsyncLLM
+    from tune.engine.frontend.embedding import PoolingParams
     from tune.engine.frontend.llm import LLM
-    from tune.engine.frontend.outputs import BeamSearchOutput, CompletionOutput, Logprob, RequestOutput
+    from tune.engine.frontend.outputs import (
+        BeamSearchOutput,
+        CompletionOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        RequestOutput,
+    )
     from tune.engine.frontend.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 _MODULES = {
@@ -17,10 +25,13 @@ _MODULES = {
     "BeamSearchParams": "frontend.sampling_params",
     "CompletionOutput": "frontend.outputs",
     "ConfigError": "errors",
+    "EmbeddingRequestOutput": "frontend.outputs",
     "EngineConfig": "config",
     "EngineError": "errors",
     "LLM": "frontend.llm",
+    "LoRARequest": "frontend.adapters",
     "Logprob": "frontend.outputs",
+    "PoolingParams": "frontend.embedding",
     "RequestError": "errors",
     "RequestOutput": "frontend.outputs",
     "SamplingParams": "frontend.sampling_params",
@@ -33,9 +44,12 @@ __all__ = [
     "BeamSearchParams",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingRequestOutput",
     "EngineConfig",
     "EngineError",
+    "LoRARequest",
     "Logprob",
+    "PoolingParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

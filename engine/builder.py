@@ -13,7 +13,6 @@ from tune.engine.executor.parallel import ParallelExecutor
 from tune.engine.family import Family
 from tune.engine.lifeline import Launch, Meet
 from tune.engine.models import hub
-from tune.engine.models.dimensions import Dimensions
 from tune.engine.models.shard import shards_of
 from tune.engine.nodes import places
 from tune.engine.placement import Seated
@@ -55,7 +54,7 @@ def core_over(
 
 def _with_own_workers(config: EngineConfig, folder: Path | None) -> ParallelExecutor:
     """They end when the executor is collected."""
-    shards_of(config, Dimensions.read(hub.read_config(config.model, folder)))  # refuses before anything is started
+    shards_of(config, hub.architecture(config.model, folder))  # refuses before anything is started
     family = Family(config, folder)
 
     def start(meet: Meet) -> None:

@@ -35,6 +35,7 @@ class ProcessId(NamedTuple):
     role: str
     pid: int
     host: str | None = None  # if it is not this machine
+    replica: int = 0  # among those in lockstep
 
 
 @dataclass(frozen=True)

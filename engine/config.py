@@ -29,6 +29,8 @@ from tune.engine.knobs import (
 )
 from tune.engine.pools import Pool, Role, divide
 
+_AUTO_LORAS, _MOST_LORAS = 4, 256
+
 
 class ModelConfig(Section):
     name: str = knob(..., "A Hugging Face model id, or a folder with config.json and safetensors.", min_length=1)
@@ -113,6 +115,9 @@ class ParallelConfig(Section):
     data: Replicas = knob(
         1, "The replicas, each with tensor × pipeline workers. A range such as {min: 1, max: 4} follows the load."
     )
+    expert: bool = knob(
+        False, "Spread a mixture's experts over the replicas, which then step, fail and restart together."
+    )
     layers: tuple[Annotated[Whole, Field(ge=1)], ...] = knob(
         (), "How many layers each stage gets, such as [16, 14]. By default they are spread evenly."
     )
@@ -123,10 +128,22 @@ class ParallelConfig(Section):
         """Of one replica."""
         return self.tensor * self.pipeline
 
+    @property
+    def in_lockstep(self) -> int:
+        """How many replicas step together."""
+        return self.data if self.expert and isinstance(self.data, int) else 1
+
+    @property
+    def has_worker_processes(self) -> bool:
+        """Or else a core has its one worker inside."""
+        return self.workers * self.in_lockstep > 1
+
     @model_validator(mode="after")
     def _each_stage_has_layers(self) -> Self:
         if self.layers and len(self.layers) != self.pipeline:
             raise ValueError(f"layers needs one number for each stage, and pipeline is {self.pipeline}")
+        if self.expert and (self.pipeline > 1 or not isinstance(self.data, int)):
+            raise ValueError("expert needs a fixed number in data, and a pipeline of 1")
         return self
 
 
@@ -270,6 +287,26 @@ class SpeculativeConfig(Section):
         return self
 
 
+class LoraConfig(Section):
+    adapters: dict[Annotated[str, Field(min_length=1, max_length=200)], Annotated[str, Field(min_length=1)]] = knob(
+        {}, "PEFT adapters, as a name for requests' `model` and a hub id or folder.", live=True
+    )
+    max_loras: AutoCount = knob(
+        "auto", "How many different adapters run at once; others wait. auto is 4, or no room if none is listed."
+    )
+    max_lora_rank: Whole = knob(64, "The highest rank that there is room for.", ge=1, le=512)
+
+    @property
+    def slots(self) -> int:
+        return _AUTO_LORAS * bool(self.adapters) if self.max_loras == "auto" else self.max_loras
+
+    @model_validator(mode="after")
+    def _is_within_limits(self) -> Self:
+        if self.slots > _MOST_LORAS:
+            raise ValueError(f"max_loras is at most {_MOST_LORAS}")
+        return self
+
+
 def speculative_from_vllm(given: object) -> object:
     """vLLM has two more names for methods, and tells the method from a lone model's name."""
     if not isinstance(given, Mapping):
@@ -334,6 +371,7 @@ _ALIASES = {
     "tensor_parallel_size": "tensor",
     "pipeline_parallel_size": "pipeline",
     "data_parallel_size": "data",
+    "enable_expert_parallel": "expert",
 }
 
 
@@ -356,6 +394,7 @@ class EngineConfig(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     cache: CacheConfig = Field(default_factory=CacheConfig)
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
+    lora: LoraConfig = Field(default_factory=LoraConfig)
     speculative: SpeculativeConfig = Field(default_factory=SpeculativeConfig)
     disaggregation: DisaggregationConfig = Field(default_factory=DisaggregationConfig)
     kv_store: KvStoreConfig = Field(default_factory=KvStoreConfig, validate_default=True)
@@ -376,6 +415,11 @@ class EngineConfig(Section):
     def first_roles(self) -> dict[int, Role]:
         """By slot, of the replicas that a deployment starts with."""
         return {slot: pool.role for pool in self.pools for slot in pool.slots[: pool.min]}
+
+    @property
+    def frees_windows(self) -> bool:
+        """KV transfer and EAGLE's own cache need every block of a request."""
+        return not self.connector and self.speculative.method != "eagle"
 
     @property
     def autoscales(self) -> bool:
@@ -426,6 +470,8 @@ class EngineConfig(Section):
     def _fits_the_rest(cls, split: DisaggregationConfig, given: ValidationInfo) -> DisaggregationConfig:
         if parallel := given.data.get("parallel"):
             pools_of(parallel, split)
+            if parallel.expert and (split.prefill or split.decode):
+                raise ValueError("it cannot be combined with parallel.expert")
         if (cache := given.data.get("cache")) and split.prefill:
             if not cache.prefix_caching:
                 raise ValueError("it needs cache.prefix_caching")
@@ -467,6 +513,8 @@ class EngineConfig(Section):
             if name in _GIVEN_WHOLE[1:]:
                 data[name] = value or {}
                 continue
+            if name == "enable_lora":
+                name, value = "max_loras", _AUTO_LORAS if value and "max_loras" not in knobs else None
             if name not in homes:
                 guess = nearest(given, [*homes, *_ALIASES, "speculative_config", *_GIVEN_WHOLE[1:]])
                 raise ConfigError(f"unknown setting {given}" + (f"; did you mean {guess}?" if guess else ""))

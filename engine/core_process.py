@@ -8,29 +8,40 @@ from tune.engine.builder import build_core, core_over
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.driver import CoreDriver
+from tune.engine.executor.lockstep import Lockstep, WaveCoordinator
 from tune.engine.executor.parallel import ParallelExecutor
 from tune.engine.grammar.compiler import Compiler
-from tune.engine.lifeline import Launch, Ready
+from tune.engine.lifeline import Launch, Meet, Ready
 from tune.engine.placement import take_seat
 from tune.engine.process import LONGEST_STEP_S, Parent, calm_the_collector, import_quickly
 
 
-def _start(config: EngineConfig, launch: Launch, parent: Parent) -> Core:
-    if config.parallel.workers > 1:
-        executor = ParallelExecutor(config, launch.wire, launch.name, parent.send, parent.turned)
-        return core_over(config, executor, executor.drafter, executor.connector, parent.progress)
+def _join_lockstep(replicas: int, launch: Launch, parent: Parent) -> Lockstep:
+    if not launch.replica:
+        parent.send(Meet(WaveCoordinator(launch.wire, launch.name, replicas).address, is_for_cores=True))
+    with parent.waiting():
+        meet = parent.instructions.get()
+    assert isinstance(meet, Meet)
+    return Lockstep(launch.wire, meet.address, launch.replica, parent.turned)
+
+
+def _start(config: EngineConfig, launch: Launch, parent: Parent) -> tuple[Core, ParallelExecutor | None]:
+    if (parallel := config.parallel).has_worker_processes:
+        lockstep = _join_lockstep(parallel.in_lockstep, launch, parent) if parallel.in_lockstep > 1 else None
+        executor = ParallelExecutor(config, launch.wire, launch.name, parent.send, parent.turned, lockstep)
+        return core_over(config, executor, executor.drafter, executor.connector, parent.progress), executor
     seated = take_seat(config, launch.seat)
     # torch's idle threads would spin beside the kernels' own. The reference backend sets more.
     import_quickly("tune.engine.worker.startup").torch.set_num_threads(1)
-    return build_core(seated.config, launch.folder, parent.progress, seated)
+    return build_core(seated.config, launch.folder, parent.progress, seated), None
 
 
 def main(launch: Launch, parent: Parent) -> None:
-    core = _start(EngineConfig.model_validate_json(launch.config_json), launch, parent)
+    core, executor = _start(EngineConfig.model_validate_json(launch.config_json), launch, parent)
     calm_the_collector()
     address = launch.wire.listen(socket := launch.wire.socket(zmq.ROUTER), launch.name)
-    driver = CoreDriver(core, Compiler(launch.folder, core.info.vocab_size), socket)
-    parent.ready(Ready(core.info, address), LONGEST_STEP_S)
+    driver = CoreDriver(core, Compiler(launch.folder, core.info.vocab_size), socket, executor)
+    parent.ready(Ready(core.info, (address,)), LONGEST_STEP_S)
     threading.Thread(target=driver.pass_on_load, args=(parent.send,), name="load", daemon=True).start()
     while True:
         driver.turn()

@@ -12,6 +12,7 @@ import msgspec
 
 from tune.engine.config import SchedulerConfig
 from tune.engine.core.loop import Core
+from tune.engine.executor.parallel import ParallelExecutor
 from tune.engine.grammar.compiler import Compiler, PendingGrammar
 from tune.engine.lifeline import BEAT_S, Loaded
 from tune.engine.protocol import (
@@ -66,8 +67,14 @@ class Post:
 class CoreDriver:
     """A request with a grammar waits here until that is compiled, and others pass it."""
 
-    def __init__(self, core: Core, compiler: Compiler, socket: Socket) -> None:
+    def __init__(
+        self, core: Core, compiler: Compiler, socket: Socket, executor: ParallelExecutor | None = None
+    ) -> None:
+        """It needs the `executor` only to keep step with other replicas."""
         self._core, self._compiler, self._post = core, compiler, Post(socket)
+        self._executor, self._lockstep = executor, executor and executor.lockstep
+        if self._lockstep:
+            self._lockstep.on_wake = lambda: self._post.inbox.put((b"", None))
         self._loaded, self._load_changed = Loaded(core.load, 0), threading.Event()
         self._frontend_of: dict[str, bytes] = {}
         self._open, self._taken = Counter[bytes](), Counter[bytes]()  # requests, by frontend
@@ -78,7 +85,7 @@ class CoreDriver:
     def turn(self) -> None:
         """Takes all messages, waiting a moment for one if there is nothing to do, then runs a step."""
         inbox, messages = self._post.inbox, []
-        if not self._core.has_work:
+        if not self._core.has_work and not self._is_in_a_wave:
             with contextlib.suppress(queue.Empty):
                 messages.append(inbox.get(timeout=_GRAMMAR_WAIT_S if self._compiling else _IDLE_WAIT_S))
         start = time.perf_counter()
@@ -90,12 +97,15 @@ class CoreDriver:
         if self._compiling:
             self._admit_compiled()
         outputs = self._core.step()
+        if self._executor and self._is_in_a_wave and not self._core.launched:
+            self._executor.forward([], overlap=False)
         for request, chunk in self._core.launched:
             if chunk.sampling and request.spec.request_id in self._frontend_of:
                 self._admitted_at.setdefault(request.spec.request_id, start)
         self._report(outputs)
         if self._timings is not None and (plan := self._core.committed):
-            self._timings.append(TimedStep(StepWork.of([chunk for _, chunk in plan]), time.perf_counter() - start))
+            work = StepWork.of([chunk for _, chunk in plan], self._core.info.groups)
+            self._timings.append(TimedStep(work, time.perf_counter() - start))
 
     def pass_on_load(self, send: Callable[[Loaded], None]) -> None:
         """Never returns."""
@@ -103,6 +113,10 @@ class CoreDriver:
             self._load_changed.clear()
             send(self._loaded)
             time.sleep(_LOAD_EVERY_S)
+
+    @property
+    def _is_in_a_wave(self) -> bool:
+        return bool(self._lockstep and self._lockstep.is_in_a_wave)
 
     def _obey(self, peer: bytes, message: Message | None) -> None:
         match message:
@@ -180,5 +194,5 @@ class CoreDriver:
             self._post.outbox.put((peer, Outputs(batch, load, self._loaded.serial, self._taken[peer])))
 
     def _load(self) -> Load:
-        load = self._core.load
-        return msgspec.structs.replace(load, waiting=load.waiting + len(self._compiling)) if self._compiling else load
+        load, dummies = self._core.load, self._executor.num_dummy_steps if self._executor else 0
+        return msgspec.structs.replace(load, waiting=load.waiting + len(self._compiling), dummy_steps=dummies)

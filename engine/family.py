@@ -36,7 +36,7 @@ class Family:
     def start_replicas(self) -> None:
         """A pool with a range stays at its least."""
         origin = replace(self.origin, config=self.start_store())
-        for slot, role in origin.config.first_roles.items():
+        for slot, role in list(origin.config.first_roles.items())[:: origin.config.parallel.in_lockstep]:
             self.adopt(functools.partial(Replica, origin, slot, role, self._launcher, self.coordinator))
 
     def start_store(self) -> EngineConfig:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from tune.engine.cache_groups import CacheGroups
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.knobs import format_bytes, memory_bytes
-from tune.engine.models.dimensions import Dimensions
+from tune.engine.models.architecture import Architecture
 from tune.engine.models.shard import Shard, shards_of
 from tune.engine.protocol import GpuMemory
 from tune.engine.speculative.files import DraftFiles
@@ -43,18 +44,22 @@ class Footprint:
     """Of one worker."""
 
     config: EngineConfig
-    dimensions: Dimensions
+    shape: Architecture
     draft: DraftFiles | None = None
     shard: Shard = field(default_factory=Shard)
 
     @classmethod
-    def of_workers(cls, config: EngineConfig, dimensions: Dimensions, draft: DraftFiles | None) -> list["Footprint"]:
-        shards = shards_of(config, dimensions, draft.dimensions if draft else None)
-        return [cls(config, dimensions, draft if shard.is_last else None, shard) for shard in shards]
+    def of_workers(
+        cls, config: EngineConfig, shape: Architecture, draft: DraftFiles | None, replica: int = 0
+    ) -> list["Footprint"]:
+        if not shape.has_head and (config.speculative.method != "none" or config.connector):
+            raise ConfigError("this model only embeds, so it takes no speculative, disaggregation or cache.offload")
+        shards = shards_of(config, shape, draft.shape if draft else None, replica)
+        return [cls(config, shape, draft if shard.is_last else None, shard) for shard in shards]
 
     @property
     def dtype(self) -> str:
-        return self.dimensions.dtype if self.config.model.dtype == "auto" else self.config.model.dtype
+        return self.shape.dtype if self.config.model.dtype == "auto" else self.config.model.dtype
 
     @property
     def is_int8(self) -> bool:
@@ -66,8 +71,19 @@ class Footprint:
 
     @property
     def weight_bytes(self) -> int:
-        """Includes the draft's, which have the same type."""
-        return self.shard.parameters(self.dimensions) * self._parameter_bytes + self.draft_bytes
+        """Includes the draft's, which have the same type, and the room for adapters."""
+        return self.shard.parameters(self.shape) * self._parameter_bytes + self.draft_bytes + self.adapter_bytes
+
+    @property
+    def adapter_bytes(self) -> int:
+        """At most. A GPU keeps them in 16 bits, and a CPU fills only what their ranks need."""
+        lora, own = self.config.lora, self.shard.part_of(self.shape)
+        sizes = (size for layer in self.shard.layers(own.layers) for size in own.projections(layer).values())
+        return 4 * lora.slots * lora.max_lora_rank * sum(map(sum, sizes))
+
+    @property
+    def groups(self) -> CacheGroups:
+        return CacheGroups.of(self.shape) if self.config.frees_windows else CacheGroups()
 
     @property
     def draft_bytes(self) -> int:
@@ -76,8 +92,9 @@ class Footprint:
     @property
     def buffer_bytes(self) -> int:
         """Roughly, for the activations and the logits of the largest step."""
-        model, limits = self.dimensions, self.config.scheduler
-        activations = limits.max_num_batched_tokens * (6 * model.width + model.mlp_width // self.shard.ranks)
+        model, limits = self.shape, self.config.scheduler
+        answers = model.width * (model.mixture.choices + 2) * self.shard.replicas * 2 if model.mixture else 0
+        activations = limits.max_num_batched_tokens * (6 * model.width + model.mlp_width // self.shard.ranks + answers)
         # The drafter has logits too, and rejection keeps them and works on three copies.
         rows = self.config.max_draws * (5 if self.config.speculative.rejects else 1)
         return 4 * (
@@ -87,23 +104,30 @@ class Footprint:
     @property
     def context_len(self) -> int:
         wanted = self.config.model.max_model_len
-        return self.dimensions.context_len if wanted == "auto" else wanted
+        if wanted != "auto":
+            return wanted
+        return min(self.shape.context_len, self._longest_step)
 
     @property
     def block_bytes(self) -> int:
-        """The draft's cache has as many blocks as the model's."""
-        models = [self.shard.dimensions(self.dimensions)]
-        if self.draft and self.draft.dimensions:
-            models.append(self.shard.of_draft.dimensions(self.draft.dimensions))
-        values = sum(2 * model.layers * model.kv_heads * model.head_size for model in models)
-        return values * self._value_bytes * self.config.cache.block_size
+        """The draft's cache has as many blocks as one of the model's groups."""
+        own, groups = self.shard.part_of(self.shape), self.groups
+        values = groups.num_caches(own, self.shard.layers(own.layers)) * own.kv_heads * own.head_size
+        if self.draft and self.draft.shape:
+            draft = self.shard.of_draft.part_of(self.draft.shape)
+            values += -(-draft.layers * draft.kv_heads * draft.head_size // groups.count)
+        return 2 * values * self._value_bytes * self.config.cache.block_size
 
     def check_model(self, available_bytes: int, weight_bytes: int = 0) -> None:
         """`weight_bytes` are those of all workers that share the memory, if there are several."""
         weight_bytes = weight_bytes or self.weight_bytes
-        wanted, longest = self.config.model.max_model_len, self.dimensions.context_len
+        wanted, longest = self.config.model.max_model_len, self.shape.context_len
         if wanted != "auto" and wanted > longest:
             raise ConfigError(f"model.max_model_len is {wanted}, but the model's is {longest}")
+        if self.context_len > self._longest_step:
+            raise ConfigError(
+                f"an encoder takes a text in one step, so raise scheduler.max_num_batched_tokens to {wanted}"
+            )
         if weight_bytes >= available_bytes:
             raise NotEnoughMemory(
                 f"the weights need {format_bytes(weight_bytes)}, and {format_bytes(available_bytes)} of memory is "
@@ -138,14 +162,25 @@ class Footprint:
 
     def _in_blocks(self, size_bytes: int) -> CacheSize:
         cache, wanted, block_bytes = self.config.cache, self.config.model.max_model_len, self.block_bytes
-        if not (num_blocks := size_bytes // block_bytes):
-            raise ConfigError(f"cache.memory={cache.memory} is {size_bytes} bytes, and one block takes {block_bytes}")
-        tokens, context_len = num_blocks * cache.block_size, self.context_len
+        num_blocks, groups, context_len = size_bytes // block_bytes, self.groups, self.context_len
+        if not (tokens := groups.longest(num_blocks, cache.block_size, context_len)):
+            least = block_bytes * groups.count
+            raise ConfigError(f"cache.memory={cache.memory} is {size_bytes} bytes, and one block takes {least}")
         problem = f"KV cache holds {tokens} tokens, fewer than the context of {context_len}"
         if context_len > tokens and wanted != "auto":
             raise ConfigError(f"the {problem}. Raise cache.memory or lower model.max_model_len.")
         notes = (f"The {problem}; raise cache.memory to serve longer requests.",) * (context_len > tokens)
-        return CacheSize(num_blocks, num_blocks * block_bytes, tokens, min(context_len, tokens), notes)
+        if self.shape.context_len > context_len and wanted == "auto":
+            notes += (
+                f"Texts are limited to scheduler.max_num_batched_tokens, {context_len}, since each takes one step.",
+            )
+        return CacheSize(
+            num_blocks, num_blocks * block_bytes, num_blocks // groups.count * cache.block_size, tokens, notes
+        )
+
+    @property
+    def _longest_step(self) -> int:
+        return 1 << 62 if self.shape.is_causal else self.config.scheduler.max_num_batched_tokens
 
     @property
     def _parameter_bytes(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from tune.engine.errors import Failure
-from tune.engine.protocol import EngineInfo, Load, Seat
+from tune.engine.protocol import Adapter, EngineInfo, Load, Seat
 from tune.engine.wire import Wire
 
 BEAT_S = 0.5
@@ -21,6 +21,7 @@ class Serving(Struct, frozen=True, tag=True):
     api_key: str | None = None
     limits_s: dict[str, float] = {}  # of the SLOs, by metric
     log_requests: bool = False
+    adapters: dict[str, Adapter] = {}
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -34,6 +35,7 @@ class Meet(Struct, frozen=True, tag=True):
     """Where a core waits for its workers. It tells its parent, and that tells them."""
 
     address: str
+    is_for_cores: bool = False  # the first of the replicas in lockstep waits for the others
 
 
 class Launch(Struct, frozen=True):
@@ -43,6 +45,7 @@ class Launch(Struct, frozen=True):
     name: str = "core"  # of its replica, or of the API servers' coordinator
     rank: int = 0  # among that replica's workers, or those API servers
     seat: Seat = Seat()
+    replica: int = 0  # among those in lockstep
     wire: Wire = Wire("")
     model_folder: str | None = None
     listener_fd: int | None = None
@@ -67,7 +70,7 @@ class Progress(Struct, frozen=True, tag=True):
 
 class Ready(Struct, frozen=True, tag=True):
     info: EngineInfo | None = None
-    address: str = ""  # of a core
+    addresses: tuple[str, ...] = ()  # of a core, or of all in lockstep
 
 
 class Loaded(Struct, frozen=True, tag=True):

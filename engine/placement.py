@@ -61,7 +61,7 @@ class Seated:
 
 def shares_out_cores(config: EngineConfig) -> bool:
     """Whether a worker's cores depend on how many others its machine has."""
-    return config.device.threads == "auto" or config.parallel.workers > 1
+    return config.device.threads == "auto" or config.parallel.has_worker_processes
 
 
 def seated(config: EngineConfig, seat: Seat) -> Seated:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from tune.engine.cache_groups import CacheGroups
 from tune.engine.pools import Role
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -16,6 +18,23 @@ class GpuMemory(Struct, frozen=True):
     total_bytes: int
     free_bytes: int  # before the engine took any
     beside_cache_bytes: int  # what the engine takes for weights, graphs and its largest step
+
+
+class Pooling(Struct, frozen=True):
+    """How a text's states become one vector."""
+
+    mode: str = "lasttoken"  # as sentence-transformers names it
+    normalises: bool = True
+    lowers_case: bool = False
+
+
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter that has been checked against the model."""
+
+    source: str  # a folder or a hub id
+    revision: str
+    stamp: str  # of its files' sizes and times, which spares hashing them again
+    digest: str
 
 
 class EngineInfo(Struct, frozen=True, tag=True):
@@ -31,6 +50,21 @@ class EngineInfo(Struct, frozen=True, tag=True):
     notes: tuple[str, ...] = ()  # what the user should know about those choices
     gpu: GpuMemory | None = None  # with several workers, the first one's
     gpu_indices: tuple[int, ...] = ()  # of them all
+    groups: CacheGroups = CacheGroups()
+    pooling: Pooling = Pooling()
+    width: int = 0  # of an embedding
+    generates: bool = True
+    is_encoder: bool = False
+
+    @property
+    def cache_tokens(self) -> int:
+        """Of requests that stay within any window."""
+        return self.num_blocks // self.groups.count * self.block_size
+
+    @property
+    def of_draft(self) -> "EngineInfo":
+        """A draft model keeps all its blocks, in one group."""
+        return replace(self, num_blocks=self.num_blocks // self.groups.count, groups=CacheGroups())
 
 
 class Seat(Struct, frozen=True):
@@ -95,6 +129,14 @@ class NewRequest(Struct, tag=True):
     output_token_ids: list[int] = []  # what another core has answered so far; max_tokens includes them
     lease: str | None = None  # keeps its prompt's KV in the store, from a prefill engine until a decode engine has it
     is_prefill: bool = False  # its one output comes when that KV is stored, and means nothing else
+    adapter: Adapter | None = None
+    embeds: bool = False  # its one output is its prompt's embedding
+
+    @property
+    def cache_space(self) -> str:
+        """Requests share cached blocks only within it."""
+        salt = f"salt:{self.cache_salt or ''}"
+        return f"adapter:{self.adapter.digest} {salt}" if self.adapter else salt
 
     @property
     def grammar(self) -> Grammar | None:
@@ -136,15 +178,17 @@ class StepWork(Struct, frozen=True, array_like=True, gc=False):
     pairs: int  # of a query and a key
 
     @classmethod
-    def of(cls, step: "Step") -> "StepWork":
+    def of(cls, step: "Step", groups: CacheGroups = CacheGroups()) -> "StepWork":  # noqa: B008
+        """Keys and pairs are the mean over the groups."""
         tokens = logits = admitted = keys = pairs = 0
         for chunk in step:
             count = len(chunk.token_ids)
             tokens += count
             logits += chunk.num_logits
             admitted += chunk.sampling is not None
-            keys += chunk.start + count
-            pairs += count * chunk.start + count * (count + 1) // 2
+            earlier = chunk.start - max(chunk.start - groups.window, 0) * groups.sliding // groups.count
+            keys += earlier + count
+            pairs += count * earlier + count * (count + 1) // 2
         return cls(tokens, logits, admitted, keys, pairs)
 
 
@@ -165,6 +209,7 @@ class NewTokens(Struct, array_like=True):
     prompt_scores: list[TokenScore] | None = None  # sent once, from the prompt's second token on
     error: str | None = None  # why the rules could not be followed
     prefill_s: float = 0.0  # with a request's first tokens: the time since its first step began
+    embedding: bytes | None = None  # float32, and not yet normalised
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -186,6 +231,7 @@ class Load(Struct, frozen=True, array_like=True):
     corrupt: int = 0
     late: int = 0
     refused: int = 0
+    dummy_steps: int = 0  # that it ran only for the experts' sake
 
 
 COUNTERS = Load.__struct_fields__[Load.__struct_fields__.index("preemptions") :]
@@ -256,10 +302,12 @@ class Chunk(Struct, array_like=True):
     start: int  # the position of the first token
     token_ids: list[int]
     num_logits: int  # how many of the last tokens to sample after
-    first_new_block: int  # where in the block table new_block_ids go
+    first_new_block: int  # where new_block_ids go in the block table, in which the groups take turns
     new_block_ids: list[int]
     sampling: Sampling | None  # sent when the request takes the row
     targets: list[int] | None = None  # the prompt tokens to score, which follow its leading tokens
+    embeds: bool = False
+    adapter: tuple[int, Adapter] | None = None  # with its slot; sent when the request takes the row
 
 
 class Steer(Struct, array_like=True):
@@ -274,6 +322,8 @@ class ChunkResult(Struct, array_like=True):
     token_ids: list[int]  # -1 where no token could be drawn
     scores: list[TokenScore] | None = None
     target_scores: list[TokenScore] | None = None
+    embedding: bytes | None = None  # of the request's tokens so far
+    error: str | None = None  # why the chunk's results, and its KV, are void
 
 
 Step = list[Chunk]

@@ -5,9 +5,9 @@ weights' type on a GPU; embeddings and logits are always float32. Weights and ca
 in its own layout, and only that backend reads them. Every tensor of a batch lies on the backend's device.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,9 @@ from torch import Tensor
 from tune.kernels.device import Device, Program, Result
 
 Matrix = TypeVar("Matrix")
+Stack = TypeVar("Stack")
 Cache = TypeVar("Cache")
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 # With int8 on a CPU, this many consecutive activations share a scale.
 INT8_GROUP_SIZE = 64
@@ -35,6 +37,39 @@ class TokenBatch:
     table_rows: Tensor  # int32 [tokens], the request's row of block_tables
     block_tables: Tensor  # int32 [requests, blocks of the longest context]
     derived: dict[Hashable, Any] = field(default_factory=dict)  # what a backend works out once for all layers
+    adapter_slots: Tensor | None = None  # int32 [requests]; -1 for none
+    padding_row: int = -1
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Which keys a query sees, and what becomes of its scaled scores before the softmax."""
+
+    window: int = 0  # if not 0, only so many, with its own
+    cap: float = 0.0  # if not 0, a score s becomes cap * tanh(s / cap)
+    slopes: Tensor | None = None  # float32 [heads]; a score falls by this for each position of distance (ALiBi)
+    is_causal: bool = True  # or else it sees all of its request, which must be in the batch whole
+
+
+CAUSAL = Sight()
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """An RMSNorm of each query and key head."""
+
+    gains: Tensor  # float32 [queries or keys, head size]
+    eps: float
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The adapters of a joined matrix, a slot for each, in the activations' type. Beyond a rank lies anything."""
+
+    ends: Tensor  # int32 [parts], among the outputs
+    ranks: Tensor  # int32 [slots, parts]
+    down: Tensor  # [slots, parts, highest rank, inputs]
+    up: Tensor  # [slots, highest rank, outputs]
 
 
 @dataclass(frozen=True)
@@ -80,15 +115,24 @@ class CacheShape:
     head_size: int
 
 
-class Backend(Protocol[Matrix, Cache]):
+class Backend(Protocol[Matrix, Stack, Cache]):
     dtype: torch.dtype  # of weights and cache
     activation_dtype: torch.dtype
     device: Device
     description: str
     numerics: str  # backends that agree on this, and on their types, fill a cache with the same bytes
+    is_invariant: bool  # whether a token's results are the same in any batch
 
-    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
-        """Joins [outputs, inputs] weights along their outputs. A gated matrix takes a gate and an up weight."""
+    def matrix(
+        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False, precise: bool = False
+    ) -> Matrix:
+        """Joins [outputs, inputs] weights along their outputs. A gated matrix takes a gate and an up weight.
+
+        A precise one is never quantized.
+        """
+
+    def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> Stack:
+        """Makes matrices of one shape, one after another."""
 
     def vector(self, values: Tensor) -> Tensor:
         """Returns a float32 copy of a small weight or table."""
@@ -111,14 +155,48 @@ class Backend(Protocol[Matrix, Cache]):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         """Normalises x. Given a residual, adds x to it in place and normalises that sum."""
 
-    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Cache, batch: TokenBatch) -> Tensor:
-        """Rotates queries and keys, stores keys and values, and returns the queries. May overwrite qkv.
+    def layer_norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None, renews: bool = False
+    ) -> Tensor:
+        """Takes a residual as rms_norm does. If it `renews`, the result also replaces what it was made from."""
+
+    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+        """Returns f(x); or if gated, f(first half) * second half."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """Returns cap * tanh(x / cap), in x."""
+
+    def scale_and_add(self, x: Tensor, scale: float, other: Tensor | None) -> Tensor:
+        """Returns x * scale + other, in x."""
+
+    def adapt(self, x: Tensor, out: Tensor, adapters: LowRank, batch: TokenBatch) -> None:
+        """For each token with an adapter, adds x downᵀ up to each part of `out`."""
+
+    def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+        """Returns each token's best experts in order, as int32, and their float32 softmax. Padding chooses -1.
+
+        If it `normalises`, that is the softmax among the chosen.
+        """
+
+    def experts(self, x: Tensor, chosen: Tensor, gate_up: Stack, down: Stack, first: int) -> Tensor:
+        """Returns the chosen experts' answers side by side. The stacks begin with `first`; any other gives zeros.
+
+        A row of x and of `chosen` may hold several tokens side by side.
+        """
+
+    def blend(self, answers: Tensor, weights: Tensor) -> Tensor:
+        """Returns the weighted sum of each row's answers, from the first to the last."""
+
+    def rope_and_cache(
+        self, qkv: Tensor, rope: Tensor | None, cache: Cache, batch: TokenBatch, norm: HeadNorm | None = None
+    ) -> Tensor:
+        """Normalises and rotates queries and keys, stores keys and values, and returns the queries. May overwrite qkv.
 
         A row of `rope` has the cosines and then the sines for one position.
         """
 
-    def attention(self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float) -> Tensor:
-        """Attends from each token to the cached tokens of its request, up to and including itself."""
+    def attention(self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, sight: Sight = CAUSAL) -> Tensor:
+        """Attends from each token to the cached tokens of its request. Blocks before its window are not used."""
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         """Returns x[indices]."""
@@ -152,7 +230,7 @@ class Backend(Protocol[Matrix, Cache]):
         """
 
 
-Ops = Backend[Any, Any]
+Ops = Backend[Any, Any, Any]
 
 
 class Group(Protocol):

@@ -1,7 +1,8 @@
 """Every op in plain torch: the oracle in tests, and the fallback where the native kernels are missing."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,25 @@ from torch.nn import functional
 
 from tune.kernels import noise
 from tune.kernels.device import CPU, Device, Program, Result
-from tune.kernels.interface import INT8_GROUP_SIZE, CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
+from tune.kernels.interface import (
+    CAUSAL,
+    INT8_GROUP_SIZE,
+    Activation,
+    CacheShape,
+    HeadNorm,
+    LowRank,
+    SamplingBatch,
+    Scores,
+    Sight,
+    SteeringBatch,
+    TokenBatch,
+)
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +58,18 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
+def _attend(queries: Tensor, kv: Tensor, distances: Tensor, scale: float, sight: Sight) -> Tensor:
+    """Takes [head, token, size], [keys or values, KV head, key, size], and how far each key lies behind each token."""
+    keys, values = kv
+    hidden = ((distances < 0) & sight.is_causal) | (distances >= (sight.window or math.inf))
+    bias = torch.zeros_like(queries[:1, :, :1]) if sight.slopes is None else -sight.slopes[:, None, None] * distances
+    bias = torch.where(hidden, -math.inf, bias)
+    if not sight.cap:
+        return functional.scaled_dot_product_attention(queries, keys, values, bias, scale=scale, enable_gqa=True)
+    keys, values = kv.repeat_interleave(len(queries) // len(keys), 1)
+    return torch.matmul(((queries @ keys.mT * scale / sight.cap).tanh() * sight.cap + bias).softmax(-1), values)
+
+
 def _scores(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: float) -> Tensor:
     """Returns the scaled logits of the tokens that may be drawn, and minus infinity for the others."""
     if temperature == 0:
@@ -62,19 +93,26 @@ def _each_row(logits: Tensor, s: SamplingBatch) -> Iterator[Tensor | None]:
 class ReferenceBackend:
     """A cache is a tensor of [keys or values, block, offset, KV head, head size]."""
 
+    is_invariant = False
+
     def __init__(self, dtype: torch.dtype, *, int8: bool = False, device: Device = CPU) -> None:
         self.dtype, self.activation_dtype, self.device = dtype, torch.float32, device
         self.description = f"reference (plain torch on {device.name})"
         self.numerics = f"{self.description} {torch.__version__}"
         self._int8 = int8
 
-    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
+    def matrix(
+        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False, precise: bool = False
+    ) -> Matrix:
         weight = torch.cat([part.to(self.device.place, self.dtype) for part in parts])
         bias = self.vector(torch.cat(list(biases))) if biases else None
-        if not self._int8:
+        if precise or not self._int8:
             return Matrix(weight, None, bias, gated)
         whole, scale = quantize(weight.float())
         return Matrix(whole.to(torch.int8), scale, bias, gated)
+
+    def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> list[Matrix]:
+        return [self.matrix(parts_of(index), gated=gated) for index in range(count)]
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device.place, torch.float32, copy=True)
@@ -98,10 +136,7 @@ class ReferenceBackend:
             out = functional.linear(_round_in_groups(x), matrix.weight.float()) * matrix.scale.T
         if matrix.bias is not None:
             out += matrix.bias
-        if matrix.gated:
-            gate, up = out.chunk(2, -1)
-            return functional.silu(gate) * up
-        return out
+        return self.activate(out, "silu", gated=True) if matrix.gated else out
 
     logits = linear
 
@@ -110,28 +145,76 @@ class ReferenceBackend:
             x = residual.add_(x)
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
-    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: TokenBatch) -> Tensor:
+    def layer_norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None, renews: bool = False
+    ) -> Tensor:
+        total = x if residual is None else residual.add_(x)
+        out = functional.layer_norm(total, weight.shape, weight, bias, eps)
+        if renews:
+            total.copy_(out)
+        return out
+
+    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+        half = x.shape[1] // 2
+        return _ACTIVATIONS[kind](x[:, :half]) * x[:, half:] if gated else _ACTIVATIONS[kind](x)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
+
+    def scale_and_add(self, x: Tensor, scale: float, other: Tensor | None) -> Tensor:
+        return x.mul_(scale).add_(0 if other is None else other)
+
+    def adapt(self, x: Tensor, out: Tensor, adapters: LowRank, batch: TokenBatch) -> None:
+        assert batch.adapter_slots is not None
+        slots, ends = batch.adapter_slots[batch.table_rows], [0, *adapters.ends.tolist()]
+        for slot in set(slots.tolist()) - {-1}:
+            for part, rank in enumerate(adapters.ranks[slot].tolist()):
+                rows, own = slots == slot, slice(ends[part], ends[part + 1])
+                out[rows, own] += x[rows] @ adapters.down[slot, part, :rank].T @ adapters.up[slot, :rank, own]
+
+    def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :choices]
+        weights = logits.gather(1, chosen).softmax(1) if normalises else logits.softmax(1).gather(1, chosen)
+        is_padding = (batch.table_rows == batch.padding_row)[:, None]
+        return chosen.int().masked_fill(is_padding, -1), weights.masked_fill(is_padding, 0)
+
+    def experts(self, x: Tensor, chosen: Tensor, gate_up: list[Matrix], down: list[Matrix], first: int) -> Tensor:
+        tokens = x.reshape(-1, len(down[0].weight))
+        chosen = chosen.reshape(len(tokens), -1) - first
+        out = x.new_zeros(*chosen.shape, tokens.shape[1])
+        for expert in set(chosen.flatten().tolist()) & set(range(len(down))):
+            picks = (chosen == expert).nonzero(as_tuple=True)
+            out[picks] = self.linear(self.linear(tokens[picks[0]], gate_up[expert]), down[expert])
+        return out.view(len(x), -1)
+
+    def blend(self, answers: Tensor, weights: Tensor) -> Tensor:
+        return (answers.reshape(*weights.shape, -1) * weights[:, :, None]).sum(1)
+
+    def rope_and_cache(
+        self, qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch, norm: HeadNorm | None = None
+    ) -> Tensor:
         _, _, block_size, kv_heads, head_size = cache.shape
         heads = qkv.unflatten(1, (-1, head_size))
-        rotated = _rotate(heads[:, :-kv_heads], rope[batch.positions])
+        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        if norm:
+            q, k = self.rms_norm(q, norm.gains[0], norm.eps), self.rms_norm(k, norm.gains[1], norm.eps)
+        if rope is not None:
+            q, k = _rotate(q, rope[batch.positions]), _rotate(k, rope[batch.positions])
         blocks = batch.block_tables[batch.table_rows, batch.positions // block_size]
         offsets = batch.positions % block_size
-        cache[0, blocks, offsets] = rotated[:, -kv_heads:].to(self.dtype)
-        cache[1, blocks, offsets] = heads[:, -kv_heads:].to(self.dtype)
-        return rotated[:, :-kv_heads].flatten(1)
+        cache[0, blocks, offsets], cache[1, blocks, offsets] = k.to(self.dtype), v.to(self.dtype)
+        return torch.flatten(q, 1)
 
-    def attention(self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float) -> Tensor:
+    def attention(self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: Sight = CAUSAL) -> Tensor:
         _, _, block_size, _, head_size = cache.shape
         rows, counts = (part.tolist() for part in batch.table_rows.unique_consecutive(return_counts=True))
         outputs = []
         for row, queries, positions in zip(rows, q.split(counts), batch.positions.split(counts), strict=True):
-            length = int(positions[-1]) + 1
-            blocks = batch.block_tables[row, : math.ceil(length / block_size)]
-            keys, values = cache[:, blocks].flatten(1, 2)[:, :length].transpose(1, 2).float()
+            first = max(int(positions[0]) + 1 - sight.window, 0) if sight.window else 0
+            seen = torch.arange(first, int(positions[-1]) + 1, device=q.device)
+            kv = cache[:, batch.block_tables[row, seen // block_size], seen % block_size].transpose(1, 2).float()
             queries = queries.unflatten(1, (-1, head_size)).transpose(0, 1)
-            visible = torch.arange(length, device=q.device) <= positions[:, None]
-            out = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
-            outputs.append(out.transpose(0, 1).flatten(1))
+            outputs.append(_attend(queries, kv, positions[:, None] - seen, scale, sight).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:

@@ -37,9 +37,9 @@ class BlockPool:
             hits.append(block)
         return hits
 
-    def acquire(self, num_new: int, hits: list[int]) -> list[int] | None:
-        """Holds the hits and some more blocks and returns them in that order; or does nothing if too few are free."""
-        if num_new + sum(self._ref_counts[block] == 0 for block in hits) > self.num_free:
+    def acquire(self, num_new: int, hits: list[int], spare: int = 0) -> list[int] | None:
+        """Holds the hits and some more blocks and returns them in that order, if that leaves `spare` blocks free."""
+        if num_new + spare + sum(self._ref_counts[block] == 0 for block in hits) > self.num_free:
             return None
         for block in hits:
             self._free.pop(block, None)

@@ -55,7 +55,7 @@ class Core:
         connector: Connector | None = None,
     ) -> None:
         self.info = info = executor.info
-        self.scheduler = Scheduler(config.scheduler, info.num_blocks, info.block_size, config.cache.prefix_caching)
+        self.scheduler = Scheduler(config, info)
         # By the latest call of `step`:
         self.launched: Plan = []
         self.committed: Plan = []

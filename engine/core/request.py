@@ -4,7 +4,7 @@ import hashlib
 from array import array
 
 from tune.engine.core.steering import Steering
-from tune.engine.protocol import ChunkResult, FinishReason, NewRequest, NewTokens, TokenScore
+from tune.engine.protocol import Adapter, ChunkResult, FinishReason, NewRequest, NewTokens, TokenScore
 
 
 class Request:
@@ -26,10 +26,13 @@ class Request:
         # If asked for, these are gathered until the first output takes them along.
         wants_scores = spec.sampling.prompt_logprobs is not None and not spec.output_token_ids
         self.prompt_scores: list[TokenScore] | None = [] if wants_scores else None
+        self.needs_every_state = False  # for its embedding
         # While it runs:
         self.row: int | None = None
         self.block_ids: list[int] = []
         self.num_sent_blocks = 0
+        self.num_gone_blocks = 0  # of each sliding group
+        self.adapter: tuple[int, Adapter] | None = None  # with its slot
         self.num_scheduled = 0
         self.num_computed = 0
         self.num_awaited = 0
@@ -59,6 +62,8 @@ class Request:
     @property
     def num_reusable(self) -> int:
         """How many tokens may come from the cache: not the last, nor any other whose logits are still needed."""
+        if self.needs_every_state:
+            return 0
         return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
 
     def commit(self, token_ids: list[int]) -> list[int]:
@@ -89,11 +94,19 @@ class Request:
             new.error = self.steering.error or "the request's constraints together allow no next token"
         return new
 
+    def end_with(self, result: ChunkResult) -> NewTokens:
+        """For an embedding or an error."""
+        self.finish_reason = "error" if result.error else "stop"
+        cached = self.num_cached_tokens or 0
+        return NewTokens(
+            self.spec.request_id, [], self.finish_reason, cached, error=result.error, embedding=result.embedding
+        )
+
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Identifies a full block by its tokens, all tokens before it, and the cache salt."""
+        """Identifies a full block by its tokens, all tokens before it, the cache salt and the adapter."""
         hashes = self._block_hashes
         while len(hashes) <= index:
-            parent = hashes[-1] if hashes else hashlib.sha256(b"salt:" + (self.spec.cache_salt or "").encode()).digest()
+            parent = hashes[-1] if hashes else hashlib.sha256(self.spec.cache_space.encode()).digest()
             start = len(hashes) * block_size
             hashes.append(
                 hashlib.sha256(parent + array("i", self.tokens[start : start + block_size]).tobytes()).digest()

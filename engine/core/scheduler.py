@@ -4,12 +4,13 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterator
 
-from tune.engine.config import CEILINGS, SchedulerConfig
-from tune.engine.core.block_pool import BlockPool
+from tune.engine.config import CEILINGS, EngineConfig, SchedulerConfig
+from tune.engine.core.adapter_slots import AdapterSlots
+from tune.engine.core.block_tables import BlockTables
 from tune.engine.core.request import Request
 from tune.engine.core.steering import Steering
 from tune.engine.core.waiting import WaitingQueue
-from tune.engine.protocol import LAST_DRAWN, Chunk, ChunkResult, Load, NewRequest, NewTokens, Sampled
+from tune.engine.protocol import LAST_DRAWN, Chunk, ChunkResult, EngineInfo, Load, NewRequest, NewTokens, Sampled
 
 Plan = list[tuple[Request, Chunk]]
 
@@ -23,18 +24,18 @@ def drafts_of(chunk: Chunk) -> list[int]:
 class Scheduler:
     """There are no phases: every request just has known tokens that are not yet scheduled."""
 
-    def __init__(self, limits: SchedulerConfig, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
-        self.limits = self._ceilings = limits  # the workers' buffers are sized for the first
-        self.pool = BlockPool(num_blocks)
-        self.block_size = block_size
-        self.prefix_caching = prefix_caching
+    def __init__(self, config: EngineConfig, info: EngineInfo) -> None:
+        self.limits = self._ceilings = limits = config.scheduler  # the workers' buffers are sized for the first
+        ahead = limits.max_num_batched_tokens * (1 + config.parallel.pipeline)
+        self.tables = BlockTables(info, config.cache.prefix_caching, ahead)
+        self.pool, self.block_size = self.tables.pool, info.block_size
+        self._info, self._adapters = info, AdapterSlots(config.lora.slots)
         self.requests: dict[str, Request] = {}  # the unfinished ones
         self.running: list[Request] = []  # in order of rank
         self.num_preemptions = self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
         self.num_computed_tokens = 0
         self.on_admit: Callable[[Request], None] = lambda _: None  # may make it wait for a load
         self.on_stop: Callable[[Request], None] = lambda _: None  # hears of each request that gives up its row
-        self.hit_blocks_dropped = 0  # from the end of each prefix hit
         self.stages = 1  # of a pipeline, whose steps share the requests between them
         self._waiting = WaitingQueue()
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
@@ -56,11 +57,14 @@ class Scheduler:
         self.limits = limits
 
     def add(self, spec: NewRequest, steering: Steering | None = None) -> None:
-        needed, capacity = len(spec.prompt_token_ids) + spec.max_tokens, self.pool.num_blocks * self.block_size
-        if needed > capacity:
-            raise ValueError(f"a request of {needed} tokens would wait forever for a cache of {capacity}")
+        self.tables.check(spec)
+        if spec.adapter and not self._adapters.count:
+            raise ValueError("the engine has no room for adapters; set lora.max_loras")
+        if self._info.is_encoder and len(spec.prompt_token_ids) > self._ceilings.max_num_batched_tokens:
+            raise ValueError("the text is longer than scheduler.max_num_batched_tokens")
         priority = spec.priority if self.limits.policy == "priority" else 0
         request = self.requests[spec.request_id] = Request(spec, (priority, next(self._arrivals)), steering)
+        request.needs_every_state = spec.embeds and self._info.pooling.mode != "lasttoken"
         self._waiting.add(request)
 
     def abort(self, request_id: str) -> None:
@@ -92,7 +96,9 @@ class Scheduler:
             if request.finish_reason:  # stopped or aborted meanwhile
                 self._release_blocks(request)
                 continue
-            if request.prompt_scores is not None and result.target_scores:
+            if result.error or (chunk.embeds and request.num_computed == len(request.tokens)):
+                outputs.append(request.end_with(result))
+            elif request.prompt_scores is not None and result.target_scores:
                 request.prompt_scores[chunk.start : request.num_computed] = result.target_scores
             is_put_off = bool(result.token_ids) and not request.num_awaited
             if result.token_ids and not is_put_off:
@@ -100,31 +106,27 @@ class Scheduler:
                 outputs.append(request.output(result, self._verify(chunk, result) if chunk.num_logits > 1 else 0))
             if is_put_off or chunk.num_logits > 1:  # what ran beyond the known tokens is void
                 request.num_scheduled = request.num_computed = len(request.tokens) - 1
-            if self.prefix_caching:
-                for index in range(chunk.start // self.block_size, request.num_computed // self.block_size):
-                    self.pool.publish(request.block_ids[index], request.block_hash(index, self.block_size))
+            if not result.error:
+                self.tables.settle(request, chunk.start)
             if request.finish_reason:
                 self._finish(request)
         return outputs
 
     def take_late_hit(self, request: Request, num_blocks: int) -> None:
         """Ends a request's wait for a load, which has filled so many blocks after its own hit."""
-        first, before, request.loading = request.num_computed // self.block_size, request.num_computed, None
-        end = first + max(num_blocks - self.hit_blocks_dropped, 0)
-        for index in range(first, end):
-            self.pool.publish(request.block_ids[index], request.block_hash(index, self.block_size))
-        request.num_scheduled = request.num_computed = end * self.block_size
+        before, request.loading = request.num_computed, None
+        request.num_computed += max(num_blocks - self.tables.hit_blocks_dropped, 0) * self.block_size
+        request.num_scheduled = request.num_computed
+        self.tables.settle(request, before)
         if request.num_cached_tokens == before and len(request.tokens) == len(request.spec.prompt_token_ids):
             request.num_cached_tokens = request.num_computed
 
     def make_room(self, request: Request, chunk: Chunk, drafts: int) -> int:
         """Returns for how many drafts after a decode there are blocks. Nobody is preempted for them."""
-        lacking = self._blocks_for(request.num_scheduled + drafts) - len(request.block_ids)
-        if lacking > 0 and (blocks := self.pool.acquire(lacking, [])):
-            request.block_ids += blocks
-            request.num_sent_blocks += lacking
-            chunk.new_block_ids += blocks
-        return min(drafts, len(request.block_ids) * self.block_size - request.num_scheduled)
+        self.tables.grow(request, request.num_scheduled + drafts)
+        chunk.new_block_ids += request.block_ids[request.num_sent_blocks :]
+        request.num_sent_blocks = len(request.block_ids)
+        return min(drafts, self.tables.capacity(request) - request.num_scheduled)
 
     def add_drafts(self, request: Request, chunk: Chunk, drafts: list[int]) -> None:
         chunk.token_ids += drafts
@@ -166,6 +168,10 @@ class Scheduler:
 
     def _share(self, long: Request, budget: int, plan: Plan) -> Plan:
         """A prompt that would use up the budget leaves up to half of it to much shorter requests behind it."""
+        if self._info.is_encoder:  # it takes a text whole, and alone if a live change has left too small a budget
+            return (
+                [] if plan and long.num_unscheduled > budget else [(long, self._next_chunk(long, long.num_unscheduled))]
+            )
         planned, passing, spare = {request for request, _ in plan}, Plan(), budget // 2
         shorter = self._much_shorter_than(long, planned)
         while spare and (request := next(shorter, None)):
@@ -192,40 +198,44 @@ class Scheduler:
         """Only the last stage has a token that was just drawn."""
         if request.loading is not None:
             return 0
-        return request.num_unscheduled if self.stages == 1 else max(len(request.tokens) - request.num_scheduled, 0)
+        count = request.num_unscheduled if self.stages == 1 else len(request.tokens) - request.num_scheduled
+        if self._info.groups.sliding:
+            count = min(count, self.tables.limit(request, request.num_computed) - request.num_scheduled)
+        return max(count, 0)
 
     def _wanted(self, request: Request) -> int:
-        count = request.num_unscheduled
-        return count if count == 1 else min(count, self.limits.long_prefill_token_threshold or count)
+        if (count := request.num_unscheduled) == 1 or self._info.is_encoder:
+            return count
+        return min(self._runnable(request), self.limits.long_prefill_token_threshold or count)
 
     def _next_chunk(self, request: Request, count: int) -> Chunk:
         start, sent = request.num_scheduled, request.num_sent_blocks
         tokens = request.tokens[start : start + count] or [LAST_DRAWN]
         request.num_scheduled += count
         request.num_sent_blocks = len(request.block_ids)
-        num_logits = 1 if request.num_scheduled >= len(request.tokens) else 0
+        num_logits = int(request.num_scheduled >= len(request.tokens) and not request.spec.embeds)
         request.num_awaited += num_logits
         if (beyond := len(request.spec.prompt_token_ids) - start) > 0:
             self.num_computed_tokens += min(count, beyond)
         assert request.row is not None
-        sampling = None if sent else request.spec.sampling
+        sampling, adapter = (None, None) if sent else (request.spec.sampling, request.adapter)
         targets = None if request.prompt_scores is None else request.tokens[start + 1 : request.num_scheduled + 1]
-        return Chunk(request.row, start, tokens, num_logits, sent, request.block_ids[sent:], sampling, targets)
+        blocks, embeds = request.block_ids[sent:], request.spec.embeds
+        return Chunk(request.row, start, tokens, num_logits, sent, blocks, sampling, targets, embeds, adapter)
 
     def _admit(self, request: Request) -> bool:
-        """Starts a waiting request if all its known tokens fit, so that no prefill is cut short."""
-        if len(self.running) >= self.limits.max_num_seqs:
+        """Starts a waiting request if there is a row, a slot for its adapter, and room for its tokens."""
+        if len(self.running) >= self.limits.max_num_seqs or not self._adapters.has_room(
+            adapter := request.spec.adapter
+        ):
             return False
-        reusable = request.num_reusable // self.block_size if self.prefix_caching else 0
-        hits = self.pool.lookup(request.block_hash(index, self.block_size) for index in range(reusable))
-        del hits[max(0, len(hits) - self.hit_blocks_dropped) :]
-        blocks = self.pool.acquire(self._blocks_for(len(request.tokens)) - len(hits), hits)
-        if blocks is None:
+        if (cached := self.tables.admit(request)) is None:
             return False
         self._waiting.remove(request)
         bisect.insort(self.running, request)
-        request.row, request.block_ids, request.num_sent_blocks = self._free_rows.pop(), blocks, 0
-        request.num_scheduled = request.num_computed = len(hits) * self.block_size
+        request.row, request.num_sent_blocks = self._free_rows.pop(), 0
+        request.adapter = (self._adapters.hold(adapter), adapter) if adapter else None
+        request.num_scheduled = request.num_computed = cached
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_computed
         self.on_admit(request)
@@ -233,10 +243,7 @@ class Scheduler:
 
     def _grow(self, request: Request, count: int) -> bool:
         """Gives a running request room for `count` more tokens, preempting from the lowest rank up to itself."""
-        while len(request.block_ids) * self.block_size < (length := request.num_scheduled + count):
-            if blocks := self.pool.acquire(self._blocks_for(length) - len(request.block_ids), []):
-                request.block_ids += blocks
-                break
+        while not self.tables.grow(request, request.num_scheduled + count):
             victim = self.running[-1]
             if victim.in_flight:
                 return False  # its blocks are in use until that step is back
@@ -247,9 +254,6 @@ class Scheduler:
                 return False
         return True
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
     def _finish(self, request: Request) -> None:
         del self.requests[request.spec.request_id]
         self._stop_running(request)
@@ -259,10 +263,11 @@ class Scheduler:
             self.on_stop(request)
             self.running.remove(request)
             self._free_rows.append(request.row)
-            request.row = request.loading = None
+            if request.adapter:
+                self._adapters.release(request.adapter[1])
+            request.row = request.loading = request.adapter = None
             self._release_blocks(request)
 
     def _release_blocks(self, request: Request) -> None:
         if not request.in_flight:
-            self.pool.release(request.block_ids)
-            request.block_ids = []
+            self.tables.release(request)

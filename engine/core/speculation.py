@@ -76,7 +76,7 @@ class Speculation:
 
     def attach(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        scheduler.on_stop, scheduler.hit_blocks_dropped = self.proposer.release, self.proposer.hit_blocks_dropped
+        scheduler.on_stop, scheduler.tables.hit_blocks_dropped = self.proposer.release, self.proposer.hit_blocks_dropped
 
     def add_drafts(self, plan: Plan, steps_in_flight: int) -> None:
         """Drafts get what is left of the step's budget."""

@@ -138,7 +138,7 @@ class Transfers:
     def _load(self, request: Request) -> None:
         handover = self._handovers.get(request.spec.request_id)
         wanted = range(request.num_computed // self._size, request.num_reusable // self._size)
-        if (handover or self._offloads) and len(wanted) > self._scheduler.hit_blocks_dropped:
+        if (handover or self._offloads) and len(wanted) > self._scheduler.tables.hit_blocks_dropped:
             hashes = [request.block_hash(index, self._size) for index in wanted]
             blocks = request.block_ids[wanted.start : wanted.stop]
             request.loading = self._begin(Transfer(next(self._numbers), "load", hashes, blocks), request, handover)

@@ -28,23 +28,27 @@ def join(
     store: tuple[str, int],
     listener: socket.socket | None,
 ) -> None:
-    """The first worker has the store's `listener`. Neither library listens on any interface but that of `own_host`."""
+    """The first worker has the store's `listener`. Neither library listens on any interface but that of `own_host`.
+
+    The ranks run on over the replicas in lockstep.
+    """
     interface = host.interface_of(own_host)
     assert interface
     os.environ |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     timeout = timedelta(seconds=max(parse_duration_s(parallel.start_timeout), LONGEST_STEP_S))
     descriptor = listener.detach() if listener else None
-    meeting = dist.TCPStore(*store, parallel.workers, rank == 0, timeout, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    size = parallel.workers * parallel.in_lockstep
+    meeting = dist.TCPStore(*store, size, rank == 0, timeout, master_listen_fd=descriptor)  # type: ignore[attr-defined]
     backend = "nccl" if place.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=meeting, rank=rank, world_size=parallel.workers, timeout=timeout)
+    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=timeout)
 
 
 class TorchGroup:
-    """A stage's ranks. A ring's order of summing depends on the tensor's size, so `in_order` gathers and adds."""
+    """The own one of `groups`. A ring sums in an order that depends on the size, so `in_order` gathers and adds."""
 
-    def __init__(self, parallel: ParallelConfig, in_order: bool) -> None:
-        self._group, _ = dist.new_subgroups(parallel.tensor)
-        self._ranks, self._in_order = parallel.tensor, in_order
+    def __init__(self, groups: list[list[int]], in_order: bool) -> None:
+        self._group, _ = dist.new_subgroups_by_enumeration(groups)
+        self._ranks, self._in_order = len(groups[0]), in_order
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if not self._in_order:

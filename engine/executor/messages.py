@@ -13,6 +13,7 @@ class Arrival(Struct, tag=True):
     socket_folder: str  # those with the core's own can map its memory
     store: tuple[str, int] | None  # where torch.distributed meets; from the first worker
     shared_memory: str | None  # for collectives; from each stage's first rank
+    experts_memory: str | None = None  # and from each rank of the first replica in lockstep
 
 
 class Sized(Struct, tag=True):
@@ -26,7 +27,7 @@ class Started(Struct, tag=True):
 
 
 class Meeting(Struct, tag=True):
-    arrivals: list[Arrival]
+    arrivals: list[list[Arrival]]  # by replica in lockstep, and by rank
     queue: str | None  # the path of the broadcast queue, for a worker that can map it
 
 
@@ -35,6 +36,7 @@ class Meeting(Struct, tag=True):
 
 class Forward(Struct, tag=True, array_like=True):
     step: Step
+    least_rows: int = 0
 
 
 class Sample(Struct, tag=True, array_like=True):

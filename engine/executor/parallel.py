@@ -5,7 +5,7 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import zmq
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tune.engine.config import EngineConfig
 from tune.engine.errors import EngineError
 from tune.engine.executor.broadcast import Writer
+from tune.engine.executor.lockstep import Lockstep
 from tune.engine.executor.messages import (
     Answer,
     Arrival,
@@ -34,6 +35,7 @@ from tune.engine.protocol import Moved, Sampled, Steer, Step, Transfer
 from tune.engine.wire import Wire, has_message
 
 _POLL_MS, _MOMENT_MS = 100, 2
+_Fact = TypeVar("_Fact")
 
 
 class ParallelExecutor:
@@ -46,8 +48,10 @@ class ParallelExecutor:
         name: str,
         on_listening: Callable[[Meet], None],
         while_waiting: Callable[[], None],
+        lockstep: Lockstep | None = None,
     ) -> None:
         parallel, self._while_waiting = config.parallel, while_waiting
+        self.lockstep, self.num_dummy_steps = lockstep, 0
         self._everyone = range(parallel.workers)
         self._last_stage = self._everyone[-parallel.tensor :]
         self._socket, self._queue = wire.socket(zmq.ROUTER), Writer(parallel.workers, wire.folder)
@@ -68,7 +72,10 @@ class ParallelExecutor:
         self.connector = _RemoteConnector(self, parallel.workers) if config.connector else None
 
     def forward(self, step: Step, overlap: bool) -> None:
-        self._send(Forward(step), self._everyone)
+        rows = self.lockstep.vote(sum(len(chunk.token_ids) for chunk in step)).rows if self.lockstep else 0
+        if step or rows:
+            self.num_dummy_steps += not step
+            self._send(Forward(step, rows), self._everyone)
 
     def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
         answer = self.ask(Sample(dict(steers)))
@@ -139,6 +146,11 @@ class ParallelExecutor:
                 return False
         return True
 
+    def _of_all_replicas(self, own: _Fact, kind: type[_Fact]) -> list[_Fact]:
+        if not self.lockstep:
+            return [own]
+        return [msgspec.msgpack.decode(each, type=kind) for each in self.lockstep.vote(0, self._encode(own)).facts]
+
     def _shake_hands(self, wire: Wire, timeout: str) -> list[Started]:
         deadline = time.monotonic() + parse_duration_s(timeout)
         rank_of = dict[bytes, int]()
@@ -157,9 +169,11 @@ class ParallelExecutor:
         arrivals: list[Arrival] = gather(Arrival, "arrive")
         self._peers = sorted(rank_of, key=rank_of.__getitem__)
         self._local = {each.rank for each in arrivals if each.socket_folder == wire.folder}
+        of_all = self._of_all_replicas(arrivals, list[Arrival])
         for rank in self._everyone:
-            self._send_to(rank, self._encode(Meeting(arrivals, self._queue.path if rank in self._local else None)))
-        smallest = min(gather(Sized, "load the weights"), key=lambda each: each.cache.num_blocks)
+            self._send_to(rank, self._encode(Meeting(of_all, self._queue.path if rank in self._local else None)))
+        sizes = self._of_all_replicas(gather(Sized, "load the weights"), list[Sized])
+        smallest = min(itertools.chain(*sizes), key=lambda each: each.cache.num_blocks)
         for rank in self._everyone:
             self._send_to(rank, self._encode(smallest))
         return gather(Started, "warm up")

@@ -6,14 +6,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import torch
 import zmq
 
 from tune.engine.config import EngineConfig
-from tune.engine.errors import EngineError, Failure
+from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.executor import collectives
 from tune.engine.executor.broadcast import Reader
 from tune.engine.executor.messages import (
@@ -75,26 +75,43 @@ class _Colleagues(Peers):
     queue: Reader | None
 
     def __init__(self, seated: Seated, launch: Launch, parent: Parent, line: _Line) -> None:
-        super().__init__(launch.rank, seated.neighbours, seated.notes)
+        super().__init__(launch.rank, seated.neighbours, seated.notes, launch.replica)
         self._config, self._wire, self._parent, self._line = seated.config, launch.wire, parent, line
+        self._shared_files: list[IO[bytes]] = []
 
-    def connect(self, ops: Ops) -> tuple[Group, Relay | None]:
+    def connect(self, ops: Ops) -> tuple[Group, Group, Relay | None]:
         parallel, own_host = self._config.parallel, self._wire.host or "127.0.0.1"
         own_rank, is_native = self.rank % parallel.tensor, ops.description.startswith("native")
-        needs_torch, path = parallel.pipeline > 1 or not is_native, None
-        listener = socket.create_server((own_host, 0)) if needs_torch and not self.rank else None
-        if is_native and parallel.tensor > 1 and not own_rank:
-            from tune.kernels.cpu.group import shared_bytes
-
-            self._shared_file, path = host.create_shared_memory(shared_bytes(parallel.tensor), self._wire.folder)
-        arrival = Arrival(self.rank, self._wire.folder, listener.getsockname() if listener else None, path)
+        ranks = torch.arange(parallel.workers * parallel.in_lockstep).view(-1, parallel.tensor)
+        may_need_torch = len(ranks) > 1 or not is_native
+        listener = socket.create_server((own_host, 0)) if may_need_torch and not self.rank + self.replica else None
+        memories = (
+            self._share(parallel.tensor) if is_native and not own_rank else None,
+            self._share(parallel.in_lockstep) if is_native and not self.replica else None,
+        )
+        arrival = Arrival(self.rank, self._wire.folder, listener.getsockname() if listener else None, *memories)
         meeting: Meeting = self._line.exchange(arrival, Meeting)
         self.queue = Reader(meeting.queue, self.rank) if meeting.queue else None
-        if store := meeting.arrivals[0].store:
+        first, own = meeting.arrivals[0], meeting.arrivals[self.replica]
+        is_apart = len({each[0].socket_folder for each in meeting.arrivals}) > 1
+        if is_apart and is_native and not self._config.device.enforce_eager:
+            raise ConfigError("on the CPUs of several machines, parallel.expert needs device.enforce_eager=true")
+        if first[0].store and (parallel.pipeline > 1 or not is_native or is_apart):
             with self._parent.waiting():
-                collectives.join(parallel, self.rank, ops.device.place, own_host, store, listener)
-        relay = collectives.TorchRelay(parallel, self.rank, self._parent.waiting) if parallel.pipeline > 1 else None
-        return self._group(ops, meeting.arrivals[self.rank - own_rank].shared_memory), relay
+                rank = self.replica * parallel.workers + self.rank
+                collectives.join(parallel, rank, ops.device.place, own_host, first[0].store, listener)
+        elif listener:
+            listener.close()
+        return (
+            self._group(ops, ranks, own_rank, own[self.rank - own_rank].shared_memory),
+            self._group(
+                ops,
+                ranks.view(parallel.in_lockstep, -1).T,
+                self.replica,
+                None if is_apart else first[self.rank].experts_memory,
+            ),
+            collectives.TorchRelay(parallel, self.rank, self._parent.waiting) if parallel.pipeline > 1 else None,
+        )
 
     def waiting(self) -> AbstractContextManager[None]:
         return self._parent.waiting()
@@ -103,15 +120,24 @@ class _Colleagues(Peers):
         agreed: Sized = self._line.exchange(Sized(cache), Sized)
         return agreed.cache
 
-    def _group(self, ops: Any, shared_memory: str | None) -> Group:
-        if (parallel := self._config.parallel).tensor == 1:
+    def _share(self, ranks: int) -> str | None:
+        if ranks == 1:
+            return None
+        from tune.kernels.cpu.group import shared_bytes
+
+        file, path = host.create_shared_memory(shared_bytes(ranks), self._wire.folder)
+        self._shared_files.append(file)
+        return path
+
+    def _group(self, ops: Any, groups: torch.Tensor, rank: int, shared_memory: str | None) -> Group:
+        """Each row of `groups` has the workers of one. `rank` is this worker's place in its own."""
+        if (size := groups.shape[1]) == 1:
             return Alone()
         if not shared_memory:
-            return collectives.TorchGroup(parallel, self._config.device.deterministic or not ops.device.is_queued)
+            return collectives.TorchGroup(groups.tolist(), ops.is_invariant or not ops.device.is_queued)
         from tune.kernels.cpu.group import SharedMemoryGroup
 
-        memory = host.map_shared_memory(shared_memory)
-        return SharedMemoryGroup(ops, memory, self.rank % parallel.tensor, parallel.tensor)
+        return SharedMemoryGroup(ops, host.map_shared_memory(shared_memory), rank, size)
 
 
 class _Answering:
@@ -139,8 +165,8 @@ def _serve(worker: Worker, receive: Callable[[], bytes], answer: Callable[[Calla
     decode, step = msgspec.msgpack.Decoder(Call).decode, Step()
     while True:
         match decode(receive()):
-            case Forward(step):
-                worker.runner.forward(step)
+            case Forward(step, least_rows):
+                worker.runner.forward(step, least_rows)
             case Sample(steers):
                 answer(functools.partial(_only, worker.runner.sample(step, steers)))
             case Follow(followed, sources) if worker.drafter:

@@ -11,9 +11,11 @@ from typing import Any, Self
 from tune.engine.config import EngineConfig
 from tune.engine.errors import RequestError
 from tune.engine.family import Family
+from tune.engine.frontend.adapters import Adapters, LoRARequest
+from tune.engine.frontend.embedding import PoolingParams
 from tune.engine.frontend.generation import Generation
 from tune.engine.frontend.intake import Prompt
-from tune.engine.frontend.outputs import RequestOutput
+from tune.engine.frontend.outputs import EmbeddingRequestOutput, RequestOutput
 from tune.engine.frontend.sampling_params import SamplingParams
 from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.tokenizer import Tokenizer
@@ -26,7 +28,8 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
         self.config = EngineConfig.of(model, knobs)
         folder = fetch(self.config)
-        family = Family(self.config, folder)
+        self._adapters = Adapters(self.config, folder)
+        family = self._family = Family(self.config, folder)
         self._stop_core = weakref.finalize(self, family.stop)
         try:
             family.start_replicas()
@@ -48,10 +51,12 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         priority: int | None = None,
+        lora_request: str | LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the whole output so far, each time it grows. Closing or cancelling it aborts the request."""
         params = (sampling_params or SamplingParams()).changed(priority=priority)
-        generation = await asyncio.to_thread(self._frontend.intake.prepare, prompt, params)
+        intake, find = self._frontend.intake, self._adapters.find
+        generation = await asyncio.to_thread(lambda: intake.prepare(prompt, params, adapter=find(lora_request)))
         request_id = request_id or generation.id
         if request_id in self._running:
             raise RequestError("request_id", f"{request_id!r} is already running")
@@ -62,6 +67,19 @@ class AsyncLLM:
                     yield generation.output(request_id)
         finally:
             del self._running[request_id]
+
+    async def embed(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None = None,
+        *,
+        lora_request: str | LoRARequest | None = None,
+    ) -> EmbeddingRequestOutput:
+        intake, params, find = self._frontend.intake, pooling_params or PoolingParams(), self._adapters.find
+        embedding = await asyncio.to_thread(lambda: intake.prepare_embedding(prompt, params, find(lora_request)))
+        async for _ in self._frontend.run([embedding]):
+            pass
+        return embedding.embedded(embedding.id)
 
     async def abort(self, request_id: str) -> None:
         """Ends a request with the finish reason "abort". An id that is not running is ignored."""

@@ -17,6 +17,9 @@ def _text_of(content: object) -> object:
         part.get(kind) if isinstance(part, dict) and (kind := part.get("type")) in ("text", "refusal") else None
         for part in content
     ]
+    for part in content:
+        if isinstance(part, dict) and (kind := part.get("type", "text")) not in ("text", "refusal"):
+            raise ValueError(f"a part of type {kind!r:.40} is not supported; this server takes only text")
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("expected a string or a list of text parts")
     return "\n".join(map(str, texts))

@@ -161,7 +161,7 @@ class Cores:
 
     def _connect(self, member: Member) -> CoreClient:
         core = self._cores[member.name] = CoreClient(self._wire, member, self._take_outputs, self._notice_change)
-        self.router.add(member.name, member.info.num_blocks * member.info.block_size)
+        self.router.add(member.name, member.info.cache_tokens)
         if self._loop:
             core.attach(self._loop)
         return core

@@ -10,11 +10,12 @@ from tune.engine.errors import ConfigError, RequestError
 from tune.engine.frontend import chat
 from tune.engine.frontend.beam_search import BeamSearch
 from tune.engine.frontend.conversation import Conversation
+from tune.engine.frontend.embedding import Embedding, PoolingParams
 from tune.engine.frontend.generation import Generation, Task
 from tune.engine.frontend.guidance import grammar_for
 from tune.engine.frontend.sampling_params import SamplingParams
 from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.protocol import EngineInfo, Grammar, NewRequest, Rules, Sampling
+from tune.engine.protocol import Adapter, EngineInfo, Grammar, NewRequest, Rules, Sampling
 
 # Text, token ids, a conversation, or a mapping: that has `prompt`, `prompt_token_ids` or the fields of a
 # conversation, and maybe `cache_salt`.
@@ -42,15 +43,21 @@ class Intake:
         except RequestError as error:
             raise ConfigError(f"the generation_config.json of {config.model.name} is not valid: {error}") from None
 
-    def prepare(self, prompt: Prompt, params: SamplingParams, answer_field: str = "structured_outputs") -> Generation:
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        answer_field: str = "structured_outputs",
+        adapter: Adapter | None = None,
+    ) -> Generation:
         """`answer_field` is the name under which the caller gave `params.structured_outputs`."""
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params", f"expected SamplingParams, got {type(params).__name__}")
+        if not self._info.generates:
+            raise RequestError("model", "only embeds; use /v1/embeddings or LLM.embed")
         params = params.model_copy()  # the caller may go on to change its own
         if isinstance(prompt, Mapping):
             prompt, params = _unpack(dict(prompt), params)
-        if params.priority and self._config.scheduler.policy != "priority":
-            raise RequestError("priority", "needs an engine with scheduler.policy=priority")
         field = "messages" if isinstance(prompt, Conversation) else "prompt"
         text, token_ids, reply = self.read(prompt, params)
         max_tokens = params.max_completion_tokens or params.max_tokens
@@ -69,16 +76,54 @@ class Intake:
             max_tokens=max_tokens,
             sampling=self._sampling(params),
             stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self._tokenizer.eos_ids,
-            priority=params.priority,
+            priority=self._priority(params),
             cache_salt=params.cache_salt,
             rules=None if params.use_beam_search else self._rules(params, grammar),
+            adapter=adapter,
         )
         shareable = self._config.cache.prefix_caching and len(token_ids) > self._info.block_size
-        blamed = rules_field if grammar else "allowed_token_ids" if params.allowed_token_ids else "bad_words"
+        suspects = {rules_field: grammar, "allowed_token_ids": params.allowed_token_ids, "bad_words": params.bad_words}
+        blamed = next((name for name, given in suspects.items() if given), "model" if adapter else "bad_words")
         task = Task(request, params, text, reply, blamed, shareable or params.num_prompt_logprobs is not None)
         if params.use_beam_search:
             return BeamSearch(task, self._tokenizer, self._info.vocab_size)
         return Generation(task, self._tokenizer)
+
+    def prepare_embedding(
+        self, prompt: Prompt, wanted: PoolingParams, adapter: Adapter | None = None, field: str = "prompt"
+    ) -> Embedding:
+        if not isinstance(wanted, PoolingParams):
+            raise RequestError("pooling_params", f"expected PoolingParams, got {type(wanted).__name__}")
+        params, info = SamplingParams(**wanted.model_dump(exclude={"dimensions"})), self._info
+        if (wanted.dimensions or 0) > info.width:
+            raise RequestError("dimensions", f"this model's embeddings have only {info.width}")
+        if isinstance(prompt, Mapping):
+            prompt, params = _unpack(dict(prompt), params)
+        if isinstance(prompt, str) and info.pooling.lowers_case:
+            prompt = prompt.lower()
+        try:
+            text, token_ids, reply = self.read(prompt, params)
+        except RequestError as error:
+            raise RequestError(field if error.field == "prompt" else error.field, error.reason) from None
+        token_ids = self.token_ids(field, token_ids)
+        if (keep := params.truncate_prompt_tokens) and len(token_ids) > (keep := self._room(keep, 0)):
+            token_ids = self._tokenizer.shortened(token_ids, keep, text is not None and wanted.add_special_tokens)
+        if not 0 < len(token_ids) <= info.max_model_len:
+            too_long = (
+                f"{len(token_ids)} tokens are more than the {info.max_model_len} that fit; see truncate_prompt_tokens"
+            )
+            raise RequestError(field, too_long if token_ids else "is empty")
+        request = NewRequest(
+            secrets.token_hex(12),
+            token_ids,
+            0,
+            priority=self._priority(params),
+            cache_salt=params.cache_salt,
+            adapter=adapter,
+            embeds=True,
+        )
+        task = Task(request, params, text, reply, "model")
+        return Embedding(task, self._tokenizer, wanted.dimensions, info.pooling.normalises)
 
     def read(self, prompt: Any, params: SamplingParams) -> tuple[str | None, Sequence[int], chat.ReplyFormat | None]:
         """Returns a prompt's text, its tokens (unchecked if they came as ids), and the format of a chat's reply."""
@@ -105,12 +150,17 @@ class Intake:
                 raise RequestError(field, f"{value!r:.40} is not a token id from 0 to {size - 1}")
         return list(map(int, values))
 
+    def _priority(self, params: SamplingParams) -> int:
+        if params.priority and self._config.scheduler.policy != "priority":
+            raise RequestError("priority", "needs an engine with scheduler.policy=priority")
+        return params.priority
+
     def _room(self, keep: int, max_tokens: int | None) -> int:
         return keep if keep > 0 else max(1, self._info.max_model_len - (1 if max_tokens is None else max_tokens))
 
     def _fit(self, field: str, prompt_len: int, max_tokens: int | None, params: SamplingParams) -> int:
-        limit = self._info.max_model_len
-        bound = "KV cache" if limit == self._info.num_blocks * self._info.block_size else "context"
+        info, limit = self._info, self._info.max_model_len
+        bound = "KV cache" if info.groups.blocks_for(limit + 1, info.block_size) > info.num_blocks else "context"
         if prompt_len == 0:
             raise RequestError(field, "is empty")
         if prompt_len + (max_tokens != 0) > limit:
@@ -171,6 +221,8 @@ class Intake:
 
 def _unpack(parts: dict[str, Any], params: SamplingParams) -> tuple[Any, SamplingParams]:
     params = params.changed(cache_salt=parts.pop("cache_salt", None))
+    for name in parts.keys() & {"prompt_embeds", "multi_modal_data"}:
+        raise RequestError(name, "is not supported; a prompt is text or token ids")
     if "messages" in parts:
         return Conversation(**parts), params
     if list(parts) not in (["prompt"], ["prompt_token_ids"]):

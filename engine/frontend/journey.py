@@ -49,8 +49,9 @@ class Journey:
     ) -> tuple[str, NewRequest]:
         """Returns where to send what. Call it again when the prefill is done, or a replica is lost."""
         request, size = self.request, config.cache.block_size
-        prompt, salt = request.prompt_token_ids, request.cache_salt
-        may_split = not self.is_at_prefill and request.sampling.prompt_logprobs is None  # which needs all logits
+        prompt, salt = request.prompt_token_ids, request.cache_space
+        needs_all_states = request.sampling.prompt_logprobs is not None or request.embeds
+        may_split = not self.is_at_prefill and not needs_all_states
         least = max(config.disaggregation.min_prompt_tokens, size + 1)
         name = router.choose(replicas.decoders, prompt, salt, replicas.prefillers * may_split, least)
         self.is_at_prefill = name in replicas.prefillers
@@ -63,7 +64,8 @@ class Journey:
             head,
             1,
             priority=request.priority,
-            cache_salt=salt,
+            cache_salt=request.cache_salt,
+            adapter=request.adapter,
             lease=request.lease,
             is_prefill=True,
         )

@@ -1,13 +1,14 @@
 """Offline generation, with the frontend and the core in the caller's process."""
 
+import functools
 import itertools
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from rich.console import Console
@@ -17,17 +18,22 @@ from tune.engine.builder import build_core
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
 from tune.engine.family import Family
+from tune.engine.frontend.adapters import Adapters, LoRARequest
+from tune.engine.frontend.embedding import PoolingParams
 from tune.engine.frontend.generation import Generation, generation_id
 from tune.engine.frontend.intake import Intake, Prompt, is_whole
-from tune.engine.frontend.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from tune.engine.frontend.outputs import BeamSearchOutput, BeamSearchSequence, EmbeddingRequestOutput, RequestOutput
 from tune.engine.frontend.sampling_params import BeamSearchParams, SamplingParams
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.grammar.compiler import Compiler, PendingGrammar
-from tune.engine.protocol import Grammar, NewRequest, Order, ResetPrefixCache
+from tune.engine.protocol import Adapter, Grammar, NewRequest, Order, ResetPrefixCache
 from tune.engine.speculative.files import fetch
 
 Messages = Sequence[Mapping[str, Any]]
 EachParams = SamplingParams | Sequence[SamplingParams] | None
+EachAdapter = str | LoRARequest | Sequence[str | LoRARequest | None] | None  # a name from `adapters`, or any other
+_Output = TypeVar("_Output")
+_Params = TypeVar("_Params", SamplingParams, PoolingParams)
 
 
 class LLM:
@@ -39,6 +45,7 @@ class LLM:
             raise ConfigError("LLM runs one replica; for parallel.data or disaggregation, use AsyncLLM or `tune up`")
         folder = fetch(self.config)
         tokenizer = self._tokenizer = Tokenizer(self.config.model, folder)
+        self._adapters = Adapters(self.config, folder)
         self.core = build_core(self._with_own_store(), folder, report=lambda _: None)
         self.info = self.core.info
         self._intake = Intake(self.config, self.info, tokenizer)
@@ -55,41 +62,51 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: EachAdapter = None,
     ) -> list[RequestOutput]:
         """Returns an output for each prompt, in their order. If one prompt is refused, none runs."""
         batch = _as_batch(prompts)
-        each = _for_each(sampling_params, len(batch))
+        each = _each_sampling(sampling_params, len(batch))
         if priority is not None:
             _check_count("priority", priority, len(batch))
             each = [params.changed(priority=rank) for params, rank in zip(each, priority, strict=True)]
-        outputs, columns = {}, (*Progress.get_default_columns(), MofNCompleteColumn())
-        with (
-            Progress(*columns, console=Console(stderr=True), disable=not use_tqdm) as progress,
-            closing(self.as_completed(batch, each)) as completed,
-        ):
-            bar = progress.add_task("Generating", total=len(batch))
-            for index, output in completed:
-                outputs[index] = output
-                progress.advance(bar)
-                if output.error:
-                    warnings.warn(f"prompt {index} ended early: {output.error}", stacklevel=2)
-        return [outputs[index] for index in range(len(batch))]
+        outputs = _collect(self.as_completed(batch, each, lora_request), len(batch), "Generating", use_tqdm)
+        for index, output in enumerate(outputs):
+            if output.error:
+                warnings.warn(f"prompt {index} ended early: {output.error}", stacklevel=2)
+        return outputs
 
     def as_completed(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: EachParams = None
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: EachParams = None, lora_request: EachAdapter = None
     ) -> Generator[tuple[int, RequestOutput], None, None]:
         """Yields each prompt's index and output as it finishes. The engine is busy until this ends or is closed."""
         batch = _as_batch(prompts)
-        generations = list(map(self._intake.prepare, batch, _for_each(sampling_params, len(batch))))
-        places = {generation: (index, str(next(self._ids))) for index, generation in enumerate(generations)}
-        with self._busy, self._torch_threads():
-            try:
-                for generation in self._run(generations):
-                    index, request_id = places[generation]
-                    yield index, generation.output(request_id)
-            finally:
-                for generation in generations:
-                    self._send(generation.end("abort"), {})
+        each = zip(
+            batch,
+            _each_sampling(sampling_params, len(batch)),
+            self._each_adapter(lora_request, len(batch)),
+            strict=True,
+        )
+        generations = [self._intake.prepare(prompt, params, adapter=adapter) for prompt, params, adapter in each]
+        yield from self._complete(generations, lambda index, request_id: generations[index].output(request_id))
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: EachAdapter = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Returns each prompt's embedding, in their order."""
+        batch = _as_batch(prompts)
+        each = _for_each(pooling_params or PoolingParams(), len(batch), "pooling_params")
+        if truncate_prompt_tokens is not None:
+            each = [PoolingParams(**dict(own) | {"truncate_prompt_tokens": truncate_prompt_tokens}) for own in each]
+        texts = list(map(self._intake.prepare_embedding, batch, each, self._each_adapter(lora_request, len(batch))))
+        completed = self._complete(texts, lambda index, request_id: texts[index].embedded(request_id))
+        return _collect(completed, len(batch), "Embedding", use_tqdm)
 
     def chat(
         self,
@@ -99,18 +116,25 @@ class LLM:
         use_tqdm: bool = True,
         chat_template_kwargs: dict[str, Any] | None = None,
         continue_final_message: bool | None = None,
+        lora_request: EachAdapter = None,
         **fields: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of several. `fields` are `tools` and the others of a Conversation."""
         conversations = [messages] if not messages or isinstance(messages[0], Mapping) else messages
         each = [
             params.changed(chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message)
-            for params in _for_each(sampling_params, len(conversations))
+            for params in _each_sampling(sampling_params, len(conversations))
         ]
-        return self.generate([{"messages": turns, **fields} for turns in conversations], each, use_tqdm=use_tqdm)
+        prompts = [{"messages": turns, **fields} for turns in conversations]
+        return self.generate(prompts, each, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def beam_search(
-        self, prompts: Prompt | Sequence[Prompt], params: BeamSearchParams, *, use_tqdm: bool = False
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        lora_request: EachAdapter = None,
     ) -> list[BeamSearchOutput]:
         settings = dict(vars(params))
         search = SamplingParams(use_beam_search=True, echo=True, n=settings.pop("beam_width"), **settings)
@@ -126,7 +150,7 @@ class LLM:
                     for beam in output.outputs
                 ]
             )
-            for output in self.generate(prompts, search, use_tqdm=use_tqdm)
+            for output in self.generate(prompts, search, use_tqdm=use_tqdm, lora_request=lora_request)
         ]
 
     def get_tokenizer(self) -> Any:
@@ -136,6 +160,24 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         with self._busy:
             self.core.obey(ResetPrefixCache())
+
+    def _each_adapter(self, wanted: EachAdapter, count: int) -> list[Adapter | None]:
+        if isinstance(wanted, str) or not isinstance(wanted, Sequence):
+            return [self._adapters.find(wanted)] * count
+        _check_count("lora_request", wanted, count)
+        return list(map(functools.cache(self._adapters.find), wanted))
+
+    def _complete(
+        self, generations: Sequence[Generation], output_of: Callable[[int, str], _Output]
+    ) -> Generator[tuple[int, _Output], None, None]:
+        places = {generation: (index, str(next(self._ids))) for index, generation in enumerate(generations)}
+        with self._busy, self._torch_threads():
+            try:
+                for generation in self._run(generations):
+                    yield places[generation][0], output_of(*places[generation])
+            finally:
+                for generation in generations:
+                    self._send(generation.end("abort"), {})
 
     def _with_own_store(self) -> EngineConfig:
         if not self.config.needs_own_store:
@@ -147,9 +189,8 @@ class LLM:
 
     @contextmanager
     def _torch_threads(self) -> Iterator[None]:
-        """Heads and transfers use torch's ops, after which its idle threads would spin beside the kernels' own."""
-        before, uses_torch = torch.get_num_threads(), self.config.speculative.has_model or bool(self.config.connector)
-        if is_lowered := before > 1 and uses_torch and self.info.backend.startswith("native"):
+        """Some features use torch's ops, after which its idle threads would spin beside the kernels' own."""
+        if is_lowered := (before := torch.get_num_threads()) > 1 and self.info.backend.startswith("native"):
             torch.set_num_threads(1)
         try:
             yield
@@ -157,7 +198,7 @@ class LLM:
             if is_lowered:
                 torch.set_num_threads(before)
 
-    def _run(self, generations: list[Generation]) -> Iterator[Generation]:
+    def _run(self, generations: Sequence[Generation]) -> Iterator[Generation]:
         """Yields them as they finish."""
         grammars = self._compile(generations)
         unfinished = {generation.id: generation for generation in generations}
@@ -170,7 +211,7 @@ class LLM:
                     if owner.finished:
                         yield unfinished.pop(owner.id)
 
-    def _compile(self, generations: list[Generation]) -> dict[Grammar, PendingGrammar]:
+    def _compile(self, generations: Sequence[Generation]) -> dict[Grammar, PendingGrammar]:
         fields = {grammar: each.task.rules_field for each in generations if (grammar := each.task.request.grammar)}
         grammars = {grammar: self._compiler.submit(grammar) for grammar in fields}
         for grammar, pending in grammars.items():
@@ -191,11 +232,27 @@ def _as_batch(prompts: Any) -> Sequence[Any]:
     return [prompts] if single or (len(prompts) > 0 and is_whole(prompts[0])) else cast(Sequence[Any], prompts)
 
 
-def _for_each(params: EachParams, count: int) -> Sequence[SamplingParams]:
+def _collect(
+    completed: Generator[tuple[int, _Output], None, None], count: int, doing: str, shows: bool
+) -> list[_Output]:
+    outputs, columns = {}, (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), disable=not shows) as progress, closing(completed):
+        bar = progress.add_task(doing, total=count)
+        for index, output in completed:
+            outputs[index] = output
+            progress.advance(bar)
+    return [outputs[index] for index in range(count)]
+
+
+def _for_each(params: _Params | Sequence[_Params], count: int, field: str) -> Sequence[_Params]:
     if isinstance(params, Sequence):
-        _check_count("sampling_params", params, count)
+        _check_count(field, params, count)
         return params
-    return [params or SamplingParams()] * count
+    return [params] * count
+
+
+def _each_sampling(params: EachParams, count: int) -> Sequence[SamplingParams]:
+    return _for_each(SamplingParams() if params is None else params, count, "sampling_params")
 
 
 def _check_count(field: str, values: Sequence[object], count: int) -> None:

@@ -50,6 +50,11 @@ class Tokenizer:
             raise RequestError(field, f"not valid Unicode at character {error.start}") from None
         return list(self.require(field).encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
+    def shortened(self, token_ids: list[int], most: int, has_special_tokens: bool) -> list[int]:
+        """Keeps the beginning, and the special tokens that were added at the end."""
+        added = self._closing_tokens if has_special_tokens else 0
+        return token_ids[: max(most - added, 0)] + token_ids[len(token_ids) - min(added, most) :]
+
     def decode(self, token_ids: list[int]) -> str:
         if self._inner is None:
             return "".join(f"<|{token}|>" for token in token_ids)
@@ -92,6 +97,11 @@ class Tokenizer:
         if self._inner is None:
             raise RequestError(field, "this model was loaded without a tokenizer; send a prompt of token ids")
         return self._inner
+
+    @functools.cached_property
+    def _closing_tokens(self) -> int:
+        marks: list[int] = self._inner("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        return marks[::-1].index(0)
 
     @functools.cached_property
     def _template_options(self) -> set[str]:

@@ -27,12 +27,7 @@ def identity_of(folder: Path, files: Sequence[Path]) -> object:
     if commit := hub.commit_of(folder):
         return commit
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(_file_hash, (file for file in [folder / "config.json", *files] if file.is_file())))
-
-
-def _file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return list(pool.map(hub.file_hash, (file for file in [folder / "config.json", *files] if file.is_file())))
 
 
 def key_of(space: bytes, block_hash: bytes, kv_head: int) -> str:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.layers import GatedMlp, Linear, RmsNorm, SelfAttention, Vocabulary
-from tune.engine.models.llama import Llama, LlamaLayer, LlamaShape
+from tune.engine.models.architecture import Architecture
+from tune.engine.models.blocks import Context, Mlp, SelfAttention
+from tune.engine.models.layers import Linear, Norm, Vocabulary
+from tune.engine.models.transformer import Layer, Transformer
 from tune.engine.models.weights import Checkpoint
-from tune.kernels.interface import Ops, TokenBatch
+from tune.kernels.interface import Ops
 
 _SPARE = ("rotary_emb.inv_freq", "d2t", "t2d")
 
@@ -28,7 +30,7 @@ def taps_of(layers: int) -> tuple[int, int, int]:
     return 2, layers // 2, layers - 3
 
 
-def taps_for(config: Mapping[str, Any], weights: Checkpoint, target: LlamaShape) -> Sequence[int]:
+def taps_for(config: Mapping[str, Any], weights: Checkpoint, target: Architecture) -> Sequence[int]:
     """The layers that these heads read. The shape of `fc` tells EAGLE-3 from EAGLE, which reads none."""
     if weights.peek("fc.weight").shape[-1] != 3 * target.width:
         return ()
@@ -44,40 +46,35 @@ class _Eagle:
 
     depth = 1 << 30
 
-    def __init__(self, s: LlamaShape, ops: Ops, weights: Checkpoint, target: Llama, attention_inputs: int) -> None:
+    def __init__(
+        self, s: Architecture, ops: Ops, weights: Checkpoint, target: Transformer, attention_inputs: int
+    ) -> None:
         self.shape, self._ops, self._target = s, ops, target
         has_own = "embed_tokens.weight" in weights.names
         self._embedding = (
             Vocabulary(ops, weights, "embed_tokens", s.vocab_size, s.width) if has_own else target.embedding
         )
-        sizes = (s.width, s.heads, s.kv_heads, s.head_size, s.attention_bias, attention_inputs)
-        self._attention = SelfAttention(ops, weights, "layers.0.self_attn", *sizes)
-        self._mlp_norm = RmsNorm(ops, weights, "layers.0.post_attention_layernorm", s.width, s.eps)
-        self._mlp = GatedMlp(ops, weights, "layers.0.mlp", s.width, s.mlp_width, s.mlp_bias)
-        self._later = [LlamaLayer(s, ops, weights, f"layers.{i}") for i in range(1, s.layers)]
+        self._attention = SelfAttention(s, ops, weights, "layers.0.self_attn", inputs=attention_inputs)
+        self._mlp_norm = Norm(s, ops, weights, "layers.0.post_attention_layernorm")
+        self._mlp = Mlp(s, ops, weights, "layers.0.mlp")
+        self._later = [Layer(s, ops, weights, f"layers.{i}", i) for i in range(1, s.layers)]
 
-    def remember(
-        self, token_ids: Tensor, states: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor
-    ) -> None:
+    def remember(self, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> None:
         if self._later:
-            self._forward(token_ids, states, batch, caches, rope)
+            self._forward(token_ids, states, contexts)
         else:  # keys and values are all that later positions see
-            self._attention.store(self._enter(token_ids, states)[0], batch, caches[0], rope)
+            self._attention.store(self._enter(token_ids, states)[0], contexts[0])
 
-    def guess(
-        self, _: int, token_ids: Tensor, states: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        states = self._forward(token_ids, states, batch, caches, rope)
+    def guess(self, _: int, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
+        states = self._forward(token_ids, states, contexts)
         return states, self._logits(states)
 
-    def _forward(
-        self, token_ids: Tensor, states: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor
-    ) -> Tensor:
+    def _forward(self, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> Tensor:
         x, residual = self._enter(token_ids, states)
-        x = self._mlp(self._mlp_norm(self._attention(x, batch, caches[0], rope), residual))
-        for layer, cache in zip(self._later, caches[1:], strict=True):
-            x = layer.attention(layer.attention_norm(x, residual), batch, cache, rope)
-            x = layer.mlp(layer.mlp_norm(x, residual))
+        x = self._mlp(self._mlp_norm(self._attention(x, contexts[0]), residual), contexts[0])
+        for layer, context in zip(self._later, contexts[1:], strict=True):
+            x = layer.attention(layer.attention_norm(x, residual), context)
+            x = layer.mlp(layer.mlp_norm(x, residual), context)
         return residual + x
 
     def _joined(self, parts: Sequence[Tensor]) -> Tensor:
@@ -94,7 +91,7 @@ class _Eagle:
 class Eagle(_Eagle):
     """It reads the target's final hidden states, and writes to the target's head."""
 
-    def __init__(self, s: LlamaShape, ops: Ops, weights: Checkpoint, target: Llama) -> None:
+    def __init__(self, s: Architecture, ops: Ops, weights: Checkpoint, target: Transformer) -> None:
         self._fc = Linear(ops, weights, 2 * s.width, {"fc": s.width}, bias="fc.bias" in weights.names)
         super().__init__(s, ops, weights, target, s.width)
         weights.finish(_SPARE)
@@ -113,12 +110,13 @@ class Eagle(_Eagle):
 class Eagle3(_Eagle):
     """It reads three of the target's layers, and has a head of its own over a part of the vocabulary."""
 
-    def __init__(self, s: LlamaShape, ops: Ops, weights: Checkpoint, target: Llama, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, s: Architecture, ops: Ops, weights: Checkpoint, target: Transformer, config: Mapping[str, Any]
+    ) -> None:
         self._norms_residual = bool(config.get("norm_before_residual"))
         self._fc = Linear(ops, weights, 3 * s.width, {"fc": s.width}, bias="fc.bias" in weights.names)
         self._token_norm, self._state_norm, self._norm = (
-            RmsNorm(ops, weights, name, s.width, s.eps)
-            for name in ("layers.0.input_layernorm", "layers.0.hidden_norm", "norm")
+            Norm(s, ops, weights, name) for name in ("layers.0.input_layernorm", "layers.0.hidden_norm", "norm")
         )
         size = len(weights.peek("lm_head.weight"))
         offsets = weights.peek("d2t").long() if "d2t" in weights.names else torch.zeros(s.vocab_size, dtype=torch.long)
@@ -146,8 +144,9 @@ class Eagle3(_Eagle):
         return logits.index_copy_(1, self._token_ids, self._head.logits(self._norm(states)))
 
 
-def load(config: Mapping[str, Any], ops: Ops, weights: Checkpoint, target: Llama) -> Eagle | Eagle3:
-    shape = LlamaShape.from_config({"hidden_size": target.shape.width, "vocab_size": target.shape.vocab_size, **config})
+def load(
+    config: Mapping[str, Any], shape: Architecture, ops: Ops, weights: Checkpoint, target: Transformer
+) -> Eagle | Eagle3:
     if taps_for(config, weights, target.shape):
         return Eagle3(shape, ops, weights, target, config)
     return Eagle(shape, ops, weights, target)

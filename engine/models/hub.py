@@ -1,5 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub. Imports neither torch nor transformers."""
 
+import contextlib
+import hashlib
 import json
 import queue
 import re
@@ -11,9 +13,11 @@ from typing import Any
 
 from tune.engine.config import ModelConfig
 from tune.engine.errors import ConfigError, EngineError
+from tune.engine.models import families
+from tune.engine.models.architecture import Architecture
 
-MODEL_TYPES = ("llama",)
-_SMALL_FILES = ["*config.json", "tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "*.jinja"]
+MODULES = "modules.json"  # of sentence-transformers
+_SMALL_FILES = ["*config.json", "tokenizer*", "vocab.*", "merges.txt", "*_tokens*.json", "*.jinja", MODULES]
 _INDEX = "model.safetensors.index.json"
 _PROBE_TIMEOUT_S = 6.0
 
@@ -37,17 +41,17 @@ def locate(model: ModelConfig, *, weights: bool = True) -> Path | None:
     return folder.resolve()
 
 
-def locate_one_of(model: ModelConfig, names: Sequence[str]) -> Path:
-    """Returns the folder with a config.json and the first that exists of some files, for what is no whole model."""
+def locate_one_of(model: ModelConfig, names: Sequence[str], config: str = "config.json") -> Path:
+    """Returns the folder with a config and the first that exists of some files, for what is no whole model."""
 
     def is_complete(folder: Path | None) -> bool:
         return folder is not None and (not names or any((folder / name).is_file() for name in names))
 
     folder = _local(model)
-    if not folder and not is_complete(folder := _cached_config(model)):
-        _probe(model)
-        for name in names or ["config.json"]:
-            if is_complete(folder := _fetch(model, ["config.json", name])):
+    if not folder and not is_complete(folder := _cached_config(model, config)):
+        _probe(model, config)
+        for name in names or [config]:
+            if is_complete(folder := _fetch(model, [config, name])):
                 break
     if not folder or not is_complete(folder):
         raise ConfigError(f"{model.name} has none of {', '.join(names)}")
@@ -57,21 +61,23 @@ def locate_one_of(model: ModelConfig, names: Sequence[str]) -> Path:
 def read_config(model: ModelConfig, folder: Path | None) -> dict[str, Any]:
     """Returns config.json or its stand-in, and refuses a model that the engine cannot run."""
     config = dict(model.config or {}) if folder is None else read_json(folder / "config.json")
-    if config.get("model_type") not in MODEL_TYPES:
-        raise ConfigError(
-            f"{model.name} has model_type {config.get('model_type')!r}; supported: {', '.join(MODEL_TYPES)}"
-        )
-    if config.get("quantization_config"):
-        raise ConfigError(f"{model.name} is already quantized; use its 16-bit original with model.quantization=int8")
+    families.read(config, name=model.name)
     return config
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def architecture(model: ModelConfig, folder: Path | None) -> Architecture:
+    return families.read(read_config(model, folder), None if model.max_model_len == "auto" else model.max_model_len)
+
+
+def read_any_json(path: Path) -> object:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_any_json(path), dict):
         raise ConfigError(f"cannot read {path}: expected a JSON object")
     return content
 
@@ -82,6 +88,11 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
 
 
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def commit_of(folder: Path) -> str | None:
     """Of a folder in the hub's cache."""
     return folder.name if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name) else None
@@ -89,11 +100,12 @@ def commit_of(folder: Path) -> str | None:
 
 def model_files(folder: Path) -> list[Path]:
     """Returns all that an engine may read."""
-    return sorted({*weight_files(folder), *(file for pattern in _SMALL_FILES for file in folder.glob(pattern))})
+    patterns = [*_SMALL_FILES, "*Pooling/config.json"]
+    return sorted({*weight_files(folder), *(file for pattern in patterns for file in folder.glob(pattern))})
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
 
 
 def tokenizer_file(model: ModelConfig) -> Path:
@@ -123,12 +135,12 @@ def _local(model: ModelConfig) -> Path | None:
     return None
 
 
-def _cached_config(model: ModelConfig) -> Path | None:
+def _cached_config(model: ModelConfig, name: str = "config.json") -> Path | None:
     """Returns its folder."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
+        config = try_to_load_from_cache(model.name, name, revision=model.revision)
     except ValueError as error:
         raise ConfigError(f"model.name: {model.name!r} is neither a folder nor a hub id") from error
     return Path(config).parent if isinstance(config, str) else None
@@ -138,7 +150,17 @@ def _cached(model: ModelConfig, weights: bool) -> Path | None:
     if not (folder := _cached_config(model)):
         return None
     complete = has_tokenizer(folder) and (not weights or all(file.is_file() for file in weight_files(folder)))
+    complete = complete and (families.read(read_config(model, folder)).has_head or _knows_its_pooling(model, folder))
     return folder if complete and (not model.trust_remote_code or _has_its_code(folder)) else None
+
+
+def _knows_its_pooling(model: ModelConfig, folder: Path) -> bool:
+    """transformers fills the cache without these files. The cache also notes a file that the hub does not have."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if (folder / MODULES).is_file():
+        return any(folder.glob("*/config.json"))
+    return try_to_load_from_cache(model.name, MODULES, revision=model.revision) is not None
 
 
 def _has_its_code(folder: Path) -> bool:
@@ -147,9 +169,13 @@ def _has_its_code(folder: Path) -> bool:
 
 
 def _download(model: ModelConfig, weights: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+
     _probe(model)
     folder = _fetch(model, [*_SMALL_FILES, _INDEX, *["*.py"] * model.trust_remote_code])
-    read_config(model, folder)  # before gigabytes are fetched in vain
+    if not architecture(model, folder).has_head:  # which also refuses it before gigabytes are fetched in vain
+        with contextlib.suppress(Exception):  # only so that the cache notes its absence
+            hf_hub_download(model.name, MODULES, revision=model.revision)
     return _fetch(model, [file.name for file in weight_files(folder)]) if weights else folder
 
 
@@ -162,7 +188,7 @@ def _fetch(model: ModelConfig, patterns: list[str]) -> Path:
         raise _unavailable(model, error) from error
 
 
-def _probe(model: ModelConfig) -> None:
+def _probe(model: ModelConfig, name: str = "config.json") -> None:
     """Fails within seconds where the hub's client would wait and retry, or a name lookup would hang."""
     import huggingface_hub as hub
 
@@ -170,7 +196,7 @@ def _probe(model: ModelConfig) -> None:
 
     def ask() -> None:
         try:
-            url = hub.hf_hub_url(model.name, "config.json", revision=model.revision)
+            url = hub.hf_hub_url(model.name, name, revision=model.revision)
             hub.get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S)
             outcome.put(None)
         except Exception as error:

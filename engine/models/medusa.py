@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
 from tune.engine.errors import ConfigError
+from tune.engine.models.blocks import Context
 from tune.engine.models.layers import Linear, Vocabulary
-from tune.engine.models.llama import Llama
+from tune.engine.models.transformer import Transformer
 from tune.engine.models.weights import Checkpoint
-from tune.kernels.interface import Ops, TokenBatch
+from tune.kernels.interface import Ops
 
 
 def rename(name: str) -> str:
@@ -26,7 +26,7 @@ class Medusa:
 
     shape = None
 
-    def __init__(self, ops: Ops, weights: Checkpoint, target: Llama, most_drafts: int) -> None:
+    def __init__(self, ops: Ops, weights: Checkpoint, target: Transformer, most_drafts: int) -> None:
         names, width = weights.names, target.shape.width
         count = _how_many(lambda h: f"lm_heads.{h}.weight" in names)
         if not count:
@@ -48,14 +48,10 @@ class Medusa:
     def read(self, target_states: Sequence[Tensor]) -> Tensor:
         return target_states[0].float()
 
-    def remember(
-        self, token_ids: Tensor, states: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor
-    ) -> None:
+    def remember(self, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> None:
         """It has no cache."""
 
-    def guess(
-        self, head: int, token_ids: Tensor, states: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def guess(self, head: int, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
         x = states.to(self._dtype)
         for layer in self._blocks[head]:
             x = x + functional.silu(layer(x))

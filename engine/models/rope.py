@@ -1,45 +1,117 @@
-"""Rotary position embeddings."""
+"""Rotary position embeddings, and the ways to stretch them over a longer context."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
-
-import numpy as np
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Self
 
 from tune.engine.errors import ConfigError
+from tune.engine.models.settings import Settings
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-def _llama3(frequencies: Tensor, parameters: Mapping[str, Any]) -> Tensor:
-    """Slows the pairs that turn few times over the original context, and blends into those left alone."""
-    turns = parameters["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return torch.lerp(frequencies / parameters["factor"], frequencies, kept)
-
-
-_SCALINGS = {"default": lambda frequencies, _: frequencies, "llama3": _llama3}
+_MOST_PAIRS = 4096
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: Tensor  # radians per position, for each pair of dimensions
+    frequencies: tuple[float, ...]  # radians per position, for each pair of dimensions
+    gain: float = 1.0  # of queries and keys
+    reach: int = 0  # the context that it was stretched to, where a config does not say so itself
 
     @classmethod
-    def from_parameters(cls, parameters: Mapping[str, Any], head_size: int) -> Self:
-        kind = parameters["rope_type"]
-        if kind not in _SCALINGS:
-            raise ConfigError(f"the rope type {kind!r} is not supported; supported: {', '.join(_SCALINGS)}")
-        if parameters.get("partial_rotary_factor", 1) != 1:
-            raise ConfigError("a partial_rotary_factor other than 1 is not supported")
-        frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
-        return cls(_SCALINGS[kind](frequencies, parameters))
+    def read(cls, config: Settings, head_size: int, context_len: int, theta: float = 10_000.0) -> Self:
+        """Older configs have rope_scaling, and some of its settings at their top."""
+        outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+        own = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").over(**outer)
+        own.require(partial_rotary_factor=1)
+        if (kind := str(own.get("rope_type", own.get("type", "default")))) not in _SCALINGS:
+            raise ConfigError(f"the rope type {kind!r:.40} is not supported; supported: {', '.join(_SCALINGS)}")
+        if head_size % 2 or head_size > 2 * _MOST_PAIRS:
+            config.refuse(f"a head of {head_size} cannot be rotated in pairs")
+        original = config.size(_ORIGINAL, own.size(_ORIGINAL, context_len), least=2)
+        theta = own.number("rope_theta", theta)
+        plain = [theta ** (-i / head_size) for i in range(0, head_size, 2)]
+        frequencies, gain = _SCALINGS[kind](_Stretch(own, plain, theta, original, context_len))
+        return cls(tuple(frequencies), gain, int(original * own.number("factor", 1)) if kind == "yarn" else 0)
 
-    def table(self, length: int) -> Tensor:
+    def table(self, length: int) -> "Tensor":
         """Returns [position, cosines then sines]."""
-        angles = torch.outer(torch.arange(length).float(), self.frequencies).double().numpy()
+        import numpy as np
+        import torch
+
+        angles = np.outer(np.arange(length, dtype=np.float32), np.array(self.frequencies, np.float32)).astype(float)
         # Rounding from float64 hides the last-bit differences between vector and scalar loops, which would make a row
         # depend on the table's length. Not with torch: its first cos on several threads is now and then less exact.
-        return torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)])).float()
+        return torch.from_numpy(self.gain * np.hstack([np.cos(angles), np.sin(angles)])).float()
+
+
+_ORIGINAL = "original_max_position_embeddings"
+_Scaled = tuple[list[float], float]  # frequencies and gain
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    settings: Settings
+    plain: list[float]
+    theta: float
+    original_len: int
+    context_len: int
+
+    @property
+    def factor(self) -> float:
+        return self.settings.number("factor", self.context_len / self.original_len)
+
+    def slowed(self, ramp: list[float]) -> list[float]:
+        """A pair at 0 or less is left alone, and one at 1 or more is slowed by the whole factor."""
+        shares = (min(max(each, 0), 1) for each in ramp)
+        return [each * (1 - share + share / self.factor) for each, share in zip(self.plain, shares, strict=True)]
+
+
+def _llama3(s: _Stretch) -> _Scaled:
+    """Slows the pairs that turn few times over the original context."""
+    few, many = s.settings.number("low_freq_factor"), s.settings.number("high_freq_factor")
+    turns = (s.original_len * frequency / math.tau for frequency in s.plain)
+    return s.slowed([(many - each) / max(many - few, 1e-9) for each in turns]), 1.0
+
+
+def _yarn(s: _Stretch) -> _Scaled:
+    """As llama3, but its ramp is linear in the pair's number. It also sharpens attention."""
+
+    def pair_that_turns(times: float) -> float:
+        return len(s.plain) * math.log(s.original_len / (math.tau * times)) / (math.log(s.theta) or 1)
+
+    def sharpness(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(s.factor, 1))
+
+    first, last = (
+        pair_that_turns(s.settings.number("beta_fast", 32)),
+        pair_that_turns(s.settings.number("beta_slow", 1)),
+    )
+    if s.settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(s.plain) - 1)
+    own, of_all = s.settings.number("mscale", 0), s.settings.number("mscale_all_dim", 0)
+    gain = sharpness(own) / sharpness(of_all) if own and of_all else sharpness(1)
+    ramp = [(pair - first) / (last - first or 0.001) for pair in range(len(s.plain))]
+    return s.slowed(ramp), s.settings.number("attention_factor", gain)
+
+
+def _longrope(s: _Stretch) -> _Scaled:
+    """Its two lists of factors give different keys, so an engine keeps to the one for its longest request."""
+    is_long = (s.settings.max_model_len or s.context_len) > s.original_len
+    factors = s.settings.numbers("long_factor" if is_long else "short_factor", len(s.plain))
+    gain = math.sqrt(1 + math.log(max(s.factor, 1), s.original_len))
+    return [each / factor for each, factor in zip(s.plain, factors, strict=True)], s.settings.number(
+        "attention_factor", gain
+    )
+
+
+_SCALINGS: dict[str, Callable[[_Stretch], _Scaled]] = {
+    "default": lambda s: (s.plain, 1.0),
+    "linear": lambda s: (s.slowed([1.0] * len(s.plain)), 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

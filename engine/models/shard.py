@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError
-from tune.engine.models.dimensions import Dimensions
+from tune.engine.models.architecture import Architecture
 
 
 def split(total: int, parts: int) -> list[range]:
@@ -23,6 +23,8 @@ class Shard:
     stage: int = 0
     stage_layers: tuple[int, ...] = ()  # how many each stage has; nothing, without a pipeline
     drafts_with_embedding: bool = False
+    replica: int = 0
+    replicas: int = 1  # over which the experts are spread
 
     @property
     def is_last(self) -> bool:
@@ -44,6 +46,9 @@ class Shard:
     def columns(self, total: int) -> range:
         return split(total, self.ranks)[self.rank]
 
+    def experts(self, total: int) -> range:
+        return split(total, self.replicas)[self.replica]
+
     def heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
         """Returns its query heads and KV heads. Ranks that hold the same KV head divide its query heads.
 
@@ -58,31 +63,45 @@ class Shard:
         own = split(group, len(sharers))[self.rank - sharers.start]
         return range(kv * group + own.start, kv * group + own.stop), range(kv, kv + 1)
 
-    def dimensions(self, whole: Dimensions) -> Dimensions:
+    def part_of(self, whole: Architecture) -> Architecture:
+        """Has its sizes, but the layers of all stages."""
         heads, kv_heads = map(len, self.heads(whole.heads, whole.kv_heads))
         vocab_size, mlp_width = len(self.columns(whole.vocab_size)), len(self.columns(whole.mlp_width))
-        layers = len(self.layers(whole.layers))
-        return replace(whole, vocab_size=vocab_size, mlp_width=mlp_width, layers=layers, heads=heads, kv_heads=kv_heads)
+        if mixture := whole.mixture:
+            mixture = replace(
+                mixture, experts=len(self.experts(mixture.experts)), width=len(self.columns(mixture.width))
+            )
+        return replace(
+            whole, vocab_size=vocab_size, mlp_width=mlp_width, heads=heads, kv_heads=kv_heads, mixture=mixture
+        )
 
-    def parameters(self, whole: Dimensions) -> int:
-        own, tables = self.dimensions(whole), (self.has_embedding, self.is_last)
-        return own.layer_parameters + own.width * own.vocab_size * (any(tables) if own.tied else sum(tables))
+    def parameters(self, whole: Architecture) -> int:
+        own, tables = self.part_of(whole), (self.has_embedding, self.is_last and whole.has_head)
+        rows = own.vocab_size * (any(tables) if own.tied else sum(tables)) + own.learned_positions * (not self.stage)
+        return own.parameters_of(self.layers(whole.layers)) + own.width * rows
 
 
-def shards_of(config: EngineConfig, model: Dimensions, draft: Dimensions | None = None) -> list[Shard]:
+def shards_of(
+    config: EngineConfig, model: Architecture, draft: Architecture | None = None, replica: int = 0
+) -> list[Shard]:
     """By worker: the first stage's ranks, then the second's. Refuses a layout that the model cannot have."""
     parallel = config.parallel
     for name, each in (("the model", model), ("speculative.model", draft)):
-        if each and parallel.tensor > (most := min(each.heads, each.mlp_width, each.vocab_size)):
+        if each and parallel.tensor > (
+            most := min(each.heads, (each.mixture or each).width, each.mlp_width, each.vocab_size)
+        ):
             raise ConfigError(f"parallel.tensor is {parallel.tensor}, but {name} can be split only {most} ways")
+    if parallel.expert and parallel.in_lockstep > (experts := model.mixture.experts if model.mixture else 0):
+        raise ConfigError(f"parallel.expert needs an expert for each replica, and the model has {experts or 'none'}")
     if parallel.pipeline > model.layers:
         raise ConfigError(f"parallel.pipeline is {parallel.pipeline}, but the model has only {model.layers} layers")
     # The last stage also has the head, so it is the first to get fewer.
     counts = parallel.layers or tuple(map(len, split(model.layers, parallel.pipeline)))
     if sum(counts) != model.layers:
         raise ConfigError(f"parallel.layers add up to {sum(counts)}, but the model has {model.layers}")
+    stages, is_eagle = counts if len(counts) > 1 else (), config.speculative.method == "eagle"
     return [
-        Shard(rank, parallel.tensor, stage, counts if len(counts) > 1 else (), config.speculative.method == "eagle")
+        Shard(rank, parallel.tensor, stage, stages, is_eagle, replica, parallel.in_lockstep)
         for stage in range(parallel.pipeline)
         for rank in range(parallel.tensor)
     ]

@@ -4,7 +4,7 @@ import functools
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from tune.engine.errors import ConfigError
 from tune.engine.models import hub
+from tune.engine.models.lora import AdapterBank
+from tune.engine.models.naming import Part
 from tune.engine.models.shard import Shard
 from tune.kernels.interface import Alone, Group
 
@@ -22,22 +24,24 @@ class Weights(ABC):
     """Layers take whole tensors and cut out their shard. Only what they then copy is read from the disk."""
 
     shard = Shard()
-    group: Group = Alone()
+    group: Group = Alone()  # the ranks of its stage
+    replicas: Group = Alone()  # the workers that have the other experts
+    adapters: AdapterBank | None = None
 
     def __init__(self, parameters: int, report: Callable[[str], None]) -> None:
         self._parameters, self._report = parameters, report
         self._taken = 0
 
-    def sharded(self, shard: Shard, group: Group) -> Self:
-        self.shard, self.group = shard, group
+    def sharded(self, shard: Shard, group: Group, replicas: Group | None = None) -> Self:
+        self.shard, self.group, self.replicas = shard, group, replicas or Alone()
         return self
 
     def take(self, name: str, *shape: int) -> Tensor:
         """Returns a tensor for the backend to copy. Its memory is given back when it is dropped."""
         tenths = 10 * self._taken // self._parameters
         self._taken += math.prod(shape)
-        if 10 * self._taken // self._parameters > tenths:
-            self._report(f"Loading weights: {100 * self._taken // self._parameters}%")
+        if tenths < min(10 * self._taken // self._parameters, 10):
+            self._report(f"Loading weights: {min(100 * self._taken // self._parameters, 100)}%")
         return self._read(name, shape)
 
     @abstractmethod
@@ -45,7 +49,7 @@ class Weights(ABC):
 
     @abstractmethod
     def skip(self, prefixes: tuple[str, ...]) -> None:
-        """Drops the tensors that other stages take."""
+        """Drops the tensors that other workers take."""
 
     @abstractmethod
     def finish(self, spare: tuple[str, ...]) -> None:
@@ -53,7 +57,7 @@ class Weights(ABC):
 
 
 class Checkpoint(Weights):
-    """By default it reads a model's safetensors. `rename` gives a tensor the name by which it is taken."""
+    """By default it reads a model's safetensors. `parts_of` gives the names by which a tensor is taken."""
 
     def __init__(
         self,
@@ -61,14 +65,15 @@ class Checkpoint(Weights):
         parameters: int,
         report: Callable[[str], None],
         files: Sequence[Path] = (),
-        rename: Callable[[str], str] = str,
+        parts_of: Callable[[str], Mapping[str, Part]] = lambda name: {name: Part()},
     ) -> None:
         super().__init__(parameters, report)
         self._folder = folder
-        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._readers: dict[str, tuple[Callable[[], Tensor], Part]] = {}
         for path in files or hub.weight_files(folder):
             try:
-                self._readers |= {rename(name): read for name, read in _readers_of(path).items()}
+                for stored, read in _readers_of(path).items():
+                    self._readers |= {name: (read, part) for name, part in parts_of(stored).items()}
             except (SafetensorError, OSError, RuntimeError, ValueError) as error:
                 raise ConfigError(f"cannot read {path}: {error}. Delete it and download it again.") from error
 
@@ -81,7 +86,8 @@ class Checkpoint(Weights):
         """Returns a tensor of any shape and type, and leaves it to be taken."""
         if name not in self._readers:
             raise ConfigError(f"the checkpoint in {self._folder} lacks the weight {name}")
-        return self._readers[name]()
+        read, part = self._readers[name]
+        return part.of(read())
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self.peek(name)

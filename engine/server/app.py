@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from hashlib import sha256
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -16,9 +17,11 @@ from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.streams import Frontend
 from tune.engine.lifeline import Serving
+from tune.engine.protocol import Adapter
 from tune.engine.server.answers import Answer, ChatAnswer, CompletionAnswer, Json, error_json
 from tune.engine.server.board import Board
 from tune.engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, read_fields
+from tune.engine.server.embeddings import EmbeddingAnswer, EmbeddingBody
 from tune.engine.server.metrics import Metrics
 from tune.engine.server.response import GenerationResponse, describe_failure, json_response
 
@@ -27,6 +30,7 @@ MAX_BODY_BYTES = 8 << 20
 _INLINE_BODY_BYTES = 8 << 10
 
 Route = Callable[[Request], Awaitable[Response]]
+_Body = TypeVar("_Body", Body, EmbeddingBody)
 
 
 class UnknownModel(RequestError):
@@ -70,10 +74,10 @@ class Routes:
         return json_response({"version": importlib.metadata.version("tune-serve")})
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(self._card, self._names))})
+        return json_response({"object": "list", "data": list(map(self._card, [*self._names, *self.serving.adapters]))})
 
     async def model(self, request: Request) -> Response:
-        return json_response(self._card(self._served(request.path_params["name"])))
+        return json_response(self._card(self._served(request.path_params["name"])[0]))
 
     async def reset_prefix_cache(self, request: Request) -> Response:
         self._frontend.reset_prefix_cache()
@@ -91,6 +95,14 @@ class Routes:
     async def chat_completions(self, request: Request) -> Response:
         return await self._generate(request, ChatBody, ChatAnswer)
 
+    async def embeddings(self, request: Request) -> Response:
+        def prepare(body: EmbeddingBody) -> EmbeddingAnswer:
+            (name, adapter), intake = self._served(body.options.model), self._frontend.intake
+            texts = [intake.prepare_embedding(each, body.params, adapter, "input") for each in body.prompts]
+            return EmbeddingAnswer(body, name, texts)
+
+        return await self._run(request, EmbeddingBody, prepare)
+
     def _tokenize(self, raw: bytes) -> Response:
         body = TokenizeBody.of(read_fields(raw))
         self._served(body.model)
@@ -106,22 +118,27 @@ class Routes:
         return json_response({"prompt": self._frontend.tokenizer.decode(tokens)})
 
     async def _generate(self, request: Request, body_type: type[Body], answer_type: type[Answer]) -> Response:
+        def prepare(body: Body) -> Answer:
+            (name, adapter), intake = self._served(body.options.model), self._frontend.intake
+            generations = [intake.prepare(each, body.params, body.answer_field, adapter) for each in body.prompts]
+            return answer_type(body, name, generations)
+
+        return await self._run(request, body_type, prepare)
+
+    async def _run(
+        self, request: Request, read: Callable[[Json], _Body], prepare: Callable[[_Body], Answer | EmbeddingAnswer]
+    ) -> Response:
         request.scope["trace"].generates = True
         self._require_room()  # without waiting for the body
         raw = await _read_body(request)
         self._require_room()
-
-        def prepare(body: Body | None) -> Answer:
-            body = body or body_type(read_fields(raw))
-            name, intake = self._served(body.options.model), self._frontend.intake
-            return answer_type(
-                body, name, [intake.prepare(each, body.params, body.answer_field) for each in body.prompts]
-            )
-
         self._board["admitted"] += 1
         try:
-            body = body_type(read_fields(raw)) if len(raw) <= _INLINE_BODY_BYTES else None
-            answer = prepare(body) if body and not body.is_slow_to_prepare else await asyncio.to_thread(prepare, body)
+            body = read(read_fields(raw)) if len(raw) <= _INLINE_BODY_BYTES else None
+            if body and not body.is_slow_to_prepare:
+                answer = prepare(body)
+            else:
+                answer = await asyncio.to_thread(lambda: prepare(body or read(read_fields(raw))))
         except BaseException:
             self._leave()
             raise
@@ -130,15 +147,17 @@ class Routes:
     def _leave(self) -> None:
         self._board["admitted"] -= 1
 
-    def _served(self, name: str | None) -> str:
-        if name and name not in self._names:
-            raise UnknownModel("model", f"{name!r:.200} is not served here; use {self._names[0]!r}")
-        return name or self._names[0]
+    def _served(self, name: str | None) -> tuple[str, Adapter | None]:
+        adapter = self.serving.adapters.get(name or "")
+        if name and name not in self._names and not adapter:
+            others = ", or an adapter from /v1/models" * bool(self.serving.adapters)
+            raise UnknownModel("model", f"{name!r:.200} is not served here; use {self._names[0]!r}{others}")
+        return name or self._names[0], adapter
 
     def _card(self, name: str) -> Json:
-        info = self._frontend.info
+        info, parent = self._frontend.info, {"parent": self._names[0]} if name in self.serving.adapters else {}
         limits = {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "tune", **limits}
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "tune", **limits, **parent}
 
     def _require_room(self) -> None:
         if self._board.total("admitted") >= self._capacity:
@@ -170,6 +189,7 @@ def create_app(routes: Routes, server: ServerConfig) -> FastAPI:
     for method, path, route in (
         ("POST", "/v1/completions", routes.completions),
         ("POST", "/v1/chat/completions", routes.chat_completions),
+        ("POST", "/v1/embeddings", routes.embeddings),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.model),
         ("POST", "/tokenize", routes.tokenize),

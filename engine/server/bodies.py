@@ -27,7 +27,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "logits_processors": ([],),
     "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
+    "multi_modal_data": ({},),
     "prediction": (),
+    "prompt_embeds": (),
     "service_tier": ("auto", "default"),
     "spaces_between_special_tokens": (False, True),  # it has no effect on the tokenizers that can be loaded
     "store": (False,),
@@ -64,8 +66,16 @@ def read_fields(raw: bytes) -> Json:
     return fields
 
 
-def _split_off(fields: Json, kind: type[Checked]) -> Json:
+def split_off(fields: Json, kind: type[Checked]) -> Json:
     return {name: fields.pop(name) for name in fields.keys() & kind.model_fields.keys()}
+
+
+def take_texts(fields: Json, name: str) -> list[Prompt]:
+    if not isinstance(given := fields.pop(name, None), str | list):
+        raise RequestError(name, "expected a string, a list of token ids, or a list of either")
+    if isinstance(given, list) and given and all(isinstance(each, str | list) for each in given):
+        return given
+    return [given]
 
 
 class StreamOptions(Part):
@@ -108,7 +118,7 @@ class Body:
 
     def __init__(self, fields: Json) -> None:
         self.prompts = self._take_prompts(fields)
-        settings = self.defaults | _split_off(fields, SamplingParams)
+        settings = self.defaults | split_off(fields, SamplingParams)
         asked = {name: {_GUIDED[name]: fields.pop(name)} for name in fields.keys() & _GUIDED.keys()}
         self.options = Options(**fields)
         if "structured_outputs" in settings:
@@ -146,12 +156,7 @@ class Body:
 
 class CompletionBody(Body):
     def _take_prompts(self, fields: Json) -> list[Prompt]:
-        prompt = fields.pop("prompt", None)
-        if not isinstance(prompt, str | list):
-            raise RequestError("prompt", "expected a string, a list of token ids, or a list of either")
-        if isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt):
-            return prompt
-        return [prompt]
+        return take_texts(fields, "prompt")
 
 
 class ChatBody(Body):
@@ -168,7 +173,7 @@ class ChatBody(Body):
                 "reasoning_effort": effort,
                 "enable_thinking": effort != "none",
             } | variables
-        return [Conversation(**_split_off(fields, Conversation))]
+        return [Conversation(**split_off(fields, Conversation))]
 
 
 class TokenizeBody(Checked):
@@ -182,7 +187,7 @@ class TokenizeBody(Checked):
     @classmethod
     def of(cls, fields: Json) -> Self:
         if "messages" in fields and "prompt" not in fields:
-            conversation = Conversation(**_split_off(fields, Conversation))
+            conversation = Conversation(**split_off(fields, Conversation))
             return cls(prompt=conversation, **fields)
         if not isinstance(fields.get("prompt"), str):
             raise RequestError("prompt", "expected a string, or else messages")

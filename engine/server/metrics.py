@@ -30,6 +30,7 @@ _OF_A_REPLICA: list[tuple[Any, str, str, str]] = [
     (GaugeMetricFamily, "tune_replica_kv_blocks_used", "A replica's KV blocks in use.", "used_blocks"),
     (GaugeMetricFamily, "tune_replica_kv_transfers", "Its KV transfers under way.", "transfers"),
     (CounterMetricFamily, "tune_replica_prompt_tokens_computed", "Prompt tokens that it computed.", "computed_tokens"),
+    (CounterMetricFamily, "tune_replica_dummy_steps", "Steps that it ran only for its experts' sake.", "dummy_steps"),
 ]
 
 

@@ -13,6 +13,7 @@ from tune.engine.errors import EngineError, RequestError
 from tune.engine.frontend.generation import Generation
 from tune.engine.frontend.streams import Frontend
 from tune.engine.server.answers import Answer, Json, error_json
+from tune.engine.server.embeddings import EmbeddingAnswer
 from tune.engine.server.metrics import Metrics
 from tune.engine.server.trace import CLIENT_LEFT, Trace
 
@@ -36,7 +37,9 @@ def _events(chunks: list[Json]) -> bytes:
 class GenerationResponse(Response):
     """Starlette's own responses notice a disconnect only while streaming, if at all."""
 
-    def __init__(self, frontend: Frontend, answer: Answer, metrics: Metrics, on_done: Callable[[], None]) -> None:
+    def __init__(
+        self, frontend: Frontend, answer: Answer | EmbeddingAnswer, metrics: Metrics, on_done: Callable[[], None]
+    ) -> None:
         super().__init__()
         self._frontend, self._answer, self._metrics, self._on_done = frontend, answer, metrics, on_done
         self._abandoned = False
@@ -44,7 +47,10 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_disconnect(scope["trace"], receive))
         try:
-            await (self._stream(scope["trace"], send) if self._answer.streamed else self._collect(scope, receive, send))
+            if isinstance(self._answer, Answer) and self._answer.streamed:
+                await self._stream(self._answer, scope["trace"], send)
+            else:
+                await self._collect(scope, receive, send)
         except (RequestError, EngineError) as error:
             await json_response(*describe_failure(error))(scope, receive, send)
         finally:
@@ -71,19 +77,19 @@ class GenerationResponse(Response):
         whole = await asyncio.to_thread(self._answer.whole) if self._answer.is_slow_to_write else self._answer.whole()
         return await json_response(whole)(scope, receive, send)
 
-    async def _stream(self, trace: Trace, send: Send) -> None:
+    async def _stream(self, answer: Answer, trace: Trace, send: Send) -> None:
         """The status waits for the first tokens, since the core may yet refuse a grammar."""
         started = False
         try:
             async with aclosing(self._run(trace)) as changes:
                 async for generation in changes:
-                    events = b"" if self._abandoned else _events(self._answer.chunks(generation))
+                    events = b"" if self._abandoned else _events(answer.chunks(generation))
                     if not started:
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                         started = True
                     if events:
                         await send({"type": "http.response.body", "body": events, "more_body": True})
-            last = self._answer.last_chunks()
+            last = answer.last_chunks()
         except (RequestError, EngineError) as error:
             if not started:
                 raise

@@ -26,7 +26,7 @@ class DraftModelProposer(Proposer):
     runs_a_model = True
 
     def __init__(self, config: EngineConfig, info: EngineInfo, drafter: Drafter) -> None:
-        self.pool = BlockPool(info.num_blocks)
+        self.pool = BlockPool(info.of_draft.num_blocks)
         self._config, self._drafter, self._block_size = config, drafter, info.block_size
         self._progress: dict[Request, _Progress] = {}
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from tune.engine.config import EngineConfig, ModelConfig
 from tune.engine.errors import ConfigError
-from tune.engine.models import hub
-from tune.engine.models.dimensions import Dimensions
+from tune.engine.models import families, hub, pooling
+from tune.engine.models.architecture import Architecture
+from tune.engine.models.families import llama
+from tune.engine.models.settings import Settings
 
 # In order of preference.
 HEAD_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
@@ -19,11 +21,14 @@ class DraftFiles:
     folder: Path
     config: dict[str, Any]
     parameters: int
-    dimensions: Dimensions | None  # of its layers; Medusa has none
+    shape: Architecture | None  # of its layers; Medusa has none
 
 
 def fetch(config: EngineConfig) -> Path | None:
     """Downloads all that an engine needs, and returns the target's folder."""
+    pooling.read(
+        folder := hub.locate(config.model, weights=False), hub.architecture(config.model, folder)
+    )  # may refuse
     folder = hub.locate(config.model)
     locate(config)
     return folder
@@ -43,7 +48,7 @@ def locate(config: EngineConfig, *, weights: bool = True) -> Path | None:
         raise ConfigError(f"speculative.model: {str(error).removeprefix('model.name: ')}{advice}") from None
 
 
-def read(config: EngineConfig, target: Dimensions, target_folder: Path | None, *, weights: bool) -> DraftFiles | None:
+def read(config: EngineConfig, target: Architecture, target_folder: Path | None, *, weights: bool) -> DraftFiles | None:
     if not (folder := locate(config, weights=weights)):
         return None
     method, values = config.speculative.method, hub.read_json(folder / "config.json")
@@ -59,8 +64,9 @@ def read(config: EngineConfig, target: Dimensions, target_folder: Path | None, *
         layers = _count(values, name, "medusa_num_layers", "num_hidden_layers")
         used = min(heads, config.speculative.num_speculative_tokens)
         return DraftFiles(folder, values, used * target.width * (layers * target.width + target.vocab_size), None)
-    own = Dimensions.read(sizes | values)
     if method == "draft":
+        if not (own := families.read(values, name=name)).has_head:
+            raise ConfigError(f"{name} only embeds, so it cannot draft")
         if (
             target_folder
             and None not in (both := [_vocabulary(folder), _vocabulary(target_folder)])
@@ -68,6 +74,7 @@ def read(config: EngineConfig, target: Dimensions, target_folder: Path | None, *
         ):
             raise ConfigError(f"{name} has another vocabulary than the model: their tokenizer.json files differ")
         return DraftFiles(folder, values, own.parameters, own)
+    own = llama.read(Settings(sizes | values, source=name))
     head = _count(values, name, "draft_vocab_size") if values.get("draft_vocab_size") else 0
     # EAGLE-3 has a head, a third part in fc, and attention with twice the inputs.
     more = head + own.width + (own.heads + 2 * own.kv_heads) * own.head_size if head else 0

@@ -30,11 +30,15 @@ def time_drafting(drafter: Drafter | None, config: EngineConfig) -> Timed:
     return _times(lambda rows: drafter.draft([[Chunk(i, 0, [0], 1, 0, [0], Sampling()) for i in range(rows)]]), most)
 
 
+def first_blocks(tokens: int, info: EngineInfo) -> list[int]:
+    return [0] * -(-tokens // info.block_size) * info.groups.count
+
+
 def decodes(draws: int, config: EngineConfig, info: EngineInfo, sampling: Sampling) -> Step:
     """As few requests as can make so many draws."""
     each = min(1 + config.speculative.most_drafts, info.max_model_len)
     counts = [min(each, draws - first) for first in range(0, draws, each)][: config.scheduler.max_num_seqs]
-    return [Chunk(row, 0, [0] * n, n, 0, [0] * -(-n // info.block_size), sampling) for row, n in enumerate(counts)]
+    return [Chunk(row, 0, [0] * n, n, 0, first_blocks(n, info), sampling) for row, n in enumerate(counts)]
 
 
 def _times(run: Callable[[int], object], most: int) -> Timed:

@@ -1,5 +1,6 @@
 """Loads the target and what drafts for it, and puts their runners together over a cache of some size."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,10 +9,12 @@ from pathlib import Path
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError
 from tune.engine.kv_transfer.mover import Mover
-from tune.engine.models import eagle, medusa
-from tune.engine.models.llama import Llama, LlamaShape
+from tune.engine.models import eagle, medusa, naming
+from tune.engine.models.architecture import Architecture
+from tune.engine.models.lora import AdapterBank
 from tune.engine.models.shard import Shard
-from tune.engine.models.weights import Checkpoint, RandomWeights
+from tune.engine.models.transformer import Transformer
+from tune.engine.models.weights import Checkpoint, RandomWeights, Weights
 from tune.engine.protocol import Drafter, EngineInfo
 from tune.engine.speculative.files import HEAD_FILES, DraftFiles
 from tune.engine.worker.drafters import Heads, HeadsDrafter, ModelDrafter
@@ -31,8 +34,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class Models:
-    target: Llama
-    draft: Llama | Heads | None
+    target: Transformer
+    draft: Transformer | Heads | None
     taps: Sequence[int]  # the target's layers whose input the draft reads
 
 
@@ -42,11 +45,12 @@ class Loader:
     ops: Ops
     shard: Shard
     group: Group
+    replicas: Group
     report: Report
 
-    def load(self, shape: LlamaShape, folder: Path | None, draft: DraftFiles | None) -> Models:
+    def load(self, shape: Architecture, folder: Path | None, draft: DraftFiles | None) -> Models:
         """Every stage needs to know the taps, and only the last holds the draft."""
-        target = self._llama(shape, folder, self.shard, self.report)
+        target = Transformer(shape, self.ops, self._target_weights(shape, folder))
         if not draft:
             return Models(target, None, ())
         with self._blaming_the_draft():
@@ -54,27 +58,33 @@ class Loader:
             taps = eagle.taps_for(draft.config, self._head_weights(draft), shape) if is_eagle else ()
             return Models(target, self._draft(draft, target) if self.shard.is_last else None, taps)
 
-    def _llama(self, shape: LlamaShape, folder: Path | None, shard: Shard, report: Report) -> Llama:
-        parameters = replace(shard, rank=0, ranks=1).parameters(shape)
-        weights = (
-            Checkpoint(folder, parameters, report)
-            if folder and self.config.model.load_format != "dummy"
-            else RandomWeights(self.ops.dtype, self.ops.device.place, parameters, report)
-        )
-        return Llama(shape, self.ops, weights.sharded(shard, self.group))
+    def _target_weights(self, shape: Architecture, folder: Path | None) -> Weights:
+        weights = self._weights(shape, folder, self.shard, self.report).sharded(self.shard, self.group, self.replicas)
+        weights.adapters = AdapterBank(self.config.lora, shape, self.ops) if self.config.lora.slots else None
+        return weights
 
-    def _draft(self, files: DraftFiles, target: Llama) -> Llama | Heads:
+    def _weights(self, shape: Architecture, folder: Path | None, shard: Shard, report: Report) -> Weights:
+        parameters = replace(shard, rank=0, ranks=1).parameters(shape)
+        if not folder or self.config.model.load_format == "dummy":
+            return RandomWeights(self.ops.dtype, self.ops.device.place, parameters, report)
+        return Checkpoint(folder, parameters, report, parts_of=functools.partial(naming.parts_of, model=shape))
+
+    def _draft(self, files: DraftFiles, target: Transformer) -> Transformer | Heads:
         self.report("Loading the draft's weights")
-        if (settings := self.config.speculative).method == "draft":
-            return self._llama(LlamaShape.from_config(files.config), files.folder, self.shard.of_draft, lambda _: None)
+        settings, shard = self.config.speculative, self.shard.of_draft
+        if not files.shape:
+            return medusa.Medusa(self.ops, self._head_weights(files), target, settings.most_drafts)
         if settings.method == "eagle":
-            return eagle.load(files.config, self.ops, self._head_weights(files), target)
-        return medusa.Medusa(self.ops, self._head_weights(files), target, settings.most_drafts)
+            return eagle.load(files.config, files.shape, self.ops, self._head_weights(files), target)
+        weights = self._weights(files.shape, files.folder, shard, lambda _: None)
+        return Transformer(files.shape, self.ops, weights.sharded(shard, self.group))
 
     def _head_weights(self, files: DraftFiles) -> Checkpoint:
         file = next(files.folder / name for name in HEAD_FILES if (files.folder / name).is_file())
         rename = eagle.rename if self.config.speculative.method == "eagle" else medusa.rename
-        weights = Checkpoint(files.folder, files.parameters, lambda _: None, [file], rename)
+        weights = Checkpoint(
+            files.folder, files.parameters, lambda _: None, [file], lambda name: {rename(name): naming.Part()}
+        )
         return weights.sharded(self.shard.of_draft, self.group)
 
     @contextmanager
@@ -90,6 +100,8 @@ def assemble(config: EngineConfig, info: EngineInfo, ops: Ops, models: Models, r
     rejection = Rejection(config, ops, info.vocab_size) if draft and config.speculative.rejects else None
     note, verify = (rejection.note, rejection.verify) if rejection else (None, None)
     runner = ModelRunner(config, info, models.target, ops, models.taps, verify, relay)
-    if isinstance(draft, Llama):
-        return Worker(runner, ModelDrafter(ModelRunner(config, info, draft, ops, review=note), draft.shape.context_len))
+    if isinstance(draft, Transformer):
+        return Worker(
+            runner, ModelDrafter(ModelRunner(config, info.of_draft, draft, ops, review=note), draft.shape.context_len)
+        )
     return Worker(runner, HeadsDrafter(config, draft, runner, models.target, ops, note) if draft else None)

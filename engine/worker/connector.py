@@ -10,7 +10,7 @@ from tune.engine.kv_transfer.blocks import Blocks, Layers
 from tune.engine.kv_transfer.mover import Mover
 from tune.engine.kv_transfer.store import open_store
 from tune.engine.models import hub
-from tune.engine.models.dimensions import Dimensions
+from tune.engine.models.architecture import Architecture
 from tune.engine.models.shard import Shard
 from tune.engine.speculative import files
 from tune.engine.worker.assembly import Worker
@@ -22,7 +22,7 @@ def connect(
     config: EngineConfig,
     folder: Path | None,
     draft: files.DraftFiles | None,
-    model: Dimensions,
+    model: Architecture,
     shard: Shard,
     worker: Worker,
     ops: Ops,
@@ -34,12 +34,13 @@ def connect(
         weights or hub.read_config(config.model, folder),
         [ops.numerics, worker.runner.info.dtype, sorted({pool.tensor for pool in config.pools})],
         config.cache.block_size,
+        model.rope and model.rope.frequencies,  # LongRoPE's depend on model.max_model_len
     )
     space, (_, heads) = space_of(list(shard.layers(model.layers))), shard.heads(model.heads, model.kv_heads)
-    parts = [Layers(space, heads, list(map(ops.blocks, worker.runner.caches)))]
+    parts = [Layers(space, heads, list(map(ops.blocks, worker.runner.kv.caches)))]
     # A draft model has blocks of its own, and catches up by itself.
-    if isinstance(worker.drafter, HeadsDrafter) and draft and draft.dimensions:
+    if isinstance(worker.drafter, HeadsDrafter) and worker.drafter.kv and draft and draft.shape:
         space = space_of(entries.identity_of(draft.folder, files.weight_files(draft.folder)))
-        _, heads = shard.of_draft.heads(draft.dimensions.heads, draft.dimensions.kv_heads)
-        parts.append(Layers(space, heads, list(map(ops.blocks, worker.drafter.caches))))
+        _, heads = shard.of_draft.heads(draft.shape.heads, draft.shape.kv_heads)
+        parts.append(Layers(space, heads, list(map(ops.blocks, worker.drafter.kv.caches))))
     return Mover(Blocks(parts), open_store(config), ops.device, parse_duration_s(config.kv_store.timeout))

@@ -2,19 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tune.engine.config import EngineConfig
-from tune.engine.models.llama import Llama, LlamaShape
+from tune.engine.models.architecture import Architecture
+from tune.engine.models.blocks import Context
+from tune.engine.models.transformer import Transformer
 from tune.engine.protocol import Sampled, Step
 from tune.engine.worker.batch import InputBatch
-from tune.engine.worker.runner import ModelRunner, caches_for, eager
+from tune.engine.worker.kv_cache import KvCache
+from tune.engine.worker.runner import ModelRunner, eager
 from tune.engine.worker.sampler import Review, Sampler
-from tune.kernels.interface import Ops, TokenBatch
+from tune.kernels.interface import Ops
 
 
 class ModelDrafter:
@@ -40,7 +43,7 @@ class Heads(Protocol):
     """A model over the target's states. Its own are float32 rows of the target's width."""
 
     @property
-    def shape(self) -> LlamaShape | None:
+    def shape(self) -> Architecture | None:
         """Of its layers, if it has a KV cache."""
 
     @property
@@ -49,13 +52,11 @@ class Heads(Protocol):
     def read(self, target_states: Sequence[Tensor]) -> Tensor:
         """Turns the target's states into its own."""
 
-    def remember(
-        self, token_ids: Tensor, states: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor
-    ) -> None:
+    def remember(self, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> None:
         """Fills its cache for positions whose next token is known."""
 
     def guess(
-        self, round: int, token_ids: Tensor, states: Tensor, batch: TokenBatch, caches: Sequence[Any], rope: Tensor, /
+        self, round: int, token_ids: Tensor, states: Tensor, contexts: Sequence[Context], /
     ) -> tuple[Tensor, Tensor]:
         """Returns the states for the next round, and logits."""
 
@@ -67,13 +68,18 @@ class HeadsDrafter:
     _logits: Tensor
 
     def __init__(
-        self, config: EngineConfig, heads: Heads, target: ModelRunner, model: Llama, ops: Ops, review: Review | None
+        self,
+        config: EngineConfig,
+        heads: Heads,
+        target: ModelRunner,
+        model: Transformer,
+        ops: Ops,
+        review: Review | None,
     ) -> None:
         self.depth, width, shard = heads.depth, model.shape.width, model.shard.of_draft
         self._heads, self._target, self._device = heads, target, ops.device
         self._inputs = InputBatch(ops.device, config, target.info, lead=2)  # its tokens are already one ahead
-        self.caches = caches_for(shard.dimensions(heads.shape), target.info, ops) if heads.shape else []
-        self._rope = ops.vector(heads.shape.rope.table(self._inputs.max_positions) if heads.shape else torch.empty(0))
+        self.kv = heads.shape and KvCache(heads.shape, shard, target.info, ops, self._inputs.max_positions)
         # By row: the state at the last position that stands, and the one that the next round starts from.
         self._settled, self._ahead = torch.zeros(2, config.scheduler.max_num_seqs, width, device=ops.device.place)
         self._sampler = Sampler(ops, self._inputs.draws, lambda _: self._logits, eager, review)
@@ -85,17 +91,21 @@ class HeadsDrafter:
             ends = itertools.accumulate(len(chunk.token_ids) for chunk in step if chunk.token_ids)
             places = self._device.send(np.array([*sources, *(end - 1 for end in ends)], np.int32))
             states = self._heads.read([each.index_select(0, places[:count]) for each in self._target.states])
-            token_ids, batch = self._inputs.tokens(count)
-            self._heads.remember(token_ids, states, batch, self.caches, self._rope)
-            self._settled[batch.table_rows.index_select(0, places[count:])] = states.index_select(0, places[count:])
+            token_ids, rows, contexts = self._tokens(count)
+            self._heads.remember(token_ids, states, contexts)
+            self._settled[rows.index_select(0, places[count:])] = states.index_select(0, places[count:])
 
     def draft(self, rounds: list[Step]) -> list[Sampled]:
         results = []
         with self._device.current():
             for number, step in enumerate(rounds):
-                token_ids, batch = self._inputs.tokens(self._inputs.fill(step))
-                states = (self._ahead if number else self._settled).index_select(0, batch.table_rows)
-                states, self._logits = self._heads.guess(number, token_ids, states, batch, self.caches, self._rope)
-                self._ahead[batch.table_rows] = states
+                token_ids, rows, contexts = self._tokens(self._inputs.fill(step))
+                states = (self._ahead if number else self._settled).index_select(0, rows)
+                states, self._logits = self._heads.guess(number, token_ids, states, contexts)
+                self._ahead[rows] = states
                 results.append(self._sampler.sample(step, {}))
         return [result() for result in results]
+
+    def _tokens(self, count: int) -> tuple[Tensor, Tensor, list[Context]]:
+        token_ids, batches = self._inputs.tokens(count)
+        return token_ids, batches[0].table_rows, self.kv.contexts(batches) if self.kv else []

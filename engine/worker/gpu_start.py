@@ -8,7 +8,7 @@ from subprocess import CalledProcessError
 
 from tune.engine.config import EngineConfig
 from tune.engine.errors import EngineError, NotEnoughMemory
-from tune.engine.models.dimensions import Dimensions
+from tune.engine.models.architecture import Architecture
 from tune.kernels.gpu import selfcheck
 from tune.kernels.interface import Ops
 from tune.kernels.reference import ReferenceBackend
@@ -50,7 +50,7 @@ def explained(doing: str, advice: str) -> Iterator[None]:
         raise
 
 
-def check_kernels(ops: Ops, model: Dimensions, block_size: int) -> None:
+def check_kernels(ops: Ops, model: Architecture, block_size: int) -> None:
     if isinstance(ops, ReferenceBackend):
         return
     sizes = selfcheck.Sizes(model.width, model.heads, model.kv_heads, model.head_size, block_size, model.vocab_size)

@@ -4,13 +4,13 @@ from array import array
 
 from tune.engine.config import EngineConfig
 from tune.engine.protocol import MAX_LOGPROBS, Chunk, Sampling, Steer, Step
-from tune.engine.speculative.timing import decodes
+from tune.engine.speculative.timing import decodes, first_blocks
 from tune.engine.worker.assembly import Worker
 
 
 def warm_up(worker: Worker) -> None:
     """One token, so that the first request meets no cold code or memory."""
-    _run(worker, [Chunk(0, 0, [0], 1, 0, [0], Sampling(temperature=1.0))], {})
+    _run(worker, [Chunk(0, 0, [0], 1, 0, first_blocks(1, worker.runner.info), Sampling(temperature=1.0))], {})
 
 
 def rehearse(worker: Worker, config: EngineConfig) -> None:
@@ -29,7 +29,7 @@ def rehearse(worker: Worker, config: EngineConfig) -> None:
         for chunk in step:  # prompts take the rest of the budget
             more = min(spare, info.max_model_len - len(chunk.token_ids))
             chunk.token_ids, spare = chunk.token_ids + [0] * more, spare - more
-            chunk.new_block_ids = [0] * -(-len(chunk.token_ids) // info.block_size)
+            chunk.new_block_ids = first_blocks(len(chunk.token_ids), info)
         step[0].targets = step[0].token_ids[:64]  # as many as the sampler scores at once
         _run(worker, step, dict.fromkeys(range(draws), steer))
 
@@ -39,10 +39,11 @@ def _run(worker: Worker, step: Step, steers: dict[int, Steer]) -> None:
     worker.runner.sample(step, steers)()
     if drafter := worker.drafter:
         sampling = Sampling(temperature=1.0)
-        chunks = [Chunk(each.row, 0, each.token_ids, 0, 0, each.new_block_ids, sampling) for each in step]
+        groups = worker.runner.info.groups.count if drafter.context_len else 1  # a draft model has only one
+        chunks = [Chunk(each.row, 0, each.token_ids, 0, 0, each.new_block_ids[::groups], sampling) for each in step]
         drafter.follow(chunks, list(range(sum(len(each.token_ids) for each in step))))
         # Heads draft from one token, and a draft model also catches up.
         lengths = [len(each.token_ids) if drafter.context_len else 1 for each in step]
         drafter.draft(
-            [[Chunk(c.row, 0, [0] * n, 1, 0, c.new_block_ids, sampling) for c, n in zip(step, lengths, strict=True)]]
+            [[Chunk(c.row, 0, [0] * n, 1, 0, c.new_block_ids, sampling) for c, n in zip(chunks, lengths, strict=True)]]
         )

@@ -7,18 +7,14 @@ import torch
 from torch import Tensor
 
 from tune.engine.config import EngineConfig
-from tune.engine.models.dimensions import Dimensions
-from tune.engine.models.llama import Llama
-from tune.engine.protocol import EngineInfo, Sampled, Steer, Step
+from tune.engine.models.transformer import Transformer
+from tune.engine.protocol import ChunkResult, EngineInfo, Sampled, Steer, Step
 from tune.engine.worker.batch import InputBatch
+from tune.engine.worker.kv_cache import KvCache
+from tune.engine.worker.pooler import Pooler
 from tune.engine.worker.sampler import Review, Sampler
 from tune.kernels.device import Program, Result
-from tune.kernels.interface import CacheShape, Ops
-
-
-def caches_for(model: Dimensions, info: EngineInfo, ops: Ops) -> list[Any]:
-    shape = CacheShape(info.num_blocks + 1, info.block_size, model.kv_heads, model.head_size)  # one is for padding
-    return [ops.cache(shape) for _ in range(model.layers)]
+from tune.kernels.interface import Ops
 
 
 def eager(step: Program[Result], *_: object) -> Program[Result]:
@@ -47,7 +43,7 @@ class ModelRunner:
         self,
         config: EngineConfig,
         info: EngineInfo,
-        model: Llama,
+        model: Transformer,
         ops: Ops,
         taps: Sequence[int] = (),
         review: Review | None = None,
@@ -59,16 +55,20 @@ class ModelRunner:
         capture: Callable[..., Any] = eager if config.device.enforce_eager else ops.capture
         ladder = [] if config.device.enforce_eager else ops.ladder(max_tokens)
         self._inputs = InputBatch(ops.device, config, info, ladder)
-        self.caches = caches_for(model.shard.dimensions(shape), info, ops)
-        self._rope = ops.vector(shape.rope.table(self._inputs.max_positions))
+        self.kv = KvCache(shape, model.shard, info, ops, self._inputs.max_positions)
+        self._pooler = Pooler(info.pooling.mode, ops.device, config.scheduler.max_num_seqs, shape.width)
+        self._errors: dict[int, str] = {}  # of the latest step, by the chunk's index
         self._entering = torch.zeros(1 + len(taps), max_tokens if relay else 0, shape.width, device=ops.device.place)
         self._forward = capture(self._run_layers, max_tokens, ladder)
-        if model.shard.is_last:
+        if model.has_head:
             self.sampler = Sampler(ops, self._inputs.draws, self._run_head, capture, review)
 
-    def forward(self, step: Step) -> None:
+    def forward(self, step: Step, least_rows: int = 0) -> None:
         with self.device.current():
-            count, shard = self._inputs.fill(step), self._model.shard
+            if bank := self._model.adapters:
+                loads = ((index, bank.load(*chunk.adapter)) for index, chunk in enumerate(step) if chunk.adapter)
+                self._errors = {index: error for index, error in loads if error}
+            count, shard = self._inputs.fill(step, least_rows), self._model.shard
             if self._relay and shard.stage:
                 for states in self._entering[:, :count]:
                     self._relay.receive(states)
@@ -79,13 +79,27 @@ class ModelRunner:
                     self._relay.send(states)
 
     def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+        if not self._model.shard.is_last:
+            return list
         with self.device.current():
-            return self.sampler.sample(step, steers) if self._model.shard.is_last else list
+            pooled = self._pooler.pool(step, self.states[0]) if any(chunk.embeds for chunk in step) else dict
+            drawn = self.sampler.sample(step, steers) if self._model.has_head else None
+        errors = self._errors
+
+        def results() -> Sampled:
+            sampled = drawn() if drawn else [ChunkResult([]) for _ in step]
+            for index, embedding in pooled().items():
+                sampled[index].embedding = embedding
+            for index, error in errors.items():
+                sampled[index] = ChunkResult([], error=error)
+            return sampled
+
+        return results
 
     def _run_layers(self, count: int) -> list[Tensor]:
-        model, (token_ids, batch), entering = self._model, self._inputs.tokens(count), self._entering[:, :count]
-        residual = entering[0] if model.shard.stage else model.embedding.lookup(token_ids)
-        x, tapped = model.forward(residual, batch, self.caches, self._rope, self._taps)
+        model, (token_ids, batches), entering = self._model, self._inputs.tokens(count), self._entering[:, :count]
+        residual = entering[0] if model.shard.stage else model.embed(token_ids, batches[0])
+        x, tapped = model.forward(residual, self.kv.contexts(batches), self._taps)
         taps = (tapped.get(layer, earlier) for layer, earlier in zip(self._taps, entering[1:], strict=True))
         self.states = [model.norm(x, residual), *taps] if model.shard.is_last else [x, residual, *taps]
         return self.states

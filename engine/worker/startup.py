@@ -11,8 +11,8 @@ import torch
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError
 from tune.engine.footprint import CacheSize, Footprint
-from tune.engine.models import hub
-from tune.engine.models.llama import LlamaShape
+from tune.engine.models import hub, pooling
+from tune.engine.models.architecture import Architecture
 from tune.engine.placement import check_backend
 from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.speculative import files
@@ -37,9 +37,11 @@ class Peers:
     rank: int = 0  # in its replica
     neighbours: int = 1  # the workers on its machine, with itself
     notes: Sequence[str] = ()  # on sharing it
+    replica: int = 0  # among those in lockstep
 
-    def connect(self, ops: Ops) -> tuple[Group, Relay | None]:
-        return Alone(), None
+    def connect(self, ops: Ops) -> tuple[Group, Group, Relay | None]:
+        """Returns the ranks of its stage, the same rank of the replicas in lockstep, and the way between stages."""
+        return Alone(), Alone(), None
 
     def waiting(self) -> contextlib.AbstractContextManager[None]:
         """Inside, it may have to wait for a slower one."""
@@ -54,7 +56,7 @@ class Peers:
 class _Start:
     config: EngineConfig
     folder: Path | None
-    shape: LlamaShape
+    shape: Architecture
     draft: files.DraftFiles | None
     footprint: Footprint
     ops: Ops
@@ -86,7 +88,7 @@ class _Start:
         gpu.give_back()
         self.report("Measuring the largest step")
         with gpu_start.explained("running the largest step", advice.step), self.peers.waiting():
-            trial = self._worker(models, relay, CacheSize(1, 0, 0, footprint.context_len, ()))
+            trial = self._worker(models, relay, CacheSize(footprint.groups.count, 0, 0, footprint.context_len, ()))
             rehearse(trial, self.config)
         memory = GpuMemory(gpu.index, total_bytes, free_bytes, free_bytes - gpu.memory_bytes()[0] + _MARGIN_BYTES)
         del trial
@@ -110,8 +112,8 @@ class _Start:
     def _load(self) -> tuple[Models, Relay | None]:
         if self.config.model.load_format == "dummy":
             self.notes.append("The weights are random (model.load_format=dummy), so the output is noise.")
-        group, relay = self.peers.connect(self.ops)
-        loader = Loader(self.config, self.ops, self.footprint.shard, group, self.report)
+        group, replicas, relay = self.peers.connect(self.ops)
+        loader = Loader(self.config, self.ops, self.footprint.shard, group, replicas, self.report)
         models = loader.load(self.shape, self.folder, self.draft)
         return replace(models, taps=models.taps or self.taps), relay
 
@@ -127,6 +129,11 @@ class _Start:
             notes=(*self.notes, *cache.notes),
             gpu=gpu,
             gpu_indices=(gpu.index,) if gpu else (),
+            groups=self.footprint.groups,
+            pooling=pooling.read(self.folder, self.shape),
+            width=self.shape.width,
+            generates=self.shape.has_head,
+            is_encoder=not self.shape.is_causal,
         )
         return assemble(self.config, info, self.ops, models, relay)
 
@@ -136,9 +143,9 @@ def start_worker(
 ) -> Worker:
     """`taps` are layers whose input the runner should keep, if no heads choose others."""
     peers = peers or Peers()
-    shape, notes = LlamaShape.from_config(hub.read_config(config.model, folder)), list(peers.notes)
+    shape, notes = hub.architecture(config.model, folder), list(peers.notes)
     draft = files.read(config, shape, folder, weights=True)
-    footprint = Footprint.of_workers(config, shape, draft)[peers.rank]
+    footprint = Footprint.of_workers(config, shape, draft, peers.replica)[peers.rank]
     check_backend(config, footprint.dtype, shape.head_size)
     ops = create_backend(config.device, getattr(torch, footprint.dtype), footprint.is_int8, notes)
     start = _Start(config, folder, shape, draft, footprint, ops, notes, report, taps, peers)

@@ -1,7 +1,7 @@
 """The op interface on the C++ kernels: checks operands, passes addresses, and records programs."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -11,7 +11,19 @@ from torch import Tensor
 from tune.kernels.cpu import _native
 from tune.kernels.cpu.memory import ActivationPool, Arena, Bytes, reserve_staggered
 from tune.kernels.device import CPU, Device, Program, Result
-from tune.kernels.interface import CacheShape, NoKernel, SamplingBatch, Scores, SteeringBatch, TokenBatch
+from tune.kernels.interface import (
+    CAUSAL,
+    Activation,
+    CacheShape,
+    HeadNorm,
+    LowRank,
+    NoKernel,
+    SamplingBatch,
+    Scores,
+    Sight,
+    SteeringBatch,
+    TokenBatch,
+)
 
 _DTYPES = {
     torch.float32: _native.Dtype.float32,
@@ -61,6 +73,9 @@ class _Recording:
             self.operands.append(tensor)
         return tensor.data_ptr()
 
+    def optional(self, tensor: Tensor | None, *shape: int) -> int:
+        return 0 if tensor is None else self.address(tensor, *shape)
+
     def indices(self, tensor: Tensor) -> int:
         return self.address(tensor, self.rows, dtype=torch.int32)
 
@@ -76,6 +91,8 @@ class _Recording:
 class NativeBackend:
     """Token ids, positions and block ids are trusted to be in range: the frontend and the core see to that."""
 
+    is_invariant = True
+
     def __init__(self, dtype: torch.dtype, level: str, threads: int, *, int8: bool = False) -> None:
         self.dtype, self.activation_dtype = dtype, torch.float32
         self.device: Device = CPU
@@ -86,16 +103,18 @@ class NativeBackend:
         self._weights, self._num_caches = Arena(), itertools.count()
         self._capturing: _Recording | None = None
 
-    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
+    def matrix(
+        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False, precise: bool = False
+    ) -> Matrix:
         if gated and (len(parts) != 2 or len(parts[0]) != len(parts[1])):
             raise ValueError("a gated matrix takes two weights of one shape")
         outputs = len(parts[0]) if gated else sum(len(part) for part in parts)
-        layout = (self._weight_dtype, outputs, parts[0].shape[1], gated)
+        layout = (_DTYPES[self.dtype] if precise else self._weight_dtype, outputs, parts[0].shape[1], gated)
         memory = self._weights.take(self._processor.matrix_bytes(_native.Matrix(*layout, 0)))
         matrix = Matrix(_native.Matrix(*layout, memory.ctypes.data), outputs, parts[0].shape[1], memory)
         first_row = 0
         for index, part in enumerate(parts):
-            source = part.to(self.dtype)
+            source = (part if part.stride(1) == 1 else part.contiguous()).to(self.dtype)
             bias = self.vector(biases[index]) if biases else None
             with self.op(len(part)) as op:
                 op.program.pack(
@@ -104,10 +123,13 @@ class NativeBackend:
                     _DTYPES[self.dtype],
                     op.address(source, op.rows, matrix.inputs, dtype=self.dtype, strided=True),
                     source.stride(0) * source.itemsize,
-                    0 if bias is None else op.address(bias, op.rows),
+                    op.optional(bias, op.rows),
                 )
             first_row += len(part)
         return matrix
+
+    def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> list[Matrix]:
+        return [self.matrix(parts_of(index), gated=gated) for index in range(count)]
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True).contiguous()
@@ -144,13 +166,89 @@ class NativeBackend:
         rows, width = x.shape
         with self.op(rows) as op:
             out = op.output(width)
-            total = 0 if residual is None else op.address(residual, rows, width)
+            total = op.optional(residual, rows, width)
             op.program.rms_norm(
                 op.address(x, rows, width), total, op.address(weight, width), eps, width, out.data_ptr()
             )
         return out
 
-    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Cache, batch: TokenBatch) -> Tensor:
+    def layer_norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None, renews: bool = False
+    ) -> Tensor:
+        rows, width = x.shape
+        with self.op(rows) as op:
+            out, given = op.output(width), (op.address(x, rows, width), op.optional(residual, rows, width))
+            learned = (op.address(weight, width), op.address(bias, width))
+            op.program.layer_norm(*given, *learned, eps, width, renews, out.data_ptr())
+        return out
+
+    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+        with self.op(len(x)) as op:
+            out = op.output(width := x.shape[1] // (1 + gated))
+            op.program.activate(op.address(x, *x.shape), _native.Activation[kind], gated, width, out.data_ptr())
+        return out
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        with self.op(len(x)) as op:
+            op.program.soft_cap(op.address(x, *x.shape), cap, x.shape[1])
+        return x
+
+    def scale_and_add(self, x: Tensor, scale: float, other: Tensor | None) -> Tensor:
+        with self.op(len(x)) as op:
+            op.program.scale_and_add(op.address(x, *x.shape), scale, op.optional(other, *x.shape), x.shape[1])
+        return x
+
+    def adapt(self, x: Tensor, out: Tensor, adapters: LowRank, batch: TokenBatch) -> None:
+        (slots, parts, rank, inputs), outputs = adapters.down.shape, out.shape[1]
+        assert batch.adapter_slots is not None
+        with self.op(len(x)) as op:
+            op.program.adapt(
+                *(op.address(x, op.rows, inputs), inputs, outputs, parts, rank),
+                op.address(adapters.ends, parts, dtype=torch.int32),
+                op.address(adapters.ranks, slots, parts, dtype=torch.int32),
+                op.address(adapters.down, slots, parts, rank, inputs),
+                op.address(adapters.up, slots, rank, outputs),
+                op.indices(batch.table_rows),
+                op.address(batch.adapter_slots, len(batch.block_tables), dtype=torch.int32),
+                op.address(out, op.rows, outputs),
+            )
+
+    def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+        with self.op(len(logits)) as op:
+            chosen, weights = op.output(choices, torch.int32), op.output(choices)
+            op.program.route(
+                *(op.address(logits, *logits.shape), logits.shape[1], choices, normalises),
+                *(op.indices(batch.table_rows), batch.padding_row, chosen.data_ptr(), weights.data_ptr()),
+            )
+        return chosen, weights
+
+    def experts(self, x: Tensor, chosen: Tensor, gate_up: list[Matrix], down: list[Matrix], first: int) -> Tensor:
+        width, inner = down[0].outputs, down[0].inputs
+        tokens = x.shape[1] // width
+        with self.op(len(x)) as op:
+            room = (op.output(tokens * width), op.output(tokens * inner), op.output(tokens, torch.int32))
+            out = op.output(chosen.shape[1] * width)
+            op.program.experts(
+                *(list(map(op.matrix, gate_up)), list(map(op.matrix, down)), first, chosen.shape[1] // tokens, tokens),
+                op.address(x, op.rows, tokens * width),
+                op.address(chosen, op.rows, chosen.shape[1], dtype=torch.int32),
+                *(each.data_ptr() for each in (*room, out)),
+            )
+        return out
+
+    def blend(self, answers: Tensor, weights: Tensor) -> Tensor:
+        choices = weights.shape[1]
+        with self.op(len(answers)) as op:
+            out = op.output(width := answers.shape[1] // choices)
+            given = op.address(answers, op.rows, choices * width, strided=True)
+            op.program.blend(
+                given, answers.stride(0), op.address(weights, op.rows, choices), choices, width, out.data_ptr()
+            )
+        return out
+
+    def rope_and_cache(
+        self, qkv: Tensor, rope: Tensor | None, cache: Cache, batch: TokenBatch, norm: HeadNorm | None = None
+    ) -> Tensor:
         size, kv_heads = cache.shape.head_size, cache.shape.kv_heads
         heads = qkv.shape[1] // size - 2 * kv_heads
         with self.op(len(qkv)) as op:
@@ -158,17 +256,19 @@ class NativeBackend:
                 self._paged(op, cache, batch, heads),
                 op.address(qkv, op.rows, (heads + 2 * kv_heads) * size),
                 heads,
-                op.address(rope, len(rope), size),
+                0 if rope is None else op.address(rope, len(rope), size),
+                *((op.address(norm.gains, 2, size), norm.eps) if norm else (0, 0.0)),
             )
         return qkv[:, : heads * size]
 
-    def attention(self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float) -> Tensor:
+    def attention(self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, sight: Sight = CAUSAL) -> Tensor:
         heads = q.shape[1] // cache.shape.head_size
         with self.op(len(q)) as op:
             out = op.output(heads * cache.shape.head_size)
             queries = op.address(q, *out.shape, strided=True)
             kv = self._paged(op, cache, batch, heads)
-            op.program.attention(kv, queries, q.stride(0), heads, scale, out.data_ptr())
+            seen = (sight.window, sight.cap, op.optional(sight.slopes, heads), sight.is_causal)
+            op.program.attention(kv, queries, q.stride(0), heads, scale, out.data_ptr(), *seen)
         return out
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:

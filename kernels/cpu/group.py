@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tune.kernels.cpu import _native
@@ -34,6 +35,6 @@ class SharedMemoryGroup:
         if max(widths) > _SLOT_FLOATS:
             raise NoKernel(f"a rank can hold at most {_SLOT_FLOATS} tokens of the vocabulary")
         with self._backend.op(len(x)) as op:
-            out = op.output(sum(widths))
-            op.program.gather(self._exchange, op.address(x, len(x), widths[self._rank]), list(widths), out.data_ptr())
+            out, own = op.output(sum(widths), x.dtype), op.address(x.view(torch.float32), len(x), widths[self._rank])
+            op.program.gather(self._exchange, own, list(widths), out.data_ptr())
         return out

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tune.kernels.cpu.backend import NativeBackend
-from tune.kernels.interface import CacheShape, SamplingBatch, SteeringBatch, TokenBatch
+from tune.kernels.interface import CacheShape, HeadNorm, LowRank, SamplingBatch, Sight, SteeringBatch, TokenBatch
 
 # Levels round differently (bfloat16 operands most of all), while a wrong kernel is off by about 1.
 _TOLERANCE = 0.03
@@ -21,17 +21,27 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
     positions = torch.cat([torch.arange(length) for length in _LENGTHS]).int()
     table_rows = torch.repeat_interleave(torch.tensor(_LENGTHS)).int()
     tables = torch.arange(len(_LENGTHS) * 17).view(-1, 17).int()
-    batch, tokens = TokenBatch(positions, table_rows, tables), len(positions)
+    batch, tokens = TokenBatch(positions, table_rows, tables, adapter_slots=tables[:, 0] % 3 - 1), len(positions)
     cache = ops.cache(CacheShape(tables.numel(), 16, kv_heads=1, head_size=32))
     plain = ops.matrix([random(75, 80)], [random(75)])
     gated = ops.matrix([random(40, 80), random(40, 80)], gated=True)
     x = random(tokens, 80)
-    q = ops.rope_and_cache(random(tokens, 96), random(270, 32) / 2, cache, batch)
+    q = ops.rope_and_cache(random(tokens, 96), random(270, 32) / 2, cache, batch, HeadNorm(random(2, 32), 1e-5))
     temperature, min_p, top_k, top_p = torch.tensor([[0, 1, 1], [0, 0.01, 0], [0, 0, 9], [1, 1, 0.8]])
     sampling = SamplingBatch(temperature, min_p, top_k.int(), top_p, torch.arange(3))
     three, steered = positions[:3], random(3, 80)
     ops.steer(steered, SteeringBatch(three, three - 1, (random(3, 3) * 1e9).int(), three + 1, three, random(3, 3)))
+    chosen, weights = ops.route(random(tokens, 5), 2, True, batch)
+    stacks = ops.stack(5, lambda _: random(2, 8, 80).unbind(), gated=True), ops.stack(5, lambda _: [random(80, 8)])
+    ranks, adapted = torch.tensor([[3, 4], [4, 0]]).int(), random(tokens, 75)
+    ops.adapt(x, adapted, LowRank(torch.tensor([40, 75]).int(), ranks, random(2, 2, 4, 80), random(2, 4, 75)), batch)
     return {
+        "layer_norm": ops.layer_norm(x, random(80), random(80), 1e-5, random(tokens, 80)),
+        "activate": torch.cat([ops.activate(x, "gelu", False), ops.activate(x, "gelu_tanh", True)], 1),
+        "soft_cap": ops.soft_cap(ops.scale_and_add(random(tokens, 80), 2, x), 2),
+        "experts": ops.blend(ops.experts(x, chosen, *stacks, 0), weights).view(1, -1),
+        "adapt": adapted,
+        "window": ops.attention(q, cache, batch, 0.2, Sight(20, 3, random(1) / 10)),
         "embed": ops.embed(positions % 75, plain),
         "linear": torch.cat([ops.linear(x[:rows], plain) for rows in (*range(1, 13), 40)]),
         "gated linear": ops.linear(x[:40], gated),

@@ -14,10 +14,11 @@ from torch import Tensor
 from tune.kernels.gpu import worklist
 from tune.kernels.gpu.paging import shape_of
 from tune.kernels.gpu.worklist import MERGE_WORDS, TASK_WORDS
-from tune.kernels.interface import NoKernel, TokenBatch
+from tune.kernels.interface import NoKernel, Sight, TokenBatch
 
 _RUN_BYTES = 8 << 10  # of keys, and as many of values
 _MOST_SHARES = 128
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _SLOTS_AT_ONCE = tl.constexpr(32)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, for a row that sees no key of its part
 
@@ -31,8 +32,12 @@ def _attend(
     out: tl.tensor,
     parts: tl.tensor,  # [slot, token of the tile, head, head size]
     part_weights: tl.tensor,  # [slot, token of the tile, head], as logarithms to base 2
+    slopes: tl.tensor,
     table_width: int,
     scale: float,  # includes log2(e)
+    CAP: tl.constexpr,  # likewise
+    WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     Q_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -52,22 +57,34 @@ def _attend(
     dim = tl.arange(0, DIMS)[None, :]
     inside = (token < count)[:, None] & (dim < HEAD_SIZE)
     queries = tl.load(q + ((first + token) * Q_STRIDE + head * HEAD_SIZE)[:, None] + dim, inside, 0.0)
-    last_seen = tl.minimum(position + token, end - 1)[:, None]
+    own = (position + token)[:, None]
 
     top, total = tl.full((ROWS,), _NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, DIMS), tl.float32)
     for start in range(first_key, end, KEYS):
         key = start + tl.arange(0, KEYS)
-        block = tl.load(table + key // BLOCK_SIZE, key < end, 0).to(tl.int64)
+        kept = key < end
+        if WINDOW:
+            kept &= key > position - WINDOW
+        block = tl.load(table + key // BLOCK_SIZE, kept, 0).to(tl.int64)
         at = cache + (((block * (2 * KV_HEADS) + kv_head) * BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_SIZE)[:, None] + dim
-        written = (key < end)[:, None] & (dim < HEAD_SIZE)  # what an earlier owner left may be NaN
+        written = kept[:, None] & (dim < HEAD_SIZE)  # what another owner left may be NaN
         keys, values = tl.load(at, written, 0.0), tl.load(at + KV_HEADS * BLOCK_SIZE * HEAD_SIZE, written, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        scores = tl.where(key[None, :] <= last_seen, scores, -math.inf)
+        if CAP:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        if slopes is not None:
+            scores += tl.load(slopes + head)[:, None] * _LOG2_E * (key[None, :] - own)
+        if CAUSAL:
+            scores = tl.where(key[None, :] <= tl.minimum(own, end - 1), scores, -math.inf)
+        else:
+            scores = tl.where(kept[None, :], scores, -math.inf)
+        if WINDOW:
+            scores = tl.where(key[None, :] > own - WINDOW, scores, -math.inf)
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * kept + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee")
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1.0)  # it is less only if no key was seen
     mixed /= total[:, None]
@@ -108,7 +125,7 @@ def _merge(
         tl.store(out + ((first + token) * HEADS + head) * HEAD_SIZE + dim, mixed / total, dim < HEAD_SIZE)
 
 
-def attention(q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, programs: int) -> Tensor:
+def attention(q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: Sight, programs: int) -> Tensor:
     """Long contexts are split until there is work for about so many `programs`."""
     shape, tables = shape_of(cache), batch.block_tables
     heads, dims = q.shape[1] // shape.head_size, max(16, triton.next_power_of_2(shape.head_size))
@@ -118,7 +135,7 @@ def attention(q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, program
     # Hopper's matrix instruction has 64 rows. A decode fills few of them, but it waits for memory anyway.
     rows = max(16 if is_wide else 64, triton.next_power_of_2(group))
     keys = min(max(_RUN_BYTES // (dims * q.itemsize), 16), 32 if is_wide else 64)
-    cut = (rows // group, keys, min(max(programs // shape.kv_heads, 1), _MOST_SHARES))
+    cut = (rows // group, keys, min(max(programs // shape.kv_heads, 1), _MOST_SHARES), sight.window, sight.is_causal)
     if cut not in batch.derived:
         batch.derived[cut] = worklist.plan(batch, *cut)
     work: worklist.Worklist = batch.derived[cut]
@@ -127,7 +144,8 @@ def attention(q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, program
     part_weights = q.new_empty((work.slots, rows // group, heads), dtype=torch.float32)
     parts = part_weights.new_empty((*part_weights.shape, shape.head_size))
     _attend[(len(work.tasks) * shape.kv_heads,)](
-        *(q, cache, tables, work.tasks, out, parts, part_weights, tables.stride(0), scale * math.log2(math.e)),
+        *(q, cache, tables, work.tasks, out, parts, part_weights, sight.slopes, tables.stride(0)),
+        *(scale * _LOG2_E.value, sight.cap * _LOG2_E.value, sight.window, sight.is_causal),
         *(q.stride(0), group, shape.kv_heads, shape.head_size, shape.block_size, rows, keys, dims),
         # The table's entries and the keys share the stages. With fewer than 5, no load overlaps the arithmetic.
         num_stages=3 if is_wide else 5,

@@ -1,16 +1,28 @@
 """The op interface on Triton kernels and cuBLAS. Activations have the weights' type; the residual is float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tune.kernels.device import Device, Program, Result
-from tune.kernels.gpu import attention, dense, matmul, paging, rowwise
+from tune.kernels.gpu import attention, dense, experts, lora, matmul, paging, rowwise
 from tune.kernels.gpu.logits import score, steer
 from tune.kernels.gpu.sampling import probabilities, sample
-from tune.kernels.interface import MAX_PADDING, CacheShape, SamplingBatch, Scores, SteeringBatch, TokenBatch
+from tune.kernels.interface import (
+    CAUSAL,
+    MAX_PADDING,
+    Activation,
+    CacheShape,
+    HeadNorm,
+    LowRank,
+    SamplingBatch,
+    Scores,
+    Sight,
+    SteeringBatch,
+    TokenBatch,
+)
 from tune.kernels.reference import quantize
 
 # A larger step takes so long that launching it op by op is hidden, and it is spared the padding.
@@ -43,22 +55,38 @@ class TritonBackend:
         self.dtype, self.activation_dtype, self.device = dtype, dtype, device
         self.description = f"triton ({device.name}{', deterministic' * deterministic}{', compiled' * compile})"
         self.numerics = f"{self.description} {torch.__version__}"
-        self._int8, self._deterministic = int8, deterministic
+        self._int8, self.is_invariant = int8, deterministic
         self._attention_programs = 1 if deterministic else programs
         self._dense = dense.compiled_linear() if compile else dense.linear
 
-    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
-        place, outputs = self.device.place, sum(len(part) for part in parts)
-        weight = self.device.reserve((outputs, parts[0].shape[1]), torch.int8 if self._int8 else self.dtype)
-        scales = torch.empty(outputs, device=place) if self._int8 else None
+    def matrix(
+        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False, precise: bool = False
+    ) -> Matrix:
+        weight, scales = self._reserve((sum(map(len, parts)), parts[0].shape[1]), self._int8 and not precise)
+        self._fill(weight, scales, parts)
+        bias = torch.cat(list(biases)).to(self.device.place, self.dtype) if biases else None
+        return Matrix(weight, scales, bias, gated)
+
+    def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> Matrix:
+        """A matrix with one more dimension in front."""
+        first = parts_of(0)
+        weight, scales = self._reserve((count, sum(map(len, first)), first[0].shape[1]), self._int8)
+        for index in range(count):
+            self._fill(weight[index], None if scales is None else scales[index], parts_of(index) if index else first)
+        return Matrix(weight, scales, None, gated)
+
+    def _reserve(self, sizes: Sequence[int], int8: bool) -> tuple[Tensor, Tensor | None]:
+        scales = torch.empty(sizes[:-1], device=self.device.place) if int8 else None
+        return self.device.reserve(sizes, torch.int8 if int8 else self.dtype), scales
+
+    def _fill(self, weight: Tensor, scales: Tensor | None, parts: Sequence[Tensor]) -> None:
         first = 0
         for rows in (rows for part in parts for rows in part.split(_QUANTIZED_AT_ONCE)):
-            values, end = rows.to(place).to(self.dtype), first + len(rows)
+            values, end = rows.to(self.device.place).to(self.dtype), first + len(rows)
             if scales is not None:
                 values, scale = quantize(values.float())
                 scales[first:end] = scale[:, 0]
             weight[first:end], first = values, end
-        return Matrix(weight, scales, torch.cat(list(biases)).to(place, self.dtype) if biases else None, gated)
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device.place, torch.float32, copy=True).contiguous()
@@ -73,24 +101,55 @@ class TritonBackend:
         return rowwise.embed(token_ids, table.weight, table.scales, first)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if not self._int8 and not self._deterministic:
+        if not self._int8 and not self.is_invariant:
             return self._dense(x, matrix.weight, matrix.bias, matrix.gated)
-        out = matmul.matmul(x, matrix.weight, matrix.scales, matrix.bias, self.dtype, self._deterministic)
-        return rowwise.gate(out) if matrix.gated else out
+        out = matmul.matmul(x, matrix.weight, matrix.scales, matrix.bias, self.dtype, self.is_invariant)
+        return rowwise.activate(out, "silu", gated=True) if matrix.gated else out
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if not self._int8 and not self._deterministic:
+        if not self._int8 and not self.is_invariant:
             return dense.logits(x, matrix.weight, matrix.bias)
-        return matmul.matmul(x, matrix.weight, matrix.scales, matrix.bias, torch.float32, self._deterministic)
+        return matmul.matmul(x, matrix.weight, matrix.scales, matrix.bias, torch.float32, self.is_invariant)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        return rowwise.rms_norm(x, weight, eps, residual, self.dtype)
+        return rowwise.norm(x, weight, None, eps, residual, False, self.dtype)
 
-    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: TokenBatch) -> Tensor:
-        return paging.rope_and_cache(qkv, rope, cache, batch)
+    def layer_norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None, renews: bool = False
+    ) -> Tensor:
+        return rowwise.norm(x, weight, bias, eps, residual, renews, self.dtype)
 
-    def attention(self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float) -> Tensor:
-        return attention.attention(q, cache, batch, scale, self._attention_programs)
+    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+        return rowwise.activate(x, kind, gated)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
+
+    def scale_and_add(self, x: Tensor, scale: float, other: Tensor | None) -> Tensor:
+        return x.mul_(scale) if other is None else torch.add(other, x, alpha=scale, out=x)
+
+    def adapt(self, x: Tensor, out: Tensor, adapters: LowRank, batch: TokenBatch) -> None:
+        lora.adapt(x, out, adapters, batch)
+
+    def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+        return experts.route(logits, choices, normalises, batch)
+
+    def experts(self, x: Tensor, chosen: Tensor, gate_up: Matrix, down: Matrix, first: int) -> Tensor:
+        tokens = x.view(-1, down.weight.shape[1])
+        picks = experts.Picks(chosen.view(len(tokens), -1), first, len(down.weight), self.is_invariant)
+        inner = rowwise.activate(picks.matmul(tokens, gate_up.weight, gate_up.scales), "silu", gated=True)
+        return picks.matmul(inner, down.weight, down.scales).view(len(x), -1)
+
+    def blend(self, answers: Tensor, weights: Tensor) -> Tensor:
+        return experts.blend(answers, weights)
+
+    def rope_and_cache(
+        self, qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch, norm: HeadNorm | None = None
+    ) -> Tensor:
+        return paging.rope_and_cache(qkv, rope, cache, batch, norm)
+
+    def attention(self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: Sight = CAUSAL) -> Tensor:
+        return attention.attention(q, cache, batch, scale, sight, self._attention_programs)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x.index_select(0, indices)

@@ -16,7 +16,7 @@ _MOST_VARIANTS = 256  # of sizes and shapes of weights
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
     out = functional.linear(x, weight, bias)
-    return rowwise.gate(out) if gated else out
+    return rowwise.activate(out, "silu", gated=True) if gated else out
 
 
 def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tune.kernels.interface import CacheShape, TokenBatch
+from tune.kernels.interface import CacheShape, HeadNorm, TokenBatch
 
 _HEADS_PER_PROGRAM = 16
 
@@ -24,11 +24,13 @@ def shape_of(cache: Tensor) -> CacheShape:
 def _rope_and_cache(
     qkv: tl.tensor,
     rope: tl.tensor,
+    gains: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
     table_rows: tl.tensor,
     tables: tl.tensor,
     table_width: int,
+    eps: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -42,11 +44,16 @@ def _rope_and_cache(
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + pair
     low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
 
-    position = tl.load(positions + token)
-    angles = rope + position * (2 * HALF) + pair
-    cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
-    turns = head < HEADS + KV_HEADS
-    low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
+    position, turns = tl.load(positions + token), head < HEADS + KV_HEADS
+    if gains is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+        gain = gains + tl.where(head < HEADS, 0, 2 * HALF) + pair
+        low = tl.where(turns, low * scale * tl.load(gain, inside, 0.0), low)
+        high = tl.where(turns, high * scale * tl.load(gain + HALF, inside, 0.0), high)
+    if rope is not None:
+        angles = rope + position * (2 * HALF) + pair
+        cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
+        low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
 
     block = tl.load(tables + tl.load(table_rows + token) * table_width + position // BLOCK_SIZE).to(tl.int64)
     slot = cache + ((block * (2 * KV_HEADS) + head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE) * (2 * HALF) + pair
@@ -56,13 +63,13 @@ def _rope_and_cache(
     tl.store(slot + HALF, high, inside & (head >= HEADS))
 
 
-def rope_and_cache(qkv: Tensor, rope: Tensor, cache: Tensor, batch: TokenBatch) -> Tensor:
+def rope_and_cache(qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch, norm: HeadNorm | None) -> Tensor:
     """The queries are rotated where they lie."""
     shape, tables = shape_of(cache), batch.block_tables
     all_heads, half = qkv.shape[1] // shape.head_size, shape.head_size // 2
-    heads = all_heads - 2 * shape.kv_heads
+    heads, (gains, eps) = all_heads - 2 * shape.kv_heads, (norm.gains, norm.eps) if norm else (None, 0.0)
     _rope_and_cache[len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
-        *(qkv, rope, cache, batch.positions, batch.table_rows, tables, tables.stride(0)),
+        *(qkv, rope, gains, cache, batch.positions, batch.table_rows, tables, tables.stride(0), eps),
         *(heads, shape.kv_heads, half, shape.block_size, _HEADS_PER_PROGRAM, triton.next_power_of_2(half)),
     )
     return qkv[:, : heads * shape.head_size]

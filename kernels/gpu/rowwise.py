@@ -1,4 +1,4 @@
-"""The kernels that treat each token by itself: embedding, RMSNorm and the gated activation."""
+"""The kernels that treat each token by itself: embedding, norms and activations."""
 
 import torch
 import triton
@@ -36,12 +36,14 @@ def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, first: int) -
 
 
 @triton.jit
-def _rms_norm(
+def _norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     eps: float,
+    RENEWS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -51,29 +53,58 @@ def _rms_norm(
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + at, inside, 0.0)
-        tl.store(residual + at, values, inside)
-    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + at, values * scale * gain, inside)
+        if not RENEWS:
+            tl.store(residual + at, values, inside)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gain
+    if bias is not None:
+        values += tl.load(bias + column, inside, 0.0)
+    tl.store(out + at, values, inside)
+    if RENEWS:
+        if residual is not None:
+            tl.store(residual + at, values, inside)
+        else:
+            tl.store(x + at, values, inside)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+def norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    renews: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    """With a bias it is LayerNorm, and without one RMSNorm."""
     rows, width = x.shape
     out, columns = x.new_empty((rows, width), dtype=dtype), triton.next_power_of_2(width)
-    _rms_norm[(rows,)](x, residual, weight, out, eps, width, columns, num_warps=min(max(columns // 512, 1), 16))
+    warps = min(max(columns // 512, 1), 16)
+    _norm[(rows,)](x, residual, weight, bias, out, eps, renews, width, columns, num_warps=warps)
     return out
 
 
 @triton.jit
-def _gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _activate(
+    x: tl.tensor, out: tl.tensor, KIND: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    gate = tl.load(x + 2 * row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    up = tl.load(x + (2 * row + 1) * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate / (1 + tl.exp(-gate)) * up, column < WIDTH)
+    at = x + row * (WIDTH + GATED * WIDTH) + column
+    values = tl.load(at, column < WIDTH, 0.0).to(tl.float32)
+    if KIND == "silu":
+        values = values / (1 + tl.exp(-values))
+    elif KIND == "gelu":
+        values = values * 0.5 * (1 + tl.erf(values * 0.70710678))
+    else:  # (1 + tanh y) / 2 is the logistic function of 2y
+        values = values * tl.sigmoid(values * (1.59576912 + 0.0713548163 * values * values))
+    if GATED:
+        values *= tl.load(at + WIDTH, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, values, column < WIDTH)
 
 
-def gate(x: Tensor) -> Tensor:
-    """Returns silu(first half) * second half."""
-    rows, width = len(x), x.shape[1] // 2
+def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
+    rows, width = len(x), x.shape[1] // (1 + gated)
     out = x.new_empty((rows, width))
-    _gate[rows, triton.cdiv(width, _COLUMNS)](x, out, width, _COLUMNS)
+    _activate[rows, triton.cdiv(width, _COLUMNS)](x, out, kind, int(gated), width, _COLUMNS)
     return out

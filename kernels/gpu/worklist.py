@@ -36,7 +36,13 @@ class Worklist:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _find_tiles(
-    table_rows: tl.tensor, positions: tl.tensor, firsts: tl.tensor, totals: tl.tensor, tokens: int, TILE: tl.constexpr
+    table_rows: tl.tensor,
+    positions: tl.tensor,
+    firsts: tl.tensor,
+    totals: tl.tensor,
+    tokens: int,
+    TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     tiles, keys = tl.zeros((), tl.int32), tl.zeros((), tl.int64)
     for start in range(0, tokens, _AT_ONCE):
@@ -46,7 +52,10 @@ def _find_tiles(
         is_first = inside & (tl.load(table_rows + token, inside, -1) != before)
         tl.store(firsts + tiles + tl.cumsum(is_first.to(tl.int32), 0) - 1, token, is_first)
         tiles += tl.sum(is_first.to(tl.int32))
-        keys += tl.sum(tl.where(is_first, tl.load(positions + token, inside, 0) + TILE, 0).to(tl.int64))
+        earlier = tl.load(positions + token, inside, 0)
+        if WINDOW:
+            earlier = tl.minimum(earlier, WINDOW)
+        keys += tl.sum(tl.where(is_first, earlier + TILE, 0).to(tl.int64))
     tl.store(firsts + tiles, tokens)
     tl.store(totals, tiles)
     tl.store(totals + 1, keys)  # at least the sum of the tiles' lengths
@@ -62,6 +71,9 @@ def _split_tiles(
     merges: tl.tensor,
     SHARES: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    lengths: tl.tensor,
 ) -> None:
     tiles = tl.load(totals).to(tl.int32)
     share = tl.minimum(tl.cdiv(tl.load(totals + 1), SHARES), 1 << 30).to(tl.int32)
@@ -72,11 +84,16 @@ def _split_tiles(
         first = tl.load(firsts + tile, inside, 0)
         count = tl.load(firsts + tile + 1, inside, 1) - first
         row, position = tl.load(table_rows + first), tl.load(positions + first)
-        length = position + count
+        end, oldest = position + count, tl.zeros_like(position)
+        if not CAUSAL:
+            end = tl.load(lengths + row)
+        if WINDOW:
+            oldest = tl.maximum(position + 1 - WINDOW, 0)
+        begin = oldest // KEYS * KEYS
         # Rounding up would leave a few tasks over for a second wave, on a nearly idle chip.
-        parts = tl.maximum(length // tl.maximum(share, count * _MIN_KEYS_PER_TOKEN), 1)
-        span = tl.cdiv(tl.cdiv(length, parts), KEYS) * KEYS
-        parts = tl.where(inside, tl.cdiv(length, span), 0)
+        parts = tl.maximum((position + count - oldest) // tl.maximum(share, count * _MIN_KEYS_PER_TOKEN), 1)
+        span = tl.cdiv(tl.cdiv(end - begin, parts), KEYS) * KEYS
+        parts = tl.where(inside, tl.cdiv(end - begin, span), 0)
         is_split = (parts > 1).to(tl.int32)
 
         slot = num_slots + tl.cumsum(parts * is_split, 0) - parts
@@ -92,21 +109,30 @@ def _split_tiles(
             tl.store(task + 1, count, exists)
             tl.store(task + 2, row, exists)
             tl.store(task + 3, position, exists)
-            tl.store(task + 4, part * span, exists)
-            tl.store(task + 5, tl.minimum(part * span + span, length), exists)
+            tl.store(task + 4, begin + part * span, exists)
+            tl.store(task + 5, tl.minimum(begin + part * span + span, end), exists)
             tl.store(task + 6, tl.where(parts > 1, slot + part, -1), exists)
         num_tasks += tl.sum(parts)
         num_slots += tl.sum(parts * is_split)
         num_merges += tl.sum(is_split)
 
 
-def plan(batch: TokenBatch, tile_tokens: int, tile_keys: int, shares: int) -> Worklist:
+def _lengths(batch: TokenBatch) -> Tensor:
+    """By table row."""
+    nothing = batch.positions.new_zeros(len(batch.block_tables))
+    return nothing.scatter_reduce_(0, batch.table_rows.long(), batch.positions + 1, "amax")
+
+
+def plan(batch: TokenBatch, tile_tokens: int, tile_keys: int, shares: int, window: int, is_causal: bool) -> Worklist:
     """A tile is split if it has two or more of `shares` equal shares of the keys. So with one share, none is."""
     rows, tokens = batch.table_rows, len(batch.table_rows)
     tiles = min(tokens, tokens // tile_tokens + len(batch.block_tables))
     firsts, totals = rows.new_empty(tokens + 1), rows.new_empty(2, dtype=torch.int64)
     tasks = rows.new_zeros((tiles + shares - 1, TASK_WORDS.value))
     merges = rows.new_zeros((min(tiles, shares - 1), MERGE_WORDS.value))
-    _find_tiles[(1,)](rows, batch.positions, firsts, totals, tokens, tile_tokens)
-    _split_tiles[(1,)](rows, batch.positions, firsts, totals, tasks, merges, shares, tile_keys)
+    _find_tiles[(1,)](rows, batch.positions, firsts, totals, tokens, tile_tokens, window)
+    lengths = None if is_causal else _lengths(batch)
+    _split_tiles[(1,)](
+        rows, batch.positions, firsts, totals, tasks, merges, shares, tile_keys, window, is_causal, lengths
+    )
     return Worklist(tasks, merges, shares if len(merges) else 0)

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers."""
 
+import json
 import random
 
 import torch
@@ -55,6 +56,12 @@ def save_llama(folder, max_shard_size="1GB", **changes):
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder)
     return model
+
+
+def edit_json(path, **changes):
+    """None removes a key."""
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not None}))
 
 
 def random_prompt(length, seed=0):

@@ -13,8 +13,7 @@ import torch
 from tune.engine import LLM
 from tune.engine.errors import ConfigError
 from tune.engine.models import hub
-from tune.engine.models.llama import LlamaShape
-from tune.engine.protocol import Abort, NewRequest
+from tune.engine.protocol import Abort, Chunk, NewRequest, StepWork
 from tune.engine.worker.backends import create_backend
 from tune.kernels import host
 from tune.kernels.interface import Ops
@@ -93,18 +92,23 @@ def batch_sweep(recipe: Recipe, sizes: Sequence[int]) -> dict[str, Any]:
         recipe.engine, speculative_config=None, prefix_caching=True, long_prefill_token_threshold=0, **limits
     )
     info, length = llm.info, context_len + 2 * _STEPS
-    if length > info.max_model_len or (largest + 1) * -(-length // info.block_size) > info.num_blocks:
+    if (
+        length > info.max_model_len
+        or (largest + 1) * -(-length // info.block_size) * info.groups.count > info.num_blocks
+    ):
         raise ConfigError(f"{largest} requests of {length} tokens do not fit the context or the KV cache")
 
     say("Measuring the roofline")
-    shape = LlamaShape.from_config(hub.read_config(recipe.model, hub.locate(recipe.model)))
+    shape = hub.architecture(recipe.model, hub.locate(recipe.model))
     dtype, int8 = getattr(torch, info.dtype.split()[0]), recipe.model.quantization == "int8"
     weight_bytes = 1 if int8 else dtype.itemsize
     roofline = Roofline.measure(create_backend(recipe.device, dtype, int8, []), weight_bytes)
-    weights = shape.parameters - (
-        0 if shape.tied else shape.vocab_size * shape.width
-    )  # the embedding is only looked up
-    kv_bytes = (context_len + _STEPS // 2) * info.cache_bytes / (info.num_blocks * info.block_size)
+    keys = StepWork.of([Chunk(0, context_len + _STEPS // 2 - 1, [0], 1, 0, [], None)], info.groups).keys
+    kv_bytes = keys * info.cache_bytes / info.cache_tokens
+
+    def weights(tokens: int) -> int:
+        """Those that a step reads: the head, but not the embedding, and the chosen experts."""
+        return shape.parameters_of(range(shape.layers), tokens) + shape.vocab_size * shape.width
 
     points = []
     with contextlib.suppress(KeyboardInterrupt), progress_bar("Batch sizes", len(sizes)) as tick:
@@ -115,8 +119,10 @@ def batch_sweep(recipe: Recipe, sizes: Sequence[int]) -> dict[str, Any]:
                     "batch_size": batch,
                     "step_ms": step_s * 1e3,
                     "output_throughput": batch / step_s,
-                    "memory_bound_ms": (weights * weight_bytes + batch * kv_bytes) / roofline.bytes_per_second * 1e3,
-                    "compute_bound_ms": 2 * weights * batch / roofline.operations_per_second * 1e3,
+                    "memory_bound_ms": (weights(batch) * weight_bytes + batch * kv_bytes)
+                    / roofline.bytes_per_second
+                    * 1e3,
+                    "compute_bound_ms": 2 * weights(1) * batch / roofline.operations_per_second * 1e3,
                 }
             )
             tick()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tune.engine.children import API_KEY_VARIABLE, Surroundings
 from tune.engine.config import CEILINGS, SIZES, SchedulerConfig
 from tune.engine.errors import ConfigError
-from tune.engine.models import hub
+from tune.engine.models import hub, lora_files
 from tune.engine.nodes import nodes_of_a_replica, places
 from tune.engine.placement import shares_out_cores
 from tune.engine.speculative.files import weight_files
@@ -36,10 +36,14 @@ def wanted_here(recipe: Recipe, folder: Path | None) -> Wanted:
     else:
         stamps = {"model.name": _stamp([Path(recipe.model.name)])}
     stamps |= {name: _stamp(each) for name, each in paths.items()}
+    adapters = {} if recipe.external else lora_files.resolve_all(recipe, folder)
+    stamps["lora.adapters"] = str([(name, each.source, each.digest) for name, each in sorted(adapters.items())])
     environment = {name: value for name, value in os.environ.items() if _is_text(name + value)} | recipe.variables
     if not _is_text(os.environ.get(API_KEY_VARIABLE, "")):
         raise ConfigError(f"{API_KEY_VARIABLE} is not UTF-8 text")
-    return Wanted(files.dump(recipe), environment, os.getcwd(), str(folder) if folder else None, stamps)
+    return Wanted(
+        files.dump(recipe), environment, os.getcwd(), str(folder) if folder else None, stamps, adapters=adapters
+    )
 
 
 def has_same_weights(wanted: Wanted) -> bool:
@@ -65,18 +69,23 @@ class Spec:
 
     wanted: Wanted
     recipe: Recipe
+    adapter_slots: int  # they stay when the last adapter is removed
 
     @classmethod
     def of(cls, wanted: Wanted, before: "Spec | None" = None) -> Self:
         """An update from a shell without the API key keeps the key."""
         if before and before.api_key:
             wanted = replace(wanted, environment={API_KEY_VARIABLE: before.api_key} | wanted.environment)
-        return cls(wanted, files.parse(wanted.recipe_yaml, "the recipe", wanted.environment))
+        return cls(
+            wanted, recipe := files.parse(wanted.recipe_yaml, "the recipe", wanted.environment), recipe.lora.slots
+        )
 
     def adjusted(self, new: "Spec") -> "Spec":
         """A change in place leaves the surroundings in which processes are restarted."""
         environment = self.wanted.environment | new.recipe.variables | {API_KEY_VARIABLE: new.api_key or ""}
-        return Spec(replace(self.wanted, recipe_yaml=new.wanted.recipe_yaml, environment=environment), new.recipe)
+        stamps = self.wanted.file_stamps | {"lora.adapters": new.wanted.file_stamps.get("lora.adapters", "")}
+        live = {"recipe_yaml": new.wanted.recipe_yaml, "adapters": new.wanted.adapters, "file_stamps": stamps}
+        return Spec(replace(self.wanted, environment=environment, **live), new.recipe, self.adapter_slots)
 
     def scaled(self, sizes: Mapping[str, object], cache_bytes: int | None) -> Wanted:
         recipe_yaml = files.dump(self.recipe.changed(sizes))
@@ -147,12 +156,14 @@ def _differences(old: Spec, new: Spec, ceilings: SchedulerConfig) -> dict[str, _
     found, is_same_kind = {}, bool(old.recipe.external) == bool(new.recipe.external)
     values = [_flat(each.recipe, as_written=False) for each in (old, new)]
     for name, field in declared_knobs().items():
+        section, _, knob = name.partition(".")
+        fits = name not in CEILINGS or values[1][name] <= getattr(ceilings, knob)
+        fits &= section != "lora" or new.adapter_slots <= old.adapter_slots
+        is_live = section in _UNUSED or (field.json_schema_extra["live"] and fits)
         if values[0][name] != values[1][name]:
-            section, _, knob = name.partition(".")
-            fits = name not in CEILINGS or values[1][name] <= getattr(ceilings, knob)
-            found[name] = _Difference(section in _UNUSED or (field.json_schema_extra["live"] and fits))
+            found[name] = _Difference(is_live)
         elif old.wanted.file_stamps.get(name) != new.wanted.file_stamps.get(name) and is_same_kind:
-            found[name] = _Difference(False, True)
+            found[name] = _Difference(is_live, True)
     return found
 
 
@@ -165,7 +176,8 @@ def _can_roll(old: Recipe, new: Recipe) -> bool:
     old_ids, new_ids = (range(1024) if each.device.ids == "auto" else each.device.ids for each in (old, new))
     keeps_gpus = all(before == after for before, after in zip(old_ids, new_ids, strict=False))
     keeps_sizes = all(before.tensor == after.tensor for before, after in zip(old.slots, new.slots, strict=False))
-    return keeps_sizes and keeps_gpus and shape(old) == shape(new) and not (old.external or new.external)
+    is_one_unit = any(each.external or each.parallel.in_lockstep > 1 for each in (old, new))
+    return keeps_sizes and keeps_gpus and shape(old) == shape(new) and not is_one_unit
 
 
 def can_share_listener(old: Recipe, new: Recipe, port: int) -> bool:
@@ -186,6 +198,8 @@ def _line(name: str, old: object, new: object) -> str:
     texts = [
         "none" if each is None else str(each).lower() if isinstance(each, bool) else str(each) for each in (old, new)
     ]
+    if name == "lora.adapters" and isinstance(old, dict) and isinstance(new, dict):
+        texts = [", ".join(each) or "none" for each in (old, new)]
     if name in SIZES:
         texts = [re.sub(r"\{'min': (.*), 'max': (.*)\}", r"\1 to \2", text) for text in texts]
     is_plain = (

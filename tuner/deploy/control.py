@@ -10,7 +10,7 @@ from msgspec import Struct
 from tune.engine.errors import EngineError, Failure
 from tune.engine.lifeline import Activity
 from tune.engine.pools import Role
-from tune.engine.protocol import EngineInfo
+from tune.engine.protocol import Adapter, EngineInfo
 from tune.tuner.deploy.registry import Record
 
 MAX_LINE_BYTES = 16 << 20
@@ -29,6 +29,7 @@ class Wanted(Struct, frozen=True):
     model_folder: str | None = None
     file_stamps: dict[str, str] = {}  # by knob; a stamp changes with the file
     cache_bytes: int | None = None  # in place of a share of the memory
+    adapters: dict[str, Adapter] = {}
 
 
 class Change(Struct, frozen=True):

@@ -34,11 +34,14 @@ class Grounds:
 
 
 class KeptReplica:
+    """Replicas in lockstep are kept as one, in the first of their slots."""
+
     ceilings: SchedulerConfig  # what its processes were started with
 
     def __init__(self, slot: int, role: Role, spec: Spec, grounds: Grounds, coordinator: Coordinator) -> None:
         self.slot, self.role, self.spec, self.is_draining = slot, role, spec, False
-        name = f"{role} " * (len(spec.recipe.pools) > 1) + ENGINE + f" {slot}" * (len(spec.recipe.slots) > 1)
+        self.size = spec.recipe.parallel.in_lockstep
+        name = f"{role} " * (len(spec.recipe.pools) > 1) + ENGINE + f" {slot}" * (len(spec.recipe.slots) > self.size)
         self.keeper = Keeper(name, self._spawn, spec.recipe.lifecycle, grounds.log)
         self._store_url = grounds.store.take(self, spec) if spec.recipe.needs_own_store else None
         self.keeper.on_ready = self._catch_up
@@ -63,7 +66,7 @@ class KeptReplica:
         async with self._telling:
             keeper, limits = self.keeper, self.spec.recipe.scheduler
             if keeper.is_ready and keeper.info and limits != self._limits:
-                control = EngineControl(keeper.info, self._launcher.wire, [keeper.address], keeper.check)
+                control = EngineControl(keeper.info, self._launcher.wire, keeper.addresses, keeper.check)
                 with contextlib.suppress(EngineError):  # it is lost, and its replacement starts with them
                     await asyncio.to_thread(control.set_limits, limits)
                     self._limits = limits
@@ -75,7 +78,8 @@ class KeptReplica:
             raise ConfigError(f"the files in {spec.wanted.model_folder} have changed; `tune up` loads them")
         self.ceilings = self._limits = spec.recipe.scheduler
         memory = info.cache_bytes if info else spec.wanted.cache_bytes
-        config = EngineConfig.of(spec.recipe.engine, {"cache_memory": memory}).with_store_at(self._store_url)
+        sizes = {"cache_memory": memory, "max_loras": spec.adapter_slots or None}
+        config = EngineConfig.of(spec.recipe.engine, sizes).with_store_at(self._store_url)
         origin = Origin(config, spec.wanted.model_folder, spec.surroundings)
         return Replica(origin, self.slot, self.role, self._launcher, self._coordinator, listener)
 
@@ -100,7 +104,7 @@ class Fleet:
         return [slot for slot, each in self.slots.items() if each.role == role]
 
     def num_ready(self, role: Role) -> int:
-        return sum(self.slots[slot].keeper.is_ready for slot in self.slots_of(role))
+        return sum(self.slots[slot].keeper.is_ready * self.slots[slot].size for slot in self.slots_of(role))
 
     def half_to_hand_over(self, spec: Spec) -> list[int]:
         """Returns the slots for the first decode replicas behind new API servers. One of its own is left to serve."""
@@ -195,7 +199,7 @@ class Fleet:
             left = sorted((slot for slot in pool.slots if slot not in wanted), key=self._weakness)
             size = min(max(self.inherited.get(pool.role, 0), pool.min), pool.max)
             wanted |= dict.fromkeys(left[: max(size - list(wanted.values()).count(pool.role), 0)], pool.role)
-        return wanted
+        return {slot: role for slot, role in wanted.items() if not slot % spec.recipe.parallel.in_lockstep}
 
 
 def said_once(say: Say) -> Say:

@@ -127,7 +127,10 @@ def processes_of(
     keeper: Keeper, is_draining: bool, replica: int | None = None, pool: Role | None = None
 ) -> list[Process]:
     found = keeper.process.processes if keeper.process else []
-    return [Process(each.role, each.pid, is_draining, replica, each.host, pool) for each in found]
+    return [
+        Process(each.role, each.pid, is_draining, None if replica is None else replica + each.replica, each.host, pool)
+        for each in found
+    ]
 
 
 class OwnInstance(Instance):
@@ -219,7 +222,13 @@ class OwnInstance(Instance):
     def _serving(self) -> Serving:
         recipe = self.spec.recipe
         limits_s = {slo.metric: slo.limit_s for slo in sorted(recipe.slos, key=lambda slo: -slo.limit_s)}
-        return Serving(recipe.engine.model_dump_json(), self.spec.api_key, limits_s, recipe.logs.requests)
+        return Serving(
+            recipe.engine.model_dump_json(),
+            self.spec.api_key,
+            limits_s,
+            recipe.logs.requests,
+            self.spec.wanted.adapters,
+        )
 
 
 class ExternalInstance(Instance):

@@ -30,7 +30,8 @@ async def start_together(starts: Iterable[Coroutine[None, None, None]]) -> None:
 
 class Keeper:
     def __init__(self, role: str, spawn: Callable[[Listener], Running], policy: Lifecycle, log: Log) -> None:
-        self.role, self.restarts, self.address, self._crashes = role, 0, "", 0
+        self.role, self.restarts, self._crashes = role, 0, 0
+        self.addresses: tuple[str, ...] = ()
         self.on_ready: Callable[[], None] = lambda: None
         self.process: Running | None = None
         self.info: EngineInfo | None = None
@@ -133,8 +134,8 @@ class Keeper:
                 self.activity = activity
                 for entry in requests:
                     self._log.write("info", self.role, "request", **entry)
-            case Ready(info, address):
-                self.info, self.address, self._ready_at = info, address, time.monotonic()
+            case Ready(info, addresses):
+                self.info, self.addresses, self._ready_at = info, addresses, time.monotonic()
                 self.got_ready.set()
                 self.on_ready()
                 if self.restarts:

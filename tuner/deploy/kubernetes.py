@@ -222,6 +222,11 @@ def _notes(recipe: Recipe, pods: _Pods) -> list[str]:
         "kv_store.path",
     )
     local = [knob for knob in knobs if os.path.exists(os.path.expanduser(recipe.get(knob) or ""))]
+    local += [
+        f"lora.adapters.{name}"
+        for name, path in recipe.lora.adapters.items()
+        if os.path.exists(os.path.expanduser(path))
+    ]
     required = [SECRET_VARIABLE] * (recipe.cluster.nodes > 1) + sorted(recipe.variables)
     chosen = [
         f"{knob}={pods.recipe.get(knob)}"

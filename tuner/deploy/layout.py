@@ -10,8 +10,7 @@ import psutil
 from tune.engine.errors import NotEnoughMemory
 from tune.engine.footprint import CacheSize, Footprint
 from tune.engine.knobs import format_bytes
-from tune.engine.models import hub
-from tune.engine.models.dimensions import Dimensions
+from tune.engine.models import hub, pooling
 from tune.engine.nodes import places
 from tune.engine.placement import check_backend, choose_gpu, seated
 from tune.engine.protocol import EngineInfo, GpuMemory
@@ -29,11 +28,12 @@ _GPU_BYTES = 512 << 20  # for graphs, kernels and the engine's margin
 
 def footprints_of(recipe: Recipe, folder: Path | None) -> list[list[Footprint]]:
     """By slot and worker. Raises if the model cannot be split so."""
-    dimensions = Dimensions.read(hub.read_config(recipe.model, folder))
-    draft, config = files.read(recipe, dimensions, folder, weights=False), recipe.engine
-    kinds = {
-        pool.tensor: Footprint.of_workers(config.of_slot(pool.slots[0]), dimensions, draft) for pool in recipe.pools
-    }
+    model = hub.architecture(recipe.model, folder)
+    pooling.read(folder, model)
+    draft, config = files.read(recipe, model, folder, weights=False), recipe.engine
+    if (together := config.parallel.in_lockstep) > 1:
+        return [Footprint.of_workers(config, model, draft, replica) for replica in range(together)]
+    kinds = {pool.tensor: Footprint.of_workers(config.of_slot(pool.slots[0]), model, draft) for pool in recipe.pools}
     return [kinds[shape.tensor] for shape in recipe.slots]
 
 
@@ -56,7 +56,7 @@ class Layout:
     def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> "Layout":
         """Raises if the recipe cannot fit, even with the memory of the deployment that it replaces."""
         footprints, notes = footprints_of(recipe, folder), list[str]()
-        check_backend(recipe, footprints[0][0].dtype, footprints[0][0].dimensions.head_size)
+        check_backend(recipe, footprints[0][0].dtype, footprints[0][0].shape.head_size)
         here = [
             (footprint, seated(footprint.config, place.seat))
             for own, replica in zip(footprints, places(recipe.slots, recipe.cluster.nodes), strict=True)
@@ -84,7 +84,7 @@ class Layout:
 
     def requests_of(self, tokens: int) -> int:
         """Returns how many of that length a replica's cache holds at once."""
-        blocks = -(-tokens // self.footprint.config.cache.block_size)
+        blocks = self.footprint.groups.blocks_for(tokens, self.footprint.config.cache.block_size)
         return self.cache.num_blocks // blocks if tokens <= self.cache.max_model_len else 0
 
 

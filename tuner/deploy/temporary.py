@@ -15,6 +15,7 @@ from tune.engine.errors import ConfigError
 from tune.engine.family import Family
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Serving
+from tune.engine.models import lora_files
 from tune.engine.server.launch import start_api_server
 from tune.engine.speculative.files import fetch
 from tune.tuner.deploy.engine_control import EngineControl
@@ -45,7 +46,7 @@ def deploy(
 def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment]:
     def serving(limits: SchedulerConfig) -> Serving:
         config = recipe.engine.model_copy(update={"scheduler": limits})
-        return Serving(config.model_dump_json(), os.environ.get(API_KEY_VARIABLE))
+        return Serving(config.model_dump_json(), os.environ.get(API_KEY_VARIABLE), adapters=adapters)
 
     def tell_servers(limits: SchedulerConfig) -> None:
         for server in servers:
@@ -57,7 +58,8 @@ def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment
             "up and give `tune bench` or `tune verify` its --base-url."
         )
     with listen(recipe.server) as listener:
-        family = Family(recipe.engine, fetch(recipe))
+        adapters = lora_files.resolve_all(recipe, folder := fetch(recipe))
+        family = Family(recipe.engine, folder)
         try:
             family.start_replicas()
             given = (

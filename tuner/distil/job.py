@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import save
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.models import hub
-from tune.engine.models.dimensions import Dimensions
+from tune.engine.models import families, hub
 from tune.engine.models.eagle import taps_of
 from tune.engine.speculative.files import HEAD_FILES, HEADS_VERSION, HEADS_VERSION_KEY
 from tune.kernels import host
@@ -43,10 +42,14 @@ def train_draft(
     if not dataset.has_text:
         raise ConfigError("this needs text: give --prompts a file of prompts or chats like those that you will serve")
     _check_folder(out, force)
+    if hub.read_config(recipe.model, hub.locate(recipe.model, weights=False))["model_type"] != "llama":
+        raise ConfigError(
+            "heads can be trained only for the Llama family; for others, use speculative.method=ngram or draft"
+        )
     folder = hub.locate(recipe.model)
     assert folder
     start, config = time.monotonic(), hub.read_config(recipe.model, folder)
-    taps = taps_of(Dimensions.read(config).layers) if method == "eagle3" else ()
+    taps = taps_of(families.read(config).layers) if method == "eagle3" else ()
 
     say("Loading the model")
     answerer, end = Answerer(recipe.engine, folder, taps), start + budget_s * _ANSWERING

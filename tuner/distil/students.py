@@ -88,6 +88,7 @@ class _Layer(nn.Module):
         """The first pass fills `cache`. A later one sees that before its own position, as a second draft does."""
         length, size = x.shape[1], self.shape.head_size
         q, k, v = (self.self_attn[f"{name}_proj"](x).unflatten(2, (-1, size)).transpose(1, 2) for name in "qkv")
+        assert self.shape.rope
         cos, sin = self.shape.rope.table(length).to(x.device).chunk(2, 1)
         q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], 3) for a, b in (q.chunk(2, 3), k.chunk(2, 3)))
         everything = torch.ones(length, length, dtype=torch.bool, device=x.device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tune.engine.models.llama import LlamaShape
+from tune.engine.models import families
 from tune.engine.models.weights import Checkpoint
 from tune.tuner.distil.answers import Answer
 
@@ -35,7 +35,7 @@ class Batch:
 
 class Teacher:
     def __init__(self, folder: Path, config: dict[str, Any], answers: Sequence[Answer], place: torch.device) -> None:
-        self.config, self.shape, self.place = config, LlamaShape.from_config(config), place
+        self.config, self.shape, self.place = config, families.read(config), place
         weights = Checkpoint(folder, self.shape.parameters, lambda _: None)
         self.embedding = weights.peek("model.embed_tokens.weight").to(place)
         self.whole_head = self.embedding if self.shape.tied else weights.peek("lm_head.weight").to(place)

@@ -135,7 +135,7 @@ class Recipe(EngineConfig):
     name: str = knob(
         "model", "Names the deployment and the tuned recipe. By default it is the file's, or a recipe.yaml's folder's."
     )
-    server: ServerConfig = Field(default_factory=ServerConfig)
+    server: ServerConfig = Field(default_factory=ServerConfig, validate_default=True)
     cluster: Cluster = Field(default_factory=Cluster)
     lifecycle: Lifecycle = Field(default_factory=Lifecycle)
     autoscaling: Autoscaling = Field(default_factory=Autoscaling)
@@ -155,6 +155,14 @@ class Recipe(EngineConfig):
         if not (0 < len(name) <= 100 and name[0].isalnum() and all(c.isalnum() or c in "._-" for c in name)):
             raise ValueError("expected up to 100 letters, digits, dots, dashes and underscores")
         return name
+
+    @field_validator("server")
+    @classmethod
+    def _has_names_of_its_own(cls, server: ServerConfig, given: ValidationInfo) -> ServerConfig:
+        if (lora := given.data.get("lora")) and (model := given.data.get("model")):
+            for name in lora.adapters.keys() & (server.served_model_name or {model.name}):
+                raise ValueError(f"{name} names both the model and one of lora.adapters")
+        return server
 
     @field_validator("cluster")
     @classmethod

@@ -113,6 +113,7 @@ def _space_faults(recipe: Recipe) -> Iterator[Fault]:
         "model.name",
         "model.revision",
         "model.config",
+        "lora.adapters",
         "parallel.layers",
         "parallel.start_timeout",
         "speculative.model",

@@ -21,7 +21,13 @@ from tune.tuner.recipe.variables import escaped
 
 Options = dict[str, Any]  # by flag, without its dashes; a value is text, a list or a mapping
 
-_SHORT = {"tp": "tensor-parallel-size", "pp": "pipeline-parallel-size", "dp": "data-parallel-size", "q": "quantization"}
+_SHORT = {
+    "ep": "enable-expert-parallel",
+    "tp": "tensor-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "dp": "data-parallel-size",
+    "q": "quantization",
+}
 _SWITCH = re.compile(r"(no|enable|disable|enforce|trust|skip|use|allow|async)-.*|headless")
 _SECRET = re.compile(r"api[-_]key")  # its value may begin with a dash
 _SIZES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -52,6 +58,16 @@ def _opposite(text: Any) -> Any:
     return "false" if str(text).lower() in _TRUE else "true" if str(text).lower() in _FALSE else text
 
 
+def _adapters(given: Any) -> Any:
+    """Each is NAME=PATH, or an object with a name and a path."""
+    modules = [_parsed(each, "{") for each in (given if isinstance(given, list) else [given])]
+    pairs = [
+        (each.get("name"), each.get("path")) if isinstance(each, dict) else str(each).partition("=")[::2]
+        for each in modules
+    ]
+    return {str(name): path for name, path in pairs}
+
+
 _same = _renamed()
 _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "model": ("model.name", _same),
@@ -69,6 +85,10 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "tensor-parallel-size": ("parallel.tensor", _same),
     "pipeline-parallel-size": ("parallel.pipeline", _same),
     "data-parallel-size": ("parallel.data", _same),
+    "enable-expert-parallel": ("parallel.expert", _same),
+    "lora-modules": ("lora.adapters", _adapters),
+    "max-loras": ("lora.max_loras", _same),
+    "max-lora-rank": ("lora.max_lora_rank", _same),
     "api-server-count": ("server.api_servers", _same),
     "gpu-memory-utilization": ("cache.memory", percent_of),
     "kv-cache-memory-bytes": ("cache.memory", _count),
@@ -92,7 +112,9 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
 _LAST = ("ssl-keyfile", "kv-cache-memory-bytes")
 # Values that ask for what tune does anyway.
 _NEEDLESS = {
-    **dict.fromkeys(("enable-chunked-prefill", "enable-auto-tool-choice", "disable-log-requests"), _TRUE),
+    **dict.fromkeys(
+        ("enable-chunked-prefill", "enable-lora", "enable-auto-tool-choice", "disable-log-requests"), _TRUE
+    ),
     **dict.fromkeys(("kv-cache-dtype", "tokenizer-mode", "generation-config"), ("auto",)),
     "quantization": ("none",),
     "distributed-executor-backend": ("mp", "uni"),
@@ -194,7 +216,7 @@ def _read_command(words: Sequence[str]) -> Options:
     for flag, *values in groups:
         is_switch = _SWITCH.fullmatch(flag.replace("_", "-"))
         if (is_switch and values and values[-1].lower() not in (*_TRUE, *_FALSE)) or (
-            len(values) == 2 and flag.replace("_", "-") in _CARRIED.keys() - {"served-model-name"}
+            len(values) == 2 and flag.replace("_", "-") in _CARRIED.keys() - {"served-model-name", "lora-modules"}
         ):
             options["model"] = values.pop()
         if values or flag != "model":

@@ -78,7 +78,11 @@ def _show_engine(status: Status) -> None:
             say(f"  Replicas: {status.replicas}" + f", of {workers} workers" * bool(workers), stderr=False)
         size = format_bytes(info.cache_bytes) + " a worker" * bool(workers)
         say(
-            f"  KV cache: {size}, {info.num_blocks * info.block_size:,} tokens{' a replica' * (status.replicas > 1)}",
+            f"  KV cache: {size}, {info.cache_tokens:,} tokens{' a replica' * (status.replicas > 1)}",
             stderr=False,
         )
         say(f"  Context:  {info.max_model_len:,} tokens", stderr=False)
+        if not info.generates:
+            say(
+                f"  Embeds:   {info.width:,} dimensions, pooled by {info.pooling.mode}, at /v1/embeddings", stderr=False
+            )

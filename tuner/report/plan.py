@@ -36,11 +36,15 @@ def to_json(plan: Plan) -> dict[str, Any]:
         "supervisor",
         *["API server"] * recipe.server.api_servers,
         *["KV store"] * recipe.needs_own_store,
-        *(role for shape in recipe.slots for role in ["engine", *["worker"] * shape.workers * (shape.workers > 1)]),
+        *(
+            role
+            for shape in recipe.slots
+            for role in ["engine", *["worker"] * shape.workers * shape.has_worker_processes]
+        ),
     ]
     document |= {
         "processes": processes,
-        "parameters": plan.footprints[0][0].dimensions.parameters,
+        "parameters": plan.footprints[0][0].shape.parameters,
         "workers": _workers(plan),
         "pools": [
             {"role": each.role, "min": each.min, "max": each.max, "tensor": each.tensor} for each in recipe.pools
@@ -84,11 +88,12 @@ def _workers(plan: Plan) -> list[dict[str, Any]]:
     found, cluster = [], plan.recipe.cluster
     for slot, replica in enumerate(places(plan.recipe.slots, cluster.nodes)):
         for footprint, place in zip(plan.footprints[slot], replica, strict=True):
-            shard, whole = footprint.shard, footprint.dimensions
-            own, layers = shard.dimensions(whole), shard.layers(whole.layers)
+            shard, whole = footprint.shard, footprint.shape
+            own, layers = shard.part_of(whole), shard.layers(whole.layers)
             where: dict[str, Any] = {"replica": slot, "stage": shard.stage, "rank": shard.rank}
             where |= {"node": None if cluster.launcher == "ray" else place.node}
             sizes = {"heads": own.heads, "kv_heads": own.kv_heads, "weight_bytes": footprint.weight_bytes}
+            sizes |= {"experts": own.mixture.experts} if own.mixture else {}
             found.append(where | {"layers": [layers[0], layers[-1]]} | sizes)
     return found
 
@@ -105,6 +110,10 @@ def _layout_facts(recipe: Recipe, workers: list[dict[str, Any]]) -> dict[str, st
     facts = {
         "Layout": f"tensor {parallel.tensor} × pipeline {parallel.pipeline} × data {len(recipe.slots)}, {machines}"
     }
+    if parallel.in_lockstep > 1:
+        facts["Experts"] = (
+            " + ".join(str(each["experts"]) for each in workers[:: parallel.workers]) + ", on replicas in lockstep"
+        )
     for stage in range(parallel.pipeline):
         ranks = workers[stage * parallel.tensor :][: parallel.tensor]
         heads, kv_heads = (" + ".join(str(each[key]) for each in ranks) for key in ("heads", "kv_heads"))
@@ -125,7 +134,7 @@ def _store(plan: Plan) -> dict[str, Any] | None:
     if not recipe.connector:
         return None
     draft = plan.footprints[0][-1].draft if recipe.speculative.method == "eagle" else None
-    token_bytes = Footprint(first.config, first.dimensions, draft).block_bytes // recipe.cache.block_size
+    token_bytes = Footprint(first.config, first.shape, draft).block_bytes // recipe.cache.block_size
     url = urlsplit(recipe.kv_store.url or "")
     where = recipe.kv_store.path or url.netloc.rpartition("@")[2] or url.path  # without a password
     sizes = {"max_bytes": recipe.kv_store.max_bytes, "token_bytes": token_bytes}
@@ -166,7 +175,7 @@ def _facts(plan: Plan, layout: Layout) -> dict[str, str]:
     kind, draft_bytes = "int8" if footprint.is_int8 else footprint.dtype, plan.footprints[0][-1].draft_bytes
     is_several = recipe.num_workers > 1
     scope, each = (" on a GPU" if gpus else " here") * is_several, " in each replica" * (len(recipe.slots) > 1)
-    indices, parameters = ", ".join(str(gpu.index) for gpu in gpus), footprint.dimensions.parameters
+    indices, parameters = ", ".join(str(gpu.index) for gpu in gpus), footprint.shape.parameters
     return {
         "Device": f"GPU {indices}, {gpus[0].name} with {format_bytes(gpus[0].total_bytes)}"
         if gpus
@@ -174,7 +183,9 @@ def _facts(plan: Plan, layout: Layout) -> dict[str, str]:
         "Backend": backend_of(recipe.device, bool(gpus)) + ", deterministic" * recipe.device.deterministic,
         "Weights": f"{format_bytes(layout.weight_bytes)}{scope}, {parameters:,} parameters in {kind}"
         + f", and {format_bytes(draft_bytes)} {'on a worker' if is_several else 'of that'} for the draft"
-        * bool(draft_bytes),
+        * bool(draft_bytes)
+        + f", with up to {format_bytes(footprint.adapter_bytes)}{' a worker' * is_several} for adapters"
+        * bool(recipe.lora.slots),
         "KV cache": f"{format_bytes(layout.cache_bytes)}{scope}, {cache.tokens:,} tokens{each}",
         "Memory": f"{format_bytes(layout.total_bytes)}{scope} once the cache is full, "
         f"of {format_bytes(layout.available_bytes + layout.held_bytes)} available",

@@ -29,7 +29,7 @@ def of(recipe: Recipe) -> Fingerprints:
         settings["speculative"] = [given["speculative"], _draft(recipe)]
     layout = {"parallel": given.get("parallel"), "api_servers": given.get("server", {}).get("api_servers")}
     layout |= {"machines": None if recipe.cluster.is_one_machine else [recipe.cluster.launcher, recipe.cluster.nodes]}
-    layout |= {name: given.get(name) for name in ("disaggregation", "autoscaling")}
+    layout |= {name: given.get(name) for name in ("disaggregation", "autoscaling")} | {"lora": recipe.lora.slots}
     layout |= {
         "kv_store": {
             name: bool(value) if name in ("url", "path") else value for name, value in given.get("kv_store", {}).items()

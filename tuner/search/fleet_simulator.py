@@ -59,7 +59,7 @@ class Replica:
         self._ended, self._free_at = list[Moved](), dict.fromkeys(("load", "save", "release"), 0.0)
 
     def forward(self, step: Step, overlap: bool) -> None:
-        self.now += self._time_of(work := StepWork.of(step))
+        self.now += self._time_of(work := StepWork.of(step, self.info.groups))
         self.tokens += work.tokens
 
     def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
@@ -155,7 +155,7 @@ class SimulatedFleet:
     def _add(self, role: Role, was_starting: bool = False) -> None:
         replica, info = Replica(self, next(self._numbers), role), self.machine.info
         self.replicas[replica.name] = replica
-        self.router.add(replica.name, info.num_blocks * info.block_size)
+        self.router.add(replica.name, info.cache_tokens)
         self._starting[role] -= was_starting
         self._open = Open.among(self.replicas.values())
 

@@ -39,7 +39,7 @@ class _TimedExecutor:
         self.now, self._time_of = now, self._cost.timer(self._first_slot + number * _SLOTS_APART)
 
     def forward(self, step: Step, overlap: bool) -> None:
-        self.now += self._time_of(StepWork.of(step)) * self._slowness
+        self.now += self._time_of(StepWork.of(step, self.info.groups)) * self._slowness
 
     def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
         return lambda: [DRAWS[chunk.num_logits] for chunk in step]
@@ -146,7 +146,6 @@ def _info_with(calibration: Calibration, config: EngineConfig) -> EngineInfo:
         num_blocks = max(cache_bytes_on_gpu(cache.memory, info.gpu), 0) // block_bytes
     else:
         num_blocks = cache_bytes_on_cpu(cache.memory, calibration.available_bytes) // block_bytes
-    longest = num_blocks * cache.block_size
-    if info.max_model_len < info.num_blocks * info.block_size:  # the model's limit, and not the cache's
-        longest = min(longest, info.max_model_len)
+    is_the_models = info.groups.blocks_for(info.max_model_len + 1, info.block_size) <= info.num_blocks
+    longest = info.groups.longest(num_blocks, cache.block_size, info.max_model_len if is_the_models else 1 << 31)
     return replace(info, num_blocks=num_blocks, block_size=cache.block_size, max_model_len=longest)

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache: one kernel for decode and prefill.
+// Attention over the paged cache: one kernel for decode and prefill.
 //
 // A query is one head of one token. The queries of a request that share a KV head form tiles, and a
 // tile meets the keys one partition at a time. Partitions are fixed by absolute position. Each yields
@@ -47,7 +47,10 @@ struct Partial {
 // Queries are numbered token * (heads per KV head) + head.
 struct QueryTile {
   int first, rows, kv_head;
-  int keys;  // seen by its last query
+  int first_key;  // seen by its first query
+  int keys;       // the end of those seen by its last
+
+  int start() const { return first_key / kPartitionKeys * kPartitionKeys; }
 };
 
 struct Task {
@@ -55,7 +58,8 @@ struct Task {
   int first_key, end_key;
 };
 
-// The pages of one partition. Entries past its keys repeat the last page, to be read and ignored.
+// The pages of one partition. Entries outside its keys repeat the nearest page, to be read and ignored: a block
+// that has left the window may have another owner.
 struct Partition {
   Byte* pages[kPartitionPages];
   int keys;
@@ -73,7 +77,7 @@ class Attender {
 
   void run(int tokens, Pool& pool) const {
     int tiles = 0, partitions = 0;
-    for_each_tile(tokens, [&](const QueryTile& tile) { ++tiles, partitions += ceil_div(tile.keys, kPartitionKeys); });
+    for_each_tile(tokens, [&](const QueryTile& tile) { ++tiles, partitions += ceil_div(tile.keys - tile.start(), kPartitionKeys); });
     // With too few tiles to balance the threads, each partition becomes a task.
     const bool split = partitions > tiles && pool.threads() > 1 && tiles < 4 * pool.threads();
     const int count = split ? partitions : tiles;
@@ -83,7 +87,7 @@ class Attender {
     Task *tasks = reinterpret_cast<Task*>(scratch + saved_bytes), *end = tasks;
     for_each_tile(tokens, [&](const QueryTile& tile) {
       const int stride = split ? kPartitionKeys : tile.keys;
-      for (int key = 0; key < tile.keys; key += stride) *end++ = {tile, key, lesser(tile.keys, key + stride)};
+      for (int key = tile.start(); key < tile.keys; key += stride) *end++ = {tile, key, lesser(tile.keys, key + stride)};
     });
 
     pool.run(count, [&](int i) {
@@ -93,7 +97,7 @@ class Attender {
     });
     for (int i = 0, head = 0; split && i < count; ++i) {
       const Task& task = tasks[i];
-      if (task.first_key == 0) head = i;
+      if (task.first_key == task.tile.start()) head = i;
       else for (int r = 0; r < task.tile.rows; ++r) saved[head * kTileRows + r].fold(saved[i * kTileRows + r], size_);
       if (task.end_key == task.tile.keys) finish(task.tile, saved + head * kTileRows);
     }
@@ -108,12 +112,14 @@ class Attender {
       for (int kv_head = 0; kv_head < op_.kv.kv_heads; ++kv_head)
         for (int first = begin * group_; first < end * group_; first += kTileRows) {
           const int rows = lesser(kTileRows, end * group_ - first);
-          body(QueryTile{first, rows, kv_head, keys_seen(first + rows - 1)});
+          const int last = op_.causal ? first + rows - 1 : end * group_ - 1;
+          body(QueryTile{first, rows, kv_head, first_seen(first), position_of(last) + 1});
         }
     }
   }
 
-  int keys_seen(int query) const { return op_.kv.positions[query / group_] + 1; }
+  int position_of(int query) const { return op_.kv.positions[query / group_]; }
+  int first_seen(int query) const { return op_.window ? greater(position_of(query) + 1 - op_.window, 0) : 0; }
 
   size_t offset_of(const QueryTile& tile, int row, size_t token_stride) const {
     const int query = tile.first + row;
@@ -123,8 +129,9 @@ class Attender {
   Partition partition_of(const QueryTile& tile, int first_key) const {
     Partition part;
     part.keys = lesser(kPartitionKeys, tile.keys - first_key);
-    const int count = ceil_div(part.keys, kPageTokens);
-    pages_.list(tile.first / group_, first_key, tile.kv_head, count, part.pages);
+    const int count = ceil_div(part.keys, kPageTokens), gone = greater(tile.first_key - first_key, 0) / kPageTokens;
+    pages_.list(tile.first / group_, first_key + gone * kPageTokens, tile.kv_head, count - gone, part.pages + gone);
+    for (int i = 0; i < gone; ++i) part.pages[i] = part.pages[gone];
     for (int i = count; i < kPartitionPages; ++i) part.pages[i] = part.pages[count - 1];
     return part;
   }
@@ -138,7 +145,7 @@ class Attender {
     for (int r = 0; r < tile.rows; ++r) {
       const float* q = op_.q + offset_of(tile, r, op_.q_stride);
       for (int i = 0; i < size_; i += kLanes) Format::Operand::write(queries[r] + i, load(q + i));
-      seen[r] = keys_seen(tile.first + r);
+      seen[r] = op_.causal ? position_of(tile.first + r) + 1 : tile.keys;
       results[r].total = 0;
     }
     Partition part = partition_of(tile, task.first_key);
@@ -146,10 +153,14 @@ class Attender {
       const Partition next = key + kPartitionKeys < task.end_key ? partition_of(tile, key + kPartitionKeys)
                                                                  : partition_of(next_task.tile, next_task.first_key);
       with_constant<kTileRows>(tile.rows, [&]<int Rows>(Constant<Rows>) { score<Rows>(queries, part, scores); });
+      int visible[kTileRows];
+      for (int r = 0; r < tile.rows; ++r) visible[r] = lesser(seen[r] - key, part.keys);
+      if (op_.cap || op_.slopes || op_.window)
+        for (int r = 0; r < tile.rows; ++r) visible[r] = bend(scores[r], visible[r], tile, r, key);
       // Two passes, so that the slow reductions of different rows overlap.
-      for (int r = 0; r < tile.rows; ++r) partials[r].top = mask(scores[r], lesser(seen[r] - key, part.keys));
+      for (int r = 0; r < tile.rows; ++r) partials[r].top = mask(scores[r], visible[r]);
       for (int r = 0; r < tile.rows; ++r)
-        partials[r].total = weigh(scores[r], lesser(seen[r] - key, part.keys), part.keys, partials[r].top, weights[r]);
+        partials[r].total = weigh(scores[r], visible[r], part.keys, partials[r].top, weights[r]);
       with_constant<kTileRows>(tile.rows, [&]<int Rows>(Constant<Rows>) {
         constexpr int kWidth = kColumns<Rows> * kLanes;
         int i = 0;
@@ -184,6 +195,21 @@ class Attender {
       TUNE_UNROLL for (int r = 0; r < Rows; ++r)
         TUNE_UNROLL for (int c = 0; c < Columns; ++c) store(scores[r] + key + c * kLanes, sums[r][c]);
     }
+  }
+
+  // Applies the cap, the slope and the window to scores that are not yet scaled. Returns 0 if none is left visible.
+  int bend(float* scores, int visible, const QueryTile& tile, int row, int first_key) const {
+    const int query = tile.first + row, hidden = first_seen(query) - first_key;
+    if (hidden >= visible) return 0;
+    if (const float cap = op_.cap / op_.scale)
+      for (int i = 0; i < visible; i += kLanes) store(scores + i, tanh(load(scores + i) * (1 / cap)) * cap);
+    if (op_.slopes) {
+      const Vec slope = splat(op_.slopes[tile.kv_head * group_ + query % group_] / op_.scale);
+      const Ints distances = lane_numbers() + (first_key - position_of(query));
+      for (int i = 0; i < visible; i += kLanes) store(scores + i, fma(to_float(distances + i), slope, load(scores + i)));
+    }
+    for (int i = 0; i < hidden; i += kLanes) store(scores + i, lane_numbers() < hidden - i ? splat(-kInfinity) : load(scores + i));
+    return visible;
   }
 
   // Hides the scores after the first `visible` within their vector, and returns the highest of the others.

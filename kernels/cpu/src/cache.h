@@ -35,6 +35,13 @@ struct Pages {
   size_t half_bytes;   // from a page's keys to its values
 };
 
+TUNE_INLINE void normalise(float* head, const float* gains, float eps, int size) {
+  Vec squares{};
+  for (int i = 0; i < size; i += kLanes) squares = fma(load(head + i), load(head + i), squares);
+  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / float(size) + eps);
+  for (int i = 0; i < size; i += kLanes) store(head + i, load(head + i) * scale * load(gains + i));
+}
+
 TUNE_INLINE void rotate(float* head, const float* rope, int half) {
   for (int i = 0; i < half; i += kLanes) {
     const int count = half - i;
@@ -73,9 +80,11 @@ void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
     for_each_row(rows, width, pool, [&](int token) {
       float* q = op.qkv + size_t(token) * width;
       const float *k = q + op.heads * size, *v = k + kv.kv_heads * size;
-      const float* rope = op.rope + size_t(kv.positions[token]) * size;
       const bool last = token + 1 == rows || kv.table_rows[token + 1] != kv.table_rows[token];
-      for (int head = 0; head < op.heads + kv.kv_heads; ++head) rotate(q + head * size, rope, size / 2);
+      for (int head = 0; head < op.heads + kv.kv_heads; ++head) {
+        if (op.gains) normalise(q + head * size, op.gains + (head >= op.heads) * size, op.eps, size);
+        if (op.rope) rotate(q + head * size, op.rope + size_t(kv.positions[token]) * size, size / 2);
+      }
       for (int head = 0; head < kv.kv_heads; ++head) write_token(pages, token, head, k + head * size, v + head * size, last);
     });
   });

@@ -1,5 +1,7 @@
 // All kernels for one instruction set. The build compiles this file once for each TUNE_LEVEL.
+#include "adapt.h"
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "sample.h"
 
@@ -10,7 +12,7 @@ namespace tune::levels {
 
 extern const Level TUNE_LEVEL = {
     TUNE_QUOTE(TUNE_LEVEL), matrix_bytes, pack, linear, embed, rms_norm, take_rows, rope_and_cache, attention,
-    steer, sample, probabilities, score,
+    steer, sample, probabilities, score, layer_norm, activate, soft_cap, scale_and_add, route, experts, blend, adapt,
 };
 
 }  // namespace tune::levels

@@ -73,6 +73,11 @@ NB_MODULE(_native, m) {
       .value("float16", Dtype::float16)
       .value("int8", Dtype::int8);
 
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", [](Matrix* self, Dtype dtype, int outputs, int inputs, bool gated, Address data) {
         *self = {dtype, outputs, inputs, gated, at<Byte>(data)};
@@ -120,11 +125,47 @@ NB_MODULE(_native, m) {
       .def("take_rows", [](Program& self, Address x, Address indices, int width, Address out) {
         self.add(&Level::take_rows, TakeRows{at(x), at<int32_t>(indices), width, at(out)});
       })
-      .def("rope_and_cache", [](Program& self, const PagedKV& kv, Address qkv, int heads, Address rope) {
-        self.add(&Level::rope_and_cache, RopeAndCache{kv, at(qkv), heads, at(rope)});
+      .def("rope_and_cache", [](Program& self, const PagedKV& kv, Address qkv, int heads, Address rope, Address gains, float eps) {
+        self.add(&Level::rope_and_cache, RopeAndCache{kv, at(qkv), heads, at(rope), at(gains), eps});
       })
-      .def("attention", [](Program& self, const PagedKV& kv, Address q, int64_t q_stride, int heads, float scale, Address out) {
-        self.add(&Level::attention, Attention{kv, at(q), q_stride, heads, scale, at(out)});
+      .def("attention", [](Program& self, const PagedKV& kv, Address q, int64_t q_stride, int heads, float scale, Address out,
+                           int window, float cap, Address slopes, bool causal) {
+        self.add(&Level::attention, Attention{kv, at(q), q_stride, heads, scale, at(out), window, cap, at(slopes), causal});
+      })
+      .def("layer_norm", [](Program& self, Address x, Address residual, Address weight, Address bias, float eps, int width,
+                            bool renews, Address out) {
+        self.add(&Level::layer_norm, LayerNorm{at(x), at(residual), at(weight), at(bias), eps, width, renews, at(out)});
+      })
+      .def("activate", [](Program& self, Address x, Activation kind, bool gated, int width, Address out) {
+        self.add(&Level::activate, Activate{at(x), kind, gated, width, at(out)});
+      })
+      .def("soft_cap", [](Program& self, Address x, float cap, int width) {
+        self.add(&Level::soft_cap, SoftCap{at(x), cap, width});
+      })
+      .def("scale_and_add", [](Program& self, Address x, float scale, Address other, int width) {
+        self.add(&Level::scale_and_add, ScaleAndAdd{at(x), scale, at(other), width});
+      })
+      .def("route", [](Program& self, Address logits, int experts, int choices, bool normalises, Address table_rows,
+                       int padding_row, Address chosen, Address weights) {
+        self.add(&Level::route, Route{at(logits), experts, choices, normalises, at<int32_t>(table_rows), padding_row,
+                                      at<int32_t>(chosen), at(weights)});
+      })
+      .def("experts", [](Program& self, std::vector<Matrix> gate_up, std::vector<Matrix> down, int first, int choices,
+                         int tokens_in_a_row, Address x, Address chosen, Address inputs, Address inner, Address picked,
+                         Address out) {
+        self.ops.push_back([=, call = self.device.level.experts](int rows, Pool& pool) {
+          call({gate_up.data(), down.data(), first, int(down.size()), choices, tokens_in_a_row, at(x), at<int32_t>(chosen),
+                at(inputs), at(inner), at<int32_t>(picked), at(out)}, rows, pool);
+        });
+      })
+      .def("blend", [](Program& self, Address x, int64_t stride, Address weights, int choices, int width, Address out) {
+        self.add(&Level::blend, Blend{at(x), stride, at(weights), choices, width, at(out)});
+      })
+      .def("adapt", [](Program& self, Address x, int inputs, int outputs, int parts, int max_rank, Address ends, Address ranks,
+                       Address down, Address up, Address table_rows, Address slots, Address out) {
+        if (max_rank > kMaxRank) throw std::invalid_argument("the rank is too high");
+        self.add(&Level::adapt, Adapt{at(x), inputs, outputs, parts, max_rank, at<int32_t>(ends), at<int32_t>(ranks), at(down),
+                                      at(up), at<int32_t>(table_rows), at<int32_t>(slots), at(out)});
       })
       .def("steer", [](Program& self, Address logits, int vocab_size, Address rows, Address mask_of, Address masks,
                        Address edit_ends, Address token_ids, Address edits) {

@@ -17,6 +17,7 @@ enum class Dtype { float32, bfloat16, float16, int8 };
 // The cache is stored in pages of this many tokens; block and head sizes are multiples of it.
 constexpr int kPageTokens = 16;
 constexpr int kMaxHeadSize = 256;
+constexpr int kMaxRank = 512;
 
 // A weight of `outputs` x `inputs`, packed by one level for its own vector width.
 struct Matrix {
@@ -59,6 +60,86 @@ struct RmsNorm {
   float* out;
 };
 
+struct LayerNorm {
+  float* x;
+  float* residual;  // as in RmsNorm
+  const float* weight;
+  const float* bias;
+  float eps;
+  int width;
+  bool renews;  // the result also replaces what was normalised
+  float* out;
+};
+
+enum class Activation { silu, gelu, gelu_tanh };
+
+struct Activate {
+  const float* x;
+  Activation kind;
+  bool gated;  // a row of x is a gate and then what it scales
+  int width;   // of out
+  float* out;
+};
+
+struct SoftCap {
+  float* x;
+  float cap;
+  int width;
+};
+
+struct ScaleAndAdd {
+  float* x;
+  float scale;
+  const float* other;  // or null
+  int width;
+};
+
+struct Route {
+  const float* logits;
+  int experts;
+  int choices;
+  bool normalises;
+  const int32_t* table_rows;
+  int padding_row;
+  int32_t* chosen;  // [rows][choices]
+  float* weights;   // likewise
+};
+
+// A row may hold several tokens side by side.
+struct Experts {
+  const Matrix* gate_up;  // one for each expert
+  const Matrix* down;
+  int first, count;  // the experts that are here
+  int choices;
+  int tokens_in_a_row;
+  const float* x;
+  const int32_t* chosen;
+  float* inputs;    // room for x
+  float* inner;     // and for as many rows of an expert's width
+  int32_t* picked;  // and for as many indices
+  float* out;       // [tokens][choices][width]
+};
+
+struct Blend {
+  const float* x;  // [rows][choices][width]
+  int64_t stride;
+  const float* weights;
+  int choices, width;
+  float* out;
+};
+
+struct Adapt {
+  const float* x;
+  int inputs, outputs, parts, max_rank;
+  const int32_t* ends;   // [parts], among the outputs
+  const int32_t* ranks;  // [slots][parts]
+  const float* down;     // [slots][parts][max_rank][inputs]
+  const float* up;       // [slots][max_rank][outputs]
+  const int32_t* table_rows;
+  const int32_t* slots;  // by table row; -1 for none
+  float* out;
+};
+
 struct TakeRows {
   const float* x;
   const int32_t* indices;
@@ -83,7 +164,9 @@ struct RopeAndCache {
   PagedKV kv;
   float* qkv;  // [tokens][(heads + 2 * kv_heads) * head_size], rotated in place
   int heads;
-  const float* rope;  // [position][cosines, then sines]
+  const float* rope;             // [position][cosines, then sines], or null
+  const float* gains = nullptr;  // [2][head_size]: each query and key head is first normalised with these
+  float eps = 0;
 };
 
 struct Attention {
@@ -93,6 +176,10 @@ struct Attention {
   int heads;
   float scale;
   float* out;
+  int window = 0;
+  float cap = 0;
+  const float* slopes = nullptr;  // [heads]
+  bool causal = true;
 };
 
 struct Steer {
@@ -159,6 +246,14 @@ struct Level {
   Kernel<Sample> sample;
   Kernel<Probabilities> probabilities;
   Kernel<Score> score;
+  Kernel<LayerNorm> layer_norm;
+  Kernel<Activate> activate;
+  Kernel<SoftCap> soft_cap;
+  Kernel<ScaleAndAdd> scale_and_add;
+  Kernel<Route> route;
+  Kernel<Experts> experts;
+  Kernel<Blend> blend;
+  Kernel<Adapt> adapt;
 };
 
 }  // namespace tune

@@ -1,7 +1,7 @@
 // Ops that treat each row on its own.
 #pragma once
 
-#include "vec.h"
+#include "vecmath.h"
 
 namespace tune {
 namespace {
@@ -34,6 +34,62 @@ void rms_norm(const RmsNorm& op, int rows, Pool& pool) {
     const float scale = 1 / __builtin_sqrtf(sum_of(squares) / float(width) + op.eps);
     for (int i = 0; i < width; i += kLanes)
       store_first(op.out + start + i, load_first(x + i, width - i) * scale * load_first(op.weight + i, width - i), width - i);
+  });
+}
+
+void layer_norm(const LayerNorm& op, int rows, Pool& pool) {
+  const int width = op.width;
+  for_each_row(rows, width, pool, [&](int row) {
+    const size_t start = size_t(row) * width;
+    float* sum = (op.residual ? op.residual : op.x) + start;
+    Vec total{}, squares{};
+    for (int i = 0; i < width; i += kLanes) {
+      Vec value = load_first(op.x + start + i, width - i);
+      if (op.residual) store_first(sum + i, value += load_first(sum + i, width - i), width - i);
+      total += value;
+    }
+    const float mean = sum_of(total) / float(width);
+    const auto centred = [&](int i) { return lane_numbers() < width - i ? load_first(sum + i, width - i) - mean : Vec{}; };
+    for (int i = 0; i < width; i += kLanes) squares = fma(centred(i), centred(i), squares);
+    const float scale = 1 / __builtin_sqrtf(sum_of(squares) / float(width) + op.eps);
+    for (int i = 0; i < width; i += kLanes) {
+      const Vec value = fma(centred(i) * scale, load_first(op.weight + i, width - i), load_first(op.bias + i, width - i));
+      store_first(op.out + start + i, value, width - i);
+      if (op.renews) store_first(sum + i, value, width - i);
+    }
+  });
+}
+
+void activate(const Activate& op, int rows, Pool& pool) {
+  const int width = op.width;
+  for_each_row(rows, width, pool, [&](int row) {
+    const float* x = op.x + size_t(row) * width * (1 + op.gated);
+    for (int i = 0; i < width; i += kLanes) {
+      Vec value = load_first(x + i, width - i);
+      value = op.kind == Activation::silu ? silu(value) : op.kind == Activation::gelu ? gelu(value) : gelu_tanh(value);
+      if (op.gated) value *= load_first(x + width + i, width - i);
+      store_first(op.out + size_t(row) * width + i, value, width - i);
+    }
+  });
+}
+
+void soft_cap(const SoftCap& op, int rows, Pool& pool) {
+  for_each_row(rows, op.width, pool, [&](int row) {
+    float* x = op.x + size_t(row) * op.width;
+    for (int i = 0; i < op.width; i += kLanes) {
+      const Vec value = load_first(x + i, op.width - i);
+      store_first(x + i, value == value ? tanh(value / op.cap) * op.cap : value, op.width - i);  // the sampler must see a NaN
+    }
+  });
+}
+
+void scale_and_add(const ScaleAndAdd& op, int rows, Pool& pool) {
+  for_each_row(rows, op.width, pool, [&](int row) {
+    const size_t start = size_t(row) * op.width;
+    for (int i = 0; i < op.width; i += kLanes) {
+      const Vec other = op.other ? load_first(op.other + start + i, op.width - i) : Vec{};
+      store_first(op.x + start + i, fma(load_first(op.x + start + i, op.width - i), splat(op.scale), other), op.width - i);
+    }
   });
 }
 

@@ -46,7 +46,23 @@ TUNE_INLINE Vec log(Vec x) {
   return fma(to_float(n), splat(kLn2), series * s);
 }
 
-TUNE_INLINE Vec silu(Vec x) { return x / (1.0f + exp2(lesser(x * -kLog2E, splat(64.0f)))); }
+TUNE_INLINE Vec exp(Vec x) { return exp2(lesser(x * kLog2E, splat(64.0f))); }
+TUNE_INLINE Vec tanh(Vec x) { return 1.0f - 2.0f / (1.0f + exp(x + x)); }
+TUNE_INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+
+// (1 + tanh y) / 2 is the logistic function of 2y.
+TUNE_INLINE Vec gelu_tanh(Vec x) { return x / (1.0f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f)))); }
+
+// The normal distribution's tail comes from Abramowitz and Stegun's 7.1.26, which is within 1e-7.
+TUNE_INLINE Vec gelu(Vec x) {
+  const Vec t = 1.0f / fma(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1.0f));
+  Vec series = fma(splat(1.061405429f), t, splat(-1.453152027f));
+  series = fma(series, t, splat(1.421413741f));
+  series = fma(series, t, splat(-0.284496736f));
+  series = fma(series, t, splat(0.254829592f));
+  const Vec tail = series * t * 0.5f * exp(x * x * -0.5f);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
 
 }  // namespace
 }  // namespace tune

@@ -15,7 +15,6 @@ from tune.engine import LLM, AsyncLLM, ConfigError, EngineError, SamplingParams
 from tune.engine.config import EngineConfig
 from tune.engine.footprint import Footprint
 from tune.engine.models import hub
-from tune.engine.models.dimensions import Dimensions
 from tune.engine.speculative import files
 from tune.kernels import host
 
@@ -37,7 +36,7 @@ def workers():
 def crowded(folder, **knobs):
     """Returns a config that has to chunk prompts and to preempt."""
     config = EngineConfig.of(folder, {"max_model_len": 144, "max_num_batched_tokens": 23} | knobs)
-    model = Dimensions.read(hub.read_config(config.model, folder))
+    model = hub.architecture(config.model, folder)
     footprints = Footprint.of_workers(config, model, files.read(config, model, folder, weights=True))
     return EngineConfig.of(config, {"cache_memory": 9 * max(each.block_bytes for each in footprints)})
 

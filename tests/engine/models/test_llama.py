@@ -1,12 +1,10 @@
 """Tiny checkpoints against transformers."""
 
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.models import last_logits, random_prompt, save_llama
+from support.models import edit_json, last_logits, random_prompt, save_llama
 from tune.engine import ConfigError, SamplingParams
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -16,11 +14,6 @@ VARIANTS = {
     "llama3 rope": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
     "biases and wide heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 48, "num_key_value_heads": 6},
 }
-
-
-def edit_json(path, **changes):
-    content = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in content.items() if value is not None}))
 
 
 def assert_same_logits(llm, model, tolerance=2e-3):
@@ -47,15 +40,13 @@ def test_the_older_spelling_of_rope_is_the_same_model(make_llm, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "rope type 'yarn'"),
-        ({"model_type": "gpt2"}, "'gpt2'; supported: llama"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"quantization_config": {"bits": 4}}, "already quantized"),
+        ({"hidden_act": "relu"}, "activation 'relu'"),
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2."),
         ({"num_hidden_layers": 1}, "does not use: model.layers.1."),
         ({"intermediate_size": 128}, r"gate_proj.weight has shape \(136, 96\)"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"num_hidden_layers": 10**9}, "the weights need"),
+        ({"num_hidden_layers": 10**9}, "from 1 to 4096"),
+        ({"intermediate_size": 10**9}, "the weights need"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_honoured_is_refused_by_name(make_llm, tmp_path, changes, message):

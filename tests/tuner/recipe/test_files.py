@@ -6,7 +6,7 @@ import pytest
 
 from support.commands import tune
 from tune.engine import ConfigError
-from tune.engine.models.llama import LlamaShape
+from tune.engine.models import families
 from tune.tuner.deploy import registry
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import declared_knobs
@@ -126,7 +126,7 @@ def test_a_built_in_recipe_is_found_by_name_or_path_and_survives_being_written(n
 
 def test_llama8b_carries_the_true_dimensions():
     norms = 65 * 4096
-    assert LlamaShape.from_config(files.load(["llama8b"]).recipe.model.config).parameters + norms == 8_030_261_248
+    assert families.read(files.load(["llama8b"]).recipe.model.config).parameters + norms == 8_030_261_248
 
 
 def test_a_model_stands_for_a_recipe_and_a_missing_file_does_not(tiny):

@@ -1,0 +1,47 @@
+"""The body and the answer of /v1/embeddings."""
+
+import base64
+from collections.abc import Sequence
+from typing import Literal
+
+from tune.engine.errors import RequestError
+from tune.engine.frontend.checked import Checked
+from tune.engine.frontend.embedding import Embedding, PoolingParams
+from tune.engine.server.bodies import MAX_ANSWERS, Json, split_off, take_texts
+
+
+class _Options(Checked):
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+
+    @classmethod
+    def _known_fields(cls) -> list[str]:
+        return [*cls.model_fields, *PoolingParams.model_fields, "input"]
+
+
+class EmbeddingBody:
+    def __init__(self, fields: Json) -> None:
+        self.prompts = take_texts(fields, "input")
+        if len(self.prompts) > MAX_ANSWERS:
+            raise RequestError("input", f"has more than {MAX_ANSWERS} texts")
+        self.params = PoolingParams(**split_off(fields, PoolingParams))
+        self.options = _Options(**fields)
+        self.is_slow_to_prepare = len(self.prompts) > 16
+
+
+class EmbeddingAnswer:
+    def __init__(self, body: EmbeddingBody, model_name: str, generations: Sequence[Embedding]) -> None:
+        self.generations, self.is_slow_to_write = generations, body.is_slow_to_prepare
+        self._model_name, self._is_base64 = model_name, body.options.encoding_format == "base64"
+
+    def whole(self) -> Json:
+        tokens = sum(len(each.prompt_token_ids) for each in self.generations)
+        vectors = (each.vector for each in self.generations)
+        written = (base64.b64encode(each.tobytes()).decode() if self._is_base64 else each.tolist() for each in vectors)
+        return {
+            "id": f"embd-{self.generations[0].id}",
+            "object": "list",
+            "model": self._model_name,
+            "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }

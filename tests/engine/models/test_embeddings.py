@@ -1,0 +1,136 @@
+"""Embeddings against transformers and sentence-transformers."""
+
+import gc
+import json
+
+import pytest
+import torch
+import transformers
+
+from support.families import save_family
+from support.models import random_prompt
+from support.pretend_gpu import faithful_interpreter
+from tune.engine import LLM, ConfigError, PoolingParams, RequestError, SamplingParams
+from tune.engine.protocol import NewRequest
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+PROMPTS = [random_prompt(length, length) for length in (300, 1, 17, 150, 64)]
+pytestmark = pytest.mark.filterwarnings("ignore:.* workers with", "ignore::RuntimeWarning", "ignore:Texts are limited")
+
+
+def embed(llm, prompts, **options):
+    return torch.tensor([each.outputs.embedding for each in llm.embed(prompts, use_tqdm=False, **options)])
+
+
+def states(model, prompt):
+    return model.base_model(torch.tensor([prompt])).last_hidden_state[0].detach()
+
+
+def declare(folder, *kinds, **pooling):
+    modules = [{"path": f"{i}_{kind}", "type": f"sentence_transformers.models.{kind}"} for i, kind in enumerate(kinds)]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return (folder := tmp_path_factory.mktemp("bert")), save_family(folder, "bert")
+
+
+def means(model, prompts):
+    return torch.nn.functional.normalize(torch.stack([states(model, each).mean(0) for each in prompts]))
+
+
+@pytest.mark.parametrize("knobs", [{}, {"backend": "reference"}, {"tensor": 2, "pipeline": 2}], ids=str)
+def test_an_encoder_matches_transformers(bert, knobs):
+    llm = LLM(bert[0], max_num_batched_tokens=310, long_prefill_token_threshold=8, cache_memory="4MiB", **knobs)
+    torch.testing.assert_close(embed(llm, PROMPTS), means(bert[1], PROMPTS), atol=2e-5, rtol=0)
+    del llm
+    gc.collect()
+
+
+def test_an_encoder_matches_on_triton(make_llm, bert):
+    with faithful_interpreter():
+        got = embed(
+            make_llm(bert[0], backend="triton", max_num_batched_tokens=100), prompts := PROMPTS[1:3] + PROMPTS[4:]
+        )
+    torch.testing.assert_close(got, means(bert[1], prompts), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("knobs", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_an_embedding_is_the_same_in_any_batch(make_llm, bert, knobs):
+    llm = make_llm(bert[0], **knobs)
+    assert (together := embed(llm, PROMPTS)).equal(torch.cat([embed(llm, [each]) for each in PROMPTS]))
+    assert (together * means(bert[1], PROMPTS)).sum(1).min() > 0.99
+
+
+def test_an_encoder_takes_texts_whole_and_uncached_even_under_a_lowered_budget(make_llm, bert):
+    core = make_llm(bert[0]).core
+    core.scheduler.set_limits(core.scheduler.limits.model_copy(update={"max_num_batched_tokens": 100}))
+    for index, prompt in enumerate([*PROMPTS, PROMPTS[0]]):
+        core.obey(NewRequest(str(index), prompt, 0, embeds=True))
+    steps = []
+    while core.has_work:
+        assert [new.num_cached_tokens for new in core.step()] == [0] * len(core.launched)
+        steps.append([len(chunk.token_ids) for _, chunk in core.launched])
+    assert steps == [[300], [1, 17], [150], [64], [300]]
+
+
+@pytest.mark.parametrize("mode", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
+def test_a_decoder_pools_as_declared_through_chunks_hits_and_preemption(make_llm, tmp_path, mode):
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    model = save_family(tmp_path, "mistral", transformers.AutoModel)
+    declare(tmp_path, "Transformer", "Pooling", pooling_mode=mode)
+    pool = Pooling(96, mode)
+    each = (
+        {"token_embeddings": states(model, one)[None], "attention_mask": torch.ones(1, len(one))} for one in PROMPTS
+    )
+    expected = torch.cat([pool(features)["sentence_embedding"] for features in each])
+    llm = make_llm(tmp_path)
+    torch.testing.assert_close(whole := embed(llm, PROMPTS), expected, atol=2e-3, rtol=0)
+    assert embed(llm, PROMPTS).equal(whole)
+    assert llm.embed(PROMPTS[0], use_tqdm=False)[0].num_cached_tokens == 288 * (mode == "lasttoken")
+    crowded = make_llm(tmp_path, cache_memory="150KiB", max_num_batched_tokens=23, long_prefill_token_threshold=7)
+    assert embed(crowded, PROMPTS).equal(whole)
+
+
+def test_a_model_that_generates_also_embeds_by_its_last_token(make_llm, tmp_path):
+    model = save_family(tmp_path, "qwen3")
+    expected = torch.nn.functional.normalize(states(model, PROMPTS[2])[-1:, :20])
+    got = embed(make_llm(tmp_path), [PROMPTS[2]], pooling_params=PoolingParams(dimensions=20))
+    torch.testing.assert_close(got, expected, atol=2e-5, rtol=0)
+
+
+def test_what_an_encoder_cannot_do_is_refused(make_llm, bert, tmp_path):
+    llm = make_llm(bert[0], max_num_batched_tokens=200)
+    for ask, message in (
+        (lambda: llm.generate([5], SamplingParams()), "only embeds"),
+        (lambda: llm.embed(PROMPTS), "300 tokens are more than the 200"),
+        (lambda: llm.embed([[]]), "is empty"),
+        (lambda: llm.embed({"prompt_embeds": [0.5]}), "prompt_embeds"),
+        (lambda: llm.embed([5], pooling_params=PoolingParams(dimensions=97)), "only 96"),
+    ):
+        with pytest.raises(RequestError, match=message):
+            ask()
+    for knobs, message in (
+        ({"max_model_len": 300, "max_num_batched_tokens": 200}, "in one step"),
+        ({"speculative_config": {"method": "ngram"}}, "only embeds"),
+    ):
+        with pytest.raises(ConfigError, match=message):
+            make_llm(bert[0], **knobs)
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    declare(tmp_path, "Transformer", "Pooling", "Dense")
+    with pytest.raises(ConfigError, match="Dense; supported"):
+        make_llm(tmp_path)
+
+
+def test_minilm_agrees_with_its_own_library(make_llm):
+    from sentence_transformers import SentenceTransformer
+
+    texts = ["A man is eating food.", "Ünïcode and 中文, too", "", "Word after word. " * 100]
+    expected = SentenceTransformer(MINILM, device="cpu").encode(texts, convert_to_tensor=True)
+    for knobs, least in (({}, 0.99999), ({"dtype": "bfloat16"}, 0.999), ({"quantization": "int8"}, 0.99)):
+        got = embed(make_llm(MINILM, **knobs), texts, truncate_prompt_tokens=256)
+        assert (got * expected).sum(1).min() >= least, knobs

@@ -1,0 +1,155 @@
+"""A tiny checkpoint of each family against transformers, and real weights against their own libraries."""
+
+import gc
+import json
+
+import pytest
+import torch
+import transformers
+
+from support.families import GENERATORS, ORIGINAL, WINDOW, save_family, scored, worst_error, worst_of_prompts
+from support.models import edit_json, random_prompt
+from support.pretend_gpu import faithful_interpreter
+from tune.engine import LLM, ConfigError, SamplingParams
+from tune.engine.models import families
+
+TOLERANCE = 2e-3
+pytestmark = pytest.mark.filterwarnings("ignore:.* workers with", "ignore::RuntimeWarning")
+
+
+@pytest.fixture(scope="module", params=GENERATORS)
+def family(request, tmp_path_factory):
+    """The folder, and transformers' model."""
+    return (folder := tmp_path_factory.mktemp("family")), save_family(folder, request.param)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_logits_match_in_chunks_past_the_window_and_the_original_length(make_llm, family, backend):
+    assert worst_of_prompts(make_llm(family[0], backend=backend, max_num_batched_tokens=53), family[1]) < TOLERANCE
+
+
+def test_logits_match_on_triton(make_llm, family):
+    with faithful_interpreter():
+        llm = make_llm(family[0], backend="triton", max_num_batched_tokens=48)
+        (output,) = scored(llm, [random_prompt(ORIGINAL + 3)], new_tokens=1)
+    assert worst_error(output, family[1]) < TOLERANCE
+
+
+def test_logits_match_with_tensor_2(family):
+    llm = LLM(family[0], tensor=2, max_num_batched_tokens=53, cache_memory="16MiB")
+    assert worst_of_prompts(llm, family[1]) < TOLERANCE
+    del llm
+    gc.collect()
+
+
+@pytest.mark.parametrize("knobs", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_rounded_weights_stay_close_and_keep_their_tokens_in_any_batch(make_llm, family, knobs):
+    prompts = [random_prompt(length, length) for length in (3, 90, 270)]
+    together = scored(make_llm(family[0], max_num_batched_tokens=37, threads=2, **knobs), prompts)
+    eager = make_llm(family[0], enforce_eager=True, block_size=32, threads=1, **knobs)
+    assert [each.outputs for each in together] == [scored(eager, [prompt])[0].outputs for prompt in prompts]
+    expected = family[1](torch.tensor([prompts[1]])).logits[0].log_softmax(1)
+    pairs = zip(together[1].prompt_logprobs[1:], prompts[1][1:], expected.tolist(), strict=False)
+    errors = torch.tensor([abs(found[token].logprob - row[token]) for found, token, row in pairs])
+    assert 0 < errors.median() < 0.12
+
+
+def test_the_plan_counts_the_parameters(family):
+    folder, model = family
+    matrices = [each for name, each in model.named_parameters() if each.dim() > 1 and "vision" not in name]
+    text_only = sum(each.numel() for each in matrices if each.shape != (16, 96))  # without the vision's projector
+    assert families.read(json.loads((folder / "config.json").read_text())).parameters == text_only
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mistral", {"sliding_window": WINDOW + 1}),
+        ("qwen2", {"layer_types": None, "max_window_layers": 2}),
+        ("gemma2", {"attn_logit_softcapping": 3.1}),
+        ("llama, yarn", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0}}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+    ],
+    ids=str,
+)
+def test_a_small_mistake_would_show(make_llm, tmp_path, name, changes):
+    model = save_family(tmp_path, name)
+    edit_json(tmp_path / "config.json", **changes)
+    assert worst_of_prompts(make_llm(tmp_path), model) > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        (
+            "gemma3",
+            {
+                "rope_theta": 5e3,
+                "rope_local_base_freq": 100,
+                "rope_scaling": {"rope_type": "linear", "factor": 8},
+                "sliding_window_pattern": 3,
+            },
+        ),
+        ("gemma2", {"rope_theta": 1e4}),
+        (
+            "llama, yarn",
+            {"rope_theta": 500, "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64}},
+        ),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1] * 8, "long_factor": [*range(2, 10)]}}),
+        ("qwen3_moe", {"num_local_experts": None, "num_experts": 7}),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_the_spellings_of_published_configs_are_the_same_model(make_llm, tmp_path, name, changes):
+    model = save_family(tmp_path, name)
+    edit_json(tmp_path / "config.json", rope_parameters=None, layer_types=None, **changes)
+    assert worst_of_prompts(make_llm(tmp_path), model) < TOLERANCE
+
+
+def test_longrope_takes_its_short_factors_for_a_short_context(make_llm, tmp_path):
+    model = save_family(tmp_path, "phi3")
+    assert worst_of_prompts(make_llm(tmp_path, max_model_len=ORIGINAL), model, [50]) < TOLERANCE
+    assert worst_of_prompts(make_llm(tmp_path, max_model_len=ORIGINAL + 1), model, [50]) > 0.1
+
+
+def test_bloom_can_take_its_residual_after_the_norm(make_llm, tmp_path):
+    model = save_family(tmp_path, "bloom", apply_residual_connection_post_layernorm=True)
+    assert worst_of_prompts(make_llm(tmp_path), model) < TOLERANCE
+
+
+def test_stages_share_out_layers_of_both_kinds(tmp_path):
+    model = save_family(tmp_path, "gemma3")
+    assert (
+        worst_of_prompts(LLM(tmp_path, pipeline=2, max_num_batched_tokens=53, cache_memory="4MiB"), model) < TOLERANCE
+    )
+    gc.collect()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "falcon"}, "'falcon'; supported: bert, bloom, gemma2,"),
+        ({"quantization_config": {"quant_method": "awq"}}, "with awq; supported: float32"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification; supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported; supported: default, linear"),
+        ({"partial_rotary_factor": 0.75}, "partial_rotary_factor=0.75"),
+        ({"num_key_value_heads": 5}, "cannot share 5"),
+    ],
+)
+def test_what_cannot_run_is_refused_without_its_weights(tmp_path, changes, message):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | changes))
+    with pytest.raises(ConfigError, match=message):
+        LLM(tmp_path)
+
+
+def test_gpt2_agrees_with_transformers(make_llm):
+    name, text = "openai-community/gpt2", "The tower is 324 metres tall, about the same height as an 81-storey building"
+    model, llm = transformers.AutoModelForCausalLM.from_pretrained(name).eval(), make_llm(name, cache_memory="96MiB")
+    (output,) = scored(llm, [text], new_tokens=12)
+    assert worst_error(output, model) < TOLERANCE
+    ids = torch.tensor([output.prompt_token_ids])
+    greedy = model.generate(ids, do_sample=False, max_new_tokens=12, pad_token_id=0)[0, ids.shape[1] :].tolist()
+    assert (
+        llm.generate(text, SamplingParams(temperature=0, max_tokens=12), use_tqdm=False)[0].outputs[0].token_ids
+        == greedy
+    )

@@ -1,0 +1,128 @@
+"""Adapters against PEFT."""
+
+import gc
+import os
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from support.families import save_adapter, save_family, scored, worst_error
+from support.models import edit_json, random_prompt
+from support.pretend_gpu import faithful_interpreter
+from tune.engine import LLM, ConfigError, LoRARequest, RequestError, SamplingParams
+
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+pytestmark = pytest.mark.filterwarnings("ignore:.* workers with", "ignore::RuntimeWarning", "ignore:fan_in_fan_out")
+
+
+def save_all(folder, family):
+    """Returns PEFT's model for each name, and the engine's knob."""
+    base = save_family(folder / "base", family)
+    some = ["q_proj", "v_proj", "down_proj"] if family == "qwen2" else "all-linear"
+    patterns = {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {r"layers\.1\..*_proj": 30}}
+    models = {
+        None: base,
+        "a": save_adapter(folder / "a", base, 1, r=20, lora_alpha=16),
+        "b": save_adapter(folder / "b", base, 2, r=5, use_rslora=True, target_modules=some, **patterns),
+    }
+    return models, {name: str(folder / name) for name in "ab"}
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return (folder := tmp_path_factory.mktemp("lora")) / "base", *save_all(folder, "qwen2")
+
+
+def assert_a_mixed_batch_matches(llm, models, length=60, new_tokens=4):
+    names, prompt = ["a", None, "b", "a"], random_prompt(length)
+    outputs = scored(llm, [prompt, prompt, prompt, prompt[:3]], new_tokens, lora_request=names)
+    assert max(worst_error(output, models[name]) for output, name in zip(outputs, names, strict=True)) < 2e-3
+    assert worst_error(outputs[0], models[None]) > 0.1 < worst_error(outputs[2], models["a"])
+
+
+@pytest.mark.parametrize(
+    "knobs", [{}, {"backend": "reference"}, {"tensor": 2, "pipeline": 2}, {"max_loras": 1}], ids=str
+)
+def test_a_batch_of_two_adapters_and_the_base_matches_peft(qwen, knobs):
+    assert_a_mixed_batch_matches(
+        LLM(qwen[0], adapters=qwen[2], cache_memory="8MiB", max_num_batched_tokens=150, **knobs), qwen[1]
+    )
+    gc.collect()
+
+
+def test_it_matches_on_triton(make_llm, qwen):
+    with faithful_interpreter():
+        assert_a_mixed_batch_matches(
+            make_llm(qwen[0], adapters=qwen[2], backend="triton", max_lora_rank=20), qwen[1], 9, 1
+        )
+
+
+@pytest.mark.parametrize("family", ["phi3", "gpt2", "bloom", "gemma3"])
+def test_joined_transposed_and_renamed_projections_match(make_llm, tmp_path, family):
+    models, adapters = save_all(tmp_path, family)
+    assert_a_mixed_batch_matches(make_llm(tmp_path / "base", adapters=adapters, max_model_len=64), models)
+
+
+@pytest.mark.parametrize("knobs", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_an_answer_depends_neither_on_its_neighbours_nor_on_the_room_for_adapters(make_llm, qwen, knobs):
+    llm, names = make_llm(qwen[0], adapters=qwen[2], max_num_batched_tokens=19, **knobs), ["b", None, "a", "b"]
+    prompts = [random_prompt(30 + i, i) for i in range(4)]
+    together = [each.outputs for each in scored(llm, prompts, lora_request=names)]
+    assert together == [
+        scored(llm, [prompt], lora_request=name)[0].outputs for prompt, name in zip(prompts, names, strict=True)
+    ]
+    assert together[1] == scored(make_llm(qwen[0], **knobs), [prompts[1]])[0].outputs
+
+
+def test_blocks_are_shared_only_within_an_adapter(make_llm, qwen):
+    llm, prompt = make_llm(qwen[0], adapters=qwen[2]), random_prompt(40)
+    names = [None, "a", "b", "a", None, LoRARequest("same files", 1, qwen[2]["b"])]
+    outputs = [llm.generate(prompt, GREEDY, use_tqdm=False, lora_request=name)[0] for name in names]
+    assert [each.num_cached_tokens for each in outputs] == [0, 0, 0, 32, 32, 32]
+    assert [each.outputs for each in outputs[3:]] == [outputs[i].outputs for i in (1, 0, 2)]
+
+
+def test_changed_files_fail_only_their_requests_and_leave_nothing_in_the_cache(make_llm, qwen):
+    shutil.copytree(qwen[2]["a"], "own")
+    llm, prompt = make_llm(qwen[0], adapters={"own": "./own"}, max_num_batched_tokens=20), random_prompt(60)
+    shutil.copytree(qwen[2]["b"], "own", dirs_exist_ok=True)
+    with pytest.warns(UserWarning, match="files have changed"):
+        failed, other = llm.generate([prompt, prompt], GREEDY, use_tqdm=False, lora_request=["own", None])
+    assert (failed.outputs[0].finish_reason, other.outputs[0].finish_reason) == ("error", "length")
+    shutil.copytree(qwen[2]["a"], "own", dirs_exist_ok=True)
+    os.utime("own/adapter_model.safetensors")
+    again = llm.generate(prompt, GREEDY, use_tqdm=False, lora_request="own")[0]
+    expected = make_llm(qwen[0], adapters=qwen[2]).generate(prompt, GREEDY, use_tqdm=False, lora_request="a")[0]
+    assert (again.outputs, again.num_cached_tokens) == (expected.outputs, 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "renamed", "message"),
+    [
+        ({"use_dora": True}, None, "use_dora=True"),
+        ({"peft_type": "IA3"}, None, "peft_type='IA3'"),
+        ({"init_lora_weights": "pissa"}, None, "pissa"),
+        ({}, ("model.layers.0.self_attn.q_proj", "lm_head"), "it adapts lm_head"),
+        ({}, ("layers.0.mlp.up_proj.lora_A.weight", "norm.weight"), "it has the tensor"),
+        ({}, ("layers.2.", "layers.3."), "it adapts model.layers.3"),
+        ({}, ("0.mlp.up_proj", "0.mlp.down_proj"), "is for another model"),
+    ],
+)
+def test_an_adapter_that_cannot_be_honoured_is_refused_by_name(qwen, tmp_path, changes, renamed, message):
+    shutil.copytree(qwen[2]["a"], own := tmp_path / "own")
+    edit_json(own / "adapter_config.json", **changes)
+    if renamed:
+        tensors = load_file(file := own / "adapter_model.safetensors")
+        save_file({name.replace(*renamed): each.clone() for name, each in tensors.items()}, file)
+    with pytest.raises(ConfigError, match=f"lora.adapters.own: .*{message}"):
+        LLM(qwen[0], adapters={"own": str(own)})
+
+
+def test_a_missing_adapter_or_too_little_room_is_refused(make_llm, qwen):
+    with pytest.raises(ConfigError, match=r"rank 20; raise lora\.max_lora_rank"):
+        make_llm(qwen[0], adapters=qwen[2], max_lora_rank=16)
+    with pytest.raises(RequestError, match="enable_lora"):
+        make_llm(qwen[0]).generate([5], lora_request=LoRARequest("a", 1, qwen[2]["a"]))
+    with pytest.raises(RequestError, match="'c' is neither"):
+        make_llm(qwen[0], enable_lora=True).generate([5], lora_request="c")
