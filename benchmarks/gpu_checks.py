@@ -20,12 +20,15 @@ Steps = list[list[int]]  # how many tokens each request runs in each step
 
 def kernels(bench: Bench) -> None:
     s = bench.shape
-    sizes = selfcheck.Sizes(s.width, s.heads, s.kv_heads, s.head_size, BLOCK, s.vocab_size)
+    sizes = selfcheck.Sizes(s.width, s.heads, s.kv_heads, s.head_size, BLOCK, s.vocab_size, beyond_llama=True)
     for name, error in selfcheck.errors(bench.ops(), sizes).items():
         bench.check(name, error, TOLERANCE)
     others = {"int8": (bench.ops(int8=True), sizes), "deterministic": (bench.ops(deterministic=True), sizes)}
     for size in bench.sizes.other_head_sizes:
-        others[f"heads of {size}"] = (bench.ops(), replace(sizes, heads=6, kv_heads=2, head_size=size, block_size=48))
+        others[f"heads of {size}"] = (
+            bench.ops(),
+            replace(sizes, heads=6, kv_heads=2, head_size=size, block_size=48, beyond_llama=False),
+        )
     for name, (ops, its_sizes) in others.items():
         worst, error = max(selfcheck.errors(ops, its_sizes).items(), key=lambda each: each[1])
         bench.check(f"{name}, worst in {worst}", error, TOLERANCE)

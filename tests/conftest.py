@@ -6,8 +6,11 @@ import pytest
 # The suite is the same with or without a GPU. Triton reads its switch on import, which transformers may cause.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
+from support import interpreter
 from support.drafts import save_all
 from support.models import save_llama
+
+interpreter.speed_up()
 
 
 @pytest.fixture(scope="session")

@@ -50,10 +50,21 @@ def explained(doing: str, advice: str) -> Iterator[None]:
         raise
 
 
-def check_kernels(ops: Ops, model: Architecture, block_size: int) -> None:
+def check_kernels(ops: Ops, model: Architecture, config: EngineConfig) -> None:
     if isinstance(ops, ReferenceBackend):
         return
-    sizes = selfcheck.Sizes(model.width, model.heads, model.kv_heads, model.head_size, block_size, model.vocab_size)
+    beyond_llama = any(
+        (
+            model.norm != "rms",
+            model.activation != "silu",
+            model.head_norms,
+            model.window,
+            model.mixture,
+            config.lora.slots,
+        )
+    )
+    heads = (model.heads, model.kv_heads, model.head_size)
+    sizes = selfcheck.Sizes(model.width, *heads, config.cache.block_size, model.vocab_size, beyond_llama)
     if wrong := [name for name, error in selfcheck.errors(ops, sizes).items() if error > selfcheck.TOLERANCE]:
         raise EngineError(
             f"the Triton kernels failed their self-check ({', '.join(wrong)}). Run with device.type=cuda "

@@ -82,7 +82,7 @@ class _Start:
             free_bytes, total_bytes = gpu.memory_bytes()
             footprint.check_model(free_bytes)
             self.report("Compiling and checking the kernels")
-            gpu_start.check_kernels(self.ops, self.shape, self.config.cache.block_size)
+            gpu_start.check_kernels(self.ops, self.shape, self.config)
         with gpu_start.explained("loading the weights", advice.weights):
             models, relay = self._load()
         gpu.give_back()

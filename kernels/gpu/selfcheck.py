@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tune.kernels.interface import CacheShape, Ops, SamplingBatch, SteeringBatch, TokenBatch
+from tune.kernels.interface import CacheShape, HeadNorm, LowRank, Ops, SamplingBatch, Sight, SteeringBatch, TokenBatch
 from tune.kernels.reference import ReferenceBackend
 
 # bfloat16 rounds to 0.4%, and int8 weights to about 1%. A wrong kernel is off by about 1.
@@ -28,6 +28,7 @@ class Sizes:
     head_size: int
     block_size: int
     vocab_size: int
+    beyond_llama: bool = False  # also the ops that only other families and adapters need
 
 
 def errors(ops: Ops, sizes: Sizes) -> dict[str, float]:
@@ -48,7 +49,7 @@ def _run_every_op(ops: Ops, sizes: Sizes, rounding: torch.dtype) -> dict[str, Te
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(rounding).to(ops.device.place, ops.dtype)
 
-    groups = (_layer_ops, _attention_ops, _logits_ops)
+    groups = (_layer_ops, _attention_ops, _logits_ops, *[_other_ops] * sizes.beyond_llama)
     return dict(itertools.chain.from_iterable(group(ops, sizes, random) for group in groups))
 
 
@@ -80,6 +81,37 @@ def _attention_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, T
         q = ops.rope_and_cache(random(len(tokens), (s.heads + 2 * s.kv_heads) * s.head_size), rope, cache, batch)
     yield "rope", q
     yield "attention", ops.attention(q, cache, batch, s.head_size**-0.5)
+    if s.beyond_llama:
+        slopes, norm = ops.vector(random(s.heads) / 20), HeadNorm(ops.vector(random(2, s.head_size)), 1e-5)
+        yield "window", ops.attention(q, cache, batch, s.head_size**-0.5, Sight(300, 2.0, slopes))
+        whole = TokenBatch(positions[1:22], rows[1:22], tables)
+        q = ops.rope_and_cache(random(21, (s.heads + 2 * s.kv_heads) * s.head_size), None, cache, whole, norm)
+        yield "head norm", q
+        yield "encoder", ops.attention(q, cache, whole, 0.5 / s.head_size**0.5, Sight(is_causal=False))
+
+
+def _other_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+    x, place = random(40, s.width), ops.device.place
+    learned = (ops.vector(random(s.width)), ops.vector(random(s.width)))
+    yield "layer_norm", ops.layer_norm(x, *learned, 1e-5, residual := random(40, s.width).float(), renews=True)
+    yield "renewed residual", residual
+    yield "gelu", torch.cat([ops.activate(x, "gelu", False), ops.activate(x, "gelu_tanh", True)], 1)
+    rows, slots = torch.arange(40, dtype=torch.int32, device=place) // 10, torch.tensor([1, -1, 0, -1]).int().to(place)
+    batch = TokenBatch(rows, rows, slots[:, None], adapter_slots=slots, padding_row=3)
+    ends, ranks = (torch.tensor(each).int().to(place) for each in ([96, _OUTPUTS], [[20, 3], [0, 8]]))
+    ops.adapt(
+        x,
+        out := random(40, _OUTPUTS),
+        LowRank(ends, ranks, random(2, 2, 32, s.width) / 64, random(2, 32, _OUTPUTS)),
+        batch,
+    )
+    yield "adapt", out
+    chosen, weights = ops.route(random(40, 8).float(), 2, False, batch)
+    gate_up = ops.stack(6, lambda _: (random(2, 64, s.width) / 64).unbind(), gated=True)
+    yield (
+        "experts",
+        ops.blend(ops.experts(x, chosen, gate_up, ops.stack(6, lambda _: [random(s.width, 64)]), 1), weights),
+    )
 
 
 def _logits_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:

@@ -21,7 +21,7 @@ def test_every_part_runs_at_a_tiny_size(repository, monkeypatch, capsys):
     import gpu
 
     monkeypatch.setattr(gpu_start, "check_kernels", lambda *_: None)  # these two only save time
-    monkeypatch.setattr(selfcheck, "_STEPS", ((3, 0), (1, 2)))
+    monkeypatch.setattr(selfcheck, "_STEPS", ((3, 0), (1, 21)))
     sizes = gpu.Sizes(8, ((1, 2), (2, 2)), 2, 6, (32,), streamed_bytes=1 << 16, square=16, repeats=1)
     with PretendGpu(total_bytes=2 << 30).plugged_in():
         assert gpu.run(gpu.Bench(MODEL, sizes), list(gpu.PARTS)[:-1])

@@ -47,6 +47,10 @@ CASES = {
     "float32, 64": (small(9, 3, 64), {"dtype": "float32", "deterministic": True}),
     "float32, 128": (small(4, 2, 128), {"dtype": "float32", "quantization": "int8"}),
     "float32, 256": (small(4, 2, 256), {"dtype": "float32"}),
+    "gemma with adapters": (small(4, 2, 256, model_type="gemma2", sliding_window=512), {"max_loras": 2}),
+    "experts": (small(4, 2, 128, model_type="qwen3_moe", num_experts=128), {}),
+    "int8 experts": (small(4, 2, 128, model_type="mixtral"), {"quantization": "int8", "deterministic": True}),
+    "encoder": (small(9, 9, 64, model_type="bert", hidden_act="gelu", max_position_embeddings=2048), {}),
 }
 
 
@@ -115,7 +119,10 @@ def serve(core):
         sampling = Sampling(draw.choice([0, 1.0]), logprobs=scored, prompt_logprobs=scored)
         rules = draw.choice([None, None, Rules(allowed_token_ids=[1]), Rules(logit_bias={5: 1.0})])
         prompt = draw.choices(range(1000), k=draw.choice([1, 3, 16, 33] * 10 + [1500]))
-        core.obey(NewRequest(str(index), prompt, draw.choice([1, 4, 12]), sampling, rules=rules))
+        if core.info.is_encoder or not index % 50:
+            core.obey(NewRequest(str(index), prompt, 0, embeds=True))
+        else:
+            core.obey(NewRequest(str(index), prompt, draw.choice([1, 4, 12]), sampling, rules=rules))
         if index < 20:
             core.step()
     while core.has_work:

@@ -4,66 +4,91 @@ import random
 import zlib
 from collections import defaultdict
 
+from tune.engine.cache_groups import CacheGroups
 from tune.engine.core.pacing import Offer
 from tune.engine.core.speculation import Proposer
 from tune.engine.protocol import LAST_DRAWN, ChunkResult, EngineInfo
 
-BLOCK = 4
+BLOCK, ONE_GROUP = 4, CacheGroups()
 
 
 def next_token(context, seed):
     return zlib.crc32(bytes([seed, *context])) % 20
 
 
-def answer_alone(spec):
-    tokens = []
+def seen(context, groups):
+    """What each group has of it, end to end."""
+    return context * groups.full + context[-groups.window :] * groups.sliding
+
+
+def answer_alone(spec, groups=ONE_GROUP):
+    tokens, shift = [], 20 * int(spec.adapter.digest) if spec.adapter else 0
     while len(tokens) < spec.max_tokens and not (tokens and tokens[-1] in spec.stop_token_ids):
-        tokens.append(next_token(spec.prompt_token_ids + tokens, spec.sampling.seed))
+        tokens.append(
+            next_token(seen([token + shift for token in spec.prompt_token_ids + tokens], groups), spec.sampling.seed)
+        )
     return tokens
 
 
 class FakeExecutor:
-    def __init__(self, num_blocks, depth, stages):
-        self.info = EngineInfo("fake", "none", 20, num_blocks * BLOCK, num_blocks, BLOCK, 0)
+    """What it caches of a token is its id, moved by the adapter that is in its request's slot at that time."""
+
+    def __init__(self, num_blocks, depth, stages, groups=ONE_GROUP):
+        self.info = EngineInfo("fake", "none", 20, num_blocks * BLOCK, num_blocks, BLOCK, 0, groups=groups)
         self.depth, self.stages = max(depth, stages), stages
         self.steps, self.slots, self.tables, self.seeds = [], {}, defaultdict(dict), {}
         self.touched = {}  # by each step in flight
         self.drawn = {}  # by each row
+        self.adapter_slots, self.shifts = {}, {None: 0}
 
     def forward(self, step, overlap):
         self.steps.append(step)
         busy = set().union(*self.touched.values())
         assert self.stages == 1 or not any(LAST_DRAWN in chunk.token_ids for chunk in step)
+        self.shifts |= {chunk.adapter[0]: 20 * int(chunk.adapter[1].digest) for chunk in step if chunk.adapter}
         for chunk in step:
-            table = self.tables[chunk.row]
-            table.update(enumerate(chunk.new_block_ids, chunk.first_new_block))
+            self.tables[chunk.row].update(enumerate(chunk.new_block_ids, chunk.first_new_block))
             if chunk.sampling:
-                self.seeds[chunk.row] = chunk.sampling.seed
+                self.seeds[chunk.row], self.adapter_slots[chunk.row] = (
+                    chunk.sampling.seed,
+                    chunk.adapter and chunk.adapter[0],
+                )
             for position, token in enumerate(chunk.token_ids, chunk.start):
-                block = table[position // BLOCK]
-                assert position % BLOCK or block not in busy, "a block was reused while a step in flight touches it"
-                self.slots[block, position % BLOCK] = self.drawn[chunk.row] if token == LAST_DRAWN else token
+                value = self.drawn[chunk.row] if token == LAST_DRAWN else token
+                for group in range(self.info.groups.count):
+                    block, offset = self._place(chunk.row, group, position)
+                    assert offset or block not in busy, "a block was reused while a step in flight touches it"
+                    self.slots[block, offset] = value + self.shifts[self.adapter_slots[chunk.row]]
 
     def sample(self, step, steers):
         sampled, touched = [], set()
         for chunk in step:
-            places = [
-                (self.tables[chunk.row][p // BLOCK], p % BLOCK) for p in range(chunk.start + len(chunk.token_ids))
-            ]
-            touched |= {block for block, _ in places}
-            context, ends = [self.slots[p] for p in places], range(len(places) - chunk.num_logits, len(places))
-            tokens = [next_token(context[: end + 1], self.seeds[chunk.row]) for end in ends]
+            length, tokens = chunk.start + len(chunk.token_ids), []
+            touched |= {block for block, _ in self._places(chunk.row, chunk.start + 1, length)}
+            for end in range(length + 1 - chunk.num_logits, length + 1):
+                tokens.append(
+                    next_token([self.slots[p] for p in self._places(chunk.row, end, end)], self.seeds[chunk.row])
+                )
             sampled.append(ChunkResult(tokens))
             self.drawn |= {chunk.row: tokens[0]} if tokens else {}
         self.touched[id(sampled)] = touched
         return lambda: (self.touched.pop(id(sampled)), sampled)[1]
 
+    def _places(self, row, shortest, longest):
+        """That contexts of these lengths read."""
+        groups = self.info.groups
+        firsts = [0] * groups.full + [max(shortest - groups.window, 0)] * groups.sliding
+        return [self._place(row, group, p) for group, first in enumerate(firsts) for p in range(first, longest)]
+
+    def _place(self, row, group, position):
+        return self.tables[row][position // BLOCK * self.info.groups.count + group], position % BLOCK
+
 
 class Guesser(Proposer):
     """Has an offer at most steps, and is right for three drafts in four."""
 
-    def __init__(self):
-        self.draw = random.Random(0)
+    def __init__(self, groups=ONE_GROUP):
+        self.draw, self.groups = random.Random(0), groups
 
     def offer(self, request):
         return Offer(self.draw.randint(1, 9)) if self.draw.random() < 0.7 else None
@@ -72,5 +97,10 @@ class Guesser(Proposer):
         drafts = [[] for _ in wishes]
         for (request, _, length), own in zip(wishes, drafts, strict=True):
             for _ in range(length):
-                own.append(next_token(request.tokens + own, request.spec.sampling.seed + (self.draw.random() < 0.25)))
+                own.append(
+                    next_token(
+                        seen(request.tokens + own, self.groups),
+                        request.spec.sampling.seed + (self.draw.random() < 0.25),
+                    )
+                )
         return drafts

@@ -62,6 +62,7 @@ struct Task {
 // that has left the window may have another owner.
 struct Partition {
   Byte* pages[kPartitionPages];
+  int first;  // key of the first page within the window
   int keys;
 };
 
@@ -131,6 +132,7 @@ class Attender {
     part.keys = lesser(kPartitionKeys, tile.keys - first_key);
     const int count = ceil_div(part.keys, kPageTokens), gone = greater(tile.first_key - first_key, 0) / kPageTokens;
     pages_.list(tile.first / group_, first_key + gone * kPageTokens, tile.kv_head, count - gone, part.pages + gone);
+    part.first = gone * kPageTokens;
     for (int i = 0; i < gone; ++i) part.pages[i] = part.pages[gone];
     for (int i = count; i < kPartitionPages; ++i) part.pages[i] = part.pages[count - 1];
     return part;
@@ -177,7 +179,7 @@ class Attender {
   __attribute__((noinline)) void score(const Operands& queries, const Partition& part, Scores& scores) const {
     constexpr int Columns = kColumns<Rows>;
     const size_t to_values = pages_.half_bytes, strip_bytes = kLanes * pages_.token_bytes;
-    for (int key = 0; key < part.keys; key += Columns * kLanes) {
+    for (int key = part.first / (Columns * kLanes) * (Columns * kLanes); key < part.keys; key += Columns * kLanes) {
       const Byte* strips[Columns];
       TUNE_UNROLL for (int c = 0; c < Columns; ++c) {
         const unsigned first = key + c * kLanes;
@@ -201,14 +203,16 @@ class Attender {
   int bend(float* scores, int visible, const QueryTile& tile, int row, int first_key) const {
     const int query = tile.first + row, hidden = first_seen(query) - first_key;
     if (hidden >= visible) return 0;
+    const int first = greater(hidden, 0) / kLanes * kLanes;
     if (const float cap = op_.cap / op_.scale)
-      for (int i = 0; i < visible; i += kLanes) store(scores + i, tanh(load(scores + i) * (1 / cap)) * cap);
+      for (int i = first; i < visible; i += kLanes) store(scores + i, tanh(load(scores + i) * (1 / cap)) * cap);
     if (op_.slopes) {
       const Vec slope = splat(op_.slopes[tile.kv_head * group_ + query % group_] / op_.scale);
       const Ints distances = lane_numbers() + (first_key - position_of(query));
-      for (int i = 0; i < visible; i += kLanes) store(scores + i, fma(to_float(distances + i), slope, load(scores + i)));
+      for (int i = first; i < visible; i += kLanes) store(scores + i, fma(to_float(distances + i), slope, load(scores + i)));
     }
-    for (int i = 0; i < hidden; i += kLanes) store(scores + i, lane_numbers() < hidden - i ? splat(-kInfinity) : load(scores + i));
+    for (int i = 0; i < first; i += kLanes) store(scores + i, splat(-kInfinity));
+    store(scores + first, lane_numbers() < hidden - first ? splat(-kInfinity) : load(scores + first));
     return visible;
   }
 
@@ -250,7 +254,7 @@ class Attender {
     Vec sums[Rows][Columns];
     clear(sums);
     const Byte *cells = nullptr, *ahead = nullptr;
-    unsigned key = 0;
+    unsigned key = part.first;
     do {
       if (key % kPageTokens == 0) {
         cells = part.pages[key / kPageTokens] + pages_.half_bytes + start;

@@ -6,19 +6,20 @@ from collections import defaultdict
 
 import pytest
 
-from support.fake_model import FakeExecutor, Guesser, answer_alone
+from support.fake_model import ONE_GROUP, FakeExecutor, Guesser, answer_alone
+from tune.engine.cache_groups import CacheGroups
 from tune.engine.config import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.pacing import Pacer, Times
 from tune.engine.core.request import Request
 from tune.engine.core.speculation import Speculation
-from tune.engine.protocol import LAST_DRAWN, NewRequest, Rules, Sampling
+from tune.engine.protocol import LAST_DRAWN, Adapter, NewRequest, Rules, Sampling
 
 
 class Harness:
-    def __init__(self, num_blocks=100, depth=1, drafts=0, stages=1, **knobs):
-        self.executor = FakeExecutor(num_blocks, depth, stages)
-        speculation = Speculation(Guesser(), Pacer(Times([1, 30], [1.0, 3.0])), drafts) if drafts else None
+    def __init__(self, num_blocks=100, depth=1, drafts=0, stages=1, groups=ONE_GROUP, **knobs):
+        self.executor = FakeExecutor(num_blocks, depth, stages, groups)
+        speculation = Speculation(Guesser(groups), Pacer(Times([1, 30], [1.0, 3.0])), drafts) if drafts else None
         self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation)
         self.scheduler = self.core.scheduler
         self.tokens, self.finished, self.cached = defaultdict(list), [], {}
@@ -53,8 +54,13 @@ class Harness:
 def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, drafts, stages):
     draw = random.Random(seed)
     seqs, budget, threshold = draw.choice([1, 3, 8]), draw.choice([1, 5, 16, 64]), draw.choice([0, 0, 3])
+    groups = draw.choice(
+        [ONE_GROUP, ONE_GROUP, CacheGroups(0, 1, draw.randint(1, 9)), CacheGroups(1, 2, draw.randint(1, 9))]
+    )
     engine = Harness(
-        num_blocks=draw.choice([12, 16, 100]),
+        num_blocks=groups.blocks_for(48, 4) + draw.choice([0, 4, 88]),
+        groups=groups,
+        max_loras=draw.choice([1, 2]),
         depth=draw.choice([1, 2, 3]),
         drafts=drafts,
         stages=stages,
@@ -75,6 +81,7 @@ def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, dr
             sampling=Sampling(seed=index),
             stop_token_ids=frozenset(draw.sample(range(20), draw.randint(0, 1))),
             priority=draw.randint(0, 2),
+            adapter=draw.choice([None] * 9 + [Adapter("", "", "", digest) for digest in "123"]),
         )
         for _ in range(draw.choice([0, 0, 1, 6])):
             engine.step()
@@ -87,7 +94,7 @@ def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, dr
     assert set(engine.finished) | set(aborted) == set(specs)
     assert len(set(engine.finished)) == len(engine.finished)
     for name, spec in specs.items():
-        assert engine.tokens[name] == answer_alone(spec)[: aborted.get(name)]
+        assert engine.tokens[name] == answer_alone(spec, groups)[: aborted.get(name)]
     assert engine.scheduler.num_accepted_tokens > 0 or not drafts or budget <= seqs
     for counts in engine.counts():
         assert sum(counts) <= budget and len(counts) <= seqs

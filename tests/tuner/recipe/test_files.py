@@ -124,6 +124,17 @@ def test_a_built_in_recipe_is_found_by_name_or_path_and_survives_being_written(n
     assert load(files.dump(recipe)).model_dump() == recipe.model_dump()
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen3-8b", "qwen2.5-7b", "qwen3-30b-a3b", "mistral-7b", "mixtral", "gemma3-1b", "phi3-mini"]
+)
+def test_a_recipes_stand_in_has_as_many_parameters_as_its_model(name):
+    """The counts are the published ones, with norms and biases."""
+    published = {"qwen3-8b": 8_190_735_360, "qwen2.5-7b": 7_615_616_512, "qwen3-30b-a3b": 30_532_122_624}
+    published |= {"mistral-7b": 7_248_023_552, "mixtral": 46_702_792_704, "gemma3-1b": 999_885_952}
+    published |= {"phi3-mini": 3_821_079_552}
+    assert 0 < published[name] - families.read(files.load([name]).recipe.model.config).parameters < 400_000
+
+
 def test_llama8b_carries_the_true_dimensions():
     norms = 65 * 4096
     assert families.read(files.load(["llama8b"]).recipe.model.config).parameters + norms == 8_030_261_248

@@ -1,0 +1,154 @@
+"""What windows, experts and adapters cost, how fast MiniLM embeds, and the memory that loading takes."""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+import transformers
+from harness import SMOLLM2, Job, Runner, alternate, machine, tune_over_http
+
+from tune.engine import LLM, SamplingParams
+from tune.kernels import host
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+JOBS = {"one stream": Job(1, 1, 8, 64), "32 streams": Job(32, 32, 8, 32), "prefill": Job(1, 1, 512, 1)}
+# Four layers of Qwen3-30B-A3B, with a quarter of its experts and a small vocabulary.
+MIXTURE = {"model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 1000, "hidden_size": 2048, "head_dim": 128}
+MIXTURE |= {"num_hidden_layers": 4, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_LOAD = """
+import sys, psutil
+from tune.engine import LLM
+import tune.engine.worker.startup, transformers.models.auto.tokenization_auto
+before = psutil.Process().memory_info().rss
+LLM(sys.argv[1], cache_memory="256MiB", max_model_len=512)
+print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) - before)
+"""
+
+
+def runner(llm: LLM, adapters: tuple[str | None, ...] = (None,)) -> Runner:
+    def run(job: Job) -> float:
+        params = SamplingParams(temperature=0, max_tokens=job.output_len, ignore_eos=True)
+        names, prompts = [adapters[i % len(adapters)] for i in range(job.requests)], job.prompts(llm.info.vocab_size)
+        start = time.perf_counter()
+        llm.generate(prompts, params, use_tqdm=False, lora_request=names)
+        return time.perf_counter() - start
+
+    return run
+
+
+def dummy(config: Mapping[str, object]) -> Runner:
+    return runner(LLM("none", load_format="dummy", config=config, cache_memory="512MiB", max_model_len=8192))
+
+
+def compare(runners: Mapping[str, Runner], jobs: Mapping[str, Job], rounds: int) -> None:
+    """Prints the median ratio of each to the first."""
+    for job_name, job in jobs.items():
+        (_, first), *others = alternate(runners, job, rounds).items()
+        ratios = (
+            f"{name} {statistics.median(a / b for a, b in zip(own, first, strict=True)):.2f}×" for name, own in others
+        )
+        print(
+            f"  {job_name}: {next(iter(runners))} {statistics.median(first):.0f} tokens/s; {', '.join(ratios)}",
+            flush=True,
+        )
+
+
+def adapters(rounds: int) -> None:
+    import peft
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name in "ab":
+            settings = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+            peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2), settings).save_pretrained(
+                f"{folder}/{name}"
+            )
+        llm = LLM(SMOLLM2, cache_memory="512MiB", adapters={name: f"{folder}/{name}" for name in "ab"})
+        plain = runner(LLM(SMOLLM2, cache_memory="512MiB"))
+        compare({"plain": plain, "unused": runner(llm), "two of rank 16": runner(llm, ("a", "b"))}, JOBS, rounds)
+
+
+def experts(rounds: int) -> None:
+    dense = MIXTURE | {"mlp_only_layers": [0, 1, 2, 3], "intermediate_size": 8 * 768}
+    compare({"dense, as wide as the chosen": dummy(dense), "mixture": dummy(MIXTURE)}, JOBS, rounds)
+
+
+def spread(rounds: int) -> None:
+    common = ["none/none", "model.load_format=dummy", f"model.config={json.dumps(MIXTURE)}", "model.max_model_len=1024"]
+    common += ["cache.memory=128MiB", "parallel.data=2"]
+    with tune_over_http(*common) as whole, tune_over_http(*common, "parallel.expert=true") as shared:
+        compare({"two whole replicas": whole, "with shared experts": shared}, JOBS, rounds)
+
+
+def windows(rounds: int) -> None:
+    model = {"model_type": "mistral", "dtype": "bfloat16", "vocab_size": 1000, "hidden_size": 576}
+    model |= {"intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 9, "num_key_value_heads": 3}
+    runners = {
+        "full": dummy(model | {"sliding_window": None}),
+        "a window of 512": dummy(model | {"sliding_window": 512}),
+    }
+    compare(runners, {"prefill of 8,000": Job(1, 1, 8000, 1)}, rounds)
+
+
+def embeddings(rounds: int) -> None:
+    from sentence_transformers import SentenceTransformer
+
+    torch.set_num_threads(host.usable_cores())
+    words, peer = (
+        (Path(__file__).parents[1] / "README.md").read_text().split(),
+        SentenceTransformer(MINILM, device="cpu"),
+    )
+
+    def timed(embed: Callable[[list[str]], object]) -> Runner:
+        def run(job: Job) -> float:
+            draw = random.Random(0)
+            texts = [" ".join(draw.choices(words, k=draw.randint(5, 40))) for _ in range(job.requests)]
+            start = time.perf_counter()
+            for first in range(0, len(texts), job.at_once):
+                embed(texts[first : first + job.at_once])
+            return time.perf_counter() - start
+
+        return run
+
+    def ours(**knobs: str) -> Runner:
+        llm = LLM(MINILM, cache_memory="64MiB", **knobs)
+        return timed(lambda texts: llm.embed(texts, use_tqdm=False))
+
+    runners = {"sentence-transformers": timed(peer.encode), "tune": ours(), "tune in int8": ours(quantization="int8")}
+    print("  (a token here is a text)")
+    compare(runners, {"one at a time": Job(64, 1, 1, 1), "256 at once": Job(256, 256, 1, 1)}, rounds)
+
+
+def loading(_: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        config = transformers.AutoConfig.for_model(**MIXTURE | {"num_hidden_layers": 2, "vocab_size": 32000})
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder, max_shard_size="200MB")
+        files = list(Path(folder).glob("*.safetensors"))
+        size, peak = (
+            sum(each.stat().st_size for each in files),
+            int(subprocess.check_output([sys.executable, "-c", _LOAD, folder])),
+        )
+    print(f"  a mixture of {size / 2**20:.0f} MiB in {len(files)} files: the peak grew by {peak / size:.2f}× that")
+
+
+def main() -> None:
+    parts = {each.__name__: each for each in (adapters, experts, spread, windows, embeddings, loading)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=5)
+    given = parser.parse_args()
+    print(machine())
+    for name in given.parts:
+        print(name, flush=True)
+        parts[name](given.rounds)
+
+
+if __name__ == "__main__":
+    main()
