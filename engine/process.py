@@ -104,14 +104,6 @@ def calm_the_collector() -> None:
     gc.set_threshold(50_000)  # more objects than a step makes and drops
 
 
-def _import_transformers_without_torch() -> None:
-    """It only reads configs and tokenizers here. If it finds torch, it takes seconds longer to do so."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    import_quickly("transformers")
-    del sys.modules["torch"]
-
-
 def _run_child(module: str, connection: Connection) -> None:
     try:
         launch = msgspec.msgpack.decode(connection.recv_bytes(), type=Launch)
@@ -119,8 +111,6 @@ def _run_child(module: str, connection: Connection) -> None:
         return  # the parent was interrupted while it started this process
     parent = Parent(connection, launch)
     try:
-        if "kv_transfer" not in module:  # the store reads no model
-            _import_transformers_without_torch()
         import_quickly(module).main(launch, parent)
     except (ConfigError, EngineError) as error:
         parent.send(Failure.of(error))

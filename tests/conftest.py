@@ -5,6 +5,8 @@ import pytest
 
 # The suite is the same with or without a GPU. Triton reads its switch on import, which transformers may cause.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+# Tests run side by side, and torch's idle threads would spin on the other's core.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE"}
 
 from support import interpreter
 from support.drafts import save_all

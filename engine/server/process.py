@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import socket
+import sys
 import threading
 import time
 
@@ -16,7 +17,7 @@ from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Drain, Instruction, Launch, Ready, Serving
-from tune.engine.process import Parent
+from tune.engine.process import Parent, import_quickly
 from tune.engine.server.app import Routes, create_app
 from tune.engine.server.board import Board
 from tune.engine.server.connections import ConnectionWatch
@@ -101,9 +102,20 @@ class Server(uvicorn.Server):
             self._parent.log_request(trace.log_entry())
 
 
+def _import_transformers_without_torch() -> None:
+    """It only reads a tokenizer here. If it finds torch, it takes seconds longer to do so."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    import_quickly("transformers")
+    import_quickly("transformers.models.auto.tokenization_auto")
+    del sys.modules["torch"]
+
+
 def main(launch: Launch, parent: Parent) -> None:
     assert launch.server_json and launch.serving and launch.listener_fd is not None
     config = EngineConfig.model_validate_json(launch.config_json)
+    if launch.folder:
+        _import_transformers_without_torch()
     tokenizer = Tokenizer(config.model, launch.folder)
     with parent.waiting():  # for a core, which is watched on its own
         frontend = Frontend(config, tokenizer, launch.wire, launch.name, launch.resumes)
