@@ -65,7 +65,7 @@ void check_linear(const Level& level, Dtype dtype, bool gated, int rows, int out
   expect("embed", row, Floats(&w[last * inputs], &w[last * inputs] + inputs), dtype == Dtype::int8 ? 4e-3 : 0);
 }
 
-void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int kv_heads, int size) {
+void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int kv_heads, int size, int window = 0) {
   const int width = (heads + 2 * kv_heads) * size, blocks = tokens / 16 + 1, half = size / 2;
   const Floats qkv = random_floats(tokens * width);
   // Each position turns each pair by a whole number of right angles, which keeps the keys exact.
@@ -87,7 +87,7 @@ void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int
     for (int t = 0; t < tokens; t += chunk) {
       const PagedKV kv{dtype, cache.data(), kv_heads, size, 16, table.data(), blocks, table_rows.data(), &positions[t]};
       level.rope_and_cache({kv, &x[t * width], heads, rope.data()}, std::min(chunk, tokens - t), pool);
-      level.attention({kv, &x[t * width], width, heads, 0.2f, &out[t * heads * size]}, std::min(chunk, tokens - t), pool);
+      level.attention({kv, &x[t * width], width, heads, 0.2f, &out[t * heads * size], window}, std::min(chunk, tokens - t), pool);
     }
     return out;
   };
@@ -96,7 +96,7 @@ void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int
     for (int h = 0; h < heads; ++h) {
       std::vector<double> mixed(size);
       double total = 0;
-      for (int s = 0; s <= t; ++s) {
+      for (int s = window ? std::max(t + 1 - window, 0) : 0; s <= t; ++s) {
         const float* key = &rotated[s * width + (heads + h / (heads / kv_heads)) * size];
         const double weight = std::exp(0.2 * std::inner_product(key, key + size, &rotated[t * width + h * size], 0.0));
         total += weight;
@@ -122,6 +122,76 @@ void check_rows(const Level& level, int rows, int width) {
   const int32_t index = rows - 1;
   level.take_rows({x.data(), &index, width, last.data()}, 1, three);
   expect("take_rows", last, Floats(x.end() - width, x.end()), 0);
+}
+
+void check_activations(const Level& level, int rows, int width) {
+  const Floats ones(width, 1), zeros(width);
+  Floats x = random_floats(rows * width), got(x), exact, approximate, capped, normed;
+  for (double value : x) {
+    exact.push_back(value * std::erfc(-value / std::sqrt(2)) / 2);
+    approximate.push_back(value * (1 + std::tanh(std::sqrt(2 / M_PI) * (value + 0.044715 * std::pow(value, 3)))) / 2);
+    capped.push_back(3 * std::tanh((2 * value + value) / 3));
+  }
+  for (auto row = x.begin(); row != x.end(); row += width) {
+    const double mean = std::accumulate(row, row + width, 0.0) / width, square = std::inner_product(row, row + width, row, 0.0) / width;
+    for (int i = 0; i < width; ++i) normed.push_back((row[i] - mean) / std::sqrt(square - mean * mean + 0.1));
+  }
+  level.activate({x.data(), Activation::gelu, false, width, got.data()}, rows, three);
+  expect("gelu", got, exact, 1e-6);
+  level.activate({x.data(), Activation::gelu_tanh, false, width, got.data()}, rows, three);
+  expect("gelu_tanh", got, approximate, 1e-6);
+  level.layer_norm({x.data(), nullptr, ones.data(), zeros.data(), 0.1f, width, false, got.data()}, rows, three);
+  expect("layer_norm", got, normed, 1e-6);
+  level.scale_and_add({(got = x).data(), 2, x.data(), width}, rows, three);
+  level.soft_cap({got.data(), 3, width}, rows, three);
+  expect("soft_cap", got, capped, 1e-6);
+}
+
+// Each token takes two of three experts, whose own products were checked above.
+void check_experts(const Level& level, int rows, int width) {
+  std::vector<Memory> memory;
+  const auto random_matrix = [&](int outputs, int inputs, bool gated) {
+    Matrix matrix{Dtype::float32, outputs, inputs, gated, nullptr};
+    matrix.data = memory.emplace_back(level.matrix_bytes(matrix)).data();
+    const Floats w = random_floats(2 * outputs * inputs);
+    level.pack({matrix, 0, Dtype::float32, reinterpret_cast<const Byte*>(w.data()), inputs * 4, nullptr}, outputs * (1 + gated), three);
+    return matrix;
+  };
+  std::vector<Matrix> gate_up, down;
+  for (int i = 0; i < 3; ++i) gate_up.push_back(random_matrix(9, width, true)), down.push_back(random_matrix(width, 9, false));
+  const Floats x = random_floats(rows * width), logits = random_floats(rows * 3);
+  Floats weights(2 * rows), inputs(x), inner(9 * rows), answers(2 * x.size()), got(x), expected(x.size());
+  std::vector<int32_t> table_rows(rows), picked(rows), chosen(2 * rows);
+  level.route({logits.data(), 3, 2, false, table_rows.data(), -1, chosen.data(), weights.data()}, rows, three);
+  level.experts({gate_up.data(), down.data(), 0, 3, 2, 1, x.data(), chosen.data(), inputs.data(), inner.data(), picked.data(), answers.data()}, rows, three);
+  level.blend({answers.data(), 2 * width, weights.data(), 2, width, got.data()}, rows, three);
+  for (int r = 0; r < rows; ++r) {
+    const float* own = &logits[3 * r];
+    const int left_out = own[2] <= std::min(own[0], own[1]) ? 2 : own[1] <= own[0];
+    for (int expert : {(left_out + 1) % 3, (left_out + 2) % 3}) {
+      level.linear({gate_up[expert], &x[r * width], inner.data()}, 1, one);
+      level.linear({down[expert], inner.data(), inputs.data()}, 1, one);
+      const double share = std::exp(own[expert]) / (std::exp(own[0]) + std::exp(own[1]) + std::exp(own[2]));
+      for (int i = 0; i < width; ++i) expected[r * width + i] += share * inputs[i];
+    }
+  }
+  expect("experts", got, expected, 1e-5);
+}
+
+// The first three rows have none.
+void check_adapter(const Level& level, int rows, int width) {
+  const int32_t rank = 5, slots[] = {-1, 0};
+  const Floats x = random_floats(rows * width), down = random_floats(rank * width), up = random_floats(rank * width);
+  Floats got = random_floats(rows * width), expected(got);
+  std::vector<int32_t> table_rows(rows);
+  for (int r = 3; r < rows; ++r)
+    for (int k = 0; k < rank; ++k) {
+      const float low = std::inner_product(&x[r * width], &x[r * width] + width, &down[k * width], 0.0);
+      for (int i = 0; i < width; ++i) expected[r * width + i] += low * up[k * width + i];
+      table_rows[r] = 1;
+    }
+  level.adapt({x.data(), width, width, 1, rank, &width, &rank, down.data(), up.data(), table_rows.data(), slots, got.data()}, rows, three);
+  expect("adapt", got, expected, 1e-6);
 }
 
 void check_sample(const Level& level, float temperature, int32_t top_k, float top_p, const Floats& expected) {
@@ -160,9 +230,13 @@ int main() {
       check_linear(*level, dtype, true, 14, 9, 3300);
       if (dtype == Dtype::int8) continue;
       check_attention(*level, dtype, 275, 3, 1, 16);
+      check_attention(*level, dtype, 290, 2, 1, 16, 21);
       check_attention(*level, dtype, 19, 4, 2, 80);
     }
     check_rows(*level, 90, 131);
+    check_activations(*level, 90, 131);
+    check_experts(*level, 70, 75);
+    check_adapter(*level, 11, 75);
     check_steer_and_score(*level);
     check_sample(*level, 0, 0, 1, {0, 1, 0, 0, 0});
     check_sample(*level, 1, 0, 1, {0.1, 0.4, 0.05, 0.25, 0.2});
