@@ -210,6 +210,7 @@ class NewTokens(Struct, array_like=True):
     error: str | None = None  # why the rules could not be followed
     prefill_s: float = 0.0  # with a request's first tokens: the time since its first step began
     embedding: bytes | None = None  # float32, and not yet normalised
+    fault: str | None = None  # why the engine could not answer
 
 
 class Load(Struct, frozen=True, array_like=True):

@@ -99,7 +99,7 @@ class Request:
         self.finish_reason = "error" if result.error else "stop"
         cached = self.num_cached_tokens or 0
         return NewTokens(
-            self.spec.request_id, [], self.finish_reason, cached, error=result.error, embedding=result.embedding
+            self.spec.request_id, [], self.finish_reason, cached, fault=result.error, embedding=result.embedding
         )
 
     def block_hash(self, index: int, block_size: int) -> bytes:

@@ -58,5 +58,12 @@ class Move(Struct, tag=True, array_like=True):
     transfers: list[Transfer]
 
 
+class Adapted(Struct, tag=True):
+    """Each worker answers each Forward that brings adapters, since any of them may fail to read one."""
+
+    number: int  # among those
+    errors: dict[int, str]  # by the chunk's index
+
+
 Call = Forward | Sample | Follow | Draft | Move
 Answer = list[Sampled]  # from the last stage's first rank, to each Sample and Draft in turn

@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from tune.engine.errors import EngineError
 from tune.engine.executor.broadcast import Writer
 from tune.engine.executor.lockstep import Lockstep
 from tune.engine.executor.messages import (
+    Adapted,
     Answer,
     Arrival,
     Call,
@@ -31,7 +33,7 @@ from tune.engine.executor.messages import (
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Meet
 from tune.engine.process import LONGEST_STEP_S
-from tune.engine.protocol import Moved, Sampled, Steer, Step, Transfer
+from tune.engine.protocol import ChunkResult, Moved, Sampled, Steer, Step, Transfer
 from tune.engine.wire import Wire, has_message
 
 _POLL_MS, _MOMENT_MS = 100, 2
@@ -55,8 +57,13 @@ class ParallelExecutor:
         self._everyone = range(parallel.workers)
         self._last_stage = self._everyone[-parallel.tensor :]
         self._socket, self._queue = wire.socket(zmq.ROUTER), Writer(parallel.workers, wire.folder)
-        self._encode, self._decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Answer | Moved).decode
+        self._encode, self._decode = (
+            msgspec.msgpack.Encoder().encode,
+            msgspec.msgpack.Decoder(Answer | Moved | Adapted).decode,
+        )
         self._asked, self._answered, self._answers = itertools.count(), itertools.count(), dict[int, Answer]()
+        self._adapting, self._adapted = itertools.count(), defaultdict[int, list[Adapted]](list)
+        self._latest_adapting: int | None = None
         self._is_in_step, self._moved = True, list[Moved]()
         on_listening(Meet(wire.listen(self._socket, f"{name}-workers")))
         started = self._shake_hands(wire, parallel.start_timeout)
@@ -73,13 +80,14 @@ class ParallelExecutor:
 
     def forward(self, step: Step, overlap: bool) -> None:
         rows = self.lockstep.vote(sum(len(chunk.token_ids) for chunk in step)).rows if self.lockstep else 0
+        self._latest_adapting = next(self._adapting) if any(chunk.adapter for chunk in step) else None
         if step or rows:
             self.num_dummy_steps += not step
             self._send(Forward(step, rows), self._everyone)
 
     def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
-        answer = self.ask(Sample(dict(steers)))
-        return lambda: answer()[0]
+        answer, adapting = self.ask(Sample(dict(steers))), self._latest_adapting
+        return lambda: answer()[0] if adapting is None else self._with_errors(answer()[0], adapting)
 
     def tell(self, call: Call) -> None:
         self._send(call, self._last_stage)
@@ -104,6 +112,8 @@ class ParallelExecutor:
         try:
             if isinstance(message := self._decode(self._socket.recv_multipart()[1]), Moved):
                 self._moved.append(message)
+            elif isinstance(message, Adapted):
+                self._adapted[message.number].append(message)
             else:
                 self._answers[next(self._answered)] = message
         except (RecursionError, msgspec.DecodeError) as error:  # no worker sends such
@@ -111,12 +121,20 @@ class ParallelExecutor:
         self._is_in_step = True
 
     def _answer(self, number: int) -> Answer:
+        self._receive_until(lambda: number in self._answers)
+        return self._answers.pop(number)
+
+    def _with_errors(self, sampled: Sampled, number: int) -> Sampled:
+        self._receive_until(lambda: len(self._adapted[number]) == len(self._everyone))
+        errors = {index: error for each in self._adapted.pop(number) for index, error in each.errors.items()}
+        return [ChunkResult([], error=errors[i]) if i in errors else result for i, result in enumerate(sampled)]
+
+    def _receive_until(self, is_done: Callable[[], bool]) -> None:
         deadline = time.monotonic() + LONGEST_STEP_S
-        while number not in self._answers:
+        while not is_done():
             if not self._wait(deadline):
                 raise EngineError(f"the workers did not finish a step in {LONGEST_STEP_S} s")
             self._receive()
-        return self._answers.pop(number)
 
     def _send(self, call: Call, ranks: Sequence[int]) -> None:
         message, local = self._encode(call), [rank for rank in ranks if rank in self._local]

@@ -1,6 +1,7 @@
 """A worker's own process: meets its core and the other workers, loads its shard, and runs what the core sends."""
 
 import functools
+import itertools
 import socket
 import threading
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.executor import collectives
 from tune.engine.executor.broadcast import Reader
 from tune.engine.executor.messages import (
+    Adapted,
     Answer,
     Arrival,
     Call,
@@ -160,13 +162,17 @@ class _Answering:
             self._parent.send(Failure.of(EngineError(f"the worker failed in a step: {error}")))
 
 
-def _serve(worker: Worker, receive: Callable[[], bytes], answer: Callable[[Callable[[], Answer]], None]) -> None:
+def _serve(
+    worker: Worker, receive: Callable[[], bytes], socket: Socket, answer: Callable[[Callable[[], Answer]], None]
+) -> None:
     """All ranks of the last stage draw the same tokens, so each has them for its next step."""
-    decode, step = msgspec.msgpack.Decoder(Call).decode, Step()
+    decode, step, adapting = msgspec.msgpack.Decoder(Call).decode, Step(), itertools.count()
     while True:
         match decode(receive()):
             case Forward(step, least_rows):
                 worker.runner.forward(step, least_rows)
+                if any(chunk.adapter for chunk in step):
+                    socket.send(msgspec.msgpack.encode(Adapted(next(adapting), worker.runner.errors)))
             case Sample(steers):
                 answer(functools.partial(_only, worker.runner.sample(step, steers)))
             case Follow(followed, sources) if worker.drafter:
@@ -204,4 +210,9 @@ def main(launch: Launch, parent: Parent) -> None:
         parent.turned()
         return peers.queue.take(line.receive()) if peers.queue else line.receive()
 
-    _serve(worker, receive, _Answering(line.another(), started.is_queued, parent) if is_output else lambda _: None)
+    _serve(
+        worker,
+        receive,
+        line.socket,
+        _Answering(line.another(), started.is_queued, parent) if is_output else lambda _: None,
+    )

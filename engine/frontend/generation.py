@@ -68,7 +68,7 @@ class Generation:
         if index not in self._in_core:  # it was aborted while these tokens were on their way
             return []
         if new.finish_reason == "error":
-            broken = EngineError("the model's logits are not finite; try another model.dtype")
+            broken = EngineError(new.fault or "the model's logits are not finite; try another model.dtype")
             self.error = RequestError(self.task.rules_field, new.error) if new.error else broken
             return self.end("error")
         first = index == 0 and not self._answered

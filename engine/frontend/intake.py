@@ -82,8 +82,7 @@ class Intake:
             adapter=adapter,
         )
         shareable = self._config.cache.prefix_caching and len(token_ids) > self._info.block_size
-        suspects = {rules_field: grammar, "allowed_token_ids": params.allowed_token_ids, "bad_words": params.bad_words}
-        blamed = next((name for name, given in suspects.items() if given), "model" if adapter else "bad_words")
+        blamed = rules_field if grammar else "allowed_token_ids" if params.allowed_token_ids else "bad_words"
         task = Task(request, params, text, reply, blamed, shareable or params.num_prompt_logprobs is not None)
         if params.use_beam_search:
             return BeamSearch(task, self._tokenizer, self._info.vocab_size)

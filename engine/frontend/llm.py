@@ -1,6 +1,5 @@
 """Offline generation, with the frontend and the core in the caller's process."""
 
-import functools
 import itertools
 import os
 import threading
@@ -165,7 +164,8 @@ class LLM:
         if isinstance(wanted, str) or not isinstance(wanted, Sequence):
             return [self._adapters.find(wanted)] * count
         _check_count("lora_request", wanted, count)
-        return list(map(functools.cache(self._adapters.find), wanted))
+        found = {key: self._adapters.find(each) for key, each in {repr(each): each for each in wanted}.items()}
+        return [found[repr(each)] for each in wanted]
 
     def _complete(
         self, generations: Sequence[Generation], output_of: Callable[[int, str], _Output]

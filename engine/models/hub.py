@@ -8,6 +8,7 @@ import re
 import shlex
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,9 @@ def read_config(model: ModelConfig, folder: Path | None) -> dict[str, Any]:
 
 
 def architecture(model: ModelConfig, folder: Path | None) -> Architecture:
-    return families.read(read_config(model, folder), None if model.max_model_len == "auto" else model.max_model_len)
+    """A checkpoint that declares a pooling may lack the head that its class has."""
+    found = families.read(read_config(model, folder), None if model.max_model_len == "auto" else model.max_model_len)
+    return replace(found, has_head=False) if folder and (folder / MODULES).is_file() and not found.tied else found
 
 
 def read_any_json(path: Path) -> object:
@@ -150,8 +153,12 @@ def _cached(model: ModelConfig, weights: bool) -> Path | None:
     if not (folder := _cached_config(model)):
         return None
     complete = has_tokenizer(folder) and (not weights or all(file.is_file() for file in weight_files(folder)))
-    complete = complete and (families.read(read_config(model, folder)).has_head or _knows_its_pooling(model, folder))
+    complete = complete and (not _is_for_embedding(model, folder) or _knows_its_pooling(model, folder))
     return folder if complete and (not model.trust_remote_code or _has_its_code(folder)) else None
+
+
+def _is_for_embedding(model: ModelConfig, folder: Path) -> bool:
+    return families.is_bare(read_config(model, folder)) or not architecture(model, folder).has_head
 
 
 def _knows_its_pooling(model: ModelConfig, folder: Path) -> bool:
@@ -173,7 +180,7 @@ def _download(model: ModelConfig, weights: bool) -> Path:
 
     _probe(model)
     folder = _fetch(model, [*_SMALL_FILES, _INDEX, *["*.py"] * model.trust_remote_code])
-    if not architecture(model, folder).has_head:  # which also refuses it before gigabytes are fetched in vain
+    if _is_for_embedding(model, folder):  # which also refuses it before gigabytes are fetched in vain
         with contextlib.suppress(Exception):  # only so that the cache notes its absence
             hf_hub_download(model.name, MODULES, revision=model.revision)
     return _fetch(model, [file.name for file in weight_files(folder)]) if weights else folder

@@ -34,7 +34,10 @@ class Rope:
         theta = own.number("rope_theta", theta)
         plain = [theta ** (-i / head_size) for i in range(0, head_size, 2)]
         frequencies, gain = _SCALINGS[kind](_Stretch(own, plain, theta, original, context_len))
-        return cls(tuple(frequencies), gain, int(original * own.number("factor", 1)) if kind == "yarn" else 0)
+        stretched = int(original * own.number("factor", 1))
+        # With linear, some configs give the stretched length and some the original, so it takes the recipe's word.
+        reaches = {"yarn": stretched, "linear": min(stretched, config.max_model_len or 0)}
+        return cls(tuple(frequencies), gain, reaches.get(kind, 0))
 
     def table(self, length: int) -> "Tensor":
         """Returns [position, cosines then sines]."""

@@ -57,7 +57,7 @@ class ModelRunner:
         self._inputs = InputBatch(ops.device, config, info, ladder)
         self.kv = KvCache(shape, model.shard, info, ops, self._inputs.max_positions)
         self._pooler = Pooler(info.pooling.mode, ops.device, config.scheduler.max_num_seqs, shape.width)
-        self._errors: dict[int, str] = {}  # of the latest step, by the chunk's index
+        self.errors: dict[int, str] = {}  # of the latest step, by the chunk's index
         self._entering = torch.zeros(1 + len(taps), max_tokens if relay else 0, shape.width, device=ops.device.place)
         self._forward = capture(self._run_layers, max_tokens, ladder)
         if model.has_head:
@@ -67,7 +67,7 @@ class ModelRunner:
         with self.device.current():
             if bank := self._model.adapters:
                 loads = ((index, bank.load(*chunk.adapter)) for index, chunk in enumerate(step) if chunk.adapter)
-                self._errors = {index: error for index, error in loads if error}
+                self.errors = {index: error for index, error in loads if error}
             count, shard = self._inputs.fill(step, least_rows), self._model.shard
             if self._relay and shard.stage:
                 for states in self._entering[:, :count]:
@@ -84,7 +84,7 @@ class ModelRunner:
         with self.device.current():
             pooled = self._pooler.pool(step, self.states[0]) if any(chunk.embeds for chunk in step) else dict
             drawn = self.sampler.sample(step, steers) if self._model.has_head else None
-        errors = self._errors
+        errors = self.errors
 
         def results() -> Sampled:
             sampled = drawn() if drawn else [ChunkResult([]) for _ in step]

@@ -15,7 +15,7 @@ from tune.engine.errors import ConfigError
 from tune.engine.family import Family
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Serving
-from tune.engine.models import lora_files
+from tune.engine.models import hub, lora_files
 from tune.engine.server.launch import start_api_server
 from tune.engine.speculative.files import fetch
 from tune.tuner.deploy.engine_control import EngineControl
@@ -57,6 +57,8 @@ def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment
             "this command starts a server of its own, on this machine alone. Add cluster=null, or bring the cluster "
             "up and give `tune bench` or `tune verify` its --base-url."
         )
+    if not hub.architecture(recipe.model, hub.locate(recipe.model, weights=False)).has_head:
+        raise ConfigError(f"{recipe.model.name} only embeds, and this command measures generation")
     with listen(recipe.server) as listener:
         adapters = lora_files.resolve_all(recipe, folder := fetch(recipe))
         family = Family(recipe.engine, folder)

@@ -87,6 +87,7 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "data-parallel-size": ("parallel.data", _same),
     "enable-expert-parallel": ("parallel.expert", _same),
     "lora-modules": ("lora.adapters", _adapters),
+    "enable-lora": ("lora.max_loras", lambda text: "4" if str(text).lower() in _TRUE else "auto"),
     "max-loras": ("lora.max_loras", _same),
     "max-lora-rank": ("lora.max_lora_rank", _same),
     "api-server-count": ("server.api_servers", _same),
@@ -108,13 +109,11 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "disable-uvicorn-access-log": ("logs.requests", _opposite),
     "VLLM_CPU_KVCACHE_SPACE": ("cache.memory", lambda gib: f"{gib}GiB"),
 }
-# A key needs its certificate, and a size beats a share.
-_LAST = ("ssl-keyfile", "kv-cache-memory-bytes")
+# A key needs its certificate, and a size beats a share or a default.
+_LAST = ("ssl-keyfile", "kv-cache-memory-bytes", "max-loras")
 # Values that ask for what tune does anyway.
 _NEEDLESS = {
-    **dict.fromkeys(
-        ("enable-chunked-prefill", "enable-lora", "enable-auto-tool-choice", "disable-log-requests"), _TRUE
-    ),
+    **dict.fromkeys(("enable-chunked-prefill", "enable-auto-tool-choice", "disable-log-requests"), _TRUE),
     **dict.fromkeys(("kv-cache-dtype", "tokenizer-mode", "generation-config"), ("auto",)),
     "quantization": ("none",),
     "distributed-executor-backend": ("mp", "uni"),

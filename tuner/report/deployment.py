@@ -75,7 +75,7 @@ def _show_engine(status: Status) -> None:
                 f"  Replicas: {status.pools[1].replicas} to prefill, {status.pools[0].replicas} to decode", stderr=False
             )
         elif workers or status.replicas > 1:
-            say(f"  Replicas: {status.replicas}" + f", of {workers} workers" * bool(workers), stderr=False)
+            say(f"  Replicas: {status.replicas}" + f", of {workers} workers" * (workers > 1), stderr=False)
         size = format_bytes(info.cache_bytes) + " a worker" * bool(workers)
         say(
             f"  KV cache: {size}, {info.cache_tokens:,} tokens{' a replica' * (status.replicas > 1)}",

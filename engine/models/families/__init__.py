@@ -39,17 +39,24 @@ def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str 
             f"{name} is already quantized, with {method!s:.40}; supported: float32, bfloat16 and float16 weights. "
             "Use its 16-bit original, with model.quantization=int8 to halve it."
         )
-    if _OTHER_TASKS.search(kind := str(next(iter(settings.items("architectures")), ""))):
+    if _OTHER_TASKS.search(kind := _class_of(config)):
         raise ConfigError(f"{name} is a {kind:.80}; supported: models that generate or embed, of {', '.join(FAMILIES)}")
     model = family(settings)
     if model.heads % model.kv_heads:
         settings.refuse(f"{model.heads} attention heads cannot share {model.kv_heads} KV heads")
     if model.mixture and model.mixture.choices > model.mixture.experts:
         settings.refuse(f"a token cannot choose {model.mixture.choices} of {model.mixture.experts} experts")
-    is_bare = kind.endswith("Model") and "LMHead" not in kind  # as embedding models are saved
-    ever_slides = model.sliding and model.window < (max_model_len or model.context_len)
-    return replace(
-        model,
-        has_head=model.is_causal and (model.tied or not is_bare),
-        window=model.window if ever_slides else 0,
-    )
+    window = model.window if model.sliding and model.window < (max_model_len or model.context_len) else 0
+    if window and not model.is_causal:
+        raise ConfigError(f"{name} has a sliding window and is_causal=false, which is not supported")
+    return replace(model, has_head=model.is_causal and (model.tied or not is_bare(config)), window=window)
+
+
+def is_bare(config: Mapping[str, Any]) -> bool:
+    """Says whether it was saved without a task's head, as embedding models are."""
+    kind = _class_of(config)
+    return kind.endswith("Model") and "LMHead" not in kind
+
+
+def _class_of(config: Mapping[str, Any]) -> str:
+    return str(next(iter(Settings(config).items("architectures")), ""))

@@ -20,6 +20,7 @@ def _read(config: Settings, period: int, theta: float) -> Architecture:
     model = llama.read(config, theta)
     return replace(
         model,
+        context_len=config.size("max_position_embeddings"),  # it includes the stretch of the rope
         embedding_scale=model.width**0.5,
         norm_offset=1.0,
         output_norms=True,

@@ -24,6 +24,7 @@ def read(config: Settings, theta: float = 10_000.0) -> Architecture:
         dtype=config.dtype,
         eps=config.number("rms_norm_eps", 1e-6),
         rope=rope,
+        is_causal=config.flag("is_causal", True),
         qkv_bias=config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),

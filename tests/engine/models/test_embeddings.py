@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from support.families import save_family
-from support.models import random_prompt
+from support.models import edit_json, random_prompt
 from support.pretend_gpu import faithful_interpreter
 from tune.engine import LLM, ConfigError, PoolingParams, RequestError, SamplingParams
 from tune.engine.protocol import NewRequest
@@ -101,6 +101,14 @@ def test_a_model_that_generates_also_embeds_by_its_last_token(make_llm, tmp_path
     expected = torch.nn.functional.normalize(states(model, PROMPTS[2])[-1:, :20])
     got = embed(make_llm(tmp_path), [PROMPTS[2]], pooling_params=PoolingParams(dimensions=20))
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=0)
+
+
+def test_a_decoder_that_looks_both_ways_and_has_lost_its_head_is_an_encoder(make_llm, tmp_path):
+    model = save_family(tmp_path, "qwen3", transformers.AutoModel, is_causal=False, tie_word_embeddings=False)
+    torch.testing.assert_close(embed(make_llm(tmp_path), PROMPTS), means(model, PROMPTS), atol=2e-5, rtol=0)
+    edit_json(tmp_path / "config.json", is_causal=None, architectures=["Qwen3ForCausalLM"])
+    declare(tmp_path, "Transformer", "Pooling", pooling_mode_lasttoken=True)
+    assert not (info := make_llm(tmp_path).info).generates and not info.is_encoder
 
 
 def test_what_an_encoder_cannot_do_is_refused(make_llm, bert, tmp_path):

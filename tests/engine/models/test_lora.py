@@ -1,16 +1,19 @@
 """Adapters against PEFT."""
 
+import contextlib
 import gc
 import os
 import shutil
 
 import pytest
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from support.families import save_adapter, save_family, scored, worst_error
 from support.models import edit_json, random_prompt
 from support.pretend_gpu import faithful_interpreter
 from tune.engine import LLM, ConfigError, LoRARequest, RequestError, SamplingParams
+from tune.engine.family import Family
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers with", "ignore::RuntimeWarning", "ignore:fan_in_fan_out")
@@ -95,6 +98,26 @@ def test_changed_files_fail_only_their_requests_and_leave_nothing_in_the_cache(m
     again = llm.generate(prompt, GREEDY, use_tqdm=False, lora_request="own")[0]
     expected = make_llm(qwen[0], adapters=qwen[2]).generate(prompt, GREEDY, use_tqdm=False, lora_request="a")[0]
     assert (again.outputs, again.num_cached_tokens) == (expected.outputs, 0)
+
+
+def test_a_request_fails_if_only_another_stage_than_the_last_cannot_read_its_adapter(qwen, monkeypatch):
+    """The path is relative, and so leads elsewhere for a worker that has started in another folder."""
+    shutil.copytree(qwen[2]["a"], "last/a")
+    os.mkdir("first")
+    start, folders = Family.start, iter(map(os.path.abspath, ["first", "last"]))
+
+    def start_elsewhere(self, *arguments):
+        with contextlib.chdir(next(folders)):
+            return start(self, *arguments)
+
+    monkeypatch.setattr(Family, "start", start_elsewhere)
+    llm = LLM(qwen[0], adapters=qwen[2], pipeline=2, cache_memory="8MiB")
+    monkeypatch.setitem(listed := llm._adapters._listed, "a", replace(listed["a"], source="./a"))
+    with pytest.warns(UserWarning, match="there is no folder"):
+        outputs = llm.generate([random_prompt(40)] * 2, GREEDY, use_tqdm=False, lora_request=["a", "b"])
+    assert [each.outputs[0].finish_reason for each in outputs] == ["error", "length"]
+    del llm
+    gc.collect()
 
 
 @pytest.mark.parametrize(

@@ -204,7 +204,11 @@ BAD_COMPLETIONS = [
 BAD_CHATS = [
     ({"messages": []}, "messages", "at least 1"),
     ({"messages": [{"role": "pirate", "content": "arr"}]}, "messages.0.role", "pirate"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content", "text parts"),
+    (
+        {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        "messages.0.content",
+        "'image_url' is not supported",
+    ),
     ({"messages": [{"role": "user", "content": "!"}]}, "messages", "no shouting"),
     ({"tools": [{"type": "function"}]}, "tools.0.function", "required"),
     ({"tools": [CLOCK, CLOCK]}, "tools", "same name"),

@@ -138,13 +138,16 @@ def test_the_tasks_cover_each_key_once_and_fit_their_buffers(seed):
     starts = (torch.rand(runs) ** 6 * 100_000).int()
     positions = torch.cat([start + torch.arange(count) for start, count in zip(starts, counts, strict=True)]).int()
     rows = torch.randperm(runs).repeat_interleave(counts).int()
-    work = worklist.plan(TokenBatch(positions, rows, torch.empty(runs, 0)), tile, 64, shares)
-    covered, slots = [0] * len(rows), {}
+    work = worklist.plan(
+        TokenBatch(positions, rows, torch.empty(runs, 0)), tile, 64, shares, window := [0, 0, 5000][seed % 7 % 3], True
+    )
+    covered, slots = [None] * len(rows), {}
     for first, count, row, position, start, end, slot, _ in filter(any, work.tasks.tolist()):
         assert 1 <= count <= tile and start % 64 == 0 and start < end and slot < work.slots
         slots.setdefault((first, count), []).append(slot)
         for i in range(count):
-            assert (rows[first + i], positions[first + i], covered[first + i]) == (row, position + i, start)
+            assert (rows[first + i], positions[first + i]) == (row, position + i)
+            assert start == (covered[first + i] or max(position + 1 - (window or 10**6), 0) // 64 * 64)
             covered[first + i] = end
     assert (torch.tensor(covered) > positions).all()
     merges = {(first, count): list(range(at, at + n)) for first, count, at, n in work.merges.tolist() if count}
