@@ -13,7 +13,7 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-_MOST_LAYERS = 4096
+_MOST_LAYERS = 1 << 15
 
 
 class Settings:

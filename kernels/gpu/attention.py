@@ -71,7 +71,7 @@ def _attend(
         written = kept[:, None] & (dim < HEAD_SIZE)  # what another owner left may be NaN
         keys, values = tl.load(at, written, 0.0), tl.load(at + KV_HEADS * BLOCK_SIZE * HEAD_SIZE, written, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        if CAP:
+        if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if slopes is not None:
             scores += tl.load(slopes + head)[:, None] * _LOG2_E * (key[None, :] - own)

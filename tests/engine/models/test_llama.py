@@ -45,7 +45,7 @@ def test_the_older_spelling_of_rope_is_the_same_model(make_llm, tmp_path):
         ({"num_hidden_layers": 1}, "does not use: model.layers.1."),
         ({"intermediate_size": 128}, r"gate_proj.weight has shape \(136, 96\)"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"num_hidden_layers": 10**9}, "from 1 to 4096"),
+        ({"num_hidden_layers": 10**9}, "from 1 to 32768"),
         ({"intermediate_size": 10**9}, "the weights need"),
     ],
 )
