@@ -19,7 +19,12 @@ from tune.engine import LLM, SamplingParams
 from tune.kernels import host
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-JOBS = {"one stream": Job(1, 1, 8, 64), "32 streams": Job(32, 32, 8, 32), "prefill": Job(1, 1, 512, 1)}
+JOBS = {
+    "one stream": Job(1, 1, 8, 64),
+    "4 streams": Job(4, 4, 8, 32),
+    "32 streams": Job(32, 32, 8, 32),
+    "prefill": Job(1, 1, 512, 1),
+}
 # Four layers of Qwen3-30B-A3B, with a quarter of its experts and a small vocabulary.
 MIXTURE = {"model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 1000, "hidden_size": 2048, "head_dim": 128}
 MIXTURE |= {"num_hidden_layers": 4, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
@@ -65,14 +70,14 @@ def adapters(rounds: int) -> None:
     import peft
 
     with tempfile.TemporaryDirectory() as folder:
-        for name in "ab":
+        for name in "abcd":
             settings = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
             peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2), settings).save_pretrained(
                 f"{folder}/{name}"
             )
-        llm = LLM(SMOLLM2, cache_memory="512MiB", adapters={name: f"{folder}/{name}" for name in "ab"})
+        llm = LLM(SMOLLM2, cache_memory="512MiB", adapters={name: f"{folder}/{name}" for name in "abcd"})
         plain = runner(LLM(SMOLLM2, cache_memory="512MiB"))
-        compare({"plain": plain, "unused": runner(llm), "two of rank 16": runner(llm, ("a", "b"))}, JOBS, rounds)
+        compare({"plain": plain, "unused": runner(llm), "four of rank 16": runner(llm, tuple("abcd"))}, JOBS, rounds)
 
 
 def experts(rounds: int) -> None:

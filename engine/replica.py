@@ -124,10 +124,10 @@ class Replica:
                     if part:
                         del self._parts[part]
                     return self._blamed(part, event.error)
-                if part:
-                    self._take(part, event)
-                elif isinstance(event, Drain):
+                if isinstance(event, Drain):  # from the owner, or from a node that is leaving
                     self._drain(event.grace_s)
+                elif part:
+                    self._take(part, event)
         return EngineError("the engine was drained")
 
     def _take(self, part: _Part, event: Event) -> None:

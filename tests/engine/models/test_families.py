@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from support.families import GENERATORS, ORIGINAL, WINDOW, save_family, scored, worst_error, worst_of_prompts
-from support.models import edit_json, random_prompt
+from support.models import edit_json, last_logits, random_prompt
 from support.pretend_gpu import faithful_interpreter
 from tune.engine import LLM, ConfigError, SamplingParams
 from tune.engine.models import families
@@ -30,9 +30,9 @@ def test_logits_match_in_chunks_past_the_window_and_the_original_length(make_llm
 
 def test_logits_match_on_triton(make_llm, family):
     with faithful_interpreter():
-        llm = make_llm(family[0], backend="triton", max_num_batched_tokens=48)
-        (output,) = scored(llm, [random_prompt(ORIGINAL + 3)], new_tokens=1)
-    assert worst_error(output, family[1]) < TOLERANCE
+        llm = make_llm(family[0], backend="triton", enforce_eager=True, max_num_batched_tokens=32)
+        got = last_logits(llm, prompt := random_prompt(ORIGINAL + 2))
+    torch.testing.assert_close(got, family[1](torch.tensor([prompt])).logits[0, -1], atol=TOLERANCE, rtol=0)
 
 
 def test_logits_match_with_tensor_2(family):

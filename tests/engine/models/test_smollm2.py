@@ -52,10 +52,11 @@ def test_64_greedy_tokens_in_float32_equal_those_of_transformers(make_llm, token
     outputs = llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=64, ignore_eos=True), use_tqdm=False)
     assert len(outputs[-1].prompt_token_ids) > 1000
     for prompt, output in zip(PROMPTS, outputs, strict=True):
-        ids = tokenizer(prompt, return_tensors="pt")
-        expected = float32_model.generate(**ids, do_sample=False, max_new_tokens=64, eos_token_id=-1)[0].tolist()
-        assert output.prompt_token_ids + output.outputs[0].token_ids == expected
-        assert output.outputs[0].text == tokenizer.decode(expected[-64:], skip_special_tokens=True)
+        ids = torch.tensor([tokenizer.encode(prompt) + output.outputs[0].token_ids[:-1]])
+        with torch.inference_mode():  # if each is its choice after those before, it would have written them all
+            expected = float32_model(ids, logits_to_keep=64).logits[0].argmax(1).tolist()
+        assert (output.prompt_token_ids, output.outputs[0].token_ids) == (tokenizer.encode(prompt), expected)
+        assert output.outputs[0].text == tokenizer.decode(expected, skip_special_tokens=True)
 
 
 # The emulated level rounds activations to bfloat16 as avx512_bf16 does.

@@ -64,7 +64,7 @@ def test_the_reference_backend_runs_on_a_gpu_too(make_llm):
 
 def test_padding_writes_only_to_the_spare_block(make_llm):
     llm = make_llm(backend="triton", cache_memory=4 * 16 * 2 * 2 * 32 * 4, max_model_len=20)
-    caches = llm.core._executor._runner.caches
+    caches = llm.core._executor._runner.kv.caches
     for cache in caches:
         cache.fill_(torch.nan)
     assert last_logits(llm, random_prompt(9)).isfinite().all()
@@ -94,7 +94,7 @@ def test_torch_compile_changes_no_token_and_compiles_each_small_size_once(make_l
 
 
 def test_a_wrong_kernel_stops_the_start(make_llm, monkeypatch):
-    monkeypatch.setattr(rowwise, "gate", lambda x: x[:, : x.shape[1] // 2])
+    monkeypatch.setattr(rowwise, "activate", lambda x, *_, **__: x[:, : x.shape[1] // 2])
     with PretendGpu().plugged_in(), pytest.raises(EngineError, match=r"self-check \(gated linear\).*=reference"):
         make_llm()
 

@@ -1,0 +1,52 @@
+"""This checkout's speed against that of another, such as an earlier commit, in alternating rounds."""
+
+import argparse
+import contextlib
+import dataclasses
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from families import JOBS, compare
+from harness import SMOLLM2, Job, Runner, machine
+
+# It uses only the public API, which both have.
+_ENGINE = """
+import random, sys, time
+from tune.engine import LLM, SamplingParams
+llm = LLM(sys.argv[1], cache_memory="512MiB")
+for line in sys.stdin:
+    requests, _, input_len, output_len = map(int, line.split())
+    prompts = [random.choices(range(1000), k=input_len) for _ in range(requests)]
+    start = time.perf_counter()
+    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True), use_tqdm=False)
+    print(time.perf_counter() - start, flush=True)
+"""
+
+
+@contextlib.contextmanager
+def engine(python: str, model: str) -> Iterator[Runner]:
+    command = [python, "-P", "-c", _ENGINE, model]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def run(job: Job) -> float:
+            print(*dataclasses.astuple(job), file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        run(Job(2, 2, 8, 8))
+        yield run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="the interpreter in which the other is installed")
+    parser.add_argument("--model", default=SMOLLM2)
+    parser.add_argument("--rounds", type=int, default=5)
+    given = parser.parse_args()
+    print(machine())
+    with engine(given.python, given.model) as other, engine(sys.executable, given.model) as own:
+        compare({"the other": other, "this": own}, JOBS, given.rounds)
+
+
+if __name__ == "__main__":
+    main()
