@@ -76,10 +76,10 @@ class Footprint:
 
     @property
     def adapter_bytes(self) -> int:
-        """At most. A GPU keeps them in 16 bits, and a CPU fills only what their ranks need."""
+        """A CPU fills only what their ranks need."""
         lora, own = self.config.lora, self.shard.part_of(self.shape)
         sizes = (size for layer in self.shard.layers(own.layers) for size in own.projections(layer).values())
-        return 4 * lora.slots * lora.max_lora_rank * sum(map(sum, sizes))
+        return self._value_bytes * lora.slots * lora.max_lora_rank * sum(map(sum, sizes))
 
     @property
     def groups(self) -> CacheGroups:

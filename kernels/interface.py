@@ -64,7 +64,7 @@ class HeadNorm:
 
 @dataclass(frozen=True)
 class LowRank:
-    """The adapters of a joined matrix, a slot for each, in the activations' type. Beyond a rank lies anything."""
+    """The adapters of a joined matrix, a slot for each, in the weights' type. Beyond a rank lies anything."""
 
     ends: Tensor  # int32 [parts], among the outputs
     ranks: Tensor  # int32 [slots, parts]

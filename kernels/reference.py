@@ -170,7 +170,8 @@ class ReferenceBackend:
         for slot in set(slots.tolist()) - {-1}:
             for part, rank in enumerate(adapters.ranks[slot].tolist()):
                 rows, own = slots == slot, slice(ends[part], ends[part + 1])
-                out[rows, own] += x[rows] @ adapters.down[slot, part, :rank].T @ adapters.up[slot, :rank, own]
+                down, up = adapters.down[slot, part, :rank].float(), adapters.up[slot, :rank, own].float()
+                out[rows, own] += x[rows] @ down.T @ up
 
     def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
         chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :choices]

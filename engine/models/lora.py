@@ -36,7 +36,7 @@ class AdapterBank:
         """Makes room for a joined matrix, if it is a layer's. `shapes` are those of this rank's parts."""
         if not next(iter(own)).startswith("model.layers."):
             return None
-        device, dtype = self._ops.device, self._ops.activation_dtype
+        device, dtype = self._ops.device, self._ops.dtype
         ends = list(itertools.accumulate(shape[0] for shape in shapes))
         buffers = LowRank(
             torch.tensor(ends, dtype=torch.int32).to(device.place),

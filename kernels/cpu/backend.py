@@ -203,11 +203,11 @@ class NativeBackend:
         assert batch.adapter_slots is not None
         with self.op(len(x)) as op:
             op.program.adapt(
-                *(op.address(x, op.rows, inputs), inputs, outputs, parts, rank),
+                *(_DTYPES[self.dtype], op.address(x, op.rows, inputs), inputs, outputs, parts, rank),
                 op.address(adapters.ends, parts, dtype=torch.int32),
                 op.address(adapters.ranks, slots, parts, dtype=torch.int32),
-                op.address(adapters.down, slots, parts, rank, inputs),
-                op.address(adapters.up, slots, rank, outputs),
+                op.address(adapters.down, slots, parts, rank, inputs, dtype=self.dtype),
+                op.address(adapters.up, slots, rank, outputs, dtype=self.dtype),
                 op.indices(batch.table_rows),
                 op.address(batch.adapter_slots, len(batch.block_tables), dtype=torch.int32),
                 op.address(out, op.rows, outputs),

@@ -34,7 +34,12 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
     chosen, weights = ops.route(random(tokens, 5), 2, True, batch)
     stacks = ops.stack(5, lambda _: random(2, 8, 80).unbind(), gated=True), ops.stack(5, lambda _: [random(80, 8)])
     ranks, adapted = torch.tensor([[3, 4], [4, 0]]).int(), random(tokens, 75)
-    ops.adapt(x, adapted, LowRank(torch.tensor([40, 75]).int(), ranks, random(2, 2, 4, 80), random(2, 4, 75)), batch)
+    ops.adapt(
+        x,
+        adapted,
+        LowRank(torch.tensor([40, 75]).int(), ranks, random(2, 2, 4, 80).to(ops.dtype), random(2, 4, 75).to(ops.dtype)),
+        batch,
+    )
     return {
         "layer_norm": ops.layer_norm(x, random(80), random(80), 1e-5, random(tokens, 80)),
         "activate": torch.cat([ops.activate(x, "gelu", False), ops.activate(x, "gelu_tanh", True)], 1),

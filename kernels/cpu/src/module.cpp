@@ -161,11 +161,11 @@ NB_MODULE(_native, m) {
       .def("blend", [](Program& self, Address x, int64_t stride, Address weights, int choices, int width, Address out) {
         self.add(&Level::blend, Blend{at(x), stride, at(weights), choices, width, at(out)});
       })
-      .def("adapt", [](Program& self, Address x, int inputs, int outputs, int parts, int max_rank, Address ends, Address ranks,
+      .def("adapt", [](Program& self, Dtype dtype, Address x, int inputs, int outputs, int parts, int max_rank, Address ends, Address ranks,
                        Address down, Address up, Address table_rows, Address slots, Address out) {
         if (max_rank > kMaxRank) throw std::invalid_argument("the rank is too high");
         self.add(&Level::adapt, Adapt{at(x), inputs, outputs, parts, max_rank, at<int32_t>(ends), at<int32_t>(ranks), at(down),
-                                      at(up), at<int32_t>(table_rows), at<int32_t>(slots), at(out)});
+                                      at(up), at<int32_t>(table_rows), at<int32_t>(slots), at(out), dtype});
       })
       .def("steer", [](Program& self, Address logits, int vocab_size, Address rows, Address mask_of, Address masks,
                        Address edit_ends, Address token_ids, Address edits) {

@@ -133,11 +133,12 @@ struct Adapt {
   int inputs, outputs, parts, max_rank;
   const int32_t* ends;   // [parts], among the outputs
   const int32_t* ranks;  // [slots][parts]
-  const float* down;     // [slots][parts][max_rank][inputs]
-  const float* up;       // [slots][max_rank][outputs]
+  const void* down;      // [slots][parts][max_rank][inputs]
+  const void* up;        // [slots][max_rank][outputs]
   const int32_t* table_rows;
   const int32_t* slots;  // by table row; -1 for none
   float* out;
+  Dtype dtype = Dtype::float32;  // of down and up
 };
 
 struct TakeRows {
