@@ -25,6 +25,8 @@ JOBS = {
     "32 streams": Job(32, 32, 8, 32),
     "prefill": Job(1, 1, 512, 1),
 }
+# For small differences: a shared machine's speed drifts less between short turns.
+SHORT_JOBS = {f"{count} at once": Job(count, count, 2, 8) for count in (1, 4, 32)} | {"prefill": Job(1, 1, 128, 1)}
 # Four layers of Qwen3-30B-A3B, with a quarter of its experts and a small vocabulary.
 MIXTURE = {"model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 1000, "hidden_size": 2048, "head_dim": 128}
 MIXTURE |= {"num_hidden_layers": 4, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
@@ -77,7 +79,8 @@ def adapters(rounds: int) -> None:
             )
         llm = LLM(SMOLLM2, cache_memory="512MiB", adapters={name: f"{folder}/{name}" for name in "abcd"})
         plain = runner(LLM(SMOLLM2, cache_memory="512MiB"))
-        compare({"plain": plain, "unused": runner(llm), "four of rank 16": runner(llm, tuple("abcd"))}, JOBS, rounds)
+        runners = {"plain": plain, "unused": runner(llm), "four of rank 16": runner(llm, tuple("abcd"))}
+        compare(runners, SHORT_JOBS, 3 * rounds)
 
 
 def experts(rounds: int) -> None:
