@@ -1,26 +1,20 @@
 """The `tune` command: parse, call the tuner, print. Each command imports what it needs, so --help is quick."""
 
 import contextlib
-import math
 import resource
 import signal
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.flags import FigureFlags, OutputFlags, ServerFlags, WorkloadFlags, with_groups
+from tune.tuner.exit_codes import BAD_INPUT, FAILED, INCONCLUSIVE, INTERRUPTED, SLO_MISSED
 from tune.tuner.report.terminal import print_json, say, write
 
-if TYPE_CHECKING:
-    from tune.tuner.bench.summary import Summary
-    from tune.tuner.recipe.files import Loaded
-
-FAILED, BAD_INPUT, SLO_MISSED, INCONCLUSIVE, INTERRUPTED = 1, 2, 3, 4, 130
-_VERDICT_CODES = {"pass": 0, "fail": SLO_MISSED, "inconclusive": INCONCLUSIVE}
 _STARTUP_S = 0.5  # of Python, before a command can read the clock
 
 app = typer.Typer(
@@ -158,7 +152,7 @@ def ls(json: JsonFlag = False) -> None:
     if json:
         return print_json({"version": 1, "kind": "ls", "recipes": files.built_ins()})
     for each in files.built_ins():
-        say(f"{each['name']:14}{each['model']}\n{'':14}{each['about']}", stderr=False)
+        say(f"{each['name']:16}{each['model']}\n{'':16}{each['about']}", stderr=False)
     return None
 
 
@@ -182,16 +176,10 @@ def import_(
     force: ForceFlag = False,
 ) -> None:
     """Convert the config file or command line of `vllm serve`, and list what did not carry over."""
-    from tune.tuner.recipe import files, vllm
+    from tune.tuner.recipe import vllm
 
     imported = vllm.import_recipe(source, model)
-    if out:
-        files.write(imported.text, out, force)
-        say(f"Wrote {out}")
-    else:
-        write(imported.text, sys.stdout)
-    for line in (*(f"Not carried over: {each}" for each in imported.left_behind), *imported.notes):
-        say(line, "yellow")
+    _put_out(imported.text, out, force, [f"Not carried over: {each}" for each in imported.left_behind] + imported.notes)
 
 
 @export.command()
@@ -211,12 +199,18 @@ def k8s(
 
     show_recipe(loaded := files.load(arguments or []), with_workload=False)
     exported = kubernetes.export(loaded.recipe, image, gpu)
+    _put_out(exported.text, out, force, exported.notes)
+
+
+def _put_out(text: str, out: Path | None, force: bool, notes: list[str]) -> None:
+    from tune.tuner.recipe import files
+
     if out:
-        files.write(exported.text, out, force)
+        files.write(text, out, force)
         say(f"Wrote {out}")
     else:
-        write(exported.text, sys.stdout)
-    for note in exported.notes:
+        write(text, sys.stdout)
+    for note in notes:
         say(note, "yellow")
 
 
@@ -244,6 +238,8 @@ def validate(
 
     loaded = files.load(arguments or [])
     show_recipe(loaded)
+    for knob, path in files.missing_paths(loaded.recipe).items():
+        say(f"{knob}: {path} does not exist here; it must where the recipe runs.", "yellow")
     if not show_certificate(loaded.recipe) and require_certificate:
         say("error: the recipe has no certificate that passed and applies here; `tune search` writes one", "red")
         certificate = loaded.recipe.certificate
@@ -270,37 +266,14 @@ def plan(
 
     loaded = files.load(arguments or [])
     if predict or calibrate:
-        return _predict(loaded, calibrate, slo or [], qps, json)
+        from tune.tuner.search import commands
+
+        return commands.predict(loaded, calibrate=calibrate, slo=slo or [], qps=qps, json=json)
     if slo or qps is not None:
         raise ConfigError("--slo and --qps go with --predict")
     show_recipe(loaded)
     found = Plan.of(loaded.recipe, anywhere=True)
     return print_json(reports.to_json(found)) if json else reports.sheet(found).print()
-
-
-def _predict(loaded: "Loaded", calibrate: bool, slo: list[str], qps: float | None, json: bool) -> None:
-    from tune.tuner.report.deployment import show_recipe
-    from tune.tuner.report.prediction import prediction_sheet
-    from tune.tuner.search import job, prediction
-    from tune.tuner.search.space import can_be_simulated
-    from tune.tuner.workload.dataset import Dataset
-
-    recipe = job.with_slos(loaded.recipe, slo)
-    job.check_rate(qps)
-    if not can_be_simulated(recipe):
-        raise ConfigError(
-            "only tune's own engine, with one worker and no speculation, can be predicted; use `tune bench sweep`"
-        )
-    show_recipe(loaded)
-    dataset = Dataset(recipe.workload, recipe.model, say)
-    if calibrate:
-        say("Calibrating")
-        prediction.calibrate_now(recipe, dataset)
-    result = prediction.predict(recipe, dataset, qps)
-    if json:
-        print_json(result)
-    else:
-        prediction_sheet(recipe, result).print()
 
 
 @app.command(rich_help_panel="Serve")
@@ -324,15 +297,6 @@ def chat(
         session.ask(question)
 
 
-def _outcome(runs: "list[Summary]", judged: bool) -> int:
-    """Returns the exit code. A sweep misses its SLOs only if every rate does."""
-    if runs[-1].interrupted or not any(run.completed for run in runs):
-        return INTERRUPTED if runs[-1].interrupted else FAILED
-    if judged and all(run.missed_an_slo for run in runs):
-        return SLO_MISSED
-    return INCONCLUSIVE if judged and any(map(math.isnan, runs[0].slo_s.values())) else 0
-
-
 @bench.command()
 @with_groups
 def serve(
@@ -350,23 +314,9 @@ def serve(
     speed: Annotated[float | None, typer.Option(help="Replay a trace this many times as fast.")] = None,
 ) -> None:
     """Send the workload at a rate or at a trace's own times, and report latency and throughput."""
-    from tune.tuner.bench import prepare
-    from tune.tuner.report.bench import serve_sheet
-    from tune.tuner.report.output import Output
+    from tune.tuner.bench import commands
 
-    out = Output(output)
-    recipe, dataset = prepare.load_workload(arguments or [], workload, server)
-    figures, load = (
-        prepare.figures_of(shown, recipe, arguments or []),
-        prepare.load_of(qps, speed, dataset, workload, server),
-    )
-    load.check(recipe.workload.burstiness)
-    with prepare.warm_bench(recipe, dataset, figures, workload, server) as run:
-        summary = run.measure(load)
-    about = {"model_id": run.target.model, "request_rate": load.qps, "max_concurrency": load.max_concurrency}
-    result = about | {"num_prompts": len(summary.results)} | summary.to_json(output.save_detailed)
-    out.deliver("serve", recipe, result, serve_sheet(summary), lambda plots: plots.serve_plots(summary))
-    raise typer.Exit(_outcome([summary], bool(shown.slo)))
+    raise typer.Exit(commands.serve(arguments or [], workload, server, shown, output, qps, speed))
 
 
 @bench.command()
@@ -384,31 +334,11 @@ def sweep(
     batch_sizes: Annotated[str, typer.Option(help="The sizes for --batch.")] = "1,2,4,8,16,32,64,128,256",
 ) -> None:
     """Measure latency against load, or step time against batch size."""
-    from tune.tuner.bench import prepare
-    from tune.tuner.report.bench import batch_sheet, sweep_sheet
-    from tune.tuner.report.output import Output
+    from tune.tuner.bench import commands
 
-    out = Output(output)
-    recipe, dataset = prepare.load_workload(arguments or [], workload, server)
     if batch:
-        if qps or server != ServerFlags() or recipe.workload.dataset != "random":
-            raise ConfigError("--batch runs the engine here on random prompts, so it takes no server, rate or dataset")
-        from tune.tuner.bench.steps import batch_sweep
-
-        result = batch_sweep(
-            recipe, sorted({math.ceil(size) for size in prepare.numbers("--batch-sizes", batch_sizes, 4096)})
-        )
-        out.deliver("batch_sweep", recipe, result, batch_sheet(result), lambda plots: [plots.roofline(result)])
-        raise typer.Exit(INTERRUPTED * result["interrupted"])
-    rates, load = prepare.numbers("--qps", qps, 1e5) if qps else None, prepare.sweep_load(workload, server)
-    with prepare.warm_bench(
-        recipe, dataset, prepare.figures_of(shown, recipe, arguments or []), workload, server
-    ) as run:
-        points = run.sweep(load, rates, recipe.scheduler.max_num_seqs)
-    result = {"model_id": run.target.model, "interrupted": points[-1].interrupted}
-    result["points"] = [point.to_json(output.save_detailed) for point in points]
-    out.deliver("sweep", recipe, result, sweep_sheet(points), lambda plots: plots.sweep_plots(points))
-    raise typer.Exit(_outcome(points, bool(shown.slo)))
+        raise typer.Exit(commands.batch_sweep(arguments or [], workload, server, output, qps, batch_sizes))
+    raise typer.Exit(commands.sweep(arguments or [], workload, server, shown, output, qps))
 
 
 @bench.command()
@@ -424,19 +354,9 @@ def latency(
     ] = 2,
 ) -> None:
     """Time one batch in this process: by default 32 random tokens in and 128 out, whatever the recipe's workload."""
-    from tune.tuner.bench import prepare
-    from tune.tuner.report.bench import latency_sheet
-    from tune.tuner.report.output import Output
+    from tune.tuner.bench import commands
 
-    out, defaults = Output(output), ["workload={input_len: 32, output_len: 128}"]
-    recipe, dataset = prepare.load_workload(arguments or [], workload, defaults=defaults)
-    from tune.tuner.bench import offline
-
-    llm = offline.start_engine(recipe.engine)
-    result = offline.latency(llm, dataset, batch_size, num_iters_warmup, num_iters, workload.seed)
-    samples = {"Batch": result["latencies"]}
-    out.deliver("latency", recipe, result, latency_sheet(result), lambda plots: [plots.distributions(samples)])
-    raise typer.Exit(INTERRUPTED * result["interrupted"])
+    raise typer.Exit(commands.latency(arguments or [], workload, output, batch_size, num_iters_warmup, num_iters))
 
 
 @bench.command()
@@ -448,17 +368,9 @@ def throughput(
     num_prompts: Annotated[int, typer.Option(min=1, max=10**6, help="How many requests of the workload.")] = 1000,
 ) -> None:
     """Give the engine all prompts at once, in this process."""
-    from tune.tuner.bench import prepare
-    from tune.tuner.report.bench import throughput_sheet
-    from tune.tuner.report.output import Output
+    from tune.tuner.bench import commands
 
-    out = Output(output)
-    recipe, dataset = prepare.load_workload(arguments or [], workload)
-    from tune.tuner.bench import offline
-
-    result = offline.throughput(offline.start_engine(recipe.engine), dataset, num_prompts, workload.seed)
-    out.deliver("throughput", recipe, result, throughput_sheet(result), lambda plots: [plots.rate_over_time(result)])
-    raise typer.Exit(INTERRUPTED * result["interrupted"])
+    raise typer.Exit(commands.throughput(arguments or [], workload, output, num_prompts))
 
 
 @bench.command()
@@ -498,27 +410,13 @@ def search(
     """Find the settings that carry the most traffic within the SLOs, certify them, and write them as a recipe."""
     start = time.monotonic() - _STARTUP_S
     from tune.tuner.recipe import files
-    from tune.tuner.report import search as reports
-    from tune.tuner.report.deployment import show_recipe
-    from tune.tuner.report.progress import Progress, show_budget
-    from tune.tuner.search import job
+    from tune.tuner.search import commands
 
     loaded = files.load(arguments or [])
-    recipe = job.with_slos(loaded.recipe, slo or [], required=True)
-    job.check_rate(qps)
-    budget_s = job.read_budget_s(budget) if budget else job.default_budget_s(recipe)
-    out, report = job.output_paths(loaded, out, report)
-    show_recipe(loaded)
-    goal = f"{qps:g} requests/s on the fewest cores" if qps else "the highest rate"
-    say(f"Goal: {goal}, with {' and '.join(map(str, recipe.slos))}")
-    show_budget(budget, budget_s)
-    start += job.download_s(recipe)
-    with contextlib.closing(Progress(start)) as progress:
-        outcome = job.Job(recipe, budget_s, qps, seed).run(
-            progress, start, lambda found: reports.deliver(recipe, found, out, report, json)
-        )
     raise typer.Exit(
-        INTERRUPTED if outcome.interrupted else FAILED if outcome.error else _VERDICT_CODES[outcome.verdict]
+        commands.search(
+            loaded, start, slo=slo or [], qps=qps, budget=budget, out=out, report=report, seed=seed, json=json
+        )
     )
 
 
@@ -539,24 +437,14 @@ def verify(
     """Test on fresh traffic whether the SLOs hold at a rate. Exits with 0 for pass, 3 for fail, 4 for inconclusive."""
     start = time.monotonic() - _STARTUP_S
     from tune.tuner.recipe import files
-    from tune.tuner.report import verdict
-    from tune.tuner.report.deployment import show_recipe
-    from tune.tuner.report.progress import Progress, show_budget
-    from tune.tuner.search import job, verify
+    from tune.tuner.search import commands
 
     loaded = files.load(arguments or [])
-    recipe = job.with_slos(loaded.recipe, slo or [], required=True)
-    qps = verify.rate_of(recipe, qps)
-    budget_s = job.read_budget_s(budget) if budget else verify.default_budget_s(recipe, qps)
-    if served_model_name and not base_url:
-        raise ConfigError("--served-model-name goes with --base-url")
-    show_recipe(loaded)
-    show_budget(budget, budget_s)
-    start += 0 if base_url else job.download_s(recipe)
-    with contextlib.closing(Progress(start)) as progress:
-        done = verify.verify(recipe, qps, start + budget_s, progress, base_url, served_model_name)
-    verdict.deliver(recipe, done, json)
-    raise typer.Exit(INTERRUPTED if done.attempt.interrupted else _VERDICT_CODES[done.attempt.verdict])
+    raise typer.Exit(
+        commands.verify(
+            loaded, start, slo=slo or [], qps=qps, budget=budget, base_url=base_url, model=served_model_name, json=json
+        )
+    )
 
 
 @app.command("train-draft", rich_help_panel="Tune")

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from tune.engine import keywords
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import (
     AnyReplicas,
@@ -24,12 +25,10 @@ from tune.engine.knobs import (
     describe,
     knob,
     memory_bytes,
-    nearest,
-    percent_of,
 )
 from tune.engine.pools import Pool, Role, divide
 
-_AUTO_LORAS, _MOST_LORAS = 4, 256
+_MOST_LORAS = 256
 
 
 class ModelConfig(Section):
@@ -298,29 +297,13 @@ class LoraConfig(Section):
 
     @property
     def slots(self) -> int:
-        return _AUTO_LORAS * bool(self.adapters) if self.max_loras == "auto" else self.max_loras
+        return keywords.AUTO_LORAS * bool(self.adapters) if self.max_loras == "auto" else self.max_loras
 
     @model_validator(mode="after")
     def _is_within_limits(self) -> Self:
         if self.slots > _MOST_LORAS:
             raise ValueError(f"max_loras is at most {_MOST_LORAS}")
         return self
-
-
-def speculative_from_vllm(given: object) -> object:
-    """vLLM has two more names for methods, and tells the method from a lone model's name."""
-    if not isinstance(given, Mapping):
-        return given
-    name = str(given.get("model") or "").lower()
-    guessed = "ngram" if name in ("ngram", "[ngram]") else next(iter(re.findall("eagle|medusa", name)), "draft")
-    method = given.get("method") or (guessed if name else None)
-    settings = {**given, "method": {"eagle3": "eagle", "draft_model": "draft"}.get(str(method), method)}
-    settings.pop("draft_tensor_parallel_size", None)  # a draft is always split as the model is
-    if method == "ngram":
-        settings["model"] = None
-        if re.fullmatch("[5-9]|1[0-6]", least := str(given.get("prompt_lookup_min"))):
-            settings.setdefault("prompt_lookup_max", least)
-    return {key: value for key, value in settings.items() if value is not None}
 
 
 # A worker's buffers are sized for these at its start, so without a restart they cannot rise above what they were then.
@@ -359,25 +342,8 @@ class ServerConfig(Section):
         return [names] if isinstance(names, str) else names
 
 
-# vLLM's keyword arguments, where they differ from the knob's name.
-_ALIASES = {
-    "enable_prefix_caching": "prefix_caching",
-    "scheduling_policy": "policy",
-    "kv_cache_memory_bytes": "memory",
-    "cache_memory": "memory",
-    "device": "type",
-    "device_ids": "ids",
-    "gpu_memory_utilization": "memory",
-    "tensor_parallel_size": "tensor",
-    "pipeline_parallel_size": "pipeline",
-    "data_parallel_size": "data",
-    "enable_expert_parallel": "expert",
-}
-
-
 # The sizes of the pools, whose change leaves a replica as it is.
 SIZES = ("parallel.data", "disaggregation.prefill", "disaggregation.decode")
-_GIVEN_WHOLE = ("speculative", "disaggregation", "kv_store")
 
 
 def pools_of(parallel: ParallelConfig, split: DisaggregationConfig) -> list[Pool]:
@@ -492,34 +458,14 @@ class EngineConfig(Section):
 
     @classmethod
     def of(cls, model: "str | os.PathLike[str] | EngineConfig", knobs: Mapping[str, object]) -> "EngineConfig":
-        """Builds a config from a model or another config, and knobs named without their section.
-
-        Three sections come whole: `speculative_config`, `disaggregation` and `kv_store`.
-        """
+        """Builds a config from a model or another config, and knobs as `LLM` takes them."""
         sections: dict[str, Any] = {name: field.annotation for name, field in EngineConfig.model_fields.items()}
-        homes = {
-            name: home for home, kind in sections.items() for name in kind.model_fields if home not in _GIVEN_WHOLE
-        }
-        data: dict[str, Any] = (
+        data = (
             model.model_dump(include=set(sections))
             if isinstance(model, EngineConfig)
             else {"model": {"name": os.fspath(model)}}
         )
-        for given, value in knobs.items():
-            name = _ALIASES.get(given, given)
-            if name == "speculative_config":
-                data["speculative"] = speculative_from_vllm({} if value is None else value)
-                continue
-            if name in _GIVEN_WHOLE[1:]:
-                data[name] = value or {}
-                continue
-            if name == "enable_lora":
-                name, value = "max_loras", _AUTO_LORAS if value and "max_loras" not in knobs else None
-            if name not in homes:
-                guess = nearest(given, [*homes, *_ALIASES, "speculative_config", *_GIVEN_WHOLE[1:]])
-                raise ConfigError(f"unknown setting {given}" + (f"; did you mean {guess}?" if guess else ""))
-            if value is not None:
-                data.setdefault(homes[name], {})[name] = percent_of(value) if "utilization" in given else value
+        keywords.put(knobs, data, {name: kind.model_fields for name, kind in sections.items()})
         try:
             return cls.model_validate(data)
         except ValidationError as error:

@@ -180,7 +180,8 @@ Duration = Annotated[
 
 
 def format_bytes(size_bytes: float) -> str:
-    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
+    power, unit = (30, "GiB") if size_bytes >= 2**30 else (20, "MiB") if size_bytes >= 2**20 else (10, "KiB")
+    return f"{size_bytes / 2**power:.1f} {unit}"
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -1,7 +1,7 @@
 """The records that pass between frontend, core and workers, and the interfaces of what runs steps."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tune.engine.cache_groups import CacheGroups
 from tune.engine.pools import Role
 
+Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort", "error"]
 MAX_LOGPROBS = 64
 

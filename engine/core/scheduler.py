@@ -83,7 +83,7 @@ class Scheduler:
             requests = itertools.islice(requests, -(-most // self.stages))
         for request in requests:
             if (count := self._wanted(request)) >= budget:
-                return plan + self._share(request, budget, plan)
+                return plan + (self._whole if self._info.is_encoder else self._share)(request, budget, plan)
             plan.append((request, self._next_chunk(request, count)))
             budget -= count
         return plan
@@ -166,12 +166,13 @@ class Scheduler:
             if self._runnable(first):
                 yield first
 
+    def _whole(self, text: Request, budget: int, plan: Plan) -> Plan:
+        """An encoder takes a text whole, and alone if a live change has left too small a budget."""
+        count = text.num_unscheduled
+        return [] if plan and count > budget else [(text, self._next_chunk(text, count))]
+
     def _share(self, long: Request, budget: int, plan: Plan) -> Plan:
         """A prompt that would use up the budget leaves up to half of it to much shorter requests behind it."""
-        if self._info.is_encoder:  # it takes a text whole, and alone if a live change has left too small a budget
-            return (
-                [] if plan and long.num_unscheduled > budget else [(long, self._next_chunk(long, long.num_unscheduled))]
-            )
         planned, passing, spare = {request for request, _ in plan}, Plan(), budget // 2
         shorter = self._much_shorter_than(long, planned)
         while spare and (request := next(shorter, None)):
@@ -225,9 +226,8 @@ class Scheduler:
 
     def _admit(self, request: Request) -> bool:
         """Starts a waiting request if there is a row, a slot for its adapter, and room for its tokens."""
-        if len(self.running) >= self.limits.max_num_seqs or not self._adapters.has_room(
-            adapter := request.spec.adapter
-        ):
+        adapter = request.spec.adapter
+        if len(self.running) >= self.limits.max_num_seqs or not self._adapters.has_room(adapter):
             return False
         if (cached := self.tables.admit(request)) is None:
             return False

@@ -9,10 +9,9 @@ from tune.engine.errors import RequestError
 from tune.engine.frontend.conversation import Conversation, Message
 from tune.engine.frontend.sampling_params import SamplingParams
 from tune.engine.frontend.tokenizer import Tokenizer
+from tune.engine.protocol import Json
 
 THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

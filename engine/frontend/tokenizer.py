@@ -10,8 +10,7 @@ from typing import Any
 from tune.engine.config import ModelConfig
 from tune.engine.errors import ConfigError, RequestError
 from tune.engine.models import hub
-
-Json = dict[str, Any]
+from tune.engine.protocol import Json
 
 # Byte-level tokenizers write a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

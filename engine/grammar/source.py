@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-Json = dict[str, Any]
+from tune.engine.protocol import Json
 
 # llguidance allows any amount by default, and a model that loves whitespace would never close its object.
 _WHITESPACE = r"[ \t]|\r?\n[ \t]{0,24}"

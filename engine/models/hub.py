@@ -107,6 +107,11 @@ def model_files(folder: Path) -> list[Path]:
     return sorted({*weight_files(folder), *(file for pattern in patterns for file in folder.glob(pattern))})
 
 
+def is_a_path(name: str) -> bool:
+    """Or else it may be a hub id."""
+    return name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
 
@@ -133,7 +138,7 @@ def tokenizer_file(model: ModelConfig) -> Path:
 def _local(model: ModelConfig) -> Path | None:
     if (folder := Path(model.name).expanduser()).is_dir():
         return folder
-    if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:
+    if is_a_path(model.name):
         raise ConfigError(f"model.name: there is no folder {model.name}")
     return None
 

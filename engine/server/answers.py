@@ -4,15 +4,12 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 from tune.engine.frontend.choice import Choice, Delta
 from tune.engine.frontend.generation import Generation
-from tune.engine.protocol import TokenScore
+from tune.engine.protocol import Json, TokenScore
 from tune.engine.server.bodies import Body
 from tune.engine.server.reply import CallPiece, ReplyParser
-
-Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

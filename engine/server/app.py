@@ -17,8 +17,8 @@ from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.streams import Frontend
 from tune.engine.lifeline import Serving
-from tune.engine.protocol import Adapter
-from tune.engine.server.answers import Answer, ChatAnswer, CompletionAnswer, Json, error_json
+from tune.engine.protocol import Adapter, Json
+from tune.engine.server.answers import Answer, ChatAnswer, CompletionAnswer, error_json
 from tune.engine.server.board import Board
 from tune.engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, read_fields
 from tune.engine.server.embeddings import EmbeddingAnswer, EmbeddingBody

@@ -10,8 +10,7 @@ from tune.engine.frontend.checked import Checked, Part
 from tune.engine.frontend.conversation import Conversation
 from tune.engine.frontend.intake import Prompt
 from tune.engine.frontend.sampling_params import SamplingParams
-
-Json = dict[str, Any]
+from tune.engine.protocol import Json
 
 MAX_ANSWERS = 2048  # prompts times n
 

@@ -7,7 +7,8 @@ from typing import Literal
 from tune.engine.errors import RequestError
 from tune.engine.frontend.checked import Checked
 from tune.engine.frontend.embedding import Embedding, PoolingParams
-from tune.engine.server.bodies import MAX_ANSWERS, Json, split_off, take_texts
+from tune.engine.protocol import Json
+from tune.engine.server.bodies import MAX_ANSWERS, split_off, take_texts
 
 
 class _Options(Checked):

@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 from tune.engine.errors import EngineError, RequestError
 from tune.engine.frontend.generation import Generation
 from tune.engine.frontend.streams import Frontend
-from tune.engine.server.answers import Answer, Json, error_json
+from tune.engine.protocol import Json
+from tune.engine.server.answers import Answer, error_json
 from tune.engine.server.embeddings import EmbeddingAnswer
 from tune.engine.server.metrics import Metrics
 from tune.engine.server.trace import CLIENT_LEFT, Trace

@@ -24,7 +24,11 @@ _VLLM_NUM_PROMPTS = 1000
 
 
 def load_workload(
-    arguments: Sequence[str], flags: WorkloadFlags, server: ServerFlags | None = None, defaults: Sequence[str] = ()
+    arguments: Sequence[str],
+    flags: WorkloadFlags,
+    server: ServerFlags | None = None,
+    defaults: Sequence[str] = (),
+    with_arrivals: bool = True,
 ) -> tuple[Recipe, Dataset]:
     """`defaults` are the command's own overrides. With a server's URL, the model is only a name and a tokenizer."""
     url = server and server.url
@@ -34,7 +38,8 @@ def load_workload(
     loaded = files.load(arguments, defaults)
     if flags.model and not url and flags.model not in loaded.recipe.server.served_model_name:
         loaded = files.load([*arguments, f"model.name={json.dumps(flags.model, ensure_ascii=False)}"], defaults)
-    show_recipe(loaded)
+    show_recipe(loaded, with_workload=False)
+    say(f"Workload: {loaded.recipe.workload if with_arrivals else loaded.recipe.workload.requests}")
     other = flags.tokenizer or (url and flags.model)
     return loaded.recipe, Dataset(
         loaded.recipe.workload, ModelConfig(name=other) if other else loaded.recipe.model, say

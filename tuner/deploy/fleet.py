@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tune.engine.children import ENGINE, Listener
@@ -87,10 +87,10 @@ class KeptReplica:
 class Fleet:
     """A replica that keeps dying is tried for as long as another works. When none does, `failure` is set."""
 
-    def __init__(self, name: str, grounds: Grounds) -> None:
+    def __init__(self, name: str, grounds: Grounds, inherited_sizes: Mapping[Role, int]) -> None:
         self.slots: dict[int, KeptReplica] = {}  # those that are to serve
         self.everyone: list[KeptReplica] = []  # also those that start or drain
-        self.inherited: dict[Role, int] = {}  # in an update, the sizes that the pools had before
+        self._inherited = inherited_sizes  # in an update, those that the pools had before
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.coordinator = Coordinator(grounds.launcher.wire, name)
         self._grounds, self._earlier_restarts = grounds, 0
@@ -99,6 +99,9 @@ class Fleet:
     @property
     def restarts(self) -> int:
         return self._earlier_restarts + sum(each.keeper.restarts for each in self.everyone)
+
+    def forget_inherited_sizes(self) -> None:
+        self._inherited = {}
 
     def slots_of(self, role: Role) -> list[int]:
         return [slot for slot, each in self.slots.items() if each.role == role]
@@ -197,7 +200,7 @@ class Fleet:
             wanted |= dict.fromkeys(own[: pool.max], pool.role)
         for pool in pools:
             left = sorted((slot for slot in pool.slots if slot not in wanted), key=self._weakness)
-            size = min(max(self.inherited.get(pool.role, 0), pool.min), pool.max)
+            size = min(max(self._inherited.get(pool.role, 0), pool.min), pool.max)
             wanted |= dict.fromkeys(left[: max(size - list(wanted.values()).count(pool.role), 0)], pool.role)
         return {slot: role for slot, role in wanted.items() if not slot % spec.recipe.parallel.in_lockstep}
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import socket
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, get_args
 
 from msgspec.structs import replace
@@ -134,9 +135,11 @@ def processes_of(
 
 
 class OwnInstance(Instance):
-    def __init__(self, spec: Spec, listener: socket.socket, grounds: Grounds, number: int) -> None:
+    def __init__(
+        self, spec: Spec, listener: socket.socket, grounds: Grounds, number: int, sizes: Mapping[Role, int]
+    ) -> None:
         super().__init__(spec, listener)
-        self.fleet, self._wire = Fleet(f"roster-{number}.", grounds), grounds.launcher.wire
+        self.fleet, self._wire = Fleet(f"roster-{number}.", grounds, sizes), grounds.launcher.wire
         count, policy, log = spec.recipe.server.api_servers, spec.recipe.lifecycle, grounds.log
         self.fronts = [
             Keeper(API_SERVER + f" {rank}" * (count > 1), functools.partial(self._spawn_server, rank), policy, log)

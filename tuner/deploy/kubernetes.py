@@ -15,6 +15,7 @@ from tune.engine.footprint import Footprint, is_size
 from tune.engine.knobs import memory_bytes, parse_duration_s
 from tune.engine.models import hub
 from tune.engine.nodes import places
+from tune.engine.protocol import Json
 from tune.tuner.deploy.layout import PROCESS_BYTES, footprints_of, store_bytes
 from tune.tuner.recipe import files
 from tune.tuner.recipe.cluster import HEAD_PORT
@@ -28,8 +29,6 @@ _CACHE_BYTES = 2 << 30  # likewise, of its cache
 _HOST_BYTES_OF_A_GPU = 8 << 30
 _UNROUTING_S = 5  # a pod that is told to stop still gets new connections for a moment
 _DOWNLOAD_S = 3600
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

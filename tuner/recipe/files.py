@@ -10,6 +10,7 @@ import yaml
 
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import nearest
+from tune.engine.models.hub import is_a_path
 from tune.tuner.deploy import control, registry
 from tune.tuner.recipe.document import MAX_BYTES, Document, without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe
@@ -115,6 +116,23 @@ def built_ins() -> list[dict[str, str]]:
         {"name": name, "model": yaml.safe_load(text)["model"]["name"], "about": text.partition("\n")[0].lstrip("# ")}
         for name, text in found.items()
     ]
+
+
+def missing_paths(recipe: Recipe) -> dict[str, str]:
+    """Returns, by knob, the local files and folders that a recipe reads and that are not here."""
+    models = {
+        "model.name": None if recipe.external else recipe.model.name,
+        "speculative.model": recipe.speculative.model,
+    }
+    models |= {f"lora.adapters.{name}": source for name, source in recipe.lora.adapters.items()}
+    template, dataset = recipe.model.chat_template, recipe.workload.dataset
+    paths = {knob: name for knob, name in models.items() if name and is_a_path(name)} | {
+        "model.chat_template": None if template and "{" in template else template,
+        "server.ssl_certfile": recipe.server.ssl_certfile,
+        "server.ssl_keyfile": recipe.server.ssl_keyfile,
+        "workload.dataset": None if dataset == "random" else dataset,
+    }
+    return {knob: path for knob, path in paths.items() if path and not os.path.exists(os.path.expanduser(path))}
 
 
 def _variables_of(record: registry.Record) -> dict[str, str]:

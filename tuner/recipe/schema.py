@@ -46,14 +46,19 @@ class Workload(Section):
         1.0, "The shape of the Gamma gaps between arrivals: 1 is Poisson, less is burstier.", ge=0.01, le=1e6
     )
 
-    def __str__(self) -> str:
-        arrivals = "Poisson" if self.burstiness == 1 else f"Gamma (burstiness {self.burstiness:g})"
+    @property
+    def requests(self) -> str:
+        """For people."""
         scale = f", lengths × {self.length_scale:g}" * (self.length_scale != 1)
         if self.dataset != "random":
             return self.dataset + scale
         spread = f" (± {self.range_ratio:.0%})" * bool(self.range_ratio)
         prefix = f"{self.prefix_len} shared and " * bool(self.prefix_len)
-        return f"{prefix}{self.input_len} random tokens in, {self.output_len} out{spread}{scale}, {arrivals} arrivals"
+        return f"{prefix}{self.input_len} random tokens in, {self.output_len} out{spread}{scale}"
+
+    def __str__(self) -> str:
+        arrivals = "Poisson" if self.burstiness == 1 else f"Gamma (burstiness {self.burstiness:g})"
+        return self.requests + f", {arrivals} arrivals" * (self.dataset == "random")
 
 
 class Lifecycle(Section):

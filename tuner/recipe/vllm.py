@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from tune.engine.config import speculative_from_vllm
 from tune.engine.errors import ConfigError
+from tune.engine.keywords import AUTO_LORAS, speculative_from_vllm
 from tune.engine.knobs import percent_of
 from tune.tuner.recipe import files
 from tune.tuner.recipe.document import Document
@@ -87,7 +87,7 @@ _CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "data-parallel-size": ("parallel.data", _same),
     "enable-expert-parallel": ("parallel.expert", _same),
     "lora-modules": ("lora.adapters", _adapters),
-    "enable-lora": ("lora.max_loras", lambda text: "4" if str(text).lower() in _TRUE else "auto"),
+    "enable-lora": ("lora.max_loras", lambda text: str(AUTO_LORAS) if str(text).lower() in _TRUE else "auto"),
     "max-loras": ("lora.max_loras", _same),
     "max-lora-rank": ("lora.max_lora_rank", _same),
     "api-server-count": ("server.api_servers", _same),

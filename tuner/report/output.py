@@ -39,7 +39,8 @@ class Output:
         if self._flags.report:
             from tune.tuner.report import page, plots
 
-            about = {"Model": document["model_id"], "Workload": str(recipe.workload), "Date": document["date"]}
+            workload = str(recipe.workload) if kind in ("serve", "sweep") else recipe.workload.requests
+            about = {"Model": document["model_id"], "Workload": workload, "Date": document["date"]}
             write_file(self._flags.report, page.render(sheet, about, draw(plots)))
 
     def _result_path(self, default_name: str) -> Path:
