@@ -10,8 +10,18 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE src/module.cpp src/exchange.cpp src/levels.cpp src/pool.cpp)
-target_link_libraries(_native PRIVATE Threads::Threads)
+add_library(kernels INTERFACE)
+target_sources(kernels INTERFACE src/exchange.cpp src/levels.cpp src/pool.cpp)
+target_include_directories(kernels INTERFACE src)
+target_link_libraries(kernels INTERFACE Threads::Threads)
+
+nanobind_add_module(_native NOMINSIZE src/module.cpp)
+target_link_libraries(_native PRIVATE kernels)
+
+if(TUNE_CHECK)  # the path of a program that tests the kernels
+  add_executable(check ${TUNE_CHECK})
+  target_link_libraries(check PRIVATE kernels)
+endif()
 
 # Compiles src/level.cpp once more, for one instruction set. Contraction is off because the compiler
 # could otherwise fuse a multiply and an add for one tile height and not for another.
@@ -20,7 +30,7 @@ function(add_level name)
   target_compile_definitions(level_${name} PRIVATE TUNE_LEVEL=${name})
   target_compile_options(level_${name} PRIVATE
     -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
-  target_sources(_native PRIVATE $<TARGET_OBJECTS:level_${name}>)
+  target_sources(kernels INTERFACE $<TARGET_OBJECTS:level_${name}>)
 endfunction()
 
 add_level(portable)

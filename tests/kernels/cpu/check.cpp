@@ -5,8 +5,10 @@
 #include <cstdio>
 #include <numeric>
 #include <random>
+#include <thread>
 #include <vector>
 
+#include "exchange.h"
 #include "levels.h"
 
 using namespace tune;
@@ -221,7 +223,34 @@ void check_steer_and_score(const Level& level) {
   expect("likeliest tokens", {float(ids[1]), float(ids[2]), float(rank)}, {35, 2, 2}, 0);
 }
 
+// Threads stand in for the ranks' processes. The rows take several rounds, and a round several tasks.
+void check_exchange(int rows, int width) {
+  constexpr int kRanks = 3, kSlotFloats = 20000;
+  Memory memory(Exchange::bytes(kRanks, kSlotFloats) + 128);
+  void* shared = memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % 128;
+  std::vector<Floats> x, sums(kRanks, Floats(rows * width)), gathered(kRanks, Floats(rows * width * kRanks));
+  for (int rank = 0; rank < kRanks; ++rank) x.push_back(random_floats(rows * width));
+  std::vector<std::thread> ranks;
+  for (int rank = 0; rank < kRanks; ++rank) {
+    ranks.emplace_back([&, rank] {
+      Pool pool(2);
+      Exchange exchange(shared, rank, kRanks, kSlotFloats);
+      exchange.sum(x[rank].data(), rows, width, sums[rank].data(), pool);
+      exchange.gather(x[rank].data(), rows, std::vector(kRanks, width), gathered[rank].data(), pool);
+    });
+  }
+  for (std::thread& rank : ranks) rank.join();
+  Floats sum(rows * width), side_by_side(rows * width * kRanks);
+  for (int i = 0; i < rows * width; ++i)
+    for (int rank = 0; rank < kRanks; ++rank) sum[i] += side_by_side[(i / width * kRanks + rank) * width + i % width] = x[rank][i];
+  for (int rank = 0; rank < kRanks; ++rank) {
+    expect("the sum over ranks", sums[rank], sum, 0);
+    expect("the ranks side by side", gathered[rank], side_by_side, 0);
+  }
+}
+
 int main() {
+  check_exchange(301, 333);
   for (const Level* level : runnable_levels()) {
     std::printf("level %s\n", level->name);
     for (Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16, Dtype::int8}) {

@@ -25,7 +25,8 @@ def build(repository, tmp_path_factory):
         for name, flags in levels.items()
     ]
     assert [process.wait() for process in builds] == [0, 0]
-    parts = [Path(__file__).with_name("check.cpp"), source / "levels.cpp", source / "pool.cpp", *folder.glob("*.o")]
+    parts = [Path(__file__).with_name("check.cpp"), *folder.glob("*.o")]
+    parts += [source / f"{name}.cpp" for name in ("exchange", "levels", "pool")]
     subprocess.run([*compiler, "-static", "-pthread", *parts, "-o", folder / "check"], check=True)
     return folder
 
