@@ -6,7 +6,7 @@ NATIVE := kernels/cpu/CMakeLists.txt $(wildcard kernels/cpu/src/*)
 # The editable install lists the modules, so it is renewed when one is added or removed.
 MODULES := $(shell find engine tuner kernels -name '*.py' | sort | cksum | cut -d' ' -f1)
 
-.PHONY: install demo test lint clean
+.PHONY: install demo test lint docs sanitize clean
 
 install: .venv/.tune-$(MODULES)
 
@@ -46,6 +46,12 @@ lint: install
 	mkdir -p build/types/tune
 	ln -sf $(addprefix ../../../,cli.py tuner engine kernels) build/types/tune/
 	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p tune
+
+docs: install
+	$(BIN)/python docs/generate.py
+
+sanitize: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" python tests/support/sanitize.py
 
 clean:
 	rm -rf .venv build

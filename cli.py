@@ -1,6 +1,7 @@
 """The `tune` command: parse, call the tuner, print. Each command imports what it needs, so --help is quick."""
 
 import contextlib
+import gc
 import resource
 import signal
 import sys
@@ -19,6 +20,7 @@ _STARTUP_S = 0.5  # of Python, before a command can read the clock
 
 app = typer.Typer(
     help="Serve a language model from a YAML recipe, measure it, and tune it to a latency target.",
+    epilog="To begin: `tune up smollm2 -d`, then `tune chat`. `tune ls` lists more recipes.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -41,11 +43,30 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdou
 ForceFlag = Annotated[bool, typer.Option("--force", help="Overwrite the file if it exists.")]
 SloOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="STAT_METRIC=TIME", help="A target such as p99_e2e=500ms; repeatable. Replaces the recipe's."),
+    typer.Option(
+        metavar="STAT_METRIC=TIME",
+        help="A target such as p99_e2e=500ms, in place of the recipe's; repeatable. "
+        "STAT is mean, p50, p90, p95, p99 or p99.9, and METRIC is ttft, tpot, itl or e2e.",
+    ),
 ]
 BudgetOption = Annotated[
-    str | None, typer.Option(metavar="TIME", help="The longest that it may take.", show_default="by the SLOs")
+    str | None,
+    typer.Option(metavar="TIME", help="The longest that it may take, such as 5m.", show_default="by the SLOs"),
 ]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        import importlib.metadata
+
+        say(f"tune {importlib.metadata.version('tune-serve')}", stderr=False)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None: ...
 
 
 @app.command(rich_help_panel="Serve")
@@ -62,7 +83,10 @@ def up(
     ] = False,
     node_rank: Annotated[int | None, typer.Option(help="With --headless, this machine's number, from 1.")] = None,
     head: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="With --headless.", show_default="cluster.address")
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="With --headless, where the head listens.", show_default="cluster.address"
+        ),
     ] = None,
 ) -> None:
     """Serve a recipe behind an OpenAI-compatible API, or update the deployment of its name."""
@@ -86,7 +110,7 @@ def up(
 def scale(
     arguments: Annotated[list[str], typer.Argument(metavar="[NAME] data=N | prefill=N decode=N", show_default=False)],
 ) -> None:
-    """Add replicas to a running deployment, or drain some."""
+    """Set the number of replicas of a running deployment, as in `tune scale data=4`. Those that go are drained."""
     start = time.monotonic()
     from tune.tuner.deploy.scale import scale
     from tune.tuner.report.deployment import show_said, show_update
@@ -251,11 +275,13 @@ def validate(
 def plan(
     arguments: RecipeArguments = None,
     predict: Annotated[
-        bool, typer.Option("--predict", help="Simulate the workload with the stored calibration.")
+        bool, typer.Option("--predict", help="Simulate the workload, with the step times of an earlier search.")
     ] = False,
-    calibrate: Annotated[bool, typer.Option("--calibrate", help="First load the model and store a new one.")] = False,
+    calibrate: Annotated[
+        bool, typer.Option("--calibrate", help="As --predict, but first load the model and time its steps.")
+    ] = False,
     slo: SloOption = None,
-    qps: Annotated[float | None, typer.Option(help="A rate to show beside the usual ones.")] = None,
+    qps: Annotated[float | None, typer.Option(help="With --predict, a rate to show beside the usual ones.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Show the processes and memory of a recipe, and what `tune up` would change; or predict its latency."""
@@ -328,7 +354,8 @@ def sweep(
     output: OutputFlags,
     arguments: RecipeArguments = None,
     qps: Annotated[
-        str | None, typer.Option(metavar="RATES", help="Such as 1,2,4,8.", show_default="up to saturation")
+        str | None,
+        typer.Option(metavar="RATES", help="Requests a second, such as 1,2,4,8.", show_default="up to saturation"),
     ] = None,
     batch: Annotated[bool, typer.Option("--batch", help="Time decode steps in this process instead.")] = False,
     batch_sizes: Annotated[str, typer.Option(help="The sizes for --batch.")] = "1,2,4,8,16,32,64,128,256",
@@ -479,6 +506,7 @@ def train_draft(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     for number in (signal.SIGINT, signal.SIGTERM):  # so that both unwind through every clean-up
         signal.signal(number, signal.default_int_handler)
     # Each stream is a socket, in this process or in the server that inherits the limit.

@@ -26,9 +26,8 @@ class DraftFiles:
 
 def fetch(config: EngineConfig) -> Path | None:
     """Downloads all that an engine needs, and returns the target's folder."""
-    pooling.read(
-        folder := hub.locate(config.model, weights=False), hub.architecture(config.model, folder)
-    )  # may refuse
+    folder = hub.locate(config.model, weights=False)
+    pooling.read(folder, hub.architecture(config.model, folder))  # it may refuse, before the weights come
     folder = hub.locate(config.model)
     locate(config)
     return folder
@@ -67,11 +66,8 @@ def read(config: EngineConfig, target: Architecture, target_folder: Path | None,
     if method == "draft":
         if not (own := families.read(values, name=name)).has_head:
             raise ConfigError(f"{name} only embeds, so it cannot draft")
-        if (
-            target_folder
-            and None not in (both := [_vocabulary(folder), _vocabulary(target_folder)])
-            and both[0] != both[1]
-        ):
+        vocabularies = [_vocabulary(each) for each in (folder, target_folder or folder)]
+        if None not in vocabularies and vocabularies[0] != vocabularies[1]:
             raise ConfigError(f"{name} has another vocabulary than the model: their tokenizer.json files differ")
         return DraftFiles(folder, values, own.parameters, own)
     own = llama.read(Settings(sizes | values, source=name))

@@ -30,7 +30,9 @@ GOODPUT_PAIR = re.compile(r"(ttft|tpot|itl|e2el?):(\d+\.?\d*)")
 class WorkloadFlags:
     model: Annotated[str | None, _workload("The model, if not the recipe's.")] = None
     tokenizer: Annotated[str | None, _workload("Measures a file's texts. The default is the model's.")] = None
-    dataset_name: Annotated[DatasetName | None, _workload("A file's format is recognised without it.")] = None
+    dataset_name: Annotated[DatasetName | None, _workload("As in vLLM. A file's format is recognised without it.")] = (
+        None
+    )
     dataset_path: Annotated[str | None, _workload("A file of prompts, or a trace.", metavar="FILE")] = None
     input_len: Annotated[int | None, _workload("Tokens in a prompt.", "--input-len", "--random-input-len")] = None
     output_len: Annotated[int | None, _workload("Tokens in an answer.", "--output-len", "--random-output-len")] = None
@@ -68,7 +70,9 @@ class ServerFlags:
     burstiness: Annotated[float | None, _server("1 is Poisson, less is burstier. The default is the recipe's.")] = None
     max_concurrency: Annotated[int | None, _server("The most requests that are open at once.", min=1)] = None
     num_prompts: Annotated[int | None, _server("Send this many, instead of for a time.", min=1, max=10**6)] = None
-    duration: Annotated[str | None, _server("How long to send: 30s, or 10s a rate.", metavar="TIME")] = None
+    duration: Annotated[
+        str | None, _server("How long to send. The default is 30s, and in a sweep 10s a rate.", metavar="TIME")
+    ] = None
     drain: Annotated[str, _server("How long to wait for the last answers.", metavar="TIME")] = "30s"
     num_warmups: Annotated[int, _server("Requests that go first and are not counted.", min=0)] = 1
 
@@ -87,7 +91,7 @@ class FigureFlags:
         list[str] | None, _figures("Limits for each request, such as ttft:200 tpot:50.", metavar="METRIC:MS")
     ] = None
     percentile_metrics: Annotated[str, _figures("The rows of the table.")] = "ttft,tpot,itl,max_itl,e2el"
-    metric_percentiles: Annotated[str, _figures("Its percentiles.")] = "90,99"
+    metric_percentiles: Annotated[str, _figures("The percentiles of the table.")] = "90,99"
 
 
 @dataclass(frozen=True)
@@ -96,9 +100,9 @@ class OutputFlags:
     report: Annotated[Path | None, _output("Write one HTML page that needs no network.", metavar="FILE.html")] = None
     save_result: Annotated[bool, _output("Write the JSON to a file.", "--save-result")] = False
     save_detailed: Annotated[bool, _output("Add each served request to the JSON.", "--save-detailed")] = False
-    result_dir: Annotated[Path | None, _output("The folder of that file.")] = None
+    result_dir: Annotated[Path | None, _output("The folder of the JSON file.")] = None
     result_filename: Annotated[
-        Path | None, _output("Its name; implies --save-result.", "--result-filename", "--output-json")
+        Path | None, _output("The name of the JSON file; implies --save-result.", "--result-filename", "--output-json")
     ] = None
 
 

@@ -180,6 +180,11 @@ class Recipe(EngineConfig):
                 f"nodes is {cluster.nodes}, but the replicas' stages can fill only {stages}, "
                 "since the ranks of parallel.tensor share a machine"
             )
+        is_captured_on_cpus = (
+            device and not device.enforce_eager and (device.type == "cpu" or device.backend == "native")
+        )
+        if parallel and parallel.in_lockstep > 1 and cluster.nodes > 1 and is_captured_on_cpus:
+            raise ValueError("on the CPUs of several machines, parallel.expert needs device.enforce_eager=true")
         if device and cluster.launcher == "ray" and device.ids != "auto":
             raise ValueError("Ray chooses the GPUs, so device.ids goes only with the local launcher")
         return cluster

@@ -69,7 +69,7 @@ def _adapters(given: Any) -> Any:
 
 
 _same = _renamed()
-_CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
+CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "model": ("model.name", _same),
     "revision": ("model.revision", _same),
     "dtype": ("model.dtype", _renamed(half="float16", float="float32")),
@@ -165,8 +165,8 @@ def _convert(options: Options) -> Imported:
     imported = Imported(_recipe(settings))
     for flag in sorted(options, key=lambda flag: flag in _LAST):
         value, shown = options[flag], ascii(flag)[1:-1][:80] if flag.isupper() else f"--{ascii(flag)[1:-1]:.80}"
-        if flag in _CARRIED:
-            knob, convert = _CARRIED[flag]
+        if flag in CARRIED:
+            knob, convert = CARRIED[flag]
             try:
                 imported.recipe = _recipe(more := settings | {knob: convert(value)})
                 settings = more
@@ -215,7 +215,7 @@ def _read_command(words: Sequence[str]) -> Options:
     for flag, *values in groups:
         is_switch = _SWITCH.fullmatch(flag.replace("_", "-"))
         if (is_switch and values and values[-1].lower() not in (*_TRUE, *_FALSE)) or (
-            len(values) == 2 and flag.replace("_", "-") in _CARRIED.keys() - {"served-model-name", "lora-modules"}
+            len(values) == 2 and flag.replace("_", "-") in CARRIED.keys() - {"served-model-name", "lora-modules"}
         ):
             options["model"] = values.pop()
         if values or flag != "model":

@@ -9,7 +9,6 @@ from tune.engine import ConfigError
 from tune.engine.models import families
 from tune.tuner.deploy import registry
 from tune.tuner.recipe import files
-from tune.tuner.recipe.schema import declared_knobs
 
 MODEL = "model:\n  name: a/b\n"
 
@@ -156,13 +155,6 @@ def test_the_default_is_the_local_file_then_the_only_deployment_then_smollm2():
         Path("recipe.yaml").write_text("model: {name: c/d}")
         assert files.load([]).recipe.model.name == "c/d"
     assert registry.running() == []
-
-
-def test_the_manual_lists_every_knob(repository):
-    manual = (repository / "docs/recipes.md").read_text()
-    assert [
-        name for name, knob in declared_knobs().items() if f"`{name}`" not in manual or knob.description not in manual
-    ] == []
 
 
 @pytest.mark.parametrize("override", ["scheduler.max_num_sqs=null", "schedulr=null", "scheduler={max_num_sqs: }"])
