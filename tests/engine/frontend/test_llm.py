@@ -16,6 +16,7 @@ def test_every_form_of_a_prompt_gives_the_same_answer(make_llm, tiny):
     assert len({output.request_id for output in outputs}) == 10
     assert outputs[0].prompt == "hello world"
     assert llm.generate([], use_tqdm=False) == []
+    assert llm.get_tokenizer().encode("hello world") == ids
 
 
 def test_chat_has_one_bos_and_reads_text_parts_as_plain_content(make_llm, tiny):

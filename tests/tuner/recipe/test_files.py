@@ -223,3 +223,10 @@ def test_a_recipe_yaml_goes_by_its_folder():
     Path("shop").mkdir()
     Path("shop/recipe.yaml").write_text(MODEL)
     assert files.load(["shop/recipe.yaml"]).recipe.name == "shop"
+
+
+def test_validate_names_the_local_files_that_are_missing():
+    Path("here").mkdir()
+    result = tune("validate", "smollm2", "lora.adapters={a: ./here, b: ./gone}", "workload.dataset=trace.csv")
+    missing = [line.split(":")[0] for line in result.stderr.splitlines() if "does not exist" in line]
+    assert (result.returncode, missing) == (0, ["lora.adapters.b", "workload.dataset"])
