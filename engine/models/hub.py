@@ -50,9 +50,9 @@ def locate_one_of(model: ModelConfig, names: Sequence[str], config: str = "confi
 
     folder = _local(model)
     if not folder and not is_complete(folder := _cached_config(model, config)):
-        _probe(model, config)
+        commit = _pin(model, config)
         for name in names or [config]:
-            if is_complete(folder := _fetch(model, [config, name])):
+            if is_complete(folder := _fetch(model, commit, [config, name])):
                 break
     if not folder or not is_complete(folder):
         raise ConfigError(f"{model.name} has none of {', '.join(names)}")
@@ -183,19 +183,30 @@ def _has_its_code(folder: Path) -> bool:
 def _download(model: ModelConfig, weights: bool) -> Path:
     from huggingface_hub import hf_hub_download
 
-    _probe(model)
-    folder = _fetch(model, [*_SMALL_FILES, _INDEX, *["*.py"] * model.trust_remote_code])
+    commit = _pin(model)
+    folder = _fetch(model, commit, [*_SMALL_FILES, _INDEX, *["*.py"] * model.trust_remote_code])
     if _is_for_embedding(model, folder):  # which also refuses it before gigabytes are fetched in vain
         with contextlib.suppress(Exception):  # only so that the cache notes its absence
-            hf_hub_download(model.name, MODULES, revision=model.revision)
-    return _fetch(model, [file.name for file in weight_files(folder)]) if weights else folder
+            hf_hub_download(model.name, MODULES, revision=commit)
+    return _fetch(model, commit, [file.name for file in weight_files(folder)]) if weights else folder
 
 
-def _fetch(model: ModelConfig, patterns: list[str]) -> Path:
+def _pin(model: ModelConfig, config: str = "config.json") -> str:
+    """Returns the commit that the revision's config comes from. The rest must too, though the branch may move."""
+    from huggingface_hub import hf_hub_download
+
+    _probe(model, config)
+    try:
+        return Path(hf_hub_download(model.name, config, revision=model.revision)).parent.name
+    except Exception as error:
+        raise _unavailable(model, error) from error
+
+
+def _fetch(model: ModelConfig, commit: str, patterns: list[str]) -> Path:
     import huggingface_hub as hub
 
     try:
-        return Path(hub.snapshot_download(model.name, revision=model.revision, allow_patterns=patterns))
+        return Path(hub.snapshot_download(model.name, revision=commit, allow_patterns=patterns))
     except Exception as error:
         raise _unavailable(model, error) from error
 
