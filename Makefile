@@ -29,15 +29,12 @@ install: .venv/.tune-$(MODULES)
 demo: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash docs/demo.sh
 
-# These use both cores or depend on timing, so nothing runs beside them.
-ALONE := tests/engine/server tests/kernels/gpu/test_compile.py tests/tuner
-
 # The tests start hundreds of processes, which must not each compile the sources.
 test: install
 	$(BIN)/python -m compileall -q cli.py engine tuner kernels
 	$(BIN)/python -c 'import tune.kernels.cpu._native'
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(ALONE))
-	$(BIN)/pytest $(ALONE)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not alone'
+	$(BIN)/pytest -m alone
 
 # mypy cannot follow the editable install, so the sources are linked into the package's shape.
 lint: install

@@ -11,8 +11,13 @@ os.environ |= {"OMP_WAIT_POLICY": "PASSIVE"}
 from support import interpreter
 from support.drafts import save_all
 from support.models import save_llama
+from tune.engine.process import calm_the_collector
 
 interpreter.speed_up()
+
+
+def pytest_collection_finish():
+    calm_the_collector()
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,6 @@ def test_in_one_process(folder):
         assert any(getattr(load, counter) for load in loads), f"no draw had {counter}"
 
 
-@pytest.mark.parametrize(("seed", "layout"), enumerate(["pipeline", "experts", "pools"]))
+@pytest.mark.parametrize(("seed", "layout"), [(0, "pipeline"), (1, "experts"), (2, "pools")])
 def test_over_several(folder, seed, layout):
     together.check(folder, seed, layout)

@@ -33,12 +33,17 @@ def ps():
     return {each["name"]: each for each in json.loads(tune("ps", "--json").stdout)["deployments"]}
 
 
+def samples(url, **options):
+    """Tests poll this, and loading the trusted certificates would be most of its work."""
+    text = httpx.get(f"{url}/metrics", **{"verify": False} | options).raise_for_status().text
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
 def metrics(url, **options):
     """Returns each series' value, summed over its labels."""
     found = {}
-    for family in text_string_to_metric_families(httpx.get(f"{url}/metrics", **options).raise_for_status().text):
-        for sample in family.samples:
-            found[sample.name] = found.get(sample.name, 0) + sample.value
+    for sample in samples(url, **options):
+        found[sample.name] = found.get(sample.name, 0) + sample.value
     return found
 
 
@@ -98,10 +103,12 @@ def up(*arguments, env=None, prefix=()):
 
 
 def eventually(condition, timeout_s=30):
-    deadline = time.monotonic() + timeout_s
+    """A condition that takes work to check is checked less often, which leaves the cores to what it waits for."""
+    deadline, cpu_s = time.monotonic() + timeout_s, time.thread_time()
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(max(0.02, 5 * (time.thread_time() - cpu_s)))
+        cpu_s = time.thread_time()
 
 
 def is_gone(process):

@@ -5,12 +5,12 @@
 It is a process of its own, since Triton either interprets or compiles.
 """
 
+import hashlib
 import json
 import random
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,10 +18,12 @@ import torch
 import triton
 import yaml
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
 
 from support.pretend_gpu import PretendGpu
 from tune.engine.builder import build_core
 from tune.engine.config import EngineConfig
+from tune.engine.process import calm_the_collector
 from tune.engine.protocol import NewRequest, Rules, Sampling
 
 LLAMA8B = yaml.safe_load((Path(__file__).parents[2] / "recipes/llama8b.yaml").read_text())["model"]["config"]
@@ -54,11 +56,13 @@ CASES = {
 }
 
 
-def dump(what, file):
-    tools = Path(triton.knobs.nvidia.cuobjdump.path).parent
-    return subprocess.run(
-        [tools / "cuobjdump", what, file], env={"PATH": tools}, capture_output=True, text=True, check=True
-    ).stdout
+def dump(what, cubin):
+    """Disassembling takes as long as compiling, so it shares Triton's cache."""
+    cache, tools = get_cache_manager(hashlib.sha256(cubin).hexdigest()), Path(triton.knobs.nvidia.cuobjdump.path).parent
+    if not (file := cache.get_file(what)):
+        command = [tools / "cuobjdump", f"--dump-{what}", cache.put(cubin, "kernel.cubin")]
+        file = cache.put(subprocess.run(command, env={"PATH": tools}, capture_output=True, check=True).stdout, what)
+    return Path(file).read_text()
 
 
 def early_overwrites(sass):
@@ -92,11 +96,9 @@ class Driver:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
     def _load(self, name, cubin, shared_bytes, device):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(cubin)
-            file.flush()
-            usage = dict(re.findall(r"(\w+):(\d+)", dump("--dump-resource-usage", file.name)))
-            races = early_overwrites(dump("--dump-sass", file.name)) if name in ("_attend", "_matmul") else 0
+        usage = dict(re.findall(r"(\w+):(\d+)", dump("resource-usage", cubin)))
+        may_race = name in ("_attend", "_matmul") and self.get_current_target().arch == 90  # an A100's are synchronous
+        races = early_overwrites(dump("sass", cubin)) if may_race else 0
         facts = {"name": name, "shared_bytes": shared_bytes, "registers": int(usage["REG"]), "races": races}
         return 1, facts | {"spilled_bytes": int(usage["STACK"])}, int(usage["REG"]), 0, 1024
 
@@ -143,5 +145,6 @@ def run_case(driver, changes, knobs):
 
 
 if __name__ == "__main__":
+    calm_the_collector()
     triton.runtime.driver.set_active(driver := Driver(int(sys.argv[1])))
     json.dump({name: run_case(driver, *CASES[name]) for name in sys.argv[2:] or CASES}, sys.stdout)

@@ -26,8 +26,9 @@ class Sheet:
             say(f"{label + ':':<12}{text}", stderr=stderr)
         if self.table:
             (first, *others), *rows = self.table
+            are_phrases = all(" " in row[0] for row in rows)  # which can wrap, so that no figure has to
             columns = [
-                Column(first, no_wrap=True),
+                Column(first, no_wrap=not are_phrases, overflow="fold"),
                 *(Column(name, justify="right", overflow="fold") for name in others),
             ]
             table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)

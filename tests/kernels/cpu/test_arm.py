@@ -1,5 +1,6 @@
 """The portable level, cross-compiled for aarch64 and run under qemu-user."""
 
+import hashlib
 import re
 import shutil
 import subprocess
@@ -14,8 +15,18 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def build(repository, tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("arm"), repository / "kernels/cpu/src"
+def build(repository):
+    """Each version of the sources, of this file and of the compiler is built once."""
+    source, program = repository / "kernels/cpu/src", Path(__file__).with_name("check.cpp")
+    inputs = [*sorted(source.iterdir()), program, Path(__file__), Path(shutil.which(COMPILER))]
+    folder = repository / "build/arm" / hashlib.sha256(b"".join(map(Path.read_bytes, inputs))).hexdigest()[:16]
+    if not (folder / "check").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        compile_into(folder, source, program)
+    return folder
+
+
+def compile_into(folder, source, program):
     compiler = [COMPILER, "-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", f"-I{source}"]
     levels = {"portable": [], "emulated": ["-DTUNE_EMULATE_WIDE", "-O1"]}
     builds = [
@@ -25,10 +36,9 @@ def build(repository, tmp_path_factory):
         for name, flags in levels.items()
     ]
     assert [process.wait() for process in builds] == [0, 0]
-    parts = [Path(__file__).with_name("check.cpp"), *folder.glob("*.o")]
-    parts += [source / f"{name}.cpp" for name in ("exchange", "levels", "pool")]
-    subprocess.run([*compiler, "-static", "-pthread", *parts, "-o", folder / "check"], check=True)
-    return folder
+    parts = [program, *folder.glob("*.o"), *(source / f"{name}.cpp" for name in ("exchange", "levels", "pool"))]
+    subprocess.run([*compiler, "-static", "-pthread", *parts, "-o", folder / "linked"], check=True)
+    (folder / "linked").rename(folder / "check")
 
 
 def test_the_kernels_are_right_on_arm(build):

@@ -9,13 +9,14 @@ import sys
 import pytest
 
 SHARED_BYTES = 99 << 10  # what an A10, L4 or RTX card gives a program; an A100 gives 163 KiB and an H100 227
-pytestmark = pytest.mark.parametrize("capability", [80, 90], ids=["sm_80", "sm_90"])
+on_both = pytest.mark.parametrize("capability", [80, 90], ids=["sm_80", "sm_90"])
 
 
 @pytest.fixture(scope="module")
-def built(repository, tmp_path_factory):
+def built(repository):
+    """Like the C++, a kernel is built again only when its source or its compiler has changed."""
     environment = os.environ | {"PYTHONPATH": str(repository / "tests"), "TRITON_INTERPRET": "0"}
-    environment["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
+    environment |= {"TRITON_CACHE_DIR": str(repository / "build/triton"), "TRITON_DISABLE_LINE_INFO": "1"}
     command = [sys.executable, "-m", "support.compile_kernels"]
     runs = {n: subprocess.Popen([*command, str(n)], env=environment, stdout=subprocess.PIPE) for n in (80, 90)}
     outputs = {n: run.communicate()[0] for n, run in runs.items()}
@@ -30,26 +31,30 @@ def launched_in_the_source(repository):
                 yield node.func.value.id
 
 
+@on_both
 def test_every_kernel_compiles_and_fits(repository, built, capability):
     kernels = [kernel for case in built[capability].values() for kernel in case["kernels"]]
     assert {kernel["name"] for kernel in kernels} == set(launched_in_the_source(repository))
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES] == []
 
 
-def test_no_register_changes_under_a_matrix_instruction(built, capability):
-    assert [kernel for case in built[capability].values() for kernel in case["kernels"] if kernel["races"]] == []
+def test_no_register_changes_under_an_h100s_matrix_instruction(built):
+    assert [kernel for case in built[90].values() for kernel in case["kernels"] if kernel["races"]] == []
 
 
+@on_both
 def test_the_kernels_of_16_bit_layers_keep_to_their_registers(built, capability):
     kernels = [k for name, case in built[capability].items() if "float32" not in name for k in case["kernels"]]
     assert [kernel for kernel in kernels if kernel["spilled_bytes"] > 64] == []
 
 
+@on_both
 def test_serving_compiles_nothing_and_waits_only_for_results(built, capability):
     for name, case in built[capability].items():
         assert (name, case["late"], case["waits"]) == (name, [], ["an event"])
 
 
+@on_both
 def test_a_deterministic_engine_runs_one_kernel_for_any_batch(built, capability):
     kernels = built[capability]["deterministic"]["kernels"]
     shapes = [(k["constants"]["OUTPUTS"], k["constants"]["INPUTS"]) for k in kernels if k["name"] == "_matmul"]

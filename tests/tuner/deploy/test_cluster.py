@@ -51,6 +51,7 @@ def node_of(other, recipe):
     return running(*recipe, "--headless", "--node-rank", 1, "--head", HEAD, prefix=other.prefix)
 
 
+@pytest.mark.alone
 def test_a_headless_nodes_replica_is_killed_cut_off_and_drained_and_no_request_is_lost(tiny, other):
     recipe = [tiny, *SMALL, "parallel.data=2", "cluster={nodes: 2, interface: eth0}"]
     with node_of(other, recipe) as node, up(*recipe) as server, checked_load(server.url, clients=4) as goes_on:
@@ -75,6 +76,7 @@ def test_a_headless_nodes_replica_is_killed_cut_off_and_drained_and_no_request_i
         assert metrics(server.url)["tune_engine_losses_total"] == 2
 
 
+@pytest.mark.alone
 def test_a_pipeline_spans_two_hosts_and_strangers_are_turned_away(tiny, other):
     recipe = [tiny, *SMALL, "parallel.pipeline=2", f"cluster={{nodes: 2, address: '{HEAD}'}}"]
     body = {"prompt": "hello", "max_tokens": 20, "seed": 1, "temperature": 1}
@@ -138,6 +140,7 @@ def ray_on(*hosts, cpus):
         yield address
 
 
+@pytest.mark.alone
 def test_ray_places_replicas_on_two_hosts_and_finds_another_place_for_one_that_is_cut_off(tiny, other):
     def hold_the_first_hosts_spare_core():
         code = (

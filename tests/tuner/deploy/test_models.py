@@ -90,6 +90,7 @@ def test_embeddings_come_as_floats_or_base64_and_what_is_not_text_is_refused_by_
         assert metrics(server.url)["vllm:num_requests_running"] == 0
 
 
+@pytest.mark.alone
 def test_replicas_that_share_experts_fail_restart_and_scale_as_one():
     save_family(Path("model"), "qwen3_moe")
     given = ["./model", *SMALL, "parallel.data=2", "parallel.expert=true"]

@@ -13,10 +13,9 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from support.clients import long_request, send_raw, steady_load
-from support.commands import ENDLESS, eventually, is_gone, metrics, ps, tune, up
+from support.commands import ENDLESS, eventually, is_gone, metrics, ps, samples, tune, up
 from support.drafts import settings
 from support.mixed import PARAMS, PROMPTS, results
 from support.models import random_prompt
@@ -32,8 +31,7 @@ SPLIT = ["name=p", "device.threads=1", "disaggregation={prefill: 1, decode: 1, m
 
 
 def by_label(url, name, label):
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
-    return {each.labels[label]: each.value for family in families for each in family.samples if each.name == name}
+    return {each.labels[label]: each.value for each in samples(url) if each.name == name}
 
 
 def failures(url):
@@ -136,6 +134,7 @@ def test_decode_computes_only_the_last_block_and_short_or_cached_prompts_go_stra
         nothing_is_left(server.url, url=redis)
 
 
+@pytest.mark.alone
 def test_under_load_a_dead_or_frozen_store_and_a_dead_engine_of_either_pool_lose_nothing(tiny, temporary):
     with up(tiny, *SPLIT, "cache.memory=16MiB", "kv_store={timeout: 1s, lease: 3s}") as server:
         url, (socket_file,) = server.url, temporary.glob("tune-*/store-*")
@@ -179,6 +178,7 @@ def test_the_embedded_tier_and_a_pools_size_outlast_a_restart(tiny):
         eventually(lambda: is_gone(store))
 
 
+@pytest.mark.alone
 def test_under_load_entries_that_vanish_or_rot_and_a_full_store_lose_nothing(tiny):
     folder = ["disaggregation.connector=shared_storage", "kv_store={path: kv, max_size: 2MiB, lease: 3s}"]
     with up(tiny, *SPLIT, "cache.memory=16MiB", *folder) as server:
@@ -200,6 +200,7 @@ def test_under_load_entries_that_vanish_or_rot_and_a_full_store_lose_nothing(tin
         assert "truncated or corrupt" in server.output
 
 
+@pytest.mark.alone
 def test_under_load_a_full_disk_loses_nothing(tiny):
     os.mkdir("disk")
     if subprocess.run(["unshare", "-m", "mount", "-t", "tmpfs", "none", "disk"], capture_output=True).returncode:
@@ -218,6 +219,7 @@ def test_under_load_a_full_disk_loses_nothing(tiny):
         assert "No space left" in server.output and not list(Path(disk).rglob("*.part"))
 
 
+@pytest.mark.alone
 def test_when_long_prompts_give_way_to_long_answers_a_replica_changes_pools():
     ranges = ["parallel.data=3", "disaggregation={prefill: {max: 2}, decode: {max: 2}}", "scheduler.max_num_seqs=4"]
     pace = "autoscaling={up_after: 1s, down_after: 1h, waiting_tokens: 2000}"

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from support.clients import checked_load, long_request, send_raw
-from support.commands import API_SERVER, ENDLESS, ENGINE, WORKER, eventually, is_gone, metrics, ps, tune, up
+from support.commands import API_SERVER, ENDLESS, ENGINE, WORKER, eventually, is_gone, metrics, ps, samples, tune, up
 from tune.engine import ConfigError
 from tune.tuner.deploy.changes import Spec, compare, keeps_replica, wanted_here
 from tune.tuner.deploy.plan import Plan
@@ -26,10 +26,10 @@ def engines():
 
 
 def running_by_replica(url):
-    lines = httpx.get(f"{url}/metrics").text.splitlines()
-    return [float(line.split()[-1]) for line in lines if line.startswith("tune_replica_requests_running")]
+    return [each.value for each in samples(url) if each.name == "tune_replica_requests_running"]
 
 
+@pytest.mark.alone
 def test_under_load_replicas_are_added_lost_replaced_in_turn_and_drained(tiny):
     with up(tiny, *SMALL) as server, checked_load(server.url) as goes_on:
         first, api_server = engines()[0], server.child(API_SERVER)
@@ -55,6 +55,7 @@ def test_under_load_replicas_are_added_lost_replaced_in_turn_and_drained(tiny):
         assert (ps()["r"]["restarts"], metrics(server.url)["tune_engine_losses_total"]) == (1, 1)
 
 
+@pytest.mark.alone
 def test_another_model_takes_over_in_turns_and_one_that_does_not_start_is_undone(tiny):
     shutil.copytree(tiny, "copy")
     shutil.copytree(tiny, "broken")
@@ -67,6 +68,7 @@ def test_another_model_takes_over_in_turns_and_one_that_does_not_start_is_undone
         assert (ps()["r"]["state"], len(ps()["r"]["processes"]), ps()["r"]["model"]) == ("ready", 3, "./copy")
 
 
+@pytest.mark.alone
 def test_a_dead_or_stuck_rank_takes_its_replica_down_and_no_request_is_lost(tiny, temporary):
     with up(tiny, *SMALL, "parallel.tensor=2", "lifecycle.freeze_timeout=3s") as server:
         with checked_load(server.url, clients=3) as goes_on:

@@ -26,6 +26,7 @@ def pids(name):
     return {each["role"]: each["pid"] for each in ps()[name]["processes"] if not each["is_draining"]}
 
 
+@pytest.mark.alone
 def test_under_load_an_update_and_then_a_kill_fail_no_request_and_change_no_text(tiny):
     with up(tiny, "cache.memory=16MiB") as server:
         first = server.child(ENGINE)
@@ -94,6 +95,7 @@ def test_a_long_request_outlives_the_update_and_the_grace_period_on_its_old_engi
         eventually(lambda: len(ps()["files"]["processes"]) == 2)
 
 
+@pytest.mark.alone
 def test_two_engines_that_cannot_both_fit_need_recreate(tiny, monkeypatch):
     with up(tiny, "cache.memory=16MiB") as server:
         before = pids("tiny")

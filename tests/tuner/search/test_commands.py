@@ -27,6 +27,7 @@ def decided(attempt):
     return attempt["verdict"] if not attempt["disturbance"] else pytest.skip(attempt["disturbance"])
 
 
+@pytest.mark.alone
 def test_a_search_writes_a_certified_recipe_that_the_other_commands_take(tiny):
     flags = ["--slo", "p90_e2e=300ms", "--budget", "70s", "--out", "best one.yaml", "--json"]
     result = tune("search", tiny, "cache.memory=64MiB", "workload.output_len=100", *flags)
@@ -131,6 +132,7 @@ def servers_under(process):
     return [child for child in psutil.Process(process.pid).children(recursive=True) if SLOT_SERVER in child.cmdline()]
 
 
+@pytest.mark.alone
 def test_another_server_is_searched_by_measurement_past_a_crash_and_a_kill():
     external([1, 0, 4], env={"ANSWER_S": "0.1"})
     command = ["search", "--slo", "p50_e2e=180ms", "--budget", "100s", "--json"]
