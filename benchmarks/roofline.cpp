@@ -1,6 +1,8 @@
 // Measures what the machine can do at best, with none of the engine's code: bytes a second read from
 // memory, and operations a second of each multiply-add instruction. Prints JSON. Usage: roofline THREADS
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -74,6 +76,25 @@ double peak(int products_per_lane, const Instruction& instruction) {
   });
 }
 
+#if defined(__AMX_BF16__) && defined(__linux__)
+// Its 8-bit product takes as long as this 16-bit one, and does twice the work.
+double amx_peak() {
+  if (syscall(SYS_arch_prctl, 0x1023, 18)) return 0;
+  constexpr int kSteps = 3'000'000;
+  return 2.0 * 4 * 16 * 16 * 32 * kSteps * threads / best_seconds([](int) {
+    alignas(64) uint8_t shape[64] = {1};
+    for (int i = 0; i < 8; ++i) shape[16 + 2 * i] = 64, shape[48 + i] = 16;
+    asm volatile("ldtilecfg %0" ::"m"(shape));
+    for (int step = 0; step < kSteps; ++step) {
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_dpbf16ps(1, 4, 7);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
+  });
+}
+#endif
+
 int main(int, char** arguments) {
   threads = std::atoi(arguments[1]);
   const size_t bytes = size_t{2} << 30;
@@ -99,6 +120,9 @@ int main(int, char** arguments) {
   std::printf(", \"int8\": %g", peak<Ints>(4, [](Ints a, Ints b, Ints sum) {
                 return sum + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(a), __m256i(b)), _mm256_set1_epi16(1)));
               }));
+#endif
+#if defined(__AMX_BF16__) && defined(__linux__)
+  std::printf(", \"amx\": %g", amx_peak());
 #endif
   std::puts("}");
 }

@@ -50,6 +50,8 @@ def measure() -> Roofline:
             [os.environ.get("CXX", "c++"), *flags, Path(__file__).with_suffix(".cpp"), "-o", program], check=True
         )
         found = json.loads(subprocess.check_output([program, str(host.usable_cores())]))
+    if amx := found.get("amx"):
+        return Roofline(found["bandwidth"], amx, 2 * amx)
     return Roofline(found["bandwidth"], found.get("bfloat16", found["float"]), found.get("int8", found["float"]))
 
 

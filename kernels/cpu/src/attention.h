@@ -21,6 +21,9 @@ static_assert(kRowStride >= kPartitionKeys && kRowStride >= kMaxHeadSize);
 // Low tiles are wider, to have enough independent sums.
 template <int Rows> constexpr int kColumns = 4 * Rows <= 2 * kTileRows - 4 ? 4 : 2;
 
+constexpr int kAmxColumns = 4;
+constexpr int kPageCells = kPageTokens / BFloat16::kDepth;
+
 // A query's softmax over some of its keys, not yet divided by the total weight.
 struct Partial {
   void fold(const Partial& next, int size) {
@@ -68,9 +71,10 @@ struct Partition {
 
 template <class Format>
 class Attender {
+  static constexpr int kHeight = kOnAmx<Format> ? kAmxRows : kTileRows;
   using Operand = OperandOf<Format>;
-  using Operands = Operand[kTileRows][kRowStride];
-  using Scores = float[kTileRows][kRowStride];
+  using Operands = Operand[kHeight][kRowStride];
+  using Scores = float[kHeight][kRowStride];
 
  public:
   explicit Attender(const Attention& op)
@@ -82,7 +86,7 @@ class Attender {
     // With too few tiles to balance the threads, each partition becomes a task.
     const bool split = partitions > tiles && pool.threads() > 1 && tiles < 4 * pool.threads();
     const int count = split ? partitions : tiles;
-    const size_t saved_bytes = split ? sizeof(Partial) * kTileRows * count : 0;
+    const size_t saved_bytes = split ? sizeof(Partial) * kHeight * count : 0;
     Byte* scratch = pool.scratch(saved_bytes + sizeof(Task) * count);
     Partial* saved = reinterpret_cast<Partial*>(scratch);
     Task *tasks = reinterpret_cast<Task*>(scratch + saved_bytes), *end = tasks;
@@ -92,15 +96,15 @@ class Attender {
     });
 
     pool.run(count, [&](int i) {
-      Partial own[kTileRows];
-      attend(tasks[i], tasks[lesser(i + 1, count - 1)], split ? saved + i * kTileRows : own);
+      Partial own[kHeight];
+      attend(tasks[i], tasks[lesser(i + 1, count - 1)], split ? saved + i * kHeight : own);
       if (!split) finish(tasks[i].tile, own);
     });
     for (int i = 0, head = 0; split && i < count; ++i) {
       const Task& task = tasks[i];
       if (task.first_key == task.tile.start()) head = i;
-      else for (int r = 0; r < task.tile.rows; ++r) saved[head * kTileRows + r].fold(saved[i * kTileRows + r], size_);
-      if (task.end_key == task.tile.keys) finish(task.tile, saved + head * kTileRows);
+      else for (int r = 0; r < task.tile.rows; ++r) saved[head * kHeight + r].fold(saved[i * kHeight + r], size_);
+      if (task.end_key == task.tile.keys) finish(task.tile, saved + head * kHeight);
     }
   }
 
@@ -111,8 +115,8 @@ class Attender {
     for (int begin = 0, end; begin < tokens; begin = end) {
       for (end = begin + 1; end < tokens && op_.kv.table_rows[end] == op_.kv.table_rows[begin];) ++end;
       for (int kv_head = 0; kv_head < op_.kv.kv_heads; ++kv_head)
-        for (int first = begin * group_; first < end * group_; first += kTileRows) {
-          const int rows = lesser(kTileRows, end * group_ - first);
+        for (int first = begin * group_; first < end * group_; first += kHeight) {
+          const int rows = lesser(kHeight, end * group_ - first);
           const int last = op_.causal ? first + rows - 1 : end * group_ - 1;
           body(QueryTile{first, rows, kv_head, first_seen(first), position_of(last) + 1});
         }
@@ -142,20 +146,21 @@ class Attender {
     const QueryTile& tile = task.tile;
     alignas(kLineBytes) Operands queries, weights;
     alignas(kLineBytes) Scores scores;
-    Partial partials[kTileRows];
-    int seen[kTileRows];
+    Partial partials[kHeight];
+    int seen[kHeight];
     for (int r = 0; r < tile.rows; ++r) {
       const float* q = op_.q + offset_of(tile, r, op_.q_stride);
       for (int i = 0; i < size_; i += kLanes) Format::Operand::write(queries[r] + i, load(q + i));
       seen[r] = op_.causal ? position_of(tile.first + r) + 1 : tile.keys;
       results[r].total = 0;
     }
+    const AmxShape<kOnAmx<Format>> shape(tile.rows, kPageTokens * sizeof(Operand));
     Partition part = partition_of(tile, task.first_key);
     for (int key = task.first_key; key < task.end_key; key += kPartitionKeys) {
       const Partition next = key + kPartitionKeys < task.end_key ? partition_of(tile, key + kPartitionKeys)
                                                                  : partition_of(next_task.tile, next_task.first_key);
-      with_constant<kTileRows>(tile.rows, [&]<int Rows>(Constant<Rows>) { score<Rows>(queries, part, scores); });
-      int visible[kTileRows];
+      score_all(queries, tile.rows, part, scores);
+      int visible[kHeight];
       for (int r = 0; r < tile.rows; ++r) visible[r] = lesser(seen[r] - key, part.keys);
       if (op_.cap || op_.slopes || op_.window)
         for (int r = 0; r < tile.rows; ++r) visible[r] = bend(scores[r], visible[r], tile, r, key);
@@ -163,18 +168,68 @@ class Attender {
       for (int r = 0; r < tile.rows; ++r) partials[r].top = mask(scores[r], visible[r]);
       for (int r = 0; r < tile.rows; ++r)
         partials[r].total = weigh(scores[r], visible[r], part.keys, partials[r].top, weights[r]);
-      with_constant<kTileRows>(tile.rows, [&]<int Rows>(Constant<Rows>) {
-        constexpr int kWidth = kColumns<Rows> * kLanes;
-        int i = 0;
-        for (; i + kWidth <= size_; i += kWidth) mix<Rows, kColumns<Rows>>(weights, part, next, i, partials);
-        for (; i < size_; i += kLanes) mix<Rows, 1>(weights, part, next, i, partials);
-      });
+      mix_all(weights, tile.rows, part, next, partials);
       for (int r = 0; r < tile.rows; ++r) results[r].fold(partials[r], size_);
       part = next;
     }
   }
 
   // scores = queries x keys. Meanwhile the partition's values are fetched.
+  void score_all(const Operands& queries, int rows, const Partition& part, Scores& scores) const {
+    if constexpr (kOnAmx<Format>) {
+      for (int key = part.first; key < part.keys; key += kAmxColumns * kPageTokens) {
+        const int pages = ceil_div(part.keys - key, kPageTokens);
+        amx_product(pages, size_ / kPageTokens, queries, scores[0] + key, sizeof *scores, kVecBytes, [&](int step, int c) {
+          const Byte* cells = part.pages[key / kPageTokens + c] + step * kPageCells * kVecBytes;
+          for (int i = 0; i < kPageCells; ++i) prefetch_near(cells + i * kVecBytes + pages_.half_bytes);
+          return cells;
+        });
+      }
+    } else {
+      with_constant<kHeight>(rows, [&]<int Rows>(Constant<Rows>) { score<Rows>(queries, part, scores); });
+    }
+  }
+
+  // partials = weights x values. Meanwhile the next keys are fetched.
+  void mix_all(const Operands& weights, int rows, const Partition& part, const Partition& next, Partial* partials) const {
+    if constexpr (kOnAmx<Format>) {
+      const int first_page = part.first / kPageTokens, pages = ceil_div(part.keys, kPageTokens) - first_page;
+      const size_t stride = Format::kDepth * pages_.token_bytes;
+      const auto* from_first = reinterpret_cast<const Operand(*)[kRowStride]>(weights[0] + part.first);
+      for (int i = 0; i < size_; i += kAmxColumns * kLanes) {
+        amx_product((size_ - i) / kLanes, pages, from_first, partials->values + i, sizeof *partials, stride, [&](int step, int c) {
+          const size_t at = (i / kLanes + c) * kVecBytes;
+          for (int j = 0; j < kPageCells; ++j) prefetch_near(next.pages[first_page + step] + at + j * stride);
+          return part.pages[first_page + step] + pages_.half_bytes + at;
+        });
+      }
+    } else {
+      with_constant<kHeight>(rows, [&]<int Rows>(Constant<Rows>) {
+        constexpr int kWidth = kColumns<Rows> * kLanes;
+        int i = 0;
+        for (; i + kWidth <= size_; i += kWidth) mix<Rows, kColumns<Rows>>(weights, part, next, i, partials);
+        for (; i < size_; i += kLanes) mix<Rows, 1>(weights, part, next, i, partials);
+      });
+    }
+  }
+
+  // Up to kAmxColumns vectors of each row's sums, in steps of a page's depth. `cells` finds a step's cells for a column.
+  template <class Cells>
+  static TUNE_INLINE void amx_product(int columns, int steps, const Operand (*left)[kRowStride], float* out,
+                                      size_t out_stride, size_t cell_stride, const Cells& cells) {
+    with_constant<kAmxColumns>(lesser(columns, kAmxColumns), [&]<int Columns>(Constant<Columns>) {
+      for_each_constant<Columns>([]<int C>(Constant<C>) { amx_clear<C>(); });
+      for (int step = 0; step < steps; ++step) {
+        amx_load<4>(*left + step * kPageTokens, sizeof *left);
+        for_each_constant<Columns>([&]<int C>(Constant<C>) {
+          amx_load<6 + C % 2>(cells(step, C), cell_stride);
+          amx_dot_bfloat16<C, 4, 6 + C % 2>();
+        });
+      }
+      for_each_constant<Columns>([&]<int C>(Constant<C>) { amx_store<C>(out + C * kLanes, out_stride); });
+    });
+  }
+
   template <int Rows>
   __attribute__((noinline)) void score(const Operands& queries, const Partition& part, Scores& scores) const {
     constexpr int Columns = kColumns<Rows>;
@@ -246,7 +301,7 @@ class Attender {
     return sum_of(totals);
   }
 
-  // partials = weights x values, for the dimensions from `first`. Meanwhile the next keys are fetched.
+  // For the dimensions from `first`.
   template <int Rows, int Columns>
   __attribute__((noinline)) void mix(const Operands& weights, const Partition& part, const Partition& next, int first,
                                      Partial* partials) const {

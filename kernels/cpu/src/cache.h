@@ -8,7 +8,7 @@
 // A layer's cache is [block][page of the block][KV head] pages.
 #pragma once
 
-#include "formats.h"
+#include "amx.h"
 #include "rows.h"
 
 namespace tune {
@@ -61,11 +61,14 @@ void write_token(const Pages<Format>& pages, int token, int kv_head, const float
   pages.list(token, position, kv_head, 1, &page);
   Byte* keys = page + (offset - lane) * pages.token_bytes;
   Byte* cell = page + pages.half_bytes + (offset - term) * pages.token_bytes;
+  // Attention multiplies the rest of the cell by zero, and on AMX the rest of the page. That would not cancel an
+  // infinity that the block's previous owner left there.
+  if (last) {
+    const int first = round_up(offset, Format::kDepth), end = round_up(offset + 1, kOnAmx<Format> ? kPageTokens : Format::kDepth);
+    std::memset(page + pages.half_bytes + first * pages.token_bytes, 0, (end - first) * pages.token_bytes);
+  }
   for (int i = 0; i < pages.kv.head_size; i += kLanes, cell += kVecBytes) {
     write_terms<Format>(keys, 1, lane, i, load(key + i));
-    // Attention multiplies the rest of the cell by zero, which would not cancel an infinity that the
-    // block's previous owner left there.
-    if (last && term == 0) store(cell, Vec{});
     Element elements[kLanes];
     Format::write(elements, load(value + i));
     for (int j = 0; j < kLanes; ++j) store(cell + Format::place(j, term) * sizeof(Element), elements[j]);

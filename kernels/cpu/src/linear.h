@@ -5,8 +5,7 @@
 // that both stay in cache. Sums carry over from slice to slice, so slicing does not change them.
 #pragma once
 
-#include "matrix.h"
-#include "prefetch.h"
+#include "tile.h"
 
 namespace tune {
 namespace {
@@ -16,110 +15,6 @@ constexpr int kOwnRows = 60;
 constexpr int kTaskPanels = 64 / kLanes;
 constexpr int kSliceBytes = 48 << 10;
 
-// One chunk of one row. `fill` stages a chunk of several rows, which lie `stride` floats apart.
-template <class Format>
-struct Staged {
-  static TUNE_INLINE void fill(Staged* to, int rows, const float* x, size_t stride) {
-    for (int r = 0; r < rows; ++r, x += stride)
-      TUNE_UNROLL for (int i = 0; i < kChunkInputs<Format>; i += kLanes) Format::Operand::write(to[r].values + i, load(x + i));
-  }
-
-  OperandOf<Format> values[kChunkInputs<Format>];
-};
-
-// Each chunk has a scale of its own, so an outlier costs precision only to its neighbours.
-template <>
-struct Staged<Int8> {
-  static constexpr int kInputs = kChunkInputs<Int8>;
-
-  // In three passes, so that the slow reductions and divisions of different rows overlap.
-  static TUNE_INLINE void fill(Staged* to, int rows, const float* x, size_t stride) {
-    for (int r = 0; r < rows; ++r) {
-      Vec top = splat(1e-30f);
-      TUNE_UNROLL for (int i = 0; i < kInputs; i += kLanes) top = greater(top, magnitude(load(x + r * stride + i)));
-      to[r].scale = max_of(top) * (1.0f / 127);
-    }
-    Ints totals[kInt8TileRows];
-    for (int r = 0; r < rows; ++r) {
-      const Vec factor = splat(1 / to[r].scale);
-      Ints total{};
-      TUNE_UNROLL for (int i = 0; i < kInputs; i += kLanes) {
-        const Ints rounded = round_to_int(load(x + r * stride + i) * factor);
-        store(to[r].values + i, narrow(rounded));
-        total += rounded;
-      }
-      totals[r] = total;
-    }
-    for (int r = 0; r < rows && kInt8Offset; ++r)
-      to[r].correction = -kInt8Offset * Ints(reduce(Vec(totals[r]), [](Vec a, Vec b) { return Vec(Ints(a) + Ints(b)); }))[0];
-  }
-
-  int8_t values[kInputs];
-  float scale;
-  int32_t correction;  // cancels the offset of the stored weights
-};
-
-// With several tiles, each requests its share of the next slice, so memory is busy during all of them.
-struct SliceAhead {
-  TUNE_INLINE void step(const Byte*) {
-    TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_far(next + i);
-    next += stride;
-  }
-
-  const Byte* next;
-  size_t stride;
-};
-
-// A single tile is bound by memory.
-struct StreamAhead {
-  TUNE_INLINE void step(const Byte* w) {
-    TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_stream(w + i, staggered);
-  }
-
-  bool staggered = likes_staggered_streams();
-};
-
-using RowSums = Vec[2];
-
-template <int Rows, class Format, class Lookahead>
-__attribute__((noinline)) void multiply(const Staged<Format>* x, const Byte* w, int chunks, RowSums* totals,
-                                        Lookahead ahead) {
-  Vec sums[Rows][2];
-  TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
-  for (const Staged<Format>* end = x + chunks * Rows; x != end; x += Rows) {
-    _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Format>; i += Format::kDepth, w += kStepBytes) {
-      ahead.step(w);
-      accumulate<Format, kChunkInputs<Format>>(sums, opaque(x->values + i), [&](int c) { return w + c * kVecBytes; });
-    }
-  }
-  TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
-}
-
-// Each chunk's integer sums are scaled into float ones, so a tile has two sets of registers and fewer rows.
-template <int Rows, class Lookahead>
-__attribute__((noinline)) void multiply(const Staged<Int8>* x, const Byte* w, int chunks, RowSums* totals,
-                                        Lookahead ahead) {
-  Vec scaled[Rows][2];
-  TUNE_UNROLL for (int r = 0; r < Rows; ++r) scaled[r][0] = totals[r][0], scaled[r][1] = totals[r][1];
-  for (const Staged<Int8>* end = x + chunks * Rows; x != end; x += Rows) {
-    Ints sums[Rows][2];
-    TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = (kInt8Offset ? x[r].correction : 0) + Ints{};
-    _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Int8>; i += Int8::kDepth, w += kStepBytes) {
-      ahead.step(w);
-      const Words left = load<Words>(w), right = load<Words>(w + kVecBytes);
-      const int8_t* values = opaque(x->values + i);
-      TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Words four = splat_word(load<uint32_t>(values + r * sizeof *x));
-        sums[r][0] = dot_int8(left, four, sums[r][0]);
-        sums[r][1] = dot_int8(right, four, sums[r][1]);
-      }
-    }
-    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
-      TUNE_UNROLL for (int c = 0; c < 2; ++c) add_product(scaled[r][c], to_float(sums[r][c]), splat(x[r].scale));
-  }
-  TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = scaled[r][0], totals[r][1] = scaled[r][1];
-}
-
 // `total` things divided into `parts` runs whose lengths differ by at most one.
 struct Split {
   int begin(int part) const { return int(int64_t(total) * part / parts); }
@@ -127,15 +22,15 @@ struct Split {
   int total, parts;
 };
 
-template <class Format>
+template <class Format, bool Amx>
 class Matmul {
-  static constexpr int kRows = kQuantized<Format> ? kInt8TileRows : kTileRows;
+  static constexpr int kRows = Amx ? kAmxTileRows : kQuantized<Format> ? kInt8TileRows : kTileRows;
   static constexpr int kBandTiles = kBandRows / kRows;
 
  public:
   Matmul(const Linear& op, int rows, Pool& pool)
       : op_(op), panels_(op.matrix), tiles_{rows, ceil_div(rows, kRows)} {
-    staged_ = reinterpret_cast<Staged<Format>*>(pool.scratch(sizeof(Staged<Format>) * rows * panels_.chunks));
+    staged_ = reinterpret_cast<Staged<Format>*>(pool.scratch(sizeof(Staged<Format>) * (rows * panels_.chunks + kAmxRows)));
     // Given enough rows, each thread keeps to its own, which then stay in its cache from op to op.
     const int sharers = rows >= kOwnRows * pool.threads() ? pool.threads() : 1;
     bands_ = {tiles_.parts, round_up(ceil_div(tiles_.parts, kBandTiles), sharers)};
@@ -176,6 +71,7 @@ class Matmul {
     int starts[kBandTiles + 1];
     for (int t = 0; t <= tiles; ++t) starts[t] = tiles_.begin(first_tile + t);
     RowSums totals[kTaskPanels][kBandTiles * kRows];
+    const AmxShape<Amx> shape(lesser(tiles_.total, kAmxRows), kLineBytes);
 
     for (int slice = 0; slice < slices_.parts; ++slice) {
       const int chunk = slices_.begin(slice), chunks = slices_.begin(slice + 1) - chunk;
@@ -189,15 +85,24 @@ class Matmul {
         for (int t = 0; t < tiles; ++t) {
           const int rows = starts[t + 1] - starts[t];
           const Staged<Format>* x = staged_ + size_t(starts[t]) * panels_.chunks + chunk * rows;
-          RowSums* sums = totals[panel - first_panel] + starts[t] - starts[0];
+          RowSums* sums = totals[panel - first_panel] + t * kRows;
           const SliceAhead ahead{next + t * stride * chunks * kChunkSteps<Format>, stride};
           if (last_slice) request_outputs(panel, starts[t], rows);
-          with_constant<kRows>(rows, [&]<int Rows>(Constant<Rows>) {
-            if (slice == 0) TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Vec{};
-            if (tiles == 1) multiply<Rows>(x, w, chunks, sums, StreamAhead{});
-            else multiply<Rows>(x, w, chunks, sums, ahead);
-            if (last_slice) finish<Rows>(panel, starts[t], sums);
-          });
+          if constexpr (Amx) {
+            with_constant<2>(ceil_div(rows, kAmxRows), [&]<int Halves>(Constant<Halves>) {
+              if (tiles == 1) multiply_on_amx<Halves>(x, rows, w, chunks, sums, slice == 0, StreamAhead{});
+              else multiply_on_amx<Halves>(x, rows, w, chunks, sums, slice == 0, ahead);
+            });
+            for (int r = 0; last_slice && r < rows; r += 4)
+              with_constant<4>(lesser(4, rows - r), [&]<int Rows>(Constant<Rows>) { finish<Rows>(panel, starts[t] + r, sums + r); });
+          } else {
+            with_constant<kRows>(rows, [&]<int Rows>(Constant<Rows>) {
+              if (slice == 0) TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Vec{};
+              if (tiles == 1) multiply<Rows>(x, w, chunks, sums, StreamAhead{});
+              else multiply<Rows>(x, w, chunks, sums, ahead);
+              if (last_slice) finish<Rows>(panel, starts[t], sums);
+            });
+          }
         }
       }
     }
@@ -240,7 +145,12 @@ class Matmul {
 };
 
 void linear(const Linear& op, int rows, Pool& pool) {
-  with_format(op.matrix.dtype, [&]<class Format>(Format) { Matmul<Format>(op, rows, pool).run(pool); });
+  with_format(op.matrix.dtype, [&]<class Format>(Format) {
+    // Sums of integers are exact, so int8 may take either unit. bfloat16 must keep to one.
+    if constexpr (kHasAmx && kQuantized<Format>)
+      if (rows > kInt8TileRows) return Matmul<Format, true>(op, rows, pool).run(pool);
+    Matmul<Format, kOnAmx<Format>>(op, rows, pool).run(pool);
+  });
 }
 
 }  // namespace

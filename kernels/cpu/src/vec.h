@@ -21,8 +21,9 @@
 
 #define TUNE_INLINE inline __attribute__((always_inline))
 
-// A tile's accumulators stay in registers only if the loops over them are unrolled.
-#ifdef TUNE_EMULATE_WIDE
+// A tile's accumulators stay in registers only if the loops over them are unrolled. Where speed is no aim, that
+// would only lengthen the build.
+#if defined(TUNE_EMULATE_WIDE) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define TUNE_UNROLL
 #else
 #define TUNE_UNROLL _Pragma("GCC unroll 16")

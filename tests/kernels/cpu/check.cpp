@@ -255,6 +255,7 @@ int main() {
     std::printf("level %s\n", level->name);
     for (Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16, Dtype::int8}) {
       for (int rows = 1; rows <= 13; ++rows) check_linear(*level, dtype, rows % 2, rows, 30 + rows, 9 * rows);
+      for (int rows : {16, 17, 32, 33}) check_linear(*level, dtype, rows % 2, rows, 40, 130);
       check_linear(*level, dtype, false, 200, 35, 70);
       check_linear(*level, dtype, true, 14, 9, 3300);
       if (dtype == Dtype::int8) continue;

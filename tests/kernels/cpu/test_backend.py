@@ -25,7 +25,7 @@ def level(request):
 
 
 def rounds_activations(level, dtype):
-    return dtype == torch.bfloat16 and level in ("avx512_bf16", "emulated")
+    return dtype == torch.bfloat16 and level in ("amx", "avx512_bf16", "emulated")
 
 
 @every_weight
