@@ -24,6 +24,13 @@ Floats random_floats(size_t count) {
   return values;
 }
 
+// Every type holds these exactly, int8 too, since any 64 inputs of a row begin with 127 steps.
+Floats exact_rows(int rows, int inputs) {
+  Floats values(rows * inputs);
+  for (int i = 0; i < rows * inputs; ++i) values[i] = (i % inputs % 64 ? int(generator() % 255) - 127 : 127) / 64.0f;
+  return values;
+}
+
 struct Memory {
   struct alignas(64) Line {
     Byte bytes[64];
@@ -44,7 +51,7 @@ void expect(const char* what, const Floats& got, const Floats& expected, float t
 
 void check_linear(const Level& level, Dtype dtype, bool gated, int rows, int outputs, int inputs) {
   const int weight_rows = outputs * (gated ? 2 : 1);
-  const Floats w = random_floats(weight_rows * inputs), bias = random_floats(weight_rows), x = random_floats(rows * inputs);
+  const Floats w = exact_rows(weight_rows, inputs), bias = random_floats(weight_rows), x = exact_rows(rows, inputs);
   Matrix matrix{dtype, outputs, inputs, gated, nullptr};
   Memory memory(level.matrix_bytes(matrix));
   matrix.data = memory.data();
@@ -58,13 +65,13 @@ void check_linear(const Level& level, Dtype dtype, bool gated, int rows, int out
     for (int o = 0; o < outputs; ++o)
       expected[r * outputs + o] = gated ? product(o) / (1 + std::exp(-product(o))) * product(outputs + o) : product(o);
   }
-  expect("linear", got, expected, dtype == Dtype::int8 ? 2e-2 : 1e-5);
+  expect("linear", got, expected, 1e-5);
   expect("linear, a row at a time", singly, got, 0);
 
   const int32_t last = outputs - 1;
   Floats row(inputs);
   level.embed({matrix, &last, row.data()}, 1, one);
-  expect("embed", row, Floats(&w[last * inputs], &w[last * inputs] + inputs), dtype == Dtype::int8 ? 4e-3 : 0);
+  expect("embed", row, Floats(&w[last * inputs], &w[last * inputs] + inputs), 0);
 }
 
 void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int kv_heads, int size, int window = 0) {
