@@ -298,7 +298,7 @@ def plan(
     if slo or qps is not None:
         raise ConfigError("--slo and --qps go with --predict")
     show_recipe(loaded)
-    found = Plan.of(loaded.recipe, anywhere=True)
+    found = Plan.preview(loaded.recipe)
     return print_json(reports.to_json(found)) if json else reports.sheet(found).print()
 
 

@@ -45,7 +45,9 @@ class ModelConfig(Section):
     )
     load_format: Literal["auto", "dummy"] = knob("auto", "dummy makes up random weights, whose output is noise.")
     config: dict[str, Any] | None = knob(
-        None, "With dummy weights, stands in for config.json: nothing is downloaded, and prompts must be token ids."
+        None,
+        "With dummy weights, stands in for config.json: nothing is downloaded, and prompts must be token ids. "
+        "It also sizes a plan where the model is out of reach.",
     )
     chat_template: str | None = knob(
         None, "Replaces the model's chat template: Jinja text, or the path of a file that holds it.", min_length=1

@@ -3,7 +3,7 @@ version: 1
 name: gemma3-1b
 model:
   name: google/gemma-3-1b-it
-  config:  # read only with dummy weights
+  config:  # for dummy weights, and for a plan without access
     model_type: gemma3_text
     dtype: bfloat16
     vocab_size: 262144

@@ -7,7 +7,7 @@ version: 1
 name: llama70b
 model:
   name: meta-llama/Llama-3.3-70B-Instruct
-  config:  # read only with dummy weights, and to size pods
+  config:  # for dummy weights, for a plan without access, and to size pods
     model_type: llama
     dtype: bfloat16
     vocab_size: 128256

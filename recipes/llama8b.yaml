@@ -4,7 +4,7 @@ version: 1
 name: llama8b
 model:
   name: meta-llama/Llama-3.1-8B-Instruct
-  config:  # read only with dummy weights
+  config:  # for dummy weights, and for a plan without access
     model_type: llama
     dtype: bfloat16
     vocab_size: 128256

@@ -3,7 +3,7 @@ version: 1
 name: mistral-7b
 model:
   name: mistralai/Mistral-7B-Instruct-v0.3
-  config:  # read only with dummy weights
+  config:  # for dummy weights, and for a plan without access
     model_type: mistral
     dtype: bfloat16
     vocab_size: 32768

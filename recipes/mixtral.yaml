@@ -3,7 +3,7 @@ version: 1
 name: mixtral
 model:
   name: mistralai/Mixtral-8x7B-Instruct-v0.1
-  config:  # read only with dummy weights
+  config:  # for dummy weights, and for a plan without access
     model_type: mixtral
     dtype: bfloat16
     vocab_size: 32000

@@ -3,7 +3,7 @@ version: 1
 name: phi3-mini
 model:
   name: microsoft/Phi-3-mini-4k-instruct
-  config:  # read only with dummy weights
+  config:  # for dummy weights, and for a plan without access
     model_type: phi3
     dtype: bfloat16
     vocab_size: 32064

@@ -3,7 +3,7 @@ version: 1
 name: qwen2.5-7b
 model:
   name: Qwen/Qwen2.5-7B-Instruct
-  config:  # read only with dummy weights
+  config:  # for dummy weights, and for a plan without access
     model_type: qwen2
     dtype: bfloat16
     vocab_size: 152064

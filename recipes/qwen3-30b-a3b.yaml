@@ -4,7 +4,7 @@ version: 1
 name: qwen3-30b-a3b
 model:
   name: Qwen/Qwen3-30B-A3B
-  config:  # read only with dummy weights
+  config:  # for dummy weights, and for a plan without access
     model_type: qwen3_moe
     dtype: bfloat16
     vocab_size: 151936

@@ -3,7 +3,7 @@ version: 1
 name: qwen3-8b
 model:
   name: Qwen/Qwen3-8B
-  config:  # read only with dummy weights
+  config:  # for dummy weights, and for a plan without access
     model_type: qwen3
     dtype: bfloat16
     vocab_size: 151936

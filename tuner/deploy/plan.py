@@ -1,5 +1,6 @@
 """What `tune up` would do with a recipe. `tune plan` shows it, and `tune up` does it."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -30,7 +31,7 @@ class Plan:
     layout: Layout | None  # unknown for an external server, and where Ray chooses the machines
     record: registry.Record | None  # of the deployment that runs under this name
     change: Change | None
-    misfit: str | None = None  # why this machine could not be the head
+    misfit: str | None = None  # why `tune up` would fail here all the same
 
     @classmethod
     def of(cls, recipe: Recipe, *, always_sized: bool = True, anywhere: bool = False) -> Self:
@@ -51,13 +52,28 @@ class Plan:
                 layout = Layout.of(recipe, folder, now.status if now else None)
             except ConfigError as error:
                 if anywhere and not record and recipe.cluster.nodes > 1:
-                    return cls(recipe, wanted, footprints, None, None, None, str(error))
+                    misfit = f"this machine could not be the head: {error}"
+                    return cls(recipe, wanted, footprints, None, None, None, misfit)
                 if not isinstance(error, NotEnoughMemory):
                     raise
                 if choose_gpu(recipe.device, []):  # its errors say whether other programs are to blame
                     raise
                 raise NotEnoughMemory(f"{error}{registry.memory_advice(but=recipe.name)}") from None
         return cls(recipe, wanted, footprints, layout, record, change)
+
+    @classmethod
+    def preview(cls, recipe: Recipe) -> Self:
+        """For `tune plan`. A recipe that states its model's sizes is planned also without access to the model."""
+        try:
+            return cls.of(recipe, anywhere=True)
+        except hub.ModelUnavailable as error:
+            if not recipe.model.config or recipe.model.load_format == "dummy":
+                raise
+            sized = cls.of(recipe.changed({"model.load_format": "dummy"}), anywhere=True)
+            reason = f"{str(error).splitlines()[0]} These sizes are from model.config."
+            return dataclasses.replace(
+                sized, change=None, misfit=f"{reason} Also, {sized.misfit}" if sized.misfit else reason
+            )
 
     @property
     def obstacle(self) -> str | None:

@@ -80,7 +80,7 @@ def sheet(plan: Plan) -> Sheet:
     facts |= _facts(plan, plan.layout) if plan.layout else {}
     notes = [_ACTIONS[document["action"]].format(**document), *(f"  {line}" for line in document["changes"])]
     if plan.misfit:
-        return Sheet("Plan", [f"This machine could not be the head: {plan.misfit}"], facts)
+        return Sheet("Plan", [f"`tune up` would fail here: {plan.misfit}"], facts)
     return Sheet("Plan", [*plan.layout.notes, *plan.layout.cache.notes] if plan.layout else [], facts, notes=notes)
 
 

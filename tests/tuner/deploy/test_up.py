@@ -148,3 +148,12 @@ def test_a_failed_download_says_how_to_get_access_and_what_works_now(tmp_path, h
     assert ("HTTP 401" if hub == "gated" else "could not be reached") in result.stderr
     for advice in ("hf auth login", "tune up smollm2", "tune up llama8b model.load_format=dummy", "noise"):
         assert advice in result.stderr
+
+
+def test_without_access_a_plan_takes_the_recipes_own_sizes_and_says_so(tmp_path):
+    with scripted_server(models_status=401) as gated:
+        env = {"HF_ENDPOINT": gated.url, "HF_HOME": str(tmp_path / "hub")}
+        sized, unsized = (tune("plan", name, "--json", env=env) for name in ("gemma3-1b", "owner/model"))
+    plan = json.loads(sized.stdout)
+    assert plan["parameters"] == pytest.approx(1e9, rel=0.01) and "HTTP 401" in plan["obstacle"]
+    assert unsized.returncode == 1 and "HTTP 401" in unsized.stderr
