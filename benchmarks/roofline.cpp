@@ -20,7 +20,7 @@
 #define IN_REGISTER "+w"
 #endif
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 constexpr int kBytes = 64;
 #elif defined(__AVX2__)
 constexpr int kBytes = 32;
@@ -115,6 +115,10 @@ int main(int, char** arguments) {
   std::printf(", \"int8\": %g", peak<Ints>(4, [](Ints a, Ints b, Ints sum) {
                 asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
                 return sum;
+              }));
+#elif defined(__AVX512BW__)
+  std::printf(", \"int8\": %g", peak<Ints>(4, [](Ints a, Ints b, Ints sum) {
+                return sum + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(a), __m512i(b)), _mm512_set1_epi16(1)));
               }));
 #elif defined(__AVX2__)
   std::printf(", \"int8\": %g", peak<Ints>(4, [](Ints a, Ints b, Ints sum) {

@@ -66,7 +66,7 @@ class DeviceConfig(Section):
         "auto",
         "native is the C++ kernels, triton the GPU's, and reference plain torch. auto is the fastest that can run.",
     )
-    isa: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "portable", "emulated"] = knob(
+    isa: Literal["auto", "amx", "avx512_bf16", "avx512", "avx512bw", "avx2", "portable", "emulated"] = knob(
         "auto", "The instruction set of the native kernels. auto is the processor's best; emulated is for tests."
     )
     threads: AutoCount = knob(

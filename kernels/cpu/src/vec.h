@@ -9,7 +9,7 @@
 
 #if defined(__AVX2__) && !defined(TUNE_EMULATE_WIDE)
 #include <immintrin.h>
-#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
+#if defined(__AVX512BW__)
 #define TUNE_AVX512
 #else
 #define TUNE_AVX2
@@ -214,17 +214,21 @@ TUNE_INLINE Vec dot_bfloat16(Words a, Words b, Vec sum) {
 
 // Adds to each lane the dot product of its four weights and four activations, exactly. Both lie in
 // [-127, 127]; a weight is stored plus kInt8Offset, because VNNI wants one unsigned operand.
-#if defined(TUNE_AVX512) || defined(TUNE_EMULATE_WIDE)
+#if (defined(TUNE_AVX512) && defined(__AVX512VNNI__)) || defined(TUNE_EMULATE_WIDE)
 constexpr int kInt8Offset = 128;
 #else
 constexpr int kInt8Offset = 0;
 #endif
 
 TUNE_INLINE Ints dot_int8(Words weights, Words x, Ints sum) {
-#if defined(TUNE_AVX512)
+#if defined(TUNE_AVX512) && defined(__AVX512VNNI__)
   // GCC copies the accumulator around the intrinsic, which spills a full tile.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
   return sum;
+#elif defined(TUNE_AVX512)
+  const __m512i w = __m512i(weights), a = __m512i(x);
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), _mm512_mask_sub_epi8(a, _mm512_movepi8_mask(w), __m512i{}, a));
+  return sum + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 #elif defined(TUNE_AVX2)
   const __m256i w = __m256i(weights);
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
