@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +31,7 @@ class Weights(ABC):
 
     def __init__(self, parameters: int, report: Callable[[str], None]) -> None:
         self._parameters, self._report = parameters, report
-        self._taken = 0
+        self._taken, self._reported_at = 0, time.monotonic()
 
     def sharded(self, shard: Shard, group: Group, replicas: Group | None = None) -> Self:
         self.shard, self.group, self.replicas = shard, group, replicas or Alone()
@@ -40,8 +41,10 @@ class Weights(ABC):
         """Returns a tensor for the backend to copy. Its memory is given back when it is dropped."""
         tenths = 10 * self._taken // self._parameters
         self._taken += math.prod(shape)
-        if tenths < min(10 * self._taken // self._parameters, 10):
-            self._report(f"Loading weights: {min(100 * self._taken // self._parameters, 100)}%")
+        percent = min(100 * self._taken // self._parameters, 100)
+        if tenths < percent // 10 and (percent == 100 or time.monotonic() > self._reported_at + 1):
+            self._reported_at = time.monotonic()
+            self._report(f"Loading weights: {percent}%")
         return self._read(name, shape)
 
     @abstractmethod
