@@ -14,6 +14,7 @@ import typer
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.flags import FigureFlags, OutputFlags, ServerFlags, WorkloadFlags, with_groups
 from tune.tuner.exit_codes import BAD_INPUT, FAILED, INCONCLUSIVE, INTERRUPTED, SLO_MISSED
+from tune.tuner.report.help import PlainHelp
 from tune.tuner.report.terminal import print_json, say, write
 
 _STARTUP_S = 0.5  # of Python, before a command can read the clock
@@ -106,6 +107,11 @@ def up(
     return up(loaded.recipe, start, detach=detach, recreate=recreate)
 
 
+@app.command("serve", hidden=True, context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
+def _serve() -> None:
+    raise ConfigError("`tune up RECIPE` or `tune up OWNER/MODEL` serves, and `tune import` converts vLLM's flags")
+
+
 @app.command(rich_help_panel="Serve")
 def scale(
     arguments: Annotated[list[str], typer.Argument(metavar="[NAME] data=N | prefill=N decode=N", show_default=False)],
@@ -192,7 +198,7 @@ def cp(
     say(f"Wrote {files.copy(recipe, destination, force)}")
 
 
-@app.command("import", rich_help_panel="Recipes")
+@app.command("import", rich_help_panel="Recipes", context_settings={"ignore_unknown_options": True})
 def import_(
     source: Annotated[list[str], typer.Argument(metavar="FILE | -- vllm serve MODEL [FLAGS]...", show_default=False)],
     model: Annotated[str | None, typer.Option(help="The model, where a config file names none.")] = None,
@@ -264,6 +270,8 @@ def validate(
     show_recipe(loaded)
     for knob, path in files.missing_paths(loaded.recipe).items():
         say(f"{knob}: {path} does not exist here; it must where the recipe runs.", "yellow")
+    if (loaded.recipe.kv_store.url or loaded.recipe.kv_store.path) and not loaded.recipe.connector:
+        say("kv_store is not used without cache.offload or disaggregation.", "yellow")
     if not show_certificate(loaded.recipe) and require_certificate:
         say("error: the recipe has no certificate that passed and applies here; `tune search` writes one", "red")
         certificate = loaded.recipe.certificate
@@ -503,6 +511,10 @@ def train_draft(
     else:
         job.sheet(result).print()
     raise typer.Exit(INTERRUPTED * result["interrupted"])
+
+
+for _command in (*app.registered_commands, *bench.registered_commands, *export.registered_commands):
+    _command.cls = PlainHelp
 
 
 def main() -> None:

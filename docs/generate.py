@@ -43,7 +43,7 @@ def every_command(group: Any = None, words: str = "tune") -> Iterator[tuple[str,
     for name, command in (group or typer.main.get_command(cli.app)).commands.items():
         if hasattr(command, "commands"):
             yield from every_command(command, f"{words} {name}")
-        else:
+        elif not command.hidden:
             yield f"{words} {name}", command
 
 

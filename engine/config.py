@@ -95,6 +95,7 @@ class DeviceConfig(Section):
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
         conflicts = {
+            "threads is more than 1024": self.threads != "auto" and self.threads > 1024,
             "ids names a GPU twice": self.ids != "auto" and len(set(self.ids)) < len(self.ids),
             "ids names a GPU, but type is cpu": self.ids != "auto" and self.type == "cpu",
             "the native backend runs on the CPU only": self.backend == "native" and self.names_gpu,

@@ -122,8 +122,8 @@ def memory_bytes(size: str, available_bytes: int) -> int:
 
 
 def _memory_size(value: object) -> str:
-    if value != "auto":
-        memory_bytes(str(value), 0)
+    if value != "auto" and memory_bytes(str(value), 0) < 1024 and str(value).strip().isdigit():
+        raise ValueError("a bare number counts bytes; expected a size such as 2GiB, or a share such as 50%")
     return str(value)
 
 

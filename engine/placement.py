@@ -1,5 +1,6 @@
 """Which GPU or which cores a worker runs on. It imports no torch, so a plan decides as the worker will."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -100,12 +101,22 @@ def backend_of(device: DeviceConfig, is_gpu: bool) -> str:
     return device.backend if device.backend != "auto" else "triton" if is_gpu else "native"
 
 
+def native_level(isa: str) -> str:
+    """Raises ImportError if the C++ kernels are not built."""
+    levels = importlib.import_module("tune.kernels.cpu._native").runnable_levels()
+    if isa not in ("auto", *levels):
+        raise ConfigError(f"this processor cannot run device.isa={isa}; it runs {', '.join(levels)}")
+    return str(levels[0]) if isa == "auto" else isa
+
+
 def check_backend(config: EngineConfig, dtype: str, head_size: int) -> None:
     """Refuses what the backend that would be chosen here cannot do."""
     gpu = choose_gpu(config.device, [])
     if backend_of(config.device, bool(gpu)) != "triton":
         if config.device.compile:
             raise ConfigError("device.compile applies only to the triton backend, and this engine would run on the CPU")
+        with contextlib.suppress(ImportError):  # the worker says how to build them
+            native_level(config.device.isa)
     elif not gpu and dtype == "bfloat16":
         raise ConfigError("Triton's interpreter is wrong in bfloat16; use model.dtype=float32 or float16")
     elif head_size % 2 or head_size > MAX_HEAD_SIZE:

@@ -33,7 +33,9 @@ def divide(
     total = most if data == 1 else data
     if not least <= total <= most:
         sizes = f"{least} to {most}" if least < most else least
-        raise ValueError(f"the pools have {sizes} replicas together, but parallel.data is {data}; 1 leaves it to them")
+        raise ValueError(
+            f"the pools have {sizes} replicas together, but parallel.data is {data}; parallel.data=1 lifts that limit"
+        )
     if total > MOST_REPLICAS:
         raise ValueError(f"the pools have more than {MOST_REPLICAS} replicas together")
     if not prefill:

@@ -64,3 +64,12 @@ def test_what_does_not_go_together_is_valid_apart_and_refused_together():
             files.load(["a/b", *alone])
         with pytest.raises(ConfigError):
             files.load(["a/b", *first, *second])
+
+
+def test_help_names_every_flag_in_full(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    for words, command in GENERATE["every_command"]():
+        command.main(["--help"], words, standalone_mode=False)
+        shown = capsys.readouterr().out
+        options = [each for each in command.params if each.param_type_name == "option"]
+        assert all(name in shown for option in options for name in option.opts) and "[[" not in shown

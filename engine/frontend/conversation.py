@@ -45,6 +45,13 @@ class Message(_Open):
     content: Annotated[str, BeforeValidator(_text_of)] = ""
     tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
 
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        """Other fields are let through, so a misspelt one would be answered as an empty turn."""
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs the field content")
+        return self
+
 
 class Function(Part):
     name: str = Field(pattern=r"^[\w.:/-]{1,128}$")

@@ -119,6 +119,8 @@ class LLM:
         **fields: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of several. `fields` are `tools` and the others of a Conversation."""
+        if isinstance(messages, str):
+            raise RequestError("messages", 'expected a list such as [{"role": "user", "content": TEXT}]')
         conversations = [messages] if not messages or isinstance(messages[0], Mapping) else messages
         each = [
             params.changed(chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message)

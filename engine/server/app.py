@@ -208,6 +208,11 @@ def create_app(routes: Routes, server: ServerConfig) -> FastAPI:
             return json_response(error_json(404, str(error), error.field, "model_not_found"), 404)
         return json_response(*describe_failure(error))
 
+    @app.exception_handler(404)
+    async def point_the_way(request: Request, _: HTTPException) -> Response:
+        known = ", ".join(path for each in app.routes if (path := getattr(each, "path", "")).startswith("/v1/"))
+        return json_response(error_json(404, f"there is no route {request.url.path[:200]!r}; try {known}"), 404)
+
     @app.exception_handler(HTTPException)
     async def fail(_: Request, error: HTTPException) -> Response:
         response = json_response(error_json(error.status_code, error.detail), error.status_code)

@@ -6,7 +6,7 @@ import torch
 
 from tune.engine.config import DeviceConfig
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.placement import backend_of, choose_gpu
+from tune.engine.placement import backend_of, choose_gpu, native_level
 from tune.kernels import host
 from tune.kernels.cpu import BUILD_ADVICE
 from tune.kernels.device import CPU, Device
@@ -14,15 +14,12 @@ from tune.kernels.gpu.cuda import Cuda
 from tune.kernels.interface import Ops
 from tune.kernels.reference import ReferenceBackend
 
-_MAX_THREADS = 1024
 _INTERPRETED_PROGRAMS = 12  # enough for contexts to be split
 
 
 def create_backend(settings: DeviceConfig, dtype: torch.dtype, int8: bool, notes: list[str]) -> Ops:
     """Adds to `notes` when it has to settle for a slower device or backend."""
     threads = host.usable_cores() if settings.threads == "auto" else settings.threads
-    if threads > _MAX_THREADS:
-        raise ConfigError(f"device.threads is {threads}; the most is {_MAX_THREADS}")
     device = _open_device(settings, notes)
     if backend_of(settings, is_gpu=device is not CPU) == "triton":
         return _triton_backend(settings, device, dtype, int8)
@@ -63,9 +60,7 @@ def _native_backend(isa: str, dtype: torch.dtype, int8: bool, threads: int) -> O
     from tune.kernels.cpu.backend import NativeBackend
 
     levels = _native.runnable_levels()
-    level = levels[0] if isa == "auto" else isa
-    if level not in levels:
-        raise ConfigError(f"this processor cannot run device.isa={level}; it runs {', '.join(levels)}")
+    level = native_level(isa)
     if level != "portable" and (wrong := selfcheck.disagreeing_ops(dtype, level, int8=int8)):
         other = "portable" if level == "emulated" else levels[levels.index(level) + 1]
         raise EngineError(

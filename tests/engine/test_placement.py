@@ -119,6 +119,12 @@ def test_the_plan_refuses_what_the_engine_would(two_gpus):
         files.load([*LLAMA8B, "device.compile=true", "model.quantization=int8"])
 
 
+def test_the_plan_refuses_an_instruction_set_that_the_processor_lacks(monkeypatch):
+    monkeypatch.setattr("tune.kernels.cpu._native.runnable_levels", lambda: ["avx2", "portable"])
+    with pytest.raises(ConfigError, match=r"cannot run device\.isa=amx; it runs avx2, portable"):
+        placement.check_backend(EngineConfig.of("a/b", {"isa": "amx"}), "float32", 64)
+
+
 def test_without_a_gpu_settings_for_one_are_refused(make_llm):
     with pytest.raises(ConfigError, match="no NVIDIA GPU was found"):
         make_llm(device="cuda")

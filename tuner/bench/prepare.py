@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from tune.engine.config import ModelConfig
 from tune.engine.errors import ConfigError
-from tune.tuner.bench.flags import GOODPUT_PAIR, FigureFlags, ServerFlags, WorkloadFlags
+from tune.tuner.bench.flags import GOODPUT_PAIR, FigureFlags, OutputFlags, ServerFlags, WorkloadFlags
 from tune.tuner.bench.serve import Bench, Load, server_for
 from tune.tuner.bench.summary import ALL_METRICS, Figures
 from tune.tuner.bench.target import CHAT, COMPLETIONS, connect, is_chat
@@ -16,6 +16,7 @@ from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import Slo, flag_seconds, parse_flags
 from tune.tuner.report.deployment import show_recipe
+from tune.tuner.report.output import Output
 from tune.tuner.report.terminal import say
 from tune.tuner.workload.dataset import Dataset
 
@@ -26,10 +27,11 @@ _VLLM_NUM_PROMPTS = 1000
 def load_workload(
     arguments: Sequence[str],
     flags: WorkloadFlags,
+    output: OutputFlags,
     server: ServerFlags | None = None,
     defaults: Sequence[str] = (),
     with_arrivals: bool = True,
-) -> tuple[Recipe, Dataset]:
+) -> tuple[Recipe, Dataset, Output]:
     """`defaults` are the command's own overrides. With a server's URL, the model is only a name and a tokenizer."""
     url = server and server.url
     if server and server.burstiness is not None:
@@ -38,12 +40,12 @@ def load_workload(
     loaded = files.load(arguments, defaults)
     if flags.model and not url and flags.model not in loaded.recipe.server.served_model_name:
         loaded = files.load([*arguments, f"model.name={json.dumps(flags.model, ensure_ascii=False)}"], defaults)
+    out = Output(output, loaded)
     show_recipe(loaded, with_workload=False)
     say(f"Workload: {loaded.recipe.workload if with_arrivals else loaded.recipe.workload.requests}")
     other = flags.tokenizer or (url and flags.model)
-    return loaded.recipe, Dataset(
-        loaded.recipe.workload, ModelConfig(name=other) if other else loaded.recipe.model, say
-    )
+    dataset = Dataset(loaded.recipe.workload, ModelConfig(name=other) if other else loaded.recipe.model, say)
+    return loaded.recipe, dataset, out
 
 
 def numbers(flag: str, text: str, most: float) -> list[float]:

@@ -1,7 +1,6 @@
 """Benchmark results as JSON files."""
 
 import json
-import os
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,13 +17,6 @@ def document(kind: str, recipe: Recipe, figures: dict[str, Any]) -> dict[str, An
     workload = recipe.workload
     about = {"model_id": recipe.model.name, "burstiness": workload.burstiness, "workload": workload.model_dump()}
     return head | about | figures
-
-
-def check_writable(path: Path) -> None:
-    """Is called before a run, so that a result is not lost at its end."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
-        raise ConfigError(f"cannot write {path}")
 
 
 def load(path: Path) -> dict[str, Any]:

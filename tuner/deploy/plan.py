@@ -70,7 +70,7 @@ class Plan:
             if not recipe.model.config or recipe.model.load_format == "dummy":
                 raise
             sized = cls.of(recipe.changed({"model.load_format": "dummy"}), anywhere=True)
-            reason = f"{str(error).splitlines()[0]} These sizes are from model.config."
+            reason = f"{' '.join(str(error).splitlines())} These sizes are from model.config."
             return dataclasses.replace(
                 sized, change=None, misfit=f"{reason} Also, {sized.misfit}" if sized.misfit else reason
             )

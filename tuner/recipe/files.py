@@ -25,7 +25,7 @@ _MAX_CHAIN = 8
 class Loaded:
     recipe: Recipe
     origin: str  # for people
-    file: Path | None
+    files: list[Path]  # its own, if it has one, and those that it extends
 
 
 def built_in_names() -> list[str]:
@@ -40,19 +40,19 @@ def load(arguments: Sequence[str], defaults: Sequence[str] = ()) -> Loaded:
         raise ConfigError(f"expected one recipe and then key=value overrides, got {names[0]} and {names[1]}")
     document, environment = Document(), dict(os.environ)
     if not names and not Path("recipe.yaml").is_file() and len(deployments := registry.running()) == 1:
-        origin, file, default_name = f"the running deployment at {deployments[0].url}", None, ""
+        origin, chain, default_name = f"the running deployment at {deployments[0].url}", [], ""
         document.read(deployments[0].recipe_yaml.encode(), origin)
         environment |= _variables_of(deployments[0])
     else:
         names = names or ["./recipe.yaml"] * Path("recipe.yaml").is_file()
         origin, file, default_name = _read_named(names[0], document) if names else _read_built_in("smollm2", document)
-        _extend(document, [file] if file else [])
+        chain = _extend(document, [file] if file else [])
     for assignment in (*defaults, *overrides):
         document.override(assignment)
     if document.data.get("name") is None:
         document.data["name"] = name_from(default_name)
     origin += f", with {' '.join(map(without_passwords, overrides))}" if overrides else ""
-    return Loaded(validate(document, environment), origin, file)
+    return Loaded(validate(document, environment), origin, chain)
 
 
 def parse(text: str, source: str, environment: Mapping[str, str], *overrides: str) -> Recipe:
@@ -104,7 +104,7 @@ def copy(source: str, destination: Path, force: bool) -> Path:
     """
     loaded = load([source])
     out = destination / f"{loaded.recipe.name}.yaml" if os.path.isdir(destination) else destination
-    text = loaded.file.read_text() if loaded.file and loaded.file.parent == _BUILT_IN else dump(loaded.recipe)
+    text = loaded.files[0].read_text() if loaded.files and loaded.files[0].parent == _BUILT_IN else dump(loaded.recipe)
     write(text if out.stem == loaded.recipe.name else re.sub(r"(?m)^name: .*\n", "", text, count=1), out, force)
     return out
 
@@ -140,10 +140,10 @@ def _variables_of(record: registry.Record) -> dict[str, str]:
     return control.ask(record, control.Describe()).status.variables if "${" in record.recipe_yaml else {}
 
 
-def _extend(document: Document, chain: list[Path]) -> None:
-    """`chain` holds the files from the first to this document's. A name and a certificate are not inherited."""
+def _extend(document: Document, chain: list[Path]) -> list[Path]:
+    """Completes `chain`, the files from the first to this document's. A name and a certificate are not inherited."""
     if (name := document.data.pop("extends", None)) is None:
-        return
+        return chain
     place = document.place(("extends",))
     if not isinstance(name, str) or "\0" in name:
         raise ConfigError(f"{place}: extends takes one file or built-in recipe")
@@ -157,9 +157,10 @@ def _extend(document: Document, chain: list[Path]) -> None:
     base = Document()
     base.read(read_bytes(file), os.path.normpath(file))
     check_version(base)
-    _extend(base, [*chain, file])
+    chain = _extend(base, [*chain, file])
     base.data = {key: value for key, value in base.data.items() if key not in ("name", "certificate")}
     document.inherit(base)
+    return chain
 
 
 def _read_named(name: str, document: Document) -> tuple[str, Path | None, str]:
@@ -174,7 +175,10 @@ def _read_named(name: str, document: Document) -> tuple[str, Path | None, str]:
     if os.path.isdir(path) or ("/" in name and path.suffix not in _SUFFIXES):
         document.set(("model", "name"), name, f"argument {name}")
         return "the command line", None, path.resolve().name
-    guess = nearest(stem, built_in_names())
+    if name.endswith(".tuned.yaml"):
+        raise ConfigError(f"there is no file {name}; `tune search` writes it")
+    beside = (f"{stem}{suffix}" for suffix in _SUFFIXES if os.path.isfile(f"{stem}{suffix}"))
+    guess = next(beside, None) or nearest(stem, built_in_names())
     raise ConfigError(
         f"{name} is not a file, a folder, a hub id like OWNER/MODEL or a built-in recipe "
         f"({', '.join(built_in_names())})" + (f"; did you mean {guess}?" if guess else "")

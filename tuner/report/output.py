@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tune.engine.errors import EngineError
+from tune.tuner import destinations
 from tune.tuner.bench import results
 from tune.tuner.bench.flags import OutputFlags
-from tune.tuner.recipe.schema import Recipe
+from tune.tuner.recipe.files import Loaded
 from tune.tuner.report.sheet import Sheet
 from tune.tuner.report.terminal import json_text, print_json, say
 
@@ -16,16 +17,15 @@ from tune.tuner.report.terminal import json_text, print_json, say
 class Output:
     """Made before the run, when it checks that its files can be written."""
 
-    def __init__(self, flags: OutputFlags) -> None:
-        self._flags, self._saves = flags, flags.save_result or flags.result_filename is not None
-        for path in (flags.report, self._result_path("result.json") if self._saves else None):
-            if path:
-                results.check_writable(path)
+    def __init__(self, flags: OutputFlags, loaded: Loaded) -> None:
+        self._flags, self._recipe = flags, loaded.recipe
+        self._saves = flags.save_result or flags.result_filename is not None
+        result = self._result_path("result.json") if self._saves else None
+        destinations.check({"--result-filename": result, "--report": flags.report}, loaded)
 
-    def deliver(
-        self, kind: str, recipe: Recipe, figures: dict[str, Any], sheet: Sheet, draw: Callable[[Any], list[Any]]
-    ) -> None:
+    def deliver(self, kind: str, figures: dict[str, Any], sheet: Sheet, draw: Callable[[Any], list[Any]]) -> None:
         """`draw` is given the module of plots, which takes a while to import."""
+        recipe = self._recipe
         document = results.document(kind, recipe, figures)
         if self._flags.json:
             print_json(document)

@@ -181,7 +181,7 @@ def _facts(plan: Plan, layout: Layout) -> dict[str, str]:
         if gpus
         else f"CPU, {_counted(layout.threads, 'thread')}{' a worker' * is_several} on {host.processor_name()}",
         "Backend": backend_of(recipe.device, bool(gpus)) + ", deterministic" * recipe.device.deterministic,
-        "Weights": f"{format_bytes(layout.weight_bytes)}{scope}, {parameters:,} parameters in {kind}"
+        "Weights": f"{format_bytes(layout.weight_bytes)}{scope}, {parameters / 1e6:,.1f} million parameters in {kind}"
         + f", and {format_bytes(draft_bytes)} {'on a worker' if is_several else 'of that'} for the draft"
         * bool(draft_bytes)
         + f", with up to {format_bytes(footprint.adapter_bytes)}{' a worker' * is_several} for adapters"

@@ -70,7 +70,8 @@ class Progress:
 
     def attempted(self, attempt: Attempt) -> None:
         self.close()
-        outcome = attempt.disturbance or ("too close to the limit" if attempt.given_up else attempt.verdict)
+        outcome: str = "too close to the limit" if attempt.given_up else attempt.verdict
+        outcome = f"this does not count, since {attempt.disturbance}" if attempt.disturbance else outcome
         self.note(f"{attempt.standing.late_requests:,} of {attempt.standing.requests:,} requests were late: {outcome}")
 
     def close(self) -> None:

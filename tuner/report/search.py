@@ -25,7 +25,7 @@ _FORMAT_VERSION = 2
 def deliver(recipe: Recipe, outcome: Outcome, out: Path, report: Path, as_json: bool) -> None:
     """Writes the recipe first, since it matters most."""
     tuned = certificate.tuned(recipe, outcome)
-    commands = certificate.write(tuned, out) if tuned else []
+    commands = certificate.write(tuned, out, say) if tuned else []
     sheet = search_sheet(recipe, outcome, tuned)
     say("")
     sheet.print(stderr=as_json)

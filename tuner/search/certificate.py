@@ -1,9 +1,14 @@
 """The tuned recipe with its certificate, and whether a certificate still applies."""
 
+import contextlib
 import os
 import shlex
+import shutil
+from collections.abc import Callable
 from datetime import date
 from pathlib import Path
+
+import yaml
 
 from tune.engine.errors import EngineError
 from tune.tuner.bench.metrics import round_down
@@ -40,11 +45,24 @@ def tuned(recipe: Recipe, outcome: Outcome) -> Recipe | None:
     return recipe.model_copy(update={"certificate": certificate})
 
 
-def write(recipe: Recipe, out: Path) -> list[str]:
+def _keep_earlier(out: Path) -> Path | None:
+    """Copies aside what is at `out`, unless that is the result of a search that did not pass."""
+    if not out.is_file():
+        return None
+    with contextlib.suppress(yaml.YAMLError, RecursionError, LookupError, TypeError, ValueError):
+        if yaml.safe_load(files.read_bytes(out))["certificate"]["verdict"] != "pass":
+            return None
+    return Path(shutil.copyfile(out, out.with_name(f"{out.name}.old")))
+
+
+def write(recipe: Recipe, out: Path, note: Callable[[str], None]) -> list[str]:
     """Returns the commands that serve it, measure it and test it again."""
     assert recipe.certificate
     text = files.dump(recipe)
     try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if kept := _keep_earlier(out):
+            note(f"The earlier {out} is kept as {kept}.")
         out.write_text(text, encoding="utf-8")
     except OSError as error:
         raise EngineError(f"cannot write {out}: {error.strerror}. The tuned recipe is:\n{text}") from error

@@ -1,6 +1,5 @@
 """What surrounds a search: its targets, its budget, its study and its server."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from tune.engine.errors import ConfigError
 from tune.engine.speculative.files import fetch
+from tune.tuner import destinations
 from tune.tuner.bench.acceptance import RANDOM_PROMPTS
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
@@ -70,31 +70,11 @@ def download_s(recipe: Recipe) -> float:
 def output_paths(loaded: files.Loaded, out: Path | None, report: Path | None) -> tuple[Path, Path]:
     if out is None:
         out = Path(f"{loaded.recipe.name}.tuned.yaml")
-        out = out.with_suffix(".tuned.yaml") if _is_same(out, loaded.file) else out
-    out = _writable("--out", out, loaded)
-    report = _writable("--report", report or out.with_suffix(".html"), loaded)
-    if os.path.realpath(out) == os.path.realpath(report):
-        raise ConfigError(f"the recipe and the report would both go to {out}; give --out or --report another file")
+        out = out.with_suffix(".tuned.yaml") if destinations.is_among(out, loaded.files) else out
+    destinations.check({"--out": out}, loaded)  # a folder such as . has no name to give the report
+    report = report or out.with_suffix(".html")
+    destinations.check({"--out": out, "--report": report}, loaded)
     return out, report
-
-
-def _writable(flag: str, path: Path, loaded: files.Loaded) -> Path:
-    """Checks now that a result can be written later, and not over an input."""
-    if _is_same(path, loaded.file):
-        raise ConfigError(f"{flag} {path} is the recipe being tuned; choose another file")
-    if _is_same(path, Path(loaded.recipe.workload.dataset)):
-        raise ConfigError(f"{flag} {path} is the workload; choose another file")
-    if (
-        os.path.isdir(path)
-        or not os.path.isdir(path.parent)
-        or not os.access(path if os.path.exists(path) else path.parent, os.W_OK)
-    ):
-        raise ConfigError(f"cannot write {path}; give {flag} a file in a folder that you can write to")
-    return path
-
-
-def _is_same(path: Path, other: Path | None) -> bool:
-    return other is not None and os.path.exists(path) and os.path.exists(other) and path.samefile(other)
 
 
 @dataclass(frozen=True)

@@ -198,7 +198,9 @@ BAD_COMPLETIONS = [
     ({"guided_json": {"type": "colour"}}, "guided_json", "colour"),
     ({"guided_choice": []}, "guided_choice", "at least 1"),
     ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "cannot be combined with guided_regex"),
-    ({"structured_outputs": {"rgex": "a"}}, "structured_outputs.rgex", "not a known field"),
+    ({"structured_outputs": {"rgex": "a"}}, "structured_outputs.rgex", "did you mean regex?"),
+    ({"stream_options": {"includ_usage": True}}, "stream_options.includ_usage", "did you mean include_usage?"),
+    ({"response_format": {"type": "json_schema", "schema": {}}}, "response_format.schema", "did you mean json_schema?"),
     ({"max_token": 5}, "max_token", "did you mean max_tokens"),
 ]
 BAD_CHATS = [
@@ -211,6 +213,8 @@ BAD_CHATS = [
     ),
     ({"messages": [{"role": "user", "content": "!"}]}, "messages", "no shouting"),
     ({"tools": [{"type": "function"}]}, "tools.0.function", "required"),
+    ({"messages": [{"role": "user", "contents": "Why?"}]}, "messages.0", "needs the field content"),
+    ({"tools": [{"function": {"name": "f", "paramters": {}}}]}, "tools.0.function.paramters", "mean parameters?"),
     ({"tools": [CLOCK, CLOCK]}, "tools", "same name"),
     ({"tools": [{"function": {"name": "f", "parameters": {"type": "x"}}}], "tool_choice": "required"}, "tools", "'x'"),
     ({"tool_choice": "required"}, "tool_choice", "not in tools"),
@@ -254,6 +258,11 @@ def test_a_bad_request_gets_a_400_that_names_the_field(http, path, fields, param
 def test_a_broken_body_gets_an_error_in_openai_shape(http, content, status):
     response = http.post("/v1/completions", content=content)
     assert (response.status_code, response.json()["error"]["type"]) == (status, "invalid_request_error")
+
+
+def test_a_wrong_base_url_is_told_the_routes(http):
+    response = http.post("/chat/completions", json={"messages": HELLO})
+    assert response.status_code == 404 and "/v1/chat/completions" in response.json()["error"]["message"]
 
 
 def test_unsupported_fields_pass_when_they_ask_for_nothing(http):

@@ -90,6 +90,8 @@ def test_a_fault_is_reported_with_its_file_and_line(text, message):
         ("scheduler.max_seqs=8", "unknown key scheduler.max_seqs; did you mean max_num_seqs?"),
         ("schedular.max_num_seqs=8", "unknown key schedular; did you mean scheduler?"),
         ("server.port=high", "server.port: input should be a valid integer"),
+        ("cache.memory=90", "cache.memory: a bare number counts bytes"),
+        ("device.threads=5000", "device: threads is more than 1024"),
         ("server.port=", "the value is missing"),
         ("server.served_model_name=[a", "not valid YAML"),
     ],
@@ -144,6 +146,10 @@ def test_a_model_stands_for_a_recipe_and_a_missing_file_does_not(tiny):
     assert files.load([tiny]).recipe.name == "tiny"
     for name in ("recipes/smolm2.yaml", "smolm2"):
         with pytest.raises(ConfigError, match=r"did you mean smollm2\?"):
+            files.load([name])
+    Path("chat.yaml").write_text(MODEL)
+    for name, hint in {"chat": "did you mean chat.yaml", "smollm2.tuned.yaml": "`tune search` writes it"}.items():
+        with pytest.raises(ConfigError, match=hint):
             files.load([name])
 
 
