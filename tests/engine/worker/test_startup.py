@@ -38,7 +38,7 @@ def test_a_cache_smaller_than_the_context_is_announced_and_bounds_requests(make_
     ("knobs", "message"),
     [
         ({"cache_memory": "900TiB"}, "leave only"),
-        ({"cache_memory": 100}, f"one block takes {BLOCK_BYTES}"),
+        ({"cache_memory": BLOCK_BYTES // 2}, f"one block takes {BLOCK_BYTES}"),
         ({"cache_memory": BLOCK_BYTES, "max_model_len": 100}, "holds 16 tokens, fewer than the context of 100"),
         ({"max_model_len": 2000}, "2000, but the model's is 1024"),
         ({"backend": "reference", "isa": "portable"}, "only to the native backend"),
