@@ -22,6 +22,12 @@ PACKAGES = ["openvino-genai==2026.4.1.0", "optimum-intel==2.2.0", TORCH, "senten
 ENVIRONMENT = os.environ | {"CI": "true", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
+def keep_tile_shapes(source: Path) -> None:
+    """GCC 12 drops the stores that shape llama.cpp's AMX registers, and q8_0 then dies of SIGILL."""
+    load = "_tile_loadconfig(&tc);"
+    source.write_text(source.read_text().replace(load, f'asm volatile("" :: "m"(tc)); {load}'))
+
+
 class Peers:
     def __init__(self, home: Path, model: Path, threads: int) -> None:
         self._home, self._model, self._threads = home, model, threads
@@ -49,6 +55,7 @@ class Peers:
         if not self._source.exists():
             with tarfile.open(archive) as tar:
                 tar.extractall(self._home, filter="data")
+            keep_tile_shapes(self._source / "ggml/src/ggml-cpu/amx/mmq.cpp")
         off = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")]
         self._once(
             self._build,
