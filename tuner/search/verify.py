@@ -19,6 +19,7 @@ from tune.tuner.workload.dataset import Dataset
 
 _WRAP_UP_S = 2.0
 _START_S, _LONGEST_S, _FEWEST_REQUESTS = 180.0, 4 * 3600.0, 2000
+_REPEAT_SLACK = 3  # the requests that a pass takes vary about this much between runs
 
 
 def rate_of(recipe: Recipe, qps: float | None) -> float:
@@ -29,8 +30,10 @@ def rate_of(recipe: Recipe, qps: float | None) -> float:
 
 
 def default_budget_s(recipe: Recipe, qps: float) -> float:
-    """Allows for the requests that a server with enough headroom and ordinary bursts needs."""
+    """Allows for a server with enough headroom, and with ordinary bursts or those that its certificate met."""
     requests = max(_FEWEST_REQUESTS, *(Evidence(slo).requests_needed(RISK) for slo in recipe.slos))
+    if (earlier := recipe.certificate) and earlier.slos == dict.fromkeys(recipe.slo, "pass"):
+        requests = max(requests, _REPEAT_SLACK * earlier.requests)
     return min(_START_S + requests / qps, _LONGEST_S)
 
 
