@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import random
 import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -111,15 +113,24 @@ def test_a_stale_or_failed_certificate_stops_only_those_who_require_one(tiny):
 
 
 @pytest.mark.parametrize(
-    ("every", "slo", "code", "words"),
-    [(10**9, "p90", 0, "Pass: with 95%"), (3, "p90", 3, "count as late"), (10**9, "p99.9", 4, "longer than these")],
+    ("every", "slo", "budget", "code", "words"),
+    [
+        (10**9, "p90", "45s", 0, "Pass: with 95%"),
+        (3, "p90", "45s", 3, "count as late"),
+        (10**9, "p99.9", "12s", 4, "longer than these"),
+    ],
 )
-def test_verify_certifies_a_running_server(every, slo, code, words):
+def test_verify_certifies_a_running_server(every, slo, budget, code, words):
+    """The server's delays are independent. Without them, the test machine's own stalls would be the run's bursts."""
+    draws = random.Random(0)
+
     def script(exchange):
-        return exchange.reply(500, "") if len(exchange.server.bodies) % every == 0 else exchange.complete()
+        fails = len(exchange.server.bodies) % every == 0
+        time.sleep(draws.uniform(0, 0.3))
+        return exchange.reply(500, "") if fails else exchange.complete()
 
     with scripted_server(script) as server:
-        result = tune("verify", "--base-url", server.url, "--slo", f"{slo}_e2e=5s", "--qps", 80, "--budget", "12s")
+        result = tune("verify", "--base-url", server.url, "--slo", f"{slo}_e2e=5s", "--qps", 80, "--budget", budget)
     assert result.returncode == code and words in result.stdout
 
 
