@@ -113,14 +113,10 @@ def test_a_stale_or_failed_certificate_stops_only_those_who_require_one(tiny):
 
 
 @pytest.mark.parametrize(
-    ("every", "slo", "budget", "code", "words"),
-    [
-        (10**9, "p90", "45s", 0, "Pass: with 95%"),
-        (3, "p90", "45s", 3, "count as late"),
-        (10**9, "p99.9", "12s", 4, "longer than these"),
-    ],
+    ("every", "slo", "code", "words"),
+    [(10**9, "p90", 0, "Pass: with 95%"), (3, "p90", 3, "count as late"), (10**9, "p99.9", 4, "longer than these")],
 )
-def test_verify_certifies_a_running_server(every, slo, budget, code, words):
+def test_verify_certifies_a_running_server(every, slo, code, words):
     """The server's delays are independent. Without them, the test machine's own stalls would be the run's bursts."""
     draws = random.Random(0)
 
@@ -130,7 +126,7 @@ def test_verify_certifies_a_running_server(every, slo, budget, code, words):
         return exchange.reply(500, "") if fails else exchange.complete()
 
     with scripted_server(script) as server:
-        result = tune("verify", "--base-url", server.url, "--slo", f"{slo}_e2e=5s", "--qps", 80, "--budget", budget)
+        result = tune("verify", "--base-url", server.url, "--slo", f"{slo}_e2e=5s", "--qps", 80, "--budget", "12s")
     assert result.returncode == code and words in result.stdout
 
 
