@@ -13,6 +13,7 @@ from tune.engine.core.scheduler import Plan, Scheduler
 from tune.engine.protocol import Abort, Connector, Fault, Load, Moved, NewTokens, Transfer
 
 _log = logging.getLogger("tune")
+_QUIET_TRANSFERS = 100  # without a fault, after which it is news again
 
 
 class NoTransfers:
@@ -68,7 +69,7 @@ class Transfers:
         self._numbers, self._unsent, self._pending = itertools.count(), list[Transfer](), dict[int, _Pending]()
         self._handovers: dict[str, _Handover] = {}
         self._counts, self._num_held_blocks = Counter[str](), 0
-        self._failing: dict[str, Fault] = {}  # by kind, until one works again
+        self._news_from = Counter[Fault]()  # a transfer's number
 
     @property
     def is_busy(self) -> bool:
@@ -189,13 +190,15 @@ class Transfers:
         return replace(moved, fault="missing", why=f"{moved.blocks} of a prompt's {promised} blocks were in the store")
 
     def _count(self, transfer: Transfer, moved: Moved) -> None:
-        """A fault that lasts gets one line in the log."""
+        """A fault that lasts gets one line in the log.
+
+        One success does not end it: a full store still loads, and a slow one still answers small calls.
+        """
         if moved.blocks:
             self._counts["loaded_tokens" if transfer.kind == "load" else "saved_tokens"] += moved.blocks * self._size
         if moved.fault:
             self._counts[moved.fault] += 1
-            if moved.fault not in self._failing.values():
-                _log.warning("A KV %s failed, so its tokens are recomputed: %s", transfer.kind, moved.why)
-            self._failing |= {transfer.kind: moved.fault} if transfer.kind != "release" else {}
-        elif moved.blocks:
-            self._failing.pop(transfer.kind, None)
+            if moved.number >= self._news_from[moved.fault]:
+                outcome = "its lease is left to expire" if transfer.kind == "release" else "its tokens are recomputed"
+                _log.warning("A KV %s failed, so %s: %s", transfer.kind, outcome, moved.why)
+            self._news_from[moved.fault] = max(self._news_from[moved.fault], moved.number + 1 + _QUIET_TRANSFERS)

@@ -1,5 +1,6 @@
 """The scheduler's half of KV transfer, over a fake model and a store that is slow and unreliable."""
 
+import itertools
 import random
 from collections import defaultdict
 
@@ -17,7 +18,7 @@ class Engine:
     """It is its core's connector, and moves blocks only when a transfer ends."""
 
     def __init__(self, store, leases, draw=None, blocks=100, depth=1, stages=1, drafts=0, **knobs):
-        self.store, self.leases, self.draw, self.is_stalled = store, leases, draw, False
+        self.store, self.leases, self.draw, self.is_stalled, self.is_down = store, leases, draw, False, False
         self.executor, self.open, self.tokens, self.ended = (
             FakeExecutor(blocks, depth, stages),
             [],
@@ -36,6 +37,8 @@ class Engine:
         return list(map(self._move, due))
 
     def _move(self, transfer):
+        if self.is_down:
+            return Moved(transfer.number, 0, "late", "on purpose")
         slots, pairs = self.executor.slots, list(zip(transfer.hashes, transfer.block_ids, strict=True))
         fault = self.draw.choice(["late", "refused", "corrupt", *[None] * 12]) if self.draw else None
         pairs = pairs[: self.draw.randint(0, len(pairs))] if fault else pairs
@@ -135,3 +138,24 @@ def test_a_fault_that_lasts_is_counted_each_time_and_logged_once(caplog):
         decode.core.obey(NewRequest(str(number), [number] * 20, 1, lease=str(number)))
     decode.run()
     assert decode.core.load.missing == 3 and len(caplog.records) == 1 and "0 of a prompt's 4 blocks" in caplog.text
+
+
+def test_an_outage_that_a_release_meets_first_is_logged_once(caplog):
+    decode = Engine({}, set())
+    decode.is_down = True
+    decode.core.obey(Abort("gone", lease="a"))
+    decode.core.obey(Abort("gone too", lease="b"))
+    decode.core.obey(NewRequest("long", [3] * 20, 1, lease="c"))
+    decode.run()
+    assert decode.core.load.late == 4
+    assert caplog.messages == ["A KV release failed, so its lease is left to expire: on purpose"]
+
+
+def test_a_later_outage_is_logged_too_though_no_load_found_anything_between(caplog):
+    prefill, lines, names = Engine({}, set()), [], map(str, itertools.count())
+    for count, prefill.is_down in [(150, True), (5, False), (1, True), (60, False), (1, True)]:
+        for name in itertools.islice(names, count):  # a load that finds nothing, and then a save
+            prefill.core.obey(prefill_of(NewRequest(name, [*map(int, name.zfill(3)), *[1] * 17], 1, lease=name)))
+            prefill.run()
+        lines.append(len(caplog.records))
+    assert lines == [1, 1, 1, 1, 2] and prefill.core.load.saved_tokens > prefill.core.load.loaded_tokens == 0
