@@ -16,6 +16,7 @@ from tune.engine.config import ModelConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.models import families
 from tune.engine.models.architecture import Architecture
+from tune.engine.models.download_bar import download_bar
 
 MODULES = "modules.json"  # of sentence-transformers
 _SMALL_FILES = ["*config.json", "tokenizer*", "vocab.*", "merges.txt", "*_tokens*.json", "*.jinja", MODULES]
@@ -52,7 +53,7 @@ def locate_one_of(model: ModelConfig, names: Sequence[str], config: str = "confi
     if not folder and not is_complete(folder := _cached_config(model, config)):
         commit = _pin(model, config)
         for name in names or [config]:
-            if is_complete(folder := _fetch(model, commit, [config, name])):
+            if is_complete(folder := _fetch(model, commit, [config, name], is_large=bool(names))):
                 break
     if not folder or not is_complete(folder):
         raise ConfigError(f"{model.name} has none of {', '.join(names)}")
@@ -188,7 +189,7 @@ def _download(model: ModelConfig, weights: bool) -> Path:
     if _is_for_embedding(model, folder):  # which also refuses it before gigabytes are fetched in vain
         with contextlib.suppress(Exception):  # only so that the cache notes its absence
             hf_hub_download(model.name, MODULES, revision=commit)
-    return _fetch(model, commit, [file.name for file in weight_files(folder)]) if weights else folder
+    return _fetch(model, commit, [file.name for file in weight_files(folder)], is_large=True) if weights else folder
 
 
 def _pin(model: ModelConfig, config: str = "config.json") -> str:
@@ -197,16 +198,18 @@ def _pin(model: ModelConfig, config: str = "config.json") -> str:
 
     _probe(model, config)
     try:
-        return Path(hf_hub_download(model.name, config, revision=model.revision)).parent.name
+        with download_bar() as silent:
+            return Path(hf_hub_download(model.name, config, revision=model.revision, tqdm_class=silent)).parent.name
     except Exception as error:
         raise _unavailable(model, error) from error
 
 
-def _fetch(model: ModelConfig, commit: str, patterns: list[str]) -> Path:
+def _fetch(model: ModelConfig, commit: str, patterns: list[str], is_large: bool = False) -> Path:
     import huggingface_hub as hub
 
     try:
-        return Path(hub.snapshot_download(model.name, revision=commit, allow_patterns=patterns))
+        with download_bar(f"Downloading {model.name}" if is_large else None) as bar:
+            return Path(hub.snapshot_download(model.name, revision=commit, allow_patterns=patterns, tqdm_class=bar))
     except Exception as error:
         raise _unavailable(model, error) from error
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -54,15 +55,27 @@ def hub_whose_main_moves(folder):
             server.shutdown()
 
 
-def test_all_files_come_from_one_commit_and_are_found_again_without_the_hub(tiny, tmp_path):
-    def locate(endpoint):
-        env = os.environ | {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(tmp_path / "hub")}
-        result = subprocess.run([sys.executable, "-c", LOCATE], env=env, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return Path(result.stdout.strip())
+def locate(endpoint, cache, **variables):
+    """Returns the folder, and what was shown."""
+    env = os.environ | {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(cache)} | variables
+    result = subprocess.run([sys.executable, "-c", LOCATE], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.strip()), result.stderr
 
+
+def test_all_files_come_from_one_commit_and_are_found_again_without_the_hub(tiny, tmp_path):
     with hub_whose_main_moves(tiny) as endpoint:
-        folder = locate(endpoint)
+        folder, _ = locate(endpoint, tmp_path)
     assert folder.name == OLD
     assert sorted(os.listdir(folder)) == sorted(os.listdir(tiny))
-    assert locate(endpoint) == folder
+    assert locate(endpoint, tmp_path) == (folder, "")
+
+
+def test_a_download_shows_one_bar_unless_bars_are_turned_off(tiny, tmp_path):
+    as_on_a_terminal = {"TQDM_POSITION": "-1"}
+    with hub_whose_main_moves(tiny) as endpoint:
+        shown, hidden = (
+            locate(endpoint, tmp_path / off, HF_HUB_DISABLE_PROGRESS_BARS=off, **as_on_a_terminal)[1] for off in "01"
+        )
+    assert set(re.findall(r"(?m)^(\w.*?): ", shown)) == {"Downloading owner/model"} and "100%" in shown
+    assert hidden == ""
