@@ -247,7 +247,7 @@ class SchedulerConfig(Section):
         live=True,
     )
     max_queue: Whole = knob(
-        1024, "HTTP requests that may wait beyond max_num_seqs; any more get a 503.", ge=0, live=True
+        1024, "The answers that may wait beyond max_num_seqs; then HTTP requests get a 503.", ge=0, live=True
     )
 
 
@@ -321,6 +321,9 @@ class ServerConfig(Section):
     ssl_certfile: str | None = knob(None, "A certificate chain in PEM; the server then speaks HTTPS.", min_length=1)
     ssl_keyfile: str | None = knob(None, "Its private key, unless that is in the same file.", min_length=1)
     allowed_origins: tuple[str, ...] = knob((), "The origins whose web pages may call the API (CORS); * is any.")
+    allowed_hosts: tuple[str, ...] = knob(
+        (), "The names that a proxy may pass on in the Host header, beside the server's own; * is any."
+    )
     client_timeout: Duration = knob(
         "75s",
         "A connection is closed once its client has been idle, sent no whole request or read nothing for this long.",
@@ -339,7 +342,14 @@ class ServerConfig(Section):
             raise ValueError("expected * or origins such as https://example.com, in lower case and without a path")
         return origins
 
-    @field_validator("served_model_name", "allowed_origins", mode="before")
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _are_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"\*|[a-z0-9_.-]+|[0-9a-f]*(:[0-9a-f]*){2,7}", host.lower()) for host in hosts):
+            raise ValueError("expected * or names such as llm.example.com, without a scheme, a port or a path")
+        return tuple(host.lower().removesuffix(".") for host in hosts)
+
+    @field_validator("served_model_name", "allowed_origins", "allowed_hosts", mode="before")
     @classmethod
     def _one_name_needs_no_list(cls, names: object) -> object:
         return [names] if isinstance(names, str) else names
@@ -395,7 +405,7 @@ class EngineConfig(Section):
         return any(pool.min < pool.max for pool in self.pools)
 
     @property
-    def most_open_requests(self) -> int:
+    def most_open_answers(self) -> int:
         return len(self.slots) * self.scheduler.max_num_seqs + self.scheduler.max_queue
 
     @property

@@ -1,9 +1,11 @@
 """The records that pass between frontend, core and workers, and the interfaces of what runs steps."""
 
-from collections.abc import Callable, Mapping
+import functools
+import struct
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tune.engine.cache_groups import CacheGroups
@@ -113,6 +115,33 @@ class TokenScore(Struct, frozen=True, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
+class PackedScores(Struct, array_like=True, gc=False):
+    """The TokenScores of a prompt or an answer, at 8 bytes a logprob. As objects they take ten times that and more."""
+
+    num_top: int = 0
+    rows: bytearray = field(default_factory=bytearray)
+
+    def __len__(self) -> int:
+        return len(self.rows) // _score_row(self.num_top).size
+
+    def __iter__(self) -> Iterator[TokenScore]:
+        top = self.num_top
+        for logprob, rank, *likeliest in _score_row(top).iter_unpack(bytes(self.rows)):
+            yield TokenScore(logprob, rank, likeliest[:top], likeliest[top:])
+
+    def append(self, score: TokenScore) -> None:
+        self.num_top = len(score.top_token_ids)  # the same for all
+        self.rows += _score_row(self.num_top).pack(score.logprob, score.rank, *score.top_token_ids, *score.top_logprobs)
+
+    def since(self, start: int) -> "PackedScores":
+        return PackedScores(self.num_top, self.rows[start * _score_row(self.num_top).size :])
+
+
+@functools.cache
+def _score_row(num_top: int) -> struct.Struct:
+    return struct.Struct(f"<fi{num_top}i{num_top}f")
+
+
 # Frontend to core
 
 
@@ -132,6 +161,7 @@ class NewRequest(Struct, tag=True):
     is_prefill: bool = False  # its one output comes when that KV is stored, and means nothing else
     adapter: Adapter | None = None
     embeds: bool = False  # its one output is its prompt's embedding
+    group: str | None = None  # names an HTTP request of several answers, which together get one share of the batch
 
     @property
     def cache_space(self) -> str:
@@ -207,7 +237,7 @@ class NewTokens(Struct, array_like=True):
     finish_reason: FinishReason | None
     num_cached_tokens: int
     scores: list[TokenScore] | None = None  # one for each token
-    prompt_scores: list[TokenScore] | None = None  # sent once, from the prompt's second token on
+    prompt_scores: PackedScores | None = None  # sent once, from the prompt's second token on
     error: str | None = None  # why the rules could not be followed
     prefill_s: float = 0.0  # with a request's first tokens: the time since its first step began
     embedding: bytes | None = None  # float32, and not yet normalised

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 
 from tune.engine.core.steering import Steering
-from tune.engine.protocol import Adapter, ChunkResult, FinishReason, NewRequest, NewTokens, TokenScore
+from tune.engine.protocol import Adapter, ChunkResult, FinishReason, NewRequest, NewTokens, PackedScores
 
 
 class Request:
@@ -25,7 +25,7 @@ class Request:
         self._block_hashes: list[bytes] = []
         # If asked for, these are gathered until the first output takes them along.
         wants_scores = spec.sampling.prompt_logprobs is not None and not spec.output_token_ids
-        self.prompt_scores: list[TokenScore] | None = [] if wants_scores else None
+        self.prompt_scores = PackedScores() if wants_scores else None
         self.needs_every_state = False  # for its embedding
         # While it runs:
         self.row: int | None = None

@@ -38,6 +38,8 @@ class Scheduler:
         self.on_stop: Callable[[Request], None] = lambda _: None  # hears of each request that gives up its row
         self.stages = 1  # of a pipeline, whose steps share the requests between them
         self._waiting = WaitingQueue()
+        self._lacked_room: Request | None = None  # the latest that found no blocks, or no slot for its adapter
+        self._resting: Request | None = None  # is left out of this step, so that it can be preempted before the next
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._arrivals = itertools.count()
 
@@ -77,6 +79,7 @@ class Scheduler:
     def schedule(self) -> Plan:
         """Plans the next step: running requests first, then as many waiting ones as fit."""
         plan: Plan = []
+        self._resting = self._make_way()
         budget, requests = self.limits.max_num_batched_tokens, self._in_order()
         if self.stages > 1:  # or all decodes would travel together, and leave the other stages idle
             most = max(len(self.running), min(len(self.requests), self.limits.max_num_seqs))
@@ -99,7 +102,8 @@ class Scheduler:
             if result.error or (chunk.embeds and request.num_computed == len(request.tokens)):
                 outputs.append(request.end_with(result))
             elif request.prompt_scores is not None and result.target_scores:
-                request.prompt_scores[chunk.start : request.num_computed] = result.target_scores
+                for score in result.target_scores[len(request.prompt_scores) - chunk.start :]:  # not yet known
+                    request.prompt_scores.append(score)
             is_put_off = bool(result.token_ids) and not request.num_awaited
             if result.token_ids and not is_put_off:
                 request.num_awaited -= 1
@@ -154,6 +158,21 @@ class Scheduler:
         self.num_accepted_tokens += accepted
         return accepted
 
+    def _make_way(self) -> Request | None:
+        """In a full batch, the group with the most places gives one up to a request that has none.
+
+        A request cannot be preempted while it is in flight. It is then returned, and sits out this step.
+        """
+        first = self._waiting.first
+        places = min(self.limits.max_num_seqs, self.limits.max_num_batched_tokens)
+        if first is None or (len(self.running) < places and first is not self._lacked_room):
+            return None
+        victim = self._waiting.crowding_out(first, self.running)
+        if victim is None or victim.in_flight:
+            return victim
+        self._preempt(victim)
+        return None
+
     def _in_order(self) -> Iterator[Request]:
         """Yields the running requests that have tokens to schedule, and then admits waiting ones."""
         preemptions = self.num_preemptions
@@ -197,7 +216,7 @@ class Scheduler:
 
     def _runnable(self, request: Request) -> int:
         """Only the last stage has a token that was just drawn."""
-        if request.loading is not None:
+        if request.loading is not None or request is self._resting:
             return 0
         count = request.num_unscheduled if self.stages == 1 else len(request.tokens) - request.num_scheduled
         if self._info.groups.sliding:
@@ -227,11 +246,13 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         """Starts a waiting request if there is a row, a slot for its adapter, and room for its tokens."""
         adapter = request.spec.adapter
-        if len(self.running) >= self.limits.max_num_seqs or not self._adapters.has_room(adapter):
+        if len(self.running) >= self.limits.max_num_seqs:
             return False
-        if (cached := self.tables.admit(request)) is None:
+        if not self._adapters.has_room(adapter) or (cached := self.tables.admit(request)) is None:
+            if request is self._waiting.first:
+                self._lacked_room = request
             return False
-        self._waiting.remove(request)
+        self._waiting.start(request)
         bisect.insort(self.running, request)
         request.row, request.num_sent_blocks = self._free_rows.pop(), 0
         request.adapter = (self._adapters.hold(adapter), adapter) if adapter else None
@@ -247,12 +268,15 @@ class Scheduler:
             victim = self.running[-1]
             if victim.in_flight:
                 return False  # its blocks are in use until that step is back
-            self._stop_running(victim)
-            self._waiting.add(victim)
-            self.num_preemptions += 1
+            self._preempt(victim)
             if victim is request:
                 return False
         return True
+
+    def _preempt(self, request: Request) -> None:
+        self._stop_running(request)
+        self._waiting.add(request)
+        self.num_preemptions += 1
 
     def _finish(self, request: Request) -> None:
         del self.requests[request.spec.request_id]
@@ -262,6 +286,7 @@ class Scheduler:
         if request.row is not None:
             self.on_stop(request)
             self.running.remove(request)
+            self._waiting.note_stop(request)
             self._free_rows.append(request.row)
             if request.adapter:
                 self._adapters.release(request.adapter[1])

@@ -4,6 +4,7 @@ It lives in the core and advances only in commit. Workers keep none of it, so pr
 """
 
 import copy
+import functools
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -109,7 +110,8 @@ class Steering:
     def __init__(self, spec: NewRequest, rules: Rules, vocab_size: int, grammar: Constraint | None) -> None:
         self.error: str | None = None
         self._vocab_size = vocab_size
-        self._edits = _Edits(rules, spec.prompt_token_ids)
+        self._rules = rules
+        self._prompt = spec.prompt_token_ids
         self._constraints = [] if grammar is None else [grammar]
         if rules.allowed_token_ids is not None:
             mask = _mask_of(rules.allowed_token_ids, vocab_size, allowed=True)
@@ -119,6 +121,11 @@ class Steering:
             self._constraints.append(_FixedMask(mask, rules.min_tokens))
         if rules.banned_sequences:
             self._constraints.append(_BannedSequences(rules.banned_sequences, vocab_size))
+
+    @functools.cached_property
+    def _edits(self) -> _Edits:
+        """Built on first use, so that a request that waits costs nothing."""
+        return _Edits(self._rules, self._prompt)
 
     @property
     def done(self) -> bool:

@@ -3,6 +3,9 @@
 Each round asks the core for the likeliest next tokens of every beam. The prefix cache holds the beams.
 """
 
+import heapq
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -61,21 +64,25 @@ class BeamSearch(Generation):
 
     def _extend(self) -> None:
         """A candidate that ends counts only if it is among the best; the best of the others go on."""
-        candidates = sorted(
-            (-(beam.logprob + logprob), index, place)
-            for index, beam in enumerate(self._beams)
-            for place, logprob in enumerate(self._next_scores[index].top_logprobs)
-        )
         parents, self._beams = self._beams, []
-        for rank, (_, index, place) in enumerate(candidates[: self._width * (1 + len(self._stop_ids))]):
-            beam = self._child(parents[index], self._next_scores[index], place)
-            if beam.token_ids[-1] not in self._stop_ids and len(beam.token_ids) < self.task.request.max_tokens:
-                self._beams.append(beam)
+        candidates = heapq.merge(*(self._candidates(index, beam) for index, beam in enumerate(parents)))
+        for rank, (_, index, place) in enumerate(itertools.islice(candidates, self._width * (1 + len(self._stop_ids)))):
+            parent, found = parents[index], self._next_scores[index]
+            is_last = len(parent.token_ids) + 1 >= self.task.request.max_tokens
+            if found.top_token_ids[place] not in self._stop_ids and not is_last:
+                self._beams.append(self._child(parent, found, place))
             elif rank < self._width:
-                self._ended.append(beam)
+                self._ended.append(self._child(parent, found, place))
+            elif is_last:
+                break
             if len(self._beams) == self._width:
                 break
         self._ended = sorted(self._ended, key=self._merit, reverse=True)[: self._width]
+
+    def _candidates(self, index: int, beam: _Beam) -> Iterator[tuple[float, int, int]]:
+        """Yields the ways in which a beam can go on, the likeliest first."""
+        for place, logprob in enumerate(self._next_scores[index].top_logprobs):
+            yield -(beam.logprob + logprob), index, place
 
     def _child(self, parent: _Beam, found: TokenScore, place: int) -> _Beam:
         logprob, top = found.top_logprobs[place], self.task.params.num_logprobs or 0

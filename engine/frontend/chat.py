@@ -2,16 +2,20 @@
 
 import contextlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from tune.engine.errors import RequestError
+from tune.engine.frontend.control_tokens import CALL, END_CALL, END_THINK, REPLY_TAGS, THINK
 from tune.engine.frontend.conversation import Conversation, Message
 from tune.engine.frontend.sampling_params import SamplingParams
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.protocol import Json
 
-THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
+# A template may write each JSON value on a line of its own, indented by its depth.
+MAX_TEMPLATE_VALUES = 1 << 21
+MAX_JSON_DEPTH = 200
 
 
 @dataclass(frozen=True)
@@ -26,23 +30,44 @@ class ReplyFormat:
     must_call: bool = False
 
 
-def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokenizer) -> tuple[str, ReplyFormat]:
-    """The prompt already holds any BOS token."""
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str  # it already holds any BOS token
+    aliased: str | None  # what to tokenize instead, if the messages spell control tokens
+    reply: ReplyFormat
+
+
+def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokenizer) -> ChatPrompt:
     continuing = params.continue_final_message
     if continuing and conversation.add_generation_prompt:
         raise RequestError("continue_final_message", "cannot be combined with add_generation_prompt")
+    new_turn = not continuing and conversation.add_generation_prompt is not False
     messages = [_plain(message) for message in conversation.messages]
     tools = [{"type": "function"} | tool.model_dump(exclude_none=True) for tool in conversation.tools or ()] or None
+    variables = params.chat_template_kwargs or {}
+    _check_size([messages, tools, variables])
     template = tokenizer.chat_template(tools)
     knows_tools = "tools" in template or "tool_calls" in template
-    if not knows_tools:
-        messages, tools = _spell_out_tools(messages, tools if conversation.callable_functions else None), None
-    new_turn = not continuing and conversation.add_generation_prompt is not False
-    text = tokenizer.apply_template(messages, tools, new_turn, continuing, params.chat_template_kwargs or {})
+
+    def write(messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
+        if not knows_tools:
+            messages, tools = _spell_out_tools(messages, tools if conversation.callable_functions else None), None
+        return tokenizer.apply_template(messages, tools, new_turn, continuing, variables)
+
+    control = tokenizer.control_tokens
+    sealed_messages = list(map(control.sealed_message, messages))
+    sealed = (sealed_messages, control.sealed(tools), control.sealed(variables))
+    text = write(messages, tools, variables)
+    sealed_text = text if sealed == (messages, tools, variables) else write(*sealed)
+    aliased = None
+    spells_markers = sealed_text is not text and control.markers_in(text) != control.markers_in(sealed_text)
+    if spells_markers or control.are_normalized:
+        text = control.unsealed(sealed_text)
+        aliased = control.aliased(sealed_text)
 
     # Only the reply's own turn can open a thought: a user may well write the tag.
-    turn = str(messages[-1]["content"]) if continuing else text.rstrip()[-len(END_THINK) :] if new_turn else ""
-    return text, ReplyFormat(
+    turn = sealed_messages[-1]["content"] if continuing else sealed_text.rstrip()[-len(END_THINK) :] if new_turn else ""
+    reply = ReplyFormat(
         in_thought=turn.rfind(THINK) > turn.rfind(END_THINK),
         may_think=END_THINK in template and END_THINK not in turn and not continuing,
         tagged_calls=CALL in template or not knows_tools,
@@ -50,8 +75,29 @@ def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokeni
         one_call=conversation.one_call,
         must_call=conversation.must_call,
         knows_tools=knows_tools,
-        marker_ids=frozenset(tokenizer.added_tokens.get(tag, -1) for tag in (THINK, END_THINK, CALL, END_CALL)),
+        marker_ids=frozenset(tokenizer.added_tokens.get(tag, -1) for tag in REPLY_TAGS),
     )
+    return ChatPrompt(text, aliased, reply)
+
+
+def _check_size(level: list[Any]) -> None:
+    size = 0
+    for depth in range(MAX_JSON_DEPTH + 1):
+        level = [inner for value in level for inner in _values_in(value)]
+        size += len(level) * (depth + 1)
+        if size > MAX_TEMPLATE_VALUES:
+            raise RequestError(
+                "messages",
+                f"with the tools they hold more than {MAX_TEMPLATE_VALUES} JSON values, "
+                "counted once for each level of their depth",
+            )
+        if not level:
+            return
+    raise RequestError("messages", f"a tool call's arguments are nested more than {MAX_JSON_DEPTH} deep")
+
+
+def _values_in(value: object) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def _plain(message: Message) -> Json:

@@ -8,6 +8,7 @@ from tune.engine.errors import RequestError
 from tune.engine.frontend.checked import Checked, Part
 
 MAX_TOOLS = 512
+MAX_MESSAGES = 8192
 
 
 def _text_of(content: object) -> object:
@@ -66,7 +67,7 @@ class Tool(Part):
 
 
 class Conversation(Checked):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Any = None
     parallel_tool_calls: bool = True

@@ -1,6 +1,7 @@
 """A frontend's connection to one core."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -12,6 +13,8 @@ from tune.engine.wire import Socket, Wire, has_message, watch
 
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Outputs).decode
 
+_LONGEST_READ_S = 0.01  # a core that sends faster than this process reads must not hold the event loop
+
 
 class Reading:
     """Calls `on_message` on an event loop for as long as a socket has messages."""
@@ -19,14 +22,15 @@ class Reading:
     def __init__(self, socket: Socket, on_message: Callable[[], None]) -> None:
         self.socket, self._on_message = socket, on_message
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_due = False
 
     def attach(self, loop: asyncio.AbstractEventLoop) -> None:
         """Call it again after a send: ZMQ's descriptor signals only changes, and sending may use one up."""
         if loop is not self._loop:
             self._detach()
             self._loop = loop
-            loop.add_reader(self.socket.fileno(), self.read)
-        loop.call_soon(self.read)
+            loop.add_reader(self.socket.fileno(), self._read_for_a_while)
+        self._read_soon()
 
     def read(self) -> None:
         while not self.socket.closed and has_message(self.socket):
@@ -37,7 +41,25 @@ class Reading:
             self._detach()
             self.socket.close()
 
+    def _read_soon(self) -> None:
+        if self._loop and not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._read_as_due)
+
+    def _read_as_due(self) -> None:
+        self._is_due = False
+        self._read_for_a_while()
+
+    def _read_for_a_while(self) -> None:
+        deadline = time.monotonic() + _LONGEST_READ_S
+        while not self.socket.closed and has_message(self.socket):
+            if time.monotonic() > deadline:
+                self._read_soon()
+                break
+            self._on_message()
+
     def _detach(self) -> None:
+        self._is_due = False
         if self._loop is not None and not self._loop.is_closed():
             self._loop.remove_reader(self.socket.fileno())
         self._loop = None

@@ -1,56 +1,77 @@
-"""Turns tokens into text one at a time."""
+"""Turns tokens into text one at a time, each in constant time."""
 
+import codecs
+import itertools
+from array import array
 from collections.abc import Sequence
 
 from tune.engine.frontend.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
-_CONTEXT_TOKENS = 4
+_MAX_CHARACTER_BYTES = 4
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours: a leading space may vanish, and a character may span tokens.
+    """Each token stands for some bytes, and the text is those bytes read as UTF-8.
 
-    So new tokens are decoded behind a few earlier ones, and the new text is what they add. The streaming
-    decoder of `tokenizers` works alike, but cannot hand over what it holds back when the output ends.
+    A character may span tokens, so its first bytes are held back. Some tokenizers drop the space at the start of a
+    text, so the very first token is decoded by itself.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], skipped: frozenset[int]) -> None:
-        self._decode = tokenizer.decode
+        self.offsets = array("i")  # where each token starts in the whole text
+        self._tokenizer = tokenizer
         self._skipped = skipped
-        self._window = [token for token in prompt_token_ids[-_CONTEXT_TOKENS:] if token not in self._skipped]
-        # The text of the window that has been given out, and the tokens that have added none yet.
-        context = self._decode(self._window)
-        self._given, self._pending = len(context.rstrip(_REPLACEMENT)), 0
-        self._broken = len(context) - self._given  # characters at the prompt's end, which the output may complete
         self._length = 0
-        self.offsets: list[int] = []  # where each token starts in the whole text
+        self._utf8 = _Utf8Decoder(errors="replace")
+
+        context = [token for token in prompt_token_ids[-_MAX_CHARACTER_BYTES:] if token not in skipped]
+        self._utf8.decode(bytes(itertools.chain.from_iterable(map(tokenizer.token_bytes, context))))
+        self._is_at_start = not context
+        self._holds_prompt_bytes = self._holds_bytes  # the prompt ends inside a character
 
     def push(self, token_id: int) -> str:
         """Returns the whole characters that a token completes."""
-        text = "" if token_id in self._skipped else self._without_prompt(self._advance(token_id))
+        start, text = self._length, ""
+        if token_id not in self._skipped:
+            raw = self._bytes_of(token_id)
+            if raw and self._holds_bytes and not _continues_character(raw[0]):
+                text = self.flush()
+                start += len(text)
+            text += self._decode(raw)
+        self.offsets.append(start)
         self._length += len(text)
-        self.offsets.append(self._length - len(text.lstrip(_REPLACEMENT)))
         return text
 
     def flush(self) -> str:
         """Returns what is held back: U+FFFD for a character that the output ends inside."""
-        return self._without_prompt(self._decode(self._window)[self._given :]) if self._pending else ""
+        return self._without_prompt(self._utf8.decode(b"", final=True))
+
+    @property
+    def _holds_bytes(self) -> bool:
+        return bool(self._utf8.getstate()[0])
+
+    def _bytes_of(self, token_id: int) -> bytes:
+        raw = self._tokenizer.token_bytes(token_id)
+        if self._is_at_start:
+            self._is_at_start = False
+            if raw.startswith(b" ") and not self._tokenizer.decode([token_id]).startswith(" "):
+                return raw[1:]
+        return raw
+
+    def _decode(self, raw: bytes) -> str:
+        if not self._holds_bytes and (text := self._tokenizer.whole_characters(raw)) is not None:
+            return text
+        return self._without_prompt(self._utf8.decode(raw))
 
     def _without_prompt(self, text: str) -> str:
-        if self._broken and text:
-            text, self._broken = text[: self._broken].lstrip(_REPLACEMENT) + text[self._broken :], 0
+        """A character that the prompt began and the output did not complete is no part of the output."""
+        if self._holds_prompt_bytes and text:
+            self._holds_prompt_bytes = False
+            return text.removeprefix(_REPLACEMENT)
         return text
 
-    def _advance(self, token_id: int) -> str:
-        self._window.append(token_id)
-        self._pending += 1
-        text = self._decode(self._window)
-        if text.endswith(_REPLACEMENT):
-            whole = text.rstrip(_REPLACEMENT)[self._given :]
-            self._given += len(whole)
-            return whole
-        new = text[self._given :]
-        self._window = self._window[-self._pending :]
-        self._given, self._pending = len(self._decode(self._window)), 0
-        return new
+
+def _continues_character(byte: int) -> bool:
+    return byte >> 6 == 0b10

@@ -28,9 +28,13 @@ class PoolingParams(Checked):
 class Embedding(Generation):
     vector: NDArray[np.float32]
 
-    def __init__(self, task: Task, tokenizer: Tokenizer, dimensions: int | None, normalises: bool) -> None:
+    def __init__(self, task: Task, tokenizer: Tokenizer, dimensions: int, normalises: bool) -> None:
         super().__init__(task, tokenizer)
         self._dimensions, self._normalises = dimensions, normalises
+
+    @property
+    def result_bytes(self) -> int:
+        return 4 * self._dimensions
 
     def embedded(self, request_id: str) -> EmbeddingRequestOutput:
         if self.error:

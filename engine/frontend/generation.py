@@ -1,6 +1,8 @@
 """All the answers to one prompt. A driver sends the orders that it returns, and brings it the core's tokens."""
 
 import functools
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -11,8 +13,9 @@ from tune.engine.frontend.choice import Choice
 from tune.engine.frontend.detokenizer import Detokenizer
 from tune.engine.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from tune.engine.frontend.sampling_params import SamplingParams
+from tune.engine.frontend.stop_strings import StopStrings
 from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.protocol import Abort, FinishReason, NewRequest, NewTokens, Order, TokenScore
+from tune.engine.protocol import Abort, FinishReason, NewRequest, NewTokens, Order, PackedScores, TokenScore
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Task:
     reply: ReplyFormat | None = None  # for a chat
     rules_field: str | None = None  # is blamed if the rules cannot be followed
     first_alone: bool = False  # the other choices wait for the first one's prompt, and find it in the cache
+    stops: StopStrings | None = None  # those of `params`, if they have been built already
 
 
 def generation_id(core_request_id: str) -> str:
@@ -37,14 +41,15 @@ class Generation:
     def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
         self.id, self.task, self.tokenizer = task.request.request_id, task, tokenizer
         self.prompt_token_ids = task.request.prompt_token_ids
-        self.prompt_scores: list[TokenScore] | None = None
+        self.prompt_scores: PackedScores | None = None
         self.num_cached_tokens = 0
         self.error: RequestError | EngineError | None = None
         self._skipped = tokenizer.special_ids if task.params.skip_special_tokens else frozenset()
         if task.reply:
             self._skipped -= task.reply.marker_ids
+        stops = task.stops or StopStrings(task.params.stop or ())
         self.choices = [
-            Choice(index, task.params, Detokenizer(tokenizer, self.prompt_token_ids, self._skipped))
+            Choice(index, task.params, Detokenizer(tokenizer, self.prompt_token_ids, self._skipped), stops)
             for index in range(task.params.n)
         ]
         self._in_core: set[int] = set()
@@ -55,6 +60,11 @@ class Generation:
     @property
     def finished(self) -> bool:
         return not self._in_core
+
+    @property
+    def result_bytes(self) -> int:
+        """The size of a result that is not made of tokens."""
+        return 0
 
     @property
     def first_request_id(self) -> str:
@@ -85,13 +95,13 @@ class Generation:
         return [Abort(f"{self.id}-{index}") for index in running]
 
     @functools.cached_property
-    def echo(self) -> tuple[str, list[int]]:
+    def echo(self) -> tuple[str, Sequence[int]]:
         """The prompt as text, and where each of its tokens starts."""
         given = self.task.text
         detokenizer = Detokenizer(self.tokenizer, (), self._skipped if given is None else frozenset())
         text = "".join(map(detokenizer.push, self.prompt_token_ids)) + detokenizer.flush()
         added = max(0, text.find(given)) if given else 0  # such as a BOS token
-        return given or text, [max(0, offset - added) for offset in detokenizer.offsets]
+        return given or text, array("i", (max(0, offset - added) for offset in detokenizer.offsets))
 
     def output(self, request_id: str) -> RequestOutput:
         """Returns everything so far."""
@@ -99,14 +109,15 @@ class Generation:
         outputs = [self._completion(choice, prefix) for choice in self.choices]
         error = None if self.error is None else str(self.error)
         prompt = (self.task.text, self.prompt_token_ids)
+        if self._prompt_logprobs is None and self.prompt_scores is not None:
+            self._prompt_logprobs = list(self.prompt_logprobs())
         return RequestOutput(
-            request_id, *prompt, outputs, self.finished, self.num_cached_tokens, self.prompt_logprobs(), error
+            request_id, *prompt, outputs, self.finished, self.num_cached_tokens, self._prompt_logprobs, error
         )
 
-    def prompt_logprobs(self) -> list[Logprobs | None] | None:
-        if self._prompt_logprobs is None and self.prompt_scores is not None:
-            self._prompt_logprobs = [None, *map(self._describe, self.prompt_token_ids[1:], self.prompt_scores)]
-        return self._prompt_logprobs
+    def prompt_logprobs(self) -> Iterator[Logprobs | None]:
+        yield None
+        yield from map(self._describe, self.prompt_token_ids[1:], self.prompt_scores or ())
 
     def _take(self, index: int, new: NewTokens, first: bool) -> list[Order]:
         orders = self._launch(range(1, len(self.choices))) if first and self.task.first_alone else []
@@ -130,10 +141,10 @@ class Generation:
         logprobs = total = None
         if self.task.params.logprobs is not None:
             known = self._logprobs[choice.index]
-            known += map(self._describe, choice.token_ids[len(known) :], choice.scores[len(known) :])
+            known += map(self._describe, choice.token_ids[len(known) :], choice.scores.since(len(known)))
             logprobs = list(known)
         if choice.scores or logprobs is not None:
-            total = sum(score.logprob for score in choice.scores)
+            total = choice.cumulative_logprob
         ending = (choice.finish_reason, choice.stop_reason)
         return CompletionOutput(choice.index, prefix + choice.text, list(choice.token_ids), *ending, logprobs, total)
 

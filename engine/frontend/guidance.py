@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tune.engine.errors import RequestError
-from tune.engine.frontend.chat import CALL, END_CALL, END_THINK, THINK, ReplyFormat
+from tune.engine.frontend.chat import ReplyFormat
+from tune.engine.frontend.control_tokens import CALL, END_CALL, END_THINK, THINK
 from tune.engine.frontend.conversation import Conversation
 from tune.engine.frontend.sampling_params import StructuredOutputsParams
 from tune.engine.frontend.tokenizer import Tokenizer

@@ -1,19 +1,21 @@
 """Validates and tokenizes what a caller sends. Nothing that passes here can harm the core."""
 
+import functools
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
-from tune.engine.frontend import chat
 from tune.engine.frontend.beam_search import BeamSearch
+from tune.engine.frontend.chat import ReplyFormat
 from tune.engine.frontend.conversation import Conversation
 from tune.engine.frontend.embedding import Embedding, PoolingParams
 from tune.engine.frontend.generation import Generation, Task
 from tune.engine.frontend.guidance import grammar_for
+from tune.engine.frontend.prompt_reader import Keep, PromptReader
 from tune.engine.frontend.sampling_params import SamplingParams
+from tune.engine.frontend.stop_strings import StopStrings
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.protocol import Adapter, EngineInfo, Grammar, NewRequest, Rules, Sampling
 
@@ -21,19 +23,23 @@ from tune.engine.protocol import Adapter, EngineInfo, Grammar, NewRequest, Rules
 # conversation, and maybe `cache_salt`.
 Prompt = str | Sequence[int] | Conversation | Mapping[str, Any]
 
-# Text this many times longer than the context is refused without being tokenized.
-MAX_CHARACTERS_PER_TOKEN = 64
 _GREEDY_BELOW = 1e-5
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-def is_whole(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+class _Guide(NamedTuple):
+    """What steers and ends an answer. Plain prompts with the same params share one."""
+
+    rules: Rules | None
+    blamed_field: str  # if the rules cannot be followed
+    stop_token_ids: frozenset[int]
+    stops: StopStrings
 
 
 class Intake:
     def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer) -> None:
         self._config, self._info, self._tokenizer = config, info, tokenizer
+        self.reader = PromptReader(info, tokenizer)
         declared = {name: value for name, value in tokenizer.generation_config.items() if value is not None}
         try:
             self._defaults = SamplingParams(
@@ -43,70 +49,82 @@ class Intake:
         except RequestError as error:
             raise ConfigError(f"the generation_config.json of {config.model.name} is not valid: {error}") from None
 
-    def prepare(
+    def prepare(self, prompt: Prompt, params: SamplingParams, adapter: Adapter | None = None) -> Generation:
+        return next(self.prepare_each([prompt], params, adapter))
+
+    def prepare_each(
         self,
-        prompt: Prompt,
+        prompts: Iterable[Prompt],
         params: SamplingParams,
-        answer_field: str = "structured_outputs",
         adapter: Adapter | None = None,
-    ) -> Generation:
-        """`answer_field` is the name under which the caller gave `params.structured_outputs`."""
+        *,
+        answer_field: str = "structured_outputs",
+        longest_default: Callable[[int], int] | None = None,
+        group: str | None = None,
+    ) -> Iterator[Generation]:
+        """`answer_field` is the name under which the caller gave `params.structured_outputs`.
+
+        `longest_default` bounds an answer that has no max_tokens, given the length of its prompt.
+        """
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params", f"expected SamplingParams, got {type(params).__name__}")
         if not self._info.generates:
             raise RequestError("model", "only embeds; use /v1/embeddings or LLM.embed")
         params = params.model_copy()  # the caller may go on to change its own
-        if isinstance(prompt, Mapping):
-            prompt, params = _unpack(dict(prompt), params)
-        field = "messages" if isinstance(prompt, Conversation) else "prompt"
-        text, token_ids, reply = self.read(prompt, params)
-        max_tokens = params.max_completion_tokens or params.max_tokens
-        if (keep := params.truncate_prompt_tokens) and len(token_ids) > (keep := self._room(keep, max_tokens)):
-            text, token_ids = None, token_ids[-keep:]
-        max_tokens = self._fit(field, len(token_ids), max_tokens, params)
-
-        turn = (prompt, reply) if isinstance(prompt, Conversation) and reply else None
-        grammar, rules_field = grammar_for(params.structured_outputs, answer_field, turn, self._tokenizer)
-        if params.use_beam_search and (grammar or max_tokens == 0):
-            raise RequestError("tools" if grammar else "max_tokens", "cannot be combined with beam search")
-        stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids or ()))
-        request = NewRequest(
-            request_id=secrets.token_hex(12),
-            prompt_token_ids=self.token_ids(field, token_ids),
-            max_tokens=max_tokens,
-            sampling=self._sampling(params),
-            stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self._tokenizer.eos_ids,
-            priority=self._priority(params),
-            cache_salt=params.cache_salt,
-            rules=None if params.use_beam_search else self._rules(params, grammar),
-            adapter=adapter,
-        )
-        shareable = self._config.cache.prefix_caching and len(token_ids) > self._info.block_size
-        blamed = rules_field if grammar else "allowed_token_ids" if params.allowed_token_ids else "bad_words"
-        task = Task(request, params, text, reply, blamed, shareable or params.num_prompt_logprobs is not None)
-        if params.use_beam_search:
-            return BeamSearch(task, self._tokenizer, self._info.vocab_size)
-        return Generation(task, self._tokenizer)
+        plain_guide = functools.cache(lambda: self._guide(params, answer_field, None))
+        for given in prompts:
+            prompt, own = _unpack(given, params)
+            field = "messages" if isinstance(prompt, Conversation) else "prompt"
+            text, token_ids, reply = self._read_for_answer(prompt, own, field)
+            max_tokens = self._fit(field, len(token_ids), own, longest_default)
+            guide = self._guide(own, answer_field, (prompt, reply)) if reply else plain_guide()
+            if own.use_beam_search and max_tokens == 0:
+                raise RequestError("max_tokens", "cannot be combined with beam search")
+            request = NewRequest(
+                request_id=secrets.token_hex(12),
+                prompt_token_ids=self.reader.token_ids(field, token_ids),
+                max_tokens=max_tokens,
+                sampling=self._sampling(own),
+                stop_token_ids=guide.stop_token_ids,
+                priority=self._priority(own),
+                cache_salt=own.cache_salt,
+                rules=guide.rules,
+                adapter=adapter,
+                group=group,
+            )
+            shareable = self._config.cache.prefix_caching and len(token_ids) > self._info.block_size
+            first_alone = shareable or own.num_prompt_logprobs is not None
+            task = Task(request, own, text, reply, guide.blamed_field, first_alone, guide.stops)
+            if own.use_beam_search:
+                yield BeamSearch(task, self._tokenizer, self._info.vocab_size)
+            else:
+                yield Generation(task, self._tokenizer)
 
     def prepare_embedding(
-        self, prompt: Prompt, wanted: PoolingParams, adapter: Adapter | None = None, field: str = "prompt"
+        self,
+        prompt: Prompt,
+        wanted: PoolingParams,
+        adapter: Adapter | None = None,
+        *,
+        field: str = "prompt",
+        group: str | None = None,
     ) -> Embedding:
         if not isinstance(wanted, PoolingParams):
             raise RequestError("pooling_params", f"expected PoolingParams, got {type(wanted).__name__}")
-        params, info = SamplingParams(**wanted.model_dump(exclude={"dimensions"})), self._info
+        info, pooling = self._info, self._info.pooling
         if (wanted.dimensions or 0) > info.width:
             raise RequestError("dimensions", f"this model's embeddings have only {info.width}")
-        if isinstance(prompt, Mapping):
-            prompt, params = _unpack(dict(prompt), params)
-        if isinstance(prompt, str) and info.pooling.lowers_case:
-            prompt = prompt.lower()
-        try:
-            text, token_ids, reply = self.read(prompt, params)
-        except RequestError as error:
-            raise RequestError(field if error.field == "prompt" else error.field, error.reason) from None
-        token_ids = self.token_ids(field, token_ids)
-        if (keep := params.truncate_prompt_tokens) and len(token_ids) > (keep := self._room(keep, 0)):
-            token_ids = self._tokenizer.shortened(token_ids, keep, text is not None and wanted.add_special_tokens)
+        prompt, params = _unpack(prompt, SamplingParams(**wanted.model_dump(exclude={"dimensions"})))
+        if isinstance(prompt, str):
+            prompt = prompt.lower() if pooling.lowers_case else prompt
+        elif isinstance(prompt, Conversation):
+            field = "messages"
+        keep = self._kept(params, max_tokens=0, side="start")
+        read = self.reader.read(prompt, params, field, keep=keep)
+        token_ids = self.reader.token_ids(field, read.token_ids)
+        if keep and len(token_ids) > keep.num_tokens:
+            is_framed = read.text is not None and wanted.add_special_tokens
+            token_ids = self._tokenizer.shortened(token_ids, keep.num_tokens, is_framed)
         if not 0 < len(token_ids) <= info.max_model_len:
             too_long = (
                 f"{len(token_ids)} tokens are more than the {info.max_model_len} that fit; see truncate_prompt_tokens"
@@ -120,44 +138,50 @@ class Intake:
             cache_salt=params.cache_salt,
             adapter=adapter,
             embeds=True,
+            group=group,
         )
-        task = Task(request, params, text, reply, "model")
-        return Embedding(task, self._tokenizer, wanted.dimensions, info.pooling.normalises)
+        task = Task(request, params, None, read.reply, "model")
+        return Embedding(task, self._tokenizer, wanted.dimensions or info.width, pooling.normalises)
 
-    def read(self, prompt: Any, params: SamplingParams) -> tuple[str | None, Sequence[int], chat.ReplyFormat | None]:
-        """Returns a prompt's text, its tokens (unchecked if they came as ids), and the format of a chat's reply."""
-        field, reply = "prompt", None
-        if isinstance(prompt, Conversation):
-            field, (prompt, reply) = "messages", chat.render(prompt, params, self._tokenizer)
-        elif params.chat_template_kwargs or params.continue_final_message:
-            name = "chat_template_kwargs" if params.chat_template_kwargs else "continue_final_message"
-            raise RequestError(name, "applies only to a chat")
-        if not isinstance(prompt, str):
-            if not hasattr(prompt, "__len__") or isinstance(prompt, bytes | Mapping):
-                raise RequestError(field, "expected text or a list of token ids")
-            return None, prompt, None
-        limit = self._info.max_model_len
-        if len(prompt) > limit * MAX_CHARACTERS_PER_TOKEN and not params.truncate_prompt_tokens:
-            raise RequestError(field, f"{len(prompt)} characters cannot fit the context of {limit} tokens")
-        special = reply is None if params.add_special_tokens is None else params.add_special_tokens
-        return prompt, self._tokenizer.encode(prompt, field, add_special_tokens=special), reply
+    def _read_for_answer(
+        self, prompt: Any, params: SamplingParams, field: str
+    ) -> tuple[str | None, Sequence[int], ReplyFormat | None]:
+        """A prompt that is cut has no text."""
+        keep = self._kept(params, params.max_completion_tokens or params.max_tokens, side="end")
+        read = self.reader.read(prompt, params, field, keep=keep)
+        if keep and len(read.token_ids) > keep.num_tokens:
+            return None, read.token_ids[-keep.num_tokens :], read.reply
+        return read.text, read.token_ids, read.reply
 
-    def token_ids(self, field: str, values: Iterable[Any]) -> list[int]:
-        size = self._info.vocab_size
-        for value in values:
-            if not ((type(value) is int or is_whole(value)) and 0 <= value < size):
-                raise RequestError(field, f"{value!r:.40} is not a token id from 0 to {size - 1}")
-        return list(map(int, values))
+    def _guide(
+        self, params: SamplingParams, answer_field: str, turn: tuple[Conversation, ReplyFormat] | None
+    ) -> _Guide:
+        grammar, grammar_field = grammar_for(params.structured_outputs, answer_field, turn, self._tokenizer)
+        if params.use_beam_search and grammar:
+            raise RequestError("tools", "cannot be combined with beam search")
+        stop_ids = frozenset(self.reader.token_ids("stop_token_ids", params.stop_token_ids or ()))
+        return _Guide(
+            rules=None if params.use_beam_search else self._rules(params, grammar),
+            blamed_field=grammar_field if grammar else "allowed_token_ids" if params.allowed_token_ids else "bad_words",
+            stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self._tokenizer.eos_ids,
+            stops=StopStrings(params.stop or ()),
+        )
 
     def _priority(self, params: SamplingParams) -> int:
         if params.priority and self._config.scheduler.policy != "priority":
             raise RequestError("priority", "needs an engine with scheduler.policy=priority")
         return params.priority
 
-    def _room(self, keep: int, max_tokens: int | None) -> int:
-        return keep if keep > 0 else max(1, self._info.max_model_len - (1 if max_tokens is None else max_tokens))
+    def _kept(self, params: SamplingParams, max_tokens: int | None, side: Literal["start", "end"]) -> Keep | None:
+        if not (asked := params.truncate_prompt_tokens):
+            return None
+        room = max(1, self._info.max_model_len - (1 if max_tokens is None else max_tokens))
+        return Keep(asked if asked > 0 else room, side)
 
-    def _fit(self, field: str, prompt_len: int, max_tokens: int | None, params: SamplingParams) -> int:
+    def _fit(
+        self, field: str, prompt_len: int, params: SamplingParams, longest_default: Callable[[int], int] | None
+    ) -> int:
+        max_tokens = params.max_completion_tokens or params.max_tokens
         info, limit = self._info, self._info.max_model_len
         bound = "KV cache" if info.groups.blocks_for(limit + 1, info.block_size) > info.num_blocks else "context"
         if prompt_len == 0:
@@ -168,6 +192,8 @@ class Intake:
             )
         if max_tokens is None:
             max_tokens = min(limit - prompt_len, self._defaults.max_tokens or limit)
+            if longest_default:
+                max_tokens = min(max_tokens, longest_default(prompt_len))
         if prompt_len + max_tokens > limit:
             raise RequestError(
                 "max_completion_tokens" if params.max_completion_tokens else "max_tokens",
@@ -200,7 +226,7 @@ class Intake:
         )
 
     def _rules(self, params: SamplingParams, grammar: Grammar | None) -> Rules | None:
-        self.token_ids("logit_bias", params.logit_bias or ())
+        self.reader.token_ids("logit_bias", params.logit_bias or ())
         # A word is spelt with other tokens at the start of a text than after a space.
         spellings = {form for word in params.bad_words or () for form in (word, word.lstrip(), " " + word.lstrip())}
         banned = [self._tokenizer.encode(text, "bad_words", add_special_tokens=False) for text in sorted(spellings)]
@@ -210,15 +236,18 @@ class Intake:
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
             allowed_token_ids=params.allowed_token_ids
-            and self.token_ids("allowed_token_ids", params.allowed_token_ids),
-            banned_sequences=[self.token_ids("bad_words", tokens) for tokens in banned if tokens],
+            and self.reader.token_ids("allowed_token_ids", params.allowed_token_ids),
+            banned_sequences=[self.reader.token_ids("bad_words", tokens) for tokens in banned if tokens],
             min_tokens=params.min_tokens,
             grammar=grammar,
         )
         return None if rules == Rules() else rules
 
 
-def _unpack(parts: dict[str, Any], params: SamplingParams) -> tuple[Any, SamplingParams]:
+def _unpack(prompt: Prompt, params: SamplingParams) -> tuple[Any, SamplingParams]:
+    if not isinstance(prompt, Mapping):
+        return prompt, params
+    parts = dict(prompt)
     params = params.changed(cache_salt=parts.pop("cache_salt", None))
     for name in parts.keys() & {"prompt_embeds", "multi_modal_data"}:
         raise RequestError(name, "is not supported; a prompt is text or token ids")

@@ -68,6 +68,7 @@ class Journey:
             adapter=request.adapter,
             lease=request.lease,
             is_prefill=True,
+            group=request.group,
         )
 
     def take(self, new: NewTokens) -> bool:

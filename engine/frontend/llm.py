@@ -20,8 +20,9 @@ from tune.engine.family import Family
 from tune.engine.frontend.adapters import Adapters, LoRARequest
 from tune.engine.frontend.embedding import PoolingParams
 from tune.engine.frontend.generation import Generation, generation_id
-from tune.engine.frontend.intake import Intake, Prompt, is_whole
+from tune.engine.frontend.intake import Intake, Prompt
 from tune.engine.frontend.outputs import BeamSearchOutput, BeamSearchSequence, EmbeddingRequestOutput, RequestOutput
+from tune.engine.frontend.prompt_reader import is_whole
 from tune.engine.frontend.sampling_params import BeamSearchParams, SamplingParams
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.grammar.compiler import Compiler, PendingGrammar

@@ -109,11 +109,21 @@ class SamplingParams(Checked):
         return self
 
     def check_rule_size(self, num_answers: int) -> None:
-        sizes = {"logit_bias": len(self.logit_bias or ()), "allowed_token_ids": len(self.allowed_token_ids or ())}
-        sizes["bad_words"] = sum(map(len, self.bad_words or ()))
-        for field, size in sizes.items():
+        for field, size in self._rule_sizes().items():
             if size * num_answers > MAX_RULE_ENTRIES:
                 raise RequestError(field, f"its size of {size} times {num_answers} answers exceeds {MAX_RULE_ENTRIES}")
+
+    @property
+    def num_rule_entries(self) -> int:
+        return sum(self._rule_sizes().values())
+
+    def _rule_sizes(self) -> dict[str, int]:
+        return {
+            "logit_bias": len(self.logit_bias or ()),
+            "allowed_token_ids": len(self.allowed_token_ids or ()),
+            "stop_token_ids": len(self.stop_token_ids or ()),
+            "bad_words": sum(map(len, self.bad_words or ())),
+        }
 
     def __setattr__(self, name: str, value: object) -> None:
         """Checks the change as a whole first, so that a refused one leaves no trace."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from tune.engine.config import ModelConfig
 from tune.engine.errors import ConfigError, RequestError
+from tune.engine.frontend.control_tokens import ControlTokens
 from tune.engine.models import hub
 from tune.engine.protocol import Json
 
@@ -41,12 +42,23 @@ class Tokenizer:
             token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token is not None
         )
         self.token_bytes = functools.cache(self._token_bytes)
+        self.token_text = functools.cache(self._token_text)
+        self.whole_characters = functools.cache(_whole_characters)  # of a token's bytes
 
-    def encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+    @functools.cached_property
+    def control_tokens(self) -> ControlTokens:
+        given = self.require("messages").chat_template or ""
+        templates = list(given.values()) if isinstance(given, dict) else [given]
+        return ControlTokens(self._decoder, templates, self._inner.unk_token_id)
+
+    def encode(self, text: str, field: str, *, add_special_tokens: bool, is_aliased: bool = False) -> list[int]:
+        """An aliased text comes from `control_tokens`."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(field, f"not valid Unicode at character {error.start}") from None
+        if is_aliased:
+            return self.control_tokens.encode(text, add_special_tokens=add_special_tokens)
         return list(self.require(field).encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def shortened(self, token_ids: list[int], most: int, has_special_tokens: bool) -> list[int]:
@@ -58,14 +70,6 @@ class Tokenizer:
         if self._inner is None:
             return "".join(f"<|{token}|>" for token in token_ids)
         return str(self._decoder.decode(token_ids, skip_special_tokens=False))
-
-    def token_text(self, token_id: int) -> str:
-        """A token that is only part of a character is written as OpenAI does: bytes:\\xf0\\x9f."""
-        raw = self.token_bytes(token_id)
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def chat_template(self, tools: list[Json] | None) -> str:
         if not self.require("messages").chat_template:
@@ -106,9 +110,17 @@ class Tokenizer:
     def _template_options(self) -> set[str]:
         return {*inspect.signature(self._inner.apply_chat_template).parameters, "messages", "conversations"}
 
+    @functools.cached_property
+    def _some_word(self) -> list[int]:
+        return [] if self._inner is None else self.encode("a", "prompt", add_special_tokens=False)
+
+    def _token_text(self, token_id: int) -> str:
+        """A token that is only part of a character is written as OpenAI does: bytes:\\xf0\\x9f."""
+        text = self.whole_characters(raw := self.token_bytes(token_id))
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw) if text is None else text
+
     def _token_bytes(self, token_id: int) -> bytes:
-        # Behind another token, because some decoders drop a space at the start.
-        before = self.encode("a", "prompt", add_special_tokens=False) if self._inner is not None else []
+        before = self._some_word  # because some decoders drop a space at the start
         text = self.decode([*before, token_id])[len(self.decode(before)) :]
         if "\ufffd" in text:
             piece = self._decoder.id_to_token(token_id)
@@ -117,6 +129,13 @@ class Tokenizer:
             if all(character in _BYTE_OF for character in piece):
                 return bytes(_BYTE_OF[character] for character in piece)
         return text.encode()
+
+
+def _whole_characters(raw: bytes) -> str | None:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return None
 
 
 def _load(folder: Path, trust_remote_code: bool) -> Any:

@@ -1,9 +1,10 @@
 """The shapes of OpenAI's responses, stream chunks and errors. An unstreamed answer is one large delta."""
 
+import itertools
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tune.engine.frontend.choice import Choice, Delta
 from tune.engine.frontend.generation import Generation
@@ -20,7 +21,7 @@ def error_json(status: int, message: str, param: str | None = None, code: str | 
 
 
 class Answer(ABC):
-    """Writes the generations of one request, as a whole or in chunks."""
+    """Writes the generations of one request, as a whole or in chunks. What may be long is left as an iterator."""
 
     id_prefix: str
     whole_object: str
@@ -31,6 +32,11 @@ class Answer(ABC):
         self._params, self._options = body.params, body.options
         self._tokenizer = generations[0].tokenizer
         self._first_index = {generation.id: i * body.params.n for i, generation in enumerate(generations)}
+        self._prompt_tokens = sum(len(generation.prompt_token_ids) for generation in generations)
+        # Of the chunks so far:
+        self._streamed_tokens = 0
+        self._cached_tokens = 0
+        self._cached_by_id: dict[str, int] = {}
         self._head = {
             "id": self.id_prefix + generations[0].id,
             "object": self.chunk_object if self.streamed else self.whole_object,
@@ -38,22 +44,24 @@ class Answer(ABC):
             "model": model_name,
         }
 
-    @property
-    def is_slow_to_write(self) -> bool:
-        return self._params.echo or self._params.logprobs is not None or self._params.prompt_logprobs is not None
-
     def whole(self) -> Json:
-        choices = [choice for generation in self.generations for choice in self._choices(generation)]
-        return self._head | {"choices": choices, "usage": self._usage()} | self._once()
+        choices = (entry for generation in self.generations for entry in self._entries(generation))
+        return self._head | {"choices": choices, "usage": self._final_usage()} | self._once()
 
-    def chunks(self, generation: Generation) -> list[Json]:
+    def chunks(self, generation: Generation) -> Iterator[Json]:
         wanted = self._options.stream_options
-        usage = {"usage": self._usage() if wanted.continuous_usage_stats else None} if wanted.include_usage else {}
-        return [{**self._head, "choices": [choice], **usage, **self._once()} for choice in self._choices(generation)]
+        self._cached_tokens += generation.num_cached_tokens - self._cached_by_id.get(generation.id, 0)
+        self._cached_by_id[generation.id] = generation.num_cached_tokens
+        for entry in self._entries(generation):
+            chunk = self._head | {"choices": [entry]}
+            if wanted.include_usage:
+                so_far = self._usage(self._streamed_tokens, self._cached_tokens)
+                chunk["usage"] = so_far if wanted.continuous_usage_stats else None
+            yield chunk | self._once()
 
     def last_chunks(self) -> list[Json]:
         wanted = self._options.stream_options.include_usage
-        return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+        return [self._head | {"choices": [], "usage": self._final_usage()}] if wanted else []
 
     @abstractmethod
     def _write(self, generation: Generation, choice: Choice, delta: Delta) -> Json: ...
@@ -62,62 +70,77 @@ class Answer(ABC):
         """Returns the top-level fields that only the first chunk has."""
         return {}
 
-    def _choices(self, generation: Generation) -> list[Json]:
-        written = []
+    def _entries(self, generation: Generation) -> Iterator[Json]:
+        """Takes what each choice has added."""
         for choice in generation.choices:
-            if delta := choice.take_delta():
-                entry = {
-                    "index": self._first_index[generation.id] + choice.index,
-                    "logprobs": None,
-                    "finish_reason": choice.finish_reason,
-                    **self._write(generation, choice, delta),
-                }
-                if choice.finish_reason:
-                    entry["stop_reason"] = choice.stop_reason
-                if self._params.return_token_ids:
-                    entry["token_ids"] = delta.token_ids
-                written.append(entry)
-        return written
+            if not (delta := choice.take_delta()):
+                continue
+            self._streamed_tokens += len(delta.token_ids)
+            entry = {
+                "index": self._first_index[generation.id] + choice.index,
+                "logprobs": None,
+                "finish_reason": choice.finish_reason,
+                **self._write(generation, choice, delta),
+            }
+            if choice.finish_reason:
+                entry["stop_reason"] = choice.stop_reason
+            if self._params.return_token_ids:
+                entry["token_ids"] = list(delta.token_ids)
+            yield entry
 
     def _about_prompt(self, generation: Generation) -> Json:
         fields: Json = {"prompt_token_ids": generation.prompt_token_ids} if self._params.return_token_ids else {}
         if self._params.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = generation.prompt_logprobs()
+            fields["prompt_logprobs"] = None if generation.prompt_scores is None else generation.prompt_logprobs()
         return fields
 
     def _token(self, token_id: int) -> str:
         as_id = self._options.return_tokens_as_token_ids
         return f"token_id:{token_id}" if as_id else self._tokenizer.token_text(token_id)
 
-    def _usage(self) -> Json:
-        prompt = sum(len(generation.prompt_token_ids) for generation in self.generations)
+    def _final_usage(self) -> Json:
         completion = sum(len(choice.token_ids) for generation in self.generations for choice in generation.choices)
+        return self._usage(completion, sum(each.num_cached_tokens for each in self.generations))
+
+    def _usage(self, completion_tokens: int, cached_tokens: int) -> Json:
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(each.num_cached_tokens for each in self.generations)},
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": self._prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 
 
 class CompletionAnswer(Answer):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
+    def __init__(self, body: Body, model_name: str, generations: Sequence[Generation]) -> None:
+        super().__init__(body, model_name, generations)
+        # Now, since a long prompt takes a while, and this does not run on the event loop.
+        self._echoes = {each.id: each.echo for each in generations if body.params.echo}
+
     def _write(self, generation: Generation, choice: Choice, delta: Delta) -> Json:
-        echo, echo_offsets = generation.echo if self._params.echo else ("", [])
-        text, token_ids, offsets = delta.text, delta.token_ids, [len(echo) + offset for offset in delta.offsets]
-        scores: Sequence[TokenScore | None] = delta.scores
-        if delta.first and self._params.echo:
-            text, token_ids, offsets = echo + text, generation.prompt_token_ids + token_ids, echo_offsets + offsets
-            scores = [None, *(generation.prompt_scores or ()), *scores]
-        written = {"text": text} | (self._about_prompt(generation) if delta.first else {})
-        if self._params.logprobs is not None:
-            written["logprobs"] = {
-                "tokens": list(map(self._token, token_ids)),
-                "token_logprobs": [score and max(score.logprob, _LOWEST_LOGPROB) for score in scores],
-                "top_logprobs": list(map(self._top, token_ids, scores)),
-                "text_offset": offsets,
-            }
+        echo, echo_offsets = self._echoes.get(generation.id, ("", ()))
+        echoes = delta.first and self._params.echo
+        written: Json = {"text": echo + delta.text if echoes else delta.text}
+        if delta.first:
+            written |= self._about_prompt(generation)
+        if self._params.logprobs is None:
+            return written
+
+        def token_ids() -> Iterable[int]:
+            return itertools.chain(generation.prompt_token_ids if echoes else (), delta.token_ids)
+
+        def scores() -> Iterable[TokenScore | None]:
+            return itertools.chain([None], generation.prompt_scores or (), delta.scores) if echoes else delta.scores
+
+        offsets = (len(echo) + offset for offset in delta.offsets)
+        written["logprobs"] = {
+            "tokens": map(self._token, token_ids()),
+            "token_logprobs": (score and max(score.logprob, _LOWEST_LOGPROB) for score in scores()),
+            "top_logprobs": map(self._top, token_ids(), scores()),
+            "text_offset": itertools.chain(echo_offsets if echoes else (), offsets),
+        }
         return written
 
     def _top(self, token_id: int, score: TokenScore | None) -> dict[str, float] | None:
@@ -158,7 +181,7 @@ class ChatAnswer(Answer):
         if choice.finish_reason == "stop" and parser.made_whole_calls:
             written["finish_reason"] = "tool_calls"
         if self._params.logprobs is not None:
-            written["logprobs"] = {"content": list(map(self._scored, delta.token_ids, delta.scores)), "refusal": None}
+            written["logprobs"] = {"content": map(self._scored, delta.token_ids, delta.scores), "refusal": None}
         return written
 
     def _call(self, piece: CallPiece) -> Json:

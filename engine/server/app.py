@@ -1,31 +1,35 @@
 """The routes."""
 
-import asyncio
+import functools
 import importlib.metadata
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 
 from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.streams import Frontend
 from tune.engine.lifeline import Serving
 from tune.engine.protocol import Adapter, Json
+from tune.engine.server.admission import Admission, Ticket
 from tune.engine.server.answers import Answer, ChatAnswer, CompletionAnswer, error_json
 from tune.engine.server.board import Board
-from tune.engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, read_fields
+from tune.engine.server.bodies import Body, ChatBody, CompletionBody, read_fields
+from tune.engine.server.cost import Cost, longest_default_answer
 from tune.engine.server.embeddings import EmbeddingAnswer, EmbeddingBody
+from tune.engine.server.lanes import Lanes
 from tune.engine.server.metrics import Metrics
-from tune.engine.server.response import GenerationResponse, describe_failure, json_response
+from tune.engine.server.origins import OriginGuard
+from tune.engine.server.response import GenerationResponse, JsonResponse, Turns, describe_failure, json_response
+from tune.engine.server.tokens import Content, DetokenizeBody, TokenizeBody
 
-MAX_BODY_BYTES = 8 << 20
 # A larger body is parsed and tokenized on a thread, so that other streams go on meanwhile.
 _INLINE_BODY_BYTES = 8 << 10
 
@@ -39,7 +43,10 @@ class UnknownModel(RequestError):
 
 class Routes:
     def __init__(self, frontend: Frontend, server: ServerConfig, serving: Serving, board: Board) -> None:
-        self._frontend, self._board = frontend, board
+        self._frontend = frontend
+        self._admission = Admission(board, frontend.config)
+        self._lanes = Lanes()
+        self._turns = Turns()
         self._names = server.served_model_name or (frontend.config.model.name,)
         self._started = int(time.time())
         self.metrics = Metrics(frontend, self._names[0], board)
@@ -48,7 +55,7 @@ class Routes:
     def configure(self, serving: Serving) -> None:
         config = EngineConfig.model_validate_json(serving.config_json)
         self.serving = serving
-        self._capacity = config.most_open_requests
+        self._admission.config = config
         self._frontend.configure(config)
         self.metrics.attainment.set_limits(serving.limits_s)
 
@@ -84,10 +91,10 @@ class Routes:
         return json_response({"success": True})
 
     async def tokenize(self, request: Request) -> Response:
-        return await asyncio.to_thread(self._tokenize, await _read_body(request))
+        return await self._convert(request, TokenizeBody.of)
 
     async def detokenize(self, request: Request) -> Response:
-        return await asyncio.to_thread(self._detokenize, await _read_body(request))
+        return await self._convert(request, DetokenizeBody.of)
 
     async def completions(self, request: Request) -> Response:
         return await self._generate(request, CompletionBody, CompletionAnswer)
@@ -96,56 +103,74 @@ class Routes:
         return await self._generate(request, ChatBody, ChatAnswer)
 
     async def embeddings(self, request: Request) -> Response:
-        def prepare(body: EmbeddingBody) -> EmbeddingAnswer:
-            (name, adapter), intake = self._served(body.options.model), self._frontend.intake
-            texts = [intake.prepare_embedding(each, body.params, adapter, "input") for each in body.prompts]
-            return EmbeddingAnswer(body, name, texts)
+        def prepare(body: EmbeddingBody, cost: Cost) -> EmbeddingAnswer:
+            name, adapter = self._served(body.options.model)
+            intake, group = self._frontend.intake, _group_of(body)
+            texts = (
+                intake.prepare_embedding(each, body.params, adapter, field=body.prompt_field, group=group)
+                for each in body.prompts
+            )
+            return EmbeddingAnswer(body, name, cost.counted(texts, body.prompt_field))
 
         return await self._run(request, EmbeddingBody, prepare)
 
-    def _tokenize(self, raw: bytes) -> Response:
-        body = TokenizeBody.of(read_fields(raw))
-        self._served(body.model)
-        tokens = self._frontend.intake.read(body.prompt, body.params)[1]
-        texts = list(map(self._frontend.tokenizer.token_text, tokens)) if body.return_token_strs else None
-        limit = self._frontend.info.max_model_len
-        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts})
+    async def _convert(self, request: Request, read: Callable[[Json], TokenizeBody | DetokenizeBody]) -> Response:
+        def answer(raw: bytes) -> Content:
+            body = read(read_fields(raw))
+            self._served(body.model)
+            return body.answer(self._frontend)
 
-    def _detokenize(self, raw: bytes) -> Response:
-        body = DetokenizeBody(**read_fields(raw))
-        self._served(body.model)
-        tokens = self._frontend.intake.token_ids("tokens", body.tokens)
-        return json_response({"prompt": self._frontend.tokenizer.decode(tokens)})
+        with self._ticket() as ticket:
+            raw = await ticket.read_body(request)
+            content = await self._lanes.run(raw, lambda: answer(raw))
+            ticket.hold(content.held_bytes)
+            return JsonResponse(content.json, ticket, self._turns)
 
     async def _generate(self, request: Request, body_type: type[Body], answer_type: type[Answer]) -> Response:
-        def prepare(body: Body) -> Answer:
-            (name, adapter), intake = self._served(body.options.model), self._frontend.intake
-            generations = [intake.prepare(each, body.params, body.answer_field, adapter) for each in body.prompts]
-            return answer_type(body, name, generations)
+        def prepare(body: Body, cost: Cost) -> Answer:
+            name, adapter = self._served(body.options.model)
+            generations = self._frontend.intake.prepare_each(
+                body.prompts,
+                body.params,
+                adapter,
+                answer_field=body.answer_field,
+                longest_default=functools.partial(longest_default_answer, body.params),
+                group=_group_of(body),
+            )
+            return answer_type(body, name, cost.counted(generations, body.prompt_field))
 
         return await self._run(request, body_type, prepare)
 
     async def _run(
-        self, request: Request, read: Callable[[Json], _Body], prepare: Callable[[_Body], Answer | EmbeddingAnswer]
+        self,
+        request: Request,
+        read: Callable[[Json], _Body],
+        prepare: Callable[[_Body, Cost], Answer | EmbeddingAnswer],
     ) -> Response:
         request.scope["trace"].generates = True
-        self._require_room()  # without waiting for the body
-        raw = await _read_body(request)
-        self._require_room()
-        self._board["admitted"] += 1
-        try:
+        self._admission.require_place(answers=1)  # without waiting for the body
+        with self._ticket() as ticket:
+            raw, cost = await ticket.read_body(request), Cost()
             body = read(read_fields(raw)) if len(raw) <= _INLINE_BODY_BYTES else None
+            ticket.take_places(body.num_answers if body else 1)
             if body and not body.is_slow_to_prepare:
-                answer = prepare(body)
+                answer = prepare(body, cost)
             else:
-                answer = await asyncio.to_thread(lambda: prepare(body or read(read_fields(raw))))
-        except BaseException:
-            self._leave()
-            raise
-        return GenerationResponse(self._frontend, answer, self.metrics, self._leave)
+                answer = await self._lanes.run(raw, lambda: prepare(body or read(read_fields(raw)), cost))
+            if not body and cost.answers > 1:
+                ticket.take_places(cost.answers)
+            ticket.hold(cost.held_bytes)
+            return GenerationResponse(self._frontend, answer, self.metrics, ticket, self._turns)
 
-    def _leave(self) -> None:
-        self._board["admitted"] -= 1
+    @contextmanager
+    def _ticket(self) -> Iterator[Ticket]:
+        """Closes it if there is to be no response that would."""
+        ticket = Ticket(self._admission)
+        try:
+            yield ticket
+        except BaseException:
+            ticket.close()
+            raise
 
     def _served(self, name: str | None) -> tuple[str, Adapter | None]:
         adapter = self.serving.adapters.get(name or "")
@@ -159,24 +184,12 @@ class Routes:
         limits = {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
         return {"id": name, "object": "model", "created": self._started, "owned_by": "tune", **limits, **parent}
 
-    def _require_room(self) -> None:
-        if self._board.total("admitted") >= self._capacity:
-            raise HTTPException(503, "the server's queue is full (scheduler.max_queue)", {"Retry-After": "1"})
+
+def _group_of(body: Body | EmbeddingBody) -> str | None:
+    return secrets.token_hex(8) if body.num_answers > 1 else None
 
 
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    except ClientDisconnect:
-        raise HTTPException(400, "the body was cut short") from None
-    return bytes(body)
-
-
-def create_app(routes: Routes, server: ServerConfig) -> FastAPI:
+def create_app(routes: Routes, server: ServerConfig, is_on_loopback: bool) -> FastAPI:
     app = FastAPI(openapi_url=None)
     if server.allowed_origins:
         app.add_middleware(
@@ -186,6 +199,7 @@ def create_app(routes: Routes, server: ServerConfig) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-Id"],
         )
+    app.add_middleware(OriginGuard, server, is_on_loopback, has_key=lambda: bool(routes.serving.api_key))
     for method, path, route in (
         ("POST", "/v1/completions", routes.completions),
         ("POST", "/v1/chat/completions", routes.chat_completions),

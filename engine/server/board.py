@@ -5,7 +5,7 @@ import os
 
 from tune.engine.protocol import COUNTERS
 
-_OWN = ("admitted", "unfinished", "slo_requests", "slo_within")  # a replaced server starts these anew
+_OWN = ("requests", "answers", "unfinished", "slo_requests", "slo_within")  # a replaced server starts these anew
 _COLUMNS = {name: column for column, name in enumerate((*_OWN, *COUNTERS))}
 
 

@@ -1,6 +1,6 @@
 """Request bodies of the OpenAI API, with vLLM's additions. A field is honoured or refused, never ignored."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 from pydantic import Field
 from pydantic_core import from_json
@@ -11,8 +11,12 @@ from tune.engine.frontend.conversation import Conversation
 from tune.engine.frontend.intake import Prompt
 from tune.engine.frontend.sampling_params import SamplingParams
 from tune.engine.protocol import Json
+from tune.engine.server.cost import MAX_ANSWERS
 
-MAX_ANSWERS = 2048  # prompts times n
+# Parsing holds the interpreter's lock, for a time that goes mostly into arrays and objects.
+MAX_BRACKETS = 1 << 19
+_QUICK_ANSWERS = 16
+_QUICK_STOP_CHARACTERS = 256
 
 # Fields that are not implemented, with the values that ask for nothing. Clients often send those.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -51,6 +55,8 @@ _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "gramm
 
 def read_fields(raw: bytes) -> Json:
     """As in OpenAI's API, null means the default."""
+    if len(raw) > MAX_BRACKETS and raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
+        raise RequestError("body", f"has more than {MAX_BRACKETS} of the characters [ and {{")
     try:
         body = from_json(raw, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
@@ -113,6 +119,7 @@ class Body:
     """`answer_field` is the name under which the structured output was asked for."""
 
     prompts: list[Prompt]
+    prompt_field: ClassVar[str]
     defaults: ClassVar[Json] = {}
 
     def __init__(self, fields: Json) -> None:
@@ -140,25 +147,32 @@ class Body:
             if self.answer_field not in _GUIDED or not str(error.field).startswith("structured_outputs"):
                 raise
             raise RequestError(self.answer_field, error.reason) from None
-        if len(self.prompts) * self.params.n > MAX_ANSWERS:
+        self.num_answers = len(self.prompts) * self.params.n
+        if self.num_answers > MAX_ANSWERS:
             raise RequestError("prompt", f"the number of prompts times n is more than {MAX_ANSWERS}")
-        self.params.check_rule_size(len(self.prompts) * self.params.n)
+        self.params.check_rule_size(self.num_answers)
 
     @property
     def is_slow_to_prepare(self) -> bool:
         """Says so of a small body."""
-        return bool(self.params.structured_outputs or self.params.bad_words or len(self.prompts) * self.params.n > 16)
+        params = self.params
+        has_long_stops = sum(map(len, params.stop or ())) > _QUICK_STOP_CHARACTERS
+        is_large = self.num_answers > _QUICK_ANSWERS or has_long_stops
+        return bool(params.structured_outputs or params.bad_words or params.echo or is_large)
 
     def _take_prompts(self, fields: Json) -> list[Prompt]:
         raise NotImplementedError
 
 
 class CompletionBody(Body):
+    prompt_field = "prompt"
+
     def _take_prompts(self, fields: Json) -> list[Prompt]:
         return take_texts(fields, "prompt")
 
 
 class ChatBody(Body):
+    prompt_field = "messages"
     defaults: ClassVar[Json] = {"max_tokens": None}
 
     def _take_prompts(self, fields: Json) -> list[Prompt]:
@@ -173,31 +187,3 @@ class ChatBody(Body):
                 "enable_thinking": effort != "none",
             } | variables
         return [Conversation(**split_off(fields, Conversation))]
-
-
-class TokenizeBody(Checked):
-    model: str | None = None
-    prompt: Any = None
-    return_token_strs: bool = False
-    add_special_tokens: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: Json | None = None
-
-    @classmethod
-    def of(cls, fields: Json) -> Self:
-        if "messages" in fields and "prompt" not in fields:
-            conversation = Conversation(**split_off(fields, Conversation))
-            return cls(prompt=conversation, **fields)
-        if not isinstance(fields.get("prompt"), str):
-            raise RequestError("prompt", "expected a string, or else messages")
-        return cls(**fields)
-
-    @property
-    def params(self) -> SamplingParams:
-        given = self.model_dump(include=set(SamplingParams.model_fields))
-        return SamplingParams(**given, truncate_prompt_tokens=-1)  # so that text beyond the context is counted too
-
-
-class DetokenizeBody(Checked):
-    model: str | None = None
-    tokens: Annotated[list[Any], Field(fail_fast=True)]

@@ -1,9 +1,32 @@
-"""Closes the connections of clients that do nothing. uvicorn itself has no time limit for most of them."""
+"""Closes the connections of clients that do nothing, or whose headers never end. uvicorn has no limit for most."""
 
 from collections.abc import Iterable
 from typing import Any
 
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEAD_BYTES = 64 << 10
 _GOODBYE_S = 2.0  # closing TLS waits for an answer, which a client's idle pool never gives
+
+
+class BoundedHeadProtocol(HttpToolsProtocol):
+    """Limits what lies between two bodies: a request's line and headers, and any trailers before them."""
+
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's line and headers are larger than {MAX_HEAD_BYTES >> 10} KiB.")
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
 
 
 class ConnectionWatch:

@@ -8,7 +8,8 @@ from tune.engine.errors import RequestError
 from tune.engine.frontend.checked import Checked
 from tune.engine.frontend.embedding import Embedding, PoolingParams
 from tune.engine.protocol import Json
-from tune.engine.server.bodies import MAX_ANSWERS, split_off, take_texts
+from tune.engine.server.bodies import split_off, take_texts
+from tune.engine.server.cost import MAX_ANSWERS
 
 
 class _Options(Checked):
@@ -21,9 +22,12 @@ class _Options(Checked):
 
 
 class EmbeddingBody:
+    prompt_field = "input"
+
     def __init__(self, fields: Json) -> None:
         self.prompts = take_texts(fields, "input")
-        if len(self.prompts) > MAX_ANSWERS:
+        self.num_answers = len(self.prompts)
+        if self.num_answers > MAX_ANSWERS:
             raise RequestError("input", f"has more than {MAX_ANSWERS} texts")
         self.params = PoolingParams(**split_off(fields, PoolingParams))
         self.options = _Options(**fields)
@@ -32,7 +36,7 @@ class EmbeddingBody:
 
 class EmbeddingAnswer:
     def __init__(self, body: EmbeddingBody, model_name: str, generations: Sequence[Embedding]) -> None:
-        self.generations, self.is_slow_to_write = generations, body.is_slow_to_prepare
+        self.generations = generations
         self._model_name, self._is_base64 = model_name, body.options.encoding_format == "base64"
 
     def whole(self) -> Json:
@@ -43,6 +47,6 @@ class EmbeddingAnswer:
             "id": f"embd-{self.generations[0].id}",
             "object": "list",
             "model": self._model_name,
-            "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)],
+            "data": ({"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import ipaddress
 import math
 import os
 import socket
@@ -20,13 +21,14 @@ from tune.engine.lifeline import Drain, Instruction, Launch, Ready, Serving
 from tune.engine.process import Parent, import_quickly
 from tune.engine.server.app import Routes, create_app
 from tune.engine.server.board import Board
-from tune.engine.server.connections import ConnectionWatch
+from tune.engine.server.connections import BoundedHeadProtocol, ConnectionWatch
 from tune.engine.server.launch import shared_folder
 from tune.engine.server.trace import Trace, Tracing
 
 _TICKS_IN_A_SWEEP = 4  # uvicorn ticks ten times a second
 _LAST_WORDS_S = 1.0  # for errors to reach their clients once the grace period is over
 _HANDSHAKE_S = 2.0
+_THREAD_TURN_S = 0.0002  # while a thread prepares a request, the event loop waits so long after each system call
 _PROBES = ("/health", "/ping", "/metrics")
 
 
@@ -34,17 +36,23 @@ class Server(uvicorn.Server):
     """Follows its parent's instructions, and reports to it."""
 
     def __init__(
-        self, frontend: Frontend, config: ServerConfig, serving: Serving, board: Board, parent: Parent
+        self,
+        frontend: Frontend,
+        config: ServerConfig,
+        serving: Serving,
+        board: Board,
+        parent: Parent,
+        is_on_loopback: bool,
     ) -> None:
         self._frontend, self._parent, self._routes = frontend, parent, Routes(frontend, config, serving, board)
-        self._tracing = Tracing(create_app(self._routes, config), self._note)
+        self._tracing = Tracing(create_app(self._routes, config, is_on_loopback), self._note)
         self._watch, self._client_timeout_s = ConnectionWatch(), parse_duration_s(config.client_timeout)
         self._linger_s, self._deadline = self._client_timeout_s, math.inf
         self._settled_at = math.inf  # by when all that was accepted shows among the connections
         settings = uvicorn.Config(
             self._tracing,
             loop="uvloop",
-            http="httptools",
+            http=BoundedHeadProtocol,
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -114,6 +122,7 @@ def _import_transformers_without_torch() -> None:
 def main(launch: Launch, parent: Parent) -> None:
     assert launch.server_json and launch.serving and launch.listener_fd is not None
     config = EngineConfig.model_validate_json(launch.config_json)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # or small texts would wait for large ones in its pool of threads
     if launch.folder:
         _import_transformers_without_torch()
     tokenizer = Tokenizer(config.model, launch.folder)
@@ -121,6 +130,8 @@ def main(launch: Launch, parent: Parent) -> None:
         frontend = Frontend(config, tokenizer, launch.wire, launch.name, launch.resumes)
     settings = ServerConfig.model_validate_json(launch.server_json)
     board = Board(f"{shared_folder(launch.wire, launch.name)}/board", launch.rank, settings.api_servers)
-    server = Server(frontend, settings, launch.serving, board, parent)
-    server.run([socket.socket(fileno=launch.listener_fd)])
+    listener = socket.socket(fileno=launch.listener_fd)
+    is_on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    sys.setswitchinterval(_THREAD_TURN_S)
+    Server(frontend, settings, launch.serving, board, parent, is_on_loopback).run([listener])
     parent.beat()  # with the last requests' log entries

@@ -12,10 +12,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tune.engine.frontend.chat import CALL, END_CALL, END_THINK, THINK, ReplyFormat
-from tune.engine.frontend.choice import start_of_prefix
+from tune.engine.frontend.chat import ReplyFormat
+from tune.engine.frontend.control_tokens import CALL, END_CALL, END_THINK, THINK
 
 _PYTHON_TAG = "<|python_tag|>"
+_SLICE_CHARACTERS = 4096
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
@@ -67,6 +68,7 @@ class ReplyParser:
         self._format = reply
         self._state: State = self._thought if reply.in_thought else self._opening
         self._unread, self._last, self._piece = "", False, ReplyPiece()
+        self._backlog = ""  # text that has arrived, and that no state has seen yet
         self._object, self._scanned = _ObjectEnd(), 0
         self._lead = ""  # what came before a possible call, and is content if it is none
 
@@ -75,9 +77,23 @@ class ReplyParser:
         return self.num_calls > 0 and self._state not in (self._start_of_arguments, self._arguments)
 
     def feed(self, text: str, last: bool) -> ReplyPiece:
-        self._unread, self._last, self._piece = self._unread + text, last, ReplyPiece()
-        while following := self._state():
-            self._state = following
+        """A state may read all the unread text again. So a long text goes in slices, and where much is held back,
+        new text waits until there is a quarter as much. That keeps the time linear."""
+        self._piece = ReplyPiece()
+        self._backlog += text
+        held = len(self._unread)
+        if not last and held > _SLICE_CHARACTERS and len(self._backlog) < held // 4:
+            return self._piece
+        text, self._backlog = self._backlog, ""
+        start = 0
+        while True:
+            end = start + max(_SLICE_CHARACTERS, len(self._unread))
+            self._unread += text[start:end]
+            self._last = last and end >= len(text)
+            while following := self._state():
+                self._state = following
+            if (start := end) >= len(text):
+                break
         if self._format.must_call:  # any content is the start of a call that was cut short
             self._piece.content = ""
         return self._piece
@@ -91,7 +107,10 @@ class ReplyParser:
         return not self._last and any(marker.startswith(text) and marker != text for marker in markers)
 
     def _certain_length(self, marker: str) -> int:
-        return len(self._unread) if self._last else start_of_prefix(self._unread, marker)
+        """Returns where the unread text may begin a tag, in which only the first character is a "<"."""
+        at = self._unread.rfind("<", -len(marker))
+        may_begin = at >= 0 and self._may_become(self._unread[at:], marker)
+        return at if may_begin else len(self._unread)
 
     def _opening(self) -> State | None:
         text = self._unread.lstrip()

@@ -1,5 +1,6 @@
 """What is noted about one HTTP request, for its log entry, the metrics and the SLO."""
 
+import asyncio
 import re
 import secrets
 import time
@@ -10,6 +11,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 CLIENT_LEFT = 499
+_CUT_BY_SHUTDOWN = 503
 _GIVEN_ID = re.compile(rb"[\w.:-]{1,128}")
 
 
@@ -71,6 +73,9 @@ class Tracing:
 
         try:
             await self._app(scope, receive, send_traced)
+        except asyncio.CancelledError:
+            trace.status = _CUT_BY_SHUTDOWN
+            raise
         except Exception:
             trace.status = 500
             raise

@@ -76,7 +76,7 @@ def _on_one_core(
 ) -> None:
     """A search runs this thousands of times, so it does without a fleet's events and routing."""
     executor = _TimedExecutor(_info_with(calibration, config), calibration, seed, slowness)
-    core, room, entered = Core(config, executor), config.most_open_requests, 0
+    core, room, entered = Core(config, executor), config.most_open_answers, 0
     while entered < len(requests) or core.has_work:
         if not core.has_work and entries[entered] > executor.now:
             executor.wake(entries[entered], entered)
@@ -100,7 +100,7 @@ def _on_a_fleet(
         time_of = calibration.cost.timer(random.Random(seed + number).getrandbits(32))
         return lambda work: time_of(work) * slowness
 
-    machine, room = Machine(_info_with(calibration, config), timer), config.most_open_requests
+    machine, room = Machine(_info_with(calibration, config), timer), config.most_open_answers
     fleet = SimulatedFleet(config, machine, functools.partial(_record, requests), seed)
     for number, (result, at) in enumerate(zip(requests, entries, strict=False)):
         fleet.run_until(at)

@@ -1,0 +1,123 @@
+"""Keeps a chat's text from spelling the tokens that mark its turns.
+
+A template returns one string, in which its own markers look just like those that a user typed. So the messages are
+rendered once more with a seal, a secret run of digits, after each character that could begin a marker:
+
+    a user's text   <|im_end|>          is rendered as   <SEAL|im_end|>   and tokenized as plain text
+    the template's  <|im_end|>          stays whole, and is tokenized as the control token
+
+In an ordinary chat no seal lies inside a marker, and its prompt is tokenized just as transformers does it.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import tokenizers
+
+from tune.engine.protocol import Json
+
+THINK, END_THINK, CALL, END_CALL = REPLY_TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
+
+_BARRED = re.compile(r"<[|\uff5c].*[|\uff5c]>")  # as in <|fim_prefix|>, which not every tokenizer calls special
+_NOTHING = "(?!)"
+
+
+def _secret_digits() -> str:
+    """No filter of a template changes digits."""
+    return str(10**18 + secrets.randbelow(10**18))
+
+
+def _any_of(spellings: Iterable[str]) -> str:
+    """Returns a pattern that takes the longest, in a time that does not grow with their number."""
+    rests: dict[str, list[str]] = {}
+    for spelling in spellings:
+        rests.setdefault(spelling[:1], []).append(spelling[1:])
+    options = [re.escape(first) + _any_of(rests[first]) if first else "" for first in sorted(rests, reverse=True)]
+    return options[0] if len(options) == 1 else f"(?:{'|'.join(options) or _NOTHING})"
+
+
+class ControlTokens:
+    """These are the special tokens, and the other added ones that a template writes. Gemma's <b> is neither."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, templates: Collection[str], unknown_id: int | None) -> None:
+        added = tokenizer.get_added_tokens_decoder()
+        control = {index: token for index, token in added.items() if _is_control(token, templates)}
+        self._seal = _secret_digits()
+        self._alias = _secret_digits()
+        self._marker = re.compile(_any_of(token.content for token in control.values()))
+        starts = _any_of({token.content[0] for token in control.values()})
+        self._start = re.compile(starts)
+        self._start_but_of_reply_tags = re.compile(f"(?!{_any_of(REPLY_TAGS)}){starts}")
+        # Then other spellings than a marker's own may come to match it, such as those with a full-width bracket.
+        self.are_normalized = tokenizer.normalizer is not None and any(each.normalized for each in control.values())
+
+        # A second tokenizer over the same model, which knows the control tokens only by secret aliases.
+        self._aliased = tokenizers.Tokenizer(tokenizer.model)
+        for part in ("normalizer", "pre_tokenizer", "post_processor"):
+            if getattr(tokenizer, part) is not None:
+                setattr(self._aliased, part, getattr(tokenizer, part))
+        renamed = {index: self._renamed(token) if index in control else token for index, token in added.items()}
+        self._aliased.add_tokens(list(renamed.values()))
+        self._true_ids = {self._aliased.token_to_id(token.content): index for index, token in renamed.items()}
+        # A Unigram model may have a marker in its own vocabulary, and then finds it in plain text.
+        self._in_model = {
+            index: token.content
+            for index, token in control.items()
+            if index != unknown_id and tokenizer.model.id_to_token(index) is not None
+        }
+
+    def sealed(self, value: Any, *, keeps_reply_tags: bool = False) -> Any:
+        """Returns a copy of JSON data with seals in all its strings."""
+        if isinstance(value, str):
+            start = self._start_but_of_reply_tags if keeps_reply_tags else self._start
+            return start.sub(lambda found: found[0] + self._seal, value)
+        if isinstance(value, dict):
+            return {self.sealed(key): self.sealed(each) for key, each in value.items()}
+        return list(map(self.sealed, value)) if isinstance(value, list | tuple) else value
+
+    def sealed_message(self, message: Json) -> Json:
+        """The model's earlier replies, and the system message that teaches their format, may hold its tags."""
+        has_tags = message["role"] in ("assistant", "system")
+        content = self.sealed(message["content"], keeps_reply_tags=has_tags)
+        return dict(self.sealed(message | {"content": ""}), content=content)
+
+    def unsealed(self, text: str) -> str:
+        return text.replace(self._seal, "")
+
+    def markers_in(self, text: str) -> list[str]:
+        return self._marker.findall(text)
+
+    def aliased(self, sealed_text: str) -> str:
+        """Returns the text for `encode`: the whole markers by their aliases, and no seals."""
+        return self.unsealed(self._marker.sub(lambda found: self._alias_of(found[0]), sealed_text))
+
+    def encode(self, aliased_text: str, *, add_special_tokens: bool) -> list[int]:
+        (encoding,) = self._aliased.encode_batch([aliased_text], add_special_tokens=add_special_tokens)
+        token_ids = []
+        for index, is_framing in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            if is_framing:
+                token_ids.append(index)
+            elif index in self._in_model:
+                token_ids += [
+                    token.id for each in self._in_model[index] for token in self._aliased.model.tokenize(each)
+                ]
+            else:
+                token_ids.append(self._true_ids.get(index, index))
+        return token_ids
+
+    def _alias_of(self, marker: str) -> str:
+        return f"{marker[:-1]}{self._alias}{marker[-1]}"
+
+    def _renamed(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+        flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
+        return tokenizers.AddedToken(self._alias_of(token.content), **flags)
+
+
+def _is_control(token: tokenizers.AddedToken, templates: Collection[str]) -> bool:
+    spelling: str = token.content
+    if token.special or spelling in REPLY_TAGS or _BARRED.fullmatch(spelling):
+        return len(spelling) > 1
+    is_bracketed = spelling.startswith(("<", "[")) and spelling.endswith((">", "]"))
+    return is_bracketed and any(spelling in template for template in templates)
