@@ -16,6 +16,9 @@ COPY recipes /src/recipes
 COPY tuner /src/tuner
 RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && python -c 'import tune.kernels.cpu._native'
 
+# GKE mounts the driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
+
 RUN useradd --uid 1000 --create-home tune
 USER 1000
 WORKDIR /home/tune

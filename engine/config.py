@@ -32,10 +32,10 @@ _MOST_LORAS = 256
 
 
 class ModelConfig(Section):
-    name: str = knob(..., "A Hugging Face model id, or a folder with config.json and safetensors.", min_length=1)
+    name: str = knob(..., "A Hugging Face model id, or a folder with config.json and weights.", min_length=1)
     revision: str = knob("main", "The branch, tag or commit of a hub model.", min_length=1)
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = knob(
-        "auto", "The type of the weights and the KV cache. auto is the checkpoint's."
+        "auto", "The type of the weights and the KV cache. auto is the checkpoint's, but on a GPU never float32."
     )
     quantization: Literal["none", "int8"] = knob(
         "none", "int8 rounds weights to 8 bits at load, and on a CPU also activations as they are used."
@@ -52,6 +52,7 @@ class ModelConfig(Section):
     chat_template: str | None = knob(
         None, "Replaces the model's chat template: Jinja text, or the path of a file that holds it.", min_length=1
     )
+    default_prompt: bool = knob(True, "Puts an embedding model's declared default prompt before each text.")
     trust_remote_code: bool = knob(False, "Lets a tokenizer run the Python files that come with the model.")
 
 

@@ -12,6 +12,7 @@ from tune.engine.executor.lockstep import Lockstep, WaveCoordinator
 from tune.engine.executor.parallel import ParallelExecutor
 from tune.engine.grammar.compiler import Compiler
 from tune.engine.lifeline import Launch, Meet, Ready
+from tune.engine.models import tokenizer_files
 from tune.engine.placement import take_seat
 from tune.engine.process import LONGEST_STEP_S, Parent, calm_the_collector, import_quickly
 
@@ -37,10 +38,12 @@ def _start(config: EngineConfig, launch: Launch, parent: Parent) -> tuple[Core, 
 
 
 def main(launch: Launch, parent: Parent) -> None:
-    core, executor = _start(EngineConfig.model_validate_json(launch.config_json), launch, parent)
+    config = EngineConfig.model_validate_json(launch.config_json)
+    tokenizer = tokenizer_files.definition(launch.folder, config.model.trust_remote_code)  # its files may change later
+    core, executor = _start(config, launch, parent)
     calm_the_collector()
     address = launch.wire.listen(socket := launch.wire.socket(zmq.ROUTER), launch.name)
-    driver = CoreDriver(core, Compiler(launch.folder, core.info.vocab_size), socket, executor)
+    driver = CoreDriver(core, Compiler(tokenizer, core.info.vocab_size), socket, executor)
     parent.ready(Ready(core.info, (address,)), LONGEST_STEP_S)
     threading.Thread(target=driver.pass_on_load, args=(parent.send,), name="load", daemon=True).start()
     while True:

@@ -47,19 +47,29 @@ class Footprint:
     shape: Architecture
     draft: DraftFiles | None = None
     shard: Shard = field(default_factory=Shard)
+    is_on_gpu: bool = False
 
     @classmethod
     def of_workers(
-        cls, config: EngineConfig, shape: Architecture, draft: DraftFiles | None, replica: int = 0
+        cls, config: EngineConfig, shape: Architecture, draft: DraftFiles | None, is_on_gpu: bool, replica: int = 0
     ) -> list["Footprint"]:
         if not shape.has_head and (config.speculative.method != "none" or config.connector):
             raise ConfigError("this model only embeds, so it takes no speculative, disaggregation or cache.offload")
         shards = shards_of(config, shape, draft.shape if draft else None, replica)
-        return [cls(config, shape, draft if shard.is_last else None, shard) for shard in shards]
+        return [cls(config, shape, draft if shard.is_last else None, shard, is_on_gpu) for shard in shards]
 
     @property
     def dtype(self) -> str:
-        return self.shape.dtype if self.config.model.dtype == "auto" else self.config.model.dtype
+        """float32 would leave a GPU's tensor cores idle."""
+        if self.config.model.dtype != "auto":
+            return self.config.model.dtype
+        return "bfloat16" if self.is_on_gpu and self.shape.dtype == "float32" else self.shape.dtype
+
+    @property
+    def notes(self) -> list[str]:
+        if self.config.model.dtype != "auto" or self.dtype == self.shape.dtype:
+            return []
+        return ["The float32 checkpoint runs in bfloat16, for the GPU's tensor cores; model.dtype=float32 keeps it."]
 
     @property
     def is_int8(self) -> bool:

@@ -52,6 +52,14 @@ def choose_gpu(device: DeviceConfig, notes: list[str]) -> Gpu | None:
     return None
 
 
+def would_use_gpu(device: DeviceConfig) -> bool:
+    """Also for a recipe that asks for a GPU which this machine does not have."""
+    try:
+        return choose_gpu(device, []) is not None
+    except ConfigError:
+        return device.type != "cpu"
+
+
 @dataclass(frozen=True)
 class Seated:
     config: EngineConfig  # with this worker's own GPU, or its number of threads
@@ -129,8 +137,13 @@ def check_backend(config: EngineConfig, dtype: str, head_size: int) -> None:
 def obstacle(gpu: Gpu, needs_triton: bool = True) -> str | None:
     if gpu.capability < _OLDEST:
         return "it has compute capability {}.{}, and tune needs {}.{} or later".format(*gpu.capability, *_OLDEST)
-    if not _torch_has_cuda():
+    if not (needed := _cuda_of_torch()):
         return "this torch was built without CUDA; install the one from PyPI: pip uninstall torch && pip install torch"
+    if (offered := driver.cuda_version())[0] < needed[0]:
+        return (
+            "this torch needs a driver for CUDA {}, and the driver here is for CUDA {}.{}; ".format(needed[0], *offered)
+            + f"install a newer NVIDIA driver, or a torch for CUDA {offered[0]} from https://pytorch.org/get-started/locally/"
+        )
     if needs_triton and not importlib.util.find_spec("triton"):
         return "Triton is missing; install it with: pip install triton"
     if needs_triton and is_interpreted():
@@ -138,7 +151,9 @@ def obstacle(gpu: Gpu, needs_triton: bool = True) -> str | None:
     return None
 
 
-def _torch_has_cuda() -> bool:
+def _cuda_of_torch() -> tuple[int, int] | None:
+    """Returns the version that torch was built with. A driver runs any of its own major version, and older ones."""
     spec = importlib.util.find_spec("torch")
     version = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
-    return bool(re.search(r"""^cuda\b.*= *['"]""", version, re.MULTILINE))
+    found = re.search(r"""^cuda\b.*= *['"](\d+)\.(\d+)""", version, re.MULTILINE)
+    return (int(found[1]), int(found[2])) if found else None

@@ -4,12 +4,14 @@ When the parent is gone, however it went, the connection closes, and the child c
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import math
 import os
 import queue
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -27,6 +29,7 @@ from tune.engine.lifeline import BEAT_S, Activity, Beat, Instruction, Launch, Pr
 _UNSENT_REQUESTS = 20_000  # a parent that does not read loses the oldest log entries
 LONGEST_STEP_S = 600  # one that still computes after this long counts as frozen
 _COMPUTING = 0.02  # of a core
+_PR_SET_PDEATHSIG = 1
 
 
 class Parent:
@@ -104,7 +107,15 @@ def calm_the_collector() -> None:
     gc.set_threshold(50_000)  # more objects than a step makes and drops
 
 
+def _wake_when_orphaned() -> None:
+    """A stopped process cannot see its connection close. Linux also sends the signal when only the thread that
+    started this process ends, so it has to be one that does no harm."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def _run_child(module: str, connection: Connection) -> None:
+    _wake_when_orphaned()
     try:
         launch = msgspec.msgpack.decode(connection.recv_bytes(), type=Launch)
     except EOFError:

@@ -29,6 +29,8 @@ class Pooling(Struct, frozen=True):
     mode: str = "lasttoken"  # as sentence-transformers names it
     normalises: bool = True
     lowers_case: bool = False
+    prompt: str = ""  # goes before each text
+    dimensions: int | None = None  # that are kept, after normalising, if a request asks for no number
 
 
 class Adapter(Struct, frozen=True):
@@ -38,6 +40,7 @@ class Adapter(Struct, frozen=True):
     revision: str
     stamp: str  # of its files' sizes and times, which spares hashing them again
     digest: str
+    base_model: str = ""  # that its config names
 
 
 class EngineInfo(Struct, frozen=True, tag=True):

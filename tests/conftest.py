@@ -10,7 +10,7 @@ os.environ |= {"OMP_WAIT_POLICY": "PASSIVE"}
 
 from support import interpreter
 from support.drafts import save_all
-from support.models import save_llama
+from support.models import save_llama, save_llama_with_sentencepiece
 from tune.engine.process import calm_the_collector
 
 interpreter.speed_up()
@@ -26,6 +26,13 @@ def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "tiny"
     save_llama(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_model(tmp_path_factory):
+    """The folder of a tiny Llama whose tokenizer is only a tokenizer.model."""
+    save_llama_with_sentencepiece(folder := tmp_path_factory.mktemp("sentencepiece"))
+    return folder
 
 
 @pytest.fixture(scope="session")

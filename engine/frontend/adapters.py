@@ -23,6 +23,7 @@ class Adapters:
     def __init__(self, config: EngineConfig, folder: Path | None) -> None:
         self._settings, self._model = config.lora, hub.architecture(config.model, folder)
         self._listed = lora_files.resolve_all(config, folder)
+        self.notes = lora_files.notes_on(self._listed, config.model.name, folder)
 
     def find(self, wanted: str | LoRARequest | None) -> Adapter | None:
         if isinstance(wanted, LoRARequest):

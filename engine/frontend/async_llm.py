@@ -41,7 +41,7 @@ class AsyncLLM:
             raise
         self.info = self._frontend.info
         self._running: dict[str, Generation] = {}
-        for note in self.info.notes:
+        for note in (*self.info.notes, *self._adapters.notes):
             warnings.warn(note, stacklevel=2)
 
     async def generate(

@@ -20,7 +20,8 @@ from tune.engine.protocol import Json
 
 THINK, END_THINK, CALL, END_CALL = REPLY_TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
-_BARRED = re.compile(r"<[|\uff5c].*[|\uff5c]>")  # as in <|fim_prefix|>, which not every tokenizer calls special
+# Not every tokenizer calls <|fim_prefix|> or <tool_response> special. No tag of HTML has such characters.
+_SIGN_OF_CONTROL = re.compile(r"[_|\uff5c]")
 _NOTHING = "(?!)"
 
 
@@ -39,7 +40,7 @@ def _any_of(spellings: Iterable[str]) -> str:
 
 
 class ControlTokens:
-    """These are the special tokens, and the other added ones that a template writes. Gemma's <b> is neither."""
+    """These are the special tokens, and added ones that look like them or that a template writes. Gemma's <b> is none."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, templates: Collection[str], unknown_id: int | None) -> None:
         added = tokenizer.get_added_tokens_decoder()
@@ -117,7 +118,8 @@ class ControlTokens:
 
 def _is_control(token: tokenizers.AddedToken, templates: Collection[str]) -> bool:
     spelling: str = token.content
-    if token.special or spelling in REPLY_TAGS or _BARRED.fullmatch(spelling):
+    if token.special or spelling in REPLY_TAGS:
         return len(spelling) > 1
-    is_bracketed = spelling.startswith(("<", "[")) and spelling.endswith((">", "]"))
-    return is_bracketed and any(spelling in template for template in templates)
+    if not (spelling.startswith(("<", "[")) and spelling.endswith((">", "]"))):
+        return False
+    return bool(_SIGN_OF_CONTROL.search(spelling)) or any(spelling in template for template in templates)

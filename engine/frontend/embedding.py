@@ -12,7 +12,7 @@ from tune.engine.frontend.generation import Generation, Task
 from tune.engine.frontend.outputs import EmbeddingOutput, EmbeddingRequestOutput
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.knobs import Whole
-from tune.engine.protocol import NewTokens, Order
+from tune.engine.protocol import NewTokens, Order, Pooling
 
 
 class PoolingParams(Checked):
@@ -28,9 +28,11 @@ class PoolingParams(Checked):
 class Embedding(Generation):
     vector: NDArray[np.float32]
 
-    def __init__(self, task: Task, tokenizer: Tokenizer, dimensions: int, normalises: bool) -> None:
+    def __init__(self, task: Task, tokenizer: Tokenizer, dimensions: int | None, pooling: Pooling, width: int) -> None:
         super().__init__(task, tokenizer)
-        self._dimensions, self._normalises = dimensions, normalises
+        self._asked_dimensions = dimensions
+        self._dimensions = dimensions or pooling.dimensions or width
+        self._normalises = pooling.normalises
 
     @property
     def result_bytes(self) -> int:
@@ -43,13 +45,13 @@ class Embedding(Generation):
         return EmbeddingRequestOutput(request_id, output, self.prompt_token_ids, self.num_cached_tokens)
 
     def _take(self, index: int, new: NewTokens, first: bool) -> list[Order]:
-        vector = np.frombuffer(new.embedding or b"", np.float32)[: self._dimensions].astype(np.float64)
+        vector = np.frombuffer(new.embedding or b"", np.float32)[: self._asked_dimensions].astype(np.float64)
         if not np.isfinite(vector).all():
             self.error = EngineError("the model's states are not finite; try another model.dtype")
             return self.end("error")
-        self.vector = (
-            vector / max(float(np.sqrt(np.square(vector).sum())), 1e-12) if self._normalises else vector
-        ).astype("<f4")
+        if self._normalises:
+            vector /= max(float(np.sqrt(np.square(vector).sum())), 1e-12)
+        self.vector = vector[: self._dimensions].astype("<f4")
         self._in_core.clear()
         self.choices[0].finish_reason = "stop"
         return []

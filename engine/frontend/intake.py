@@ -116,6 +116,7 @@ class Intake:
             raise RequestError("dimensions", f"this model's embeddings have only {info.width}")
         prompt, params = _unpack(prompt, SamplingParams(**wanted.model_dump(exclude={"dimensions"})))
         if isinstance(prompt, str):
+            prompt = pooling.prompt + prompt
             prompt = prompt.lower() if pooling.lowers_case else prompt
         elif isinstance(prompt, Conversation):
             field = "messages"
@@ -141,7 +142,7 @@ class Intake:
             group=group,
         )
         task = Task(request, params, None, read.reply, "model")
-        return Embedding(task, self._tokenizer, wanted.dimensions or info.width, pooling.normalises)
+        return Embedding(task, self._tokenizer, wanted.dimensions, pooling, info.width)
 
     def _read_for_answer(
         self, prompt: Any, params: SamplingParams, field: str

@@ -26,6 +26,7 @@ from tune.engine.frontend.prompt_reader import is_whole
 from tune.engine.frontend.sampling_params import BeamSearchParams, SamplingParams
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.grammar.compiler import Compiler, PendingGrammar
+from tune.engine.models import tokenizer_files
 from tune.engine.protocol import Adapter, Grammar, NewRequest, Order, ResetPrefixCache
 from tune.engine.speculative.files import fetch
 
@@ -49,10 +50,11 @@ class LLM:
         self.core = build_core(self._with_own_store(), folder, report=lambda _: None)
         self.info = self.core.info
         self._intake = Intake(self.config, self.info, tokenizer)
-        self._compiler = Compiler(folder, self.info.vocab_size)
+        definition = tokenizer_files.definition(folder, self.config.model.trust_remote_code)
+        self._compiler = Compiler(definition, self.info.vocab_size)
         self._ids = itertools.count()
         self._busy = threading.Lock()
-        for note in self.info.notes:
+        for note in (*self.info.notes, *self._adapters.notes):
             warnings.warn(note, stacklevel=2)
 
     def generate(

@@ -10,7 +10,7 @@ from typing import Any
 from tune.engine.config import ModelConfig
 from tune.engine.errors import ConfigError, RequestError
 from tune.engine.frontend.control_tokens import ControlTokens
-from tune.engine.models import hub
+from tune.engine.models import checkpoint_files, hub, tokenizer_files
 from tune.engine.protocol import Json
 
 # Byte-level tokenizers write a printable byte as itself, and number the others from U+0100.
@@ -24,10 +24,12 @@ class Tokenizer:
     """Without tokenizer files, prompts must be token ids, and token 42 is written <|42|>."""
 
     def __init__(self, model: ModelConfig, folder: Path | None) -> None:
-        self._inner: Any = _load(folder, model.trust_remote_code) if folder and hub.has_tokenizer(folder) else None
+        self._inner: Any = None
+        if folder and checkpoint_files.has_tokenizer(folder):
+            self._inner = tokenizer_files.load(folder, model.trust_remote_code)
         self.generation_config: Json = {}
         if folder and (folder / "generation_config.json").is_file():
-            self.generation_config = hub.read_json(folder / "generation_config.json")
+            self.generation_config = checkpoint_files.read_json(folder / "generation_config.json")
         declared = [config.get("eos_token_id") for config in (hub.read_config(model, folder), self.generation_config)]
         added = {}
         if self._inner is not None:
@@ -51,6 +53,17 @@ class Tokenizer:
         templates = list(given.values()) if isinstance(given, dict) else [given]
         return ControlTokens(self._decoder, templates, self._inner.unk_token_id)
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._inner is not None
+
+    @functools.cached_property
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The special tokens that are added before a text, and after it."""
+        found = self.require("prompt")("a", return_special_tokens_mask=True)
+        token_ids, marks = found["input_ids"], found["special_tokens_mask"]
+        return token_ids[: marks.index(0)], token_ids[len(marks) - marks[::-1].index(0) :]
+
     def encode(self, text: str, field: str, *, add_special_tokens: bool, is_aliased: bool = False) -> list[int]:
         """An aliased text comes from `control_tokens`."""
         try:
@@ -63,7 +76,7 @@ class Tokenizer:
 
     def shortened(self, token_ids: list[int], most: int, has_special_tokens: bool) -> list[int]:
         """Keeps the beginning, and the special tokens that were added at the end."""
-        added = self._closing_tokens if has_special_tokens else 0
+        added = len(self.framing[1]) if has_special_tokens else 0
         return token_ids[: max(most - added, 0)] + token_ids[len(token_ids) - min(added, most) :]
 
     def decode(self, token_ids: list[int]) -> str:
@@ -102,11 +115,6 @@ class Tokenizer:
         return self._inner
 
     @functools.cached_property
-    def _closing_tokens(self) -> int:
-        marks: list[int] = self._inner("a", return_special_tokens_mask=True)["special_tokens_mask"]
-        return marks[::-1].index(0)
-
-    @functools.cached_property
     def _template_options(self) -> set[str]:
         return {*inspect.signature(self._inner.apply_chat_template).parameters, "messages", "conversations"}
 
@@ -136,15 +144,6 @@ def _whole_characters(raw: bytes) -> str | None:
         return raw.decode()
     except UnicodeDecodeError:
         return None
-
-
-def _load(folder: Path, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
 
 
 def _read_template(setting: str) -> str:

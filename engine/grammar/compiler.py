@@ -3,12 +3,12 @@
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 
-from tune.engine.grammar.matcher import GrammarConstraint, Vocabulary, build
+from tune.engine.grammar.matcher import GrammarConstraint, build
 from tune.engine.grammar.vetting import Vetter
+from tune.engine.grammar.vocabulary import Vocabulary
 from tune.engine.protocol import Grammar
 
 _CACHED_GRAMMARS = 64
@@ -30,8 +30,9 @@ class PendingGrammar:
 class Compiler:
     """Costs nothing until the first grammar. `submit` belongs to one thread."""
 
-    def __init__(self, folder: Path | None, vocab_size: int) -> None:
-        self._tokenizer_file, self._vocab_size = str(Path(folder or "", "tokenizer.json")), vocab_size
+    def __init__(self, tokenizer_definition: bytes | None, vocab_size: int) -> None:
+        self._definition = tokenizer_definition
+        self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self._cache: OrderedDict[Grammar, Future[LLMatcher]] = OrderedDict()
         self._setting_up = threading.Lock()
@@ -48,7 +49,7 @@ class Compiler:
         return PendingGrammar(compiled, self._vocab_size)
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
-        vocabulary = Vocabulary(self._tokenizer_file, self._vocab_size, grammar.eos_token_ids)
+        vocabulary = Vocabulary(self._definition or b"", self._vocab_size, grammar.eos_token_ids)
         with self._setting_up:
             if self._vetter is None or not self._vetter.alive:
                 self._vetter = Vetter(vocabulary)

@@ -1,29 +1,13 @@
 """llguidance's matcher as a constraint of the core."""
 
 import time
-from pathlib import Path
 
-import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tune.engine.errors import RequestError
 
 # A usual mask takes a thousandth of this.
 MAX_MASK_CPU_S = 0.25
-
-
-class Vocabulary(msgspec.Struct, frozen=True):
-    tokenizer_file: str
-    size: int
-    eos_token_ids: tuple[int, ...]
-
-    def load(self) -> LLTokenizer:
-        try:
-            parts = msgspec.json.decode(Path(self.tokenizer_file).read_bytes(), type=dict[str, msgspec.Raw])
-            definition = msgspec.json.encode(parts | {"truncation": None, "padding": None}).decode()
-            return LLTokenizer(definition, n_vocab=self.size, eos_token=list(self.eos_token_ids) or None)
-        except (OSError, ValueError) as error:
-            raise RequestError(None, f"guided decoding cannot use this model's tokenizer.json: {error}") from None
 
 
 def build(tokenizer: LLTokenizer, source: str) -> LLMatcher:

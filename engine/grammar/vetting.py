@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import weakref
 
@@ -19,7 +20,8 @@ import msgspec
 from llguidance import LLTokenizer
 
 from tune.engine.errors import RequestError
-from tune.engine.grammar.matcher import Vocabulary, build
+from tune.engine.grammar.matcher import build
+from tune.engine.grammar.vocabulary import Vocabulary
 
 MAX_COMPILE_CPU_S = 3
 _STACK_BYTES = 1 << 20
@@ -30,10 +32,13 @@ class Vetter:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._connection, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", __name__, msgspec.json.encode(vocabulary).decode()]
+        with theirs, tempfile.TemporaryFile() as file:
+            file.write(msgspec.msgpack.encode(vocabulary))
+            file.seek(0)
+            command = [sys.executable, "-P", "-m", __name__, str(file.fileno())]
             self._helper = subprocess.Popen(
                 command,
+                pass_fds=[file.fileno()],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -98,4 +103,6 @@ def _serve(tokenizer: LLTokenizer, owner: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    _serve(msgspec.json.decode(sys.argv[1], type=Vocabulary).load(), socket.socket(fileno=0))
+    with open(int(sys.argv[1]), "rb") as given:
+        loaded = msgspec.msgpack.decode(given.read(), type=Vocabulary).load()
+    _serve(loaded, socket.socket(fileno=0))

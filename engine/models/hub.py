@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import queue
 import re
 import shlex
@@ -14,13 +13,19 @@ from typing import Any
 
 from tune.engine.config import ModelConfig
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.models import families
+from tune.engine.models import families, partial_downloads, pooling
 from tune.engine.models.architecture import Architecture
+from tune.engine.models.checkpoint_files import (
+    ADAPTER_CONFIG,
+    MODULES,
+    SMALL_FILES,
+    has_tokenizer,
+    read_json,
+    weight_entries,
+    weight_files,
+)
 from tune.engine.models.download_bar import download_bar
 
-MODULES = "modules.json"  # of sentence-transformers
-_SMALL_FILES = ["*config.json", "tokenizer*", "vocab.*", "merges.txt", "*_tokens*.json", "*.jinja", MODULES]
-_INDEX = "model.safetensors.index.json"
 _PROBE_TIMEOUT_S = 6.0
 
 
@@ -38,8 +43,10 @@ def locate(model: ModelConfig, *, weights: bool = True) -> Path | None:
     weights = weights and model.load_format != "dummy"
     folder = _local(model) or _cached(model, weights) or _download(model, weights)
     read_config(model, folder)
-    if weights and (missing := [file.name for file in weight_files(folder) if not file.is_file()]):
-        raise ConfigError(f"{model.name} lacks {', '.join(missing)}; only safetensors weights can be loaded")
+    if not _local(model):
+        _add_library_config(model, folder)
+    if weights:
+        _require_weights(model, folder)
     return folder.resolve()
 
 
@@ -62,34 +69,21 @@ def locate_one_of(model: ModelConfig, names: Sequence[str], config: str = "confi
 
 def read_config(model: ModelConfig, folder: Path | None) -> dict[str, Any]:
     """Returns config.json or its stand-in, and refuses a model that the engine cannot run."""
+    if folder and not (folder / "config.json").is_file() and (folder / ADAPTER_CONFIG).is_file():
+        raise _is_an_adapter(model, folder)
     config = dict(model.config or {}) if folder is None else read_json(folder / "config.json")
     families.read(config, name=model.name)
     return config
 
 
 def architecture(model: ModelConfig, folder: Path | None) -> Architecture:
-    """A checkpoint that declares a pooling may lack the head that its class has."""
-    found = families.read(read_config(model, folder), None if model.max_model_len == "auto" else model.max_model_len)
-    return replace(found, has_head=False) if folder and (folder / MODULES).is_file() and not found.tied else found
-
-
-def read_any_json(path: Path) -> object:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    if not isinstance(content := read_any_json(path), dict):
-        raise ConfigError(f"cannot read {path}: expected a JSON object")
-    return content
-
-
-def weight_files(folder: Path) -> list[Path]:
-    if not (folder / _INDEX).is_file():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
+    """A checkpoint that declares a pooling may lack the head that its class has, and be meant for shorter texts."""
+    wanted_len = None if model.max_model_len == "auto" else model.max_model_len
+    found = families.read(read_config(model, folder), wanted_len)
+    if not (folder and (folder / MODULES).is_file()):
+        return found
+    context_len = min(found.context_len, wanted_len or pooling.declared_length(folder) or found.context_len)
+    return replace(found, has_head=found.has_head and found.tied, context_len=context_len)
 
 
 def file_hash(path: Path) -> str:
@@ -102,19 +96,9 @@ def commit_of(folder: Path) -> str | None:
     return folder.name if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name) else None
 
 
-def model_files(folder: Path) -> list[Path]:
-    """Returns all that an engine may read."""
-    patterns = [*_SMALL_FILES, "*Pooling/config.json"]
-    return sorted({*weight_files(folder), *(file for pattern in patterns for file in folder.glob(pattern))})
-
-
 def is_a_path(name: str) -> bool:
     """Or else it may be a hub id."""
     return name.startswith((".", "/", "~")) or name.count("/") > 1
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
 
 
 def tokenizer_file(model: ModelConfig) -> Path:
@@ -136,6 +120,29 @@ def tokenizer_file(model: ModelConfig) -> Path:
     return Path(cached)
 
 
+def _require_weights(model: ModelConfig, folder: Path) -> None:
+    if not (missing := [file.name for file in weight_files(folder) if not file.is_file()]):
+        return
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise _is_an_adapter(model, folder)
+    if any((folder / name).is_file() for name in weight_entries(folder)):
+        raise ConfigError(f"{model.name} lacks {', '.join(missing)}, which its index names; copy or download it again")
+    message = f"{model.name} has no weights: none of {', '.join(weight_entries(folder))}"
+    if variants := sorted(file.name for file in [*folder.glob("model.*.safetensors"), *folder.glob("*.index.*.json")]):
+        message += (
+            f'. To load {variants[0]}, rename it to one of those, or name it in config.json as "transformers_weights"'
+        )
+    raise ConfigError(message)
+
+
+def _is_an_adapter(model: ModelConfig, folder: Path) -> ConfigError:
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE_MODEL"
+    return ConfigError(
+        f"{model.name} is a LoRA adapter, and not a whole model. Serve its base model, and list it as an adapter: "
+        f"tune up {shlex.quote(str(base)):.200} {shlex.quote(f'lora.adapters={{NAME: {model.name}}}')}"
+    )
+
+
 def _local(model: ModelConfig) -> Path | None:
     if (folder := Path(model.name).expanduser()).is_dir():
         return folder
@@ -152,6 +159,7 @@ def _cached_config(model: ModelConfig, name: str = "config.json") -> Path | None
         config = try_to_load_from_cache(model.name, name, revision=model.revision)
     except ValueError as error:
         raise ConfigError(f"model.name: {model.name!r} is neither a folder nor a hub id") from error
+    partial_downloads.remove_abandoned(model.name)
     return Path(config).parent if isinstance(config, str) else None
 
 
@@ -176,6 +184,17 @@ def _knows_its_pooling(model: ModelConfig, folder: Path) -> bool:
     return try_to_load_from_cache(model.name, MODULES, revision=model.revision) is not None
 
 
+def _add_library_config(model: ModelConfig, folder: Path) -> None:
+    """It holds the default prompt. A copy that lacks it gets it from its own commit, if the hub can be reached."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    name, commit = pooling.LIBRARY_CONFIG, commit_of(folder)
+    if (folder / MODULES).is_file() and try_to_load_from_cache(model.name, name, revision=commit) is None:
+        with contextlib.suppress(Exception), download_bar() as silent:
+            _probe(model)
+            hf_hub_download(model.name, name, revision=commit, tqdm_class=silent)
+
+
 def _has_its_code(folder: Path) -> bool:
     config = folder / "tokenizer_config.json"
     return any(folder.glob("*.py")) or not (config.is_file() and read_json(config).get("auto_map"))
@@ -184,12 +203,25 @@ def _has_its_code(folder: Path) -> bool:
 def _download(model: ModelConfig, weights: bool) -> Path:
     from huggingface_hub import hf_hub_download
 
-    commit = _pin(model)
-    folder = _fetch(model, commit, [*_SMALL_FILES, _INDEX, *["*.py"] * model.trust_remote_code])
+    try:
+        commit = _pin(model)
+    except ModelUnavailable as error:
+        if _status_of(error.__cause__) == 404:
+            with contextlib.suppress(ModelUnavailable):
+                raise _is_an_adapter(model, locate_one_of(model, (), ADAPTER_CONFIG)) from None
+        raise
+    folder = _fetch(model, commit, [*SMALL_FILES, *["*.py"] * model.trust_remote_code])
     if _is_for_embedding(model, folder):  # which also refuses it before gigabytes are fetched in vain
         with contextlib.suppress(Exception):  # only so that the cache notes its absence
             hf_hub_download(model.name, MODULES, revision=commit)
-    return _fetch(model, commit, [file.name for file in weight_files(folder)], is_large=True) if weights else folder
+    for entry in weight_entries(folder) if weights else ():
+        is_index = entry.endswith(".index.json")
+        if (_fetch(model, commit, [entry], is_large=not is_index) / entry).is_file():
+            if is_index:
+                shards = [file.relative_to(folder).as_posix() for file in weight_files(folder)]
+                _fetch(model, commit, shards, is_large=True)
+            break
+    return folder
 
 
 def _pin(model: ModelConfig, config: str = "config.json") -> str:
@@ -237,8 +269,12 @@ def _probe(model: ModelConfig, name: str = "config.json") -> None:
         raise _unavailable(model, error) from error
 
 
+def _status_of(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _unavailable(model: ModelConfig, error: Exception) -> ModelUnavailable:
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    status = _status_of(error)
     if status in (401, 403):
         cause = f"the hub refused access (HTTP {status}), so it is gated, private or misspelt"
     elif status == 404:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,13 +12,13 @@ from safetensors import SafetensorError, safe_open
 
 from tune.engine.config import EngineConfig, ModelConfig
 from tune.engine.errors import ConfigError
-from tune.engine.models import hub
+from tune.engine.models import checkpoint_files, hub
 from tune.engine.models.architecture import Architecture
 from tune.engine.models.naming import Part, parts_of
 from tune.engine.models.settings import Settings
 from tune.engine.protocol import Adapter
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE = checkpoint_files.ADAPTER_CONFIG, "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # They change what an adapter computes, or what it is added to.
 _UNSUPPORTED = (
@@ -59,7 +59,31 @@ def resolve(source: str, model: Architecture, max_rank: int) -> Adapter:
     folder = _locate(source, "main")
     targets_of(folder, model, max_rank)
     commit, stamp = hub.commit_of(folder), _stamp(folder)
-    return Adapter(source if commit else str(folder), commit or "main", stamp, _digest(folder, stamp))
+    base_model = str(checkpoint_files.read_json(folder / CONFIG_FILE).get("base_model_name_or_path") or "")
+    return Adapter(source if commit else str(folder), commit or "main", stamp, _digest(folder, stamp), base_model)
+
+
+def notes_on(adapters: Mapping[str, Adapter], model_name: str, folder: Path | None) -> list[str]:
+    """An adapter fits any model of the same sizes, and only does what it should on the one that it was trained on."""
+    notes = [
+        f"The adapter {name} was trained on {adapter.base_model!r:.200}, and is served on {model_name!r}."
+        for name, adapter in adapters.items()
+        if adapter.base_model and not _is_same_model(adapter.base_model, model_name)
+    ]
+    is_listed = any(Path(adapter.source) == folder or adapter.source == model_name for adapter in adapters.values())
+    if folder and (folder / CONFIG_FILE).is_file() and not is_listed:
+        notes.append(f"{model_name} also holds a LoRA adapter, which applies only if lora.adapters lists it.")
+    return notes
+
+
+def _is_same_model(one: str, other: str) -> bool:
+    """A path counts by its last name, since the model may have been moved or downloaded since."""
+    names = [
+        re.sub(r".*/models--(.+?)--(.+?)/snapshots/.*", r"\1/\2", each).rstrip("/").lower() for each in (one, other)
+    ]
+    if any(hub.is_a_path(name) or "/" not in name for name in names) or Path(other).is_dir():
+        names = [Path(name).name for name in names]
+    return names[0] == names[1]
 
 
 def folder_of(adapter: Adapter) -> Path:
@@ -72,7 +96,9 @@ def folder_of(adapter: Adapter) -> Path:
 
 def targets_of(folder: Path, model: Architecture, max_rank: int) -> dict[str, Target]:
     """By the projection's name in a Llama."""
-    config = Settings(hub.read_json(folder / CONFIG_FILE), source=f"its {CONFIG_FILE}")
+    config = Settings(checkpoint_files.read_json(folder / CONFIG_FILE), source=f"its {CONFIG_FILE}")
+    if saved := config.get("modules_to_save"):
+        _refuse_whole_modules(folder / WEIGHTS_FILE, saved)
     config.require(peft_type="LORA", bias="none", **{name: False for name in _UNSUPPORTED if config.get(name)})
     if _ALTERS_THE_MODEL.match(str(config.get("init_lora_weights")).lower()):
         config.require(init_lora_weights=True)
@@ -98,16 +124,29 @@ def targets_of(folder: Path, model: Architecture, max_rank: int) -> dict[str, Ta
     return targets
 
 
-def _pairs(file: Path) -> Iterator[tuple[str, tuple[str, list[int]], tuple[str, list[int]]]]:
-    """Yields each module, with the name and shape of its A and its B."""
+def _refuse_whole_modules(file: Path, modules: object) -> None:
+    """PEFT also lists modules that the model does not have, and saves nothing for those."""
+    if not all(map(_TENSOR.fullmatch, _tensors_in(file))):
+        raise ConfigError(
+            f"it replaces whole modules of the model (modules_to_save is {modules!s:.200}), which one adapter among "
+            "others cannot do. Merge it with PEFT's merge_and_unload, and serve the result as model.name"
+        )
+
+
+def _tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
+    """Returns each one's type and shape."""
     try:
         with safe_open(file, "numpy") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-            tensors = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
+            return {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
     except (SafetensorError, OSError) as error:
         raise ConfigError(f"cannot read {file}: {error}") from None
+
+
+def _pairs(file: Path) -> Iterator[tuple[str, tuple[str, list[int]], tuple[str, list[int]]]]:
+    """Yields each module, with the name and shape of its A and its B."""
     modules: dict[str, dict[str, tuple[str, list[int]]]] = {}
-    for name, (kind, shape) in tensors.items():
+    for name, (kind, shape) in _tensors_in(file).items():
         if not (found := _TENSOR.fullmatch(name)) or len(shape) != 2 or kind not in ("F32", "F16", "BF16"):
             raise ConfigError(f"it has the tensor {name:.200}; supported: lora_A and lora_B of projections, as floats")
         modules.setdefault(found[1], {})[found[2]] = (name, shape)

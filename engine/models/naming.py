@@ -17,8 +17,11 @@ class Part(NamedTuple):
     stop: int | None = None
     runs: int = 1
     is_transposed: bool = False
+    expert: int | None = None  # in a tensor that stacks them
 
     def of(self, tensor: "Tensor") -> "Tensor":
+        if self.expert is not None and tensor.dim() == 3 and self.expert < len(tensor):
+            tensor = tensor[self.expert]
         tensor = tensor.mT if self.is_transposed and tensor.dim() == 2 else tensor
         if self.stop is None or not tensor.dim() or len(tensor) % self.runs:  # whoever takes it checks its shape
             return tensor
@@ -33,6 +36,14 @@ def parts_of(name: str, model: Architecture) -> dict[str, Part]:
     if not name:
         return {}
     name = name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
+    if model.mixture and (stacked := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)):
+        width = model.mixture.width
+        parts = {"gate": Part(0, width), "up": Part(width, 0)} if stacked[2] == "gate_up" else {"down": Part()}
+        return {
+            f"{stacked[1]}.{expert}.{kind}_proj.weight": part._replace(expert=expert)
+            for expert in range(model.mixture.experts)
+            for kind, part in parts.items()
+        }
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     for joined, runs, sizes in (
         (".qkv_proj.", 1, {"q": queries, "k": keys, "v": keys}),

@@ -3,9 +3,11 @@
 import functools
 import math
 import time
+import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -14,11 +16,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tune.engine.errors import ConfigError
-from tune.engine.models import hub
+from tune.engine.models import checkpoint_files
+from tune.engine.models.architecture import Architecture
 from tune.engine.models.lora import AdapterBank
-from tune.engine.models.naming import Part
+from tune.engine.models.naming import Part, parts_of
 from tune.engine.models.shard import Shard
 from tune.kernels.interface import Alone, Group
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Weights(ABC):
@@ -60,7 +65,7 @@ class Weights(ABC):
 
 
 class Checkpoint(Weights):
-    """By default it reads a model's safetensors. `parts_of` gives the names by which a tensor is taken."""
+    """By default it reads a model's weight files. `parts_of` gives the names by which a tensor is taken."""
 
     def __init__(
         self,
@@ -73,12 +78,20 @@ class Checkpoint(Weights):
         super().__init__(parameters, report)
         self._folder = folder
         self._readers: dict[str, tuple[Callable[[], Tensor], Part]] = {}
-        for path in files or hub.weight_files(folder):
+        for path in files or checkpoint_files.weight_files(folder):
             try:
                 for stored, read in _readers_of(path).items():
                     self._readers |= {name: (read, part) for name, part in parts_of(stored).items()}
             except (SafetensorError, OSError, RuntimeError, ValueError) as error:
                 raise ConfigError(f"cannot read {path}: {error}. Delete it and download it again.") from error
+
+    @classmethod
+    def of_model(cls, folder: Path, model: Architecture, parameters: int, report: Callable[[str], None]) -> Self:
+        """Its tensors have a Llama's names. A tied pair may be stored under either of its two."""
+        checkpoint = cls(folder, parameters, report, parts_of=functools.partial(parts_of, model=model))
+        if model.tied and _HEAD in checkpoint._readers:
+            checkpoint._readers.setdefault(_EMBEDDING, checkpoint._readers[_HEAD])
+        return checkpoint
 
     @property
     def names(self) -> set[str]:
@@ -97,8 +110,13 @@ class Checkpoint(Weights):
         del self._readers[name]
         if tensor.shape != shape:
             raise ConfigError(f"the weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise ConfigError(f"the weight {name} is {tensor.dtype}; only 16- and 32-bit floats can be loaded")
+        if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
+            raise ConfigError(f"the weight {name} is {tensor.dtype}; only floats of 16 bits or more can be loaded")
+        # A trial step would miss one in an expert or in a row of the embedding. The ranks share this work.
+        if not is_finite(tensor.tensor_split(self.shard.ranks)[self.shard.rank]):
+            raise ConfigError(
+                f"the weight {name} in {self._folder} holds NaN or infinity; copy it again, or use another checkpoint"
+            )
         return tensor
 
     def skip(self, prefixes: tuple[str, ...]) -> None:
@@ -110,12 +128,28 @@ class Checkpoint(Weights):
             raise ConfigError(f"the checkpoint in {self._folder} has weights that the model does not use: {names}")
 
 
+def as_stored(model: Architecture, folder: Path) -> Architecture:
+    """Where the config says tied and the files hold a head of its own, that head counts, as it does in transformers."""
+    if not (model.tied and model.has_head):
+        return model
+    checkpoint = Checkpoint(folder, model.parameters, lambda _: None, parts_of=functools.partial(parts_of, model=model))
+    if not {_EMBEDDING, _HEAD} <= checkpoint.names:
+        return model
+    embedding = checkpoint.peek(_EMBEDDING)
+    return replace(model, tied=embedding.equal(checkpoint.peek(_HEAD).to(embedding.dtype)))
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return not tensor.numel() or all(math.isfinite(bound) for bound in tensor.aminmax())
+
+
 def _readers_of(path: Path) -> dict[str, Callable[[], Tensor]]:
     if path.suffix == ".safetensors":
         with safe_open(path, "pt") as file:
             return {name: functools.partial(_read_safely, path, name) for name in file.keys()}  # noqa: SIM118
-    try:  # most heads are published in torch's own format; weights_only runs none of a file's code
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    is_mappable = zipfile.is_zipfile(path)  # torch's older format is not
+    try:  # weights_only runs none of a file's code
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable)
     except Exception as error:  # the unpickler has many types of its own
         raise ValueError("it is damaged, or holds more than tensors") from error
     if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):

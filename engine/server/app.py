@@ -105,6 +105,7 @@ class Routes:
     async def embeddings(self, request: Request) -> Response:
         def prepare(body: EmbeddingBody, cost: Cost) -> EmbeddingAnswer:
             name, adapter = self._served(body.options.model)
+            body.require_own_token_ids(self._frontend.tokenizer)
             intake, group = self._frontend.intake, _group_of(body)
             texts = (
                 intake.prepare_embedding(each, body.params, adapter, field=body.prompt_field, group=group)

@@ -7,6 +7,7 @@ from typing import Literal
 from tune.engine.errors import RequestError
 from tune.engine.frontend.checked import Checked
 from tune.engine.frontend.embedding import Embedding, PoolingParams
+from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.protocol import Json
 from tune.engine.server.bodies import split_off, take_texts
 from tune.engine.server.cost import MAX_ANSWERS
@@ -32,6 +33,21 @@ class EmbeddingBody:
         self.params = PoolingParams(**split_off(fields, PoolingParams))
         self.options = _Options(**fields)
         self.is_slow_to_prepare = len(self.prompts) > 16
+
+    def require_own_token_ids(self, tokenizer: Tokenizer) -> None:
+        """Some clients send the ids of OpenAI's tokenizer unasked. Those that happen to be in range would be noise."""
+        if not self.params.add_special_tokens or not tokenizer.is_loaded:
+            return
+        before, after = tokenizer.framing
+        for ids in (each for each in self.prompts if isinstance(each, list) and each):
+            if not (before or after) or ids[: len(before)] != before or ids[len(ids) - len(after) :] != after:
+                framed = f"begin with {before} and end with {after}, or come " if before or after else "come "
+                raise RequestError(
+                    "input",
+                    f"these token ids may be another tokenizer's. This model's own must {framed}with "
+                    "add_special_tokens: false. To make LangChain send text, give OpenAIEmbeddings "
+                    "check_embedding_ctx_length=False",
+                )
 
 
 class EmbeddingAnswer:

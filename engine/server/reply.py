@@ -113,6 +113,8 @@ class ReplyParser:
         return at if may_begin else len(self._unread)
 
     def _opening(self) -> State | None:
+        if self._format.is_only_answer:
+            return self._answer
         text = self._unread.lstrip()
         if text.startswith(THINK):
             self._unread = text.removeprefix(THINK)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tune.engine.config import EngineConfig, ModelConfig
 from tune.engine.errors import ConfigError
-from tune.engine.models import families, hub, pooling
+from tune.engine.models import checkpoint_files, families, hub, pooling
 from tune.engine.models.architecture import Architecture
 from tune.engine.models.families import llama
 from tune.engine.models.settings import Settings
@@ -27,7 +27,8 @@ class DraftFiles:
 def fetch(config: EngineConfig) -> Path | None:
     """Downloads all that an engine needs, and returns the target's folder."""
     folder = hub.locate(config.model, weights=False)
-    pooling.read(folder, hub.architecture(config.model, folder))  # it may refuse, before the weights come
+    # This may refuse, before the weights come.
+    pooling.read(folder, hub.architecture(config.model, folder), config.model.default_prompt)
     folder = hub.locate(config.model)
     locate(config)
     return folder
@@ -50,10 +51,12 @@ def locate(config: EngineConfig, *, weights: bool = True) -> Path | None:
 def read(config: EngineConfig, target: Architecture, target_folder: Path | None, *, weights: bool) -> DraftFiles | None:
     if not (folder := locate(config, weights=weights)):
         return None
-    method, values = config.speculative.method, hub.read_json(folder / "config.json")
+    method, values = config.speculative.method, checkpoint_files.read_json(folder / "config.json")
     name = f"speculative.model: {config.speculative.model}"
     if str(version := values.get(HEADS_VERSION_KEY, HEADS_VERSION)) != str(HEADS_VERSION):
         raise ConfigError(f"{name} has format version {version!r:.20}; upgrade tune")
+    if method == "eagle":  # the speculators library keeps the layer's settings apart
+        values |= Settings(values, source=name).section("transformer_layer_config").values
     sizes = {"vocab_size": target.vocab_size} | ({} if method == "draft" else {"hidden_size": target.width})
     for key, size in sizes.items():
         if values.get(key, size) != size:
@@ -70,7 +73,11 @@ def read(config: EngineConfig, target: Architecture, target_folder: Path | None,
         if None not in vocabularies and vocabularies[0] != vocabularies[1]:
             raise ConfigError(f"{name} has another vocabulary than the model: their tokenizer.json files differ")
         return DraftFiles(folder, values, own.parameters, own)
-    own = llama.read(Settings(sizes | values, source=name))
+    for key in ("num_hidden_layers", "num_attention_heads", "intermediate_size"):
+        _count(values, name, key)  # a Llama's defaults are no heads' sizes
+    settings = Settings(sizes | values, source=name)
+    settings.require(norm_before_fc=False, fc_norm=False, norm_output=False, target_hidden_size=target.width)
+    own = llama.read(settings)
     head = _count(values, name, "draft_vocab_size") if values.get("draft_vocab_size") else 0
     # EAGLE-3 has a head, a third part in fc, and attention with twice the inputs.
     more = head + own.width + (own.heads + 2 * own.kv_heads) * own.head_size if head else 0
@@ -79,7 +86,7 @@ def read(config: EngineConfig, target: Architecture, target_folder: Path | None,
 
 def weight_files(folder: Path) -> list[Path]:
     """Returns all that may hold a draft's weights, whatever the method."""
-    return sorted({*hub.weight_files(folder), *(folder / name for name in HEAD_FILES)})
+    return sorted({*checkpoint_files.weight_files(folder), *(folder / name for name in HEAD_FILES)})
 
 
 def _count(values: dict[str, Any], name: str, *keys: str) -> int:
@@ -91,5 +98,5 @@ def _count(values: dict[str, Any], name: str, *keys: str) -> int:
 
 def _vocabulary(folder: Path) -> object:
     file = folder / "tokenizer.json"
-    model = hub.read_json(file).get("model") if file.is_file() else None
+    model = checkpoint_files.read_json(file).get("model") if file.is_file() else None
     return model.get("vocab") if isinstance(model, dict) else None

@@ -1,6 +1,5 @@
 """Loads the target and what drafts for it, and puts their runners together over a cache of some size."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from tune.engine.models.architecture import Architecture
 from tune.engine.models.lora import AdapterBank
 from tune.engine.models.shard import Shard
 from tune.engine.models.transformer import Transformer
-from tune.engine.models.weights import Checkpoint, RandomWeights, Weights
+from tune.engine.models.weights import Checkpoint, RandomWeights, Weights, as_stored
 from tune.engine.protocol import Drafter, EngineInfo
 from tune.engine.speculative.files import HEAD_FILES, DraftFiles
 from tune.engine.worker.drafters import Heads, HeadsDrafter, ModelDrafter
@@ -67,7 +66,7 @@ class Loader:
         parameters = replace(shard, rank=0, ranks=1).parameters(shape)
         if not folder or self.config.model.load_format == "dummy":
             return RandomWeights(self.ops.dtype, self.ops.device.place, parameters, report)
-        return Checkpoint(folder, parameters, report, parts_of=functools.partial(naming.parts_of, model=shape))
+        return Checkpoint.of_model(folder, shape, parameters, report)
 
     def _draft(self, files: DraftFiles, target: Transformer) -> Transformer | Heads:
         self.report("Loading the draft's weights")
@@ -76,8 +75,9 @@ class Loader:
             return medusa.Medusa(self.ops, self._head_weights(files), target, settings.most_drafts)
         if settings.method == "eagle":
             return eagle.load(files.config, files.shape, self.ops, self._head_weights(files), target)
-        weights = self._weights(files.shape, files.folder, shard, lambda _: None)
-        return Transformer(files.shape, self.ops, weights.sharded(shard, self.group))
+        shape = files.shape if self.config.model.load_format == "dummy" else as_stored(files.shape, files.folder)
+        weights = self._weights(shape, files.folder, shard, lambda _: None)
+        return Transformer(shape, self.ops, weights.sharded(shard, self.group))
 
     def _head_weights(self, files: DraftFiles) -> Checkpoint:
         file = next(files.folder / name for name in HEAD_FILES if (files.folder / name).is_file())

@@ -42,7 +42,7 @@ def _open_device(settings: DeviceConfig, notes: list[str]) -> Device:
         return CPU
     try:
         return Cuda(gpu.index)
-    except (RuntimeError, AssertionError) as error:  # most often a driver that is older than torch's CUDA
+    except (RuntimeError, AssertionError) as error:
         raise EngineError(f"torch cannot use the {gpu.name}: {error}. device.type=cpu runs without it.") from error
 
 

@@ -9,7 +9,7 @@ from tune.engine.kv_transfer import entries
 from tune.engine.kv_transfer.blocks import Blocks, Layers
 from tune.engine.kv_transfer.mover import Mover
 from tune.engine.kv_transfer.store import open_store
-from tune.engine.models import hub
+from tune.engine.models import checkpoint_files, hub
 from tune.engine.models.architecture import Architecture
 from tune.engine.models.shard import Shard
 from tune.engine.speculative import files
@@ -28,7 +28,7 @@ def connect(
     ops: Ops,
 ) -> Mover:
     is_dummy = not folder or config.model.load_format == "dummy"
-    weights = entries.identity_of(folder, hub.weight_files(folder)) if folder and not is_dummy else None
+    weights = entries.identity_of(folder, checkpoint_files.weight_files(folder)) if folder and not is_dummy else None
     space_of = functools.partial(
         entries.space_of,
         weights or hub.read_config(config.model, folder),

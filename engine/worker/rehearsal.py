@@ -1,16 +1,24 @@
 """Made-up steps that take the real path before any request does. They all use block 0, which nobody holds yet."""
 
+import math
 from array import array
 
 from tune.engine.config import EngineConfig
-from tune.engine.protocol import MAX_LOGPROBS, Chunk, Sampling, Steer, Step
+from tune.engine.errors import ConfigError
+from tune.engine.protocol import MAX_LOGPROBS, Chunk, Sampled, Sampling, Steer, Step
 from tune.engine.speculative.timing import decodes, first_blocks
 from tune.engine.worker.assembly import Worker
 
 
 def warm_up(worker: Worker) -> None:
-    """One token, so that the first request meets no cold code or memory."""
-    _run(worker, [Chunk(0, 0, [0], 1, 0, first_blocks(1, worker.runner.info), Sampling(temperature=1.0))], {})
+    """One token, so that the first request meets no cold code or memory, and no model that only gives NaN."""
+    info = worker.runner.info
+    sampling, blocks = Sampling(temperature=1.0), first_blocks(1, info)
+    for result in _run(worker, [Chunk(0, 0, [0], int(info.generates), 0, blocks, sampling, embeds=True)], {}):
+        if -1 in result.token_ids or not all(map(math.isfinite, array("f", result.embedding or b""))):
+            raise ConfigError(
+                f"the model's output is not finite in {info.dtype}; try a wider model.dtype, or another checkpoint"
+            )
 
 
 def rehearse(worker: Worker, config: EngineConfig) -> None:
@@ -34,9 +42,9 @@ def rehearse(worker: Worker, config: EngineConfig) -> None:
         _run(worker, step, dict.fromkeys(range(draws), steer))
 
 
-def _run(worker: Worker, step: Step, steers: dict[int, Steer]) -> None:
+def _run(worker: Worker, step: Step, steers: dict[int, Steer]) -> Sampled:
     worker.runner.forward(step)
-    worker.runner.sample(step, steers)()
+    sampled = worker.runner.sample(step, steers)()
     if drafter := worker.drafter:
         sampling = Sampling(temperature=1.0)
         groups = worker.runner.info.groups.count if drafter.context_len else 1  # a draft model has only one
@@ -47,3 +55,4 @@ def _run(worker: Worker, step: Step, steers: dict[int, Steer]) -> None:
         drafter.draft(
             [[Chunk(c.row, 0, [0] * n, 1, 0, c.new_block_ids, sampling) for c, n in zip(chunks, lengths, strict=True)]]
         )
+    return sampled

@@ -13,7 +13,8 @@ from tune.engine.errors import ConfigError
 from tune.engine.footprint import CacheSize, Footprint
 from tune.engine.models import hub, pooling
 from tune.engine.models.architecture import Architecture
-from tune.engine.placement import check_backend
+from tune.engine.models.weights import as_stored
+from tune.engine.placement import check_backend, choose_gpu
 from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.speculative import files
 from tune.engine.worker import gpu_start
@@ -97,6 +98,7 @@ class _Start:
         with gpu_start.explained("making the KV cache", advice.cache):
             worker = self._worker(models, relay, self.peers.agree(footprint.cache_on_gpu(memory)), memory)
             rehearse(worker, self.config)  # so that it holds all its memory from the start
+            warm_up(worker)
         return worker
 
     def connected(self, worker: Worker) -> Worker:
@@ -118,6 +120,7 @@ class _Start:
         return replace(models, taps=models.taps or self.taps), relay
 
     def _worker(self, models: Models, relay: Relay | None, cache: CacheSize, gpu: GpuMemory | None = None) -> Worker:
+        declared = pooling.read(self.folder, self.shape, self.config.model.default_prompt)
         info = EngineInfo(
             backend=self.ops.description,
             dtype=self.footprint.dtype + " with int8 weights" * self.footprint.is_int8,
@@ -126,11 +129,11 @@ class _Start:
             num_blocks=cache.num_blocks,
             block_size=self.config.cache.block_size,
             cache_bytes=cache.num_blocks * self.footprint.block_bytes,
-            notes=(*self.notes, *cache.notes),
+            notes=(*self.notes, *cache.notes, *pooling.notes_on(declared)),
             gpu=gpu,
             gpu_indices=(gpu.index,) if gpu else (),
             groups=self.footprint.groups,
-            pooling=pooling.read(self.folder, self.shape),
+            pooling=declared,
             width=self.shape.width,
             generates=self.shape.has_head,
             is_encoder=not self.shape.is_causal,
@@ -144,8 +147,12 @@ def start_worker(
     """`taps` are layers whose input the runner should keep, if no heads choose others."""
     peers = peers or Peers()
     shape, notes = hub.architecture(config.model, folder), list(peers.notes)
+    if folder and config.model.load_format != "dummy":
+        shape = as_stored(shape, folder)
     draft = files.read(config, shape, folder, weights=True)
-    footprint = Footprint.of_workers(config, shape, draft, peers.replica)[peers.rank]
+    is_on_gpu = choose_gpu(config.device, []) is not None
+    footprint = Footprint.of_workers(config, shape, draft, is_on_gpu, peers.replica)[peers.rank]
+    notes += footprint.notes
     check_backend(config, footprint.dtype, shape.head_size)
     ops = create_backend(config.device, getattr(torch, footprint.dtype), footprint.is_int8, notes)
     start = _Start(config, folder, shape, draft, footprint, ops, notes, report, taps, peers)

@@ -44,6 +44,14 @@ def gpus() -> list[Gpu]:
     return found
 
 
+def cuda_version() -> tuple[int, int]:
+    """Returns the latest version of CUDA that the driver supports."""
+    version = c_int()
+    if cuda := _started():
+        cuda.cuDriverGetVersion(byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
 def free_bytes(gpu: Gpu) -> int:
     """Returns what a new process could take, which is nothing if there is no room for its context."""
     cuda, context, free = _started(), c_void_p(), c_size_t()

@@ -38,7 +38,7 @@ def two_gpus(library, monkeypatch):
     monkeypatch.setattr(
         ctypes, "CDLL", lambda name, *a, **k: library if name == "libcuda.so.1" else load(name, *a, **k)
     )
-    monkeypatch.setattr(placement, "_torch_has_cuda", lambda: True)
+    monkeypatch.setattr(placement, "_cuda_of_torch", lambda: (12, 9))
     monkeypatch.delenv("TRITON_INTERPRET")
 
 
@@ -56,7 +56,7 @@ def test_the_driver_lists_the_gpus_and_keeps_no_context(two_gpus):
 def test_whether_torch_has_cuda_is_read_without_importing_it():
     import torch
 
-    assert placement._torch_has_cuda() == (torch.version.cuda is not None)
+    assert placement._cuda_of_torch() == (torch.version.cuda and tuple(map(int, torch.version.cuda.split("."))))
 
 
 @pytest.mark.parametrize("knobs", [{}, {"device": "cuda"}, {"ids": [0]}, {"ids": "0"}, {"backend": "triton"}], ids=str)
@@ -72,7 +72,7 @@ def test_a_setting_for_the_cpu_keeps_to_it(two_gpus, knobs):
 
 
 def test_a_gpu_that_torch_cannot_use_is_passed_over_loudly_or_refused(two_gpus, monkeypatch):
-    monkeypatch.setattr(placement, "_torch_has_cuda", lambda: False)
+    monkeypatch.setattr(placement, "_cuda_of_torch", lambda: None)
     name, (note,) = choose()
     assert name is None and "not on the Big Card: this torch was built without CUDA" in note
     with pytest.raises(ConfigError, match="built without CUDA"):
@@ -154,3 +154,20 @@ def test_an_update_needs_room_on_the_gpu_beside_the_old_engine(two_gpus, monkeyp
     info = EngineInfo("", "", 1, 1, 1, 16, (old_gib - 17) * GIB, gpu=GpuMemory(0, 80 * GIB, 79 * GIB, 17 * GIB))
     old = Status("llama8b", "", "", "ready", 0, [], None, info, {})
     assert Layout.of(files.load([*LLAMA8B, f"cache.memory={memory}"]).recipe, None, old).fits_beside == fits
+
+
+def test_a_driver_that_is_too_old_for_torch_is_found_before_the_start(two_gpus, monkeypatch):
+    monkeypatch.setattr(placement, "_cuda_of_torch", lambda: (13, 0))
+    remedy = "needs a driver for CUDA 13, and the driver here is for CUDA 12.8; install a newer NVIDIA driver"
+    name, (note,) = choose()
+    assert name is None and remedy in note
+    assert remedy in CliRunner().invoke(cli.app, ["doctor", "--json"]).output
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"), [([], "bfloat16"), (["model.dtype=float32"], "float32"), (["device.type=cpu"], "float32")]
+)
+def test_a_gpu_takes_a_float32_checkpoint_in_bfloat16_and_says_so(two_gpus, tiny, given, dtype):
+    footprint = Layout.of(files.load([tiny, *given]).recipe, Path(tiny)).footprint
+    assert footprint.dtype == dtype
+    assert ["model.dtype=float32 keeps it" in note for note in footprint.notes] == ([] if given else [True])

@@ -8,6 +8,7 @@ static const size_t gibs[] = {80, 16};
 static int current = -1, retained;
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = 12080, CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) { return *count = 2, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int index) { return *device = 100 + index, CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) { return *bytes = gibs[device - 100] << 30, CUDA_SUCCESS; }

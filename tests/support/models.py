@@ -3,6 +3,7 @@
 import json
 import random
 
+import sentencepiece
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -56,6 +57,24 @@ def save_llama(folder, max_shard_size="1GB", **changes):
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder)
     return model
+
+
+def save_llama_with_sentencepiece(folder):
+    save_llama(folder, bos_token_id=1, eos_token_id=2)
+    (folder / "tokenizer.json").unlink()
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the quick brown fox jumps over the lazy dog and says hello world again"]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=VOCAB_SIZE,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
 
 
 def edit_json(path, **changes):

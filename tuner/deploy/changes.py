@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tune.engine.children import API_KEY_VARIABLE, Surroundings
 from tune.engine.config import CEILINGS, SIZES, SchedulerConfig
 from tune.engine.errors import ConfigError
-from tune.engine.models import hub, lora_files
+from tune.engine.models import checkpoint_files, hub, lora_files
 from tune.engine.nodes import nodes_of_a_replica, places
 from tune.engine.placement import shares_out_cores
 from tune.engine.speculative.files import weight_files
@@ -25,17 +25,7 @@ _UNUSED = ("version", "workload", "slo", "search", "certificate")  # by the proc
 
 
 def wanted_here(recipe: Recipe, folder: Path | None) -> Wanted:
-    named = {name: recipe.get(name) for name in ("model.chat_template", "server.ssl_certfile", "server.ssl_keyfile")}
-    paths = {name: [Path(text).expanduser()] for name, text in named.items() if text and "{" not in text}
-    if recipe.speculative.has_model and (draft := Path(recipe.speculative.model or "").expanduser()).is_dir():
-        paths["speculative.model"] = [draft / "config.json", *weight_files(draft)]
-    if folder and hub.commit_of(folder):  # its weights may not be there yet
-        stamps = {"model.name": str(folder)}
-    elif folder:
-        stamps = {"model.name": _stamp(hub.model_files(folder))}
-    else:
-        stamps = {"model.name": _stamp([Path(recipe.model.name)])}
-    stamps |= {name: _stamp(each) for name, each in paths.items()}
+    stamps = _file_stamps(recipe, folder, Path.cwd())
     adapters = {} if recipe.external else lora_files.resolve_all(recipe, folder)
     stamps["lora.adapters"] = str([(name, each.source, each.digest) for name, each in sorted(adapters.items())])
     environment = {name: value for name, value in os.environ.items() if _is_text(name + value)} | recipe.variables
@@ -46,12 +36,17 @@ def wanted_here(recipe: Recipe, folder: Path | None) -> Wanted:
     )
 
 
-def has_same_weights(wanted: Wanted) -> bool:
-    """Says whether a local model's files are still those of the `tune up`."""
-    folder = Path(wanted.model_folder) if wanted.model_folder else None
-    return (
-        not folder or bool(hub.commit_of(folder)) or _stamp(hub.model_files(folder)) == wanted.file_stamps["model.name"]
-    )
+def _file_stamps(recipe: Recipe, folder: Path | None, cwd: Path) -> dict[str, str]:
+    """Returns, by knob, what changes with the files that it names."""
+    named = {name: recipe.get(name) for name in ("model.chat_template", "server.ssl_certfile", "server.ssl_keyfile")}
+    paths = {name: [cwd / Path(text).expanduser()] for name, text in named.items() if text and "{" not in text}
+    if recipe.speculative.has_model and (draft := cwd / Path(recipe.speculative.model or "").expanduser()).is_dir():
+        paths["speculative.model"] = [draft / "config.json", *weight_files(draft)]
+    paths["model.name"] = checkpoint_files.model_files(folder) if folder else [cwd / recipe.model.name]
+    stamps = {name: _stamp(each) for name, each in paths.items()}
+    if folder and hub.commit_of(folder):  # its weights may not be there yet
+        stamps["model.name"] = str(folder)
+    return stamps
 
 
 def _is_text(text: str) -> bool:
@@ -90,6 +85,15 @@ class Spec:
     def scaled(self, sizes: Mapping[str, object], cache_bytes: int | None) -> Wanted:
         recipe_yaml = files.dump(self.recipe.changed(sizes))
         return replace(self.wanted, recipe_yaml=recipe_yaml, cache_bytes=cache_bytes)
+
+    def require_same_files(self, *knobs: str) -> None:
+        """A restart must load what the `tune up` did, and what the other processes still have."""
+        wanted = self.wanted
+        now = _file_stamps(self.recipe, Path(wanted.model_folder) if wanted.model_folder else None, Path(wanted.cwd))
+        for knob in knobs:
+            if now.get(knob) != wanted.file_stamps.get(knob):
+                which = f"in {wanted.model_folder}" if knob == "model.name" else f"of {knob}"
+                raise ConfigError(f"the files {which} have changed; `tune up` loads them")
 
     @property
     def api_key(self) -> str | None:

@@ -15,7 +15,7 @@ from tune.engine.lifeline import Drain
 from tune.engine.nodes import Launcher, Origin
 from tune.engine.pools import Role
 from tune.engine.replica import Replica
-from tune.tuner.deploy.changes import Spec, has_same_weights, keeps_replica
+from tune.tuner.deploy.changes import Spec, keeps_replica
 from tune.tuner.deploy.engine_control import EngineControl
 from tune.tuner.deploy.keeper import Keeper, start_together
 from tune.tuner.deploy.kept_store import KeptStore
@@ -74,8 +74,7 @@ class KeptReplica:
     def _spawn(self, listener: Listener) -> Replica:
         """A replacement gets exactly the first one's cache, so that every request that was admitted still fits."""
         spec, info = self.spec, self.keeper.info
-        if not has_same_weights(spec.wanted):
-            raise ConfigError(f"the files in {spec.wanted.model_folder} have changed; `tune up` loads them")
+        spec.require_same_files("model.name", "speculative.model")
         self.ceilings = self._limits = spec.recipe.scheduler
         memory = info.cache_bytes if info else spec.wanted.cache_bytes
         sizes = {"cache_memory": memory, "max_loras": spec.adapter_slots or None}

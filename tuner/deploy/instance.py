@@ -6,6 +6,7 @@ import itertools
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, get_args
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from tune.engine.config import CEILINGS, SchedulerConfig
 from tune.engine.errors import EngineError
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Drain, Serving
+from tune.engine.models import lora_files
 from tune.engine.nodes import Origin
 from tune.engine.pools import Pool, Role
 from tune.engine.protocol import EngineInfo, Fault
@@ -183,7 +185,11 @@ class OwnInstance(Instance):
             f"Anyone who can reach port {self.port} on {self.spec.recipe.server.host} can use this server. "
             "Set TUNE_API_KEY to require a key."
         )
-        return [*(self.info.notes if self.info else ()), *[exposed] * (self.is_exposed and not self.spec.api_key)]
+        wanted = self.spec.wanted
+        folder = Path(wanted.model_folder) if wanted.model_folder else None
+        notes = list(self.info.notes if self.info else ())
+        notes += lora_files.notes_on(wanted.adapters, self.spec.recipe.model.name, folder)
+        return [*notes, exposed] if self.is_exposed and not self.spec.api_key else notes
 
     async def adjust(self, spec: Spec) -> None:
         await asyncio.gather(*(replica.adjust(spec) for replica in self.fleet.slots.values()))
@@ -216,6 +222,7 @@ class OwnInstance(Instance):
         return PoolStatus(pool.role, pool.min, pool.max, *sizes, *[*sums, failed])
 
     def _spawn_server(self, rank: int, listener: Listener) -> Child:
+        self.spec.require_same_files("model.name", "model.chat_template")
         recipe, roster_name = self.spec.recipe, self.fleet.coordinator.name
         origin = Origin(recipe.engine, self.spec.wanted.model_folder, self.spec.surroundings)
         return start_api_server(

@@ -27,6 +27,7 @@ _HOMES = {"TUNE_HOME": "tune", "HF_HOME": "huggingface"}
 _THREADS = 4  # of a CPU worker, where the recipe leaves them to the machine
 _CACHE_BYTES = 2 << 30  # likewise, of its cache
 _HOST_BYTES_OF_A_GPU = 8 << 30
+_OTHER_DISK_BYTES = 2 << 30  # for logs, compiled kernels and adapters
 _UNROUTING_S = 5  # a pod that is told to stop still gets new connections for a moment
 _DOWNLOAD_S = 3600
 
@@ -44,7 +45,7 @@ def export(recipe: Recipe, image: str, on_gpus: bool | None) -> Exported:
         raise ConfigError(f"--image {image!r:.80} is no image's name")
     on_gpus = recipe.device.names_gpu or recipe.device.backend == "triton" if on_gpus is None else on_gpus
     own = _for_a_pod(recipe, on_gpus)
-    pods = _Pods(own, _footprints(own), image, on_gpus)
+    pods = _Pods(own, _footprints(own, on_gpus), image, on_gpus)
     text = yaml.safe_dump_all(pods.manifests(), sort_keys=False, allow_unicode=True)
     return Exported(text, _notes(recipe, pods))
 
@@ -64,10 +65,10 @@ def _for_a_pod(recipe: Recipe, on_gpus: bool) -> Recipe:
         raise ConfigError(f"--{'gpu' if on_gpus else 'cpu'} does not go with the recipe's device settings") from None
 
 
-def _footprints(recipe: Recipe) -> list[list[Footprint]]:
+def _footprints(recipe: Recipe, on_gpus: bool) -> list[list[Footprint]]:
     """A gated model's size is in the recipe, where that has its config."""
     sized = recipe.changed({"model.load_format": "dummy"}) if recipe.model.config else recipe
-    return footprints_of(sized, hub.locate(sized.model, weights=False))
+    return footprints_of(sized, hub.locate(sized.model, weights=False), on_gpus)
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,20 @@ class _Pods:
         amounts = {"cpu": str(cores), "memory": memory} | (
             {"nvidia.com/gpu": str(len(workers))} if self.on_gpus else {}
         )
-        return {"requests": amounts, "limits": dict(amounts)}
+        # The disk has no limit, since a pod that passed it would be evicted.
+        return {
+            "requests": amounts | {"ephemeral-storage": f"{math.ceil(self._disk_bytes / 2**20)}Mi"},
+            "limits": amounts,
+        }
+
+    @property
+    def _disk_bytes(self) -> int:
+        """Each pod downloads all the weights, in the type that they are stored in."""
+        last = self.footprints[0][-1]
+        parameters = last.shape.parameters + (last.draft.parameters if last.draft else 0)
+        is_downloaded = self.recipe.model.load_format != "dummy"
+        weight_bytes = parameters * (4 if last.shape.dtype == "float32" else 2) if is_downloaded else 0
+        return math.ceil(1.1 * weight_bytes) + _OTHER_DISK_BYTES
 
     def _set(self, role: str, count: int, container: Json) -> Json:
         drain_s = _UNROUTING_S + math.ceil(parse_duration_s(self.recipe.lifecycle.grace_period)) + 10

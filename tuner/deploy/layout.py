@@ -12,7 +12,7 @@ from tune.engine.footprint import CacheSize, Footprint
 from tune.engine.knobs import format_bytes
 from tune.engine.models import hub, pooling
 from tune.engine.nodes import places
-from tune.engine.placement import check_backend, choose_gpu, seated
+from tune.engine.placement import check_backend, choose_gpu, seated, would_use_gpu
 from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.speculative import files
 from tune.kernels import host
@@ -26,14 +26,17 @@ PROCESS_BYTES = 400 << 20
 _GPU_BYTES = 512 << 20  # for graphs, kernels and the engine's margin
 
 
-def footprints_of(recipe: Recipe, folder: Path | None) -> list[list[Footprint]]:
+def footprints_of(recipe: Recipe, folder: Path | None, is_on_gpu: bool) -> list[list[Footprint]]:
     """By slot and worker. Raises if the model cannot be split so."""
     model = hub.architecture(recipe.model, folder)
-    pooling.read(folder, model)
+    pooling.read(folder, model, recipe.model.default_prompt)
     draft, config = files.read(recipe, model, folder, weights=False), recipe.engine
     if (together := config.parallel.in_lockstep) > 1:
-        return [Footprint.of_workers(config, model, draft, replica) for replica in range(together)]
-    kinds = {pool.tensor: Footprint.of_workers(config.of_slot(pool.slots[0]), model, draft) for pool in recipe.pools}
+        return [Footprint.of_workers(config, model, draft, is_on_gpu, replica) for replica in range(together)]
+    kinds = {
+        pool.tensor: Footprint.of_workers(config.of_slot(pool.slots[0]), model, draft, is_on_gpu)
+        for pool in recipe.pools
+    }
     return [kinds[shape.tensor] for shape in recipe.slots]
 
 
@@ -55,7 +58,7 @@ class Layout:
     @classmethod
     def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> "Layout":
         """Raises if the recipe cannot fit, even with the memory of the deployment that it replaces."""
-        footprints, notes = footprints_of(recipe, folder), list[str]()
+        footprints, notes = footprints_of(recipe, folder, would_use_gpu(recipe.device)), list[str]()
         check_backend(recipe, footprints[0][0].dtype, footprints[0][0].shape.head_size)
         here = [
             (footprint, seated(footprint.config, place.seat))

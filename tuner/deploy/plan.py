@@ -12,7 +12,7 @@ from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
 from tune.engine.footprint import Footprint
 from tune.engine.knobs import format_bytes
 from tune.engine.models import hub
-from tune.engine.placement import choose_gpu
+from tune.engine.placement import choose_gpu, would_use_gpu
 from tune.engine.speculative.files import fetch
 from tune.tuner.deploy import control, registry
 from tune.tuner.deploy.changes import wanted_here
@@ -46,7 +46,7 @@ class Plan:
         if now and now.status.state in BUSY:
             raise EngineError(f"{recipe.name} is {now.status.state}; try again once that is done")
         change, layout = now.change if now else None, None
-        footprints = [] if recipe.external else footprints_of(recipe, folder)
+        footprints = [] if recipe.external else footprints_of(recipe, folder, would_use_gpu(recipe.device))
         if footprints and recipe.cluster.launcher == "local" and (always_sized or not change or not change.is_in_place):
             try:
                 layout = Layout.of(recipe, folder, now.status if now else None)

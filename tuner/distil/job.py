@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.models import families, hub
+from tune.engine.models import checkpoint_files, families, hub
 from tune.engine.models.eagle import taps_of
 from tune.engine.speculative.files import HEAD_FILES, HEADS_VERSION, HEADS_VERSION_KEY
 from tune.kernels import host
@@ -132,7 +132,9 @@ def _teller(stage: str, end: float) -> Callable[[str], None]:
 def _check_folder(out: Path, force: bool) -> None:
     """Even --force overwrites only heads, and never a model."""
     if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
-        if not (out / "config.json").is_file() or HEADS_VERSION_KEY not in hub.read_json(out / "config.json"):
+        if not (out / "config.json").is_file() or HEADS_VERSION_KEY not in checkpoint_files.read_json(
+            out / "config.json"
+        ):
             raise ConfigError(f"{out} exists, and holds no heads that tune trained; give --out another folder")
         if not force:
             raise ConfigError(f"{out} already holds heads; add --force to replace them")

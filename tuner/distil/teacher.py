@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tune.engine.models import families
-from tune.engine.models.weights import Checkpoint
+from tune.engine.models.weights import Checkpoint, as_stored
 from tune.tuner.distil.answers import Answer
 
 # Most of a small head's work is the vocabulary. So it keeps the commonest tokens, up to this share of the answers.
@@ -35,8 +35,8 @@ class Batch:
 
 class Teacher:
     def __init__(self, folder: Path, config: dict[str, Any], answers: Sequence[Answer], place: torch.device) -> None:
-        self.config, self.shape, self.place = config, families.read(config), place
-        weights = Checkpoint(folder, self.shape.parameters, lambda _: None)
+        self.config, self.shape, self.place = config, as_stored(families.read(config), folder), place
+        weights = Checkpoint.of_model(folder, self.shape, self.shape.parameters, lambda _: None)
         self.embedding = weights.peek("model.embed_tokens.weight").to(place)
         self.whole_head = self.embedding if self.shape.tied else weights.peek("lm_head.weight").to(place)
         counts, order = (

@@ -134,7 +134,9 @@ def _store(plan: Plan) -> dict[str, Any] | None:
     if not recipe.connector:
         return None
     draft = plan.footprints[0][-1].draft if recipe.speculative.method == "eagle" else None
-    token_bytes = Footprint(first.config, first.shape, draft).block_bytes // recipe.cache.block_size
+    token_bytes = (
+        Footprint(first.config, first.shape, draft, is_on_gpu=first.is_on_gpu).block_bytes // recipe.cache.block_size
+    )
     url = urlsplit(recipe.kv_store.url or "")
     where = recipe.kv_store.path or url.netloc.rpartition("@")[2] or url.path  # without a password
     sizes = {"max_bytes": recipe.kv_store.max_bytes, "token_bytes": token_bytes}

@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 
 from tune.engine.errors import ConfigError
-from tune.engine.models import hub
+from tune.engine.models import checkpoint_files, hub
 from tune.engine.speculative import files as draft_files
 from tune.kernels import host
 from tune.kernels.gpu import driver
@@ -67,7 +67,7 @@ def model(recipe: Recipe) -> str:
 
 def of_folder(folder: Path) -> str:
     return hub.commit_of(folder) or digest(
-        [_file_digest(file) for file in (folder / "config.json", *hub.weight_files(folder))]
+        [_file_digest(file) for file in (folder / "config.json", *checkpoint_files.weight_files(folder))]
     )
 
 

@@ -353,3 +353,46 @@ def test_in_a_pipeline_a_draft_model_never_waits_behind_another_step(monkeypatch
     crowd.run()
     lone.run()
     assert crowd.scheduler.load.drafts < 5 < lone.scheduler.load.drafts and crowd.tokens["0"] == lone.tokens["0"]
+
+
+def crowd(harness, group, count, max_tokens=40, **fields):
+    return [harness.add(f"{group}{i}", [i % 20, 3], max_tokens, group=group, **fields) for i in range(count)]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize(
+    "bound", [{"max_num_seqs": 4}, {"max_num_batched_tokens": 4}, {"num_blocks": 4}], ids=lambda each: next(iter(each))
+)
+def test_a_request_gets_a_place_at_once_beside_one_of_many_answers(bound, depth):
+    harness = Harness(depth=depth, **bound)
+    many = crowd(harness, "many", 30, max_tokens=14)
+    for _ in range(5):
+        harness.step()
+    harness.add("one", [7])
+    for _ in range(3 * depth):
+        harness.step()
+    assert harness.finished == ["one"]
+    harness.run()
+    assert [harness.tokens[each.request_id] for each in many] == list(map(answer_alone, many))
+
+
+def test_requests_of_many_answers_come_to_equal_shares():
+    harness = Harness(max_num_seqs=6)
+    crowd(harness, "a", 100, max_tokens=5)
+    harness.step()
+    crowd(harness, "b", 100, max_tokens=5)
+    for _ in range(21):
+        harness.step()
+    assert sorted(each.spec.group for each in harness.scheduler.running) == ["a"] * 3 + ["b"] * 3
+
+
+def test_a_group_keeps_its_last_place_and_yields_nothing_to_a_worse_priority():
+    harness = Harness(max_num_seqs=3, policy="priority")
+    crowd(harness, "urgent", 3, priority=-1)
+    harness.step()
+    harness.add("later", [7])
+    for index in range(5):
+        harness.step()
+        assert harness.scheduler.num_preemptions == min(index, 2)
+        harness.add(f"urgent too {index}", [8], 40, priority=-1)
+    assert [each.spec.request_id for each in harness.scheduler.running] == ["urgent0", "urgent too 0", "urgent too 1"]

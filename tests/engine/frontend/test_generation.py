@@ -96,3 +96,25 @@ def test_a_sentencepiece_answer_keeps_its_leading_space(tmp_path):
     assert tokenizer.decode([1]) == "world"
     assert stream(tokenizer, [1, 2, 1], prompt=[0])[0] == [" world", "!", " world"]
     assert tokenizer.token_bytes(1) == b" world"
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_stop_strings_match_as_a_search_after_each_character_would(tokenizer, seed):
+    draw = random.Random(seed)
+    stops = ["".join(draw.choices("ab", k=draw.randint(3, 8))) for _ in range(draw.randint(1, 4))]
+    text = "".join(draw.choices("ab", k=40))
+    ends = ((end, -len(stop)) for end in range(41) for stop in stops if text[:end].endswith(stop))
+    expected = text[: sum(min(ends, default=(40, 0)))]
+    assert stream(tokenizer, text, draw.choice([1, 3]), stop=stops)[1].text == expected
+
+
+def test_replacement_characters_come_out_at_once_and_decode_nothing_again(tokenizer, monkeypatch):
+    stream(tokenizer, "\ufffd")
+    monkeypatch.setattr(tokenizer, "decode", None)
+    assert stream(tokenizer, "\ufffd" * 3000, per_chunk=3)[0] == ["\ufffd"] * 3000
+
+
+def test_a_sentencepiece_text_loses_only_its_first_space(sentencepiece_model):
+    tokenizer = Tokenizer(ModelConfig(name="any"), sentencepiece_model)
+    text = "the fox  says 🦊🦊 é"
+    assert stream(tokenizer, text, prompt=tokenizer.framing[0])[1].text == text

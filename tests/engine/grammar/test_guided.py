@@ -174,3 +174,28 @@ def test_with_auto_a_strict_function_and_an_answers_schema_both_hold(make_llm, t
     outputs = [call(3), call(3) + ("\n" if template == HERMES else "; ") + call(4), call(99), "Hi", '{"name": "Ada"}']
     assert [allows(llm, text, SamplingParams(), tools=tools) for text in outputs[:4]] == [True, True, False, True]
     assert [allows(llm, text, guided(json=NAMED), tools=tools) for text in outputs] == [True, True, False, False, True]
+
+
+@pytest.mark.parametrize("text", ["<think>", "a </think> b", "<s>", "x</s>"])
+def test_a_grammar_may_spell_an_added_token(make_llm, tagged, text):
+    llm = make_llm(tagged)
+    for kind in ({"choice": [text]}, {"regex": text}):
+        assert texts(llm.generate("hello", guided(**kind), use_tqdm=False)) == [text] * 8
+
+
+@pytest.mark.parametrize("is_special", [True, False])
+def test_grammars_work_with_a_token_that_the_model_has_no_row_for(make_llm, tiny, tmp_path, is_special):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    spelling = "<image>" if is_special else "picture"
+    extra = {"id": VOCAB_SIZE, "content": spelling, "special": is_special}
+    definition["added_tokens"].append(definition["added_tokens"][0] | extra)
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    outputs = make_llm(folder).generate("hello", guided(choice=[f"a {spelling}"]), use_tqdm=False)
+    assert texts(outputs) == [f"a {spelling}"] * 8
+
+
+def test_grammars_use_the_tokenizer_of_the_start(make_llm, tiny, tmp_path):
+    llm = make_llm(folder := shutil.copytree(tiny, tmp_path / "model"))
+    (folder / "tokenizer.json").write_text("{}")
+    assert texts(llm.generate("hello", guided(choice=["the fox"]), use_tqdm=False)) == ["the fox"] * 8

@@ -142,3 +142,35 @@ def test_minilm_agrees_with_its_own_library(make_llm):
     for knobs, least in (({}, 0.99999), ({"dtype": "bfloat16"}, 0.999), ({"quantization": "int8"}, 0.99)):
         got = embed(make_llm(MINILM, **knobs), texts, truncate_prompt_tokens=256)
         assert (got * expected).sum(1).min() >= least, knobs
+
+
+def test_the_declared_length_is_the_context_unless_the_recipe_sets_one(make_llm):
+    assert make_llm(MINILM, max_model_len=512).info.max_model_len == 512
+    with pytest.raises(RequestError, match="482 tokens are more than the 256 that fit"):
+        make_llm(MINILM).embed("word " * 480, use_tqdm=False)
+
+
+@pytest.fixture
+def saved_with_a_prompt(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    prompts = {"prompts": {"query": "Question: "}, "default_prompt_name": "query"}
+    model = SentenceTransformer(MINILM, device="cpu", truncate_dim=100, **prompts)
+    model.max_seq_length = 20
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    return tmp_path / "saved", model
+
+
+def test_a_default_prompt_is_applied_and_named_and_can_be_turned_off(make_llm, saved_with_a_prompt):
+    (folder, model), texts = saved_with_a_prompt, ["A man is eating.", "Word after word. " * 300]
+    with pytest.warns(UserWarning, match=r"default prompt 'Question: '.*model\.default_prompt=false"):
+        llm = make_llm(folder)
+    for each, prompt in ((llm, None), (make_llm(folder, default_prompt=False), "")):
+        expected = model.encode(texts, prompt=prompt, convert_to_tensor=True)
+        torch.testing.assert_close(embed(each, texts, truncate_prompt_tokens=-1), expected, atol=1e-5, rtol=0)
+
+
+def test_a_default_prompt_that_is_not_pooled_is_refused_with_the_remedy(make_llm, saved_with_a_prompt):
+    edit_json(saved_with_a_prompt[0] / "1_Pooling/config.json", include_prompt=False)
+    with pytest.raises(ConfigError, match=r"include_prompt.*model\.default_prompt=false"):
+        make_llm(saved_with_a_prompt[0])

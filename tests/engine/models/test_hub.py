@@ -11,6 +11,11 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pytest
+from filelock import FileLock
+
+from support.models import save_llama
+
 OLD, NEW = "a" * 40, "b" * 40
 LOCATE = """
 from tune.engine.config import ModelConfig
@@ -29,6 +34,11 @@ def hub_whose_main_moves(folder):
         def do_HEAD(self):
             parts, headers = self.path.partition("?")[0].split("/"), {}
             commit = next((part for part in parts if part in (OLD, NEW)), NEW if fetched else OLD)
+            if "resolve" in parts and parts[-1] not in files:
+                self.send_response(404)
+                self.send_header("X-Error-Code", "EntryNotFound")
+                self.end_headers()
+                return b""
             if "resolve" in parts:
                 body, headers = files[parts[-1]], {"ETag": ids[parts[-1]], "X-Repo-Commit": commit}
             elif "tree" in parts:
@@ -79,3 +89,31 @@ def test_a_download_shows_one_bar_unless_bars_are_turned_off(tiny, tmp_path):
         )
     assert set(re.findall(r"(?m)^(\w.*?): ", shown)) == {"Downloading owner/model"} and "100%" in shown
     assert hidden == ""
+
+
+def test_a_killed_downloads_file_is_removed_and_a_live_ones_stays(tiny, tmp_path):
+    (blobs := tmp_path / "models--owner--model/blobs").mkdir(parents=True)
+    for name in ("dead", "live"):
+        (partial := blobs / f"{name}.0123abcd.incomplete").write_bytes(b"half")
+        os.utime(partial, (0, 0))
+    with hub_whose_main_moves(tiny) as endpoint, FileLock(tmp_path / ".locks/models--owner--model/live.lock"):
+        locate(endpoint, tmp_path)
+    assert [file.name for file in blobs.glob("*.incomplete")] == ["live.0123abcd.incomplete"]
+
+
+@pytest.mark.parametrize("has_safetensors", [True, False])
+def test_torchs_files_are_downloaded_only_where_there_are_no_safetensors(tmp_path, has_safetensors):
+    save_llama(source := tmp_path / "source", max_shard_size="300KB")
+    (source / "pytorch_model.bin").write_bytes(b"weights")
+    for file in () if has_safetensors else source.glob("model*"):
+        file.unlink()
+    with hub_whose_main_moves(source) as endpoint:
+        folder, _ = locate(endpoint, tmp_path / "cache")
+    assert set(os.listdir(source)) - set(os.listdir(folder)) == ({"pytorch_model.bin"} if has_safetensors else set())
+
+
+def test_an_adapters_repository_is_called_one(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "adapter_config.json").write_text('{"base_model_name_or_path": "owner/base"}')
+    with hub_whose_main_moves(source) as endpoint, pytest.raises(AssertionError, match=r"LoRA adapter.*up owner/base"):
+        locate(endpoint, tmp_path / "cache")

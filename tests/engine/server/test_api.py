@@ -279,3 +279,23 @@ def test_bad_requests_leave_concurrent_ones_alone(http):
         responses = list(threads.map(lambda body: http.post("/v1/completions", json=body), bodies))
     assert all(response.json()["choices"] == expected for response in responses[::2])
     assert len(expected[0]["token_ids"]) == 200
+
+
+def test_a_choice_that_spells_a_thought_is_content(client):
+    answer = client.chat.completions.create(model="tiny", messages=HELLO, extra_body={"guided_choice": ["<think>a"]})
+    assert answer.choices[0].message.content == "<think>a"
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({"input": [[0, 5, 6], [5, 6]]}, 400),
+        ({"input": [5, 6]}, 400),
+        ({"input": [[0, 5, 6], [0, 7]]}, 200),
+        ({"input": [5, 6], "add_special_tokens": False}, 200),
+    ],
+)
+def test_ids_to_embed_need_the_framing_of_the_models_own_tokenizer(http, fields, status):
+    response = http.post("/v1/embeddings", json=fields)
+    assert response.status_code == status
+    assert ("check_embedding_ctx_length=False" in response.text) == (status == 400)

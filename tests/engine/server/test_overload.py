@@ -64,3 +64,15 @@ def test_a_client_that_never_finishes_its_request_is_cut_off(small, sent):
     with socket.create_connection(("127.0.0.1", httpx.URL(small.url).port), timeout=30) as connection:
         connection.sendall(sent)
         assert connection.recv(1) == b""
+
+
+def test_answers_count_against_the_queue_and_one_request_still_gets_its_place(small):
+    eventually(lambda: load_of(small) == (0, 0, False))
+    with send_raw(small.url, long_request(1000, n=128) | {"prompt": [[1, 2]] * 16}):
+        eventually(lambda: load_of(small) == (2, 2046, True))
+        several = httpx.post(f"{small.url}/v1/completions", json=long_request(5, n=2))
+        assert (several.status_code, several.headers["retry-after"]) == (503, "1")
+        assert ask(small, tokens=1).status_code == 200
+        assert sum(load_of(small)[:2]) > 2040
+    eventually(lambda: load_of(small) == (0, 0, False))
+    assert httpx.post(f"{small.url}/v1/completions", json=long_request(5, n=2)).status_code == 200

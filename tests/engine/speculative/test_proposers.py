@@ -166,3 +166,19 @@ def test_settings_that_cannot_hold_are_refused(make_llm, drafts, monkeypatch, gi
     monkeypatch.chdir(drafts)
     with pytest.raises(ConfigError, match=message):
         make_llm(drafts / "target", speculative_config=given)
+
+
+def test_heads_keep_their_sizes_apart_or_are_refused_without_them(make_llm, drafts, tmp_path):
+    file = shutil.copytree(drafts / "eagle3-layers", tmp_path / "eagle3") / "config.json"
+    layer = json.loads(file.read_text())
+    outer = {"draft_vocab_size": layer.pop("draft_vocab_size"), "speculators_model_type": "eagle3"}
+    file.write_text(json.dumps(outer | {"transformer_layer_config": layer, "target_hidden_size": None}))
+    llm = make_llm(drafts / "target", **settings(tmp_path, "eagle3"))
+    seen = watch_drafts(llm)
+    llm.generate(SHARED, GREEDY, use_tqdm=False)
+    target, (tokens, drafted) = LlamaForCausalLM.from_pretrained(drafts / "target"), seen[0]
+    assert drafted == expected_drafts(target, tensors_of(file.parent), tokens, 4)
+
+    file.write_text(json.dumps(outer))
+    with pytest.raises(ConfigError, match="needs a positive num_hidden_layers"):
+        make_llm(drafts / "target", **settings(tmp_path, "eagle3"))

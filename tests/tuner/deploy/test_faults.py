@@ -1,5 +1,6 @@
 """Processes die, freeze and are told to stop, with real signals."""
 
+import math
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from safetensors.torch import load_file, save_file
 
 from support.clients import long_request, send_raw, stream, texts_of
 from support.commands import API_SERVER, ENDLESS, ENGINE, eventually, is_gone, metrics, ps, tune, up
@@ -132,3 +134,34 @@ def test_what_outlasts_the_grace_period_gets_an_error(way):
             with pytest.raises(AssertionError, match="shutting down"):
                 texts_of(events)
             assert server.end() == 0
+
+
+def test_a_stopped_engine_ends_with_a_killed_supervisor(temporary):
+    with up(*ENDLESS) as server:
+        children = [server.child(ENGINE), server.child(API_SERVER)]
+        for child in children:
+            child.suspend()
+        server.process.kill()
+        eventually(lambda: all(map(is_gone, children)) and not list(temporary.glob("tune-*")))
+
+
+@pytest.mark.parametrize("changed", ["model/tokenizer.json", "chat.jinja"])
+def test_an_api_server_does_not_restart_with_another_tokenizer_or_template(tiny, changed):
+    shutil.copytree(tiny, "model")
+    Path("chat.jinja").write_text("{{ messages }}")
+    with up("./model", "cache.memory=16MiB", "model.chat_template=chat.jinja", "lifecycle.max_restarts=1") as server:
+        Path(changed).write_text(Path(changed).read_text() + " ")
+        server.child(API_SERVER).kill()
+        assert server.end() == 1 and "have changed; `tune up` loads them" in server.output
+
+
+def test_an_update_to_weights_with_one_nan_fails_and_the_old_engine_goes_on(tiny):
+    file = shutil.copytree(tiny, Path("broken")) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["model.embed_tokens.weight"][200, 3] = math.nan
+    save_file(tensors, file)
+    settings = ["name=chat", "cache.memory=16MiB"]
+    with up(tiny, *settings) as server:
+        result = tune("up", "./broken", *settings, "server.port=0")
+        assert result.returncode and "NaN" in result.stderr and "The old engine keeps serving" in result.stderr
+        assert whole(server, long_request(5)).status_code == 200

@@ -29,6 +29,8 @@ def test_the_70b_recipe_becomes_a_head_and_a_node_with_eight_gpus_each():
     assert "must hold TUNE_CLUSTER_SECRET" in result.stderr and is_valid("k8s.yaml")
     recipe, (head, node) = pods_of(text := Path("k8s.yaml").read_text())
     assert [pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] for pod in (head, node)] == ["8", "8"]
+    for pod in (head, node):  # 70 billion weights of two bytes
+        assert 141e9 < int(pod["containers"][0]["resources"]["requests"]["ephemeral-storage"][:-2]) << 20 < 170e9
     assert node["containers"][0]["command"][-2:] == ["--head", "llama70b-head:7460"]
     assert {"startupProbe", "readinessProbe", "livenessProbe"} <= set(head["containers"][0])
     assert files.parse(recipe, "the ConfigMap", {}).server.host == "0.0.0.0"

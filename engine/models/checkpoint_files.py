@@ -1,0 +1,72 @@
+"""Which files of a model's folder hold what, by transformers' rules. Imports neither torch nor transformers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tune.engine.errors import ConfigError
+
+MODULES = "modules.json"  # of sentence-transformers
+ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
+SMALL_FILES = (
+    *("*config.json", "config_sentence_transformers.json", MODULES),
+    *("tokenizer*", "tekken.json", "vocab.*", "merges.txt", "*_tokens*.json", "*.jinja"),
+)
+# In order of preference. A folder that was saved twice may have several.
+_WEIGHT_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def read_any_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_any_json(path), dict):
+        raise ConfigError(f"cannot read {path}: expected a JSON object")
+    return content
+
+
+def read_json_if_there(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def weight_entries(folder: Path) -> tuple[str, ...]:
+    """Returns the names that the weights, or their index, may have."""
+    named = read_json_if_there(folder / "config.json").get("transformers_weights")
+    return (_inside(folder, named),) if named else _WEIGHT_ENTRIES
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """They need not exist."""
+    entries = [folder / name for name in weight_entries(folder)]
+    entry = next(filter(Path.is_file, entries), entries[0])
+    if not (entry.name.endswith(".index.json") and entry.is_file()):
+        return [entry]
+    if not isinstance(shards := read_json(entry).get("weight_map"), dict) or not shards:
+        raise ConfigError(f"cannot read {entry}: expected a weight_map from tensors to files")
+    return sorted({folder / _inside(folder, name) for name in shards.values()})
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Returns all that an engine may read."""
+    patterns = [*SMALL_FILES, "*Pooling/config.json", "*/*.jinja"]
+    return sorted({*weight_files(folder), *(file for pattern in patterns for file in folder.glob(pattern))})
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in TOKENIZER_FILES)
+
+
+def _inside(folder: Path, name: object) -> str:
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ConfigError(f"the checkpoint in {folder} names {name!r:.200} as its weights, which is no file in it")
+    return name

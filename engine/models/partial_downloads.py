@@ -1,0 +1,22 @@
+"""Removes what a killed download has left in the hub's cache. The hub's client neither resumes nor removes it."""
+
+import contextlib
+import time
+from pathlib import Path
+
+_QUIET_S = 2.0
+
+
+def remove_abandoned(repository: str) -> None:
+    """A live download holds its file's lock. Some network file systems ignore locks, so the file must also be still."""
+    from filelock import FileLock
+    from huggingface_hub import constants
+
+    cache, name = Path(constants.HF_HUB_CACHE), f"models--{repository.replace('/', '--')}"
+    for partial in (cache / name / "blobs").glob("*.incomplete"):
+        lock = cache / ".locks" / name / f"{partial.name.partition('.')[0]}.lock"
+        with contextlib.suppress(OSError), FileLock(lock, timeout=0):  # a lock that is held raises an OSError
+            written_at = partial.stat().st_mtime
+            time.sleep(min(max(written_at + _QUIET_S - time.time(), 0), _QUIET_S))
+            if partial.stat().st_mtime == written_at:
+                partial.unlink()

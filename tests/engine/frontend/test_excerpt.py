@@ -1,0 +1,53 @@
+"""Only what is kept of a long text is tokenized, and it has the tokens that the whole text would give."""
+
+import random
+
+import pytest
+
+from support.models import SMOLLM2
+from tune.engine import RequestError, SamplingParams
+from tune.engine.config import ModelConfig
+from tune.engine.frontend.prompt_reader import Keep, PromptReader
+from tune.engine.frontend.tokenizer import Tokenizer
+from tune.engine.models import hub
+from tune.engine.protocol import EngineInfo
+
+
+@pytest.fixture(scope="module", params=[SMOLLM2, "sentence-transformers/all-MiniLM-L6-v2", "sentencepiece"])
+def tokenizer(request, sentencepiece_model):
+    model = ModelConfig(name=str(sentencepiece_model) if request.param == "sentencepiece" else request.param)
+    return Tokenizer(model, hub.locate(model, weights=False))
+
+
+def read(tokenizer, text, context=1 << 20, **options):
+    reader = PromptReader(EngineInfo("none", "none", 50_000, context, 1, 16, 0), tokenizer)
+    return reader.read(text, SamplingParams(add_special_tokens=False), "prompt", **options).token_ids
+
+
+@pytest.fixture
+def tokenized_lengths(tokenizer, monkeypatch):
+    lengths, encode = [], tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **rest: (lengths.append(len(text)), encode(text, **rest))[1])
+    return lengths
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_kept_tokens_are_those_of_the_whole_text(tokenizer, repository, seed):
+    draw = random.Random(seed)
+    words = [*(repository / "README.md").read_text().split(" "), "1234567", "中文" * 50, "🦊", "-" * 300, " " * 200]
+    text, count = " ".join(draw.choices(words, k=6000)), draw.choice([1, 16, 700, 3000])
+    whole = tokenizer.encode(text, "prompt", add_special_tokens=False)
+    start, end = (read(tokenizer, text, keep=Keep(count, side)) for side in ("start", "end"))
+    assert (start[:count], end[-count:]) == (whole[:count], whole[-count:])
+    assert max(len(start), len(end)) < len(whole)
+
+
+def test_little_of_a_huge_text_is_tokenized_to_keep_little(tokenizer, tokenized_lengths):
+    assert len(read(tokenizer, "1 " * (4 << 20), keep=Keep(16, "end"))) > 16
+    assert sum(tokenized_lengths) < 5000
+
+
+def test_a_text_beyond_a_long_context_is_refused_in_small_pieces(tokenizer, tokenized_lengths):
+    with pytest.raises(RequestError, match="more than 131072 tokens, and the context has 131072"):
+        read(tokenizer, "1 " * (4 << 20), context=1 << 17)
+    assert max(tokenized_lengths) < 1 << 16 and sum(tokenized_lengths) < 1 << 19
