@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -229,14 +230,14 @@ def k8s(
 
     show_recipe(loaded := files.load(arguments or []), with_workload=False)
     exported = kubernetes.export(loaded.recipe, image, gpu)
-    _put_out(exported.text, out, force, exported.notes)
+    _put_out(exported.text, out, force, exported.notes, loaded.files)
 
 
-def _put_out(text: str, out: Path | None, force: bool, notes: list[str]) -> None:
+def _put_out(text: str, out: Path | None, force: bool, notes: list[str], sources: Iterable[Path] = ()) -> None:
     from tune.tuner.recipe import files
 
     if out:
-        files.write(text, out, force)
+        files.write(text, out, force, sources)
         say(f"Wrote {out}")
     else:
         write(text, sys.stdout)
@@ -302,7 +303,7 @@ def plan(
     if predict or calibrate:
         from tune.tuner.search import commands
 
-        return commands.predict(loaded, calibrate=calibrate, slo=slo or [], qps=qps, json=json)
+        raise typer.Exit(commands.predict(loaded, calibrate=calibrate, slo=slo or [], qps=qps, json=json))
     if slo or qps is not None:
         raise ConfigError("--slo and --qps go with --predict")
     show_recipe(loaded)

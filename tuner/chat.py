@@ -20,15 +20,15 @@ def find_server(base_url: str | None) -> str:
         raise ConfigError("no deployment is running. Start one with `tune up`, or give --base-url.")
     if len(urls) > 1:
         raise ConfigError(f"several deployments are running; choose with --base-url: {', '.join(urls)}")
-    return root_of(urls[0])
+    return urls[0]
 
 
 class Chat:
     """`settings` are further fields of each request."""
 
-    def __init__(self, root: str, system: str | None, settings: Mapping[str, object]) -> None:
-        self._root, self._headers = root, authorization()
-        self.model = next(iter(model_cards(root, self._headers)), "")
+    def __init__(self, base_url: str, system: str | None, settings: Mapping[str, object]) -> None:
+        self._root, self._headers = root_of(base_url), authorization(base_url)
+        self.model = next(iter(model_cards(self._root, self._headers)), "")
         self._settings = {name: value for name, value in settings.items() if value is not None}
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = list(self._opening)

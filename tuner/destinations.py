@@ -1,11 +1,29 @@
 """Checks, before a run, that its results can be written, and that they would replace nothing that it reads."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tune.engine.errors import ConfigError
+from tune.tuner import saving
 from tune.tuner.recipe.files import Loaded
+
+_START_BYTES = 1024
+_IN_A_REPORT = b"default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+_START_OF_A_RESULT = re.compile(rb'\{\s*"version": \d+,\s*"kind": "\w+",\s*"date": ')
+
+
+def is_own_result(file: Path) -> bool:
+    """Says whether tune wrote it, as a report or as a benchmark's result."""
+    start = saving.start_of(file, _START_BYTES)
+    return _IN_A_REPORT in start or bool(_START_OF_A_RESULT.match(start))
+
+
+def sources_of(loaded: Loaded) -> list[Path]:
+    """Returns the files that a result is made from."""
+    dataset = loaded.recipe.workload.dataset
+    return loaded.files if dataset == "random" else [*loaded.files, Path(dataset).expanduser()]
 
 
 def check(paths: Mapping[str, Path | None], loaded: Loaded) -> None:
@@ -21,7 +39,8 @@ def check(paths: Mapping[str, Path | None], loaded: Loaded) -> None:
         if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
             raise ConfigError(f"{other} and {flag} would both go to {path}; give one of them another file")
         nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
-        if os.path.isdir(nearest) == (nearest is path) or not os.access(nearest, os.W_OK):
+        needed = [nearest, path.resolve().parent] if path.is_file() else [nearest]  # the new file is made beside it
+        if os.path.isdir(nearest) == (nearest is path) or not all(os.access(each, os.W_OK) for each in needed):
             raise ConfigError(f"cannot write {path}; give {flag} a file in a folder that you can write to")
 
 

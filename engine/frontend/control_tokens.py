@@ -40,7 +40,7 @@ def _any_of(spellings: Iterable[str]) -> str:
 
 
 class ControlTokens:
-    """These are the special tokens, and added ones that look like them or that a template writes. Gemma's <b> is none."""
+    """The special tokens, and added ones that look like them or that a template writes. Gemma's <b> is none."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, templates: Collection[str], unknown_id: int | None) -> None:
         added = tokenizer.get_added_tokens_decoder()

@@ -11,7 +11,9 @@ class Exchange(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.reply(self.server.models_status, {"data": [{"id": "scripted", **self.server.card}]})
+        self.reply(
+            self.server.models_status, {"data": [{"id": "scripted", **self.server.card}, *self.server.other_cards]}
+        )
 
     do_HEAD = do_GET
 
@@ -55,6 +57,7 @@ def scripted_server(script=Exchange.complete, models_status=200, card=None):
     with _Server(("127.0.0.1", 0), Exchange) as server:
         server.script, server.models_status, server.bodies = script, models_status, []
         server.card = {"vocab_size": 1000} if card is None else card
+        server.other_cards = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

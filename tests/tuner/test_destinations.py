@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 
 from support.commands import tune
+from support.scripted_server import scripted_server
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Certificate
+from tune.tuner.report import page
+from tune.tuner.report.sheet import Sheet
 from tune.tuner.search import certificate, job
 
 INPUTS = {
@@ -48,3 +51,44 @@ def test_what_a_tuned_recipe_replaces_outlasts_searches_that_do_not_pass(earlier
         certificate.write(recipe, out, notes.append)
     assert "inconclusive" in out.read_text() and Path("b.tuned.yaml.old").read_text() == earlier
     assert notes == ["The earlier b.tuned.yaml is kept as b.tuned.yaml.old."]
+
+
+def test_a_name_that_the_user_did_not_give_takes_only_a_file_that_tune_wrote():
+    loaded = files.load(["a/b"])
+    for name in ("out.html", "b.tuned.yaml"):
+        Path(name).write_text("mine")
+    assert job.output_paths(loaded, Path("out.yaml"), None) == (Path("out.yaml"), Path("out.2.html"))
+    assert job.output_paths(loaded, None, None) == (Path("b.tuned.2.yaml"), Path("b.tuned.2.html"))
+    Path("out.html").write_text(page.render(Sheet("Search", table=[[]]), {}, []))
+    assert job.output_paths(loaded, Path("out.yaml"), None)[1] == Path("out.html")
+
+
+def test_results_keep_a_file_of_the_users_and_are_no_more_open_than_their_prompts():
+    (prompts := Path("prompts.jsonl")).write_text('{"prompt": "secret"}')
+    prompts.chmod(0o600)
+    outputs = [Path("run.html"), Path("run.json")]
+    for file in outputs:
+        file.write_text("mine")
+    with scripted_server() as server:
+        for _ in range(2):
+            flags = [
+                "--base-url",
+                server.url,
+                "--num-prompts",
+                2,
+                "--report",
+                outputs[0],
+                "--result-filename",
+                outputs[1],
+            ]
+            assert tune("bench", "serve", f"workload.dataset={prompts}", *flags).returncode == 0
+    assert {file.name: file.read_text() for file in Path().glob("*.old*")} == {
+        f"{each}.old": "mine" for each in outputs
+    }
+    assert [file.stat().st_mode & 0o777 for file in outputs] == [0o600, 0o600]
+
+
+def test_a_recipe_that_spells_out_a_password_is_for_its_owner_alone():
+    for name, password in (("spelt", "hunter2"), ("variable", "${KEY}")):
+        files.write(f"kv_store: {{url: 'redis://:{password}@kv'}}", Path(name), force=False)
+    assert Path("spelt").stat().st_mode & 0o077 == 0 != Path("variable").stat().st_mode & 0o077

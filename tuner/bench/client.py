@@ -79,7 +79,7 @@ class _Exchange(asyncio.Protocol):
             )
             # Some servers open a chat with an empty chunk, or close with one. Neither is a token.
             begun = bool(self._result.chunks)
-            if text or (not begun if finished else begun or "delta" not in choice):
+            if text or delta.get("tool_calls") or (not begun if finished else begun or "delta" not in choice):
                 self._result.chunks.append(now)
                 self._result.texts.append(str(text or ""))
             self._result.ended = now

@@ -10,6 +10,7 @@ from typing import Any
 from tune.engine import LLM, SamplingParams
 from tune.engine.config import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
+from tune.engine.server.bodies import ChatBody, CompletionBody
 from tune.tuner.bench.acceptance import RANDOM_PROMPTS, Acceptance
 from tune.tuner.bench.intervals import outlasts_its_spans, rates_by_section, split
 from tune.tuner.bench.metrics import percentile_of
@@ -34,13 +35,19 @@ def start_engine(config: EngineConfig, **knobs: Any) -> LLM:
     return llm
 
 
-def _requests(llm: LLM, samples: Iterable[Sample]) -> tuple[list[Any], list[SamplingParams]]:
-    maker, prompts, params = Prompts(llm.info.vocab_size), [], []
+def _requests(llm: LLM, samples: Iterable[Sample]) -> tuple[list[Any], list[SamplingParams], list[str | None]]:
+    """Returns the prompts, params and adapters. A logged request is read as the server would read it."""
+    maker = Prompts(llm.info.vocab_size)
+    prompts, params, adapters = list[Any](), list[SamplingParams](), list[str | None]()
     for sample in samples:
-        prompts.append({"messages" if isinstance(sample.content, list) else "prompt": maker.make(sample)})
-        salt = maker.salt(sample)
-        params.append(SamplingParams(temperature=0, max_tokens=sample.output_len, ignore_eos=True, cache_salt=salt))
-    return prompts, params
+        fields = {"temperature": 0, "max_tokens": sample.output_len, "ignore_eos": True, **(sample.fields or {})}
+        kind = ChatBody if isinstance(sample.content, list) else CompletionBody
+        with _as_bad_workload():
+            body = kind(fields | {kind.prompt_field: maker.make(sample), "cache_salt": maker.salt(sample)})
+        prompts += body.prompts
+        params.append(body.params)
+        adapters.append(body.options.model if body.options.model in llm.config.lora.adapters else None)
+    return prompts, params, adapters
 
 
 def latency(llm: LLM, dataset: Dataset, batch_size: int, warmups: int, iterations: int, seed: int) -> dict[str, Any]:
@@ -50,9 +57,10 @@ def latency(llm: LLM, dataset: Dataset, batch_size: int, warmups: int, iteration
     batch, seconds = list(itertools.islice(dataset.draw(seed, llm.info.max_model_len), batch_size)), []
     with contextlib.suppress(KeyboardInterrupt), progress_bar("Iterations", warmups + iterations) as tick:
         for _ in range(warmups + iterations):
-            requests, start = _requests(llm, batch), time.perf_counter()
+            prompts, params, adapters = _requests(llm, batch)
+            start = time.perf_counter()
             with _as_bad_workload():
-                llm.generate(*requests, use_tqdm=False)
+                llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
             seconds.append(time.perf_counter() - start)
             tick()
     if not (seconds := seconds[warmups:]):

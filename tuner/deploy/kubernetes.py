@@ -17,13 +17,14 @@ from tune.engine.models import hub
 from tune.engine.nodes import places
 from tune.engine.protocol import Json
 from tune.tuner.deploy.layout import PROCESS_BYTES, footprints_of, store_bytes
-from tune.tuner.recipe import files
+from tune.tuner.recipe import files, passwords
 from tune.tuner.recipe.cluster import HEAD_PORT
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.search.fingerprints import digest
 
 _RECIPE_FOLDER, _DATA_FOLDER = "/etc/tune", "/data"
 _HOMES = {"TUNE_HOME": "tune", "HF_HOME": "huggingface"}
+_PASSWORD_VARIABLE = "KV_STORE_PASSWORD"
 _THREADS = 4  # of a CPU worker, where the recipe leaves them to the machine
 _CACHE_BYTES = 2 << 30  # likewise, of its cache
 _HOST_BYTES_OF_A_GPU = 8 << 30
@@ -44,10 +45,20 @@ def export(recipe: Recipe, image: str, on_gpus: bool | None) -> Exported:
     if not re.fullmatch(r"[\w][\w./:@-]{0,500}", image):
         raise ConfigError(f"--image {image!r:.80} is no image's name")
     on_gpus = recipe.device.names_gpu or recipe.device.backend == "triton" if on_gpus is None else on_gpus
+    recipe = _without_password(recipe)
     own = _for_a_pod(recipe, on_gpus)
     pods = _Pods(own, _footprints(own, on_gpus), image, on_gpus)
     text = yaml.safe_dump_all(pods.manifests(), sort_keys=False, allow_unicode=True)
     return Exported(text, _notes(recipe, pods))
+
+
+def _without_password(recipe: Recipe) -> Recipe:
+    """A ConfigMap is no place for one, so it becomes a variable, which pods take from the Secret."""
+    url = recipe.as_written().get("kv_store", {}).get("url") or ""
+    if not passwords.spelt_out_in(url):
+        return recipe
+    setting = f"kv_store.url={passwords.as_variable(url, _PASSWORD_VARIABLE)}"
+    return files.parse(files.dump(recipe), "the recipe", recipe.variables | {_PASSWORD_VARIABLE: "unknown"}, setting)
 
 
 def _for_a_pod(recipe: Recipe, on_gpus: bool) -> Recipe:
@@ -251,5 +262,10 @@ def _notes(recipe: Recipe, pods: _Pods) -> list[str]:
         *[f"To size the pods, the recipe has got {' and '.join(chosen)}."] * bool(chosen),
         *(f"{knob} is a path on this machine; mount it in the pods." for knob in local),
         *[f"The Secret {pods.name} must hold {', '.join(required)}."] * bool(required),
+        *(
+            [f"{_PASSWORD_VARIABLE} is the password as kv_store.url spells it."]
+            if _PASSWORD_VARIABLE in required
+            else []
+        ),
         f"Unless the Secret {pods.name} holds {API_KEY_VARIABLE}, all that reaches the Service can use it.",
     ]

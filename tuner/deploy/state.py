@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tune.engine.errors import ConfigError
+from tune.tuner import saving
 
 
 def home() -> Path:
@@ -24,14 +25,10 @@ def open_private(file: Path, flags: int) -> int:
 
 
 def write(file: Path, content: bytes) -> None:
-    """A reader finds the old content or the new, whole."""
-    draft = file.with_name(f"{file.name}.{os.getpid()}.tmp")
     try:
-        with open(open_private(draft, os.O_WRONLY | os.O_TRUNC), "wb") as stream:
-            stream.write(content)
-        draft.replace(file)
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        saving.save(file, content, may_lose=lambda _: True, mode=saving.PRIVATE)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise _unwritable(file, error) from error
 
 

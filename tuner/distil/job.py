@@ -16,6 +16,7 @@ from tune.engine.models import checkpoint_files, families, hub
 from tune.engine.models.eagle import taps_of
 from tune.engine.speculative.files import HEAD_FILES, HEADS_VERSION, HEADS_VERSION_KEY
 from tune.kernels import host
+from tune.tuner import saving
 from tune.tuner.distil import students, training
 from tune.tuner.distil.answers import Answer, Answerer
 from tune.tuner.distil.teacher import Teacher
@@ -69,7 +70,7 @@ def train_draft(
         training.train(student, teacher, answers, seed, end, _teller("Training", end))
     except KeyboardInterrupt:
         interrupted = True
-    _write(student, out)
+    _write(student, out, Path(prompts or recipe.workload.dataset).expanduser())
     return {
         "version": FORMAT_VERSION,
         "kind": "train-draft",
@@ -142,7 +143,7 @@ def _check_folder(out: Path, force: bool) -> None:
         raise ConfigError(f"cannot write {out}; give --out a folder that you can write to")
 
 
-def _write(student: students.Student, out: Path) -> None:
+def _write(student: students.Student, out: Path, prompts: Path) -> None:
     config, tensors = student.checkpoint()
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise EngineError("the training diverged, so nothing was written; try another --seed")
@@ -150,14 +151,14 @@ def _write(student: students.Student, out: Path) -> None:
         name: tensor.detach().to("cpu", torch.bfloat16 if tensor.is_floating_point() else tensor.dtype).contiguous()
         for name, tensor in tensors.items()
     }
-    # The config comes first, since it marks the folder as one that --force may overwrite.
-    contents = {"config.json": json.dumps(config | {HEADS_VERSION_KEY: HEADS_VERSION}, indent=2).encode()}
-    contents[HEAD_FILES[0]] = save(narrow, {"format": "pt"})
+    settings = json.dumps(config | {HEADS_VERSION_KEY: HEADS_VERSION}, indent=2).encode()
+    contents = [(HEAD_FILES[0], save(narrow, {"format": "pt"})), ("config.json", settings)]
+    # On a full disk it is the weights that fail, and earlier heads then stay whole. A new folder gets its config
+    # first, which marks it as one that --force may overwrite.
+    if not (out / "config.json").exists():
+        contents.reverse()
     try:
-        out.mkdir(exist_ok=True)
-        for name, content in contents.items():
-            (out / f"{name}.tmp").write_bytes(content)
-        for name in contents:
-            (out / f"{name}.tmp").replace(out / name)
+        for name, content in contents:
+            saving.save(out / name, content, may_lose=lambda _: True, sources=[prompts])
     except OSError as error:
         raise EngineError(f"cannot write {out}: {error.strerror}") from error

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from tune.engine.errors import ConfigError
+from tune.tuner.recipe.passwords import without_passwords
 
 KeyPath = tuple[str, ...]
 
@@ -18,15 +19,15 @@ _MAX_DEPTH = 16
 # Scalars stay text, for the schema to read by each knob's type: so `revision: 0123` keeps its zero.
 # Under this key no schema says what they are.
 _UNTYPED = ("model", "config")
-# Mappings whose own keys hold dots.
-_DOTTED = (("search", "space"), ("slo",))
+# Mappings whose keys are the user's own.
+_CHOSEN = (_UNTYPED, ("external", "params"), ("external", "env"), ("lora", "adapters"))
+# Mappings whose own keys may hold dots.
+_DOTTED = (("search", "space"), ("slo",), ("lora", "adapters"))
 
 
 def _spelt(above: KeyPath, key: str) -> str:
     """A knob may be written with dashes, as in max-num-seqs. Names that users choose stay as they are."""
-    is_chosen = above[:2] in (_UNTYPED, ("external", "params"), ("external", "env")) or key.startswith(
-        "external.params."
-    )
+    is_chosen = above[:2] in _CHOSEN or key.startswith("external.params.")
     return key if is_chosen else key.replace("-", "_")
 
 
@@ -97,10 +98,6 @@ class Document:
                 parent[key], self._places[path[:depth]] = {}, source
             parent = parent[key]
         parent[path[-1]], self._places[path] = value, source
-
-
-def without_passwords(text: str) -> str:
-    return re.sub(r"(?<=://)\S*(?=@)|(?<=password=)[^&\s]*", "***", text)
 
 
 class _Reader:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +11,10 @@ import yaml
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import nearest
 from tune.engine.models.hub import is_a_path
+from tune.tuner import saving
 from tune.tuner.deploy import control, registry
-from tune.tuner.recipe.document import MAX_BYTES, Document, without_passwords
+from tune.tuner.recipe.document import MAX_BYTES, Document
+from tune.tuner.recipe.passwords import spelt_out_in, without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe
 from tune.tuner.recipe.validation import check_version, validate
 
@@ -87,14 +89,18 @@ def read_bytes(path: Path) -> bytes:
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
-def write(text: str, out: Path, force: bool) -> None:
+def write(text: str, out: Path, force: bool, sources: Iterable[Path] = ()) -> None:
+    if out.is_file() and not force:
+        raise ConfigError(f"{out} exists; choose another file, or add --force")
     try:
-        with out.open("w" if force else "x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise ConfigError(f"{out} exists; choose another file, or add --force") from None
+        saving.save(out, text, may_lose=lambda _: force, sources=sources, mode=mode_for(text))
     except OSError as error:
         raise ConfigError(f"cannot write {out}: {error.strerror}") from error
+
+
+def mode_for(text: str) -> int:
+    """A recipe that spells out a password is for its owner alone."""
+    return saving.PRIVATE if spelt_out_in(text) else saving.SHARED
 
 
 def copy(source: str, destination: Path, force: bool) -> Path:
@@ -105,7 +111,9 @@ def copy(source: str, destination: Path, force: bool) -> Path:
     loaded = load([source])
     out = destination / f"{loaded.recipe.name}.yaml" if os.path.isdir(destination) else destination
     text = loaded.files[0].read_text() if loaded.files and loaded.files[0].parent == _BUILT_IN else dump(loaded.recipe)
-    write(text if out.stem == loaded.recipe.name else re.sub(r"(?m)^name: .*\n", "", text, count=1), out, force)
+    if out.stem != loaded.recipe.name:
+        text = re.sub(r"(?m)^name: .*\n", "", text, count=1)
+    write(text, out, force, loaded.files)
     return out
 
 

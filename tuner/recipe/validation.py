@@ -9,8 +9,9 @@ from pydantic_core import ErrorDetails
 from tune.engine.config import EngineConfig, ServerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.knobs import Span, describe, nearest
-from tune.tuner.recipe.document import Document, KeyPath, without_passwords
+from tune.tuner.recipe.document import Document, KeyPath
 from tune.tuner.recipe.external import PARAM_PREFIX
+from tune.tuner.recipe.passwords import without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe, declared_knobs
 from tune.tuner.recipe.slo import SLO_NAMES, Slo
 from tune.tuner.recipe.variables import Expansion
@@ -95,7 +96,7 @@ def _external_faults(recipe: Recipe) -> Iterator[Fault]:
     for section in own if recipe.external else ():
         if getattr(recipe, section).model_fields_set:
             yield (section,), f"{section} sets up tune's own engine; with `external`, use that server's flags"
-    for name in ("ssl_certfile", "allowed_origins", "api_servers") if recipe.external else ():
+    for name in ("ssl_certfile", "allowed_origins", "allowed_hosts", "api_servers") if recipe.external else ():
         if getattr(recipe.server, name) != ServerConfig.model_fields[name].default:
             yield ("server", name), f"server.{name} sets up tune's own server; with `external`, use that server's flags"
 
@@ -121,6 +122,7 @@ def _space_faults(recipe: Recipe) -> Iterator[Fault]:
         "model.chat_template",
         "model.load_format",
         "model.trust_remote_code",
+        "model.default_prompt",
         "kv_store.url",
         "kv_store.path",
     }

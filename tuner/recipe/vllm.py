@@ -168,10 +168,13 @@ def _convert(options: Options) -> Imported:
         if flag in CARRIED:
             knob, convert = CARRIED[flag]
             try:
-                imported.recipe = _recipe(more := settings | {knob: convert(value)})
-                settings = more
+                usable, faults = _usable_part(settings, knob, convert(value))
             except ConfigError as error:
-                imported.left_behind.append(f"{shown}: {str(error).splitlines()[0].removeprefix('vllm: ')}")
+                usable, faults = None, [str(error)]
+            if usable is not None:
+                settings[knob] = usable
+                imported.recipe = _recipe(settings)
+            imported.left_behind += [f"{shown}: {fault}" for fault in faults]
         elif str(value).lower() not in _NEEDLESS.get(flag, ()):
             reasons = (reason for pattern, reason in _REASONS.items() if re.fullmatch(pattern, flag))
             imported.left_behind.append(f"{shown}: {next(reasons, 'tune has no such setting')}")
@@ -180,6 +183,35 @@ def _convert(options: Options) -> Imported:
     if imported.recipe.cache.memory.endswith("%") and not imported.recipe.device.names_gpu:
         imported.notes.append("On a CPU, cache.memory is the cache's share of the memory that the weights leave.")
     return imported
+
+
+def _usable_part(settings: dict[str, Any], knob: str, value: Any) -> tuple[Any, list[str]]:
+    """Returns what the knob can take of a value, or None, and what is wrong with the rest.
+
+    Of a mapping, each entry counts by itself. One may need another first, so those that fail get a second try.
+    """
+    if not (fault := _fault(settings | {knob: value})):
+        return value, []
+    if not isinstance(value, dict):
+        return None, [fault]
+    kept = {key: value[key] for key in ("method", "model") if key in value} if knob == "speculative" else {}
+    if fault := _fault(settings | {knob: kept}):
+        return None, [fault]
+    faults: dict[str, str] = {}
+    for key in [*value, *value]:
+        if fault := _fault(settings | {knob: kept | {key: value[key]}}):
+            faults[key] = fault
+        else:
+            kept[key] = value[key]
+    return kept or None, [fault for key, fault in faults.items() if key not in kept]
+
+
+def _fault(settings: dict[str, Any]) -> str | None:
+    try:
+        _recipe(settings)
+    except ConfigError as error:
+        return str(error).splitlines()[0].removeprefix("vllm: ")
+    return None
 
 
 def _recipe(settings: dict[str, Any]) -> Recipe:

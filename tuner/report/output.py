@@ -1,12 +1,12 @@
 """Delivers a benchmark's result: to the terminal, to a JSON file, to an HTML page."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from tune.engine.errors import EngineError
-from tune.tuner import destinations
+from tune.tuner import destinations, saving
 from tune.tuner.bench import results
 from tune.tuner.bench.flags import OutputFlags
 from tune.tuner.recipe.files import Loaded
@@ -19,6 +19,7 @@ class Output:
 
     def __init__(self, flags: OutputFlags, loaded: Loaded) -> None:
         self._flags, self._recipe = flags, loaded.recipe
+        self._sources = destinations.sources_of(loaded)
         self._saves = flags.save_result or flags.result_filename is not None
         result = self._result_path("result.json") if self._saves else None
         destinations.check({"--result-filename": result, "--report": flags.report}, loaded)
@@ -35,22 +36,24 @@ class Output:
             sheet.print()
         if self._saves:
             name = re.sub(r"[^\w.-]+", "-", f"{kind}-{Path(document['model_id']).name:.100}-{document['date']}.json")
-            write_file(self._result_path(name), json_text(document))
+            path = self._result_path(name)
+            if not self._flags.result_filename:  # another run may have ended in the same second
+                path = saving.unclaimed(path, is_own=lambda _: False)
+            write_result(path, json_text(document), self._sources)
         if self._flags.report:
             from tune.tuner.report import page, plots
 
             workload = str(recipe.workload) if kind in ("serve", "sweep") else recipe.workload.requests
             about = {"Model": document["model_id"], "Workload": workload, "Date": document["date"]}
-            write_file(self._flags.report, page.render(sheet, about, draw(plots)))
+            write_result(self._flags.report, page.render(sheet, about, draw(plots)), self._sources)
 
     def _result_path(self, default_name: str) -> Path:
         return Path(self._flags.result_dir or "", self._flags.result_filename or default_name)
 
 
-def write_file(path: Path, text: str) -> None:
+def write_result(path: Path, text: str, sources: Iterable[Path]) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="replace")
+        kept = saving.save(path, text, may_lose=destinations.is_own_result, sources=sources)
     except OSError as error:
         raise EngineError(f"cannot write {path}: {error.strerror}") from error
-    say(f"Wrote {path}")
+    say(f"Wrote {path}" + (f". The file that was there is kept as {kept}." if kept else ""))

@@ -4,10 +4,12 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from tune.tuner import destinations
+from tune.tuner.recipe.files import Loaded
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.report import verdict
-from tune.tuner.report.output import write_file
+from tune.tuner.report.output import write_result
 from tune.tuner.report.sheet import Sheet
 from tune.tuner.report.terminal import milliseconds, print_json, say
 from tune.tuner.search import certificate, fingerprints
@@ -22,10 +24,10 @@ from tune.tuner.search.verify import default_budget_s
 _FORMAT_VERSION = 2
 
 
-def deliver(recipe: Recipe, outcome: Outcome, out: Path, report: Path, as_json: bool) -> None:
+def deliver(loaded: Loaded, recipe: Recipe, outcome: Outcome, out: Path, report: Path, as_json: bool) -> None:
     """Writes the recipe first, since it matters most."""
     tuned = certificate.tuned(recipe, outcome)
-    commands = certificate.write(tuned, out, say) if tuned else []
+    commands = certificate.write(tuned, out, say, loaded.files) if tuned else []
     sheet = search_sheet(recipe, outcome, tuned)
     say("")
     sheet.print(stderr=as_json)
@@ -35,7 +37,8 @@ def deliver(recipe: Recipe, outcome: Outcome, out: Path, report: Path, as_json: 
         from tune.tuner.report import page, search_plots
 
         about = {"Model": recipe.model.name, "Workload": str(recipe.workload), "Date": date.today().isoformat()}
-        write_file(report, page.render(sheet, about, search_plots.search_plots(recipe, outcome)))
+        text = page.render(sheet, about, search_plots.search_plots(recipe, outcome))
+        write_result(report, text, destinations.sources_of(loaded))
         say(f"Wrote {out}. To serve it, to measure it, and to repeat the test:", stderr=as_json)
         for command in commands:
             say(f"  {command}", "bold", stderr=as_json)
@@ -58,6 +61,9 @@ def search_sheet(recipe: Recipe, outcome: Outcome, tuned: Recipe | None) -> Shee
         sheet.notes = [
             f"The budget ended before the certification. A pass may take --budget {format_duration(needed_s)}."
         ]
+    if outcome.disturbance:
+        sheet.lead = f"Inconclusive: nothing could be measured, since {outcome.disturbance}."
+        sheet.notes = ["Stop them, or wait until the machine is quiet. The same command resumes the search."]
     if outcome.interrupted or outcome.error:
         sheet.notes = [f"The search was cut short: {outcome.error or 'interrupted'}. The same command resumes it."]
     if not ((choice := outcome.choice) and tuned and tuned.certificate):
@@ -123,6 +129,7 @@ def _to_json(outcome: Outcome, tuned: Recipe | None, out: Path, report: Path, co
         "chosen_after_s": outcome.chosen_after_s,
         "server_starts": outcome.restarts,
         "error": outcome.error,
+        "disturbance": outcome.disturbance,
         "idle": outcome.floor,
         "trials": [
             {

@@ -102,17 +102,16 @@ def attempt(
         interrupted = True
     if not stopped:
         standing = judge.look()
-    disturbance = _disturbance(others.share() if is_ours else 0.0, judge.results, standing)
+    duration_s = time.monotonic() - start
+    disturbance = (others.disturbance() if is_ours else None) or _client_lag(judge.results, standing)
     first_error = next((result.error for result in judge.results if result.error), None)
     given_up = stopped and standing.verdict == "inconclusive"
     served = [result for result in judge.results if not result.error]
     lengths = (fmean([getattr(result, kind) for result in served] or [0]) for kind in ("input_tokens", "output_tokens"))
-    return Attempt(qps, standing, time.monotonic() - start, disturbance, given_up, interrupted, first_error, *lengths)
+    return Attempt(qps, standing, duration_s, disturbance, given_up, interrupted, first_error, *lengths)
 
 
-def _disturbance(outside_share: float, results: Sequence[Result], standing: Standing) -> str | None:
-    if outside_share > outside.TOLERATED:
-        return f"other programs took {outside_share:.0%} of the cores"
+def _client_lag(results: Sequence[Result], standing: Standing) -> str | None:
     # Latency counts from when a request was due, so a slow client cannot cause a pass, nor a fail by more than its lag.
     if standing.verdict == "fail" and (lag_s := Summary(results).send_lag_s) > MAX_SEND_LAG_S:
         explained = all(each.measured_s - lag_s <= each.slo.limit_s for each in standing.evidence)

@@ -3,16 +3,17 @@
 import contextlib
 import os
 import shlex
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date
 from pathlib import Path
 
 import yaml
 
-from tune.engine.errors import EngineError
+from tune.engine.errors import ConfigError, EngineError
+from tune.tuner import saving
 from tune.tuner.bench.metrics import round_down
 from tune.tuner.recipe import files
+from tune.tuner.recipe.passwords import without_passwords
 from tune.tuner.recipe.schema import Certificate, Recipe
 from tune.tuner.search import fingerprints
 from tune.tuner.search.judge import CONFIDENCE
@@ -45,26 +46,32 @@ def tuned(recipe: Recipe, outcome: Outcome) -> Recipe | None:
     return recipe.model_copy(update={"certificate": certificate})
 
 
-def _keep_earlier(out: Path) -> Path | None:
-    """Copies aside what is at `out`, unless that is the result of a search that did not pass."""
-    if not out.is_file():
-        return None
-    with contextlib.suppress(yaml.YAMLError, RecursionError, LookupError, TypeError, ValueError):
-        if yaml.safe_load(files.read_bytes(out))["certificate"]["verdict"] != "pass":
-            return None
-    return Path(shutil.copyfile(out, out.with_name(f"{out.name}.old")))
+def verdict_in(file: Path) -> str | None:
+    """Returns None for a file that no search wrote."""
+    with contextlib.suppress(ConfigError, yaml.YAMLError, RecursionError, LookupError, TypeError, ValueError):
+        return str(yaml.safe_load(files.read_bytes(file))["certificate"]["verdict"])
+    return None
 
 
-def write(recipe: Recipe, out: Path, note: Callable[[str], None]) -> list[str]:
-    """Returns the commands that serve it, measure it and test it again."""
+def write(recipe: Recipe, out: Path, note: Callable[[str], None], sources: Iterable[Path] = ()) -> list[str]:
+    """Returns the commands that serve it, measure it and test it again.
+
+    What is at `out` is kept, unless it is the result of a search that did not pass.
+    """
     assert recipe.certificate
     text = files.dump(recipe)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if kept := _keep_earlier(out):
-            note(f"The earlier {out} is kept as {kept}.")
-        out.write_text(text, encoding="utf-8")
+        kept = saving.save(
+            out,
+            text,
+            may_lose=lambda file: verdict_in(file) not in (None, "pass"),
+            sources=sources,
+            mode=files.mode_for(text),
+        )
     except OSError as error:
-        raise EngineError(f"cannot write {out}: {error.strerror}. The tuned recipe is:\n{text}") from error
+        shown = without_passwords(text)
+        raise EngineError(f"cannot write {out}: {error.strerror}. The tuned recipe is:\n{shown}") from error
+    if kept:
+        note(f"The earlier {out} is kept as {kept}.")
     path = shlex.quote(os.path.join(".", out) if str(out).startswith("-") else str(out))
     return [f"tune up {path}", f"tune bench serve {path} --qps {recipe.certificate.qps:g}", f"tune verify {path}"]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tune.tuner.bench.metrics import round_down
+from tune.tuner.search import outside
 from tune.tuner.search.attempt import Attempt, attempt
 from tune.tuner.search.evidence import Evidence
 from tune.tuner.search.judge import Standing, risk_of
@@ -57,6 +58,8 @@ def certify(context: Context, choice: Choice, traffic: Traffic, deadline: float)
         attempts.append(done)
         yield done
         c.observer.attempted(done)
+        if done.disturbance and not done.interrupted and not outside.wait_for_quiet(deadline - done.duration_s):
+            break
         if not c.goal.qps and not done.disturbance and (done.given_up or ran_too_high(done)):
             c.study.note("next rate", qps := _lower(qps, done.pace, done.standing))
 

@@ -18,6 +18,7 @@ from tune.tuner.report.progress import Progress, show_budget
 from tune.tuner.report.terminal import print_json, say
 from tune.tuner.search import job, prediction
 from tune.tuner.search import verify as verifying
+from tune.tuner.search.outside import Disturbed
 from tune.tuner.search.space import can_be_simulated
 from tune.tuner.workload.dataset import Dataset
 
@@ -45,7 +46,7 @@ def search(
     start += job.download_s(recipe)
     with closing(Progress(start)) as progress:
         outcome = job.Job(recipe, budget_s, qps, seed).run(
-            progress, start, lambda found: search_report.deliver(recipe, found, out, report, json)
+            progress, start, lambda found: search_report.deliver(loaded, recipe, found, out, report, json)
         )
     if outcome.interrupted:
         return exit_codes.INTERRUPTED
@@ -77,7 +78,7 @@ def verify(
     return exit_codes.INTERRUPTED if done.attempt.interrupted else exit_codes.OF_VERDICT[done.attempt.verdict]
 
 
-def predict(loaded: Loaded, *, calibrate: bool, slo: Sequence[str], qps: float | None, json: bool) -> None:
+def predict(loaded: Loaded, *, calibrate: bool, slo: Sequence[str], qps: float | None, json: bool) -> int:
     recipe = job.with_slos(loaded.recipe, slo)
     job.check_rate(qps)
     if not can_be_simulated(recipe):
@@ -88,9 +89,14 @@ def predict(loaded: Loaded, *, calibrate: bool, slo: Sequence[str], qps: float |
     dataset = Dataset(recipe.workload, recipe.model, say)
     if calibrate:
         say("Calibrating")
-        prediction.calibrate_now(recipe, dataset)
+        try:
+            prediction.calibrate_now(recipe, dataset, say)
+        except Disturbed as error:
+            say(f"Inconclusive: no calibration was stored, since {error}.", "yellow")
+            return exit_codes.INCONCLUSIVE
     result = prediction.predict(recipe, dataset, qps)
     if json:
         print_json(result)
     else:
         prediction_sheet(recipe, result).print()
+    return exit_codes.DONE

@@ -13,7 +13,7 @@ from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import UNFINISHED, Schedule, refuse
 from tune.tuner.bench.metrics import latencies, percentile_of, rank_of
 from tune.tuner.recipe.slo import Slo
-from tune.tuner.search.stage import Server
+from tune.tuner.search.stage import Server, Stage
 from tune.tuner.search.traffic import Traffic
 from tune.tuner.workload.sample import Sample
 
@@ -40,6 +40,11 @@ class OutOfReach(Exception):
     @classmethod
     def with_best_of(cls, floors: Sequence[Floor], slos: Sequence[Slo]) -> Self:
         return cls(min(floors, key=lambda floor: max(floor.measured_s[slo.name] / slo.limit_s for slo in slos)))
+
+
+def undisturbed_floor(stage: Stage, server: Server, traffic: Traffic, slos: Sequence[Slo], deadline: float) -> Floor:
+    allowed_s = min(FLOOR_S, deadline - time.monotonic())
+    return stage.undisturbed(lambda: measure_floor(server, traffic, slos, time.monotonic() + allowed_s))
 
 
 def measure_floor(server: Server, traffic: Traffic, slos: Sequence[Slo], deadline: float) -> Floor:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from tune.engine.errors import ConfigError
 from tune.engine.speculative.files import fetch
-from tune.tuner import destinations
+from tune.tuner import destinations, saving
 from tune.tuner.bench.acceptance import RANDOM_PROMPTS
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import flag_seconds, parse_flags
-from tune.tuner.search import fingerprints, layouts, outside, traffic
+from tune.tuner.search import certificate, fingerprints, layouts, outside, traffic
 from tune.tuner.search.goal import Goal
 from tune.tuner.search.measured import Measured
 from tune.tuner.search.method import Context, Observer
@@ -71,8 +71,9 @@ def output_paths(loaded: files.Loaded, out: Path | None, report: Path | None) ->
     if out is None:
         out = Path(f"{loaded.recipe.name}.tuned.yaml")
         out = out.with_suffix(".tuned.yaml") if destinations.is_among(out, loaded.files) else out
+        out = saving.unclaimed(out, is_own=lambda file: certificate.verdict_in(file) is not None)
     destinations.check({"--out": out}, loaded)  # a folder such as . has no name to give the report
-    report = report or out.with_suffix(".html")
+    report = report or saving.unclaimed(out.with_suffix(".html"), destinations.is_own_result)
     destinations.check({"--out": out, "--report": report}, loaded)
     return out, report
 
@@ -101,7 +102,7 @@ class Job:
         key = fingerprints.digest([fingerprints.of(recipe).model_dump(), space.choices, self.qps, self.seed])
         with open_study(key, space, self.qps or 0.0, self.seed) as study:
             self._resume(study, observer)
-            with closing(Stage(recipe, dataset, space, deadline)) as stage:
+            with closing(Stage(recipe, dataset, space, deadline, observer.note)) as stage:
                 if (context_len := study.recall("context", int)) is None:
                     observer.stage("Starting a server")
                     study.note("context", context_len := stage.serve(space.own).target.context_len or 0)

@@ -6,7 +6,7 @@ import time
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.search import layouts, splits
-from tune.tuner.search.floor import FLOOR_S, REFUSE_WITHIN_S, Floor, OutOfReach, measure_floor
+from tune.tuner.search.floor import REFUSE_WITHIN_S, Floor, OutOfReach, undisturbed_floor
 from tune.tuner.search.forecast import interpolated
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.method import Choice, Context
@@ -100,13 +100,12 @@ class Measured:
         c, floors = self._c, list[Floor]()
         others = [c.space.nearest_own | {name: value} for name, values in c.space.choices.items() for value in values]
         for settings in [c.space.own, *(each for each in others if each != c.space.own and self.dismiss(each) is None)]:
-            if floors and time.monotonic() + c.stage.startup_s > self._start + REFUSE_WITHIN_S:
+            spent_s = time.monotonic() - self._start - c.stage.lost_s
+            if floors and spent_s + c.stage.startup_s > REFUSE_WITHIN_S:
                 break
             try:
                 server = c.stage.serve(settings)
-                floors.append(
-                    measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + FLOOR_S, deadline))
-                )
+                floors.append(undisturbed_floor(c.stage, server, c.traffic, c.recipe.slos, deadline))
             except (ConfigError, EngineError):
                 if not floors:
                     raise
@@ -137,7 +136,8 @@ class Measured:
 
     def _probe(self, server: Server, qps: float, seed: int, deadline: float) -> Probe | None:
         server.settle(deadline)
-        done = probe(server, self._c.traffic, self._c.recipe.slos, qps, self._probe_s, seed, deadline)
+        c = self._c
+        done = c.stage.undisturbed(lambda: probe(server, c.traffic, c.recipe.slos, qps, self._probe_s, seed, deadline))
         return done[0] if done else None
 
 

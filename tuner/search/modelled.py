@@ -92,7 +92,10 @@ class Modelled:
         if time.monotonic() + c.stage.restart_s(settings) + self._trial_length_s > deadline:
             return None
         server = c.stage.serve(settings)
-        if not (done := probe(server, c.traffic, c.recipe.slos, qps, self._trial_s, c.seed, deadline)):
+        done = c.stage.undisturbed(
+            lambda: probe(server, c.traffic, c.recipe.slos, qps, self._trial_s, c.seed, deadline)
+        )
+        if not done:
             return None
         (measured, results), steps = done, server.take_timings()
         if not (calibration := self._predictor.calibration(settings)):

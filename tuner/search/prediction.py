@@ -1,6 +1,7 @@
 """`tune plan --predict`: capacity and latency from a stored calibration, with no engine running."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -22,11 +23,13 @@ _CALIBRATION_S = 20.0
 _RUN_S, _SOLVING_S = 0.3, 10.0
 
 
-def calibrate_now(recipe: Recipe, dataset: Dataset) -> None:
+def calibrate_now(recipe: Recipe, dataset: Dataset, note: Callable[[str], None]) -> None:
+    """Raises Disturbed, and stores nothing, if other programs leave it no quiet."""
     outside.refuse_beside_busy_deployments()
     space = Space.of(recipe)
-    with closing(Stage(recipe, dataset, space)) as stage:
-        made, _ = calibrate(stage.serve(space.own), stage.widest_limits(), _CALIBRATION_S)
+    with closing(Stage(recipe, dataset, space, note=note)) as stage:
+        server = stage.serve(space.own)
+        made, _ = stage.undisturbed(lambda: calibrate(server, stage.widest_limits(), _CALIBRATION_S))
     calibration.store(recipe, made, always=True)
 
 

@@ -15,7 +15,7 @@ from tune.engine.protocol import TimedStep
 from tune.tuner.search import calibration as stored
 from tune.tuner.search.calibration import Calibration
 from tune.tuner.search.calibrator import calibrate
-from tune.tuner.search.floor import FLOOR_S, REFUSE_WITHIN_S, Floor, OutOfReach, measure_floor
+from tune.tuner.search.floor import REFUSE_WITHIN_S, Floor, OutOfReach, undisturbed_floor
 from tune.tuner.search.forecast import FEWEST, Forecast, affordable_count
 from tune.tuner.search.method import Context
 from tune.tuner.search.simulator import is_simulated
@@ -47,7 +47,8 @@ class Predictor:
         """Calibrates the recipe's build. If that misses an SLO when idle, others get a chance, for a short while."""
         c = self._c
         for settings in [c.space.own, *self.other_builds(c.space.nearest_own)]:
-            if settings is not c.space.own and time.monotonic() + c.stage.startup_s > self._start + REFUSE_WITHIN_S:
+            spent_s = time.monotonic() - self._start - c.stage.lost_s
+            if settings is not c.space.own and spent_s + c.stage.startup_s > REFUSE_WITHIN_S:
                 break
             if self.calibrate(settings, deadline):
                 return
@@ -119,14 +120,14 @@ class Predictor:
         server, limits = c.stage.serve(settings), c.stage.widest_limits()
         assert server.engine
         server.engine.set_limits(limits)
-        floor = measure_floor(server, c.traffic, c.recipe.slos, min(time.monotonic() + FLOOR_S, deadline))
+        floor = undisturbed_floor(c.stage, server, c.traffic, c.recipe.slos, deadline)
         if floor.missed:
             return _Build(floor)
         step_s = min((step.seconds for step in server.take_timings()), default=0.0)
         duration_s = max(self.calibration_s, min(_STEPS_IN_A_CALIBRATION * step_s, 0.15 * c.budget_s))
         server.settle(deadline)
         duration_s = max(min(duration_s, deadline - time.monotonic()), 1.0)
-        calibration, steps = calibrate(server, limits, duration_s)
+        calibration, steps = c.stage.undisturbed(lambda: calibrate(server, limits, duration_s))
         stored.store(c.recipe.changed(settings), calibration)
         run_s = min(_RUN_SHARE * c.budget_s, _LONGEST_RUN_S)
         self._count = self._count or affordable_count(calibration, c.recipe, c.traffic, run_s)

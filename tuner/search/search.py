@@ -13,6 +13,7 @@ from tune.tuner.search.certify import certify, ran_too_high, rate_with_usage
 from tune.tuner.search.floor import Floor, OutOfReach
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.method import Choice, Context, Method
+from tune.tuner.search.outside import Disturbed
 from tune.tuner.search.study import Proposal, Trial
 from tune.tuner.search.traffic import Split, Traffic
 
@@ -34,6 +35,7 @@ class Outcome:
     elapsed_s: float = 0.0
     restarts: int = 0
     error: str | None = None  # what cut it short
+    disturbance: str | None = None  # the outside load that left it nothing to choose by
     interrupted: bool = False
 
     @property
@@ -81,6 +83,8 @@ def search(context: Context, method: Method, testing: Traffic | None, start: flo
             study.note("choice", outcome.choice)
     except OutOfReach as error:
         outcome.floor = error.floor
+    except Disturbed as error:
+        outcome.disturbance = str(error)
     except KeyboardInterrupt:
         outcome.interrupted, outcome.choice = True, outcome.choice or _best_so_far(context)
     except (ConfigError, EngineError) as error:

@@ -23,7 +23,8 @@ def screened(context: Context, working: Settings, layouts: list[Settings]) -> li
     if len(alike) <= _KEPT or speculates(own):
         return layouts
     span_s = max(min(_SHARE_OF_BUDGET * c.budget_s, _LONGEST_S), 2.0)
-    calibration, _ = calibrate(c.stage.serve(working), c.stage.widest_limits(), span_s)
+    server = c.stage.serve(working)
+    calibration, _ = c.stage.undisturbed(lambda: calibrate(server, c.stage.widest_limits(), span_s))
     rates = {}
     for index in alike:
         deadline = time.monotonic() + span_s / len(alike)

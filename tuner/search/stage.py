@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tune.engine.config import CEILINGS, SchedulerConfig
 from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
@@ -17,11 +18,15 @@ from tune.tuner.deploy import registry
 from tune.tuner.deploy.engine_control import EngineControl
 from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe.schema import Recipe
+from tune.tuner.search import outside
 from tune.tuner.search.space import Settings, Space, is_live
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.sample import Sample
 
 _PATIENCE_S = 60.0
+_MAX_DISTURBANCES = 5  # of one measurement
+
+_Figure = TypeVar("_Figure")
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,16 @@ def reach(url: str, recipe: Recipe, dataset: Dataset, model: str | None = None) 
 
 
 class Stage:
-    def __init__(self, recipe: Recipe, dataset: Dataset, space: Space, deadline: float = math.inf) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        dataset: Dataset,
+        space: Space,
+        deadline: float = math.inf,
+        note: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.lost_s = 0.0  # to measurements that were disturbed, and to the waits after them
+        self._note = note
         self.starts, self.startup_s = 0, 0.0
         self._recipe, self._dataset, self._deadline = on_free_port(recipe), dataset, deadline
         self._ceilings = {name: max(space.own[name], *space.choices[name]) for name in CEILINGS if name in space.own}
@@ -83,6 +97,27 @@ class Stage:
             server.engine.set_limits(self._recipe.changed(settings).scheduler)
         server.settle(self._deadline)
         return server
+
+    def undisturbed(self, measure: Callable[[], _Figure]) -> _Figure:
+        """Runs a measurement on the running server, and again once the machine is quiet if other programs disturbed it.
+
+        Raises Disturbed if the time runs out. Without a deadline, it waits for a minute.
+        """
+        assert self._current
+        server, first_start = self._current[1], time.monotonic()
+        latest = self._deadline if math.isfinite(self._deadline) else first_start + _PATIENCE_S
+        for _ in range(_MAX_DISTURBANCES):
+            start, others = time.monotonic(), outside.OutsideLoad()
+            figure = measure()
+            duration_s = time.monotonic() - start
+            if not (disturbance := others.disturbance()):
+                self.lost_s += start - first_start
+                return figure
+            self._note(f"A measurement does not count, since {disturbance}. Waiting for quiet.")
+            if not outside.wait_for_quiet(latest - duration_s):
+                break
+            server.settle(self._deadline)
+        raise outside.Disturbed(disturbance)
 
     def widest_limits(self) -> SchedulerConfig:
         """Of the running engine."""

@@ -88,7 +88,7 @@ def verify(
     return Verified(
         done,
         server.target.model,
-        f"the server at {base_url}" if base_url else fingerprints.hardware(),
+        f"the server at {server.target.root}" if base_url else fingerprints.hardware(),
         dataset.num_too_long,
         stage.startup_s,
     )

@@ -32,6 +32,9 @@ class Dataset:
             self._rows = contents.samples
             empty = f"; left out {contents.num_empty:,} without a prompt or an answer" * bool(contents.num_empty)
             say(f"Read {workload.dataset} as {contents.description}: {_sum_up(self._rows)}{empty}")
+            if contents.fields_left_out:
+                listed = ", ".join(f"{name} in {count:,}" for name, count in contents.fields_left_out.items())
+                say(f"Each request gets one answer of its length, so these fields are not replayed: {listed}.")
         self._count_tokens = _token_counter(model, say) if self.has_text else len
 
     @property
@@ -92,7 +95,8 @@ class Dataset:
         if isinstance(row.content, str) and not row.input_len:
             row.input_len = self._count_tokens(row.content)
         elif isinstance(row.content, list) and not row.input_len:
-            texts = (message.get("content") or "" for message in row.content)
+            texts = [message.get("content") or message.get("tool_calls") or "" for message in row.content]
+            texts += (row.fields or {}).get("tools") or ()
             row.input_len = sum(
                 _TOKENS_PER_MESSAGE + self._count_tokens(text if isinstance(text, str) else json.dumps(text))
                 for text in texts
@@ -128,6 +132,8 @@ def _sum_up(rows: list[Sample]) -> str:
             parts.append(f"tokens {name}: mean {statistics.fmean(lengths):,.1f}, most {max(lengths):,}")
     if shared := sum(bool(row.prefix_ids) for row in rows):
         parts.append(f"{shared:,} with a prefix id")
+    if models := sorted({str(row.fields["model"]) for row in rows if row.fields and "model" in row.fields}):
+        parts.append(f"for {', '.join(models):.200}, or else for the model under test")
     return "; ".join(parts)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any, Protocol
 
 from tune.engine.errors import ConfigError
 from tune.tuner.recipe.schema import Columns, Workload
+from tune.tuner.workload import logged
 from tune.tuner.workload.cells import TimeColumn, token_count
 from tune.tuner.workload.records import Record, column_key, read_records
 from tune.tuner.workload.sample import Sample
 
 _MOONCAKE_BLOCK_TOKENS = 512
+_NO_VALUE = ("", "none", "null", "nan", "n/a", "-")  # as logs and their exports write it
 _TRACES = {
     "an Azure trace": Columns(time="TIMESTAMP", input_tokens="ContextTokens", output_tokens="GeneratedTokens"),
     "a BurstGPT trace": Columns(
@@ -33,7 +36,8 @@ _ADVICE = (
 class Contents:
     description: str = ""
     samples: list[Sample] = field(default_factory=list)  # in order of time, if they have one
-    num_empty: int = 0  # rows without a prompt or without an answer
+    num_empty: int = 0  # rows without a prompt or without an answer, such as failed requests and embeddings
+    fields_left_out: Counter[str] = field(default_factory=Counter)  # with the number of requests that had each
 
 
 class _Format(Protocol):
@@ -72,7 +76,7 @@ class _Trace:
     def read(self, record: Record) -> Sample | None:
         columns, scale = self._columns, self._workload.length_scale
         counts = [self._count(record, name) for name in (columns.input_tokens, columns.output_tokens)]
-        if 0 in counts:  # a request that failed
+        if 0 in counts:  # a request that failed, or an embedding
             return None
         if columns.time:
             with _in_column(columns.time):
@@ -95,7 +99,10 @@ class _Trace:
 
     def _count(self, record: Record, name: str | None) -> int:
         with _in_column(name):
-            return token_count(record[self._key[name or ""]])
+            value = record.get(self._key[name or ""])
+            if value is None and not record.nested:
+                raise ValueError("the row ends before this column")
+            return _count_if_any(value) or 0
 
 
 class _Prompts:
@@ -105,17 +112,34 @@ class _Prompts:
         self._workload = workload
 
     def fits(self, keys: Collection[str]) -> bool:
-        return "prompt" in keys or "messages" in keys
+        return any(envelope + key in keys for envelope in ("", *logged.ENVELOPES) for key in ("prompt", "messages"))
 
     def read(self, record: Record) -> Sample | None:
-        content = record.get("messages") or record.get("prompt")
-        if not self.fits(record) or not (content is None or isinstance(content, str) or _is_chat(content)):
+        request = logged.request_in(record)
+        content = request.get("messages") or request.get("prompt")
+        if isinstance(content, list) and len(content) == 1 and isinstance(content[0], str):
+            (content,) = content
+        is_an_object = any(isinstance(request.nested.get(key), dict) for key in ("prompt", "messages"))
+        if is_an_object or not (content is None or isinstance(content, str) or _is_chat(content)):
             raise ValueError("expected `prompt` as text, or `messages` with a role each")
-        with _in_column("output_tokens"):
-            given = record.get("outputtokens") not in (None, "")
-            wanted = token_count(record["outputtokens"]) if given else self._workload.output_len
-        scaled = max(1, round(wanted * self._workload.length_scale))
-        return Sample(0, scaled, _checked(content)) if content and wanted else None
+        if not content or logged.has_failed(record) or not (wanted := self._output_len(record, request)):
+            return None
+        fields = _checked(logged.replayed_fields(request))
+        return Sample(0, max(1, round(wanted * self._workload.length_scale)), _checked(content), fields=fields or None)
+
+    def _output_len(self, record: Record, request: Record) -> int:
+        """What an answer came to says more than what it was allowed."""
+        for row, name in (
+            (record, "output_tokens"),
+            (record, "usage.completion_tokens"),
+            (record, "response.usage.completion_tokens"),
+            (request, "max_completion_tokens"),
+            (request, "max_tokens"),
+        ):
+            with _in_column(name):
+                if (count := _count_if_any(row.get(column_key(name)))) is not None:
+                    return count
+        return self._workload.output_len
 
     def finish(self, samples: list[Sample]) -> None:
         pass
@@ -142,6 +166,10 @@ class _ShareGpt(_Prompts):
         return Sample(0, 0, _checked(texts[0]), _checked(texts[1])) if usable else None
 
 
+def _count_if_any(value: object) -> int | None:
+    return None if str(value).strip().lower() in _NO_VALUE else token_count(value)
+
+
 def _is_chat(content: object) -> bool:
     return isinstance(content, list) and all(isinstance(message, dict) and "role" in message for message in content)
 
@@ -162,16 +190,23 @@ def read_file(workload: Workload) -> Contents:
         named = [name for name in (columns.time, columns.input_tokens, columns.output_tokens, columns.prefix) if name]
         formats, advice = [_Trace("a trace", columns, workload)], f"workload.columns asks for {', '.join(named)}."
 
-    contents, chosen = Contents(), None
+    contents, chosen, unknown = Contents(), None, None
     for line, record in read_records(path, lambda keys: any(each.fits(keys) for each in formats), advice):
+        # A log may begin with a row that lacks some columns, such as that of a failed request.
         if (chosen := chosen or next((each for each in formats if each.fits(record)), None)) is None:
-            raise ConfigError(f"{path}:{line}: no known columns among {', '.join(record):.200}. {advice}")
+            unknown = unknown or f"{path}:{line}: no known columns among {', '.join(record):.200}. {advice}"
         try:
-            sample = chosen.read(record)
+            sample = chosen.read(record) if chosen else None
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path}:{line}: {error}") from None
-        contents.samples += [sample] if sample else []
-        contents.num_empty += sample is None
+        if sample is None:
+            contents.num_empty += 1
+            continue
+        contents.samples.append(sample)
+        if sample.content is not None:
+            contents.fields_left_out.update(logged.fields_left_out(logged.request_in(record)))
+    if chosen is None and unknown:
+        raise ConfigError(unknown)
     if chosen is None or not contents.samples:
         raise ConfigError(f"{path} holds no request with both a prompt and an answer")
     try:

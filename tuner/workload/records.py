@@ -2,19 +2,18 @@
 
 import codecs
 import csv
+import functools
 import gzip
 import io
 import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import Any, Self, TextIO
 
 from tune.engine.errors import ConfigError
-
-Record = dict[str, Any]
 
 _MAX_RECORD_CHARACTERS = 32 << 20
 _MAX_TITLE_LINES = 50
@@ -22,13 +21,26 @@ _BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|(?:#|//).*\n)*")
 _STARTS_AS_JSON = re.compile(_BETWEEN_RECORDS.pattern + r"(?:\{|\[\s*[{\]])")
 
 
+@functools.lru_cache(4096)
 def column_key(name: str) -> str:
     """Header case, spaces and punctuation make no difference."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
+class Record(dict[str, Any]):
+    """A row's values by column key. The keys of nested JSON objects are joined."""
+
+    nested: Mapping[str, Any] = {}  # for JSON: the row's own values by column key, with objects as they were written
+
+    @classmethod
+    def of_json(cls, row: dict[str, Any]) -> Self:
+        record = cls(_flatten(row))
+        record.nested = {column_key(name): value for name, value in row.items()}
+        return record
+
+
 def read_records(path: str, is_header: Callable[[Collection[str]], bool], advice: str) -> Iterator[tuple[int, Record]]:
-    """Keys are column keys; nested JSON keys are joined. `advice` is given if no line passes for a CSV's header."""
+    """`advice` is given if no line passes for a CSV's header."""
     try:
         with _open_text(path) as file:
             start = file.read(1 << 16)
@@ -77,12 +89,12 @@ def _json_records(path: str, text: str, file: TextIO) -> Iterator[tuple[int, Rec
             raise ConfigError(f"{path}:{line}: not valid JSON: {cause}") from None
         if not isinstance(value, dict):
             raise ConfigError(f"{path}:{line}: expected a JSON object, got {value!r:.40}")
-        yield line, _flatten(value)
+        yield line, Record.of_json(value)
         line, at = line + text.count("\n", at, end), end
 
 
-def _flatten(record: Record, depth: int = 0) -> Record:
-    flat: Record = {}
+def _flatten(record: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, dict) and depth < 8:
             flat |= {column_key(name) + inner: leaf for inner, leaf in _flatten(value, depth + 1).items()}
@@ -103,7 +115,7 @@ def _csv_records(
                 raise ConfigError(f"{path}:{line}: {len(cells)} cells, but the header has {len(keys)}")
             repeats_header = cells[:1] and not cells[0][:1].isdigit() and list(map(column_key, cells)) == keys
             if any(cells) and not repeats_header and not (cells[0].startswith("#") and keys[0] != "prompt"):
-                yield line, dict(itertools.zip_longest(keys, cells, fillvalue=""))
+                yield line, Record(itertools.zip_longest(keys, cells))
     except csv.Error as error:
         raise ConfigError(f"{path}:{header_line + reader.line_num}: not valid CSV: {error}") from None
 

@@ -15,3 +15,4 @@ class Sample(Struct, gc=False):
     prefix_ids: tuple[int | str, ...] = ()
     block_len: float = 0
     repeat: int = 0  # how often the dataset has run out before this one
+    fields: dict[str, Any] | None = None  # what else a logged request asked for, such as tools

@@ -137,7 +137,7 @@ def test_a_mistral_folder_does_not_go_to_mistral_common(make_llm, tmp_path, monk
     auto = transformers.models.auto.tokenization_auto
     monkeypatch.setitem(auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
     monkeypatch.setattr("transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True)
-    with pytest.raises(Exception, match="ValidationMode|mistral.common"):  # so transformers takes it to be installed
+    with pytest.raises(Exception, match=r"ValidationMode|mistral.common"):  # so transformers takes it to be installed
         AutoTokenizer.from_pretrained(tmp_path)
     assert make_llm(tmp_path).get_tokenizer().encode("hello") == expected
 

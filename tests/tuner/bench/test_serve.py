@@ -1,5 +1,6 @@
 """`tune bench serve` against servers whose behaviour is known, and against our own."""
 
+import base64
 import itertools
 import json
 import signal
@@ -13,6 +14,8 @@ import pytest
 
 from support.commands import TUNE, eventually, tune, up
 from support.scripted_server import scripted_server
+from support.tools import WEATHER
+from tune.engine import ConfigError
 from tune.tuner.bench.load import UNFINISHED, Schedule, run_load
 from tune.tuner.bench.metrics import latencies
 from tune.tuner.bench.summary import Summary
@@ -291,3 +294,39 @@ def test_it_uses_the_running_deployment_only_for_its_settings(tiny):
     assert f"Server: {server.url}" in running.stderr
     assert "one started for this run" in other.stderr
     assert [json.loads(result.stdout)["total_output_tokens"] for result in (running, other)] == [100, 100]
+
+
+def test_logged_requests_are_sent_as_logged_to_the_adapter_that_they_name():
+    asked = {
+        "messages": [{"role": "user", "content": "Rain?"}],
+        "tools": [WEATHER],
+        "max_tokens": 3,
+        "temperature": 0.5,
+    }
+    Path("log.jsonl").write_text("".join(json.dumps(asked | {"model": name}) + "\n" for name in ("sql-lora", "gpt-4o")))
+    with scripted_server(card={"owned_by": "tune"}) as server:
+        server.other_cards = [{"id": "sql-lora", "parent": "scripted"}]
+        bench(server, "workload.dataset=log.jsonl", "--num-prompts", 2, "--served-model-name", "scripted")
+    assert sorted(body["model"] for body in server.bodies[-2:]) == ["scripted", "sql-lora"]
+    assert all(body.items() >= asked.items() for body in server.bodies)
+
+
+def test_a_password_in_the_url_is_sent_and_never_shown():
+    def script(exchange):
+        assert exchange.headers["authorization"] == "Basic " + base64.b64encode(b"me:hunter2").decode()
+        exchange.complete()
+
+    with scripted_server(script) as server:
+        url = server.url.replace("://", "://me:hunter2@")
+        served = tune("bench", "serve", "--base-url", url, "--num-prompts", 2, "--report", "run.html")
+    assert served.returncode == 0 and "hunter2" not in served.stdout + served.stderr + Path("run.html").read_text()
+    for command in (["bench", "serve"], ["chat", "hi"], ["verify", "--slo", "p99_e2e=1s", "--qps", 1]):
+        failed = tune(*command, "--base-url", url)
+        assert "cannot reach" in failed.stderr and "hunter2" not in failed.stdout + failed.stderr
+
+
+@pytest.mark.parametrize("url", ["me:hunter2@localhost:1", "http://me:hunter2/x@localhost:1", "http://me:1#hunter2@a"])
+def test_a_faulty_url_is_refused_without_its_password(url):
+    with pytest.raises(ConfigError, match="expected a URL") as refusal:
+        connect(url, files.load([]).recipe)
+    assert "hunter2" not in str(refusal.value)

@@ -54,3 +54,13 @@ def test_a_cpu_pod_reserves_what_its_recipe_then_takes_and_keeps_variables_out(t
 def test_only_tunes_own_processes_are_exported(given):
     with pytest.raises(ConfigError, match="tune's own engine"):
         export(files.load(given).recipe, "tune", None)
+
+
+@pytest.mark.parametrize("url", ["redis://:hunter2@kv:6379", "rediss://me:hunter2@kv", "unix:///kv?password=hunter2"])
+def test_a_stores_password_goes_to_the_secret(tiny, url):
+    exported = export(files.load([tiny, "cache.offload=store", f"kv_store.url={url}"]).recipe, "tune", None)
+    recipe, (pod,) = pods_of(exported.text)
+    assert "hunter2" not in exported.text + str(exported.notes) and "must hold KV_STORE_PASSWORD" in str(exported.notes)
+    (variable,) = (each for each in pod["containers"][0]["env"] if each["name"] == "KV_STORE_PASSWORD")
+    assert variable["valueFrom"]["secretKeyRef"]["optional"] is False
+    assert files.parse(recipe, "the ConfigMap", {"KV_STORE_PASSWORD": "hunter2"}).kv_store.url == url

@@ -9,6 +9,8 @@ from tune.engine import ConfigError
 from tune.engine.models import families
 from tune.tuner.deploy import registry
 from tune.tuner.recipe import files
+from tune.tuner.recipe.document import Document
+from tune.tuner.recipe.schema import declared_knobs
 
 MODEL = "model:\n  name: a/b\n"
 
@@ -236,3 +238,16 @@ def test_validate_names_the_local_files_that_are_missing():
     result = tune("validate", "smollm2", "lora.adapters={a: ./here, b: ./gone}", "workload.dataset=trace.csv")
     missing = [line.split(":")[0] for line in result.stderr.splitlines() if "does not exist" in line]
     assert (result.returncode, missing) == (0, ["lora.adapters.b", "workload.dataset"])
+
+
+def test_names_that_users_choose_stay_as_typed_in_every_mapping():
+    recipe = load(MODEL + "lora: {adapters: {sql-lora: a/c, sql_lora: a/d}, max-loras: 2}", "lora.adapters.v1.5-b=a/e")
+    assert list(recipe.lora.adapters) == ["sql-lora", "sql_lora", "v1.5-b"]
+    assert files.parse(files.dump(recipe), "dump", {}) == recipe
+
+    knobs = declared_knobs(inside_optional=True)
+    mappings = {name for name, field in knobs.items() if "dict[" in str(field.annotation)}
+    for name in mappings - {"slo", "search.space", "certificate.slos"}:  # whose keys are tune's own
+        (document := Document()).override(f"{name}={{My-Name: 1}}")
+        section, knob = name.split(".")
+        assert list(document.data[section][knob]) == ["My-Name"]

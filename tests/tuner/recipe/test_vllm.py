@@ -67,3 +67,14 @@ def test_the_older_entry_point_is_read_too():
 def test_what_is_neither_is_refused(words):
     with pytest.raises(ConfigError):
         import_recipe(words, None)
+
+
+def test_one_faulty_entry_of_a_mapping_leaves_the_others():
+    config = '{"prompt_lookup_min": 5, "prompt_lookup_max": 6, "disable_by_batch_size": 8, "method": "ngram"}'
+    words = ["vllm", "serve", "a/b", "--speculative-config", config, "--lora-modules", "sql-lora=a/c", "broken"]
+    imported = import_recipe(words, None)
+    written = imported.recipe.as_written()
+    assert written["speculative"] == {"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 6}
+    assert written["lora"] == {"adapters": {"sql-lora": "a/c"}}
+    unknown, broken = imported.left_behind
+    assert "speculative.disable_by_batch_size" in unknown and "lora.adapters.broken" in broken

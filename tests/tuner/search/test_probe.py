@@ -119,7 +119,7 @@ def test_outside_load_makes_a_pass_inconclusive():
     for _ in outside.host.allowed_cpus():
         subprocess.run(["sh", "-c", '"$0" -c "$1" &', sys.executable, spin], check=True)
     done = against(quick, certification(is_ours=True), "p50_e2e=10s")
-    assert (done.standing.verdict, done.verdict) == ("pass", "inconclusive") and "other programs" in done.disturbance
+    assert (done.standing.verdict, done.verdict) == ("pass", "inconclusive") and "with pid" in done.disturbance
     time.sleep(4)
     assert others.share() > outside.TOLERATED
 

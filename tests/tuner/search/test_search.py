@@ -15,6 +15,7 @@ from tune.kernels import host
 from tune.tuner.bench.load import UNFINISHED
 from tune.tuner.recipe import files
 from tune.tuner.report.progress import Progress
+from tune.tuner.search import calibration as calibrations
 from tune.tuner.search import certificate, certify, evidence, outside, predictor, stage
 from tune.tuner.search.job import Job
 from tune.tuner.search.simulator import simulate
@@ -37,12 +38,14 @@ class World:
 
     now: float = 0.0
     slowness: float = 1.0
+    is_busy: object = lambda now: False  # other programs then take the cores, and all is 30 times slower
     fault: object = lambda recipe, event: None
     starts: list = field(default_factory=list)
     runs: list = field(default_factory=list)
 
     def machine(self, recipe):
         factor = 2 / cores_of(recipe) * (0.5 if recipe.model.quantization == "int8" else 1)
+        factor *= 30 if self.is_busy(self.now) else 1
         return calibration(0.01 * factor, 0.001 * factor, pace=PACE)
 
     def start(self, the_stage, settings):
@@ -51,6 +54,10 @@ class World:
         self.starts.append(settings)
         self.fault(self.recipe, "start")
         the_stage.starts, the_stage.startup_s, the_stage._current = the_stage.starts + 1, 5, (settings, self)
+
+    def outside_share(self, since):
+        self.now += 0.5 * (since == self.now)
+        return 0.9 * any(map(self.is_busy, np.linspace(since, self.now, 50)))
 
     # As a Server:
     target = SimpleNamespace(context_len=4096)
@@ -110,7 +117,9 @@ def world(monkeypatch):
     monkeypatch.setattr(predictor, "calibrate", made.calibrate)
     monkeypatch.setattr(predictor, "affordable_count", lambda *_: 60)
     monkeypatch.setattr(certify, "fresh_seed", lambda: next(seeds))
-    monkeypatch.setattr(outside.OutsideLoad, "share", lambda _: 0.0)
+    monkeypatch.setattr(outside.OutsideLoad, "share", lambda load: made.outside_share(load._start))
+    monkeypatch.setattr(outside.OutsideLoad, "_others_s", lambda _: 0.0)
+    monkeypatch.setattr(outside, "_busiest_programs", lambda: ["ffmpeg with pid 7"])
     return made
 
 
@@ -240,3 +249,27 @@ def test_a_damaged_study_is_left_alone_and_a_new_one_begun(world, tmp_path):
     file.write_bytes(b"not a database")
     assert world.search("slo.p99_e2e=600ms", budget_s=40).choice
     assert file.read_bytes() == b"not a database"
+
+
+def test_a_search_on_a_busy_machine_is_inconclusive_names_the_load_and_stores_nothing(world):
+    world.is_busy = lambda now: True
+    outcome = world.search(*STREAMS)
+    assert (outcome.verdict, outcome.floor, outcome.choice) == ("inconclusive", None, None)
+    assert outcome.disturbance == "other programs took 90% of the cores (ffmpeg with pid 7)"
+    assert calibrations.stored(world.loaded) is None
+
+    world.is_busy = lambda now: False
+    assert world.search(*STREAMS).verdict == "pass"
+    good, world.is_busy = calibrations.stored(world.loaded), lambda now: True
+    assert world.search(*STREAMS).disturbance and calibrations.stored(world.loaded) == good
+
+
+@pytest.mark.parametrize("busy_from_s", [0, 9, 24], ids=["idle probe", "calibration", "a trial"])
+def test_a_search_waits_out_a_disturbance_and_finds_what_a_quiet_one_does(world, monkeypatch, busy_from_s):
+    quiet, start = world.search(*STREAMS), world.now
+    monkeypatch.setenv("TUNE_HOME", "other home")
+    world.is_busy = lambda now: busy_from_s <= now - start < busy_from_s + 60
+    disturbed = world.search(*STREAMS)
+    assert disturbed.verdict == "pass" and disturbed.chosen_after_s > quiet.chosen_after_s + 50
+    assert disturbed.choice.after == quiet.choice.after
+    assert [trial.qps for trial in disturbed.trials] == [trial.qps for trial in quiet.trials]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+from support.tools import WEATHER
 from tune.engine import ConfigError
 from tune.tuner.recipe import files
 from tune.tuner.workload.dataset import Dataset
@@ -165,3 +166,29 @@ def test_sharegpt_gives_first_questions_with_the_length_of_their_answers(tiny):
     assert data.num_too_long == 1
     with pytest.raises(ConfigError, match="all 2 rows exceed the context of 5"):
         next(data.draw(0, 5))
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def test_a_gateways_failed_requests_and_embeddings_are_left_out_and_counted():
+    served = {"at": "2024-01-01 00:00:01", "usage": {"in": 7, "out": 3}}
+    others = [{"at": served["at"], "status": 429}, served | {"usage": {"in": 7}}, served | {"usage": None}]
+    said = []
+    found = dataset(lines(*others, served, *others), MAPPED, say=said.append)
+    assert [(each.input_len, each.output_len) for each in found.replay(None, 1e9)] == [(7, 3)]
+    assert "left out 6" in said[0]
+
+
+@pytest.mark.parametrize("envelope", [None, "request", "body"])
+def test_logged_requests_keep_what_they_asked_for_and_say_what_is_lost(envelope):
+    asked = {"model": "sql-lora", "tools": [WEATHER], "chat_template_kwargs": {"Enable-Thinking": False}}
+    chat = asked | {"messages": [{"role": "user", "content": "Rain?"}], "max_tokens": 3, "n": 2, "user": "u"}
+    log = [({"input": "a text"}, {}), (chat, {}), (chat, {"usage": {"completion_tokens": 2}}), (chat, {"status": 500})]
+    said = []
+    text = lines(*(({envelope: request} if envelope else request) | about for request, about in log))
+    samples = list(dataset(text, say=said.append).replay(None, 1e9))
+    assert [(each.output_len, each.fields) for each in samples] == [(3, asked), (2, asked)]
+    assert samples[0].input_len > 60
+    assert "left out 2" in said[0] and "not replayed: n in 2." in said[1]
