@@ -61,6 +61,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     width: int = 0  # of an embedding
     generates: bool = True
     is_encoder: bool = False
+    short_rope_len: int = 0  # with LongRoPE, the longest sequence that takes its short factors
 
     @property
     def cache_tokens(self) -> int:
@@ -343,6 +344,7 @@ class Chunk(Struct, array_like=True):
     targets: list[int] | None = None  # the prompt tokens to score, which follow its leading tokens
     embeds: bool = False
     adapter: tuple[int, Adapter] | None = None  # with its slot; sent when the request takes the row
+    has_short_rope: bool = False
 
 
 class Steer(Struct, array_like=True):

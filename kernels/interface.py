@@ -39,6 +39,7 @@ class TokenBatch:
     derived: dict[Hashable, Any] = field(default_factory=dict)  # what a backend works out once for all layers
     adapter_slots: Tensor | None = None  # int32 [requests]; -1 for none
     padding_row: int = -1
+    rope_rows: Tensor | None = None  # int32 [tokens], where a token's row of the rope table is not its position
 
 
 @dataclass(frozen=True)

@@ -200,7 +200,8 @@ class ReferenceBackend:
         if norm:
             q, k = self.rms_norm(q, norm.gains[0], norm.eps), self.rms_norm(k, norm.gains[1], norm.eps)
         if rope is not None:
-            q, k = _rotate(q, rope[batch.positions]), _rotate(k, rope[batch.positions])
+            angles = rope[batch.positions if batch.rope_rows is None else batch.rope_rows]
+            q, k = _rotate(q, angles), _rotate(k, angles)
         blocks = batch.block_tables[batch.table_rows, batch.positions // block_size]
         offsets = batch.positions % block_size
         cache[0, blocks, offsets], cache[1, blocks, offsets] = k.to(self.dtype), v.to(self.dtype)

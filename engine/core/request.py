@@ -27,6 +27,7 @@ class Request:
         wants_scores = spec.sampling.prompt_logprobs is not None and not spec.output_token_ids
         self.prompt_scores = PackedScores() if wants_scores else None
         self.needs_every_state = False  # for its embedding
+        self.short_rope_len = 0  # while it takes LongRoPE's short factors: the most tokens that can run so
         # While it runs:
         self.row: int | None = None
         self.block_ids: list[int] = []
@@ -66,6 +67,15 @@ class Request:
             return 0
         return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
 
+    @property
+    def has_outgrown_its_rope(self) -> bool:
+        return 0 < self.short_rope_len < len(self.tokens)
+
+    def take_long_rope(self) -> None:
+        """All its keys change, so it must hold no blocks."""
+        self.short_rope_len = self.num_saved_blocks = 0
+        self._block_hashes = []
+
     def commit(self, token_ids: list[int]) -> list[int]:
         """Appends tokens until one ends the request, and returns those it took. Nothing else appends."""
         spec, steering, before = self.spec, self.steering, len(self.tokens)
@@ -103,12 +113,16 @@ class Request:
         )
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Identifies a full block by its tokens, all tokens before it, the cache salt and the adapter."""
+        """Identifies a full block by its tokens, all tokens before it, the cache salt, the adapter and the rope."""
         hashes = self._block_hashes
         while len(hashes) <= index:
-            parent = hashes[-1] if hashes else hashlib.sha256(self.spec.cache_space.encode()).digest()
+            parent = hashes[-1] if hashes else self._root_hash()
             start = len(hashes) * block_size
             hashes.append(
                 hashlib.sha256(parent + array("i", self.tokens[start : start + block_size]).tobytes()).digest()
             )
         return hashes[index]
+
+    def _root_hash(self) -> bytes:
+        space = f"short rope {self.spec.cache_space}" if self.short_rope_len else self.spec.cache_space
+        return hashlib.sha256(space.encode()).digest()

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 
 from tune.engine.config import CEILINGS, EngineConfig, SchedulerConfig
@@ -67,6 +68,8 @@ class Scheduler:
         priority = spec.priority if self.limits.policy == "priority" else 0
         request = self.requests[spec.request_id] = Request(spec, (priority, next(self._arrivals)), steering)
         request.needs_every_state = spec.embeds and self._info.pooling.mode != "lasttoken"
+        if len(request.tokens) <= self._info.short_rope_len:
+            request.short_rope_len = self._info.short_rope_len
         self._waiting.add(request)
 
     def abort(self, request_id: str) -> None:
@@ -79,6 +82,9 @@ class Scheduler:
     def schedule(self) -> Plan:
         """Plans the next step: running requests first, then as many waiting ones as fit."""
         plan: Plan = []
+        if self._info.short_rope_len:  # as in transformers, a sequence that becomes long is computed anew
+            for request in [each for each in self.running if each.has_outgrown_its_rope]:
+                self._preempt(request)
         self._resting = self._make_way()
         budget, requests = self.limits.max_num_batched_tokens, self._in_order()
         if self.stages > 1:  # or all decodes would travel together, and leave the other stages idle
@@ -130,7 +136,8 @@ class Scheduler:
         self.tables.grow(request, request.num_scheduled + drafts)
         chunk.new_block_ids += request.block_ids[request.num_sent_blocks :]
         request.num_sent_blocks = len(request.block_ids)
-        return min(drafts, self.tables.capacity(request) - request.num_scheduled)
+        end = min(self.tables.capacity(request), request.short_rope_len or sys.maxsize)
+        return min(drafts, end - request.num_scheduled)
 
     def add_drafts(self, request: Request, chunk: Chunk, drafts: list[int]) -> None:
         chunk.token_ids += drafts
@@ -221,6 +228,8 @@ class Scheduler:
         count = request.num_unscheduled if self.stages == 1 else len(request.tokens) - request.num_scheduled
         if self._info.groups.sliding:
             count = min(count, self.tables.limit(request, request.num_computed) - request.num_scheduled)
+        if request.short_rope_len:
+            count = min(count, request.short_rope_len - request.num_scheduled)
         return max(count, 0)
 
     def _wanted(self, request: Request) -> int:
@@ -241,7 +250,8 @@ class Scheduler:
         sampling, adapter = (None, None) if sent else (request.spec.sampling, request.adapter)
         targets = None if request.prompt_scores is None else request.tokens[start + 1 : request.num_scheduled + 1]
         blocks, embeds = request.block_ids[sent:], request.spec.embeds
-        return Chunk(request.row, start, tokens, num_logits, sent, blocks, sampling, targets, embeds, adapter)
+        is_short = bool(request.short_rope_len)
+        return Chunk(request.row, start, tokens, num_logits, sent, blocks, sampling, targets, embeds, adapter, is_short)
 
     def _admit(self, request: Request) -> bool:
         """Starts a waiting request if there is a row, a slot for its adapter, and room for its tokens."""
@@ -275,6 +285,8 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self._stop_running(request)
+        if request.has_outgrown_its_rope:
+            request.take_long_rope()
         self._waiting.add(request)
         self.num_preemptions += 1
 

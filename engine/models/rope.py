@@ -19,6 +19,9 @@ class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair of dimensions
     gain: float = 1.0  # of queries and keys
     reach: int = 0  # the context that it was stretched to, where a config does not say so itself
+    # LongRoPE turns a sequence of up to `short_len` tokens by other frequencies.
+    short_len: int = 0
+    short_frequencies: tuple[float, ...] = ()
 
     @classmethod
     def read(cls, config: Settings, head_size: int, context_len: int, theta: float = 10_000.0) -> Self:
@@ -37,14 +40,24 @@ class Rope:
         stretched = int(original * own.number("factor", 1))
         # With linear, some configs give the stretched length and some the original, so it takes the recipe's word.
         reaches = {"yarn": stretched, "linear": min(stretched, config.max_model_len or 0)}
-        return cls(tuple(frequencies), gain, reaches.get(kind, 0))
+        if kind != "longrope":
+            return cls(tuple(frequencies), gain, reaches.get(kind, 0))
+        short = tuple(_divided(plain, own.numbers("short_factor", len(plain))))
+        if (config.max_model_len or context_len) <= original:
+            return cls(short, gain)
+        return cls(tuple(frequencies), gain, short_len=original, short_frequencies=short)
 
     def table(self, length: int) -> "Tensor":
-        """Returns [position, cosines then sines]."""
+        """Returns [position, cosines then sines]. The positions of a short sequence follow, from row `length` on."""
         import numpy as np
         import torch
 
-        angles = np.outer(np.arange(length, dtype=np.float32), np.array(self.frequencies, np.float32)).astype(float)
+        parts = [(length, self.frequencies)]
+        if self.short_len:
+            parts.append((self.short_len, self.short_frequencies))
+        angles = np.vstack(
+            [np.outer(np.arange(rows, dtype=np.float32), np.array(each, np.float32)) for rows, each in parts]
+        ).astype(float)
         # Rounding from float64 hides the last-bit differences between vector and scalar loops, which would make a row
         # depend on the table's length. Not with torch: its first cos on several threads is now and then less exact.
         return torch.from_numpy(self.gain * np.hstack([np.cos(angles), np.sin(angles)])).float()
@@ -102,13 +115,15 @@ def _yarn(s: _Stretch) -> _Scaled:
 
 
 def _longrope(s: _Stretch) -> _Scaled:
-    """Its two lists of factors give different keys, so an engine keeps to the one for its longest request."""
-    is_long = (s.settings.max_model_len or s.context_len) > s.original_len
-    factors = s.settings.numbers("long_factor" if is_long else "short_factor", len(s.plain))
+    """For a sequence that is longer than the original context."""
     gain = math.sqrt(1 + math.log(max(s.factor, 1), s.original_len))
-    return [each / factor for each, factor in zip(s.plain, factors, strict=True)], s.settings.number(
+    return _divided(s.plain, s.settings.numbers("long_factor", len(s.plain))), s.settings.number(
         "attention_factor", gain
     )
+
+
+def _divided(frequencies: list[float], factors: list[float]) -> list[float]:
+    return [each / factor for each, factor in zip(frequencies, factors, strict=True)]
 
 
 _SCALINGS: dict[str, Callable[[_Stretch], _Scaled]] = {

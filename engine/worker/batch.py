@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tune.engine.config import EngineConfig
@@ -38,9 +39,10 @@ class InputBatch:
         max_blocks, spare_block = -(-self.max_positions // info.block_size), info.num_blocks
         self._ladder, self._lead, self._padding_row, self._max_blocks = ladder, lead, max_requests, max_blocks
         entry_words = 2 * max_requests * max_blocks * info.groups.count
-        own_bytes = 4 * (3 * max_tokens + max_requests + 1 + entry_words) + 5 * ALIGNMENT
+        own_bytes = 4 * (4 * max_tokens + max_requests + 1 + entry_words) + 6 * ALIGNMENT
         upload = self._upload = Upload(device, own_bytes + Draws.upload_bytes(config.max_draws))
         self._token_ids, self._positions, self._table_rows = (upload.take(torch.int32, max_tokens) for _ in range(3))
+        self._rope_rows = upload.take(torch.int32, max_tokens) if info.short_rope_len else None
         self.draws = Draws(upload, device, max_requests, config.max_draws)
         self._adapter_slots = upload.take(torch.int32, max_requests + 1)
         self._adapter_slots.host[:] = -1
@@ -73,6 +75,8 @@ class InputBatch:
         self._token_ids.host[:count] = token_ids + [0] * padding
         self._positions.host[:count] = [*positions, *(range(padding) if padding < MAX_PADDING else [0] * padding)]
         self._table_rows.host[:count] = rows + [self._padding_row] * padding
+        if self._rope_rows:
+            self._fill_rope_rows(self._rope_rows.host, step, count)
         indices = np.array(drawing, np.intp)
         self.draws.fill(indices, self._table_rows.host[indices], self._positions.host[indices] + self._lead)
         self._send(places, blocks)
@@ -86,8 +90,20 @@ class InputBatch:
         token_ids, positions, rows = (
             each.device[:count] for each in (self._token_ids, self._positions, self._table_rows)
         )
-        first = TokenBatch(positions, rows, self._tables[0], {}, self._adapter_slots.device, self._padding_row)
+        rope_rows = self._rope_rows.device[:count] if self._rope_rows else None
+        slots = self._adapter_slots.device
+        first = TokenBatch(positions, rows, self._tables[0], {}, slots, self._padding_row, rope_rows)
         return token_ids, [replace(first, block_tables=tables) for tables in self._tables]
+
+    def _fill_rope_rows(self, rope_rows: NDArray[np.int32], step: Step, count: int) -> None:
+        """In the table, the rows for short sequences follow those of all positions."""
+        rope_rows[:count] = self._positions.host[:count]
+        first = 0
+        for chunk in step:
+            end = first + len(chunk.token_ids)
+            if chunk.has_short_rope:
+                rope_rows[first:end] += self.max_positions
+            first = end
 
     def _send(self, places: list[int], blocks: list[int]) -> None:
         entries, words = self._new_entries, 2 * len(blocks)

@@ -137,6 +137,7 @@ class _Start:
             width=self.shape.width,
             generates=self.shape.has_head,
             is_encoder=not self.shape.is_causal,
+            short_rope_len=self.shape.rope.short_len if self.shape.rope else 0,
         )
         return assemble(self.config, info, self.ops, models, relay)
 

@@ -258,6 +258,7 @@ class NativeBackend:
                 heads,
                 0 if rope is None else op.address(rope, len(rope), size),
                 *((op.address(norm.gains, 2, size), norm.eps) if norm else (0, 0.0)),
+                0 if batch.rope_rows is None else op.indices(batch.rope_rows),
             )
         return qkv[:, : heads * size]
 

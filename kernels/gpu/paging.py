@@ -24,6 +24,7 @@ def shape_of(cache: Tensor) -> CacheShape:
 def _rope_and_cache(
     qkv: tl.tensor,
     rope: tl.tensor,
+    rope_rows: tl.tensor,
     gains: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
@@ -51,7 +52,8 @@ def _rope_and_cache(
         low = tl.where(turns, low * scale * tl.load(gain, inside, 0.0), low)
         high = tl.where(turns, high * scale * tl.load(gain + HALF, inside, 0.0), high)
     if rope is not None:
-        angles = rope + position * (2 * HALF) + pair
+        row = position if rope_rows is None else tl.load(rope_rows + token)
+        angles = rope + row * (2 * HALF) + pair
         cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
         low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
 
@@ -69,7 +71,7 @@ def rope_and_cache(qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: Token
     all_heads, half = qkv.shape[1] // shape.head_size, shape.head_size // 2
     heads, (gains, eps) = all_heads - 2 * shape.kv_heads, (norm.gains, norm.eps) if norm else (None, 0.0)
     _rope_and_cache[len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
-        *(qkv, rope, gains, cache, batch.positions, batch.table_rows, tables, tables.stride(0), eps),
+        *(qkv, rope, batch.rope_rows, gains, cache, batch.positions, batch.table_rows, tables, tables.stride(0), eps),
         *(heads, shape.kv_heads, half, shape.block_size, _HEADS_PER_PROGRAM, triton.next_power_of_2(half)),
     )
     return qkv[:, : heads * shape.head_size]

@@ -29,6 +29,7 @@ from tune.engine.protocol import NewRequest, Rules, Sampling
 LLAMA8B = yaml.safe_load((Path(__file__).parents[2] / "recipes/llama8b.yaml").read_text())["model"]["config"]
 SMALL = {"vocab_size": 50257, "hidden_size": 576, "intermediate_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
 BOTH_KINDS = ["sliding_attention", "full_attention"]
+LONGROPE = {"rope_scaling": {"rope_type": "longrope", "short_factor": [1] * 48, "long_factor": [2] * 48}}
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
@@ -53,7 +54,7 @@ CASES = {
     "gemma with adapters": (small(4, 2, 256, model_type="gemma2", sliding_window=512), {"max_loras": 2}),
     "gemma 3": (small(4, 1, 256, model_type="gemma3_text", sliding_window=512, layer_types=BOTH_KINDS), {}),
     "qwen 2.5": (small(28, 4, 128, model_type="qwen2"), {}),
-    "phi 3": (small(8, 8, 96, model_type="phi3", sliding_window=2047), {}),
+    "phi 3": (small(8, 8, 96, model_type="phi3", sliding_window=2047, **LONGROPE), {}),
     "experts": (small(4, 2, 128, model_type="qwen3_moe", num_experts=128), {}),
     "int8 experts": (small(4, 2, 128, model_type="mixtral"), {"quantization": "int8", "deterministic": True}),
     "encoder": (small(9, 9, 64, model_type="bert", hidden_act="gelu", max_position_embeddings=2048), {}),

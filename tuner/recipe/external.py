@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from tune.engine.knobs import Duration, Section, knob, nearest
 
+_SECRET_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$")
 PARAM_PREFIX = "external.params."
 _GIVEN = ("model", "host", "port")
 # Other braces stay as they are, so that an argument can hold JSON.
@@ -74,4 +75,9 @@ class External(Section):
 
 
 def shell_line(command: Sequence[str], env: Mapping[str, str]) -> str:
-    return shlex.join([*(["env"] if env else []), *(f"{name}={value}" for name, value in env.items()), *command])
+    """A secret is left for the shell to fill in."""
+    words = ["env"] if env else []
+    for name, value in env.items():
+        is_hidden = _SECRET_NAME.search(name) and "${" not in value
+        words.append(f'{name}="${name}"' if is_hidden else shlex.quote(f"{name}={value}"))
+    return " ".join([*words, *map(shlex.quote, command)])

@@ -78,6 +78,7 @@ void write_token(const Pages<Format>& pages, int token, int kv_head, const float
 void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
   const PagedKV& kv = op.kv;
   const int size = kv.head_size, width = (op.heads + 2 * kv.kv_heads) * size;
+  const int32_t* rope_rows = op.rope_rows ? op.rope_rows : kv.positions;
   with_float_format(kv.dtype, [&]<class Format>(Format) {
     const Pages<Format> pages(kv);
     for_each_row(rows, width, pool, [&](int token) {
@@ -86,7 +87,7 @@ void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
       const bool last = token + 1 == rows || kv.table_rows[token + 1] != kv.table_rows[token];
       for (int head = 0; head < op.heads + kv.kv_heads; ++head) {
         if (op.gains) normalise(q + head * size, op.gains + (head >= op.heads) * size, op.eps, size);
-        if (op.rope) rotate(q + head * size, op.rope + size_t(kv.positions[token]) * size, size / 2);
+        if (op.rope) rotate(q + head * size, op.rope + size_t(rope_rows[token]) * size, size / 2);
       }
       for (int head = 0; head < kv.kv_heads; ++head) write_token(pages, token, head, k + head * size, v + head * size, last);
     });

@@ -125,8 +125,8 @@ NB_MODULE(_native, m) {
       .def("take_rows", [](Program& self, Address x, Address indices, int width, Address out) {
         self.add(&Level::take_rows, TakeRows{at(x), at<int32_t>(indices), width, at(out)});
       })
-      .def("rope_and_cache", [](Program& self, const PagedKV& kv, Address qkv, int heads, Address rope, Address gains, float eps) {
-        self.add(&Level::rope_and_cache, RopeAndCache{kv, at(qkv), heads, at(rope), at(gains), eps});
+      .def("rope_and_cache", [](Program& self, const PagedKV& kv, Address qkv, int heads, Address rope, Address gains, float eps, Address rope_rows) {
+        self.add(&Level::rope_and_cache, RopeAndCache{kv, at(qkv), heads, at(rope), at(gains), eps, at<int32_t>(rope_rows)});
       })
       .def("attention", [](Program& self, const PagedKV& kv, Address q, int64_t q_stride, int heads, float scale, Address out,
                            int window, float cap, Address slopes, bool causal) {

@@ -165,9 +165,10 @@ struct RopeAndCache {
   PagedKV kv;
   float* qkv;  // [tokens][(heads + 2 * kv_heads) * head_size], rotated in place
   int heads;
-  const float* rope;             // [position][cosines, then sines], or null
+  const float* rope;             // [row][cosines, then sines], or null
   const float* gains = nullptr;  // [2][head_size]: each query and key head is first normalised with these
   float eps = 0;
+  const int32_t* rope_rows = nullptr;  // [tokens]; without them, the positions
 };
 
 struct Attention {

@@ -106,10 +106,34 @@ def test_the_spellings_of_published_configs_are_the_same_model(make_llm, tmp_pat
     assert worst_of_prompts(make_llm(tmp_path), model) < TOLERANCE
 
 
-def test_longrope_takes_its_short_factors_for_a_short_context(make_llm, tmp_path):
+@pytest.mark.parametrize("knobs", [{}, {"max_model_len": ORIGINAL}, {"backend": "reference"}], ids=str)
+def test_longrope_takes_its_short_factors_for_a_short_sequence(make_llm, tmp_path, knobs):
     model = save_family(tmp_path, "phi3")
-    assert worst_of_prompts(make_llm(tmp_path, max_model_len=ORIGINAL), model, [50]) < TOLERANCE
-    assert worst_of_prompts(make_llm(tmp_path, max_model_len=ORIGINAL + 1), model, [50]) > 0.1
+    assert worst_of_prompts(make_llm(tmp_path, **knobs), model, [50]) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {},
+        {"async_scheduling": True, "max_num_batched_tokens": 20},
+        {"speculative_config": {"method": "ngram", "adaptive": False, "prompt_lookup_min": 1}},
+        {"backend": "triton"},
+    ],
+    ids=str,
+)
+def test_longrope_turns_to_its_long_factors_where_an_answer_outgrows_the_short_ones(make_llm, tmp_path, knobs):
+    """Short and long sequences share a batch, and the beginning of their prompts."""
+    model, text = save_family(tmp_path, "phi3"), random_prompt(8) * 9
+    prompts = [text[:length] for length in (ORIGINAL - 4, ORIGINAL + 1, ORIGINAL, 40)]
+    params = SamplingParams(temperature=0, max_tokens=7, ignore_eos=True, logprobs=0)
+    with faithful_interpreter():
+        outputs = make_llm(tmp_path, **knobs).generate(prompts, params, use_tqdm=False)
+    for tokens, output in zip(prompts, outputs, strict=True):
+        for token, logprobs in zip(output.outputs[0].token_ids, output.outputs[0].logprobs, strict=True):
+            expected = model(torch.tensor([tokens])).logits[0, -1].log_softmax(0)[token].item()
+            assert abs(logprobs[token].logprob - expected) < TOLERANCE
+            tokens.append(token)
 
 
 def test_bloom_can_take_its_residual_after_the_norm(make_llm, tmp_path):

@@ -251,3 +251,8 @@ def test_names_that_users_choose_stay_as_typed_in_every_mapping():
         (document := Document()).override(f"{name}={{My-Name: 1}}")
         section, knob = name.split(".")
         assert list(document.data[section][knob]) == ["My-Name"]
+
+
+def test_an_external_servers_secret_is_not_printed_with_its_command():
+    recipe = load(MODEL + "external: {command: [serve, '{port}'], env: {HF_TOKEN: hunter2, MAX_TOKENS: 5}}")
+    assert recipe.command_line(1) == 'env HF_TOKEN="$HF_TOKEN" MAX_TOKENS=5 serve 1'
