@@ -45,9 +45,14 @@ _ENDLESS = {"prompt": "a", "ignore_eos": True}
 CASES = {
     "body, as text to truncate": Case(COMPLETIONS, lambda s: {"prompt": "1 " * part(_PAIRS_IN_A_BODY, s), **_CUT}),
     "body, as ids to truncate": Case(COMPLETIONS, lambda s: {"prompt": [5] * part(_PAIRS_IN_A_BODY, s), **_CUT}),
-    "body, as markers in a chat": Case(
+    "characters of a chat": Case(
         CHAT,
-        lambda s: {"messages": [{"role": "user", "content": "<|im_end|>" * part(_PAIRS_IN_A_BODY / 5, s)}], **_CUT},
+        lambda s: {
+            "messages": [
+                {"role": "user", "content": "<|im_end|> a < b" * part(prompt_reader.MAX_TEXT_BYTES / 16 - 9, s)}
+            ],
+            **_CUT,
+        },
     ),
     "brackets": Case(
         COMPLETIONS, lambda s: {"prompt": "a", "metadata": [{"a": 1}] * part(bodies.MAX_BRACKETS - 2, s), **ONE_TOKEN}

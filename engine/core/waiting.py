@@ -3,6 +3,7 @@
 import bisect
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from tune.engine.core.request import Request
 
@@ -12,39 +13,48 @@ def _length_order(request: Request) -> tuple[int, int, int]:
     return priority, len(request.tokens), arrival
 
 
-class WaitingQueue:
-    """Keeps them in two orders: by turn, and within each priority by length.
+@dataclass
+class _Line:
+    """The waiting requests of one group, or all that have none."""
 
-    The answers of one HTTP request are a group. Within a priority, it is the turn of whoever has the fewest places in
-    the batch, and among those of the earliest. A request outside any group has none.
+    by_rank: list[Request] = field(default_factory=list)
+    by_length: list[Request] = field(default_factory=list)
+
+
+class WaitingQueue:
+    """The answers of one HTTP request are a group, and groups share the batch.
+
+    Within a priority, it is the turn of those with the fewest places in it. A request outside any group has none.
+    Among them, `first` is the earliest and `shortest` the shortest.
     """
 
     def __init__(self) -> None:
         self.num_tokens = 0
-        self._by_group: dict[str | None, list[Request]] = {}  # each in order of rank
-        self._by_length: list[Request] = []
+        self._lines: dict[str | None, _Line] = {}
         self._places = Counter[str | None]()  # how many of each group run
 
     @property
     def first(self) -> Request | None:
-        return min((requests[0] for requests in self._by_group.values()), key=self._turn, default=None)
+        return min((line.by_rank[0] for line in self._lines.values()), key=self._turn, default=None)
 
     @property
     def shortest(self) -> Request | None:
-        return self._by_length[0] if self._by_length else None
+        heads = (line.by_length[0] for line in self._lines.values())
+        return min(heads, key=lambda each: (self._turn(each)[:2], _length_order(each)), default=None)
 
     def add(self, request: Request) -> None:
         self.num_tokens += len(request.tokens)
-        bisect.insort(self._by_group.setdefault(request.spec.group, []), request)
-        bisect.insort(self._by_length, request, key=_length_order)
+        line = self._lines.setdefault(request.spec.group, _Line())
+        bisect.insort(line.by_rank, request)
+        bisect.insort(line.by_length, request, key=_length_order)
 
     def remove(self, request: Request) -> None:
         self.num_tokens -= len(request.tokens)
-        group = self._by_group[request.spec.group]
-        del group[bisect.bisect_left(group, request)]
-        if not group:
-            del self._by_group[request.spec.group]
-        del self._by_length[bisect.bisect_left(self._by_length, _length_order(request), key=_length_order)]
+        line = self._lines[request.spec.group]
+        del line.by_rank[bisect.bisect_left(line.by_rank, request)]
+        del line.by_length[bisect.bisect_left(line.by_length, _length_order(request), key=_length_order)]
+        if not line.by_rank:
+            del self._lines[request.spec.group]
 
     def start(self, request: Request) -> None:
         """Removes a request that takes a place in the batch."""

@@ -16,6 +16,7 @@ from tune.engine.protocol import Json
 # A template may write each JSON value on a line of its own, indented by its depth.
 MAX_TEMPLATE_VALUES = 1 << 21
 MAX_JSON_DEPTH = 200
+CHARACTERS_PER_BRACKET = 8  # in the longest chat; sealing makes each bracket twenty times as long
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class ChatPrompt:
     reply: ReplyFormat
 
 
-def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokenizer) -> ChatPrompt:
+def render(
+    conversation: Conversation, params: SamplingParams, tokenizer: Tokenizer, most_characters: int
+) -> ChatPrompt:
     continuing = params.continue_final_message
     if continuing and conversation.add_generation_prompt:
         raise RequestError("continue_final_message", "cannot be combined with add_generation_prompt")
@@ -46,7 +49,7 @@ def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokeni
     messages = [_plain(message) for message in conversation.messages]
     tools = [{"type": "function"} | tool.model_dump(exclude_none=True) for tool in conversation.tools or ()] or None
     variables = params.chat_template_kwargs or {}
-    _check_size([messages, tools, variables])
+    _check_size([messages, tools, variables], most_characters)
     template = tokenizer.chat_template(tools)
     knows_tools = "tools" in template or "tool_calls" in template
 
@@ -55,10 +58,12 @@ def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokeni
             messages, tools = _spell_out_tools(messages, tools if conversation.callable_functions else None), None
         return tokenizer.apply_template(messages, tools, new_turn, continuing, variables)
 
+    text = write(messages, tools, variables)
     control = tokenizer.control_tokens
+    if control.count_starts(text) > (most := most_characters // CHARACTERS_PER_BRACKET):
+        raise RequestError("messages", f"they have more than {most} characters that could begin a control token")
     sealed_messages = list(map(control.sealed_message, messages))
     sealed = (sealed_messages, control.sealed(tools), control.sealed(variables))
-    text = write(messages, tools, variables)
     sealed_text = text if sealed == (messages, tools, variables) else write(*sealed)
     aliased = None
     spells_markers = sealed_text is not text and control.markers_in(text) != control.markers_in(sealed_text)
@@ -83,9 +88,13 @@ def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokeni
     return ChatPrompt(text, aliased, reply)
 
 
-def _check_size(level: list[Any]) -> None:
-    size = 0
+def _check_size(level: list[Any], most_characters: int) -> None:
+    """A chat is rendered whole, even if only its end is to be kept."""
+    size = characters = 0
     for depth in range(MAX_JSON_DEPTH + 1):
+        characters += sum(map(_characters_of, level))
+        if characters > most_characters:
+            raise RequestError("messages", f"with the tools they have more than {most_characters} characters")
         level = [inner for value in level for inner in _values_in(value)]
         size += len(level) * (depth + 1)
         if size > MAX_TEMPLATE_VALUES:
@@ -97,6 +106,13 @@ def _check_size(level: list[Any]) -> None:
         if not level:
             return
     raise RequestError("messages", f"a tool call's arguments are nested more than {MAX_JSON_DEPTH} deep")
+
+
+def _characters_of(value: object) -> int:
+    """Leaves out the values inside it."""
+    if isinstance(value, dict):
+        return sum(len(str(key)) for key in value)
+    return len(value) if isinstance(value, str) else 0
 
 
 def _values_in(value: object) -> Iterable[Any]:

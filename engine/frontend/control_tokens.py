@@ -11,6 +11,7 @@ In an ordinary chat no seal lies inside a marker, and its prompt is tokenized ju
 
 import re
 import secrets
+import string
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -48,9 +49,7 @@ class ControlTokens:
         self._seal = _secret_digits()
         self._alias = _secret_digits()
         self._marker = re.compile(_any_of(token.content for token in control.values()))
-        starts = _any_of({token.content[0] for token in control.values()})
-        self._start = re.compile(starts)
-        self._start_but_of_reply_tags = re.compile(f"(?!{_any_of(REPLY_TAGS)}){starts}")
+        self._starts = {token.content[0] for token in control.values()} - set(string.digits)
         # Then other spellings than a marker's own may come to match it, such as those with a full-width bracket.
         self.are_normalized = tokenizer.normalizer is not None and any(each.normalized for each in control.values())
 
@@ -69,20 +68,26 @@ class ControlTokens:
             if index != unknown_id and tokenizer.model.id_to_token(index) is not None
         }
 
-    def sealed(self, value: Any, *, keeps_reply_tags: bool = False) -> Any:
+    def count_starts(self, text: str) -> int:
+        """Returns how many seals a text would get."""
+        return sum(map(text.count, self._starts))
+
+    def sealed(self, value: Any) -> Any:
         """Returns a copy of JSON data with seals in all its strings."""
         if isinstance(value, str):
-            start = self._start_but_of_reply_tags if keeps_reply_tags else self._start
-            return start.sub(lambda found: found[0] + self._seal, value)
+            for start in self._starts:
+                value = value.replace(start, start + self._seal)
+            return value
         if isinstance(value, dict):
             return {self.sealed(key): self.sealed(each) for key, each in value.items()}
         return list(map(self.sealed, value)) if isinstance(value, list | tuple) else value
 
     def sealed_message(self, message: Json) -> Json:
         """The model's earlier replies, and the system message that teaches their format, may hold its tags."""
-        has_tags = message["role"] in ("assistant", "system")
-        content = self.sealed(message["content"], keeps_reply_tags=has_tags)
-        return dict(self.sealed(message | {"content": ""}), content=content)
+        sealed: Json = self.sealed(message)
+        for tag in REPLY_TAGS if message["role"] in ("assistant", "system") else ():
+            sealed["content"] = sealed["content"].replace(self.sealed(tag), tag)
+        return sealed
 
     def unsealed(self, text: str) -> str:
         return text.replace(self._seal, "")
@@ -107,6 +112,9 @@ class ControlTokens:
             else:
                 token_ids.append(self._true_ids.get(index, index))
         return token_ids
+
+    def count(self, aliased_text: str) -> int:
+        return len(self._aliased.encode_batch_fast([aliased_text], add_special_tokens=False)[0])
 
     def _alias_of(self, marker: str) -> str:
         return f"{marker[:-1]}{self._alias}{marker[-1]}"

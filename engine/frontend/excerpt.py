@@ -17,7 +17,7 @@ _DOUBTFUL_TOKENS_PER_PIECE = 4
 def excerpt(text: str, num_tokens: int, count_tokens: Callable[[str], int], *, from_end: bool = False) -> str:
     """Returns a beginning or an end of `text` that has more than `num_tokens` tokens, or else all of it."""
     size = min(max(num_tokens * _PIECE_CHARACTERS_PER_TOKEN, _MIN_PIECE_CHARACTERS), _MAX_PIECE_CHARACTERS)
-    if len(text) <= size or (len(text) <= num_tokens and len(text.encode(errors="replace")) <= num_tokens):
+    if len(text) <= size or (len(text) <= num_tokens and len(text.encode()) <= num_tokens):
         return text
     taken = counted = 0
     while counted <= num_tokens + _SPARE_TOKENS and taken < len(text):

@@ -57,7 +57,7 @@ class PromptReader:
         """With `keep`, a long text gives only a few more tokens than are kept."""
         reply = aliased = None
         if isinstance(prompt, Conversation):
-            rendered = chat.render(prompt, params, self._tokenizer)
+            rendered = chat.render(prompt, params, self._tokenizer, self._most_bytes)
             prompt, aliased, reply = rendered.text, rendered.aliased, rendered.reply
         elif params.chat_template_kwargs or params.continue_final_message:
             name = "chat_template_kwargs" if params.chat_template_kwargs else "continue_final_message"
@@ -69,18 +69,23 @@ class PromptReader:
         if must_fit and not keep and len(prompt) > self._context * MAX_CHARACTERS_PER_TOKEN:
             raise RequestError(field, f"{len(prompt)} characters cannot fit the context of {self._context} tokens")
 
-        encode = functools.partial(self._tokenizer.encode, field=field, is_aliased=aliased is not None)
-        whole = aliased or prompt
+        self._tokenizer.require(field)
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(field, f"not valid Unicode at character {error.start}") from None
+        whole, is_aliased = aliased or prompt, aliased is not None
         most = min(keep.num_tokens, self.most_tokens) if keep else self._counted if must_fit else self.most_tokens
         from_end = keep is not None and keep.side == "end"
-        part = excerpt(whole, most, lambda piece: len(encode(piece, add_special_tokens=False)), from_end=from_end)
+        part = excerpt(whole, most, functools.partial(self._tokenizer.count, is_aliased=is_aliased), from_end=from_end)
         if len(part) < len(whole) and not keep:
             bound = f"the context has {self._context}" if must_fit else "that is the most"
             raise RequestError(field, f"has more than {most} tokens, and {bound}")
-        if (size := len(part.encode(errors="replace"))) > self._most_bytes:
+        if (size := len(part.encode())) > self._most_bytes:
             raise RequestError(field, f"has {size} bytes of text to tokenize; the most is {self._most_bytes}")
         special = reply is None if params.add_special_tokens is None else params.add_special_tokens
-        return ReadPrompt(encode(part, add_special_tokens=special), prompt, reply)
+        token_ids = self._tokenizer.encode(part, field, add_special_tokens=special, is_aliased=is_aliased)
+        return ReadPrompt(token_ids, prompt, reply)
 
     def token_ids(self, field: str, values: Iterable[Any]) -> list[int]:
         """Checks them. All prompts share one object for each id, so that a token takes 8 bytes and not 40."""

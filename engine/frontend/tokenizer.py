@@ -35,6 +35,8 @@ class Tokenizer:
         if self._inner is not None:
             declared.append(self._inner.eos_token_id)
             self._decoder = self._inner.backend_tokenizer
+            self._decoder.no_truncation()  # as transformers would before it first encodes
+            self._decoder.no_padding()
             added = self._decoder.get_added_tokens_decoder()
             if model.chat_template:
                 self._inner.chat_template = _read_template(model.chat_template)
@@ -66,13 +68,15 @@ class Tokenizer:
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool, is_aliased: bool = False) -> list[int]:
         """An aliased text comes from `control_tokens`."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(field, f"not valid Unicode at character {error.start}") from None
         if is_aliased:
             return self.control_tokens.encode(text, add_special_tokens=add_special_tokens)
         return list(self.require(field).encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def count(self, text: str, *, is_aliased: bool) -> int:
+        """Returns how many tokens a text has by itself, in less time than `encode` takes."""
+        if is_aliased:
+            return self.control_tokens.count(text)
+        return len(self._decoder.encode_batch_fast([text], add_special_tokens=False)[0])
 
     def shortened(self, token_ids: list[int], most: int, has_special_tokens: bool) -> list[int]:
         """Keeps the beginning, and the special tokens that were added at the end."""

@@ -68,16 +68,14 @@ class Ticket:
         self._answers = 0
 
     async def read_body(self, request: Request) -> bytes:
-        bodies, pieces = self._admission.bodies, []
-        declared = int(request.headers.get("content-length", 0))
-        _require_legal_size(declared)
+        """Takes room for a declared length at once. Many half-read bodies would only keep each other from ending."""
+        pieces, size = [], 0
+        self._make_room_for_body(int(request.headers.get("content-length", 0)))
         try:
             async for piece in request.stream():
-                _require_legal_size(size := self._body_bytes + len(piece))
-                if piece:
-                    bodies.require_room(max(size, declared))
-                    pieces.append(piece)
-                    self._body_bytes = bodies.resize(self._body_bytes, size)
+                size += len(piece)
+                self._make_room_for_body(size)
+                pieces.append(piece)
         except ClientDisconnect:
             raise HTTPException(400, "the body was cut short") from None
         return b"".join(pieces)
@@ -104,10 +102,12 @@ class Ticket:
         self._body_bytes = self._admission.bodies.resize(self._body_bytes, 0)
         self._held_bytes = self._admission.held.resize(self._held_bytes, 0)
 
-
-def _require_legal_size(body_bytes: int) -> None:
-    if body_bytes > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    def _make_room_for_body(self, size_bytes: int) -> None:
+        if size_bytes > MAX_BODY_BYTES:
+            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        if size_bytes > self._body_bytes:
+            self._admission.bodies.require_room(size_bytes)
+            self._body_bytes = self._admission.bodies.resize(self._body_bytes, size_bytes)
 
 
 def _busy(reason: str) -> HTTPException:

@@ -14,7 +14,7 @@ from tune.engine.protocol import Json
 from tune.engine.server.cost import MAX_ANSWERS
 
 # Parsing holds the interpreter's lock, for a time that goes mostly into arrays and objects.
-MAX_BRACKETS = 1 << 19
+MAX_BRACKETS = 1 << 18
 _QUICK_ANSWERS = 16
 _QUICK_STOP_CHARACTERS = 256
 

@@ -6,11 +6,16 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 << 10
+_DROPPED_BYTES_PER_S = 100 << 20  # by all connections together
 _GOODBYE_S = 2.0  # closing TLS waits for an answer, which a client's idle pool never gives
 
 
-class BoundedHeadProtocol(HttpToolsProtocol):
-    """Limits what lies between two bodies: a request's line and headers, and any trailers before them."""
+class BoundedProtocol(HttpToolsProtocol):
+    """Limits what lies between two bodies, which is mostly a request's line and headers.
+
+    The rest of a refused body is read and dropped, so that its client gets to see the refusal. That is done at a
+    pace, or many such clients would fill each pass of the event loop.
+    """
 
     _head_bytes = 0
 
@@ -23,10 +28,20 @@ class BoundedHeadProtocol(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+        if self.cycle.response_complete:
+            shared, now = self.app_state, self.loop.time()
+            shared["dropped_by"] = max(shared.get("dropped_by", now), now) + len(body) / _DROPPED_BYTES_PER_S
+            if not self.flow.read_paused:
+                self.flow.pause_reading()
+                self.loop.call_at(shared["dropped_by"], self._read_on)
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
+
+    def _read_on(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
 
 class ConnectionWatch:

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import ctypes
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -12,6 +13,8 @@ from tune.engine.errors import RequestError
 # The most work in each lane but the last, in bytes of text. One thread each bounds the memory that the work takes.
 _LANE_BOUNDS = (64 << 10, 1 << 20)
 _BYTES_PER_VALUE = 32  # a prompt or a message takes as long as so much text
+# Parsing a large body holds the interpreter's lock. Between two, the event loop has time for a small request.
+_BREATH_S = 0.02
 
 _Result = TypeVar("_Result")
 
@@ -41,6 +44,7 @@ def _attempt(work: Callable[[], _Result], is_large: bool) -> _Result | RequestEr
     finally:
         if is_large:
             _give_back_memory()
+            time.sleep(_BREATH_S)
     return refusal
 
 

@@ -1,7 +1,6 @@
 """The API server's process, which accepts on a socket that its supervisor holds."""
 
 import asyncio
-import gc
 import ipaddress
 import math
 import os
@@ -18,10 +17,10 @@ from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Drain, Instruction, Launch, Ready, Serving
-from tune.engine.process import Parent, import_quickly
+from tune.engine.process import Parent, calm_the_collector, import_quickly
 from tune.engine.server.app import Routes, create_app
 from tune.engine.server.board import Board
-from tune.engine.server.connections import BoundedHeadProtocol, ConnectionWatch
+from tune.engine.server.connections import BoundedProtocol, ConnectionWatch
 from tune.engine.server.launch import shared_folder
 from tune.engine.server.trace import Trace, Tracing
 
@@ -52,7 +51,7 @@ class Server(uvicorn.Server):
         settings = uvicorn.Config(
             self._tracing,
             loop="uvloop",
-            http=BoundedHeadProtocol,
+            http=BoundedProtocol,
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -72,7 +71,7 @@ class Server(uvicorn.Server):
         self._frontend.cores.attach()
         await super().startup(sockets)
         threading.Thread(target=self._pass_on, args=(asyncio.get_running_loop(),), daemon=True).start()
-        gc.freeze()  # a full collection over transformers' objects would stall every stream
+        calm_the_collector()
         self._parent.ready(Ready())
 
     async def on_tick(self, counter: int) -> bool:

@@ -396,3 +396,17 @@ def test_a_group_keeps_its_last_place_and_yields_nothing_to_a_worse_priority():
         assert harness.scheduler.num_preemptions == min(index, 2)
         harness.add(f"urgent too {index}", [8], 40, priority=-1)
     assert [each.spec.request_id for each in harness.scheduler.running] == ["urgent0", "urgent too 0", "urgent too 1"]
+
+
+def test_many_short_answers_do_not_take_the_way_past_a_long_prompt_from_others():
+    harness = Harness(num_blocks=1000, max_num_seqs=4, max_num_batched_tokens=16)
+    for name in ("long", "waits"):
+        harness.add(name, [i % 19 for i in range(600)], cache_salt=name)
+    harness.step()
+    crowd(harness, "many", 50)
+    for _ in range(3):
+        harness.step()
+    harness.add("short", [7, 8, 9])
+    for _ in range(3):
+        harness.step()
+    assert harness.finished == ["short"] and harness.scheduler.num_preemptions <= 1

@@ -26,8 +26,13 @@ def read(tokenizer, text, context=1 << 20, **options):
 
 @pytest.fixture
 def tokenized_lengths(tokenizer, monkeypatch):
-    lengths, encode = [], tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda text, **rest: (lengths.append(len(text)), encode(text, **rest))[1])
+    lengths = []
+
+    def noted(method):
+        return lambda text, *rest, **options: (lengths.append(len(text)), method(text, *rest, **options))[1]
+
+    for name in ("encode", "count"):
+        monkeypatch.setattr(tokenizer, name, noted(getattr(tokenizer, name)))
     return lengths
 
 

@@ -64,8 +64,9 @@ TOO_COSTLY = [
     ({"prompt": ["a"] * 2048, "guided_choice": ["b" * 20_000]}, "guided_choice", "33554432"),
     ({"prompt": ["a"] * 2048, "stop_token_ids": [5] * 200}, "stop_token_ids", "262144"),
     ({"prompt": "1 " * 4_000_000}, "prompt", "more than 131072 tokens"),
-    ({"prompt": [[]] * 600_000}, "body", "524288"),
+    ({"prompt": [[]] * 600_000}, "body", "262144"),
     ({"messages": [{"role": "user", "content": ""}] * 50_000}, "messages", "8192"),
+    ({"messages": [{"role": "user", "content": "<" * 3 * MIB}], "truncate_prompt_tokens": 9}, "messages", "2097152"),
     ({"messages": HELLO, "chat_template_kwargs": nested(150, [0] * 20_000)}, "messages", "2097152"),
 ]
 
@@ -134,12 +135,11 @@ def test_an_answer_that_is_cut_off_is_logged_so(roomy):
 
 def test_unfinished_uploads_are_bounded_together_and_leave_room_for_small_requests(roomy):
     large = {"prompt": " " * MIB, "truncate_prompt_tokens": 1}
+    before = roomy.child(API_SERVER).memory_info().rss
     with ExitStack() as uploads:
-        for _ in range(100):
+        for _ in range(60):
             uploads.enter_context(upload(roomy, 8 * MIB, 8 * MIB - 1))
-        for _ in range(20):  # these take up what a refused one has left
-            uploads.enter_context(upload(roomy, MIB, MIB - 1))
-        assert peak_bytes(roomy) < 600 * MIB
+        assert roomy.child(API_SERVER).memory_info().rss < before + 200 * MIB
         assert post(roomy, large).status_code == 503
         assert post(roomy, {"prompt": "a"}).status_code == 200
     eventually(lambda: post(roomy, large).status_code == 200)
