@@ -51,7 +51,12 @@ class Footprint:
 
     @classmethod
     def of_workers(
-        cls, config: EngineConfig, shape: Architecture, draft: DraftFiles | None, is_on_gpu: bool, replica: int = 0
+        cls,
+        config: EngineConfig,
+        shape: Architecture,
+        draft: DraftFiles | None,
+        is_on_gpu: bool = False,
+        replica: int = 0,
     ) -> list["Footprint"]:
         if not shape.has_head and (config.speculative.method != "none" or config.connector):
             raise ConfigError("this model only embeds, so it takes no speculative, disaggregation or cache.offload")

@@ -174,11 +174,22 @@ class Scheduler:
         places = min(self.limits.max_num_seqs, self.limits.max_num_batched_tokens)
         if first is None or (len(self.running) < places and first is not self._lacked_room):
             return None
-        victim = self._waiting.crowding_out(first, self.running)
-        if victim is None or victim.in_flight:
-            return victim
-        self._preempt(victim)
+        crowd = self._waiting.crowding_out(first, self.running)
+        if not crowd or not self._would_fit_without(crowd, first):
+            return None
+        if crowd[0].in_flight:
+            return crowd[0]
+        self._preempt(crowd[0])
         return None
+
+    def _would_fit_without(self, crowd: list[Request], request: Request) -> bool:
+        """It errs on the side of no, since blocks that are shared count for each holder."""
+        if not self._adapters.has_room(request.spec.adapter):
+            return False
+        if request is not self._lacked_room:
+            return True
+        kept_blocks = sum(len(each.block_ids) for each in set(self.running).difference(crowd))
+        return kept_blocks + self._info.groups.blocks_for(len(request.tokens), self.block_size) <= self.pool.num_blocks
 
     def _in_order(self) -> Iterator[Request]:
         """Yields the running requests that have tokens to schedule, and then admits waiting ones."""

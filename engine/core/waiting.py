@@ -19,17 +19,19 @@ class _Line:
 
     by_rank: list[Request] = field(default_factory=list)
     by_length: list[Request] = field(default_factory=list)
+    waits_since: float = 0  # in arrivals; a group waits anew whenever it has got a place
 
 
 class WaitingQueue:
     """The answers of one HTTP request are a group, and groups share the batch.
 
     Within a priority, it is the turn of those with the fewest places in it. A request outside any group has none.
-    Among them, `first` is the earliest and `shortest` the shortest.
+    Among them, `first` has waited the longest for a place, and `shortest` is the shortest.
     """
 
     def __init__(self) -> None:
         self.num_tokens = 0
+        self._latest_arrival = 0
         self._lines: dict[str | None, _Line] = {}
         self._places = Counter[str | None]()  # how many of each group run
 
@@ -44,6 +46,7 @@ class WaitingQueue:
 
     def add(self, request: Request) -> None:
         self.num_tokens += len(request.tokens)
+        self._latest_arrival = max(self._latest_arrival, request.rank[1])
         line = self._lines.setdefault(request.spec.group, _Line())
         bisect.insort(line.by_rank, request)
         bisect.insort(line.by_length, request, key=_length_order)
@@ -58,9 +61,10 @@ class WaitingQueue:
 
     def start(self, request: Request) -> None:
         """Removes a request that takes a place in the batch."""
+        if group := request.spec.group:
+            self._places[group] += 1
+            self._lines[group].waits_since = self._latest_arrival + 0.5
         self.remove(request)
-        if request.spec.group:
-            self._places[request.spec.group] += 1
 
     def note_stop(self, request: Request) -> None:
         """Follows `start`, once the request has given up its place."""
@@ -69,13 +73,20 @@ class WaitingQueue:
             if not self._places[group]:
                 del self._places[group]
 
-    def crowding_out(self, request: Request, running: Sequence[Request]) -> Request | None:
-        """Returns the running request that should make way for a waiting one. No group loses its last place."""
-        if not self._places or request.spec.group in self._places:
-            return None
-        crowd = (each for each in running if self._places[each.spec.group] > 1 and each.rank[0] >= request.rank[0])
-        return max(crowd, key=self._turn, default=None)
+    def crowding_out(self, request: Request, running: Sequence[Request]) -> list[Request]:
+        """Returns the running requests that may have to make way for a waiting one, in the order in which they would.
 
-    def _turn(self, request: Request) -> tuple[int, int, int]:
-        priority, arrival = request.rank
-        return priority, self._places[request.spec.group], arrival
+        No group loses its last place.
+        """
+        if not self._places or request.spec.group in self._places:
+            return []
+        seen, crowd = Counter[str | None](), []
+        for each in running:
+            seen[group := each.spec.group] += 1
+            if group and seen[group] > 1 and each.rank[0] >= request.rank[0]:
+                crowd.append((each.rank[0], seen[group], each))
+        return [each for *_, each in sorted(crowd, reverse=True)]
+
+    def _turn(self, request: Request) -> tuple[int, int, float]:
+        (priority, arrival), group = request.rank, request.spec.group
+        return priority, self._places[group], max(arrival, self._lines[group].waits_since)

@@ -29,7 +29,7 @@ class ReplyFormat:
     knows_tools: bool  # its template does, so it was trained on them
     marker_ids: frozenset[int]  # tokens that the parser must see, even if they are special
     must_call: bool = False
-    is_only_answer: bool = False  # its grammar allows no thought, so a <think> in it is part of the answer
+    is_only_answer: bool = False  # it is one of some strings without a thought, so a <think> in it is text
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,11 @@ def render(
     # Only the reply's own turn can open a thought: a user may well write the tag.
     turn = sealed_messages[-1]["content"] if continuing else sealed_text.rstrip()[-len(END_THINK) :] if new_turn else ""
     may_think = END_THINK in template and END_THINK not in turn and not continuing
+    choices = (params.structured_outputs and params.structured_outputs.choice) or []
     reply = ReplyFormat(
         in_thought=turn.rfind(THINK) > turn.rfind(END_THINK),
         may_think=may_think,
-        is_only_answer=params.structured_outputs is not None and not may_think,
+        is_only_answer=bool(choices) and not may_think and not any(END_THINK in each for each in choices),
         tagged_calls=CALL in template or not knows_tools,
         function_names=frozenset(function.name for function in conversation.callable_functions),
         one_call=conversation.one_call,

@@ -11,7 +11,6 @@ In an ordinary chat no seal lies inside a marker, and its prompt is tokenized ju
 
 import re
 import secrets
-import string
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -49,7 +48,9 @@ class ControlTokens:
         self._seal = _secret_digits()
         self._alias = _secret_digits()
         self._marker = re.compile(_any_of(token.content for token in control.values()))
-        self._starts = {token.content[0] for token in control.values()} - set(string.digits)
+        # A bracket is sealed wherever it stands, in case a template joins it to the rest of a marker. Any other first
+        # character may be part of a role or a key, so such a marker is sealed only where it is whole.
+        self._starts = {each.content[0] if each.content[0] in "<[" else each.content for each in control.values()}
         # Then other spellings than a marker's own may come to match it, such as those with a full-width bracket.
         self.are_normalized = tokenizer.normalizer is not None and any(each.normalized for each in control.values())
 
@@ -76,7 +77,7 @@ class ControlTokens:
         """Returns a copy of JSON data with seals in all its strings."""
         if isinstance(value, str):
             for start in self._starts:
-                value = value.replace(start, start + self._seal)
+                value = value.replace(start, start[0] + self._seal + start[1:])
             return value
         if isinstance(value, dict):
             return {self.sealed(key): self.sealed(each) for key, each in value.items()}

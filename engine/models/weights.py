@@ -154,7 +154,7 @@ def _readers_of(path: Path) -> dict[str, Callable[[], Tensor]]:
         raise ValueError("it is damaged, or holds more than tensors") from error
     if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
         raise ValueError("it holds more than tensors")
-    return {str(name): tensor.contiguous for name, tensor in tensors.items()}
+    return {str(name): tensor.detach().contiguous for name, tensor in tensors.items()}
 
 
 def _read_safely(path: Path, name: str) -> Tensor:

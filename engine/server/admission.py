@@ -4,6 +4,8 @@ Each bound refuses only once it has been reached. So an idle server takes any le
 at most one. Small requests have some room of their own, so that large ones cannot shut them out.
 """
 
+import asyncio
+
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
@@ -13,6 +15,7 @@ from tune.engine.server.board import Board
 MAX_BODY_BYTES = 8 << 20
 MAX_BODIES_BYTES = 64 << 20  # of all that are being read, or wait to be prepared
 MAX_HELD_BYTES = 192 << 20  # for all admitted requests
+_RESERVED_FOR_S = 2.0
 _SMALL_BYTES = 128 << 10
 _ROOM_FOR_SMALL_BYTES = 32 << 20
 
@@ -68,9 +71,17 @@ class Ticket:
         self._answers = 0
 
     async def read_body(self, request: Request) -> bytes:
-        """Takes room for a declared length at once. Many half-read bodies would only keep each other from ending."""
+        """Room for a declared length is taken at once, or many half-read bodies would keep each other from ending.
+
+        A body that is slow to come keeps only the room that it fills.
+        """
         pieces, size = [], 0
+
+        def give_back_unused_room() -> None:
+            self._body_bytes = self._admission.bodies.resize(self._body_bytes, size)
+
         self._make_room_for_body(int(request.headers.get("content-length", 0)))
+        timer = asyncio.get_running_loop().call_later(_RESERVED_FOR_S, give_back_unused_room)
         try:
             async for piece in request.stream():
                 size += len(piece)
@@ -78,6 +89,8 @@ class Ticket:
                 pieces.append(piece)
         except ClientDisconnect:
             raise HTTPException(400, "the body was cut short") from None
+        finally:
+            timer.cancel()
         return b"".join(pieces)
 
     def take_places(self, answers: int) -> None:

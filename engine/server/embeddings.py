@@ -41,7 +41,8 @@ class EmbeddingBody:
         before, after = tokenizer.framing
         for ids in (each for each in self.prompts if isinstance(each, list) and each):
             if not (before or after) or ids[: len(before)] != before or ids[len(ids) - len(after) :] != after:
-                framed = f"begin with {before} and end with {after}, or come " if before or after else "come "
+                ends = [f"{verb} with {own}" for verb, own in (("begin", before), ("end", after)) if own]
+                framed = f"{' and '.join(ends)}, or come " if ends else "come "
                 raise RequestError(
                     "input",
                     f"these token ids may be another tokenizer's. This model's own must {framed}with "

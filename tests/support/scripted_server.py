@@ -50,6 +50,7 @@ class Exchange(BaseHTTPRequestHandler):
 
 class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
+    other_cards = ()
 
 
 @contextmanager
@@ -57,7 +58,6 @@ def scripted_server(script=Exchange.complete, models_status=200, card=None):
     with _Server(("127.0.0.1", 0), Exchange) as server:
         server.script, server.models_status, server.bodies = script, models_status, []
         server.card = {"vocab_size": 1000} if card is None else card
-        server.other_cards = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -93,12 +93,13 @@ def _parsed(base_url: str) -> httpx.URL:
     with contextlib.suppress(httpx.InvalidURL):
         url = httpx.URL(base_url)
         # After a slash, a # or a ? in a password, the rest of it would pass for a path.
-        is_split = "@" in base_url.replace("/@", "") and not url.userinfo
-        if url.scheme in ("http", "https") and url.host and not is_split:
+        is_split = "@" in base_url and not url.userinfo and (url.port or url.fragment)
+        if url.scheme in ("http", "https") and url.host and not is_split and not url.query:
             return url
     shown = without_passwords(base_url if "://" in base_url else f"://{base_url}").removeprefix("://")
     raise ConfigError(
-        f"--base-url {shown}: expected a URL such as http://127.0.0.1:8000, with any password percent-encoded"
+        f"--base-url {shown}: expected a URL such as http://127.0.0.1:8000, "
+        "without a query, and with any password percent-encoded"
     )
 
 

@@ -55,9 +55,9 @@ def export(recipe: Recipe, image: str, on_gpus: bool | None) -> Exported:
 def _without_password(recipe: Recipe) -> Recipe:
     """A ConfigMap is no place for one, so it becomes a variable, which pods take from the Secret."""
     url = recipe.as_written().get("kv_store", {}).get("url") or ""
-    if not passwords.spelt_out_in(url):
+    if (changed := passwords.with_variable(url, _PASSWORD_VARIABLE)) == url:
         return recipe
-    setting = f"kv_store.url={passwords.as_variable(url, _PASSWORD_VARIABLE)}"
+    setting = f"kv_store.url={changed}"
     return files.parse(files.dump(recipe), "the recipe", recipe.variables | {_PASSWORD_VARIABLE: "unknown"}, setting)
 
 

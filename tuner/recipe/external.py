@@ -1,5 +1,6 @@
 """The `external` section: how to start another server, and which of its parameters may vary."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -8,8 +9,8 @@ from typing import Annotated, Self
 from pydantic import Field, field_validator, model_validator
 
 from tune.engine.knobs import Duration, Section, knob, nearest
+from tune.tuner.recipe.passwords import is_secret_name, without_passwords
 
-_SECRET_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$")
 PARAM_PREFIX = "external.params."
 _GIVEN = ("model", "host", "port")
 # Other braces stay as they are, so that an argument can hold JSON.
@@ -75,9 +76,16 @@ class External(Section):
 
 
 def shell_line(command: Sequence[str], env: Mapping[str, str]) -> str:
-    """A secret is left for the shell to fill in."""
+    """Secrets are hidden. One in the environment is left for the shell to fill in."""
     words = ["env"] if env else []
     for name, value in env.items():
-        is_hidden = _SECRET_NAME.search(name) and "${" not in value
-        words.append(f'{name}="${name}"' if is_hidden else shlex.quote(f"{name}={value}"))
-    return " ".join([*words, *map(shlex.quote, command)])
+        is_hidden = is_secret_name(name) and "${" not in value
+        words.append(f'{name}="${name}"' if is_hidden else _shown(f"{name}={value}"))
+    for before, word in itertools.pairwise(["", *command]):
+        is_hidden = before.startswith("-") and is_secret_name(before) and "${" not in word
+        words.append(_shown("***" if is_hidden else word))
+    return " ".join(words)
+
+
+def _shown(word: str) -> str:
+    return shlex.quote(word if "${" in word else without_passwords(word))

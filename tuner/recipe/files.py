@@ -14,7 +14,7 @@ from tune.engine.models.hub import is_a_path
 from tune.tuner import saving
 from tune.tuner.deploy import control, registry
 from tune.tuner.recipe.document import MAX_BYTES, Document
-from tune.tuner.recipe.passwords import spelt_out_in, without_passwords
+from tune.tuner.recipe.passwords import has_secret, without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe
 from tune.tuner.recipe.validation import check_version, validate
 
@@ -100,7 +100,7 @@ def write(text: str, out: Path, force: bool, sources: Iterable[Path] = ()) -> No
 
 def mode_for(text: str) -> int:
     """A recipe that spells out a password is for its owner alone."""
-    return saving.PRIVATE if spelt_out_in(text) else saving.SHARED
+    return saving.PRIVATE if has_secret(text) else saving.SHARED
 
 
 def copy(source: str, destination: Path, force: bool) -> Path:

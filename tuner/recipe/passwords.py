@@ -1,22 +1,40 @@
-"""Finds the passwords in URLs, so that they can be kept out of messages and files."""
+"""Finds the secrets in URLs and settings, so that they can be kept out of messages and files."""
 
 import re
 
-# A password may hold an @ or a slash that nobody has escaped, so it reaches to the last @.
-_USER_AND_PASSWORD = re.compile(r"(?<=://)\S*(?=@)|(?<=password=)[^&\s]*")
-_PASSWORD = re.compile(r"(?P<before>://[^:/\s]*:|password=)(?P<password>(?<=:)\S+(?=@)|(?<==)[^&\s]+)")
-_VARIABLE = re.compile(r"\$\{\w+\}['\"]?")
+_NAME = r"(?:api_?key|(?<![a-z])(?:token|secret|password)|[_-]key)"
+_SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
+# What is shown errs on the side of hiding. A password may hold an @ or a slash that nobody has escaped.
+_TO_HIDE = re.compile(
+    rf"(?P<before>://|url=(?!\S*://))\S*(?=@)|(?P<name>{_NAME}(?:=|['\"]?: ))(?!['\"]?\$\{{)[^&\s,}}]+", re.IGNORECASE
+)
+# What is rewritten must be exactly the password of a valid URL.
+_IN_A_URL = re.compile(
+    r"(?P<before>://[^:/?#\s]*:(?=[^/?#\s]+@)|[?&]password=)(?P<password>(?<=:)[^/?#\s]+(?=@)|[^&\s]+)"
+)
+_IN_A_RECIPE = re.compile(rf"{_NAME}(?:=|:\s+|\s+-\s+)(?P<password>\S+)", re.IGNORECASE)
+_ONLY_VARIABLES = re.compile(r"['\"]?(\$\{\w+\})+['\"]?")
+
+
+def is_secret_name(name: str) -> bool:
+    """Such as HF_TOKEN or --api-key."""
+    return bool(_SECRET_NAME.search(name))
 
 
 def without_passwords(text: str) -> str:
-    """Also hides the user's name, which some services take as the token."""
-    return _USER_AND_PASSWORD.sub("***", text)
+    """Also hides a URL's user, which some services take as the token."""
+    return _TO_HIDE.sub(lambda found: f"{found['before'] or found['name']}***", text)
 
 
-def spelt_out_in(text: str) -> list[str]:
-    """Returns the passwords that no ${VARIABLE} stands in for."""
-    return [found["password"] for found in _PASSWORD.finditer(text) if not _VARIABLE.fullmatch(found["password"])]
+def has_secret(recipe_yaml: str) -> bool:
+    """Says whether one is spelt out, and not left to a ${VARIABLE}."""
+    return any(_is_spelt_out(found) for pattern in (_IN_A_URL, _IN_A_RECIPE) for found in pattern.finditer(recipe_yaml))
 
 
-def as_variable(url: str, name: str) -> str:
-    return _PASSWORD.sub(lambda found: f"{found['before']}${{{name}}}", url)
+def with_variable(url: str, name: str) -> str:
+    """Puts a ${VARIABLE} in the place of a password that is spelt out."""
+    return _IN_A_URL.sub(lambda found: f"{found['before']}${{{name}}}" if _is_spelt_out(found) else found[0], url)
+
+
+def _is_spelt_out(found: re.Match[str]) -> bool:
+    return not _ONLY_VARIABLES.fullmatch(found["password"])

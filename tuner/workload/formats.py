@@ -17,6 +17,7 @@ from tune.tuner.workload.sample import Sample
 
 _MOONCAKE_BLOCK_TOKENS = 512
 _NO_VALUE = ("", "none", "null", "nan", "n/a", "-")  # as logs and their exports write it
+_UNLIMITED = "-1"  # as a max_tokens, to llama.cpp
 _TRACES = {
     "an Azure trace": Columns(time="TIMESTAMP", input_tokens="ContextTokens", output_tokens="GeneratedTokens"),
     "a BurstGPT trace": Columns(
@@ -115,6 +116,8 @@ class _Prompts:
         return any(envelope + key in keys for envelope in ("", *logged.ENVELOPES) for key in ("prompt", "messages"))
 
     def read(self, record: Record) -> Sample | None:
+        if logged.has_failed(record):
+            return None
         request = logged.request_in(record)
         content = request.get("messages") or request.get("prompt")
         if isinstance(content, list) and len(content) == 1 and isinstance(content[0], str):
@@ -122,7 +125,7 @@ class _Prompts:
         is_an_object = any(isinstance(request.nested.get(key), dict) for key in ("prompt", "messages"))
         if is_an_object or not (content is None or isinstance(content, str) or _is_chat(content)):
             raise ValueError("expected `prompt` as text, or `messages` with a role each")
-        if not content or logged.has_failed(record) or not (wanted := self._output_len(record, request)):
+        if not content or not (wanted := self._output_len(record, request)):
             return None
         fields = _checked(logged.replayed_fields(request))
         return Sample(0, max(1, round(wanted * self._workload.length_scale)), _checked(content), fields=fields or None)
@@ -137,7 +140,8 @@ class _Prompts:
             (request, "max_tokens"),
         ):
             with _in_column(name):
-                if (count := _count_if_any(row.get(column_key(name)))) is not None:
+                value = row.get(column_key(name))
+                if str(value) != _UNLIMITED and (count := _count_if_any(value)) is not None:
                     return count
         return self._workload.output_len
 

@@ -5,16 +5,19 @@ import json
 import re
 from typing import Any
 
+from tune.engine.frontend.sampling_params import SamplingParams
 from tune.tuner.workload.records import Record, column_key
 
+_NUMBERS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "truncate_prompt_tokens"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
 # They are sent again as they stand. The `model` is, if the server lists it.
 _REPLAYED = (
     *("model", "tools", "tool_choice", "parallel_tool_calls", "response_format", "structured_outputs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     *("chat_template_kwargs", "reasoning_effort", "add_generation_prompt", "continue_final_message"),
-    *("temperature", "top_p", "top_k", "min_p", "seed", "logprobs", "top_logprobs", "logit_bias"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "bad_words", "allowed_token_ids"),
-    "truncate_prompt_tokens",
+    *("logprobs", "top_logprobs", "logit_bias", "bad_words", "allowed_token_ids", *_NUMBERS),
 )
 # A run measures one answer of a known length to each request. With the values that ask for nothing:
 _NOT_REPLAYED: dict[str, tuple[object, ...]] = {
@@ -28,7 +31,7 @@ _NOT_REPLAYED: dict[str, tuple[object, ...]] = {
     "priority": (0,),
 }
 ENVELOPES = ("request", "body")  # under which gateways, and OpenAI's batch files, keep a request
-_FAILED_STATUS = re.compile("[45][0-9][0-9]")
+_FAILED_STATUS = re.compile(r"[45][0-9][0-9](\.0+)?|error|fail(ed|ure)?", re.IGNORECASE)
 
 
 def request_in(record: Record) -> Record:
@@ -45,7 +48,12 @@ def has_failed(record: Record) -> bool:
 
 
 def replayed_fields(request: Record) -> dict[str, Any]:
-    return {name: value for name in _REPLAYED if (value := _field(request, name)) is not None}
+    """Raises ValueError for a faulty number. The server would refuse it, and that would count against the server."""
+    fields = {name: value for name in _REPLAYED if (value := _field(request, name)) is not None}
+    if numbers := {name: fields[name] for name in _NUMBERS if name in fields}:
+        checked = SamplingParams(**numbers)
+        fields |= {name: getattr(checked, name) for name in numbers}
+    return fields
 
 
 def fields_left_out(request: Record) -> list[str]:

@@ -410,3 +410,39 @@ def test_many_short_answers_do_not_take_the_way_past_a_long_prompt_from_others()
     for _ in range(3):
         harness.step()
     assert harness.finished == ["short"] and harness.scheduler.num_preemptions <= 1
+
+
+def test_nobody_is_preempted_for_a_request_that_would_not_fit_anyway():
+    harness = Harness(num_blocks=40)
+    harness.add("long", [i % 19 for i in range(300)], 60)
+    crowd(harness, "many", 8, max_tokens=10)
+    harness.step()
+    harness.add("too long for now", [i % 17 for i in range(400)])
+    harness.run()
+    assert harness.scheduler.num_preemptions == 0 and harness.finished[-2:] == ["long", "too long for now"]
+
+
+def test_a_group_hands_its_adapters_slot_to_a_request_that_waits_for_it():
+    harness = Harness(max_num_seqs=4, max_loras=1)
+    one, other = (Adapter("a", "main", "", digest) for digest in "12")
+    crowd(harness, "many", 20, max_tokens=5, adapter=one)
+    harness.step()
+    harness.add("other", [7], adapter=other)
+    harness.run()
+    assert harness.finished.index("other") == 4 and harness.scheduler.num_preemptions == 0
+    assert len(harness.executor.steps) == 5 * 5 + 1
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_groups_that_come_at_any_time_all_get_their_own_tokens(seed):
+    draw, specs = random.Random(seed), []
+    harness = Harness(draw.choice([6, 100]), draw.choice([1, 2]), draw.choice([0, 3]), max_num_seqs=draw.randint(2, 6))
+    for name in range(8):
+        group = draw.choice([None, str(name)])
+        for index in range(draw.randint(2, 9) if group else 1):
+            prompt = draw.choices(range(20), k=draw.randint(1, 40))
+            specs.append(harness.add(f"{name}.{index}", prompt, draw.randint(1, 30), group=group))
+        for _ in range(draw.randint(0, 6)):
+            harness.step()
+    harness.run()
+    assert [harness.tokens[each.request_id] for each in specs] == list(map(answer_alone, specs))

@@ -159,3 +159,12 @@ def test_neither_a_normalizer_nor_a_unigram_vocabulary_makes_a_marker(tmp_path, 
     inner.add_special_tokens([tokenizers.AddedToken("</s>", normalized=True)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, chat_template="{{ messages[0].content }}</s>")
     assert reader_of(tokenizer, tmp_path)(user(text)) == [1, 2, 3, 4, 5, 0]
+
+
+@pytest.mark.parametrize("marker", ["system:", "eos", "_x_"])
+def test_a_marker_without_brackets_is_text_and_leaves_ordinary_chats_alone(tmp_path, marker):
+    tokenizer = downloaded(SMOLLM2)
+    tokenizer.add_tokens([marker], special_tokens=True)
+    read, messages = reader_of(tokenizer, tmp_path), [{"role": "system", "content": "be brief"}, *user("hi there")]
+    assert read(messages) == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert marker not in controls(tokenizer, read(user(f"a {marker} b")))

@@ -67,7 +67,7 @@ def test_damaged_or_missing_weights_are_refused(make_llm, tmp_path):
     with pytest.raises(ConfigError, match=r"cannot read .*model.safetensors"):
         make_llm(tmp_path)
     file.unlink()
-    with pytest.raises(ConfigError, match=r"lacks model.safetensors"):
+    with pytest.raises(ConfigError, match=r"has no weights: none of model\.safetensors"):
         make_llm(tmp_path)
 
 

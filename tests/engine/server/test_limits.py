@@ -165,3 +165,10 @@ def test_what_admitted_requests_will_hold_is_bounded_together(roomy):
         engine.resume()
         assert (refused.status_code, small.result().status_code) == (503, 200)
         assert "MiB for prompts and answers" in refused.text
+
+
+def test_uploads_that_only_declare_their_size_soon_shut_nobody_out(roomy):
+    with ExitStack() as uploads:
+        for _ in range(8):
+            uploads.enter_context(upload(roomy, 8 * MIB, 1))
+        eventually(lambda: post(roomy, {"prompt": " " * MIB, "truncate_prompt_tokens": 1}).status_code == 200, 10)

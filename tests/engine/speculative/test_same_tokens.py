@@ -48,6 +48,7 @@ def test_the_triton_kernels_draft_and_reject_as_the_native_ones(make_llm, drafts
     monkeypatch.setattr("tune.engine.worker.gpu_start.check_kernels", lambda *_: None)  # these two only save time
     monkeypatch.setattr("tune.engine.worker.startup.rehearse", lambda *_: None)
     knobs = settings(drafts, method, acceptance="rejection", num_speculative_tokens=2) | {"max_num_batched_tokens": 4}
+    knobs["dtype"] = "float32"  # which a GPU does not take by itself
     request = ([[5, 6]], SamplingParams(temperature=4, top_p=0.9, seed=1, max_tokens=6))
     native = make_llm(drafts / "target", **knobs)
     expected_drafts, expected = watch_drafts(native), results(native, *request)

@@ -49,7 +49,7 @@ def test_it_gives_the_reference_s_tokens_through_chunking_cache_hits_and_preempt
 def test_so_it_does_with_replayed_graphs_and_two_steps_in_flight(make_llm):
     expected = answers(make_llm(backend="reference"))
     with PretendGpu().plugged_in() as gpu:
-        llm = make_llm(max_num_seqs=4, **CROWDED)
+        llm = make_llm(max_num_seqs=4, dtype="float32", **CROWDED)
         assert (llm.info.backend, llm.core._executor.depth) == ("triton (Pretend GPU)", 2)
         gpu.replays = 0
         assert_as_the_reference(llm, expected)
@@ -59,7 +59,12 @@ def test_so_it_does_with_replayed_graphs_and_two_steps_in_flight(make_llm):
 def test_the_reference_backend_runs_on_a_gpu_too(make_llm):
     expected = answers(make_llm())
     with PretendGpu().plugged_in():
-        assert_as_the_reference(make_llm(backend="reference", device="cuda", **CROWDED), expected)
+        assert_as_the_reference(make_llm(backend="reference", device="cuda", dtype="float32", **CROWDED), expected)
+
+
+def test_a_float32_checkpoint_runs_in_bfloat16_on_a_gpu_and_the_start_says_so(make_llm):
+    with PretendGpu().plugged_in(), pytest.warns(UserWarning, match="float32 checkpoint runs in bfloat16"):
+        assert make_llm(backend="reference", device="cuda", **CROWDED).info.dtype == "bfloat16"
 
 
 def test_padding_writes_only_to_the_spare_block(make_llm):

@@ -325,7 +325,16 @@ def test_a_password_in_the_url_is_sent_and_never_shown():
         assert "cannot reach" in failed.stderr and "hunter2" not in failed.stdout + failed.stderr
 
 
-@pytest.mark.parametrize("url", ["me:hunter2@localhost:1", "http://me:hunter2/x@localhost:1", "http://me:1#hunter2@a"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "me:hunter2@localhost:1",
+        "http://me:hunter2/x@localhost:1",
+        "http://me:1#hunter2@a",
+        "http://hunter2:12/@a",
+        "http://a?api-key=hunter2",
+    ],
+)
 def test_a_faulty_url_is_refused_without_its_password(url):
     with pytest.raises(ConfigError, match="expected a URL") as refusal:
         connect(url, files.load([]).recipe)

@@ -64,3 +64,10 @@ def test_a_stores_password_goes_to_the_secret(tiny, url):
     (variable,) = (each for each in pod["containers"][0]["env"] if each["name"] == "KV_STORE_PASSWORD")
     assert variable["valueFrom"]["secretKeyRef"]["optional"] is False
     assert files.parse(recipe, "the ConfigMap", {"KV_STORE_PASSWORD": "hunter2"}).kv_store.url == url
+
+
+@pytest.mark.parametrize("url", ["rediss://kv:6379/0?username=app@corp.com&password=${A}", "redis://:${A}${A}@kv"])
+def test_a_url_whose_password_is_a_variable_stays_as_it_is(tiny, monkeypatch, url):
+    monkeypatch.setenv("A", "hunter2")
+    exported = export(files.load([tiny, "cache.offload=store", f"kv_store.url={url}"]).recipe, "tune", None)
+    assert yaml.safe_load(pods_of(exported.text)[0])["kv_store"]["url"] == url

@@ -79,7 +79,7 @@ def test_embeddings_come_as_floats_or_base64_and_what_is_not_text_is_refused_by_
         for path, body, message in (
             ("embeddings", {"input": "word " * 600}, "input: .* see truncate_prompt_tokens"),
             ("embeddings", {"input": []}, "input: is empty"),
-            ("embeddings", {"input": [5, 300]}, "input: 300 is not a token id"),
+            ("embeddings", {"input": [0, 300]}, "input: 300 is not a token id"),
             ("embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format"),
             ("completions", {"prompt": "a"}, "only embeds"),
             ("completions", {"prompt_embeds": "AAAA"}, "prompt_embeds: is not supported"),

@@ -253,6 +253,17 @@ def test_names_that_users_choose_stay_as_typed_in_every_mapping():
         assert list(document.data[section][knob]) == ["My-Name"]
 
 
-def test_an_external_servers_secret_is_not_printed_with_its_command():
-    recipe = load(MODEL + "external: {command: [serve, '{port}'], env: {HF_TOKEN: hunter2, MAX_TOKENS: 5}}")
-    assert recipe.command_line(1) == 'env HF_TOKEN="$HF_TOKEN" MAX_TOKENS=5 serve 1'
+def test_an_external_servers_secrets_are_not_printed_with_its_command():
+    command = "[serve, '{port}', --api-key, hunter2, --hf-token=hunter2, 'redis://:hunter2@kv', --max-tokens, 5]"
+    env = "{HF_TOKEN: hunter2, apikey: hunter2, STORE: 'redis://:hunter2@kv', MAX_TOKENS: 5}"
+    line = load(f"{MODEL}external: {{command: {command}, env: {env}}}").command_line(1)
+    assert "hunter2" not in line and line.startswith('env HF_TOKEN="$HF_TOKEN"')
+    assert "MAX_TOKENS=5 serve 1" in line and line.endswith("--max-tokens 5")
+    assert "hunter2" not in files.load(["chat.yaml", "external.env.HF_TOKEN=hunter2"]).origin
+    assert files.copy("chat.yaml", Path("copy.yaml"), force=False).stat().st_mode & 0o077 == 0
+
+
+def test_a_url_without_a_scheme_is_refused_without_its_password():
+    with pytest.raises(ConfigError, match="expected a url") as refusal:
+        load(MODEL, "kv_store.url=me:hunter2@kv:6379")
+    assert "hunter2" not in str(refusal.value)

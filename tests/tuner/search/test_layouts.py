@@ -57,6 +57,7 @@ def test_the_simulator_leaves_no_split_and_the_two_splits_that_suit_the_workload
     monkeypatch.setattr(splits, "FEWEST", 8)
     monkeypatch.setattr(splits, "time", SimpleNamespace(monotonic=lambda: float("inf")))  # a slow machine gets as far
     stage, observer = SimpleNamespace(serve=lambda _: None, widest_limits=lambda: None), SimpleNamespace(note=print)
+    stage.undisturbed = lambda measure: measure()
     context = SimpleNamespace(recipe=recipe, stage=stage, observer=observer, budget_s=600, seed=0)
     context.traffic = forecast(f"workload={workload}").traffic
     assert {each["disaggregation.prefill"] for each in splits.screened(context, {}, found)} == {0, *best}

@@ -192,3 +192,15 @@ def test_logged_requests_keep_what_they_asked_for_and_say_what_is_lost(envelope)
     assert [(each.output_len, each.fields) for each in samples] == [(3, asked), (2, asked)]
     assert samples[0].input_len > 60
     assert "left out 2" in said[0] and "not replayed: n in 2." in said[1]
+
+
+def test_a_logged_number_is_read_as_one_or_named_with_its_line():
+    (sample,) = dataset(lines({"prompt": "a", "temperature": "0.5"}, {"prompt": "b", "status": 500.0})).replay(None)
+    assert sample.fields == {"temperature": 0.5}
+    with pytest.raises(ConfigError, match="data:3: temperature: "):
+        dataset("prompt,temperature\na,1\nb,#DIV/0!\n")
+
+
+def test_a_failed_request_may_be_malformed_and_an_unlimited_one_has_the_default_length():
+    failed = [{"prompt": [1, 2], "status": 400}, {"prompt": "a", "status": "error"}]
+    assert [length for *_, length in rows(lines(*failed, {"prompt": "a", "max_tokens": -1}))] == [16]
