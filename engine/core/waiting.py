@@ -19,7 +19,7 @@ class _Line:
 
     by_rank: list[Request] = field(default_factory=list)
     by_length: list[Request] = field(default_factory=list)
-    waits_since: float = 0  # in arrivals; a group waits anew whenever it has got a place
+    waits_since: float = 0  # in arrivals; a group waits anew whenever it gives up a place
 
 
 class WaitingQueue:
@@ -63,7 +63,6 @@ class WaitingQueue:
         """Removes a request that takes a place in the batch."""
         if group := request.spec.group:
             self._places[group] += 1
-            self._lines[group].waits_since = self._latest_arrival + 0.5
         self.remove(request)
 
     def note_stop(self, request: Request) -> None:
@@ -72,6 +71,8 @@ class WaitingQueue:
             self._places[group] -= 1
             if not self._places[group]:
                 del self._places[group]
+            if line := self._lines.get(group):
+                line.waits_since = self._latest_arrival + 0.5
 
     def crowding_out(self, request: Request, running: Sequence[Request]) -> list[Request]:
         """Returns the running requests that may have to make way for a waiting one, in the order in which they would.

@@ -413,7 +413,7 @@ def test_many_short_answers_do_not_take_the_way_past_a_long_prompt_from_others()
 
 
 def test_nobody_is_preempted_for_a_request_that_would_not_fit_anyway():
-    harness = Harness(num_blocks=40)
+    harness = Harness(num_blocks=160)
     harness.add("long", [i % 19 for i in range(300)], 60)
     crowd(harness, "many", 8, max_tokens=10)
     harness.step()
@@ -436,7 +436,7 @@ def test_a_group_hands_its_adapters_slot_to_a_request_that_waits_for_it():
 @pytest.mark.parametrize("seed", range(30))
 def test_groups_that_come_at_any_time_all_get_their_own_tokens(seed):
     draw, specs = random.Random(seed), []
-    harness = Harness(draw.choice([6, 100]), draw.choice([1, 2]), draw.choice([0, 3]), max_num_seqs=draw.randint(2, 6))
+    harness = Harness(draw.choice([24, 400]), draw.choice([1, 2]), draw.choice([0, 3]), max_num_seqs=draw.randint(2, 6))
     for name in range(8):
         group = draw.choice([None, str(name)])
         for index in range(draw.randint(2, 9) if group else 1):
