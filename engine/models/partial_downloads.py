@@ -13,7 +13,9 @@ def remove_abandoned(repository: str) -> None:
     from huggingface_hub import constants
 
     cache, name = Path(constants.HF_HUB_CACHE), f"models--{repository.replace('/', '--')}"
-    for partial in (cache / name / "blobs").glob("*.incomplete"):
+    for partial in (cache / name / "blobs").glob(
+        "*.*.incomplete"
+    ):  # older clients resume theirs, named ETAG.incomplete
         lock = cache / ".locks" / name / f"{partial.name.partition('.')[0]}.lock"
         with contextlib.suppress(OSError), FileLock(lock, timeout=0):  # a lock that is held raises an OSError
             written_at = partial.stat().st_mtime

@@ -46,18 +46,20 @@ class _Memory:
 class Admission:
     """Requests and answers are counted over all API servers of the port, and memory for this one."""
 
-    def __init__(self, board: Board, config: EngineConfig) -> None:
+    def __init__(self, board: Board) -> None:
         self.board = board
-        self.config = config
         self.bodies = _Memory(MAX_BODIES_BYTES, "bodies")
         self.held = _Memory(MAX_HELD_BYTES, "prompts and answers")
+        self._capacity = self._places = 0
+
+    def configure(self, config: EngineConfig) -> None:
+        self._capacity = config.most_open_answers
+        self._places = self._capacity - config.scheduler.max_queue  # in the batches of all replicas
 
     def require_place(self, answers: int) -> None:
         """A request that is within its share of the batch will not wait, so a full queue does not stop it."""
-        capacity = self.config.most_open_answers
-        places = capacity - self.config.scheduler.max_queue
-        is_within_share = answers * (self.board.total("requests") + 1) <= places
-        if self.board.total("answers") >= capacity and not is_within_share:
+        is_within_share = answers * (self.board.total("requests") + 1) <= self._places
+        if self.board.total("answers") >= self._capacity and not is_within_share:
             raise _busy("the server's queue is full (scheduler.max_queue)")
 
 

@@ -44,7 +44,7 @@ class UnknownModel(RequestError):
 class Routes:
     def __init__(self, frontend: Frontend, server: ServerConfig, serving: Serving, board: Board) -> None:
         self._frontend = frontend
-        self._admission = Admission(board, frontend.config)
+        self._admission = Admission(board)
         self._lanes = Lanes()
         self._turns = Turns()
         self._names = server.served_model_name or (frontend.config.model.name,)
@@ -55,7 +55,7 @@ class Routes:
     def configure(self, serving: Serving) -> None:
         config = EngineConfig.model_validate_json(serving.config_json)
         self.serving = serving
-        self._admission.config = config
+        self._admission.configure(config)
         self._frontend.configure(config)
         self.metrics.attainment.set_limits(serving.limits_s)
 

@@ -18,6 +18,7 @@ from tune.engine.frontend.tokenizer import Tokenizer
 from tune.engine.knobs import parse_duration_s
 from tune.engine.lifeline import Drain, Instruction, Launch, Ready, Serving
 from tune.engine.process import Parent, calm_the_collector, import_quickly
+from tune.engine.server.acceptor import Acceptor
 from tune.engine.server.app import Routes, create_app
 from tune.engine.server.board import Board
 from tune.engine.server.connections import BoundedProtocol, ConnectionWatch
@@ -51,7 +52,7 @@ class Server(uvicorn.Server):
         settings = uvicorn.Config(
             self._tracing,
             loop="uvloop",
-            http=BoundedProtocol,
+            http="httptools",
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -69,10 +70,15 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._frontend.cores.attach()
-        await super().startup(sockets)
+        await super().startup(sockets=[])
+        self._acceptors = [Acceptor(each, self._make_protocol, self.config.ssl) for each in sockets or ()]
         threading.Thread(target=self._pass_on, args=(asyncio.get_running_loop(),), daemon=True).start()
         calm_the_collector()
         self._parent.ready(Ready())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._stop_accepting()
+        await super().shutdown()
 
     async def on_tick(self, counter: int) -> bool:
         self._parent.turned()
@@ -86,6 +92,13 @@ class Server(uvicorn.Server):
             self._parent.activity = self._routes.metrics.activity()
         return await super().on_tick(counter)
 
+    def _make_protocol(self) -> asyncio.Protocol:
+        return BoundedProtocol(self.config, self.server_state, self.lifespan.state)
+
+    def _stop_accepting(self) -> None:
+        for acceptor in self._acceptors:
+            acceptor.close()
+
     def _pass_on(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:
             loop.call_soon_threadsafe(self._follow, self._parent.instructions.get())
@@ -95,8 +108,7 @@ class Server(uvicorn.Server):
             case Serving():
                 self._routes.configure(instruction)
             case Drain(grace_s, linger_s):
-                for server in self.servers:
-                    server.close()
+                self._stop_accepting()
                 self._linger_s = min(self._linger_s, linger_s)
                 self._deadline = min(self._deadline, time.monotonic() + grace_s)
                 self._tracing.is_closing = True

@@ -58,6 +58,7 @@ def test_heads_that_were_trained_again_restart_a_deployment_and_void_a_certifica
     assert before[1] != fingerprints.of(recipe).settings != fingerprints.of(recipe_of(drafts)).settings
 
 
+@pytest.mark.alone
 def test_a_search_tunes_method_and_length_by_measuring(drafts):
     recipe = recipe_of(drafts, *drafting(drafts))
     choices = Space.of(recipe).choices

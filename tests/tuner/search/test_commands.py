@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import shlex
 import signal
@@ -56,10 +57,25 @@ def test_a_search_writes_a_certified_recipe_that_the_other_commands_take(tiny):
     assert (decided(again), again["qps"]) == ("pass", 20)
 
 
+@pytest.mark.alone
 def test_an_impossible_slo_is_refused_with_the_floor_and_nothing_is_written(tiny):
     result = tune("search", tiny, "cache.memory=16MiB", "--slo", "p99_e2e=0.01ms")
     assert result.returncode == 3 and "idle server" in result.stdout and "--slo p99_e2e=" in result.stdout
     assert list(Path().glob("*.*")) == []
+
+
+@pytest.mark.alone
+def test_beside_other_programs_a_search_is_inconclusive_names_them_and_stores_nothing(tiny):
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2 * os.cpu_count())]
+    try:
+        result = tune("search", tiny, "cache.memory=16MiB", "--slo", "p99_e2e=0.01ms", "--budget", "20s")
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    assert result.returncode == 4 and "Inconclusive: nothing could be measured" in result.stdout, result.stderr
+    assert any(f"with pid {hog.pid}" in result.stdout for hog in hogs)
+    assert not list(Path().glob("**/calibrations/*")) and not list(Path().glob("*.tuned.*"))
 
 
 def test_a_deployment_that_holds_the_memory_is_named(tiny):
