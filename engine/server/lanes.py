@@ -13,8 +13,9 @@ from tune.engine.errors import RequestError
 # The most work in each lane but the last, in bytes of text. One thread each bounds the memory that the work takes.
 _LANE_BOUNDS = (64 << 10, 1 << 20)
 _BYTES_PER_VALUE = 32  # a prompt or a message takes as long as so much text
-# Parsing a large body holds the interpreter's lock. Between two, the event loop has time for a small request.
-_BREATH_S = 0.02
+# Parsing a large body holds the interpreter's lock for a tenth of a second and more. So the last lane then rests for as
+# long as it has worked, up to this, and the event loop catches up.
+_LONGEST_REST_S = 0.25
 
 _Result = TypeVar("_Result")
 
@@ -22,6 +23,7 @@ _Result = TypeVar("_Result")
 class Lanes:
     def __init__(self) -> None:
         self._threads = [ThreadPoolExecutor(1, f"lane-{lane}") for lane in range(len(_LANE_BOUNDS) + 1)]
+        self._rests_until = 0.0
 
     async def run(self, body: bytes, work: Callable[[], _Result]) -> _Result:
         size = len(body)
@@ -29,23 +31,29 @@ class Lanes:
             size += _BYTES_PER_VALUE * sum(map(body.count, (b'"', b"[", b"{")))
         lane = bisect.bisect_left(_LANE_BOUNDS, size)
         loop = asyncio.get_running_loop()
-        result = await loop.run_in_executor(self._threads[lane], _attempt, work, lane == len(_LANE_BOUNDS))
+        attempt = self._attempt_large if lane == len(_LANE_BOUNDS) else _attempt
+        result = await loop.run_in_executor(self._threads[lane], attempt, work)
         if isinstance(result, RequestError):
             raise result
         return result
 
+    def _attempt_large(self, work: Callable[[], _Result]) -> _Result | RequestError:
+        time.sleep(max(self._rests_until - time.monotonic(), 0))
+        start = time.monotonic()
+        try:
+            return _attempt(work)
+        finally:
+            _give_back_memory()
+            end = time.monotonic()
+            self._rests_until = end + min(end - start, _LONGEST_REST_S)
 
-def _attempt(work: Callable[[], _Result], is_large: bool) -> _Result | RequestError:
+
+def _attempt(work: Callable[[], _Result]) -> _Result | RequestError:
     """A refusal loses its traceback, which would keep all that was parsed alive."""
     try:
         return work()
     except RequestError as error:
-        refusal = type(error)(error.field, error.reason)
-    finally:
-        if is_large:
-            _give_back_memory()
-            time.sleep(_BREATH_S)
-    return refusal
+        return type(error)(error.field, error.reason)
 
 
 def _give_back_memory() -> None:
