@@ -13,8 +13,8 @@ from typing import Annotated, Literal
 import typer
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.tuner.bench.flags import FigureFlags, OutputFlags, ServerFlags, WorkloadFlags, with_groups
-from tune.tuner.exit_codes import BAD_INPUT, FAILED, INCONCLUSIVE, INTERRUPTED, SLO_MISSED
+from tune.tuner.commands.bench.flags import FigureFlags, OutputFlags, ServerFlags, WorkloadFlags, with_groups
+from tune.tuner.commands.exit_codes import BAD_INPUT, FAILED, INCONCLUSIVE, INTERRUPTED, SLO_MISSED
 from tune.tuner.report.help import PlainHelp
 from tune.tuner.report.terminal import print_json, say, write
 
@@ -93,7 +93,7 @@ def up(
 ) -> None:
     """Serve a recipe behind an OpenAI-compatible API, or update the deployment of its name."""
     start = time.monotonic()
-    from tune.tuner.deploy.up import up
+    from tune.tuner.commands.up import up
     from tune.tuner.recipe import files
     from tune.tuner.report.deployment import show_recipe
 
@@ -119,7 +119,7 @@ def scale(
 ) -> None:
     """Set the number of replicas of a running deployment, as in `tune scale data=4`. Those that go are drained."""
     start = time.monotonic()
-    from tune.tuner.deploy.scale import scale
+    from tune.tuner.commands.scale import scale
     from tune.tuner.report.deployment import show_said, show_update
 
     show_update(scale(arguments, show_said), time.monotonic() - start)
@@ -144,7 +144,7 @@ def logs(
     tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, max=10**9, help="Only the last lines.")] = None,
 ) -> None:
     """Print a deployment's log, also after it has stopped."""
-    from tune.tuner.deploy import log
+    from tune.tuner.deploy.registry import log
 
     with contextlib.suppress(KeyboardInterrupt):
         for line in log.read(log.find(name), tail, follow):
@@ -157,7 +157,7 @@ def down(
     now: Annotated[bool, typer.Option("--now", help="Do not wait for requests to finish.")] = False,
 ) -> None:
     """Stop a deployment, once its requests have finished or its grace period is over."""
-    from tune.tuner.deploy import registry
+    from tune.tuner.deploy.registry import records as registry
 
     say(registry.take_down(name, at_once=now))
 
@@ -165,7 +165,7 @@ def down(
 @app.command(rich_help_panel="Serve")
 def doctor(json: JsonFlag = False) -> None:
     """Report the processor, backend, GPUs, memory and limits, and what to fix."""
-    from tune.tuner import doctor
+    from tune.tuner.commands import doctor
 
     findings = doctor.examine()
     if json:
@@ -294,14 +294,14 @@ def plan(
     json: JsonFlag = False,
 ) -> None:
     """Show the processes and memory of a recipe, and what `tune up` would change; or predict its latency."""
-    from tune.tuner.deploy.plan import Plan
+    from tune.tuner.deploy.plan.plan import Plan
     from tune.tuner.recipe import files
     from tune.tuner.report import plan as reports
     from tune.tuner.report.deployment import show_recipe
 
     loaded = files.load(arguments or [])
     if predict or calibrate:
-        from tune.tuner.search import commands
+        from tune.tuner.commands import search as commands
 
         raise typer.Exit(commands.predict(loaded, calibrate=calibrate, slo=slo or [], qps=qps, json=json))
     if slo or qps is not None:
@@ -323,7 +323,7 @@ def chat(
     base_url: Annotated[str | None, typer.Option(metavar="URL", help="The default is the running deployment.")] = None,
 ) -> None:
     """Talk to the running deployment."""
-    from tune.tuner.chat import Chat, find_server
+    from tune.tuner.commands.chat import Chat, find_server
 
     session = Chat(find_server(base_url), system, {"temperature": temperature, "max_tokens": max_tokens, "seed": seed})
     if question is None:
@@ -349,7 +349,7 @@ def serve(
     speed: Annotated[float | None, typer.Option(help="Replay a trace this many times as fast.")] = None,
 ) -> None:
     """Send the workload at a rate or at a trace's own times, and report latency and throughput."""
-    from tune.tuner.bench import commands
+    from tune.tuner.commands.bench import run as commands
 
     raise typer.Exit(commands.serve(arguments or [], workload, server, shown, output, qps, speed))
 
@@ -370,7 +370,7 @@ def sweep(
     batch_sizes: Annotated[str, typer.Option(help="The sizes for --batch.")] = "1,2,4,8,16,32,64,128,256",
 ) -> None:
     """Measure latency against load, or step time against batch size."""
-    from tune.tuner.bench import commands
+    from tune.tuner.commands.bench import run as commands
 
     if batch:
         raise typer.Exit(commands.batch_sweep(arguments or [], workload, server, output, qps, batch_sizes))
@@ -390,7 +390,7 @@ def latency(
     ] = 2,
 ) -> None:
     """Time one batch in this process: by default 32 random tokens in and 128 out, whatever the recipe's workload."""
-    from tune.tuner.bench import commands
+    from tune.tuner.commands.bench import run as commands
 
     raise typer.Exit(commands.latency(arguments or [], workload, output, batch_size, num_iters_warmup, num_iters))
 
@@ -404,7 +404,7 @@ def throughput(
     num_prompts: Annotated[int, typer.Option(min=1, max=10**6, help="How many requests of the workload.")] = 1000,
 ) -> None:
     """Give the engine all prompts at once, in this process."""
-    from tune.tuner.bench import commands
+    from tune.tuner.commands.bench import run as commands
 
     raise typer.Exit(commands.throughput(arguments or [], workload, output, num_prompts))
 
@@ -445,8 +445,8 @@ def search(
 ) -> None:
     """Find the settings that carry the most traffic within the SLOs, certify them, and write them as a recipe."""
     start = time.monotonic() - _STARTUP_S
+    from tune.tuner.commands import search as commands
     from tune.tuner.recipe import files
-    from tune.tuner.search import commands
 
     loaded = files.load(arguments or [])
     raise typer.Exit(
@@ -472,8 +472,8 @@ def verify(
 ) -> None:
     """Test on fresh traffic whether the SLOs hold at a rate. Exits with 0 for pass, 3 for fail, 4 for inconclusive."""
     start = time.monotonic() - _STARTUP_S
+    from tune.tuner.commands import search as commands
     from tune.tuner.recipe import files
-    from tune.tuner.search import commands
 
     loaded = files.load(arguments or [])
     raise typer.Exit(
@@ -529,7 +529,7 @@ def main() -> None:
     try:
         app(prog_name="tune")
     except (ConfigError, EngineError) as error:
-        from tune.engine.models.hub import ModelUnavailable
+        from tune.engine.models.loading.hub import ModelUnavailable
         from tune.tuner.report.deployment import WAYS_WITHOUT_ACCESS
 
         say(f"error: {error}", "red")

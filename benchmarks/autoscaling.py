@@ -8,9 +8,9 @@ import numpy as np
 from routing import BLOCK_SIZE, INFO, step_s
 
 from tune.engine.protocol import NewRequest, NewTokens
-from tune.tuner.deploy.autoscaler import Autoscaler
+from tune.tuner.deploy.supervisor.autoscaler import Autoscaler
 from tune.tuner.recipe import files
-from tune.tuner.search.fleet_simulator import Machine, SimulatedFleet
+from tune.tuner.simulate.fleet_simulator import Machine, SimulatedFleet
 
 SLOWER = 5  # than routing.py's 8B model
 SETTINGS = [

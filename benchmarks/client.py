@@ -17,12 +17,12 @@ import httpx
 import uvloop
 from harness import machine
 
-from tune.tuner.bench.arrivals import arrival_times
 from tune.tuner.bench.load import Schedule, run_load
 from tune.tuner.bench.metrics import percentile_of
 from tune.tuner.bench.summary import Summary
 from tune.tuner.bench.target import Target
 from tune.tuner.recipe.schema import Workload
+from tune.tuner.workload.arrivals import arrival_times
 from tune.tuner.workload.formats import read_file
 from tune.tuner.workload.prompts import Prompts
 from tune.tuner.workload.sample import Sample

@@ -17,7 +17,7 @@ from harness import SMOLLM2, machine
 
 from tune.tuner.bench import client
 from tune.tuner.bench.target import Target, connect
-from tune.tuner.deploy.temporary import Deployment, deploy, on_free_port
+from tune.tuner.deploy.temporary import TemporaryServer, deploy, on_free_port
 from tune.tuner.recipe import files
 from tune.tuner.workload.prompts import Prompts
 from tune.tuner.workload.sample import Sample
@@ -27,7 +27,7 @@ BUDGETS = (128, 32, 16)
 
 
 @contextmanager
-def serving(model: str, *overrides: str) -> Iterator[tuple[Deployment, Target]]:
+def serving(model: str, *overrides: str) -> Iterator[tuple[TemporaryServer, Target]]:
     recipe = on_free_port(files.load([model, "cache.memory=1GiB", *overrides]).recipe)
     with deploy(recipe, progress=lambda _: None) as deployment:
         target = connect(deployment.url, recipe)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tune.engine.config import DeviceConfig, EngineConfig
+from tune.engine.config.schema import DeviceConfig, EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.executor.inline import InlineExecutor
 from tune.engine.models import families

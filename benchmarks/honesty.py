@@ -14,14 +14,14 @@ from harness import note
 from tune.engine.protocol import EngineInfo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies
+from tune.tuner.certify.sequential_test import RISK, SequentialTest, risk_of
 from tune.tuner.recipe import files
 from tune.tuner.recipe.slo import Slo
-from tune.tuner.search.calibration import Calibration
-from tune.tuner.search.cost import CostModel
-from tune.tuner.search.forecast import Forecast
-from tune.tuner.search.judge import RISK, Judge, risk_of
-from tune.tuner.search.traffic import Drawn
+from tune.tuner.simulate.calibration import Calibration
+from tune.tuner.simulate.cost_model import CostModel
+from tune.tuner.simulate.forecast import Forecast
 from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.traffic import Drawn
 
 # About SmolLM2-135M on two AVX2 cores, with 10% jitter.
 PACE = np.random.default_rng(0).lognormal(0, 0.1, 5000).tolist()
@@ -54,7 +54,7 @@ def asked_for(cases: dict[str, list[Slo]], *scenario) -> dict[str, float]:
     """As a search does, asks the rule with a simulated run at hand."""
     results, asked = run(*scenario), {}
     for name, slos in cases.items():
-        judge = Judge([Slo(slo.name, slo.metric, 99, 1e9) for slo in slos], RISK)
+        judge = SequentialTest([Slo(slo.name, slo.metric, 99, 1e9) for slo in slos], RISK)
         for result in results:
             judge.add(result)
         asked[name] = judge.look().requests_needed()
@@ -66,7 +66,7 @@ def certify(cases: dict[str, list[Slo]], asked: dict[str, int], *scenario) -> di
     results, outcomes = run(*scenario), {}
     for name, slos in cases.items():
         holds = BROKEN not in CASES[name].values()
-        judge, passed_at, weight = Judge(slos, RISK), 0, -np.inf
+        judge, passed_at, weight = SequentialTest(slos, RISK), 0, -np.inf
         for number, result in enumerate(results[: asked[name]], 1):
             judge.add(result)
             if judge.is_time_to_look or number == asked[name]:

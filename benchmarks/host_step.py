@@ -21,13 +21,13 @@ from harness import machine
 from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
 
-from tune.engine.builder import build_core
-from tune.engine.config import EngineConfig
-from tune.engine.driver import CoreDriver
+from tune.engine.config.schema import EngineConfig
 from tune.engine.grammar.compiler import Compiler
-from tune.engine.process import calm_the_collector
-from tune.engine.protocol import NewRequest, Rules, Sampling
-from tune.engine.wire import Wire
+from tune.engine.launch.builder import build_core
+from tune.engine.launch.core_driver import CoreDriver
+from tune.engine.protocol import LogitsRules, NewRequest, Sampling
+from tune.engine.runtime.child_main import calm_the_collector
+from tune.engine.runtime.wire import Wire
 from tune.engine.worker import backends, startup
 from tune.kernels.device import CPU
 from tune.kernels.gpu import dense
@@ -41,7 +41,7 @@ CASES = {
     "greedy decodes": (512, (4000, 4000), Sampling()),
     "top-p decodes": (512, (4000, 4000), Sampling(0.7, top_p=0.9)),
     "top-p, 512 in and about 256 out": (512, (128, 384), Sampling(0.7, top_p=0.9)),
-    "the same, all with a repetition penalty": (512, (128, 384), Sampling(0.7), Rules(repetition_penalty=1.1)),
+    "the same, all with a repetition penalty": (512, (128, 384), Sampling(0.7), LogitsRules(repetition_penalty=1.1)),
 }
 
 
@@ -74,7 +74,7 @@ NO_DRIVER = SimpleNamespace(
 
 
 def step_times(
-    running: int, input_len: int, output_lens: tuple[int, int], sampling: Sampling, rules: Rules | None = None
+    running: int, input_len: int, output_lens: tuple[int, int], sampling: Sampling, rules: LogitsRules | None = None
 ) -> list[float]:
     knobs = {"max_num_seqs": running, "max_num_batched_tokens": 2048, "cache_memory": "2GiB", "backend": "triton"}
     core = build_core(EngineConfig.of("none", knobs | {"load_format": "dummy", "config": MODEL}), None, lambda _: None)

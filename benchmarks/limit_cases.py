@@ -3,8 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tune.engine.frontend import chat, conversation, prompt_reader, sampling_params
-from tune.engine.server import admission, bodies, cost
+from tune.engine.frontend.chat import conversation
+from tune.engine.frontend.chat import template as chat
+from tune.engine.frontend.inputs import prompt_reader
+from tune.engine.frontend.params import sampling_params
+from tune.engine.server.limits import admission, cost
+from tune.engine.server.openai import bodies
 
 CONTEXT = 1 << 17
 COMPLETIONS, CHAT, EMBEDDINGS = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"

@@ -17,14 +17,14 @@ import psutil
 import zmq
 from harness import SMOLLM2, Job, machine
 
-from tune.engine.builder import build_core
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
-from tune.engine.driver import CoreDriver
 from tune.engine.grammar.compiler import Compiler
-from tune.engine.models import hub
-from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Sampled, Step
-from tune.engine.wire import Wire
+from tune.engine.launch.builder import build_core
+from tune.engine.launch.core_driver import CoreDriver
+from tune.engine.models.loading import hub
+from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Step, StepResult
+from tune.engine.runtime.wire import Wire
 from tune.kernels.cpu import backend
 
 IDLE_S = 20
@@ -72,7 +72,7 @@ class NoModel:
     def forward(self, step: Step, overlap: bool) -> None:
         pass
 
-    def sample(self, step: Step, steers: object) -> Callable[[], Sampled]:
+    def sample(self, step: Step, steers: object) -> Callable[[], StepResult]:
         return lambda: [ChunkResult([1] * chunk.num_logits) for chunk in step]
 
 

@@ -7,9 +7,9 @@ from pydoc_data.topics import topics
 from harness import SMOLLM2
 
 from tune.engine import LLM, SamplingParams
-from tune.engine.config import ModelConfig
-from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.models import hub
+from tune.engine.config.schema import ModelConfig
+from tune.engine.frontend.text.tokenizer import Tokenizer
+from tune.engine.models.loading import hub
 
 WINDOW = 512
 

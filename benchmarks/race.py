@@ -15,8 +15,8 @@ import roofline
 from harness import JOBS, SMOLLM2, WARM_UP, alternate, fastest, machine, note, tune_over_http, with_spread
 from peers import Peers
 
-from tune.engine.config import ModelConfig
-from tune.engine.models import hub
+from tune.engine.config.schema import ModelConfig
+from tune.engine.models.loading import hub
 from tune.kernels import host
 
 

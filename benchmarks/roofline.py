@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import Job
 
-from tune.engine.models.architecture import Architecture
+from tune.engine.models.spec.architecture import Architecture
 from tune.kernels import host
 
 

@@ -10,9 +10,9 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.protocol import EngineInfo, NewRequest, NewTokens, StepWork
-from tune.tuner.search.fleet_simulator import Machine, SimulatedFleet
+from tune.tuner.simulate.fleet_simulator import Machine, SimulatedFleet
 
 IDS_TOKENS, CACHE_TOKENS, BLOCK_SIZE = 512, 400_000, 64
 # Assumed, for an 8B model on an H100: seconds for a step, a token, a key that is read, and a pair of query and key.

@@ -16,18 +16,18 @@ from pathlib import Path
 from harness import SMOLLM2, machine, note
 
 from tune.tuner.bench.load import Schedule
+from tune.tuner.certify.verify import verify
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.progress import Progress
 from tune.tuner.report.verdict import describe
-from tune.tuner.search.forecast import interpolated
 from tune.tuner.search.job import Job, default_budget_s
-from tune.tuner.search.probe import Probe, probe
 from tune.tuner.search.space import Settings, Space
-from tune.tuner.search.stage import Stage
-from tune.tuner.search.traffic import Drawn
-from tune.tuner.search.verify import verify
+from tune.tuner.simulate.forecast import interpolated
+from tune.tuner.trial.probe import Probe, probe
+from tune.tuner.trial.server import TrialServer
 from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.traffic import Drawn
 
 GRID = [
     {"scheduler.max_num_seqs": seqs, "scheduler.max_num_batched_tokens": tokens}
@@ -48,7 +48,7 @@ def grid_search(recipe: Recipe, traffic: Drawn) -> tuple[Settings, float]:
     """The usual method. Returns the best cell, and the rate at which one run of it passed."""
     claims, seeds = [], itertools.count(1000)
     for cell in GRID:
-        with closing(Stage(recipe, traffic.dataset, Space({}, {}))) as stage:
+        with closing(TrialServer(recipe, traffic.dataset, Space({}, {}))) as stage:
             server, claim = stage.serve(cell, exactly=True), 0.0
             burst = server.run(Schedule(traffic.samples(next(seeds)), [0.0] * RUN, 600))
             saturated_qps = RUN / (max(result.ended for result in burst) - burst[0].due)
@@ -67,7 +67,7 @@ def random_search(recipe: Recipe, traffic: Drawn, budget_s: float) -> tuple[Sett
     """Gets tune's space, live changes and early stops, and starts from the recipe. It lacks only the simulator."""
     space, draw, deadline = Space.of(recipe), random.Random(0), time.monotonic() + budget_s
     best, best_qps, settings = space.own, 0.0, space.own
-    with closing(Stage(recipe, traffic.dataset, space)) as stage:
+    with closing(TrialServer(recipe, traffic.dataset, space)) as stage:
         while time.monotonic() + stage.restart_s(settings) + RANDOM_RUN_S < deadline:
             qps = best_qps * RANDOM_GAIN or 2.0
             while done := probe(stage.serve(settings), traffic, recipe.slos, qps, RANDOM_RUN_S, 0, deadline):
@@ -81,7 +81,7 @@ def random_search(recipe: Recipe, traffic: Drawn, budget_s: float) -> tuple[Sett
 def capacities(recipe: Recipe, traffic: Drawn, entrants: list[Settings], guess: float, count: int) -> list[float]:
     """Finds each one's highest rate on the same requests, in turns. Whole runs, so that their strains compare."""
     space, points = Space.of(recipe), [[] for _ in entrants]
-    with closing(Stage(recipe, traffic.dataset, space)) as stage:
+    with closing(TrialServer(recipe, traffic.dataset, space)) as stage:
         while pending := [pair for pair in zip(entrants, points, strict=True) if _next_rate(pair[1], guess)]:
             for settings, known in pending:
                 qps, server = _next_rate(known, guess), stage.serve(space.own | settings)

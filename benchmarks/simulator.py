@@ -13,13 +13,13 @@ from harness import SMOLLM2, machine, note
 from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.metrics import statistic
 from tune.tuner.recipe import files
-from tune.tuner.search.calibrator import calibrate
-from tune.tuner.search.forecast import Forecast
-from tune.tuner.search.simulator import simulate
 from tune.tuner.search.space import Space
-from tune.tuner.search.stage import Stage
-from tune.tuner.search.traffic import Drawn
+from tune.tuner.simulate.forecast import Forecast
+from tune.tuner.simulate.simulator import simulate
+from tune.tuner.simulate.step_timing import calibrate
+from tune.tuner.trial.server import TrialServer
 from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.traffic import Drawn
 
 WORKLOADS = {
     "32 in, 16 out": ["workload={input_len: 32, output_len: 16}"],
@@ -48,7 +48,7 @@ def main() -> None:
         recipe = files.load([arguments.model, *overrides]).recipe
         dataset, space = Dataset(recipe.workload, recipe.model), Space.of(recipe)
         traffic = Drawn(dataset, recipe.workload.burstiness, None)
-        with closing(Stage(recipe, dataset, space)) as stage:
+        with closing(TrialServer(recipe, dataset, space)) as stage:
             note(f"Calibrating for {name}")
             calibration, _ = calibrate(stage.serve(space.own), stage.widest_limits(), CALIBRATION_S)
             saturated_qps = Forecast(calibration, recipe, traffic, 1000).saturated_qps

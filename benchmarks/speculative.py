@@ -14,7 +14,7 @@ import yaml
 from harness import SMOLLM2, machine
 
 from tune.engine import LLM, SamplingParams
-from tune.engine.protocol import Load
+from tune.engine.protocol import EngineLoad
 
 PROMPTS = yaml.safe_load(Path(__file__).with_name("speculative_prompts.yaml").read_text())
 TRAINING = [
@@ -31,7 +31,7 @@ SETS["crowd"] = ([TRAINING[:: len(TRAINING) // 32][:32]], GREEDY.changed(max_tok
 
 @dataclass
 class Tally:
-    before: Load
+    before: EngineLoad
     seconds: float = 0.0
     prefill_s: float = 0.0  # until every request of a batch has its first token
     tokens: list[dict[int, list[int]]] = field(default_factory=list)  # for each batch, by request

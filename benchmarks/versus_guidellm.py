@@ -16,7 +16,7 @@ from pathlib import Path
 
 from harness import SMOLLM2, machine
 
-from tune.engine.models import hub
+from tune.engine.models.loading import hub
 from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe import files
 

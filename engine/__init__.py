@@ -4,38 +4,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tune.engine.config import EngineConfig
+    from tune.engine.config.schema import EngineConfig
     from tune.engine.errors import ConfigError, EngineError, RequestError
     from tune.engine.frontend.adapters import LoRARequest
     from tune.engine.frontend.async_llm import AsyncLLM
-    from tune.engine.frontend.embedding import PoolingParams
     from tune.engine.frontend.llm import LLM
-    from tune.engine.frontend.outputs import (
+    from tune.engine.frontend.outputs.embedding import PoolingParams
+    from tune.engine.frontend.outputs.results import (
         BeamSearchOutput,
         CompletionOutput,
         EmbeddingRequestOutput,
         Logprob,
         RequestOutput,
     )
-    from tune.engine.frontend.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+    from tune.engine.frontend.params.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 _MODULES = {
     "AsyncLLM": "frontend.async_llm",
-    "BeamSearchOutput": "frontend.outputs",
-    "BeamSearchParams": "frontend.sampling_params",
-    "CompletionOutput": "frontend.outputs",
+    "BeamSearchOutput": "frontend.outputs.results",
+    "BeamSearchParams": "frontend.params.sampling_params",
+    "CompletionOutput": "frontend.outputs.results",
     "ConfigError": "errors",
-    "EmbeddingRequestOutput": "frontend.outputs",
-    "EngineConfig": "config",
+    "EmbeddingRequestOutput": "frontend.outputs.results",
+    "EngineConfig": "config.schema",
     "EngineError": "errors",
     "LLM": "frontend.llm",
     "LoRARequest": "frontend.adapters",
-    "Logprob": "frontend.outputs",
-    "PoolingParams": "frontend.embedding",
+    "Logprob": "frontend.outputs.results",
+    "PoolingParams": "frontend.outputs.embedding",
     "RequestError": "errors",
-    "RequestOutput": "frontend.outputs",
-    "SamplingParams": "frontend.sampling_params",
-    "StructuredOutputsParams": "frontend.sampling_params",
+    "RequestOutput": "frontend.outputs.results",
+    "SamplingParams": "frontend.params.sampling_params",
+    "StructuredOutputsParams": "frontend.params.sampling_params",
 }
 __all__ = [
     "LLM",

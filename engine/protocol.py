@@ -8,8 +8,8 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tune.engine.cache_groups import CacheGroups
-from tune.engine.pools import Role
+from tune.engine.config.pools import Role
+from tune.engine.kv_cache.groups import CacheGroups
 
 Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -74,7 +74,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
         return replace(self, num_blocks=self.num_blocks // self.groups.count, groups=CacheGroups())
 
 
-class Seat(Struct, frozen=True):
+class LocalRank(Struct, frozen=True):
     """A worker's place among those of its machine."""
 
     index: int = 0
@@ -97,7 +97,7 @@ class Grammar(Struct, frozen=True):
     eos_token_ids: tuple[int, ...]
 
 
-class Rules(Struct, frozen=True, omit_defaults=True):
+class LogitsRules(Struct, frozen=True, omit_defaults=True):
     """What steers a request's tokens away from the model's own distribution."""
 
     logit_bias: dict[int, float] = {}
@@ -159,7 +159,7 @@ class NewRequest(Struct, tag=True):
     stop_token_ids: frozenset[int] = frozenset()
     priority: int = 0
     cache_salt: str | None = None
-    rules: Rules | None = None
+    rules: LogitsRules | None = None
     output_token_ids: list[int] = []  # what another core has answered so far; max_tokens includes them
     lease: str | None = None  # keeps its prompt's KV in the store, from a prefill engine until a decode engine has it
     is_prefill: bool = False  # its one output comes when that KV is stored, and means nothing else
@@ -187,7 +187,7 @@ class ResetPrefixCache(Struct, tag=True):
     """Requests that are sent after it find nothing that was cached before."""
 
 
-Order = NewRequest | Abort | ResetPrefixCache
+CoreRequest = NewRequest | Abort | ResetPrefixCache
 
 
 # Supervisor to core, and the answers
@@ -248,7 +248,7 @@ class NewTokens(Struct, array_like=True):
     fault: str | None = None  # why the engine could not answer
 
 
-class Load(Struct, frozen=True, array_like=True):
+class EngineLoad(Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     used_blocks: int = 0
@@ -270,14 +270,14 @@ class Load(Struct, frozen=True, array_like=True):
     dummy_steps: int = 0  # that it ran only for the experts' sake
 
 
-COUNTERS = Load.__struct_fields__[Load.__struct_fields__.index("preemptions") :]
+COUNTERS = EngineLoad.__struct_fields__[EngineLoad.__struct_fields__.index("preemptions") :]
 
 
-class Outputs(Struct, array_like=True):
+class CoreOutputs(Struct, array_like=True):
     """Follows each step that brings a frontend tokens, or that changes the load while it has requests there."""
 
     tokens: list[NewTokens]
-    load: Load
+    load: EngineLoad
     serial: int  # rises with each change of the load
     taken: int  # how many requests of this frontend the core has ever received
 
@@ -285,21 +285,21 @@ class Outputs(Struct, array_like=True):
 # Coordinator to frontends
 
 
-class Member(Struct, frozen=True):
+class ReplicaInfo(Struct, frozen=True):
     """A replica that is ready."""
 
     name: str  # no other ever has it
     slot: int  # its replacement has the same
     address: str
     info: EngineInfo
-    load: Load = Load()
+    load: EngineLoad = EngineLoad()
     serial: int = 0
     is_draining: bool = False
     role: Role = "decode"
 
 
-class Roster(Struct, frozen=True):
-    members: list[Member]
+class ReplicaList(Struct, frozen=True):
+    members: list[ReplicaInfo]
     retired: dict[str, int]  # the COUNTERS of those that have ended
     losses: int  # how many of those were not drained
 
@@ -347,7 +347,7 @@ class Chunk(Struct, array_like=True):
     has_short_rope: bool = False
 
 
-class Steer(Struct, array_like=True):
+class LogitsEdits(Struct, array_like=True):
     """What a request's rules do to one row of logits. The arrays are those of the kernels' SteeringBatch."""
 
     mask: bytes | None
@@ -364,7 +364,7 @@ class ChunkResult(Struct, array_like=True):
 
 
 Step = list[Chunk]
-Sampled = list[ChunkResult]
+StepResult = list[ChunkResult]
 
 
 class Executor(Protocol):
@@ -377,7 +377,7 @@ class Executor(Protocol):
     def forward(self, step: Step, overlap: bool) -> None:
         """Starts the model on a step. `overlap` says that the caller has work of its own to do meanwhile."""
 
-    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
         """Starts the draws of the step last given to forward, and returns a function that waits for them.
 
         `steers` goes by the number of the draw.
@@ -385,7 +385,7 @@ class Executor(Protocol):
 
 
 # An entry was not there, or failed its checksum; the store was too slow, or it was out of reach or full.
-Fault = Literal["missing", "corrupt", "late", "refused"]
+TransferFault = Literal["missing", "corrupt", "late", "refused"]
 
 
 class Transfer(Struct, array_like=True):
@@ -399,12 +399,12 @@ class Transfer(Struct, array_like=True):
     chain: list[bytes] = []  # a save then marks these as used from last to first, so that a prompt's end goes first
 
 
-class Moved(Struct, tag=True):
+class TransferResult(Struct, tag=True):
     """A transfer's end, after which the workers leave its blocks alone."""
 
     number: int
     blocks: int = 0  # the leading ones that were loaded, or how many had to be written
-    fault: Fault | None = None
+    fault: TransferFault | None = None
     why: str = ""
 
 
@@ -414,7 +414,7 @@ class Connector(Protocol):
     def start(self, transfers: list[Transfer]) -> None:
         """A save sees all that the steps given before have written."""
 
-    def finished(self, wait: bool) -> list[Moved]:
+    def finished(self, wait: bool) -> list[TransferResult]:
         """Returns those that have ended since the last call. With `wait`, it waits a moment for one."""
 
 
@@ -430,5 +430,5 @@ class Drafter(Protocol):
         `sources` are those positions' indices among the tokens of that step.
         """
 
-    def draft(self, rounds: list[Step]) -> list[Sampled]:
+    def draft(self, rounds: list[Step]) -> list[StepResult]:
         """Runs steps of which each continues the one before."""

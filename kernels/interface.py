@@ -43,7 +43,7 @@ class TokenBatch:
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionParams:
     """Which keys a query sees, and what becomes of its scaled scores before the softmax."""
 
     window: int = 0  # if not 0, only so many, with its own
@@ -52,7 +52,7 @@ class Sight:
     is_causal: bool = True  # or else it sees all of its request, which must be in the batch whole
 
 
-CAUSAL = Sight()
+CAUSAL = AttentionParams()
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class SamplingBatch:
 
 
 @dataclass(frozen=True)
-class SteeringBatch:
+class LogitsEditBatch:
     """Changes to some rows of logits. An edit adds its bias, moves the sum down by its divisor (a negative one is
     multiplied) and takes off its penalty. Within a row, no token has two edits."""
 
@@ -196,7 +196,9 @@ class Backend(Protocol[Matrix, Stack, Cache]):
         A row of `rope` has the cosines and then the sines for one position.
         """
 
-    def attention(self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, sight: Sight = CAUSAL) -> Tensor:
+    def attention(
+        self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, sight: AttentionParams = CAUSAL
+    ) -> Tensor:
         """Attends from each token to the cached tokens of its request. Blocks before its window are not used."""
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -205,7 +207,7 @@ class Backend(Protocol[Matrix, Stack, Cache]):
     def copy(self, x: Tensor) -> Tensor:
         """Returns a copy, also under capture."""
 
-    def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
+    def steer(self, logits: Tensor, steering: LogitsEditBatch) -> None:
         """Edits logits in place, and sets those that a mask forbids to minus infinity."""
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:

@@ -15,13 +15,13 @@ from tune.kernels.interface import (
     CAUSAL,
     INT8_GROUP_SIZE,
     Activation,
+    AttentionParams,
     CacheShape,
     HeadNorm,
+    LogitsEditBatch,
     LowRank,
     SamplingBatch,
     Scores,
-    Sight,
-    SteeringBatch,
     TokenBatch,
 )
 
@@ -58,7 +58,7 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _attend(queries: Tensor, kv: Tensor, distances: Tensor, scale: float, sight: Sight) -> Tensor:
+def _attend(queries: Tensor, kv: Tensor, distances: Tensor, scale: float, sight: AttentionParams) -> Tensor:
     """Takes [head, token, size], [keys or values, KV head, key, size], and how far each key lies behind each token."""
     keys, values = kv
     hidden = ((distances < 0) & sight.is_causal) | (distances >= (sight.window or math.inf))
@@ -207,7 +207,9 @@ class ReferenceBackend:
         cache[0, blocks, offsets], cache[1, blocks, offsets] = k.to(self.dtype), v.to(self.dtype)
         return torch.flatten(q, 1)
 
-    def attention(self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: Sight = CAUSAL) -> Tensor:
+    def attention(
+        self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: AttentionParams = CAUSAL
+    ) -> Tensor:
         _, _, block_size, _, head_size = cache.shape
         rows, counts = (part.tolist() for part in batch.table_rows.unique_consecutive(return_counts=True))
         outputs = []
@@ -225,7 +227,7 @@ class ReferenceBackend:
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
+    def steer(self, logits: Tensor, steering: LogitsEditBatch) -> None:
         counts = steering.edit_ends.diff(prepend=steering.edit_ends.new_zeros(1))
         edited = (steering.rows.repeat_interleave(counts), steering.token_ids)
         bias, divisor, penalty = steering.edits.T

@@ -11,7 +11,7 @@ os.environ |= {"OMP_WAIT_POLICY": "PASSIVE"}
 from support import interpreter
 from support.drafts import save_all
 from support.models import save_llama, save_llama_with_sentencepiece
-from tune.engine.process import calm_the_collector
+from tune.engine.runtime.child_main import calm_the_collector
 
 interpreter.speed_up()
 

@@ -35,7 +35,9 @@ def test_imports_point_one_way(repository, folder):
 
 
 def test_the_core_and_the_tuner_load_no_torch():
-    modules = "tune.cli, tune.engine.core.loop, tune.tuner.search.verify, tune.tuner.bench.serve, tune.tuner.deploy.up"
+    modules = (
+        "tune.cli, tune.engine.core.loop, tune.tuner.certify.verify, tune.tuner.bench.serve, tune.tuner.commands.up"
+    )
     code = f"import sys, {modules}; print([name for name in ('torch', 'transformers') if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 

@@ -5,8 +5,8 @@ In a request's `block_ids` the cache groups take turns: entry i is group i % gro
 
 import itertools
 
-from tune.engine.core.block_pool import BlockPool
 from tune.engine.core.request import Request
+from tune.engine.kv_cache.block_pool import BlockPool
 from tune.engine.protocol import EngineInfo, NewRequest
 
 GONE = -1  # in place of a block that has left its window

@@ -6,26 +6,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
+from tune.engine.core.logits_processor import LogitsProcessor
 from tune.engine.core.request import Request
 from tune.engine.core.scheduler import Plan, Scheduler, drafts_of
 from tune.engine.core.speculation import NoSpeculation, Speculation
-from tune.engine.core.steering import Steering
 from tune.engine.core.transfers import NoTransfers, Transfers
 from tune.engine.protocol import (
     Abort,
     Chunk,
     Connector,
     Constraint,
+    CoreRequest,
+    EngineLoad,
     Executor,
-    Load,
+    LogitsEdits,
     NewRequest,
     NewTokens,
-    Order,
     ResetPrefixCache,
-    Sampled,
-    Steer,
     Step,
+    StepResult,
 )
 
 _MASKS_PER_STEP_S = 0.05
@@ -34,7 +34,7 @@ _MASKS_PER_STEP_S = 0.05
 class _Steered(NamedTuple):
     first_draw: int
     request: Request
-    steering: Steering
+    steering: LogitsProcessor
     chunk: Chunk
 
 
@@ -43,7 +43,7 @@ class _Flight:
     plan: Plan
     step: Step
     steered: list[_Steered]
-    result: Callable[[], Sampled] | None = None  # once its draws have started
+    result: Callable[[], StepResult] | None = None  # once its draws have started
 
 
 class Core:
@@ -71,14 +71,16 @@ class Core:
         return bool(self.scheduler.requests or self._in_flight or self._transfers.is_busy)
 
     @property
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         return self._transfers.counted_in(self.scheduler.load)
 
-    def obey(self, order: Order, grammar: Constraint | None = None) -> None:
+    def obey(self, order: CoreRequest, grammar: Constraint | None = None) -> None:
         """A request whose rules have a grammar comes with it compiled."""
         match order:
             case NewRequest(rules=rules):
-                self.scheduler.add(order, Steering(order, rules, self.info.vocab_size, grammar) if rules else None)
+                self.scheduler.add(
+                    order, LogitsProcessor(order, rules, self.info.vocab_size, grammar) if rules else None
+                )
                 self._transfers.add(self.scheduler.requests[order.request_id])
             case Abort(request_id):
                 self.scheduler.abort(request_id)
@@ -138,9 +140,9 @@ class Core:
             flight.result = self._executor.sample(flight.step, self._steer(steered))
         return True
 
-    def _steer(self, steered: list[_Steered]) -> dict[int, Steer]:
+    def _steer(self, steered: list[_Steered]) -> dict[int, LogitsEdits]:
         """All of a step waits for its masks. So the cheap ones go first, and once time is up the rest are put off."""
-        steers, spent_s = dict[int, Steer](), 0.0
+        steers, spent_s = dict[int, LogitsEdits](), 0.0
         for draw, request, steering, chunk in sorted(steered, key=lambda each: each.steering.cost_s):
             if spent_s > _MASKS_PER_STEP_S:
                 self.scheduler.put_off(request)

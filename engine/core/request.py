@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 
-from tune.engine.core.steering import Steering
+from tune.engine.core.logits_processor import LogitsProcessor
 from tune.engine.protocol import Adapter, ChunkResult, FinishReason, NewRequest, NewTokens, PackedScores
 
 
@@ -15,7 +15,7 @@ class Request:
              |----scheduled---|      the difference is in flight
     """
 
-    def __init__(self, spec: NewRequest, rank: tuple[int, int], steering: Steering | None = None) -> None:
+    def __init__(self, spec: NewRequest, rank: tuple[int, int], steering: LogitsProcessor | None = None) -> None:
         self.spec = spec
         self.steering = steering
         self.rank = rank  # the lowest is served first and preempted last

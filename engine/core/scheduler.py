@@ -5,13 +5,22 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator
 
-from tune.engine.config import CEILINGS, EngineConfig, SchedulerConfig
+from tune.engine.config.schema import CEILINGS, EngineConfig, SchedulerConfig
 from tune.engine.core.adapter_slots import AdapterSlots
 from tune.engine.core.block_tables import BlockTables
+from tune.engine.core.logits_processor import LogitsProcessor
 from tune.engine.core.request import Request
-from tune.engine.core.steering import Steering
 from tune.engine.core.waiting import WaitingQueue
-from tune.engine.protocol import LAST_DRAWN, Chunk, ChunkResult, EngineInfo, Load, NewRequest, NewTokens, Sampled
+from tune.engine.protocol import (
+    LAST_DRAWN,
+    Chunk,
+    ChunkResult,
+    EngineInfo,
+    EngineLoad,
+    NewRequest,
+    NewTokens,
+    StepResult,
+)
 
 Plan = list[tuple[Request, Chunk]]
 
@@ -45,12 +54,12 @@ class Scheduler:
         self._arrivals = itertools.count()
 
     @property
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         drafts = (self.num_drafts, self.num_draft_tokens, self.num_accepted_tokens)
         left = (len(request.tokens) - request.num_scheduled for request in self.running)
         tokens = self._waiting.num_tokens + sum(count for count in left if count > 1)
         now = (len(self.running), len(self.requests) - len(self.running), self.pool.num_used, tokens, 0)
-        return Load(*now, self.num_preemptions, *drafts, self.num_computed_tokens)
+        return EngineLoad(*now, self.num_preemptions, *drafts, self.num_computed_tokens)
 
     def set_limits(self, limits: SchedulerConfig) -> None:
         """Requests that already run go on, also beyond a lower max_num_seqs."""
@@ -59,7 +68,7 @@ class Scheduler:
                 raise ValueError(f"scheduler.{name} cannot rise above {ceiling} without a restart")
         self.limits = limits
 
-    def add(self, spec: NewRequest, steering: Steering | None = None) -> None:
+    def add(self, spec: NewRequest, steering: LogitsProcessor | None = None) -> None:
         self.tables.check(spec)
         if spec.adapter and not self._adapters.count:
             raise ValueError("the engine has no room for adapters; set lora.max_loras")
@@ -97,7 +106,7 @@ class Scheduler:
             budget -= count
         return plan
 
-    def update(self, plan: Plan, sampled: Sampled) -> list[NewTokens]:
+    def update(self, plan: Plan, sampled: StepResult) -> list[NewTokens]:
         """Takes in the result of the oldest step in flight."""
         outputs = []
         for (request, chunk), result in zip(plan, sampled, strict=True):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tune.engine.core.request import Request
 from tune.engine.core.scheduler import Plan, Scheduler
-from tune.engine.protocol import Abort, Connector, Fault, Load, Moved, NewTokens, Transfer
+from tune.engine.protocol import Abort, Connector, EngineLoad, NewTokens, Transfer, TransferFault, TransferResult
 
 _log = logging.getLogger("tune")
 _QUIET_TRANSFERS = 100  # without a fault, after which it is news again
@@ -37,7 +37,7 @@ class NoTransfers:
     def collect(self, wait: bool) -> list[NewTokens]:
         return []
 
-    def counted_in(self, load: Load) -> Load:
+    def counted_in(self, load: EngineLoad) -> EngineLoad:
         return load
 
 
@@ -69,7 +69,7 @@ class Transfers:
         self._numbers, self._unsent, self._pending = itertools.count(), list[Transfer](), dict[int, _Pending]()
         self._handovers: dict[str, _Handover] = {}
         self._counts, self._num_held_blocks = Counter[str](), 0
-        self._news_from = Counter[Fault]()  # a transfer's number
+        self._news_from = Counter[TransferFault]()  # a transfer's number
 
     @property
     def is_busy(self) -> bool:
@@ -133,7 +133,7 @@ class Transfers:
         self.start()
         return outputs
 
-    def counted_in(self, load: Load) -> Load:
+    def counted_in(self, load: EngineLoad) -> EngineLoad:
         return replace(load, transfers=len(self._pending), **self._counts)
 
     def _load(self, request: Request) -> None:
@@ -182,14 +182,14 @@ class Transfers:
         self._begin(Transfer(next(self._numbers), "release", lease=spec.lease))
         return []
 
-    def _checked(self, moved: Moved, request: Request) -> Moved:
+    def _checked(self, moved: TransferResult, request: Request) -> TransferResult:
         """What a prefill engine was asked for has to be there."""
         promised = (len(request.spec.prompt_token_ids) - 1) // self._size - request.num_computed // self._size
         if moved.fault or moved.blocks >= promised or request.loading != moved.number:
             return moved
         return replace(moved, fault="missing", why=f"{moved.blocks} of a prompt's {promised} blocks were in the store")
 
-    def _count(self, transfer: Transfer, moved: Moved) -> None:
+    def _count(self, transfer: Transfer, moved: TransferResult) -> None:
         """A fault that lasts gets one line in the log.
 
         One success does not end it: a full store still loads, and a slow one still answers small calls.

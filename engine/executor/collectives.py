@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tune.engine.config import ParallelConfig
-from tune.engine.knobs import parse_duration_s
-from tune.engine.process import LONGEST_STEP_S
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.schema import ParallelConfig
+from tune.engine.runtime.child_main import LONGEST_STEP_S
 from tune.kernels import host
 
 _TENSORS_IN_A_STEP = 4  # the residual, and three taps

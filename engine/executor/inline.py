@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal
 
-from tune.engine.protocol import Sampled, Steer, Step
+from tune.engine.protocol import LogitsEdits, Step, StepResult
 from tune.engine.worker.runner import ModelRunner
 
 
@@ -27,7 +27,7 @@ class InlineExecutor:
         else:
             self._runner.forward(step)
 
-    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
         self._finish_forward()
         return self._runner.sample(step, steers)
 

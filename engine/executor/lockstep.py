@@ -11,8 +11,8 @@ import msgspec
 import zmq
 from msgspec import Struct
 
-from tune.engine.lifeline import BEAT_S
-from tune.engine.wire import SharedSocket, Wire
+from tune.engine.runtime.messages import BEAT_S
+from tune.engine.runtime.wire import SharedSocket, Wire
 
 
 class Vote(Struct, array_like=True):

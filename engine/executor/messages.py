@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from tune.engine.footprint import CacheSize
-from tune.engine.protocol import EngineInfo, Sampled, Steer, Step, Transfer
+from tune.engine.models.footprint import CacheSize
+from tune.engine.protocol import EngineInfo, LogitsEdits, Step, StepResult, Transfer
 
 # The start. Each worker sends these three in turn, and the core answers when it has one from all.
 
@@ -40,7 +40,7 @@ class Forward(Struct, tag=True, array_like=True):
 
 
 class Sample(Struct, tag=True, array_like=True):
-    steers: dict[int, Steer]
+    steers: dict[int, LogitsEdits]
 
 
 class Follow(Struct, tag=True, array_like=True):
@@ -66,4 +66,4 @@ class Adapted(Struct, tag=True):
 
 
 Call = Forward | Sample | Follow | Draft | Move
-Answer = list[Sampled]  # from the last stage's first rank, to each Sample and Draft in turn
+Answer = list[StepResult]  # from the last stage's first rank, to each Sample and Draft in turn

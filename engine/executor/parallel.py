@@ -12,7 +12,8 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import EngineError
 from tune.engine.executor.broadcast import Writer
 from tune.engine.executor.lockstep import Lockstep
@@ -30,11 +31,10 @@ from tune.engine.executor.messages import (
     Sized,
     Started,
 )
-from tune.engine.knobs import parse_duration_s
-from tune.engine.lifeline import Meet
-from tune.engine.process import LONGEST_STEP_S
-from tune.engine.protocol import ChunkResult, Moved, Sampled, Steer, Step, Transfer
-from tune.engine.wire import Wire, has_message
+from tune.engine.protocol import ChunkResult, LogitsEdits, Step, StepResult, Transfer, TransferResult
+from tune.engine.runtime.child_main import LONGEST_STEP_S
+from tune.engine.runtime.messages import Meet
+from tune.engine.runtime.wire import Wire, has_message
 
 _POLL_MS, _MOMENT_MS = 100, 2
 _Fact = TypeVar("_Fact")
@@ -59,12 +59,12 @@ class ParallelExecutor:
         self._socket, self._queue = wire.socket(zmq.ROUTER), Writer(parallel.workers, wire.folder)
         self._encode, self._decode = (
             msgspec.msgpack.Encoder().encode,
-            msgspec.msgpack.Decoder(Answer | Moved | Adapted).decode,
+            msgspec.msgpack.Decoder(Answer | TransferResult | Adapted).decode,
         )
         self._asked, self._answered, self._answers = itertools.count(), itertools.count(), dict[int, Answer]()
         self._adapting, self._adapted = itertools.count(), defaultdict[int, list[Adapted]](list)
         self._latest_adapting: int | None = None
-        self._is_in_step, self._moved = True, list[Moved]()
+        self._is_in_step, self._moved = True, list[TransferResult]()
         on_listening(Meet(wire.listen(self._socket, f"{name}-workers")))
         started = self._shake_hands(wire, parallel.start_timeout)
         notes = tuple(dict.fromkeys(note for each in started for note in each.info.notes))
@@ -85,7 +85,7 @@ class ParallelExecutor:
             self.num_dummy_steps += not step
             self._send(Forward(step, rows), self._everyone)
 
-    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
         answer, adapting = self.ask(Sample(dict(steers))), self._latest_adapting
         return lambda: answer()[0] if adapting is None else self._with_errors(answer()[0], adapting)
 
@@ -99,7 +99,7 @@ class ParallelExecutor:
     def move(self, transfers: list[Transfer]) -> None:
         self._send(Move(transfers), self._everyone)
 
-    def take_moved(self, wait: bool) -> list[Moved]:
+    def take_moved(self, wait: bool) -> list[TransferResult]:
         if wait and not self._moved and not self._socket.poll(_MOMENT_MS):
             self._while_waiting()
         while has_message(self._socket):
@@ -110,7 +110,7 @@ class ParallelExecutor:
     def _receive(self) -> None:
         self._check_in_step()
         try:
-            if isinstance(message := self._decode(self._socket.recv_multipart()[1]), Moved):
+            if isinstance(message := self._decode(self._socket.recv_multipart()[1]), TransferResult):
                 self._moved.append(message)
             elif isinstance(message, Adapted):
                 self._adapted[message.number].append(message)
@@ -124,7 +124,7 @@ class ParallelExecutor:
         self._receive_until(lambda: number in self._answers)
         return self._answers.pop(number)
 
-    def _with_errors(self, sampled: Sampled, number: int) -> Sampled:
+    def _with_errors(self, sampled: StepResult, number: int) -> StepResult:
         self._receive_until(lambda: len(self._adapted[number]) == len(self._everyone))
         errors = {index: error for each in self._adapted.pop(number) for index, error in each.errors.items()}
         return [ChunkResult([], error=errors[i]) if i in errors else result for i, result in enumerate(sampled)]
@@ -202,13 +202,13 @@ class _RemoteConnector:
 
     def __init__(self, executor: ParallelExecutor, workers: int) -> None:
         self._executor, self._workers = executor, workers
-        self._open: dict[int, tuple[str, list[Moved]]] = {}
+        self._open: dict[int, tuple[str, list[TransferResult]]] = {}
 
     def start(self, transfers: list[Transfer]) -> None:
         self._open |= {transfer.number: (transfer.kind, []) for transfer in transfers}
         self._executor.move(transfers)
 
-    def finished(self, wait: bool) -> list[Moved]:
+    def finished(self, wait: bool) -> list[TransferResult]:
         ended = []
         for moved in self._executor.take_moved(wait):
             kind, heard = self._open[moved.number]
@@ -227,5 +227,5 @@ class _RemoteDrafter:
     def follow(self, step: Step, sources: list[int]) -> None:
         self._executor.tell(Follow(step, sources))
 
-    def draft(self, rounds: list[Step]) -> list[Sampled]:
+    def draft(self, rounds: list[Step]) -> list[StepResult]:
         return self._executor.ask(Draft(rounds))()

@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
-from tune.engine.models import hub, lora_files
+from tune.engine.models.loading import hub
+from tune.engine.models.lora import lora_files
 from tune.engine.protocol import Adapter
 
 

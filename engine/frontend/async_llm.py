@@ -8,18 +8,18 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Self
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import RequestError
-from tune.engine.family import Family
 from tune.engine.frontend.adapters import Adapters, LoRARequest
-from tune.engine.frontend.embedding import PoolingParams
-from tune.engine.frontend.generation import Generation
-from tune.engine.frontend.intake import Prompt
-from tune.engine.frontend.outputs import EmbeddingRequestOutput, RequestOutput
-from tune.engine.frontend.sampling_params import SamplingParams
+from tune.engine.frontend.inputs.processor import Prompt
+from tune.engine.frontend.outputs.embedding import PoolingParams
+from tune.engine.frontend.outputs.generation import Generation
+from tune.engine.frontend.outputs.results import EmbeddingRequestOutput, RequestOutput
+from tune.engine.frontend.params.sampling_params import SamplingParams
 from tune.engine.frontend.streams import Frontend
-from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.speculative.files import fetch
+from tune.engine.frontend.text.tokenizer import Tokenizer
+from tune.engine.launch.local_engine import LocalEngine
+from tune.engine.models.drafts.files import fetch
 
 
 class AsyncLLM:
@@ -29,7 +29,7 @@ class AsyncLLM:
         self.config = EngineConfig.of(model, knobs)
         folder = fetch(self.config)
         self._adapters = Adapters(self.config, folder)
-        family = self._family = Family(self.config, folder)
+        family = self._family = LocalEngine(self.config, folder)
         self._stop_core = weakref.finalize(self, family.stop)
         try:
             family.start_replicas()

@@ -13,22 +13,27 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from tune.engine.builder import build_core
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
-from tune.engine.family import Family
 from tune.engine.frontend.adapters import Adapters, LoRARequest
-from tune.engine.frontend.embedding import PoolingParams
-from tune.engine.frontend.generation import Generation, generation_id
-from tune.engine.frontend.intake import Intake, Prompt
-from tune.engine.frontend.outputs import BeamSearchOutput, BeamSearchSequence, EmbeddingRequestOutput, RequestOutput
-from tune.engine.frontend.prompt_reader import is_whole
-from tune.engine.frontend.sampling_params import BeamSearchParams, SamplingParams
-from tune.engine.frontend.tokenizer import Tokenizer
+from tune.engine.frontend.inputs.processor import InputProcessor, Prompt
+from tune.engine.frontend.inputs.prompt_reader import is_whole
+from tune.engine.frontend.outputs.embedding import PoolingParams
+from tune.engine.frontend.outputs.generation import Generation, generation_id
+from tune.engine.frontend.outputs.results import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    EmbeddingRequestOutput,
+    RequestOutput,
+)
+from tune.engine.frontend.params.sampling_params import BeamSearchParams, SamplingParams
+from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.grammar.compiler import Compiler, PendingGrammar
-from tune.engine.models import tokenizer_files
-from tune.engine.protocol import Adapter, Grammar, NewRequest, Order, ResetPrefixCache
-from tune.engine.speculative.files import fetch
+from tune.engine.launch.builder import build_core
+from tune.engine.launch.local_engine import LocalEngine
+from tune.engine.models.drafts.files import fetch
+from tune.engine.models.loading import tokenizer_files
+from tune.engine.protocol import Adapter, CoreRequest, Grammar, NewRequest, ResetPrefixCache
 
 Messages = Sequence[Mapping[str, Any]]
 EachParams = SamplingParams | Sequence[SamplingParams] | None
@@ -49,7 +54,7 @@ class LLM:
         self._adapters = Adapters(self.config, folder)
         self.core = build_core(self._with_own_store(), folder, report=lambda _: None)
         self.info = self.core.info
-        self._intake = Intake(self.config, self.info, tokenizer)
+        self._intake = InputProcessor(self.config, self.info, tokenizer)
         definition = tokenizer_files.definition(folder, self.config.model.trust_remote_code)
         self._compiler = Compiler(definition, self.info.vocab_size)
         self._ids = itertools.count()
@@ -187,7 +192,7 @@ class LLM:
     def _with_own_store(self) -> EngineConfig:
         if not self.config.needs_own_store:
             return self.config
-        weakref.finalize(self, (family := Family(self.config, None)).stop)
+        weakref.finalize(self, (family := LocalEngine(self.config, None)).stop)
         config = family.start_store()
         family.wait_until_ready(progress=lambda _: None)
         return config
@@ -226,7 +231,7 @@ class LLM:
                 raise RequestError(fields[grammar], str(error)) from None
         return grammars
 
-    def _send(self, orders: list[Order], grammars: Mapping[Grammar, PendingGrammar]) -> None:
+    def _send(self, orders: list[CoreRequest], grammars: Mapping[Grammar, PendingGrammar]) -> None:
         for order in orders:
             grammar = order.grammar if isinstance(order, NewRequest) else None
             self.core.obey(order, grammars[grammar].constraint() if grammar else None)

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import EngineError
-from tune.engine.frontend.cores import Cores
-from tune.engine.frontend.generation import Generation, generation_id
-from tune.engine.frontend.intake import Intake
-from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.protocol import EngineInfo, NewTokens, Order, ResetPrefixCache
-from tune.engine.wire import Wire
+from tune.engine.frontend.inputs.processor import InputProcessor
+from tune.engine.frontend.outputs.generation import Generation, generation_id
+from tune.engine.frontend.routing.cores import Cores
+from tune.engine.frontend.text.tokenizer import Tokenizer
+from tune.engine.protocol import CoreRequest, EngineInfo, NewTokens, ResetPrefixCache
+from tune.engine.runtime.wire import Wire
 
 OnTokens = Callable[[Generation, NewTokens], None]
 
@@ -64,13 +64,13 @@ class Frontend:
         return self.cores.info
 
     @property
-    def intake(self) -> Intake:
+    def intake(self) -> InputProcessor:
         if self._intake[0] != self.info:
             self.configure(self.config)
         return self._intake[1]
 
     def configure(self, config: EngineConfig) -> None:
-        self.config, self._intake = config, (self.info, Intake(config, self.info, self.tokenizer))
+        self.config, self._intake = config, (self.info, InputProcessor(config, self.info, self.tokenizer))
         self.cores.router.follows_prefixes = config.cache.prefix_caching
 
     async def run(
@@ -124,6 +124,6 @@ class Frontend:
         if entry := self._open.get(generation_id(request_id)):
             self.abort(entry.generation, EngineError("the engine was lost twice while it had this request"))
 
-    def _send(self, orders: list[Order]) -> None:
+    def _send(self, orders: list[CoreRequest]) -> None:
         for order in orders:
             self.cores.send(order)

@@ -4,10 +4,10 @@ import secrets
 import socket
 from urllib.parse import quote
 
-from tune.engine.children import KV_STORE, Child, Listener, Surroundings
-from tune.engine.config import EngineConfig
-from tune.engine.lifeline import Launch
-from tune.engine.wire import Wire
+from tune.engine.config.schema import EngineConfig
+from tune.engine.runtime.children import KV_STORE, Child, Listener, Surroundings
+from tune.engine.runtime.messages import Launch
+from tune.engine.runtime.wire import Wire
 
 
 class EmbeddedStore:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tune.engine.models import hub
+from tune.engine.models.loading import hub
 
 FORMAT_VERSION = 1
 # Rises whenever a kernel's rounding or a cache's layout changes. Older entries are then never found, and age out.

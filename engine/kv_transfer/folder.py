@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tune.engine.config import KvStoreConfig
-from tune.engine.knobs import parse_duration_s
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.schema import KvStoreConfig
 from tune.engine.kv_transfer.entries import FORMAT_VERSION
 from tune.engine.kv_transfer.store import FULL, Usage
 

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 import hiredis
 
-from tune.engine.config import EngineConfig
-from tune.engine.lifeline import BEAT_S, Launch, Ready
-from tune.engine.process import Parent
+from tune.engine.config.schema import EngineConfig
+from tune.engine.runtime.child_main import Parent
+from tune.engine.runtime.messages import BEAT_S, Launch, Ready
 
 _MAX_CALL_BYTES = 512 << 20
 # Of a peer that has not yet given the password.

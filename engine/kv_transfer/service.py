@@ -8,8 +8,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tune.engine.config import KvStoreConfig
-from tune.engine.knobs import parse_duration_s
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.schema import KvStoreConfig
 from tune.engine.kv_transfer.store import FULL, Usage
 
 # Gives any server a size limit, an LRU and leases for tune's keys alone, whatever its own settings are.

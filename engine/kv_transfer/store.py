@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 
 
 class Usage(NamedTuple):

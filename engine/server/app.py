@@ -13,22 +13,22 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from tune.engine.config import EngineConfig, ServerConfig
+from tune.engine.config.schema import EngineConfig, ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.streams import Frontend
-from tune.engine.lifeline import Serving
 from tune.engine.protocol import Adapter, Json
-from tune.engine.server.admission import Admission, Ticket
-from tune.engine.server.answers import Answer, ChatAnswer, CompletionAnswer, error_json
-from tune.engine.server.board import Board
-from tune.engine.server.bodies import Body, ChatBody, CompletionBody, read_fields
-from tune.engine.server.cost import Cost, longest_default_answer
-from tune.engine.server.embeddings import EmbeddingAnswer, EmbeddingBody
-from tune.engine.server.lanes import Lanes
+from tune.engine.runtime.messages import Serving
+from tune.engine.server.http.body_threads import Lanes
+from tune.engine.server.limits.admission import Admission, Ticket
+from tune.engine.server.limits.cost import Cost, longest_default_answer
+from tune.engine.server.limits.shared_counters import SharedCounters
 from tune.engine.server.metrics import Metrics
+from tune.engine.server.openai.answers import Answer, ChatAnswer, CompletionAnswer, error_json
+from tune.engine.server.openai.bodies import Body, ChatBody, CompletionBody, read_fields
+from tune.engine.server.openai.embeddings import EmbeddingAnswer, EmbeddingBody
+from tune.engine.server.openai.tokens import Content, DetokenizeBody, TokenizeBody
 from tune.engine.server.origins import OriginGuard
 from tune.engine.server.response import GenerationResponse, JsonResponse, Turns, describe_failure, json_response
-from tune.engine.server.tokens import Content, DetokenizeBody, TokenizeBody
 
 # A larger body is parsed and tokenized on a thread, so that other streams go on meanwhile.
 _INLINE_BODY_BYTES = 8 << 10
@@ -42,7 +42,7 @@ class UnknownModel(RequestError):
 
 
 class Routes:
-    def __init__(self, frontend: Frontend, server: ServerConfig, serving: Serving, board: Board) -> None:
+    def __init__(self, frontend: Frontend, server: ServerConfig, serving: Serving, board: SharedCounters) -> None:
         self._frontend = frontend
         self._admission = Admission(board)
         self._lanes = Lanes()

@@ -4,11 +4,11 @@ import os
 import socket
 from dataclasses import replace
 
-from tune.engine.children import API_SERVER, Child, Listener, Surroundings
-from tune.engine.config import ServerConfig
-from tune.engine.lifeline import Launch, Serving
-from tune.engine.nodes import Origin
-from tune.engine.wire import Wire
+from tune.engine.config.schema import ServerConfig
+from tune.engine.runtime.children import API_SERVER, Child, Listener, Surroundings
+from tune.engine.runtime.messages import Launch, Serving
+from tune.engine.runtime.nodes import Origin
+from tune.engine.runtime.wire import Wire
 
 SHARED_METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it on import
 

@@ -11,12 +11,12 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from tune.engine.frontend.generation import Generation
+from tune.engine.frontend.outputs.generation import Generation
 from tune.engine.frontend.streams import Frontend
-from tune.engine.lifeline import Activity
-from tune.engine.protocol import Fault, Member, NewTokens
-from tune.engine.server.board import Board
+from tune.engine.protocol import NewTokens, ReplicaInfo, TransferFault
+from tune.engine.runtime.messages import Activity
 from tune.engine.server.launch import SHARED_METRICS_VARIABLE
+from tune.engine.server.limits.shared_counters import SharedCounters
 from tune.engine.server.trace import CLIENT_LEFT, Trace
 
 SLO_WINDOW_S = 300
@@ -65,7 +65,7 @@ class Attainment:
 class Metrics:
     """They cover all API servers of the port. With several, prometheus_client keeps the counts in files."""
 
-    def __init__(self, frontend: Frontend, model_name: str, board: Board) -> None:
+    def __init__(self, frontend: Frontend, model_name: str, board: SharedCounters) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.attainment = Attainment()
         self._ttft_s, self._num_ttfts, self._itl_s, self._num_itls = 0.0, 0, 0.0, 0
@@ -131,12 +131,12 @@ class Metrics:
             family.add_metric(self._labels, float(value))
             yield family
         failures = counter("tune_kv_transfer_failures", "Transfers that fell short.", labels=[*_LABELS, "cause"])
-        for fault in get_args(Fault):
+        for fault in get_args(TransferFault):
             failures.add_metric([*self._labels, fault], totals[fault])
         yield failures
         yield from self._by_replica(cores.members)
 
-    def _by_replica(self, members: list[Member]) -> Iterator[Metric]:
+    def _by_replica(self, members: list[ReplicaInfo]) -> Iterator[Metric]:
         pools = GaugeMetricFamily("tune_pool_replicas", "A pool's replicas that serve.", labels=["pool", "model_name"])
         for pool in self._frontend.config.pools:
             count = sum(each.role == pool.role and not each.is_draining for each in members)

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tune.engine.config import ServerConfig
-from tune.engine.server.answers import error_json
+from tune.engine.config.schema import ServerConfig
+from tune.engine.server.openai.answers import error_json
 from tune.engine.server.response import json_response
 
 _PORT = re.compile(r":[0-9]*$")

@@ -11,18 +11,18 @@ import time
 
 import uvicorn
 
-from tune.engine.config import EngineConfig, ServerConfig
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.schema import EngineConfig, ServerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.frontend.streams import Frontend
-from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.knobs import parse_duration_s
-from tune.engine.lifeline import Drain, Instruction, Launch, Ready, Serving
-from tune.engine.process import Parent, calm_the_collector, import_quickly
-from tune.engine.server.acceptor import Acceptor
+from tune.engine.frontend.text.tokenizer import Tokenizer
+from tune.engine.runtime.child_main import Parent, calm_the_collector, import_quickly
+from tune.engine.runtime.messages import Drain, Instruction, Launch, Ready, Serving
 from tune.engine.server.app import Routes, create_app
-from tune.engine.server.board import Board
-from tune.engine.server.connections import BoundedProtocol, ConnectionWatch
+from tune.engine.server.http.acceptor import Acceptor
+from tune.engine.server.http.connections import BoundedProtocol, ConnectionWatch
 from tune.engine.server.launch import shared_folder
+from tune.engine.server.limits.shared_counters import SharedCounters
 from tune.engine.server.trace import Trace, Tracing
 
 _TICKS_IN_A_SWEEP = 4  # uvicorn ticks ten times a second
@@ -40,7 +40,7 @@ class Server(uvicorn.Server):
         frontend: Frontend,
         config: ServerConfig,
         serving: Serving,
-        board: Board,
+        board: SharedCounters,
         parent: Parent,
         is_on_loopback: bool,
     ) -> None:
@@ -140,7 +140,7 @@ def main(launch: Launch, parent: Parent) -> None:
     with parent.waiting():  # for a core, which is watched on its own
         frontend = Frontend(config, tokenizer, launch.wire, launch.name, launch.resumes)
     settings = ServerConfig.model_validate_json(launch.server_json)
-    board = Board(f"{shared_folder(launch.wire, launch.name)}/board", launch.rank, settings.api_servers)
+    board = SharedCounters(f"{shared_folder(launch.wire, launch.name)}/board", launch.rank, settings.api_servers)
     listener = socket.socket(fileno=launch.listener_fd)
     is_on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     sys.setswitchinterval(_THREAD_TURN_S)

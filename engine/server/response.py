@@ -11,14 +11,14 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tune.engine.errors import EngineError, RequestError
-from tune.engine.frontend.generation import Generation
+from tune.engine.frontend.outputs.generation import Generation
 from tune.engine.frontend.streams import Frontend
 from tune.engine.protocol import Json
-from tune.engine.server.admission import Ticket
-from tune.engine.server.answers import Answer, error_json
-from tune.engine.server.embeddings import EmbeddingAnswer
-from tune.engine.server.json_pieces import PIECE_BYTES, json_parts, pieces
+from tune.engine.server.http.json_pieces import PIECE_BYTES, json_parts, pieces
+from tune.engine.server.limits.admission import Ticket
 from tune.engine.server.metrics import Metrics
+from tune.engine.server.openai.answers import Answer, error_json
+from tune.engine.server.openai.embeddings import EmbeddingAnswer
 from tune.engine.server.trace import CLIENT_LEFT, Trace
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from tune.engine.config import EngineConfig
-from tune.engine.core.block_pool import BlockPool
+from tune.engine.config.schema import EngineConfig
 from tune.engine.core.pacing import Offer
 from tune.engine.core.request import Request
 from tune.engine.core.scheduler import Plan
 from tune.engine.core.speculation import Proposer, Wish
+from tune.engine.kv_cache.block_pool import BlockPool
 from tune.engine.protocol import Chunk, Drafter, EngineInfo
 from tune.engine.speculative.rounds import draft, drafting
 

@@ -1,6 +1,6 @@
 """Drafts with heads that read the target's hidden states: EAGLE and Medusa."""
 
-from tune.engine.config import SpeculativeConfig
+from tune.engine.config.schema import SpeculativeConfig
 from tune.engine.core.pacing import Offer
 from tune.engine.core.request import Request
 from tune.engine.core.scheduler import Plan

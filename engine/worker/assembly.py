@@ -5,17 +5,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
-from tune.engine.kv_transfer.mover import Mover
-from tune.engine.models import eagle, medusa, naming
-from tune.engine.models.architecture import Architecture
-from tune.engine.models.lora import AdapterBank
-from tune.engine.models.shard import Shard
-from tune.engine.models.transformer import Transformer
-from tune.engine.models.weights import Checkpoint, RandomWeights, Weights, as_stored
+from tune.engine.kv_transfer.connector_worker import KvConnectorWorker
+from tune.engine.models.drafts import eagle, medusa
+from tune.engine.models.drafts.files import HEAD_FILES, DraftFiles
+from tune.engine.models.layers.transformer import Transformer
+from tune.engine.models.loading.weights import Checkpoint, RandomWeights, Weights, as_stored
+from tune.engine.models.lora.bank import AdapterBank
+from tune.engine.models.spec import tensor_names as naming
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.shard import Shard
 from tune.engine.protocol import Drafter, EngineInfo
-from tune.engine.speculative.files import HEAD_FILES, DraftFiles
 from tune.engine.worker.drafters import Heads, HeadsDrafter, ModelDrafter
 from tune.engine.worker.rejection import Rejection
 from tune.engine.worker.runner import ModelRunner, Relay
@@ -28,7 +29,7 @@ Report = Callable[[str], None]
 class Worker:
     runner: ModelRunner
     drafter: Drafter | None = None
-    connector: Mover | None = None
+    connector: KvConnectorWorker | None = None
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import importlib
 
 import torch
 
-from tune.engine.config import DeviceConfig
+from tune.engine.config.schema import DeviceConfig
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.placement import backend_of, choose_gpu, native_level
+from tune.engine.runtime.placement import backend_of, choose_gpu, native_level
 from tune.kernels import host
 from tune.kernels.cpu import BUILD_ADVICE
 from tune.kernels.device import CPU, Device

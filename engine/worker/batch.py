@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.protocol import LAST_DRAWN, EngineInfo, Step
-from tune.engine.worker.draws import Draws
+from tune.engine.worker.sampling_batch import Draws
 from tune.engine.worker.upload import ALIGNMENT, Upload
 from tune.kernels.device import Device
 from tune.kernels.interface import MAX_PADDING, TokenBatch

@@ -3,16 +3,16 @@
 import functools
 from pathlib import Path
 
-from tune.engine.config import EngineConfig
-from tune.engine.knobs import parse_duration_s
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer import entries
 from tune.engine.kv_transfer.blocks import Blocks, Layers
-from tune.engine.kv_transfer.mover import Mover
+from tune.engine.kv_transfer.connector_worker import KvConnectorWorker
 from tune.engine.kv_transfer.store import open_store
-from tune.engine.models import checkpoint_files, hub
-from tune.engine.models.architecture import Architecture
-from tune.engine.models.shard import Shard
-from tune.engine.speculative import files
+from tune.engine.models.drafts import files
+from tune.engine.models.loading import checkpoint_files, hub
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.shard import Shard
 from tune.engine.worker.assembly import Worker
 from tune.engine.worker.drafters import HeadsDrafter
 from tune.kernels.interface import Ops
@@ -26,7 +26,7 @@ def connect(
     shard: Shard,
     worker: Worker,
     ops: Ops,
-) -> Mover:
+) -> KvConnectorWorker:
     is_dummy = not folder or config.model.load_format == "dummy"
     weights = entries.identity_of(folder, checkpoint_files.weight_files(folder)) if folder and not is_dummy else None
     space_of = functools.partial(
@@ -43,4 +43,4 @@ def connect(
         space = space_of(entries.identity_of(draft.folder, files.weight_files(draft.folder)))
         _, heads = shard.of_draft.heads(draft.shape.heads, draft.shape.kv_heads)
         parts.append(Layers(space, heads, list(map(ops.blocks, worker.drafter.kv.caches))))
-    return Mover(Blocks(parts), open_store(config), ops.device, parse_duration_s(config.kv_store.timeout))
+    return KvConnectorWorker(Blocks(parts), open_store(config), ops.device, parse_duration_s(config.kv_store.timeout))

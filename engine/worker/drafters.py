@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tune.engine.config import EngineConfig
-from tune.engine.models.architecture import Architecture
-from tune.engine.models.blocks import Context
-from tune.engine.models.transformer import Transformer
-from tune.engine.protocol import Sampled, Step
+from tune.engine.config.schema import EngineConfig
+from tune.engine.models.layers.blocks import Context
+from tune.engine.models.layers.transformer import Transformer
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.protocol import Step, StepResult
 from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.kv_cache import KvCache
 from tune.engine.worker.runner import ModelRunner, eager
@@ -31,7 +31,7 @@ class ModelDrafter:
     def follow(self, step: Step, sources: list[int]) -> None:
         """It needs none of the target's states."""
 
-    def draft(self, rounds: list[Step]) -> list[Sampled]:
+    def draft(self, rounds: list[Step]) -> list[StepResult]:
         results = []
         for step in rounds:
             self._runner.forward(step)
@@ -95,7 +95,7 @@ class HeadsDrafter:
             self._heads.remember(token_ids, states, contexts)
             self._settled[rows.index_select(0, places[count:])] = states.index_select(0, places[count:])
 
-    def draft(self, rounds: list[Step]) -> list[Sampled]:
+    def draft(self, rounds: list[Step]) -> list[StepResult]:
         results = []
         with self._device.current():
             for number, step in enumerate(rounds):

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from subprocess import CalledProcessError
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import EngineError, NotEnoughMemory
-from tune.engine.models.architecture import Architecture
+from tune.engine.models.spec.architecture import Architecture
 from tune.kernels.gpu import selfcheck
 from tune.kernels.interface import Ops
 from tune.kernels.reference import ReferenceBackend

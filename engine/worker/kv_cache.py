@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tune.engine.models.architecture import Architecture
-from tune.engine.models.blocks import Context
-from tune.engine.models.shard import Shard
+from tune.engine.models.layers.blocks import Context
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.shard import Shard
 from tune.engine.protocol import EngineInfo
 from tune.kernels.interface import CacheShape, Ops, TokenBatch
 

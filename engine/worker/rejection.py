@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.protocol import Step
-from tune.engine.worker.draws import Draws
+from tune.engine.worker.sampling_batch import Draws
 from tune.kernels import noise
 from tune.kernels.interface import Ops, SamplingBatch
 

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tune.engine.config import EngineConfig
-from tune.engine.models.transformer import Transformer
-from tune.engine.protocol import ChunkResult, EngineInfo, Sampled, Steer, Step
+from tune.engine.config.schema import EngineConfig
+from tune.engine.models.layers.transformer import Transformer
+from tune.engine.protocol import ChunkResult, EngineInfo, LogitsEdits, Step, StepResult
 from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.kv_cache import KvCache
 from tune.engine.worker.pooler import Pooler
@@ -78,7 +78,7 @@ class ModelRunner:
                 for states in (residual + x, *(each.clone() for each in taps)):
                     self._relay.send(states)
 
-    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
         if not self._model.shard.is_last:
             return list
         with self.device.current():
@@ -86,7 +86,7 @@ class ModelRunner:
             drawn = self.sampler.sample(step, steers) if self._model.has_head else None
         errors = self.errors
 
-        def results() -> Sampled:
+        def results() -> StepResult:
             sampled = drawn() if drawn else [ChunkResult([]) for _ in step]
             for index, embedding in pooled().items():
                 sampled[index].embedding = embedding

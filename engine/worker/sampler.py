@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tune.engine.protocol import ChunkResult, Sampled, Steer, Step, TokenScore
-from tune.engine.worker.draws import Draws
+from tune.engine.protocol import ChunkResult, LogitsEdits, Step, StepResult, TokenScore
+from tune.engine.worker.sampling_batch import Draws
 from tune.engine.worker.upload import send_together
 from tune.kernels.device import Program
-from tune.kernels.interface import Ops, SteeringBatch
+from tune.kernels.interface import LogitsEditBatch, Ops
 
 # Takes a step, its draws, their logits and their tokens, and returns the tokens that count.
 Review = Callable[[Step, Draws, Tensor, Tensor], Tensor]
@@ -37,11 +37,11 @@ class Sampler:
         self._compute_logits = capture(self._run_head, draws.capacity)
         self._draw = capture(lambda count: ops.sample(self.logits, draws.sampling(count)), draws.capacity)
 
-    def sample(self, step: Step, steers: Mapping[int, Steer]) -> Callable[[], Sampled]:
+    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
         drawn = self._draw_all(step, steers) if self._draws.count else lambda: ([], {})
         prompts = self._score_prompts(step) if any(chunk.targets for chunk in step) else []
 
-        def results() -> Sampled:
+        def results() -> StepResult:
             (token_ids, scores), sampled, first = drawn(), [], 0
             for chunk in step:
                 end = first + chunk.num_logits
@@ -55,7 +55,7 @@ class Sampler:
         return results
 
     def _draw_all(
-        self, step: Step, steers: Mapping[int, Steer]
+        self, step: Step, steers: Mapping[int, LogitsEdits]
     ) -> Callable[[], tuple[list[int], dict[int, TokenScore]]]:
         count, wanted = self._draws.count, self._draws.logprobs
         raw = self._compute_logits(count)
@@ -103,7 +103,7 @@ class Sampler:
     def _integers(self, values: Iterable[int]) -> Tensor:
         return self._device.send(np.fromiter(values, np.int32))
 
-    def _steering_batch(self, steers: Mapping[int, Steer]) -> SteeringBatch:
+    def _steering_batch(self, steers: Mapping[int, LogitsEdits]) -> LogitsEditBatch:
         each, words = steers.values(), -(-self.logits.shape[1] // 32)
         masks, numbers = [steer.mask for steer in each if steer.mask], itertools.count()
         rows, mask_of, bits, edit_ends, token_ids, edits = send_together(
@@ -115,6 +115,6 @@ class Sampler:
             [steer.token_ids for steer in each],
             [steer.edits for steer in each],
         )
-        return SteeringBatch(
+        return LogitsEditBatch(
             rows, mask_of, bits.view(len(masks), words), edit_ends, token_ids, edits.view(torch.float32).view(-1, 3)
         )

@@ -8,20 +8,20 @@ from pathlib import Path
 import msgspec
 import torch
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
-from tune.engine.footprint import CacheSize, Footprint
-from tune.engine.models import hub, pooling
-from tune.engine.models.architecture import Architecture
-from tune.engine.models.weights import as_stored
-from tune.engine.placement import check_backend, choose_gpu
+from tune.engine.models.drafts import files
+from tune.engine.models.footprint import CacheSize, Footprint
+from tune.engine.models.loading import hub, pooling
+from tune.engine.models.loading.weights import as_stored
+from tune.engine.models.spec.architecture import Architecture
 from tune.engine.protocol import EngineInfo, GpuMemory
-from tune.engine.speculative import files
+from tune.engine.runtime.placement import check_backend, choose_gpu
 from tune.engine.worker import gpu_start
 from tune.engine.worker.assembly import Loader, Models, Report, Worker, assemble
 from tune.engine.worker.backends import create_backend
 from tune.engine.worker.connector import connect
-from tune.engine.worker.rehearsal import rehearse, warm_up
+from tune.engine.worker.profile_run import rehearse, warm_up
 from tune.engine.worker.runner import Relay
 from tune.kernels import host
 from tune.kernels.gpu.cuda import Cuda

@@ -14,14 +14,14 @@ from tune.kernels.device import CPU, Device, Program, Result
 from tune.kernels.interface import (
     CAUSAL,
     Activation,
+    AttentionParams,
     CacheShape,
     HeadNorm,
+    LogitsEditBatch,
     LowRank,
     NoKernel,
     SamplingBatch,
     Scores,
-    Sight,
-    SteeringBatch,
     TokenBatch,
 )
 
@@ -262,7 +262,9 @@ class NativeBackend:
             )
         return qkv[:, : heads * size]
 
-    def attention(self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, sight: Sight = CAUSAL) -> Tensor:
+    def attention(
+        self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, sight: AttentionParams = CAUSAL
+    ) -> Tensor:
         heads = q.shape[1] // cache.shape.head_size
         with self.op(len(q)) as op:
             out = op.output(heads * cache.shape.head_size)
@@ -281,7 +283,7 @@ class NativeBackend:
     def copy(self, x: Tensor) -> Tensor:
         return self.take_rows(x, torch.arange(len(x), dtype=torch.int32))
 
-    def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
+    def steer(self, logits: Tensor, steering: LogitsEditBatch) -> None:
         vocab_size, edits = logits.shape[1], len(steering.token_ids)
         with self.op(len(steering.rows)) as op:
             op.program.steer(

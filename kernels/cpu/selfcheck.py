@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from tune.kernels.cpu.backend import NativeBackend
-from tune.kernels.interface import CacheShape, HeadNorm, LowRank, SamplingBatch, Sight, SteeringBatch, TokenBatch
+from tune.kernels.interface import (
+    AttentionParams,
+    CacheShape,
+    HeadNorm,
+    LogitsEditBatch,
+    LowRank,
+    SamplingBatch,
+    TokenBatch,
+)
 
 # Levels round differently (bfloat16 operands most of all), while a wrong kernel is off by about 1.
 _TOLERANCE = 0.03
@@ -30,7 +38,7 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
     temperature, min_p, top_k, top_p = torch.tensor([[0, 1, 1], [0, 0.01, 0], [0, 0, 9], [1, 1, 0.8]])
     sampling = SamplingBatch(temperature, min_p, top_k.int(), top_p, torch.arange(3))
     three, steered = positions[:3], random(3, 80)
-    ops.steer(steered, SteeringBatch(three, three - 1, (random(3, 3) * 1e9).int(), three + 1, three, random(3, 3)))
+    ops.steer(steered, LogitsEditBatch(three, three - 1, (random(3, 3) * 1e9).int(), three + 1, three, random(3, 3)))
     chosen, weights = ops.route(random(tokens, 5), 2, True, batch)
     stacks = ops.stack(5, lambda _: random(2, 8, 80).unbind(), gated=True), ops.stack(5, lambda _: [random(80, 8)])
     ranks, adapted = torch.tensor([[3, 4], [4, 0]]).int(), random(tokens, 75)
@@ -46,7 +54,7 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
         "soft_cap": ops.soft_cap(ops.scale_and_add(random(tokens, 80), 2, x), 2),
         "experts": ops.blend(ops.experts(x, chosen, *stacks, 0), weights).view(1, -1),
         "adapt": adapted,
-        "window": ops.attention(q, cache, batch, 0.2, Sight(20, 3, random(1) / 10)),
+        "window": ops.attention(q, cache, batch, 0.2, AttentionParams(20, 3, random(1) / 10)),
         "embed": ops.embed(positions % 75, plain),
         "linear": torch.cat([ops.linear(x[:rows], plain) for rows in (*range(1, 13), 40)]),
         "gated linear": ops.linear(x[:40], gated),

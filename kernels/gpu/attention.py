@@ -14,7 +14,7 @@ from torch import Tensor
 from tune.kernels.gpu import worklist
 from tune.kernels.gpu.paging import shape_of
 from tune.kernels.gpu.worklist import MERGE_WORDS, TASK_WORDS
-from tune.kernels.interface import NoKernel, Sight, TokenBatch
+from tune.kernels.interface import AttentionParams, NoKernel, TokenBatch
 
 _RUN_BYTES = 8 << 10  # of keys, and as many of values
 _MOST_SHARES = 128
@@ -125,7 +125,9 @@ def _merge(
         tl.store(out + ((first + token) * HEADS + head) * HEAD_SIZE + dim, mixed / total, dim < HEAD_SIZE)
 
 
-def attention(q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: Sight, programs: int) -> Tensor:
+def attention(
+    q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: AttentionParams, programs: int
+) -> Tensor:
     """Long contexts are split until there is work for about so many `programs`."""
     shape, tables = shape_of(cache), batch.block_tables
     heads, dims = q.shape[1] // shape.head_size, max(16, triton.next_power_of_2(shape.head_size))

@@ -14,13 +14,13 @@ from tune.kernels.interface import (
     CAUSAL,
     MAX_PADDING,
     Activation,
+    AttentionParams,
     CacheShape,
     HeadNorm,
+    LogitsEditBatch,
     LowRank,
     SamplingBatch,
     Scores,
-    Sight,
-    SteeringBatch,
     TokenBatch,
 )
 from tune.kernels.reference import quantize
@@ -148,7 +148,9 @@ class TritonBackend:
     ) -> Tensor:
         return paging.rope_and_cache(qkv, rope, cache, batch, norm)
 
-    def attention(self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: Sight = CAUSAL) -> Tensor:
+    def attention(
+        self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: AttentionParams = CAUSAL
+    ) -> Tensor:
         return attention.attention(q, cache, batch, scale, sight, self._attention_programs)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -157,7 +159,7 @@ class TritonBackend:
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def steer(self, logits: Tensor, steering: SteeringBatch) -> None:
+    def steer(self, logits: Tensor, steering: LogitsEditBatch) -> None:
         steer(logits, steering)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tune.kernels.gpu.sampling import lanes_for, read
-from tune.kernels.interface import Scores, SteeringBatch
+from tune.kernels.interface import LogitsEditBatch, Scores
 
 _AT_ONCE = tl.constexpr(1024)
 
@@ -35,7 +35,7 @@ def _mask(logits: tl.tensor, rows: tl.tensor, mask_of: tl.tensor, masks: tl.tens
     tl.store(logits + tl.load(rows + steered).to(tl.int64) * VOCAB + token, -math.inf, word >> token % 32 & 1 == 0)
 
 
-def steer(logits: Tensor, s: SteeringBatch) -> None:
+def steer(logits: Tensor, s: LogitsEditBatch) -> None:
     steered, vocab_size = len(s.rows), logits.shape[1]
     _edit[(steered,)](logits, s.rows, s.edit_ends, s.token_ids, s.edits, vocab_size)
     _mask[steered, triton.cdiv(vocab_size, _AT_ONCE.value)](logits, s.rows, s.mask_of, s.masks, vocab_size)

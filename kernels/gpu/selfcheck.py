@@ -8,7 +8,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tune.kernels.interface import CacheShape, HeadNorm, LowRank, Ops, SamplingBatch, Sight, SteeringBatch, TokenBatch
+from tune.kernels.interface import (
+    AttentionParams,
+    CacheShape,
+    HeadNorm,
+    LogitsEditBatch,
+    LowRank,
+    Ops,
+    SamplingBatch,
+    TokenBatch,
+)
 from tune.kernels.reference import ReferenceBackend
 
 # bfloat16 rounds to 0.4%, and int8 weights to about 1%. A wrong kernel is off by about 1.
@@ -83,11 +92,11 @@ def _attention_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, T
     yield "attention", ops.attention(q, cache, batch, s.head_size**-0.5)
     if s.beyond_llama:
         slopes, norm = ops.vector(random(s.heads) / 20), HeadNorm(ops.vector(random(2, s.head_size)), 1e-5)
-        yield "window", ops.attention(q, cache, batch, s.head_size**-0.5, Sight(300, 2.0, slopes))
+        yield "window", ops.attention(q, cache, batch, s.head_size**-0.5, AttentionParams(300, 2.0, slopes))
         whole = TokenBatch(positions[1:22], rows[1:22], tables)
         q = ops.rope_and_cache(random(21, (s.heads + 2 * s.kv_heads) * s.head_size), None, cache, whole, norm)
         yield "head norm", q
-        yield "encoder", ops.attention(q, cache, whole, 0.5 / s.head_size**0.5, Sight(is_causal=False))
+        yield "encoder", ops.attention(q, cache, whole, 0.5 / s.head_size**0.5, AttentionParams(is_causal=False))
 
 
 def _other_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
@@ -126,6 +135,6 @@ def _logits_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tens
     yield "score", ops.score(logits, rows, rows % s.vocab_size, min(5, s.vocab_size)).logprobs
     masks = (1e8 * random(6, -(-s.vocab_size // 32)).float()).int()
     ops.steer(
-        logits, SteeringBatch(rows.flip(0), rows - 1, masks, rows + 1, rows % s.vocab_size, 50 + random(6, 3).float())
+        logits, LogitsEditBatch(rows.flip(0), rows - 1, masks, rows + 1, rows % s.vocab_size, 50 + random(6, 3).float())
     )
     yield "steer", logits.clamp(min=-9)

@@ -6,7 +6,7 @@ import pytest
 
 from support.models import VOCAB_SIZE, random_prompt
 from tune.engine import SamplingParams, StructuredOutputsParams
-from tune.engine.protocol import Abort, NewRequest, Rules, Sampling
+from tune.engine.protocol import Abort, LogitsRules, NewRequest, Sampling
 
 BLOCK_BYTES = 16 * 2 * 2 * 32 * 4
 
@@ -34,7 +34,7 @@ def test_random_traffic_gets_the_same_tokens(make_llm, seed):
             draw.randint(1, 50),
             Sampling(draw.choice([0, 1.0]), seed=index),
             frozenset(draw.sample(range(VOCAB_SIZE), draw.choice([0, 30]))),
-            rules=draw.choice([None, None, Rules(frequency_penalty=2, min_tokens=2)]),
+            rules=draw.choice([None, None, LogitsRules(frequency_penalty=2, min_tokens=2)]),
         )
         for index in range(40)
     ]

@@ -10,12 +10,13 @@ import triton
 from typer.testing import CliRunner
 
 from tune import cli
-from tune.engine import ConfigError, EngineConfig, EngineError, placement
+from tune.engine import ConfigError, EngineConfig, EngineError
 from tune.engine.protocol import EngineInfo, GpuMemory
+from tune.engine.runtime import placement
 from tune.kernels.gpu import driver
-from tune.tuner import doctor
-from tune.tuner.deploy.control import Status
-from tune.tuner.deploy.layout import Layout
+from tune.tuner.commands import doctor
+from tune.tuner.deploy.plan.layout import Layout
+from tune.tuner.deploy.registry.control import Status
 from tune.tuner.recipe import files
 from tune.tuner.search.space import Space
 

@@ -8,10 +8,10 @@ import pytest
 import zmq
 
 from tune.engine import LLM
-from tune.engine.driver import CoreDriver
 from tune.engine.grammar.compiler import Compiler
-from tune.engine.protocol import NewRequest, Outputs
-from tune.engine.wire import Wire, _key_pair, key_of
+from tune.engine.launch.core_driver import CoreDriver
+from tune.engine.protocol import CoreOutputs, NewRequest
+from tune.engine.runtime.wire import Wire, _key_pair, key_of
 
 WIRE = Wire("", "127.0.0.1", key_of("the right one"))
 
@@ -35,7 +35,7 @@ def address(tiny):
 def ask(peer, max_tokens=1, timeout_ms=10_000):
     peer.send(msgspec.msgpack.encode(NewRequest("a", [5, 6], max_tokens)))
     while peer.poll(timeout_ms):
-        if tokens := msgspec.msgpack.decode(peer.recv(), type=Outputs).tokens:
+        if tokens := msgspec.msgpack.decode(peer.recv(), type=CoreOutputs).tokens:
             return tokens[0]
     return None
 

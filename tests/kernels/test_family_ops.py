@@ -12,7 +12,7 @@ from tune.kernels.cpu.backend import NativeBackend
 from tune.kernels.device import CPU
 from tune.kernels.gpu import selfcheck
 from tune.kernels.gpu.backend import TritonBackend
-from tune.kernels.interface import CacheShape, HeadNorm, LowRank, Sight, TokenBatch
+from tune.kernels.interface import AttentionParams, CacheShape, HeadNorm, LowRank, TokenBatch
 from tune.kernels.reference import ReferenceBackend
 
 REFERENCE = ReferenceBackend(torch.float32)
@@ -53,7 +53,9 @@ def test_norms_activations_and_caps(ops, width):
 
 
 @pytest.mark.parametrize(
-    "sight", [Sight(1), Sight(300, 2.0), Sight(17, slopes=torch.tensor([0.5, 0.1, 0.01, 0]))], ids=["1", "300", "17"]
+    "sight",
+    [AttentionParams(1), AttentionParams(300, 2.0), AttentionParams(17, slopes=torch.tensor([0.5, 0.1, 0.01, 0]))],
+    ids=["1", "300", "17"],
 )
 def test_a_window_reads_nothing_of_the_blocks_that_it_has_left(ops, sight):
     """The keys of a decode, of a chunk across two partitions, and of a prompt's start."""
@@ -87,7 +89,7 @@ def test_an_encoder_sees_all_of_its_own_text_and_nothing_else(ops):
     )
     cache = ops.cache(CacheShape(51, 16, 1, 16))
     got = ops.attention(
-        ops.rope_and_cache(torch.cat(qkv), None, cache, batch), cache, batch, 0.25, Sight(is_causal=False)
+        ops.rope_and_cache(torch.cat(qkv), None, cache, batch), cache, batch, 0.25, AttentionParams(is_causal=False)
     )
     assert_close(
         got, torch.cat([torch.nn.functional.scaled_dot_product_attention(*each.chunk(3, 1)) for each in qkv]), 2e-5

@@ -15,8 +15,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 TUNE = [sys.executable, "-m", "tune.cli"]
-ENGINE, API_SERVER = "tune.engine.core_process", "tune.engine.server.process"
-WORKER = "tune.engine.executor.worker_process"
+ENGINE, API_SERVER = "tune.engine.launch.core_process", "tune.engine.server.process"
+WORKER = "tune.engine.launch.worker_process"
 
 # A model that needs no files, and whose answers can take as long as a test likes.
 _CONFIG = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 256, "intermediate_size": 64}

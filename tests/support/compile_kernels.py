@@ -21,10 +21,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
 from support.pretend_gpu import PretendGpu
-from tune.engine.builder import build_core
-from tune.engine.config import EngineConfig
-from tune.engine.process import calm_the_collector
-from tune.engine.protocol import NewRequest, Rules, Sampling
+from tune.engine.config.schema import EngineConfig
+from tune.engine.launch.builder import build_core
+from tune.engine.protocol import LogitsRules, NewRequest, Sampling
+from tune.engine.runtime.child_main import calm_the_collector
 
 LLAMA8B = yaml.safe_load((Path(__file__).parents[2] / "recipes/llama8b.yaml").read_text())["model"]["config"]
 SMALL = {"vocab_size": 50257, "hidden_size": 576, "intermediate_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
@@ -124,7 +124,7 @@ def serve(core):
     for index in range(300):
         scored = draw.choice([None] * 20 + [0, 5])
         sampling = Sampling(draw.choice([0, 1.0]), logprobs=scored, prompt_logprobs=scored)
-        rules = draw.choice([None, None, Rules(allowed_token_ids=[1]), Rules(logit_bias={5: 1.0})])
+        rules = draw.choice([None, None, LogitsRules(allowed_token_ids=[1]), LogitsRules(logit_bias={5: 1.0})])
         prompt = draw.choices(range(1000), k=draw.choice([1, 3, 16, 33] * 10 + [1500]))
         if core.info.is_encoder or not index % 50:
             core.obey(NewRequest(str(index), prompt, 0, embeds=True))

@@ -2,11 +2,11 @@
 
 from tune.engine.protocol import EngineInfo
 from tune.tuner.recipe import files
-from tune.tuner.search.calibration import Calibration
-from tune.tuner.search.cost import CostModel
-from tune.tuner.search.forecast import Forecast
-from tune.tuner.search.traffic import Drawn
+from tune.tuner.simulate.calibration import Calibration
+from tune.tuner.simulate.cost_model import CostModel
+from tune.tuner.simulate.forecast import Forecast
 from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.traffic import Drawn
 
 BYTES_PER_TOKEN = 1024
 

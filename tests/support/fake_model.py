@@ -4,9 +4,9 @@ import random
 import zlib
 from collections import defaultdict
 
-from tune.engine.cache_groups import CacheGroups
 from tune.engine.core.pacing import Offer
 from tune.engine.core.speculation import Proposer
+from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.protocol import LAST_DRAWN, ChunkResult, EngineInfo
 
 BLOCK, ONE_GROUP = 4, CacheGroups()

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from tune.engine import placement
+from tune.engine.runtime import placement
 from tune.kernels.gpu import driver, selfcheck
 from tune.kernels.gpu.cuda import Cuda
 

@@ -23,11 +23,11 @@ from support.commands import eventually
 from support.families import save_adapter, save_family
 from support.models import random_prompt
 from tune.engine import LLM, AsyncLLM, PoolingParams, SamplingParams, StructuredOutputsParams
-from tune.engine.config import EngineConfig
-from tune.engine.footprint import Footprint
-from tune.engine.frontend.generation import generation_id
-from tune.engine.models import hub
-from tune.engine.speculative import files
+from tune.engine.config.schema import EngineConfig
+from tune.engine.frontend.outputs.generation import generation_id
+from tune.engine.models.drafts import files
+from tune.engine.models.footprint import Footprint
+from tune.engine.models.loading import hub
 
 CONTEXT = 160
 MODELS = ("target", "gemma2", "mistral", "qwen3_moe")

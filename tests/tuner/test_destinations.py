@@ -6,11 +6,12 @@ import pytest
 
 from support.commands import tune
 from support.scripted_server import scripted_server
+from tune.tuner.certify import certificate
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Certificate
 from tune.tuner.report import page
 from tune.tuner.report.sheet import Sheet
-from tune.tuner.search import certificate, job
+from tune.tuner.search import job
 
 INPUTS = {
     "base.yaml": "model: {name: ./absent}\nworkload: {dataset: prompts.jsonl}",

@@ -3,7 +3,7 @@ import sys
 
 from support.commands import tune
 from tune.kernels import host
-from tune.tuner import doctor
+from tune.tuner.commands import doctor
 
 
 def test_it_reports_each_topic_and_fails_on_a_state_folder_that_cannot_be_written(tmp_path):

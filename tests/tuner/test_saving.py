@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tune.tuner.saving import save
+from tune.tuner.storage.saving import save
 
 
 @pytest.fixture

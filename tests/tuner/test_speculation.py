@@ -8,11 +8,10 @@ import pytest
 
 from support.commands import metrics, tune, up
 from tune.engine import ConfigError
-from tune.tuner.deploy.changes import wanted_here
-from tune.tuner.deploy.layout import Layout
-from tune.tuner.recipe import files
+from tune.tuner.deploy.plan.changes import wanted_here
+from tune.tuner.deploy.plan.layout import Layout
+from tune.tuner.recipe import files, fingerprints
 from tune.tuner.recipe.vllm import import_recipe
-from tune.tuner.search import fingerprints
 from tune.tuner.search.space import Space, can_be_simulated
 
 

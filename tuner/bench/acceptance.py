@@ -8,7 +8,7 @@ from typing import Any, Self
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tune.engine.protocol import Load
+from tune.engine.protocol import EngineLoad
 from tune.tuner.bench.target import Target, tls_context
 
 RANDOM_PROMPTS = (
@@ -38,7 +38,7 @@ class Acceptance:
         return cls()
 
     @classmethod
-    def of_core(cls, load: Load) -> Self:
+    def of_core(cls, load: EngineLoad) -> Self:
         return cls(load.drafts, load.draft_tokens, load.accepted_tokens)
 
     @classmethod

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tune.engine import LLM, SamplingParams
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
-from tune.engine.server.bodies import ChatBody, CompletionBody
+from tune.engine.server.openai.bodies import ChatBody, CompletionBody
 from tune.tuner.bench.acceptance import RANDOM_PROMPTS, Acceptance
 from tune.tuner.bench.intervals import outlasts_its_spans, rates_by_section, split
 from tune.tuner.bench.metrics import percentile_of

@@ -10,17 +10,17 @@ import msgspec
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.acceptance import Acceptance
-from tune.tuner.bench.arrivals import MAX_REQUESTS, arrival_times, arrivals_within
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Interrupted, Schedule, refuse, run_alone, run_load
 from tune.tuner.bench.metrics import round_down
 from tune.tuner.bench.summary import Figures, Summary
 from tune.tuner.bench.target import Target
-from tune.tuner.deploy import registry
+from tune.tuner.deploy.registry import records as registry
 from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.terminal import progress_bar, say
+from tune.tuner.workload.arrivals import MAX_REQUESTS, arrival_times, arrivals_within
 from tune.tuner.workload.dataset import Dataset
 
 DEFAULT_DURATION_S = 30.0

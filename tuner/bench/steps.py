@@ -12,7 +12,7 @@ import torch
 
 from tune.engine import LLM
 from tune.engine.errors import ConfigError
-from tune.engine.models import hub
+from tune.engine.models.loading import hub
 from tune.engine.protocol import Abort, Chunk, NewRequest, StepWork
 from tune.engine.worker.backends import create_backend
 from tune.kernels import host

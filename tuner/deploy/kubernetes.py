@@ -9,18 +9,18 @@ from typing import Any
 
 import yaml
 
-from tune.engine.children import API_KEY_VARIABLE, SECRET_VARIABLE
+from tune.engine.config.knobs import memory_bytes, parse_duration_s
 from tune.engine.errors import ConfigError
-from tune.engine.footprint import Footprint, is_size
-from tune.engine.knobs import memory_bytes, parse_duration_s
-from tune.engine.models import hub
-from tune.engine.nodes import places
+from tune.engine.models.footprint import Footprint, is_size
+from tune.engine.models.loading import hub
 from tune.engine.protocol import Json
-from tune.tuner.deploy.layout import PROCESS_BYTES, footprints_of, store_bytes
+from tune.engine.runtime.children import API_KEY_VARIABLE, SECRET_VARIABLE
+from tune.engine.runtime.nodes import places
+from tune.tuner.deploy.plan.layout import PROCESS_BYTES, footprints_of, store_bytes
 from tune.tuner.recipe import files, passwords
 from tune.tuner.recipe.cluster import HEAD_PORT
+from tune.tuner.recipe.fingerprints import digest
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.search.fingerprints import digest
 
 _RECIPE_FOLDER, _DATA_FOLDER = "/etc/tune", "/data"
 _HOMES = {"TUNE_HOME": "tune", "HF_HOME": "huggingface"}

@@ -9,23 +9,24 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from tune.engine.children import API_KEY_VARIABLE, Ended, Event, Printed, Surroundings
-from tune.engine.config import SchedulerConfig
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.schema import SchedulerConfig
 from tune.engine.errors import ConfigError
-from tune.engine.family import Family
-from tune.engine.knobs import parse_duration_s
-from tune.engine.lifeline import Serving
-from tune.engine.models import hub, lora_files
+from tune.engine.launch.local_engine import LocalEngine
+from tune.engine.models.drafts.files import fetch
+from tune.engine.models.loading import hub
+from tune.engine.models.lora import lora_files
+from tune.engine.runtime.children import API_KEY_VARIABLE, Ended, Event, Printed, Surroundings
+from tune.engine.runtime.messages import Serving
 from tune.engine.server.launch import start_api_server
-from tune.engine.speculative.files import fetch
-from tune.tuner.deploy.engine_control import EngineControl
-from tune.tuner.deploy.external import ExternalServer
-from tune.tuner.deploy.listener import listen, port_of, url_of
+from tune.tuner.deploy.external.server import ExternalServer
+from tune.tuner.deploy.registry.listener import listen, port_of, url_of
+from tune.tuner.deploy.supervisor.engine_control import EngineControl
 from tune.tuner.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)
-class Deployment:
+class TemporaryServer:
     url: str
     check: Callable[[], None]  # raises if a process has died
     engine: EngineControl | None = None  # an external server has none
@@ -37,13 +38,13 @@ class Deployment:
 
 def deploy(
     recipe: Recipe, progress: Callable[[str], None], *, deadline: float = math.inf
-) -> AbstractContextManager[Deployment]:
+) -> AbstractContextManager[TemporaryServer]:
     """Yields once requests are served, and leaves nothing running. An external server has until `deadline` to start."""
     return _external(recipe, deadline) if recipe.external else _own(recipe, progress)
 
 
 @contextmanager
-def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment]:
+def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[TemporaryServer]:
     def serving(limits: SchedulerConfig) -> Serving:
         config = recipe.engine.model_copy(update={"scheduler": limits})
         return Serving(config.model_dump_json(), os.environ.get(API_KEY_VARIABLE), adapters=adapters)
@@ -61,7 +62,7 @@ def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment
         raise ConfigError(f"{recipe.model.name} only embeds, and this command measures generation")
     with listen(recipe.server) as listener:
         adapters = lora_files.resolve_all(recipe, folder := fetch(recipe))
-        family = Family(recipe.engine, folder)
+        family = LocalEngine(recipe.engine, folder)
         try:
             family.start_replicas()
             given = (
@@ -81,13 +82,13 @@ def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Deployment
             engine = EngineControl(
                 members[0].info, family.wire, [each.address for each in members], family.check, tell_servers
             )
-            yield Deployment(url_of(listener, recipe.server), family.check, engine)
+            yield TemporaryServer(url_of(listener, recipe.server), family.check, engine)
         finally:
             family.stop()
 
 
 @contextmanager
-def _external(recipe: Recipe, deadline: float) -> Iterator[Deployment]:
+def _external(recipe: Recipe, deadline: float) -> Iterator[TemporaryServer]:
     assert recipe.external
     with listen(recipe.server) as listener:  # finds a free port, or that the recipe's is taken
         url, port = url_of(listener, recipe.server), port_of(listener)
@@ -101,7 +102,7 @@ def _external(recipe: Recipe, deadline: float) -> Iterator[Deployment]:
     with closing(ExternalServer(recipe, url, port, timeout_s, hear, Surroundings(os.environ))) as server:
         if isinstance(event := events.get(), Ended):
             raise event.error
-        yield Deployment(url, server.check)
+        yield TemporaryServer(url, server.check)
 
 
 def on_free_port(recipe: Recipe) -> Recipe:

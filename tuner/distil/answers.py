@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.request import Request
 from tune.engine.errors import ConfigError, RequestError
 from tune.engine.executor.inline import InlineExecutor
-from tune.engine.frontend.intake import Intake
-from tune.engine.frontend.sampling_params import SamplingParams
-from tune.engine.frontend.tokenizer import Tokenizer
+from tune.engine.frontend.inputs.processor import InputProcessor
+from tune.engine.frontend.params.sampling_params import SamplingParams
+from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import NewRequest
 from tune.engine.worker.startup import start_worker
 from tune.kernels import host
@@ -41,7 +41,7 @@ class Answerer:
         config = EngineConfig.of(plain, {"prefix_caching": False, "cache_memory": config.cache.memory})
         self._runner = start_worker(config, folder, lambda _: None, taps).runner
         self._core = Core(config, InlineExecutor(self._runner, async_scheduling=False))
-        self._intake = Intake(config, self._runner.info, Tokenizer(config.model, folder))
+        self._intake = InputProcessor(config, self._runner.info, Tokenizer(config.model, folder))
         self.place = self._runner.device.place
 
     def answer(self, samples: Iterator[Sample], seed: int, end: float, tell: Callable[[str], None]) -> list[Answer]:

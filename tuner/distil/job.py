@@ -12,17 +12,18 @@ import torch
 from safetensors.torch import save
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.models import checkpoint_files, families, hub
-from tune.engine.models.eagle import taps_of
-from tune.engine.speculative.files import HEAD_FILES, HEADS_VERSION, HEADS_VERSION_KEY
+from tune.engine.models import families
+from tune.engine.models.drafts.eagle import taps_of
+from tune.engine.models.drafts.files import HEAD_FILES, HEADS_VERSION, HEADS_VERSION_KEY
+from tune.engine.models.loading import checkpoint_files, hub
 from tune.kernels import host
-from tune.tuner import saving
 from tune.tuner.distil import students, training
 from tune.tuner.distil.answers import Answer, Answerer
 from tune.tuner.distil.teacher import Teacher
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.sheet import Sheet
 from tune.tuner.report.terminal import say
+from tune.tuner.storage import saving
 from tune.tuner.workload.dataset import Dataset
 
 FORMAT_VERSION = 1

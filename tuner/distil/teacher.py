@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tune.engine.models import families
-from tune.engine.models.weights import Checkpoint, as_stored
+from tune.engine.models.loading.weights import Checkpoint, as_stored
 from tune.tuner.distil.answers import Answer
 
 # Most of a small head's work is the vocabulary. So it keeps the commonest tokens, up to this share of the answers.

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from tune.engine.knobs import Duration, Section, Whole, knob
+from tune.engine.config.knobs import Duration, Section, Whole, knob
 
 HEAD_PORT = 7460
 

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tune.engine.knobs import Duration, Section, knob, nearest
+from tune.engine.config.knobs import Duration, Section, knob, nearest
 from tune.tuner.recipe.passwords import is_secret_name, without_passwords
 
 PARAM_PREFIX = "external.params."

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import yaml
 
+from tune.engine.config.knobs import nearest
 from tune.engine.errors import ConfigError
-from tune.engine.knobs import nearest
-from tune.engine.models.hub import is_a_path
-from tune.tuner import saving
-from tune.tuner.deploy import control, registry
+from tune.engine.models.loading.hub import is_a_path
+from tune.tuner.deploy.registry import control
+from tune.tuner.deploy.registry import records as registry
 from tune.tuner.recipe.document import MAX_BYTES, Document
 from tune.tuner.recipe.passwords import has_secret, without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe
 from tune.tuner.recipe.validation import check_version, validate
+from tune.tuner.storage import saving
 
 _BUILT_IN = Path(__file__).resolve().parents[2] / "recipes"
 _SUFFIXES = (".yaml", ".yml")

@@ -1,4 +1,4 @@
-"""What a recipe may say. The engine's sections are declared in engine/config.py."""
+"""What a recipe may say. The engine's sections are declared in engine/config/schema.py."""
 
 import contextlib
 import functools
@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
-from tune.engine.config import EngineConfig, ServerConfig, pools_of
-from tune.engine.knobs import Duration, Number, Section, Size, Whole, knob, parse_duration_s
+from tune.engine.config.knobs import Duration, Number, Section, Size, Whole, knob, parse_duration_s
+from tune.engine.config.schema import EngineConfig, ServerConfig, pools_of
 from tune.tuner.recipe.cluster import Cluster
 from tune.tuner.recipe.external import PARAM_PREFIX, External, shell_line
 from tune.tuner.recipe.slo import Slo

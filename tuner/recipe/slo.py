@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from tune.engine.config.knobs import nearest, parse_duration_s
 from tune.engine.errors import ConfigError
-from tune.engine.knobs import nearest, parse_duration_s
 
 METRICS = ("ttft", "tpot", "itl", "e2e")
 PERCENTILES = {"mean": None, "p50": 50.0, "p90": 90.0, "p95": 95.0, "p99": 99.0, "p99.9": 99.9}

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from tune.engine.config import EngineConfig, ServerConfig
+from tune.engine.config.knobs import Span, describe, nearest
+from tune.engine.config.schema import EngineConfig, ServerConfig
 from tune.engine.errors import ConfigError
-from tune.engine.knobs import Span, describe, nearest
 from tune.tuner.recipe.document import Document, KeyPath
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.passwords import without_passwords

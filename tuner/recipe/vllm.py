@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
+from tune.engine.config.keywords import AUTO_LORAS, speculative_from_vllm
+from tune.engine.config.knobs import percent_of
 from tune.engine.errors import ConfigError
-from tune.engine.keywords import AUTO_LORAS, speculative_from_vllm
-from tune.engine.knobs import percent_of
 from tune.tuner.recipe import files
 from tune.tuner.recipe.document import Document
 from tune.tuner.recipe.schema import Recipe

@@ -1,9 +1,9 @@
 """What commands say about a recipe and its deployment."""
 
-from tune.engine.children import WORKER
+from tune.engine.config.knobs import format_bytes
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.knobs import format_bytes
-from tune.tuner.deploy.control import Done, Said, Status
+from tune.engine.runtime.children import WORKER
+from tune.tuner.deploy.registry.control import Done, Said, Status
 from tune.tuner.recipe.files import Loaded
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.terminal import say
@@ -24,7 +24,7 @@ def show_certificate(recipe: Recipe) -> bool:
     """Returns whether it has passed and still applies."""
     if not (certificate := recipe.certificate):
         return False
-    from tune.tuner.search import fingerprints
+    from tune.tuner.recipe import fingerprints
 
     claim = f"{certificate.verdict} at {certificate.qps:g} requests/s"
     if changes := fingerprints.mismatches(recipe):

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tune.engine.errors import EngineError
-from tune.tuner import destinations, saving
 from tune.tuner.bench import results
-from tune.tuner.bench.flags import OutputFlags
+from tune.tuner.commands.bench.flags import OutputFlags
+from tune.tuner.recipe import destinations
 from tune.tuner.recipe.files import Loaded
 from tune.tuner.report.sheet import Sheet
 from tune.tuner.report.terminal import json_text, print_json, say
+from tune.tuner.storage import saving
 
 
 class Output:

@@ -5,13 +5,13 @@ from collections import Counter
 from typing import Any
 from urllib.parse import urlsplit
 
-from tune.engine.footprint import Footprint
-from tune.engine.knobs import format_bytes
-from tune.engine.nodes import places
-from tune.engine.placement import backend_of
+from tune.engine.config.knobs import format_bytes
+from tune.engine.models.footprint import Footprint
+from tune.engine.runtime.nodes import places
+from tune.engine.runtime.placement import backend_of
 from tune.kernels import host
-from tune.tuner.deploy.layout import Layout
-from tune.tuner.deploy.plan import Plan
+from tune.tuner.deploy.plan.layout import Layout
+from tune.tuner.deploy.plan.plan import Plan
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.sheet import Sheet
 

@@ -6,11 +6,11 @@ import time
 from rich.live import Live
 from rich.text import Text
 
+from tune.tuner.certify.attempt import Attempt
+from tune.tuner.certify.sequential_test import SloResult
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.report.terminal import console, milliseconds, say
 from tune.tuner.report.verdict import describe
-from tune.tuner.search.attempt import Attempt
-from tune.tuner.search.judge import Standing
 from tune.tuner.search.space import Settings
 from tune.tuner.search.study import Trial
 
@@ -54,7 +54,7 @@ class Progress:
             early = ", stopped early" * probe.stopped_early
             say(f"    at {probe.qps:.3g}/s: {verdict} ({figures}; {probe.requests} requests{early})")
 
-    def looked(self, qps: float, standing: Standing) -> None:
+    def looked(self, qps: float, standing: SloResult) -> None:
         live = self._live.console.is_terminal
         if time.monotonic() < self._shown + (_REDRAWN_EVERY_S if live else _LOGGED_EVERY_S):
             return

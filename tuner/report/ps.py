@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from tune.engine.errors import EngineError
-from tune.tuner.deploy import control, log, registry
+from tune.tuner.deploy.registry import control, log
+from tune.tuner.deploy.registry import records as registry
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.report.terminal import say
 

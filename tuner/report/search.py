@@ -4,7 +4,10 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from tune.tuner import destinations
+from tune.tuner.certify import certificate
+from tune.tuner.certify.certify import ran_too_high
+from tune.tuner.certify.verify import default_budget_s
+from tune.tuner.recipe import destinations, fingerprints
 from tune.tuner.recipe.files import Loaded
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import format_duration
@@ -12,14 +15,11 @@ from tune.tuner.report import verdict
 from tune.tuner.report.output import write_result
 from tune.tuner.report.sheet import Sheet
 from tune.tuner.report.terminal import milliseconds, print_json, say
-from tune.tuner.search import certificate, fingerprints
 from tune.tuner.search.advice import below_the_floor
-from tune.tuner.search.certify import ran_too_high
-from tune.tuner.search.floor import Floor
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.search import Outcome
 from tune.tuner.search.space import Space
-from tune.tuner.search.verify import default_budget_s
+from tune.tuner.trial.idle_latency import IdleLatency
 
 _FORMAT_VERSION = 2
 
@@ -101,7 +101,7 @@ def _side(name: str, candidate: Candidate, outcome: Outcome) -> str:
     return f"{name} carries {estimate} within the SLOs"
 
 
-def _floor_sheet(recipe: Recipe, floor: Floor) -> Sheet:
+def _floor_sheet(recipe: Recipe, floor: IdleLatency) -> Sheet:
     missed = [slo for slo in recipe.slos if slo.name in floor.missed]
     took = " and ".join(
         f"{slo.metric} {'over ' * floor.cut_short}{milliseconds(floor.measured_s[slo.name])} ms" for slo in missed

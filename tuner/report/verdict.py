@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
+from tune.tuner.certify.attempt import Attempt
+from tune.tuner.certify.sequential_test import CONFIDENCE
+from tune.tuner.certify.verify import Verified
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.report.sheet import Sheet
 from tune.tuner.report.terminal import milliseconds, print_json
-from tune.tuner.search.attempt import Attempt
-from tune.tuner.search.judge import CONFIDENCE
 from tune.tuner.search.space import Settings
-from tune.tuner.search.verify import Verified
 
 _FORMAT_VERSION = 1
 _START_S = 30  # of a command, apart from its server

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import Slo
-from tune.tuner.search.floor import Floor
-from tune.tuner.search.forecast import Forecast
+from tune.tuner.simulate.forecast import Forecast
+from tune.tuner.trial.idle_latency import IdleLatency
 
 _LOOSER = 1.5
 
@@ -23,7 +23,7 @@ def what_would_help(forecast: Forecast) -> list[str]:
     return [*lines, "Higher limits would gain little."]
 
 
-def below_the_floor(recipe: Recipe, floor: Floor) -> list[str]:
+def below_the_floor(recipe: Recipe, floor: IdleLatency) -> list[str]:
     missed = [slo for slo in recipe.slos if slo.name in floor.missed]
     limits = " ".join(f"--slo {slo.name}={1.5 * floor.measured_s[slo.name] * 1e3:.0f}ms" for slo in missed)
     shorter = sorted({length for slo in missed for length in _lengths_behind(slo)})

@@ -7,21 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tune.engine.errors import ConfigError
-from tune.engine.speculative.files import fetch
-from tune.tuner import destinations, saving
+from tune.engine.models.drafts.files import fetch
 from tune.tuner.bench.acceptance import RANDOM_PROMPTS
-from tune.tuner.recipe import files
+from tune.tuner.certify import certificate
+from tune.tuner.recipe import destinations, files, fingerprints
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import flag_seconds, parse_flags
-from tune.tuner.search import certificate, fingerprints, layouts, outside, traffic
+from tune.tuner.search import layouts
 from tune.tuner.search.goal import Goal
 from tune.tuner.search.measured import Measured
 from tune.tuner.search.method import Context, Observer
 from tune.tuner.search.modelled import Modelled
 from tune.tuner.search.search import Outcome, search
 from tune.tuner.search.space import Space, can_be_simulated, speculates
-from tune.tuner.search.stage import Stage
 from tune.tuner.search.study import Study, open_study
+from tune.tuner.storage import saving
+from tune.tuner.trial import outside_load as outside
+from tune.tuner.trial.server import TrialServer
+from tune.tuner.workload import traffic
 from tune.tuner.workload.dataset import Dataset
 
 MAX_QPS = 100_000
@@ -102,7 +105,7 @@ class Job:
         key = fingerprints.digest([fingerprints.of(recipe).model_dump(), space.choices, self.qps, self.seed])
         with open_study(key, space, self.qps or 0.0, self.seed) as study:
             self._resume(study, observer)
-            with closing(Stage(recipe, dataset, space, deadline, observer.note)) as stage:
+            with closing(TrialServer(recipe, dataset, space, deadline, observer.note)) as stage:
                 if (context_len := study.recall("context", int)) is None:
                     observer.stage("Starting a server")
                     study.note("context", context_len := stage.serve(space.own).target.context_len or 0)

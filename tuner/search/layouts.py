@@ -4,12 +4,12 @@ import contextlib
 import itertools
 from typing import Any
 
-from tune.engine.config import SIZES
-from tune.engine.models import hub
-from tune.engine.placement import choose_gpu
+from tune.engine.config.schema import SIZES
+from tune.engine.models.loading import hub
+from tune.engine.runtime.placement import choose_gpu
 from tune.kernels import host
 from tune.kernels.gpu import driver
-from tune.tuner.deploy.layout import Layout
+from tune.tuner.deploy.plan.layout import Layout
 from tune.tuner.recipe.schema import Recipe
 
 KNOBS = ("parallel.tensor", "parallel.pipeline", *SIZES, "disaggregation.prefill_tensor")

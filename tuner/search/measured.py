@@ -6,14 +6,14 @@ import time
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.search import layouts, splits
-from tune.tuner.search.floor import REFUSE_WITHIN_S, Floor, OutOfReach, undisturbed_floor
-from tune.tuner.search.forecast import interpolated
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.method import Choice, Context
-from tune.tuner.search.probe import Probe, probe
 from tune.tuner.search.space import Settings
-from tune.tuner.search.stage import Server
 from tune.tuner.search.study import Trial
+from tune.tuner.simulate.forecast import interpolated
+from tune.tuner.trial.idle_latency import REFUSE_WITHIN_S, IdleLatency, OutOfReach, undisturbed_floor
+from tune.tuner.trial.probe import Probe, probe
+from tune.tuner.trial.server import Server
 
 _CERTIFYING_SHARE = 0.55  # of the budget
 _PROBES_IN_A_BUDGET, _PROBES_IN_A_TRIAL = 45, 2.5
@@ -27,7 +27,7 @@ class Measured:
     def __init__(self, context: Context, fitting_layouts: list[Settings] | None = None) -> None:
         self._c, self._start, self._layouts = context, time.monotonic(), fitting_layouts
         self._probe_s = min(context.budget_s / _PROBES_IN_A_BUDGET, 120)
-        self._floor = context.study.recall("floor", Floor)
+        self._floor = context.study.recall("floor", IdleLatency)
         self._working = context.study.recall("working settings", Settings) or context.space.own  # those of the floor
 
     def shortlist(self, deadline: float) -> list[Settings]:
@@ -95,9 +95,9 @@ class Measured:
             effects=effects if tried else {},
         )
 
-    def _find_floor(self, deadline: float) -> Floor:
+    def _find_floor(self, deadline: float) -> IdleLatency:
         """If the recipe's own values miss an SLO when idle, each other value gets a chance, for a short while."""
-        c, floors = self._c, list[Floor]()
+        c, floors = self._c, list[IdleLatency]()
         others = [c.space.nearest_own | {name: value} for name, values in c.space.choices.items() for value in values]
         for settings in [c.space.own, *(each for each in others if each != c.space.own and self.dismiss(each) is None)]:
             spent_s = time.monotonic() - self._start - c.stage.lost_s

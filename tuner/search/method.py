@@ -7,21 +7,21 @@ from typing import Protocol
 import numpy as np
 from msgspec import Struct
 
+from tune.tuner.certify.attempt import Attempt
+from tune.tuner.certify.sequential_test import SloResult
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.search.attempt import Attempt
 from tune.tuner.search.goal import Candidate, Goal
-from tune.tuner.search.judge import Standing
 from tune.tuner.search.space import Settings, Space
-from tune.tuner.search.stage import Stage
 from tune.tuner.search.study import Study, Trial
-from tune.tuner.search.traffic import Traffic
+from tune.tuner.trial.server import TrialServer
+from tune.tuner.workload.traffic import Traffic
 
 
 class Observer(Protocol):
     def stage(self, text: str) -> None: ...
     def note(self, text: str) -> None: ...
     def tried(self, number: int, trial: Trial, changes: Settings) -> None: ...
-    def looked(self, qps: float, standing: Standing) -> None: ...
+    def looked(self, qps: float, standing: SloResult) -> None: ...
     def attempted(self, attempt: Attempt) -> None: ...
 
 
@@ -33,7 +33,7 @@ class Context:
     space: Space
     goal: Goal
     traffic: Traffic
-    stage: Stage
+    stage: TrialServer
     study: Study
     observer: Observer
     seed: int

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies, percentile_of
+from tune.tuner.certify.attempt import pace_of
+from tune.tuner.certify.evidence import PLANNED_USAGE
+from tune.tuner.certify.sequential_test import SequentialTest, SloResult, risk_of
 from tune.tuner.recipe.slo import Slo
 from tune.tuner.search.advice import what_would_help
-from tune.tuner.search.attempt import pace_of
-from tune.tuner.search.evidence import PLANNED_USAGE
-from tune.tuner.search.forecast import Forecast, exact
 from tune.tuner.search.goal import Candidate
-from tune.tuner.search.judge import Judge, Standing, risk_of
 from tune.tuner.search.method import Choice, Context, Point
-from tune.tuner.search.predictor import Predictor
-from tune.tuner.search.probe import MIN_REQUESTS, Probe, probe
 from tune.tuner.search.screening import MARGIN_ACROSS_BUILDS, Screening, screen
-from tune.tuner.search.simulator import simulate
 from tune.tuner.search.space import Settings, Space, cores_of
+from tune.tuner.search.space_forecasts import Predictor
 from tune.tuner.search.study import Proposal, Trial
+from tune.tuner.simulate.forecast import Forecast, exact
+from tune.tuner.simulate.simulator import simulate
+from tune.tuner.trial.probe import MIN_REQUESTS, Probe, probe
 
 # Shares of the budget:
 _SCREENING, _TRIAL, _CHOOSING = 0.25, 0.02, 0.08
@@ -217,8 +217,8 @@ def _varied(ranked: Sequence[Candidate], space: Space) -> list[Settings]:
     return first + later
 
 
-def _standing(run: Sequence[Result], slos: Sequence[Slo]) -> Standing:
-    judge = Judge(slos, risk_of(0))
+def _standing(run: Sequence[Result], slos: Sequence[Slo]) -> SloResult:
+    judge = SequentialTest(slos, risk_of(0))
     for result in run:
         judge.add(result)
     return judge.look()

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.method import Context
-from tune.tuner.search.predictor import Predictor
-from tune.tuner.search.simulator import is_simulated
 from tune.tuner.search.space import Settings, cores_of, is_live
+from tune.tuner.search.space_forecasts import Predictor
+from tune.tuner.simulate.simulator import is_simulated
 
 _MARGIN = 1.02  # a knob keeps its value against a smaller gain
 MARGIN_ACROSS_BUILDS = 1.25  # which are timed at different moments, while the machine's speed drifts

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.metrics import round_down
+from tune.tuner.certify.attempt import Attempt
+from tune.tuner.certify.certify import certify, ran_too_high, rate_with_usage
 from tune.tuner.recipe.schema import Verdict
-from tune.tuner.search.attempt import Attempt
-from tune.tuner.search.certify import certify, ran_too_high, rate_with_usage
-from tune.tuner.search.floor import Floor, OutOfReach
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.method import Choice, Context, Method
-from tune.tuner.search.outside import Disturbed
 from tune.tuner.search.study import Proposal, Trial
-from tune.tuner.search.traffic import Split, Traffic
+from tune.tuner.trial.idle_latency import IdleLatency, OutOfReach
+from tune.tuner.trial.outside_load import Disturbed
+from tune.tuner.workload.traffic import Split, Traffic
 
 _BATCH = 3  # proposals that are sorted so as to share restarts
 _PATIENCE = 20  # proposals in a row that are not worth a trial
@@ -26,7 +26,7 @@ class Outcome:
     trials: list[Trial]
     choice: Choice | None = None
     attempts: list[Attempt] = field(default_factory=list)
-    floor: Floor | None = None  # if an SLO is out of reach
+    floor: IdleLatency | None = None  # if an SLO is out of reach
     has_fixed_rate: bool = False
     split: Split | None = None
     rows_too_long: int = 0

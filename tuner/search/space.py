@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tune.engine.config import SIZES, EngineConfig
-from tune.engine.placement import choose_gpu
+from tune.engine.config.schema import SIZES, EngineConfig
+from tune.engine.runtime.placement import choose_gpu
 from tune.kernels import host
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.schema import Recipe, declared_knobs

@@ -2,10 +2,10 @@
 
 import time
 
-from tune.tuner.search.calibrator import calibrate
-from tune.tuner.search.forecast import FEWEST, Forecast
 from tune.tuner.search.method import Context
 from tune.tuner.search.space import Settings, speculates
+from tune.tuner.simulate.forecast import FEWEST, Forecast
+from tune.tuner.simulate.step_timing import calibrate
 
 _KEPT = 2
 _SHARE_OF_BUDGET, _LONGEST_S = 0.03, 15.0  # for the calibration, and again for the simulations

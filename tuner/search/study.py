@@ -15,9 +15,9 @@ from optuna.trial import TrialState
 
 from tune.engine.errors import ConfigError
 from tune.engine.protocol import TimedStep
-from tune.tuner.deploy.state import home
-from tune.tuner.search.probe import Probe
 from tune.tuner.search.space import Settings, Space
+from tune.tuner.storage.home import home
+from tune.tuner.trial.probe import Probe
 
 FORMAT_VERSION = 1
 _NAME = "tune"

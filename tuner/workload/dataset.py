@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from tune.engine.config import ModelConfig
+from tune.engine.config.schema import ModelConfig
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.models import hub
+from tune.engine.models.loading import hub
 from tune.tuner.recipe.schema import Workload
 from tune.tuner.workload.formats import read_file
 from tune.tuner.workload.sample import Sample

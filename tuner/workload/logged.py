@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from tune.engine.frontend.sampling_params import SamplingParams
+from tune.engine.frontend.params.sampling_params import SamplingParams
 from tune.tuner.workload.records import Record, column_key
 
 _NUMBERS = (

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.architecture import Architecture
 from tune.engine.models.families import bert, bloom, gemma, gpt2, llama, mistral, phi3, qwen
-from tune.engine.models.settings import Settings
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.hf_config import HfConfig
 
-FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
+FAMILIES: dict[str, Callable[[HfConfig], Architecture]] = {
     "bert": bert.read,
     "bloom": bloom.read,
     "gemma2": gemma.read_2,
@@ -30,7 +30,7 @@ _OTHER_TASKS = re.compile("Classification|QuestionAnswering|Reward|MultipleChoic
 
 def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str = "the model") -> Architecture:
     """Refuses a model that the engine cannot run."""
-    settings = Settings(config, max_model_len)
+    settings = HfConfig(config, max_model_len)
     if not (family := FAMILIES.get(str(config.get("model_type")))):
         raise ConfigError(f"{name} has model_type {config.get('model_type')!r:.60}; supported: {', '.join(FAMILIES)}")
     if config.get("quantization_config"):
@@ -59,4 +59,4 @@ def is_bare(config: Mapping[str, Any]) -> bool:
 
 
 def _class_of(config: Mapping[str, Any]) -> str:
-    return str(next(iter(Settings(config).items("architectures")), ""))
+    return str(next(iter(HfConfig(config).items("architectures")), ""))

@@ -3,8 +3,8 @@
 Their norms follow the blocks. So each counts as the norm before the next block, whose result replaces the residual.
 """
 
-from tune.engine.models.architecture import Architecture
-from tune.engine.models.settings import Settings
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.hf_config import HfConfig
 
 _RENAMES = (
     (r"^(cls|pooler)\..*|.*position_ids$", ""),
@@ -23,7 +23,7 @@ _RENAMES = (
 )
 
 
-def read(config: Settings) -> Architecture:
+def read(config: HfConfig) -> Architecture:
     config.require(position_embedding_type="absolute", is_decoder=False)
     width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
     layers, positions = config.layers("num_hidden_layers", 12), config.size("max_position_embeddings", 512)

@@ -1,7 +1,7 @@
 """BLOOM, which knows positions only by ALiBi."""
 
-from tune.engine.models.architecture import Architecture
-from tune.engine.models.settings import Settings
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.hf_config import HfConfig
 
 _RENAMES = (
     (r"^transformer\.", ""),
@@ -16,7 +16,7 @@ _RENAMES = (
 )
 
 
-def read(config: Settings) -> Architecture:
+def read(config: HfConfig) -> Architecture:
     width = config.size("n_embed", config.size("hidden_size", 64))
     heads = config.size("num_attention_heads", config.size("n_head", 8))
     return Architecture(

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tune.engine.models.architecture import Architecture
 from tune.engine.models.families import llama
-from tune.engine.models.rope import Rope
-from tune.engine.models.settings import Settings
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.rope import Rope
 
 _SIZES = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8}
 _WITHOUT_VISION = (
@@ -14,7 +14,7 @@ _WITHOUT_VISION = (
 )
 
 
-def _read(config: Settings, period: int, theta: float) -> Architecture:
+def _read(config: HfConfig, period: int, theta: float) -> Architecture:
     config = config.over(**_SIZES, num_key_value_heads=4, head_dim=256, tie_word_embeddings=True, sliding_window=4096)
     config.require(use_bidirectional_attention=False)
     model = llama.read(config, theta)
@@ -32,14 +32,14 @@ def _read(config: Settings, period: int, theta: float) -> Architecture:
     )
 
 
-def read_2(config: Settings) -> Architecture:
+def read_2(config: HfConfig) -> Architecture:
     config = config.over(
         vocab_size=256000, max_position_embeddings=8192, final_logit_softcapping=30, attn_logit_softcapping=50
     )
     return replace(_read(config, 2, 1e4), attention_cap=config.number("attn_logit_softcapping", 0))
 
 
-def read_3(config: Settings) -> Architecture:
+def read_3(config: HfConfig) -> Architecture:
     config, ropes = config.over(vocab_size=262208, max_position_embeddings=131072), config.section("rope_parameters")
     full = config.of({**config.values, "rope_parameters": ropes.get("full_attention")})
     near = config.of(
@@ -49,5 +49,5 @@ def read_3(config: Settings) -> Architecture:
     return replace(model, head_norms=True, sliding_rope=Rope.read(near, model.head_size, model.context_len))
 
 
-def read_3_without_vision(config: Settings) -> Architecture:
+def read_3_without_vision(config: HfConfig) -> Architecture:
     return replace(read_3(config.section("text_config")), dtype=config.dtype, renames=_WITHOUT_VISION)

@@ -1,7 +1,7 @@
 """GPT-2: learned positions, LayerNorm, and a plain MLP."""
 
-from tune.engine.models.architecture import Architecture
-from tune.engine.models.settings import Settings
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.hf_config import HfConfig
 
 _RENAMES = (
     (r"^transformer\.", ""),
@@ -19,7 +19,7 @@ _RENAMES = (
 )
 
 
-def read(config: Settings) -> Architecture:
+def read(config: HfConfig) -> Architecture:
     config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
     width, heads, positions = config.size("n_embd", 768), config.size("n_head", 12), config.size("n_positions", 1024)
     return Architecture(

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from tune.engine.models.architecture import Architecture
-from tune.engine.models.rope import Rope
-from tune.engine.models.settings import Settings
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.rope import Rope
 
 
-def read(config: Settings, theta: float = 10_000.0) -> Architecture:
+def read(config: HfConfig, theta: float = 10_000.0) -> Architecture:
     width, heads = config.size("hidden_size", 4096), config.size("num_attention_heads", 32)
     head_size, context_len = config.size("head_dim", width // heads), config.size("max_position_embeddings", 2048)
     rope = Rope.read(config, head_size, context_len, theta)
@@ -32,11 +32,11 @@ def read(config: Settings, theta: float = 10_000.0) -> Architecture:
     )
 
 
-def window(config: Settings) -> int:
+def window(config: HfConfig) -> int:
     return config.size("sliding_window", 0, least=0)
 
 
-def sliding_layers(config: Settings, model: Architecture, by_default: Iterable[int]) -> frozenset[int]:
+def sliding_layers(config: HfConfig, model: Architecture, by_default: Iterable[int]) -> frozenset[int]:
     if not (kinds := config.items("layer_types")):
         return frozenset(by_default)
     if len(kinds) != model.layers or not all(kind in ("full_attention", "sliding_attention") for kind in kinds):

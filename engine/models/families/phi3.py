@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from tune.engine.models.architecture import Architecture
 from tune.engine.models.families import llama
-from tune.engine.models.settings import Settings
+from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.hf_config import HfConfig
 
 _SIZES = {"vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "max_position_embeddings": 4096}
 
 
-def read(config: Settings) -> Architecture:
+def read(config: HfConfig) -> Architecture:
     config = config.over(**_SIZES, original_max_position_embeddings=4096, rms_norm_eps=1e-5)
     if (scaling := config.section("rope_scaling")).get("type") in ("su", "yarn"):  # earlier names of the same
         config = config.of({**config.values, "rope_scaling": {**scaling.values, "rope_type": "longrope"}})

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from tune.engine.core.block_pool import BlockPool
+from tune.engine.kv_cache.block_pool import BlockPool
 
 
 def cached(pool, *hashes):

@@ -7,13 +7,13 @@ from collections import defaultdict
 import pytest
 
 from support.fake_model import ONE_GROUP, FakeExecutor, Guesser, answer_alone
-from tune.engine.cache_groups import CacheGroups
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.pacing import Pacer, Times
 from tune.engine.core.request import Request
 from tune.engine.core.speculation import Speculation
-from tune.engine.protocol import LAST_DRAWN, Adapter, NewRequest, Rules, Sampling
+from tune.engine.kv_cache.groups import CacheGroups
+from tune.engine.protocol import LAST_DRAWN, Adapter, LogitsRules, NewRequest, Sampling
 
 
 class Harness:
@@ -142,7 +142,7 @@ class Recorder:
 @pytest.mark.parametrize("cost_s", [0, 0.03], ids=["cheap", "put off"])
 def test_a_mask_knows_every_earlier_token_while_the_forward_pass_runs_ahead(depth, cost_s):
     engine, grammars = Harness(depth=depth), [Recorder(cost_s) for _ in range(5)]
-    specs = [NewRequest(str(seed), [seed] * 3, 6, Sampling(seed=seed), rules=Rules()) for seed in range(5)]
+    specs = [NewRequest(str(seed), [seed] * 3, 6, Sampling(seed=seed), rules=LogitsRules()) for seed in range(5)]
     for spec, grammar in zip(specs, grammars, strict=True):
         engine.core.obey(spec, grammar)
     engine.step()
@@ -155,7 +155,7 @@ def test_a_mask_knows_every_earlier_token_while_the_forward_pass_runs_ahead(dept
 
 def test_a_draw_that_is_put_off_takes_its_drafts_along():
     engine = Harness(drafts=3)
-    specs = [NewRequest(str(seed), [seed] * 3, 12, Sampling(seed=seed), rules=Rules()) for seed in range(5)]
+    specs = [NewRequest(str(seed), [seed] * 3, 12, Sampling(seed=seed), rules=LogitsRules()) for seed in range(5)]
     for spec in specs:
         engine.core.obey(spec, Recorder(0.03))
     engine.run()
@@ -183,8 +183,8 @@ def test_an_interrupt_anywhere_leaves_a_working_core_that_holds_no_block(depth, 
     else:
         setattr(executor, where, interrupting(getattr(executor, where)))
     second = answer_alone(NewRequest("a", [1, 2], 2))[1]
-    engine.core.obey(NewRequest("stops", [1, 2], 9, stop_token_ids=frozenset([second]), rules=Rules()))
-    engine.core.obey(NewRequest("goes on", [3], 9, rules=Rules()))
+    engine.core.obey(NewRequest("stops", [1, 2], 9, stop_token_ids=frozenset([second]), rules=LogitsRules()))
+    engine.core.obey(NewRequest("goes on", [3], 9, rules=LogitsRules()))
     with pytest.raises(KeyboardInterrupt):
         engine.run()
     spec = engine.add("later", [4, 5], 5)

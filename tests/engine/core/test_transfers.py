@@ -7,11 +7,11 @@ from collections import defaultdict
 import pytest
 
 from support.fake_model import BLOCK, FakeExecutor, Guesser, answer_alone
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.pacing import Pacer
 from tune.engine.core.speculation import Speculation
-from tune.engine.protocol import Abort, Moved, NewRequest, Sampling
+from tune.engine.protocol import Abort, NewRequest, Sampling, TransferResult
 
 
 class Engine:
@@ -38,7 +38,7 @@ class Engine:
 
     def _move(self, transfer):
         if self.is_down:
-            return Moved(transfer.number, 0, "late", "on purpose")
+            return TransferResult(transfer.number, 0, "late", "on purpose")
         slots, pairs = self.executor.slots, list(zip(transfer.hashes, transfer.block_ids, strict=True))
         fault = self.draw.choice(["late", "refused", "corrupt", *[None] * 12]) if self.draw else None
         pairs = pairs[: self.draw.randint(0, len(pairs))] if fault else pairs
@@ -51,7 +51,7 @@ class Engine:
             pairs = pairs[: [*(name in self.store for name, _ in pairs), False].index(False)]
             slots.update(((block, at), 99) for block in transfer.block_ids for at in range(BLOCK))
             slots.update(((block, at), token) for name, block in pairs for at, token in enumerate(self.store[name]))
-        return Moved(transfer.number, len(pairs), fault, "on purpose")
+        return TransferResult(transfer.number, len(pairs), fault, "on purpose")
 
     def step(self):
         for new in self.core.step():

@@ -9,7 +9,7 @@ import pytest
 from support.families import save_family
 from support.models import random_prompt
 from tune.engine import AsyncLLM, ConfigError, SamplingParams
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.executor.lockstep import Verdict, Vote, Wake, Waves
 
 SEEDED = SamplingParams(seed=3, max_tokens=20, ignore_eos=True, logprobs=0)

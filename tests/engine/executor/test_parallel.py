@@ -12,10 +12,10 @@ from support.drafts import settings
 from support.mixed import PARAMS, PROMPTS, results
 from support.models import SMOLLM2, random_prompt, save_llama
 from tune.engine import LLM, AsyncLLM, ConfigError, EngineError, SamplingParams
-from tune.engine.config import EngineConfig
-from tune.engine.footprint import Footprint
-from tune.engine.models import hub
-from tune.engine.speculative import files
+from tune.engine.config.schema import EngineConfig
+from tune.engine.models.drafts import files
+from tune.engine.models.footprint import Footprint
+from tune.engine.models.loading import hub
 from tune.kernels import host
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers with")

@@ -5,7 +5,8 @@ import psutil
 import pytest
 
 from support.commands import is_gone
-from tune.engine import AsyncLLM, ConfigError, EngineError, RequestError, SamplingParams, children
+from tune.engine import AsyncLLM, ConfigError, EngineError, RequestError, SamplingParams
+from tune.engine.runtime import children
 
 LONG = SamplingParams(max_tokens=1000, ignore_eos=True)
 

@@ -6,10 +6,10 @@ import pytest
 
 from support.models import SMOLLM2
 from tune.engine import RequestError, SamplingParams
-from tune.engine.config import ModelConfig
-from tune.engine.frontend.prompt_reader import Keep, PromptReader
-from tune.engine.frontend.tokenizer import Tokenizer
-from tune.engine.models import hub
+from tune.engine.config.schema import ModelConfig
+from tune.engine.frontend.inputs.prompt_reader import Keep, PromptReader
+from tune.engine.frontend.text.tokenizer import Tokenizer
+from tune.engine.models.loading import hub
 from tune.engine.protocol import EngineInfo
 
 

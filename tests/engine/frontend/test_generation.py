@@ -9,9 +9,9 @@ from transformers import PreTrainedTokenizerFast
 
 from support.models import EOS, VOCAB_SIZE
 from tune.engine import SamplingParams
-from tune.engine.config import ModelConfig
-from tune.engine.frontend.generation import Generation, Task
-from tune.engine.frontend.tokenizer import Tokenizer
+from tune.engine.config.schema import ModelConfig
+from tune.engine.frontend.outputs.generation import Generation, Task
+from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import NewRequest, NewTokens
 
 

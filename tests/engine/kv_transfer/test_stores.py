@@ -12,11 +12,11 @@ import pytest
 
 from support.commands import eventually
 from support.stores import real_redis
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer import entries
 from tune.engine.kv_transfer.embedded import EmbeddedStore
 from tune.engine.kv_transfer.store import open_store
-from tune.engine.wire import Wire
+from tune.engine.runtime.wire import Wire
 
 VALUE = bytes(range(250)) * 4
 

@@ -18,8 +18,8 @@ from support.models import save_llama
 
 OLD, NEW = "a" * 40, "b" * 40
 LOCATE = """
-from tune.engine.config import ModelConfig
-from tune.engine.models.hub import locate
+from tune.engine.config.schema import ModelConfig
+from tune.engine.models.loading.hub import locate
 print(locate(ModelConfig(name="owner/model")))
 """
 

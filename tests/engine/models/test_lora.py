@@ -13,7 +13,7 @@ from support.families import save_adapter, save_family, scored, worst_error
 from support.models import edit_json, random_prompt
 from support.pretend_gpu import faithful_interpreter
 from tune.engine import LLM, ConfigError, LoRARequest, RequestError, SamplingParams
-from tune.engine.family import Family
+from tune.engine.launch.local_engine import LocalEngine
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers with", "ignore::RuntimeWarning", "ignore:fan_in_fan_out")
@@ -104,13 +104,13 @@ def test_a_request_fails_if_only_another_stage_than_the_last_cannot_read_its_ada
     """The path is relative, and so leads elsewhere for a worker that has started in another folder."""
     shutil.copytree(qwen[2]["a"], "last/a")
     os.mkdir("first")
-    start, folders = Family.start, iter(map(os.path.abspath, ["first", "last"]))
+    start, folders = LocalEngine.start, iter(map(os.path.abspath, ["first", "last"]))
 
     def start_elsewhere(self, *arguments):
         with contextlib.chdir(next(folders)):
             return start(self, *arguments)
 
-    monkeypatch.setattr(Family, "start", start_elsewhere)
+    monkeypatch.setattr(LocalEngine, "start", start_elsewhere)
     llm = LLM(qwen[0], adapters=qwen[2], pipeline=2, cache_memory="8MiB")
     monkeypatch.setitem(listed := llm._adapters._listed, "a", replace(listed["a"], source="./a"))
     with pytest.warns(UserWarning, match="there is no folder"):

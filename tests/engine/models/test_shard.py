@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tune.engine.config import ParallelConfig
-from tune.engine.models.shard import Shard
-from tune.engine.nodes import places
+from tune.engine.config.schema import ParallelConfig
+from tune.engine.models.spec.shard import Shard
+from tune.engine.runtime.nodes import places
 
 
 @settings(derandomize=True, max_examples=200)

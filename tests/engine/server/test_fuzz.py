@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from support.tools import CLOCK, WEATHER
 from tune.engine import SamplingParams
-from tune.engine.frontend.conversation import Conversation
-from tune.engine.server.bodies import Options
+from tune.engine.frontend.chat.conversation import Conversation
+from tune.engine.server.openai.bodies import Options
 
 WORDS = ["type", "function", "name", "arguments", "parameters", "properties", "required", "$ref", "#", "object", "text"]
 WORDS += [

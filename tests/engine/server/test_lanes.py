@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tune.engine.server.lanes import Lanes
+from tune.engine.server.http.body_threads import Lanes
 
 MANY_MESSAGES = json.dumps({"messages": [{"role": "user", "content": ""}] * 1000}).encode()
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tune.engine.frontend.chat import ReplyFormat
-from tune.engine.server.reply import ReplyParser
+from tune.engine.frontend.chat.reply_parser import ReplyParser
+from tune.engine.frontend.chat.template import ReplyFormat
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "}\\"{", "n": 12}}\n</tool_call>'
 ARGUMENTS = '{"a": "}\\"{", "n": 12}'

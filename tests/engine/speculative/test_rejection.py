@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
 from support.models import save_llama
-from tune.engine.protocol import NewRequest, Rules, Sampling
+from tune.engine.protocol import LogitsRules, NewRequest, Sampling
 from tune.engine.worker import rejection
 
 PROMPT, TOP_P, ANSWERS, FORBIDDEN = [2, 3, 4], 0.9, 6000, 5
@@ -39,7 +39,7 @@ def run(make_llm, models, acceptance="rejection", masked=False):
     """The first token has no draft. Returns the p-value and the share of drafts accepted."""
     settings = {"method": "draft", "model": str(models[0] / "draft"), "acceptance": acceptance, "adaptive": False}
     core, tokens = make_llm(models[0] / "target", speculative_config=settings).core, [[] for _ in range(ANSWERS)]
-    rules = Rules(banned_sequences=[[FORBIDDEN]]) if masked else None
+    rules = LogitsRules(banned_sequences=[[FORBIDDEN]]) if masked else None
     for seed in range(ANSWERS):
         core.obey(NewRequest(str(seed), PROMPT, 4, Sampling(1.0, top_p=TOP_P, seed=seed), rules=rules))
     while core.has_work:

@@ -4,16 +4,16 @@ import pytest
 
 from support.compile_kernels import LLAMA8B, serve
 from support.pretend_gpu import GIB, PretendGpu
-from tune.engine.builder import build_core
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import NotEnoughMemory
-from tune.engine.footprint import cache_bytes_on_gpu
+from tune.engine.launch.builder import build_core
+from tune.engine.models.footprint import cache_bytes_on_gpu
 from tune.engine.protocol import GpuMemory, NewRequest
 from tune.engine.worker.batch import padded
 from tune.kernels.device import CPU
 from tune.kernels.gpu.backend import TritonBackend
 from tune.kernels.interface import MAX_PADDING
-from tune.tuner.deploy.layout import Layout
+from tune.tuner.deploy.plan.layout import Layout
 from tune.tuner.recipe import files
 
 TWO_LAYERS = LLAMA8B | {"num_hidden_layers": 2}  # 2.8 GiB

@@ -8,7 +8,7 @@ import torch
 from support.ops import assert_close, attend, noise_key, requests
 from tune.kernels.cpu import _native, selfcheck
 from tune.kernels.cpu.backend import NativeBackend
-from tune.kernels.interface import CacheShape, SamplingBatch, SteeringBatch
+from tune.kernels.interface import CacheShape, LogitsEditBatch, SamplingBatch
 from tune.kernels.reference import ReferenceBackend
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -139,7 +139,7 @@ def test_steer_and_score_match_the_reference(level, vocab_size):
     rows, ends = torch.tensor([4, 0, 2]).int(), torch.tensor([5, 5, 8]).int()
     masks = torch.randint(-(2**31), 2**31, (2, -(-vocab_size // 32))).int()
     token_ids = torch.cat([torch.randperm(vocab_size)[:count] for count in (5, 3)]).int()
-    steering = SteeringBatch(rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(8, 3))
+    steering = LogitsEditBatch(rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(8, 3))
     logits, targets, results = 3 * torch.randn(5, vocab_size), torch.randint(vocab_size, (3,)).int(), []
     for ops in (NativeBackend(torch.float32, level, 2), ReferenceBackend(torch.float32)):
         ops.steer(steered := logits.clone(), steering)

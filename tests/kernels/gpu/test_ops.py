@@ -10,7 +10,7 @@ from support.pretend_gpu import faithful_interpreter
 from tune.kernels.device import CPU
 from tune.kernels.gpu import selfcheck, worklist
 from tune.kernels.gpu.backend import TritonBackend
-from tune.kernels.interface import CacheShape, SamplingBatch, SteeringBatch, TokenBatch
+from tune.kernels.interface import CacheShape, LogitsEditBatch, SamplingBatch, TokenBatch
 from tune.kernels.reference import ReferenceBackend, quantize
 
 ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -208,7 +208,7 @@ def test_steer_and_score_match_the_reference(vocab_size, edits):
     rows, ends = torch.tensor([4, 0, 2]).int(), torch.tensor([edits // 2, edits // 2, edits // 2 + edits]).int()
     masks = torch.randint(-(2**31), 2**31, (2, -(-vocab_size // 32))).int()
     token_ids = torch.cat([torch.randperm(vocab_size)[:count] for count in (edits // 2, edits)]).int()
-    steering = SteeringBatch(
+    steering = LogitsEditBatch(
         rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(len(token_ids), 3)
     )
     logits, targets, results = 3 * torch.randn(5, vocab_size), torch.randint(vocab_size, (3,)).int(), []

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from support.commands import tune
-from tune.tuner.bench.arrivals import arrival_times
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.compare import compare
 from tune.tuner.bench.summary import Summary
 from tune.tuner.report.terminal import json_text
+from tune.tuner.workload.arrivals import arrival_times
 
 
 def save(name, seed, service_s=0.05):

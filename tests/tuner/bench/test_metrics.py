@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tune.tuner.bench.arrivals import arrival_times, arrivals_within
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies, statistic
 from tune.tuner.bench.summary import Figures, Summary
+from tune.tuner.workload.arrivals import arrival_times, arrivals_within
 
 
 def done(due, ended, sent=None):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tune.tuner.deploy import registry
+from tune.tuner.deploy.registry import records as registry
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from tune.engine.protocol import EngineInfo, NewRequest
-from tune.tuner.deploy.autoscaler import Autoscaler
+from tune.tuner.deploy.supervisor.autoscaler import Autoscaler
 from tune.tuner.recipe import files
-from tune.tuner.search.fleet_simulator import Machine, SimulatedFleet
+from tune.tuner.simulate.fleet_simulator import Machine, SimulatedFleet
 
 # A replica prefills 1,000 tokens a second, and decodes a request's token in a little over 0.2 s.
 MACHINE = Machine(

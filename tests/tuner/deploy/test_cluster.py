@@ -18,7 +18,7 @@ from support.clients import answer, checked_load
 from support.commands import TUNE, eventually, is_gone, metrics, ps, running, tune, up
 from support.hosts import two_hosts
 from tune.engine import LLM, SamplingParams
-from tune.engine.wire import Wire, key_of
+from tune.engine.runtime.wire import Wire, key_of
 from tune.tuner.deploy.cluster import messages
 
 SECRET, HEAD = "a secret that is long enough", "10.77.0.1:7460"

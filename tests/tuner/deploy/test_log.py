@@ -1,7 +1,7 @@
 import json
 from contextlib import closing
 
-from tune.tuner.deploy import log
+from tune.tuner.deploy.registry import log
 from tune.tuner.recipe.schema import Logs
 
 

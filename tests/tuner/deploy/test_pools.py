@@ -21,9 +21,9 @@ from support.mixed import PARAMS, PROMPTS, results
 from support.models import random_prompt
 from support.stores import real_redis
 from tune.engine import LLM, AsyncLLM, ConfigError, SamplingParams
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer.store import open_store
-from tune.tuner.deploy.changes import Spec, compare, wanted_here
+from tune.tuner.deploy.plan.changes import Spec, compare, wanted_here
 from tune.tuner.recipe import files
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers with")

@@ -14,8 +14,8 @@ import pytest
 from support.clients import checked_load, long_request, send_raw
 from support.commands import API_SERVER, ENDLESS, ENGINE, WORKER, eventually, is_gone, metrics, ps, samples, tune, up
 from tune.engine import ConfigError
-from tune.tuner.deploy.changes import Spec, compare, keeps_replica, wanted_here
-from tune.tuner.deploy.plan import Plan
+from tune.tuner.deploy.plan.changes import Spec, compare, keeps_replica, wanted_here
+from tune.tuner.deploy.plan.plan import Plan
 from tune.tuner.recipe import files
 
 SMALL = ["cache.memory=16MiB", "device.threads=1", "name=r"]

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from support.commands import eventually, ps, tune, up
-from tune.tuner.deploy import registry, state
+from tune.tuner.deploy.registry import records as registry
+from tune.tuner.storage import home as state
 
 KEY, PROMPT = "key-4f9a1c", "words-of-a-user"
 

@@ -16,7 +16,8 @@ import pytest
 from support.commands import TUNE, eventually, is_gone, ps, tune, up
 from support.scripted_server import scripted_server
 from tune.engine import EngineError
-from tune.tuner.deploy import registry, state
+from tune.tuner.deploy.registry import records as registry
+from tune.tuner.storage import home as state
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)

@@ -15,8 +15,8 @@ from support.commands import ENDLESS, ENGINE, eventually, is_gone, ps, tune, up
 from support.models import save_llama
 from tune.engine import ConfigError
 from tune.kernels import host
-from tune.tuner.deploy.changes import Spec, compare, wanted_here
-from tune.tuner.deploy.plan import Plan
+from tune.tuner.deploy.plan.changes import Spec, compare, wanted_here
+from tune.tuner.deploy.plan.plan import Plan
 from tune.tuner.recipe import files
 
 SLOT_SERVER = str(Path(__file__).parents[2] / "support/slot_server.py")

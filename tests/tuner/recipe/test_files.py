@@ -7,7 +7,7 @@ import pytest
 from support.commands import tune
 from tune.engine import ConfigError
 from tune.engine.models import families
-from tune.tuner.deploy import registry
+from tune.tuner.deploy.registry import records as registry
 from tune.tuner.recipe import files
 from tune.tuner.recipe.document import Document
 from tune.tuner.recipe.schema import declared_knobs

@@ -17,9 +17,8 @@ import yaml
 
 from support.commands import TUNE, eventually, is_gone, tune, up
 from support.scripted_server import scripted_server
-from tune.tuner.recipe import files
+from tune.tuner.recipe import files, fingerprints
 from tune.tuner.recipe.schema import Certificate
-from tune.tuner.search import fingerprints
 
 CODES = {"pass": 0, "fail": 3, "inconclusive": 4}
 SLOT_SERVER = str(Path(__file__).parents[2] / "support/slot_server.py")

@@ -8,8 +8,8 @@ import pytest
 from support.costs import calibration, forecast
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies
+from tune.tuner.certify.sequential_test import RISK, SequentialTest, risk_of
 from tune.tuner.recipe.slo import Slo
-from tune.tuner.search.judge import RISK, Judge, risk_of
 from tune.tuner.workload.sample import Sample
 
 P99 = Slo.parse("p99_e2e", "1s")
@@ -22,14 +22,14 @@ def results_of(seconds, gap_s=1.0):
 
 
 def standing(results, *slos, risk=RISK):
-    judge = Judge(slos or [P99], risk)
+    judge = SequentialTest(slos or [P99], risk)
     for result in results:
         judge.add(result)
     return judge.look()
 
 
 def verdict(results, slos):
-    judge = Judge(slos, RISK)
+    judge = SequentialTest(slos, RISK)
     for result in results:
         judge.add(result)
         if judge.is_time_to_look and (found := judge.look().verdict) != "inconclusive":

@@ -11,14 +11,14 @@ from support.scripted_server import scripted_server
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.target import connect
+from tune.tuner.certify import attempt as attempts
 from tune.tuner.recipe import files
-from tune.tuner.search import attempt as attempts
-from tune.tuner.search import outside
-from tune.tuner.search.floor import measure_floor
-from tune.tuner.search.probe import probe
-from tune.tuner.search.stage import Server
-from tune.tuner.search.traffic import Drawn
+from tune.tuner.trial import outside_load as outside
+from tune.tuner.trial.idle_latency import measure_floor
+from tune.tuner.trial.probe import probe
+from tune.tuner.trial.server import Server
 from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.traffic import Drawn
 
 
 def against(script, function, slo, *overrides):

@@ -13,13 +13,16 @@ from tune.engine import EngineError
 from tune.engine.protocol import StepWork, TimedStep
 from tune.kernels import host
 from tune.tuner.bench.load import UNFINISHED
+from tune.tuner.certify import certificate, certify, evidence
 from tune.tuner.recipe import files
 from tune.tuner.report.progress import Progress
-from tune.tuner.search import calibration as calibrations
-from tune.tuner.search import certificate, certify, evidence, outside, predictor, stage
+from tune.tuner.search import space_forecasts as predictor
 from tune.tuner.search.job import Job
-from tune.tuner.search.simulator import simulate
 from tune.tuner.search.space import Space, cores_of
+from tune.tuner.simulate import calibration as calibrations
+from tune.tuner.simulate.simulator import simulate
+from tune.tuner.trial import outside_load as outside
+from tune.tuner.trial import server as stage
 
 BUDGET = "scheduler.max_num_batched_tokens"
 MOST_REQUESTS = 8000

@@ -12,10 +12,10 @@ from support.costs import BYTES_PER_TOKEN, calibration, forecast
 from tune.engine.protocol import StepWork, TimedStep
 from tune.tuner.bench.metrics import statistic
 from tune.tuner.recipe import files
-from tune.tuner.search import traffic
-from tune.tuner.search.cost import CostModel
-from tune.tuner.search.forecast import exact
-from tune.tuner.search.simulator import simulate
+from tune.tuner.simulate.cost_model import CostModel
+from tune.tuner.simulate.forecast import exact
+from tune.tuner.simulate.simulator import simulate
+from tune.tuner.workload import traffic
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.sample import Sample
 

@@ -1,7 +1,6 @@
-from tune.tuner.recipe import files
+from tune.tuner.certify.verify import default_budget_s
+from tune.tuner.recipe import files, fingerprints
 from tune.tuner.recipe.schema import Certificate
-from tune.tuner.search import fingerprints
-from tune.tuner.search.verify import default_budget_s
 
 
 def test_the_default_budget_allows_for_the_requests_that_the_certificate_took():

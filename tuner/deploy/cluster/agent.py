@@ -17,14 +17,22 @@ import zmq
 from msgspec.structs import replace
 from zmq.utils.monitor import parse_monitor_message
 
-from tune.engine.children import FREEZE_TIMEOUT_S, Child, Ended, Event, Printed, Surroundings, make_socket_folder
-from tune.engine.config import EngineConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, EngineError, Failure
-from tune.engine.lifeline import BEAT_S, Beat, Drain, Instruction
-from tune.engine.speculative.files import fetch
-from tune.engine.wire import SharedSocket, Wire, watch
+from tune.engine.models.drafts.files import fetch
+from tune.engine.runtime.children import (
+    FREEZE_TIMEOUT_S,
+    Child,
+    Ended,
+    Event,
+    Printed,
+    Surroundings,
+    make_socket_folder,
+)
+from tune.engine.runtime.messages import BEAT_S, Beat, Drain, Instruction
+from tune.engine.runtime.wire import SharedSocket, Wire, watch
 from tune.tuner.deploy.cluster import messages as m
-from tune.tuner.search import fingerprints
+from tune.tuner.recipe import fingerprints
 
 _JOIN_EVERY_S = 3.0
 _HANG_UPS = 3  # in a row and before any handshake: then the head has another key

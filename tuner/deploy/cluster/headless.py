@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from tune.engine.children import SECRET_VARIABLE
-from tune.engine.config import SIZES, EngineConfig
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.schema import SIZES, EngineConfig
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.knobs import parse_duration_s
-from tune.engine.nodes import LocalNode, Node, Placement, places
-from tune.engine.wire import Wire, key_of
+from tune.engine.runtime.children import SECRET_VARIABLE
+from tune.engine.runtime.nodes import LocalNode, Node, Placement, places
+from tune.engine.runtime.wire import Wire, key_of
 from tune.kernels import host
 from tune.tuner.deploy.cluster import network
 from tune.tuner.deploy.cluster.agent import Agent

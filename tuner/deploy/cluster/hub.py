@@ -10,13 +10,13 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from tune.engine.children import FREEZE_TIMEOUT_S, Ended, Listener, Printed, ProcessId, Running
 from tune.engine.errors import EngineError, Failure
-from tune.engine.lifeline import BEAT_S, Drain, Instruction, Launch
-from tune.engine.nodes import Origin
-from tune.engine.wire import SharedSocket, Wire
+from tune.engine.runtime.children import FREEZE_TIMEOUT_S, Ended, Listener, Printed, ProcessId, Running
+from tune.engine.runtime.messages import BEAT_S, Drain, Instruction, Launch
+from tune.engine.runtime.nodes import Origin
+from tune.engine.runtime.wire import SharedSocket, Wire
 from tune.tuner.deploy.cluster import messages as m
-from tune.tuner.search import fingerprints
+from tune.tuner.recipe import fingerprints
 
 _GOODBYE_MS = 500
 

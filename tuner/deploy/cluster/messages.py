@@ -5,7 +5,7 @@ import importlib.metadata
 from msgspec import Struct
 
 from tune.engine.errors import Failure
-from tune.engine.lifeline import Instruction, Launch, Loaded, Meet, Progress, Ready
+from tune.engine.runtime.messages import Instruction, Launch, Loaded, Meet, Progress, Ready
 
 
 def own_version() -> str:

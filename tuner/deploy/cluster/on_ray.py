@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tune.engine.config import EngineConfig
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.knobs import parse_duration_s
-from tune.engine.nodes import Placement
-from tune.engine.protocol import Seat
-from tune.engine.wire import Wire
+from tune.engine.protocol import LocalRank
+from tune.engine.runtime.nodes import Placement
+from tune.engine.runtime.wire import Wire
 from tune.tuner.deploy.cluster import network
 from tune.tuner.deploy.cluster.agent import Agent
 from tune.tuner.deploy.cluster.hub import Hub
@@ -84,7 +84,7 @@ class RayLauncher:
                     actors[-1].run.remote(name, head, self.wire.key, self._cluster.interface, os.getcwd(), timeout_s)
                 )
             nodes = [wait_until(functools.partial(self._hub.find, name, _POLL_S), f"start {name}") for name in names]
-            yield [(node, Seat(rank, None)) for node in nodes for rank in range(parallel.tensor)]
+            yield [(node, LocalRank(rank, None)) for node in nodes for rank in range(parallel.tensor)]
         except ray.exceptions.RayError as error:
             raise EngineError(f"on Ray: {getattr(error, 'cause', None) or error}") from None
         finally:

@@ -1,0 +1,110 @@
+"""A chat's messages and tools, as OpenAI's API spells them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from tune.engine.errors import RequestError
+from tune.engine.frontend.params.validation import Checked, Part
+
+MAX_TOOLS = 512
+MAX_MESSAGES = 8192
+
+
+def _text_of(content: object) -> object:
+    if not isinstance(content, list):
+        return "" if content is None else content
+    texts = [
+        part.get(kind) if isinstance(part, dict) and (kind := part.get("type")) in ("text", "refusal") else None
+        for part in content
+    ]
+    for part in content:
+        if isinstance(part, dict) and (kind := part.get("type", "text")) not in ("text", "refusal"):
+            raise ValueError(f"a part of type {kind!r:.40} is not supported; this server takes only text")
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("expected a string or a list of text parts")
+    return "\n".join(map(str, texts))
+
+
+class _Open(Part):
+    """Clients send back the messages that they received, with whatever their library added."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class CalledFunction(_Open):
+    name: str
+    arguments: Any = None
+
+
+class ToolCall(_Open):
+    function: CalledFunction
+
+
+class Message(_Open):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_text_of)] = ""
+    tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        """Other fields are let through, so a misspelt one would be answered as an empty turn."""
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs the field content")
+        return self
+
+
+class Function(Part):
+    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Checked):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+
+    @property
+    def must_call(self) -> bool:
+        match self.tool_choice:
+            case None | "auto" | "none" | {"allowed_tools": {"mode": "auto"}}:
+                return False
+        return True
+
+    @property
+    def one_call(self) -> bool:
+        return not self.parallel_tool_calls or (isinstance(self.tool_choice, dict) and "function" in self.tool_choice)
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools or ()]
+        match self.tool_choice:
+            case None | "auto" | "required":
+                return functions
+            case "none":
+                return []
+            case {"type": "function", "function": {"name": str(name)}}:
+                return [function for function in functions if function.name == name]
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required", "tools": list(allowed)}}:
+                return [f for f in functions if {"type": "function", "function": {"name": f.name}} in allowed]
+        raise RequestError(
+            "tool_choice",
+            'expected none, auto, required, allowed_tools or {"type": "function", "function": {"name": NAME}}',
+        )
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if len({tool.function.name for tool in self.tools or ()}) < len(self.tools or ()):
+            raise RequestError("tools", "two functions have the same name")
+        if not self.callable_functions and self.must_call:
+            raise RequestError("tool_choice", "asks for a function that is not in tools")
+        return self

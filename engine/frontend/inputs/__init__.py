@@ -1,0 +1,1 @@
+"""Input processing: from what a caller sends to requests that the core can trust."""

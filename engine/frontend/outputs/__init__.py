@@ -1,0 +1,1 @@
+"""Output processing: from the core's tokens to what a caller gets."""

@@ -1,0 +1,89 @@
+"""One answer on its way to the caller: the only path from tokens to text, streamed or not."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tune.engine.frontend.params.sampling_params import SamplingParams
+from tune.engine.frontend.text.detokenizer import Detokenizer
+from tune.engine.frontend.text.stop_strings import START, StopStrings
+from tune.engine.protocol import FinishReason, PackedScores, TokenScore
+
+
+class Delta(NamedTuple):
+    text: str
+    token_ids: Sequence[int]
+    scores: PackedScores  # empty unless logprobs are wanted
+    offsets: Sequence[int]  # where each token starts in the answer's whole text
+    first: bool
+
+
+class Choice:
+    """It keeps 16 bytes for a token, since a request may have millions: the pieces are the tokenizer's own strings."""
+
+    def __init__(self, index: int, params: SamplingParams, detokenizer: Detokenizer, stops: StopStrings) -> None:
+        self.index = index
+        self.token_ids = array("i")
+        self.scores = PackedScores()
+        self.cumulative_logprob = 0.0
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self._params = params
+        self._detokenizer = detokenizer
+        self._stops = stops
+        self._stop_state = START
+        self._pieces: list[str] = []  # every token adds one, and so does the end
+        self._length = 0  # of all pieces
+        self._final_length = 0  # the rest is a stop string, or may turn out to begin one
+        # What earlier deltas have covered:
+        self._taken_pieces = self._taken_tokens = self._taken_length = 0
+        self._held = ""  # the text of those pieces that was not yet final
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)[: self._final_length]
+
+    def push(self, token_ids: Sequence[int], scores: Sequence[TokenScore] | None, reason: FinishReason | None) -> None:
+        """Takes in tokens, up to one that completes a stop string."""
+        for index, token in enumerate(token_ids):
+            self.token_ids.append(token)
+            if scores:
+                self.scores.append(scores[index])
+                self.cumulative_logprob += scores[index].logprob
+            self._append(self._detokenizer.push(token))
+            if self.finish_reason:
+                return
+        if reason:
+            if reason == "stop" and self.token_ids[-1] in (self._params.stop_token_ids or ()):
+                self.stop_reason = self.token_ids[-1]
+            self._append(self._detokenizer.flush())
+            if not self.finish_reason:
+                self.finish_reason = reason
+                self._final_length = self._length
+
+    def take_delta(self) -> Delta | None:
+        """Returns what has been added since the last call."""
+        piece, token = self._taken_pieces, self._taken_tokens
+        if piece == len(self._pieces):
+            return None
+        untaken = self._held + "".join(self._pieces[piece:])
+        count = self._final_length - self._taken_length
+        self._held = untaken[count:]
+        self._taken_pieces = len(self._pieces)
+        self._taken_tokens = len(self.token_ids)
+        self._taken_length = self._final_length
+        offsets = self._detokenizer.offsets[token:]
+        return Delta(untaken[:count], self.token_ids[token:], self.scores.since(token), offsets, first=piece == 0)
+
+    def _append(self, new: str) -> None:
+        start = self._length
+        self._pieces.append(new)
+        self._length += len(new)
+        self._stop_state, found = self._stops.scan(self._stop_state, new)
+        if found and len(self.token_ids) > self._params.min_tokens:
+            end, stop = found
+            self.finish_reason = "stop"
+            self.stop_reason = stop
+            self._final_length = start + end - (0 if self._params.include_stop_str_in_output else len(stop))
+        else:
+            self._final_length = self._length - self._stops.held_length(self._stop_state)

@@ -1,0 +1,155 @@
+"""All the answers to one prompt. A driver sends the orders that it returns, and brings it the core's tokens."""
+
+import functools
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tune.engine.errors import EngineError, RequestError
+from tune.engine.frontend.chat.template import ReplyFormat
+from tune.engine.frontend.outputs.choice import Choice
+from tune.engine.frontend.outputs.results import CompletionOutput, Logprob, Logprobs, RequestOutput
+from tune.engine.frontend.params.sampling_params import SamplingParams
+from tune.engine.frontend.text.detokenizer import Detokenizer
+from tune.engine.frontend.text.stop_strings import StopStrings
+from tune.engine.frontend.text.tokenizer import Tokenizer
+from tune.engine.protocol import Abort, CoreRequest, FinishReason, NewRequest, NewTokens, PackedScores, TokenScore
+
+
+@dataclass(frozen=True)
+class Task:
+    """What intake made of a caller's request."""
+
+    request: NewRequest  # that of the first choice
+    params: SamplingParams
+    text: str | None  # of the prompt, unless it came as token ids
+    reply: ReplyFormat | None = None  # for a chat
+    rules_field: str | None = None  # is blamed if the rules cannot be followed
+    first_alone: bool = False  # the other choices wait for the first one's prompt, and find it in the cache
+    stops: StopStrings | None = None  # those of `params`, if they have been built already
+
+
+def generation_id(core_request_id: str) -> str:
+    return core_request_id.partition("-")[0]
+
+
+class Generation:
+    """Each choice is a request of the core, with the id GENERATION-INDEX."""
+
+    def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
+        self.id, self.task, self.tokenizer = task.request.request_id, task, tokenizer
+        self.prompt_token_ids = task.request.prompt_token_ids
+        self.prompt_scores: PackedScores | None = None
+        self.num_cached_tokens = 0
+        self.error: RequestError | EngineError | None = None
+        self._skipped = tokenizer.special_ids if task.params.skip_special_tokens else frozenset()
+        if task.reply:
+            self._skipped -= task.reply.marker_ids
+        stops = task.stops or StopStrings(task.params.stop or ())
+        self.choices = [
+            Choice(index, task.params, Detokenizer(tokenizer, self.prompt_token_ids, self._skipped), stops)
+            for index in range(task.params.n)
+        ]
+        self._in_core: set[int] = set()
+        self._answered = False
+        self._logprobs: list[list[Logprobs]] = [[] for _ in self.choices]
+        self._prompt_logprobs: list[Logprobs | None] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return not self._in_core
+
+    @property
+    def result_bytes(self) -> int:
+        """The size of a result that is not made of tokens."""
+        return 0
+
+    @property
+    def first_request_id(self) -> str:
+        return f"{self.id}-0"
+
+    def start(self) -> list[CoreRequest]:
+        return self._launch(range(1 if self.task.first_alone else len(self.choices)))
+
+    def push(self, new: NewTokens) -> list[CoreRequest]:
+        index = int(new.request_id.partition("-")[2])
+        if index not in self._in_core:  # it was aborted while these tokens were on their way
+            return []
+        if new.finish_reason == "error":
+            broken = EngineError(new.fault or "the model's logits are not finite; try another model.dtype")
+            self.error = RequestError(self.task.rules_field, new.error) if new.error else broken
+            return self.end("error")
+        first = index == 0 and not self._answered
+        if first:
+            self._answered, self.num_cached_tokens, self.prompt_scores = True, new.num_cached_tokens, new.prompt_scores
+        return self._take(index, new, first)
+
+    def end(self, reason: FinishReason) -> list[CoreRequest]:
+        """Ends whatever is unfinished."""
+        for choice in self.choices:
+            if not choice.finish_reason:
+                choice.push((), None, reason)
+        running, self._in_core = self._in_core, set()
+        return [Abort(f"{self.id}-{index}") for index in running]
+
+    @functools.cached_property
+    def echo(self) -> tuple[str, Sequence[int]]:
+        """The prompt as text, and where each of its tokens starts."""
+        given = self.task.text
+        detokenizer = Detokenizer(self.tokenizer, (), self._skipped if given is None else frozenset())
+        text = "".join(map(detokenizer.push, self.prompt_token_ids)) + detokenizer.flush()
+        added = max(0, text.find(given)) if given else 0  # such as a BOS token
+        return given or text, array("i", (max(0, offset - added) for offset in detokenizer.offsets))
+
+    def output(self, request_id: str) -> RequestOutput:
+        """Returns everything so far."""
+        prefix = self.echo[0] if self.task.params.echo else ""
+        outputs = [self._completion(choice, prefix) for choice in self.choices]
+        error = None if self.error is None else str(self.error)
+        prompt = (self.task.text, self.prompt_token_ids)
+        if self._prompt_logprobs is None and self.prompt_scores is not None:
+            self._prompt_logprobs = list(self.prompt_logprobs())
+        return RequestOutput(
+            request_id, *prompt, outputs, self.finished, self.num_cached_tokens, self._prompt_logprobs, error
+        )
+
+    def prompt_logprobs(self) -> Iterator[Logprobs | None]:
+        yield None
+        yield from map(self._describe, self.prompt_token_ids[1:], self.prompt_scores or ())
+
+    def _take(self, index: int, new: NewTokens, first: bool) -> list[CoreRequest]:
+        orders = self._launch(range(1, len(self.choices))) if first and self.task.first_alone else []
+        choice = self.choices[index]
+        choice.push(new.token_ids, new.scores, new.finish_reason)
+        if choice.finish_reason:
+            self._in_core.remove(index)
+            if not new.finish_reason:  # a stop string, of which the core knows nothing
+                orders.append(Abort(new.request_id))
+        return orders
+
+    def _launch(self, indices: range) -> list[CoreRequest]:
+        self._in_core.update(indices)
+        request, orders = self.task.request, list[CoreRequest]()
+        for index in indices:
+            sampling = replace(request.sampling, choice=index, prompt_logprobs=None) if index else request.sampling
+            orders.append(replace(request, request_id=f"{self.id}-{index}", sampling=sampling))
+        return orders
+
+    def _completion(self, choice: Choice, prefix: str) -> CompletionOutput:
+        logprobs = total = None
+        if self.task.params.logprobs is not None:
+            known = self._logprobs[choice.index]
+            known += map(self._describe, choice.token_ids[len(known) :], choice.scores.since(len(known)))
+            logprobs = list(known)
+        if choice.scores or logprobs is not None:
+            total = choice.cumulative_logprob
+        ending = (choice.finish_reason, choice.stop_reason)
+        return CompletionOutput(choice.index, prefix + choice.text, list(choice.token_ids), *ending, logprobs, total)
+
+    def _describe(self, token_id: int, score: TokenScore) -> Logprobs:
+        found = {token_id: Logprob(score.logprob, score.rank, self.tokenizer.token_text(token_id))}
+        for rank, (token, logprob) in enumerate(zip(score.top_token_ids, score.top_logprobs, strict=True), 1):
+            found.setdefault(token, Logprob(logprob, rank, self.tokenizer.token_text(token)))
+        return found

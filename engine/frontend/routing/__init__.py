@@ -1,0 +1,1 @@
+"""Chooses a replica for each request, and talks to its core."""

@@ -1,0 +1,1 @@
+"""Wires a core to its workers, and holds the entry points of their processes."""

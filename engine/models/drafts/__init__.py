@@ -1,0 +1,1 @@
+"""Draft models and heads for speculative decoding."""

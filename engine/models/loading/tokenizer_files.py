@@ -1,0 +1,38 @@
+"""Loads a folder's tokenizer through transformers, which converts the older formats."""
+
+from pathlib import Path
+from typing import Any
+
+from tune.engine.errors import ConfigError
+from tune.engine.models.loading.checkpoint_files import has_tokenizer
+
+
+def load(folder: Path, trust_remote_code: bool) -> Any:
+    """Returns one that is backed by the `tokenizers` library."""
+    from transformers import AutoTokenizer
+
+    try:
+        # Where mistral-common is installed, transformers would otherwise hand Mistral's models to that.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+    except Exception as error:
+        raise ConfigError(f"cannot load the tokenizer in {folder}: {str(error).strip()}") from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ConfigError(
+            f"the tokenizer in {folder} is a {type(tokenizer).__name__}, which the tokenizers library cannot run; "
+            "give the folder a tokenizer.json, and remove tokenizer_class from its tokenizer_config.json"
+        )
+    return tokenizer
+
+
+def definition(folder: Path | None, trust_remote_code: bool) -> bytes | None:
+    """Returns the text of a tokenizer.json, also for a folder that has none. None is a model without a tokenizer."""
+    if folder is None or not has_tokenizer(folder):
+        return None
+    if not (file := folder / "tokenizer.json").is_file():
+        return str(load(folder, trust_remote_code).backend_tokenizer.to_str()).encode()
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from error

@@ -1,0 +1,94 @@
+"""Reads a config.json with checked types."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NoReturn
+
+from tune.engine.errors import ConfigError
+
+_ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_MOST_LAYERS = 1 << 15
+
+
+class HfConfig:
+    """A getter's default is for a value that is absent or null. `max_model_len` is the recipe's, if it has one."""
+
+    def __init__(
+        self, values: Mapping[str, Any], max_model_len: int | None = None, source: str = "the model's config"
+    ) -> None:
+        self.values, self.max_model_len, self._source = values, max_model_len, source
+
+    def over(self, **defaults: object) -> "HfConfig":
+        """Fills in the values that are absent. A null stays."""
+        return self.of(defaults | dict(self.values))
+
+    def of(self, values: Mapping[str, Any]) -> "HfConfig":
+        return HfConfig(values, self.max_model_len, self._source)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return default if self.values.get(name) is None else self.values[name]
+
+    def size(self, name: str, default: int | None = None, least: int = 1, most: int = 1 << 31) -> int:
+        if type(value := self.get(name, default)) is not int or not least <= value <= most:
+            self.refuse(f"its {name} must be a whole number from {least} to {most}")
+        return value
+
+    def layers(self, name: str, default: int) -> int:
+        return self.size(name, default, most=_MOST_LAYERS)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        """Only a default can be 0."""
+        value = self.get(name, default)
+        if value != default or default is None:
+            value = self._positive(name, value)
+        return float(value)
+
+    def numbers(self, name: str, count: int) -> list[float]:
+        if len(values := self.items(name)) != count:
+            self.refuse(f"its {name} must be a list of {count} numbers")
+        return [self._positive(name, value) for value in values]
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        if (value := self.get(name, default)) not in (False, True):
+            self.refuse(f"its {name} must be true or false")
+        return bool(value)
+
+    def items(self, name: str) -> list[Any]:
+        if not isinstance(values := self.get(name, []), list):
+            self.refuse(f"its {name} must be a list")
+        return values
+
+    def section(self, name: str) -> "HfConfig":
+        if not isinstance(values := self.get(name, {}), dict):
+            self.refuse(f"its {name} must be an object")
+        return self.of(values)
+
+    def activation(self, name: str, default: str) -> Literal["silu", "gelu", "gelu_tanh"]:
+        if (kind := str(self.get(name, default))) not in _ACTIVATIONS:
+            raise ConfigError(f"the activation {kind!r:.40} is not supported; supported: {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[kind]
+
+    @property
+    def dtype(self) -> str:
+        dtype = self.get("dtype", self.get("torch_dtype"))
+        return dtype if dtype in ("bfloat16", "float16") else "float32"
+
+    def require(self, **expected: object) -> None:
+        """Refuses a setting that is there and has another value."""
+        for name, value in expected.items():
+            if self.get(name, value) != value:
+                raise ConfigError(f"{self._source} has {name}={self.values[name]!r:.60}, which is not supported")
+
+    def refuse(self, why: str) -> NoReturn:
+        raise ConfigError(f"{self._source} is not valid: {why}")
+
+    def _positive(self, name: str, value: Any) -> float:
+        if type(value) not in (int, float) or not 0 < value < 1e30:
+            self.refuse(f"its {name} must be a positive number")
+        return float(value)

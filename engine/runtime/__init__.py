@@ -1,0 +1,1 @@
+"""Child processes and what connects them: messages, ZMQ sockets, replicas, placement and the coordinator."""

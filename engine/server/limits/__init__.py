@@ -1,0 +1,1 @@
+"""What a request costs, and whether there is room for it."""

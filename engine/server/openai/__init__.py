@@ -1,0 +1,1 @@
+"""The OpenAI dialect: request bodies, and the shapes of responses."""

@@ -1,0 +1,69 @@
+"""The body and the answer of /v1/embeddings."""
+
+import base64
+from collections.abc import Sequence
+from typing import Literal
+
+from tune.engine.errors import RequestError
+from tune.engine.frontend.outputs.embedding import Embedding, PoolingParams
+from tune.engine.frontend.params.validation import Checked
+from tune.engine.frontend.text.tokenizer import Tokenizer
+from tune.engine.protocol import Json
+from tune.engine.server.limits.cost import MAX_ANSWERS
+from tune.engine.server.openai.bodies import split_off, take_texts
+
+
+class _Options(Checked):
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+
+    @classmethod
+    def _known_fields(cls) -> list[str]:
+        return [*cls.model_fields, *PoolingParams.model_fields, "input"]
+
+
+class EmbeddingBody:
+    prompt_field = "input"
+
+    def __init__(self, fields: Json) -> None:
+        self.prompts = take_texts(fields, "input")
+        self.num_answers = len(self.prompts)
+        if self.num_answers > MAX_ANSWERS:
+            raise RequestError("input", f"has more than {MAX_ANSWERS} texts")
+        self.params = PoolingParams(**split_off(fields, PoolingParams))
+        self.options = _Options(**fields)
+        self.is_slow_to_prepare = len(self.prompts) > 16
+
+    def require_own_token_ids(self, tokenizer: Tokenizer) -> None:
+        """Some clients send the ids of OpenAI's tokenizer unasked. Those that happen to be in range would be noise."""
+        if not self.params.add_special_tokens or not tokenizer.is_loaded:
+            return
+        before, after = tokenizer.framing
+        for ids in (each for each in self.prompts if isinstance(each, list) and each):
+            if not (before or after) or ids[: len(before)] != before or ids[len(ids) - len(after) :] != after:
+                ends = [f"{verb} with {own}" for verb, own in (("begin", before), ("end", after)) if own]
+                framed = f"{' and '.join(ends)}, or come " if ends else "come "
+                raise RequestError(
+                    "input",
+                    f"these token ids may be another tokenizer's. This model's own must {framed}with "
+                    "add_special_tokens: false. To make LangChain send text, give OpenAIEmbeddings "
+                    "check_embedding_ctx_length=False",
+                )
+
+
+class EmbeddingAnswer:
+    def __init__(self, body: EmbeddingBody, model_name: str, generations: Sequence[Embedding]) -> None:
+        self.generations = generations
+        self._model_name, self._is_base64 = model_name, body.options.encoding_format == "base64"
+
+    def whole(self) -> Json:
+        tokens = sum(len(each.prompt_token_ids) for each in self.generations)
+        vectors = (each.vector for each in self.generations)
+        written = (base64.b64encode(each.tobytes()).decode() if self._is_base64 else each.tolist() for each in vectors)
+        return {
+            "id": f"embd-{self.generations[0].id}",
+            "object": "list",
+            "model": self._model_name,
+            "data": ({"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)),
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }

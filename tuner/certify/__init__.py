@@ -1,0 +1,1 @@
+"""Decides whether an SLO holds at a rate, and writes the certificate."""

@@ -1,0 +1,1 @@
+"""The commands' bodies. Each loads its input, runs, and reports."""

@@ -1,0 +1,1 @@
+"""The `tune bench` commands."""

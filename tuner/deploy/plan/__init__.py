@@ -1,0 +1,1 @@
+"""What a recipe would take of a machine, and what it would change in a deployment."""

@@ -1,0 +1,1 @@
+"""How commands find a running deployment: its record, port, log and control socket."""

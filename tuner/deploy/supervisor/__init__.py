@@ -1,0 +1,1 @@
+"""The process that keeps a deployment running, scales it and updates it."""

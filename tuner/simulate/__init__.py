@@ -1,0 +1,1 @@
+"""Predicts latency and capacity: cost models, their calibration, and the simulators."""

@@ -1,0 +1,1 @@
+"""Where tune keeps files, and how it writes them."""

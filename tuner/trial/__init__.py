@@ -1,0 +1,1 @@
+"""Measurements on a real server, which the search, calibration and certification share."""
