@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 
 from tune.engine.config.schema import SIZES
@@ -13,6 +14,13 @@ from tune.tuner.deploy.registry import control
 from tune.tuner.deploy.registry import records as registry
 from tune.tuner.deploy.registry.control import Describe, Done, Said, Scale
 from tune.tuner.recipe import files
+from tune.tuner.report.deployment import show_said, show_update
+
+
+def run(arguments: list[str], start: float) -> None:
+    """Runs `tune scale`. `start` is when the command began, by `time.monotonic`."""
+    done = scale(arguments, show_said)
+    show_update(done, time.monotonic() - start)
 
 
 def scale(arguments: Sequence[str], hear: Callable[[Said], None]) -> Done:

@@ -3,15 +3,40 @@
 import os
 import time
 
+from tune.engine.errors import ConfigError
 from tune.tuner.deploy.plan.plan import Plan
 from tune.tuner.deploy.registry import records as registry
 from tune.tuner.deploy.registry.control import Done, Reply, Said
 from tune.tuner.deploy.registry.listener import listen
 from tune.tuner.deploy.supervisor import detached
 from tune.tuner.deploy.supervisor.supervisor import supervise
+from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.report.deployment import show_ready, show_said, show_update, warn_about_certificate
+from tune.tuner.report.deployment import show_ready, show_recipe, show_said, show_update, warn_about_certificate
 from tune.tuner.report.terminal import say
+
+
+def run(
+    arguments: list[str] | None,
+    detach: bool,
+    recreate: bool,
+    headless: bool,
+    node_rank: int | None,
+    head: str | None,
+    start: float,
+) -> None:
+    """Runs `tune up`. `start` is when the command began, by `time.monotonic`."""
+    misplaced_flag = (detach or recreate) if headless else (node_rank or head)
+    if misplaced_flag:
+        raise ConfigError("--node-rank and --head go with --headless, and --detach and --recreate without it")
+    loaded = files.load(arguments or [])
+    show_recipe(loaded, with_workload=not headless)
+    if headless:
+        from tune.tuner.deploy.cluster.headless import serve_as_node
+
+        serve_as_node(loaded.recipe, node_rank, head)
+    else:
+        up(loaded.recipe, start, detach=detach, recreate=recreate)
 
 
 def up(recipe: Recipe, start: float, *, detach: bool, recreate: bool) -> None:
