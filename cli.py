@@ -301,9 +301,9 @@ def plan(
 
     loaded = files.load(arguments or [])
     if predict or calibrate:
-        from tune.tuner.commands import search as commands
+        from tune.tuner.commands import predict as command
 
-        raise typer.Exit(commands.predict(loaded, calibrate=calibrate, slo=slo or [], qps=qps, json=json))
+        raise typer.Exit(command.run(loaded, calibrate=calibrate, slo=slo or [], qps=qps, json=json))
     if slo or qps is not None:
         raise ConfigError("--slo and --qps go with --predict")
     show_recipe(loaded)
@@ -446,12 +446,10 @@ def search(
     """Find the settings that carry the most traffic within the SLOs, certify them, and write them as a recipe."""
     start = time.monotonic() - _STARTUP_S
     from tune.tuner.commands import search as commands
-    from tune.tuner.recipe import files
 
-    loaded = files.load(arguments or [])
     raise typer.Exit(
         commands.search(
-            loaded, start, slo=slo or [], qps=qps, budget=budget, out=out, report=report, seed=seed, json=json
+            arguments or [], start, slo=slo or [], qps=qps, budget=budget, out=out, report=report, seed=seed, json=json
         )
     )
 
@@ -473,12 +471,17 @@ def verify(
     """Test on fresh traffic whether the SLOs hold at a rate. Exits with 0 for pass, 3 for fail, 4 for inconclusive."""
     start = time.monotonic() - _STARTUP_S
     from tune.tuner.commands import search as commands
-    from tune.tuner.recipe import files
 
-    loaded = files.load(arguments or [])
     raise typer.Exit(
         commands.verify(
-            loaded, start, slo=slo or [], qps=qps, budget=budget, base_url=base_url, model=served_model_name, json=json
+            arguments or [],
+            start,
+            slo=slo or [],
+            qps=qps,
+            budget=budget,
+            base_url=base_url,
+            model=served_model_name,
+            json=json,
         )
     )
 
@@ -497,9 +500,9 @@ def train_draft(
     json: JsonFlag = False,
 ) -> None:
     """Train heads for speculative decoding, on the model's own answers to your prompts."""
+    from tune.tuner.commands.tuning_flags import read_budget_s
     from tune.tuner.recipe import files
     from tune.tuner.report.deployment import show_recipe
-    from tune.tuner.search.job import read_budget_s
 
     loaded, budget_s = files.load(arguments or []), read_budget_s(budget)
     show_recipe(loaded, with_workload=False)

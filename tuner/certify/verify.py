@@ -11,7 +11,6 @@ from tune.tuner.certify.evidence import Evidence
 from tune.tuner.certify.sequential_test import RISK, SloResult
 from tune.tuner.recipe import fingerprints
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.search.job import check_rate
 from tune.tuner.search.method import Observer
 from tune.tuner.search.space import Space
 from tune.tuner.trial import outside_load as outside
@@ -25,7 +24,6 @@ _REPEAT_SLACK = 3  # the requests that a pass takes vary about this much between
 
 
 def rate_of(recipe: Recipe, qps: float | None) -> float:
-    check_rate(qps)
     if qps is None and recipe.certificate is None:
         raise ConfigError("the recipe has no certificate to take the rate from; give --qps")
     return qps or (recipe.certificate.qps if recipe.certificate else 0)

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Literal
 
 from tune.tuner.commands.exit_codes import DONE, INTERRUPTED
+from tune.tuner.commands.tuning_flags import read_budget_s
 from tune.tuner.recipe import files
 from tune.tuner.report.deployment import show_recipe
 from tune.tuner.report.terminal import print_json
-from tune.tuner.search.job import read_budget_s
 
 
 def run(

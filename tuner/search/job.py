@@ -1,18 +1,16 @@
 """What surrounds a search: its targets, its budget, its study and its server."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from tune.engine.errors import ConfigError
 from tune.engine.models.drafts.files import fetch
 from tune.tuner.bench.acceptance import RANDOM_PROMPTS
 from tune.tuner.certify import certificate
 from tune.tuner.recipe import destinations, files, fingerprints
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.recipe.slo import flag_seconds, parse_flags
 from tune.tuner.search import layouts
 from tune.tuner.search.goal import Goal
 from tune.tuner.search.measured import Measured
@@ -27,32 +25,7 @@ from tune.tuner.trial.server import TrialServer
 from tune.tuner.workload import traffic
 from tune.tuner.workload.dataset import Dataset
 
-MAX_QPS = 100_000
-_SHORTEST_BUDGET_S, _LONGEST_BUDGET_S = 10, 7 * 86400
 _WRAP_UP_S = 4.0  # to stop the server and write the report
-
-
-def with_slos(recipe: Recipe, flags: Sequence[str], required: bool = False) -> Recipe:
-    """Returns the recipe with the `--slo` flags, if there are any, in place of its own SLOs."""
-    given = parse_flags(flags)
-    recipe = recipe.model_copy(update={"slo": given}) if given else recipe
-    if required and not recipe.slo:
-        raise ConfigError("this needs a target, such as --slo p99_e2e=500ms, or `slo` in the recipe")
-    for slo in recipe.slos:
-        if slo.metric in ("itl", "tpot") and recipe.workload.output_len < 2:
-            raise ConfigError(f"{slo.name} needs a workload.output_len of at least 2")
-    return recipe
-
-
-def check_rate(qps: float | None) -> None:
-    if qps is not None and not 0.001 <= qps <= MAX_QPS:
-        raise ConfigError(f"--qps must lie between 0.001 and {MAX_QPS:,}, got {qps:g}")
-
-
-def read_budget_s(flag: str) -> float:
-    if not _SHORTEST_BUDGET_S <= (seconds := flag_seconds("--budget", flag)) <= _LONGEST_BUDGET_S:
-        raise ConfigError(f"--budget {flag}: expected between {_SHORTEST_BUDGET_S}s and {_LONGEST_BUDGET_S // 3600}h")
-    return seconds
 
 
 def default_budget_s(recipe: Recipe) -> float:
