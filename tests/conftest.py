@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,17 +8,25 @@ import pytest
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 # Tests run side by side, and torch's idle threads would spin on the other's core.
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE"}
+# The tests start hundreds of processes, which must not each compile the sources.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 from support import interpreter
-from support.drafts import save_all
 from support.models import save_llama, save_llama_with_sentencepiece
-from tune.engine.runtime.child_main import calm_the_collector
 
 interpreter.speed_up()
 
 
-def pytest_collection_finish():
-    calm_the_collector()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make many objects and no garbage, so the collector is off for them and never looks at them later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -31,14 +40,18 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sentencepiece_model(tmp_path_factory):
     """The folder of a tiny Llama whose tokenizer is only a tokenizer.model."""
-    save_llama_with_sentencepiece(folder := tmp_path_factory.mktemp("sentencepiece"))
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    save_llama_with_sentencepiece(folder)
     return folder
 
 
 @pytest.fixture(scope="session")
 def drafts(tmp_path_factory):
     """A folder with a tiny `target`, a `draft` model for it, and heads in each layout."""
-    save_all(folder := tmp_path_factory.mktemp("drafts"))
+    from support.drafts import save_all
+
+    folder = tmp_path_factory.mktemp("drafts")
+    save_all(folder)
     return folder
 
 

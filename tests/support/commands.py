@@ -9,10 +9,13 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+from support.fork_server import ForkServer
 
 TUNE = [sys.executable, "-m", "tune.cli"]
 ENGINE, API_SERVER = "tune.engine.launch.core_process", "tune.engine.server.process"
@@ -24,9 +27,24 @@ _CONFIG |= {"num_hidden_layers": 1, "num_attention_heads": 4, "max_position_embe
 ENDLESS = ["no/files", "model.load_format=dummy", f"model.config={json.dumps(_CONFIG)}", "cache.memory=512MiB"]
 
 
+_FORK_SERVER = ForkServer()
+
+
 def tune(*arguments, env=None, timeout=300):
-    command = [*TUNE, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
+    """Runs a command in a process of its own, which is forked with its imports done wherever that is the same."""
+    environment = os.environ | {name: os.fspath(value) for name, value in (env or {}).items()}
+    if not _FORK_SERVER.can_run(environment):
+        return tune_executable(*arguments, env=env, timeout=timeout)
+    return _FORK_SERVER.run([str(argument) for argument in arguments], environment, timeout)
+
+
+def tune_executable(*arguments, env=None, timeout=300):
+    """Runs the installed program from scratch, for tests of how it starts: its imports, its time, its hash seed."""
+    command = [Path(sys.executable).with_name("tune"), *map(str, arguments)]
+    environment = os.environ | (env or {})
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=timeout, env=environment
+    )
 
 
 def ps():

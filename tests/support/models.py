@@ -1,12 +1,13 @@
-"""Tiny random checkpoints, saved by transformers."""
+"""Tiny random checkpoints, saved by transformers.
+
+torch and transformers take seconds to import, so they are imported only once a test needs a checkpoint.
+"""
 
 import json
 import random
 
 import sentencepiece
-import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 300
@@ -19,6 +20,8 @@ TEMPLATE = (
 
 def save_tokenizer(folder):
     """Byte-level, so most characters outside ASCII span tokens. It adds a BOS, and so does its template."""
+    from transformers import PreTrainedTokenizerFast
+
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -37,6 +40,9 @@ def save_tokenizer(folder):
 
 def save_llama(folder, max_shard_size="1GB", **changes):
     """The weights are large enough that a wrong mask, rope or norm changes the tokens."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 96,
