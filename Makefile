@@ -6,7 +6,7 @@ NATIVE := kernels/cpu/CMakeLists.txt $(wildcard kernels/cpu/src/*)
 # The editable install lists the modules, so it is renewed when one is added or removed.
 MODULES := $(shell find engine tuner kernels -name '*.py' | sort | cksum | cut -d' ' -f1)
 
-.PHONY: install demo test lint docs sanitize clean
+.PHONY: install demo test test-slow test-all test-reach lint docs sanitize clean
 
 install: .venv/.tune-$(MODULES)
 
@@ -29,20 +29,38 @@ install: .venv/.tune-$(MODULES)
 demo: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash docs/demo.sh
 
-# The tests start hundreds of processes, which must not each compile the sources.
-test: install
-	$(BIN)/python -m compileall -q cli.py engine tuner kernels
+# Runs the tests that the marks in $(1) select: two at a time, and then those that need the machine to themselves.
+# A worker takes a whole file, so that its tests can share servers. pytest exits with 5 if it selects no test.
+define run_tests
 	$(BIN)/python -c 'import tune.kernels.cpu._native'
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not alone'
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(1) and not alone'
+	$(BIN)/pytest -m '$(1) and alone' || [ $$? = 5 ]
+endef
 
-# mypy cannot follow the editable install, so the sources are linked into the package's shape.
+test: install
+	$(call run_tests,not slow)
+
+test-slow: install
+	$(call run_tests,slow)
+
+# In two steps, since `make -j` would run two prerequisites side by side.
+test-all: test
+	$(MAKE) test-slow
+
+# Runs `make test`, and fails if there is a source module in which it called no function.
+test-reach: install
+	$(BIN)/python tests/support/reach.py $(MAKE) test
+
+# mypy and import-linter cannot follow the editable install, so the sources are linked into the package's shape.
+# `python -S` leaves that install's import hook out.
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/types/tune
 	ln -sf $(addprefix ../../../,cli.py tuner engine kernels) build/types/tune/
 	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p tune
+	cd build/types && PYTHONPATH=$$(echo ../../.venv/lib/python*/site-packages) \
+	  ../../$(BIN)/python -S ../../$(BIN)/lint-imports --no-logo ../../pyproject.toml
 
 docs: install
 	$(BIN)/python docs/generate.py
