@@ -1,4 +1,4 @@
-"""Where a backend's tensors lie, and how numbers get there and back."""
+"""The device that holds a backend's tensors, and copies to it and from it."""
 
 import contextlib
 import math
@@ -12,36 +12,41 @@ from torch import Tensor
 from tune.kernels import host
 
 Result = TypeVar("Result")
-Program = Callable[[int], Result]  # runs ops on a number of rows
+Program = Callable[[int], Result]  # runs a step's ops on the given number of rows
 
 
 class Device(Protocol):
+    """A CPU or a GPU, as the worker uses it: memory, transfers, streams and graphs."""
+
     name: str
     place: torch.device
-    is_queued: bool  # whether ops only join a queue, so that the host can go on
+    is_queued: bool  # whether ops run asynchronously, so that the host can go on meanwhile
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, this thread's ops go to this device."""
+        """Returns a context in which this thread's ops go to this device."""
 
     def aside(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        """Returns a context for another thread. Its ops follow those given so far, run beside later ones, and are
-        done when it ends.
+        """Returns a context in which another thread's ops run on a side stream.
+
+        They start after the ops that have been issued so far, overlap later ones, and are done when the context ends.
         """
 
     def reserve(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Returns a large tensor whose values are not set."""
+        """Returns a large, uninitialised tensor."""
 
     def send(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Copies an array to the device without waiting. The array may change at once."""
+        """Copies an array to the device without waiting for it. The caller may change the array at once."""
 
     def fetch(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
-        """Starts copying tensors back, and returns a function that waits for them, as nested lists."""
+        """Starts copying tensors to the host. Returns a function that waits, and gives them as nested lists."""
 
     def record(self, step: Program[Result], sizes: Sequence[int]) -> Program[Result]:
         """Returns an equivalent of `step` that replays the device's work for these numbers of rows."""
 
 
 class _Cpu:
+    """The CPU as a device. Its ops are synchronous, so it needs no streams and no graphs."""
+
     name = "the CPU"
     place = torch.device("cpu")
     is_queued = False

@@ -1,4 +1,8 @@
-"""What this machine grants a process. All that only Linux has is here, with fallbacks for other systems."""
+"""The cores, memory and network interfaces that this process may use.
+
+All that is specific to Linux is here, with fallbacks for other systems. Tests pass a `root` with their own /proc and
+/sys.
+"""
 
 import contextlib
 import math
@@ -40,10 +44,8 @@ def physical_cores(root: Path = _ROOT) -> list[set[int]]:
     cores: dict[tuple[str, str | int], set[int]] = {}
     for cpu in sorted(allowed_cpus()):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
-        node, siblings = (
-            "".join(each.name for each in folder.glob("node*")),
-            _read(folder / "topology/thread_siblings_list"),
-        )
+        node = "".join(each.name for each in folder.glob("node*"))
+        siblings = _read(folder / "topology/thread_siblings_list")
         cores.setdefault((node, siblings or cpu), set()).add(cpu)
     return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
 
@@ -55,8 +57,10 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def pin(cpus: set[int]) -> None:
-    """Keeps this process there. The memory that it writes first from now on comes from that NUMA node."""
-    for thread in psutil.Process().threads() if hasattr(os, "sched_setaffinity") else ():
+    """Pins this process to those processors. Memory that it first writes from now on comes from their NUMA node."""
+    if not hasattr(os, "sched_setaffinity"):
+        return
+    for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cpus)
 
@@ -97,10 +101,12 @@ def huge_pages_mode(root: Path = _ROOT) -> str:
 
 
 def processor_name(root: Path = _ROOT) -> str:
-    """Virtual machines give many processors one name, so the family and the model are added."""
+    """Returns the processor's name, with its family and model, since virtual machines give many the same name."""
     fields = _first_processor(root)
     name = fields.get("model name") or platform.processor() or platform.machine()
-    return name + (f" (family {fields['cpu family']}, model {fields.get('model')})" if "cpu family" in fields else "")
+    if "cpu family" in fields:
+        name += f" (family {fields['cpu family']}, model {fields.get('model')})"
+    return name
 
 
 def allowed_cpus() -> set[int]:
@@ -140,7 +146,10 @@ def reserve_memory(size_bytes: int) -> mmap.mmap:
 
 
 def create_shared_memory(size_bytes: int, folder: str) -> tuple[IO[bytes], str]:
-    """Returns a file, and a path for `map_shared_memory` that lasts while it is open. On Linux no folder holds it."""
+    """Returns a file of zeros, and a path for `map_shared_memory` that is valid while the file is open.
+
+    On Linux it is in no folder, so a crash leaves nothing behind. Elsewhere it is in `folder`.
+    """
     file: IO[bytes]
     if hasattr(os, "memfd_create"):
         file = os.fdopen(os.memfd_create("tune"), "r+b")

@@ -1,8 +1,12 @@
-"""The ops that a model is written against, and that every backend provides.
+"""The op interface: the operations that a model is written against, and that every backend provides.
 
-Activations have one row for each token of a flat batch. They are float32 on the CPU's backends, and may be of the
-weights' type on a GPU; embeddings and logits are always float32. Weights and caches are opaque: a backend makes them
-in its own layout, and only that backend reads them. Every tensor of a batch lies on the backend's device.
+A batch is flat: activations are [tokens, width], with the tokens of all requests end to end. They are float32 on the
+CPU's backends, and may have the weights' dtype on a GPU. Embeddings, the residual stream and logits are always float32.
+
+Weights and KV caches are opaque. A backend packs them in its own layout, and only that backend reads them. Every tensor
+of a batch lies on the backend's device. Token ids, positions and block ids are trusted to be in range.
+
+reference.py has each op in plain torch, and the tests compare the other backends with it.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -14,42 +18,46 @@ from torch import Tensor
 
 from tune.kernels.device import Device, Program, Result
 
-Matrix = TypeVar("Matrix")
-Stack = TypeVar("Stack")
-Cache = TypeVar("Cache")
+# Each backend has its own types for these.
+Matrix = TypeVar("Matrix")  # a linear layer's weight and bias
+Stack = TypeVar("Stack")  # one matrix for each expert
+Cache = TypeVar("Cache")  # one layer's paged KV cache
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 # With int8 on a CPU, this many consecutive activations share a scale.
 INT8_GROUP_SIZE = 64
-# A step is padded by fewer tokens than this.
+# Padding a step up to a capture size adds fewer tokens than this.
 MAX_PADDING = 64
 
 
 class NoKernel(ValueError):
-    """A backend cannot run a model of this shape."""
+    """The error for a model whose shape a backend has no kernel for."""
 
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """Where the tokens of a flat batch belong. A request's tokens are adjacent and in order."""
+    """The attention metadata of a step: each token's request and position, and each request's KV blocks.
+
+    A request's tokens are adjacent and in order.
+    """
 
     positions: Tensor  # int32 [tokens]
     table_rows: Tensor  # int32 [tokens], the request's row of block_tables
     block_tables: Tensor  # int32 [requests, blocks of the longest context]
-    derived: dict[Hashable, Any] = field(default_factory=dict)  # what a backend works out once for all layers
-    adapter_slots: Tensor | None = None  # int32 [requests]; -1 for none
-    padding_row: int = -1
-    rope_rows: Tensor | None = None  # int32 [tokens], where a token's row of the rope table is not its position
+    derived: dict[Hashable, Any] = field(default_factory=dict)  # what a backend computes once a step, for all layers
+    adapter_slots: Tensor | None = None  # int32 [requests], each one's LoRA slot; -1 for none
+    padding_row: int = -1  # the table row of the tokens that only pad the step
+    rope_rows: Tensor | None = None  # int32 [tokens], rows of the rope table; if None, the positions
 
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """Which keys a query sees, and what becomes of its scaled scores before the softmax."""
+    """A layer's variant of attention: its mask, and what is done to the scaled scores before the softmax."""
 
-    window: int = 0  # if not 0, only so many, with its own
-    cap: float = 0.0  # if not 0, a score s becomes cap * tanh(s / cap)
+    window: int = 0  # if not 0, a query sees only the last `window` keys, its own included
+    cap: float = 0.0  # the soft cap: if not 0, a score s becomes cap * tanh(s / cap)
     slopes: Tensor | None = None  # float32 [heads]; a score falls by this for each position of distance (ALiBi)
-    is_causal: bool = True  # or else it sees all of its request, which must be in the batch whole
+    is_causal: bool = True  # if not, a query sees its whole request, all of which must be in the batch
 
 
 CAUSAL = AttentionParams()
@@ -57,25 +65,29 @@ CAUSAL = AttentionParams()
 
 @dataclass(frozen=True)
 class HeadNorm:
-    """An RMSNorm of each query and key head."""
+    """The weights of QK-norm: an RMSNorm of each query head and key head, before rope."""
 
-    gains: Tensor  # float32 [queries or keys, head size]
+    gains: Tensor  # float32 [2, head size]: the queries', then the keys'
     eps: float
 
 
 @dataclass(frozen=True)
 class LowRank:
-    """The adapters of a joined matrix, a slot for each, in the weights' type. Beyond a rank lies anything."""
+    """The LoRA weights of one matrix, with a slot for each loaded adapter.
 
-    ends: Tensor  # int32 [parts], among the outputs
+    A matrix may join several parts, such as q, k and v, and an adapter has a rank for each. The weights have the
+    backend's dtype. What lies beyond a rank is never used, and may be NaN.
+    """
+
+    ends: Tensor  # int32 [parts], where each part's outputs end
     ranks: Tensor  # int32 [slots, parts]
-    down: Tensor  # [slots, parts, highest rank, inputs]
-    up: Tensor  # [slots, highest rank, outputs]
+    down: Tensor  # LoRA's A: [slots, parts, highest rank, inputs]
+    up: Tensor  # LoRA's B: [slots, highest rank, outputs]
 
 
 @dataclass(frozen=True)
 class SamplingBatch:
-    """How to sample from each row of logits."""
+    """The sampling parameters of a batch. Each tensor has a value for each row of logits."""
 
     temperature: Tensor  # float32; 0 is greedy
     min_p: Tensor  # float32; 0 is off
@@ -86,24 +98,27 @@ class SamplingBatch:
 
 @dataclass(frozen=True)
 class LogitsEditBatch:
-    """Changes to some rows of logits. An edit adds its bias, moves the sum down by its divisor (a negative one is
-    multiplied) and takes off its penalty. Within a row, no token has two edits."""
+    """The logit biases, penalties and token masks for some rows of logits.
 
-    rows: Tensor  # int32 [steered]
-    mask_of: Tensor  # int32 [steered]; which of the masks, or -1 for none
+    An edit changes one token's logit, and within a row no token has two. With `x = logit + bias`, the new logit is `(x
+    / divisor if x > 0 else x * divisor) - penalty`. So the divisor is the repetition penalty.
+    """
+
+    rows: Tensor  # int32 [edited rows]
+    mask_of: Tensor  # int32 [edited rows], an index into masks; -1 for none
     masks: Tensor  # int32 [masks, vocab_size / 32 rounded up]; bit i % 32 of word i // 32 allows token i
-    edit_ends: Tensor  # int32 [steered]; the rows' edits lie end to end
+    edit_ends: Tensor  # int32 [edited rows], where each row's edits end in the next two
     token_ids: Tensor  # int32 [edits]
-    edits: Tensor  # float32 [edits, bias divisor penalty]
+    edits: Tensor  # float32 [edits, 3]: bias, divisor, penalty
 
 
 @dataclass(frozen=True)
-class Scores:
-    """Column 0 is about the target, and the others are the likeliest tokens in order."""
+class TokenLogprobs:
+    """The log-probabilities of some rows. Column 0 is the target token, and the likeliest tokens follow in order."""
 
-    token_ids: Tensor  # int32 [scored, 1 + count]
-    logprobs: Tensor  # float32 [scored, 1 + count]
-    ranks: Tensor  # int32 [scored]; 1 plus the number of tokens that are likelier than the target
+    token_ids: Tensor  # int32 [rows, 1 + count]
+    logprobs: Tensor  # float32 [rows, 1 + count]
+    ranks: Tensor  # int32 [rows]; 1 plus the number of tokens that are likelier than the target
 
 
 @dataclass(frozen=True)
@@ -117,136 +132,173 @@ class CacheShape:
 
 
 class Backend(Protocol[Matrix, Stack, Cache]):
+    """An implementation of every op, for one device and dtype. It also packs weights and makes caches."""
+
     dtype: torch.dtype  # of weights and cache
     activation_dtype: torch.dtype
     device: Device
-    description: str
-    numerics: str  # backends that agree on this, and on their types, fill a cache with the same bytes
-    is_invariant: bool  # whether a token's results are the same in any batch
+    description: str  # for people to read
+    numerics: str  # backends that agree on this, and on their dtypes, fill a cache with the same bytes
+    is_invariant: bool  # batch invariance: whether a token's results are the same bits in any batch
 
     def matrix(
         self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False, precise: bool = False
     ) -> Matrix:
-        """Joins [outputs, inputs] weights along their outputs. A gated matrix takes a gate and an up weight.
+        """Packs a linear layer from [outputs, inputs] weights, which are joined along their outputs.
 
-        A precise one is never quantized.
+        `biases` has one for each part, or none. A gated matrix takes exactly a gate and an up weight, of one shape. A
+        precise one is never quantized.
         """
 
     def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> Stack:
-        """Makes matrices of one shape, one after another."""
+        """Packs the matrices of `count` experts, all of one shape. `parts_of(i)` is called for one expert at a time."""
 
     def vector(self, values: Tensor) -> Tensor:
-        """Returns a float32 copy of a small weight or table."""
+        """Returns a float32 copy, on the device, of a small weight or table."""
 
     def cache(self, shape: CacheShape) -> Cache:
-        """Returns an empty cache. On a CPU, its blocks take no resident memory until they are written."""
+        """Returns a layer's KV cache, with unset contents. On a CPU, a block takes no resident memory until written."""
 
     def blocks(self, cache: Cache) -> Tensor:
-        """Returns a view of a cache as [block, KV head, ...], for copying."""
+        """Returns a view of a cache as [block, KV head, ...], for copying blocks in and out. The rest is opaque."""
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
-        """Returns rows of a matrix that begins with the token `first`, and zeros for a token that it lacks."""
+        """Returns the tokens' embeddings, in float32.
+
+        The table may be one rank's shard, whose row 0 is the token `first`. A token outside of it gives zeros.
+        """
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """Returns x Wᵀ + b, or silu(gate) * up for a gated matrix."""
+        """Returns x Wᵀ + b. For a gated matrix it returns silu(gate) * up, of those two halves."""
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """Returns x Wᵀ + b in float32."""
+        """Returns x Wᵀ + b in float32, whatever the activations' dtype."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        """Normalises x. Given a residual, adds x to it in place and normalises that sum."""
+        """Returns the RMSNorm of x. Given a residual, it adds x to that in place and normalises the sum."""
 
     def layer_norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None, renews: bool = False
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        residual: Tensor | None = None,
+        post_norm: bool = False,
     ) -> Tensor:
-        """Takes a residual as rms_norm does. If it `renews`, the result also replaces what it was made from."""
+        """Returns the LayerNorm of x. Given a residual, it adds x to that in place and normalises the sum.
+
+        With `post_norm`, as in BERT, the result is also written over the residual, or over x if there is none.
+        """
 
     def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
-        """Returns f(x); or if gated, f(first half) * second half."""
+        """Returns f(x). If gated, it returns f(first half of x) * second half, which is half as wide."""
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        """Returns cap * tanh(x / cap), in x."""
+        """Sets x to cap * tanh(x / cap) in place, and returns it."""
 
     def scale_and_add(self, x: Tensor, scale: float, other: Tensor | None) -> Tensor:
-        """Returns x * scale + other, in x."""
+        """Sets x to x * scale + other in place, and returns it. An `other` of None adds nothing."""
 
     def adapt(self, x: Tensor, out: Tensor, adapters: LowRank, batch: TokenBatch) -> None:
-        """For each token with an adapter, adds x downᵀ up to each part of `out`."""
+        """Adds the LoRA terms to `out`, which is the base matrix's result for x.
+
+        Each part of a token's row gains x downᵀ up, by the adapter in its request's slot. A token without one is
+        unchanged.
+        """
 
     def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
-        """Returns each token's best experts in order, as int32, and their float32 softmax. Padding chooses -1.
+        """Picks each token's top experts from the router's logits. Returns their int32 ids and float32 weights.
 
-        If it `normalises`, that is the softmax among the chosen.
+        Both are [tokens, choices], best first, and a tie goes to the lower id. The weights are the softmax over all
+        experts, or over the chosen ones if it `normalises`. A padding token gets the id -1 and the weight 0.
         """
 
     def experts(self, x: Tensor, chosen: Tensor, gate_up: Stack, down: Stack, first: int) -> Tensor:
-        """Returns the chosen experts' answers side by side. The stacks begin with `first`; any other gives zeros.
+        """Runs each token through the MLP of each of its chosen experts. Returns [tokens, choices * width].
 
-        A row of x and of `chosen` may hold several tokens side by side.
+        The stacks hold the experts from the id `first` on, and any other id gives zeros. A row of x and of `chosen` may
+        hold several tokens side by side, and the result's row then does too.
         """
 
-    def blend(self, answers: Tensor, weights: Tensor) -> Tensor:
-        """Returns the weighted sum of each row's answers, from the first to the last."""
+    def blend(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        """Returns the weighted sum of each token's expert outputs, added from the first choice to the last.
+
+        `outputs` is [tokens, choices * width] and `weights` is [tokens, choices].
+        """
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor | None, cache: Cache, batch: TokenBatch, norm: HeadNorm | None = None
     ) -> Tensor:
-        """Normalises and rotates queries and keys, stores keys and values, and returns the queries. May overwrite qkv.
+        """Writes the batch's keys and values to the cache, and returns its queries. It may overwrite qkv.
 
-        A row of `rope` has the cosines and then the sines for one position.
+        A row of qkv has the query heads, the key heads and the value heads. Queries and keys first get `norm` and then
+        `rope`, each if given. A row of `rope` has one position's cosines and then its sines. Dimension i pairs with i +
+        head size / 2.
         """
 
     def attention(
-        self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, sight: AttentionParams = CAUSAL
+        self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
     ) -> Tensor:
-        """Attends from each token to the cached tokens of its request. Blocks before its window are not used."""
+        """Returns paged attention, [tokens, heads * head size], of each token over its request's cached keys.
+
+        `rope_and_cache` must have written the batch's own keys. Blocks before a token's window are not used, so they
+        may already belong to another request.
+        """
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         """Returns x[indices]."""
 
     def copy(self, x: Tensor) -> Tensor:
-        """Returns a copy, also under capture."""
+        """Returns a copy of x. Unlike `x.clone()`, it is repeated when a captured step is replayed."""
 
-    def steer(self, logits: Tensor, steering: LogitsEditBatch) -> None:
-        """Edits logits in place, and sets those that a mask forbids to minus infinity."""
+    def steer(self, logits: Tensor, edits: LogitsEditBatch) -> None:
+        """Applies the edits to the logits in place, and then sets the logits that a mask forbids to minus infinity."""
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
-        """Returns an int32 token id for each row: Gumbel-max within min-p, top-k, then top-p. Ties stay together.
+        """Returns an int32 token id for each row, or -1 if the row's highest logit is not finite.
 
-        A row whose highest logit is not finite gives -1.
+        The logits are divided by the temperature and filtered by min-p, top-k and top-p, in that order. A filter keeps
+        or drops tied tokens together. The sample is the Gumbel-max of the rest, with the noise of the row's key.
         """
 
     def probabilities(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
-        """Returns the float32 distribution that `sample` draws from, or zeros where that gives -1."""
+        """Returns the float32 distribution that `sample` samples from, or zeros for a row where that gives -1."""
 
-    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
-        """Returns the log-softmax of some rows at a target token each, and at their `count` likeliest tokens."""
+    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> TokenLogprobs:
+        """Returns, for each of `rows`, the log-probabilities of its target token and its `count` likeliest tokens."""
 
     def ladder(self, max_rows: int) -> list[int]:
-        """Returns the rising numbers of rows that a captured step should be padded to, if any."""
+        """Returns the capture sizes: the rising numbers of rows that a step is padded to. Empty means no padding."""
 
-    def capture(self, step: Program[Result], max_rows: int, ladder: Sequence[int] = ()) -> Program[Result]:
-        """Returns a faster equivalent of `step`, which must be straight-line ops on the given number of rows.
+    def capture(self, step: Program[Result], max_rows: int, capture_sizes: Sequence[int] = ()) -> Program[Result]:
+        """Records `step` and returns a faster equivalent, as a CUDA graph does.
 
-        The equivalent may skip the Python in `step`, so inputs must be static buffers. Its result may have spare
-        rows, and lasts until its next call. A backend that has a ladder speeds up only the sizes in `ladder`.
+        `step` must be straight-line ops on the number of rows that it is given. A replay may skip its Python, so its
+        inputs must be static buffers. The result may have spare rows, and is valid until the next call. A backend that
+        has capture sizes speeds up only those in `capture_sizes`.
         """
 
 
-Ops = Backend[Any, Any, Any]
+Ops = Backend[Any, Any, Any]  # any backend
 
 
 class Group(Protocol):
-    """The workers that share each layer. All make the same calls, also under capture, and get the same results."""
+    """The collectives among the workers that share each layer.
+
+    All ranks make the same calls, also under capture, and get the same results.
+    """
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum of the ranks' x. May overwrite x."""
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """Returns the ranks' x side by side."""
+        """Returns the ranks' x side by side. `widths` has each rank's number of columns."""
 
 
 class Alone:
+    """The group of a worker that shares its layers with no other."""
+
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
 

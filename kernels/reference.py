@@ -21,8 +21,8 @@ from tune.kernels.interface import (
     LogitsEditBatch,
     LowRank,
     SamplingBatch,
-    Scores,
     TokenBatch,
+    TokenLogprobs,
 )
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -34,6 +34,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Matrix:
+    """A linear layer's weight and bias, as plain tensors."""
+
     weight: Tensor
     scale: Tensor | None  # [outputs, 1], for int8 weights
     bias: Tensor | None
@@ -41,12 +43,13 @@ class Matrix:
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns whole numbers in [-127, 127] and the scale of each last dimension."""
+    """Quantizes symmetrically along the last dimension. Returns whole numbers in [-127, 127], and their scales."""
     scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return (x / scale).round(), scale
 
 
 def _round_in_groups(x: Tensor) -> Tensor:
+    """Returns activations as they are after int8 quantization, with a scale for each group."""
     groups = functional.pad(x, (0, -x.shape[1] % INT8_GROUP_SIZE)).unflatten(1, (-1, INT8_GROUP_SIZE))
     whole, scale = quantize(groups)
     return (whole * scale).flatten(1)[:, : x.shape[1]]
@@ -58,20 +61,25 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _attend(queries: Tensor, kv: Tensor, distances: Tensor, scale: float, sight: AttentionParams) -> Tensor:
-    """Takes [head, token, size], [keys or values, KV head, key, size], and how far each key lies behind each token."""
+def _attend(queries: Tensor, kv: Tensor, distances: Tensor, scale: float, params: AttentionParams) -> Tensor:
+    """Attention for one request.
+
+    `queries` is [head, token, size] and `kv` is [2, KV head, key, size]. `distances` is [token, key]: how many
+    positions the key lies before the token.
+    """
     keys, values = kv
-    hidden = ((distances < 0) & sight.is_causal) | (distances >= (sight.window or math.inf))
-    bias = torch.zeros_like(queries[:1, :, :1]) if sight.slopes is None else -sight.slopes[:, None, None] * distances
-    bias = torch.where(hidden, -math.inf, bias)
-    if not sight.cap:
+    masked = ((distances < 0) & params.is_causal) | (distances >= (params.window or math.inf))
+    bias = torch.zeros_like(queries[:1, :, :1]) if params.slopes is None else -params.slopes[:, None, None] * distances
+    bias = torch.where(masked, -math.inf, bias)
+    if not params.cap:
         return functional.scaled_dot_product_attention(queries, keys, values, bias, scale=scale, enable_gqa=True)
     keys, values = kv.repeat_interleave(len(queries) // len(keys), 1)
-    return torch.matmul(((queries @ keys.mT * scale / sight.cap).tanh() * sight.cap + bias).softmax(-1), values)
+    capped = (queries @ keys.mT * scale / params.cap).tanh() * params.cap
+    return torch.matmul((capped + bias).softmax(-1), values)
 
 
-def _scores(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: float) -> Tensor:
-    """Returns the scaled logits of the tokens that may be drawn, and minus infinity for the others."""
+def _filtered_logits(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: float) -> Tensor:
+    """Returns one row's logits over the temperature, with minus infinity for the tokens that a filter drops."""
     if temperature == 0:
         return functional.one_hot(logits.argmax(), len(logits)).double().log()
     scores = (logits.double() - logits.max()) / temperature
@@ -84,19 +92,22 @@ def _scores(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p:
     return scores.masked_fill(scores < ordered[-1], -math.inf)
 
 
-def _each_row(logits: Tensor, s: SamplingBatch) -> Iterator[Tensor | None]:
-    settings = (each.tolist() for each in (s.temperature, s.min_p, s.top_k, s.top_p))
-    for row in zip(logits, *settings, strict=True):
-        yield _scores(*row) if row[0].max().isfinite() else None
+def _filtered_rows(logits: Tensor, sampling: SamplingBatch) -> Iterator[Tensor | None]:
+    """Yields the filtered logits of each row, or None if its highest logit is not finite."""
+    settings = (each.tolist() for each in (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p))
+    for row, *its_settings in zip(logits, *settings, strict=True):
+        yield _filtered_logits(row, *its_settings) if row.max().isfinite() else None
 
 
 class ReferenceBackend:
-    """A cache is a tensor of [keys or values, block, offset, KV head, head size]."""
+    """The op interface in plain torch. A cache is a tensor of [keys or values, block, offset, KV head, head size]."""
 
     is_invariant = False
 
     def __init__(self, dtype: torch.dtype, *, int8: bool = False, device: Device = CPU) -> None:
-        self.dtype, self.activation_dtype, self.device = dtype, torch.float32, device
+        self.dtype = dtype
+        self.activation_dtype = torch.float32
+        self.device = device
         self.description = f"reference (plain torch on {device.name})"
         self.numerics = f"{self.description} {torch.__version__}"
         self._int8 = int8
@@ -146,11 +157,17 @@ class ReferenceBackend:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
     def layer_norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None, renews: bool = False
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        residual: Tensor | None = None,
+        post_norm: bool = False,
     ) -> Tensor:
         total = x if residual is None else residual.add_(x)
         out = functional.layer_norm(total, weight.shape, weight, bias, eps)
-        if renews:
+        if post_norm:
             total.copy_(out)
         return out
 
@@ -166,11 +183,14 @@ class ReferenceBackend:
 
     def adapt(self, x: Tensor, out: Tensor, adapters: LowRank, batch: TokenBatch) -> None:
         assert batch.adapter_slots is not None
-        slots, ends = batch.adapter_slots[batch.table_rows], [0, *adapters.ends.tolist()]
+        slots = batch.adapter_slots[batch.table_rows]
+        ends = [0, *adapters.ends.tolist()]
         for slot in set(slots.tolist()) - {-1}:
             for part, rank in enumerate(adapters.ranks[slot].tolist()):
-                rows, own = slots == slot, slice(ends[part], ends[part + 1])
-                down, up = adapters.down[slot, part, :rank].float(), adapters.up[slot, :rank, own].float()
+                rows = slots == slot
+                own = slice(ends[part], ends[part + 1])
+                down = adapters.down[slot, part, :rank].float()
+                up = adapters.up[slot, :rank, own].float()
                 out[rows, own] += x[rows] @ down.T @ up
 
     def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
@@ -184,12 +204,12 @@ class ReferenceBackend:
         chosen = chosen.reshape(len(tokens), -1) - first
         out = x.new_zeros(*chosen.shape, tokens.shape[1])
         for expert in set(chosen.flatten().tolist()) & set(range(len(down))):
-            picks = (chosen == expert).nonzero(as_tuple=True)
-            out[picks] = self.linear(self.linear(tokens[picks[0]], gate_up[expert]), down[expert])
+            assignments = (chosen == expert).nonzero(as_tuple=True)
+            out[assignments] = self.linear(self.linear(tokens[assignments[0]], gate_up[expert]), down[expert])
         return out.view(len(x), -1)
 
-    def blend(self, answers: Tensor, weights: Tensor) -> Tensor:
-        return (answers.reshape(*weights.shape, -1) * weights[:, :, None]).sum(1)
+    def blend(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        return (outputs.reshape(*weights.shape, -1) * weights[:, :, None]).sum(1)
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch, norm: HeadNorm | None = None
@@ -204,21 +224,22 @@ class ReferenceBackend:
             q, k = _rotate(q, angles), _rotate(k, angles)
         blocks = batch.block_tables[batch.table_rows, batch.positions // block_size]
         offsets = batch.positions % block_size
-        cache[0, blocks, offsets], cache[1, blocks, offsets] = k.to(self.dtype), v.to(self.dtype)
+        cache[0, blocks, offsets] = k.to(self.dtype)
+        cache[1, blocks, offsets] = v.to(self.dtype)
         return torch.flatten(q, 1)
 
     def attention(
-        self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: AttentionParams = CAUSAL
+        self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
     ) -> Tensor:
         _, _, block_size, _, head_size = cache.shape
         rows, counts = (part.tolist() for part in batch.table_rows.unique_consecutive(return_counts=True))
         outputs = []
         for row, queries, positions in zip(rows, q.split(counts), batch.positions.split(counts), strict=True):
-            first = max(int(positions[0]) + 1 - sight.window, 0) if sight.window else 0
+            first = max(int(positions[0]) + 1 - params.window, 0) if params.window else 0
             seen = torch.arange(first, int(positions[-1]) + 1, device=q.device)
             kv = cache[:, batch.block_tables[row, seen // block_size], seen % block_size].transpose(1, 2).float()
             queries = queries.unflatten(1, (-1, head_size)).transpose(0, 1)
-            outputs.append(_attend(queries, kv, positions[:, None] - seen, scale, sight).transpose(0, 1).flatten(1))
+            outputs.append(_attend(queries, kv, positions[:, None] - seen, scale, params).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -227,40 +248,41 @@ class ReferenceBackend:
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def steer(self, logits: Tensor, steering: LogitsEditBatch) -> None:
-        counts = steering.edit_ends.diff(prepend=steering.edit_ends.new_zeros(1))
-        edited = (steering.rows.repeat_interleave(counts), steering.token_ids)
-        bias, divisor, penalty = steering.edits.T
+    def steer(self, logits: Tensor, edits: LogitsEditBatch) -> None:
+        counts = edits.edit_ends.diff(prepend=edits.edit_ends.new_zeros(1))
+        edited = (edits.rows.repeat_interleave(counts), edits.token_ids)
+        bias, divisor, penalty = edits.edits.T
         x = logits[edited] + bias
         logits[edited] = torch.where(x > 0, x / divisor, x * divisor) - penalty
         bits = torch.arange(32, device=logits.device)
-        allowed = (steering.masks[:, :, None] >> bits & 1).flatten(1)[:, : logits.shape[1]]
-        rows, which = steering.rows[steering.mask_of >= 0], steering.mask_of[steering.mask_of >= 0]
+        allowed = (edits.masks[:, :, None] >> bits & 1).flatten(1)[:, : logits.shape[1]]
+        rows = edits.rows[edits.mask_of >= 0]
+        which = edits.mask_of[edits.mask_of >= 0]
         logits[rows] = logits[rows].masked_fill(allowed[which] == 0, -math.inf)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
-        drawn = torch.full((len(logits),), -1, dtype=torch.int32, device=logits.device)
-        for row, scores in enumerate(_each_row(logits, sampling)):
+        token_ids = torch.full((len(logits),), -1, dtype=torch.int32, device=logits.device)
+        for row, scores in enumerate(_filtered_rows(logits, sampling)):
             if scores is not None:
                 if sampling.temperature[row]:
                     scores += torch.from_numpy(noise.gumbel(int(sampling.noise_keys[row]), len(scores))).to(scores)
-                drawn[row] = scores.argmax()
-        return drawn
+                token_ids[row] = scores.argmax()
+        return token_ids
 
     def probabilities(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         nothing = torch.zeros_like(logits[0])
         return torch.stack(
-            [nothing if each is None else each.softmax(0).float() for each in _each_row(logits, sampling)]
+            [nothing if each is None else each.softmax(0).float() for each in _filtered_rows(logits, sampling)]
         )
 
-    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
+    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> TokenLogprobs:
         logits = logits[rows]
         ids = torch.cat([targets[:, None], logits.topk(count).indices], 1)
         ranks = 1 + (logits > logits.gather(1, ids[:, :1])).sum(1)
-        return Scores(ids.int(), logits.log_softmax(1).gather(1, ids), ranks.int())
+        return TokenLogprobs(ids.int(), logits.log_softmax(1).gather(1, ids), ranks.int())
 
     def ladder(self, max_rows: int) -> list[int]:
         return []
 
-    def capture(self, step: Program[Result], max_rows: int, ladder: Sequence[int] = ()) -> Program[Result]:
+    def capture(self, step: Program[Result], max_rows: int, capture_sizes: Sequence[int] = ()) -> Program[Result]:
         return step

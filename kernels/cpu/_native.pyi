@@ -1,3 +1,5 @@
+"""The binding in src/module.cpp. A tensor is passed as its address, and src/ops.h describes each op's operands."""
+
 import enum
 
 PAGE_TOKENS: int
@@ -6,20 +8,28 @@ MAX_HEAD_SIZE: int
 def runnable_levels() -> list[str]: ...
 
 class Dtype(enum.Enum):
+    """The element type of a weight or a cache."""
+
     float32 = 0
     bfloat16 = 1
     float16 = 2
     int8 = 3
 
 class Activation(enum.Enum):
+    """An activation function."""
+
     silu = 0
     gelu = 1
     gelu_tanh = 2
 
 class Matrix:
+    """A description of a packed weight, whose memory the caller owns."""
+
     def __init__(self, dtype: Dtype, outputs: int, inputs: int, gated: bool, data: int, /) -> None: ...
 
 class PagedKV:
+    """One layer's KV cache, with a batch's block tables and positions."""
+
     def __init__(
         self,
         dtype: Dtype,
@@ -35,15 +45,21 @@ class PagedKV:
     ) -> None: ...
 
 class Device:
+    """The kernels of one level, and the threads that run them."""
+
     def __init__(self, level: str, threads: int, /) -> None: ...
     def matrix_bytes(self, matrix: Matrix, /) -> int: ...
 
 class Exchange:
+    """One rank's view of the shared memory that collectives go through."""
+
     def __init__(self, memory: int, rank: int, ranks: int, slot_floats: int, /) -> None: ...
     @staticmethod
     def bytes(ranks: int, slot_floats: int, /) -> int: ...
 
 class Program:
+    """A list of ops that runs in one call, for any number of rows. Every method but `run` appends one."""
+
     def __init__(self, device: Device, /) -> None: ...
     def run(self, rows: int, /) -> None: ...
     def pack(self, matrix: Matrix, first_row: int, dtype: Dtype, source: int, stride: int, bias: int, /) -> None: ...
@@ -71,7 +87,7 @@ class Program:
         /,
     ) -> None: ...
     def layer_norm(
-        self, x: int, residual: int, weight: int, bias: int, eps: float, width: int, renews: bool, out: int, /
+        self, x: int, residual: int, weight: int, bias: int, eps: float, width: int, post_norm: bool, out: int, /
     ) -> None: ...
     def activate(self, x: int, kind: Activation, gated: bool, width: int, out: int, /) -> None: ...
     def soft_cap(self, x: int, cap: float, width: int, /) -> None: ...

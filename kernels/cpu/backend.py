@@ -21,8 +21,8 @@ from tune.kernels.interface import (
     LowRank,
     NoKernel,
     SamplingBatch,
-    Scores,
     TokenBatch,
+    TokenLogprobs,
 )
 
 _DTYPES = {
@@ -34,6 +34,8 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Matrix:
+    """A linear layer's weight and bias, packed for one level."""
+
     native: _native.Matrix
     outputs: int
     inputs: int
@@ -42,18 +44,20 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Cache:
+    """One layer's KV cache, in the layout of src/cache.h."""
+
     shape: CacheShape
     memory: Bytes
 
 
 @dataclass
 class _Recording:
-    """A program, and everything that its addresses point into. Calling it runs the program."""
+    """A native program that ops are added to, and the memory that its addresses point into. Calling it runs it."""
 
     program: _native.Program
     rows: int
-    activations: ActivationPool | None = None
-    operands: list[object] = field(default_factory=list)
+    activations: ActivationPool | None = None  # only a capture has them
+    operands: list[object] = field(default_factory=list)  # kept alive for as long as the program
 
     def __call__(self, rows: int) -> None:
         if rows > self.rows:
@@ -66,6 +70,7 @@ class _Recording:
         return self.activations.tensor(self.rows, width, dtype)
 
     def address(self, tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32, strided: bool = False) -> int:
+        """Checks an operand's shape and dtype, and returns its address. If `strided`, its rows may lie apart."""
         dense = tensor.stride(-1) == 1 if strided else tensor.is_contiguous()
         if tensor.shape != shape or tensor.dtype != dtype or not dense or not tensor.is_cpu:
             raise ValueError(f"expected a dense {dtype} tensor of {shape}, got {tensor.dtype} of {tuple(tensor.shape)}")
@@ -79,9 +84,19 @@ class _Recording:
     def indices(self, tensor: Tensor) -> int:
         return self.address(tensor, self.rows, dtype=torch.int32)
 
-    def distribution(self, logits: Tensor, s: SamplingBatch) -> tuple[int, int, int, int, int, int]:
-        temperature, min_p, top_p = (self.address(each, self.rows) for each in (s.temperature, s.min_p, s.top_p))
-        return self.address(logits, *logits.shape), logits.shape[1], temperature, min_p, self.indices(s.top_k), top_p
+    def distribution(self, logits: Tensor, sampling: SamplingBatch) -> tuple[int, int, int, int, int, int]:
+        """Returns the operands that `sample` and `probabilities` begin with."""
+        temperature, min_p, top_p = (
+            self.address(each, self.rows) for each in (sampling.temperature, sampling.min_p, sampling.top_p)
+        )
+        return (
+            self.address(logits, *logits.shape),
+            logits.shape[1],
+            temperature,
+            min_p,
+            self.indices(sampling.top_k),
+            top_p,
+        )
 
     def matrix(self, matrix: Matrix) -> _native.Matrix:
         self.operands.append(matrix)
@@ -89,18 +104,24 @@ class _Recording:
 
 
 class NativeBackend:
-    """Token ids, positions and block ids are trusted to be in range: the frontend and the core see to that."""
+    """The op interface on the C++ kernels of one level.
+
+    Token ids, positions and block ids are trusted to be in range: the frontend and the core see to that.
+    """
 
     is_invariant = True
 
     def __init__(self, dtype: torch.dtype, level: str, threads: int, *, int8: bool = False) -> None:
-        self.dtype, self.activation_dtype = dtype, torch.float32
+        self.dtype = dtype
+        self.activation_dtype = torch.float32
         self.device: Device = CPU
-        self.description = f"native ({level}, {threads} thread{'s' * (threads != 1)})"
+        noun = "thread" if threads == 1 else "threads"
+        self.description = f"native ({level}, {threads} {noun})"
         self.numerics = f"native {level}"
         self._weight_dtype = _native.Dtype.int8 if int8 else _DTYPES[dtype]
         self._processor = _native.Device(level, threads)
-        self._weights, self._num_caches = Arena(), itertools.count()
+        self._weights = Arena()
+        self._num_caches = itertools.count()
         self._capturing: _Recording | None = None
 
     def matrix(
@@ -135,7 +156,8 @@ class NativeBackend:
         return values.to(torch.float32, copy=True).contiguous()
 
     def cache(self, shape: CacheShape) -> Cache:
-        page, limit = _native.PAGE_TOKENS, _native.MAX_HEAD_SIZE
+        page = _native.PAGE_TOKENS
+        limit = _native.MAX_HEAD_SIZE
         if shape.block_size % page or shape.head_size % page or shape.head_size > limit:
             raise NoKernel(
                 f"the native kernels need block and head sizes that are multiples of {page}, and heads of at most "
@@ -145,7 +167,8 @@ class NativeBackend:
         return Cache(shape, reserve_staggered(elements * self.dtype.itemsize, next(self._num_caches)))
 
     def blocks(self, cache: Cache) -> Tensor:
-        shape, words = cache.shape, torch.from_numpy(cache.memory).view(torch.int64)
+        shape = cache.shape
+        words = torch.from_numpy(cache.memory).view(torch.int64)
         return words.view(shape.num_blocks, shape.block_size // _native.PAGE_TOKENS, shape.kv_heads, -1).transpose(1, 2)
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
@@ -173,18 +196,33 @@ class NativeBackend:
         return out
 
     def layer_norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None, renews: bool = False
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        residual: Tensor | None = None,
+        post_norm: bool = False,
     ) -> Tensor:
         rows, width = x.shape
         with self.op(rows) as op:
-            out, given = op.output(width), (op.address(x, rows, width), op.optional(residual, rows, width))
-            learned = (op.address(weight, width), op.address(bias, width))
-            op.program.layer_norm(*given, *learned, eps, width, renews, out.data_ptr())
+            out = op.output(width)
+            op.program.layer_norm(
+                op.address(x, rows, width),
+                op.optional(residual, rows, width),
+                op.address(weight, width),
+                op.address(bias, width),
+                eps,
+                width,
+                post_norm,
+                out.data_ptr(),
+            )
         return out
 
     def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+        width = x.shape[1] // 2 if gated else x.shape[1]
         with self.op(len(x)) as op:
-            out = op.output(width := x.shape[1] // (1 + gated))
+            out = op.output(width)
             op.program.activate(op.address(x, *x.shape), _native.Activation[kind], gated, width, out.data_ptr())
         return out
 
@@ -199,11 +237,17 @@ class NativeBackend:
         return x
 
     def adapt(self, x: Tensor, out: Tensor, adapters: LowRank, batch: TokenBatch) -> None:
-        (slots, parts, rank, inputs), outputs = adapters.down.shape, out.shape[1]
+        slots, parts, rank, inputs = adapters.down.shape
+        outputs = out.shape[1]
         assert batch.adapter_slots is not None
         with self.op(len(x)) as op:
             op.program.adapt(
-                *(_DTYPES[self.dtype], op.address(x, op.rows, inputs), inputs, outputs, parts, rank),
+                _DTYPES[self.dtype],
+                op.address(x, op.rows, inputs),
+                inputs,
+                outputs,
+                parts,
+                rank,
                 op.address(adapters.ends, parts, dtype=torch.int32),
                 op.address(adapters.ranks, slots, parts, dtype=torch.int32),
                 op.address(adapters.down, slots, parts, rank, inputs, dtype=self.dtype),
@@ -215,41 +259,55 @@ class NativeBackend:
 
     def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
         with self.op(len(logits)) as op:
-            chosen, weights = op.output(choices, torch.int32), op.output(choices)
+            chosen = op.output(choices, torch.int32)
+            weights = op.output(choices)
             op.program.route(
-                *(op.address(logits, *logits.shape), logits.shape[1], choices, normalises),
-                *(op.indices(batch.table_rows), batch.padding_row, chosen.data_ptr(), weights.data_ptr()),
+                op.address(logits, *logits.shape),
+                logits.shape[1],
+                choices,
+                normalises,
+                op.indices(batch.table_rows),
+                batch.padding_row,
+                chosen.data_ptr(),
+                weights.data_ptr(),
             )
         return chosen, weights
 
     def experts(self, x: Tensor, chosen: Tensor, gate_up: list[Matrix], down: list[Matrix], first: int) -> Tensor:
-        width, inner = down[0].outputs, down[0].inputs
+        width = down[0].outputs
+        inner = down[0].inputs
         tokens = x.shape[1] // width
         with self.op(len(x)) as op:
-            room = (op.output(tokens * width), op.output(tokens * inner), op.output(tokens, torch.int32))
+            scratch = (op.output(tokens * width), op.output(tokens * inner), op.output(tokens, torch.int32))
             out = op.output(chosen.shape[1] * width)
             op.program.experts(
-                *(list(map(op.matrix, gate_up)), list(map(op.matrix, down)), first, chosen.shape[1] // tokens, tokens),
+                list(map(op.matrix, gate_up)),
+                list(map(op.matrix, down)),
+                first,
+                chosen.shape[1] // tokens,
+                tokens,
                 op.address(x, op.rows, tokens * width),
                 op.address(chosen, op.rows, chosen.shape[1], dtype=torch.int32),
-                *(each.data_ptr() for each in (*room, out)),
+                *(each.data_ptr() for each in (*scratch, out)),
             )
         return out
 
-    def blend(self, answers: Tensor, weights: Tensor) -> Tensor:
+    def blend(self, outputs: Tensor, weights: Tensor) -> Tensor:
         choices = weights.shape[1]
-        with self.op(len(answers)) as op:
-            out = op.output(width := answers.shape[1] // choices)
-            given = op.address(answers, op.rows, choices * width, strided=True)
+        width = outputs.shape[1] // choices
+        with self.op(len(outputs)) as op:
+            out = op.output(width)
+            given = op.address(outputs, op.rows, choices * width, strided=True)
             op.program.blend(
-                given, answers.stride(0), op.address(weights, op.rows, choices), choices, width, out.data_ptr()
+                given, outputs.stride(0), op.address(weights, op.rows, choices), choices, width, out.data_ptr()
             )
         return out
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor | None, cache: Cache, batch: TokenBatch, norm: HeadNorm | None = None
     ) -> Tensor:
-        size, kv_heads = cache.shape.head_size, cache.shape.kv_heads
+        size = cache.shape.head_size
+        kv_heads = cache.shape.kv_heads
         heads = qkv.shape[1] // size - 2 * kv_heads
         with self.op(len(qkv)) as op:
             op.program.rope_and_cache(
@@ -263,15 +321,26 @@ class NativeBackend:
         return qkv[:, : heads * size]
 
     def attention(
-        self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, sight: AttentionParams = CAUSAL
+        self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
     ) -> Tensor:
         heads = q.shape[1] // cache.shape.head_size
         with self.op(len(q)) as op:
             out = op.output(heads * cache.shape.head_size)
             queries = op.address(q, *out.shape, strided=True)
             kv = self._paged(op, cache, batch, heads)
-            seen = (sight.window, sight.cap, op.optional(sight.slopes, heads), sight.is_causal)
-            op.program.attention(kv, queries, q.stride(0), heads, scale, out.data_ptr(), *seen)
+            slopes = op.optional(params.slopes, heads)
+            op.program.attention(
+                kv,
+                queries,
+                q.stride(0),
+                heads,
+                scale,
+                out.data_ptr(),
+                params.window,
+                params.cap,
+                slopes,
+                params.is_causal,
+            )
         return out
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -283,23 +352,25 @@ class NativeBackend:
     def copy(self, x: Tensor) -> Tensor:
         return self.take_rows(x, torch.arange(len(x), dtype=torch.int32))
 
-    def steer(self, logits: Tensor, steering: LogitsEditBatch) -> None:
-        vocab_size, edits = logits.shape[1], len(steering.token_ids)
-        with self.op(len(steering.rows)) as op:
+    def steer(self, logits: Tensor, edits: LogitsEditBatch) -> None:
+        vocab_size = logits.shape[1]
+        num_edits = len(edits.token_ids)
+        with self.op(len(edits.rows)) as op:
             op.program.steer(
                 op.address(logits, *logits.shape),
                 vocab_size,
-                op.indices(steering.rows),
-                op.indices(steering.mask_of),
-                op.address(steering.masks, len(steering.masks), -(-vocab_size // 32), dtype=torch.int32),
-                op.indices(steering.edit_ends),
-                op.address(steering.token_ids, edits, dtype=torch.int32),
-                op.address(steering.edits, edits, 3),
+                op.indices(edits.rows),
+                op.indices(edits.mask_of),
+                op.address(edits.masks, len(edits.masks), -(-vocab_size // 32), dtype=torch.int32),
+                op.indices(edits.edit_ends),
+                op.address(edits.token_ids, num_edits, dtype=torch.int32),
+                op.address(edits.edits, num_edits, 3),
             )
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         with self.op(len(logits)) as op:
-            out, keys = op.output(1, torch.int32), op.address(sampling.noise_keys, op.rows, dtype=torch.int64)
+            out = op.output(1, torch.int32)
+            keys = op.address(sampling.noise_keys, op.rows, dtype=torch.int64)
             op.program.sample(*op.distribution(logits, sampling), keys, out.data_ptr())
         return out[:, 0]
 
@@ -309,7 +380,7 @@ class NativeBackend:
             op.program.probabilities(*op.distribution(logits, sampling), out.data_ptr())
         return out
 
-    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
+    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> TokenLogprobs:
         with self.op(len(rows)) as op:
             outputs = (op.output(1 + count, torch.int32), op.output(1 + count), op.output(1, torch.int32)[:, 0])
             op.program.score(
@@ -320,12 +391,12 @@ class NativeBackend:
                 count,
                 *(output.data_ptr() for output in outputs),
             )
-        return Scores(*outputs)
+        return TokenLogprobs(*outputs)
 
     def ladder(self, max_rows: int) -> list[int]:
         return []
 
-    def capture(self, step: Program[Result], max_rows: int, ladder: Sequence[int] = ()) -> Program[Result]:
+    def capture(self, step: Program[Result], max_rows: int, capture_sizes: Sequence[int] = ()) -> Program[Result]:
         recording = self._capturing = _Recording(_native.Program(self._processor), max_rows, ActivationPool())
         try:
             result = step(max_rows)
@@ -340,7 +411,7 @@ class NativeBackend:
 
     @contextmanager
     def op(self, rows: int) -> Iterator[_Recording]:
-        """Yields the program that an op joins: the capture, or else one that runs at once."""
+        """Yields the program for an op to join: the one being captured, or else a new one that runs at once."""
         if self._capturing is None:
             recording = _Recording(_native.Program(self._processor), rows)
             yield recording
@@ -351,7 +422,8 @@ class NativeBackend:
             yield self._capturing
 
     def _paged(self, op: _Recording, cache: Cache, batch: TokenBatch, heads: int) -> _native.PagedKV:
-        shape, tables = cache.shape, batch.block_tables
+        shape = cache.shape
+        tables = batch.block_tables
         if heads <= 0 or heads % shape.kv_heads:
             raise NoKernel(f"{heads} query heads cannot share {shape.kv_heads} KV heads")
         op.operands.append(cache)

@@ -1,4 +1,4 @@
-"""The ranks of one machine, whose collectives go through shared memory and so can be part of a captured step."""
+"""Collectives among the ranks of one machine. They go through shared memory, and so can be part of a captured step."""
 
 import mmap
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from tune.kernels.cpu import _native
 from tune.kernels.cpu.backend import NativeBackend
 from tune.kernels.interface import NoKernel
 
-_SLOT_FLOATS = 1 << 19  # more goes in several rounds
+_SLOT_FLOATS = 1 << 19  # what a rank can hand over at once; more takes several rounds
 
 
 def shared_bytes(ranks: int) -> int:
@@ -19,10 +19,12 @@ def shared_bytes(ranks: int) -> int:
 
 
 class SharedMemoryGroup:
-    """`memory` is the same zeroed `shared_bytes` for all ranks."""
+    """One rank's side of the collectives. All ranks map the same `memory`: `shared_bytes(ranks)` bytes of zeros."""
 
     def __init__(self, backend: NativeBackend, memory: mmap.mmap, rank: int, ranks: int) -> None:
-        self._backend, self._rank, self._memory = backend, rank, np.frombuffer(memory, np.uint8, shared_bytes(ranks))
+        self._backend = backend
+        self._rank = rank
+        self._memory = np.frombuffer(memory, np.uint8, shared_bytes(ranks))
         self._exchange = _native.Exchange(self._memory.ctypes.data, rank, ranks, _SLOT_FLOATS)
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -35,6 +37,7 @@ class SharedMemoryGroup:
         if max(widths) > _SLOT_FLOATS:
             raise NoKernel(f"a rank can hold at most {_SLOT_FLOATS} tokens of the vocabulary")
         with self._backend.op(len(x)) as op:
-            out, own = op.output(sum(widths), x.dtype), op.address(x.view(torch.float32), len(x), widths[self._rank])
+            out = op.output(sum(widths), x.dtype)
+            own = op.address(x.view(torch.float32), len(x), widths[self._rank])
             op.program.gather(self._exchange, own, list(widths), out.data_ptr())
         return out

@@ -12,7 +12,7 @@ from tune.kernels import host
 
 Bytes = NDArray[np.uint8]
 
-_ALIGNMENT = 64
+_ALIGNMENT_BYTES = 64  # a cache line
 _REGION_BYTES = 256 << 20
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many there are
 
@@ -25,7 +25,7 @@ def reserve(size_bytes: int) -> Bytes:
 
 
 def reserve_staggered(size_bytes: int, number: int) -> Bytes:
-    """For arrays that fill side by side, as the layers' caches do.
+    """Like `reserve`, for arrays that fill up at the same pace, as the layers' caches do.
 
     The first write to a huge page can take milliseconds. Each `number` starts elsewhere in its page, so that no step
     pays for all the arrays at once.
@@ -35,7 +35,7 @@ def reserve_staggered(size_bytes: int, number: int) -> Bytes:
 
 
 class Arena:
-    """Hands out consecutive zeroed pieces, so that small ones share huge pages."""
+    """A bump allocator of zeroed bytes. Its pieces are consecutive, so that small ones share huge pages."""
 
     def __init__(self) -> None:
         self._rest: Bytes = np.empty(0, np.uint8)
@@ -44,7 +44,7 @@ class Arena:
         if size_bytes > len(self._rest):
             self._rest = reserve(max(size_bytes, _REGION_BYTES))
         piece = self._rest[:size_bytes]
-        self._rest = self._rest[size_bytes + -size_bytes % _ALIGNMENT :]
+        self._rest = self._rest[size_bytes + -size_bytes % _ALIGNMENT_BYTES :]
         return piece
 
 

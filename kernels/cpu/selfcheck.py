@@ -21,6 +21,7 @@ _LENGTHS = [270, *range(1, 13)]
 
 
 def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
+    """Returns each op's result on fixed random inputs, by the op's name."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -29,25 +30,35 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
     positions = torch.cat([torch.arange(length) for length in _LENGTHS]).int()
     table_rows = torch.repeat_interleave(torch.tensor(_LENGTHS)).int()
     tables = torch.arange(len(_LENGTHS) * 17).view(-1, 17).int()
-    batch, tokens = TokenBatch(positions, table_rows, tables, adapter_slots=tables[:, 0] % 3 - 1), len(positions)
+    batch = TokenBatch(positions, table_rows, tables, adapter_slots=tables[:, 0] % 3 - 1)
+    tokens = len(positions)
     cache = ops.cache(CacheShape(tables.numel(), 16, kv_heads=1, head_size=32))
     plain = ops.matrix([random(75, 80)], [random(75)])
     gated = ops.matrix([random(40, 80), random(40, 80)], gated=True)
     x = random(tokens, 80)
     q = ops.rope_and_cache(random(tokens, 96), random(270, 32) / 2, cache, batch, HeadNorm(random(2, 32), 1e-5))
     temperature, min_p, top_k, top_p = torch.tensor([[0, 1, 1], [0, 0.01, 0], [0, 0, 9], [1, 1, 0.8]])
-    sampling = SamplingBatch(temperature, min_p, top_k.int(), top_p, torch.arange(3))
-    three, steered = positions[:3], random(3, 80)
-    ops.steer(steered, LogitsEditBatch(three, three - 1, (random(3, 3) * 1e9).int(), three + 1, three, random(3, 3)))
+    sampling = SamplingBatch(
+        temperature=temperature, min_p=min_p, top_k=top_k.int(), top_p=top_p, noise_keys=torch.arange(3)
+    )
+    rows = positions[:3]
+    edited = random(3, 80)
+    edits = LogitsEditBatch(
+        rows=rows,
+        mask_of=rows - 1,
+        masks=(random(3, 3) * 1e9).int(),
+        edit_ends=rows + 1,
+        token_ids=rows,
+        edits=random(3, 3),
+    )
+    ops.steer(edited, edits)
     chosen, weights = ops.route(random(tokens, 5), 2, True, batch)
     stacks = ops.stack(5, lambda _: random(2, 8, 80).unbind(), gated=True), ops.stack(5, lambda _: [random(80, 8)])
-    ranks, adapted = torch.tensor([[3, 4], [4, 0]]).int(), random(tokens, 75)
-    ops.adapt(
-        x,
-        adapted,
-        LowRank(torch.tensor([40, 75]).int(), ranks, random(2, 2, 4, 80).to(ops.dtype), random(2, 4, 75).to(ops.dtype)),
-        batch,
-    )
+    ranks = torch.tensor([[3, 4], [4, 0]]).int()
+    adapted = random(tokens, 75)
+    down = random(2, 2, 4, 80).to(ops.dtype)
+    up = random(2, 4, 75).to(ops.dtype)
+    ops.adapt(x, adapted, LowRank(torch.tensor([40, 75]).int(), ranks, down, up), batch)
     return {
         "layer_norm": ops.layer_norm(x, random(80), random(80), 1e-5, random(tokens, 80)),
         "activate": torch.cat([ops.activate(x, "gelu", False), ops.activate(x, "gelu_tanh", True)], 1),
@@ -56,15 +67,15 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
         "adapt": adapted,
         "window": ops.attention(q, cache, batch, 0.2, AttentionParams(20, 3, random(1) / 10)),
         "embed": ops.embed(positions % 75, plain),
-        "linear": torch.cat([ops.linear(x[:rows], plain) for rows in (*range(1, 13), 40)]),
+        "linear": torch.cat([ops.linear(x[:count], plain) for count in (*range(1, 13), 40)]),
         "gated linear": ops.linear(x[:40], gated),
         "rms_norm": ops.rms_norm(x, random(80), 1e-5, random(tokens, 80)),
         "rope": q,
         "attention": ops.attention(q, cache, batch, 0.2),
-        "steer": steered.clamp(min=-9),
+        "steer": edited.clamp(min=-9),
         "sample": ops.sample(x[:3], sampling).float()[None],
         "probabilities": ops.probabilities(x[:3], sampling),
-        "score": ops.score(x, three, three, 5).logprobs,
+        "score": ops.score(x, rows, rows, 5).logprobs,
     }
 
 

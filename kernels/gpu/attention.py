@@ -1,7 +1,8 @@
-"""Paged attention over a flat batch: one kernel for prefill and decode, and one that joins split contexts.
+"""Paged attention over a flat batch: one kernel for prefill and decode, and one that merges split contexts (split-KV).
 
-A program's rows are the query heads of one KV head, for each token of a tile. Keys come in runs that are fixed by
-their position, so unless a context is split, a token's result does not depend on its batch.
+worklist.py cuts a step into tasks, and a program runs one task for one KV head. Its rows are that KV head's query
+heads, for each token of the task. It reads the keys in tiles at fixed positions, with an online softmax. So unless a
+context is split, a token's result does not depend on its batch.
 """
 
 import math
@@ -16,11 +17,11 @@ from tune.kernels.gpu.paging import shape_of
 from tune.kernels.gpu.worklist import MERGE_WORDS, TASK_WORDS
 from tune.kernels.interface import AttentionParams, NoKernel, TokenBatch
 
-_RUN_BYTES = 8 << 10  # of keys, and as many of values
-_MOST_SHARES = 128
+_KEY_TILE_BYTES = 8 << 10  # of keys, and as many of values
+_MAX_SPLITS = 128  # of a step's keys
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _SLOTS_AT_ONCE = tl.constexpr(32)
-_NO_SCORE = tl.constexpr(-1e30)  # finite, for a row that sees no key of its part
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees no key of its split gives no NaN
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -30,12 +31,12 @@ def _attend(
     tables: tl.tensor,
     tasks: tl.tensor,
     out: tl.tensor,
-    parts: tl.tensor,  # [slot, token of the tile, head, head size]
-    part_weights: tl.tensor,  # [slot, token of the tile, head], as logarithms to base 2
+    partials: tl.tensor,  # [slot, token of the tile, head, head size]
+    partial_lse: tl.tensor,  # [slot, token of the tile, head], the log-sum-exp to base 2
     slopes: tl.tensor,
     table_width: int,
     scale: float,  # includes log2(e)
-    CAP: tl.constexpr,  # likewise
+    CAP: tl.constexpr,  # also times log2(e)
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
     Q_STRIDE: tl.constexpr,
@@ -47,113 +48,166 @@ def _attend(
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    task, kv_head = tasks + tl.program_id(0) // KV_HEADS * TASK_WORDS, tl.program_id(0) % KV_HEADS
-    first, count, slot = tl.load(task).to(tl.int64), tl.load(task + 1), tl.load(task + 6)
-    table, position = tables + tl.load(task + 2) * table_width, tl.load(task + 3)
-    first_key, end = tl.load(task + 4), tl.load(task + 5)
+    """Writes a task's attention to `out`, or to its slot of `partials` if its context is split."""
+    task = tasks + tl.program_id(0) // KV_HEADS * TASK_WORDS
+    kv_head = tl.program_id(0) % KV_HEADS
+    first = tl.load(task).to(tl.int64)
+    count = tl.load(task + 1)
+    slot = tl.load(task + 6)
+    table = tables + tl.load(task + 2) * table_width
+    position = tl.load(task + 3)
+    first_key = tl.load(task + 4)
+    end = tl.load(task + 5)
     if count == 0:
         return
-    token, head = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    token = tl.arange(0, ROWS) // GROUP
+    head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
     dim = tl.arange(0, DIMS)[None, :]
-    inside = (token < count)[:, None] & (dim < HEAD_SIZE)
-    queries = tl.load(q + ((first + token) * Q_STRIDE + head * HEAD_SIZE)[:, None] + dim, inside, 0.0)
-    own = (position + token)[:, None]
+    query_mask = (token < count)[:, None] & (dim < HEAD_SIZE)
+    queries = tl.load(q + ((first + token) * Q_STRIDE + head * HEAD_SIZE)[:, None] + dim, query_mask, 0.0)
+    query_position = (position + token)[:, None]
 
-    top, total = tl.full((ROWS,), _NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, DIMS), tl.float32)
+    row_max = tl.full((ROWS,), _NO_SCORE, tl.float32)
+    row_sum = tl.zeros((ROWS,), tl.float32)
+    acc = tl.zeros((ROWS, DIMS), tl.float32)
     for start in range(first_key, end, KEYS):
         key = start + tl.arange(0, KEYS)
-        kept = key < end
+        key_mask = key < end
         if WINDOW:
-            kept &= key > position - WINDOW
-        block = tl.load(table + key // BLOCK_SIZE, kept, 0).to(tl.int64)
-        at = cache + (((block * (2 * KV_HEADS) + kv_head) * BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_SIZE)[:, None] + dim
-        written = kept[:, None] & (dim < HEAD_SIZE)  # what another owner left may be NaN
-        keys, values = tl.load(at, written, 0.0), tl.load(at + KV_HEADS * BLOCK_SIZE * HEAD_SIZE, written, 0.0)
+            key_mask &= key > position - WINDOW
+        block = tl.load(table + key // BLOCK_SIZE, key_mask, 0).to(tl.int64)
+        key_ptrs = (
+            cache + (((block * (2 * KV_HEADS) + kv_head) * BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_SIZE)[:, None] + dim
+        )
+        kv_mask = key_mask[:, None] & (dim < HEAD_SIZE)  # a block's previous owner may have left NaN
+        keys = tl.load(key_ptrs, kv_mask, 0.0)
+        values = tl.load(key_ptrs + KV_HEADS * BLOCK_SIZE * HEAD_SIZE, kv_mask, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if slopes is not None:
-            scores += tl.load(slopes + head)[:, None] * _LOG2_E * (key[None, :] - own)
+            scores += tl.load(slopes + head)[:, None] * _LOG2_E * (key[None, :] - query_position)
         if CAUSAL:
-            scores = tl.where(key[None, :] <= tl.minimum(own, end - 1), scores, -math.inf)
+            scores = tl.where(key[None, :] <= tl.minimum(query_position, end - 1), scores, -math.inf)
         else:
-            scores = tl.where(kept[None, :], scores, -math.inf)
+            scores = tl.where(key_mask[None, :], scores, -math.inf)
         if WINDOW:
-            scores = tl.where(key[None, :] > own - WINDOW, scores, -math.inf)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+            scores = tl.where(key[None, :] > query_position - WINDOW, scores, -math.inf)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
 
-    total = tl.maximum(total, 1.0)  # it is less only if no key was seen
-    mixed /= total[:, None]
+    row_sum = tl.maximum(row_sum, 1.0)  # it is less only if no key was seen
+    acc /= row_sum[:, None]
     if slot < 0:
-        tl.store(out + ((first + token) * (KV_HEADS * GROUP) + head)[:, None] * HEAD_SIZE + dim, mixed, inside)
+        tl.store(out + ((first + token) * (KV_HEADS * GROUP) + head)[:, None] * HEAD_SIZE + dim, acc, query_mask)
     else:
-        part = (slot * (ROWS // GROUP) + token) * (KV_HEADS * GROUP) + head
-        tl.store(parts + part[:, None] * HEAD_SIZE + dim, mixed, inside)
-        tl.store(part_weights + part, top + tl.log2(total), token < count)
+        partial = (slot * (ROWS // GROUP) + token) * (KV_HEADS * GROUP) + head
+        tl.store(partials + partial[:, None] * HEAD_SIZE + dim, acc, query_mask)
+        tl.store(partial_lse + partial, row_max + tl.log2(row_sum), token < count)
 
 
 @triton.jit
 def _merge(
     merges: tl.tensor,
-    parts: tl.tensor,
-    part_weights: tl.tensor,
+    partials: tl.tensor,
+    partial_lse: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     TILE: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    merge, head, dim = merges + tl.program_id(0) * MERGE_WORDS, tl.program_id(1), tl.arange(0, DIMS)
-    first, count = tl.load(merge).to(tl.int64), tl.load(merge + 1)
-    first_slot, slots = tl.load(merge + 2), tl.load(merge + 3)
+    """Combines the partial results of one split context and one head, weighted by their log-sum-exp."""
+    merge = merges + tl.program_id(0) * MERGE_WORDS
+    head = tl.program_id(1)
+    dim = tl.arange(0, DIMS)
+    first = tl.load(merge).to(tl.int64)
+    count = tl.load(merge + 1)
+    first_slot = tl.load(merge + 2)
+    slots = tl.load(merge + 3)
     for token in range(count):
-        top, total, mixed = tl.full((), _NO_SCORE, tl.float32), tl.zeros((), tl.float32), tl.zeros((DIMS,), tl.float32)
+        row_max = tl.full((), _NO_SCORE, tl.float32)
+        row_sum = tl.zeros((), tl.float32)
+        acc = tl.zeros((DIMS,), tl.float32)
         for start in range(0, slots, _SLOTS_AT_ONCE):
             slot = start + tl.arange(0, _SLOTS_AT_ONCE)
-            part = ((first_slot + slot) * TILE + token) * HEADS + head
-            scores = tl.load(part_weights + part, slot < slots, -math.inf)
-            written = (slot < slots)[:, None] & (dim < HEAD_SIZE)[None, :]
-            values = tl.load(parts + part[:, None] * HEAD_SIZE + dim[None, :], written, 0.0)
-            new_top = tl.maximum(top, tl.max(scores))
-            weights, kept = tl.exp2(scores - new_top), tl.exp2(top - new_top)
-            top, total = new_top, total * kept + tl.sum(weights)
-            mixed = mixed * kept + tl.sum(weights[:, None] * values, 0)
-        tl.store(out + ((first + token) * HEADS + head) * HEAD_SIZE + dim, mixed / total, dim < HEAD_SIZE)
+            partial = ((first_slot + slot) * TILE + token) * HEADS + head
+            scores = tl.load(partial_lse + partial, slot < slots, -math.inf)
+            mask = (slot < slots)[:, None] & (dim < HEAD_SIZE)[None, :]
+            values = tl.load(partials + partial[:, None] * HEAD_SIZE + dim[None, :], mask, 0.0)
+            new_max = tl.maximum(row_max, tl.max(scores))
+            weights = tl.exp2(scores - new_max)
+            rescale = tl.exp2(row_max - new_max)
+            row_max = new_max
+            row_sum = row_sum * rescale + tl.sum(weights)
+            acc = acc * rescale + tl.sum(weights[:, None] * values, 0)
+        tl.store(out + ((first + token) * HEADS + head) * HEAD_SIZE + dim, acc / row_sum, dim < HEAD_SIZE)
 
 
 def attention(
-    q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: AttentionParams, programs: int
+    q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, params: AttentionParams, programs: int
 ) -> Tensor:
-    """Long contexts are split until there is work for about so many `programs`."""
-    shape, tables = shape_of(cache), batch.block_tables
-    heads, dims = q.shape[1] // shape.head_size, max(16, triton.next_power_of_2(shape.head_size))
+    """Runs attention. Long contexts are split until there is work for about `programs` programs."""
+    shape = shape_of(cache)
+    tables = batch.block_tables
+    heads = q.shape[1] // shape.head_size
+    dims = max(16, triton.next_power_of_2(shape.head_size))
     if heads % shape.kv_heads:
         raise NoKernel(f"{heads} query heads cannot share {shape.kv_heads} KV heads")
-    group, is_wide = heads // shape.kv_heads, q.dtype == torch.float32
+    group = heads // shape.kv_heads
+    is_float32 = q.dtype == torch.float32
     # Hopper's matrix instruction has 64 rows. A decode fills few of them, but it waits for memory anyway.
-    rows = max(16 if is_wide else 64, triton.next_power_of_2(group))
-    keys = min(max(_RUN_BYTES // (dims * q.itemsize), 16), 32 if is_wide else 64)
-    cut = (rows // group, keys, min(max(programs // shape.kv_heads, 1), _MOST_SHARES), sight.window, sight.is_causal)
-    if cut not in batch.derived:
-        batch.derived[cut] = worklist.plan(batch, *cut)
-    work: worklist.Worklist = batch.derived[cut]
+    rows = max(16 if is_float32 else 64, triton.next_power_of_2(group))
+    keys = min(max(_KEY_TILE_BYTES // (dims * q.itemsize), 16), 32 if is_float32 else 64)
+    splits = min(max(programs // shape.kv_heads, 1), _MAX_SPLITS)
+    tiling = (rows // group, keys, splits, params.window, params.is_causal)
+    if tiling not in batch.derived:  # layers that are tiled alike share a worklist
+        batch.derived[tiling] = worklist.plan(batch, *tiling)
+    work: worklist.Worklist = batch.derived[tiling]
 
     out = q.new_empty(q.shape)
-    part_weights = q.new_empty((work.slots, rows // group, heads), dtype=torch.float32)
-    parts = part_weights.new_empty((*part_weights.shape, shape.head_size))
+    partial_lse = q.new_empty((work.slots, rows // group, heads), dtype=torch.float32)
+    partials = partial_lse.new_empty((*partial_lse.shape, shape.head_size))
+    # Loads of table entries and of keys share the pipeline's stages. With fewer than 5, none overlaps the arithmetic.
+    stages = 3 if is_float32 else 5
     _attend[(len(work.tasks) * shape.kv_heads,)](
-        *(q, cache, tables, work.tasks, out, parts, part_weights, sight.slopes, tables.stride(0)),
-        *(scale * _LOG2_E.value, sight.cap * _LOG2_E.value, sight.window, sight.is_causal),
-        *(q.stride(0), group, shape.kv_heads, shape.head_size, shape.block_size, rows, keys, dims),
-        # The table's entries and the keys share the stages. With fewer than 5, no load overlaps the arithmetic.
-        num_stages=3 if is_wide else 5,
+        q,
+        cache,
+        tables,
+        work.tasks,
+        out,
+        partials,
+        partial_lse,
+        params.slopes,
+        tables.stride(0),
+        scale * _LOG2_E.value,
+        CAP=params.cap * _LOG2_E.value,
+        WINDOW=params.window,
+        CAUSAL=params.is_causal,
+        Q_STRIDE=q.stride(0),
+        GROUP=group,
+        KV_HEADS=shape.kv_heads,
+        HEAD_SIZE=shape.head_size,
+        BLOCK_SIZE=shape.block_size,
+        ROWS=rows,
+        KEYS=keys,
+        DIMS=dims,
+        num_stages=stages,
     )
     if len(work.merges):
         _merge[len(work.merges), heads](
-            work.merges, parts, part_weights, out, heads, shape.head_size, rows // group, dims, num_stages=1
+            work.merges,
+            partials,
+            partial_lse,
+            out,
+            HEADS=heads,
+            HEAD_SIZE=shape.head_size,
+            TILE=rows // group,
+            DIMS=dims,
+            num_stages=1,
         )
     return out

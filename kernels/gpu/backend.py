@@ -20,18 +20,20 @@ from tune.kernels.interface import (
     LogitsEditBatch,
     LowRank,
     SamplingBatch,
-    Scores,
     TokenBatch,
+    TokenLogprobs,
 )
 from tune.kernels.reference import quantize
 
-# A larger step takes so long that launching it op by op is hidden, and it is spared the padding.
+# A larger step gets no CUDA graph. It takes so long that the launches are hidden, and it is spared the padding.
 _MAX_GRAPH_ROWS = 1024
-_QUANTIZED_AT_ONCE = 4096  # rows
+_ROWS_LOADED_AT_ONCE = 4096  # bounds the float32 copy that quantizing needs
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A linear layer's weight and bias on the device. A stack of experts has one more dimension in front."""
+
     weight: Tensor
     scales: Tensor | None  # [outputs], for int8 weights
     bias: Tensor | None
@@ -39,7 +41,10 @@ class Matrix:
 
 
 class TritonBackend:
-    """On the CPU it needs Triton's interpreter. Token ids, positions and block ids are trusted to be in range."""
+    """The op interface on a GPU, or on the CPU under Triton's interpreter.
+
+    Token ids, positions and block ids are trusted to be in range.
+    """
 
     def __init__(
         self,
@@ -51,11 +56,19 @@ class TritonBackend:
         deterministic: bool = False,
         compile: bool = False,
     ) -> None:
-        """`programs` is how many of attention's the device runs at once."""
-        self.dtype, self.activation_dtype, self.device = dtype, dtype, device
-        self.description = f"triton ({device.name}{', deterministic' * deterministic}{', compiled' * compile})"
+        """`programs` is how many programs of the attention kernel the device runs at once."""
+        self.dtype = dtype
+        self.activation_dtype = dtype
+        self.device = device
+        details = [device.name]
+        if deterministic:
+            details.append("deterministic")
+        if compile:
+            details.append("compiled")
+        self.description = f"triton ({', '.join(details)})"
         self.numerics = f"{self.description} {torch.__version__}"
-        self._int8, self.is_invariant = int8, deterministic
+        self._int8 = int8
+        self.is_invariant = deterministic
         self._attention_programs = 1 if deterministic else programs
         self._dense = dense.compiled_linear() if compile else dense.linear
 
@@ -68,7 +81,6 @@ class TritonBackend:
         return Matrix(weight, scales, bias, gated)
 
     def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> Matrix:
-        """A matrix with one more dimension in front."""
         first = parts_of(0)
         weight, scales = self._reserve((count, sum(map(len, first)), first[0].shape[1]), self._int8)
         for index in range(count):
@@ -81,12 +93,14 @@ class TritonBackend:
 
     def _fill(self, weight: Tensor, scales: Tensor | None, parts: Sequence[Tensor]) -> None:
         first = 0
-        for rows in (rows for part in parts for rows in part.split(_QUANTIZED_AT_ONCE)):
-            values, end = rows.to(self.device.place).to(self.dtype), first + len(rows)
+        for rows in (rows for part in parts for rows in part.split(_ROWS_LOADED_AT_ONCE)):
+            values = rows.to(self.device.place).to(self.dtype)
+            end = first + len(rows)
             if scales is not None:
                 values, scale = quantize(values.float())
                 scales[first:end] = scale[:, 0]
-            weight[first:end], first = values, end
+            weight[first:end] = values
+            first = end
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device.place, torch.float32, copy=True).contiguous()
@@ -115,9 +129,15 @@ class TritonBackend:
         return rowwise.norm(x, weight, None, eps, residual, False, self.dtype)
 
     def layer_norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None, renews: bool = False
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        residual: Tensor | None = None,
+        post_norm: bool = False,
     ) -> Tensor:
-        return rowwise.norm(x, weight, bias, eps, residual, renews, self.dtype)
+        return rowwise.norm(x, weight, bias, eps, residual, post_norm, self.dtype)
 
     def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
         return rowwise.activate(x, kind, gated)
@@ -136,12 +156,12 @@ class TritonBackend:
 
     def experts(self, x: Tensor, chosen: Tensor, gate_up: Matrix, down: Matrix, first: int) -> Tensor:
         tokens = x.view(-1, down.weight.shape[1])
-        picks = experts.Picks(chosen.view(len(tokens), -1), first, len(down.weight), self.is_invariant)
-        inner = rowwise.activate(picks.matmul(tokens, gate_up.weight, gate_up.scales), "silu", gated=True)
-        return picks.matmul(inner, down.weight, down.scales).view(len(x), -1)
+        assignments = experts.Assignments(chosen.view(len(tokens), -1), first, len(down.weight), self.is_invariant)
+        inner = rowwise.activate(assignments.matmul(tokens, gate_up.weight, gate_up.scales), "silu", gated=True)
+        return assignments.matmul(inner, down.weight, down.scales).view(len(x), -1)
 
-    def blend(self, answers: Tensor, weights: Tensor) -> Tensor:
-        return experts.blend(answers, weights)
+    def blend(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        return experts.blend(outputs, weights)
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch, norm: HeadNorm | None = None
@@ -149,9 +169,9 @@ class TritonBackend:
         return paging.rope_and_cache(qkv, rope, cache, batch, norm)
 
     def attention(
-        self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, sight: AttentionParams = CAUSAL
+        self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
     ) -> Tensor:
-        return attention.attention(q, cache, batch, scale, sight, self._attention_programs)
+        return attention.attention(q, cache, batch, scale, params, self._attention_programs)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x.index_select(0, indices)
@@ -159,8 +179,8 @@ class TritonBackend:
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def steer(self, logits: Tensor, steering: LogitsEditBatch) -> None:
-        steer(logits, steering)
+    def steer(self, logits: Tensor, edits: LogitsEditBatch) -> None:
+        steer(logits, edits)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         return sample(logits, sampling)
@@ -168,16 +188,17 @@ class TritonBackend:
     def probabilities(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         return probabilities(logits, sampling)
 
-    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> Scores:
+    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> TokenLogprobs:
         return score(logits, rows, targets, count)
 
     def ladder(self, max_rows: int) -> list[int]:
-        """Sizes rise by up to a quarter, once they are past 32."""
+        """The sizes double up to 8 and rise by 8 up to 64. Then each is at most a quarter above the last."""
         sizes = [1]
-        while (rows := sizes[-1]) < min(max_rows, _MAX_GRAPH_ROWS):
+        while sizes[-1] < min(max_rows, _MAX_GRAPH_ROWS):
+            rows = sizes[-1]
             rise = rows if rows < 8 else min(max((1 << rows.bit_length()) // 8, 8), MAX_PADDING)
             sizes.append(min(rows + rise, max_rows))
         return sizes
 
-    def capture(self, step: Program[Result], max_rows: int, ladder: Sequence[int] = ()) -> Program[Result]:
-        return self.device.record(step, ladder)
+    def capture(self, step: Program[Result], max_rows: int, capture_sizes: Sequence[int] = ()) -> Program[Result]:
+        return self.device.record(step, capture_sizes)

@@ -14,14 +14,17 @@ from tune.kernels.device import Program, Result
 
 
 class Cuda:
-    """All steps join one stream. Pinned memory comes from torch's pool, which reuses none while a copy needs it."""
+    """One NVIDIA GPU as a device.
+
+    All steps run on one stream. Pinned memory comes from torch's pool, which reuses none while a copy needs it.
+    """
 
     is_queued = True
 
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
         self.name: str = properties.name
-        # Of attention. Their shared memory and registers fit three to a multiprocessor of an H100, and two of an A100.
+        # By shared memory and registers, a multiprocessor fits three attention programs on an H100, and two on an A100.
         self.programs_at_once: int = properties.multi_processor_count * (3 if properties.major in (9, 10) else 2)
         self.place = torch.device("cuda", index)
         self.index = index
@@ -30,18 +33,19 @@ class Cuda:
         return torch.cuda.device(self.index)
 
     def aside(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        (so_far := torch.cuda.Event()).record(torch.cuda.current_stream(self.index))
+        issued_so_far = torch.cuda.Event()
+        issued_so_far.record(torch.cuda.current_stream(self.index))
 
         @contextlib.contextmanager
-        def on_the_side() -> Iterator[None]:
+        def on_side_stream() -> Iterator[None]:
             with self.current(), torch.cuda.stream(self._side_stream):
-                self._side_stream.wait_event(so_far)
+                self._side_stream.wait_event(issued_so_far)
                 try:
                     yield
                 finally:
                     self._side_stream.synchronize()
 
-        return on_the_side
+        return on_side_stream
 
     @functools.cached_property
     def _side_stream(self) -> Any:
@@ -71,10 +75,15 @@ class Cuda:
         return wait
 
     def record(self, step: Program[Result], sizes: Sequence[int]) -> Program[Result]:
-        """The graphs share a pool, and the largest sizes it. So a result lasts only until the next replay."""
+        """Captures a CUDA graph for each size. They share one memory pool, so a result lasts until the next replay.
+
+        The largest is captured first, so that the others fit in its memory.
+        """
         if not sizes:
             return step
-        graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.index)
+        graphs = {}
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream(self.index)
         torch.cuda.synchronize(self.index)
         for rows in sorted(sizes, reverse=True):
             with torch.cuda.stream(stream):

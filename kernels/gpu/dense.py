@@ -11,7 +11,7 @@ from tune.kernels.gpu import rowwise
 Linear = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]  # x, weight, bias, whether it is gated
 
 _COMPILED_ROWS = (1, 2, 4, 8, 16)
-_MOST_VARIANTS = 256  # of sizes and shapes of weights
+_MAX_VARIANTS = 256  # torch.compile makes one for each number of rows and each shape of weight
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
@@ -20,7 +20,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tenso
 
 
 def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Rounding the sums to bfloat16 would move a probability by up to 6%."""
+    """Returns float32 logits, since rounding them to bfloat16 would move a probability by up to 6%."""
     if x.is_cpu or x.dtype == torch.float32:
         out = x.float() @ weight.float().T
     else:
@@ -37,9 +37,10 @@ def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tenso
 
 
 def compiled_linear() -> Linear:
-    """Inductor times its own kernels against cuBLAS, fuses what follows, and for one row tunes a reduction.
+    """Returns `linear` under torch.compile.
 
-    It tunes a kernel for one size only, so each of a few small sizes gets its own, and the others keep cuBLAS.
+    Inductor times its own kernels against cuBLAS, fuses the activation, and for one row tunes a reduction. It tunes a
+    kernel for one size only, so each of a few small sizes gets its own, and the others keep cuBLAS.
     """
     compiled = torch.compile(
         _plain, fullgraph=True, dynamic=False, options={"max_autotune_gemm": True, "coordinate_descent_tuning": True}
@@ -48,7 +49,7 @@ def compiled_linear() -> Linear:
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
         if len(x) not in _COMPILED_ROWS:
             return linear(x, weight, bias, gated)
-        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+        with torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS):
             return compiled(x, weight, bias, gated)
 
     return run

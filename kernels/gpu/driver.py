@@ -9,14 +9,16 @@ _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU, as the driver describes it."""
+
     index: int
     name: str
     capability: tuple[int, int]
     total_bytes: int
 
 
-def _started() -> ctypes.CDLL | None:
-    """Every function of the driver returns 0 on success."""
+def _load_driver() -> ctypes.CDLL | None:
+    """Returns the initialised driver, or None if there is none that works. Its functions return 0 on success."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -25,17 +27,24 @@ def _started() -> ctypes.CDLL | None:
 
 
 def _handle(cuda: ctypes.CDLL, index: int) -> c_int:
-    cuda.cuDeviceGet(byref(handle := c_int()), index)
+    handle = c_int()
+    cuda.cuDeviceGet(byref(handle), index)
     return handle
 
 
 def gpus() -> list[Gpu]:
-    if not (cuda := _started()):
+    cuda = _load_driver()
+    if not cuda:
         return []
-    found, name = [], ctypes.create_string_buffer(256)
-    cuda.cuDeviceGetCount(byref(count := c_int()))
+    found = []
+    name = ctypes.create_string_buffer(256)
+    count = c_int()
+    cuda.cuDeviceGetCount(byref(count))
     for index in range(count.value):
-        handle, major, minor, total = _handle(cuda, index), c_int(), c_int(), c_size_t()
+        handle = _handle(cuda, index)
+        major = c_int()
+        minor = c_int()
+        total = c_size_t()
         cuda.cuDeviceGetName(name, len(name), handle)
         cuda.cuDeviceGetAttribute(byref(major), _MAJOR, handle)
         cuda.cuDeviceGetAttribute(byref(minor), _MINOR, handle)
@@ -47,17 +56,25 @@ def gpus() -> list[Gpu]:
 def cuda_version() -> tuple[int, int]:
     """Returns the latest version of CUDA that the driver supports."""
     version = c_int()
-    if cuda := _started():
+    cuda = _load_driver()
+    if cuda:
         cuda.cuDriverGetVersion(byref(version))
     return version.value // 1000, version.value % 1000 // 10
 
 
 def free_bytes(gpu: Gpu) -> int:
     """Returns what a new process could take, which is nothing if there is no room for its context."""
-    cuda, context, free = _started(), c_void_p(), c_size_t()
-    if cuda and not cuda.cuDevicePrimaryCtxRetain(byref(context), handle := _handle(cuda, gpu.index)):
-        cuda.cuCtxPushCurrent_v2(context)
-        cuda.cuMemGetInfo_v2(byref(free), byref(c_size_t()))
-        cuda.cuCtxPopCurrent_v2(byref(context))
-        cuda.cuDevicePrimaryCtxRelease_v2(handle)
+    cuda = _load_driver()
+    if not cuda:
+        return 0
+    handle = _handle(cuda, gpu.index)
+    context = c_void_p()
+    error = cuda.cuDevicePrimaryCtxRetain(byref(context), handle)
+    if error:
+        return 0
+    free = c_size_t()
+    cuda.cuCtxPushCurrent_v2(context)
+    cuda.cuMemGetInfo_v2(byref(free), byref(c_size_t()))
+    cuda.cuCtxPopCurrent_v2(byref(context))
+    cuda.cuDevicePrimaryCtxRelease_v2(handle)
     return free.value

@@ -13,6 +13,7 @@ _HEADS_PER_PROGRAM = 16
 
 
 def sizes(shape: CacheShape) -> tuple[int, int, int, int]:
+    """Returns the dimensions of a cache's tensor."""
     return shape.num_blocks, 2 * shape.kv_heads, shape.block_size, shape.head_size
 
 
@@ -39,23 +40,27 @@ def _rope_and_cache(
     SOME_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
+    """Handles some heads of one token. `low` and `high` are the two halves of a head, which rope pairs."""
     token = tl.program_id(0).to(tl.int64)
-    head, pair = tl.program_id(1) * SOME_HEADS + tl.arange(0, SOME_HEADS)[:, None], tl.arange(0, PAIRS)[None, :]
+    head = tl.program_id(1) * SOME_HEADS + tl.arange(0, SOME_HEADS)[:, None]
+    pair = tl.arange(0, PAIRS)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + pair
     low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
 
-    position, turns = tl.load(positions + token), head < HEADS + KV_HEADS
+    position = tl.load(positions + token)
+    is_q_or_k = head < HEADS + KV_HEADS
     if gains is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
         gain = gains + tl.where(head < HEADS, 0, 2 * HALF) + pair
-        low = tl.where(turns, low * scale * tl.load(gain, inside, 0.0), low)
-        high = tl.where(turns, high * scale * tl.load(gain + HALF, inside, 0.0), high)
+        low = tl.where(is_q_or_k, low * scale * tl.load(gain, inside, 0.0), low)
+        high = tl.where(is_q_or_k, high * scale * tl.load(gain + HALF, inside, 0.0), high)
     if rope is not None:
         row = position if rope_rows is None else tl.load(rope_rows + token)
         angles = rope + row * (2 * HALF) + pair
-        cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
-        low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
+        cos = tl.load(angles, pair < HALF, 0.0)
+        sin = tl.load(angles + HALF, pair < HALF, 0.0)
+        low, high = tl.where(is_q_or_k, low * cos - high * sin, low), tl.where(is_q_or_k, high * cos + low * sin, high)
 
     block = tl.load(tables + tl.load(table_rows + token) * table_width + position // BLOCK_SIZE).to(tl.int64)
     slot = cache + ((block * (2 * KV_HEADS) + head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE) * (2 * HALF) + pair
@@ -66,12 +71,29 @@ def _rope_and_cache(
 
 
 def rope_and_cache(qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch, norm: HeadNorm | None) -> Tensor:
-    """The queries are rotated where they lie."""
-    shape, tables = shape_of(cache), batch.block_tables
-    all_heads, half = qkv.shape[1] // shape.head_size, shape.head_size // 2
-    heads, (gains, eps) = all_heads - 2 * shape.kv_heads, (norm.gains, norm.eps) if norm else (None, 0.0)
+    """Rotates the queries in place and returns them, and writes the keys and values to the cache."""
+    shape = shape_of(cache)
+    tables = batch.block_tables
+    all_heads = qkv.shape[1] // shape.head_size
+    half = shape.head_size // 2
+    heads = all_heads - 2 * shape.kv_heads
+    gains, eps = (norm.gains, norm.eps) if norm else (None, 0.0)
     _rope_and_cache[len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
-        *(qkv, rope, batch.rope_rows, gains, cache, batch.positions, batch.table_rows, tables, tables.stride(0), eps),
-        *(heads, shape.kv_heads, half, shape.block_size, _HEADS_PER_PROGRAM, triton.next_power_of_2(half)),
+        qkv,
+        rope,
+        batch.rope_rows,
+        gains,
+        cache,
+        batch.positions,
+        batch.table_rows,
+        tables,
+        tables.stride(0),
+        eps,
+        HEADS=heads,
+        KV_HEADS=shape.kv_heads,
+        HALF=half,
+        BLOCK_SIZE=shape.block_size,
+        SOME_HEADS=_HEADS_PER_PROGRAM,
+        PAIRS=triton.next_power_of_2(half),
     )
     return qkv[:, : heads * shape.head_size]

@@ -19,7 +19,8 @@ def _embed(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     wanted = tl.load(token_ids + row).to(tl.int64) - FIRST
     token = tl.minimum(tl.maximum(wanted, 0), TOKENS - 1)
     values = tl.load(table + token * WIDTH + column, column < WIDTH).to(tl.float32)
@@ -29,9 +30,12 @@ def _embed(
 
 
 def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, first: int) -> Tensor:
-    rows, width = len(token_ids), table.shape[1]
+    rows = len(token_ids)
+    width = table.shape[1]
     out = table.new_empty((rows, width), dtype=torch.float32)
-    _embed[rows, triton.cdiv(width, _COLUMNS)](token_ids, table, scales, out, first, len(table), width, _COLUMNS)
+    _embed[rows, triton.cdiv(width, _COLUMNS)](
+        token_ids, table, scales, out, FIRST=first, TOKENS=len(table), WIDTH=width, COLUMNS=_COLUMNS
+    )
     return out
 
 
@@ -43,17 +47,18 @@ def _norm(
     bias: tl.tensor,
     out: tl.tensor,
     eps: float,
-    RENEWS: tl.constexpr,
+    POST_NORM: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     column = tl.arange(0, COLUMNS)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    inside = column < WIDTH
     gain = tl.load(weight + column, inside, 0.0)
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + at, inside, 0.0)
-        if not RENEWS:
+        if not POST_NORM:
             tl.store(residual + at, values, inside)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
@@ -61,7 +66,7 @@ def _norm(
     if bias is not None:
         values += tl.load(bias + column, inside, 0.0)
     tl.store(out + at, values, inside)
-    if RENEWS:
+    if POST_NORM:
         if residual is not None:
             tl.store(residual + at, values, inside)
         else:
@@ -74,14 +79,17 @@ def norm(
     bias: Tensor | None,
     eps: float,
     residual: Tensor | None,
-    renews: bool,
+    post_norm: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    """With a bias it is LayerNorm, and without one RMSNorm."""
+    """Returns the LayerNorm of x if there is a bias, and otherwise its RMSNorm."""
     rows, width = x.shape
-    out, columns = x.new_empty((rows, width), dtype=dtype), triton.next_power_of_2(width)
+    out = x.new_empty((rows, width), dtype=dtype)
+    columns = triton.next_power_of_2(width)
     warps = min(max(columns // 512, 1), 16)
-    _norm[(rows,)](x, residual, weight, bias, out, eps, renews, width, columns, num_warps=warps)
+    _norm[(rows,)](
+        x, residual, weight, bias, out, eps, POST_NORM=post_norm, WIDTH=width, COLUMNS=columns, num_warps=warps
+    )
     return out
 
 
@@ -89,7 +97,8 @@ def norm(
 def _activate(
     x: tl.tensor, out: tl.tensor, KIND: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     at = x + row * (WIDTH + GATED * WIDTH) + column
     values = tl.load(at, column < WIDTH, 0.0).to(tl.float32)
     if KIND == "silu":
@@ -104,7 +113,8 @@ def _activate(
 
 
 def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
-    rows, width = len(x), x.shape[1] // (1 + gated)
+    rows = len(x)
+    width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty((rows, width))
-    _activate[rows, triton.cdiv(width, _COLUMNS)](x, out, kind, int(gated), width, _COLUMNS)
+    _activate[rows, triton.cdiv(width, _COLUMNS)](x, out, KIND=kind, GATED=int(gated), WIDTH=width, COLUMNS=_COLUMNS)
     return out

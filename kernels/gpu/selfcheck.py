@@ -31,19 +31,22 @@ _Random = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class Sizes:
+    """The dimensions of the model that the ops are checked for."""
+
     width: int
     heads: int
     kv_heads: int
     head_size: int
     block_size: int
     vocab_size: int
-    beyond_llama: bool = False  # also the ops that only other families and adapters need
+    beyond_llama: bool = False  # whether to check the ops that only other families and adapters need
 
 
 def errors(ops: Ops, sizes: Sizes) -> dict[str, float]:
     """Returns each op's relative error in its worst row."""
     reference = ReferenceBackend(torch.float32, device=ops.device)
-    got, expected = _run_every_op(ops, sizes, ops.dtype), _run_every_op(reference, sizes, ops.dtype)
+    got = _run_every_op(ops, sizes, ops.dtype)
+    expected = _run_every_op(reference, sizes, ops.dtype)
     return {name: relative_error(got[name], rows) for name, rows in expected.items()}
 
 
@@ -53,88 +56,105 @@ def relative_error(got: Tensor, expected: Tensor) -> float:
 
 
 def _run_every_op(ops: Ops, sizes: Sizes, rounding: torch.dtype) -> dict[str, Tensor]:
+    """Returns each op's result by name. The inputs are rounded to `rounding`, so that two backends get the same."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(rounding).to(ops.device.place, ops.dtype)
 
-    groups = (_layer_ops, _attention_ops, _logits_ops, *[_other_ops] * sizes.beyond_llama)
+    groups = [_layer_ops, _attention_ops, _logits_ops]
+    if sizes.beyond_llama:
+        groups.append(_other_ops)
     return dict(itertools.chain.from_iterable(group(ops, sizes, random) for group in groups))
 
 
-def _layer_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
-    x, residual = random(150, s.width), random(150, s.width).float()
+def _layer_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+    x = random(150, sizes.width)
+    residual = random(150, sizes.width).float()
     plain, gated = (
-        ops.matrix([random(_OUTPUTS, s.width) / 64 for _ in range(2)], gated=each) for each in (False, True)
+        ops.matrix([random(_OUTPUTS, sizes.width) / 64 for _ in range(2)], gated=each) for each in (False, True)
     )
     yield "embed", ops.embed(torch.arange(0, 2 * _OUTPUTS, 50, dtype=torch.int32, device=x.device), plain)
     yield "linear", torch.cat([ops.linear(x[:rows], plain) for rows in (1, 40, 150)])
     yield "gated linear", ops.linear(x[:9], gated)
     yield "logits", ops.logits(x[:9], plain)
-    yield "rms_norm", ops.rms_norm(x[:9], ops.vector(random(s.width)), 1e-5, residual[:9])
+    yield "rms_norm", ops.rms_norm(x[:9], ops.vector(random(sizes.width)), 1e-5, residual[:9])
     yield "residual", residual
 
 
-def _attention_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
-    longest, place = max(map(sum, zip(*_STEPS, strict=True))), ops.device.place
-    blocks = len(_STEPS[0]) * -(-longest // s.block_size)
+def _attention_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+    longest = max(map(sum, zip(*_STEPS, strict=True)))
+    place = ops.device.place
+    blocks = len(_STEPS[0]) * -(-longest // sizes.block_size)
     tables = torch.arange(blocks, dtype=torch.int32, device=place).flip(0).view(len(_STEPS[0]), -1)
-    cache = ops.cache(CacheShape(blocks, s.block_size, s.kv_heads, s.head_size))
-    angles = 3 * random(longest, s.head_size // 2).float()
-    rope, done = ops.vector(torch.cat([angles.cos(), angles.sin()], 1)), [0] * len(_STEPS[0])
+    cache = ops.cache(CacheShape(blocks, sizes.block_size, sizes.kv_heads, sizes.head_size))
+    angles = 3 * random(longest, sizes.head_size // 2).float()
+    rope = ops.vector(torch.cat([angles.cos(), angles.sin()], 1))
+    done = [0] * len(_STEPS[0])
     for counts in _STEPS:
         tokens = [(done[row] + i, row) for row, count in enumerate(counts) for i in range(count)]
         done = [before + count for before, count in zip(done, counts, strict=True)]
         positions, rows = (torch.tensor(each, dtype=torch.int32).to(place) for each in zip(*tokens, strict=True))
         batch = TokenBatch(positions, rows, tables)
-        q = ops.rope_and_cache(random(len(tokens), (s.heads + 2 * s.kv_heads) * s.head_size), rope, cache, batch)
+        q = ops.rope_and_cache(
+            random(len(tokens), (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size), rope, cache, batch
+        )
     yield "rope", q
-    yield "attention", ops.attention(q, cache, batch, s.head_size**-0.5)
-    if s.beyond_llama:
-        slopes, norm = ops.vector(random(s.heads) / 20), HeadNorm(ops.vector(random(2, s.head_size)), 1e-5)
-        yield "window", ops.attention(q, cache, batch, s.head_size**-0.5, AttentionParams(300, 2.0, slopes))
+    yield "attention", ops.attention(q, cache, batch, sizes.head_size**-0.5)
+    if sizes.beyond_llama:
+        slopes = ops.vector(random(sizes.heads) / 20)
+        norm = HeadNorm(ops.vector(random(2, sizes.head_size)), 1e-5)
+        yield "window", ops.attention(q, cache, batch, sizes.head_size**-0.5, AttentionParams(300, 2.0, slopes))
         whole = TokenBatch(positions[1:22], rows[1:22], tables)
-        q = ops.rope_and_cache(random(21, (s.heads + 2 * s.kv_heads) * s.head_size), None, cache, whole, norm)
+        q = ops.rope_and_cache(
+            random(21, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size), None, cache, whole, norm
+        )
         yield "head norm", q
-        yield "encoder", ops.attention(q, cache, whole, 0.5 / s.head_size**0.5, AttentionParams(is_causal=False))
+        yield "encoder", ops.attention(q, cache, whole, 0.5 / sizes.head_size**0.5, AttentionParams(is_causal=False))
 
 
-def _other_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
-    x, place = random(40, s.width), ops.device.place
-    learned = (ops.vector(random(s.width)), ops.vector(random(s.width)))
-    yield "layer_norm", ops.layer_norm(x, *learned, 1e-5, residual := random(40, s.width).float(), renews=True)
+def _other_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+    x = random(40, sizes.width)
+    place = ops.device.place
+    learned = (ops.vector(random(sizes.width)), ops.vector(random(sizes.width)))
+    residual = random(40, sizes.width).float()
+    yield "layer_norm", ops.layer_norm(x, *learned, 1e-5, residual, post_norm=True)
     yield "renewed residual", residual
     yield "gelu", torch.cat([ops.activate(x, "gelu", False), ops.activate(x, "gelu_tanh", True)], 1)
-    rows, slots = torch.arange(40, dtype=torch.int32, device=place) // 10, torch.tensor([1, -1, 0, -1]).int().to(place)
+    rows = torch.arange(40, dtype=torch.int32, device=place) // 10
+    slots = torch.tensor([1, -1, 0, -1]).int().to(place)
     batch = TokenBatch(rows, rows, slots[:, None], adapter_slots=slots, padding_row=3)
     ends, ranks = (torch.tensor(each).int().to(place) for each in ([96, _OUTPUTS], [[20, 3], [0, 8]]))
-    ops.adapt(
-        x,
-        out := random(40, _OUTPUTS),
-        LowRank(ends, ranks, random(2, 2, 32, s.width) / 64, random(2, 32, _OUTPUTS)),
-        batch,
-    )
+    out = random(40, _OUTPUTS)
+    adapters = LowRank(ends, ranks, random(2, 2, 32, sizes.width) / 64, random(2, 32, _OUTPUTS))
+    ops.adapt(x, out, adapters, batch)
     yield "adapt", out
     chosen, weights = ops.route(random(40, 8).float(), 2, False, batch)
-    gate_up = ops.stack(6, lambda _: (random(2, 64, s.width) / 64).unbind(), gated=True)
-    yield (
-        "experts",
-        ops.blend(ops.experts(x, chosen, gate_up, ops.stack(6, lambda _: [random(s.width, 64)]), 1), weights),
-    )
+    gate_up = ops.stack(6, lambda _: (random(2, 64, sizes.width) / 64).unbind(), gated=True)
+    down = ops.stack(6, lambda _: [random(sizes.width, 64)])
+    yield "experts", ops.blend(ops.experts(x, chosen, gate_up, down, 1), weights)
 
 
-def _logits_ops(ops: Ops, s: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
-    logits = 3 * random(6, s.vocab_size).float() + random(6, s.vocab_size).float() / 64  # with few ties
+def _logits_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+    logits = 3 * random(6, sizes.vocab_size).float() + random(6, sizes.vocab_size).float() / 64  # with few ties
     rows = torch.arange(6, dtype=torch.int32, device=logits.device)
     settings = [[0, 1, 0.7, 1, 1, 2], [0, 0, 0.05, 0, 0, 0], [0, 0, 0, 20, 0, 40], [1, 1, 1, 1, 0.5, 0.8]]
     temperature, min_p, top_k, top_p = (torch.tensor(each).to(logits.device, torch.float32) for each in settings)
-    sampling = SamplingBatch(temperature, min_p, top_k.int(), top_p, rows.long() * -(3**35))
-    drawn = ops.sample(logits, sampling)
-    yield "probabilities", ops.probabilities(logits, sampling)
-    yield "sample", torch.nn.functional.one_hot(drawn.long().clamp(0, s.vocab_size - 1), s.vocab_size)
-    yield "score", ops.score(logits, rows, rows % s.vocab_size, min(5, s.vocab_size)).logprobs
-    masks = (1e8 * random(6, -(-s.vocab_size // 32)).float()).int()
-    ops.steer(
-        logits, LogitsEditBatch(rows.flip(0), rows - 1, masks, rows + 1, rows % s.vocab_size, 50 + random(6, 3).float())
+    sampling = SamplingBatch(
+        temperature=temperature, min_p=min_p, top_k=top_k.int(), top_p=top_p, noise_keys=rows.long() * -(3**35)
     )
+    token_ids = ops.sample(logits, sampling)
+    yield "probabilities", ops.probabilities(logits, sampling)
+    yield "sample", torch.nn.functional.one_hot(token_ids.long().clamp(0, sizes.vocab_size - 1), sizes.vocab_size)
+    yield "score", ops.score(logits, rows, rows % sizes.vocab_size, min(5, sizes.vocab_size)).logprobs
+    masks = (1e8 * random(6, -(-sizes.vocab_size // 32)).float()).int()
+    edits = LogitsEditBatch(
+        rows=rows.flip(0),
+        mask_of=rows - 1,
+        masks=masks,
+        edit_ends=rows + 1,
+        token_ids=rows % sizes.vocab_size,
+        edits=50 + random(6, 3).float(),
+    )
+    ops.steer(logits, edits)
     yield "steer", logits.clamp(min=-9)

@@ -1,7 +1,7 @@
 """Cuts a step's attention into tasks. It runs on the device, so one graph serves any mix of prefills and decodes.
 
-A tile is a few adjacent tokens of one request. A task is a tile against a range of keys. A tile with several
-shares of the step's keys is split into several tasks, whose results a merge joins.
+A tile is a few adjacent tokens of one request. A task is a tile against a range of keys. A tile with a long context is
+split into several tasks (split-KV). Each of those writes a partial result to a slot, and a merge combines them.
 
     tokens   a | b | c c | c c c c | c       four to a tile; a has a long context
     tasks    a[0:512] a[512:1024] a[1024:1300] b c c c
@@ -16,18 +16,18 @@ from torch import Tensor
 
 from tune.kernels.interface import TokenBatch
 
-# first token, tokens, table row, first position, first key, end of keys, slot for its part or -1, unused
+# A task's int32 words: first token, tokens, table row, first position, first key, end of keys, slot or -1, unused.
 TASK_WORDS = tl.constexpr(8)
-# first token, tokens, first slot, slots
+# A merge's int32 words: first token, tokens, first slot, slots.
 MERGE_WORDS = tl.constexpr(4)
-# A part's result is written and read again, which pays only with this many keys for each of its tokens.
+# A partial result is written and read again, which pays only with this many keys for each of its tokens.
 _MIN_KEYS_PER_TOKEN = tl.constexpr(128)
-_AT_ONCE = tl.constexpr(256)
+_BLOCK = tl.constexpr(256)
 
 
 @dataclass(frozen=True)
 class Worklist:
-    """The sizes are upper bounds. A task or merge of no tokens does nothing."""
+    """The tasks and merges of one step. Their numbers are upper bounds: an entry of no tokens does nothing."""
 
     tasks: Tensor
     merges: Tensor
@@ -44,9 +44,11 @@ def _find_tiles(
     TILE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    tiles, keys = tl.zeros((), tl.int32), tl.zeros((), tl.int64)
-    for start in range(0, tokens, _AT_ONCE):
-        token = start + tl.arange(0, _AT_ONCE)
+    """Writes each tile's first token to `firsts`, and the numbers of tiles and of their keys to `totals`."""
+    tiles = tl.zeros((), tl.int32)
+    keys = tl.zeros((), tl.int64)
+    for start in range(0, tokens, _BLOCK):
+        token = start + tl.arange(0, _BLOCK)
         inside = token < tokens
         before = tl.load(table_rows + token - 1, inside & (token % TILE != 0), -1)
         is_first = inside & (tl.load(table_rows + token, inside, -1) != before)
@@ -69,29 +71,34 @@ def _split_tiles(
     totals: tl.tensor,
     tasks: tl.tensor,
     merges: tl.tensor,
-    SHARES: tl.constexpr,
+    SPLITS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
     lengths: tl.tensor,
 ) -> None:
+    """Writes the tasks of each tile, and a merge for each tile that has several."""
     tiles = tl.load(totals).to(tl.int32)
-    share = tl.minimum(tl.cdiv(tl.load(totals + 1), SHARES), 1 << 30).to(tl.int32)
-    num_tasks, num_slots, num_merges = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
-    for start in range(0, tiles, _AT_ONCE):
-        tile = tiles - 1 - start - tl.arange(0, _AT_ONCE)  # a prompt's longest tiles are its last, and start first
+    keys_per_split = tl.minimum(tl.cdiv(tl.load(totals + 1), SPLITS), 1 << 30).to(tl.int32)
+    num_tasks = tl.zeros((), tl.int32)
+    num_slots = tl.zeros((), tl.int32)
+    num_merges = tl.zeros((), tl.int32)
+    for start in range(0, tiles, _BLOCK):
+        tile = tiles - 1 - start - tl.arange(0, _BLOCK)  # a prompt's longest tiles are its last, and start first
         inside = tile >= 0
         first = tl.load(firsts + tile, inside, 0)
         count = tl.load(firsts + tile + 1, inside, 1) - first
-        row, position = tl.load(table_rows + first), tl.load(positions + first)
-        end, oldest = position + count, tl.zeros_like(position)
+        row = tl.load(table_rows + first)
+        position = tl.load(positions + first)
+        end = position + count
+        oldest = tl.zeros_like(position)
         if not CAUSAL:
             end = tl.load(lengths + row)
         if WINDOW:
             oldest = tl.maximum(position + 1 - WINDOW, 0)
         begin = oldest // KEYS * KEYS
         # Rounding up would leave a few tasks over for a second wave, on a nearly idle chip.
-        parts = tl.maximum((position + count - oldest) // tl.maximum(share, count * _MIN_KEYS_PER_TOKEN), 1)
+        parts = tl.maximum((position + count - oldest) // tl.maximum(keys_per_split, count * _MIN_KEYS_PER_TOKEN), 1)
         span = tl.cdiv(tl.cdiv(end - begin, parts), KEYS) * KEYS
         parts = tl.where(inside, tl.cdiv(end - begin, span), 0)
         is_split = (parts > 1).to(tl.int32)
@@ -104,7 +111,8 @@ def _split_tiles(
         tl.store(merge + 3, parts, parts > 1)
         first_task = num_tasks + tl.cumsum(parts, 0) - parts
         for part in range(tl.max(parts)):
-            task, exists = tasks + (first_task + part) * TASK_WORDS, part < parts
+            task = tasks + (first_task + part) * TASK_WORDS
+            exists = part < parts
             tl.store(task, first, exists)
             tl.store(task + 1, count, exists)
             tl.store(task + 2, row, exists)
@@ -118,21 +126,36 @@ def _split_tiles(
 
 
 def _lengths(batch: TokenBatch) -> Tensor:
-    """By table row."""
+    """Returns each request's length, by table row."""
     nothing = batch.positions.new_zeros(len(batch.block_tables))
     return nothing.scatter_reduce_(0, batch.table_rows.long(), batch.positions + 1, "amax")
 
 
-def plan(batch: TokenBatch, tile_tokens: int, tile_keys: int, shares: int, window: int, is_causal: bool) -> Worklist:
-    """A tile is split if it has two or more of `shares` equal shares of the keys. So with one share, none is."""
-    rows, tokens = batch.table_rows, len(batch.table_rows)
+def plan(batch: TokenBatch, tile_tokens: int, tile_keys: int, splits: int, window: int, is_causal: bool) -> Worklist:
+    """Returns a step's worklist.
+
+    A tile is split if it has at least `2 / splits` of all the tiles' keys. So if `splits` is 1, none is.
+    """
+    rows = batch.table_rows
+    tokens = len(batch.table_rows)
     tiles = min(tokens, tokens // tile_tokens + len(batch.block_tables))
-    firsts, totals = rows.new_empty(tokens + 1), rows.new_empty(2, dtype=torch.int64)
-    tasks = rows.new_zeros((tiles + shares - 1, TASK_WORDS.value))
-    merges = rows.new_zeros((min(tiles, shares - 1), MERGE_WORDS.value))
-    _find_tiles[(1,)](rows, batch.positions, firsts, totals, tokens, tile_tokens, window)
+    firsts = rows.new_empty(tokens + 1)
+    totals = rows.new_empty(2, dtype=torch.int64)
+    tasks = rows.new_zeros((tiles + splits - 1, TASK_WORDS.value))
+    merges = rows.new_zeros((min(tiles, splits - 1), MERGE_WORDS.value))
+    _find_tiles[(1,)](rows, batch.positions, firsts, totals, tokens, TILE=tile_tokens, WINDOW=window)
     lengths = None if is_causal else _lengths(batch)
     _split_tiles[(1,)](
-        rows, batch.positions, firsts, totals, tasks, merges, shares, tile_keys, window, is_causal, lengths
+        rows,
+        batch.positions,
+        firsts,
+        totals,
+        tasks,
+        merges,
+        SPLITS=splits,
+        KEYS=tile_keys,
+        WINDOW=window,
+        CAUSAL=is_causal,
+        lengths=lengths,
     )
-    return Worklist(tasks, merges, shares if len(merges) else 0)
+    return Worklist(tasks, merges, splits if len(merges) else 0)

@@ -41,7 +41,7 @@ def test_norms_activations_and_caps(ops, width):
     def run(each):
         own, kept, renewed = x.clone(), residual.clone(), residual.clone()
         norms = [each.layer_norm(x, weight, bias, 0.1, kept), each.layer_norm(x, weight, bias, 0.1, renewed, True)]
-        each.layer_norm(own, weight, bias, 0.1, renews=True)
+        each.layer_norm(own, weight, bias, 0.1, post_norm=True)
         pairs = torch.cat([x, residual], 1)
         activated = [
             each.activate(pairs, kind, gated) for kind in ("silu", "gelu", "gelu_tanh") for gated in (False, True)
@@ -53,11 +53,11 @@ def test_norms_activations_and_caps(ops, width):
 
 
 @pytest.mark.parametrize(
-    "sight",
+    "params",
     [AttentionParams(1), AttentionParams(300, 2.0), AttentionParams(17, slopes=torch.tensor([0.5, 0.1, 0.01, 0]))],
     ids=["1", "300", "17"],
 )
-def test_a_window_reads_nothing_of_the_blocks_that_it_has_left(ops, sight):
+def test_a_window_reads_nothing_of_the_blocks_that_it_has_left(ops, params):
     """The keys of a decode, of a chunk across two partitions, and of a prompt's start."""
     starts, lengths = (570, 250, 0), (571, 275, 9)
     (qkv, rope), norm = requests(lengths, 4, 2, 16), HeadNorm(torch.randn(2, 16), 0.1)
@@ -71,11 +71,11 @@ def test_a_window_reads_nothing_of_the_blocks_that_it_has_left(ops, sight):
     def run(each):
         cache = each.cache(CacheShape(tables.numel(), 16, 2, 16))
         each.blocks(cache).view(torch.int32).fill_(-1)  # NaN
-        firsts = [max(start + 1 - sight.window, 0) // 16 * 16 for start in starts]
+        firsts = [max(start + 1 - params.window, 0) // 16 * 16 for start in starts]
         for spans in (list(map(range, firsts, starts)), list(map(range, starts, lengths))):
             x, own = torch.cat([rows[list(span)] for rows, span in zip(qkv, spans, strict=True)]), batch(spans)
             q = each.rope_and_cache(x, rope, cache, own, norm)
-        return each.attention(q, cache, own, 0.3, sight)
+        return each.attention(q, cache, own, 0.3, params)
 
     assert_close(run(ops), run(REFERENCE), 2e-5)
 

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kAdaptedRows = 4;
 
+// A few rows that use the same adapter.
 struct AdaptedRows {
   int slot, count;
   size_t rows[kAdaptedRows];

@@ -1,8 +1,8 @@
-// Intel's matrix unit: eight registers of up to 16 rows by a cache line, and products between them.
+// AMX, Intel's matrix unit: eight tile registers of up to 16 rows by a cache line, and products between them.
 //
-// Cells are already what it wants on its right-hand side. A row of a product does not depend on the
-// other rows, so results stay independent of the batch. Registers 0 to 3 hold sums, 4 and 5 the left
-// operands, and 6 and 7 the right ones.
+// Cells (formats.h) already have the layout of its right operand. A row of a product does not
+// depend on the other rows, so results stay independent of the batch. Registers 0 to 3 hold sums, 4 and 5
+// the left operands, and 6 and 7 the right ones.
 #pragma once
 
 #include "formats.h"
@@ -20,7 +20,7 @@ constexpr int kAmxRows = 16;
 template <class Format> constexpr bool kOnAmx = false;
 template <> constexpr bool kOnAmx<BFloat16> = kHasAmx;
 
-// Shapes this thread's registers for as long as it lives. Other libraries in the process shape them too.
+// Configures this thread's tile registers while it exists. Other libraries in the process configure them too.
 template <bool Used>
 struct AmxShape {
   AmxShape(int rows, int left_bytes) {
@@ -48,7 +48,7 @@ TUNE_INLINE void amx_load(const void* from, size_t stride) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register) : "memory");
 }
 
-// For rows that pass by once, and should not displace others from the nearest cache.
+// A streaming load, for rows that are read once and should not displace others from the L1 cache.
 template <int Register>
 TUNE_INLINE void amx_stream(const void* from, size_t stride) {
   asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register) : "memory");

@@ -18,7 +18,7 @@ constexpr int kPartitionPages = kPartitionKeys / kPageTokens;
 constexpr int kRowStride = 256 + 32;  // of a tile's buffers; the excess spreads rows over cache sets
 static_assert(kRowStride >= kPartitionKeys && kRowStride >= kMaxHeadSize);
 
-// Low tiles are wider, to have enough independent sums.
+// A tile of few rows takes more columns, to have enough independent sums.
 template <int Rows> constexpr int kColumns = 4 * Rows <= 2 * kTileRows - 4 ? 4 : 2;
 
 constexpr int kAmxColumns = 4;
@@ -47,7 +47,7 @@ struct Partial {
   float total;  // of 2^(score - top); 0 if the query has seen no key
 };
 
-// Queries are numbered token * (heads per KV head) + head.
+// Queries of one request that share a KV head. They are numbered token * (heads per KV head) + head.
 struct QueryTile {
   int first, rows, kv_head;
   int first_key;  // seen by its first query
@@ -56,6 +56,7 @@ struct QueryTile {
   int start() const { return first_key / kPartitionKeys * kPartitionKeys; }
 };
 
+// One thread's unit of work: a tile of queries against some partitions of its keys.
 struct Task {
   QueryTile tile;
   int first_key, end_key;
@@ -69,6 +70,7 @@ struct Partition {
   int keys;
 };
 
+// One call of attention, for a cache of one format.
 template <class Format>
 class Attender {
   static constexpr int kHeight = kOnAmx<Format> ? kAmxRows : kTileRows;
@@ -339,7 +341,7 @@ class Attender {
 
   const Attention& op_;
   const Pages<Format> pages_;
-  const int size_;   // of a head
+  const int size_;   // the head size
   const int group_;  // query heads for each KV head
   const float scale_;
 };

@@ -14,6 +14,7 @@
 namespace tune {
 namespace {
 
+// Finds the pages of a layer's cache through the block tables.
 template <class Format>
 struct Pages {
   explicit Pages(const PagedKV& cache)

@@ -40,7 +40,7 @@ Exchange::Exchange(void* memory, int rank, int ranks, size_t slot_floats)
 
 float* Exchange::slot(int rank) const { return slots_ + (2 * rank + round_ % 2) * slot_floats_; }
 
-// Waits without a limit. If a rank has died, whoever started it ends the others.
+// A barrier, with no timeout. If a rank has died, the process that started it ends the others.
 void Exchange::publish(const float* x, size_t floats, Pool& pool) {
   ++round_;
   in_pieces(floats, pool, [&](size_t begin, size_t end) { std::copy(x + begin, x + end, slot(rank_) + begin); });

@@ -1,4 +1,4 @@
-// What the processes of one machine do together, through memory that they all map.
+// All-reduce and all-gather among the processes of one machine, through shared memory.
 #pragma once
 
 #include <cstddef>

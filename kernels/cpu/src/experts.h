@@ -1,4 +1,4 @@
-// A mixture of experts: choosing them, running each on the tokens that chose it, and blending their answers.
+// A mixture of experts: top-k routing, each expert's MLP on its tokens, and the weighted sum of the outputs.
 #pragma once
 
 #include "linear.h"

@@ -15,13 +15,14 @@ constexpr int kOwnRows = 60;
 constexpr int kTaskPanels = 64 / kLanes;
 constexpr int kSliceBytes = 48 << 10;
 
-// `total` things divided into `parts` runs whose lengths differ by at most one.
+// `total` items divided into `parts` runs whose lengths differ by at most one.
 struct Split {
   int begin(int part) const { return int(int64_t(total) * part / parts); }
 
   int total, parts;
 };
 
+// One call of linear: how it is cut into tasks, and what each task does.
 template <class Format, bool Amx>
 class Matmul {
   static constexpr int kRows = Amx ? kAmxTileRows : kQuantized<Format> ? kInt8TileRows : kTileRows;
@@ -146,7 +147,7 @@ class Matmul {
 
 void linear(const Linear& op, int rows, Pool& pool) {
   with_format(op.matrix.dtype, [&]<class Format>(Format) {
-    // Sums of integers are exact, so int8 may take either unit. bfloat16 must keep to one.
+    // Sums of integers are exact, so int8 may use AMX or vectors. bfloat16 must always use the same.
     if constexpr (kHasAmx && kQuantized<Format>)
       if (rows > kInt8TileRows) return Matmul<Format, true>(op, rows, pool).run(pool);
     Matmul<Format, kOnAmx<Format>>(op, rows, pool).run(pool);

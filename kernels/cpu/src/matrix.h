@@ -40,11 +40,13 @@ TUNE_INLINE void with_format(Dtype dtype, const Body& body) {
   with_float_format(dtype, body);
 }
 
+// What follows a panel's weights, for each of its outputs.
 struct Trailer {
   float scale[2][kLanes];
   float bias[2][kLanes];
 };
 
+// The sizes and addresses of a packed matrix's panels.
 template <class Format>
 struct Panels {
   static constexpr size_t kChunkBytes = kChunkSteps<Format> * kStepBytes;

@@ -1,6 +1,6 @@
 // The operands of each op, and the table of kernels that every instruction-set level fills in.
 // Activations are float32 rows. The number of rows is an argument of the call and never an operand,
-// so that one recorded op serves every batch size.
+// so that one recorded op serves every batch size. kernels/interface.py has each op's contract.
 #pragma once
 
 #include <cstddef>
@@ -48,7 +48,7 @@ struct Embed {
   Matrix table;
   const int32_t* token_ids;
   float* out;
-  int first = 0;  // the token of the table's first row; one that it lacks gives zeros
+  int first = 0;  // the token id of the table's first row; a token outside the table gives zeros
 };
 
 struct RmsNorm {
@@ -67,7 +67,7 @@ struct LayerNorm {
   const float* bias;
   float eps;
   int width;
-  bool renews;  // the result also replaces what was normalised
+  bool renews;  // post-norm: the result is also written over the residual, or over x if there is none
   float* out;
 };
 
@@ -76,7 +76,7 @@ enum class Activation { silu, gelu, gelu_tanh };
 struct Activate {
   const float* x;
   Activation kind;
-  bool gated;  // a row of x is a gate and then what it scales
+  bool gated;  // a row of x has the gate's half and then up's
   int width;   // of out
   float* out;
 };
@@ -102,7 +102,7 @@ struct Route {
   const int32_t* table_rows;
   int padding_row;
   int32_t* chosen;  // [rows][choices]
-  float* weights;   // likewise
+  float* weights;   // [rows][choices]
 };
 
 // A row may hold several tokens side by side.
@@ -114,12 +114,13 @@ struct Experts {
   int tokens_in_a_row;
   const float* x;
   const int32_t* chosen;
-  float* inputs;    // room for x
-  float* inner;     // and for as many rows of an expert's width
-  int32_t* picked;  // and for as many indices
+  float* inputs;    // scratch, as large as x
+  float* inner;     // scratch, a row of an expert's width for each token
+  int32_t* picked;  // scratch, an index for each token
   float* out;       // [tokens][choices][width]
 };
 
+// Combines each token's expert outputs by their weights.
 struct Blend {
   const float* x;  // [rows][choices][width]
   int64_t stride;
@@ -128,6 +129,7 @@ struct Blend {
   float* out;
 };
 
+// Adds LoRA's terms to a linear layer's result.
 struct Adapt {
   const float* x;
   int inputs, outputs, parts, max_rank;
@@ -148,7 +150,7 @@ struct TakeRows {
   float* out;
 };
 
-// One layer's cache, with the batch's way into it.
+// One layer's cache, with the batch's block tables and positions.
 struct PagedKV {
   Dtype dtype;
   Byte* data;
@@ -184,6 +186,7 @@ struct Attention {
   bool causal = true;
 };
 
+// Edits logits: biases, penalties and token masks.
 struct Steer {
   struct Edit {
     float bias, divisor, penalty;
@@ -220,6 +223,7 @@ struct Probabilities {
   float* out;  // as the logits
 };
 
+// Computes the log-probabilities of a target token and of the likeliest ones.
 struct Score {
   const float* logits;
   int vocab_size;
@@ -234,6 +238,7 @@ struct Score {
 template <class Op>
 using Kernel = void (*)(const Op&, int rows, Pool&);
 
+// The kernels that were compiled for one instruction set.
 struct Level {
   const char* name;
   size_t (*matrix_bytes)(const Matrix&);

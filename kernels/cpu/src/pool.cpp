@@ -26,7 +26,7 @@ inline void relax() {
 #endif
 }
 
-// A place to wait for a condition on atomics: spins briefly, then sleeps. The spin offers its core to others,
+// Waits for a condition on atomics: it spins briefly, then sleeps. The spin offers its core to others,
 // since a thread that holds no task is the best one to give way to the API server.
 class Signal {
  public:

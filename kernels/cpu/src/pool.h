@@ -5,8 +5,10 @@
 
 namespace tune {
 
+// A work-stealing thread pool.
+//
 // Each thread owns a contiguous range of the tasks, so that its memory reads run on from one task into
-// the next, and takes from the far end of another's range once its own is empty. Nothing waits for a
+// the next, and steals from the far end of another's range once its own is empty. Nothing waits for a
 // thread, only for tasks: one that the system has descheduled holds up at most the task it had begun.
 class Pool {
  public:

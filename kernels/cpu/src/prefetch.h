@@ -1,4 +1,4 @@
-// Requests for memory that is about to be read. None of them changes a result.
+// Software prefetching of memory that is about to be read. It changes no result.
 #pragma once
 
 #include "vec.h"
@@ -17,7 +17,8 @@ TUNE_INLINE bool likes_staggered_streams() {
 #endif
 }
 
-// Called for each line of a long read. Each way costs the other maker's cores a quarter of their bandwidth.
+// Called for each line of a long read. AMD's and Intel's cores each lose a quarter of their bandwidth
+// with the pattern that suits the other.
 //
 // AMD's want one plain stream, kept out of the shared cache. Intel's follow one stream for each 4 KiB page,
 // and need several under way. So there the requests go round the next eight pages, an eighth of each, and

@@ -1,4 +1,4 @@
-// Ops on rows of logits: steering, Gumbel-max sampling and log-probabilities, none of which sorts.
+// Ops on rows of logits: edits and masks, Gumbel-max sampling and log-probabilities, none of which sorts.
 // kernels/noise.py defines the noise.
 #pragma once
 
@@ -20,11 +20,12 @@ TUNE_INLINE Vec uniform(uint64_t key, Ints token_ids) {
 
 TUNE_INLINE Vec gumbel(Vec u) { return -log(-log(u)); }
 
-// Above gumbel(u), rounding included: -ln u >= 1 - u, and a float's bits never overstate its logarithm.
+// An upper bound on gumbel(u), rounding included: -ln u >= 1 - u, and a float's bits never overstate its logarithm.
 TUNE_INLINE Vec gumbel_ceiling(Vec u) {
   return fma(to_float(Ints(splat(1)) - Ints(1.0f - u)), splat(kLn2 * 0x1p-23f), splat(0.01f));
 }
 
+// One row of logits, and the ops on it.
 class Logits {
  public:
   Logits(const float* values, int count) : values_(values), count_(count) {}
@@ -50,7 +51,7 @@ class Logits {
     float bound = bound_of(top, temperature, min_p, top_k);
     const float nucleus = top_p < 1 ? top_p * mass_above(bound, top, sharpness) : 0;
     // The winner among all is also the winner within the nucleus, if it lies inside. If it does not,
-    // neither does any token that is no likelier, so those are dropped and the others race again.
+    // neither does any token that is no likelier, so those are dropped and the rest are sampled again.
     for (;;) {
       const int winner = race(bound, likeliest, sharpness, key);
       bound = values_[winner];
@@ -58,7 +59,7 @@ class Logits {
     }
   }
 
-  // What `draw` draws from, or zeros where it draws nothing.
+  // The distribution that `draw` samples from, or zeros where it gives -1.
   void probabilities(float temperature, float min_p, int top_k, float top_p, float* out) const {
     const int likeliest = greedy();
     if (likeliest < 0 || temperature == 0) {
@@ -99,7 +100,7 @@ class Logits {
   }
 
  private:
-  // The floats in order, with zero at 0.
+  // Numbers the floats in rising order, with zero at 0.
   static float nth_float(int64_t n) {
     const uint32_t bits = n < 0 ? uint32_t(-n) | 0x80000000u : uint32_t(n);
     return load<float>(&bits);
@@ -135,8 +136,8 @@ class Logits {
     return sum([&](Vec x) { return x > bound ? exp2((x - top) * (sharpness * kLog2E)) : Vec{}; });
   }
 
-  // The token above the bound whose scaled logit plus noise is highest. The likeliest sets the first
-  // mark, and few others come near enough to need their logarithms.
+  // The token above the bound whose scaled logit plus noise is highest. It starts from the likeliest
+  // token's score, and few others come near enough to that to need their exact noise.
   int race(float bound, int likeliest, float sharpness, uint64_t key) const {
     const float top = values_[likeliest];
     int winner = likeliest;

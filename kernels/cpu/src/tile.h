@@ -53,7 +53,7 @@ struct Staged<Int8> {
   int32_t correction;  // cancels the offset of the stored weights
 };
 
-// With several tiles, each requests its share of the next slice, so memory is busy during all of them.
+// Prefetching for several tiles: each requests its share of the next slice, so memory is busy during all of them.
 struct SliceAhead {
   TUNE_INLINE void step(const Byte*) {
     TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_far(next + i);
@@ -68,7 +68,7 @@ struct SliceAhead {
   size_t stride;
 };
 
-// A single tile is bound by memory.
+// Prefetching for a single tile, which is bound by memory.
 struct StreamAhead {
   TUNE_INLINE void step(const Byte* w) {
     TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_stream(w + i, staggered);

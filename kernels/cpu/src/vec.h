@@ -21,7 +21,7 @@
 
 #define TUNE_INLINE inline __attribute__((always_inline))
 
-// A tile's accumulators stay in registers only if the loops over them are unrolled. Where speed is no aim, that
+// A tile's accumulators stay in registers only if the loops over them are unrolled. Where speed does not matter, that
 // would only lengthen the build.
 #if defined(TUNE_EMULATE_WIDE) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define TUNE_UNROLL

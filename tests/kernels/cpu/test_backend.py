@@ -139,10 +139,10 @@ def test_steer_and_score_match_the_reference(level, vocab_size):
     rows, ends = torch.tensor([4, 0, 2]).int(), torch.tensor([5, 5, 8]).int()
     masks = torch.randint(-(2**31), 2**31, (2, -(-vocab_size // 32))).int()
     token_ids = torch.cat([torch.randperm(vocab_size)[:count] for count in (5, 3)]).int()
-    steering = LogitsEditBatch(rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(8, 3))
+    edits = LogitsEditBatch(rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(8, 3))
     logits, targets, results = 3 * torch.randn(5, vocab_size), torch.randint(vocab_size, (3,)).int(), []
     for ops in (NativeBackend(torch.float32, level, 2), ReferenceBackend(torch.float32)):
-        ops.steer(steered := logits.clone(), steering)
+        ops.steer(steered := logits.clone(), edits)
         results.append([steered, *(vars(ops.score(logits, rows, targets, count)) for count in (0, 1, 7))])
     torch.testing.assert_close(*results)
 

@@ -208,12 +208,12 @@ def test_steer_and_score_match_the_reference(vocab_size, edits):
     rows, ends = torch.tensor([4, 0, 2]).int(), torch.tensor([edits // 2, edits // 2, edits // 2 + edits]).int()
     masks = torch.randint(-(2**31), 2**31, (2, -(-vocab_size // 32))).int()
     token_ids = torch.cat([torch.randperm(vocab_size)[:count] for count in (edits // 2, edits)]).int()
-    steering = LogitsEditBatch(
+    edits = LogitsEditBatch(
         rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(len(token_ids), 3)
     )
     logits, targets, results = 3 * torch.randn(5, vocab_size), torch.randint(vocab_size, (3,)).int(), []
     for ops in (triton(), REFERENCE):
-        ops.steer(steered := logits.clone(), steering)
+        ops.steer(steered := logits.clone(), edits)
         results.append([steered, *(vars(ops.score(logits, rows, targets, count)) for count in (0, 1, 7))])
     torch.testing.assert_close(*results)
 
