@@ -27,11 +27,15 @@ from tune.tuner.workload.formats import read_file
 from tune.tuner.workload.prompts import Prompts
 from tune.tuner.workload.sample import Sample
 
-QPS, SECONDS, TOKENS = 200, 15, 16
+QPS = 200
+DURATION_S = 15
+TOKENS = 16  # in each answer
 GAPS_S = {"short streams": 0.01, "long streams": 0.35}  # between tokens; the long ones keep over 1,000 open
 
 
 def serve(listener: socket.socket) -> None:
+    """Streams tokens on a fixed schedule. A request's `model` names the gap between them."""
+
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         head = (await reader.readuntil(b"\r\n\r\n")).lower()
         body = json.loads(await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0])))
@@ -52,7 +56,8 @@ def serve(listener: socket.socket) -> None:
 
 async def with_httpx(target: Target, arrivals: list[float]) -> list[float]:
     """Returns the seconds from when each request was due until it ended."""
-    start, prompts = time.perf_counter(), Prompts(target.vocab_size)
+    prompts = Prompts(target.vocab_size)
+    start = time.perf_counter()
 
     async def one(offset: float) -> float:
         await asyncio.sleep(start + offset - time.perf_counter())
@@ -63,16 +68,18 @@ async def with_httpx(target: Target, arrivals: list[float]) -> list[float]:
         return await asyncio.gather(*map(one, arrivals))
 
 
-def deliver(url: httpx.URL, kind: str) -> None:
-    target, arrivals = Target(url, kind, {}, vocab_size=1000), arrival_times(QPS, 1, QPS * SECONDS, 0)
+def measure_clients(url: httpx.URL, kind: str) -> None:
+    target = Target(url, kind, {}, vocab_size=1000)
+    arrivals = arrival_times(QPS, 1, QPS * DURATION_S, 0)
     summary = Summary(run_load(target, Schedule([Sample(32, TOKENS)] * len(arrivals), arrivals, 30)))
     most_open = max(sum(other.sent <= r.sent < other.ended for other in summary.done) for r in summary.done[::20])
-    ours, pooled = summary.latency_s("e2e", 99), percentile_of(uvloop.run(with_httpx(target, arrivals)), 99)
+    ours_s = summary.latency_s("e2e", 99)
+    httpx_s = percentile_of(uvloop.run(with_httpx(target, arrivals)), 99)
     true_s = TOKENS * GAPS_S[kind]
     print(
         f"{kind}: {summary.completed} of {len(arrivals)} completed, {summary.delivered_qps:.1f}/s sent of {QPS}, "
         f"p99 send lag {summary.send_lag_s * 1e3:.1f} ms, {most_open} open at once; p99 E2E beyond the server's own: "
-        f"{(ours - true_s) * 1e3:.0f} ms, with httpx {(pooled - true_s) * 1e3:.0f} ms"
+        f"{(ours_s - true_s) * 1e3:.0f} ms, with httpx {(httpx_s - true_s) * 1e3:.0f} ms"
     )
 
 
@@ -85,8 +92,9 @@ def read_traces() -> None:
         for kind, line in lines.items():
             seconds = []
             for count in (50_000, 500_000):
-                header = ["TIMESTAMP,ContextTokens,GeneratedTokens"] * (kind == "csv")
-                (path := Path(folder, f"trace.{kind}")).write_text("\n".join([*header, *map(line, range(count))]))
+                header = ["TIMESTAMP,ContextTokens,GeneratedTokens"] if kind == "csv" else []
+                path = Path(folder, f"trace.{kind}")
+                path.write_text("\n".join([*header, *map(line, range(count))]))
                 start = time.perf_counter()
                 read_file(Workload(dataset=str(path)))
                 seconds.append(time.perf_counter() - start)
@@ -101,7 +109,7 @@ def main() -> None:
         server = multiprocessing.Process(target=serve, args=(listener,), daemon=True)
         server.start()
         for kind in GAPS_S:
-            deliver(httpx.URL(f"http://127.0.0.1:{listener.getsockname()[1]}/v1/completions"), kind)
+            measure_clients(httpx.URL(f"http://127.0.0.1:{listener.getsockname()[1]}/v1/completions"), kind)
         server.terminate()
     read_traces()
 

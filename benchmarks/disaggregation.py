@@ -1,4 +1,4 @@
-"""What long prompts do to streams in progress, with one engine and with two pools; a second tier after a restart."""
+"""What long prompts do to streams in progress, with one engine and with two pools; KV offload across a restart."""
 
 import argparse
 import asyncio
@@ -22,8 +22,10 @@ from tune.tuner.recipe import files
 from tune.tuner.workload.prompts import Prompts
 from tune.tuner.workload.sample import Sample
 
-LONG, STREAM, STREAMS = Sample(2000, 8), Sample(16, 64), 8
-BUDGETS = (128, 32, 16)
+LONG = Sample(2000, 8)
+STREAM = Sample(16, 64)
+NUM_STREAMS = 8
+TOKEN_BUDGETS = (128, 32, 16)  # of a step; with a small one, a single engine protects its streams too
 
 
 @contextmanager
@@ -36,8 +38,11 @@ def serving(model: str, *overrides: str) -> Iterator[tuple[TemporaryServer, Targ
 
 
 async def ask(target: Target, sample: Sample, prompt: list[int] | None = None) -> client.Result:
-    body, result = json.loads(target.body(sample, Prompts(target.vocab_size))), client.Result(time.perf_counter())
-    await client.send(target, json.dumps(body | ({"prompt": prompt} if prompt else {})).encode(), result)
+    body = json.loads(target.body(sample, Prompts(target.vocab_size)))
+    if prompt:
+        body["prompt"] = prompt
+    result = client.Result(time.perf_counter())
+    await client.send(target, json.dumps(body).encode(), result)
     if result.error or result.output_tokens != sample.output_len:
         raise RuntimeError(f"a request failed: {result}")
     return result
@@ -47,9 +52,10 @@ def ttft_s(result: client.Result) -> float:
     return result.chunks[0] - result.due
 
 
-async def disturbed(target: Target, prompts: int, every_s: float) -> str:
-    """The streams go on until the last long prompt has been answered."""
-    streams, start = list[client.Result](), time.perf_counter()
+async def mixed_load(target: Target, prompts: int, every_s: float) -> str:
+    """Sends long prompts beside streams, which go on until the last prompt is answered. Returns a line of figures."""
+    streams: list[client.Result] = []
+    start = time.perf_counter()
 
     async def long_prompt(number: int) -> client.Result:
         await asyncio.sleep(1 + number * every_s)
@@ -60,7 +66,7 @@ async def disturbed(target: Target, prompts: int, every_s: float) -> str:
             streams.append(await ask(target, STREAM))
 
     longs = asyncio.gather(*map(long_prompt, range(prompts)))
-    await asyncio.gather(*(stream() for _ in range(STREAMS)))
+    await asyncio.gather(*(stream() for _ in range(NUM_STREAMS)))
     gaps = [1e3 * (after - before) for each in streams for before, after in itertools.pairwise(each.chunks)]
     return (
         f"ITL p50 {np.median(gaps):.0f} ms, p99 {np.percentile(gaps, 99):.0f} ms, most {max(gaps):.0f} ms; "
@@ -73,24 +79,29 @@ def streams_beside_long_prompts(model: str, prompts: int) -> None:
     """A prompt comes every 2.5 times its TTFT on the idle engine, which keeps one of two cores about 80% busy."""
     with serving(model) as (deployment, target):
         assert deployment.engine
-        every_s = 2.5 * (alone_s := ttft_s(uvloop.run(ask(target, LONG))))
+        alone_s = ttft_s(uvloop.run(ask(target, LONG)))
+        every_s = 2.5 * alone_s
         print(
-            f"{STREAMS} streams, and {prompts} long prompts, one every {every_s:.1f} s; alone one takes {alone_s:.1f} s"
+            f"{NUM_STREAMS} streams, and {prompts} long prompts, one every {every_s:.1f} s; "
+            f"alone one takes {alone_s:.1f} s"
         )
-        print(f"one engine, defaults: {uvloop.run(disturbed(target, prompts, every_s))}", flush=True)
-        for budget in BUDGETS:
+        print(f"one engine, defaults: {uvloop.run(mixed_load(target, prompts, every_s))}", flush=True)
+        for budget in TOKEN_BUDGETS:
             deployment.engine.set_limits(
                 files.load([model, f"scheduler.max_num_batched_tokens={budget}"]).recipe.scheduler
             )
-            print(f"one engine, {budget} tokens a step: {uvloop.run(disturbed(target, prompts, every_s))}", flush=True)
+            print(f"one engine, {budget} tokens a step: {uvloop.run(mixed_load(target, prompts, every_s))}", flush=True)
     with serving(model, "disaggregation={prefill: 1, decode: 1}") as (_, target):
-        print(f"1 prefill, 1 decode: {uvloop.run(disturbed(target, prompts, every_s))}", flush=True)
+        print(f"1 prefill, 1 decode: {uvloop.run(mixed_load(target, prompts, every_s))}", flush=True)
 
 
 def after_a_restart(model: str, url: str | None) -> None:
+    """Sends the same long prompts to two servers in turn. The second loads their KV from the offload tier."""
     prompts = [random.choices(range(1000, 40_000), k=LONG.input_len) for _ in range(3)]
     with tempfile.TemporaryDirectory() as folder:
-        tiers = {"shared_storage": f"kv_store.path={folder}"} | ({"store": f"kv_store.url={url}"} if url else {})
+        tiers = {"shared_storage": f"kv_store.path={folder}"}
+        if url:
+            tiers["store"] = f"kv_store.url={url}"
         for tier, where in tiers.items():
             runs = []
             for _ in range(2):

@@ -3,7 +3,6 @@
 import argparse
 import json
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,24 +12,19 @@ from pathlib import Path
 
 import torch
 import transformers
-from harness import SMOLLM2, Job, Runner, alternate, machine, tune_over_http
+from harness import QUICK_JOBS, SMOLLM2, Job, Runner, compare, machine, tune_over_http
 
 from tune.engine import LLM, SamplingParams
 from tune.kernels import host
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-JOBS = {
-    "one stream": Job(1, 1, 8, 64),
-    "4 streams": Job(4, 4, 8, 32),
-    "32 streams": Job(32, 32, 8, 32),
-    "prefill": Job(1, 1, 512, 1),
-}
 # For small differences: a shared machine's speed drifts less between short turns.
 SHORT_JOBS = {f"{count} at once": Job(count, count, 2, 8) for count in (1, 4, 32)} | {"prefill": Job(1, 1, 128, 1)}
 # Four layers of Qwen3-30B-A3B, with a quarter of its experts and a small vocabulary.
-MIXTURE = {"model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 1000, "hidden_size": 2048, "head_dim": 128}
-MIXTURE |= {"num_hidden_layers": 4, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-_LOAD = """
+MOE_CONFIG = {"model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 1000, "hidden_size": 2048, "head_dim": 128}
+MOE_CONFIG |= {"num_hidden_layers": 4, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+# Prints by how many bytes loading a model raises the peak of a fresh process.
+_PEAK_OF_LOADING = """
 import sys, psutil
 from tune.engine import LLM
 import tune.engine.worker.startup, transformers.models.auto.tokenization_auto
@@ -41,9 +35,12 @@ print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 
 def runner(llm: LLM, adapters: tuple[str | None, ...] = (None,)) -> Runner:
+    """Returns a runner whose requests take the adapters in turn. None is the base model."""
+
     def run(job: Job) -> float:
         params = SamplingParams(temperature=0, max_tokens=job.output_len, ignore_eos=True)
-        names, prompts = [adapters[i % len(adapters)] for i in range(job.requests)], job.prompts(llm.info.vocab_size)
+        names = [adapters[i % len(adapters)] for i in range(job.requests)]
+        prompts = job.prompts(llm.info.vocab_size)
         start = time.perf_counter()
         llm.generate(prompts, params, use_tqdm=False, lora_request=names)
         return time.perf_counter() - start
@@ -55,28 +52,14 @@ def dummy(config: Mapping[str, object]) -> Runner:
     return runner(LLM("none", load_format="dummy", config=config, cache_memory="512MiB", max_model_len=8192))
 
 
-def compare(runners: Mapping[str, Runner], jobs: Mapping[str, Job], rounds: int) -> None:
-    """Prints the median ratio of each to the first."""
-    for job_name, job in jobs.items():
-        (_, first), *others = alternate(runners, job, rounds).items()
-        ratios = (
-            f"{name} {statistics.median(a / b for a, b in zip(own, first, strict=True)):.2f}×" for name, own in others
-        )
-        print(
-            f"  {job_name}: {next(iter(runners))} {statistics.median(first):.0f} tokens/s; {', '.join(ratios)}",
-            flush=True,
-        )
-
-
 def adapters(rounds: int) -> None:
     import peft
 
     with tempfile.TemporaryDirectory() as folder:
         for name in "abcd":
             settings = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-            peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2), settings).save_pretrained(
-                f"{folder}/{name}"
-            )
+            model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2)
+            peft.get_peft_model(model, settings).save_pretrained(f"{folder}/{name}")
         llm = LLM(SMOLLM2, cache_memory="512MiB", adapters={name: f"{folder}/{name}" for name in "abcd"})
         plain = runner(LLM(SMOLLM2, cache_memory="512MiB"))
         runners = {"plain": plain, "unused": runner(llm), "four of rank 16": runner(llm, tuple("abcd"))}
@@ -84,15 +67,20 @@ def adapters(rounds: int) -> None:
 
 
 def experts(rounds: int) -> None:
-    dense = MIXTURE | {"mlp_only_layers": [0, 1, 2, 3], "intermediate_size": 8 * 768}
-    compare({"dense, as wide as the chosen": dummy(dense), "mixture": dummy(MIXTURE)}, JOBS, rounds)
+    dense = MOE_CONFIG | {"mlp_only_layers": [0, 1, 2, 3], "intermediate_size": 8 * 768}
+    compare({"dense, as wide as the chosen": dummy(dense), "mixture": dummy(MOE_CONFIG)}, QUICK_JOBS, rounds)
 
 
-def spread(rounds: int) -> None:
-    common = ["none/none", "model.load_format=dummy", f"model.config={json.dumps(MIXTURE)}", "model.max_model_len=1024"]
+def expert_parallel(rounds: int) -> None:
+    common = [
+        "none/none",
+        "model.load_format=dummy",
+        f"model.config={json.dumps(MOE_CONFIG)}",
+        "model.max_model_len=1024",
+    ]
     common += ["cache.memory=128MiB", "parallel.data=2"]
     with tune_over_http(*common) as whole, tune_over_http(*common, "parallel.expert=true") as shared:
-        compare({"two whole replicas": whole, "with shared experts": shared}, JOBS, rounds)
+        compare({"two whole replicas": whole, "with shared experts": shared}, QUICK_JOBS, rounds)
 
 
 def windows(rounds: int) -> None:
@@ -109,15 +97,13 @@ def embeddings(rounds: int) -> None:
     from sentence_transformers import SentenceTransformer
 
     torch.set_num_threads(host.usable_cores())
-    words, peer = (
-        (Path(__file__).parents[1] / "README.md").read_text().split(),
-        SentenceTransformer(MINILM, device="cpu"),
-    )
+    words = (Path(__file__).parents[1] / "README.md").read_text().split()
+    peer = SentenceTransformer(MINILM, device="cpu")
 
     def timed(embed: Callable[[list[str]], object]) -> Runner:
         def run(job: Job) -> float:
-            draw = random.Random(0)
-            texts = [" ".join(draw.choices(words, k=draw.randint(5, 40))) for _ in range(job.requests)]
+            rng = random.Random(0)
+            texts = [" ".join(rng.choices(words, k=rng.randint(5, 40))) for _ in range(job.requests)]
             start = time.perf_counter()
             for first in range(0, len(texts), job.at_once):
                 embed(texts[first : first + job.at_once])
@@ -136,18 +122,17 @@ def embeddings(rounds: int) -> None:
 
 def loading(_: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        config = transformers.AutoConfig.for_model(**MIXTURE | {"num_hidden_layers": 2, "vocab_size": 32000})
+        config = transformers.AutoConfig.for_model(**MOE_CONFIG | {"num_hidden_layers": 2, "vocab_size": 32000})
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder, max_shard_size="200MB")
         files = list(Path(folder).glob("*.safetensors"))
-        size, peak = (
-            sum(each.stat().st_size for each in files),
-            int(subprocess.check_output([sys.executable, "-c", _LOAD, folder])),
-        )
-    print(f"  a mixture of {size / 2**20:.0f} MiB in {len(files)} files: the peak grew by {peak / size:.2f}× that")
+        size_bytes = sum(each.stat().st_size for each in files)
+        peak_bytes = int(subprocess.check_output([sys.executable, "-c", _PEAK_OF_LOADING, folder]))
+    growth = peak_bytes / size_bytes
+    print(f"  a mixture of {size_bytes / 2**20:.0f} MiB in {len(files)} files: the peak grew by {growth:.2f}× that")
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (adapters, experts, spread, windows, embeddings, loading)}
+    parts = {each.__name__: each for each in (adapters, experts, expert_parallel, windows, embeddings, loading)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=5)

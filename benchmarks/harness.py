@@ -25,6 +25,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True)
 class Job:
+    """A closed-loop workload: so many requests of one size, of which `at_once` are open at any time."""
+
     requests: int
     at_once: int
     input_len: int
@@ -32,7 +34,7 @@ class Job:
 
     @property
     def tokens(self) -> int:
-        """The tokens that its speed counts: the output, or the prompts if there is no decoding."""
+        """The tokens that count toward its speed: the output, or the prompts if there is no decoding."""
         return self.requests * (self.output_len if self.output_len > 1 else self.input_len)
 
     def prompts(self, vocab_size: int) -> list[list[int]]:
@@ -40,19 +42,26 @@ class Job:
 
 
 JOBS = {
-    "single": Job(1, 1, 32, 128),
-    "batch": Job(64, 32, 128, 128),
-    "prefill": Job(1, 1, 1024, 1),
-    "long": Job(8, 8, 2048, 128),
+    "single": Job(requests=1, at_once=1, input_len=32, output_len=128),
+    "batch": Job(requests=64, at_once=32, input_len=128, output_len=128),
+    "prefill": Job(requests=1, at_once=1, input_len=1024, output_len=1),
+    "long": Job(requests=8, at_once=8, input_len=2048, output_len=128),
 }
-WARM_UP = Job(2, 2, 64, 8)
+# For comparisons within one process or between two, over many rounds.
+QUICK_JOBS = {
+    "one stream": Job(requests=1, at_once=1, input_len=8, output_len=64),
+    "4 streams": Job(requests=4, at_once=4, input_len=8, output_len=32),
+    "32 streams": Job(requests=32, at_once=32, input_len=8, output_len=32),
+    "prefill": Job(requests=1, at_once=1, input_len=512, output_len=1),
+}
+WARM_UP = Job(requests=2, at_once=2, input_len=64, output_len=8)
 
 Runner = Callable[[Job], float]  # returns the seconds that a job took
 
 
 @contextmanager
 def tune_over_http(model: str, *overrides: str) -> Iterator[Runner]:
-    """Serves a model with default settings. Its runner times whole jobs from the client's side.
+    """Serves a model, and yields a runner that times whole jobs from the client's side.
 
     Requests are greedy, unless the runner is given other fields as keywords.
     """
@@ -62,7 +71,8 @@ def tune_over_http(model: str, *overrides: str) -> Iterator[Runner]:
         target = connect(deployment.url, recipe)
 
         async def run(job: Job, fields: dict[str, object]) -> float:
-            sample, prompts = Sample(job.input_len, job.output_len), Prompts(target.vocab_size)
+            sample = Sample(job.input_len, job.output_len)
+            prompts = Prompts(target.vocab_size)
             bodies = [
                 json.dumps(json.loads(target.body(sample, prompts)) | fields).encode() for _ in range(job.requests)
             ]
@@ -95,12 +105,26 @@ def fastest(variants: Mapping[str, Runner], job: Job) -> tuple[str, Runner]:
 
 
 def alternate(runners: Mapping[str, Runner], job: Job, rounds: int) -> dict[str, list[float]]:
-    """Returns each runner's tokens a second in each round. Who goes first rotates."""
-    names, speeds = list(runners), {name: [] for name in runners}
+    """Returns each runner's tokens a second in each round. The order rotates, so that drift favours none of them."""
+    names = list(runners)
+    speeds = {name: [] for name in names}
     for index in range(rounds):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
             speeds[name].append(job.tokens / runners[name](job))
     return speeds
+
+
+def compare(runners: Mapping[str, Runner], jobs: Mapping[str, Job], rounds: int) -> None:
+    """Prints, for each job, the first runner's speed and each other's ratio to it: the median and range over rounds."""
+    baseline, *others = runners
+    for job_name, job in jobs.items():
+        speeds = alternate(runners, job, rounds)
+        parts = [f"{baseline} {statistics.median(speeds[baseline]):.0f} tokens/s"]
+        for name in others:
+            ratios = [own / base for own, base in zip(speeds[name], speeds[baseline], strict=True)]
+            parts.append(f"{name} {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})")
+        print(f"  {job_name}: {'; '.join(parts)}", flush=True)
 
 
 def with_spread(values: list[float]) -> str:

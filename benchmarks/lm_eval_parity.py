@@ -30,7 +30,7 @@ QUESTIONS = {
 
 
 def log_likelihoods(folder: Path, backend: str, arguments: dict[str, object]) -> list[tuple[float, bool]]:
-    """Also says of each choice whether greedy decoding would have written it."""
+    """Returns each choice's log-likelihood, and whether greedy decoding would have written it."""
     task = {
         "task": "small_quiz",
         "dataset_path": "json",
@@ -60,7 +60,7 @@ def main() -> None:
     gap = max(abs(a - b) for (a, _), (b, _) in zip(ours, theirs, strict=True))
     same = sum(a == b for (_, a), (_, b) in zip(ours, theirs, strict=True))
     print(f"{len(ours)} log-likelihoods differ by at most {gap:.1e}; {same} agree on being greedy.")
-    sys.exit(gap > TOLERANCE or same < len(ours))
+    sys.exit(1 if gap > TOLERANCE or same < len(ours) else 0)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ def run(pipeline: genai.ContinuousBatchingPipeline, prompts: list[list[int]], at
 @functools.lru_cache(maxsize=1)
 def warm_pipeline(budget: int) -> genai.ContinuousBatchingPipeline:
     scheduler = genai.SchedulerConfig()
-    scheduler.max_num_batched_tokens, scheduler.cache_size = budget, 4
+    scheduler.max_num_batched_tokens = budget
+    scheduler.cache_size = 4  # GB
     pipeline = genai.ContinuousBatchingPipeline(
         sys.argv[1], scheduler, "CPU", {"INFERENCE_NUM_THREADS": int(sys.argv[2])}
     )
@@ -39,5 +40,6 @@ def warm_pipeline(budget: int) -> genai.ContinuousBatchingPipeline:
 
 if __name__ == "__main__":
     for line in sys.stdin:
-        order = json.loads(line)
-        print(run(warm_pipeline(order.pop("budget")), **order), flush=True)
+        job = json.loads(line)
+        pipeline = warm_pipeline(job.pop("budget"))
+        print(run(pipeline, **job), flush=True)

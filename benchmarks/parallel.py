@@ -5,7 +5,8 @@ import statistics
 
 from harness import Job, machine, tune_over_http
 
-JOB, WARM_UP = Job(64, 32, 32, 32), Job(4, 4, 16, 4)
+JOB = Job(requests=64, at_once=32, input_len=32, output_len=32)
+WARM_UP = Job(requests=4, at_once=4, input_len=16, output_len=4)
 
 
 def main() -> None:
@@ -22,15 +23,15 @@ def main() -> None:
     print(f"{given.model} on {machine()}: {job}")
     with tune_over_http(given.model, *common) as alone:
         alone(WARM_UP)
-        for kind in given.kinds:  # one at a time, for memory
+        for kind in given.kinds:  # one at a time, to save memory
             with tune_over_http(given.model, *common, f"parallel.{kind}={given.size}") as together:
                 together(WARM_UP)
                 times = [(alone(job), together(job)) for _ in range(given.rounds)]
             ratios = sorted(one / several for one, several in times)
-            speeds = (job.tokens / statistics.median(each) for each in zip(*times, strict=True))
+            alone_speed, together_speed = (job.tokens / statistics.median(each) for each in zip(*times, strict=True))
             print(
                 f"{kind} {given.size}: {statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
-                "{:.1f} and {:.1f} tokens/s".format(*speeds),
+                f"{alone_speed:.1f} and {together_speed:.1f} tokens/s",
                 flush=True,
             )
 

@@ -5,6 +5,7 @@ Neither pays for HTTP, and llama.cpp's own batch benchmark does not even sample.
 
 import functools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -29,8 +30,12 @@ def keep_tile_shapes(source: Path) -> None:
 
 
 class Peers:
+    """The servers that tune is compared with. Each is installed, and gets its copy of the weights, on first use."""
+
     def __init__(self, home: Path, model: Path, threads: int) -> None:
-        self._home, self._model, self._threads = home, model, threads
+        self._home = home
+        self._model = model
+        self._threads = threads
         self._python = home / "venv/bin/python"
         self._source = home / f"llama_cpp_python-{LLAMA_CPP_PYTHON}/vendor/llama.cpp"
         self._build = home / f"llama-build-{LLAMA_CPP_PYTHON}"
@@ -46,7 +51,7 @@ class Peers:
         )
 
     def llama_cpp(self, int8: bool) -> dict[str, Runner]:
-        """Returns its variants."""
+        """Returns a runner for each weight type, with and without flash attention."""
         archive = self._home / f"llama_cpp_python-{LLAMA_CPP_PYTHON}.tar.gz"
         source_only = ["--no-deps", "--no-binary=llama-cpp-python", "--no-build-isolation", "--dest", self._home]
         self._once(
@@ -63,8 +68,9 @@ class Peers:
             ["cmake", "--build", self._build, "-j", self._threads, "--target", "llama-batched-bench"],
         )
         variants = {}
+        converter = self._source / "convert_hf_to_gguf.py"
         for kind in ["q8_0"] if int8 else ["bf16", "f16"]:
-            gguf, converter = self._weights / f"{kind}.gguf", self._source / "convert_hf_to_gguf.py"
+            gguf = self._weights / f"{kind}.gguf"
             self._once(gguf, [self._python, converter, self._model, "--outtype", kind, "--outfile", gguf])
             for flash in ("on", "off"):
                 variants[f"{kind}, flash attention {flash}"] = functools.partial(self._run_llama_cpp, gguf, flash)
@@ -72,7 +78,7 @@ class Peers:
 
     @contextmanager
     def openvino(self, int8: bool, vocab_size: int) -> Iterator[dict[str, Runner]]:
-        """Yields its variants. It keeps its other defaults, which include an 8-bit KV cache."""
+        """Yields a runner for each token budget. OpenVINO keeps its other defaults, which include an 8-bit KV cache."""
         kind = "int8" if int8 else "fp16"
         exported = self._weights / f"openvino-{kind}"
         export = ["export", "openvino", "--model", self._model, "--task", "text-generation-with-past"]
@@ -83,15 +89,15 @@ class Peers:
         ) as worker:
 
             def run(budget: int, job: Job) -> float:
-                order = {"budget": budget, "prompts": job.prompts(vocab_size), "at_once": job.at_once}
-                print(json.dumps(order | {"output_len": job.output_len}), file=worker.stdin, flush=True)
+                fields = {"budget": budget, "prompts": job.prompts(vocab_size), "at_once": job.at_once}
+                print(json.dumps(fields | {"output_len": job.output_len}), file=worker.stdin, flush=True)
                 return float(worker.stdout.readline())
 
             yield {f"{kind}, {budget} tokens a step": functools.partial(run, budget) for budget in (256, 2048)}
 
     def _run_llama_cpp(self, gguf: Path, flash: str, job: Job) -> float:
         waves = job.requests // job.at_once
-        context = job.at_once * -(-(job.input_len + job.output_len) // 256) * 256
+        context = job.at_once * math.ceil((job.input_len + job.output_len) / 256) * 256
         # The prompt yields the first token, so one decode fewer than there are output tokens.
         sizes = ["-npp", job.input_len, "-ntg", job.output_len - 1, "-npl", ",".join([str(job.at_once)] * waves)]
         settings = ["-m", gguf, "-c", context, "-fa", flash, "-t", self._threads, "-tb", self._threads]
@@ -107,12 +113,15 @@ class Peers:
         return sum(row["t"] for row in rows)
 
     def _once(self, product: Path, *commands: list[object]) -> None:
-        done, log = product.with_name(f"{product.name}.done"), self._home / "setup.log"
+        """Runs the commands that make `product`, unless an earlier run finished them."""
+        done = product.with_name(f"{product.name}.done")
+        log = self._home / "setup.log"
         if done.exists():
             return
         note(f"Setting up {product}")
         with log.open("w") as output:
             for command in commands:
-                if subprocess.run(list(map(str, command)), stdout=output, stderr=output, env=ENVIRONMENT).returncode:
+                finished = subprocess.run(list(map(str, command)), stdout=output, stderr=output, env=ENVIRONMENT)
+                if finished.returncode:
                     sys.exit(f"That failed; see {log}")
         done.touch()

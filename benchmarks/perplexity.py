@@ -28,11 +28,12 @@ def main() -> None:
     model = ModelConfig(name=options.model)
     tokenizer = Tokenizer(model, hub.locate(model))
     ids = tokenizer.encode("\n".join(topics.values()), "text", add_special_tokens=False)
-    windows = [ids[i * (len(ids) - WINDOW) // options.windows :][:WINDOW] for i in range(options.windows)]
-    wide, narrow = (perplexity(LLM(options.model, quantization=kind), windows) for kind in ("none", "int8"))
+    starts = [i * (len(ids) - WINDOW) // options.windows for i in range(options.windows)]
+    windows = [ids[start : start + WINDOW] for start in starts]
+    unquantized, int8 = (perplexity(LLM(options.model, quantization=kind), windows) for kind in ("none", "int8"))
     print(
         f"{options.model}, {len(windows) * WINDOW} tokens: "
-        f"{wide:.3f} at 16 bits, {narrow:.3f} with int8: {narrow / wide - 1:+.2%}"
+        f"{unquantized:.3f} at 16 bits, {int8:.3f} with int8: {int8 / unquantized - 1:+.2%}"
     )
 
 

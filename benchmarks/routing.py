@@ -14,36 +14,54 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.protocol import EngineInfo, NewRequest, NewTokens, StepWork
 from tune.tuner.simulate.fleet_simulator import Machine, SimulatedFleet
 
-IDS_TOKENS, CACHE_TOKENS, BLOCK_SIZE = 512, 400_000, 64
-# Assumed, for an 8B model on an H100: seconds for a step, a token, a key that is read, and a pair of query and key.
-STEP_S, TOKEN_S, KEY_S, PAIR_S = 7e-3, 25e-6, 5e-8, 1e-9
-INFO = EngineInfo("none", "none", 1 << 30, CACHE_TOKENS, CACHE_TOKENS // BLOCK_SIZE, BLOCK_SIZE, CACHE_TOKENS << 17)
+TOKENS_PER_HASH_ID = 512  # in the trace
+CACHE_TOKENS = 400_000
+BLOCK_SIZE = 64
+# Assumed costs, for an 8B model on an H100:
+STEP_S = 7e-3
+TOKEN_S = 25e-6
+KEY_S = 5e-8  # for each key that attention reads
+PAIR_S = 1e-9  # for each pair of query and key
+KV_BYTES_PER_TOKEN = 128 << 10
+INFO = EngineInfo(
+    backend="none",
+    dtype="none",
+    vocab_size=1 << 30,
+    max_model_len=CACHE_TOKENS,
+    num_blocks=CACHE_TOKENS // BLOCK_SIZE,
+    block_size=BLOCK_SIZE,
+    cache_bytes=CACHE_TOKENS * KV_BYTES_PER_TOKEN,
+)
 
 
 @dataclass(frozen=True)
 class Arrival:
+    """A request of the trace. Requests share a prefix as far as their hash ids are equal."""
+
     at_s: float
-    pieces: list[int]
+    hash_ids: list[int]
     input_len: int
     output_len: int
 
     def prompt(self) -> list[int]:
         tokens = []
-        for piece in self.pieces:
-            tokens += [piece] * IDS_TOKENS
+        for hash_id in self.hash_ids:
+            tokens += [hash_id] * TOKENS_PER_HASH_ID
         return tokens[: self.input_len]
 
 
 def arrivals_of(trace: Path, copies: int, speed: float) -> list[Arrival]:
-    """Copies share no prefix, and are shifted against each other."""
+    """Returns several copies of a trace, merged. They share no prefix, and are shifted against each other."""
     rows = list(map(json.loads, trace.read_text().splitlines()))
-    ids, shifts = 1 + max(max(row["hash_ids"]) for row in rows), random.Random(0)
+    num_ids = 1 + max(max(row["hash_ids"]) for row in rows)
+    rng = random.Random(0)
     found = []
     for copy in range(copies):
-        shift_s = shifts.uniform(0, 3)  # the trace's clock ticks about every three seconds
+        shift_s = rng.uniform(0, 3)  # the trace's clock ticks about every three seconds
         for row in rows:
-            at_s, pieces = (row["timestamp"] / 1e3 + shift_s) / speed, [copy * ids + each for each in row["hash_ids"]]
-            found.append(Arrival(at_s, pieces, row["input_length"], max(row["output_length"], 1)))
+            at_s = (row["timestamp"] / 1e3 + shift_s) / speed
+            hash_ids = [copy * num_ids + each for each in row["hash_ids"]]
+            found.append(Arrival(at_s, hash_ids, row["input_length"], max(row["output_length"], 1)))
     return sorted(found, key=lambda each: each.at_s)
 
 
@@ -52,7 +70,7 @@ def step_s(work: StepWork) -> float:
 
 
 def simulate(arrivals: list[Arrival], count: int, follows_prefixes: bool) -> str:
-    firsts = dict[str, tuple[float, int]]()  # the TTFT and the cached tokens
+    firsts: dict[str, tuple[float, int]] = {}  # by request: its TTFT and its cached tokens
 
     def on_tokens(now: float, new: NewTokens) -> None:
         if new.request_id not in firsts:
@@ -67,6 +85,7 @@ def simulate(arrivals: list[Arrival], count: int, follows_prefixes: bool) -> str
     fleet.run_until()
 
     def excess(figure: str) -> str:
+        """Says how far the highest replica lies above the mean."""
         values = [getattr(replica, figure) for replica in fleet.replicas.values()]
         return f"{max(values) / statistics.mean(values) - 1:+.0%}"
 

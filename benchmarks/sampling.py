@@ -6,7 +6,7 @@ import statistics
 
 from harness import SMOLLM2, Job, alternate, machine, tune_over_http, with_spread
 
-JOB = Job(32, 32, 32, 128)  # short prompts, so that prefill hides little
+JOB = Job(requests=32, at_once=32, input_len=32, output_len=128)  # short prompts, so that prefill hides little
 PERSON = {
     "type": "object",
     "properties": {

@@ -7,10 +7,9 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from families import JOBS, compare
-from harness import SMOLLM2, Job, Runner, machine
+from harness import QUICK_JOBS, SMOLLM2, Job, Runner, compare, machine
 
-# It uses only the public API, which both have.
+# Runs in each checkout's interpreter, so it uses only the public API. It reads a job a line, and prints its seconds.
 _ENGINE = """
 import random, sys, time
 from tune.engine import LLM, SamplingParams
@@ -26,6 +25,7 @@ for line in sys.stdin:
 
 @contextlib.contextmanager
 def engine(python: str, model: str) -> Iterator[Runner]:
+    """Yields a runner for a warmed-up engine in that interpreter."""
     command = [python, "-P", "-c", _ENGINE, model]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
@@ -33,19 +33,19 @@ def engine(python: str, model: str) -> Iterator[Runner]:
             print(*dataclasses.astuple(job), file=process.stdin, flush=True)
             return float(process.stdout.readline())
 
-        run(Job(2, 2, 8, 8))
+        run(Job(requests=2, at_once=2, input_len=8, output_len=8))
         yield run
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="the interpreter in which the other is installed")
+    parser.add_argument("python", help="the interpreter in which the other checkout is installed")
     parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     print(machine())
     with engine(given.python, given.model) as other, engine(sys.executable, given.model) as own:
-        compare({"the other": other, "this": own}, JOBS, given.rounds)
+        compare({"the other": other, "this": own}, QUICK_JOBS, given.rounds)
 
 
 if __name__ == "__main__":

@@ -20,12 +20,15 @@ from tune.engine.models.loading import hub
 from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe import files
 
-# Evenly spaced arrivals, so that both clients make the same queue.
-QPS, REQUESTS, INPUT_LEN, OUTPUT_LEN = 2, 24, 128, 16
+QPS = 2
+REQUESTS = 24
+INPUT_LEN = 128
+OUTPUT_LEN = 16
 FIGURES = ("TTFT", "TPOT", "E2E")
 
 
 def ours(url: str) -> list[float]:
+    """Returns the FIGURES of `tune bench`. Arrivals are evenly spaced, as guidellm's, so both make the same queue."""
     load = f"--qps {QPS} --burstiness 1e6 --num-prompts {REQUESTS} --input-len {INPUT_LEN} --output-len {OUTPUT_LEN}"
     command = [sys.executable, "-m", "tune.cli", "bench", "serve", "--base-url", url, *load.split(), "--json"]
     result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -33,7 +36,7 @@ def ours(url: str) -> list[float]:
 
 
 def theirs(url: str, program: str, tokenizer: Path) -> list[float]:
-    """What guidellm calls inter-token latency is our TPOT. It repeats its prompts, so the cache is off."""
+    """Returns the FIGURES of guidellm. What it calls inter-token latency is our TPOT."""
     options = {
         "--backend": f"kind=openai_http,target={url},request_format=/v1/completions",
         "--profile": f"kind=constant,rate={QPS}",
@@ -54,12 +57,15 @@ def main() -> None:
     parser.add_argument("guidellm", help="the path of its command")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    # guidellm repeats its prompts, so the prefix cache is off.
     recipe = on_free_port(files.load([SMOLLM2, "cache.prefix_caching=false"]).recipe)
-    cores, processor = sorted(os.sched_getaffinity(0)), machine()
+    cores = sorted(os.sched_getaffinity(0))
+    processor = machine()  # before the affinity changes its count of cores
     os.sched_setaffinity(0, cores[: len(cores) // 2])
     with deploy(recipe, progress=lambda _: None) as deployment:
         os.sched_setaffinity(0, cores[len(cores) // 2 :])
-        url, tokenizer = deployment.url, hub.locate(recipe.model)
+        url = deployment.url
+        tokenizer = hub.locate(recipe.model)
         rounds = [(ours(url), theirs(url, options.guidellm, tokenizer)) for _ in range(options.rounds)]
     print(f"{processor}\n\n| median, ms | tune bench | guidellm | difference |\n|---|---|---|---|")
     for index, name in enumerate(FIGURES):
