@@ -1,24 +1,20 @@
-"""The `tune` command: parse, call the tuner, print. Each command imports what it needs, so --help is quick."""
+"""The flags and help of the `tune` command. The commands' bodies are in tuner/commands.
 
-import contextlib
-import gc
-import resource
-import signal
-import sys
+Each command imports its body only when it runs, so that --help is quick.
+"""
+
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from tune.engine.errors import ConfigError, EngineError
+from tune.engine.errors import ConfigError
+from tune.tuner.commands import entry
 from tune.tuner.commands.bench.flags import FigureFlags, OutputFlags, ServerFlags, WorkloadFlags, with_groups
-from tune.tuner.commands.exit_codes import BAD_INPUT, FAILED, INCONCLUSIVE, INTERRUPTED, SLO_MISSED
 from tune.tuner.report.help import PlainHelp
-from tune.tuner.report.terminal import print_json, say, write
 
-_STARTUP_S = 0.5  # of Python, before a command can read the clock
+_STARTUP_S = 0.5  # what Python takes to start, before a command can read the clock; it counts against a budget
 
 app = typer.Typer(
     help="Serve a language model from a YAML recipe, measure it, and tune it to a latency target.",
@@ -59,9 +55,7 @@ BudgetOption = Annotated[
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
-        import importlib.metadata
-
-        say(f"tune {importlib.metadata.version('tune-serve')}", stderr=False)
+        entry.show_version()
         raise typer.Exit
 
 
@@ -93,19 +87,9 @@ def up(
 ) -> None:
     """Serve a recipe behind an OpenAI-compatible API, or update the deployment of its name."""
     start = time.monotonic()
-    from tune.tuner.commands.up import up
-    from tune.tuner.recipe import files
-    from tune.tuner.report.deployment import show_recipe
+    from tune.tuner.commands.up import run
 
-    if (detach or recreate) if headless else (node_rank or head):
-        raise ConfigError("--node-rank and --head go with --headless, and --detach and --recreate without it")
-    loaded = files.load(arguments or [])
-    show_recipe(loaded, with_workload=not headless)
-    if headless:
-        from tune.tuner.deploy.cluster.headless import serve_as_node
-
-        return serve_as_node(loaded.recipe, node_rank, head)
-    return up(loaded.recipe, start, detach=detach, recreate=recreate)
+    run(arguments, detach=detach, recreate=recreate, headless=headless, node_rank=node_rank, head=head, start=start)
 
 
 @app.command("serve", hidden=True, context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
@@ -119,22 +103,17 @@ def scale(
 ) -> None:
     """Set the number of replicas of a running deployment, as in `tune scale data=4`. Those that go are drained."""
     start = time.monotonic()
-    from tune.tuner.commands.scale import scale
-    from tune.tuner.report.deployment import show_said, show_update
+    from tune.tuner.commands.scale import run
 
-    show_update(scale(arguments, show_said), time.monotonic() - start)
+    run(arguments, start)
 
 
 @app.command(rich_help_panel="Serve")
 def ps(json: JsonFlag = False) -> None:
     """List the deployments, with their load and the share of recent requests within the SLO."""
-    from tune.tuner.report import ps
+    from tune.tuner.commands.ps import run
 
-    found = ps.deployments()
-    if json:
-        print_json({"version": ps.FORMAT_VERSION, "kind": "ps", "deployments": found})
-    else:
-        ps.show(found)
+    run(json=json)
 
 
 @app.command(rich_help_panel="Serve")
@@ -144,11 +123,9 @@ def logs(
     tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, max=10**9, help="Only the last lines.")] = None,
 ) -> None:
     """Print a deployment's log, also after it has stopped."""
-    from tune.tuner.deploy.registry import log
+    from tune.tuner.commands.logs import run
 
-    with contextlib.suppress(KeyboardInterrupt):
-        for line in log.read(log.find(name), tail, follow):
-            write(line, sys.stdout)
+    run(name, follow=follow, tail=tail)
 
 
 @app.command(rich_help_panel="Serve")
@@ -157,34 +134,25 @@ def down(
     now: Annotated[bool, typer.Option("--now", help="Do not wait for requests to finish.")] = False,
 ) -> None:
     """Stop a deployment, once its requests have finished or its grace period is over."""
-    from tune.tuner.deploy.registry import records as registry
+    from tune.tuner.commands.down import run
 
-    say(registry.take_down(name, at_once=now))
+    run(name, now=now)
 
 
 @app.command(rich_help_panel="Serve")
 def doctor(json: JsonFlag = False) -> None:
     """Report the processor, backend, GPUs, memory and limits, and what to fix."""
-    from tune.tuner.commands import doctor
+    from tune.tuner.commands.doctor import run
 
-    findings = doctor.examine()
-    if json:
-        print_json({"version": doctor.FORMAT_VERSION, "kind": "doctor", "findings": findings})
-    else:
-        doctor.show(findings)
-    raise typer.Exit(FAILED * any(finding.level == "error" for finding in findings))
+    raise typer.Exit(run(json=json))
 
 
 @app.command(rich_help_panel="Recipes")
 def ls(json: JsonFlag = False) -> None:
     """List the built-in recipes."""
-    from tune.tuner.recipe import files
+    from tune.tuner.commands.recipe.ls import run
 
-    if json:
-        return print_json({"version": 1, "kind": "ls", "recipes": files.built_ins()})
-    for each in files.built_ins():
-        say(f"{each['name']:16}{each['model']}\n{'':16}{each['about']}", stderr=False)
-    return None
+    run(json=json)
 
 
 @app.command(rich_help_panel="Recipes")
@@ -194,9 +162,9 @@ def cp(
     force: ForceFlag = False,
 ) -> None:
     """Copy a recipe to a file of your own."""
-    from tune.tuner.recipe import files
+    from tune.tuner.commands.recipe.cp import run
 
-    say(f"Wrote {files.copy(recipe, destination, force)}")
+    run(recipe, destination, force=force)
 
 
 @app.command("import", rich_help_panel="Recipes", context_settings={"ignore_unknown_options": True})
@@ -207,10 +175,9 @@ def import_(
     force: ForceFlag = False,
 ) -> None:
     """Convert the config file or command line of `vllm serve`, and list what did not carry over."""
-    from tune.tuner.recipe import vllm
+    from tune.tuner.commands.recipe.convert import import_vllm
 
-    imported = vllm.import_recipe(source, model)
-    _put_out(imported.text, out, force, [f"Not carried over: {each}" for each in imported.left_behind] + imported.notes)
+    import_vllm(source, model=model, out=out, force=force)
 
 
 @export.command()
@@ -224,33 +191,17 @@ def k8s(
     force: ForceFlag = False,
 ) -> None:
     """Write Kubernetes manifests for a recipe."""
-    from tune.tuner.deploy import kubernetes
-    from tune.tuner.recipe import files
-    from tune.tuner.report.deployment import show_recipe
+    from tune.tuner.commands.recipe.convert import export_k8s
 
-    show_recipe(loaded := files.load(arguments or []), with_workload=False)
-    exported = kubernetes.export(loaded.recipe, image, gpu)
-    _put_out(exported.text, out, force, exported.notes, loaded.files)
-
-
-def _put_out(text: str, out: Path | None, force: bool, notes: list[str], sources: Iterable[Path] = ()) -> None:
-    from tune.tuner.recipe import files
-
-    if out:
-        files.write(text, out, force, sources)
-        say(f"Wrote {out}")
-    else:
-        write(text, sys.stdout)
-    for note in notes:
-        say(note, "yellow")
+    export_k8s(arguments, image=image, gpu=gpu, out=out, force=force)
 
 
 @app.command(rich_help_panel="Recipes")
 def schema() -> None:
     """Print the JSON Schema of a recipe, for editors."""
-    from tune.tuner.recipe.json_schema import json_schema
+    from tune.tuner.commands.recipe.schema import run
 
-    print_json(json_schema())
+    run()
 
 
 @app.command(rich_help_panel="Recipes")
@@ -264,20 +215,9 @@ def validate(
     ] = False,
 ) -> None:
     """Check a recipe and its certificate, and start nothing."""
-    from tune.tuner.recipe import files
-    from tune.tuner.report.deployment import show_certificate, show_recipe
+    from tune.tuner.commands.recipe.validate import run
 
-    loaded = files.load(arguments or [])
-    show_recipe(loaded)
-    for knob, path in files.missing_paths(loaded.recipe).items():
-        say(f"{knob}: {path} does not exist here; it must where the recipe runs.", "yellow")
-    if (loaded.recipe.kv_store.url or loaded.recipe.kv_store.path) and not loaded.recipe.connector:
-        say("kv_store is not used without cache.offload or disaggregation.", "yellow")
-    if not show_certificate(loaded.recipe) and require_certificate:
-        say("error: the recipe has no certificate that passed and applies here; `tune search` writes one", "red")
-        certificate = loaded.recipe.certificate
-        raise typer.Exit(SLO_MISSED if certificate and certificate.verdict == "fail" else INCONCLUSIVE)
-    say("The recipe is valid.", stderr=False)
+    raise typer.Exit(run(arguments, require_certificate=require_certificate))
 
 
 @app.command(rich_help_panel="Recipes")
@@ -294,21 +234,9 @@ def plan(
     json: JsonFlag = False,
 ) -> None:
     """Show the processes and memory of a recipe, and what `tune up` would change; or predict its latency."""
-    from tune.tuner.deploy.plan.plan import Plan
-    from tune.tuner.recipe import files
-    from tune.tuner.report import plan as reports
-    from tune.tuner.report.deployment import show_recipe
+    from tune.tuner.commands.recipe.plan import run
 
-    loaded = files.load(arguments or [])
-    if predict or calibrate:
-        from tune.tuner.commands import predict as command
-
-        raise typer.Exit(command.run(loaded, calibrate=calibrate, slo=slo or [], qps=qps, json=json))
-    if slo or qps is not None:
-        raise ConfigError("--slo and --qps go with --predict")
-    show_recipe(loaded)
-    found = Plan.preview(loaded.recipe)
-    return print_json(reports.to_json(found)) if json else reports.sheet(found).print()
+    raise typer.Exit(run(arguments, predict=predict, calibrate=calibrate, slo=slo or [], qps=qps, json=json))
 
 
 @app.command(rich_help_panel="Serve")
@@ -323,13 +251,9 @@ def chat(
     base_url: Annotated[str | None, typer.Option(metavar="URL", help="The default is the running deployment.")] = None,
 ) -> None:
     """Talk to the running deployment."""
-    from tune.tuner.commands.chat import Chat, find_server
+    from tune.tuner.commands.chat import run
 
-    session = Chat(find_server(base_url), system, {"temperature": temperature, "max_tokens": max_tokens, "seed": seed})
-    if question is None:
-        session.converse()
-    else:
-        session.ask(question)
+    run(question, system=system, temperature=temperature, max_tokens=max_tokens, seed=seed, base_url=base_url)
 
 
 @bench.command()
@@ -337,7 +261,7 @@ def chat(
 def serve(
     workload: WorkloadFlags,
     server: ServerFlags,
-    shown: FigureFlags,
+    figures: FigureFlags,
     output: OutputFlags,
     arguments: RecipeArguments = None,
     qps: Annotated[
@@ -349,9 +273,9 @@ def serve(
     speed: Annotated[float | None, typer.Option(help="Replay a trace this many times as fast.")] = None,
 ) -> None:
     """Send the workload at a rate or at a trace's own times, and report latency and throughput."""
-    from tune.tuner.commands.bench import run as commands
+    from tune.tuner.commands.bench import online
 
-    raise typer.Exit(commands.serve(arguments or [], workload, server, shown, output, qps, speed))
+    raise typer.Exit(online.serve(arguments or [], workload, server, figures, output, qps=qps, speed=speed))
 
 
 @bench.command()
@@ -359,7 +283,7 @@ def serve(
 def sweep(
     workload: WorkloadFlags,
     server: ServerFlags,
-    shown: FigureFlags,
+    figures: FigureFlags,
     output: OutputFlags,
     arguments: RecipeArguments = None,
     qps: Annotated[
@@ -370,11 +294,13 @@ def sweep(
     batch_sizes: Annotated[str, typer.Option(help="The sizes for --batch.")] = "1,2,4,8,16,32,64,128,256",
 ) -> None:
     """Measure latency against load, or step time against batch size."""
-    from tune.tuner.commands.bench import run as commands
+    from tune.tuner.commands.bench import offline, online
 
     if batch:
-        raise typer.Exit(commands.batch_sweep(arguments or [], workload, server, output, qps, batch_sizes))
-    raise typer.Exit(commands.sweep(arguments or [], workload, server, shown, output, qps))
+        exit_code = offline.batch_sweep(arguments or [], workload, server, output, qps=qps, batch_sizes=batch_sizes)
+    else:
+        exit_code = online.sweep(arguments or [], workload, server, figures, output, qps=qps)
+    raise typer.Exit(exit_code)
 
 
 @bench.command()
@@ -390,9 +316,12 @@ def latency(
     ] = 2,
 ) -> None:
     """Time one batch in this process: by default 32 random tokens in and 128 out, whatever the recipe's workload."""
-    from tune.tuner.commands.bench import run as commands
+    from tune.tuner.commands.bench import offline
 
-    raise typer.Exit(commands.latency(arguments or [], workload, output, batch_size, num_iters_warmup, num_iters))
+    exit_code = offline.latency(
+        arguments or [], workload, output, batch_size=batch_size, num_warmups=num_iters_warmup, num_iterations=num_iters
+    )
+    raise typer.Exit(exit_code)
 
 
 @bench.command()
@@ -404,9 +333,9 @@ def throughput(
     num_prompts: Annotated[int, typer.Option(min=1, max=10**6, help="How many requests of the workload.")] = 1000,
 ) -> None:
     """Give the engine all prompts at once, in this process."""
-    from tune.tuner.commands.bench import run as commands
+    from tune.tuner.commands.bench import offline
 
-    raise typer.Exit(commands.throughput(arguments or [], workload, output, num_prompts))
+    raise typer.Exit(offline.throughput(arguments or [], workload, output, num_prompts=num_prompts))
 
 
 @bench.command()
@@ -416,14 +345,9 @@ def compare(
     json: JsonFlag = False,
 ) -> None:
     """Show how two saved results differ, and whether that is more than noise."""
-    from tune.tuner.bench import compare, results
-    from tune.tuner.report.bench import comparison_sheet
+    from tune.tuner.commands.bench.compare import run
 
-    comparison = compare.compare(a, b)
-    if json:
-        print_json({"version": results.FORMAT_VERSION, "kind": "compare", **vars(comparison)})
-    else:
-        comparison_sheet(comparison).print()
+    run(a, b, json=json)
 
 
 @app.command(rich_help_panel="Tune")
@@ -500,21 +424,10 @@ def train_draft(
     json: JsonFlag = False,
 ) -> None:
     """Train heads for speculative decoding, on the model's own answers to your prompts."""
-    from tune.tuner.commands.tuning_flags import read_budget_s
-    from tune.tuner.recipe import files
-    from tune.tuner.report.deployment import show_recipe
+    from tune.tuner.commands.train_draft import run
 
-    loaded, budget_s = files.load(arguments or []), read_budget_s(budget)
-    show_recipe(loaded, with_workload=False)
-    from tune.tuner.distil import job
-
-    out = out or Path(f"{loaded.recipe.name}-{method}")
-    result = job.train_draft(loaded.recipe, method, prompts, budget_s, out, seed, force)
-    if json:
-        print_json(result)
-    else:
-        job.sheet(result).print()
-    raise typer.Exit(INTERRUPTED * result["interrupted"])
+    exit_code = run(method, arguments or [], prompts=prompts, budget=budget, out=out, seed=seed, force=force, json=json)
+    raise typer.Exit(exit_code)
 
 
 for _command in (*app.registered_commands, *bench.registered_commands, *export.registered_commands):
@@ -522,23 +435,9 @@ for _command in (*app.registered_commands, *bench.registered_commands, *export.r
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # imports make many objects and no garbage
-    for number in (signal.SIGINT, signal.SIGTERM):  # so that both unwind through every clean-up
-        signal.signal(number, signal.default_int_handler)
-    # Each stream is a socket, in this process or in the server that inherits the limit.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536) if hard > 0 else 10240), hard))
-    try:
+    entry.prepare_process()
+    with entry.errors_as_exit_codes():
         app(prog_name="tune")
-    except (ConfigError, EngineError) as error:
-        from tune.engine.models.loading.hub import ModelUnavailable
-        from tune.tuner.report.deployment import WAYS_WITHOUT_ACCESS
-
-        say(f"error: {error}", "red")
-        if isinstance(error, ModelUnavailable):
-            say(WAYS_WITHOUT_ACCESS)
-        sys.exit(BAD_INPUT if isinstance(error, ConfigError) else FAILED)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Load generation and its metrics."""
+"""Benchmarks: the load generator for any OpenAI-compatible server, runs of the engine alone, and their statistics."""

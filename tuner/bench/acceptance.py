@@ -1,6 +1,5 @@
-"""How a server's speculative drafts fared, from the counters that tune and vLLM export."""
+"""The acceptance rate of speculative decoding, from the counters that tune and vLLM export."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,27 +14,34 @@ RANDOM_PROMPTS = (
     "Random prompts say nothing about how many drafts real text would accept. "
     "Set workload.dataset to a file of prompts."
 )
-_KEYS = ("spec_decode_num_drafts", "spec_decode_draft_tokens", "spec_decode_accepted_tokens")
+# Both are in the order of Acceptance's fields.
+_JSON_KEYS = ("spec_decode_num_drafts", "spec_decode_draft_tokens", "spec_decode_accepted_tokens")
 _COUNTERS = [f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "draft_tokens", "accepted_tokens")]
 
 
 @dataclass(frozen=True)
 class Acceptance:
+    """Counts of speculative decoding: the drafts, their tokens, and the tokens that were accepted."""
+
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
 
     @classmethod
     def of_server(cls, target: Target) -> Self:
-        """A server that has no such counters has drafted nothing."""
-        with contextlib.suppress(httpx.HTTPError, ValueError, OverflowError):
-            if target.root:
-                url, headers = f"{target.root}/metrics", target.headers
-                text = httpx.get(url, headers=headers, timeout=2, trust_env=False, verify=tls_context()).text
-                lines = "".join(line + "\n" for line in text.splitlines() if line.startswith(tuple(_COUNTERS)))
-                samples = [each for family in text_string_to_metric_families(lines) for each in family.samples]
-                return cls(*(int(sum(each.value for each in samples if each.name == name)) for name in _COUNTERS))
-        return cls()
+        """Reads a server's /metrics. One that has no such counters has drafted nothing."""
+        if not target.root:
+            return cls()
+        try:
+            response = httpx.get(
+                f"{target.root}/metrics", headers=target.headers, timeout=2, trust_env=False, verify=tls_context()
+            )
+            lines = "".join(line + "\n" for line in response.text.splitlines() if line.startswith(tuple(_COUNTERS)))
+            series = [each for family in text_string_to_metric_families(lines) for each in family.samples]
+            totals = [int(sum(each.value for each in series if each.name == name)) for name in _COUNTERS]
+        except (httpx.HTTPError, ValueError, OverflowError):
+            return cls()
+        return cls(*totals)
 
     @classmethod
     def of_core(cls, load: EngineLoad) -> Self:
@@ -43,17 +49,23 @@ class Acceptance:
 
     @classmethod
     def from_json(cls, result: Mapping[str, Any]) -> Self:
-        return cls(*(result.get(key, 0) for key in _KEYS))
+        return cls(*(result.get(key, 0) for key in _JSON_KEYS))
 
     def since(self, before: "Acceptance") -> "Acceptance":
-        counts = [now - then for now, then in zip(vars(self).values(), vars(before).values(), strict=True)]
-        return Acceptance(*counts) if min(counts) >= 0 and counts[1] else Acceptance()
+        """Returns the growth of the counters, or nothing if one has fallen, as it does when the server restarts."""
+        growth = Acceptance(
+            drafts=self.drafts - before.drafts,
+            draft_tokens=self.draft_tokens - before.draft_tokens,
+            accepted_tokens=self.accepted_tokens - before.accepted_tokens,
+        )
+        is_consistent = growth.draft_tokens > 0 and growth.drafts >= 0 and growth.accepted_tokens >= 0
+        return growth if is_consistent else Acceptance()
 
     def to_json(self) -> dict[str, float]:
-        """Under the keys of `vllm bench serve`."""
+        """Returns the counts and rates under the keys of `vllm bench serve`."""
         if not self.drafts:
             return {}
-        return dict(zip(_KEYS, vars(self).values(), strict=True)) | {
+        return dict(zip(_JSON_KEYS, vars(self).values(), strict=True)) | {
             "spec_decode_acceptance_rate": 100 * self.accepted_tokens / self.draft_tokens,
             "spec_decode_acceptance_length": 1 + self.accepted_tokens / self.drafts,
         }

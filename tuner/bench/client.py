@@ -6,7 +6,8 @@ So it is a bare protocol over httptools, with a connection for each request and 
 
 import asyncio
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import httptools
@@ -18,22 +19,34 @@ from tune.tuner.workload.sample import Sample
 
 @dataclass
 class Result:
-    """Times are on time.perf_counter's clock."""
+    """The times and token counts of one request. Times are on time.perf_counter's clock."""
 
-    due: float
+    due: float  # its scheduled arrival, from which latencies count
     sent: float = 0.0
-    chunks: list[float] = field(default_factory=list)
+    _: KW_ONLY
+    chunks: list[float] = field(default_factory=list)  # when each chunk with tokens arrived
     ended: float = 0.0
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     error: str | None = None
     sample: Sample | None = None
-    held: bool = False  # it waited for room under the limit on concurrency
-    texts: list[str] = field(default_factory=list)
+    held: bool = False  # it waited for a slot under the limit on concurrency
+    texts: list[str] = field(default_factory=list)  # of each chunk
 
 
-class _Exchange(asyncio.Protocol):
+def event_payloads(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """Yields the data among the lines of a stream of server-sent events, without the closing [DONE]."""
+    for line in lines:
+        if line.startswith(b"data:"):
+            payload = line.removeprefix(b"data:").strip()
+            if payload != b"[DONE]":
+                yield payload
+
+
+class _ResponseReader(asyncio.Protocol):
+    """Parses one streamed response into its result. httptools calls `on_body` and `on_message_complete`."""
+
     def __init__(self, result: Result) -> None:
         self.outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()  # the error, if any
         self._result = result
@@ -55,9 +68,8 @@ class _Exchange(asyncio.Protocol):
         if self._parser.get_status_code() == 200:
             now = time.perf_counter()
             *lines, self._unread = self._unread.split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
-                    self._on_event(msgspec.json.decode(payload), now)
+            for payload in event_payloads(lines):
+                self._on_event(msgspec.json.decode(payload), now)
 
     def on_message_complete(self) -> None:
         status = self._parser.get_status_code()
@@ -72,21 +84,29 @@ class _Exchange(asyncio.Protocol):
         if "error" in event:
             self._end(f"error in the stream: {event['error']!s:.200}")
         for choice in event.get("choices") or ():
-            finished = bool(choice.get("finish_reason"))
-            delta = choice.get("delta") or {}
-            text = (
-                choice.get("text") or delta.get("content") or delta.get("reasoning") or delta.get("reasoning_content")
-            )
-            # Some servers open a chat with an empty chunk, or close with one. Neither is a token.
-            begun = bool(self._result.chunks)
-            if text or delta.get("tool_calls") or (not begun if finished else begun or "delta" not in choice):
-                self._result.chunks.append(now)
-                self._result.texts.append(str(text or ""))
-            self._result.ended = now
-            self._finished |= finished
+            self._on_choice(choice, now)
         if usage := event.get("usage"):
-            self._result.input_tokens, self._result.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            self._result.input_tokens = usage["prompt_tokens"]
+            self._result.output_tokens = usage["completion_tokens"]
             self._result.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+
+    def _on_choice(self, choice: dict[str, Any], now: float) -> None:
+        is_last = bool(choice.get("finish_reason"))
+        delta = choice.get("delta") or {}
+        text = choice.get("text") or delta.get("content") or delta.get("reasoning") or delta.get("reasoning_content")
+        has_begun = bool(self._result.chunks)
+        # A token may have no text. But some servers open a chat with an empty chunk, or close with one.
+        if text or delta.get("tool_calls"):
+            has_tokens = True
+        elif is_last:
+            has_tokens = not has_begun
+        else:
+            has_tokens = has_begun or "delta" not in choice
+        if has_tokens:
+            self._result.chunks.append(now)
+            self._result.texts.append(str(text or ""))
+        self._result.ended = now
+        self._finished |= is_last
 
     def _end(self, error: str | None) -> None:
         if not self.outcome.done():
@@ -94,15 +114,16 @@ class _Exchange(asyncio.Protocol):
 
 
 async def send(target: Target, body: bytes, result: Result) -> None:
-    """Fills in `result`. Cancelling it closes the connection."""
-    url, secure = target.url, target.url.scheme == "https"
+    """Sends one request and fills in its `result`. Cancelling it closes the connection."""
+    url = target.url
+    secure = url.scheme == "https"
     headers = {"Host": url.netloc.decode(), "Content-Type": "application/json", "Content-Length": len(body)}
     lines = [f"{name}: {value}" for name, value in (headers | target.headers | {"Connection": "close"}).items()]
     head = "\r\n".join([f"POST {url.raw_path.decode()} HTTP/1.1", *lines, "", ""]).encode()
     result.sent = time.perf_counter()
     try:
-        transport, exchange = await asyncio.get_running_loop().create_connection(
-            lambda: _Exchange(result),
+        transport, reader = await asyncio.get_running_loop().create_connection(
+            lambda: _ResponseReader(result),
             url.host,
             url.port or (443 if secure else 80),
             ssl=tls_context() if secure else None,
@@ -112,7 +133,7 @@ async def send(target: Target, body: bytes, result: Result) -> None:
     else:
         try:
             transport.write(head + body)
-            result.error = await exchange.outcome
+            result.error = await reader.outcome
         finally:
             transport.close()
     if result.error:

@@ -1,4 +1,4 @@
-"""From the times of single requests to statistics."""
+"""Latency metrics of single requests, and statistics over a run."""
 
 import itertools
 import math
@@ -8,6 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tune.tuner.bench.client import Result
+
+# A backlog has grown by more than noise if the growth exceeds a few requests, a share of the run's requests, and two
+# standard deviations of a Poisson count.
+_MIN_GROWTH_REQUESTS = 3
+_MIN_GROWTH_SHARE = 0.03
+_MIN_LATENCY_RATIO = 1.25  # of a later quarter's median to the first's, where requests queue
 
 
 def latencies(result: Result, metric: str) -> list[float]:
@@ -23,7 +29,9 @@ def latencies(result: Result, metric: str) -> list[float]:
         case "tpot":
             return [(result.ended - first) / (result.output_tokens - 1)] if result.output_tokens > 1 else []
     gaps = [later - earlier for earlier, later in itertools.pairwise(result.chunks)]
-    return [max(gaps)] if gaps and metric == "max_itl" else gaps
+    if metric == "max_itl" and gaps:
+        return [max(gaps)]
+    return gaps
 
 
 def rank_of(percentile: float, count: int) -> int:
@@ -32,7 +40,7 @@ def rank_of(percentile: float, count: int) -> int:
 
 
 def needed_for(percentile: float | None) -> int:
-    """Returns the fewest samples in which a percentile is more than the highest one."""
+    """Returns the fewest samples for which a percentile is not simply the highest sample."""
     return math.ceil(round(100 / (100 - percentile), 6)) if percentile and percentile < 100 else 1
 
 
@@ -44,26 +52,41 @@ def percentile_of(samples: Sequence[float], percentile: float | None) -> float:
 
 
 def statistic(results: Sequence[Result], metric: str, percentile: float | None) -> float:
+    """Returns a percentile of one metric over a run, or for None its mean."""
     return percentile_of([sample for result in results for sample in latencies(result, metric)], percentile)
 
 
 def queue_keeps_growing(results: Sequence[Result]) -> bool:
+    """Says whether the server fell ever further behind, which means that it was overloaded.
+
+    The backlog alone does not show that. It also rises for as long as one request takes, which in a short run is all
+    of it. In a queue, latency rises too.
+    """
+    return _backlog_rises(results) and _latency_rises(results)
+
+
+def _backlog_rises(results: Sequence[Result]) -> bool:
     """Says whether the requests in progress rose through all four quarters of the sending, by more than noise."""
-    due, ended = np.sort([r.due for r in results]), np.sort([r.ended for r in results])
+    due = np.sort([result.due for result in results])
+    ended = np.sort([result.ended for result in results])
     moments = np.linspace(due[0], due[-1], 200)
     backlog = np.searchsorted(due, moments, "right") - np.searchsorted(ended, moments, "right")
     quarters = backlog.reshape(4, -1).mean(axis=1)
+    if not (np.diff(quarters) > 0).all():
+        return False
     # The first quarter also rises as an empty server fills, so growth is measured from the second.
     growth = quarters[3] - quarters[1]
-    if not ((np.diff(quarters) > 0).all() and growth > max(3, 0.03 * len(results), 2 * math.sqrt(quarters[1]))):
-        return False
-    # They also rise for as long as one request takes, which in a short run is all of it. In a queue, latency rises too.
-    size = -(-len(results) // 4)
-    first, *later = (statistic(results[i : i + size], "e2e", 50) for i in range(0, len(results), size))
-    return max(later) > 1.25 * first
+    noise = max(_MIN_GROWTH_REQUESTS, _MIN_GROWTH_SHARE * len(results), 2 * math.sqrt(quarters[1]))
+    return bool(growth > noise)
+
+
+def _latency_rises(results: Sequence[Result]) -> bool:
+    quarter = math.ceil(len(results) / 4)
+    first_s, *later_s = (statistic(results[i : i + quarter], "e2e", 50) for i in range(0, len(results), quarter))
+    return max(later_s) > _MIN_LATENCY_RATIO * first_s
 
 
 def round_down(qps: float) -> float:
-    """Keeps two significant digits."""
+    """Rounds a rate down to two significant digits."""
     unit = 10.0 ** (math.floor(math.log10(qps)) - 1)
     return float(f"{math.floor(qps / unit + 1e-9) * unit:.2g}")

@@ -1,20 +1,20 @@
-"""`tune bench latency` and `throughput`: the engine in this process, with no server."""
+"""The latency and throughput benchmarks, which run the engine in this process with no server."""
 
 import contextlib
 import itertools
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tune.engine import LLM, SamplingParams
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
 from tune.engine.server.openai.bodies import ChatBody, CompletionBody
 from tune.tuner.bench.acceptance import RANDOM_PROMPTS, Acceptance
-from tune.tuner.bench.intervals import outlasts_its_spans, rates_by_section, split
+from tune.tuner.bench.intervals import has_independent_sections, rates_by_section, split
 from tune.tuner.bench.metrics import percentile_of
-from tune.tuner.report.terminal import progress_bar, say
+from tune.tuner.bench.reporter import BenchReporter
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.prompts import Prompts
 from tune.tuner.workload.sample import Sample
@@ -22,114 +22,166 @@ from tune.tuner.workload.sample import Sample
 _PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
-def start_engine(config: EngineConfig, **knobs: Any) -> LLM:
+class _Inputs(NamedTuple):
+    """What `LLM.generate` takes for some samples, with an entry for each."""
+
+    prompts: list[Any]
+    params: list[SamplingParams]
+    adapters: list[str | None]
+
+
+class _FinishedRequest(NamedTuple):
+    """When a request ended, from the start of the run, and its token counts."""
+
+    end_s: float
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+
+
+def start_engine(config: EngineConfig, reporter: BenchReporter, **knobs: Any) -> LLM:
+    """Loads one replica of `config`. `knobs` are LLM's keywords, and override it."""
     if len(config.slots) > 1:
-        say("This measures one replica; `tune bench serve` measures them together.", "yellow")
+        reporter.warn("This measures one replica; `tune bench serve` measures them together.")
         knobs |= {"data": 1, "disaggregation": None}
-    say("Loading the model")
-    with warnings.catch_warnings(action="ignore"):
+    reporter.note("Loading the model")
+    with warnings.catch_warnings(action="ignore"):  # they repeat the notes
         llm = LLM(config, **knobs)
     for note in llm.info.notes:
-        say(note, "yellow")
-    say(f"Backend: {llm.info.backend}, {llm.info.dtype}")
+        reporter.warn(note)
+    reporter.note(f"Backend: {llm.info.backend}, {llm.info.dtype}")
     return llm
 
 
-def _requests(llm: LLM, samples: Iterable[Sample]) -> tuple[list[Any], list[SamplingParams], list[str | None]]:
-    """Returns the prompts, params and adapters. A logged request is read as the server would read it."""
+def _make_inputs(llm: LLM, samples: Iterable[Sample]) -> _Inputs:
+    """Makes fresh prompts. A logged request's fields are read as the server would read them."""
     maker = Prompts(llm.info.vocab_size)
-    prompts, params, adapters = list[Any](), list[SamplingParams](), list[str | None]()
+    inputs = _Inputs(prompts=[], params=[], adapters=[])
     for sample in samples:
         fields = {"temperature": 0, "max_tokens": sample.output_len, "ignore_eos": True, **(sample.fields or {})}
-        kind = ChatBody if isinstance(sample.content, list) else CompletionBody
-        with _as_bad_workload():
-            body = kind(fields | {kind.prompt_field: maker.make(sample), "cache_salt": maker.salt(sample)})
-        prompts += body.prompts
-        params.append(body.params)
-        adapters.append(body.options.model if body.options.model in llm.config.lora.adapters else None)
-    return prompts, params, adapters
+        body_type = ChatBody if isinstance(sample.content, list) else CompletionBody
+        with _refusals_as_config_errors():
+            body = body_type(fields | {body_type.prompt_field: maker.make(sample), "cache_salt": maker.salt(sample)})
+        inputs.prompts.extend(body.prompts)
+        inputs.params.append(body.params)
+        inputs.adapters.append(body.options.model if body.options.model in llm.config.lora.adapters else None)
+    return inputs
 
 
-def latency(llm: LLM, dataset: Dataset, batch_size: int, warmups: int, iterations: int, seed: int) -> dict[str, Any]:
-    """Times one batch over and over, with fresh prompts of the same lengths."""
-    if batch_size > (limit := llm.config.scheduler.max_num_seqs):
-        say(f"Only {limit} of the batch run at once (scheduler.max_num_seqs).", "yellow")
-    batch, seconds = list(itertools.islice(dataset.draw(seed, llm.info.max_model_len), batch_size)), []
-    with contextlib.suppress(KeyboardInterrupt), progress_bar("Iterations", warmups + iterations) as tick:
-        for _ in range(warmups + iterations):
-            prompts, params, adapters = _requests(llm, batch)
+def latency(
+    llm: LLM,
+    dataset: Dataset,
+    reporter: BenchReporter,
+    *,
+    batch_size: int,
+    num_warmups: int,
+    num_iterations: int,
+    seed: int,
+) -> dict[str, Any]:
+    """Times one batch over and over, with fresh prompts of the same lengths. Returns the result's JSON."""
+    max_num_seqs = llm.config.scheduler.max_num_seqs
+    if batch_size > max_num_seqs:
+        reporter.warn(f"Only {max_num_seqs} of the batch run at once (scheduler.max_num_seqs).")
+    batch = list(itertools.islice(dataset.draw(seed, llm.info.max_model_len), batch_size))
+    num_runs = num_warmups + num_iterations
+    times_s = []
+    with contextlib.suppress(KeyboardInterrupt), reporter.progress("Iterations", num_runs) as advance:
+        for _ in range(num_runs):
+            inputs = _make_inputs(llm, batch)
             start = time.perf_counter()
-            with _as_bad_workload():
-                llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
-            seconds.append(time.perf_counter() - start)
-            tick()
-    if not (seconds := seconds[warmups:]):
+            with _refusals_as_config_errors():
+                llm.generate(inputs.prompts, inputs.params, use_tqdm=False, lora_request=inputs.adapters)
+            times_s.append(time.perf_counter() - start)
+            advance()
+    times_s = times_s[num_warmups:]
+    if not times_s:
         raise KeyboardInterrupt
+    mean_s = percentile_of(times_s, None)
     return {
         "batch_size": batch_size,
-        "avg_latency": percentile_of(seconds, None),
-        "latencies": seconds,
-        "percentiles": {str(percentile): percentile_of(seconds, percentile) for percentile in _PERCENTILES},
-        "output_throughput": sum(sample.output_len for sample in batch) / percentile_of(seconds, None),
-        "interrupted": len(seconds) < iterations,
+        "avg_latency": mean_s,
+        "latencies": times_s,
+        "percentiles": {str(percentile): percentile_of(times_s, percentile) for percentile in _PERCENTILES},
+        "output_throughput": sum(sample.output_len for sample in batch) / mean_s,
+        "interrupted": len(times_s) < num_iterations,
         "rows_too_long": dataset.num_too_long,
-        **_acceptance(llm, dataset),
-        "sections": {"avg_latency": [percentile_of(part, None) for part in split(seconds)]},
+        **_acceptance(llm, dataset, reporter),
+        "sections": {"avg_latency": [percentile_of(section, None) for section in split(times_s)]},
     }
 
 
-def throughput(llm: LLM, dataset: Dataset, num_prompts: int, seed: int) -> dict[str, Any]:
-    """After Ctrl-C, counts the requests that had finished, over the time until the last of them."""
-    requests = _requests(llm, itertools.islice(dataset.draw(seed, llm.info.max_model_len), num_prompts))
-    finished: list[tuple[float, int, int, int]] = []
-    with contextlib.suppress(KeyboardInterrupt), progress_bar("Requests", num_prompts) as tick, _as_bad_workload():
-        start = time.perf_counter()
-        for _, output in llm.as_completed(*requests):
-            counts = (len(output.prompt_token_ids), len(output.outputs[0].token_ids), output.num_cached_tokens)
-            finished.append((time.perf_counter() - start, *counts))
-            tick()
+def throughput(llm: LLM, dataset: Dataset, reporter: BenchReporter, *, num_prompts: int, seed: int) -> dict[str, Any]:
+    """Gives the engine all prompts at once. Returns the result's JSON.
+
+    After Ctrl-C, it counts the requests that had finished, over the time until the last of them.
+    """
+    samples = itertools.islice(dataset.draw(seed, llm.info.max_model_len), num_prompts)
+    finished = _run_all(llm, _make_inputs(llm, samples), reporter, num_prompts)
     if not finished:
         raise KeyboardInterrupt
-    ends, inputs, outputs, cached = zip(*finished, strict=True)
-    elapsed_s, totals = ends[-1], [a + b for a, b in zip(inputs, outputs, strict=True)]
-    # A request starts about when an earlier one gives up its place.
-    places = min(llm.config.scheduler.max_num_seqs, len(ends))
-    spans = list(zip([0.0] * places + list(ends), ends, strict=False))
-    rates = {
-        "requests_per_second": [1] * len(ends),
-        "tokens_per_second": totals,
-        "input_tokens_per_second": inputs,
-        "output_tokens_per_second": outputs,
+    ends_s, input_tokens, output_tokens, cached_tokens = zip(*finished, strict=True)
+    all_tokens = [request.input_tokens + request.output_tokens for request in finished]
+    elapsed_s = ends_s[-1]
+    # The first batch starts at once, and each later request about when an earlier one leaves the batch.
+    first_batch = min(llm.config.scheduler.max_num_seqs, len(finished))
+    starts_s = [0.0] * first_batch + list(ends_s)
+    spans = list(zip(starts_s, ends_s, strict=False))
+    amounts = {
+        "requests_per_second": [1] * len(finished),
+        "tokens_per_second": all_tokens,
+        "input_tokens_per_second": input_tokens,
+        "output_tokens_per_second": output_tokens,
     }
+    sections = {}
+    if has_independent_sections(spans, elapsed_s):
+        sections = {key: rates_by_section(spans, values, elapsed_s) for key, values in amounts.items()}
     return {
         "elapsed_time": elapsed_s,
-        "num_requests": len(ends),
-        "total_num_tokens": sum(totals),
-        "total_input_tokens": sum(inputs),
-        "total_output_tokens": sum(outputs),
-        "total_cached_tokens": sum(cached),
-        **{key: sum(amounts) / elapsed_s for key, amounts in rates.items()},
-        "interrupted": len(ends) < num_prompts,
+        "num_requests": len(finished),
+        "total_num_tokens": sum(all_tokens),
+        "total_input_tokens": sum(input_tokens),
+        "total_output_tokens": sum(output_tokens),
+        "total_cached_tokens": sum(cached_tokens),
+        **{key: sum(values) / elapsed_s for key, values in amounts.items()},
+        "interrupted": len(finished) < num_prompts,
         "rows_too_long": dataset.num_too_long,
-        **_acceptance(llm, dataset),
-        "output_rate_over_time": rates_by_section(spans, outputs, elapsed_s),
-        "sections": {
-            key: rates_by_section(spans, amounts, elapsed_s)
-            for key, amounts in rates.items()
-            if outlasts_its_spans(spans, elapsed_s)
-        },
+        **_acceptance(llm, dataset, reporter),
+        "output_rate_over_time": rates_by_section(spans, output_tokens, elapsed_s),
+        "sections": sections,
     }
 
 
-def _acceptance(llm: LLM, dataset: Dataset) -> dict[str, float]:
-    """Since the engine started, so with any warm-up."""
-    if (found := Acceptance.of_core(llm.core.scheduler.load)).drafts and not dataset.has_text:
-        say(RANDOM_PROMPTS, "yellow")
-    return found.to_json()
+def _run_all(llm: LLM, inputs: _Inputs, reporter: BenchReporter, num_prompts: int) -> list[_FinishedRequest]:
+    """Returns the requests in the order in which they finished, up to any Ctrl-C."""
+    finished = []
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        reporter.progress("Requests", num_prompts) as advance,
+        _refusals_as_config_errors(),
+    ):
+        start = time.perf_counter()
+        for _, output in llm.as_completed(inputs.prompts, inputs.params, inputs.adapters):
+            request = _FinishedRequest(
+                end_s=time.perf_counter() - start,
+                input_tokens=len(output.prompt_token_ids),
+                output_tokens=len(output.outputs[0].token_ids),
+                cached_tokens=output.num_cached_tokens,
+            )
+            finished.append(request)
+            advance()
+    return finished
+
+
+def _acceptance(llm: LLM, dataset: Dataset, reporter: BenchReporter) -> dict[str, float]:
+    """Returns the figures of speculative decoding since the engine started, which includes any warm-up."""
+    acceptance = Acceptance.of_core(llm.core.scheduler.load)
+    if acceptance.drafts and not dataset.has_text:
+        reporter.warn(RANDOM_PROMPTS)
+    return acceptance.to_json()
 
 
 @contextlib.contextmanager
-def _as_bad_workload() -> Iterator[None]:
+def _refusals_as_config_errors() -> Iterator[None]:
     try:
         yield
     except RequestError as error:

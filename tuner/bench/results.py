@@ -12,14 +12,20 @@ FORMAT_VERSION = 1
 
 
 def document(kind: str, recipe: Recipe, figures: dict[str, Any]) -> dict[str, Any]:
-    """`figures` may name another model."""
-    head = {"version": FORMAT_VERSION, "kind": kind, "date": f"{datetime.now():%Y%m%d-%H%M%S}"}
-    workload = recipe.workload
-    about = {"model_id": recipe.model.name, "burstiness": workload.burstiness, "workload": workload.model_dump()}
-    return head | about | figures
+    """Returns a result as it is saved: a header, then `figures`, whose `model_id` overrides the recipe's."""
+    return {
+        "version": FORMAT_VERSION,
+        "kind": kind,
+        "date": f"{datetime.now():%Y%m%d-%H%M%S}",
+        "model_id": recipe.model.name,
+        "burstiness": recipe.workload.burstiness,
+        "workload": recipe.workload.model_dump(),
+        **figures,
+    }
 
 
 def load(path: Path) -> dict[str, Any]:
+    """Reads a result that tune or `vllm bench` saved."""
     try:
         content = json.loads(path.read_bytes())
     except json.JSONDecodeError as error:
@@ -28,7 +34,8 @@ def load(path: Path) -> dict[str, Any]:
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if not isinstance(content, dict):
         raise ConfigError(f"{path}: expected what `tune bench` writes with --json or --save-result")
-    if isinstance(version := content.get("version"), int) and version > FORMAT_VERSION:
+    version = content.get("version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise ConfigError(
             f"{path} has format version {version}, and this tune reads up to {FORMAT_VERSION}; upgrade tune"
         )

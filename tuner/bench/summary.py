@@ -1,11 +1,11 @@
-"""The figures of one serve run, under the keys of `vllm bench serve` where it has one."""
+"""The statistics of one serving run. Its JSON uses the keys of `vllm bench serve` where that has one."""
 
 import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,52 +13,68 @@ import numpy as np
 
 from tune.tuner.bench.acceptance import Acceptance
 from tune.tuner.bench.client import Result
-from tune.tuner.bench.intervals import SECTIONS, outlasts_its_spans, rates_by_section, split
+from tune.tuner.bench.intervals import SECTIONS, has_independent_sections, rates_by_section, split
 from tune.tuner.bench.metrics import latencies, needed_for, percentile_of, queue_keeps_growing, round_down, statistic
 from tune.tuner.recipe.slo import Slo
 
 # A client whose sends are later than this, at the 99th percentile, has not delivered the load.
 MAX_SEND_LAG_S = 0.05
 ALL_METRICS = ("ttft", "tpot", "itl", "max_itl", "e2e")
+_SUGGESTED_SHARE = 0.7  # of the served rate; it leaves enough headroom to keep the queue short
+_STATUS_LENGTH = len("HTTP 500:")
 
 
-@dataclass(frozen=True)
-class Figures:
-    """What a report is to show."""
+@dataclass(frozen=True, kw_only=True)
+class SummaryOptions:
+    """Which statistics a summary reports, and which limits it compares them with."""
 
     metrics: Sequence[str] = ALL_METRICS
     percentiles: Sequence[float] = (90.0, 99.0)
     slos: Sequence[Slo] = ()
-    good_within_s: Mapping[str, float] = field(default_factory=dict)  # by metric, for each single request
+    goodput_limits_s: Mapping[str, float] = field(default_factory=dict)  # by metric, for each single request
 
     @property
     def stats(self) -> dict[str, float | None]:
+        """The percentile of each statistic, by name. None is the mean."""
         return {"mean": None, "median": 50.0} | {f"p{percentile:g}": percentile for percentile in self.percentiles}
 
 
 def json_name(metric: str) -> str:
+    """Returns vLLM's name for a metric."""
     return "e2el" if metric == "e2e" else metric
 
 
 @dataclass
 class Summary:
+    """The results of one serving run, and the rates, latencies and failures that follow from them."""
+
     results: Sequence[Result]  # in order of arrival
-    figures: Figures = field(default_factory=Figures)
+    _: KW_ONLY
+    options: SummaryOptions = field(default_factory=SummaryOptions)
     closed_loop: bool = False
     interrupted: bool = False
-    num_too_long: int = 0
+    num_too_long: int = 0  # rows of the dataset that exceed the context
     acceptance: Acceptance = field(default_factory=Acceptance)
 
     @cached_property
     def done(self) -> list[Result]:
+        """The requests that succeeded."""
         return [result for result in self.results if not result.error]
 
     @cached_property
     def failures(self) -> dict[str, int]:
-        """Messages that differ only in a number or an id are one cause, shown by the first of them."""
-        errors, first_of = [result.error for result in self.results if result.error], dict[str, str]()
-        causes = [first_of.setdefault(e[:9] + re.sub(r"[\w-]*\d[\w-]*", "#", e[9:]), e) for e in errors]
-        return dict(Counter(causes).most_common())
+        """The number of failed requests by cause, the most common first.
+
+        Messages that differ only in a number or an id are one cause, which is shown as the first of them.
+        """
+        first_of_cause: dict[str, str] = {}
+        counts = Counter[str]()
+        for result in self.results:
+            if result.error:
+                status, text = result.error[:_STATUS_LENGTH], result.error[_STATUS_LENGTH:]
+                cause = status + re.sub(r"[\w-]*\d[\w-]*", "#", text)
+                counts[first_of_cause.setdefault(cause, result.error)] += 1
+        return dict(counts.most_common())
 
     @property
     def completed(self) -> int:
@@ -70,10 +86,12 @@ class Summary:
 
     @property
     def offered_qps(self) -> float:
+        """The rate that the schedule asked for."""
         return self._rate([result.due for result in self.results])
 
     @property
     def delivered_qps(self) -> float:
+        """The rate at which the client did send."""
         return self._rate([result.sent for result in self.results])
 
     @property
@@ -82,18 +100,24 @@ class Summary:
 
     @property
     def good_qps(self) -> float | None:
-        if not (limits := self.figures.good_within_s):
+        """The goodput: the rate of requests that kept within every limit. It is None without limits."""
+        limits_s = self.options.goodput_limits_s
+        if not limits_s:
             return None
-        good = [r for r in self.done if all(max(latencies(r, m), default=0) <= limit for m, limit in limits.items())]
-        return len(good) / self.duration_s
+
+        def is_good(result: Result) -> bool:
+            return all(max(latencies(result, metric), default=0) <= limit_s for metric, limit_s in limits_s.items())
+
+        return sum(map(is_good, self.done)) / self.duration_s
 
     @cached_property
     def send_lag_s(self) -> float:
-        """Waiting for room under --max-concurrency is no fault of the client's."""
+        """How late the client sent, at the 99th percentile. A wait under --max-concurrency does not count."""
         return percentile_of([result.sent - result.due for result in self.results if not result.held], 99)
 
     @property
     def valid(self) -> bool:
+        """Whether the client kept up with the schedule."""
         return self.closed_loop or not self.send_lag_s > MAX_SEND_LAG_S
 
     @cached_property
@@ -102,30 +126,43 @@ class Summary:
 
     @property
     def suggested_qps(self) -> float | None:
-        """A rate with enough headroom below what was served to keep the queue short."""
-        return round_down(0.7 * self.served_qps) if self.overloaded and self.completed else None
+        """After an overloaded run, a rate to try instead."""
+        return round_down(_SUGGESTED_SHARE * self.served_qps) if self.overloaded and self.completed else None
 
     @property
     def slo_s(self) -> dict[Slo, float]:
-        return {slo: statistic(self.results, slo.metric, slo.percentile) for slo in self.figures.slos}
+        """The measured value of each SLO's statistic."""
+        return {slo: statistic(self.results, slo.metric, slo.percentile) for slo in self.options.slos}
 
     @property
     def missed_an_slo(self) -> bool:
         return any(measured > slo.limit_s for slo, measured in self.slo_s.items())
 
     @cached_property
-    def samples(self) -> dict[str, list[float]]:
-        return {metric: sorted(s for r in self.results for s in latencies(r, metric)) for metric in ALL_METRICS}
+    def latencies_s(self) -> dict[str, list[float]]:
+        """Every latency of the run, sorted, by metric."""
+        return {
+            metric: sorted(value for result in self.results for value in latencies(result, metric))
+            for metric in ALL_METRICS
+        }
 
     def latency_s(self, metric: str, percentile: float | None) -> float:
-        return percentile_of(self.samples[metric], percentile)
+        return percentile_of(self.latencies_s[metric], percentile)
 
-    def tokens(self, kind: str) -> int:
-        return sum(getattr(result, f"{kind}_tokens") for result in self.done)
+    @property
+    def input_tokens(self) -> int:
+        return sum(result.input_tokens for result in self.done)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(result.output_tokens for result in self.done)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(result.cached_tokens for result in self.done)
 
     def to_json(self, detailed: bool = False) -> dict[str, Any]:
-        """What is not finite is written as null."""
-        inputs, outputs = self.tokens("input"), self.tokens("output")
+        """Returns the run's figures, and if `detailed` each request's. What is not finite is later written as null."""
         figures: dict[str, Any] = {
             "duration": self.duration_s,
             "completed": self.completed,
@@ -135,11 +172,11 @@ class Summary:
             "delivered_request_rate": self.delivered_qps,
             "request_throughput": self.served_qps,
             "request_goodput": self.good_qps,
-            "output_throughput": outputs / self.duration_s,
-            "total_token_throughput": (inputs + outputs) / self.duration_s,
-            "total_input_tokens": inputs,
-            "total_output_tokens": outputs,
-            "total_cached_tokens": self.tokens("cached"),
+            "output_throughput": self.output_tokens / self.duration_s,
+            "total_token_throughput": (self.input_tokens + self.output_tokens) / self.duration_s,
+            "total_input_tokens": self.input_tokens,
+            "total_output_tokens": self.output_tokens,
+            "total_cached_tokens": self.cached_tokens,
             "overloaded": self.overloaded,
             "suggested_qps": self.suggested_qps,
             "p99_send_lag_ms": self.send_lag_s * 1e3,
@@ -149,25 +186,32 @@ class Summary:
             "slo_measured_ms": {slo.name: value * 1e3 for slo, value in self.slo_s.items()},
             **self.acceptance.to_json(),
         }
+        sections = self._throughputs_by_section()
+        stats = self.options.stats | {"p99": 99.0}
+        for metric, (stat, percentile) in itertools.product(ALL_METRICS, stats.items()):
+            key = f"{stat}_{json_name(metric)}_ms"
+            figures[key] = self.latency_s(metric, percentile) * 1e3
+            if len(self.latencies_s[metric]) >= SECTIONS * needed_for(percentile) and len(self.results) >= SECTIONS:
+                sections[key] = [statistic(section, metric, percentile) * 1e3 for section in split(self.results)]
+        for metric, values_s in self.latencies_s.items():
+            are_finite = values_s and math.isfinite(values_s[-1])
+            figures[f"std_{json_name(metric)}_ms"] = float(np.std(values_s)) * 1e3 if are_finite else None
+        figures["sections"] = sections
+        if detailed:
+            figures |= self._details()
+        return figures
+
+    def _throughputs_by_section(self) -> dict[str, list[float]]:
         start = self.results[0].due
         spans = [(result.chunks[0] - start, result.ended - start) for result in self.done]
+        if not has_independent_sections(spans, self.duration_s):
+            return {}
         amounts = {
             "request_throughput": [1] * len(spans),
             "output_throughput": [result.output_tokens for result in self.done],
             "total_token_throughput": [result.input_tokens + result.output_tokens for result in self.done],
         }
-        sections = {}
-        if outlasts_its_spans(spans, self.duration_s):
-            sections = {key: rates_by_section(spans, values, self.duration_s) for key, values in amounts.items()}
-        for metric, (stat, percentile) in itertools.product(ALL_METRICS, (self.figures.stats | {"p99": 99.0}).items()):
-            key = f"{stat}_{json_name(metric)}_ms"
-            figures[key] = self.latency_s(metric, percentile) * 1e3
-            if len(self.samples[metric]) >= SECTIONS * needed_for(percentile) and len(self.results) >= SECTIONS:
-                sections[key] = [statistic(part, metric, percentile) * 1e3 for part in split(self.results)]
-        for metric, values in self.samples.items():
-            finite = values and math.isfinite(values[-1])
-            figures[f"std_{json_name(metric)}_ms"] = float(np.std(values)) * 1e3 if finite else None
-        return figures | {"sections": sections} | (self._details() if detailed else {})
+        return {key: rates_by_section(spans, values, self.duration_s) for key, values in amounts.items()}
 
     def _details(self) -> dict[str, list[Any]]:
         results = self.results

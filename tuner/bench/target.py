@@ -1,11 +1,11 @@
-"""The server under load: how to reach it, and how to ask it."""
+"""The server under load: how to reach it, and how to write requests for it."""
 
 import base64
 import contextlib
 import functools
 import os
 import ssl
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import httpx
@@ -14,27 +14,34 @@ import msgspec
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.passwords import without_passwords
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.workload.prompts import Prompts, marked
+from tune.tuner.workload.prompts import Prompts, with_salt_prefix
 from tune.tuner.workload.sample import Sample
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 
 
 @dataclass(frozen=True)
 class Target:
+    """One route and model of an OpenAI-compatible server, with what its model card says that it takes."""
+
     url: httpx.URL  # of the route
     model: str
     headers: dict[str, str]
+    _: KW_ONLY
     context_len: int | None = None
     vocab_size: int | None = None  # known only where prompts can be token ids
-    takes_salt: bool = False
+    takes_salt: bool = False  # it knows `cache_salt`
     ignore_eos: bool = True
     root: str | None = None  # of the server
     other_models: frozenset[str] = frozenset()  # to which a logged request may go
 
     def body(self, sample: Sample, prompts: Prompts) -> bytes:
+        """Returns the JSON of a streamed request. A file's text is salted, so that it hits no earlier run's cache."""
         body = {"model": self.model, "max_tokens": sample.output_len, "temperature": 0, "stream": True}
-        body |= {"stream_options": {"include_usage": True}} | ({"ignore_eos": True} if self.ignore_eos else {})
+        body["stream_options"] = {"include_usage": True}
+        if self.ignore_eos:
+            body["ignore_eos"] = True
         if sample.fields:
             body |= sample.fields
             if body["model"] not in self.other_models:
@@ -43,7 +50,7 @@ class Target:
         if sample.content is not None and self.takes_salt:
             body["cache_salt"] = prompts.salt(sample)
         elif sample.content is not None:
-            prompt = marked(prompt, prompts.salt(sample))
+            prompt = with_salt_prefix(prompt, prompts.salt(sample))
         if not is_chat(self.url.path):
             return msgspec.json.encode(body | {"prompt": prompt})
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -54,47 +61,51 @@ def connect(
     base_url: str, recipe: Recipe, endpoint: str = COMPLETIONS, model: str | None = None, ignore_eos: bool = True
 ) -> Target:
     """Asks a server what it serves. Without a `model`, takes the recipe's, or else the server's only one."""
-    root, headers = root_of(base_url), authorization(base_url)
+    root = root_of(base_url)
+    headers = authorization(base_url)
     cards = model_cards(root, headers)
-    wanted = (
-        [model] if model else [*recipe.server.served_model_name, recipe.model.name, *(cards if len(cards) == 1 else ())]
-    )
-    if (name := next((name for name in wanted if name in cards), None)) is None:
+    wanted = [model] if model else [*recipe.server.served_model_name, recipe.model.name]
+    if not model and len(cards) == 1:
+        wanted += cards.keys()
+    name = next((name for name in wanted if name in cards), None)
+    if name is None:
         raise ConfigError(
             f"{root} does not serve {wanted[0]}; it serves {', '.join(cards) or 'no model':.500}. "
             "Choose with --served-model-name."
         )
     card = cards[name]
+    # Once the user has chosen a model, a logged request can go elsewhere only to an adapter, whose card has a parent.
+    other_models = frozenset(other for other in cards if not model or cards[other].get("parent"))
     return Target(
-        httpx.URL(f"{root}/{endpoint.lstrip('/')}"),
-        name,
-        headers,
-        context_len=card.get("max_model_len") or (card.get("meta") or {}).get("n_ctx"),
+        url=httpx.URL(f"{root}/{endpoint.lstrip('/')}"),
+        model=name,
+        headers=headers,
+        context_len=card.get("max_model_len") or (card.get("meta") or {}).get("n_ctx"),  # the latter is llama.cpp's
         vocab_size=None if is_chat(endpoint) else card.get("vocab_size"),
         takes_salt=card.get("owned_by") in ("tune", "vllm"),
         ignore_eos=ignore_eos,
         root=root,
-        other_models=frozenset(other for other, its in cards.items() if not model or its.get("parent")),
+        other_models=other_models,
     )
 
 
 @functools.cache
 def tls_context() -> ssl.SSLContext:
-    """Trusts the system's authorities, or those in $SSL_CERT_FILE."""
+    """Returns the TLS context that all requests share. It trusts the system's authorities, or $SSL_CERT_FILE's."""
     return ssl.create_default_context()
 
 
 def root_of(base_url: str) -> str:
-    """Leaves out a user and a password, so it can be shown."""
-    return str(_parsed(base_url).copy_with(userinfo=b"")).rstrip("/").removesuffix("/v1")
+    """Returns a server's URL without /v1, and without a user and a password, so that it can be shown."""
+    return str(_parse_url(base_url).copy_with(userinfo=b"")).rstrip("/").removesuffix("/v1")
 
 
-def _parsed(base_url: str) -> httpx.URL:
+def _parse_url(base_url: str) -> httpx.URL:
     with contextlib.suppress(httpx.InvalidURL):
         url = httpx.URL(base_url)
         # After a slash, a # or a ? in a password, the rest of it would pass for a path.
-        is_split = "@" in base_url and not url.userinfo and (url.port or url.fragment)
-        if url.scheme in ("http", "https") and url.host and not is_split and not url.query:
+        has_unescaped_password = "@" in base_url and not url.userinfo and (url.port or url.fragment)
+        if url.scheme in ("http", "https") and url.host and not has_unescaped_password and not url.query:
             return url
     shown = without_passwords(base_url if "://" in base_url else f"://{base_url}").removeprefix("://")
     raise ConfigError(
@@ -108,13 +119,16 @@ def is_chat(route: str) -> bool:
 
 
 def authorization(base_url: str) -> dict[str, str]:
-    if (url := _parsed(base_url)).userinfo:
+    """Returns the header for the URL's user and password, or else for $TUNE_API_KEY."""
+    url = _parse_url(base_url)
+    if url.userinfo:
         return {"Authorization": "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()}
     key = os.environ.get("TUNE_API_KEY")
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def model_cards(root: str, headers: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """Returns the entries of a server's /v1/models, by id."""
     try:
         # No proxy, since the load itself goes straight to the server.
         response = httpx.get(f"{root}/v1/models", headers=headers, timeout=10, trust_env=False, verify=tls_context())

@@ -9,13 +9,32 @@ from typing import Any
 import httpx
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.tuner.bench.target import authorization, model_cards, root_of, tls_context
+from tune.tuner.bench.client import event_payloads
+from tune.tuner.bench.target import CHAT, authorization, model_cards, root_of, tls_context
 from tune.tuner.deploy.registry import records as registry
 from tune.tuner.report.terminal import say, write
 
 
-def find_server(base_url: str | None) -> str:
-    urls = [base_url] if base_url else [deployment.url for deployment in registry.running()]
+def run(
+    question: str | None,
+    *,
+    system: str | None,
+    temperature: float | None,
+    max_tokens: int | None,
+    seed: int | None,
+    base_url: str | None,
+) -> None:
+    """Asks one question or, without one, each line of the input."""
+    sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    session = ChatSession(base_url or _url_of_only_deployment(), system, sampling)
+    if question is None:
+        session.converse()
+    else:
+        session.ask(question)
+
+
+def _url_of_only_deployment() -> str:
+    urls = [deployment.url for deployment in registry.running()]
     if not urls:
         raise ConfigError("no deployment is running. Start one with `tune up`, or give --base-url.")
     if len(urls) > 1:
@@ -23,15 +42,16 @@ def find_server(base_url: str | None) -> str:
     return urls[0]
 
 
-class Chat:
-    """`settings` are further fields of each request."""
+class ChatSession:
+    """A conversation with a server's first model. `sampling` holds further fields of each request."""
 
-    def __init__(self, base_url: str, system: str | None, settings: Mapping[str, object]) -> None:
-        self._root, self._headers = root_of(base_url), authorization(base_url)
-        self.model = next(iter(model_cards(self._root, self._headers)), "")
-        self._settings = {name: value for name, value in settings.items() if value is not None}
-        self._opening = [{"role": "system", "content": system}] if system else []
-        self._messages = list(self._opening)
+    def __init__(self, base_url: str, system: str | None, sampling: Mapping[str, object]) -> None:
+        self._root = root_of(base_url)
+        self._headers = authorization(base_url)
+        self._model = next(iter(model_cards(self._root, self._headers)), "")
+        self._sampling = {name: value for name, value in sampling.items() if value is not None}
+        self._system_messages = [{"role": "system", "content": system}] if system else []
+        self._messages = list(self._system_messages)
 
     def converse(self) -> None:
         """Answers each line of the input. In a terminal, Ctrl-C stops an answer and a failure ends only its turn."""
@@ -39,14 +59,14 @@ class Chat:
         if interactive:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (importing it gives input() editing and history)
-            say(f"Chatting with {self.model} at {self._root}. /clear starts over; /exit or Ctrl-D leaves.")
+            say(f"Chatting with {self._model} at {self._root}. /clear starts over; /exit or Ctrl-D leaves.")
         while True:
             try:
                 match input("> " if interactive else "").strip():
                     case "/exit":
                         return
                     case "/clear":
-                        self._messages = list(self._opening)
+                        self._messages = list(self._system_messages)
                     case line if line:
                         self.ask(line)
             except EOFError:
@@ -58,46 +78,56 @@ class Chat:
 
     def ask(self, question: str) -> None:
         """Prints the answer as it comes, and any reasoning on stderr. Only a whole turn joins the history."""
-        turn, answer, reason = [{"role": "user", "content": question}], "", None
+        message = {"role": "user", "content": question}
+        answer = ""
+        finish_reason = None
         try:
-            for choice in self._stream([*self._messages, *turn]):
-                delta, reason = choice.get("delta", {}), choice.get("finish_reason") or reason
+            for choice in self._stream([*self._messages, message]):
+                delta = choice.get("delta", {})
+                content = delta.get("content") or ""
                 write(delta.get("reasoning") or delta.get("reasoning_content") or "", sys.stderr)
-                write(content := delta.get("content") or "", sys.stdout)
+                write(content, sys.stdout)
                 answer += content
+                finish_reason = choice.get("finish_reason") or finish_reason
         finally:
-            write("\n" if answer else "", sys.stdout)
-        if reason == "length":
+            if answer:
+                write("\n", sys.stdout)
+        if finish_reason == "length":
             say("The answer was cut off at its token limit.", "yellow")
-        self._messages += [*turn, {"role": "assistant", "content": answer}]
+        self._messages += [message, {"role": "assistant", "content": answer}]
 
     def _stream(self, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
-        body = json.dumps({"model": self.model, "messages": messages, "stream": True, **self._settings})
-        url, headers = f"{self._root}/v1/chat/completions", self._headers | {"Content-Type": "application/json"}
+        """Sends one request, and yields the choice of each event."""
+        body = json.dumps({"model": self._model, "messages": messages, "stream": True, **self._sampling})
+        headers = self._headers | {"Content-Type": "application/json"}
         client = httpx.Client(timeout=httpx.Timeout(10, read=None), trust_env=False, verify=tls_context())
         try:
-            with client, client.stream("POST", url, content=body, headers=headers) as response:
+            with client, client.stream("POST", self._root + CHAT, content=body, headers=headers) as response:
                 if response.is_error:
                     response.read()
-                    raise (ConfigError if response.is_client_error else EngineError)(_message_of(response.text))
-                for line in _lines(response):
-                    if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
-                        if "error" in (event := json.loads(payload)):
-                            raise EngineError(_message_of(payload.decode()))
-                        yield from event.get("choices", ())
+                    error_type = ConfigError if response.is_client_error else EngineError
+                    raise error_type(_error_message(response.text))
+                for payload in _event_payloads(response):
+                    event = json.loads(payload)
+                    if "error" in event:
+                        raise EngineError(_error_message(payload.decode()))
+                    yield from event.get("choices", ())
         except (httpx.HTTPError, json.JSONDecodeError) as error:
             raise EngineError(f"the answer from {self._root} broke off: {error}") from error
 
 
-def _lines(response: httpx.Response) -> Iterator[bytes]:
-    """httpx's own would also split at U+2028 and its like, which a model may write."""
+def _event_payloads(response: httpx.Response) -> Iterator[bytes]:
+    """Yields the data of each server-sent event.
+
+    httpx's `iter_lines` would also split at U+2028 and its like, which a model may write.
+    """
     unread = b""
     for piece in response.iter_bytes():
         *lines, unread = (unread + piece).split(b"\n")
-        yield from lines
+        yield from event_payloads(lines)
 
 
-def _message_of(text: str) -> str:
+def _error_message(text: str) -> str:
     try:
         return str(json.loads(text)["error"]["message"])
     except (ValueError, KeyError, TypeError):

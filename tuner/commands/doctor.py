@@ -20,37 +20,56 @@ from tune.engine.runtime import placement
 from tune.kernels import host
 from tune.kernels.cpu import BUILD_ADVICE
 from tune.kernels.gpu import driver
+from tune.tuner.commands import exit_codes
 from tune.tuner.deploy.registry import records as registry
-from tune.tuner.report.terminal import say
+from tune.tuner.report.terminal import print_json, say
 from tune.tuner.storage import home as state
 
 FORMAT_VERSION = 1
 _FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "asimddp", "bf16")
-_LITTLE_MEMORY, _LITTLE_DISK, _FEW_FILES = 2 << 30, 5 << 30, 4096
+# With less than these, there is a warning.
+_MIN_MEMORY_BYTES = 2 << 30
+_MIN_DISK_BYTES = 5 << 30
+_MIN_OPEN_FILES = 4096
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report: a fact about the machine and, if it is a problem, how to fix it."""
+
     topic: str
     text: str
     level: Literal["ok", "warning", "error"] = "ok"
     fix: str | None = None
 
 
-def _finding(topic: str, text: str, fix_if: object, fix: str) -> Finding:
-    return Finding(topic, text, "warning", fix) if fix_if else Finding(topic, text)
+def run(*, json: bool) -> int:
+    """Returns the exit code, which only an error makes a failure."""
+    findings = examine()
+    if json:
+        print_json({"version": FORMAT_VERSION, "kind": "doctor", "findings": findings})
+    else:
+        _show(findings)
+    has_error = any(finding.level == "error" for finding in findings)
+    return exit_codes.FAILED if has_error else exit_codes.DONE
 
 
 def examine() -> list[Finding]:
     return [*_software(), *_processor(), _backend(), *_gpus(), *_memory(), *_limits(), *_folders()]
 
 
-def show(findings: list[Finding]) -> None:
-    for each in findings:
-        style = {"ok": None, "warning": "yellow", "error": "red"}[each.level]
-        say(f"{each.topic + ':':12}{each.text}" + f"\n{'':12}{each.fix}" * bool(each.fix), style, stderr=False)
-    if not any(each.fix for each in findings):
+def _show(findings: list[Finding]) -> None:
+    for finding in findings:
+        style = {"ok": None, "warning": "yellow", "error": "red"}[finding.level]
+        say(f"{finding.topic + ':':12}{finding.text}", style, stderr=False)
+        if finding.fix:
+            say(f"{'':12}{finding.fix}", style, stderr=False)
+    if not any(finding.fix for finding in findings):
         say("Nothing to fix.", "green", stderr=False)
+
+
+def _finding(topic: str, text: str, *, warn_if: bool, fix: str) -> Finding:
+    return Finding(topic, text, "warning", fix) if warn_if else Finding(topic, text)
 
 
 def _software() -> Iterator[Finding]:
@@ -67,15 +86,19 @@ def _software() -> Iterator[Finding]:
 
 
 def _processor() -> Iterator[Finding]:
-    features = [name for name in _FEATURES if name in host.processor_features()]
-    yield Finding("Processor", host.processor_name() + f": {' '.join(features)}" * bool(features))
-    cores, quota = host.usable_cores(), host.cpu_quota()
+    processor = host.processor_name()
+    if features := [name for name in _FEATURES if name in host.processor_features()]:
+        processor += f": {' '.join(features)}"
+    yield Finding("Processor", processor)
+
+    quota = host.cpu_quota()
     limit = "no cgroup quota" if quota is None else f"a cgroup quota of {quota:g}"
-    text = (
-        f"{cores} to compute on; {len(host.allowed_cpus())} of {psutil.cpu_count()} logical ones allowed, and {limit}"
-    )
+    allowed = f"{len(host.allowed_cpus())} of {psutil.cpu_count()} logical ones allowed"
     yield _finding(
-        "Cores", text, quota and quota % 1, "Threads are whole, so make the quota a whole number of cores, at least 1."
+        "Cores",
+        f"{host.usable_cores()} to compute on; {allowed}, and {limit}",
+        warn_if=quota is not None and quota % 1 != 0,
+        fix="Threads are whole, so make the quota a whole number of cores, at least 1.",
     )
 
 
@@ -88,33 +111,39 @@ def _backend() -> Finding:
         )
     is_slow = levels[0] == "portable" and platform.machine() in ("x86_64", "AMD64")
     fix = "Without AVX2 and FMA the kernels are slow. In a virtual machine, pass the host's processor type through."
-    return _finding("Backend", f"native, with the {levels[0]} kernels, on the CPU", is_slow, fix)
+    return _finding("Backend", f"native, with the {levels[0]} kernels, on the CPU", warn_if=is_slow, fix=fix)
 
 
 def _gpus() -> Iterator[Finding]:
-    if not (gpus := driver.gpus()):
+    gpus = driver.gpus()
+    if not gpus:
         yield Finding("GPUs", "none found")
     for gpu in gpus:
-        problem = placement.obstacle(gpu)
-        text = f"{gpu.name}, {format_bytes(gpu.total_bytes)}" + "; it runs the triton backend" * (not problem)
-        yield _finding(f"GPU {gpu.index}", text, problem, f"It cannot be used: {problem}.")
+        topic = f"GPU {gpu.index}"
+        text = f"{gpu.name}, {format_bytes(gpu.total_bytes)}"
+        if problem := placement.obstacle(gpu):
+            yield Finding(topic, text, "warning", f"It cannot be used: {problem}.")
+        else:
+            yield Finding(topic, f"{text}; it runs the triton backend")
 
 
 def _memory() -> Iterator[Finding]:
-    available, total, machine = host.available_memory_bytes(), host.total_memory_bytes(), psutil.virtual_memory().total
-    cap = f"a cgroup cap of {format_bytes(total)}" if total < machine else "no cgroup cap"
-    text = f"{format_bytes(available)} available of {format_bytes(machine)}, with {cap}"
+    available_bytes = host.available_memory_bytes()
+    allowed_bytes = host.total_memory_bytes()
+    physical_bytes = psutil.virtual_memory().total
+    cap = f"a cgroup cap of {format_bytes(allowed_bytes)}" if allowed_bytes < physical_bytes else "no cgroup cap"
+    text = f"{format_bytes(available_bytes)} available of {format_bytes(physical_bytes)}, with {cap}"
     fix = "Only the smallest models fit. Free some memory or raise the cap; `tune plan RECIPE` says what one needs."
-    yield _finding("Memory", text, available < _LITTLE_MEMORY, fix)
+    yield _finding("Memory", text, warn_if=available_bytes < _MIN_MEMORY_BYTES, fix=fix)
     if mode := host.huge_pages_mode():
         fix = f"Weights are read faster with them: echo madvise | sudo tee /{host.HUGE_PAGES_FILE}"
-        yield _finding("Huge pages", mode, mode == "never", fix)
+        yield _finding("Huge pages", mode, warn_if=mode == "never", fix=fix)
 
 
 def _limits() -> Iterator[Finding]:
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     fix = "Each client takes one. Raise the hard limit: ulimit -Hn, or LimitNOFILE under systemd."
-    yield _finding("Open files", f"up to {files:,}", 0 <= files < _FEW_FILES, fix)
+    yield _finding("Open files", f"up to {files:,}", warn_if=0 <= files < _MIN_OPEN_FILES, fix=fix)
 
 
 def _folders() -> Iterator[Finding]:
@@ -127,9 +156,13 @@ def _folders() -> Iterator[Finding]:
     except ConfigError as error:
         yield Finding("State", str(error), "error", "Set TUNE_HOME to a folder that you can write to.")
     else:
-        failed, text = list(registry.failures()), str(state.home())
-        yield _finding("State", text, failed, f"These have failed: {', '.join(failed)}. `tune ps` says why.")
+        failed = list(registry.failures())
+        fix = f"These have failed: {', '.join(failed)}. `tune ps` says why."
+        yield _finding("State", str(state.home()), warn_if=bool(failed), fix=fix)
     cache = Path(HF_HUB_CACHE).absolute()
-    free = shutil.disk_usage(next(each for each in (cache, *cache.parents) if os.path.exists(each))).free
+    nearest_existing = next(each for each in (cache, *cache.parents) if os.path.exists(each))
+    free_bytes = shutil.disk_usage(nearest_existing).free
     fix = "Downloads may not fit. Free some space, or set HF_HOME to a larger disk."
-    yield _finding("Models", f"{cache}, with {format_bytes(free)} free", free < _LITTLE_DISK, fix)
+    yield _finding(
+        "Models", f"{cache}, with {format_bytes(free_bytes)} free", warn_if=free_bytes < _MIN_DISK_BYTES, fix=fix
+    )

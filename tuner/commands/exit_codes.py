@@ -1,4 +1,10 @@
-"""What a command's exit code means."""
+"""The exit codes of `tune`."""
 
-DONE, FAILED, BAD_INPUT, SLO_MISSED, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 4, 130
+DONE = 0
+FAILED = 1
+BAD_INPUT = 2
+SLO_MISSED = 3
+INCONCLUSIVE = 4
+INTERRUPTED = 130  # as shells report SIGINT
+
 OF_VERDICT = {"pass": DONE, "fail": SLO_MISSED, "inconclusive": INCONCLUSIVE}

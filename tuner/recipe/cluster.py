@@ -11,15 +11,16 @@ HEAD_PORT = 7460
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    if (
-        not (found := re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9_.-]{0,252}):([0-9]{1,5})", address))
-        or not 0 < int(found[2]) < 65536
-    ):
+    """Splits HOST:PORT. Raises ValueError for anything else."""
+    found = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9_.-]{0,252}):([0-9]{1,5})", address)
+    if not found or not 0 < int(found[2]) < 65536:
         raise ValueError("expected HOST:PORT, with a name or an IPv4 address")
     return found[1], int(found[2])
 
 
 class Cluster(Section):
+    """The machines that run a deployment's workers, and how they find each other."""
+
     launcher: Literal["local", "ray"] = knob(
         "local",
         "With local, further machines join by `tune up --headless`. With ray, a Ray cluster places the workers.",

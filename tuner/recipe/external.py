@@ -12,14 +12,16 @@ from tune.engine.config.knobs import Duration, Section, knob, nearest
 from tune.tuner.recipe.passwords import is_secret_name, without_passwords
 
 PARAM_PREFIX = "external.params."
-_GIVEN = ("model", "host", "port")
+_BUILT_IN_PLACEHOLDERS = ("model", "host", "port")
 # Other braces stay as they are, so that an argument can hold JSON.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 
-Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]  # no argument can hold a NUL
 
 
 class External(Section):
+    """Another OpenAI-compatible server, which tune starts and tunes in place of its own engine."""
+
     command: list[Text] = knob(
         ...,
         "Its arguments, in which {port}, {host}, {model} and each {PARAM} are filled in. No shell reads them.",
@@ -49,11 +51,12 @@ class External(Section):
     @model_validator(mode="after")
     def _placeholders_match(self) -> Self:
         used = {name for text in (*self.command, *self.env.values()) for name in _PLACEHOLDER.findall(text)}
-        known = {*_GIVEN, *self.params}
+        known = {*_BUILT_IN_PLACEHOLDERS, *self.params}
         if unknown := sorted(used - known):
             guess = nearest(unknown[0], known)
-            raise ValueError(f"{{{unknown[0]}}} is not in params" + (f"; did you mean {{{guess}}}?" if guess else ""))
-        if taken := sorted(self.params.keys() & set(_GIVEN)):
+            hint = f"; did you mean {{{guess}}}?" if guess else ""
+            raise ValueError(f"{{{unknown[0]}}} is not in params{hint}")
+        if taken := sorted(self.params.keys() & set(_BUILT_IN_PLACEHOLDERS)):
             raise ValueError(f"tune fills in {{{taken[0]}}} itself, so it cannot be in params")
         if unused := sorted({"port", *self.params} - used):
             raise ValueError(f"neither command nor env has {{{unused[0]}}}")
@@ -61,6 +64,7 @@ class External(Section):
 
     @property
     def values(self) -> dict[str, list[str]]:
+        """The values of each parameter, as a list. The first is the one that is run."""
         return {name: value if isinstance(value, list) else [value] for name, value in self.params.items()}
 
     def filled(self, model: str, host: str, port: int) -> tuple[list[str], dict[str, str]]:
@@ -76,16 +80,19 @@ class External(Section):
 
 
 def shell_line(command: Sequence[str], env: Mapping[str, str]) -> str:
-    """Secrets are hidden. One in the environment is left for the shell to fill in."""
+    """Returns a command as it would be typed, with its secrets hidden.
+
+    A secret in the environment is left for the shell to fill in.
+    """
     words = ["env"] if env else []
     for name, value in env.items():
         is_hidden = is_secret_name(name) and "${" not in value
-        words.append(f'{name}="${name}"' if is_hidden else _shown(f"{name}={value}"))
-    for before, word in itertools.pairwise(["", *command]):
-        is_hidden = before.startswith("-") and is_secret_name(before) and "${" not in word
-        words.append(_shown("***" if is_hidden else word))
+        words.append(f'{name}="${name}"' if is_hidden else _quoted(f"{name}={value}"))
+    for previous, word in itertools.pairwise(["", *command]):
+        is_hidden = previous.startswith("-") and is_secret_name(previous) and "${" not in word
+        words.append(_quoted("***" if is_hidden else word))
     return " ".join(words)
 
 
-def _shown(word: str) -> str:
+def _quoted(word: str) -> str:
     return shlex.quote(word if "${" in word else without_passwords(word))

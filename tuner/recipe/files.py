@@ -1,8 +1,8 @@
-"""Finds the recipe that a command means, and writes recipes."""
+"""Finds, reads and writes recipe files, the built-in ones among them."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +11,6 @@ import yaml
 from tune.engine.config.knobs import nearest
 from tune.engine.errors import ConfigError
 from tune.engine.models.loading.hub import is_a_path
-from tune.tuner.deploy.registry import control
-from tune.tuner.deploy.registry import records as registry
 from tune.tuner.recipe.document import MAX_BYTES, Document
 from tune.tuner.recipe.passwords import has_secret, without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe
@@ -21,54 +19,87 @@ from tune.tuner.storage import saving
 
 _BUILT_IN = Path(__file__).resolve().parents[2] / "recipes"
 _SUFFIXES = (".yaml", ".yml")
-_MAX_CHAIN = 8
+_DEFAULT_FILE = "./recipe.yaml"
+_DEFAULT_BUILT_IN = "smollm2"
+_MAX_CHAIN = 8  # of files that extend each other
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """A validated recipe, and where it came from."""
+
     recipe: Recipe
-    origin: str  # for people
+    origin: str  # for messages
     files: list[Path]  # its own, if it has one, and those that it extends
+
+
+@dataclass(frozen=True)
+class RecipeText:
+    """A recipe that `dump` wrote and that is in no file, such as a running deployment's."""
+
+    yaml: str
+    origin: str  # for messages
+    variables: Mapping[str, str]  # the values of its ${VARIABLES}, which beat the environment's
+
+
+@dataclass(frozen=True)
+class _Unvalidated:
+    """A recipe as it was found, before `extends` and overrides are applied."""
+
+    document: Document
+    origin: str
+    file: Path | None
+    default_name: str
 
 
 def built_in_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
 
 
-def load(arguments: Sequence[str], defaults: Sequence[str] = ()) -> Loaded:
-    """Reads a command's `[RECIPE] [key=value ...]`. `defaults` are the command's own, and only overrides beat them."""
+def load(
+    arguments: Sequence[str],
+    defaults: Sequence[str] = (),
+    find_default: Callable[[], RecipeText | None] = lambda: _only_deployment(),
+) -> Loaded:
+    """Reads `[RECIPE] [KEY=VALUE]...`, where RECIPE is a file, a built-in recipe or a model.
+
+    Without a RECIPE it is ./recipe.yaml, else what `find_default` returns, else smollm2.
+    `defaults` are further KEY=VALUE settings, which beat the recipe and lose to the arguments.
+    """
     overrides = [text for text in arguments if re.match(r"[\w.-]+=", text) and not os.path.isfile(text)]
     names = [text for text in arguments if text not in overrides]
     if len(names) > 1:
         raise ConfigError(f"expected one recipe and then key=value overrides, got {names[0]} and {names[1]}")
-    document, environment = Document(), dict(os.environ)
-    if not names and not Path("recipe.yaml").is_file() and len(deployments := registry.running()) == 1:
-        origin, chain, default_name = f"the running deployment at {deployments[0].url}", [], ""
-        document.read(deployments[0].recipe_yaml.encode(), origin)
-        environment |= _variables_of(deployments[0])
+
+    environment = dict(os.environ)
+    if names:
+        found = _read_named(names[0])
+    elif os.path.isfile(_DEFAULT_FILE):
+        found = _read_named(_DEFAULT_FILE)
+    elif default := find_default():
+        found = _Unvalidated(_document(default.yaml.encode(), default.origin), default.origin, None, "")
+        environment |= default.variables
     else:
-        names = names or ["./recipe.yaml"] * Path("recipe.yaml").is_file()
-        origin, file, default_name = _read_named(names[0], document) if names else _read_built_in("smollm2", document)
-        chain = _extend(document, [file] if file else [])
+        found = _read_built_in(_DEFAULT_BUILT_IN)
+
+    document = found.document
+    chain = _extend(document, [found.file] if found.file else [])
     for assignment in (*defaults, *overrides):
         document.override(assignment)
     if document.data.get("name") is None:
-        document.data["name"] = name_from(default_name)
-    origin += f", with {' '.join(map(without_passwords, overrides))}" if overrides else ""
+        document.data["name"] = name_from(found.default_name)
+    origin = found.origin
+    if overrides:
+        origin += f", with {' '.join(map(without_passwords, overrides))}"
     return Loaded(validate(document, environment), origin, chain)
 
 
 def parse(text: str, source: str, environment: Mapping[str, str], *overrides: str) -> Recipe:
-    """Reads what `dump` wrote."""
-    document = Document()
-    document.read(text.encode(), source)
+    """Reads what `dump` wrote. `source` names it in messages."""
+    document = _document(text.encode(), source)
     for assignment in overrides:
         document.override(assignment)
     return validate(document, environment)
-
-
-def of_deployment(record: registry.Record) -> Recipe:
-    return parse(record.recipe_yaml, f"the deployment at {record.url}", _variables_of(record))
 
 
 def dump(recipe: Recipe) -> str:
@@ -78,11 +109,12 @@ def dump(recipe: Recipe) -> str:
 
 
 def name_from(text: str) -> str:
+    """Makes a valid recipe name out of any text."""
     return re.sub(r"[^\w.-]+", "-", text).strip("._-")[:100] or "model"
 
 
 def read_bytes(path: Path) -> bytes:
-    """Reads no more than it takes to see that a file is too large."""
+    """Reads a recipe's file, but no more of it than it takes to see that it is too large."""
     try:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
@@ -91,6 +123,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def write(text: str, out: Path, force: bool, sources: Iterable[Path] = ()) -> None:
+    """Writes a recipe or what was made from one. Only `force` replaces a file. See `saving.save` for `sources`."""
     if out.is_file() and not force:
         raise ConfigError(f"{out} exists; choose another file, or add --force")
     try:
@@ -100,18 +133,20 @@ def write(text: str, out: Path, force: bool, sources: Iterable[Path] = ()) -> No
 
 
 def mode_for(text: str) -> int:
-    """A recipe that spells out a password is for its owner alone."""
+    """Returns the mode of a recipe's file. One that spells out a password is for its owner alone."""
     return saving.PRIVATE if has_secret(text) else saving.SHARED
 
 
 def copy(source: str, destination: Path, force: bool) -> Path:
-    """A built-in recipe keeps its comments. Any other is written whole, with what it extends.
+    """Copies a recipe to a file or into a folder, and returns the new file.
 
-    The copy goes by its own file's name, so that bringing it up does not replace the original's deployment.
+    A built-in recipe keeps its comments. Any other is written whole, with what it extends.
+    The copy is named after its own file, so that bringing it up does not replace the original's deployment.
     """
     loaded = load([source])
     out = destination / f"{loaded.recipe.name}.yaml" if os.path.isdir(destination) else destination
-    text = loaded.files[0].read_text() if loaded.files and loaded.files[0].parent == _BUILT_IN else dump(loaded.recipe)
+    is_built_in = loaded.files and loaded.files[0].parent == _BUILT_IN
+    text = loaded.files[0].read_text() if is_built_in else dump(loaded.recipe)
     if out.stem != loaded.recipe.name:
         text = re.sub(r"(?m)^name: .*\n", "", text, count=1)
     write(text, out, force, loaded.files)
@@ -119,7 +154,7 @@ def copy(source: str, destination: Path, force: bool) -> Path:
 
 
 def built_ins() -> list[dict[str, str]]:
-    """Describes each by its first line."""
+    """Returns each built-in recipe's name, its model, and its first line as a description."""
     found = {name: (_BUILT_IN / f"{name}.yaml").read_text() for name in built_in_names()}
     return [
         {"name": name, "model": yaml.safe_load(text)["model"]["name"], "about": text.partition("\n")[0].lstrip("# ")}
@@ -134,7 +169,8 @@ def missing_paths(recipe: Recipe) -> dict[str, str]:
         "speculative.model": recipe.speculative.model,
     }
     models |= {f"lora.adapters.{name}": source for name, source in recipe.lora.adapters.items()}
-    template, dataset = recipe.model.chat_template, recipe.workload.dataset
+    template = recipe.model.chat_template
+    dataset = recipe.workload.dataset
     paths = {knob: name for knob, name in models.items() if name and is_a_path(name)} | {
         "model.chat_template": None if template and "{" in template else template,
         "server.ssl_certfile": recipe.server.ssl_certfile,
@@ -144,27 +180,26 @@ def missing_paths(recipe: Recipe) -> dict[str, str]:
     return {knob: path for knob, path in paths.items() if path and not os.path.exists(os.path.expanduser(path))}
 
 
-def _variables_of(record: registry.Record) -> dict[str, str]:
-    """They are in no file, so the supervisor is asked."""
-    return control.ask(record, control.Describe()).status.variables if "${" in record.recipe_yaml else {}
-
-
 def _extend(document: Document, chain: list[Path]) -> list[Path]:
-    """Completes `chain`, the files from the first to this document's. A name and a certificate are not inherited."""
-    if (name := document.data.pop("extends", None)) is None:
+    """Merges into `document` the recipes that it extends. A name and a certificate are not inherited.
+
+    `chain` holds the files read so far, and ends with this document's. Returns it with the further ones.
+    """
+    name = document.data.pop("extends", None)
+    if name is None:
         return chain
-    place = document.place(("extends",))
+    location = document.location(("extends",))
     if not isinstance(name, str) or "\0" in name:
-        raise ConfigError(f"{place}: extends takes one file or built-in recipe")
-    file, stem = chain[-1].parent / os.path.expanduser(name), name.removeprefix("recipes/").removesuffix(".yaml")
+        raise ConfigError(f"{location}: extends takes one file or built-in recipe")
+    file = chain[-1].parent / os.path.expanduser(name)
+    stem = name.removeprefix("recipes/").removesuffix(".yaml")
     if not os.path.isfile(file) and stem in built_in_names():
         file = _BUILT_IN / f"{stem}.yaml"
     if not os.path.isfile(file):
-        raise ConfigError(f"{place}: extends: {name} is neither a file beside this one nor a built-in recipe")
+        raise ConfigError(f"{location}: extends: {name} is neither a file beside this one nor a built-in recipe")
     if any(map(file.samefile, chain)) or len(chain) >= _MAX_CHAIN:
-        raise ConfigError(f"{place}: extends goes in a circle, or through more than {_MAX_CHAIN} files")
-    base = Document()
-    base.read(read_bytes(file), os.path.normpath(file))
+        raise ConfigError(f"{location}: extends goes in a circle, or through more than {_MAX_CHAIN} files")
+    base = _document(read_bytes(file), os.path.normpath(file))
     check_version(base)
     chain = _extend(base, [*chain, file])
     base.data = {key: value for key, value in base.data.items() if key not in ("name", "certificate")}
@@ -172,29 +207,48 @@ def _extend(document: Document, chain: list[Path]) -> list[Path]:
     return chain
 
 
-def _read_named(name: str, document: Document) -> tuple[str, Path | None, str]:
+def _read_named(name: str) -> _Unvalidated:
+    """Takes `name` for a file, else for a built-in recipe, else for a model's folder or hub id."""
     path = Path(name)
     if os.path.exists(path) and not os.path.isdir(path):
-        document.read(read_bytes(path), name)
-        # So that the recipe.yaml of one project does not update the deployment of another.
-        return name, path, path.resolve().parent.name if path.stem == "recipe" else path.stem
+        document = _document(read_bytes(path), name)
+        # A recipe.yaml is named after its folder, so that one project's does not update another's deployment.
+        default_name = path.resolve().parent.name if path.stem == "recipe" else path.stem
+        return _Unvalidated(document, origin=name, file=path, default_name=default_name)
+
     stem = path.stem if path.suffix in _SUFFIXES else path.name
     if stem in built_in_names() and str(path.parent) in (".", "recipes") and not (path / "config.json").is_file():
-        return _read_built_in(stem, document)
+        return _read_built_in(stem)
+
     if os.path.isdir(path) or ("/" in name and path.suffix not in _SUFFIXES):
+        document = Document()
         document.set(("model", "name"), name, f"argument {name}")
-        return "the command line", None, path.resolve().name
+        return _Unvalidated(document, origin="the command line", file=None, default_name=path.resolve().name)
+
     if name.endswith(".tuned.yaml"):
         raise ConfigError(f"there is no file {name}; `tune search` writes it")
-    beside = (f"{stem}{suffix}" for suffix in _SUFFIXES if os.path.isfile(f"{stem}{suffix}"))
-    guess = next(beside, None) or nearest(stem, built_in_names())
+    with_suffix = (f"{stem}{suffix}" for suffix in _SUFFIXES if os.path.isfile(f"{stem}{suffix}"))
+    guess = next(with_suffix, None) or nearest(stem, built_in_names())
+    hint = f"; did you mean {guess}?" if guess else ""
     raise ConfigError(
         f"{name} is not a file, a folder, a hub id like OWNER/MODEL or a built-in recipe "
-        f"({', '.join(built_in_names())})" + (f"; did you mean {guess}?" if guess else "")
+        f"({', '.join(built_in_names())}){hint}"
     )
 
 
-def _read_built_in(name: str, document: Document) -> tuple[str, Path | None, str]:
+def _read_built_in(name: str) -> _Unvalidated:
     file = _BUILT_IN / f"{name}.yaml"
-    document.read(file.read_bytes(), f"recipes/{file.name}")
-    return f"the built-in recipe {name}", file, name
+    document = _document(file.read_bytes(), f"recipes/{file.name}")
+    return _Unvalidated(document, origin=f"the built-in recipe {name}", file=file, default_name=name)
+
+
+def _document(content: bytes, source: str) -> Document:
+    document = Document()
+    document.read(content, source)
+    return document
+
+
+def _only_deployment() -> RecipeText | None:
+    from tune.tuner.commands.loading import _recipe_of_only_deployment
+
+    return _recipe_of_only_deployment()

@@ -1,4 +1,7 @@
-"""Names for all that a measurement depends on, so that a change in any of it can be noticed."""
+"""Fingerprints of all that a measurement depends on, by which a certificate or a study notices a change.
+
+They are stored in files, so what goes into each of them must not change.
+"""
 
 import contextlib
 import functools
@@ -9,6 +12,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.drafts import files as draft_files
@@ -22,27 +26,13 @@ _VERSION_TIMEOUT_S = 60
 
 
 def of(recipe: Recipe) -> Fingerprints:
-    """Defaults are left out, so that a later version's new knobs change no fingerprint."""
+    """Returns a recipe's fingerprints on this machine. Defaults are left out, so that new knobs change none."""
     given = recipe.model_dump(mode="json", exclude_defaults=True)
-    settings = {name: given.get(name) or {} for name in ("model", "device", "cache", "scheduler")}
-    if recipe.speculative.method != "none":
-        settings["speculative"] = [given["speculative"], _draft(recipe)]
-    layout = {"parallel": given.get("parallel"), "api_servers": given.get("server", {}).get("api_servers")}
-    layout |= {"machines": None if recipe.cluster.is_one_machine else [recipe.cluster.launcher, recipe.cluster.nodes]}
-    layout |= {name: given.get(name) for name in ("disaggregation", "autoscaling")} | {"lora": recipe.lora.slots}
-    layout |= {
-        "kv_store": {
-            name: bool(value) if name in ("url", "path") else value for name, value in given.get("kv_store", {}).items()
-        }
-    }
-    settings |= {name: value for name, value in layout.items() if value}
-    if recipe.external:
-        settings["external"] = recipe.external.filled("", "", 0)
     workload = given.get("workload") or {}
     if recipe.workload.dataset != "random":
         workload["dataset"] = _file_digest(Path(recipe.workload.dataset).expanduser())
     return Fingerprints(
-        settings=digest(settings),
+        settings=digest(_performance_settings(recipe, given)),
         slo=digest(sorted((slo.name, round(slo.limit_s, 9)) for slo in recipe.slos)),
         model=model(recipe),
         server=server(recipe),
@@ -51,7 +41,32 @@ def of(recipe: Recipe) -> Fingerprints:
     )
 
 
+def _performance_settings(recipe: Recipe, given: dict[str, Any]) -> dict[str, Any]:
+    """Picks from the `given` settings those that bear on latency."""
+    settings = {name: given.get(name) or {} for name in ("model", "device", "cache", "scheduler")}
+    if recipe.speculative.method != "none":
+        settings["speculative"] = [given["speculative"], _draft(recipe)]
+    # That there is a URL or a folder counts, and where it is does not.
+    kv_store = {
+        name: bool(value) if name in ("url", "path") else value for name, value in given.get("kv_store", {}).items()
+    }
+    optional = {
+        "parallel": given.get("parallel"),
+        "api_servers": given.get("server", {}).get("api_servers"),
+        "machines": None if recipe.cluster.is_one_machine else [recipe.cluster.launcher, recipe.cluster.nodes],
+        "disaggregation": given.get("disaggregation"),
+        "autoscaling": given.get("autoscaling"),
+        "lora": recipe.lora.slots,
+        "kv_store": kv_store,
+    }
+    settings |= {name: value for name, value in optional.items() if value}
+    if recipe.external:
+        settings["external"] = recipe.external.filled("", "", 0)
+    return settings
+
+
 def digest(value: object) -> str:
+    """Returns a short hash of a value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -60,28 +75,34 @@ def model(recipe: Recipe) -> str:
     if recipe.external:
         path = Path(recipe.model.name).expanduser()
         return _file_digest(path) if os.path.isfile(path) else f"{recipe.model.name}@{recipe.model.revision}"
-    if (folder := hub.locate(recipe.model, weights=False)) is None:
+    folder = hub.locate(recipe.model, weights=False)
+    if folder is None:
         return digest(recipe.model.config)
     return of_folder(folder)
 
 
 def of_folder(folder: Path) -> str:
+    """Returns the commit of a model's folder in the hub's cache, or else a hash of its config and weights."""
     return hub.commit_of(folder) or digest(
         [_file_digest(file) for file in (folder / "config.json", *checkpoint_files.weight_files(folder))]
     )
 
 
 def _draft(recipe: Recipe) -> object:
-    if not (folder := draft_files.locate(recipe, weights=False)):
+    folder = draft_files.locate(recipe, weights=False)
+    if not folder:
         return None
     return hub.commit_of(folder) or [_file_digest(file) for file in draft_files.weight_files(folder)]
 
 
 def server(recipe: Recipe) -> str:
-    if not (external := recipe.external):
+    """Names the server program and its version."""
+    external = recipe.external
+    if not external:
         return f"tune {importlib.metadata.version('tune-serve')}"
     command, env = external.filled(recipe.model.name, "", 0)
-    environment, program = os.environ | env, next(iter(command), "")
+    environment = os.environ | env
+    program = command[0] if command else ""
     if not external.version_command:
         file = shutil.which(program, path=environment.get("PATH"))
         return f"{Path(program).name} {_file_digest(Path(file)) if file else 'missing'}"
@@ -90,8 +111,9 @@ def server(recipe: Recipe) -> str:
 
 @functools.cache
 def _version(command: tuple[str, ...], env: tuple[tuple[str, str], ...]) -> str:
+    """Runs an external server's `version_command`, and returns the line that has the version."""
     try:
-        asked = subprocess.run(
+        process = subprocess.run(
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -100,23 +122,25 @@ def _version(command: tuple[str, ...], env: tuple[tuple[str, str], ...]) -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ConfigError(f"external.version_command failed: {error}. Is {command[0]} on the PATH?") from error
-    lines = list(filter(None, map(str.strip, (asked.stdout + asked.stderr).decode(errors="replace").splitlines())))
-    if asked.returncode or not lines:
-        raise ConfigError(f"external.version_command exited with code {asked.returncode}: {' '.join(lines[-3:]):.300}")
+    lines = list(filter(None, map(str.strip, (process.stdout + process.stderr).decode(errors="replace").splitlines())))
+    if process.returncode or not lines:
+        raise ConfigError(
+            f"external.version_command exited with code {process.returncode}: {' '.join(lines[-3:]):.300}"
+        )
     # Servers log other things too, some of them with the time.
     return next((line for line in lines if line.lower().startswith("version")), lines[-1])
 
 
 def hardware() -> str:
-    cores = host.usable_cores()
-    parts = [
-        f"{cores} core{'s' * (cores != 1)} of {host.processor_name()}",
-        f"{host.total_memory_bytes() / 2**30:.0f} GiB",
-    ]
+    """Names the cores, memory and GPUs that this process can use."""
+    num_cores = host.usable_cores()
+    cores = "1 core" if num_cores == 1 else f"{num_cores} cores"
+    parts = [f"{cores} of {host.processor_name()}", f"{host.total_memory_bytes() / 2**30:.0f} GiB"]
     return ", ".join([*parts, *(gpu.name for gpu in driver.gpus())])
 
 
 def _file_digest(path: Path) -> str:
+    """Hashes a file's size and three parts of it, since weights are too large to hash whole."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         size = path.stat().st_size
         hashed = hashlib.sha256(str(size).encode())
@@ -130,7 +154,8 @@ def _file_digest(path: Path) -> str:
 def mismatches(recipe: Recipe) -> list[str]:
     """Says what has changed since the recipe's certificate was written."""
     assert recipe.certificate
-    then, now = recipe.certificate.fingerprints.model_dump(), of(recipe).model_dump()
+    then = recipe.certificate.fingerprints.model_dump()
+    now = of(recipe).model_dump()
     hashed = {"settings": "the settings have", "slo": "the SLOs have", "workload": "the workload has"}
     return [
         f"{hashed[name]} changed" if name in hashed else f"the {name} was {then[name]} and is {now[name]}"

@@ -6,7 +6,7 @@ from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import SLO_NAMES
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{[A-Za-z_][A-Za-z0-9_]*(:-[^}]*)?\}"}
-_ABOUT = ("description", "default")
+_DOCUMENTING_KEYS = ("description", "default")
 
 
 def json_schema() -> dict[str, Any]:
@@ -16,30 +16,33 @@ def json_schema() -> dict[str, Any]:
         # A recipe that is extended may leave anything to the one that extends it, and the other way round.
         section.pop("required", None)
     schema["properties"]["slo"]["anyOf"][0]["propertyNames"] = {"enum": SLO_NAMES}
-    for name in ("served_model_name", "allowed_origins"):  # one needs no list
+    for name in ("served_model_name", "allowed_origins"):  # a single name needs no list
         schema["$defs"]["ServerConfig"]["properties"][name]["anyOf"].append({"type": "string"})
     schema["properties"]["extends"] = {
         "type": "string",
         "description": "A file or a built-in recipe, whose settings this one adds to and overrides.",
     }
-    named = {"required": ["model"], "properties": {"model": {"required": ["name"]}}}
+    names_a_model = {"required": ["model"], "properties": {"model": {"required": ["name"]}}}
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tune recipe"}
-    return schema | head | {"if": {"not": {"required": ["extends"]}}, "then": named}
+    return schema | head | {"if": {"not": {"required": ["extends"]}}, "then": names_a_model}
 
 
 def _knob(declared: dict[str, Any]) -> dict[str, Any]:
-    about = {key: declared[key] for key in _ABOUT if key in declared}
+    """Rewrites pydantic's schema of one knob to say what a recipe's file may hold."""
+    about = {key: declared[key] for key in _DOCUMENTING_KEYS if key in declared}
     if declared.get("live"):
         about["description"] += " It changes without a restart."
-    kind = {key: value for key, value in declared.items() if key not in (*_ABOUT, "title", "live", "search")}
+    kind = {key: value for key, value in declared.items() if key not in (*_DOCUMENTING_KEYS, "title", "live", "search")}
     return about | _lenient(kind)
 
 
 def _lenient(kind: dict[str, Any]) -> dict[str, Any]:
-    """Any value may be null or hold a variable, and text needs no quotes."""
+    """Widens a type as the loader does: any value may be null or hold a variable, and text needs no quotes."""
     kind = dict(kind)
     if kind.get("type") == "string" and "enum" not in kind:
-        kind["type"] = ["string", "number", "boolean"] if "pattern" not in kind or "[^" in kind["pattern"] else "string"
+        is_free_text = "pattern" not in kind or "[^" in kind["pattern"]
+        if is_free_text:
+            kind["type"] = ["string", "number", "boolean"]
     for key in ("items", "additionalProperties"):
         if isinstance(kind.get(key), dict):
             kind[key] = _lenient(kind[key])

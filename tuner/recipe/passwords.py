@@ -2,32 +2,35 @@
 
 import re
 
+# How the name of a secret ends.
 _NAME = r"(?:api_?key|(?<![a-z])(?:token|secret|password)|[_-]key)"
 _SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
-# What is shown errs on the side of hiding. A password may hold an @ or a slash that nobody has escaped.
+# For messages: a URL's user and password, or the value after a secret's name. It errs on the side of hiding, since a
+# password may hold an @ or a slash that nobody has escaped.
 _TO_HIDE = re.compile(
     rf"(?P<before>://|url=(?!\S*://))\S*(?=@)|(?P<name>{_NAME}(?:=|['\"]?: ))(?!['\"]?\$\{{)[^&\s,}}]+", re.IGNORECASE
 )
-# What is rewritten must be exactly the password of a valid URL.
+# For rewriting: exactly the password of a valid URL, before its @ or in its query.
 _IN_A_URL = re.compile(
     r"(?P<before>://[^:/?#\s]*:(?=[^/?#\s]+@)|[?&]password=)(?P<password>(?<=:)[^/?#\s]+(?=@)|[^&\s]+)"
 )
+# The value after a secret's name in YAML: NAME=value, NAME: value, or the next item of a list.
 _IN_A_RECIPE = re.compile(rf"{_NAME}(?:=|:\s+|\s+-\s+)(?P<password>\S+)", re.IGNORECASE)
 _ONLY_VARIABLES = re.compile(r"['\"]?(\$\{\w+\})+['\"]?")
 
 
 def is_secret_name(name: str) -> bool:
-    """Such as HF_TOKEN or --api-key."""
+    """Says whether a variable or a flag holds a secret, as HF_TOKEN and --api-key do."""
     return bool(_SECRET_NAME.search(name))
 
 
 def without_passwords(text: str) -> str:
-    """Also hides a URL's user, which some services take as the token."""
+    """Replaces secrets with ***. It also hides a URL's user, which some services take as the token."""
     return _TO_HIDE.sub(lambda found: f"{found['before'] or found['name']}***", text)
 
 
 def has_secret(recipe_yaml: str) -> bool:
-    """Says whether one is spelt out, and not left to a ${VARIABLE}."""
+    """Says whether a recipe spells out a secret, and does not leave it to a ${VARIABLE}."""
     return any(_is_spelt_out(found) for pattern in (_IN_A_URL, _IN_A_RECIPE) for found in pattern.finditer(recipe_yaml))
 
 

@@ -1,4 +1,4 @@
-"""What a recipe may say. The engine's sections are declared in engine/config/schema.py."""
+"""The schema of a recipe. The engine's sections are declared in engine/config/schema.py."""
 
 import contextlib
 import functools
@@ -13,13 +13,13 @@ from tune.engine.config.schema import EngineConfig, ServerConfig, pools_of
 from tune.tuner.recipe.cluster import Cluster
 from tune.tuner.recipe.external import PARAM_PREFIX, External, shell_line
 from tune.tuner.recipe.slo import Slo
-from tune.tuner.recipe.variables import Place, escaped
+from tune.tuner.recipe.variables import ValuePath, escaped
 
 FORMAT_VERSION = 1
 
 
 class Columns(Section):
-    """Names in a CSV's header, or keys in JSONL, where `usage.prompt_tokens` reaches inside."""
+    """The columns of a trace: names in a CSV's header, or keys in JSONL, where `usage.prompt_tokens` reaches inside."""
 
     time: str | None = knob(None, "The column with a request's arrival: a date and time, or a number.")
     input_tokens: str | None = knob(None, "The column with the length of its prompt.")
@@ -30,6 +30,8 @@ class Columns(Section):
 
 
 class Workload(Section):
+    """The requests that benchmarks and searches send."""
+
     dataset: str = knob("random", "random, or the path of a file of prompts or of a trace.", min_length=1)
     input_len: Whole = knob(32, "Tokens in each prompt.", ge=1, le=10_000_000)
     output_len: Whole = knob(16, "Tokens in each answer; EOS is ignored.", ge=1, le=10_000_000)
@@ -48,20 +50,24 @@ class Workload(Section):
 
     @property
     def requests(self) -> str:
-        """For people."""
-        scale = f", lengths × {self.length_scale:g}" * (self.length_scale != 1)
+        """A description of the requests, without their arrivals."""
+        scale = f", lengths × {self.length_scale:g}" if self.length_scale != 1 else ""
         if self.dataset != "random":
             return self.dataset + scale
-        spread = f" (± {self.range_ratio:.0%})" * bool(self.range_ratio)
-        prefix = f"{self.prefix_len} shared and " * bool(self.prefix_len)
+        spread = f" (± {self.range_ratio:.0%})" if self.range_ratio else ""
+        prefix = f"{self.prefix_len} shared and " if self.prefix_len else ""
         return f"{prefix}{self.input_len} random tokens in, {self.output_len} out{spread}{scale}"
 
     def __str__(self) -> str:
+        if self.dataset != "random":
+            return self.requests
         arrivals = "Poisson" if self.burstiness == 1 else f"Gamma (burstiness {self.burstiness:g})"
-        return self.requests + f", {arrivals} arrivals" * (self.dataset == "random")
+        return f"{self.requests}, {arrivals} arrivals"
 
 
 class Lifecycle(Section):
+    """How a deployment's processes are drained, watched and restarted."""
+
     grace_period: Duration = knob("30s", "How long requests may go on after SIGTERM or `tune down`.", live=True)
     drain_timeout: Duration = knob(
         "30m", "How long they may go on, on an engine that an update has replaced.", live=True
@@ -75,14 +81,14 @@ class Lifecycle(Section):
 
     @field_validator("freeze_timeout")
     @classmethod
-    def _outlasts_a_few_beats(cls, timeout: str) -> str:
+    def _outlasts_a_few_heartbeats(cls, timeout: str) -> str:
         if parse_duration_s(timeout) < 2:
             raise ValueError("expected at least 2s")
         return timeout
 
 
 class Autoscaling(Section):
-    """The targets of a pool whose size is a range."""
+    """The load that the autoscaler aims for, in a pool whose size is a range."""
 
     waiting_tokens: Whole = knob(4096, "The prompt tokens that may wait at a replica.", ge=1, live=True)
     usage: Number = knob(
@@ -95,6 +101,8 @@ class Autoscaling(Section):
 
 
 class Logs(Section):
+    """The format and rotation of a deployment's log."""
+
     format: Literal["plain", "json"] = knob("plain", "json writes one object on each line.", live=True)
     requests: bool = knob(True, "Log a line for each request, with its id, status and times but no text.", live=True)
     max_size: Size = knob("10MiB", "The size at which the log is rotated.", live=True)
@@ -102,6 +110,8 @@ class Logs(Section):
 
 
 class SearchConfig(Section):
+    """What `tune search` may vary."""
+
     space: dict[str, Annotated[list[Any], Field(min_length=1)]] = knob(
         {},
         "The values to try for each knob, by dotted name. They replace that knob's default values; one value fixes it.",
@@ -112,6 +122,8 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 
 
 class Fingerprints(Section):
+    """What a certificate was measured with. It applies only while all of these stay the same."""
+
     settings: str
     slo: str
     model: str
@@ -121,7 +133,7 @@ class Fingerprints(Section):
 
 
 class Certificate(Section):
-    """What `tune search` found out about the recipe that holds it."""
+    """The outcome of testing a recipe's SLOs at one rate, which `tune search` writes into that recipe."""
 
     verdict: Verdict
     qps: Number = Field(gt=0)
@@ -136,6 +148,8 @@ class Certificate(Section):
 
 
 class Recipe(EngineConfig):
+    """A model, the settings that serve it, and the workload and SLOs to measure it by."""
+
     version: Whole = knob(FORMAT_VERSION, "The version of the recipe format.", ge=1)
     name: str = knob(
         "model", "Names the deployment and the tuned recipe. By default it is the file's, or a recipe.yaml's folder's."
@@ -150,8 +164,8 @@ class Recipe(EngineConfig):
     search: SearchConfig = Field(default_factory=SearchConfig)
     external: External | None = knob(None, "Another server to run in place of tune's engine.")
     certificate: Certificate | None = knob(None, "Written by `tune search`.")
-    # Where a ${VARIABLE} stood: the text, and the value that it came to.
-    _templates: dict[Place, tuple[str, object]] = PrivateAttr(default_factory=dict)
+    # For each value that held a ${VARIABLE}: its text as written, and the validated value that it expanded to.
+    _templates: dict[ValuePath, tuple[str, object]] = PrivateAttr(default_factory=dict)
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @field_validator("name")
@@ -163,8 +177,10 @@ class Recipe(EngineConfig):
 
     @field_validator("server")
     @classmethod
-    def _has_names_of_its_own(cls, server: ServerConfig, given: ValidationInfo) -> ServerConfig:
-        if (lora := given.data.get("lora")) and (model := given.data.get("model")):
+    def _names_no_adapter(cls, server: ServerConfig, given: ValidationInfo) -> ServerConfig:
+        lora = given.data.get("lora")
+        model = given.data.get("model")
+        if lora and model:  # a section that failed validation is absent
             for name in lora.adapters.keys() & (server.served_model_name or {model.name}):
                 raise ValueError(f"{name} names both the model and one of lora.adapters")
         return server
@@ -172,14 +188,17 @@ class Recipe(EngineConfig):
     @field_validator("cluster")
     @classmethod
     def _fits_the_layout(cls, cluster: Cluster, given: ValidationInfo) -> Cluster:
-        parallel, device = given.data.get("parallel"), given.data.get("device")
-        pools = pools_of(parallel, split) if parallel and (split := given.data.get("disaggregation")) else []
-        replicas = len({slot for pool in pools for slot in pool.slots})
-        if parallel and pools and cluster.nodes > (stages := parallel.pipeline * replicas):
-            raise ValueError(
-                f"nodes is {cluster.nodes}, but the replicas' stages can fill only {stages}, "
-                "since the ranks of parallel.tensor share a machine"
-            )
+        parallel = given.data.get("parallel")
+        device = given.data.get("device")
+        disaggregation = given.data.get("disaggregation")
+        if parallel and disaggregation:
+            num_replicas = len({slot for pool in pools_of(parallel, disaggregation) for slot in pool.slots})
+            num_stages = parallel.pipeline * num_replicas
+            if cluster.nodes > num_stages:
+                raise ValueError(
+                    f"nodes is {cluster.nodes}, but the replicas' stages can fill only {num_stages}, "
+                    "since the ranks of parallel.tensor share a machine"
+                )
         is_captured_on_cpus = (
             device and not device.enforce_eager and (device.type == "cpu" or device.backend == "native")
         )
@@ -191,6 +210,7 @@ class Recipe(EngineConfig):
 
     @property
     def engine(self) -> EngineConfig:
+        """The engine's sections alone."""
         return EngineConfig(**{section: getattr(self, section) for section in EngineConfig.model_fields})
 
     @property
@@ -198,6 +218,7 @@ class Recipe(EngineConfig):
         return [Slo.parse(name, limit) for name, limit in self.slo.items()]
 
     def get(self, dotted: str) -> Any:
+        """Returns the value of a knob such as `scheduler.max_num_seqs`, or of an external server's parameter."""
         if self.external and dotted.startswith(PARAM_PREFIX):
             return self.external.values[dotted.removeprefix(PARAM_PREFIX)][0]
         section, name = dotted.split(".")
@@ -208,35 +229,46 @@ class Recipe(EngineConfig):
         data = self.model_dump(exclude_unset=True)
         for dotted, value in values.items():
             *sections, name = dotted.split(".")
-            functools.reduce(lambda parent, key: parent.setdefault(key, {}), sections, data)[name] = value
+            parent = data
+            for section in sections:
+                parent = parent.setdefault(section, {})
+            parent[name] = value
+        # These sections are valid only with their main knob, which a change to another one leaves switched off.
         if "speculative" in data:
             data["speculative"].setdefault("method", "none")
         if "disaggregation" in data:
             data["disaggregation"].setdefault("prefill", 0)
         recipe = self.model_validate(data)
-        recipe._templates, recipe._variables = self._templates, self._variables
+        recipe._templates = self._templates
+        recipe._variables = self._variables
         return recipe
 
     @property
     def variables(self) -> dict[str, str]:
+        """The environment variables that the recipe used, with their values."""
         return self._variables
 
-    def remember(self, templates: Mapping[Place, str], variables: dict[str, str]) -> None:
-        data, self._variables = self.model_dump(mode="json"), variables
-        self._templates = {place: (text, _at(data, place)) for place, text in templates.items()}
+    def remember_variables(self, templates: Mapping[ValuePath, str], variables: dict[str, str]) -> None:
+        """Keeps the texts that held a ${VARIABLE}, so that `as_written` can put them back."""
+        data = self.model_dump(mode="json")
+        self._variables = variables
+        self._templates = {path: (text, _value_at(data, path)) for path, text in templates.items()}
 
     def as_written(self, everything: bool = False) -> dict[str, Any]:
-        """Returns the settings that were given, or else all, with each variable where its value has not changed."""
+        """Returns the settings that were given, or with `everything` all of them, as they would be written in a file.
+
+        A value that came from a ${VARIABLE}, and has not changed since, is that variable again.
+        """
         values = self.model_dump(mode="json", exclude_unset=not everything)
         data: dict[str, Any] = escaped(values)
-        for place, (text, value) in self._templates.items():
+        for path, (text, value) in self._templates.items():
             with contextlib.suppress(LookupError, TypeError):  # a change has removed it
-                if _at(values, place) == value:
-                    _at(data, place[:-1])[place[-1]] = text
+                if _value_at(values, path) == value:
+                    _value_at(data, path[:-1])[path[-1]] = text
         return data
 
     def command_line(self, port: int | None = None) -> str | None:
-        """Of an external server, for people. Variables stay unexpanded."""
+        """Returns an external server's command, for display. Variables stay unexpanded."""
         if not self.external:
             return None
         data = self.as_written(everything=True)
@@ -244,13 +276,14 @@ class Recipe(EngineConfig):
         return shell_line(*written.filled(data["model"]["name"], self.server.host, port or self.server.port))
 
 
-def _at(data: Any, place: Place) -> Any:
-    return functools.reduce(operator.getitem, place, data)
+def _value_at(data: Any, path: ValuePath) -> Any:
+    return functools.reduce(operator.getitem, path, data)
 
 
 def declared_knobs(root: type[Section] = Recipe, inside_optional: bool = False) -> dict[str, Any]:
-    """Returns the pydantic field of every setting, by dotted name. A section that may be absent counts as one setting,
-    unless `inside_optional`.
+    """Returns the pydantic field of every setting, by dotted name.
+
+    A section that may be absent counts as one setting, unless `inside_optional`.
     """
     knobs: dict[str, Any] = {}
     for name, field in root.model_fields.items():

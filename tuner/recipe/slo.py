@@ -1,4 +1,4 @@
-"""Latency targets as they are written: p99_e2e=500ms."""
+"""SLOs and durations as they are written, such as p99_e2e=500ms."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ SLO_NAMES = [f"{stat}_{metric}" for stat in PERCENTILES for metric in METRICS]
 
 @dataclass(frozen=True)
 class Slo:
+    """A service level objective: a limit on the mean, or on a percentile, of one latency metric."""
+
     name: str
     metric: str
     percentile: float | None  # None is the mean
@@ -24,17 +26,17 @@ class Slo:
     def parse(cls, name: str, limit: str) -> Self:
         if name not in SLO_NAMES:
             guess = nearest(name, SLO_NAMES)
+            hint = f"did you mean {guess}? " if guess else ""
             raise ValueError(
-                f"unknown SLO {name}; "
-                + (f"did you mean {guess}? " if guess else "")
-                + f"An SLO is one of {', '.join(PERCENTILES)}, an underscore, and one of {', '.join(METRICS)}"
+                f"unknown SLO {name}; {hint}"
+                f"An SLO is one of {', '.join(PERCENTILES)}, an underscore, and one of {', '.join(METRICS)}"
             )
         stat, metric = name.split("_")
-        return cls(name, metric, PERCENTILES[stat], parse_duration_s(limit))
+        return cls(name=name, metric=metric, percentile=PERCENTILES[stat], limit_s=parse_duration_s(limit))
 
     @property
     def allowed_share(self) -> float | None:
-        """Of the samples, beyond the limit."""
+        """The share of samples that may exceed the limit, such as 0.01 for p99. A mean has none."""
         return None if self.percentile is None else round(1 - self.percentile / 100, 6)
 
     def __str__(self) -> str:
@@ -42,6 +44,7 @@ class Slo:
 
 
 def flag_seconds(flag: str, text: str) -> float:
+    """Reads a flag's duration, such as 5m. An error names the flag."""
     try:
         return parse_duration_s(text)
     except ValueError as error:
@@ -49,10 +52,12 @@ def flag_seconds(flag: str, text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """Rounds up, to something that parse_duration_s reads."""
+    """Formats a duration as parse_duration_s reads it, rounded up."""
     if seconds < 120:
         return f"{math.ceil(seconds)}s"
-    return f"{math.ceil(seconds / 60)}m" if seconds < 7200 else f"{math.ceil(seconds / 360) / 10:g}h"
+    if seconds < 7200:
+        return f"{math.ceil(seconds / 60)}m"
+    return f"{math.ceil(seconds / 360) / 10:g}h"
 
 
 def parse_flags(flags: Sequence[str]) -> dict[str, str]:

@@ -14,52 +14,85 @@ from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.passwords import without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe, declared_knobs
 from tune.tuner.recipe.slo import SLO_NAMES, Slo
-from tune.tuner.recipe.variables import Expansion
+from tune.tuner.recipe.variables import VariableExpander
 
 _MAX_FAULTS = 10
 
 _KNOBS = declared_knobs(inside_optional=True)
 
-Fault = tuple[KeyPath, str]
+# The engine's knobs that a search may not vary, such as those that choose what is served.
+_UNSEARCHABLE = {
+    "model.name",
+    "model.revision",
+    "model.config",
+    "model.chat_template",
+    "model.load_format",
+    "model.trust_remote_code",
+    "model.default_prompt",
+    "lora.adapters",
+    "parallel.layers",
+    "parallel.start_timeout",
+    "speculative.model",
+    "speculative.revision",
+    "kv_store.url",
+    "kv_store.path",
+}
+# The keys that null resets to their default: every knob and section, and every key of `slo` and `search.space`.
+_NULLABLE_KEYS = {
+    *_KNOBS,
+    *(knob.partition(".")[0] for knob in _KNOBS),
+    *(knob.rpartition(".")[0] for knob in _KNOBS),
+    *(f"slo.{name}" for name in SLO_NAMES),
+    *(f"search.space.{knob}" for knob in declared_knobs(EngineConfig)),
+}
+
+Fault = tuple[KeyPath, str]  # a key, and what is wrong with it
 
 
 def check_version(document: Document) -> None:
+    """Refuses a recipe in a newer format, before its new keys can be reported as unknown."""
     version = str(document.data.get("version", FORMAT_VERSION))
     if version.isdecimal() and int(version[:9]) > FORMAT_VERSION:
         raise ConfigError(
-            f"{document.place(('version',))}: this recipe has format version {version}, "
+            f"{document.location(('version',))}: this recipe has format version {version}, "
             f"and this tune reads up to {FORMAT_VERSION}; upgrade tune"
         )
 
 
 def validate(document: Document, environment: Mapping[str, str]) -> Recipe:
+    """Expands a document's variables, and returns it as a recipe. A ConfigError lists the faults with their lines."""
     check_version(document)
-    (expansion := Expansion(document, environment)).run()
+    expander = VariableExpander(document, environment)
+    expander.run()
     try:
         recipe = Recipe.model_validate(_without_nulls(document.data))
         faults = [*_column_faults(recipe), *_slo_faults(recipe), *_space_faults(recipe), *_external_faults(recipe)]
     except ValidationError as error:
         faults = [_explain(details) for details in error.errors()[:_MAX_FAULTS]]
     if faults:
-        raise ConfigError("\n".join(f"{document.place(path)}: {text}" for path, text in faults[:_MAX_FAULTS]))
-    recipe.remember(expansion.templates, expansion.used)
+        raise ConfigError("\n".join(f"{document.location(path)}: {text}" for path, text in faults[:_MAX_FAULTS]))
+    recipe.remember_variables(expander.templates, expander.used)
     return recipe
 
 
 def _without_nulls(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Null restores a default, and so does a section whose lines are all commented out. A misspelt key stays."""
-    known = {name for knob in _KNOBS for name in (knob, knob.partition(".")[0], knob.rpartition(".")[0])} | {
-        *(f"slo.{name}" for name in SLO_NAMES),
-        *(f"search.space.{knob}" for knob in declared_knobs(EngineConfig)),
-    }
-    return {
-        key: _without_nulls(value, f"{prefix}{key}.") if isinstance(value, dict) and prefix + key in known else value
-        for key, value in data.items()
-        if value is not None or prefix + key not in known
-    }
+    """Drops null values, so that they take their defaults. A section whose lines are all commented out is null too.
+
+    A misspelt key stays, so that it is reported.
+    """
+    kept = {}
+    for key, value in data.items():
+        if prefix + key not in _NULLABLE_KEYS:
+            kept[key] = value
+        elif isinstance(value, dict):
+            kept[key] = _without_nulls(value, f"{prefix}{key}.")
+        elif value is not None:
+            kept[key] = value
+    return kept
 
 
 def _explain(error: ErrorDetails) -> Fault:
+    """Rewords one of pydantic's errors."""
     path = tuple(map(str, error["loc"]))
     key = ".".join(path)
     if error["type"] == "extra_forbidden":
@@ -73,16 +106,19 @@ def _explain(error: ErrorDetails) -> Fault:
 
 
 def _unknown_key(path: KeyPath) -> str:
-    key, knobs = ".".join(path), _KNOBS
-    if key in knobs:
+    """Returns the message for an unknown key, with a guess from its own section or else from any other."""
+    key = ".".join(path)
+    if key in _KNOBS:
         return f"write {key} as nested keys: `{key.replace('.', ': {')}: ...}}`"
+    name = path[-1]
     depth = len(path) - 1
-    siblings = {parts[depth] for name in knobs if (parts := tuple(name.split(".")))[:depth] == path[:depth]}
-    elsewhere = {name.rpartition(".")[2]: name for name in knobs if not name.startswith("certificate.")}
-    guess = nearest(path[-1], siblings) or elsewhere.get(nearest(path[-1], elsewhere) or "")
-    if path[-1] in elsewhere:
-        guess = elsewhere[path[-1]]
-    return f"unknown key {key}; " + (f"did you mean {guess}?" if guess else f"expected {', '.join(sorted(siblings))}")
+    knob_paths = [tuple(knob.split(".")) for knob in _KNOBS]
+    siblings = {knob_path[depth] for knob_path in knob_paths if knob_path[:depth] == path[:depth]}
+    by_last_name = {knob.rpartition(".")[2]: knob for knob in _KNOBS if not knob.startswith("certificate.")}
+    guess = by_last_name.get(name) or nearest(name, siblings) or by_last_name.get(nearest(name, by_last_name) or "")
+    if guess:
+        return f"unknown key {key}; did you mean {guess}?"
+    return f"unknown key {key}; expected {', '.join(sorted(siblings))}"
 
 
 def _column_faults(recipe: Recipe) -> Iterator[Fault]:
@@ -92,11 +128,14 @@ def _column_faults(recipe: Recipe) -> Iterator[Fault]:
 
 
 def _external_faults(recipe: Recipe) -> Iterator[Fault]:
-    own = [*(name for name in EngineConfig.model_fields if name != "model"), "cluster", "autoscaling"]
-    for section in own if recipe.external else ():
+    """Yields the settings that an external server would silently ignore."""
+    if not recipe.external:
+        return
+    engine_sections = [name for name in EngineConfig.model_fields if name != "model"]
+    for section in (*engine_sections, "cluster", "autoscaling"):
         if getattr(recipe, section).model_fields_set:
             yield (section,), f"{section} sets up tune's own engine; with `external`, use that server's flags"
-    for name in ("ssl_certfile", "allowed_origins", "allowed_hosts", "api_servers") if recipe.external else ():
+    for name in ("ssl_certfile", "allowed_origins", "allowed_hosts", "api_servers"):
         if getattr(recipe.server, name) != ServerConfig.model_fields[name].default:
             yield ("server", name), f"server.{name} sets up tune's own server; with `external`, use that server's flags"
 
@@ -110,31 +149,15 @@ def _slo_faults(recipe: Recipe) -> Iterator[Fault]:
 
 
 def _space_faults(recipe: Recipe) -> Iterator[Fault]:
-    searchable = declared_knobs(EngineConfig).keys() - {
-        "model.name",
-        "model.revision",
-        "model.config",
-        "lora.adapters",
-        "parallel.layers",
-        "parallel.start_timeout",
-        "speculative.model",
-        "speculative.revision",
-        "model.chat_template",
-        "model.load_format",
-        "model.trust_remote_code",
-        "model.default_prompt",
-        "kv_store.url",
-        "kv_store.path",
-    }
     if recipe.external:
         searchable = {PARAM_PREFIX + name for name in recipe.external.params}
+    else:
+        searchable = declared_knobs(EngineConfig).keys() - _UNSEARCHABLE
     for name, values in recipe.search.space.items():
         path = ("search", "space", name)
         if name not in searchable:
-            yield (
-                path,
-                f"cannot search {name}; did you mean {nearest(name, searchable, 0) or 'one of external.params'}?",
-            )
+            guess = nearest(name, searchable, 0) or "one of external.params"
+            yield path, f"cannot search {name}; did you mean {guess}?"
             continue
         if any(isinstance(value, Span | dict) for value in (recipe.get(name), *values)):
             yield path, f"cannot search {name} as a range; give it fixed numbers"

@@ -1,4 +1,4 @@
-"""${NAME} and ${NAME:-default} in a recipe's values. $${ stands for a plain ${."""
+"""Expands ${NAME} and ${NAME:-default} in a recipe's values. $${ stands for a plain ${."""
 
 import re
 from collections.abc import Mapping
@@ -8,17 +8,17 @@ from typing import Any
 from tune.engine.errors import ConfigError
 from tune.tuner.recipe.document import MAX_BYTES, Document
 
-Place = tuple[str | int, ...]
+ValuePath = tuple[str | int, ...]  # the keys and list indices that lead to a value
 
 # In a chat template, a dollar sign may stand before Jinja's {{, {% or {#.
 _START = r"\$\{(?![{%#])"
 _REFERENCE = re.compile(rf"\${_START}|{_START}(?:(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<default>[^}}]*))?\}})?")
-# These are written to studies and reports, and a name is read before any variable is known.
-_FIXED = (("name",), ("version",), ("external", "params"), ("search",), ("certificate",))
+# These cannot hold a variable: they are written to studies and reports, and a name is read before any is known.
+_LITERAL_KEYS = (("name",), ("version",), ("external", "params"), ("search",), ("certificate",))
 
 
 def escaped(value: Any) -> Any:
-    """Returns a value whose texts read back as they are."""
+    """Writes each ${ in a value's texts as $${, so that it is not read back as a variable."""
     if isinstance(value, dict):
         return {key: escaped(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -27,39 +27,48 @@ def escaped(value: Any) -> Any:
 
 
 @dataclass
-class Expansion:
-    """Expands a document in place, and remembers what stood there."""
+class VariableExpander:
+    """Expands the variables of a document in place, and records the texts that it replaced."""
 
     document: Document
     environment: Mapping[str, str]
-    templates: dict[Place, str] = field(default_factory=dict)
-    used: dict[str, str] = field(default_factory=dict)
-    _added: int = 0
+    templates: dict[ValuePath, str] = field(default_factory=dict, init=False)  # each text that held a variable
+    used: dict[str, str] = field(default_factory=dict, init=False)  # the variables read from the environment
+    _added_characters: int = field(default=0, init=False)
 
     def run(self) -> None:
-        self.document.data = self._value(self.document.data, ())
+        self.document.data = self._expand(self.document.data, ())
 
-    def _value(self, value: Any, place: Place) -> Any:
+    def _expand(self, value: Any, path: ValuePath) -> Any:
         if isinstance(value, dict):
-            return {key: self._value(inner, (*place, key)) for key, inner in value.items()}
+            return {key: self._expand(inner, (*path, key)) for key, inner in value.items()}
         if isinstance(value, list):
-            return [self._value(inner, (*place, index)) for index, inner in enumerate(value)]
-        return _REFERENCE.sub(lambda match: self._text(match, place), value) if isinstance(value, str) else value
+            return [self._expand(inner, (*path, index)) for index, inner in enumerate(value)]
+        if isinstance(value, str):
+            return _REFERENCE.sub(lambda match: self._substitute(match, path), value)
+        return value
 
-    def _text(self, match: re.Match[str], place: Place) -> str:
+    def _substitute(self, match: re.Match[str], path: ValuePath) -> str:
         if match[0] == "$${":
             return "${"
-        path = tuple(map(str, place))
-        where, name = f"{self.document.place(path)}: {'.'.join(path)}", match["name"]
+        keys = tuple(map(str, path))
+        where = f"{self.document.location(keys)}: {'.'.join(keys)}"
+        name = match["name"]
         if not name:
             raise ConfigError(f"{where}: expected ${{NAME}} or ${{NAME:-default}}; write $${{ for a plain ${{")
-        if any(place[: len(fixed)] == fixed for fixed in _FIXED):
+        if any(path[: len(literal)] == literal for literal in _LITERAL_KEYS):
             raise ConfigError(f"{where} cannot hold a variable; a KEY=VALUE argument can set it")
-        if (text := self.environment.get(name)) is not None:
+
+        text = self.environment.get(name)
+        if text is not None:
             self.used[name] = text
-        if (text := text or (text if match["default"] is None else match["default"])) is None:
+        if not text and match["default"] is not None:  # as in a shell, the default also replaces an empty value
+            text = match["default"]
+        if text is None:
             raise ConfigError(f"{where}: the environment has no {name}; set it, or write ${{{name}:-DEFAULT}}")
-        self.templates[place], self._added = match.string, self._added + len(text)
-        if self._added > MAX_BYTES:
+
+        self.templates[path] = match.string
+        self._added_characters += len(text)
+        if self._added_characters > MAX_BYTES:
             raise ConfigError(f"{where}: variables may add at most {MAX_BYTES >> 10} KiB to a recipe")
         return text

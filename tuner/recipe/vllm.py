@@ -1,4 +1,4 @@
-"""`tune import`: a recipe from the config file or the command line of `vllm serve`."""
+"""Converts the config file or the command line of `vllm serve` to a recipe."""
 
 import os
 import re
@@ -28,47 +28,61 @@ _SHORT = {
     "dp": "data-parallel-size",
     "q": "quantization",
 }
+# Flags that take no value, or only true or false.
 _SWITCH = re.compile(r"(no|enable|disable|enforce|trust|skip|use|allow|async)-.*|headless")
 _SECRET = re.compile(r"api[-_]key")  # its value may begin with a dash
+_LIST_FLAGS = {"served-model-name", "lora-modules"}  # those of CARRIED that take several values
 _SIZES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+_MAX_JSON_CHARACTERS = 4096
 
 
 def _count(text: Any) -> Any:
-    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kmgKMG])", str(text))
-    return str(int(float(match[1]) * _SIZES[match[2]])) if match else "auto" if text == "-1" else text
+    """Reads vLLM's short numbers, in which 8k is 8000, 8K is 8192, and -1 is auto."""
+    if match := re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kmgKMG])", str(text)):
+        return str(int(float(match[1]) * _SIZES[match[2]]))
+    return "auto" if text == "-1" else text
 
 
 def _renamed(**names: str) -> Callable[[Any], Any]:
+    """Returns a converter that replaces vLLM's names for some values with tune's."""
     return lambda text: names.get(str(text), text)
 
 
 def _parsed(value: Any, opening: str = "[") -> Any:
+    """Parses a JSON list or, with "{" as `opening`, an object. Any other value is returned as it is."""
+    if not (isinstance(value, str) and value.startswith(opening) and len(value) < _MAX_JSON_CHARACTERS):
+        return value
     try:
-        return (
-            yaml.safe_load(value)
-            if isinstance(value, str) and value.startswith(opening) and len(value) < 4096
-            else value
-        )
+        return yaml.safe_load(value)
     except (yaml.YAMLError, RecursionError):
         return value
 
 
 def _opposite(text: Any) -> Any:
-    return "false" if str(text).lower() in _TRUE else "true" if str(text).lower() in _FALSE else text
+    if str(text).lower() in _TRUE:
+        return "false"
+    if str(text).lower() in _FALSE:
+        return "true"
+    return text
 
 
 def _adapters(given: Any) -> Any:
-    """Each is NAME=PATH, or an object with a name and a path."""
-    modules = [_parsed(each, "{") for each in (given if isinstance(given, list) else [given])]
-    pairs = [
-        (each.get("name"), each.get("path")) if isinstance(each, dict) else str(each).partition("=")[::2]
-        for each in modules
-    ]
-    return {str(name): path for name, path in pairs}
+    """Reads --lora-modules, each of which is NAME=PATH or a JSON object with a name and a path."""
+    adapters = {}
+    for entry in given if isinstance(given, list) else [given]:
+        module = _parsed(entry, "{")
+        if isinstance(module, dict):
+            adapters[str(module.get("name"))] = module.get("path")
+        else:
+            name, _, path = str(module).partition("=")
+            adapters[name] = path
+    return adapters
 
 
 _same = _renamed()
+# For each flag or environment variable that carries over: its knob, and the converter of its value.
 CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "model": ("model.name", _same),
     "revision": ("model.revision", _same),
@@ -109,7 +123,7 @@ CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "disable-uvicorn-access-log": ("logs.requests", _opposite),
     "VLLM_CPU_KVCACHE_SPACE": ("cache.memory", lambda gib: f"{gib}GiB"),
 }
-# A key needs its certificate, and a size beats a share or a default.
+# These are applied last: a TLS key needs its certificate, and a size beats a share or a default.
 _LAST = ("ssl-keyfile", "kv-cache-memory-bytes", "max-loras")
 # Values that ask for what tune does anyway.
 _NEEDLESS = {
@@ -118,6 +132,7 @@ _NEEDLESS = {
     "quantization": ("none",),
     "distributed-executor-backend": ("mp", "uni"),
 }
+# Why a flag does not carry over, by a pattern for its name.
 _REASONS = {
     "api-key|VLLM_API_KEY": "set TUNE_API_KEY instead",
     "hf-token|HF_TOKEN": "set HF_TOKEN in the environment",
@@ -134,43 +149,51 @@ _REASONS = {
 
 @dataclass
 class Imported:
+    """A recipe converted from vLLM's settings, with the flags that did not carry over."""
+
     recipe: Recipe
     left_behind: list[str] = field(default_factory=list)  # without the values, which may be secret
     notes: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
+        """The recipe's YAML, under comments that list what did not carry over."""
         comments = [f"# Not carried over: {line}\n" for line in self.left_behind]
         return "".join(comments) + files.dump(self.recipe)
 
 
 def import_recipe(words: Sequence[str], model: str | None) -> Imported:
-    """`words` are a file's name or a command line. `model` beats any that they name."""
+    """Converts `words`, which are a file's name or a command line. `model` beats any model that they name."""
     if len(words) == 1 and " " in words[0].strip() and not os.path.isfile(words[0]):
         try:
             words = shlex.split(words[0].replace("\\\n", " "))
         except ValueError as error:
             raise ConfigError(f"cannot read the command line: {error}") from None
     options = _read_file(words[0]) if len(words) == 1 else _read_command(words)
-    if isinstance(config := options.pop("config", None), str):
-        options = _read_file(config) | options
-    options |= {"model": model} if model else {}
+    config_file = options.pop("config", None)
+    if isinstance(config_file, str):
+        options = _read_file(config_file) | options
+    if model:
+        options["model"] = model
     if not isinstance(options.get("model"), str):
         raise ConfigError("no model is named; give one with --model")
     return _convert(options)
 
 
 def _convert(options: Options) -> Imported:
+    """Applies one flag at a time, so that a value which the recipe refuses costs only its own flag."""
     settings: dict[str, Any] = {"name": files.name_from(Path(options["model"]).name), "model.name": options["model"]}
     imported = Imported(_recipe(settings))
     for flag in sorted(options, key=lambda flag: flag in _LAST):
-        value, shown = options[flag], ascii(flag)[1:-1][:80] if flag.isupper() else f"--{ascii(flag)[1:-1]:.80}"
+        value = options[flag]
+        shown = _display_name(flag)
         if flag in CARRIED:
             knob, convert = CARRIED[flag]
             try:
                 usable, faults = _usable_part(settings, knob, convert(value))
             except ConfigError as error:
-                usable, faults = None, [str(error)]
+                usable = None
+                faults = [str(error)]
             if usable is not None:
                 settings[knob] = usable
                 imported.recipe = _recipe(settings)
@@ -185,28 +208,39 @@ def _convert(options: Options) -> Imported:
     return imported
 
 
+def _display_name(flag: str) -> str:
+    """Returns a flag with its dashes, or an environment variable, in a form that is safe in a one-line comment."""
+    name = ascii(flag)[1:-1][:80]
+    return name if flag.isupper() else f"--{name}"
+
+
 def _usable_part(settings: dict[str, Any], knob: str, value: Any) -> tuple[Any, list[str]]:
     """Returns what the knob can take of a value, or None, and what is wrong with the rest.
 
     Of a mapping, each entry counts by itself. One may need another first, so those that fail get a second try.
     """
-    if not (fault := _fault(settings | {knob: value})):
+    fault = _first_fault(settings | {knob: value})
+    if not fault:
         return value, []
     if not isinstance(value, dict):
         return None, [fault]
+    # No other entry of `speculative` makes sense without these.
     kept = {key: value[key] for key in ("method", "model") if key in value} if knob == "speculative" else {}
-    if fault := _fault(settings | {knob: kept}):
+    fault = _first_fault(settings | {knob: kept})
+    if fault:
         return None, [fault]
     faults: dict[str, str] = {}
     for key in [*value, *value]:
-        if fault := _fault(settings | {knob: kept | {key: value[key]}}):
+        fault = _first_fault(settings | {knob: kept | {key: value[key]}})
+        if fault:
             faults[key] = fault
         else:
             kept[key] = value[key]
     return kept or None, [fault for key, fault in faults.items() if key not in kept]
 
 
-def _fault(settings: dict[str, Any]) -> str | None:
+def _first_fault(settings: dict[str, Any]) -> str | None:
+    """Says why these settings are no valid recipe, if they are not."""
     try:
         _recipe(settings)
     except ConfigError as error:
@@ -225,7 +259,7 @@ def _read_file(name: str) -> Options:
     document = Document()
     document.read(files.read_bytes(Path(name)), name, expected="vLLM's settings, such as `max-num-seqs: 64`")
     if isinstance(document.data.get("model"), dict):
-        raise ConfigError(f"{document.place(('model',))}: this is a recipe already")
+        raise ConfigError(f"{document.location(('model',))}: this is a recipe already")
     options: Options = {}
     for key, value in document.data.items():
         if value is not None:
@@ -234,27 +268,54 @@ def _read_file(name: str) -> Options:
 
 
 def _read_command(words: Sequence[str]) -> Options:
-    start = next((i for i, word in enumerate(words) if re.fullmatch(r"(.*/)?vllm(\.entrypoints\..*)?", word)), None)
-    if start is None or not ("." in Path(words[start]).name or words[start + 1 : start + 2] == ["serve"]):
-        raise ConfigError("expected a YAML file, or `-- vllm serve MODEL --flags`")
-    options: Options = dict(word.split("=", 1) for word in words[:start] if re.match(r"[A-Z][A-Z0-9_]*=", word))
-    groups: list[list[str]] = [["model"]]  # each a flag and its values
-    for word in words[start + 1 + ("." not in Path(words[start]).name) :]:
-        if re.match(r"--?[A-Za-z]", word) and not (len(groups[-1]) == 1 and _SECRET.fullmatch(groups[-1][0])):
-            groups.append(word.lstrip("-").split("=", 1))
-        elif word.strip():  # a pasted line break leaves a blank
-            groups[-1].append(word)
-    for flag, *values in groups:
-        is_switch = _SWITCH.fullmatch(flag.replace("_", "-"))
-        if (is_switch and values and values[-1].lower() not in (*_TRUE, *_FALSE)) or (
-            len(values) == 2 and flag.replace("_", "-") in CARRIED.keys() - {"served-model-name", "lora-modules"}
-        ):
+    """Reads `[NAME=VALUE]... vllm serve ...`, or the same with `python -m vllm.entrypoints...`."""
+    program_at, arguments = _find_program(words)
+    options: Options = dict(word.split("=", 1) for word in words[:program_at] if re.match(r"[A-Z][A-Z0-9_]*=", word))
+    for flag, *values in _group_by_flag(arguments):
+        if _ends_with_the_model(flag.replace("_", "-"), values):
             options["model"] = values.pop()
-        if values or flag != "model":
-            _put(options, flag, values[0] if len(values) == 1 else values or "true")
+        if len(values) == 1:
+            _put(options, flag, values[0])
+        elif values:
+            _put(options, flag, values)
+        elif flag != "model":
+            _put(options, flag, "true")
     return options
 
 
+def _find_program(words: Sequence[str]) -> tuple[int, Sequence[str]]:
+    """Returns the index of the word that names vLLM, and the server's arguments."""
+    at = next((i for i, word in enumerate(words) if re.fullmatch(r"(.*/)?vllm(\.entrypoints\..*)?", word)), None)
+    if at is not None:
+        is_a_module = "." in Path(words[at]).name
+        if is_a_module:
+            return at, words[at + 1 :]
+        if words[at + 1 : at + 2] == ["serve"]:
+            return at, words[at + 2 :]
+    raise ConfigError("expected a YAML file, or `-- vllm serve MODEL --flags`")
+
+
+def _group_by_flag(arguments: Sequence[str]) -> list[list[str]]:
+    """Returns each flag, without its dashes, followed by its values. Words before the first flag are the model."""
+    groups = [["model"]]
+    for word in arguments:
+        awaits_a_secret = len(groups[-1]) == 1 and _SECRET.fullmatch(groups[-1][0])
+        if re.match(r"--?[A-Za-z]", word) and not awaits_a_secret:
+            groups.append(word.lstrip("-").split("=", 1))
+        elif word.strip():  # a pasted line break leaves a blank
+            groups[-1].append(word)
+    return groups
+
+
+def _ends_with_the_model(flag: str, values: list[str]) -> bool:
+    """Says whether the last word after a flag is not its value but the model, as in `--enforce-eager a/b`."""
+    if _SWITCH.fullmatch(flag) and values and values[-1].lower() not in (*_TRUE, *_FALSE):
+        return True
+    takes_one_value = flag in CARRIED and flag not in _LIST_FLAGS
+    return takes_one_value and len(values) == 2
+
+
 def _put(options: Options, flag: str, value: Any) -> None:
+    """Stores a flag under its long name. `no-X` becomes X, with the opposite value."""
     flag = _SHORT.get(flag, flag.replace("_", "-"))
     options[flag.removeprefix("no-")] = _opposite(value) if flag.startswith("no-") else value

@@ -1,1 +1,1 @@
-"""Results as people read them."""
+"""Results as people read them, in the terminal and as HTML. Only the commands import this."""

@@ -1,4 +1,4 @@
-"""What commands say about a recipe and its deployment."""
+"""What commands print about a recipe, its certificate and its deployment."""
 
 from tune.engine.config.knobs import format_bytes
 from tune.engine.errors import ConfigError, EngineError
@@ -21,13 +21,15 @@ def show_recipe(loaded: Loaded, with_workload: bool = True) -> None:
 
 
 def show_certificate(recipe: Recipe) -> bool:
-    """Returns whether it has passed and still applies."""
-    if not (certificate := recipe.certificate):
+    """Prints the recipe's certificate, if it has one. Returns whether that has passed and still applies."""
+    certificate = recipe.certificate
+    if not certificate:
         return False
-    from tune.tuner.recipe import fingerprints
+    from tune.tuner.recipe import fingerprints  # slow to import, and most recipes have no certificate
 
     claim = f"{certificate.verdict} at {certificate.qps:g} requests/s"
-    if changes := fingerprints.mismatches(recipe):
+    changes = fingerprints.mismatches(recipe)
+    if changes:
         say(
             f"The certificate ({claim}) no longer applies: {'; '.join(changes)}. `tune verify` tests it again.",
             "yellow",
@@ -38,28 +40,33 @@ def show_certificate(recipe: Recipe) -> bool:
 
 
 def warn_about_certificate(recipe: Recipe) -> None:
+    """Prints the certificate for `tune up`. Failing to check it is no reason not to serve, so that only warns."""
     try:
         show_certificate(recipe)
-    except (ConfigError, EngineError) as error:  # no reason not to serve
+    except (ConfigError, EngineError) as error:
         say(f"The certificate could not be checked: {error}", "yellow")
 
 
 def show_said(said: Said) -> None:
+    """Prints a message from the supervisor."""
     say(said.text, "yellow" if said.is_warning else None)
 
 
 def show_ready(status: Status, elapsed_s: float, *, detached: bool) -> None:
     say(f"Ready in {elapsed_s:.1f} s at {status.url}/v1", "bold green", stderr=False)
     _show_engine(status)
-    later = f"`tune logs -f {status.name}` follows it, and `tune down {status.name}` stops it."
-    say(later if detached else "Ctrl-C stops it.")
+    if detached:
+        say(f"`tune logs -f {status.name}` follows it, and `tune down {status.name}` stops it.")
+    else:
+        say("Ctrl-C stops it.")
 
 
 def show_update(done: Done, elapsed_s: float) -> None:
     assert done.change
-    status, action = done.status, done.change.action
-    how = {"none": "is up to date", "live": "was updated in place"}.get(action, f"was updated in {elapsed_s:.1f} s")
-    say(f"{status.name} {how}, at {status.url}/v1", "bold green", stderr=False)
+    status = done.status
+    outcomes = {"none": "is up to date", "live": "was updated in place"}
+    outcome = outcomes.get(done.change.action, f"was updated in {elapsed_s:.1f} s")
+    say(f"{status.name} {outcome}, at {status.url}/v1", "bold green", stderr=False)
     if not done.change.is_in_place:
         _show_engine(status)
     if any(process.is_draining for process in status.processes):
@@ -67,22 +74,26 @@ def show_update(done: Done, elapsed_s: float) -> None:
 
 
 def _show_engine(status: Status) -> None:
-    if info := status.info:
-        say(f"  Backend:  {info.backend}, {info.dtype}", stderr=False)
-        workers = sum(each.role == WORKER and not each.is_draining for each in status.processes) // status.replicas
-        if len(status.pools) > 1:
-            say(
-                f"  Replicas: {status.pools[1].replicas} to prefill, {status.pools[0].replicas} to decode", stderr=False
-            )
-        elif workers or status.replicas > 1:
-            say(f"  Replicas: {status.replicas}" + f", of {workers} workers" * (workers > 1), stderr=False)
-        size = format_bytes(info.cache_bytes) + " a worker" * bool(workers)
-        say(
-            f"  KV cache: {size}, {info.cache_tokens:,} tokens{' a replica' * (status.replicas > 1)}",
-            stderr=False,
-        )
-        say(f"  Context:  {info.max_model_len:,} tokens", stderr=False)
-        if not info.generates:
-            say(
-                f"  Embeds:   {info.width:,} dimensions, pooled by {info.pooling.mode}, at /v1/embeddings", stderr=False
-            )
+    info = status.info
+    if not info:
+        return
+    lines = [f"Backend:  {info.backend}, {info.dtype}"]
+
+    # A replica with one worker runs it inside the engine's process, and so has no worker processes.
+    num_worker_processes = sum(each.role == WORKER and not each.is_draining for each in status.processes)
+    workers_per_replica = num_worker_processes // status.replicas
+    if len(status.pools) > 1:
+        lines.append(f"Replicas: {status.pools[1].replicas} to prefill, {status.pools[0].replicas} to decode")
+    elif workers_per_replica > 1:
+        lines.append(f"Replicas: {status.replicas}, of {workers_per_replica} workers")
+    elif workers_per_replica or status.replicas > 1:
+        lines.append(f"Replicas: {status.replicas}")
+
+    per_worker = " a worker" if workers_per_replica else ""
+    per_replica = " a replica" if status.replicas > 1 else ""
+    lines.append(f"KV cache: {format_bytes(info.cache_bytes)}{per_worker}, {info.cache_tokens:,} tokens{per_replica}")
+    lines.append(f"Context:  {info.max_model_len:,} tokens")
+    if not info.generates:
+        lines.append(f"Embeds:   {info.width:,} dimensions, pooled by {info.pooling.mode}, at /v1/embeddings")
+    for line in lines:
+        say(f"  {line}", stderr=False)

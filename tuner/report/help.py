@@ -9,7 +9,10 @@ from tune.engine.errors import ConfigError
 
 
 class PlainHelp(TyperCommand):
-    """Rich's tables cut long flags short, and Typer would put brackets around a metavar that has its own."""
+    """A Typer command with plain-text help, which also recognises a setting that was typed as a flag.
+
+    Rich's tables would cut long flags short, and Typer would put brackets around a metavar that has its own.
+    """
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         self.rich_markup_mode = None
@@ -20,17 +23,23 @@ class PlainHelp(TyperCommand):
         return ["[OPTIONS]", *(each.metavar or " ".join(each.get_usage_pieces(ctx)) for each in arguments)]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if any("[KEY=VALUE]" in piece for piece in self.collect_usage_pieces(ctx)):
-            own = {name for each in self.get_params(ctx) for name in (*each.opts, *each.secondary_opts)}
-            for word in itertools.takewhile("--".__ne__, args):
-                flag = word.partition("=")[0]
-                if flag.startswith("--") and flag not in own and (key := _setting_for(flag[2:])):
-                    raise ConfigError(f"`{ctx.command_path}` has no {flag}; write the setting as {key}=VALUE")
+        takes_settings = any("[KEY=VALUE]" in piece for piece in self.collect_usage_pieces(ctx))
+        if takes_settings:
+            self._refuse_settings_as_flags(ctx, args)
         return super().parse_args(ctx, args)
+
+    def _refuse_settings_as_flags(self, ctx: Any, args: list[str]) -> None:
+        own_flags = {name for each in self.get_params(ctx) for name in (*each.opts, *each.secondary_opts)}
+        for word in itertools.takewhile(lambda word: word != "--", args):
+            flag = word.partition("=")[0]
+            if not flag.startswith("--") or flag in own_flags:
+                continue
+            if key := _setting_for(flag.removeprefix("--")):
+                raise ConfigError(f"`{ctx.command_path}` has no {flag}; write the setting as {key}=VALUE")
 
 
 def _setting_for(name: str) -> str | None:
-    """The name is a setting's own, or vLLM's for it."""
+    """Returns the dotted key that a flag means, whether it has the key's own name or vLLM's."""
     from tune.tuner.recipe.schema import declared_knobs
     from tune.tuner.recipe.vllm import CARRIED
 

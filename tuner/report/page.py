@@ -1,4 +1,4 @@
-"""A report as one HTML file. It holds its own copy of Plotly, and may load nothing."""
+"""A report as one HTML file. It holds its own copy of Plotly, and its security policy forbids loading anything."""
 
 from collections.abc import Sequence
 
@@ -47,6 +47,7 @@ _TEMPLATE = """<!doctype html>
 
 
 def render(sheet: Sheet, about: dict[str, str], figures: Sequence[Figure]) -> str:
+    """Returns the page's HTML. `about` holds further facts, which come before the sheet's own."""
     plots = [each.to_html(full_html=False, include_plotlyjs=False, config=_CONFIG) for each in figures]
     template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE)
     return template.render(sheet=sheet, facts=about | sheet.facts, plots=plots, plotly=get_plotlyjs())

@@ -1,4 +1,4 @@
-"""`tune plan`: what a recipe would take, and what `tune up` would change."""
+"""The report of `tune plan`: what a recipe would take, and what `tune up` would change."""
 
 import math
 from collections import Counter
@@ -27,32 +27,31 @@ _ACTIONS = {
 
 
 def to_json(plan: Plan) -> dict[str, Any]:
-    recipe, action = plan.recipe, "recreate" if plan.obstacle else plan.change.action if plan.change else "start"
-    document = {"version": FORMAT_VERSION, "kind": "layout", "name": recipe.name, "action": action}
-    document |= {"changes": plan.change.lines if plan.change else [], "obstacle": plan.obstacle or plan.misfit}
+    """Returns what `tune plan --json` prints."""
+    recipe = plan.recipe
+    document: dict[str, Any] = {
+        "version": FORMAT_VERSION,
+        "kind": "layout",
+        "name": recipe.name,
+        "action": _action(plan),
+        "changes": plan.change.lines if plan.change else [],
+        "obstacle": plan.obstacle or plan.misfit,
+    }
     if recipe.external:
         return document | {"processes": ["supervisor", "server"], "command_line": recipe.command_line()}
-    processes = [
-        "supervisor",
-        *["API server"] * recipe.server.api_servers,
-        *["KV store"] * recipe.needs_own_store,
-        *(
-            role
-            for shape in recipe.slots
-            for role in ["engine", *["worker"] * shape.workers * shape.has_worker_processes]
-        ),
-    ]
     document |= {
-        "processes": processes,
+        "processes": _processes(recipe),
         "parameters": plan.footprints[0][0].shape.parameters,
         "workers": _workers(plan),
         "pools": [
             {"role": each.role, "min": each.min, "max": each.max, "tensor": each.tensor} for each in recipe.pools
         ],
-        "kv_store": _store(plan),
+        "kv_store": _kv_store(plan),
     }
-    if not (layout := plan.layout):
+    layout = plan.layout
+    if not layout:
         return document
+    request_tokens = _request_tokens(recipe)
     return document | {
         "devices": _devices(layout),
         "weight_bytes": layout.weight_bytes,
@@ -63,105 +62,168 @@ def to_json(plan: Plan) -> dict[str, Any]:
         "cache_tokens": layout.cache.tokens,
         "max_model_len": layout.cache.max_model_len,
         "requests_at_full_context": layout.requests_of(layout.cache.max_model_len),
-        "requests_of_workload": layout.requests_of(tokens) if (tokens := _request_tokens(recipe)) else None,
+        "requests_of_workload": layout.requests_of(request_tokens) if request_tokens else None,
     }
 
 
 def sheet(plan: Plan) -> Sheet:
-    document, server = to_json(plan), plan.recipe.server
+    document = to_json(plan)
+    recipe = plan.recipe
     processes = (f"{count} {role}s" if count > 1 else role for role, count in Counter(document["processes"]).items())
-    facts = {"Processes": f"{', '.join(processes)}; on {server.host}, port {server.port or 'to be chosen'}"}
-    facts |= (
-        {"Command": document["command_line"]}
-        if plan.recipe.external
-        else _layout_facts(plan.recipe, document["workers"])
-    )
-    facts |= {} if plan.recipe.external else _pool_facts(plan.recipe, document["kv_store"])
-    facts |= _facts(plan, plan.layout) if plan.layout else {}
-    notes = [_ACTIONS[document["action"]].format(**document), *(f"  {line}" for line in document["changes"])]
+    address = f"{recipe.server.host}, port {recipe.server.port or 'to be chosen'}"
+    facts = {"Processes": f"{', '.join(processes)}; on {address}"}
+    if recipe.external:
+        facts["Command"] = document["command_line"]
+    else:
+        facts |= _parallelism_facts(recipe, document["workers"])
+        facts |= _pool_facts(recipe)
+        if document["kv_store"]:
+            facts["KV store"] = _describe_kv_store(document["kv_store"])
+    if plan.layout:
+        facts |= _resource_facts(plan, plan.layout)
+
     if plan.misfit:
-        return Sheet("Plan", [f"`tune up` would fail here: {plan.misfit}"], facts)
-    return Sheet("Plan", [*plan.layout.notes, *plan.layout.cache.notes] if plan.layout else [], facts, notes=notes)
+        return Sheet("Plan", warnings=[f"`tune up` would fail here: {plan.misfit}"], facts=facts)
+    warnings = [*plan.layout.notes, *plan.layout.cache.notes] if plan.layout else []
+    notes = [_ACTIONS[document["action"]].format(**document), *(f"  {line}" for line in document["changes"])]
+    return Sheet("Plan", warnings=warnings, facts=facts, notes=notes)
+
+
+def _action(plan: Plan) -> str:
+    if plan.obstacle:
+        return "recreate"
+    return plan.change.action if plan.change else "start"
+
+
+def _processes(recipe: Recipe) -> list[str]:
+    """Returns the role of each process of the deployment."""
+    roles = ["supervisor"] + ["API server"] * recipe.server.api_servers
+    if recipe.needs_own_store:
+        roles.append("KV store")
+    for parallel in recipe.slots:
+        roles.append("engine")
+        if parallel.has_worker_processes:
+            roles += ["worker"] * parallel.workers
+    return roles
 
 
 def _workers(plan: Plan) -> list[dict[str, Any]]:
-    found, cluster = [], plan.recipe.cluster
+    """Returns where each worker runs, and which part of the model it holds."""
+    workers = []
+    cluster = plan.recipe.cluster
     for slot, replica in enumerate(places(plan.recipe.slots, cluster.nodes)):
         for footprint, place in zip(plan.footprints[slot], replica, strict=True):
-            shard, whole = footprint.shard, footprint.shape
-            own, layers = shard.part_of(whole), shard.layers(whole.layers)
-            where: dict[str, Any] = {"replica": slot, "stage": shard.stage, "rank": shard.rank}
-            where |= {"node": None if cluster.launcher == "ray" else place.node}
-            sizes = {"heads": own.heads, "kv_heads": own.kv_heads, "weight_bytes": footprint.weight_bytes}
-            sizes |= {"experts": own.mixture.experts} if own.mixture else {}
-            found.append(where | {"layers": [layers[0], layers[-1]]} | sizes)
-    return found
+            shard = footprint.shard
+            own = shard.part_of(footprint.shape)
+            layers = shard.layers(footprint.shape.layers)
+            worker: dict[str, Any] = {
+                "replica": slot,
+                "stage": shard.stage,
+                "rank": shard.rank,
+                "node": None if cluster.launcher == "ray" else place.node,
+                "layers": [layers[0], layers[-1]],
+                "heads": own.heads,
+                "kv_heads": own.kv_heads,
+                "weight_bytes": footprint.weight_bytes,
+            }
+            if own.mixture:
+                worker["experts"] = own.mixture.experts
+            workers.append(worker)
+    return workers
 
 
-def _layout_facts(recipe: Recipe, workers: list[dict[str, Any]]) -> dict[str, str]:
-    parallel, cluster = recipe.parallel, recipe.cluster
+def _parallelism_facts(recipe: Recipe, workers: list[dict[str, Any]]) -> dict[str, str]:
+    """Says how the model is split over workers and machines, if there are several."""
+    parallel = recipe.parallel
+    cluster = recipe.cluster
     if len(workers) == 1 and cluster.is_one_machine:
         return {}
-    machines = (
-        f"placed by Ray at {cluster.address}"
-        if cluster.launcher == "ray"
-        else f"on {_counted(cluster.nodes, 'machine')}"
-    )
+    if cluster.launcher == "ray":
+        machines = f"placed by Ray at {cluster.address}"
+    else:
+        machines = f"on {_counted(cluster.nodes, 'machine')}"
     facts = {
         "Layout": f"tensor {parallel.tensor} × pipeline {parallel.pipeline} × data {len(recipe.slots)}, {machines}"
     }
     if parallel.in_lockstep > 1:
-        facts["Experts"] = (
-            " + ".join(str(each["experts"]) for each in workers[:: parallel.workers]) + ", on replicas in lockstep"
-        )
+        first_of_each_replica = workers[:: parallel.workers]
+        facts["Experts"] = f"{_as_sum(first_of_each_replica, 'experts')}, on replicas in lockstep"
     for stage in range(parallel.pipeline):
-        ranks = workers[stage * parallel.tensor :][: parallel.tensor]
-        heads, kv_heads = (" + ".join(str(each[key]) for each in ranks) for key in ("heads", "kv_heads"))
-        facts[f"Stage {stage}"] = (
-            "layers {} to {}; ".format(*ranks[0]["layers"])
-            + f"{heads} heads over {kv_heads} KV heads; " * (parallel.tensor > 1)
-            + f"{format_bytes(max(each['weight_bytes'] for each in ranks))} of weights on a worker"
-        )
-    for node in range(cluster.nodes) if cluster.nodes > 1 else ():
-        own = [each for each in workers if each["node"] == node]
-        parts = (f"{each['replica']}" + f" (stage {each['stage']})" * (parallel.pipeline > 1) for each in own)
-        facts[f"Node {node}"] = f"{_counted(len(own), 'worker')}, of replica {', '.join(dict.fromkeys(parts))}"
+        ranks = workers[stage * parallel.tensor : (stage + 1) * parallel.tensor]
+        facts[f"Stage {stage}"] = _describe_stage(ranks)
+    if cluster.nodes > 1:
+        for node in range(cluster.nodes):
+            on_node = [worker for worker in workers if worker["node"] == node]
+            facts[f"Node {node}"] = _describe_node(on_node, with_stages=parallel.pipeline > 1)
     return facts
 
 
-def _store(plan: Plan) -> dict[str, Any] | None:
-    recipe, first = plan.recipe, plan.footprints[0][0]
+def _describe_stage(ranks: list[dict[str, Any]]) -> str:
+    first_layer, last_layer = ranks[0]["layers"]
+    parts = [f"layers {first_layer} to {last_layer}"]
+    if len(ranks) > 1:
+        parts.append(f"{_as_sum(ranks, 'heads')} heads over {_as_sum(ranks, 'kv_heads')} KV heads")
+    parts.append(f"{format_bytes(max(rank['weight_bytes'] for rank in ranks))} of weights on a worker")
+    return "; ".join(parts)
+
+
+def _describe_node(workers: list[dict[str, Any]], with_stages: bool) -> str:
+    replicas = (
+        f"{each['replica']} (stage {each['stage']})" if with_stages else str(each["replica"]) for each in workers
+    )
+    return f"{_counted(len(workers), 'worker')}, of replica {', '.join(dict.fromkeys(replicas))}"
+
+
+def _as_sum(workers: list[dict[str, Any]], key: str) -> str:
+    return " + ".join(str(worker[key]) for worker in workers)
+
+
+def _kv_store(plan: Plan) -> dict[str, Any] | None:
+    recipe = plan.recipe
     if not recipe.connector:
         return None
+    first = plan.footprints[0][0]
     draft = plan.footprints[0][-1].draft if recipe.speculative.method == "eagle" else None
-    token_bytes = (
-        Footprint(first.config, first.shape, draft, is_on_gpu=first.is_on_gpu).block_bytes // recipe.cache.block_size
-    )
+    unsharded = Footprint(first.config, first.shape, draft, is_on_gpu=first.is_on_gpu)
     url = urlsplit(recipe.kv_store.url or "")
-    where = recipe.kv_store.path or url.netloc.rpartition("@")[2] or url.path  # without a password
-    sizes = {"max_bytes": recipe.kv_store.max_bytes, "token_bytes": token_bytes}
-    return {"connector": recipe.connector, "location": where or None, "offload": recipe.cache.offload != "none"} | sizes
+    location = recipe.kv_store.path or url.netloc.rpartition("@")[2] or url.path  # without a password
+    return {
+        "connector": recipe.connector,
+        "location": location or None,
+        "offload": recipe.cache.offload != "none",
+        "max_bytes": recipe.kv_store.max_bytes,
+        "token_bytes": unsharded.block_bytes // recipe.cache.block_size,
+    }
 
 
-def _pool_facts(recipe: Recipe, store: dict[str, Any] | None) -> dict[str, str]:
-    facts, pools = {}, recipe.pools
-    for pool in pools[::-1] if len(pools) > 1 or recipe.autoscales else ():
-        size = f"{pool.min} to {pool.max} replicas, by load" if pool.min < pool.max else _counted(pool.min, "replica")
-        prompts = f", for prompts with {recipe.disaggregation.min_prompt_tokens:,} uncached tokens or more"
-        facts[pool.role.title() if len(pools) > 1 else "Replicas"] = (
-            size + f", tensor {pool.tensor}" * (pool.tensor > 1) + prompts * (pool.role == "prefill")
-        )
-    if store:
-        facts["KV store"] = (
-            f"{store['location'] or 'embedded'}{', also a second cache tier' * store['offload']}; "
-            f"{format_bytes(store['max_bytes'])} for {store['max_bytes'] // store['token_bytes']:,} tokens; "
-            f"a transfer of 1,000 tokens moves {format_bytes(1000 * store['token_bytes'])}"
-        )
+def _describe_kv_store(store: dict[str, Any]) -> str:
+    location = store["location"] or "embedded"
+    if store["offload"]:
+        location += ", also a second cache tier"
+    return (
+        f"{location}; {format_bytes(store['max_bytes'])} for {store['max_bytes'] // store['token_bytes']:,} tokens; "
+        f"a transfer of 1,000 tokens moves {format_bytes(1000 * store['token_bytes'])}"
+    )
+
+
+def _pool_facts(recipe: Recipe) -> dict[str, str]:
+    """Describes each pool of replicas, if there are several or the one pool scales itself."""
+    is_disaggregated = len(recipe.pools) > 1
+    if not (is_disaggregated or recipe.autoscales):
+        return {}
+    facts = {}
+    for pool in reversed(recipe.pools):  # prefill first
+        text = f"{pool.min} to {pool.max} replicas, by load" if pool.min < pool.max else _counted(pool.min, "replica")
+        if pool.tensor > 1:
+            text += f", tensor {pool.tensor}"
+        if pool.role == "prefill":
+            text += f", for prompts with {recipe.disaggregation.min_prompt_tokens:,} uncached tokens or more"
+        facts[pool.role.title() if is_disaggregated else "Replicas"] = text
     return facts
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _devices(layout: Layout) -> list[dict[str, Any]]:
@@ -169,33 +231,53 @@ def _devices(layout: Layout) -> list[dict[str, Any]]:
     return gpus or [{"type": "cpu", "name": host.processor_name(), "threads": layout.threads}]
 
 
-def _facts(plan: Plan, layout: Layout) -> dict[str, str]:
-    """With several machines, they are the head's."""
-    recipe, footprint, cache, gpus = plan.recipe, layout.footprint, layout.cache, layout.gpus
+def _resource_facts(plan: Plan, layout: Layout) -> dict[str, str]:
+    """Describes the device and the memory. With several machines, these are the head's."""
+    recipe = plan.recipe
+    cache = layout.cache
+    scope = ""
+    if recipe.num_workers > 1:
+        scope = " on a GPU" if layout.gpus else " here"
+    per_replica = " in each replica" if len(recipe.slots) > 1 else ""
+    backend = backend_of(recipe.device, bool(layout.gpus))
     lengths = dict.fromkeys(filter(None, (_request_tokens(recipe), cache.max_model_len)))
     fitting = ", or ".join(f"{layout.requests_of(tokens):,} of {tokens:,} tokens" for tokens in lengths)
-    kind, draft_bytes = "int8" if footprint.is_int8 else footprint.dtype, plan.footprints[0][-1].draft_bytes
-    is_several = recipe.num_workers > 1
-    scope, each = (" on a GPU" if gpus else " here") * is_several, " in each replica" * (len(recipe.slots) > 1)
-    indices, parameters = ", ".join(str(gpu.index) for gpu in gpus), footprint.shape.parameters
     return {
-        "Device": f"GPU {indices}, {gpus[0].name} with {format_bytes(gpus[0].total_bytes)}"
-        if gpus
-        else f"CPU, {_counted(layout.threads, 'thread')}{' a worker' * is_several} on {host.processor_name()}",
-        "Backend": backend_of(recipe.device, bool(gpus)) + ", deterministic" * recipe.device.deterministic,
-        "Weights": f"{format_bytes(layout.weight_bytes)}{scope}, {parameters / 1e6:,.1f} million parameters in {kind}"
-        + f", and {format_bytes(draft_bytes)} {'on a worker' if is_several else 'of that'} for the draft"
-        * bool(draft_bytes)
-        + f", with up to {format_bytes(footprint.adapter_bytes)}{' a worker' * is_several} for adapters"
-        * bool(recipe.lora.slots),
-        "KV cache": f"{format_bytes(layout.cache_bytes)}{scope}, {cache.tokens:,} tokens{each}",
+        "Device": _describe_device(recipe, layout),
+        "Backend": f"{backend}, deterministic" if recipe.device.deterministic else backend,
+        "Weights": _describe_weights(plan, layout, scope),
+        "KV cache": f"{format_bytes(layout.cache_bytes)}{scope}, {cache.tokens:,} tokens{per_replica}",
         "Memory": f"{format_bytes(layout.total_bytes)}{scope} once the cache is full, "
         f"of {format_bytes(layout.available_bytes + layout.held_bytes)} available",
-        "Requests": f"the cache holds {fitting}; at most {recipe.scheduler.max_num_seqs:,} run at once{each}",
+        "Requests": f"the cache holds {fitting}; at most {recipe.scheduler.max_num_seqs:,} run at once{per_replica}",
     }
 
 
+def _describe_device(recipe: Recipe, layout: Layout) -> str:
+    if layout.gpus:
+        indices = ", ".join(str(gpu.index) for gpu in layout.gpus)
+        return f"GPU {indices}, {layout.gpus[0].name} with {format_bytes(layout.gpus[0].total_bytes)}"
+    per_worker = " a worker" if recipe.num_workers > 1 else ""
+    return f"CPU, {_counted(layout.threads, 'thread')}{per_worker} on {host.processor_name()}"
+
+
+def _describe_weights(plan: Plan, layout: Layout, scope: str) -> str:
+    footprint = layout.footprint
+    has_several_workers = plan.recipe.num_workers > 1
+    dtype = "int8" if footprint.is_int8 else footprint.dtype
+    millions = footprint.shape.parameters / 1e6
+    text = f"{format_bytes(layout.weight_bytes)}{scope}, {millions:,.1f} million parameters in {dtype}"
+    if draft_bytes := plan.footprints[0][-1].draft_bytes:
+        where = "on a worker" if has_several_workers else "of that"
+        text += f", and {format_bytes(draft_bytes)} {where} for the draft"
+    if plan.recipe.lora.slots:
+        per_worker = " a worker" if has_several_workers else ""
+        text += f", with up to {format_bytes(footprint.adapter_bytes)}{per_worker} for adapters"
+    return text
+
+
 def _request_tokens(recipe: Recipe) -> int | None:
+    """Returns the tokens of an average request of a random workload. For a file's they are not known here."""
     workload = recipe.workload
     tokens = (workload.prefix_len + workload.input_len + workload.output_len) * workload.length_scale
     return math.ceil(tokens) if workload.dataset == "random" else None

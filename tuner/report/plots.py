@@ -1,9 +1,10 @@
-"""The plots of the HTML reports. Plotly reads a few tags in any text, so a user's text is escaped."""
+"""The plots of the benchmarks' HTML reports. Plotly reads a few tags in any text, so a user's text is escaped."""
 
 import html
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from plotly.graph_objects import Bar, Figure, Scatter
@@ -13,16 +14,32 @@ from tune.tuner.bench.client import Result
 from tune.tuner.bench.summary import Summary
 from tune.tuner.report.bench import METRIC_NAMES
 
-_MAX_POINTS = 1000
-BLUE, ORANGE, RED, GREY = "#2563eb", "#f59e0b", "#dc2626", "#64748b"
+BLUE = "#2563eb"
+ORANGE = "#f59e0b"
+RED = "#dc2626"
+GREY = "#64748b"
+
+_MAX_TIMELINE_REQUESTS = 1000
+_TIMELINE_PIXELS = 380  # the height that its bars share
+
+
+class _Phase(NamedTuple):
+    """One bar of the timeline: a part of a request's life."""
+
+    number: int  # of the request, from 1
+    start: float
+    end: float
+    result: Result
 
 
 def styled(figure: Figure, title: str, height: int = 340, **layout: Any) -> Figure:
+    """Gives a figure its title, and the look that all plots share."""
     margin = {"l": 60, "r": 20, "t": 80, "b": 50}
     return figure.update_layout(title=title, template="plotly_white", height=height, margin=margin, **layout)
 
 
 def distributions(samples_s: dict[str, Sequence[float]]) -> Figure:
+    """Returns a histogram of each named list of times."""
     figure = make_subplots(1, len(samples_s), subplot_titles=list(samples_s))
     for column, values in enumerate(samples_s.values(), 1):
         counts, edges = np.histogram([value * 1e3 for value in values if math.isfinite(value)], 30)
@@ -30,45 +47,57 @@ def distributions(samples_s: dict[str, Sequence[float]]) -> Figure:
     return styled(figure.update_xaxes(title="ms"), "Latency distributions", showlegend=False, bargap=0.05)
 
 
-def _describe(result: Result) -> str:
+def _hover_text(result: Result) -> str:
     content = result.sample.content if result.sample else None
-    text = content[-1].get("content") if isinstance(content, list) else content
-    lines = [f"{result.input_tokens} tokens in, {result.output_tokens} out", result.error, text and f"{text!s:.100}"]
-    return "<br>".join(html.escape(line, quote=False) for line in lines if line)
+    prompt = content[-1].get("content") if isinstance(content, list) else content
+    lines = [f"{result.input_tokens} tokens in, {result.output_tokens} out"]
+    if result.error:
+        lines.append(result.error)
+    if prompt:
+        lines.append(f"{prompt!s:.100}")
+    return "<br>".join(html.escape(line, quote=False) for line in lines)
 
 
 def timeline(summary: Summary) -> Figure:
-    every, start = -(-len(summary.results) // _MAX_POINTS), summary.results[0].due
-    spans: dict[tuple[str, str], list[tuple[int, float, float, Result]]] = {}
-    for number, result in list(enumerate(summary.results, 1))[::every]:
+    """Returns a row for each request, which shows its wait for the first token and its streaming."""
+    results = summary.results
+    stride = math.ceil(len(results) / _MAX_TIMELINE_REQUESTS)
+    phases: defaultdict[tuple[str, str], list[_Phase]] = defaultdict(list)  # by name and colour
+    for number, result in list(enumerate(results, 1))[::stride]:
         if result.error:
-            spans.setdefault(("failed", RED), []).append((number, result.due, result.ended, result))
+            phases["failed", RED].append(_Phase(number, result.due, result.ended, result))
         else:
-            spans.setdefault(("until the first token", ORANGE), []).append(
-                (number, result.due, result.chunks[0], result)
-            )
-            spans.setdefault(("streaming", BLUE), []).append((number, result.chunks[0], result.ended, result))
+            phases["until the first token", ORANGE].append(_Phase(number, result.due, result.chunks[0], result))
+            phases["streaming", BLUE].append(_Phase(number, result.chunks[0], result.ended, result))
+
     figure = Figure()
-    for (name, colour), rows in spans.items():
+    origin = results[0].due
+    line_width = min(8, max(1, _TIMELINE_PIXELS * stride / len(results)))
+    for (name, colour), bars in phases.items():
+        # Each bar is three points: its start, its end, and a None that breaks the line.
         figure.add_scatter(
             name=name,
-            x=[time for _, begin, end, _ in rows for time in (begin - start, end - start, None)],
-            y=[number for number, *_ in rows for _ in range(3)],
-            hovertext=[_describe(result) for *_, result in rows for _ in range(3)],
+            x=[time for bar in bars for time in (bar.start - origin, bar.end - origin, None)],
+            y=[bar.number for bar in bars for _ in range(3)],
+            hovertext=[_hover_text(bar.result) for bar in bars for _ in range(3)],
             mode="lines",
-            line={"color": colour, "width": min(8, max(1, 380 * every / len(summary.results)))},
+            line={"color": colour, "width": line_width},
         )
-    title = "Request timeline" + f" (one request in {every})" * (every > 1)
+    title = f"Request timeline (one request in {stride})" if stride > 1 else "Request timeline"
     return styled(figure, title, 560, xaxis_title="seconds", yaxis={"title": "request", "autorange": "reversed"})
 
 
 def serve_plots(summary: Summary) -> list[Figure]:
-    samples: dict[str, Sequence[float]] = {METRIC_NAMES[m]: summary.samples[m] for m in summary.figures.metrics}
-    return [distributions(samples), timeline(summary)]
+    latencies_s: dict[str, Sequence[float]] = {
+        METRIC_NAMES[metric]: summary.latencies_s[metric] for metric in summary.options.metrics
+    }
+    return [distributions(latencies_s), timeline(summary)]
 
 
 def sweep_plots(points: Sequence[Summary]) -> list[Figure]:
-    metrics, tail = points[0].figures.metrics, max(points[0].figures.percentiles)
+    """Returns latency and the served rate against the offered rate, then the plots of the last point."""
+    metrics = points[0].options.metrics
+    tail = max(points[0].options.percentiles)
     rates = [point.offered_qps for point in points]
     figure = make_subplots(1, len(metrics), subplot_titles=[METRIC_NAMES[metric] for metric in metrics])
     for column, metric in enumerate(metrics, 1):
@@ -90,7 +119,9 @@ def sweep_plots(points: Sequence[Summary]) -> list[Figure]:
 
 
 def roofline(result: dict[str, Any]) -> Figure:
-    figure, sizes = Figure(), [point["batch_size"] for point in result["points"]]
+    """Returns a batch sweep's step times beside their two bounds."""
+    figure = Figure()
+    sizes = [point["batch_size"] for point in result["points"]]
     for key, name, line in (
         ("step_ms", "measured", {"color": BLUE}),
         ("memory_bound_ms", "bound by memory", {"color": GREY, "dash": "dot"}),
@@ -107,6 +138,7 @@ def roofline(result: dict[str, Any]) -> Figure:
 
 
 def rate_over_time(result: dict[str, Any]) -> Figure:
+    """Returns a throughput run's output rate in each of its sections."""
     rates = result["output_rate_over_time"]
     seconds = [(index + 0.5) / len(rates) * result["elapsed_time"] for index in range(len(rates))]
     figure = Figure(Bar(x=seconds, y=rates, marker_color=BLUE))

@@ -1,6 +1,6 @@
-"""A report's words and tables, which the terminal and the HTML page both show."""
+"""A report's text and table, in a form that both the terminal and the HTML page can show."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from rich import box
 from rich.table import Column, Table
@@ -10,9 +10,12 @@ from tune.tuner.report.terminal import console, say
 
 @dataclass
 class Sheet:
-    title: str
+    """The contents of a report. They are shown in this order: lead, warnings, facts, table, notes."""
+
+    title: str  # shown only on the HTML page
     warnings: list[str] = field(default_factory=list)
-    facts: dict[str, str] = field(default_factory=dict)
+    facts: dict[str, str] = field(default_factory=dict)  # by label
+    _: KW_ONLY
     table: list[list[str]] = field(default_factory=list)  # the first row is the header
     notes: list[str] = field(default_factory=list)
     lead: str = ""  # the finding, in a sentence
@@ -25,15 +28,19 @@ class Sheet:
         for label, text in self.facts.items():
             say(f"{label + ':':<12}{text}", stderr=stderr)
         if self.table:
-            (first, *others), *rows = self.table
-            are_phrases = all(" " in row[0] for row in rows)  # which can wrap, so that no figure has to
-            columns = [
-                Column(first, no_wrap=not are_phrases, overflow="fold"),
-                *(Column(name, justify="right", overflow="fold") for name in others),
-            ]
-            table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
-            for row in rows:
-                table.add_row(*row)
-            console(stderr=stderr).print(table)
+            console(stderr=stderr).print(self._rich_table())
         for note in self.notes:
             say(note, stderr=stderr)
+
+    def _rich_table(self) -> Table:
+        header, *rows = self.table
+        # In a narrow terminal, labels of several words wrap, so that no figure has to.
+        labels_can_wrap = all(" " in row[0] for row in rows)
+        columns = [
+            Column(header[0], no_wrap=not labels_can_wrap, overflow="fold"),
+            *(Column(name, justify="right", overflow="fold") for name in header[1:]),
+        ]
+        table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+        for row in rows:
+            table.add_row(*row)
+        return table

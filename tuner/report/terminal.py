@@ -1,4 +1,4 @@
-"""Printing. Whatever a user or a server wrote stays text: no markup, no control characters."""
+"""Printing to the terminal. What a user or a server wrote is never taken as markup or control characters."""
 
 import math
 import re
@@ -14,6 +14,7 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def escaped(text: str) -> str:
+    """Replaces each control character, other than a newline, with its escape sequence."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
@@ -22,7 +23,10 @@ def console(*, stderr: bool) -> Console:
 
 
 def say(text: str, style: str | None = None, *, stderr: bool = True) -> None:
-    """Progress and errors go to stderr, results to stdout. Lines are not wrapped, so commands can be copied."""
+    """Prints a line. Progress and errors go to stderr, results to stdout.
+
+    Lines are not wrapped, so that commands can be copied.
+    """
     console(stderr=stderr).print(escaped(text), style=style, soft_wrap=True)
 
 
@@ -41,15 +45,24 @@ def print_json(value: object) -> None:
 
 
 def milliseconds(seconds: float) -> str:
-    return "-" if math.isnan(seconds) else "∞" if math.isinf(seconds) else f"{seconds * 1e3:,.1f}"
+    """Formats a time as a number of milliseconds, without the unit."""
+    if math.isnan(seconds):
+        return "-"
+    if math.isinf(seconds):
+        return "∞"
+    return f"{seconds * 1e3:,.1f}"
 
 
 @contextmanager
 def progress_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
-    """Yields a function that counts one done. The bar is redrawn seldom, since it shares cores with the server."""
+    """Shows a bar, and yields a function that counts one item as done.
+
+    The bar is redrawn only once a second, since it shares cores with the server under test.
+    """
     from rich.progress import MofNCompleteColumn, Progress
 
-    errors, columns = console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
+    errors = console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=errors, transient=True, refresh_per_second=1, disable=not errors.is_terminal
     ) as bar:

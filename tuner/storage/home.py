@@ -1,4 +1,4 @@
-"""The folder in which tune keeps what outlives a command."""
+"""The state folder, $TUNE_HOME, in which tune keeps what outlives a command."""
 
 import os
 import sys
@@ -11,12 +11,12 @@ from tune.tuner.storage import saving
 def home() -> Path:
     if chosen := os.environ.get("TUNE_HOME"):
         return Path(chosen).absolute()
-    usual = "Library/Application Support" if sys.platform == "darwin" else ".local/state"
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / usual) / "tune"
+    state_folder = "Library/Application Support" if sys.platform == "darwin" else ".local/state"
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / state_folder) / "tune"
 
 
 def open_private(file: Path, flags: int) -> int:
-    """Returns a descriptor. The file and its folder are made if need be, for their owner alone."""
+    """Opens a file and returns its descriptor. A missing file or folder is made, for its owner alone."""
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         return os.open(file, flags | os.O_CREAT, 0o600)
@@ -25,6 +25,7 @@ def open_private(file: Path, flags: int) -> int:
 
 
 def write(file: Path, content: bytes) -> None:
+    """Replaces a file atomically with one that only its owner can read."""
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         saving.save(file, content, may_lose=lambda _: True, mode=saving.PRIVATE)

@@ -1,4 +1,4 @@
-"""The one way in which tune writes a file."""
+"""Writes files atomically, without losing a user's file or exposing private input. All of the tuner writes here."""
 
 import contextlib
 import errno
@@ -9,6 +9,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+# File modes, before the umask.
 PRIVATE = 0o600
 SHARED = 0o666
 
@@ -21,10 +22,11 @@ def save(
     sources: Iterable[Path] = (),
     mode: int = SHARED,
 ) -> Path | None:
-    """A reader finds the old content or the new, whole, also after a crash or on a full disk. Raises OSError.
+    """Writes a file atomically: a reader finds the old content or the new, also after a crash or on a full disk.
 
-    A file that is there is kept under the name that this returns, unless `may_lose` says that it need not be. The new
-    file is no more open than `mode`, than the one that it replaces, or than the `sources` that it was made from.
+    An existing file is first backed up, unless `may_lose` allows losing it. Returns the backup's name, if there is one.
+    The new file has no permission that `mode`, the file that it replaces, or the `sources` that it was made from lack.
+    Raises OSError.
     """
     data = content.encode(errors="replace") if isinstance(content, str) else content
     if path.exists() and not path.is_file():  # such as /dev/stdout, or a pipe
@@ -32,18 +34,24 @@ def save(
         return None
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
-    if (is_there := target.exists()) and not os.access(target, os.W_OK):
+    exists = target.exists()
+    if exists and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    kept = _free_name_for_old(path) if is_there and not may_lose(target) else None
-    with _draft_of(target, data, mode, [*sources, target]) as draft:
-        if kept:
-            save(kept, target.read_bytes(), sources=[target])
-        draft.replace(target)
-    return kept
+    backup = _backup_name(path) if exists and not may_lose(target) else None
+    for source in (*sources, target):
+        mode &= _allowed_mode(source, target)
+    with _temporary_beside(target, data, mode) as temporary:
+        if backup:
+            save(backup, target.read_bytes(), sources=[target])
+        temporary.replace(target)
+    return backup
 
 
 def unclaimed(path: Path, is_own: Callable[[Path], bool]) -> Path:
-    """For a name that the user did not choose. Returns it, or else a numbered one, that is free or holds tune's own."""
+    """Returns the first of `path`, NAME.2.EXT, NAME.3.EXT… that is free or that `is_own` says tune wrote.
+
+    It is for default names, which must not displace a user's file.
+    """
     numbered = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in itertools.count(2))
     names = itertools.chain([path], numbered)
     return next(each for each in names if not os.path.lexists(each) or (each.is_file() and is_own(each)))
@@ -56,37 +64,43 @@ def start_of(path: Path, count_bytes: int) -> bytes:
     return b""
 
 
-def _free_name_for_old(path: Path) -> Path:
+def _backup_name(path: Path) -> Path:
+    """Returns the first of NAME.old, NAME.old.2… that is free."""
     endings = itertools.chain(["old"], (f"old.{number}" for number in itertools.count(2)))
-    return next(name for ending in endings if not os.path.lexists(name := path.with_name(f"{path.name}.{ending}")))
+    names = (path.with_name(f"{path.name}.{ending}") for ending in endings)
+    return next(name for name in names if not os.path.lexists(name))
 
 
 @contextlib.contextmanager
-def _draft_of(target: Path, data: bytes, mode: int, sources: list[Path]) -> Iterator[Path]:
-    draft = target.with_name(f".tune-{secrets.token_hex(8)}.tmp")
-    for source in sources:
-        mode &= _openness(source, target)
+def _temporary_beside(target: Path, data: bytes, mode: int) -> Iterator[Path]:
+    """Yields a synced file that holds `data`, and afterwards deletes it unless it has been renamed."""
+    temporary = target.with_name(f".tune-{secrets.token_hex(8)}.tmp")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with open(descriptor, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        yield draft
+        yield temporary
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _openness(source: Path, target: Path) -> int:
+def _allowed_mode(source: Path, target: Path) -> int:
     """Returns the permissions that let nobody read `target` who cannot read `source`."""
     if not source.exists():
         return SHARED
-    source, folder = source.resolve(), target.parent.stat()
-    group = folder.st_gid if folder.st_mode & stat.S_ISGID else os.getegid()  # of a new file there
-    gates = [(source.stat(), stat.S_IROTH)]
-    gates += [(each.stat(), stat.S_IXOTH) for each in source.parents if each not in target.parents]
+    source = source.resolve()
+    folder = target.parent.stat()
+    target_group = folder.st_gid if folder.st_mode & stat.S_ISGID else os.getegid()
+    # A reader must be able to read the source, and to enter each folder above it that is not also above the target.
+    requirements = [(source, stat.S_IROTH, stat.S_IRGRP)]
+    requirements += [(each, stat.S_IXOTH, stat.S_IXGRP) for each in source.parents if each not in target.parents]
     mode = SHARED
-    for gate, for_others in gates:
-        if not gate.st_mode & for_others:
-            admits_group = gate.st_gid == group and gate.st_mode & for_others << 3
-            mode &= PRIVATE | (stat.S_IRWXG if admits_group else 0)
+    for path, others_bit, group_bit in requirements:
+        status = path.stat()
+        if status.st_mode & others_bit:
+            continue
+        admits_group = status.st_gid == target_group and status.st_mode & group_bit
+        mode &= (PRIVATE | stat.S_IRWXG) if admits_group else PRIVATE
     return mode

@@ -1,4 +1,4 @@
-"""When requests are due."""
+"""The arrival times of requests at a given rate."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ MAX_REQUESTS = 1_000_000
 
 
 def arrival_times(qps: float, burstiness: float, count: int, seed: int) -> list[float]:
-    """Returns seconds from the start, with Gamma gaps. The first is due at once.
+    """Returns `count` arrivals in seconds from the start, with Gamma-distributed gaps. The first is due at once.
 
     The gaps are scaled to average exactly 1 / qps, so that no seed sends a lighter load than was asked for.
     """
@@ -19,4 +19,6 @@ def arrival_times(qps: float, burstiness: float, count: int, seed: int) -> list[
 
 
 def arrivals_within(qps: float, burstiness: float, duration_s: float, seed: int) -> list[float]:
-    return arrival_times(qps, burstiness, max(1, round(min(qps * duration_s, MAX_REQUESTS + 1))), seed)
+    """Returns as many arrivals as fit a duration, and at least one."""
+    count = round(min(qps * duration_s, MAX_REQUESTS + 1))  # the product may be infinite, which round() refuses
+    return arrival_times(qps, burstiness, max(1, count), seed)

@@ -1,4 +1,4 @@
-"""A workload's samples: drawn for a rate of one's own, or replayed at their own times."""
+"""The requests of a workload, to be sent at a chosen rate or replayed at a trace's own times."""
 
 import itertools
 import json
@@ -13,27 +13,30 @@ from tune.engine.config.schema import ModelConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.models.loading import hub
 from tune.tuner.recipe.schema import Workload
-from tune.tuner.workload.formats import read_file
+from tune.tuner.workload.formats import WorkloadFile, read_file
 from tune.tuner.workload.sample import Sample
 
 # About what a chat template adds for each message, counting the default system message and the reply's opening.
-_TOKENS_PER_MESSAGE, _TOKENS_PER_CHAT = 8, 32
+_TOKENS_PER_MESSAGE = 8
+_TOKENS_PER_CHAT = 32
 
 
 class Dataset:
-    """Reads its file at once. `model` names the tokenizer that measures text, and `say` hears what was read."""
+    """The source of a workload's requests: random lengths, or the rows of a file, which it reads at once.
+
+    `model` names the tokenizer that measures text. `say` is called with a summary of what was read.
+    """
 
     def __init__(self, workload: Workload, model: ModelConfig, say: Callable[[str], None] = lambda _: None) -> None:
         self._workload = workload
         self._rows: list[Sample] = []
-        self._too_long: set[int] = set()
+        self._too_long: set[int] = set()  # indices of rows
         if workload.dataset != "random":
-            contents = read_file(workload)
-            self._rows = contents.samples
-            empty = f"; left out {contents.num_empty:,} without a prompt or an answer" * bool(contents.num_empty)
-            say(f"Read {workload.dataset} as {contents.description}: {_sum_up(self._rows)}{empty}")
-            if contents.fields_left_out:
-                listed = ", ".join(f"{name} in {count:,}" for name, count in contents.fields_left_out.items())
+            file = read_file(workload)
+            self._rows = file.samples
+            say(f"Read {workload.dataset} as {file.description}: {_summary(file)}")
+            if file.fields_left_out:
+                listed = ", ".join(f"{name} in {count:,}" for name, count in file.fields_left_out.items())
                 say(f"Each request gets one answer of its length, so these fields are not replayed: {listed}.")
         self._count_tokens = _token_counter(model, say) if self.has_text else len
 
@@ -51,13 +54,14 @@ class Dataset:
 
     @property
     def num_too_long(self) -> int:
-        """The rows that have been passed over, since they exceed the context."""
+        """How many rows have been skipped so far, since they exceed the context."""
         return len(self._too_long)
 
     def draw(self, seed: int, context_len: int | None, from_anywhere: bool = False) -> Iterator[Sample]:
-        """Goes on without end. A trace keeps its order, and with it its shared prefixes; texts are shuffled.
+        """Yields requests without end, and starts a file over when it runs out.
 
-        With `from_anywhere`, the seed also picks where in a trace to begin.
+        Texts are shuffled. A trace keeps its order, and with it its shared prefixes; with `from_anywhere`, the seed
+        picks the row at which it begins.
         """
         generator = random.Random(seed)
         if not self._rows:
@@ -73,25 +77,29 @@ class Dataset:
         )
 
     def replay(self, context_len: int | None, until_s: float = math.inf) -> Iterator[Sample]:
+        """Yields each row once, in order, up to a time in the trace."""
         order = [index for index, row in enumerate(self._rows) if (row.time_s or 0) < until_s]
         return self._fitting(order, context_len)
 
     def _fitting(self, order: list[int], context_len: int | None) -> Iterator[Sample]:
-        fitted = False
+        """Yields those of the given rows that fit the context. Raises ConfigError if none does."""
+        template_tokens = _TOKENS_PER_CHAT if self.has_text else 0
+        has_yielded = False
         for index in order:
-            row = self._measured(self._rows[index])
-            room = _TOKENS_PER_CHAT if self.has_text else 0
-            if row.input_len + row.output_len + room <= (context_len or math.inf):
-                fitted = True
+            row = self._rows[index]
+            self._count_lengths(row)
+            if row.input_len + row.output_len + template_tokens <= (context_len or math.inf):
+                has_yielded = True
                 yield row
             else:
                 self._too_long.add(index)
-        if not fitted:
+        if not has_yielded:
             raise ConfigError(
                 f"all {len(order):,} rows exceed the context of {context_len} tokens; try workload.length_scale=0.1"
             )
 
-    def _measured(self, row: Sample) -> Sample:
+    def _count_lengths(self, row: Sample) -> None:
+        """Fills in the token counts of a row's texts on its first use, so that a large file opens quickly."""
         if isinstance(row.content, str) and not row.input_len:
             row.input_len = self._count_tokens(row.content)
         elif isinstance(row.content, list) and not row.input_len:
@@ -102,28 +110,35 @@ class Dataset:
                 for text in texts
             )
         if row.answer is not None:
-            row.output_len, row.answer = (
-                max(1, round(self._count_tokens(row.answer) * self._workload.length_scale)),
-                None,
-            )
-        return row
+            row.output_len = max(1, round(self._count_tokens(row.answer) * self._workload.length_scale))
+            row.answer = None
 
     def _random(self, generator: random.Random, context_len: int | None) -> Iterator[Sample]:
-        workload, shared = self._workload, self._workload.prefix_len
-        inputs, outputs = (
-            (max(1, math.floor(scaled * (1 - workload.range_ratio))), math.ceil(scaled * (1 + workload.range_ratio)))
-            for length in (workload.input_len, workload.output_len)
-            for scaled in [max(1, round(length * workload.length_scale))]
-        )
-        if context_len and (longest := shared + inputs[1] + outputs[1]) > context_len:
+        prefix_len = self._workload.prefix_len
+        min_input, max_input = self._length_range(self._workload.input_len)
+        min_output, max_output = self._length_range(self._workload.output_len)
+        longest = prefix_len + max_input + max_output
+        if context_len and longest > context_len:
             raise ConfigError(f"the workload's requests have up to {longest} tokens, and the context is {context_len}")
         return (
-            Sample(shared + generator.randint(*inputs), generator.randint(*outputs), prefix_ids=(0,), block_len=shared)
+            Sample(
+                input_len=prefix_len + generator.randint(min_input, max_input),
+                output_len=generator.randint(min_output, max_output),
+                prefix_ids=(0,),
+                block_len=prefix_len,
+            )
             for _ in itertools.count()
         )
 
+    def _length_range(self, length: int) -> tuple[int, int]:
+        """Returns the shortest and the longest random length, after `length_scale` and `range_ratio`."""
+        scaled = max(1, round(length * self._workload.length_scale))
+        ratio = self._workload.range_ratio
+        return max(1, math.floor(scaled * (1 - ratio))), math.ceil(scaled * (1 + ratio))
 
-def _sum_up(rows: list[Sample]) -> str:
+
+def _summary(file: WorkloadFile) -> str:
+    rows = file.samples
     parts = [f"{len(rows):,} requests"]
     if span_s := rows[-1].time_s:
         parts[0] += f" over {span_s:,.1f} s ({(len(rows) - 1) / span_s:.3g}/s)"
@@ -134,10 +149,13 @@ def _sum_up(rows: list[Sample]) -> str:
         parts.append(f"{shared:,} with a prefix id")
     if models := sorted({str(row.fields["model"]) for row in rows if row.fields and "model" in row.fields}):
         parts.append(f"for {', '.join(models):.200}, or else for the model under test")
+    if file.num_empty:
+        parts.append(f"left out {file.num_empty:,} without a prompt or an answer")
     return "; ".join(parts)
 
 
 def _token_counter(model: ModelConfig, say: Callable[[str], None]) -> Callable[[str], int]:
+    """Returns a function that counts a text's tokens, or estimates them if the model's tokenizer cannot be had."""
     from tokenizers import Tokenizer
 
     try:

@@ -1,4 +1,4 @@
-"""Recognises a workload file by its columns, and turns its records into samples."""
+"""Recognises a workload file by its columns, and turns its rows into samples."""
 
 import contextlib
 import json
@@ -12,13 +12,13 @@ from tune.engine.errors import ConfigError
 from tune.tuner.recipe.schema import Columns, Workload
 from tune.tuner.workload import logged
 from tune.tuner.workload.cells import TimeColumn, token_count
-from tune.tuner.workload.records import Record, column_key, read_records
+from tune.tuner.workload.rows import FileRow, column_key, read_rows
 from tune.tuner.workload.sample import Sample
 
 _MOONCAKE_BLOCK_TOKENS = 512
 _NO_VALUE = ("", "none", "null", "nan", "n/a", "-")  # as logs and their exports write it
 _UNLIMITED = "-1"  # as a max_tokens, to llama.cpp
-_TRACES = {
+_KNOWN_TRACES = {
     "an Azure trace": Columns(time="TIMESTAMP", input_tokens="ContextTokens", output_tokens="GeneratedTokens"),
     "a BurstGPT trace": Columns(
         time="Timestamp", input_tokens="Request tokens", output_tokens="Response tokens", time_unit="s"
@@ -34,26 +34,33 @@ _ADVICE = (
 
 
 @dataclass
-class Contents:
-    description: str = ""
+class WorkloadFile:
+    """The requests in a workload file, and counts of what was left out."""
+
+    description: str = ""  # of its format
     samples: list[Sample] = field(default_factory=list)  # in order of time, if they have one
     num_empty: int = 0  # rows without a prompt or without an answer, such as failed requests and embeddings
     fields_left_out: Counter[str] = field(default_factory=Counter)  # with the number of requests that had each
 
 
-class _Format(Protocol):
+class _FileFormat(Protocol):
+    """Reads the rows of one kind of workload file."""
+
     description: str
 
-    def fits(self, keys: Collection[str]) -> bool: ...
+    def fits(self, keys: Collection[str]) -> bool:
+        """Says whether a row with these column keys is of this format."""
 
-    def read(self, record: Record) -> Sample | None:
+    def read(self, row: FileRow) -> Sample | None:
         """Returns None for an empty row, and raises ValueError for a broken one."""
 
-    def finish(self, samples: list[Sample]) -> None: ...
+    def finish(self, samples: list[Sample]) -> None:
+        """Completes the samples with what shows only once all rows are read."""
 
 
 @contextlib.contextmanager
 def _in_column(name: str | None) -> Iterator[None]:
+    """Puts the column's name in the message of an error."""
     try:
         yield
     except KeyError:
@@ -62,35 +69,50 @@ def _in_column(name: str | None) -> Iterator[None]:
         raise ValueError(f"{name}: {error}") from None
 
 
-class _Trace:
+class _TraceFormat:
+    """A trace: each row has token counts in place of text, and may have a time and a prefix id."""
+
     def __init__(self, description: str, columns: Columns, workload: Workload) -> None:
+        """`columns` are the format's own, which those in the workload override."""
         columns = columns.model_copy(update=workload.columns.model_dump(exclude_none=True))
-        self.description, self._columns, self._workload = description, columns, workload
-        names = (columns.time, columns.input_tokens, columns.output_tokens, columns.prefix)
-        self._key = {name: column_key(name) for name in names if name}
+        self.description = description
+        self._columns = columns
+        self._workload = workload
+        self._key = {name: column_key(name) for name in _column_names(columns)}
         self._times = TimeColumn(columns.time or "", columns.time_unit, columns.date_order)
-        self._optional = None if workload.columns.prefix else columns.prefix
+        self._optional_column = None if workload.columns.prefix else columns.prefix
 
     def fits(self, keys: Collection[str]) -> bool:
-        return all(key in keys or name == self._optional for name, key in self._key.items())
+        return all(key in keys or name == self._optional_column for name, key in self._key.items())
 
-    def read(self, record: Record) -> Sample | None:
-        columns, scale = self._columns, self._workload.length_scale
-        counts = [self._count(record, name) for name in (columns.input_tokens, columns.output_tokens)]
-        if 0 in counts:  # a request that failed, or an embedding
+    def read(self, row: FileRow) -> Sample | None:
+        columns = self._columns
+        input_tokens = self._count(row, columns.input_tokens)
+        output_tokens = self._count(row, columns.output_tokens)
+        if not (input_tokens and output_tokens):  # a request that failed, or an embedding
             return None
         if columns.time:
             with _in_column(columns.time):
-                self._times.add(record[self._key[columns.time]])
-        sample = Sample(max(1, round(counts[0] * scale)), max(1, round(counts[1] * scale)))
-        with _in_column(columns.prefix):
-            prefix = record.get(self._key[columns.prefix]) if columns.prefix else None
-            prefix = json.loads(prefix) if isinstance(prefix, str) and prefix.startswith("[") else prefix
-        if isinstance(prefix, list):
-            sample.prefix_ids, sample.block_len = tuple(map(str, prefix)), _MOONCAKE_BLOCK_TOKENS * scale
+                self._times.add(row[self._key[columns.time]])
+        scale = self._workload.length_scale
+        sample = Sample(input_len=max(1, round(input_tokens * scale)), output_len=max(1, round(output_tokens * scale)))
+        prefix = self._prefix(row)
+        if isinstance(prefix, list):  # Mooncake's ids, one for each block
+            sample.prefix_ids = tuple(map(str, prefix))
+            sample.block_len = _MOONCAKE_BLOCK_TOKENS * scale
         elif prefix not in (None, ""):
-            sample.prefix_ids, sample.block_len = (str(prefix),), self._workload.prefix_len or sample.input_len
+            sample.prefix_ids = (str(prefix),)
+            sample.block_len = self._workload.prefix_len or sample.input_len
         return sample
+
+    def _prefix(self, row: FileRow) -> object:
+        """Returns a row's prefix id, or its list of them, which in a CSV is written as JSON."""
+        name = self._columns.prefix
+        if not name:
+            return None
+        with _in_column(name):
+            prefix = row.get(self._key[name])
+            return json.loads(prefix) if isinstance(prefix, str) and prefix.startswith("[") else prefix
 
     def finish(self, samples: list[Sample]) -> None:
         if self._columns.time:
@@ -98,15 +120,17 @@ class _Trace:
                 sample.time_s = time_s
             samples.sort(key=lambda sample: sample.time_s or 0)
 
-    def _count(self, record: Record, name: str | None) -> int:
+    def _count(self, row: FileRow, name: str | None) -> int:
         with _in_column(name):
-            value = record.get(self._key[name or ""])
-            if value is None and not record.nested:
+            value = row.get(self._key[name or ""])
+            if value is None and not row.nested:
                 raise ValueError("the row ends before this column")
             return _count_if_any(value) or 0
 
 
-class _Prompts:
+class _PromptFormat:
+    """Prompts or logged requests: each row has `prompt` or `messages`, and may have further fields of a request."""
+
     description = "prompts"
 
     def __init__(self, workload: Workload) -> None:
@@ -115,50 +139,59 @@ class _Prompts:
     def fits(self, keys: Collection[str]) -> bool:
         return any(envelope + key in keys for envelope in ("", *logged.ENVELOPES) for key in ("prompt", "messages"))
 
-    def read(self, record: Record) -> Sample | None:
-        if logged.has_failed(record):
+    def read(self, row: FileRow) -> Sample | None:
+        if logged.has_failed(row):
             return None
-        request = logged.request_in(record)
+        request = logged.request_in(row)
         content = request.get("messages") or request.get("prompt")
         if isinstance(content, list) and len(content) == 1 and isinstance(content[0], str):
             (content,) = content
         is_an_object = any(isinstance(request.nested.get(key), dict) for key in ("prompt", "messages"))
         if is_an_object or not (content is None or isinstance(content, str) or _is_chat(content)):
             raise ValueError("expected `prompt` as text, or `messages` with a role each")
-        if not content or not (wanted := self._output_len(record, request)):
+        if not content:
             return None
-        fields = _checked(logged.replayed_fields(request))
-        return Sample(0, max(1, round(wanted * self._workload.length_scale)), _checked(content), fields=fields or None)
+        output_len = self._output_len(row, request)
+        if not output_len:
+            return None
+        fields = _valid_utf8(logged.replayed_fields(request))
+        return Sample(
+            input_len=0,
+            output_len=max(1, round(output_len * self._workload.length_scale)),
+            content=_valid_utf8(content),
+            fields=fields or None,
+        )
 
-    def _output_len(self, record: Record, request: Record) -> int:
-        """What an answer came to says more than what it was allowed."""
-        for row, name in (
-            (record, "output_tokens"),
-            (record, "usage.completion_tokens"),
-            (record, "response.usage.completion_tokens"),
+    def _output_len(self, row: FileRow, request: FileRow) -> int:
+        """Returns the length of the logged answer, else the request's limit, else the workload's `output_len`."""
+        for holder, name in (
+            (row, "output_tokens"),
+            (row, "usage.completion_tokens"),
+            (row, "response.usage.completion_tokens"),
             (request, "max_completion_tokens"),
             (request, "max_tokens"),
         ):
+            value = holder.get(column_key(name))
             with _in_column(name):
-                value = row.get(column_key(name))
-                if str(value) != _UNLIMITED and (count := _count_if_any(value)) is not None:
-                    return count
+                count = None if str(value) == _UNLIMITED else _count_if_any(value)
+            if count is not None:
+                return count
         return self._workload.output_len
 
     def finish(self, samples: list[Sample]) -> None:
         pass
 
 
-class _ShareGpt(_Prompts):
-    """The first question of each conversation, with an answer as long as the one it got."""
+class _ShareGptFormat(_PromptFormat):
+    """ShareGPT conversations. Each gives its first question, and asks for an answer as long as the one it got."""
 
     description = "ShareGPT conversations"
 
     def fits(self, keys: Collection[str]) -> bool:
         return "conversations" in keys
 
-    def read(self, record: Record) -> Sample | None:
-        turns = record.get("conversations")
+    def read(self, row: FileRow) -> Sample | None:
+        turns = row.get("conversations")
         if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
             raise ValueError("expected `conversations`, a list of turns with `from` and `value`")
         turns = [{column_key(name): value for name, value in turn.items()} for turn in turns]
@@ -166,8 +199,14 @@ class _ShareGpt(_Prompts):
             (i for i, turn in enumerate(turns) if str(turn.get("from")).lower() in ("human", "user")), len(turns)
         )
         texts = [turn.get("value") for turn in turns[first : first + 2]]
-        usable = len(texts) == 2 and all(text and isinstance(text, str) for text in texts)
-        return Sample(0, 0, _checked(texts[0]), _checked(texts[1])) if usable else None
+        if len(texts) < 2 or not all(text and isinstance(text, str) for text in texts):
+            return None
+        question, answer = texts
+        return Sample(input_len=0, output_len=0, content=_valid_utf8(question), answer=_valid_utf8(answer))
+
+
+def _column_names(columns: Columns) -> list[str]:
+    return [name for name in (columns.time, columns.input_tokens, columns.output_tokens, columns.prefix) if name]
 
 
 def _count_if_any(value: object) -> int | None:
@@ -178,7 +217,8 @@ def _is_chat(content: object) -> bool:
     return isinstance(content, list) and all(isinstance(message, dict) and "role" in message for message in content)
 
 
-def _checked(content: Any) -> Any:
+def _valid_utf8(content: Any) -> Any:
+    """Returns `content`, or raises ValueError if it holds bytes that could not be decoded."""
     try:
         (content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)).encode()
     except UnicodeEncodeError:
@@ -186,36 +226,52 @@ def _checked(content: Any) -> Any:
     return content
 
 
-def read_file(workload: Workload) -> Contents:
-    path, columns, advice = str(Path(workload.dataset).expanduser()), workload.columns, _ADVICE
-    formats: list[_Format] = [_Trace(name, known, workload) for name, known in _TRACES.items()]
-    formats += [_ShareGpt(workload), _Prompts(workload)]
+def _candidate_formats(workload: Workload) -> tuple[list[_FileFormat], str]:
+    """Returns the formats that a file may have, and the advice to give if it has none of them."""
+    columns = workload.columns
     if columns.input_tokens and columns.output_tokens:
-        named = [name for name in (columns.time, columns.input_tokens, columns.output_tokens, columns.prefix) if name]
-        formats, advice = [_Trace("a trace", columns, workload)], f"workload.columns asks for {', '.join(named)}."
+        advice = f"workload.columns asks for {', '.join(_column_names(columns))}."
+        return [_TraceFormat("a trace", columns, workload)], advice
+    traces = [_TraceFormat(name, known, workload) for name, known in _KNOWN_TRACES.items()]
+    return [*traces, _ShareGptFormat(workload), _PromptFormat(workload)], _ADVICE
 
-    contents, chosen, unknown = Contents(), None, None
-    for line, record in read_records(path, lambda keys: any(each.fits(keys) for each in formats), advice):
-        # A log may begin with a row that lacks some columns, such as that of a failed request.
-        if (chosen := chosen or next((each for each in formats if each.fits(record)), None)) is None:
-            unknown = unknown or f"{path}:{line}: no known columns among {', '.join(record):.200}. {advice}"
+
+def read_file(workload: Workload) -> WorkloadFile:
+    """Reads `workload.dataset` in the first format that fits one of its rows. A ConfigError names the faulty line."""
+    path = str(Path(workload.dataset).expanduser())
+    formats, advice = _candidate_formats(workload)
+
+    def format_for(keys: Collection[str]) -> _FileFormat | None:
+        return next((each for each in formats if each.fits(keys)), None)
+
+    file = WorkloadFile()
+    chosen = None
+    first_misfit = None
+    for line, row in read_rows(path, lambda keys: format_for(keys) is not None, advice):
+        chosen = chosen or format_for(row)
+        if chosen is None:
+            # A log may begin with a row that lacks some columns, such as that of a failed request.
+            first_misfit = first_misfit or f"{path}:{line}: no known columns among {', '.join(row):.200}. {advice}"
+            file.num_empty += 1
+            continue
         try:
-            sample = chosen.read(record) if chosen else None
+            sample = chosen.read(row)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path}:{line}: {error}") from None
         if sample is None:
-            contents.num_empty += 1
+            file.num_empty += 1
             continue
-        contents.samples.append(sample)
+        file.samples.append(sample)
         if sample.content is not None:
-            contents.fields_left_out.update(logged.fields_left_out(logged.request_in(record)))
-    if chosen is None and unknown:
-        raise ConfigError(unknown)
-    if chosen is None or not contents.samples:
+            file.fields_left_out.update(logged.fields_left_out(logged.request_in(row)))
+
+    if chosen is None and first_misfit:
+        raise ConfigError(first_misfit)
+    if chosen is None or not file.samples:
         raise ConfigError(f"{path} holds no request with both a prompt and an answer")
     try:
-        chosen.finish(contents.samples)
+        chosen.finish(file.samples)
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
-    contents.description = chosen.description
-    return contents
+    file.description = chosen.description
+    return file

@@ -1,4 +1,4 @@
-"""Makes the prompts of one run. They are never seeded, so that no run meets another's prompts in a cache."""
+"""Makes the prompts of one run. They are never seeded, so that no run hits another's prompts in a prefix cache."""
 
 import secrets
 import zlib
@@ -22,29 +22,37 @@ Prompt = str | list[int] | list[dict[str, Any]]
 
 
 class Prompts:
-    """Random prompts are token ids where the size of the vocabulary is known, and otherwise words."""
+    """Makes the prompt of each sample in one run.
+
+    Random prompts are token ids where the size of the vocabulary is known, and otherwise words.
+    """
 
     def __init__(self, vocab_size: int | None) -> None:
-        self._vocab_size, self._run = vocab_size, secrets.randbits(32)
-        self._fresh = np.random.default_rng()
+        self._vocab_size = vocab_size
+        self._run_id = secrets.randbits(32)
+        self._unseeded = np.random.default_rng()
 
     def salt(self, sample: Sample) -> str:
-        """Keeps a text apart from its use in another run, or earlier in this one."""
-        return f"{self._run:x}.{sample.repeat}"
+        """Returns a cache salt that keeps a text apart from its use in another run, or earlier in this one."""
+        return f"{self._run_id:x}.{sample.repeat}"
 
     def make(self, sample: Sample) -> Prompt:
+        """Returns a sample's own text, or else its shared prefix followed by fresh random tokens."""
         if sample.content is not None:
             return sample.content
-        size, ids = self._vocab_size or len(_WORDS), list[int]()
-        for index, prefix_id in enumerate(sample.prefix_ids, 1):
-            if (count := min(round(index * sample.block_len), sample.input_len) - len(ids)) > 0:
-                shared = np.random.default_rng([self._run, sample.repeat, index, zlib.crc32(str(prefix_id).encode())])
-                ids += shared.integers(size, size=count).tolist()
-        ids += self._fresh.integers(size, size=sample.input_len - len(ids)).tolist()
+        vocab_size = self._vocab_size or len(_WORDS)
+        ids: list[int] = []
+        for block, prefix_id in enumerate(sample.prefix_ids, 1):
+            block_end = min(round(block * sample.block_len), sample.input_len)
+            if block_end > len(ids):
+                # Within one pass of one run, a block's tokens depend only on its position and its id.
+                seed = [self._run_id, sample.repeat, block, zlib.crc32(str(prefix_id).encode())]
+                ids += np.random.default_rng(seed).integers(vocab_size, size=block_end - len(ids)).tolist()
+        ids += self._unseeded.integers(vocab_size, size=sample.input_len - len(ids)).tolist()
         return ids if self._vocab_size else " ".join(_WORDS[index] for index in ids)
 
 
-def marked(prompt: Prompt, salt: str) -> Prompt:
+def with_salt_prefix(prompt: Prompt, salt: str) -> Prompt:
     """Puts a salt in front of a text, for a server that has no field for it."""
     if isinstance(prompt, str):
         return f"[{salt}] {prompt}"

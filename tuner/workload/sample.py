@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Sample(Struct, gc=False):
+    """One request of a workload: its lengths and, if it comes from a file, its text, time and fields."""
+
     input_len: int  # 0 while a text has not been counted
     output_len: int  # 0 while `answer` has not been counted
     content: str | list[dict[str, Any]] | None = None  # a prompt or messages; None stands for random tokens

@@ -17,7 +17,7 @@ def save(name, seed, service_s=0.05):
     results, free, generator = [], 0, np.random.default_rng(seed)
     for due in arrival_times(12, 1, 1000, seed):
         free = max(free, due) + service_s * generator.uniform(0.5, 1.5)
-        results.append(Result(due, due, [free], free, 1, 1))
+        results.append(Result(due, due, chunks=[free], ended=free, input_tokens=1, output_tokens=1))
     Path(name).write_text(json_text(Summary(results).to_json()))
     return Path(name)
 
@@ -55,7 +55,8 @@ def test_a_file_that_is_no_result_is_refused(content, message):
 def test_requests_that_end_together_do_not_hide_a_change_of_throughput(waves, verdict):
     for name, wave_s in (("a", 1), ("b", 1.2)):
         starts = [wave * wave_s for wave in range(waves) for _ in range(32)]
-        results = [Result(0, 0, [start, start + wave_s], start + wave_s, 1, 2) for start in starts]
+        chunks = [[start, start + wave_s] for start in starts]
+        results = [Result(0, chunks=times, ended=times[-1], input_tokens=1, output_tokens=2) for times in chunks]
         Path(name).write_text(json_text(Summary(results, closed_loop=True).to_json()))
     assert verdicts(Path("a"), Path("b"))["request_throughput"] == verdict
 

@@ -6,12 +6,12 @@ from scipy import stats
 
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies, statistic
-from tune.tuner.bench.summary import Figures, Summary
+from tune.tuner.bench.summary import Summary, SummaryOptions
 from tune.tuner.workload.arrivals import arrival_times, arrivals_within
 
 
 def done(due, ended, sent=None):
-    return Result(due, due if sent is None else sent, [ended], ended, 10, 1)
+    return Result(due, due if sent is None else sent, chunks=[ended], ended=ended, input_tokens=10, output_tokens=1)
 
 
 def test_latencies_by_hand():
@@ -29,10 +29,10 @@ def test_percentiles_are_by_nearest_rank_and_failures_are_late():
 
 def test_a_runs_figures_by_hand():
     results = [
-        Result(0, 0, [0.1, 0.2, 0.5], 0.5, input_tokens=10, output_tokens=3, cached_tokens=5),
-        Result(1, 1, [1.3, 1.4, 2.0], 2.0, input_tokens=20, output_tokens=8),
+        Result(0, 0, chunks=[0.1, 0.2, 0.5], ended=0.5, input_tokens=10, output_tokens=3, cached_tokens=5),
+        Result(1, 1, chunks=[1.3, 1.4, 2.0], ended=2.0, input_tokens=20, output_tokens=8),
     ]
-    figures = Figures(percentiles=[99.9], good_within_s={"ttft": 0.2, "itl": 0.5})
+    options = SummaryOptions(percentiles=[99.9], goodput_limits_s={"ttft": 0.2, "itl": 0.5})
     expected = {"duration": 2, "completed": 2, "failed": 0, "total_input_tokens": 30, "total_output_tokens": 11}
     expected |= {
         "request_throughput": 1,
@@ -42,7 +42,7 @@ def test_a_runs_figures_by_hand():
     }
     expected |= {"mean_ttft_ms": 200, "std_ttft_ms": 100, "mean_tpot_ms": 150, "mean_itl_ms": 275, "median_itl_ms": 100}
     expected |= {"mean_max_itl_ms": 450, "p99.9_e2el_ms": 1000, "p99_e2el_ms": 1000}
-    found = Summary(results, figures).to_json()
+    found = Summary(results, options=options).to_json()
     assert {key: found[key] for key in expected} == pytest.approx(expected)
 
 

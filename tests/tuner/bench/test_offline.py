@@ -8,6 +8,7 @@ import pytest
 from support.commands import tune
 from tune.tuner.bench import offline
 from tune.tuner.recipe import files
+from tune.tuner.report.bench import TerminalReporter
 from tune.tuner.workload.dataset import Dataset
 
 
@@ -42,7 +43,9 @@ def test_an_interrupted_throughput_run_reports_what_had_finished(make_llm):
         return step()
 
     llm.core.step = step_until_interrupted
-    report = offline.throughput(llm, Dataset(recipe.workload, recipe.model), 100, 0)
+    report = offline.throughput(
+        llm, Dataset(recipe.workload, recipe.model), TerminalReporter(), num_prompts=100, seed=0
+    )
     assert (report["num_requests"], report["interrupted"]) == (4, True)
 
 

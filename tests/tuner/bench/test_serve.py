@@ -25,7 +25,7 @@ from tune.tuner.workload.sample import Sample
 
 
 def load(server, arrivals, drain_s=20, max_concurrency=None, count=None, **options):
-    schedule = Schedule([Sample(32, 16)] * (count or len(arrivals)), arrivals, drain_s, max_concurrency)
+    schedule = Schedule([Sample(32, 16)] * (count or len(arrivals)), arrivals, drain_s, max_concurrency=max_concurrency)
     return run_load(connect(server.url, files.load([]).recipe), schedule, **options)
 
 

@@ -19,15 +19,20 @@ def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
 
 
-_workload, _server = functools.partial(_option, "Workload"), functools.partial(_option, "Server")
-_figures, _output = functools.partial(_option, "Figures"), functools.partial(_option, "Output")
+_workload = functools.partial(_option, "Workload")
+_server = functools.partial(_option, "Server")
+_figures = functools.partial(_option, "Figures")
+_output = functools.partial(_option, "Output")
 
 DatasetName = Literal["random", "sharegpt", "burstgpt", "custom", "azure", "mooncake"]
+# One limit of --goodput, such as ttft:200.
 GOODPUT_PAIR = re.compile(r"(ttft|tpot|itl|e2el?):(\d+\.?\d*)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WorkloadFlags:
+    """The flags that say which requests to send."""
+
     model: Annotated[str | None, _workload("The model, if not the recipe's.")] = None
     tokenizer: Annotated[str | None, _workload("Measures a file's texts. The default is the model's.")] = None
     dataset_name: Annotated[DatasetName | None, _workload("As in vLLM. A file's format is recognised without it.")] = (
@@ -41,6 +46,7 @@ class WorkloadFlags:
     seed: Annotated[int, _workload("Seeds arrivals and lengths. Prompts are always fresh.", min=0, max=2**31)] = 0
 
     def overrides(self) -> list[str]:
+        """Returns the flags that were given as a recipe's KEY=VALUE overrides."""
         if self.dataset_name not in (None, "random") and self.dataset_path is None:
             raise ConfigError(f"--dataset-name {self.dataset_name} needs --dataset-path")
         values = {
@@ -50,11 +56,14 @@ class WorkloadFlags:
             "range_ratio": self.random_range_ratio,
             "prefix_len": self.random_prefix_len,
         }
-        return [f"workload.{k}={json.dumps(v, ensure_ascii=False)}" for k, v in values.items() if v is not None]
+        given = {key: value for key, value in values.items() if value is not None}
+        return [f"workload.{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items()]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServerFlags:
+    """The flags that say which server to send to, and for how long."""
+
     base_url: Annotated[
         str | None,
         _server("Any OpenAI-compatible server. The default is the running deployment, else a new one.", metavar="URL"),
@@ -78,12 +87,21 @@ class ServerFlags:
 
     @property
     def url(self) -> str | None:
-        host = f"[{self.host}]" if self.host and ":" in self.host else self.host or "127.0.0.1"
-        return self.base_url or (f"http://{host}:{self.port or 8000}" if self.host or self.port else None)
+        """The server that --base-url, or --host and --port, name; None if none of them is given."""
+        if self.base_url:
+            return self.base_url
+        if not (self.host or self.port):
+            return None
+        host = self.host or "127.0.0.1"
+        if ":" in host:  # IPv6
+            host = f"[{host}]"
+        return f"http://{host}:{self.port or 8000}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FigureFlags:
+    """The flags that say which statistics to report, and which limits to compare them with."""
+
     slo: Annotated[
         list[str] | None, _figures("A target such as p99_e2e=500ms; a miss exits with 3.", metavar="STAT_METRIC=TIME")
     ] = None
@@ -94,8 +112,10 @@ class FigureFlags:
     metric_percentiles: Annotated[str, _figures("The percentiles of the table.")] = "90,99"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OutputFlags:
+    """The flags that say where a result goes."""
+
     json: Annotated[bool, _output("Print only JSON on stdout.", "--json")] = False
     report: Annotated[Path | None, _output("Write one HTML page that needs no network.", metavar="FILE.html")] = None
     save_result: Annotated[bool, _output("Write the JSON to a file.", "--save-result")] = False
@@ -107,9 +127,16 @@ class OutputFlags:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the fields of a command's dataclass parameters as parameters of their own."""
+    """Lets a Typer command take dataclasses of flags.
+
+    Typer is shown each field as a parameter of its own, and the command is called with the dataclasses.
+    """
     parameters = inspect.signature(command).parameters
-    groups: dict[str, Any] = {n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if dataclasses.is_dataclass(parameter.annotation)
+    }
     flat = [parameter for name, parameter in parameters.items() if name not in groups]
     flat += [field for group in groups.values() for field in inspect.signature(group).parameters.values()]
 
@@ -118,7 +145,8 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
             values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
         command(**values)
 
-    regrouped.__name__, regrouped.__doc__ = command.__name__, command.__doc__
+    regrouped.__name__ = command.__name__
+    regrouped.__doc__ = command.__doc__
     regrouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     regrouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     return regrouped
