@@ -14,8 +14,8 @@ from tune.engine.core.loop import Core
 from tune.engine.executor.inline import InlineExecutor
 from tune.engine.models import families
 from tune.engine.worker.backends import create_backend
-from tune.engine.worker.runner import ModelRunner
 from tune.engine.worker.startup import start_worker
+from tune.engine.worker.worker import Worker
 from tune.kernels.interface import Ops
 
 
@@ -24,7 +24,7 @@ class Sizes:
     prefill: int = 2048
     decodes: tuple[tuple[int, int], ...] = ((1, 256), (1, 32768), (64, 512), (256, 512))  # requests, context
     steps: int = 64
-    checked_prompt: int = 704  # on the ladder of graphs
+    checked_prompt: int = 704  # one of the capture sizes
     other_head_sizes: tuple[int, ...] = (32, 64, 80, 96, 256)
     streamed_bytes: int = 4 << 30
     square: int = 8192
@@ -33,7 +33,8 @@ class Sizes:
 
 class Bench:
     def __init__(self, model: dict[str, Any], sizes: Sizes) -> None:
-        self.model, self.shape, self.sizes = model, families.read(model), sizes
+        self.model, self.spec, self.sizes = model, families.read(model), sizes
+        self.attention = self.spec.layers[0].mixer
         self.device: Any = self.ops().device
         self.failed: list[str] = []
         self.tokens_per_s: dict[str, float] = {}  # the default engine's, by job
@@ -49,12 +50,12 @@ class Bench:
         given = {"device": "cuda", "load_format": "dummy", "config": self.model, "prefix_caching": False}
         return EngineConfig.of("llama8b", given | limits | knobs)
 
-    def runner(self, **knobs: Any) -> ModelRunner:
-        return start_worker(self.config(**knobs), None, lambda _: None).runner
+    def worker(self, **knobs: Any) -> Worker:
+        return start_worker(self.config(**knobs), None, lambda _: None)
 
-    def core(self, runner: ModelRunner, **knobs: Any) -> Core:
+    def core(self, worker: Worker, **knobs: Any) -> Core:
         config = self.config(**knobs)
-        return Core(config, InlineExecutor(runner, config.device.async_scheduling))
+        return Core(config, InlineExecutor(worker, config.device.async_scheduling))
 
     def check(self, name: str, error: float, tolerance: float) -> None:
         print(f"{'ok  ' if error <= tolerance else 'FAIL'} {name}: {error:.2g} (at most {tolerance:g})", flush=True)

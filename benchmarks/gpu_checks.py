@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from gpu_bench import Bench
 
-from tune.engine.protocol import Chunk, NewRequest, Sampling
-from tune.engine.worker.runner import ModelRunner
+from tune.engine.kv_cache.manager import NewBlocks
+from tune.engine.protocol import Chunk, NewRequest, Sampling, Step
+from tune.engine.worker.worker import Worker
 from tune.kernels.gpu import selfcheck
 from tune.kernels.gpu.selfcheck import TOLERANCE, relative_error
 from tune.kernels.interface import CacheShape, TokenBatch
@@ -19,8 +20,10 @@ Steps = list[list[int]]  # how many tokens each request runs in each step
 
 
 def kernels(bench: Bench) -> None:
-    s = bench.shape
-    sizes = selfcheck.Sizes(s.width, s.heads, s.kv_heads, s.head_size, BLOCK, s.vocab_size, beyond_llama=True)
+    spec, s = bench.spec, bench.attention
+    sizes = selfcheck.Sizes(
+        spec.hidden_size, s.heads, s.kv_heads, s.head_size, BLOCK, spec.vocab_size, beyond_llama=True
+    )
     for name, error in selfcheck.errors(bench.ops(), sizes).items():
         bench.check(name, error, TOLERANCE)
     others = {"int8": (bench.ops(int8=True), sizes), "deterministic": (bench.ops(deterministic=True), sizes)}
@@ -36,7 +39,7 @@ def kernels(bench: Bench) -> None:
 
 
 def _far_blocks_error(bench: Bench) -> float:
-    s, ops, place = bench.shape, bench.ops(), bench.device.place
+    s, ops, place = bench.attention, bench.ops(), bench.device.place
     blocks = (1 << 32) // (2 * BLOCK * s.kv_heads * s.head_size) + 2
     cache, results = ops.cache(CacheShape(blocks, BLOCK, s.kv_heads, s.head_size)), []
     qkv, rope = bench.random(20, (s.heads + 2 * s.kv_heads) * s.head_size), bench.random(20, s.head_size).float()
@@ -47,21 +50,32 @@ def _far_blocks_error(bench: Bench) -> float:
     return relative_error(*results) + relative_error(cache[-1].flatten(1), cache[2].flatten(1))
 
 
-def _logits(runner: ModelRunner, steps: Steps) -> dict[tuple[int, int], torch.Tensor]:
+def _logits(worker: Worker, steps: Steps) -> dict[tuple[int, int], torch.Tensor]:
     """Feeds fixed random tokens, and returns the logits after each chunk by its request and length."""
     done, found = [0] * len(steps[0]), {}
     blocks = -(-max(map(sum, zip(*steps, strict=True))) // BLOCK)
-    texts = [random.Random(row).choices(range(runner.info.vocab_size), k=blocks * BLOCK) for row in range(len(done))]
+    texts = [random.Random(row).choices(range(worker.info.vocab_size), k=blocks * BLOCK) for row in range(len(done))]
     for counts in steps:
-        step = []
+        step = Step([])
         for row, count in enumerate(counts):
             if count:
                 table = list(range(row * blocks, (row + 1) * blocks))
-                step.append(Chunk(row, done[row], texts[row][done[row] :][:count], 1, 0, table, Sampling()))
+                step.chunks.append(
+                    Chunk(
+                        row=row,
+                        start=done[row],
+                        token_ids=texts[row][done[row] :][:count],
+                        num_logits=1,
+                        new_blocks=[NewBlocks(0, 0, table)],
+                        sampling=Sampling(),
+                    )
+                )
                 done[row] += count
-        runner.forward(step)
-        runner.sample(step, {})()
-        found |= {(chunk.row, done[chunk.row]): runner.sampler.logits[i].clone() for i, chunk in enumerate(step)}
+        worker.runner.forward(step)
+        worker.runner.sample(step, {})()
+        found |= {
+            (chunk.row, done[chunk.row]): worker.runner.sampler.logits[i].clone() for i, chunk in enumerate(step.chunks)
+        }
     return found
 
 
@@ -69,8 +83,8 @@ def _error(got: dict, expected: dict) -> float:
     return relative_error(*(torch.stack([each[key] for key in expected]) for each in (got, expected)))
 
 
-def _small(bench: Bench, **knobs: object) -> ModelRunner:
-    return bench.runner(cache_memory="1GiB", max_num_seqs=4, **knobs)
+def _small(bench: Bench, **knobs: object) -> Worker:
+    return bench.worker(cache_memory="1GiB", max_num_seqs=4, **knobs)
 
 
 def whole_model(bench: Bench) -> None:
@@ -85,23 +99,23 @@ def whole_model(bench: Bench) -> None:
 
 
 def determinism(bench: Bench) -> None:
-    long, runner = bench.sizes.checked_prompt, _small(bench, deterministic=True)
-    alone = _logits(runner, [[long], [1], [1]])
+    long, worker = bench.sizes.checked_prompt, _small(bench, deterministic=True)
+    alone = _logits(worker, [[long], [1], [1]])
     crowded = [[long // 3, 3, 0], [long - long // 3 - 1, 1, 2], [1, 1, 1], [1, 4, 0], [1, 0, 1]]
-    in_a_crowd = _logits(runner, crowded)
+    in_a_crowd = _logits(worker, crowded)
     bench.check("deterministic, chunked in a crowd against alone", _error(in_a_crowd, alone), 0)
-    one, two = (_tokens(bench, runner, async_scheduling=each) for each in (False, True))
+    one, two = (_tokens(bench, worker, async_scheduling=each) for each in (False, True))
     bench.check("deterministic, answers that two steps in flight change", sum(one[key] != two[key] for key in one), 0)
-    del runner
+    del worker
     eager = _logits(_small(bench, deterministic=True, enforce_eager=True), crowded)
     bench.check("deterministic, graph replay against eager", _error(in_a_crowd, eager), 0)
 
 
-def _tokens(bench: Bench, runner: ModelRunner, **knobs: object) -> dict[str, list[int]]:
-    core, tokens = bench.core(runner, max_num_seqs=4, **knobs), {str(seed): [] for seed in range(6)}
+def _tokens(bench: Bench, worker: Worker, **knobs: object) -> dict[str, list[int]]:
+    core, tokens = bench.core(worker, max_num_seqs=4, **knobs), {str(seed): [] for seed in range(6)}
     for seed in range(6):
-        sampling = Sampling(seed % 3 / 2, top_k=20 * (seed % 2), top_p=0.9, seed=seed)
-        core.obey(NewRequest(str(seed), [seed] * (1 + seed), 1 + bench.sizes.steps // (1 + seed), sampling))
+        sampling = Sampling(temperature=seed % 3 / 2, top_k=20 * (seed % 2), top_p=0.9, seed=seed)
+        core.handle(NewRequest(str(seed), [seed] * (1 + seed), 1 + bench.sizes.steps // (1 + seed), sampling))
     while core.has_work:
         for new in core.step():
             tokens[new.request_id] += new.token_ids

@@ -18,15 +18,15 @@ _GREEDY = Sampling()
 
 def _work(bench: Bench, requests: int, tokens: int, context: float, weight_bytes: int) -> tuple[float, float]:
     """Returns the least bytes and operations of a step. `context` is what a token attends to, on average."""
-    s = bench.shape
-    head = s.vocab_size * s.width
-    body = s.parameters - head * (1 if s.tied else 2)
-    moved = (body + head) * weight_bytes + requests * context * s.layers * 4 * s.kv_heads * s.head_size
-    return moved, 2 * (tokens * body + requests * head) + 4 * tokens * context * s.layers * s.heads * s.head_size
+    spec, s = bench.spec, bench.attention
+    head = spec.vocab_size * spec.hidden_size
+    body = spec.layer_parameters()
+    moved = (body + head) * weight_bytes + requests * context * spec.num_layers * 4 * s.kv_heads * s.head_size
+    return moved, 2 * (tokens * body + requests * head) + 4 * tokens * context * spec.num_layers * s.heads * s.head_size
 
 
 def _prompt(bench: Bench, length: int) -> list[int]:
-    return random.choices(range(bench.shape.vocab_size), k=length)
+    return random.choices(range(bench.spec.vocab_size), k=length)
 
 
 def _drain(core: Core) -> None:
@@ -35,7 +35,7 @@ def _drain(core: Core) -> None:
 
 
 def _prefill(bench: Bench, core: Core) -> None:
-    core.obey(NewRequest("prefill", _prompt(bench, bench.sizes.prefill), 1))
+    core.handle(NewRequest("prefill", _prompt(bench, bench.sizes.prefill), 1))
     _drain(core)
 
 
@@ -46,7 +46,7 @@ def _decode_s(bench: Bench, core: Core, requests: int, context: int, sampling: S
     if requests * (context + longest + info.block_size) > info.num_blocks * info.block_size:
         return None
     for index in range(requests):
-        core.obey(NewRequest(str(index), _prompt(bench, context), longest, sampling))
+        core.handle(NewRequest(str(index), _prompt(bench, context), longest, sampling))
     while len(core.step()) < requests:
         assert len(core.scheduler.requests) == requests
     core.step()
@@ -56,7 +56,7 @@ def _decode_s(bench: Bench, core: Core, requests: int, context: int, sampling: S
     assert produced == requests * steps
     mean_context = sum(each.num_computed for each in core.scheduler.running) / requests - steps / 2
     for index in range(requests):
-        core.obey(Abort(str(index)))
+        core.handle(Abort(str(index)))
     _drain(core)
     return seconds, mean_context
 
@@ -64,7 +64,7 @@ def _decode_s(bench: Bench, core: Core, requests: int, context: int, sampling: S
 def _measure(bench: Bench, label: str, **knobs: object) -> dict[str, float]:
     """Prints each job's speed, and returns its tokens a second."""
     _, start = bench.limits, time.perf_counter()
-    core, tokens, speeds = bench.core(bench.runner(**knobs), **knobs), bench.sizes.prefill, {}
+    core, tokens, speeds = bench.core(bench.worker(**knobs), **knobs), bench.sizes.prefill, {}
     print(f"{label}: started in {time.perf_counter() - start:.0f} s; {core.info.cache_bytes / 2**30:.1f} GiB of cache")
 
     def report(job: str, seconds: float, requests: int, tokens: int, context: float) -> None:
@@ -75,7 +75,7 @@ def _measure(bench: Bench, label: str, **knobs: object) -> dict[str, float]:
     report(f"prefill of {tokens}", bench.seconds(lambda: _prefill(bench, core), 7), 1, tokens, tokens / 2)
     jobs = [(*each, _GREEDY) for each in bench.sizes.decodes]
     if not knobs:
-        jobs += [(*bench.sizes.decodes[i], Sampling(0.7, top_k=20, top_p=0.9)) for i in (0, -1)]
+        jobs += [(*bench.sizes.decodes[i], Sampling(temperature=0.7, top_k=20, top_p=0.9)) for i in (0, -1)]
     for requests, context, sampling in jobs:
         job = f"decode of {requests} after {context}" + ", top-k and top-p" * (sampling != _GREEDY)
         if timed := _decode_s(bench, core, requests, context, sampling):
@@ -106,7 +106,7 @@ def transformers(bench: Bench) -> None:
         model = AutoModelForCausalLM.from_config(LlamaConfig.from_dict(dict(bench.model)), dtype=torch.bfloat16).eval()
 
     def seconds(requests: int, context: int, count: int, rounds: int) -> float:
-        ids = torch.randint(bench.shape.vocab_size, (requests, context), device=bench.device.place)
+        ids = torch.randint(bench.spec.vocab_size, (requests, context), device=bench.device.place)
         settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
         return bench.seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **settings), rounds)
 
@@ -129,7 +129,7 @@ def transformers(bench: Bench) -> None:
 
 def attention(bench: Bench) -> None:
     """One layer. SDPA reads dense keys, and ours come through a shuffled block table."""
-    s, ops, place, prefill = bench.shape, bench.ops(), bench.device.place, bench.sizes.prefill
+    s, ops, place, prefill = bench.attention, bench.ops(), bench.device.place, bench.sizes.prefill
     print("attention against torch's SDPA")
     jobs = [(1, length, length) for length in (prefill, 4 * prefill)]
     for requests, context, count in jobs + [(requests, context, 1) for requests, context in bench.sizes.decodes[1:]]:

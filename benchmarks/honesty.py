@@ -26,7 +26,20 @@ from tune.tuner.workload.traffic import Drawn
 # About SmolLM2-135M on two AVX2 cores, with 10% jitter.
 PACE = np.random.default_rng(0).lognormal(0, 0.1, 5000).tolist()
 COST = CostModel([1, 4], [3e-4, 2e-3], [0, 1], [3e-3, 3e-4], 0.01, 5e-4, 2e-6, 7e-7, 0.015, PACE)
-CALIBRATION = Calibration(EngineInfo("simulated", "", 100, 8192, 10_000, 16, 10**9), 4 * 10**9, 0.003, COST)
+CALIBRATION = Calibration(
+    EngineInfo(
+        backend="simulated",
+        dtype="",
+        vocab_size=100,
+        max_model_len=8192,
+        num_blocks=10_000,
+        block_size=16,
+        cache_bytes=10**9,
+    ),
+    4 * 10**9,
+    0.003,
+    COST,
+)
 RECIPE = files.load(["smollm2", "workload={input_len: 32, output_len: 8, range_ratio: 0.5}"]).recipe
 BROKEN, SAFE = 98.8, 99.9  # the percentiles at which the limits lie
 CASES = {

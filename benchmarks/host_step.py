@@ -39,9 +39,14 @@ STEPS = 1000
 # The prompt, the range of the answer's length, and how to draw.
 CASES = {
     "greedy decodes": (512, (4000, 4000), Sampling()),
-    "top-p decodes": (512, (4000, 4000), Sampling(0.7, top_p=0.9)),
-    "top-p, 512 in and about 256 out": (512, (128, 384), Sampling(0.7, top_p=0.9)),
-    "the same, all with a repetition penalty": (512, (128, 384), Sampling(0.7), LogitsRules(repetition_penalty=1.1)),
+    "top-p decodes": (512, (4000, 4000), Sampling(temperature=0.7, top_p=0.9)),
+    "top-p, 512 in and about 256 out": (512, (128, 384), Sampling(temperature=0.7, top_p=0.9)),
+    "the same, all with a repetition penalty": (
+        512,
+        (128, 384),
+        Sampling(temperature=0.7),
+        LogitsRules(repetition_penalty=1.1),
+    ),
 }
 
 

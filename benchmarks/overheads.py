@@ -67,13 +67,21 @@ def step_overhead(model: str) -> None:
 
 class NoModel:
     depth = stages = 1
-    info = EngineInfo("none", "none", 50_000, 8192, 100_000 + 32 * 16, 16, 0)
+    info = EngineInfo(
+        backend="none",
+        dtype="none",
+        vocab_size=50_000,
+        max_model_len=8192,
+        num_blocks=100_000 + 32 * 16,
+        block_size=16,
+        cache_bytes=0,
+    )
 
     def forward(self, step: Step, overlap: bool) -> None:
         pass
 
     def sample(self, step: Step, steers: object) -> Callable[[], StepResult]:
-        return lambda: [ChunkResult([1] * chunk.num_logits) for chunk in step]
+        return lambda: [ChunkResult([1] * chunk.num_logits) for chunk in step.chunks]
 
 
 def scheduling_at_scale(model: str) -> None:

@@ -35,7 +35,7 @@ def main() -> None:
     options = parse_options()
     model = ModelConfig(name=options.model)
     folder = hub.locate(model)
-    shape = hub.architecture(model, folder)
+    spec = hub.model_spec(model, folder)
     peers, limits = Peers(options.home.resolve(), folder, host.usable_cores()), roofline.measure()
     print(f"{options.model} on {machine()}: {limits}.\nTokens a second, median (range).\n")
     print(f"| bits | job | tune | {' | '.join(options.peers)} | ratio to the best | share of roofline | stolen |")
@@ -46,7 +46,7 @@ def main() -> None:
             variants = {
                 peer: peers.llama_cpp(int8)
                 if peer == "llama.cpp"
-                else stack.enter_context(peers.openvino(int8, shape.vocab_size))
+                else stack.enter_context(peers.openvino(int8, spec.vocab_size))
                 for peer in options.peers
             }
             ours = stack.enter_context(tune_over_http(options.model, *["model.quantization=int8"] * int8))
@@ -59,7 +59,7 @@ def main() -> None:
                 speeds = alternate(runners, job, options.rounds * (3 if job.requests == 1 else 1))
                 stolen = getattr(psutil.cpu_times_percent(), "steal", 0)
                 own, *others = map(statistics.median, speeds.values())
-                share = limits.least_seconds(shape, job, int8) * own / job.tokens
+                share = limits.least_seconds(spec, job, int8) * own / job.tokens
                 cells = " | ".join(map(with_spread, speeds.values()))
                 print(
                     f"| {bits} | {name} | {cells} | {own / max(others):.2f}× | {share:.0%} | {stolen:.0f}% |",

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from harness import Job
 
-from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.shard import Shard
 from tune.kernels import host
 
 
@@ -25,15 +26,18 @@ class Roofline:
             f"{self.int8_peak / 1e9:.0f} GOP/s at 8 bits"
         )
 
-    def least_seconds(self, shape: Architecture, job: Job, int8: bool) -> float:
+    def least_seconds(self, spec: ModelSpec, job: Job, int8: bool) -> float:
         """Each step takes the longer of its reads and its arithmetic: one step for the prompts, then the decodes."""
-        head = shape.vocab_size * shape.width
-        body = shape.parameters - head * (1 if shape.tied else 2)
+        head = spec.vocab_size * spec.hidden_size
+        body = spec.layer_parameters()
+        mixers = [layer.mixer for layer in spec.layers]
+        query_size = sum(mixer.heads * mixer.head_size for mixer in mixers)
+        token_bytes = sum(cache.page_bytes(1) for cache in spec.cache_specs("bfloat16", Shard()))
 
         def step(tokens: int, context: float) -> float:
-            kv_bytes = job.at_once * context * shape.layers * 2 * shape.kv_heads * shape.head_size * 2
+            kv_bytes = job.at_once * context * token_bytes
             matmuls = 2 * (tokens * body + job.at_once * head) / (self.int8_peak if int8 else self.float_peak)
-            attention = 4 * tokens * context * shape.layers * shape.heads * shape.head_size / self.float_peak
+            attention = 4 * tokens * context * query_size / self.float_peak
             return max(((body + head) * (1 if int8 else 2) + kv_bytes) / self.bandwidth, matmuls + attention)
 
         decodes = sum(step(job.at_once, job.input_len + i) for i in range(1, job.output_len))

@@ -49,7 +49,7 @@ def race(engines: dict[str, LLM], batches: list[list[str]], params: SamplingPara
             for index, text in enumerate(batch):
                 request = llm._intake.prepare({"messages": [{"role": "user", "content": text}]}, params).task.request
                 request.request_id = str(index)
-                llm.core.obey(request)
+                llm.core.handle(request)
         while busy := [name for name, llm in engines.items() if llm.core.has_work]:
             tally = tallies[name := min(busy, key=lambda each: (tallies[each].count, tallies[each].seconds))]
             start, outputs = time.perf_counter(), engines[name].core.step()

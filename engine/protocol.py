@@ -10,17 +10,12 @@ from msgspec.structs import replace
 
 from tune.engine.config.pools import Role
 from tune.engine.kv_cache.groups import CacheGroups
+from tune.engine.kv_cache.manager import NewBlocks
+from tune.engine.kv_cache.memory import GpuMemory
 
 Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort", "error"]
 MAX_LOGPROBS = 64
-
-
-class GpuMemory(Struct, frozen=True):
-    index: int
-    total_bytes: int
-    free_bytes: int  # before the engine took any
-    beside_cache_bytes: int  # what the engine takes for weights, graphs and its largest step
 
 
 class Pooling(Struct, frozen=True):
@@ -43,8 +38,8 @@ class Adapter(Struct, frozen=True):
     base_model: str = ""  # that its config names
 
 
-class EngineInfo(Struct, frozen=True, tag=True):
-    """What the settings came to once the model was loaded."""
+class EngineInfo(Struct, frozen=True, tag=True, kw_only=True):
+    """The facts about a started engine: what its settings came to once the model was loaded."""
 
     backend: str
     dtype: str
@@ -60,45 +55,48 @@ class EngineInfo(Struct, frozen=True, tag=True):
     pooling: Pooling = Pooling()
     width: int = 0  # of an embedding
     generates: bool = True
-    is_encoder: bool = False
     short_rope_len: int = 0  # with LongRoPE, the longest sequence that takes its short factors
 
     @property
     def cache_tokens(self) -> int:
-        """Of requests that stay within any window."""
+        """How many tokens the cache holds, if no request is longer than a sliding window."""
         return self.num_blocks // self.groups.count * self.block_size
 
     @property
     def of_draft(self) -> "EngineInfo":
-        """A draft model keeps all its blocks, in one group."""
+        """The same for the draft model, which keeps all its blocks in one group."""
         return replace(self, num_blocks=self.num_blocks // self.groups.count, groups=CacheGroups())
 
 
 class LocalRank(Struct, frozen=True):
-    """A worker's place among those of its machine."""
+    """A worker's index among the workers of its machine."""
 
     index: int = 0
     count: int | None = 1  # unknown where Ray shares out the machine
 
 
-class Sampling(Struct, frozen=True, array_like=True):
+class Sampling(Struct, frozen=True, array_like=True, kw_only=True):
+    """The part of a request's sampling parameters that the workers apply."""
+
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
-    choice: int = 0
+    choice: int = 0  # which of a request's n answers this is; each has noise of its own
     min_p: float = 0.0
-    logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each sampled one
     prompt_logprobs: int | None = None  # and beside each token of the prompt
 
 
 class Grammar(Struct, frozen=True):
+    """A grammar that an answer must follow, not yet compiled."""
+
     source: str  # in llguidance's format
     eos_token_ids: tuple[int, ...]
 
 
 class LogitsRules(Struct, frozen=True, omit_defaults=True):
-    """What steers a request's tokens away from the model's own distribution."""
+    """The biases, penalties and constraints that a request's logits processor applies."""
 
     logit_bias: dict[int, float] = {}
     repetition_penalty: float = 1.0
@@ -111,7 +109,7 @@ class LogitsRules(Struct, frozen=True, omit_defaults=True):
 
 
 class TokenScore(Struct, frozen=True, array_like=True, gc=False):
-    """A token's place in the model's own distribution, before rules and temperature."""
+    """A token's logprob and rank, with the likeliest tokens in its place, before any rules and temperature."""
 
     logprob: float
     rank: int
@@ -169,7 +167,7 @@ class NewRequest(Struct, tag=True):
 
     @property
     def cache_space(self) -> str:
-        """Requests share cached blocks only within it."""
+        """The namespace of its blocks in the prefix cache. Requests share blocks only within one."""
         salt = f"salt:{self.cache_salt or ''}"
         return f"adapter:{self.adapter.digest} {salt}" if self.adapter else salt
 
@@ -179,12 +177,14 @@ class NewRequest(Struct, tag=True):
 
 
 class Abort(Struct, tag=True):
+    """Asks a core to drop a request."""
+
     request_id: str
     lease: str | None = None  # to end, in case a prefill has just passed it on
 
 
 class ResetPrefixCache(Struct, tag=True):
-    """Requests that are sent after it find nothing that was cached before."""
+    """Asks a core to forget its prefix cache, so that later requests find nothing that was cached before."""
 
 
 CoreRequest = NewRequest | Abort | ResetPrefixCache
@@ -200,7 +200,7 @@ class SetLimits(Struct, tag=True):
 
 
 class TakeTimings(Struct, tag=True):
-    """The answer is the TimedSteps since the last such message. The first one starts the timing."""
+    """Asks a core for its TimedSteps since the last such message. The first one starts the timing."""
 
 
 class StepWork(Struct, frozen=True, array_like=True, gc=False):
@@ -214,20 +214,22 @@ class StepWork(Struct, frozen=True, array_like=True, gc=False):
 
     @classmethod
     def of(cls, step: "Step", groups: CacheGroups = CacheGroups()) -> "StepWork":  # noqa: B008
-        """Keys and pairs are the mean over the groups."""
+        """Counts a step. Keys and pairs are the mean over the cache groups."""
         tokens = logits = admitted = keys = pairs = 0
-        for chunk in step:
+        for chunk in step.chunks:
             count = len(chunk.token_ids)
             tokens += count
             logits += chunk.num_logits
             admitted += chunk.sampling is not None
-            earlier = chunk.start - max(chunk.start - groups.window, 0) * groups.sliding // groups.count
+            earlier = groups.mean_read(chunk.start)
             keys += earlier + count
             pairs += count * earlier + count * (count + 1) // 2
-        return cls(tokens, logits, admitted, keys, pairs)
+        return cls(tokens=tokens, logits=logits, admitted=admitted, keys=keys, pairs=pairs)
 
 
 class TimedStep(Struct, frozen=True, array_like=True, gc=False):
+    """A step that has run, and how long it took."""
+
     work: StepWork
     seconds: float
 
@@ -235,7 +237,9 @@ class TimedStep(Struct, frozen=True, array_like=True, gc=False):
 # Core to frontend
 
 
-class NewTokens(Struct, array_like=True):
+class NewTokens(Struct, array_like=True, kw_only=True):
+    """What one step has produced for one request."""
+
     request_id: str
     token_ids: list[int]
     finish_reason: FinishReason | None
@@ -248,7 +252,9 @@ class NewTokens(Struct, array_like=True):
     fault: str | None = None  # why the engine could not answer
 
 
-class EngineLoad(Struct, frozen=True, array_like=True):
+class EngineLoad(Struct, frozen=True, array_like=True, kw_only=True):
+    """How busy a core is, and its counters. Routing, autoscaling and the metrics read it."""
+
     running: int = 0
     waiting: int = 0
     used_blocks: int = 0
@@ -262,7 +268,7 @@ class EngineLoad(Struct, frozen=True, array_like=True):
     computed_tokens: int = 0  # of prompts, and again after a preemption
     loaded_tokens: int = 0
     saved_tokens: int = 0
-    # Transfers that failed, by their Fault:
+    # Transfers that failed, by their TransferFault:
     missing: int = 0
     corrupt: int = 0
     late: int = 0
@@ -274,7 +280,7 @@ COUNTERS = EngineLoad.__struct_fields__[EngineLoad.__struct_fields__.index("pree
 
 
 class CoreOutputs(Struct, array_like=True):
-    """Follows each step that brings a frontend tokens, or that changes the load while it has requests there."""
+    """A core's message to a frontend, after each step that brings it tokens or changes the load while it waits."""
 
     tokens: list[NewTokens]
     load: EngineLoad
@@ -286,7 +292,7 @@ class CoreOutputs(Struct, array_like=True):
 
 
 class ReplicaInfo(Struct, frozen=True):
-    """A replica that is ready."""
+    """What a frontend knows of a replica that is ready."""
 
     name: str  # no other ever has it
     slot: int  # its replacement has the same
@@ -299,8 +305,10 @@ class ReplicaInfo(Struct, frozen=True):
 
 
 class ReplicaList(Struct, frozen=True):
+    """The replicas of a deployment, as the coordinator publishes them."""
+
     members: list[ReplicaInfo]
-    retired: dict[str, int]  # the COUNTERS of those that have ended
+    retired: dict[str, int]  # the COUNTERS of replicas that have ended
     losses: int  # how many of those were not drained
 
 
@@ -308,7 +316,7 @@ class ReplicaList(Struct, frozen=True):
 
 
 class Constraint(Protocol):
-    """Limits a request's next token, depending on those that it has produced."""
+    """A limit on a request's next token that depends on those it has produced, such as a compiled grammar."""
 
     cost_s: float  # of its latest mask, if that is worth counting
 
@@ -327,28 +335,42 @@ class Constraint(Protocol):
 
 # Core to workers
 
-# Stands in a chunk for the token that its row drew last, which is still on its way to the core.
-LAST_DRAWN = -1
+# Stands in a chunk for the token that its row sampled last, which is still on its way to the core.
+LAST_SAMPLED = -1
 
 
-class Chunk(Struct, array_like=True):
+class Chunk(Struct, array_like=True, kw_only=True):
     """One request's share of a step: a prefill, part of one, or a decode. Drafts follow a decode's token."""
 
     row: int  # where the workers keep this request's state
-    start: int  # the position of the first token
+    start: int  # the first token's position in the request's cache
     token_ids: list[int]
     num_logits: int  # how many of the last tokens to sample after
-    first_new_block: int  # where new_block_ids go in the block table, in which the groups take turns
-    new_block_ids: list[int]
-    sampling: Sampling | None  # sent when the request takes the row
+    new_blocks: list[NewBlocks] = []
+    rope_offset: int = 0  # a token's row of the rope table is its position in the cache plus this
     targets: list[int] | None = None  # the prompt tokens to score, which follow its leading tokens
-    embeds: bool = False
-    adapter: tuple[int, Adapter] | None = None  # with its slot; sent when the request takes the row
-    has_short_rope: bool = False
+    embeds: bool = False  # whether its states are pooled into an embedding
+    # Sent only when the request takes the row:
+    sampling: Sampling | None = None
+    adapter: tuple[int, Adapter] | None = None  # with its slot
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.token_ids[1:] if self.num_logits > 1 else []
+
+
+class Step(Struct, array_like=True):
+    """All that the workers need for one forward pass. Work that belongs to no single chunk gets a field here."""
+
+    chunks: list[Chunk]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(chunk.token_ids) for chunk in self.chunks)
 
 
 class LogitsEdits(Struct, array_like=True):
-    """What a request's rules do to one row of logits. The arrays are those of the kernels' SteeringBatch."""
+    """What a request's logits processor does to one row of logits. The arrays are those of LogitsEditBatch."""
 
     mask: bytes | None
     token_ids: bytes
@@ -356,19 +378,20 @@ class LogitsEdits(Struct, array_like=True):
 
 
 class ChunkResult(Struct, array_like=True):
-    token_ids: list[int]  # -1 where no token could be drawn
+    """What the workers have computed for one chunk."""
+
+    token_ids: list[int]  # -1 where no token could be sampled
     scores: list[TokenScore] | None = None
     target_scores: list[TokenScore] | None = None
     embedding: bytes | None = None  # of the request's tokens so far
     error: str | None = None  # why the chunk's results, and its KV, are void
 
 
-Step = list[Chunk]
-StepResult = list[ChunkResult]
+StepResult = list[ChunkResult]  # in the order of the step's chunks
 
 
 class Executor(Protocol):
-    """Runs steps in the order given."""
+    """Runs steps on one worker or several, in the order given."""
 
     info: EngineInfo
     depth: int  # how many steps may be in flight
@@ -377,10 +400,10 @@ class Executor(Protocol):
     def forward(self, step: Step, overlap: bool) -> None:
         """Starts the model on a step. `overlap` says that the caller has work of its own to do meanwhile."""
 
-    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
-        """Starts the draws of the step last given to forward, and returns a function that waits for them.
+    def sample(self, step: Step, edits: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
+        """Starts sampling for the step last given to `forward`, and returns a function that waits for the results.
 
-        `steers` goes by the number of the draw.
+        The keys of `edits` are rows of the step's logits.
         """
 
 
@@ -388,8 +411,8 @@ class Executor(Protocol):
 TransferFault = Literal["missing", "corrupt", "late", "refused"]
 
 
-class Transfer(Struct, array_like=True):
-    """Moves blocks between the cache and the store. A save adds them to its lease, and a release ends one."""
+class Transfer(Struct, array_like=True, kw_only=True):
+    """An order to copy blocks between the cache and the store. A save adds them to its lease; a release ends one."""
 
     number: int
     kind: Literal["load", "save", "release"]
@@ -400,7 +423,7 @@ class Transfer(Struct, array_like=True):
 
 
 class TransferResult(Struct, tag=True):
-    """A transfer's end, after which the workers leave its blocks alone."""
+    """How a transfer ended. From then on, the workers leave its blocks alone."""
 
     number: int
     blocks: int = 0  # the leading ones that were loaded, or how many had to be written
@@ -425,7 +448,7 @@ class Drafter(Protocol):
     context_len: int  # of a draft model; heads have none of their own
 
     def follow(self, step: Step, sources: list[int]) -> None:
-        """Shows heads the target's latest step. A chunk has the token after each position that stands.
+        """Shows heads the target's latest step. A chunk has the token after each position that was kept.
 
         `sources` are those positions' indices among the tokens of that step.
         """

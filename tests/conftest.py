@@ -79,4 +79,4 @@ def make_llm(tiny):
         return made[-1]
 
     yield make
-    assert [llm.core.scheduler.pool.num_used for llm in made] == [0] * len(made)
+    assert [llm.core.kv_cache.pool.num_used for llm in made] == [0] * len(made)

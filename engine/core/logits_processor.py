@@ -140,11 +140,11 @@ class LogitsProcessor:
         for constraint in self._constraints:
             constraint.advance(token_id)
 
-    def steers(self, drafts: Sequence[int] = ()) -> list[LogitsEdits]:
-        """Returns one for the next token, and one for the token after each draft that could be accepted."""
-        steers, ahead = [self._steer()], self
+    def edits_for(self, drafts: Sequence[int] = ()) -> list[LogitsEdits]:
+        """Returns the edits for the next token, and for the token after each draft that could be accepted."""
+        edits, ahead = [self._next_edits()], self
         for draft in drafts:
-            if (mask := steers[-1].mask) is not None and not mask[draft // 8] >> draft % 8 & 1:
+            if (mask := edits[-1].mask) is not None and not mask[draft // 8] >> draft % 8 & 1:
                 break
             if ahead is self:
                 ahead = copy.copy(self)
@@ -152,11 +152,11 @@ class LogitsProcessor:
             ahead.advance(draft)
             if ahead.done:
                 break
-            steers.append(ahead._steer())
+            edits.append(ahead._next_edits())
         self.error = ahead.error  # is reported only if the request ends on it
-        return steers
+        return edits
 
-    def _steer(self) -> LogitsEdits:
+    def _next_edits(self) -> LogitsEdits:
         """A constraint that fails allows nothing, which ends the request when its draw comes back."""
         try:
             self.error = None

@@ -1,17 +1,17 @@
 """The step loop: one queue of steps in flight between the scheduler and an executor."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.logits_processor import LogitsProcessor
 from tune.engine.core.request import Request
-from tune.engine.core.scheduler import Plan, Scheduler, drafts_of
+from tune.engine.core.scheduler import ScheduledBatch, Scheduler
 from tune.engine.core.speculation import NoSpeculation, Speculation
 from tune.engine.core.transfers import NoTransfers, Transfers
+from tune.engine.kv_cache.manager import KvCacheManager
 from tune.engine.protocol import (
     Abort,
     Chunk,
@@ -28,25 +28,35 @@ from tune.engine.protocol import (
     StepResult,
 )
 
+# The whole batch waits for a step's grammar masks, so one slow grammar may hold up the others only this long.
 _MASKS_PER_STEP_S = 0.05
 
 
-class _Steered(NamedTuple):
-    first_draw: int
+class _ProcessedChunk(NamedTuple):
+    """A chunk whose logits are edited before they are sampled."""
+
+    first_sample: int  # the index of its first row of logits in the step
     request: Request
-    steering: LogitsProcessor
+    processor: LogitsProcessor
     chunk: Chunk
 
 
-@dataclass
-class _Flight:
-    plan: Plan
+@dataclass(slots=True)
+class _StepInFlight:
+    """A step that the executor has been given, and that is not yet committed."""
+
+    batch: ScheduledBatch
     step: Step
-    steered: list[_Steered]
-    result: Callable[[], StepResult] | None = None  # once its draws have started
+    processed: list[_ProcessedChunk] = field(default_factory=list)
+    wait: Callable[[], StepResult] | None = None  # returns its results; set once its sampling has started
 
 
 class Core:
+    """The engine's core: a scheduler and an executor, with speculation and KV transfer if they are on.
+
+    It has no thread, socket or clock. Its owner passes requests to `handle`, and calls `step` while it `has_work`.
+    """
+
     def __init__(
         self,
         config: EngineConfig,
@@ -54,17 +64,31 @@ class Core:
         speculation: Speculation | None = None,
         connector: Connector | None = None,
     ) -> None:
-        self.info = info = executor.info
-        self.scheduler = Scheduler(config, info)
-        # By the latest call of `step`:
-        self.launched: Plan = []
-        self.committed: Plan = []
-        self._executor, self._speculation = executor, speculation or NoSpeculation()
-        self._transfers = Transfers(connector, config.cache.offload != "none") if connector else NoTransfers()
-        self._speculation.attach(self.scheduler)
-        self._transfers.attach(self.scheduler)
-        self.scheduler.stages = executor.stages if self._speculation.may_share_a_pipeline else 1
-        self._in_flight: deque[_Flight] = deque()
+        self.info = executor.info
+        self._executor = executor
+        self._speculation = speculation or NoSpeculation()
+        self.kv_cache = KvCacheManager(
+            self.info.groups,
+            num_blocks=self.info.num_blocks,
+            block_size=self.info.block_size,
+            prefix_caching=config.cache.prefix_caching,
+            lookahead_tokens=config.scheduler.max_num_batched_tokens * (1 + config.parallel.pipeline),
+            hit_blocks_dropped=self._speculation.hit_blocks_dropped,
+        )
+        offloads = config.cache.offload != "none"
+        self._transfers = Transfers(connector, self.kv_cache, offloads) if connector else NoTransfers()
+        self.scheduler = Scheduler(
+            config,
+            self.info,
+            self.kv_cache,
+            stages=executor.stages if self._speculation.may_share_a_pipeline else 1,
+            on_admit=self._transfers.load_missing_blocks,
+            on_stop=self._speculation.release,
+        )
+        self._in_flight: deque[_StepInFlight] = deque()
+        # What the latest call of `step` gave the executor, and what it committed:
+        self.launched: ScheduledBatch = []
+        self.committed: ScheduledBatch = []
 
     @property
     def has_work(self) -> bool:
@@ -74,79 +98,96 @@ class Core:
     def load(self) -> EngineLoad:
         return self._transfers.counted_in(self.scheduler.load)
 
-    def obey(self, order: CoreRequest, grammar: Constraint | None = None) -> None:
-        """A request whose rules have a grammar comes with it compiled."""
-        match order:
+    def handle(self, message: CoreRequest, grammar: Constraint | None = None) -> None:
+        """Takes a message from a frontend. A new request that has a grammar comes with it compiled."""
+        match message:
             case NewRequest(rules=rules):
-                self.scheduler.add(
-                    order, LogitsProcessor(order, rules, self.info.vocab_size, grammar) if rules else None
-                )
-                self._transfers.add(self.scheduler.requests[order.request_id])
+                processor = LogitsProcessor(message, rules, self.info.vocab_size, grammar) if rules else None
+                request = self.scheduler.add(message, processor)
+                self._transfers.add(request)
             case Abort(request_id):
                 self.scheduler.abort(request_id)
-                self._transfers.abort(order)
+                self._transfers.abort(message)
             case ResetPrefixCache():
-                self.scheduler.pool.forget()
+                self.kv_cache.pool.forget()
                 self._speculation.forget_prefixes()
 
     def step(self) -> list[NewTokens]:
-        """Fills the executor's queue, then commits the oldest step."""
-        flights, self.launched, self.committed = self._in_flight, [], []
-        if handed_over := self._transfers.collect(wait=False):
-            return handed_over
+        """Fills the executor's queue, then waits for the oldest step and commits it."""
+        self.launched = []
+        self.committed = []
+        finished_prefills = self._transfers.collect(self.scheduler.abort, wait=False)
+        if finished_prefills:
+            return finished_prefills
+        self._fill_queue()
+        if not self._in_flight:  # all that is left waits for a KV transfer
+            return self._transfers.collect(self.scheduler.abort, wait=True)
+        return self._commit_oldest()
+
+    def _fill_queue(self) -> None:
         try:
-            while self._start_draws() and self._has_room() and (plan := self._schedule()):
-                self._launch(plan)
+            self._start_sampling()
+            while self._can_launch():
+                batch = self.scheduler.schedule()
+                self._transfers.start()  # before the forward pass, which may hold this thread
+                if not batch:
+                    break
+                self._start_forward(batch)
+                self._start_sampling()
         except BaseException:  # most often Ctrl-C in a notebook, which goes on to use the engine
-            if flights and not flights[-1].result:
-                self.scheduler.abandon(flights.pop().plan)
+            if self._in_flight and not self._in_flight[-1].wait:
+                self.scheduler.abandon(self._in_flight.pop().batch)
             raise
-        if not flights:
-            return self._transfers.collect(wait=True)
-        assert flights[0].result
-        sampled = flights[0].result()
-        self.committed = flights.popleft().plan
-        outputs = self.scheduler.update(self.committed, sampled)
-        self._speculation.observe(self.committed)
-        return self._transfers.observe(self.committed, outputs)
 
-    def _schedule(self) -> Plan:
-        plan = self.scheduler.schedule()
-        self._transfers.start()  # before the forward pass, which may hold this thread
-        return plan
+    def _commit_oldest(self) -> list[NewTokens]:
+        oldest = self._in_flight[0]
+        assert oldest.wait
+        results = oldest.wait()
+        self._in_flight.popleft()  # only now, since an interrupted wait is repeated
+        self.committed = oldest.batch
+        outputs = self.scheduler.update(oldest.batch, results)
+        self._speculation.observe(oldest.batch)
+        return self._transfers.observe(oldest.batch, outputs)
 
-    def _has_room(self) -> bool:
+    def _can_launch(self) -> bool:
+        if not self._in_flight:
+            return True
+        if not self._in_flight[-1].wait:  # the next forward pass would overwrite the states that it samples from
+            return False
         may_overlap = self._speculation.may_run_ahead or self.scheduler.stages > 1
-        return len(self._in_flight) < (self._executor.depth if may_overlap else 1)
+        return may_overlap and len(self._in_flight) < self._executor.depth
 
-    def _launch(self, plan: Plan) -> None:
-        self._in_flight.append(flight := _Flight(plan, [chunk for _, chunk in plan], []))
-        self.launched += plan
-        self._speculation.add_drafts(plan, len(self._in_flight) - 1)
-        first_draws = itertools.accumulate((chunk.num_logits for chunk in flight.step), initial=0)
-        flight.steered = [
-            _Steered(draw, request, request.steering, chunk)
-            for (request, chunk), draw in zip(plan, first_draws, strict=False)
-            if request.steering and chunk.num_logits
-        ]
-        self._executor.forward(flight.step, overlap=bool(flight.steered))
+    def _start_forward(self, batch: ScheduledBatch) -> None:
+        newest = _StepInFlight(batch, Step([chunk for _, chunk in batch]))
+        steps_before = len(self._in_flight)
+        self._in_flight.append(newest)
+        self.launched += batch
+        self._speculation.add_drafts(self.scheduler, batch, steps_before)
+        first_sample = 0
+        for request, chunk in batch:
+            if request.logits_processor and chunk.num_logits:
+                newest.processed.append(_ProcessedChunk(first_sample, request, request.logits_processor, chunk))
+            first_sample += chunk.num_logits
+        self._executor.forward(newest.step, overlap=bool(newest.processed))
 
-    def _start_draws(self) -> bool:
-        """Starts those of the newest step, unless its masks depend on a token that is not yet committed."""
-        if self._in_flight and not (flight := self._in_flight[-1]).result:
-            steered = [each for each in flight.steered if not each.request.finish_reason]
-            if any(each.request.num_awaited > 1 for each in steered):
-                return False
-            flight.result = self._executor.sample(flight.step, self._steer(steered))
-        return True
+    def _start_sampling(self) -> None:
+        """Starts the newest step's sampling, unless its masks depend on a token that is not yet committed."""
+        if not self._in_flight or self._in_flight[-1].wait:
+            return
+        newest = self._in_flight[-1]
+        processed = [each for each in newest.processed if not each.request.finish_reason]
+        if all(each.request.num_awaited <= 1 for each in processed):
+            newest.wait = self._executor.sample(newest.step, self._logits_edits(processed))
 
-    def _steer(self, steered: list[_Steered]) -> dict[int, LogitsEdits]:
-        """All of a step waits for its masks. So the cheap ones go first, and once time is up the rest are put off."""
-        steers, spent_s = dict[int, LogitsEdits](), 0.0
-        for draw, request, steering, chunk in sorted(steered, key=lambda each: each.steering.cost_s):
+    def _logits_edits(self, processed: list[_ProcessedChunk]) -> dict[int, LogitsEdits]:
+        """Returns the edits by row of logits. Cheap masks go first, and once time is up the rest sample again later."""
+        edits: dict[int, LogitsEdits] = {}
+        spent_s = 0.0
+        for first_sample, request, processor, chunk in sorted(processed, key=lambda each: each.processor.cost_s):
             if spent_s > _MASKS_PER_STEP_S:
-                self.scheduler.put_off(request)
-            else:
-                steers.update(enumerate(own := steering.steers(drafts_of(chunk)), draw))
-                spent_s += steering.cost_s * len(own)
-        return steers
+                self.scheduler.discard_sample(request)
+                continue
+            own = processor.edits_for(chunk.drafts)
+            edits.update(enumerate(own, first_sample))
+            spent_s += processor.cost_s * len(own)
+        return edits

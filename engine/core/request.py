@@ -1,47 +1,75 @@
 """A request inside the core."""
 
 import hashlib
+import sys
 from array import array
+from typing import NamedTuple
 
 from tune.engine.core.logits_processor import LogitsProcessor
-from tune.engine.protocol import Adapter, ChunkResult, FinishReason, NewRequest, NewTokens, PackedScores
+from tune.engine.kv_cache.manager import RequestBlocks
+from tune.engine.protocol import (
+    LAST_SAMPLED,
+    Adapter,
+    Chunk,
+    ChunkResult,
+    EngineInfo,
+    FinishReason,
+    NewRequest,
+    NewTokens,
+    PackedScores,
+)
+
+
+class Rank(NamedTuple):
+    """A request's place in the order of service. The lowest is served first and preempted last."""
+
+    priority: int
+    arrival: int
 
 
 class Request:
-    """Its tokens are known, then scheduled, then computed. The scheduler closes the gaps.
+    """One sequence and how far it has come. Its tokens are known, then scheduled, then computed.
 
-    tokens   t t t t t t t t t ?     ? is awaited: a step in flight draws it, and the next may already run it
+    tokens   t t t t t t t t t ?     ? is awaited: a step in flight samples it, and the next may already run it
              |-computed-|
              |----scheduled---|      the difference is in flight
     """
 
-    def __init__(self, spec: NewRequest, rank: tuple[int, int], steering: LogitsProcessor | None = None) -> None:
+    def __init__(
+        self, spec: NewRequest, rank: Rank, info: EngineInfo, logits_processor: LogitsProcessor | None = None
+    ) -> None:
         self.spec = spec
-        self.steering = steering
-        self.rank = rank  # the lowest is served first and preempted last
+        self.rank = rank
+        self.logits_processor = logits_processor
         self.tokens = list(spec.prompt_token_ids)
         self.finish_reason: FinishReason | None = None
         self.num_cached_tokens: int | None = None  # the prefix hit at its first admission
         self._block_hashes: list[bytes] = []
-        # If asked for, these are gathered until the first output takes them along.
+        self._pools_every_state = spec.embeds and info.pooling.mode != "lasttoken"
+        # Prompt logprobs are gathered here until the first output takes them along.
         wants_scores = spec.sampling.prompt_logprobs is not None and not spec.output_token_ids
         self.prompt_scores = PackedScores() if wants_scores else None
-        self.needs_every_state = False  # for its embedding
-        self.short_rope_len = 0  # while it takes LongRoPE's short factors: the most tokens that can run so
+
         # While it runs:
-        self.row: int | None = None
-        self.block_ids: list[int] = []
-        self.num_sent_blocks = 0
-        self.num_gone_blocks = 0  # of each sliding group
+        self.row: int | None = None  # in the workers' batch
+        self.is_new_in_row = False  # until its first chunk has told the workers its settings
+        self.blocks = RequestBlocks()
         self.adapter: tuple[int, Adapter] | None = None  # with its slot
         self.num_scheduled = 0
         self.num_computed = 0
         self.num_awaited = 0
-        self.loading: int | None = None  # the transfer that it waits for
+        self.pending_load: int | None = None  # the number of the KV transfer that it waits for
         self.num_saved_blocks = 0
+
         if spec.output_token_ids:
             self.commit(spec.output_token_ids)
+        # Its very last token is sampled, and never computed.
         self._most_runnable = max(len(self.tokens), len(spec.prompt_token_ids) + spec.max_tokens - 1)
+
+        # LongRoPE turns a short sequence by other frequencies, which follow the usual ones in the rope table.
+        is_short = len(self.tokens) <= info.short_rope_len
+        self.rope_offset = info.max_model_len if is_short else 0
+        self.rope_limit = info.short_rope_len if is_short else sys.maxsize  # the most tokens that can run so
 
     def __lt__(self, other: "Request") -> bool:
         return self.rank < other.rank
@@ -52,7 +80,7 @@ class Request:
 
     @property
     def num_unscheduled(self) -> int:
-        """Counts an awaited token too, unless it is sure to be the last."""
+        """The tokens that a step could run next. An awaited token counts, unless it is sure to be the last."""
         return min(len(self.tokens) + self.num_awaited, self._most_runnable) - self.num_scheduled
 
     @property
@@ -62,54 +90,100 @@ class Request:
 
     @property
     def num_reusable(self) -> int:
-        """How many tokens may come from the cache: not the last, nor any other whose logits are still needed."""
-        if self.needs_every_state:
+        """How many tokens may come from the cache: not the last, nor any other whose state is still needed."""
+        if self._pools_every_state:
             return 0
-        return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+        if self.prompt_scores is not None:
+            return len(self.prompt_scores)
+        return len(self.tokens) - 1
 
     @property
-    def has_outgrown_its_rope(self) -> bool:
-        return 0 < self.short_rope_len < len(self.tokens)
+    def has_outgrown_short_rope(self) -> bool:
+        return len(self.tokens) > self.rope_limit
 
-    def take_long_rope(self) -> None:
-        """All its keys change, so it must hold no blocks."""
-        self.short_rope_len = self.num_saved_blocks = 0
+    def switch_to_long_rope(self) -> None:
+        """Changes the rotation of all its keys, so it must hold no blocks."""
+        self.rope_offset = 0
+        self.rope_limit = sys.maxsize
+        self.num_saved_blocks = 0
         self._block_hashes = []
 
+    def next_chunk(self, count: int) -> Chunk:
+        """Marks its next `count` tokens as scheduled, and returns what the workers need to run them."""
+        assert self.row is not None
+        start = self.num_scheduled
+        self.num_scheduled = end = start + count
+        num_logits = 1 if end >= len(self.tokens) and not self.spec.embeds else 0
+        self.num_awaited += num_logits
+        chunk = Chunk(
+            row=self.row,
+            start=start,
+            token_ids=self.tokens[start:end] or [LAST_SAMPLED],
+            num_logits=num_logits,
+            new_blocks=self.blocks.take_unsent(),
+            rope_offset=self.rope_offset,
+            embeds=self.spec.embeds,
+        )
+        if self.is_new_in_row:
+            self.is_new_in_row = False
+            chunk.sampling = self.spec.sampling
+            chunk.adapter = self.adapter
+        if self.prompt_scores is not None:
+            chunk.targets = self.tokens[start + 1 : end + 1]
+        return chunk
+
     def commit(self, token_ids: list[int]) -> list[int]:
-        """Appends tokens until one ends the request, and returns those it took. Nothing else appends."""
-        spec, steering, before = self.spec, self.steering, len(self.tokens)
-        limit = len(spec.prompt_token_ids) + spec.max_tokens
+        """Appends tokens until one ends the request, and returns those it took. Nothing else appends a token."""
+        processor = self.logits_processor
+        before = len(self.tokens)
+        limit = len(self.spec.prompt_token_ids) + self.spec.max_tokens
         for token in token_ids[: limit - before]:
-            if token < 0:
+            if token < 0:  # nothing could be sampled
                 self.finish_reason = "error"
                 break
             self.tokens.append(token)
-            if steering:
-                steering.advance(token)
-            if token in spec.stop_token_ids or (steering and steering.done):
+            if processor:
+                processor.advance(token)
+            if token in self.spec.stop_token_ids or (processor and processor.done):
                 self.finish_reason = "stop"
                 break
         if len(self.tokens) == limit:
             self.finish_reason = self.finish_reason or "length"
         return self.tokens[before:]
 
-    def output(self, result: ChunkResult, accepted: int) -> NewTokens:
-        """Commits the accepted drafts and the draw after them, and returns what the frontend is told."""
-        taken = self.commit(result.token_ids[: accepted + 1])
-        new = NewTokens(self.spec.request_id, taken, self.finish_reason, self.num_cached_tokens or 0)
-        new.scores = result.scores and result.scores[: len(taken)]
-        new.prompt_scores, self.prompt_scores = self.prompt_scores, None
-        if self.finish_reason == "error" and self.steering:
-            new.error = self.steering.error or "the request's constraints together allow no next token"
-        return new
+    def add_prompt_scores(self, chunk: Chunk, result: ChunkResult) -> None:
+        """Keeps a chunk's prompt logprobs. After a preemption, it may have the first of them already."""
+        if self.prompt_scores is not None and result.target_scores:
+            for score in result.target_scores[len(self.prompt_scores) - chunk.start :]:
+                self.prompt_scores.append(score)
+
+    def take_samples(self, result: ChunkResult, num_accepted: int) -> NewTokens:
+        """Commits the accepted drafts and the sample after them, and returns what the frontend is told."""
+        self.num_awaited -= 1
+        taken = self.commit(result.token_ids[: num_accepted + 1])
+        output = NewTokens(
+            request_id=self.spec.request_id,
+            token_ids=taken,
+            finish_reason=self.finish_reason,
+            num_cached_tokens=self.num_cached_tokens or 0,
+            scores=result.scores and result.scores[: len(taken)],
+            prompt_scores=self.prompt_scores,
+        )
+        self.prompt_scores = None
+        if self.finish_reason == "error" and self.logits_processor:
+            output.error = self.logits_processor.error or "the request's constraints together allow no next token"
+        return output
 
     def end_with(self, result: ChunkResult) -> NewTokens:
-        """For an embedding or an error."""
+        """Ends the request with an embedding or a worker's error, and returns what the frontend is told."""
         self.finish_reason = "error" if result.error else "stop"
-        cached = self.num_cached_tokens or 0
         return NewTokens(
-            self.spec.request_id, [], self.finish_reason, cached, fault=result.error, embedding=result.embedding
+            request_id=self.spec.request_id,
+            token_ids=[],
+            finish_reason=self.finish_reason,
+            num_cached_tokens=self.num_cached_tokens or 0,
+            embedding=result.embedding,
+            fault=result.error,
         )
 
     def block_hash(self, index: int, block_size: int) -> bytes:
@@ -118,11 +192,10 @@ class Request:
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else self._root_hash()
             start = len(hashes) * block_size
-            hashes.append(
-                hashlib.sha256(parent + array("i", self.tokens[start : start + block_size]).tobytes()).digest()
-            )
+            tokens = array("i", self.tokens[start : start + block_size])
+            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return hashes[index]
 
     def _root_hash(self) -> bytes:
-        space = f"short rope {self.spec.cache_space}" if self.short_rope_len else self.spec.cache_space
+        space = f"short rope {self.spec.cache_space}" if self.rope_offset else self.spec.cache_space
         return hashlib.sha256(space.encode()).digest()

@@ -1,85 +1,100 @@
-"""Hands out each step's token budget and the KV blocks that it needs."""
+"""The scheduler, which hands out each step's token budget and the KV blocks that the step needs.
+
+There are no prefill and decode phases. Every request has known tokens that are not yet scheduled, and a step closes
+that gap as far as its budget goes: first for the running requests in order of rank, then for waiting ones.
+"""
 
 import bisect
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 
 from tune.engine.config.schema import CEILINGS, EngineConfig, SchedulerConfig
 from tune.engine.core.adapter_slots import AdapterSlots
-from tune.engine.core.block_tables import BlockTables
 from tune.engine.core.logits_processor import LogitsProcessor
-from tune.engine.core.request import Request
+from tune.engine.core.request import Rank, Request
 from tune.engine.core.waiting import WaitingQueue
-from tune.engine.protocol import (
-    LAST_DRAWN,
-    Chunk,
-    ChunkResult,
-    EngineInfo,
-    EngineLoad,
-    NewRequest,
-    NewTokens,
-    StepResult,
-)
+from tune.engine.kv_cache.manager import KvCacheManager
+from tune.engine.protocol import Chunk, ChunkResult, EngineInfo, EngineLoad, NewRequest, NewTokens, StepResult
 
-Plan = list[tuple[Request, Chunk]]
+ScheduledBatch = list[tuple[Request, Chunk]]  # the core's side of a Step: each chunk with its request
 
-_MUCH_SHORTER = 4  # among prompts of like length, passing would only delay both
-
-
-def drafts_of(chunk: Chunk) -> list[int]:
-    return chunk.token_ids[1:] if chunk.num_logits > 1 else []
+# A request may pass a prompt that is this many times as long. Among prompts of like length, passing delays both.
+_MUCH_SHORTER = 4
 
 
 class Scheduler:
-    """There are no phases: every request just has known tokens that are not yet scheduled."""
+    """Decides what each step runs (`schedule`), and takes in its result (`update`).
 
-    def __init__(self, config: EngineConfig, info: EngineInfo) -> None:
-        self.limits = self._ceilings = limits = config.scheduler  # the workers' buffers are sized for the first
-        ahead = limits.max_num_batched_tokens * (1 + config.parallel.pipeline)
-        self.tables = BlockTables(info, config.cache.prefix_caching, ahead)
-        self.pool, self.block_size = self.tables.pool, info.block_size
-        self._info, self._adapters = info, AdapterSlots(config.lora.slots)
+    `on_admit` hears of each request that takes a row in the batch, and may make it wait for a KV load. `on_stop` hears
+    of each that gives its row up. With several pipeline `stages`, the steps in flight share the requests between them.
+    """
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        info: EngineInfo,
+        kv_cache: KvCacheManager,
+        *,
+        stages: int,
+        on_admit: Callable[[Request], None],
+        on_stop: Callable[[Request], None],
+    ) -> None:
+        self.limits = config.scheduler
+        self.kv_cache = kv_cache
+        self.stages = stages
         self.requests: dict[str, Request] = {}  # the unfinished ones
         self.running: list[Request] = []  # in order of rank
-        self.num_preemptions = self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
-        self.num_computed_tokens = 0
-        self.on_admit: Callable[[Request], None] = lambda _: None  # may make it wait for a load
-        self.on_stop: Callable[[Request], None] = lambda _: None  # hears of each request that gives up its row
-        self.stages = 1  # of a pipeline, whose steps share the requests between them
+        self.num_preemptions = 0
+        self.num_drafts = 0  # times that a request's drafts were verified
+        self.num_draft_tokens = 0
+        self.num_accepted_tokens = 0
+        self.num_computed_tokens = 0  # of prompts
+        self._ceilings = config.scheduler  # the workers' buffers are sized for these
+        self._info = info
+        self._on_admit = on_admit
+        self._on_stop = on_stop
         self._waiting = WaitingQueue()
-        self._lacked_room: Request | None = None  # the latest that found no blocks, or no slot for its adapter
-        self._resting: Request | None = None  # is left out of this step, so that it can be preempted before the next
-        self._free_rows = list(reversed(range(limits.max_num_seqs)))
+        self._adapters = AdapterSlots(config.lora.slots)
+        self._free_rows = list(reversed(range(config.scheduler.max_num_seqs)))
         self._arrivals = itertools.count()
+        self._lacked_room: Request | None = None  # the latest that found no blocks, or no slot for its adapter
+        self._sitting_out: Request | None = None  # skips this step, so that it can be preempted before the next
 
     @property
     def load(self) -> EngineLoad:
-        drafts = (self.num_drafts, self.num_draft_tokens, self.num_accepted_tokens)
-        left = (len(request.tokens) - request.num_scheduled for request in self.running)
-        tokens = self._waiting.num_tokens + sum(count for count in left if count > 1)
-        now = (len(self.running), len(self.requests) - len(self.running), self.pool.num_used, tokens, 0)
-        return EngineLoad(*now, self.num_preemptions, *drafts, self.num_computed_tokens)
+        unscheduled = (len(request.tokens) - request.num_scheduled for request in self.running)
+        return EngineLoad(
+            running=len(self.running),
+            waiting=len(self.requests) - len(self.running),
+            used_blocks=self.kv_cache.pool.num_used,
+            waiting_tokens=self._waiting.num_tokens + sum(count for count in unscheduled if count > 1),
+            preemptions=self.num_preemptions,
+            drafts=self.num_drafts,
+            draft_tokens=self.num_draft_tokens,
+            accepted_tokens=self.num_accepted_tokens,
+            computed_tokens=self.num_computed_tokens,
+        )
 
     def set_limits(self, limits: SchedulerConfig) -> None:
-        """Requests that already run go on, also beyond a lower max_num_seqs."""
+        """Changes the settings between steps. Requests that already run go on, also beyond a lower max_num_seqs."""
         for name in (knob.removeprefix("scheduler.") for knob in CEILINGS):
-            if getattr(limits, name) > (ceiling := getattr(self._ceilings, name)):
+            ceiling = getattr(self._ceilings, name)
+            if getattr(limits, name) > ceiling:
                 raise ValueError(f"scheduler.{name} cannot rise above {ceiling} without a restart")
         self.limits = limits
 
-    def add(self, spec: NewRequest, steering: LogitsProcessor | None = None) -> None:
-        self.tables.check(spec)
+    def add(self, spec: NewRequest, logits_processor: LogitsProcessor | None = None) -> Request:
+        """Queues a request. Raises ValueError for one that could never run."""
+        self.kv_cache.check_fits(len(spec.prompt_token_ids) + spec.max_tokens)
         if spec.adapter and not self._adapters.count:
             raise ValueError("the engine has no room for adapters; set lora.max_loras")
-        if self._info.is_encoder and len(spec.prompt_token_ids) > self._ceilings.max_num_batched_tokens:
+        if self.kv_cache.smallest_chunk(len(spec.prompt_token_ids)) > self._ceilings.max_num_batched_tokens:
             raise ValueError("the text is longer than scheduler.max_num_batched_tokens")
         priority = spec.priority if self.limits.policy == "priority" else 0
-        request = self.requests[spec.request_id] = Request(spec, (priority, next(self._arrivals)), steering)
-        request.needs_every_state = spec.embeds and self._info.pooling.mode != "lasttoken"
-        if len(request.tokens) <= self._info.short_rope_len:
-            request.short_rope_len = self._info.short_rope_len
+        request = Request(spec, Rank(priority, next(self._arrivals)), self._info, logits_processor)
+        self.requests[spec.request_id] = request
         self._waiting.add(request)
+        return request
 
     def abort(self, request_id: str) -> None:
         if request := self.requests.get(request_id):
@@ -88,85 +103,175 @@ class Scheduler:
                 self._waiting.remove(request)
             self._finish(request)
 
-    def schedule(self) -> Plan:
-        """Plans the next step: running requests first, then as many waiting ones as fit."""
-        plan: Plan = []
-        if self._info.short_rope_len:  # as in transformers, a sequence that becomes long is computed anew
-            for request in [each for each in self.running if each.has_outgrown_its_rope]:
-                self._preempt(request)
-        self._resting = self._make_way()
-        budget, requests = self.limits.max_num_batched_tokens, self._in_order()
-        if self.stages > 1:  # or all decodes would travel together, and leave the other stages idle
-            most = max(len(self.running), min(len(self.requests), self.limits.max_num_seqs))
-            requests = itertools.islice(requests, -(-most // self.stages))
-        for request in requests:
-            if (count := self._wanted(request)) >= budget:
-                return plan + (self._whole if self._info.is_encoder else self._share)(request, budget, plan)
-            plan.append((request, self._next_chunk(request, count)))
+    def schedule(self) -> ScheduledBatch:
+        """Chooses the next step's chunks."""
+        self._restart_outgrown_requests()
+        self._sitting_out = self._make_way_for_first_waiting()
+        batch: ScheduledBatch = []
+        budget = self.limits.max_num_batched_tokens
+        for request in self._candidates():
+            count = self._chunk_size(request)
+            if count >= budget:
+                self._use_up_budget(batch, request, budget)
+                break
+            self._append(batch, request, count)
             budget -= count
-        return plan
+        return batch
 
-    def update(self, plan: Plan, sampled: StepResult) -> list[NewTokens]:
-        """Takes in the result of the oldest step in flight."""
+    def update(self, batch: ScheduledBatch, results: StepResult) -> list[NewTokens]:
+        """Takes in the results of the oldest step in flight, and returns what the frontends are told."""
         outputs = []
-        for (request, chunk), result in zip(plan, sampled, strict=True):
+        for (request, chunk), result in zip(batch, results, strict=True):
             request.num_computed += len(chunk.token_ids)
-            if request.finish_reason:  # stopped or aborted meanwhile
-                self._release_blocks(request)
+            if request.finish_reason:  # it stopped or was aborted while this step was in flight
+                self._free_blocks(request)
                 continue
-            if result.error or (chunk.embeds and request.num_computed == len(request.tokens)):
-                outputs.append(request.end_with(result))
-            elif request.prompt_scores is not None and result.target_scores:
-                for score in result.target_scores[len(request.prompt_scores) - chunk.start :]:  # not yet known
-                    request.prompt_scores.append(score)
-            is_put_off = bool(result.token_ids) and not request.num_awaited
-            if result.token_ids and not is_put_off:
-                request.num_awaited -= 1
-                outputs.append(request.output(result, self._verify(chunk, result) if chunk.num_logits > 1 else 0))
-            if is_put_off or chunk.num_logits > 1:  # what ran beyond the known tokens is void
-                request.num_scheduled = request.num_computed = len(request.tokens) - 1
+            output = self._take_result(request, chunk, result)
+            if output is not None:
+                outputs.append(output)
             if not result.error:
-                self.tables.settle(request, chunk.start)
+                self.kv_cache.commit(request, chunk.start)
             if request.finish_reason:
                 self._finish(request)
         return outputs
 
-    def take_late_hit(self, request: Request, num_blocks: int) -> None:
-        """Ends a request's wait for a load, which has filled so many blocks after its own hit."""
-        before, request.loading = request.num_computed, None
-        request.num_computed += max(num_blocks - self.tables.hit_blocks_dropped, 0) * self.block_size
-        request.num_scheduled = request.num_computed
-        self.tables.settle(request, before)
-        if request.num_cached_tokens == before and len(request.tokens) == len(request.spec.prompt_token_ids):
-            request.num_cached_tokens = request.num_computed
-
-    def make_room(self, request: Request, chunk: Chunk, drafts: int) -> int:
-        """Returns for how many drafts after a decode there are blocks. Nobody is preempted for them."""
-        self.tables.grow(request, request.num_scheduled + drafts)
-        chunk.new_block_ids += request.block_ids[request.num_sent_blocks :]
-        request.num_sent_blocks = len(request.block_ids)
-        end = min(self.tables.capacity(request), request.short_rope_len or sys.maxsize)
-        return min(drafts, end - request.num_scheduled)
+    def reserve_for_drafts(self, request: Request, chunk: Chunk, count: int) -> int:
+        """Gets blocks for drafts after a decode, and returns for how many there are. Nobody is preempted for them."""
+        self.kv_cache.grow(request, request.num_scheduled + count)
+        chunk.new_blocks += request.blocks.take_unsent()
+        end = min(request.blocks.capacity, request.rope_limit)
+        return min(count, end - request.num_scheduled)
 
     def add_drafts(self, request: Request, chunk: Chunk, drafts: list[int]) -> None:
         chunk.token_ids += drafts
         chunk.num_logits += len(drafts)
         request.num_scheduled += len(drafts)
 
-    def put_off(self, request: Request) -> None:
-        """Disowns the request's one draw in flight. Once that is back, its last token runs again."""
+    def discard_sample(self, request: Request) -> None:
+        """Disowns the request's one sample in flight. Once that step is back, its last token runs again."""
         request.num_awaited = 0
 
-    def abandon(self, plan: Plan) -> None:
+    def abandon(self, batch: ScheduledBatch) -> None:
         """Aborts the requests of the newest step, which will have no result."""
-        for request, chunk in plan:
+        for request, chunk in batch:
             request.num_scheduled -= len(chunk.token_ids)
             self.abort(request.spec.request_id)
-            self._release_blocks(request)  # if it had ended already
+            self._free_blocks(request)  # if it had ended already
 
-    def _verify(self, chunk: Chunk, result: ChunkResult) -> int:
-        """Returns how many drafts stand. From left to right, each must be what was drawn in its place."""
-        drafts, accepted = drafts_of(chunk), 0
+    # Choosing requests and sizing their chunks
+
+    def _candidates(self) -> Iterator[Request]:
+        """Returns the requests that may join this step, in order. Taking one gives it its blocks."""
+        requests = self._running_then_waiting()
+        if self.stages == 1:
+            return requests
+        # Each step takes its share, or all decodes would travel together and leave the other stages idle.
+        expected = max(len(self.running), min(len(self.requests), self.limits.max_num_seqs))
+        return itertools.islice(requests, -(-expected // self.stages))
+
+    def _running_then_waiting(self) -> Iterator[Request]:
+        preemptions = self.num_preemptions
+        for request in self.running:  # preemption shortens the list, from its end
+            count = self._num_runnable(request)
+            if count:
+                if not self._grow(request, count):
+                    return
+                yield request
+        while self.num_preemptions == preemptions:  # after a preemption there is no room to spare
+            first = self._waiting.first
+            if first is None or not self._admit(first):
+                return
+            if self._num_runnable(first):
+                yield first
+
+    def _num_runnable(self, request: Request) -> int:
+        """Returns how many of a request's tokens could run now, if the budget were endless."""
+        if request.pending_load is not None or request is self._sitting_out:
+            return 0
+        # In a pipeline, only the last stage has a token that was just sampled. So an awaited one cannot run ahead.
+        count = request.num_unscheduled if self.stages == 1 else len(request.tokens) - request.num_scheduled
+        limit = min(self.kv_cache.growth_limit(request, request.num_computed), request.rope_limit)
+        return max(min(count, limit - request.num_scheduled), 0)
+
+    def _chunk_size(self, request: Request) -> int:
+        """Returns how many tokens a request gets if the budget allows."""
+        unscheduled = request.num_unscheduled
+        if unscheduled == 1:  # a decode
+            return 1
+        count = min(self._num_runnable(request), self.limits.long_prefill_token_threshold or unscheduled)
+        return max(count, self.kv_cache.smallest_chunk(unscheduled))
+
+    def _use_up_budget(self, batch: ScheduledBatch, long: Request, budget: int) -> None:
+        """Adds a request that wants all the budget that is left. It leaves up to half to much shorter requests."""
+        smallest = self.kv_cache.smallest_chunk(long.num_unscheduled)
+        if smallest > 1:
+            # It cannot be split. It exceeds an empty step's budget only after `set_limits`, and then runs alone.
+            if smallest <= budget or not batch:
+                self._append(batch, long, smallest)
+            return
+        passing: ScheduledBatch = []
+        spare = budget // 2
+        if spare:
+            for request in self._much_shorter_than(long, batch):
+                count = min(spare, self._chunk_size(request))
+                self._append(passing, request, count)
+                spare -= count
+                budget -= count
+                if not spare:
+                    break
+        self._append(batch, long, budget)
+        batch += passing
+
+    def _much_shorter_than(self, long: Request, batch: ScheduledBatch) -> Iterator[Request]:
+        """Yields the requests behind a long prompt that may pass it. None passes a better priority."""
+        scheduled = {request for request, _ in batch}
+        most = long.num_unscheduled // _MUCH_SHORTER
+        preemptions = self.num_preemptions
+        for request in self.running:
+            is_behind = long < request and request.rank.priority == long.rank.priority and request not in scheduled
+            count = self._num_runnable(request) if is_behind else 0
+            if 0 < count <= most:
+                if not self._grow(request, count):
+                    return
+                yield request
+        while self.num_preemptions == preemptions:
+            shortest = self._waiting.shortest
+            if shortest is None or len(shortest.tokens) > most or shortest.rank.priority > long.rank.priority:
+                return
+            if not self._admit(shortest):
+                return
+            if self._num_runnable(shortest):
+                yield shortest
+
+    def _append(self, batch: ScheduledBatch, request: Request, count: int) -> None:
+        prompt_left = len(request.spec.prompt_token_ids) - request.num_scheduled
+        if prompt_left > 0:
+            self.num_computed_tokens += min(count, prompt_left)
+        batch.append((request, request.next_chunk(count)))
+
+    # Taking in results
+
+    def _take_result(self, request: Request, chunk: Chunk, result: ChunkResult) -> NewTokens | None:
+        """Applies one chunk's result to its request. Returns None if the frontend has nothing to hear yet."""
+        if result.error or (chunk.embeds and request.num_computed == len(request.tokens)):
+            return request.end_with(result)
+        if result.target_scores:
+            request.add_prompt_scores(chunk, result)
+        if not result.token_ids:  # a part of a prompt
+            return None
+        if not request.num_awaited:  # see discard_sample
+            self._roll_back(request)
+            return None
+        if chunk.num_logits == 1:
+            return request.take_samples(result, num_accepted=0)
+        output = request.take_samples(result, self._verify_drafts(chunk, result))
+        self._roll_back(request)
+        return output
+
+    def _verify_drafts(self, chunk: Chunk, result: ChunkResult) -> int:
+        """Returns how many drafts are accepted. From left to right, each must be what was sampled in its place."""
+        drafts = chunk.drafts
+        accepted = 0
         while accepted < len(drafts) and drafts[accepted] == result.token_ids[accepted]:
             accepted += 1
         self.num_drafts += 1
@@ -174,127 +279,37 @@ class Scheduler:
         self.num_accepted_tokens += accepted
         return accepted
 
-    def _make_way(self) -> Request | None:
-        """In a full batch, the group with the most places gives one up to a request that has none.
+    def _roll_back(self, request: Request) -> None:
+        """Voids all that ran from the request's last known token on, so that this token runs next."""
+        request.num_scheduled = request.num_computed = len(request.tokens) - 1
+        self.kv_cache.roll_back(request)
 
-        A request cannot be preempted while it is in flight. It is then returned, and sits out this step.
-        """
-        first = self._waiting.first
-        places = min(self.limits.max_num_seqs, self.limits.max_num_batched_tokens)
-        if first is None or (len(self.running) < places and first is not self._lacked_room):
-            return None
-        crowd = self._waiting.crowding_out(first, self.running)
-        if not crowd or not self._would_fit_without(crowd, first):
-            return None
-        if crowd[0].in_flight:
-            return crowd[0]
-        self._preempt(crowd[0])
-        return None
-
-    def _would_fit_without(self, crowd: list[Request], request: Request) -> bool:
-        """It errs on the side of no, since blocks that are shared count for each holder."""
-        if not self._adapters.has_room(request.spec.adapter):
-            return False
-        if request is not self._lacked_room:
-            return True
-        kept_blocks = sum(len(each.block_ids) for each in set(self.running).difference(crowd))
-        return kept_blocks + self._info.groups.blocks_for(len(request.tokens), self.block_size) <= self.pool.num_blocks
-
-    def _in_order(self) -> Iterator[Request]:
-        """Yields the running requests that have tokens to schedule, and then admits waiting ones."""
-        preemptions = self.num_preemptions
-        for request in self.running:  # preemption shortens the list, from its end
-            if count := self._runnable(request):
-                if not self._grow(request, count):
-                    return
-                yield request
-        while self.num_preemptions == preemptions and (first := self._waiting.first) and self._admit(first):
-            if self._runnable(first):
-                yield first
-
-    def _whole(self, text: Request, budget: int, plan: Plan) -> Plan:
-        """An encoder takes a text whole, and alone if a live change has left too small a budget."""
-        count = text.num_unscheduled
-        return [] if plan and count > budget else [(text, self._next_chunk(text, count))]
-
-    def _share(self, long: Request, budget: int, plan: Plan) -> Plan:
-        """A prompt that would use up the budget leaves up to half of it to much shorter requests behind it."""
-        planned, passing, spare = {request for request, _ in plan}, Plan(), budget // 2
-        shorter = self._much_shorter_than(long, planned)
-        while spare and (request := next(shorter, None)):
-            count = min(spare, self._wanted(request))
-            passing.append((request, self._next_chunk(request, count)))
-            spare -= count
-        return [(long, self._next_chunk(long, budget - budget // 2 + spare)), *passing]
-
-    def _much_shorter_than(self, long: Request, planned: set[Request]) -> Iterator[Request]:
-        most, preemptions = long.num_unscheduled // _MUCH_SHORTER, self.num_preemptions
-        for request in self.running:
-            is_behind = long < request and request.rank[0] == long.rank[0] and request not in planned
-            if is_behind and 0 < (count := self._runnable(request)) <= most:
-                if not self._grow(request, count):
-                    return
-                yield request
-        while self.num_preemptions == preemptions and (shortest := self._waiting.shortest):
-            if len(shortest.tokens) > most or shortest.rank[0] > long.rank[0] or not self._admit(shortest):
-                return
-            if self._runnable(shortest):
-                yield shortest
-
-    def _runnable(self, request: Request) -> int:
-        """Only the last stage has a token that was just drawn."""
-        if request.loading is not None or request is self._resting:
-            return 0
-        count = request.num_unscheduled if self.stages == 1 else len(request.tokens) - request.num_scheduled
-        if self._info.groups.sliding:
-            count = min(count, self.tables.limit(request, request.num_computed) - request.num_scheduled)
-        if request.short_rope_len:
-            count = min(count, request.short_rope_len - request.num_scheduled)
-        return max(count, 0)
-
-    def _wanted(self, request: Request) -> int:
-        if (count := request.num_unscheduled) == 1 or self._info.is_encoder:
-            return count
-        return min(self._runnable(request), self.limits.long_prefill_token_threshold or count)
-
-    def _next_chunk(self, request: Request, count: int) -> Chunk:
-        start, sent = request.num_scheduled, request.num_sent_blocks
-        tokens = request.tokens[start : start + count] or [LAST_DRAWN]
-        request.num_scheduled += count
-        request.num_sent_blocks = len(request.block_ids)
-        num_logits = int(request.num_scheduled >= len(request.tokens) and not request.spec.embeds)
-        request.num_awaited += num_logits
-        if (beyond := len(request.spec.prompt_token_ids) - start) > 0:
-            self.num_computed_tokens += min(count, beyond)
-        assert request.row is not None
-        sampling, adapter = (None, None) if sent else (request.spec.sampling, request.adapter)
-        targets = None if request.prompt_scores is None else request.tokens[start + 1 : request.num_scheduled + 1]
-        blocks, embeds = request.block_ids[sent:], request.spec.embeds
-        is_short = bool(request.short_rope_len)
-        return Chunk(request.row, start, tokens, num_logits, sent, blocks, sampling, targets, embeds, adapter, is_short)
+    # Admission and preemption
 
     def _admit(self, request: Request) -> bool:
         """Starts a waiting request if there is a row, a slot for its adapter, and room for its tokens."""
-        adapter = request.spec.adapter
         if len(self.running) >= self.limits.max_num_seqs:
             return False
-        if not self._adapters.has_room(adapter) or (cached := self.tables.admit(request)) is None:
+        adapter = request.spec.adapter
+        num_cached = self.kv_cache.admit(request) if self._adapters.has_room(adapter) else None
+        if num_cached is None:
             if request is self._waiting.first:
                 self._lacked_room = request
             return False
         self._waiting.start(request)
         bisect.insort(self.running, request)
-        request.row, request.num_sent_blocks = self._free_rows.pop(), 0
+        request.row = self._free_rows.pop()
+        request.is_new_in_row = True
         request.adapter = (self._adapters.hold(adapter), adapter) if adapter else None
-        request.num_scheduled = request.num_computed = cached
+        request.num_scheduled = request.num_computed = num_cached
         if request.num_cached_tokens is None:
-            request.num_cached_tokens = request.num_computed
-        self.on_admit(request)
+            request.num_cached_tokens = num_cached
+        self._on_admit(request)
         return True
 
     def _grow(self, request: Request, count: int) -> bool:
-        """Gives a running request room for `count` more tokens, preempting from the lowest rank up to itself."""
-        while not self.tables.grow(request, request.num_scheduled + count):
+        """Gives a running request room for `count` more tokens, preempting from the worst rank up to itself."""
+        while not self.kv_cache.grow(request, request.num_scheduled + count):
             victim = self.running[-1]
             if victim.in_flight:
                 return False  # its blocks are in use until that step is back
@@ -303,10 +318,42 @@ class Scheduler:
                 return False
         return True
 
+    def _restart_outgrown_requests(self) -> None:
+        """Under LongRoPE, a sequence that has become long is computed anew, as in transformers."""
+        if self._info.short_rope_len:
+            for request in [each for each in self.running if each.has_outgrown_short_rope]:
+                self._preempt(request)
+
+    def _make_way_for_first_waiting(self) -> Request | None:
+        """In a full batch, has the HTTP request with the most rows give one up to an HTTP request that has none.
+
+        A request cannot be preempted while it is in flight. It is then returned, to sit out this step.
+        """
+        first = self._waiting.first
+        has_free_row = len(self.running) < min(self.limits.max_num_seqs, self.limits.max_num_batched_tokens)
+        if first is None or (has_free_row and first is not self._lacked_room):
+            return None
+        victims = self._waiting.crowding_out(first, self.running)
+        if not victims or not self._would_fit_without(victims, first):
+            return None
+        if victims[0].in_flight:
+            return victims[0]
+        self._preempt(victims[0])
+        return None
+
+    def _would_fit_without(self, victims: list[Request], request: Request) -> bool:
+        """Says whether preempting could admit a request. It errs towards no: shared blocks count for each holder."""
+        if not self._adapters.has_room(request.spec.adapter):
+            return False
+        if request is not self._lacked_room:
+            return True
+        held_blocks = sum(each.blocks.num_entries for each in set(self.running).difference(victims))
+        return self.kv_cache.fits_beside(len(request.tokens), held_blocks)
+
     def _preempt(self, request: Request) -> None:
         self._stop_running(request)
-        if request.has_outgrown_its_rope:
-            request.take_long_rope()
+        if request.has_outgrown_short_rope:
+            request.switch_to_long_rope()
         self._waiting.add(request)
         self.num_preemptions += 1
 
@@ -315,16 +362,20 @@ class Scheduler:
         self._stop_running(request)
 
     def _stop_running(self, request: Request) -> None:
-        if request.row is not None:
-            self.on_stop(request)
-            self.running.remove(request)
-            self._waiting.note_stop(request)
-            self._free_rows.append(request.row)
-            if request.adapter:
-                self._adapters.release(request.adapter[1])
-            request.row = request.loading = request.adapter = None
-            self._release_blocks(request)
+        if request.row is None:
+            return
+        self._on_stop(request)
+        self.running.remove(request)
+        self._waiting.note_stop(request)
+        self._free_rows.append(request.row)
+        if request.adapter:
+            self._adapters.release(request.adapter[1])
+        request.row = None
+        request.pending_load = None
+        request.adapter = None
+        self._free_blocks(request)
 
-    def _release_blocks(self, request: Request) -> None:
+    def _free_blocks(self, request: Request) -> None:
+        """Frees a stopped request's blocks, unless a step in flight still writes them. `update` then does."""
         if not request.in_flight:
-            self.tables.release(request)
+            self.kv_cache.free(request)

@@ -1,40 +1,48 @@
-"""The scheduler's half of KV transfer: which blocks to load and save, and what becomes of their requests."""
+"""The core's half of KV transfer: which blocks to load and save, and what becomes of their requests.
+
+It serves two features. With offloading, every request saves its blocks to a store and loads what it lacks. With
+disaggregation, a prefill engine saves a prompt's blocks under a lease, and a decode engine loads them and ends it.
+"""
 
 import itertools
 import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tune.engine.core.request import Request
-from tune.engine.core.scheduler import Plan, Scheduler
+from tune.engine.core.scheduler import ScheduledBatch
+from tune.engine.kv_cache.manager import KvCacheManager
 from tune.engine.protocol import Abort, Connector, EngineLoad, NewTokens, Transfer, TransferFault, TransferResult
 
 _log = logging.getLogger("tune")
-_QUIET_TRANSFERS = 100  # without a fault, after which it is news again
+_QUIET_TRANSFERS = 100  # after so many without a kind of fault, that fault is logged again
 
 
 class NoTransfers:
-    is_busy = False
+    """Takes the place of `Transfers` when the engine has no KV store."""
 
-    def attach(self, scheduler: Scheduler) -> None:
-        pass
+    is_busy = False
 
     def add(self, request: Request) -> None:
         pass
 
-    def abort(self, order: Abort) -> None:
+    def abort(self, message: Abort) -> None:
+        pass
+
+    def load_missing_blocks(self, request: Request) -> None:
         pass
 
     def start(self) -> None:
         pass
 
-    def observe(self, plan: Plan, outputs: list[NewTokens]) -> list[NewTokens]:
+    def observe(self, batch: ScheduledBatch, outputs: list[NewTokens]) -> list[NewTokens]:
         return outputs
 
-    def collect(self, wait: bool) -> list[NewTokens]:
+    def collect(self, abort: Callable[[str], None], wait: bool) -> list[NewTokens]:
         return []
 
     def counted_in(self, load: EngineLoad) -> EngineLoad:
@@ -42,163 +50,214 @@ class NoTransfers:
 
 
 @dataclass
-class _Handover:
-    """A request whose lease this core has to pass on or to end."""
+class _Lease:
+    """A lease that this core must pass on (as a prefill engine) or end (as a decode engine)."""
 
     request: Request
-    transfers: int = 0
+    num_transfers: int = 0  # that are still pending
     output: NewTokens | None = None  # a prefill's, held back until its KV is stored
     is_aborted: bool = False
 
 
-class _Pending(NamedTuple):
+class _PendingTransfer(NamedTuple):
+    """A transfer that has not ended, and what waits for it."""
+
     transfer: Transfer
     request: Request | None
-    handover: _Handover | None
+    lease: _Lease | None
 
 
 class Transfers:
-    """A transfer holds its blocks by itself, so its request can be preempted or end at any time.
+    """Starts loads and saves through a connector, and applies their results.
 
-    The answer to how much exists elsewhere comes with the KV: a load asks for all that a request lacks, and the
-    workers fill in what they find. Unless it `offloads`, only requests with a lease use the store.
+    A transfer holds its blocks by itself, so its request can be preempted or end at any time. Nobody asks the store
+    what it has: a load names all that a request lacks, and the workers fill in what they find. Unless the engine
+    `offloads`, only requests with a lease use the store. An engine with a connector has one cache group.
     """
 
-    def __init__(self, connector: Connector, offloads: bool) -> None:
-        self._connector, self._offloads = connector, offloads
-        self._numbers, self._unsent, self._pending = itertools.count(), list[Transfer](), dict[int, _Pending]()
-        self._handovers: dict[str, _Handover] = {}
-        self._counts, self._num_held_blocks = Counter[str](), 0
-        self._news_from = Counter[TransferFault]()  # a transfer's number
+    def __init__(self, connector: Connector, kv_cache: KvCacheManager, offloads: bool) -> None:
+        self._connector = connector
+        self._kv_cache = kv_cache
+        self._block_size = kv_cache.block_size
+        self._offloads = offloads
+        self._numbers = itertools.count()
+        self._unsent: list[Transfer] = []
+        self._pending: dict[int, _PendingTransfer] = {}  # by number
+        self._leases: dict[str, _Lease] = {}  # by request id
+        self._num_held_blocks = 0
+        self._counters = Counter[str]()  # by their names in EngineLoad
+        self._logged_until = Counter[TransferFault]()  # the transfer number from which each fault is logged again
 
     @property
     def is_busy(self) -> bool:
         return bool(self._pending)
 
-    def attach(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._size, scheduler.on_admit = scheduler, scheduler.block_size, self._load
-
     def add(self, request: Request) -> None:
         if request.spec.lease:
-            self._handovers[request.spec.request_id] = _Handover(request)
+            self._leases[request.spec.request_id] = _Lease(request)
 
-    def abort(self, order: Abort) -> None:
-        if handover := self._handovers.pop(order.request_id, None):
-            handover.is_aborted = True
-            self._settle(handover)
-        elif order.lease:
-            self._begin(Transfer(next(self._numbers), "release", lease=order.lease))
+    def abort(self, message: Abort) -> None:
+        if lease := self._leases.pop(message.request_id, None):
+            lease.is_aborted = True
+            self._close_if_done(lease)
+        elif message.lease:
+            self._release(message.lease)
+
+    def load_missing_blocks(self, request: Request) -> None:
+        """Has a request that was just admitted wait for the blocks that follow its own prefix hit."""
+        lease = self._leases.get(request.spec.request_id)
+        wanted = range(request.num_computed // self._block_size, request.num_reusable // self._block_size)
+        if (lease or self._offloads) and len(wanted) > self._kv_cache.hit_blocks_dropped:
+            (table,) = request.blocks.tables
+            transfer = Transfer(
+                number=next(self._numbers),
+                kind="load",
+                hashes=self._hashes(request, wanted),
+                block_ids=table.block_ids[wanted.start : wanted.stop],
+            )
+            self._queue(transfer, request, lease)
+            request.pending_load = transfer.number
+        elif lease:
+            self._close_if_done(lease)
 
     def start(self) -> None:
         """Gives the workers the transfers that have come up."""
         if self._unsent:
-            transfers, self._unsent = self._unsent, []
+            transfers = self._unsent
+            self._unsent = []
             self._connector.start(transfers)
 
-    def observe(self, plan: Plan, outputs: list[NewTokens]) -> list[NewTokens]:
-        """Saves what a step has completed, and returns the outputs that need not wait for that."""
+    def observe(self, batch: ScheduledBatch, outputs: list[NewTokens]) -> list[NewTokens]:
+        """Saves the blocks that a step has filled, and returns the outputs that need not wait for that."""
         # A slow store must not tie up the cache. What is left out now goes with a request's next block.
-        may_offload = self._offloads and self._num_held_blocks < self._scheduler.pool.num_blocks // 2
-        for request, _ in plan if may_offload or self._handovers else ():
-            if request.finish_reason != "abort" and (may_offload or request.spec.is_prefill):
-                self._save(request)
-        passing = []
-        for new in outputs:
-            if (handover := self._handovers.get(new.request_id)) and handover.request.spec.is_prefill:
-                handover.output = new
-                passing += self._settle(handover)
+        may_offload = self._offloads and self._num_held_blocks < self._kv_cache.pool.num_blocks // 2
+        if may_offload or self._leases:
+            for request, _ in batch:
+                if request.finish_reason != "abort" and (may_offload or request.spec.is_prefill):
+                    self._save_new_blocks(request)
+        ready = []
+        for output in outputs:
+            lease = self._leases.get(output.request_id)
+            if lease and lease.request.spec.is_prefill:
+                lease.output = output
+                ready += self._close_if_done(lease)
             else:
-                passing.append(new)
+                ready.append(output)
         self.start()
-        return passing
+        return ready
 
-    def collect(self, wait: bool) -> list[NewTokens]:
-        """Takes in the transfers that have ended, and returns the outputs of prefills that are now done."""
+    def collect(self, abort: Callable[[str], None], wait: bool) -> list[NewTokens]:
+        """Takes in the transfers that have ended, and returns the outputs of prefills that are now done.
+
+        `abort` ends a prefill whose KV cannot be stored.
+        """
         outputs = []
-        for moved in self._connector.finished(wait) if self._pending else ():
-            transfer, request, handover = self._pending.pop(moved.number)
-            if transfer.kind == "load" and handover and not handover.request.spec.is_prefill:
-                moved = self._checked(moved, handover.request)
-            self._count(transfer, moved)
-            if request and request.loading == moved.number:
-                self._scheduler.take_late_hit(request, moved.blocks)
-            self._scheduler.pool.release(transfer.block_ids)
-            self._num_held_blocks -= len(transfer.block_ids)
-            if handover:
-                handover.transfers, request = handover.transfers - 1, handover.request
-                if request.spec.is_prefill and moved.fault in ("late", "refused") and not request.finish_reason:
-                    self._scheduler.abort(request.spec.request_id)  # its KV would not arrive
-                    handover.output = NewTokens(request.spec.request_id, [], "abort", 0)
-                outputs += self._settle(handover)
+        if self._pending:
+            for result in self._connector.finished(wait):
+                outputs += self._end(result, abort)
         self.start()
         return outputs
 
     def counted_in(self, load: EngineLoad) -> EngineLoad:
-        return replace(load, transfers=len(self._pending), **self._counts)
+        """Returns the scheduler's load with the figures of KV transfer added."""
+        return replace(load, transfers=len(self._pending), **self._counters)
 
-    def _load(self, request: Request) -> None:
-        handover = self._handovers.get(request.spec.request_id)
-        wanted = range(request.num_computed // self._size, request.num_reusable // self._size)
-        if (handover or self._offloads) and len(wanted) > self._scheduler.tables.hit_blocks_dropped:
-            hashes = [request.block_hash(index, self._size) for index in wanted]
-            blocks = request.block_ids[wanted.start : wanted.stop]
-            request.loading = self._begin(Transfer(next(self._numbers), "load", hashes, blocks), request, handover)
-        elif handover:
-            self._settle(handover)
+    def _end(self, result: TransferResult, abort: Callable[[str], None]) -> list[NewTokens]:
+        transfer, request, lease = self._pending.pop(result.number)
+        if transfer.kind == "load" and lease and not lease.request.spec.is_prefill:
+            result = self._with_missing_blocks_as_fault(result, lease.request)
+        self._count(transfer, result)
+        if request and request.pending_load == result.number:
+            self._take_loaded_blocks(request, result.blocks)
+        self._kv_cache.pool.release(transfer.block_ids)
+        self._num_held_blocks -= len(transfer.block_ids)
+        if not lease:
+            return []
+        lease.num_transfers -= 1
+        spec = lease.request.spec
+        if spec.is_prefill and result.fault in ("late", "refused") and not lease.request.finish_reason:
+            abort(spec.request_id)
+            lease.output = NewTokens(
+                request_id=spec.request_id, token_ids=[], finish_reason="abort", num_cached_tokens=0
+            )
+        return self._close_if_done(lease)
 
-    def _save(self, request: Request) -> None:
-        """The request may have let go of its blocks, but nothing has been scheduled since."""
-        new = range(request.num_saved_blocks, min(request.num_computed, len(request.tokens)) // self._size)
-        hashes = [request.block_hash(index, self._size) for index in new]
-        blocks = self._scheduler.pool.lookup(hashes)
-        is_last = bool(request.finish_reason and self._offloads)
-        chain = [request.block_hash(index, self._size) for index in range(new.stop * is_last)]
+    def _take_loaded_blocks(self, request: Request, num_blocks: int) -> None:
+        """Ends a request's wait. The blocks that were loaded count as a longer prefix hit."""
+        own_hit = request.num_computed
+        request.pending_load = None
+        request.num_computed += max(num_blocks - self._kv_cache.hit_blocks_dropped, 0) * self._block_size
+        request.num_scheduled = request.num_computed
+        self._kv_cache.commit(request, own_hit)
+        if request.num_cached_tokens == own_hit and len(request.tokens) == len(request.spec.prompt_token_ids):
+            request.num_cached_tokens = request.num_computed
+
+    def _save_new_blocks(self, request: Request) -> None:
+        """The request may have freed its blocks already. They are still there, as nothing was scheduled since."""
+        num_full = min(request.num_computed, len(request.tokens)) // self._block_size
+        hashes = self._hashes(request, range(request.num_saved_blocks, num_full))
+        blocks = self._kv_cache.pool.lookup(hashes)
+        chain = self._hashes(request, range(num_full)) if request.finish_reason and self._offloads else []
         if blocks or chain:
-            handover = self._handovers.get(request.spec.request_id) if request.spec.is_prefill else None
-            lease = request.spec.lease if handover else None
-            transfer = Transfer(next(self._numbers), "save", hashes[: len(blocks)], blocks, lease, chain)
-            self._begin(transfer, request, handover)
-        request.num_saved_blocks = max(new.start, new.stop)
+            lease = self._leases.get(request.spec.request_id) if request.spec.is_prefill else None
+            transfer = Transfer(
+                number=next(self._numbers),
+                kind="save",
+                hashes=hashes[: len(blocks)],
+                block_ids=blocks,
+                lease=request.spec.lease if lease else None,
+                chain=chain,
+            )
+            self._queue(transfer, request, lease)
+        request.num_saved_blocks = max(request.num_saved_blocks, num_full)
 
-    def _begin(self, transfer: Transfer, request: Request | None = None, handover: _Handover | None = None) -> int:
-        self._scheduler.pool.acquire(0, transfer.block_ids)
+    def _release(self, lease_name: str | None) -> None:
+        self._queue(Transfer(number=next(self._numbers), kind="release", lease=lease_name))
+
+    def _queue(self, transfer: Transfer, request: Request | None = None, lease: _Lease | None = None) -> None:
+        self._kv_cache.pool.acquire(0, transfer.block_ids)
         self._num_held_blocks += len(transfer.block_ids)
         self._unsent.append(transfer)
-        self._pending[transfer.number] = _Pending(transfer, request, handover)
-        if handover:
-            handover.transfers += 1
-        return transfer.number
+        self._pending[transfer.number] = _PendingTransfer(transfer, request, lease)
+        if lease:
+            lease.num_transfers += 1
 
-    def _settle(self, handover: _Handover) -> list[NewTokens]:
+    def _close_if_done(self, lease: _Lease) -> list[NewTokens]:
         """A prefill passes its lease on with its output. A decode ends it once it has loaded, and so does an abort."""
-        spec = handover.request.spec
-        passes_on = spec.is_prefill and not handover.is_aborted
-        if handover.transfers or (passes_on and not handover.output):
+        spec = lease.request.spec
+        passes_on = spec.is_prefill and not lease.is_aborted
+        if lease.num_transfers or (passes_on and not lease.output):
             return []
-        if not handover.is_aborted:
-            del self._handovers[spec.request_id]
-        if passes_on and handover.output:
-            return [handover.output]
-        self._begin(Transfer(next(self._numbers), "release", lease=spec.lease))
+        if not lease.is_aborted:
+            del self._leases[spec.request_id]
+        if passes_on and lease.output:
+            return [lease.output]
+        self._release(spec.lease)
         return []
 
-    def _checked(self, moved: TransferResult, request: Request) -> TransferResult:
-        """What a prefill engine was asked for has to be there."""
-        promised = (len(request.spec.prompt_token_ids) - 1) // self._size - request.num_computed // self._size
-        if moved.fault or moved.blocks >= promised or request.loading != moved.number:
-            return moved
-        return replace(moved, fault="missing", why=f"{moved.blocks} of a prompt's {promised} blocks were in the store")
+    def _with_missing_blocks_as_fault(self, result: TransferResult, request: Request) -> TransferResult:
+        """A short load is normal for offloading, but a prefill engine has promised the whole prompt."""
+        prompt_blocks = (len(request.spec.prompt_token_ids) - 1) // self._block_size
+        promised = prompt_blocks - request.num_computed // self._block_size
+        if result.fault or result.blocks >= promised or request.pending_load != result.number:
+            return result
+        why = f"{result.blocks} of a prompt's {promised} blocks were in the store"
+        return replace(result, fault="missing", why=why)
 
-    def _count(self, transfer: Transfer, moved: TransferResult) -> None:
-        """A fault that lasts gets one line in the log.
+    def _count(self, transfer: Transfer, result: TransferResult) -> None:
+        """Adds a transfer to the counters. A fault that lasts gets one line in the log.
 
-        One success does not end it: a full store still loads, and a slow one still answers small calls.
+        One success does not end a fault: a full store still loads, and a slow one still answers small calls.
         """
-        if moved.blocks:
-            self._counts["loaded_tokens" if transfer.kind == "load" else "saved_tokens"] += moved.blocks * self._size
-        if moved.fault:
-            self._counts[moved.fault] += 1
-            if moved.number >= self._news_from[moved.fault]:
+        if result.blocks:
+            name = "loaded_tokens" if transfer.kind == "load" else "saved_tokens"
+            self._counters[name] += result.blocks * self._block_size
+        if fault := result.fault:
+            self._counters[fault] += 1
+            if result.number >= self._logged_until[fault]:
                 outcome = "its lease is left to expire" if transfer.kind == "release" else "its tokens are recomputed"
-                _log.warning("A KV %s failed, so %s: %s", transfer.kind, outcome, moved.why)
-            self._news_from[moved.fault] = max(self._news_from[moved.fault], moved.number + 1 + _QUIET_TRANSFERS)
+                _log.warning("A KV %s failed, so %s: %s", transfer.kind, outcome, result.why)
+            self._logged_until[fault] = max(self._logged_until[fault], result.number + 1 + _QUIET_TRANSFERS)
+
+    def _hashes(self, request: Request, indices: range) -> list[bytes]:
+        return [request.block_hash(index, self._block_size) for index in indices]

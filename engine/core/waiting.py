@@ -46,7 +46,7 @@ class WaitingQueue:
 
     def add(self, request: Request) -> None:
         self.num_tokens += len(request.tokens)
-        self._latest_arrival = max(self._latest_arrival, request.rank[1])
+        self._latest_arrival = max(self._latest_arrival, request.rank.arrival)
         line = self._lines.setdefault(request.spec.group, _Line())
         bisect.insort(line.by_rank, request)
         bisect.insort(line.by_length, request, key=_length_order)
@@ -84,8 +84,8 @@ class WaitingQueue:
         seen, crowd = Counter[str | None](), []
         for each in running:
             seen[group := each.spec.group] += 1
-            if group and seen[group] > 1 and each.rank[0] >= request.rank[0]:
-                crowd.append((each.rank[0], seen[group], each))
+            if group and seen[group] > 1 and each.rank.priority >= request.rank.priority:
+                crowd.append((each.rank.priority, seen[group], each))
         return [each for *_, each in sorted(crowd, reverse=True)]
 
     def _turn(self, request: Request) -> tuple[int, int, float]:

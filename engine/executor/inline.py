@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal
 
 from tune.engine.protocol import LogitsEdits, Step, StepResult
-from tune.engine.worker.runner import ModelRunner
+from tune.engine.worker.worker import Worker
 
 
 class InlineExecutor:
@@ -13,8 +13,9 @@ class InlineExecutor:
 
     stages = 1
 
-    def __init__(self, runner: ModelRunner, async_scheduling: bool | Literal["auto"]) -> None:
-        self.info = runner.info
+    def __init__(self, worker: Worker, async_scheduling: bool | Literal["auto"]) -> None:
+        runner = worker.runner
+        self.info = worker.info
         self.depth = 2 if (runner.device.is_queued if async_scheduling == "auto" else async_scheduling) else 1
         self._runner = runner
         self._thread = ThreadPoolExecutor(1, "forward")

@@ -79,10 +79,10 @@ class ParallelExecutor:
         self.connector = _RemoteConnector(self, parallel.workers) if config.connector else None
 
     def forward(self, step: Step, overlap: bool) -> None:
-        rows = self.lockstep.vote(sum(len(chunk.token_ids) for chunk in step)).rows if self.lockstep else 0
-        self._latest_adapting = next(self._adapting) if any(chunk.adapter for chunk in step) else None
-        if step or rows:
-            self.num_dummy_steps += not step
+        rows = self.lockstep.vote(step.num_tokens).rows if self.lockstep else 0
+        self._latest_adapting = next(self._adapting) if any(chunk.adapter for chunk in step.chunks) else None
+        if step.chunks or rows:
+            self.num_dummy_steps += not step.chunks
             self._send(Forward(step, rows), self._everyone)
 
     def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:

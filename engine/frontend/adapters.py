@@ -22,7 +22,7 @@ class LoRARequest:
 
 class Adapters:
     def __init__(self, config: EngineConfig, folder: Path | None) -> None:
-        self._settings, self._model = config.lora, hub.architecture(config.model, folder)
+        self._settings, self._model = config.lora, hub.model_spec(config.model, folder)
         self._listed = lora_files.resolve_all(config, folder)
         self.notes = lora_files.notes_on(self._listed, config.model.name, folder)
 

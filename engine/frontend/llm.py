@@ -168,7 +168,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         with self._busy:
-            self.core.obey(ResetPrefixCache())
+            self.core.handle(ResetPrefixCache())
 
     def _each_adapter(self, wanted: EachAdapter, count: int) -> list[Adapter | None]:
         if isinstance(wanted, str) or not isinstance(wanted, Sequence):
@@ -234,7 +234,7 @@ class LLM:
     def _send(self, orders: list[CoreRequest], grammars: Mapping[Grammar, PendingGrammar]) -> None:
         for order in orders:
             grammar = order.grammar if isinstance(order, NewRequest) else None
-            self.core.obey(order, grammars[grammar].constraint() if grammar else None)
+            self.core.handle(order, grammars[grammar].constraint() if grammar else None)
 
 
 def _as_batch(prompts: Any) -> Sequence[Any]:

@@ -1,69 +1,91 @@
-"""How layers of two kinds share one pool of blocks. It imports no torch, so the core and a plan can count too.
+"""How layers with different kinds of cache share one pool of blocks.
 
 Layers are dealt into groups of one kind and about one size. A block holds some positions of one group's layers, and a
-request has a block table for each group. A sliding group gives back the blocks that its window has left.
+request has a block table for each group. A worker allocates as many tensors as the largest group has layers.
 
-    layers   s0 s1 f2 s3 s4 f5        group 0: f2 f5     group 1: s0 s3     group 2: s1 s4
-    caches    0  0  0  1  1  1        so any block can serve any group
+    layers    s0 s1 f2 s3 s4 f5        group 0: f2 f5     group 1: s0 s3     group 2: s1 s4
+    tensors    0  0  0  1  1  1        so any block can serve any group
 """
 
 import bisect
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from tune.engine.models.spec.architecture import Architecture
+from tune.engine.kv_cache.spec import CacheKind, CacheSpec, FullAttention, NoCache, SlidingWindow
+
+_FULL = FullAttention()
+
+
+class LayerSlot(NamedTuple):
+    """Where one layer's pages lie."""
+
+    group: int  # whose block table addresses them
+    tensor: int  # which of the worker's cache tensors holds them
 
 
 class CacheGroups(Struct, frozen=True):
-    """The full groups come first."""
+    """The cache groups of a model, by kind. Those of full attention come first."""
 
-    full: int = 1
-    sliding: int = 0
-    window: int = 0
+    kinds: tuple[CacheKind, ...] = (_FULL,)
 
     @classmethod
-    def of(cls, model: Architecture) -> Self:
-        if not model.window:
-            return cls()
-        counts = (model.layers - len(model.sliding), len(model.sliding))
-        size = min(filter(None, counts))
-        return cls(round(counts[0] / size), round(counts[1] / size), model.window)
+    def of(cls, specs: Sequence[CacheSpec], frees_windows: bool = True) -> Self:
+        """Groups all of a model's layers. Unless it `frees_windows`, a sliding layer keeps every block."""
+        layers_by_kind = Counter(
+            _FULL if isinstance(spec.kind, SlidingWindow) and not frees_windows else spec.kind for spec in specs
+        )
+        group_size = min(layers_by_kind.values())
+        kinds: list[CacheKind] = []
+        for kind in sorted(layers_by_kind, key=lambda each: each != _FULL):
+            kinds += [kind] * round(layers_by_kind[kind] / group_size)
+        return cls(tuple(kinds))
 
     @property
     def count(self) -> int:
-        return self.full + self.sliding
-
-    def span(self, block_size: int) -> int:
-        """Returns the most blocks that one token's window touches."""
-        return -(-(self.window - 1) // block_size) + 1
+        return len(self.kinds)
 
     def blocks_for(self, tokens: int, block_size: int) -> int:
-        """Returns the fewest with which a request can get so far."""
-        blocks = -(-tokens // block_size)
-        return self.full * blocks + self.sliding * min(blocks, self.span(block_size))
+        """Returns the fewest blocks with which a request can grow to so many tokens."""
+        return sum(kind.peak_blocks(tokens, block_size) for kind in self.kinds)
 
     def longest(self, num_blocks: int, block_size: int, context_len: int) -> int:
-        """Returns the most tokens that one request can have."""
-        return bisect.bisect(range(1, context_len + 1), num_blocks, key=lambda each: self.blocks_for(each, block_size))
+        """Returns the most tokens that one request can have in a pool of `num_blocks`, up to `context_len`."""
+        lengths = range(1, context_len + 1)
+        return bisect.bisect(lengths, num_blocks, key=lambda tokens: self.blocks_for(tokens, block_size))
 
-    def places(self, model: Architecture, layers: range) -> list["Place"]:
-        """Of a stage's layers. An encoder's keys are of no use after their layer, so it has one cache for all."""
-        dealt, filled, places = Counter[bool](), Counter[int](), []
-        for layer in range(layers.stop):
-            slides = bool(self.sliding) and layer in model.sliding
-            group = self.full + dealt[slides] % self.sliding if slides else dealt[slides] % self.full
-            dealt[slides] += 1
+    def mean_read(self, earlier: int) -> int:
+        """Returns how many of the `earlier` positions before a token a layer reads, on average over the groups."""
+        if self.kinds == (_FULL,):  # the simulator asks for every request in every step
+            return earlier
+        return -(-sum(kind.num_read(earlier) for kind in self.kinds) // self.count)
+
+    def slots(self, specs: Sequence[CacheSpec], layers: range) -> list[LayerSlot]:
+        """Returns a slot for each of a pipeline stage's `layers`. `specs` are those of the whole model."""
+        num_dealt = Counter[CacheKind]()
+        num_tensors = Counter[int]()  # that each group has filled on this stage
+        slots = []
+        for layer, spec in enumerate(specs[: layers.stop]):
+            kind = spec.kind if spec.kind in self.kinds else _FULL
+            group = self.kinds.index(kind) + num_dealt[kind] % self.kinds.count(kind)
+            num_dealt[kind] += 1
             if layer in layers:
-                places.append(Place(group, filled[group]))
-                filled[group] += model.is_causal
-        return places
+                slots.append(LayerSlot(group, num_tensors[group]))
+                if not isinstance(kind, NoCache):  # or else the next layer may overwrite it
+                    num_tensors[group] += 1
+        return slots
 
-    def num_caches(self, model: Architecture, layers: range) -> int:
-        return 1 + max(place.cache for place in self.places(model, layers))
+    def tensors(self, specs: Sequence[CacheSpec], layers: range) -> list[CacheSpec]:
+        """Returns what each of a stage's cache tensors holds. Layers that share one must have pages of one shape."""
+        by_tensor: dict[int, CacheSpec] = {}
+        for layer, slot in zip(layers, self.slots(specs, layers), strict=True):
+            spec = specs[layer]
+            first = by_tensor.setdefault(slot.tensor, spec)
+            assert (first.kv_heads, first.head_size, first.dtype) == (spec.kv_heads, spec.head_size, spec.dtype)
+        return list(by_tensor.values())
 
-
-class Place(NamedTuple):
-    group: int
-    cache: int
+    def block_bytes(self, specs: Sequence[CacheSpec], layers: range, block_size: int) -> int:
+        """Returns the memory that one block of the pool takes on a stage."""
+        return sum(spec.page_bytes(block_size) for spec in self.tensors(specs, layers))

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tune.engine.config.schema import EngineConfig
+from tune.engine.core.draft_lengths import DraftLengths, StepTimes
 from tune.engine.core.loop import Core
-from tune.engine.core.pacing import Pacer, Times
 from tune.engine.core.speculation import Proposer, Speculation
 from tune.engine.executor.parallel import ParallelExecutor
 from tune.engine.launch.local_engine import LocalEngine
 from tune.engine.models.loading import hub
-from tune.engine.models.spec.shard import shards_of
+from tune.engine.models.spec.sharding import shards_of
 from tune.engine.protocol import Connector, Drafter, EngineInfo, Executor
 from tune.engine.runtime.children import WORKER
 from tune.engine.runtime.messages import Launch, Meet
@@ -35,7 +35,7 @@ def build_core(config: EngineConfig, folder: Path | None, report: Report, seated
 
     peers = Peers(0, seated.neighbours, seated.notes) if seated else None
     worker = start_worker(config, folder, report, peers=peers)
-    inline = InlineExecutor(worker.runner, config.device.async_scheduling)
+    inline = InlineExecutor(worker, config.device.async_scheduling)
     return core_over(config, inline, worker.drafter, worker.connector, report)
 
 
@@ -44,17 +44,17 @@ def core_over(
 ) -> Core:
     if (settings := config.speculative).method == "none":
         return Core(config, executor, None, connector)
-    pacer = Pacer(None)
+    lengths = DraftLengths(None)
     if settings.adaptive:
         report("Timing steps with drafts")
-        pacer = Pacer(Times(*time_verifying(executor, config)), Times(*time_drafting(drafter, config)))
-    speculation = Speculation(_proposer(config, executor.info, drafter), pacer, settings.most_drafts)
+        lengths = DraftLengths(StepTimes(*time_verifying(executor, config)), StepTimes(*time_drafting(drafter, config)))
+    speculation = Speculation(_proposer(config, executor.info, drafter), lengths, settings.most_drafts)
     return Core(config, executor, speculation, connector)
 
 
 def _with_own_workers(config: EngineConfig, folder: Path | None) -> ParallelExecutor:
     """They end when the executor is collected."""
-    shards_of(config, hub.architecture(config.model, folder))  # refuses before anything is started
+    shards_of(config, hub.model_spec(config.model, folder))  # refuses before anything is started
     family = LocalEngine(config, folder)
 
     def start(meet: Meet) -> None:

@@ -23,6 +23,7 @@ from tune.engine.protocol import (
     NewRequest,
     NewTokens,
     SetLimits,
+    Step,
     StepWork,
     TakeTimings,
     TimedStep,
@@ -91,20 +92,20 @@ class CoreDriver:
         start = time.perf_counter()
         messages += [inbox.get() for _ in range(inbox.qsize())]
         for peer, message in messages:
-            self._obey(peer, message)
+            self._handle(peer, message)
         if messages:
             self._report([], {peer for peer, message in messages if isinstance(message, NewRequest | Abort)})
         if self._compiling:
             self._admit_compiled()
         outputs = self._core.step()
         if self._executor and self._is_in_a_wave and not self._core.launched:
-            self._executor.forward([], overlap=False)
+            self._executor.forward(Step([]), overlap=False)
         for request, chunk in self._core.launched:
             if chunk.sampling and request.spec.request_id in self._frontend_of:
                 self._admitted_at.setdefault(request.spec.request_id, start)
         self._report(outputs)
         if self._timings is not None and (plan := self._core.committed):
-            work = StepWork.of([chunk for _, chunk in plan], self._core.info.groups)
+            work = StepWork.of(Step([chunk for _, chunk in plan]), self._core.info.groups)
             self._timings.append(TimedStep(work, time.perf_counter() - start))
 
     def pass_on_load(self, send: Callable[[Loaded], None]) -> None:
@@ -118,7 +119,7 @@ class CoreDriver:
     def _is_in_a_wave(self) -> bool:
         return bool(self._lockstep and self._lockstep.is_in_a_wave)
 
-    def _obey(self, peer: bytes, message: Message | None) -> None:
+    def _handle(self, peer: bytes, message: Message | None) -> None:
         match message:
             case None:
                 for request_id in [each for each, owner in self._frontend_of.items() if owner == peer]:
@@ -142,16 +143,16 @@ class CoreDriver:
                 if self._frontend_of.get(request_id) == peer:
                     self._abort(request_id)
                 elif request_id not in self._frontend_of:
-                    self._core.obey(message)
+                    self._core.handle(message)
             case _:
-                self._core.obey(message)
+                self._core.handle(message)
 
     def _abort(self, request_id: str) -> None:
         if request_id in self._frontend_of:
             self._forget(request_id)
             self._compiling.pop(request_id, None)
             self._admitted_at.pop(request_id, None)
-            self._core.obey(Abort(request_id))
+            self._core.handle(Abort(request_id))
 
     def _forget(self, request_id: str) -> None:
         self._open[peer := self._frontend_of.pop(request_id)] -= 1
@@ -174,9 +175,19 @@ class CoreDriver:
     def _admit(self, request: NewRequest, constraint: Callable[[], Constraint | None]) -> None:
         """A request that was sized for another replica's cache may not fit this one."""
         try:
-            self._core.obey(request, constraint())
+            self._core.handle(request, constraint())
         except (ValueError, OSError) as error:
-            self._report([NewTokens(request.request_id, [], "error", 0, error=str(error))])
+            self._report(
+                [
+                    NewTokens(
+                        request_id=request.request_id,
+                        token_ids=[],
+                        finish_reason="error",
+                        num_cached_tokens=0,
+                        error=str(error),
+                    )
+                ]
+            )
 
     def _report(self, outputs: list[NewTokens], due: Iterable[bytes] = ()) -> None:
         batches = {peer: list[NewTokens]() for peer in due}

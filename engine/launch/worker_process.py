@@ -37,9 +37,9 @@ from tune.engine.runtime.child_main import LONGEST_STEP_S, Parent, calm_the_coll
 from tune.engine.runtime.messages import BEAT_S, Launch, Meet, Ready
 from tune.engine.runtime.placement import Seated, take_seat
 from tune.engine.runtime.wire import Socket, watch
-from tune.engine.worker.assembly import Worker
 from tune.engine.worker.runner import Relay
 from tune.engine.worker.startup import Peers, start_worker
+from tune.engine.worker.worker import Worker
 from tune.kernels import host
 from tune.kernels.interface import Alone, Group, Ops
 
@@ -166,12 +166,12 @@ def _serve(
     worker: Worker, receive: Callable[[], bytes], socket: Socket, answer: Callable[[Callable[[], Answer]], None]
 ) -> None:
     """All ranks of the last stage draw the same tokens, so each has them for its next step."""
-    decode, step, adapting = msgspec.msgpack.Decoder(Call).decode, Step(), itertools.count()
+    decode, step, adapting = msgspec.msgpack.Decoder(Call).decode, Step([]), itertools.count()
     while True:
         match decode(receive()):
             case Forward(step, least_rows):
                 worker.runner.forward(step, least_rows)
-                if any(chunk.adapter for chunk in step):
+                if any(chunk.adapter for chunk in step.chunks):
                     socket.send(msgspec.msgpack.encode(Adapted(next(adapting), worker.runner.errors)))
             case Sample(steers):
                 answer(functools.partial(_only, worker.runner.sample(step, steers)))
@@ -200,7 +200,7 @@ def main(launch: Launch, parent: Parent) -> None:
     worker = start_worker(seated.config, launch.folder, parent.progress, peers=peers)
     calm_the_collector()
     runner, drafter, is_output = worker.runner, worker.drafter, launch.rank == parallel.workers - parallel.tensor
-    started = Started(runner.info, runner.device.is_queued, (drafter.depth, drafter.context_len) if drafter else None)
+    started = Started(worker.info, runner.device.is_queued, (drafter.depth, drafter.context_len) if drafter else None)
     line.socket.send(msgspec.msgpack.encode(started))
     parent.ready(Ready(), LONGEST_STEP_S)
     if worker.connector:

@@ -1,50 +1,42 @@
-"""The memory that a config takes. The engine sizes its cache by this, and `tune plan` foretells it by this."""
+"""The memory that a worker takes. The engine sizes its KV cache by this, and `tune plan` predicts it by this."""
 
+import functools
+import sys
 from dataclasses import dataclass, field
 
-from tune.engine.config.knobs import format_bytes, memory_bytes
+from tune.engine.config.knobs import format_bytes
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.kv_cache.groups import CacheGroups
+from tune.engine.kv_cache.memory import GpuMemory, cache_bytes_on_cpu, cache_bytes_on_gpu, is_size
+from tune.engine.kv_cache.spec import dtype_bytes
 from tune.engine.models.drafts.files import DraftFiles
-from tune.engine.models.spec.architecture import Architecture
-from tune.engine.models.spec.shard import Shard, shards_of
-from tune.engine.protocol import GpuMemory
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.shard import Shard
+from tune.engine.models.spec.sharding import shards_of
 
-_AUTO_ON_CPU, _AUTO_ON_GPU = "25%", "90%"
-
-
-def is_size(memory: str) -> bool:
-    """And not a share."""
-    return memory != "auto" and "%" not in memory
+_FLOAT32_BYTES = 4
+_LIVE_HIDDEN_STATES = 6  # about so many rows of the hidden size exist at once for a token: residual, Q, K, V and more
+_REJECTION_LOGITS = 5  # rejection sampling keeps the drafter's logits beside the target's, and works on three copies
 
 
-def cache_bytes_on_cpu(memory: str, available_bytes: int) -> int:
-    return memory_bytes(_AUTO_ON_CPU if memory == "auto" else memory, available_bytes)
-
-
-def cache_bytes_on_gpu(memory: str, gpu: GpuMemory) -> int:
-    """A share is that of the whole engine, as vLLM's gpu_memory_utilization."""
-    if memory == "auto":
-        return memory_bytes(_AUTO_ON_GPU, gpu.free_bytes) - gpu.beside_cache_bytes
-    return memory_bytes(memory, gpu.total_bytes) - gpu.beside_cache_bytes * ("%" in memory)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CacheSize:
+    """The size of a worker's KV cache, and the longest request that it allows."""
+
     num_blocks: int
-    size_bytes: int
-    tokens: int
     max_model_len: int
-    notes: tuple[str, ...]
+    size_bytes: int = 0
+    tokens: int = 0
+    notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """Of one worker."""
+    """The memory of one worker, worked out from the config and the model's spec with no weights loaded."""
 
     config: EngineConfig
-    shape: Architecture
+    spec: ModelSpec
     draft: DraftFiles | None = None
     shard: Shard = field(default_factory=Shard)
     is_on_gpu: bool = False
@@ -53,26 +45,29 @@ class Footprint:
     def of_workers(
         cls,
         config: EngineConfig,
-        shape: Architecture,
+        spec: ModelSpec,
         draft: DraftFiles | None,
         is_on_gpu: bool = False,
         replica: int = 0,
     ) -> list["Footprint"]:
-        if not shape.has_head and (config.speculative.method != "none" or config.connector):
+        """Returns one for each worker of a replica."""
+        if not spec.has_head and (config.speculative.method != "none" or config.connector):
             raise ConfigError("this model only embeds, so it takes no speculative, disaggregation or cache.offload")
-        shards = shards_of(config, shape, draft.shape if draft else None, replica)
-        return [cls(config, shape, draft if shard.is_last else None, shard, is_on_gpu) for shard in shards]
+        return [
+            cls(config=config, spec=spec, draft=draft if shard.is_last else None, shard=shard, is_on_gpu=is_on_gpu)
+            for shard in shards_of(config, spec, draft.spec if draft else None, replica)
+        ]
 
     @property
     def dtype(self) -> str:
-        """float32 would leave a GPU's tensor cores idle."""
+        """The type of the weights and the cache. `auto` avoids float32 on a GPU, whose tensor cores would be idle."""
         if self.config.model.dtype != "auto":
             return self.config.model.dtype
-        return "bfloat16" if self.is_on_gpu and self.shape.dtype == "float32" else self.shape.dtype
+        return "bfloat16" if self.is_on_gpu and self.spec.dtype == "float32" else self.spec.dtype
 
     @property
     def notes(self) -> list[str]:
-        if self.config.model.dtype != "auto" or self.dtype == self.shape.dtype:
+        if self.config.model.dtype != "auto" or self.dtype == self.spec.dtype:
             return []
         return ["The float32 checkpoint runs in bfloat16, for the GPU's tensor cores; model.dtype=float32 keeps it."]
 
@@ -86,73 +81,81 @@ class Footprint:
 
     @property
     def weight_bytes(self) -> int:
-        """Includes the draft's, which have the same type, and the room for adapters."""
-        return self.shard.parameters(self.shape) * self._parameter_bytes + self.draft_bytes + self.adapter_bytes
-
-    @property
-    def adapter_bytes(self) -> int:
-        """A CPU fills only what their ranks need."""
-        lora, own = self.config.lora, self.shard.part_of(self.shape)
-        sizes = (size for layer in self.shard.layers(own.layers) for size in own.projections(layer).values())
-        return self._value_bytes * lora.slots * lora.max_lora_rank * sum(map(sum, sizes))
-
-    @property
-    def groups(self) -> CacheGroups:
-        return CacheGroups.of(self.shape) if self.config.frees_windows else CacheGroups()
+        """The model's weights, with the draft's and the room for adapters."""
+        return self.spec.parameters_on(self.shard) * self._parameter_bytes + self.draft_bytes + self.adapter_bytes
 
     @property
     def draft_bytes(self) -> int:
         return self.draft.parameters * self._parameter_bytes // self.shard.ranks if self.draft else 0
 
     @property
-    def buffer_bytes(self) -> int:
-        """Roughly, for the activations and the logits of the largest step."""
-        model, limits = self.shape, self.config.scheduler
-        answers = model.width * (model.mixture.choices + 2) * self.shard.replicas * 2 if model.mixture else 0
-        activations = limits.max_num_batched_tokens * (6 * model.width + model.mlp_width // self.shard.ranks + answers)
-        # The drafter has logits too, and rejection keeps them and works on three copies.
-        rows = self.config.max_draws * (5 if self.config.speculative.rejects else 1)
-        return 4 * (
-            activations + (rows + limits.max_num_seqs * bool(self.draft)) * model.vocab_size * self.shard.is_last
+    def adapter_bytes(self) -> int:
+        """The room for adapters of the highest rank. A CPU fills only what their real ranks need."""
+        lora = self.config.lora
+        per_rank = sum(
+            outputs + inputs
+            for layer in self.spec.stage_layers(self.shard)
+            for outputs, inputs in layer.projections(self.spec.hidden_size).values()
         )
+        return dtype_bytes(self.dtype) * lora.slots * lora.max_lora_rank * per_rank
+
+    @property
+    def buffer_bytes(self) -> int:
+        """An estimate for the activations and the logits of the largest step."""
+        limits = self.config.scheduler
+        hidden_size = self.spec.hidden_size
+        scratch = max(layer.feed_forward.scratch_size(hidden_size, self.shard) for layer in self.spec.layers)
+        values = limits.max_num_batched_tokens * (_LIVE_HIDDEN_STATES * hidden_size + scratch)
+        if self.shard.is_last:
+            logits_rows = self.config.max_draws * (_REJECTION_LOGITS if self.config.speculative.rejects else 1)
+            if self.draft:
+                logits_rows += limits.max_num_seqs
+            values += logits_rows * self.spec.vocab_size
+        return _FLOAT32_BYTES * values
 
     @property
     def context_len(self) -> int:
         wanted = self.config.model.max_model_len
-        if wanted != "auto":
-            return wanted
-        return min(self.shape.context_len, self._longest_step)
+        return min(self.spec.context_len, self._longest_prompt) if wanted == "auto" else wanted
 
-    @property
+    @functools.cached_property
+    def groups(self) -> CacheGroups:
+        return CacheGroups.of(self.spec.cache_specs(self.dtype, self.shard), self.config.frees_windows)
+
+    @functools.cached_property
     def block_bytes(self) -> int:
-        """The draft's cache has as many blocks as one of the model's groups."""
-        own, groups = self.shard.part_of(self.shape), self.groups
-        values = groups.num_caches(own, self.shard.layers(own.layers)) * own.kv_heads * own.head_size
-        if self.draft and self.draft.shape:
-            draft = self.shard.of_draft.part_of(self.draft.shape)
-            values += -(-draft.layers * draft.kv_heads * draft.head_size // groups.count)
-        return 2 * values * self._value_bytes * self.config.cache.block_size
+        """The size of one block. A draft's cache has as many blocks as one group, so each bears a share of it."""
+        block_size = self.config.cache.block_size
+        specs = self.spec.cache_specs(self.dtype, self.shard)
+        total = self.groups.block_bytes(specs, self.shard.layers(self.spec.num_layers), block_size)
+        if self.draft and self.draft.spec:
+            draft_specs = self.draft.spec.cache_specs(self.dtype, self.shard.of_draft)
+            token_bytes = sum(spec.page_bytes(1) for spec in draft_specs)
+            total += block_size * -(-token_bytes // self.groups.count)
+        return total
 
     def check_model(self, available_bytes: int, weight_bytes: int = 0) -> None:
-        """`weight_bytes` are those of all workers that share the memory, if there are several."""
+        """Refuses a context or weights that cannot fit. `weight_bytes` are of all workers that share the memory."""
         weight_bytes = weight_bytes or self.weight_bytes
-        wanted, longest = self.config.model.max_model_len, self.shape.context_len
-        if wanted != "auto" and wanted > longest:
-            raise ConfigError(f"model.max_model_len is {wanted}, but the model's is {longest}")
-        if self.context_len > self._longest_step:
+        wanted = self.config.model.max_model_len
+        if wanted != "auto" and wanted > self.spec.context_len:
+            raise ConfigError(f"model.max_model_len is {wanted}, but the model's is {self.spec.context_len}")
+        if self.context_len > self._longest_prompt:
             raise ConfigError(
                 f"an encoder takes a text in one step, so raise scheduler.max_num_batched_tokens to {wanted}"
             )
         if weight_bytes >= available_bytes:
+            remedy = "a smaller model" if self.is_int8 else "model.quantization=int8 or a smaller model"
             raise NotEnoughMemory(
                 f"the weights need {format_bytes(weight_bytes)}, and {format_bytes(available_bytes)} of memory is "
-                "available for them. Use " + "model.quantization=int8 or " * (not self.is_int8) + "a smaller model."
+                f"available for them. Use {remedy}."
             )
 
     def cache(self, available_bytes: int) -> CacheSize:
-        """Takes its share of the memory that is available beside the weights."""
-        if (size_bytes := cache_bytes_on_cpu(self.config.cache.memory, available_bytes)) > available_bytes:
-            each = " for each worker" * (self.config.num_workers > 1)
+        """Sizes the cache on a CPU, given the memory that is available beside the weights."""
+        size_bytes = cache_bytes_on_cpu(self.config.cache.memory, available_bytes)
+        if size_bytes > available_bytes:
+            each = " for each worker" if self.config.num_workers > 1 else ""
             raise NotEnoughMemory(
                 f"cache.memory is {format_bytes(size_bytes)}, but the weights leave only "
                 f"{format_bytes(available_bytes)}{each}. Lower it, or give a share such as cache.memory=50%."
@@ -160,8 +163,10 @@ class Footprint:
         return self._in_blocks(size_bytes)
 
     def cache_on_gpu(self, gpu: GpuMemory) -> CacheSize:
+        """Sizes the cache on a GPU, given what the engine takes beside it."""
         memory = self.config.cache.memory
-        size_bytes, beside = cache_bytes_on_gpu(memory, gpu), format_bytes(gpu.beside_cache_bytes)
+        size_bytes = cache_bytes_on_gpu(memory, gpu)
+        beside = format_bytes(gpu.beside_cache_bytes)
         allowed = f"cache.memory={memory} gives the engine {format_bytes(size_bytes + gpu.beside_cache_bytes)}"
         if size_bytes + gpu.beside_cache_bytes > gpu.free_bytes:
             raise NotEnoughMemory(
@@ -176,31 +181,36 @@ class Footprint:
         return self._in_blocks(size_bytes)
 
     def _in_blocks(self, size_bytes: int) -> CacheSize:
-        cache, wanted, block_bytes = self.config.cache, self.config.model.max_model_len, self.block_bytes
-        num_blocks, groups, context_len = size_bytes // block_bytes, self.groups, self.context_len
-        if not (tokens := groups.longest(num_blocks, cache.block_size, context_len)):
-            least = block_bytes * groups.count
+        cache = self.config.cache
+        is_auto = self.config.model.max_model_len == "auto"
+        num_blocks = size_bytes // self.block_bytes
+        longest = self.groups.longest(num_blocks, cache.block_size, self.context_len)
+        if not longest:
+            least = self.block_bytes * self.groups.count
             raise ConfigError(f"cache.memory={cache.memory} is {size_bytes} bytes, and one block takes {least}")
-        problem = f"KV cache holds {tokens} tokens, fewer than the context of {context_len}"
-        if context_len > tokens and wanted != "auto":
-            raise ConfigError(f"the {problem}. Raise cache.memory or lower model.max_model_len.")
-        notes = (f"The {problem}; raise cache.memory to serve longer requests.",) * (context_len > tokens)
-        if self.shape.context_len > context_len and wanted == "auto":
-            notes += (
-                f"Texts are limited to scheduler.max_num_batched_tokens, {context_len}, since each takes one step.",
+        notes = []
+        if longest < self.context_len:
+            problem = f"KV cache holds {longest} tokens, fewer than the context of {self.context_len}"
+            if not is_auto:
+                raise ConfigError(f"the {problem}. Raise cache.memory or lower model.max_model_len.")
+            notes.append(f"The {problem}; raise cache.memory to serve longer requests.")
+        if is_auto and self.context_len < self.spec.context_len:
+            notes.append(
+                f"Texts are limited to scheduler.max_num_batched_tokens, {self.context_len}, since each takes one step."
             )
         return CacheSize(
-            num_blocks, num_blocks * block_bytes, num_blocks // groups.count * cache.block_size, tokens, notes
+            num_blocks=num_blocks,
+            max_model_len=longest,
+            size_bytes=num_blocks * self.block_bytes,
+            tokens=num_blocks // self.groups.count * cache.block_size,
+            notes=tuple(notes),
         )
 
     @property
-    def _longest_step(self) -> int:
-        return 1 << 62 if self.shape.is_causal else self.config.scheduler.max_num_batched_tokens
+    def _longest_prompt(self) -> int:
+        """An encoder takes a text in one step."""
+        return sys.maxsize if self.spec.is_causal else self.config.scheduler.max_num_batched_tokens
 
     @property
     def _parameter_bytes(self) -> int:
-        return 1 if self.is_int8 else self._value_bytes
-
-    @property
-    def _value_bytes(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        return 1 if self.is_int8 else dtype_bytes(self.dtype)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tune.engine.config.schema import DeviceConfig, EngineConfig
 from tune.engine.errors import ConfigError
+from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import split
 from tune.engine.protocol import LocalRank
 from tune.kernels import host
@@ -117,7 +118,7 @@ def native_level(isa: str) -> str:
     return str(levels[0]) if isa == "auto" else isa
 
 
-def check_backend(config: EngineConfig, dtype: str, head_size: int) -> None:
+def check_backend(config: EngineConfig, dtype: str, model: ModelSpec) -> None:
     """Refuses what the backend that would be chosen here cannot do."""
     gpu = choose_gpu(config.device, [])
     if backend_of(config.device, bool(gpu)) != "triton":
@@ -127,11 +128,13 @@ def check_backend(config: EngineConfig, dtype: str, head_size: int) -> None:
             native_level(config.device.isa)
     elif not gpu and dtype == "bfloat16":
         raise ConfigError("Triton's interpreter is wrong in bfloat16; use model.dtype=float32 or float16")
-    elif head_size % 2 or head_size > MAX_HEAD_SIZE:
-        raise ConfigError(
-            f"the Triton kernels need an even head size of at most {MAX_HEAD_SIZE}; got {head_size}. "
-            "device.backend=reference runs any shape."
-        )
+    else:
+        for head_size in {layer.mixer.head_size for layer in model.layers}:
+            if head_size % 2 or head_size > MAX_HEAD_SIZE:
+                raise ConfigError(
+                    f"the Triton kernels need an even head size of at most {MAX_HEAD_SIZE}; got {head_size}. "
+                    "device.backend=reference runs any shape."
+                )
 
 
 def obstacle(gpu: Gpu, needs_triton: bool = True) -> str | None:

@@ -1,51 +1,70 @@
 """Drafts with heads that read the target's hidden states: EAGLE and Medusa."""
 
 from tune.engine.config.schema import SpeculativeConfig
-from tune.engine.core.pacing import Offer
+from tune.engine.core.draft_lengths import DraftOffer
 from tune.engine.core.request import Request
-from tune.engine.core.scheduler import Plan
-from tune.engine.core.speculation import Proposer, Wish
-from tune.engine.protocol import Chunk, Drafter
-from tune.engine.speculative.rounds import draft, drafting
+from tune.engine.core.scheduler import ScheduledBatch
+from tune.engine.core.speculation import DraftRequest, Proposer
+from tune.engine.protocol import Chunk, Drafter, Step
+from tune.engine.speculative.rounds import draft_sampling, run_rounds
 
 
 class HeadsProposer(Proposer):
-    """At each position the heads get the target's state there, and the token after it. They use the target's blocks.
+    """The core's half of draft heads, which use the target's blocks.
 
-    So the end of a block's EAGLE cache depends on the token after the block, and a prefix hit gives up its last one.
+    At each position the heads get the target's state there, and the token after it. So the end of a block's EAGLE cache
+    depends on the token after the block, and a prefix hit gives up its last block.
     """
 
     follows_every_step = True
 
     def __init__(self, settings: SpeculativeConfig, drafter: Drafter) -> None:
-        self.hit_blocks_dropped = int(settings.method == "eagle")
-        self._drafter, self._shares_noise = drafter, not settings.rejects
-        self._followed: dict[Request, int] = {}  # the positions up to the one whose state the heads hold
+        self.hit_blocks_dropped = 1 if settings.method == "eagle" else 0
+        self._drafter = drafter
+        self._shares_noise = not settings.rejects
+        self._num_followed: dict[Request, int] = {}  # the positions up to the one whose state the heads hold
 
-    def offer(self, request: Request) -> Offer | None:
-        return Offer(self._drafter.depth) if self._followed.get(request) == len(request.tokens) - 1 else None
+    def offer(self, request: Request) -> DraftOffer | None:
+        is_up_to_date = self._num_followed.get(request) == len(request.tokens) - 1
+        return DraftOffer(self._drafter.depth) if is_up_to_date else None
 
-    def propose(self, wishes: list[Wish]) -> list[list[int]]:
+    def propose(self, wanted: list[DraftRequest]) -> list[list[int]]:
         firsts = [
-            Chunk(chunk.row, chunk.start - 1, chunk.token_ids[:1], 1, chunk.first_new_block, chunk.new_block_ids, None)
-            for _, chunk, _ in wishes
+            Chunk(
+                row=chunk.row,
+                start=chunk.start - 1,
+                token_ids=chunk.token_ids[:1],
+                num_logits=1,
+                new_blocks=chunk.new_blocks,
+            )
+            for _, chunk, _ in wanted
         ]
-        return draft(self._drafter, firsts, [wish.length for wish in wishes])
+        return run_rounds(self._drafter, firsts, [each.length for each in wanted])
 
-    def observe(self, plan: Plan) -> None:
-        """Requests that have just ended count too, since their blocks are published."""
-        step, sources, first = [], list[int](), 0
-        for request, chunk in plan:
-            count = request.num_computed - chunk.start
-            tokens = request.tokens[chunk.start + 1 : request.num_computed + 1]
-            tokens += [0] * (count - len(tokens))  # if it ended without a token
-            sampling = chunk.sampling and drafting(chunk.sampling, self._shares_noise)
-            step.append(Chunk(chunk.row, chunk.start, tokens, 0, chunk.first_new_block, chunk.new_block_ids, sampling))
-            sources += range(first, first + count)
+    def observe(self, batch: ScheduledBatch) -> None:
+        """Shows the heads what a step has committed. Requests that ended count too, as their blocks are published."""
+        chunks = []
+        sources: list[int] = []  # the indices, among the target's tokens, of those that were kept
+        first = 0
+        for request, chunk in batch:
+            num_kept = request.num_computed - chunk.start
+            next_tokens = request.tokens[chunk.start + 1 : request.num_computed + 1]
+            next_tokens += [0] * (num_kept - len(next_tokens))  # if it ended without a token
+            chunks.append(
+                Chunk(
+                    row=chunk.row,
+                    start=chunk.start,
+                    token_ids=next_tokens,
+                    num_logits=0,
+                    new_blocks=chunk.new_blocks,
+                    sampling=draft_sampling(chunk.sampling, self._shares_noise) if chunk.sampling else None,
+                )
+            )
+            sources += range(first, first + num_kept)
             first += len(chunk.token_ids)
-            if count and request.row is not None:
-                self._followed[request] = request.num_computed
-        self._drafter.follow(step, sources)
+            if num_kept and request.row is not None:
+                self._num_followed[request] = request.num_computed
+        self._drafter.follow(Step(chunks), sources)
 
     def release(self, request: Request) -> None:
-        self._followed.pop(request, None)
+        self._num_followed.pop(request, None)

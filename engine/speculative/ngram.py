@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tune.engine.core.pacing import Offer
+from tune.engine.core.draft_lengths import DraftOffer
 from tune.engine.core.request import Request
-from tune.engine.core.speculation import Proposer, Wish
+from tune.engine.core.speculation import DraftRequest, Proposer
 
 _INDEXED_PER_STEP = 1024  # tokens; a long prompt takes a few steps, and stalls none
 _SURE_LENGTH = 16  # a longer match is no better a sign
@@ -25,7 +25,7 @@ class NgramProposer(Proposer):
         self._lengths = range(longest, shortest - 1, -1)
         self._indexes = defaultdict[Request, _Index](_Index)
 
-    def offer(self, request: Request) -> Offer | None:
+    def offer(self, request: Request) -> DraftOffer | None:
         index, tokens = self._indexes[request], request.tokens
         end = min(len(tokens), index.end + _INDEXED_PER_STEP)
         for length in self._lengths:
@@ -37,13 +37,13 @@ class NgramProposer(Proposer):
                 index.match = match
                 while length < min(match, _SURE_LENGTH) and tokens[match - length - 1] == tokens[-length - 1]:
                     length += 1
-                return Offer(_ANY_NUMBER, kind=length if length < 4 else 1 + length.bit_length())
+                return DraftOffer(_ANY_NUMBER, kind=length if length < 4 else 1 + length.bit_length())
         return None
 
-    def propose(self, wishes: list[Wish]) -> list[list[int]]:
+    def propose(self, wanted: list[DraftRequest]) -> list[list[int]]:
         """Text that runs into the present repeats."""
-        starts = (self._indexes[wish.request].match for wish in wishes)
-        return [(request.tokens[at : at + n] * n)[:n] for (request, _, n), at in zip(wishes, starts, strict=True)]
+        starts = (self._indexes[each.request].match for each in wanted)
+        return [(request.tokens[at : at + n] * n)[:n] for (request, _, n), at in zip(wanted, starts, strict=True)]
 
     def release(self, request: Request) -> None:
         self._indexes.pop(request, None)

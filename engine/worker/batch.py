@@ -6,109 +6,131 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tune.engine.config.schema import EngineConfig
-from tune.engine.protocol import LAST_DRAWN, EngineInfo, Step
-from tune.engine.worker.sampling_batch import Draws
+from tune.engine.kv_cache.spec import num_blocks_for
+from tune.engine.protocol import LAST_SAMPLED, EngineInfo, Step
+from tune.engine.worker.sampling_batch import SamplingBuffers
 from tune.engine.worker.upload import ALIGNMENT, Upload
 from tune.kernels.device import Device
 from tune.kernels.interface import MAX_PADDING, TokenBatch
 
 
-def padded(count: int, ladder: Sequence[int]) -> int:
-    """Returns the first size on the ladder that holds `count` rows; or beyond the ladder, `count`."""
-    rung = bisect.bisect_left(ladder, count)
-    return ladder[rung] if rung < len(ladder) else count
+def padded(count: int, capture_sizes: Sequence[int]) -> int:
+    """Returns the first capture size that holds `count` rows; or, beyond them all, `count`."""
+    index = bisect.bisect_left(capture_sizes, count)
+    return capture_sizes[index] if index < len(capture_sizes) else count
 
 
 class InputBatch:
-    """A step is one upload. The block tables stay on the device, and get only their new entries.
+    """The inputs of the forward pass, in buffers that never move, so that a captured step can read them.
 
-    Padding is one more request. It has the last row of the tables, in which every entry is a spare block:
-    the one after those that the core knows of.
+    A step is one upload. The block tables stay on the device, and get only their new entries. Padding is one more
+    request: it has the tables' last row, in which every entry is the spare block.
+
+    A sample is for the position that lies `sample_lead` after that of its token.
     """
 
     def __init__(
-        self, device: Device, config: EngineConfig, info: EngineInfo, ladder: Sequence[int] = (), lead: int = 1
+        self,
+        device: Device,
+        config: EngineConfig,
+        info: EngineInfo,
+        capture_sizes: Sequence[int] = (),
+        sample_lead: int = 1,
     ) -> None:
-        """A draw is for the position that lies `lead` after its token's."""
-        max_tokens, max_requests = config.scheduler.max_num_batched_tokens, config.scheduler.max_num_seqs
-        self.max_positions = max(info.max_model_len, MAX_PADDING)
-        max_blocks, spare_block = -(-self.max_positions // info.block_size), info.num_blocks
-        self._ladder, self._lead, self._padding_row, self._max_blocks = ladder, lead, max_requests, max_blocks
-        entry_words = 2 * max_requests * max_blocks * info.groups.count
+        max_tokens = config.scheduler.max_num_batched_tokens
+        max_requests = config.scheduler.max_num_seqs
+        self._capture_sizes = capture_sizes
+        self._sample_lead = sample_lead
+        self._padding_row = max_requests
+        self._max_blocks = num_blocks_for(max(info.max_model_len, MAX_PADDING), info.block_size)
+
+        entry_words = 2 * max_requests * self._max_blocks * info.groups.count
         own_bytes = 4 * (4 * max_tokens + max_requests + 1 + entry_words) + 6 * ALIGNMENT
-        upload = self._upload = Upload(device, own_bytes + Draws.upload_bytes(config.max_draws))
-        self._token_ids, self._positions, self._table_rows = (upload.take(torch.int32, max_tokens) for _ in range(3))
-        self._rope_rows = upload.take(torch.int32, max_tokens) if info.short_rope_len else None
-        self.draws = Draws(upload, device, max_requests, config.max_draws)
+        upload = self._upload = Upload(device, own_bytes + SamplingBuffers.upload_bytes(config.max_draws))
+        self._token_ids = upload.take(torch.int32, max_tokens)
+        self._cache_positions = upload.take(torch.int32, max_tokens)
+        self._rope_rows = upload.take(torch.int32, max_tokens)
+        self._table_rows = upload.take(torch.int32, max_tokens)
+        self.sampling = SamplingBuffers(upload, device, max_requests, config.max_draws)
         self._adapter_slots = upload.take(torch.int32, max_requests + 1)
         self._adapter_slots.host[:] = -1
-        self._new_entries = upload.take(torch.int32, entry_words)  # pairs of a place in the tables and a block
-        # Each group's table starts on an aligned address.
-        self._table_words = -(-(max_requests + 1) * max_blocks // ALIGNMENT) * ALIGNMENT
-        self._entries = torch.full(
-            (info.groups.count, self._table_words), spare_block, dtype=torch.int32, device=device.place
-        )
-        self._tables = [each[: (max_requests + 1) * max_blocks].view(-1, max_blocks) for each in self._entries]
+        self._new_entries = upload.take(torch.int32, entry_words)  # indices into the tables, then their blocks
 
-    def fill(self, step: Step, least: int = 0) -> int:
-        """Returns the number of tokens, with padding to at least so many."""
-        token_ids, positions, rows, drawing, places, blocks = (list[int]() for _ in range(6))
-        for chunk in step:
+        # [group, row × block]. Each group's table starts on an aligned address.
+        table_words = (max_requests + 1) * self._max_blocks
+        self._group_stride = -(-table_words // ALIGNMENT) * ALIGNMENT
+        spare_block = info.num_blocks
+        self._all_tables = torch.full(
+            (info.groups.count, self._group_stride), spare_block, dtype=torch.int32, device=device.place
+        )
+        self._tables = [each[:table_words].view(-1, self._max_blocks) for each in self._all_tables]
+
+    def fill(self, step: Step, min_tokens: int = 0) -> int:
+        """Uploads a step. Returns its number of tokens, with padding to a capture size and to `min_tokens`."""
+        token_ids: list[int] = []
+        positions: list[int] = []
+        rope_rows: list[int] = []
+        rows: list[int] = []
+        sampled: list[int] = []  # the indices of the tokens after which one is sampled
+        for chunk in step.chunks:
             if chunk.sampling is not None:
-                self.draws.admit(chunk.row, chunk.sampling)
+                self.sampling.admit(chunk.row, chunk.sampling)
                 self._adapter_slots.host[chunk.row] = chunk.adapter[0] if chunk.adapter else -1
-            if chunk.new_block_ids:
-                first, groups = chunk.row * self._max_blocks, len(self._tables)
-                entries = range(chunk.first_new_block, chunk.first_new_block + len(chunk.new_block_ids))
-                places += [entry % groups * self._table_words + first + entry // groups for entry in entries]
-                blocks += chunk.new_block_ids
+            length = len(chunk.token_ids)
+            first_rope_row = chunk.start + chunk.rope_offset
             token_ids += chunk.token_ids
-            positions += range(chunk.start, chunk.start + len(chunk.token_ids))
-            rows += [chunk.row] * len(chunk.token_ids)
-            drawing += range(len(rows) - chunk.num_logits, len(rows))
-        count = padded(max(len(rows), least), self._ladder)
-        padding = count - len(rows)
-        self._token_ids.host[:count] = token_ids + [0] * padding
-        self._positions.host[:count] = [*positions, *(range(padding) if padding < MAX_PADDING else [0] * padding)]
-        self._table_rows.host[:count] = rows + [self._padding_row] * padding
-        if self._rope_rows:
-            self._fill_rope_rows(self._rope_rows.host, step, count)
-        indices = np.array(drawing, np.intp)
-        self.draws.fill(indices, self._table_rows.host[indices], self._positions.host[indices] + self._lead)
-        self._send(places, blocks)
-        if LAST_DRAWN in token_ids:
+            positions += range(chunk.start, chunk.start + length)
+            rope_rows += range(first_rope_row, first_rope_row + length)
+            rows += [chunk.row] * length
+            sampled += range(len(rows) - chunk.num_logits, len(rows))
+
+        count = padded(max(len(rows), min_tokens), self._capture_sizes)
+        zeros = [0] * (count - len(rows))
+        # Padding looks like a short prompt. More of it comes only with expert parallelism, and stays at position 0.
+        padding_positions = list(range(len(zeros))) if len(zeros) < MAX_PADDING else zeros
+        self._token_ids.host[:count] = token_ids + zeros
+        self._cache_positions.host[:count] = positions + padding_positions
+        self._rope_rows.host[:count] = rope_rows + zeros
+        self._table_rows.host[:count] = rows + [self._padding_row] * len(zeros)
+        indices = np.array(sampled, np.intp)
+        sample_positions = self._cache_positions.host[indices] + self._sample_lead
+        self.sampling.fill(indices, self._table_rows.host[indices], sample_positions)
+
+        self._send_with_new_blocks(step)
+        if LAST_SAMPLED in token_ids:
             ids = self._token_ids.device[:count]
-            torch.where(ids == LAST_DRAWN, self.draws.last_drawn(self._table_rows.device[:count]), ids, out=ids)
+            last_sampled = self.sampling.last_drawn(self._table_rows.device[:count])
+            torch.where(ids == LAST_SAMPLED, last_sampled, ids, out=ids)
         return count
 
     def tokens(self, count: int) -> tuple[Tensor, list[TokenBatch]]:
-        """Returns their ids, and a batch for each cache group."""
-        token_ids, positions, rows = (
-            each.device[:count] for each in (self._token_ids, self._positions, self._table_rows)
+        """Returns the ids of the first `count` tokens, and a batch for each cache group."""
+        first = TokenBatch(
+            positions=self._cache_positions.device[:count],
+            rope_rows=self._rope_rows.device[:count],
+            table_rows=self._table_rows.device[:count],
+            block_tables=self._tables[0],
+            adapter_slots=self._adapter_slots.device,
+            padding_row=self._padding_row,
         )
-        rope_rows = self._rope_rows.device[:count] if self._rope_rows else None
-        slots = self._adapter_slots.device
-        first = TokenBatch(positions, rows, self._tables[0], {}, slots, self._padding_row, rope_rows)
-        return token_ids, [replace(first, block_tables=tables) for tables in self._tables]
+        return self._token_ids.device[:count], [replace(first, block_tables=table) for table in self._tables]
 
-    def _fill_rope_rows(self, rope_rows: NDArray[np.int32], step: Step, count: int) -> None:
-        """In the table, the rows for short sequences follow those of all positions."""
-        rope_rows[:count] = self._positions.host[:count]
-        first = 0
-        for chunk in step:
-            end = first + len(chunk.token_ids)
-            if chunk.has_short_rope:
-                rope_rows[first:end] += self.max_positions
-            first = end
-
-    def _send(self, places: list[int], blocks: list[int]) -> None:
-        entries, words = self._new_entries, 2 * len(blocks)
-        if blocks:
-            entries.host[:words] = places + blocks
-        self._upload.send(spare_bytes=entries.host[words:].nbytes)
-        if blocks:
-            self._entries.view(-1)[entries.device[: len(blocks)]] = entries.device[len(blocks) : words]
+    def _send_with_new_blocks(self, step: Step) -> None:
+        """Sends the upload, and has the device write the step's new entries into its block tables."""
+        indices: list[int] = []
+        block_ids: list[int] = []
+        for chunk in step.chunks:
+            for new in chunk.new_blocks:
+                first = new.group * self._group_stride + chunk.row * self._max_blocks + new.first_index
+                indices += range(first, first + len(new.block_ids))
+                block_ids += new.block_ids
+        entries = self._new_entries
+        count = len(block_ids)
+        if count:
+            entries.host[: 2 * count] = indices + block_ids
+        self._upload.send(spare_bytes=entries.host[2 * count :].nbytes)
+        if count:
+            self._all_tables.view(-1)[entries.device[:count]] = entries.device[count : 2 * count]

@@ -1,4 +1,4 @@
-"""Gives a worker's caches a connector, under names that keep all other numerics apart."""
+"""Connects a worker's KV cache to the store, under keys that no engine with other numerics would use."""
 
 import functools
 from pathlib import Path
@@ -11,10 +11,11 @@ from tune.engine.kv_transfer.connector_worker import KvConnectorWorker
 from tune.engine.kv_transfer.store import open_store
 from tune.engine.models.drafts import files
 from tune.engine.models.loading import checkpoint_files, hub
-from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
-from tune.engine.worker.assembly import Worker
 from tune.engine.worker.drafters import HeadsDrafter
+from tune.engine.worker.kv_cache import KvCache
+from tune.engine.worker.worker import Worker
 from tune.kernels.interface import Ops
 
 
@@ -22,25 +23,39 @@ def connect(
     config: EngineConfig,
     folder: Path | None,
     draft: files.DraftFiles | None,
-    model: Architecture,
+    model: ModelSpec,
     shard: Shard,
     worker: Worker,
     ops: Ops,
 ) -> KvConnectorWorker:
-    is_dummy = not folder or config.model.load_format == "dummy"
-    weights = entries.identity_of(folder, checkpoint_files.weight_files(folder)) if folder and not is_dummy else None
+    """The facts that name the entries are part of their stored format: any change makes stored entries unreachable."""
+    if folder and config.model.load_format != "dummy":
+        weights = entries.identity_of(folder, checkpoint_files.weight_files(folder))
+    else:
+        weights = hub.read_config(config.model, folder)
     space_of = functools.partial(
         entries.space_of,
-        weights or hub.read_config(config.model, folder),
-        [ops.numerics, worker.runner.info.dtype, sorted({pool.tensor for pool in config.pools})],
+        weights,
+        [ops.numerics, worker.info.dtype, sorted({pool.tensor for pool in config.pools})],
         config.cache.block_size,
-        model.rope and model.rope.frequencies,  # LongRoPE's depend on model.max_model_len
+        _rope_frequencies(model),
     )
-    space, (_, heads) = space_of(list(shard.layers(model.layers))), shard.heads(model.heads, model.kv_heads)
-    parts = [Layers(space, heads, list(map(ops.blocks, worker.runner.kv.caches)))]
-    # A draft model has blocks of its own, and catches up by itself.
-    if isinstance(worker.drafter, HeadsDrafter) and worker.drafter.kv and draft and draft.shape:
+    space = space_of(list(shard.layers(model.num_layers)))
+    parts = [_layers(space, model, shard, worker.runner.kv_cache, ops)]
+    # EAGLE's cache shares the target's blocks. A draft model has blocks of its own, and catches up by itself.
+    if isinstance(worker.drafter, HeadsDrafter) and draft and draft.spec:
         space = space_of(entries.identity_of(draft.folder, files.weight_files(draft.folder)))
-        _, heads = shard.of_draft.heads(draft.shape.heads, draft.shape.kv_heads)
-        parts.append(Layers(space, heads, list(map(ops.blocks, worker.drafter.kv.caches))))
+        parts.append(_layers(space, draft.spec, shard.of_draft, worker.drafter.kv_cache, ops))
     return KvConnectorWorker(Blocks(parts), open_store(config), ops.device, parse_duration_s(config.kv_store.timeout))
+
+
+def _rope_frequencies(model: ModelSpec) -> tuple[float, ...] | None:
+    """Returns those of the model's main rope. They depend on model.max_model_len under LongRoPE."""
+    rope = model.main_rope
+    return rope.frequencies if rope else None
+
+
+def _layers(space: bytes, model: ModelSpec, shard: Shard, cache: KvCache, ops: Ops) -> Layers:
+    attention = model.layers[0].mixer
+    _, kv_heads = shard.heads(attention.heads, attention.kv_heads)
+    return Layers(space, kv_heads, [ops.blocks(tensor) for tensor in cache.tensors])

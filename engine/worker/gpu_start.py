@@ -8,7 +8,8 @@ from subprocess import CalledProcessError
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import EngineError, NotEnoughMemory
-from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.layer import LayerSpec, MlpSpec
+from tune.engine.models.spec.model import ModelSpec
 from tune.kernels.gpu import selfcheck
 from tune.kernels.interface import Ops
 from tune.kernels.reference import ReferenceBackend
@@ -50,23 +51,21 @@ def explained(doing: str, advice: str) -> Iterator[None]:
         raise
 
 
-def check_kernels(ops: Ops, model: Architecture, config: EngineConfig) -> None:
+def check_kernels(ops: Ops, model: ModelSpec, config: EngineConfig) -> None:
+    """Compares the Triton kernels with the reference backend, at this model's sizes."""
     if isinstance(ops, ReferenceBackend):
         return
-    beyond_llama = any(
-        (
-            model.norm != "rms",
-            model.activation != "silu",
-            model.head_norms,
-            model.window,
-            model.mixture,
-            config.lora.slots,
-        )
-    )
-    heads = (model.heads, model.kv_heads, model.head_size)
-    sizes = selfcheck.Sizes(model.width, *heads, config.cache.block_size, model.vocab_size, beyond_llama)
+    attention = model.layers[0].mixer
+    beyond_llama = bool(config.lora.slots) or not all(map(_needs_only_a_llamas_kernels, model.layers))
+    heads = (attention.heads, attention.kv_heads, attention.head_size)
+    sizes = selfcheck.Sizes(model.hidden_size, *heads, config.cache.block_size, model.vocab_size, beyond_llama)
     if wrong := [name for name, error in selfcheck.errors(ops, sizes).items() if error > selfcheck.TOLERANCE]:
         raise EngineError(
             f"the Triton kernels failed their self-check ({', '.join(wrong)}). Run with device.type=cuda "
             "device.backend=reference, and report this with your GPU and the versions of torch and Triton."
         )
+
+
+def _needs_only_a_llamas_kernels(layer: LayerSpec) -> bool:
+    has_silu_mlp = isinstance(layer.feed_forward, MlpSpec) and layer.feed_forward.activation == "silu"
+    return has_silu_mlp and layer.norm.kind == "rms" and not layer.mixer.qk_norm and not layer.mixer.window

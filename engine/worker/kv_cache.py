@@ -1,24 +1,36 @@
-"""A model's KV caches and rope tables on one worker, and which layer uses which."""
+"""A model's KV cache tensors and rope tables on one worker, and which layer uses which."""
 
 from collections.abc import Sequence
 
-from tune.engine.models.layers.blocks import Context
-from tune.engine.models.spec.architecture import Architecture
-from tune.engine.models.spec.shard import Shard
+from tune.engine.models.layers.interface import CachedLayers, LayerInputs
 from tune.engine.protocol import EngineInfo
 from tune.kernels.interface import CacheShape, Ops, TokenBatch
 
 
 class KvCache:
-    def __init__(self, model: Architecture, shard: Shard, info: EngineInfo, ops: Ops, positions: int) -> None:
-        own, layers = shard.part_of(model), shard.layers(model.layers)
-        shape = CacheShape(info.num_blocks + 1, info.block_size, own.kv_heads, own.head_size)  # one is for padding
-        self.caches = [ops.cache(shape) for _ in range(info.groups.num_caches(model, layers))]
-        self._places, ropes = info.groups.places(model, layers), list(map(model.rope_of, layers))
-        tables = {rope: ops.vector(rope.table(positions)) if rope else None for rope in set(ropes)}
-        self._ropes = [tables[rope] for rope in ropes]
+    """The memory behind the core's block ids. It has one more block than the core knows of, for a step's padding."""
 
-    def contexts(self, batches: Sequence[TokenBatch]) -> list[Context]:
-        """Takes a batch for each group, and returns a context for each layer."""
-        layers = zip(self._places, self._ropes, strict=True)
-        return [Context(batches[group], self.caches[cache], rope) for (group, cache), rope in layers]
+    def __init__(self, model: CachedLayers, info: EngineInfo, ops: Ops) -> None:
+        specs = model.cache_specs()
+        self.tensors = [
+            ops.cache(
+                CacheShape(
+                    num_blocks=info.num_blocks + 1,
+                    block_size=info.block_size,
+                    kv_heads=spec.kv_heads,
+                    head_size=spec.head_size,
+                )
+            )
+            for spec in info.groups.tensors(specs, model.layer_range)
+        ]
+        self._slots = info.groups.slots(specs, model.layer_range)
+        ropes = model.ropes()[model.layer_range.start : model.layer_range.stop]
+        tables = {rope: ops.vector(rope.table(info.max_model_len)) for rope in set(ropes) if rope}
+        self._rope_tables = [tables[rope] if rope else None for rope in ropes]
+
+    def layer_inputs(self, batches: Sequence[TokenBatch]) -> list[LayerInputs]:
+        """Takes a batch for each cache group, and returns the inputs of each of this worker's layers."""
+        return [
+            LayerInputs(batch=batches[slot.group], cache=self.tensors[slot.tensor], rope=rope)
+            for slot, rope in zip(self._slots, self._rope_tables, strict=True)
+        ]

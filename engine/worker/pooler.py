@@ -20,7 +20,7 @@ class Pooler:
     def pool(self, step: Step, states: Tensor) -> Callable[[], dict[int, bytes]]:
         """The function that it returns waits for the embeddings so far, by the chunk's index."""
         vectors, first = dict[int, Tensor](), 0
-        for index, chunk in enumerate(step):
+        for index, chunk in enumerate(step.chunks):
             if chunk.embeds:
                 vectors[index] = self._take(chunk, states[first : first + len(chunk.token_ids)]).float()
             first += len(chunk.token_ids)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.protocol import Step
-from tune.engine.worker.sampling_batch import Draws
+from tune.engine.worker.sampling_batch import SamplingBuffers
 from tune.kernels import noise
 from tune.kernels.interface import Ops, SamplingBatch
 
@@ -31,7 +31,7 @@ class Rejection:
         # The distribution that each request's drafts came from, by position.
         self._drafted = ops.device.reserve((config.scheduler.max_num_seqs * self._most, vocab_size), torch.float32)
 
-    def note(self, step: Step, draws: Draws, logits: Tensor, token_ids: Tensor) -> Tensor:
+    def note(self, step: Step, draws: SamplingBuffers, logits: Tensor, token_ids: Tensor) -> Tensor:
         """Reviews the drafter's draws."""
         if draws.is_random.any():
             self._drafted[self._slots(draws, slice(None))] = self._ops.probabilities(
@@ -39,10 +39,12 @@ class Rejection:
             )
         return token_ids
 
-    def verify(self, step: Step, draws: Draws, logits: Tensor, token_ids: Tensor) -> Tensor:
+    def verify(self, step: Step, draws: SamplingBuffers, logits: Tensor, token_ids: Tensor) -> Tensor:
         """Reviews the target's draws. A greedy one needs no change."""
         # What each draw's chunk has in its place: a draft, or after the last of them nothing.
-        following = np.array([t for c in step if c.num_logits for t in (*c.token_ids[1 : c.num_logits], -1)], np.int64)
+        following = np.array(
+            [t for c in step.chunks if c.num_logits for t in (*c.token_ids[1 : c.num_logits], -1)], np.int64
+        )
         if not len(chosen := np.flatnonzero((following >= 0) & draws.is_random)):
             return token_ids
         at, drafts = self._device.send(chosen), self._device.send(following[chosen])
@@ -59,5 +61,5 @@ class Rejection:
         others = torch.where(others < 0, token_ids.index_select(0, at), others)
         return token_ids.index_copy(0, at, torch.where(is_accepted, drafts.int(), others))
 
-    def _slots(self, draws: Draws, which: NDArray[np.intp] | slice) -> Tensor:
+    def _slots(self, draws: SamplingBuffers, which: NDArray[np.intp] | slice) -> Tensor:
         return self._device.send(draws.rows[which] * self._most + draws.positions[which] % self._most)

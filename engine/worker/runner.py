@@ -1,4 +1,4 @@
-"""Runs a model over steps."""
+"""The model runner, which runs one worker's shard of a model over steps."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tune.engine.config.schema import EngineConfig
-from tune.engine.models.layers.transformer import Transformer
+from tune.engine.models.layers.interface import Model
+from tune.engine.models.lora.bank import AdapterBank
 from tune.engine.protocol import ChunkResult, EngineInfo, LogitsEdits, Step, StepResult
 from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.kv_cache import KvCache
@@ -18,12 +19,12 @@ from tune.kernels.interface import Ops
 
 
 def eager(step: Program[Result], *_: object) -> Program[Result]:
-    """Stands in for a backend's capture."""
+    """Takes the place of a backend's `capture`, and captures nothing."""
     return step
 
 
 class Relay(Protocol):
-    """Carries states from stage to stage, in the order of the steps."""
+    """The link between pipeline stages, which carries hidden states in the order of the steps."""
 
     def receive(self, states: Tensor) -> None: ...
 
@@ -32,9 +33,11 @@ class Relay(Protocol):
 
 
 class ModelRunner:
-    """`states` are the final hidden states and then those of `taps`. They start with the rows of the latest step.
+    """Runs a step in two calls: `forward` starts the model, and `sample` turns its hidden states into tokens.
 
-    In a pipeline, only the last stage has them, and samples. The others pass on the residual and the taps so far.
+    After `forward`, `states` has the final hidden states and then the inputs of the layers in `taps`, which draft heads
+    read. They may have spare rows. In a pipeline, only the last stage has them, and samples. The others pass on the
+    residual and the taps so far.
     """
 
     states: list[Tensor]
@@ -43,66 +46,93 @@ class ModelRunner:
         self,
         config: EngineConfig,
         info: EngineInfo,
-        model: Transformer,
+        model: Model,
         ops: Ops,
+        *,
+        adapters: AdapterBank | None = None,
         taps: Sequence[int] = (),
         review: Review | None = None,
         relay: Relay | None = None,
     ) -> None:
-        self.info, self.device = info, ops.device
-        self._model, self._ops, self._taps, self._relay = model, ops, taps, relay
-        shape, max_tokens = model.shape, config.scheduler.max_num_batched_tokens
-        capture: Callable[..., Any] = eager if config.device.enforce_eager else ops.capture
-        ladder = [] if config.device.enforce_eager else ops.ladder(max_tokens)
-        self._inputs = InputBatch(ops.device, config, info, ladder)
-        self.kv = KvCache(shape, model.shard, info, ops, self._inputs.max_positions)
-        self._pooler = Pooler(info.pooling.mode, ops.device, config.scheduler.max_num_seqs, shape.width)
+        self.info = info
+        self.device = ops.device
         self.errors: dict[int, str] = {}  # of the latest step, by the chunk's index
-        self._entering = torch.zeros(1 + len(taps), max_tokens if relay else 0, shape.width, device=ops.device.place)
-        self._forward = capture(self._run_layers, max_tokens, ladder)
+        self._model = model
+        self._ops = ops
+        self._adapters = adapters
+        self._taps = taps
+        self._relay = relay
+        max_tokens = config.scheduler.max_num_batched_tokens
+        capture: Callable[..., Any] = eager if config.device.enforce_eager else ops.capture
+        capture_sizes = [] if config.device.enforce_eager else ops.ladder(max_tokens)
+        self._inputs = InputBatch(ops.device, config, info, capture_sizes)
+        self.kv_cache = KvCache(model, info, ops)
+        self._pooler = Pooler(info.pooling.mode, ops.device, config.scheduler.max_num_seqs, model.hidden_size)
+        # [the residual and then each tap, token, hidden size], from the stage before
+        received_rows = max_tokens if relay else 0
+        self._received = torch.zeros(1 + len(taps), received_rows, model.hidden_size, device=ops.device.place)
+        self._forward = capture(self._run_layers, max_tokens, capture_sizes)
         if model.has_head:
-            self.sampler = Sampler(ops, self._inputs.draws, self._run_head, capture, review)
+            self.sampler = Sampler(ops, self._inputs.sampling, self._run_head, capture, review)
 
-    def forward(self, step: Step, least_rows: int = 0) -> None:
+    def forward(self, step: Step, min_tokens: int = 0) -> None:
+        """Starts the model on a step, which it pads to `min_tokens` if replicas must run in lockstep."""
+        shard = self._model.shard
         with self.device.current():
-            if bank := self._model.adapters:
-                loads = ((index, bank.load(*chunk.adapter)) for index, chunk in enumerate(step) if chunk.adapter)
-                self.errors = {index: error for index, error in loads if error}
-            count, shard = self._inputs.fill(step, least_rows), self._model.shard
-            if self._relay and shard.stage:
-                for states in self._entering[:, :count]:
+            if self._adapters:
+                self.errors = _load_adapters(self._adapters, step)
+            count = self._inputs.fill(step, min_tokens)
+            if self._relay and not shard.is_first:
+                for states in self._received[:, :count]:
                     self._relay.receive(states)
             self.states = self._forward(count)
             if self._relay and not shard.is_last:
                 x, residual, *taps = (each[:count] for each in self.states)
-                for states in (residual + x, *(each.clone() for each in taps)):
-                    self._relay.send(states)
+                self._relay.send(residual + x)
+                for tap in taps:
+                    self._relay.send(tap.clone())
 
-    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
+    def sample(self, step: Step, edits: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
+        """Starts sampling and pooling, and returns a function that waits for each chunk's result."""
         if not self._model.shard.is_last:
             return list
         with self.device.current():
-            pooled = self._pooler.pool(step, self.states[0]) if any(chunk.embeds for chunk in step) else dict
-            drawn = self.sampler.sample(step, steers) if self._model.has_head else None
+            has_embeddings = any(chunk.embeds for chunk in step.chunks)
+            wait_for_embeddings = self._pooler.pool(step, self.states[0]) if has_embeddings else None
+            wait_for_tokens = self.sampler.sample(step, edits) if self._model.has_head else None
         errors = self.errors
 
-        def results() -> StepResult:
-            sampled = drawn() if drawn else [ChunkResult([]) for _ in step]
-            for index, embedding in pooled().items():
-                sampled[index].embedding = embedding
+        def wait() -> StepResult:
+            results = wait_for_tokens() if wait_for_tokens else [ChunkResult([]) for _ in step.chunks]
+            if wait_for_embeddings:
+                for index, embedding in wait_for_embeddings().items():
+                    results[index].embedding = embedding
             for index, error in errors.items():
-                sampled[index] = ChunkResult([], error=error)
-            return sampled
+                results[index] = ChunkResult([], error=error)
+            return results
 
-        return results
+        return wait
 
     def _run_layers(self, count: int) -> list[Tensor]:
-        model, (token_ids, batches), entering = self._model, self._inputs.tokens(count), self._entering[:, :count]
-        residual = entering[0] if model.shard.stage else model.embed(token_ids, batches[0])
-        x, tapped = model.forward(residual, self.kv.contexts(batches), self._taps)
-        taps = (tapped.get(layer, earlier) for layer, earlier in zip(self._taps, entering[1:], strict=True))
-        self.states = [model.norm(x, residual), *taps] if model.shard.is_last else [x, residual, *taps]
+        """The forward pass on `count` tokens, which the backend captures."""
+        model = self._model
+        token_ids, batches = self._inputs.tokens(count)
+        received = self._received[:, :count]
+        residual = model.embed(token_ids, batches[0]) if model.shard.is_first else received[0]
+        x, tapped = model.forward(residual, self.kv_cache.layer_inputs(batches), self._taps)
+        taps = [tapped.get(layer, earlier) for layer, earlier in zip(self._taps, received[1:], strict=True)]
+        self.states = [model.final_norm(x, residual), *taps] if model.shard.is_last else [x, residual, *taps]
         return self.states
 
     def _run_head(self, indices: Tensor) -> Tensor:
         return self._model.logits(self._ops.take_rows(self.states[0], indices))
+
+
+def _load_adapters(bank: AdapterBank, step: Step) -> dict[int, str]:
+    """Loads the adapters of the requests that join the batch. Returns why some failed, by the chunk's index."""
+    errors = {}
+    for index, chunk in enumerate(step.chunks):
+        error = bank.load(*chunk.adapter) if chunk.adapter else None
+        if error:
+            errors[index] = error
+    return errors

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from tune.engine.protocol import ChunkResult, LogitsEdits, Step, StepResult, TokenScore
-from tune.engine.worker.sampling_batch import Draws
+from tune.engine.worker.sampling_batch import SamplingBuffers
 from tune.engine.worker.upload import send_together
 from tune.kernels.device import Program
 from tune.kernels.interface import LogitsEditBatch, Ops
 
 # Takes a step, its draws, their logits and their tokens, and returns the tokens that count.
-Review = Callable[[Step, Draws, Tensor, Tensor], Tensor]
+Review = Callable[[Step, SamplingBuffers, Tensor, Tensor], Tensor]
 _AwaitedScores = Callable[[], list[TokenScore]]
 
 
@@ -27,7 +27,7 @@ class Sampler:
     def __init__(
         self,
         ops: Ops,
-        draws: Draws,
+        draws: SamplingBuffers,
         head: Callable[[Tensor], Tensor],
         capture: Callable[[Program[Tensor], int], Program[Tensor]],
         review: Review | None = None,
@@ -39,11 +39,11 @@ class Sampler:
 
     def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
         drawn = self._draw_all(step, steers) if self._draws.count else lambda: ([], {})
-        prompts = self._score_prompts(step) if any(chunk.targets for chunk in step) else []
+        prompts = self._score_prompts(step) if any(chunk.targets for chunk in step.chunks) else []
 
         def results() -> StepResult:
             (token_ids, scores), sampled, first = drawn(), [], 0
-            for chunk in step:
+            for chunk in step.chunks:
                 end = first + chunk.num_logits
                 own_scores = [scores[draw] for draw in range(first, end)] if first in scores else None
                 sampled.append(ChunkResult(token_ids[first:end], own_scores or None))
@@ -76,7 +76,7 @@ class Sampler:
     def _score_prompts(self, step: Step) -> list[tuple[int, list[_AwaitedScores]]]:
         """Comes after the draws, since it overwrites their indices."""
         prompts, first, most = [], 0, self._draws.capacity
-        for index, chunk in enumerate(step):
+        for index, chunk in enumerate(step.chunks):
             if targets := chunk.targets:
                 top, starts = self._draws.prompt_logprobs[chunk.row], range(0, len(targets), most)
                 prompts.append((index, [self._score_targets(first + i, targets[i : i + most], top) for i in starts]))

@@ -18,7 +18,7 @@ _SETTINGS = np.dtype(
 )
 
 
-class Draws:
+class SamplingBuffers:
     def __init__(self, upload: Upload, device: Device, max_requests: int, max_draws: int) -> None:
         self.count = 0
         self.rows = self.positions = np.zeros(0, np.int32)  # of each draw

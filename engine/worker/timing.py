@@ -1,54 +1,83 @@
-"""Times made-up steps, for the pacer. They all use block 0, which nobody holds yet."""
+"""Times made-up steps, from which the core decides how many tokens to draft. It imports no torch.
+
+The steps all use block 0, which nobody holds yet.
+"""
 
 import math
 import time
 from collections.abc import Callable
 
 from tune.engine.config.schema import EngineConfig
+from tune.engine.kv_cache.manager import NewBlocks
+from tune.engine.kv_cache.spec import num_blocks_for
 from tune.engine.protocol import Chunk, Drafter, EngineInfo, Executor, Sampling, Step
 
 _TIMED_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
-_BOUND_BY_ARITHMETIC = 3  # a step that takes so many times as long as one of a single row
-_TIMINGS = 3  # of each size, of which the fastest counts
+_COMPUTE_BOUND = 3  # once a step takes so many times as long as a single row, its time grows in proportion
+_REPEATS = 3  # of each size, of which the fastest counts
 
-Timed = tuple[list[int], list[float]]  # rows and seconds
+Timings = tuple[list[int], list[float]]  # rows, and the seconds that a step of so many takes
 
 
-def time_verifying(executor: Executor, config: EngineConfig) -> Timed:
+def time_verifying(executor: Executor, config: EngineConfig) -> Timings:
+    """Times the target's steps of decodes with drafts."""
+
     def run(rows: int) -> None:
-        executor.forward(step := decodes(rows, config, executor.info, Sampling()), overlap=False)
+        step = dummy_decodes(rows, config, executor.info, Sampling())
+        executor.forward(step, overlap=False)
         executor.sample(step, {})()
 
-    return _times(run, min(config.max_draws, config.scheduler.max_num_batched_tokens))
+    return _time_sizes(run, min(config.max_draws, config.scheduler.max_num_batched_tokens))
 
 
-def time_drafting(drafter: Drafter | None, config: EngineConfig) -> Timed:
-    """Of one round."""
+def time_drafting(drafter: Drafter | None, config: EngineConfig) -> Timings:
+    """Times one round of drafts. Without a drafter, drafts come from n-grams, which take no time to speak of."""
     if not drafter:
         return [1], [0.0]
-    most = min(config.scheduler.max_num_seqs, config.scheduler.max_num_batched_tokens)
-    return _times(lambda rows: drafter.draft([[Chunk(i, 0, [0], 1, 0, [0], Sampling()) for i in range(rows)]]), most)
+
+    def run(rows: int) -> None:
+        blocks = [NewBlocks(group=0, first_index=0, block_ids=[0])]
+        chunks = [
+            Chunk(row=row, start=0, token_ids=[0], num_logits=1, new_blocks=blocks, sampling=Sampling())
+            for row in range(rows)
+        ]
+        drafter.draft([Step(chunks)])
+
+    return _time_sizes(run, min(config.scheduler.max_num_seqs, config.scheduler.max_num_batched_tokens))
 
 
-def first_blocks(tokens: int, info: EngineInfo) -> list[int]:
-    return [0] * -(-tokens // info.block_size) * info.groups.count
+def dummy_blocks(tokens: int, info: EngineInfo) -> list[NewBlocks]:
+    """Returns block tables for so many tokens, in which every entry is block 0."""
+    block_ids = [0] * num_blocks_for(tokens, info.block_size)
+    return [NewBlocks(group=group, first_index=0, block_ids=block_ids) for group in range(info.groups.count)]
 
 
-def decodes(draws: int, config: EngineConfig, info: EngineInfo, sampling: Sampling) -> Step:
-    """As few requests as can make so many draws."""
-    each = min(1 + config.speculative.most_drafts, info.max_model_len)
-    counts = [min(each, draws - first) for first in range(0, draws, each)][: config.scheduler.max_num_seqs]
-    return [Chunk(row, 0, [0] * n, n, 0, first_blocks(n, info), sampling) for row, n in enumerate(counts)]
+def dummy_decodes(num_samples: int, config: EngineConfig, info: EngineInfo, sampling: Sampling) -> Step:
+    """Returns a step with so many samples, from as few requests as their drafts allow."""
+    per_request = min(1 + config.speculative.most_drafts, info.max_model_len)
+    counts = [min(per_request, num_samples - first) for first in range(0, num_samples, per_request)]
+    chunks = [
+        Chunk(
+            row=row,
+            start=0,
+            token_ids=[0] * count,
+            num_logits=count,
+            new_blocks=dummy_blocks(count, info),
+            sampling=sampling,
+        )
+        for row, count in enumerate(counts[: config.scheduler.max_num_seqs])
+    ]
+    return Step(chunks)
 
 
-def _times(run: Callable[[int], object], most: int) -> Timed:
+def _time_sizes(run: Callable[[int], None], max_rows: int) -> Timings:
     """Sizes take turns, so that a slow moment falls on all. A larger one never counts as faster than a smaller."""
-    seconds = dict[int, float]()
-    for _ in range(_TIMINGS):
-        for rows in sorted({min(rows, most) for rows in _TIMED_ROWS}):
+    seconds: dict[int, float] = {}
+    for _ in range(_REPEATS):
+        for rows in sorted({min(rows, max_rows) for rows in _TIMED_ROWS}):
             start = time.perf_counter()
             run(rows)
             seconds[rows] = min(time.perf_counter() - start, seconds.get(rows, math.inf))
-            if seconds[rows] > _BOUND_BY_ARITHMETIC * seconds[1]:
+            if seconds[rows] > _COMPUTE_BOUND * seconds[1]:
                 break
     return list(seconds), [min(later for size, later in seconds.items() if size >= rows) for rows in seconds]

@@ -16,11 +16,11 @@ def run(llm, specs, abort_at):
     core, tokens, waiting = llm.core, {spec.request_id: [] for spec in specs}, list(specs)
     while waiting or core.has_work:
         if waiting:
-            core.obey(waiting.pop(0))
+            core.handle(waiting.pop(0))
         for new in core.step():
             tokens[new.request_id] += new.token_ids
             if len(tokens[new.request_id]) == abort_at.get(new.request_id):
-                core.obey(Abort(new.request_id))
+                core.handle(Abort(new.request_id))
     return tokens
 
 
@@ -32,7 +32,7 @@ def test_random_traffic_gets_the_same_tokens(make_llm, seed):
             str(index),
             random_prompt(draw.randint(1, 60), draw.randrange(4)),
             draw.randint(1, 50),
-            Sampling(draw.choice([0, 1.0]), seed=index),
+            Sampling(temperature=draw.choice([0, 1.0]), seed=index),
             frozenset(draw.sample(range(VOCAB_SIZE), draw.choice([0, 30]))),
             rules=draw.choice([None, None, LogitsRules(frequency_penalty=2, min_tokens=2)]),
         )

@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 from tune import cli
 from tune.engine import ConfigError, EngineConfig, EngineError
-from tune.engine.protocol import EngineInfo, GpuMemory
+from tune.engine.kv_cache.memory import GpuMemory
+from tune.engine.protocol import EngineInfo
 from tune.engine.runtime import placement
 from tune.kernels.gpu import driver
 from tune.tuner.commands import doctor
@@ -152,7 +153,16 @@ def test_the_plan_the_doctor_and_the_search_know_of_the_gpu(two_gpus):
 @pytest.mark.parametrize(("memory", "old_gib", "fits"), [("auto", 71, False), ("45%", 36, True)])
 def test_an_update_needs_room_on_the_gpu_beside_the_old_engine(two_gpus, monkeypatch, memory, old_gib, fits):
     monkeypatch.setattr(driver, "free_bytes", lambda _: (79 - old_gib) * GIB)
-    info = EngineInfo("", "", 1, 1, 1, 16, (old_gib - 17) * GIB, gpu=GpuMemory(0, 80 * GIB, 79 * GIB, 17 * GIB))
+    info = EngineInfo(
+        backend="",
+        dtype="",
+        vocab_size=1,
+        max_model_len=1,
+        num_blocks=1,
+        block_size=16,
+        cache_bytes=(old_gib - 17) * GIB,
+        gpu=GpuMemory(0, 80 * GIB, 79 * GIB, 17 * GIB),
+    )
     old = Status("llama8b", "", "", "ready", 0, [], None, info, {})
     assert Layout.of(files.load([*LLAMA8B, f"cache.memory={memory}"]).recipe, None, old).fits_beside == fits
 

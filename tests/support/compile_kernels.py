@@ -123,13 +123,13 @@ def serve(core):
     draw = random.Random(0)
     for index in range(300):
         scored = draw.choice([None] * 20 + [0, 5])
-        sampling = Sampling(draw.choice([0, 1.0]), logprobs=scored, prompt_logprobs=scored)
+        sampling = Sampling(temperature=draw.choice([0, 1.0]), logprobs=scored, prompt_logprobs=scored)
         rules = draw.choice([None, None, LogitsRules(allowed_token_ids=[1]), LogitsRules(logit_bias={5: 1.0})])
         prompt = draw.choices(range(1000), k=draw.choice([1, 3, 16, 33] * 10 + [1500]))
-        if core.info.is_encoder or not index % 50:
-            core.obey(NewRequest(str(index), prompt, 0, embeds=True))
+        if not core.info.generates or not index % 50:
+            core.handle(NewRequest(str(index), prompt, 0, embeds=True))
         else:
-            core.obey(NewRequest(str(index), prompt, draw.choice([1, 4, 12]), sampling, rules=rules))
+            core.handle(NewRequest(str(index), prompt, draw.choice([1, 4, 12]), sampling, rules=rules))
         if index < 20:
             core.step()
     while core.has_work:

@@ -14,7 +14,15 @@ BYTES_PER_TOKEN = 1024
 def calibration(step_s=0.01, token_s=0.001, request_s=0.0, pace=(1.0,)):
     """A step takes step_s, and token_s for each token after its first."""
     cost = CostModel([1], [token_s], [0], [0.0], step_s, 0.0, 0.0, 0.0, step_s, list(map(float, pace)))
-    info = EngineInfo("made up", "float32", 100, 4096, 1000, 16, 1000 * 16 * BYTES_PER_TOKEN)
+    info = EngineInfo(
+        backend="made up",
+        dtype="float32",
+        vocab_size=100,
+        max_model_len=4096,
+        num_blocks=1000,
+        block_size=16,
+        cache_bytes=1000 * 16 * BYTES_PER_TOKEN,
+    )
     return Calibration(info, 1 << 30, request_s, cost)
 
 

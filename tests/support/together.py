@@ -138,7 +138,7 @@ def draw_asks(draw, has_priorities):
 
 def with_small_cache(config, folder, spare):
     """It holds the longest request, and so many more blocks."""
-    model = hub.architecture(config.model, folder)
+    model = hub.model_spec(config.model, folder)
     footprints = Footprint.of_workers(config, model, files.read(config, model, folder, weights=True))
     blocks = footprints[0].groups.blocks_for(CONTEXT, config.cache.block_size) + spare
     return EngineConfig.of(config, {"cache_memory": blocks * max(each.block_bytes for each in footprints)})
@@ -165,7 +165,7 @@ def answer_in_process(llm, asks):
         for new in llm.core.step():
             outputs[index := places[generation_id(new.request_id)]] += 1
             llm._send(own[index].push(new), grammars)
-    assert all(each.finished for each in own) and not llm.core.scheduler.pool.num_used
+    assert all(each.finished for each in own) and not llm.core.kv_cache.pool.num_used
     return [
         each.output("") if isinstance(ask.params, SamplingParams) else each.embedded("") if seen else None
         for each, ask, seen in zip(own, asks, outputs, strict=True)

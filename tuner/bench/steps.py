@@ -12,7 +12,7 @@ import torch
 from tune.engine import LLM
 from tune.engine.errors import ConfigError
 from tune.engine.models.loading import hub
-from tune.engine.protocol import Abort, Chunk, NewRequest, StepWork
+from tune.engine.protocol import Abort, Chunk, NewRequest, Step, StepWork
 from tune.engine.worker.backends import create_backend
 from tune.tuner.bench.offline import start_engine
 from tune.tuner.bench.reporter import BenchReporter
@@ -35,11 +35,11 @@ def _decode_step_s(llm: LLM, batch_size: int, context_len: int) -> float:
 
     # Prefill first, while nothing decodes. The prompts then hit the prefix cache, and so start decoding together.
     for index, prompt in enumerate(prompts):
-        core.obey(NewRequest(str(index), prompt, 1))
+        core.handle(NewRequest(str(index), prompt, 1))
     while core.has_work:
         core.step()
     for index, prompt in enumerate(prompts):
-        core.obey(NewRequest(str(index), prompt, _MAX_TOKENS))
+        core.handle(NewRequest(str(index), prompt, _MAX_TOKENS))
     decoding = set[str]()
     while len(decoding) < batch_size:
         decoding.update(output.request_id for output in core.step())
@@ -52,7 +52,7 @@ def _decode_step_s(llm: LLM, batch_size: int, context_len: int) -> float:
             num_tokens += len(core.step())
         times_s.append((time.perf_counter() - start) * batch_size / max(num_tokens, 1))
     for index in range(batch_size):
-        core.obey(Abort(str(index)))
+        core.handle(Abort(str(index)))
     return statistics.median(times_s)
 
 
@@ -87,18 +87,19 @@ def batch_sweep(recipe: Recipe, sizes: Sequence[int], reporter: BenchReporter) -
     info = llm.info
 
     reporter.note("Measuring the roofline")
-    shape = hub.architecture(recipe.model, hub.locate(recipe.model))
+    spec = hub.model_spec(recipe.model, hub.locate(recipe.model))
     dtype = getattr(torch, info.dtype.split()[0])
     is_int8 = recipe.model.quantization == "int8"
     bytes_per_weight = 1 if is_int8 else dtype.itemsize
     roofline = Roofline.measure(create_backend(recipe.device, dtype, is_int8, []), bytes_per_weight)
     # The keys that one request reads, halfway through the timed steps.
-    keys = StepWork.of([Chunk(0, context_len + _TIMED_STEPS // 2 - 1, [0], 1, 0, [], None)], info.groups).keys
+    decode = Chunk(row=0, start=context_len + _TIMED_STEPS // 2 - 1, token_ids=[0], num_logits=1)
+    keys = StepWork.of(Step([decode]), info.groups).keys
     kv_bytes = keys * info.cache_bytes / info.cache_tokens
 
     def weights_read(num_tokens: int) -> int:
         """Counts the weights that a step reads: with the head and the chosen experts, and without the embedding."""
-        return shape.parameters_of(range(shape.layers), num_tokens) + shape.vocab_size * shape.width
+        return spec.layer_parameters(num_tokens) + spec.vocab_size * spec.hidden_size
 
     points = []
     with contextlib.suppress(KeyboardInterrupt), reporter.progress("Batch sizes", len(sizes)) as advance:

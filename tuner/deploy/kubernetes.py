@@ -11,7 +11,8 @@ import yaml
 
 from tune.engine.config.knobs import memory_bytes, parse_duration_s
 from tune.engine.errors import ConfigError
-from tune.engine.models.footprint import Footprint, is_size
+from tune.engine.kv_cache.memory import is_size
+from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub
 from tune.engine.protocol import Json
 from tune.engine.runtime.children import API_KEY_VARIABLE, SECRET_VARIABLE
@@ -201,9 +202,9 @@ class _Pods:
     def _disk_bytes(self) -> int:
         """Each pod downloads all the weights, in the type that they are stored in."""
         last = self.footprints[0][-1]
-        parameters = last.shape.parameters + (last.draft.parameters if last.draft else 0)
+        parameters = last.spec.parameters + (last.draft.parameters if last.draft else 0)
         is_downloaded = self.recipe.model.load_format != "dummy"
-        weight_bytes = parameters * (4 if last.shape.dtype == "float32" else 2) if is_downloaded else 0
+        weight_bytes = parameters * (4 if last.spec.dtype == "float32" else 2) if is_downloaded else 0
         return math.ceil(1.1 * weight_bytes) + _OTHER_DISK_BYTES
 
     def _set(self, role: str, count: int, container: Json) -> Json:

@@ -58,7 +58,7 @@ def _own(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[TemporaryS
             "this command starts a server of its own, on this machine alone. Add cluster=null, or bring the cluster "
             "up and give `tune bench` or `tune verify` its --base-url."
         )
-    if not hub.architecture(recipe.model, hub.locate(recipe.model, weights=False)).has_head:
+    if not hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False)).has_head:
         raise ConfigError(f"{recipe.model.name} only embeds, and this command measures generation")
     with listen(recipe.server) as listener:
         adapters = lora_files.resolve_all(recipe, folder := fetch(recipe))

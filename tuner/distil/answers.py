@@ -39,8 +39,9 @@ class Answerer:
         """The prefix cache is off, since a hit has no hidden states. One worker holds the whole model."""
         plain = EngineConfig(model=config.model, device=config.device, scheduler=config.scheduler)
         config = EngineConfig.of(plain, {"prefix_caching": False, "cache_memory": config.cache.memory})
-        self._runner = start_worker(config, folder, lambda _: None, taps).runner
-        self._core = Core(config, InlineExecutor(self._runner, async_scheduling=False))
+        worker = start_worker(config, folder, lambda _: None, taps)
+        self._runner = worker.runner
+        self._core = Core(config, InlineExecutor(worker, async_scheduling=False))
         self._intake = InputProcessor(config, self._runner.info, Tokenizer(config.model, folder))
         self.place = self._runner.device.place
 
@@ -51,7 +52,7 @@ class Answerer:
         while time.monotonic() < end and room_bytes > 0:
             # A few join at each step, so that a short budget is not spent on prompts alone.
             if len(core.scheduler.requests) == len(core.scheduler.running) < core.scheduler.limits.max_num_seqs:
-                core.obey(next(requests))
+                core.handle(next(requests))
             tokens += len(core.step())
             counts = [len(chunk.token_ids) for _, chunk in core.committed]
             rows = torch.stack([each[: sum(counts)] for each in self._runner.states], 1).to("cpu", torch.bfloat16)

@@ -51,7 +51,7 @@ def train_draft(
     folder = hub.locate(recipe.model)
     assert folder
     start, config = time.monotonic(), hub.read_config(recipe.model, folder)
-    taps = taps_of(families.read(config).layers) if method == "eagle3" else ()
+    taps = taps_of(families.read(config).num_layers) if method == "eagle3" else ()
 
     say("Loading the model")
     answerer, end = Answerer(recipe.engine, folder, taps), start + budget_s * _ANSWERING

@@ -39,12 +39,12 @@ class Medusa(Student):
 
     def __init__(self, teacher: Teacher, heads: int) -> None:
         super().__init__()
-        self.teacher, width = teacher, teacher.shape.width
+        self.teacher, width = teacher, teacher.spec.hidden_size
         self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(heads))
         for parameter in self.blocks.parameters():
             nn.init.zeros_(parameter)
         self.heads = nn.ParameterList(teacher.head * teacher.scales[0] / 2 for _ in range(heads))
-        self._log_unused = math.log(max(teacher.shape.vocab_size - len(teacher.head), 1e-30))
+        self._log_unused = math.log(max(teacher.spec.vocab_size - len(teacher.head), 1e-30))
 
     def guesses(self, batch: Batch) -> Iterator[Guess]:
         for ahead, (block, head) in enumerate(zip(self.blocks, self.heads, strict=True), 1):
@@ -55,15 +55,15 @@ class Medusa(Student):
             yield Guess(rows, positions + ahead, with_unused.log_softmax(1)[:, :-1])
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        s, scale, tensors = self.teacher.shape, self.teacher.scales[0], dict[str, Tensor]()
+        s, scale, tensors = self.teacher.spec, self.teacher.scales[0], dict[str, Tensor]()
         for index, (block, head) in enumerate(zip(self.blocks, self.heads, strict=True)):
             tensors[f"blocks.{index}.layers.0.weight"] = block.get_parameter("weight") / scale
             tensors[f"blocks.{index}.layers.0.bias"] = block.get_parameter("bias")
-            whole = head.new_zeros(s.vocab_size, s.width)
+            whole = head.new_zeros(s.vocab_size, s.hidden_size)
             tensors[f"lm_heads.{index}.weight"] = whole.index_copy_(0, self.teacher.token_ids, head / scale)
         config = {"model_type": "medusa", "architectures": ["MedusaModel"], "medusa_fc_bias": True}
         sizes = {
-            "hidden_size": s.width,
+            "hidden_size": s.hidden_size,
             "vocab_size": s.vocab_size,
             "num_heads": len(self.heads),
             "num_hidden_layers": 1,
@@ -76,20 +76,28 @@ class _Layer(nn.Module):
 
     def __init__(self, teacher: Teacher, inputs: int) -> None:
         super().__init__()
-        s = self.shape = teacher.shape
-        sizes = {"q": (inputs, s.heads * s.head_size), "o": (s.heads * s.head_size, s.width)}
-        sizes |= dict.fromkeys("kv", (inputs, s.kv_heads * s.head_size))
+        layer = teacher.spec.layers[0]
+        hidden_size = teacher.spec.hidden_size
+        intermediate_size = layer.feed_forward.intermediate_size
+        attention = self._attention = layer.mixer
+        query_size = attention.heads * attention.head_size
+        sizes = {"q": (inputs, query_size), "o": (query_size, hidden_size)}
+        sizes |= dict.fromkeys("kv", (inputs, attention.kv_heads * attention.head_size))
         self.self_attn = nn.ModuleDict({f"{name}_proj": nn.Linear(*size, bias=False) for name, size in sizes.items()})
-        sizes = {"gate": (s.width, s.mlp_width), "up": (s.width, s.mlp_width), "down": (s.mlp_width, s.width)}
+        sizes = {
+            "gate": (hidden_size, intermediate_size),
+            "up": (hidden_size, intermediate_size),
+            "down": (intermediate_size, hidden_size),
+        }
         self.mlp = nn.ModuleDict({f"{name}_proj": nn.Linear(*size, bias=False) for name, size in sizes.items()})
-        self.post_attention_layernorm = nn.RMSNorm(s.width, s.eps)
+        self.post_attention_layernorm = nn.RMSNorm(hidden_size, layer.norm.eps)
 
     def forward(self, x: Tensor, residual: Tensor, cache: list[Tensor]) -> Tensor:
         """The first pass fills `cache`. A later one sees that before its own position, as a second draft does."""
-        length, size = x.shape[1], self.shape.head_size
+        length, size = x.shape[1], self._attention.head_size
         q, k, v = (self.self_attn[f"{name}_proj"](x).unflatten(2, (-1, size)).transpose(1, 2) for name in "qkv")
-        assert self.shape.rope
-        cos, sin = self.shape.rope.table(length).to(x.device).chunk(2, 1)
+        assert self._attention.rope
+        cos, sin = self._attention.rope.table(length).to(x.device).chunk(2, 1)
         q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], 3) for a, b in (q.chunk(2, 3), k.chunk(2, 3)))
         everything = torch.ones(length, length, dtype=torch.bool, device=x.device)
         if cache:
@@ -113,7 +121,7 @@ class _Eagle(Student):
         super().__init__()
         self.teacher, self.layer = teacher, _Layer(teacher, attention_inputs)
         # Its inputs differ much in size. They are evened out here, and the checkpoint has that folded into the weight.
-        self.fc, self._input_scales = nn.Linear(len(input_scales), teacher.shape.width, bias=False), input_scales
+        self.fc, self._input_scales = nn.Linear(len(input_scales), teacher.spec.hidden_size, bias=False), input_scales
 
     def guesses(self, batch: Batch) -> Iterator[Guess]:
         tokens, states, cache = self.teacher.embedding[batch.next_ids].float(), self._read(batch), list[Tensor]()
@@ -149,7 +157,7 @@ class Eagle(_Eagle):
 
     def __init__(self, teacher: Teacher) -> None:
         token_scale = teacher.embedding[teacher.token_ids].float().square().mean(0).sqrt().clamp(min=1e-4)
-        super().__init__(teacher, teacher.shape.width, torch.cat([token_scale, teacher.scales[0]]))
+        super().__init__(teacher, teacher.spec.hidden_size, torch.cat([token_scale, teacher.scales[0]]))
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return self._common("layers.0")
@@ -170,9 +178,9 @@ class Eagle(_Eagle):
 
 class Eagle3(_Eagle):
     def __init__(self, teacher: Teacher) -> None:
-        s = teacher.shape
-        super().__init__(teacher, 2 * s.width, teacher.scales[1:].flatten())
-        self.token_norm, self.state_norm, self.norm = (nn.RMSNorm(s.width, s.eps) for _ in range(3))
+        s = teacher.spec
+        super().__init__(teacher, 2 * s.hidden_size, teacher.scales[1:].flatten())
+        self.token_norm, self.state_norm, self.norm = (nn.RMSNorm(s.hidden_size, s.final_norm.eps) for _ in range(3))
         self.head = nn.Parameter(teacher.head * teacher.scales[0] / 2)
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -183,7 +191,7 @@ class Eagle3(_Eagle):
             "norm.weight": self.norm.weight,
             "lm_head.weight": self.head,
             "d2t": ids - torch.arange(len(ids), device=ids.device),
-            "t2d": torch.isin(torch.arange(self.teacher.shape.vocab_size, device=ids.device), ids),
+            "t2d": torch.isin(torch.arange(self.teacher.spec.vocab_size, device=ids.device), ids),
         }
         return config | {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": len(ids)}, tensors
 

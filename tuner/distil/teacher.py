@@ -35,10 +35,10 @@ class Batch:
 
 class Teacher:
     def __init__(self, folder: Path, config: dict[str, Any], answers: Sequence[Answer], place: torch.device) -> None:
-        self.config, self.shape, self.place = config, as_stored(families.read(config), folder), place
-        weights = Checkpoint.of_model(folder, self.shape, self.shape.parameters, lambda _: None)
+        self.config, self.spec, self.place = config, as_stored(families.read(config), folder), place
+        weights = Checkpoint.of_model(folder, self.spec)
         self.embedding = weights.peek("model.embed_tokens.weight").to(place)
-        self.whole_head = self.embedding if self.shape.tied else weights.peek("lm_head.weight").to(place)
+        self.whole_head = self.embedding if self.spec.tied else weights.peek("lm_head.weight").to(place)
         counts, order = (
             torch.cat([each.token_ids[each.first + 1 :] for each in answers]).bincount().sort(descending=True)
         )

@@ -41,7 +41,7 @@ def to_json(plan: Plan) -> dict[str, Any]:
         return document | {"processes": ["supervisor", "server"], "command_line": recipe.command_line()}
     document |= {
         "processes": _processes(recipe),
-        "parameters": plan.footprints[0][0].shape.parameters,
+        "parameters": plan.footprints[0][0].spec.parameters,
         "workers": _workers(plan),
         "pools": [
             {"role": each.role, "min": each.min, "max": each.max, "tensor": each.tensor} for each in recipe.pools
@@ -114,20 +114,21 @@ def _workers(plan: Plan) -> list[dict[str, Any]]:
     for slot, replica in enumerate(places(plan.recipe.slots, cluster.nodes)):
         for footprint, place in zip(plan.footprints[slot], replica, strict=True):
             shard = footprint.shard
-            own = shard.part_of(footprint.shape)
-            layers = shard.layers(footprint.shape.layers)
+            own = footprint.spec.sharded(shard)
+            layers = shard.layers(own.num_layers)
+            attention = own.layers[layers[0]].mixer
             worker: dict[str, Any] = {
                 "replica": slot,
                 "stage": shard.stage,
                 "rank": shard.rank,
                 "node": None if cluster.launcher == "ray" else place.node,
                 "layers": [layers[0], layers[-1]],
-                "heads": own.heads,
-                "kv_heads": own.kv_heads,
+                "heads": attention.heads,
+                "kv_heads": attention.kv_heads,
                 "weight_bytes": footprint.weight_bytes,
             }
-            if own.mixture:
-                worker["experts"] = own.mixture.experts
+            if own.num_experts:
+                worker["experts"] = own.num_experts
             workers.append(worker)
     return workers
 
@@ -184,7 +185,7 @@ def _kv_store(plan: Plan) -> dict[str, Any] | None:
         return None
     first = plan.footprints[0][0]
     draft = plan.footprints[0][-1].draft if recipe.speculative.method == "eagle" else None
-    unsharded = Footprint(first.config, first.shape, draft, is_on_gpu=first.is_on_gpu)
+    unsharded = Footprint(config=first.config, spec=first.spec, draft=draft, is_on_gpu=first.is_on_gpu)
     url = urlsplit(recipe.kv_store.url or "")
     location = recipe.kv_store.path or url.netloc.rpartition("@")[2] or url.path  # without a password
     return {
@@ -265,7 +266,7 @@ def _describe_weights(plan: Plan, layout: Layout, scope: str) -> str:
     footprint = layout.footprint
     has_several_workers = plan.recipe.num_workers > 1
     dtype = "int8" if footprint.is_int8 else footprint.dtype
-    millions = footprint.shape.parameters / 1e6
+    millions = footprint.spec.parameters / 1e6
     text = f"{format_bytes(layout.weight_bytes)}{scope}, {millions:,.1f} million parameters in {dtype}"
     if draft_bytes := plan.footprints[0][-1].draft_bytes:
         where = "on a worker" if has_several_workers else "of that"

@@ -63,7 +63,7 @@ class Replica:
         self.tokens += work.tokens
 
     def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
-        return lambda: [DRAWS[chunk.num_logits] for chunk in step]
+        return lambda: [DRAWS[chunk.num_logits] for chunk in step.chunks]
 
     def start(self, transfers: list[Transfer]) -> None:
         machine, store = self._fleet.machine, self._fleet.store
@@ -177,7 +177,7 @@ class SimulatedFleet:
     def _turn(self, replica: Replica) -> None:
         replica.now, replica.taken = self.now, replica.taken + len(replica.inbox)
         while replica.inbox:
-            replica.core.obey(replica.inbox.pop(0))
+            replica.core.handle(replica.inbox.pop(0))
         replica.load = replica.core.load
         self.router.report(replica.name, replica.load, next(self._serials), replica.taken)
         if replica.is_draining and not replica.core.has_work:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
-from tune.engine.models.footprint import cache_bytes_on_cpu, cache_bytes_on_gpu
+from tune.engine.kv_cache.memory import cache_bytes_on_cpu, cache_bytes_on_gpu
 from tune.engine.protocol import EngineInfo, LogitsEdits, NewRequest, NewTokens, Step, StepResult, StepWork
 from tune.tuner.bench.client import Result
 from tune.tuner.simulate.calibration import Calibration
@@ -42,7 +42,7 @@ class _TimedExecutor:
         self.now += self._time_of(StepWork.of(step, self.info.groups)) * self._slowness
 
     def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
-        return lambda: [DRAWS[chunk.num_logits] for chunk in step]
+        return lambda: [DRAWS[chunk.num_logits] for chunk in step.chunks]
 
 
 def simulate(
@@ -82,7 +82,7 @@ def _on_one_core(
             executor.wake(entries[entered], entered)
         while entered < len(requests) and entries[entered] <= executor.now:
             if request := _entering(core.info, room - len(core.scheduler.requests), entered, requests[entered]):
-                core.obey(request)
+                core.handle(request)
             entered += 1
         for new in core.step():
             _record(requests, executor.now, new)

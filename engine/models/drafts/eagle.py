@@ -2,6 +2,7 @@
 
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,144 +10,171 @@ import torch
 from torch import Tensor
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.layers.basic import Linear, Norm, Vocabulary
-from tune.engine.models.layers.blocks import Context, Mlp, SelfAttention
-from tune.engine.models.layers.transformer import Layer, Transformer
+from tune.engine.kv_cache.spec import CacheSpec
+from tune.engine.models.layers.attention import SelfAttention
+from tune.engine.models.layers.context import BuildContext
+from tune.engine.models.layers.interface import LayerInputs
+from tune.engine.models.layers.linear import Linear, VocabParallelMatrix
+from tune.engine.models.layers.norm import Norm
+from tune.engine.models.layers.transformer import Layer, Transformer, build_block, dtype_name
 from tune.engine.models.loading.weights import Checkpoint
-from tune.engine.models.spec.architecture import Architecture
-from tune.kernels.interface import Ops
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.rope import Rope
 
-_SPARE = ("rotary_emb.inv_freq", "d2t", "t2d")
+_UNUSED_TENSORS = ("rotary_emb.inv_freq", "d2t", "t2d")
+_NUM_TAPS = 3
 
 
 def rename(name: str) -> str:
+    """Turns a tensor's name in any published layout into the one that is loaded here."""
     return re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))
 
 
-def taps_of(layers: int) -> tuple[int, int, int]:
-    """The target's layers whose input EAGLE-3 reads."""
-    if layers < 3:
-        raise ConfigError(f"EAGLE-3 needs a model of at least 3 layers, and this one has {layers}")
-    return 2, layers // 2, layers - 3
+def taps_of(num_layers: int) -> tuple[int, int, int]:
+    """Returns the target's layers whose input EAGLE-3 reads by default: an early, a middle and a late one."""
+    if num_layers < 3:
+        raise ConfigError(f"EAGLE-3 needs a model of at least 3 layers, and this one has {num_layers}")
+    return 2, num_layers // 2, num_layers - 3
 
 
-def taps_for(config: Mapping[str, Any], weights: Checkpoint, target: Architecture) -> Sequence[int]:
-    """The layers that these heads read. The shape of `fc` tells EAGLE-3 from EAGLE, which reads none."""
-    if weights.peek("fc.weight").shape[-1] != 3 * target.width:
+def taps_for(config: Mapping[str, Any], checkpoint: Checkpoint, target: ModelSpec) -> Sequence[int]:
+    """Returns the layers that these heads read. The shape of `fc` tells EAGLE-3 from EAGLE, which reads none."""
+    if checkpoint.peek("fc.weight").shape[-1] != _NUM_TAPS * target.hidden_size:
         return ()
     named = (config.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
-    taps: Sequence[int] = named or config.get("eagle_aux_hidden_state_layer_ids") or taps_of(target.layers)
-    if len(taps) != 3 or not all(tap in range(target.layers) for tap in taps):
-        raise ConfigError(f"the heads read the layers {taps}, and the model has {target.layers}")
+    taps: Sequence[int] = named or config.get("eagle_aux_hidden_state_layer_ids") or taps_of(target.num_layers)
+    if len(taps) != _NUM_TAPS or not all(tap in range(target.num_layers) for tap in taps):
+        raise ConfigError(f"the heads read the layers {taps}, and the model has {target.num_layers}")
     return taps
 
 
-class _Eagle:
-    """States are float32 between calls. The first layer has no norm of the usual kind: `_enter` makes its input."""
+class _EagleLayers(ABC):
+    """What EAGLE and EAGLE-3 share: Llama layers, of which the first has no input norm of the usual kind."""
 
-    depth = 1 << 30
+    depth = 1 << 30  # each draft continues from the one before, so there is no limit
 
     def __init__(
-        self, s: Architecture, ops: Ops, weights: Checkpoint, target: Transformer, attention_inputs: int
+        self, build: BuildContext, spec: ModelSpec, checkpoint: Checkpoint, target: Transformer, attention_inputs: int
     ) -> None:
-        self.shape, self._ops, self._target = s, ops, target
-        has_own = "embed_tokens.weight" in weights.names
-        self._embedding = (
-            Vocabulary(ops, weights, "embed_tokens", s.vocab_size, s.width) if has_own else target.embedding
-        )
-        self._attention = SelfAttention(s, ops, weights, "layers.0.self_attn", inputs=attention_inputs)
-        self._mlp_norm = Norm(s, ops, weights, "layers.0.post_attention_layernorm")
-        self._mlp = Mlp(s, ops, weights, "layers.0.mlp")
-        self._later = [Layer(s, ops, weights, f"layers.{i}", i) for i in range(1, s.layers)]
+        self.layer_range = range(spec.num_layers)
+        self._spec = spec
+        self._ops = build.ops
+        self._shard = build.shard
+        self._target = target
+        if "embed_tokens.weight" in checkpoint.names:
+            self._embedding = VocabParallelMatrix(build, "embed_tokens", spec.vocab_size)
+        else:
+            self._embedding = target.embedding
+        first = spec.layers[0]
+        self._attention = SelfAttention(build, first.mixer, "layers.0.self_attn", attention_inputs)
+        self._mlp_norm = Norm(build, first.norm, "layers.0.post_attention_layernorm")
+        self._mlp = build_block(build, first.feed_forward, "layers.0")
+        self._later = [Layer(build, spec.layers[index], f"layers.{index}") for index in self.layer_range[1:]]
 
-    def remember(self, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> None:
+    def cache_specs(self) -> list[CacheSpec]:
+        return self._spec.cache_specs(dtype_name(self._ops), self._shard)
+
+    def ropes(self) -> list[Rope | None]:
+        return self._spec.ropes
+
+    def write_cache(self, token_ids: Tensor, states: Tensor, inputs: Sequence[LayerInputs]) -> None:
         if self._later:
-            self._forward(token_ids, states, contexts)
+            self._forward(token_ids, states, inputs)
         else:  # keys and values are all that later positions see
-            self._attention.store(self._enter(token_ids, states)[0], contexts[0])
+            x, _ = self._first_input(token_ids, states)
+            self._attention.write_cache(x, inputs[0])
 
-    def guess(self, _: int, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
-        states = self._forward(token_ids, states, contexts)
+    def guess(
+        self, draft_index: int, token_ids: Tensor, states: Tensor, inputs: Sequence[LayerInputs]
+    ) -> tuple[Tensor, Tensor]:
+        states = self._forward(token_ids, states, inputs)
         return states, self._logits(states)
 
-    def _forward(self, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> Tensor:
-        x, residual = self._enter(token_ids, states)
-        x = self._mlp(self._mlp_norm(self._attention(x, contexts[0]), residual), contexts[0])
-        for layer, context in zip(self._later, contexts[1:], strict=True):
-            x = layer.attention(layer.attention_norm(x, residual), context)
-            x = layer.mlp(layer.mlp_norm(x, residual), context)
+    def _forward(self, token_ids: Tensor, states: Tensor, inputs: Sequence[LayerInputs]) -> Tensor:
+        x, residual = self._first_input(token_ids, states)
+        x = self._attention(x, inputs[0])
+        x = self._mlp(self._mlp_norm(x, residual), inputs[0])
+        for layer, layer_inputs in zip(self._later, inputs[1:], strict=True):
+            x = layer(layer.input_norm(x, residual), residual, layer_inputs)
         return residual + x
 
-    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
+    def _side_by_side(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), 1).to(self._ops.activation_dtype)
 
-    def _enter(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    @abstractmethod
+    def _first_input(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the first attention's input, and a residual that may be overwritten."""
-        raise NotImplementedError
 
-    def _logits(self, states: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def _logits(self, states: Tensor) -> Tensor: ...
 
 
-class Eagle(_Eagle):
-    """It reads the target's final hidden states, and writes to the target's head."""
+class Eagle(_EagleLayers):
+    """EAGLE heads, which read the target's final hidden states and use the target's head."""
 
-    def __init__(self, s: Architecture, ops: Ops, weights: Checkpoint, target: Transformer) -> None:
-        self._fc = Linear(ops, weights, 2 * s.width, {"fc": s.width}, bias="fc.bias" in weights.names)
-        super().__init__(s, ops, weights, target, s.width)
-        weights.finish(_SPARE)
+    def __init__(self, build: BuildContext, spec: ModelSpec, checkpoint: Checkpoint, target: Transformer) -> None:
+        size = spec.hidden_size
+        self._fc = Linear(build, 2 * size, {"fc": size}, bias="fc.bias" in checkpoint.names)
+        super().__init__(build, spec, checkpoint, target, attention_inputs=size)
+        checkpoint.finish(_UNUSED_TENSORS)
 
-    def read(self, target_states: Sequence[Tensor]) -> Tensor:
+    def from_target(self, target_states: Sequence[Tensor]) -> Tensor:
         return target_states[0].float()
 
-    def _enter(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        x = self._fc(self._joined([self._embedding.lookup(token_ids), states]))
+    def _first_input(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        x = self._fc(self._side_by_side([self._embedding.lookup(token_ids), states]))
         return x, x.to(torch.float32, copy=True)
 
     def _logits(self, states: Tensor) -> Tensor:
         return self._target.logits(states.to(self._ops.activation_dtype))
 
 
-class Eagle3(_Eagle):
-    """It reads three of the target's layers, and has a head of its own over a part of the vocabulary."""
+class Eagle3(_EagleLayers):
+    """EAGLE-3 heads, which read three of the target's layers and have a head over a part of the vocabulary."""
 
     def __init__(
-        self, s: Architecture, ops: Ops, weights: Checkpoint, target: Transformer, config: Mapping[str, Any]
+        self, build: BuildContext, spec: ModelSpec, checkpoint: Checkpoint, target: Transformer, norms_residual: bool
     ) -> None:
-        self._norms_residual = bool(config.get("norm_before_residual"))
-        self._fc = Linear(ops, weights, 3 * s.width, {"fc": s.width}, bias="fc.bias" in weights.names)
-        self._token_norm, self._state_norm, self._norm = (
-            Norm(s, ops, weights, name) for name in ("layers.0.input_layernorm", "layers.0.hidden_norm", "norm")
-        )
-        size = len(weights.peek("lm_head.weight"))
-        offsets = weights.peek("d2t").long() if "d2t" in weights.names else torch.zeros(s.vocab_size, dtype=torch.long)
-        token_ids = torch.arange(len(offsets)) + offsets.flatten()
-        if offsets.shape != (size,) or token_ids.min() < 0 or token_ids.max() >= s.vocab_size:
-            raise ConfigError(
-                f"d2t does not map the heads' {size} tokens into the model's vocabulary of {s.vocab_size}"
-            )
-        self._token_ids = token_ids.to(ops.device.place)
-        self._head = Vocabulary(ops, weights, "lm_head", size, s.width)
-        super().__init__(s, ops, weights, target, 2 * s.width)
-        weights.finish(_SPARE)
+        size = spec.hidden_size
+        self._norms_residual = norms_residual
+        self._fc = Linear(build, _NUM_TAPS * size, {"fc": size}, bias="fc.bias" in checkpoint.names)
+        self._token_norm = Norm(build, spec.layers[0].norm, "layers.0.input_layernorm")
+        self._state_norm = Norm(build, spec.layers[0].norm, "layers.0.hidden_norm")
+        self._final_norm = Norm(build, spec.final_norm, "norm")
+        self._token_ids = _target_token_ids(checkpoint, spec.vocab_size).to(build.ops.device.place)
+        self._head = VocabParallelMatrix(build, "lm_head", len(self._token_ids))
+        super().__init__(build, spec, checkpoint, target, attention_inputs=2 * size)
+        checkpoint.finish(_UNUSED_TENSORS)
 
-    def read(self, target_states: Sequence[Tensor]) -> Tensor:
-        return self._fc(self._joined(target_states[1:])).float()
+    def from_target(self, target_states: Sequence[Tensor]) -> Tensor:
+        return self._fc(self._side_by_side(target_states[1:])).float()
 
-    def _enter(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _first_input(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._state_norm(states)
-        x = self._joined([self._token_norm(self._embedding.lookup(token_ids)), normed])
-        return x, (normed if self._norms_residual else states).to(torch.float32, copy=True)
+        x = self._side_by_side([self._token_norm(self._embedding.lookup(token_ids)), normed])
+        residual = normed if self._norms_residual else states
+        return x, residual.to(torch.float32, copy=True)
 
     def _logits(self, states: Tensor) -> Tensor:
-        """They go to their places in the whole vocabulary, where they meet the target's noise."""
-        logits = states.new_full((len(states), self.shape.vocab_size), -math.inf)
-        return logits.index_copy_(1, self._token_ids, self._head.logits(self._norm(states)))
+        """Spreads its logits over the whole vocabulary, so that each token meets the target's sampling noise."""
+        logits = states.new_full((len(states), self._spec.vocab_size), -math.inf)
+        return logits.index_copy_(1, self._token_ids, self._head.logits(self._final_norm(states)))
 
 
 def load(
-    config: Mapping[str, Any], shape: Architecture, ops: Ops, weights: Checkpoint, target: Transformer
+    build: BuildContext, spec: ModelSpec, config: Mapping[str, Any], checkpoint: Checkpoint, target: Transformer
 ) -> Eagle | Eagle3:
-    if taps_for(config, weights, target.shape):
-        return Eagle3(shape, ops, weights, target, config)
-    return Eagle(shape, ops, weights, target)
+    """Loads whichever of the two the checkpoint holds."""
+    if taps_for(config, checkpoint, target.spec):
+        return Eagle3(build, spec, checkpoint, target, norms_residual=bool(config.get("norm_before_residual")))
+    return Eagle(build, spec, checkpoint, target)
+
+
+def _target_token_ids(checkpoint: Checkpoint, vocab_size: int) -> Tensor:
+    """Returns the target's token for each row of EAGLE-3's head. `d2t` holds each one's distance from its row."""
+    num_rows = len(checkpoint.peek("lm_head.weight"))
+    offsets = checkpoint.peek("d2t").long() if "d2t" in checkpoint.names else torch.zeros(vocab_size, dtype=torch.long)
+    token_ids = torch.arange(len(offsets)) + offsets.flatten()
+    if offsets.shape != (num_rows,) or token_ids.min() < 0 or token_ids.max() >= vocab_size:
+        raise ConfigError(f"d2t does not map the heads' {num_rows} tokens into the model's vocabulary of {vocab_size}")
+    return token_ids

@@ -1,65 +1,76 @@
 """Medusa: head h guesses, from the target's final hidden state, the token h + 1 places after the target's own."""
 
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 from torch.nn import functional
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.layers.basic import Linear, Vocabulary
-from tune.engine.models.layers.blocks import Context
-from tune.engine.models.layers.transformer import Transformer
-from tune.engine.models.loading.weights import Checkpoint
-from tune.kernels.interface import Ops
+from tune.engine.kv_cache.spec import CacheSpec
+from tune.engine.models.layers.context import BuildContext
+from tune.engine.models.layers.interface import LayerInputs
+from tune.engine.models.layers.linear import Linear, VocabParallelMatrix
+from tune.engine.models.spec.rope import Rope
 
 
 def rename(name: str) -> str:
-    """From the original layout to vLLM's."""
+    """Turns a tensor's name in the original layout into that in vLLM's."""
     name = re.sub(r"^medusa_heads?\.", "", name)
     name = re.sub(r"^(\d+)\.(\d+)\.linear\.", r"blocks.\1.layers.\2.", name)
     return re.sub(r"^(\d+)\.\d+\.(weight|bias)$", r"lm_heads.\1.\2", name)
 
 
 class Medusa:
-    """The weights say how many heads there are, since published configs understate it."""
+    """Medusa heads, each a few residual blocks and a head. They have no attention, and so no cache.
 
-    shape = None
+    The checkpoint's tensor `names` say how many heads there are, since published configs understate it.
+    """
 
-    def __init__(self, ops: Ops, weights: Checkpoint, target: Transformer, most_drafts: int) -> None:
-        names, width = weights.names, target.shape.width
-        count = _how_many(lambda h: f"lm_heads.{h}.weight" in names)
-        if not count:
+    layer_range = range(0)
+
+    def __init__(self, build: BuildContext, names: Collection[str], vocab_size: int, max_drafts: int) -> None:
+        num_heads = _count("lm_heads.{}.weight", names)
+        if not num_heads:
             raise ConfigError("speculative.model has no Medusa heads: neither lm_heads.0.weight nor 0.1.weight")
-        self.depth, self._dtype = min(count, most_drafts), ops.activation_dtype
+        self.depth = min(num_heads, max_drafts)
+        self._dtype = build.ops.activation_dtype
 
         def linear(name: str) -> Linear:
-            return Linear(ops, weights, width, {name: width}, f"{name}.bias" in names)
+            return Linear(build, build.hidden_size, {name: build.hidden_size}, bias=f"{name}.bias" in names)
 
-        def head(name: str) -> Vocabulary:
-            return Vocabulary(ops, weights, name, target.shape.vocab_size, width, f"{name}.bias" in names)
+        def head(name: str) -> VocabParallelMatrix:
+            return VocabParallelMatrix(build, name, vocab_size, bias=f"{name}.bias" in names)
 
-        layers = _how_many(lambda layer: f"blocks.0.layers.{layer}.weight" in names)
-        self._blocks = [[linear(f"blocks.{h}.layers.{i}") for i in range(layers)] for h in range(self.depth)]
-        self._heads = [head(f"lm_heads.{h}") for h in range(self.depth)]
-        unused = tuple(f"{part}.{h}." for part in ("blocks", "lm_heads") for h in range(self.depth, count))
-        weights.finish(tuple(name for name in names if name.startswith(unused)))
+        layers = range(_count("blocks.0.layers.{}.weight", names))
+        self._blocks = [[linear(f"blocks.{index}.layers.{layer}") for layer in layers] for index in range(self.depth)]
+        self._heads = [head(f"lm_heads.{index}") for index in range(self.depth)]
+        unused = range(self.depth, num_heads)
+        build.weights.skip(tuple(f"{part}.{index}." for part in ("blocks", "lm_heads") for index in unused))
+        build.weights.finish(())
 
-    def read(self, target_states: Sequence[Tensor]) -> Tensor:
+    def cache_specs(self) -> list[CacheSpec]:
+        return []
+
+    def ropes(self) -> list[Rope | None]:
+        return []
+
+    def from_target(self, target_states: Sequence[Tensor]) -> Tensor:
         return target_states[0].float()
 
-    def remember(self, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> None:
-        """It has no cache."""
+    def write_cache(self, token_ids: Tensor, states: Tensor, inputs: Sequence[LayerInputs]) -> None:
+        pass
 
-    def guess(self, head: int, token_ids: Tensor, states: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
+    def guess(
+        self, draft_index: int, token_ids: Tensor, states: Tensor, inputs: Sequence[LayerInputs]
+    ) -> tuple[Tensor, Tensor]:
         x = states.to(self._dtype)
-        for layer in self._blocks[head]:
+        for layer in self._blocks[draft_index]:
             x = x + functional.silu(layer(x))
-        return states, self._heads[head].logits(x)
+        return states, self._heads[draft_index].logits(x)
 
 
-def _how_many(exists: Callable[[int], bool]) -> int:
-    count = 0
-    while exists(count):
-        count += 1
-    return count
+def _count(pattern: str, names: Collection[str]) -> int:
+    """Returns how many tensors there are whose names follow the pattern, numbered from 0."""
+    return next(index for index in itertools.count() if pattern.format(index) not in names)

@@ -1,4 +1,4 @@
-"""The model families. Each is one function from a config.json to an Architecture, with transformers' defaults."""
+"""The model families. Each is one function from a config.json to a ModelSpec, with transformers' defaults."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,10 +7,11 @@ from typing import Any
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.families import bert, bloom, gemma, gpt2, llama, mistral, phi3, qwen
-from tune.engine.models.spec.architecture import Architecture
 from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.layer import LayerSpec, MoeSpec
+from tune.engine.models.spec.model import ModelSpec
 
-FAMILIES: dict[str, Callable[[HfConfig], Architecture]] = {
+FAMILIES: dict[str, Callable[[HfConfig], ModelSpec]] = {
     "bert": bert.read,
     "bloom": bloom.read,
     "gemma2": gemma.read_2,
@@ -28,10 +29,11 @@ FAMILIES: dict[str, Callable[[HfConfig], Architecture]] = {
 _OTHER_TASKS = re.compile("Classification|QuestionAnswering|Reward|MultipleChoice")
 
 
-def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str = "the model") -> Architecture:
-    """Refuses a model that the engine cannot run."""
+def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str = "the model") -> ModelSpec:
+    """Returns the spec for a config.json. Refuses a model that the engine cannot run, and calls it `name`."""
     settings = HfConfig(config, max_model_len)
-    if not (family := FAMILIES.get(str(config.get("model_type")))):
+    family = FAMILIES.get(str(config.get("model_type")))
+    if not family:
         raise ConfigError(f"{name} has model_type {config.get('model_type')!r:.60}; supported: {', '.join(FAMILIES)}")
     if config.get("quantization_config"):
         method = settings.section("quantization_config").get("quant_method", "an unknown method")
@@ -39,23 +41,38 @@ def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str 
             f"{name} is already quantized, with {method!s:.40}; supported: float32, bfloat16 and float16 weights. "
             "Use its 16-bit original, with model.quantization=int8 to halve it."
         )
-    if _OTHER_TASKS.search(kind := _class_of(config)):
+    kind = _class_of(config)
+    if _OTHER_TASKS.search(kind):
         raise ConfigError(f"{name} is a {kind:.80}; supported: models that generate or embed, of {', '.join(FAMILIES)}")
     model = family(settings)
-    if model.heads % model.kv_heads:
-        settings.refuse(f"{model.heads} attention heads cannot share {model.kv_heads} KV heads")
-    if model.mixture and model.mixture.choices > model.mixture.experts:
-        settings.refuse(f"a token cannot choose {model.mixture.choices} of {model.mixture.experts} experts")
-    window = model.window if model.sliding and model.window < (max_model_len or model.context_len) else 0
-    if window and not model.is_causal:
-        raise ConfigError(f"{name} has a sliding window and is_causal=false, which is not supported")
-    return replace(model, has_head=model.is_causal and (model.tied or not is_bare(config)), window=window)
+    layers = tuple(_without_idle_window(layer, max_model_len or model.context_len) for layer in model.layers)
+    for layer in layers:
+        _check(layer, settings, name)
+    return replace(model, layers=layers, has_head=model.is_causal and (model.tied or not is_bare(config)))
 
 
 def is_bare(config: Mapping[str, Any]) -> bool:
-    """Says whether it was saved without a task's head, as embedding models are."""
+    """Says whether a model was saved without a task's head, as embedding models are."""
     kind = _class_of(config)
     return kind.endswith("Model") and "LMHead" not in kind
+
+
+def _without_idle_window(layer: LayerSpec, context_len: int) -> LayerSpec:
+    """A window that holds the whole context is full attention, which needs no cache group of its own."""
+    if layer.mixer.window < context_len:
+        return layer
+    return replace(layer, mixer=replace(layer.mixer, window=0))
+
+
+def _check(layer: LayerSpec, settings: HfConfig, name: str) -> None:
+    attention = layer.mixer
+    if attention.heads % attention.kv_heads:
+        settings.refuse(f"{attention.heads} attention heads cannot share {attention.kv_heads} KV heads")
+    if attention.window and not attention.is_causal:
+        raise ConfigError(f"{name} has a sliding window and is_causal=false, which is not supported")
+    moe = layer.feed_forward
+    if isinstance(moe, MoeSpec) and moe.experts_per_token > moe.experts:
+        settings.refuse(f"a token cannot choose {moe.experts_per_token} of {moe.experts} experts")
 
 
 def _class_of(config: Mapping[str, Any]) -> str:

@@ -3,8 +3,9 @@
 Their norms follow the blocks. So each counts as the norm before the next block, whose result replaces the residual.
 """
 
-from tune.engine.models.spec.architecture import Architecture
 from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.layer import AttentionSpec, LayerSpec, MlpSpec, NormSpec
+from tune.engine.models.spec.model import CheckpointNames, EmbeddingSpec, ModelSpec
 
 _RENAMES = (
     (r"^(cls|pooler)\..*|.*position_ids$", ""),
@@ -23,33 +24,41 @@ _RENAMES = (
 )
 
 
-def read(config: HfConfig) -> Architecture:
+def read(config: HfConfig) -> ModelSpec:
     config.require(position_embedding_type="absolute", is_decoder=False)
-    width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
-    layers, positions = config.layers("num_hidden_layers", 12), config.size("max_position_embeddings", 512)
-    following = [*(f"layers.{layer}.input_layernorm" for layer in range(1, layers)), "norm"]
-    last_norms = ((rf"^layers\.{layer}\.output\.LayerNorm", name) for layer, name in enumerate(following))
-    return Architecture(
-        vocab_size=config.size("vocab_size", 30522),
-        width=width,
-        mlp_width=config.size("intermediate_size", 3072),
-        layers=layers,
+    hidden_size = config.size("hidden_size", 768)
+    heads = config.size("num_attention_heads", 12)
+    num_layers = config.layers("num_hidden_layers", 12)
+    positions = config.size("max_position_embeddings", 512)
+    norm = NormSpec(kind="layer", eps=config.number("layer_norm_eps", 1e-12), replaces_residual=True)
+    attention = AttentionSpec(
         heads=heads,
         kv_heads=heads,
-        head_size=config.size("head_dim", width // heads),
-        context_len=positions,
-        tied=True,
-        dtype=config.dtype,
-        eps=config.number("layer_norm_eps", 1e-12),
-        learned_positions=positions,
-        token_types=config.size("type_vocab_size", 2),
-        norm="layer",
-        norms_residual=True,
+        head_size=config.size("head_dim", hidden_size // heads),
         is_causal=False,
         qkv_bias=True,
         output_bias=True,
-        mlp_bias=True,
+    )
+    mlp = MlpSpec(
+        intermediate_size=config.size("intermediate_size", 3072),
         activation=config.activation("hidden_act", "gelu"),
         gated=False,
-        renames=((r"^bert\.", ""), *_RENAMES, *last_norms),
+        bias=True,
     )
+    return ModelSpec(
+        vocab_size=config.size("vocab_size", 30522),
+        hidden_size=hidden_size,
+        context_len=positions,
+        dtype=config.dtype,
+        layers=(LayerSpec(mixer=attention, feed_forward=mlp, norm=norm),) * num_layers,
+        final_norm=norm,
+        tied=True,
+        embedding=EmbeddingSpec(learned_positions=positions, token_types=config.size("type_vocab_size", 2)),
+        names=CheckpointNames(renames=((r"^bert\.", ""), *_RENAMES, *_closing_norms(num_layers))),
+    )
+
+
+def _closing_norms(num_layers: int) -> list[tuple[str, str]]:
+    """Returns the renames by which the norm that ends a layer becomes the next one's first, or the final norm."""
+    following = [*(f"layers.{layer}.input_layernorm" for layer in range(1, num_layers)), "norm"]
+    return [(rf"^layers\.{layer}\.output\.LayerNorm", name) for layer, name in enumerate(following)]

@@ -1,7 +1,8 @@
-"""BLOOM, which knows positions only by ALiBi."""
+"""BLOOM: ALiBi in place of position embeddings, a norm after the embedding, LayerNorm, and a plain MLP."""
 
-from tune.engine.models.spec.architecture import Architecture
 from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.layer import AttentionSpec, LayerSpec, MlpSpec, NormSpec
+from tune.engine.models.spec.model import CheckpointNames, EmbeddingSpec, ModelSpec
 
 _RENAMES = (
     (r"^transformer\.", ""),
@@ -16,29 +17,32 @@ _RENAMES = (
 )
 
 
-def read(config: HfConfig) -> Architecture:
-    width = config.size("n_embed", config.size("hidden_size", 64))
+def read(config: HfConfig) -> ModelSpec:
+    hidden_size = config.size("n_embed", config.size("hidden_size", 64))
     heads = config.size("num_attention_heads", config.size("n_head", 8))
-    return Architecture(
-        vocab_size=config.size("vocab_size", 250880),
-        width=width,
-        mlp_width=4 * width,
-        layers=config.layers("num_hidden_layers", config.layers("n_layer", 2)),
+    num_layers = config.layers("num_hidden_layers", config.layers("n_layer", 2))
+    norm = NormSpec(
+        kind="layer",
+        eps=config.number("layer_norm_epsilon", 1e-5),
+        replaces_residual=config.flag("apply_residual_connection_post_layernorm"),
+    )
+    attention = AttentionSpec(
         heads=heads,
         kv_heads=heads,
-        head_size=config.size("head_dim", width // heads),
-        context_len=max(config.size("seq_length", 2048), config.max_model_len or 0),  # nothing in it ends there
-        tied=config.flag("tie_word_embeddings", True),
-        dtype=config.dtype,
-        eps=config.number("layer_norm_epsilon", 1e-5),
-        embedding_norm=True,
+        head_size=config.size("head_dim", hidden_size // heads),
         alibi=True,
-        norm="layer",
-        norms_residual=config.flag("apply_residual_connection_post_layernorm"),
         qkv_bias=True,
         output_bias=True,
-        mlp_bias=True,
-        activation="gelu_tanh",
-        gated=False,
-        renames=_RENAMES,
+    )
+    mlp = MlpSpec(intermediate_size=4 * hidden_size, activation="gelu_tanh", gated=False, bias=True)
+    return ModelSpec(
+        vocab_size=config.size("vocab_size", 250880),
+        hidden_size=hidden_size,
+        context_len=max(config.size("seq_length", 2048), config.max_model_len or 0),  # ALiBi has no last position
+        dtype=config.dtype,
+        layers=(LayerSpec(mixer=attention, feed_forward=mlp, norm=norm),) * num_layers,
+        final_norm=norm,
+        tied=config.flag("tie_word_embeddings", True),
+        embedding=EmbeddingSpec(norm=norm),
+        names=CheckpointNames(renames=_RENAMES),
     )

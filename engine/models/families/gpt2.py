@@ -1,7 +1,8 @@
 """GPT-2: learned positions, LayerNorm, and a plain MLP."""
 
-from tune.engine.models.spec.architecture import Architecture
 from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.layer import AttentionSpec, LayerSpec, MlpSpec, NormSpec
+from tune.engine.models.spec.model import CheckpointNames, EmbeddingSpec, ModelSpec
 
 _RENAMES = (
     (r"^transformer\.", ""),
@@ -19,28 +20,33 @@ _RENAMES = (
 )
 
 
-def read(config: HfConfig) -> Architecture:
+def read(config: HfConfig) -> ModelSpec:
     config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-    width, heads, positions = config.size("n_embd", 768), config.size("n_head", 12), config.size("n_positions", 1024)
-    return Architecture(
-        vocab_size=config.size("vocab_size", 50257),
-        width=width,
-        mlp_width=config.size("n_inner", 4 * width),
-        layers=config.layers("n_layer", 12),
+    hidden_size = config.size("n_embd", 768)
+    heads = config.size("n_head", 12)
+    positions = config.size("n_positions", 1024)
+    norm = NormSpec(kind="layer", eps=config.number("layer_norm_epsilon", 1e-5))
+    attention = AttentionSpec(
         heads=heads,
         kv_heads=heads,
-        head_size=config.size("head_dim", width // heads),
-        context_len=positions,
-        tied=config.flag("tie_word_embeddings", True),
-        dtype=config.dtype,
-        eps=config.number("layer_norm_epsilon", 1e-5),
-        learned_positions=positions,
-        norm="layer",
+        head_size=config.size("head_dim", hidden_size // heads),
         qkv_bias=True,
         output_bias=True,
-        mlp_bias=True,
+    )
+    mlp = MlpSpec(
+        intermediate_size=config.size("n_inner", 4 * hidden_size),
         activation=config.activation("activation_function", "gelu_new"),
         gated=False,
-        renames=_RENAMES,
-        transposed=r"\.c_\w+\.weight$",
+        bias=True,
+    )
+    return ModelSpec(
+        vocab_size=config.size("vocab_size", 50257),
+        hidden_size=hidden_size,
+        context_len=positions,
+        dtype=config.dtype,
+        layers=(LayerSpec(mixer=attention, feed_forward=mlp, norm=norm),) * config.layers("n_layer", 12),
+        final_norm=norm,
+        tied=config.flag("tie_word_embeddings", True),
+        embedding=EmbeddingSpec(learned_positions=positions),
+        names=CheckpointNames(renames=_RENAMES, transposed=r"\.c_\w+\.weight$"),
     )

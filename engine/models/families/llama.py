@@ -1,44 +1,83 @@
-"""Llama 2 to 3.3, and SmolLM2. Most other families are this with a few changes."""
+"""Llama 2 to 3.3, and SmolLM2. Most other families are built from these parts, with a few changes."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
-from tune.engine.models.spec.architecture import Architecture
 from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.layer import AttentionSpec, LayerSpec, MlpSpec, NormSpec
+from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.rope import Rope
 
 
-def read(config: HfConfig, theta: float = 10_000.0) -> Architecture:
-    width, heads = config.size("hidden_size", 4096), config.size("num_attention_heads", 32)
-    head_size, context_len = config.size("head_dim", width // heads), config.size("max_position_embeddings", 2048)
-    rope = Rope.read(config, head_size, context_len, theta)
-    return Architecture(
-        vocab_size=config.size("vocab_size", 32000),
-        width=width,
-        mlp_width=config.size("intermediate_size", 11008),
-        layers=config.layers("num_hidden_layers", 32),
+def read(config: HfConfig) -> ModelSpec:
+    layer = LayerSpec(mixer=attention(config), feed_forward=mlp(config), norm=norm(config))
+    return model(config, [layer] * num_layers(config))
+
+
+def num_layers(config: HfConfig) -> int:
+    return config.layers("num_hidden_layers", 32)
+
+
+def hidden_size(config: HfConfig) -> int:
+    return config.size("hidden_size", 4096)
+
+
+def norm(config: HfConfig) -> NormSpec:
+    return NormSpec(eps=config.number("rms_norm_eps", 1e-6))
+
+
+def attention(config: HfConfig, theta: float = 10_000.0) -> AttentionSpec:
+    """`theta` is the rope's base in a config that names none."""
+    heads = config.size("num_attention_heads", 32)
+    head_size = config.size("head_dim", hidden_size(config) // heads)
+    return AttentionSpec(
         heads=heads,
         kv_heads=config.size("num_key_value_heads", heads),
         head_size=head_size,
-        context_len=max(context_len, rope.reach),
-        tied=config.flag("tie_word_embeddings"),
-        dtype=config.dtype,
-        eps=config.number("rms_norm_eps", 1e-6),
-        rope=rope,
+        rope=Rope.read(config, head_size, _max_positions(config), theta),
         is_causal=config.flag("is_causal", True),
         qkv_bias=config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
-        mlp_bias=config.flag("mlp_bias"),
+    )
+
+
+def mlp(config: HfConfig) -> MlpSpec:
+    return MlpSpec(
+        intermediate_size=config.size("intermediate_size", 11008),
         activation=config.activation("hidden_act", "silu"),
+        bias=config.flag("mlp_bias"),
+    )
+
+
+def model(config: HfConfig, layers: Iterable[LayerSpec]) -> ModelSpec:
+    """Puts a Llama's embedding, final norm and head around some layers."""
+    layers = tuple(layers)
+    stretched_lens = (layer.mixer.rope.stretched_len for layer in layers if layer.mixer.rope)
+    return ModelSpec(
+        vocab_size=config.size("vocab_size", 32000),
+        hidden_size=hidden_size(config),
+        context_len=max(_max_positions(config), max(stretched_lens, default=0)),
+        dtype=config.dtype,
+        layers=layers,
+        final_norm=layers[-1].norm,
+        tied=config.flag("tie_word_embeddings"),
     )
 
 
 def window(config: HfConfig) -> int:
+    """Returns the size of the sliding window, or 0."""
     return config.size("sliding_window", 0, least=0)
 
 
-def sliding_layers(config: HfConfig, model: Architecture, by_default: Iterable[int]) -> frozenset[int]:
-    if not (kinds := config.items("layer_types")):
-        return frozenset(by_default)
-    if len(kinds) != model.layers or not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
+def is_sliding(config: HfConfig, by_default: Container[int]) -> list[bool]:
+    """Says for each layer whether it has a sliding window: by `layer_types`, or else if it is in `by_default`."""
+    count = num_layers(config)
+    kinds = config.items("layer_types")
+    if not kinds:
+        return [layer in by_default for layer in range(count)]
+    if len(kinds) != count or not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
         config.refuse("its layer_types must be full_attention or sliding_attention, one for each layer")
-    return frozenset(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def _max_positions(config: HfConfig) -> int:
+    return config.size("max_position_embeddings", 2048)

@@ -1,82 +1,125 @@
-"""The model of every family, put together as its Architecture says."""
+"""The model that a ModelSpec describes, which serves every family."""
 
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from tune.engine.models.layers.basic import InputEmbedding, Norm, Vocabulary
-from tune.engine.models.layers.blocks import Context, Experts, Mlp, SelfAttention
-from tune.engine.models.loading.weights import Weights
-from tune.engine.models.spec.architecture import Architecture
+from tune.engine.kv_cache.spec import CacheSpec
+from tune.engine.models.layers.attention import SelfAttention
+from tune.engine.models.layers.context import BuildContext
+from tune.engine.models.layers.embedding import InputEmbedding
+from tune.engine.models.layers.feed_forward import Mlp, Moe
+from tune.engine.models.layers.interface import LayerInputs
+from tune.engine.models.layers.linear import VocabParallelMatrix
+from tune.engine.models.layers.norm import Norm
+from tune.engine.models.spec.layer import AttentionSpec, FeedForwardSpec, LayerSpec, MixerSpec, MlpSpec, MoeSpec
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.rope import Rope
 from tune.kernels.interface import Ops, TokenBatch
 
-Block = Callable[[Tensor, Context], Tensor]
+Block = Callable[[Tensor, LayerInputs], Tensor]  # a mixer or a feed-forward
 
-_SPARE = ("rotary_emb.inv_freq", "lm_head.weight")  # some checkpoints store rope's frequencies, or a tied head
+_UNUSED_TENSORS = ("rotary_emb.inv_freq", "lm_head.weight")  # some checkpoints store rope's frequencies, or a tied head
 
 
-def _followed_by(block: Block, norm: Norm) -> Block:
-    return lambda x, context: norm(block(x, context))
+def build_block(build: BuildContext, spec: MixerSpec | FeedForwardSpec, layer_name: str) -> Block:
+    """Loads the block that a spec describes. A new kind of block is added here."""
+    match spec:
+        case AttentionSpec():
+            return SelfAttention(build, spec, f"{layer_name}.self_attn")
+        case MlpSpec():
+            return Mlp(build, spec, f"{layer_name}.mlp")
+        case MoeSpec():
+            return Moe(build, spec, f"{layer_name}.mlp")
+
+
+def dtype_name(ops: Ops) -> str:
+    """Returns the type of a backend's weights and cache, as specs spell it."""
+    return str(ops.dtype).removeprefix("torch.")
 
 
 class Layer:
-    def __init__(self, m: Architecture, ops: Ops, weights: Weights, name: str, index: int) -> None:
-        def norm(own: str) -> Norm:
-            return Norm(m, ops, weights, f"{name}.{own}_layernorm")
+    """The layer that a LayerSpec describes. Its caller applies `input_norm`, and may look at the residual then."""
 
-        self.attention_norm = norm("input")
-        self.attention: Block = SelfAttention(m, ops, weights, f"{name}.self_attn", m.window_of(index))
-        self.mlp_norm, mixture = norm("pre_feedforward" if m.output_norms else "post_attention"), m.mixture_of(index)
-        self.mlp: Block = (
-            Experts(mixture, m.width, ops, weights, f"{name}.mlp") if mixture else Mlp(m, ops, weights, f"{name}.mlp")
-        )
-        if m.output_norms:
-            self.attention = _followed_by(self.attention, norm("post_attention"))
-            self.mlp = _followed_by(self.mlp, norm("post_feedforward"))
+    def __init__(self, build: BuildContext, spec: LayerSpec, name: str) -> None:
+        def norm(own_name: str) -> Norm:
+            return Norm(build, spec.norm, f"{name}.{own_name}_layernorm")
+
+        self.input_norm = norm("input")
+        self._mixer = build_block(build, spec.mixer, name)
+        self._feed_forward_norm = norm("pre_feedforward" if spec.has_output_norms else "post_attention")
+        self._feed_forward = build_block(build, spec.feed_forward, name)
+        self._mixer_output_norm = norm("post_attention") if spec.has_output_norms else None
+        self._feed_forward_output_norm = norm("post_feedforward") if spec.has_output_norms else None
+
+    def __call__(self, x: Tensor, residual: Tensor, inputs: LayerInputs) -> Tensor:
+        """Takes the normalised input. Returns the feed-forward's output, which the next norm adds to the residual."""
+        x = self._mixer(x, inputs)
+        if self._mixer_output_norm:
+            x = self._mixer_output_norm(x)
+        x = self._feed_forward_norm(x, residual)
+        x = self._feed_forward(x, inputs)
+        if self._feed_forward_output_norm:
+            x = self._feed_forward_output_norm(x)
+        return x
 
 
 class Transformer:
-    """One stage's layers. The first stage has the embedding, and the last the final norm and the head."""
+    """One worker's shard of the model, which implements `Model`.
 
-    def __init__(self, shape: Architecture, ops: Ops, weights: Weights) -> None:
-        self.shape, self.shard, self.adapters, self._ops = shape, weights.shard, weights.adapters, ops
-        shard, own, sizes = weights.shard, weights.shard.layers(shape.layers), (shape.vocab_size, shape.width)
-        self.has_head = shard.is_last and shape.has_head
+    It has its stage's layers. The first stage also has the embedding, and the last the final norm and the head.
+    """
+
+    def __init__(self, build: BuildContext, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.shard = shard = build.shard
+        self.hidden_size = spec.hidden_size
+        self.has_head = shard.is_last and spec.has_head
+        self.layer_range = shard.layers(spec.num_layers)
+        self._ops = build.ops
         # The largest tensors come first, while there is most room for a copy in passing.
-        if shard.has_embedding or (self.has_head and shape.tied):
-            self.embedding = Vocabulary(ops, weights, "model.embed_tokens", *sizes)
+        if shard.has_embedding or (self.has_head and spec.tied):
+            self.embedding = VocabParallelMatrix(build, "model.embed_tokens", spec.vocab_size)
         if self.has_head:
-            self._head = self.embedding if shape.tied else Vocabulary(ops, weights, "lm_head", *sizes)
-        if shard.stage:
-            weights.skip(("model.embed_",))
+            self._head = self.embedding if spec.tied else VocabParallelMatrix(build, "lm_head", spec.vocab_size)
+        if shard.is_first:
+            self._input_embedding = InputEmbedding(build, spec.embedding)
         else:
-            self._entrance = InputEmbedding(shape, ops, weights)
+            build.weights.skip(("model.embed_",))
         if shard.is_last:
-            self.norm = Norm(shape, ops, weights, "model.norm")
+            self._final_norm = Norm(build, spec.final_norm, "model.norm")
         else:
-            weights.skip(("model.norm.",))
-        self.layers = {index: Layer(shape, ops, weights, f"model.layers.{index}", index) for index in own}
-        weights.skip(tuple(f"model.layers.{index}." for index in range(shape.layers) if index not in own))
-        weights.finish(_SPARE)
+            build.weights.skip(("model.norm.",))
+        self._layers = [Layer(build, spec.layers[index], f"model.layers.{index}") for index in self.layer_range]
+        others = (index for index in range(spec.num_layers) if index not in self.layer_range)
+        build.weights.skip(tuple(f"model.layers.{index}." for index in others))
+        build.weights.finish(_UNUSED_TENSORS)
+
+    def cache_specs(self) -> list[CacheSpec]:
+        return self.spec.cache_specs(dtype_name(self._ops), self.shard)
+
+    def ropes(self) -> list[Rope | None]:
+        return self.spec.ropes
 
     def embed(self, token_ids: Tensor, batch: TokenBatch) -> Tensor:
-        return self._entrance(self.embedding.lookup(token_ids), batch)
+        return self._input_embedding(self.embedding.lookup(token_ids), batch)
 
     def forward(
-        self, residual: Tensor, contexts: Sequence[Context], taps: Sequence[int] = ()
+        self, residual: Tensor, inputs: Sequence[LayerInputs], taps: Sequence[int] = ()
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Returns the last block's output, which is not yet in the residual, and what enters the layers in `taps`.
-
-        Each norm first adds the block before it to the residual, in place.
-        """
-        x, tapped = residual, {}
-        for (index, layer), context in zip(self.layers.items(), contexts, strict=True):
-            x = layer.attention_norm(x, None if x is residual else residual)
+        x = residual
+        tapped = {}
+        for index, layer, layer_inputs in zip(self.layer_range, self._layers, inputs, strict=True):
+            is_first = index == self.layer_range.start  # then x is the residual itself, and must not be added to it
+            x = layer.input_norm(x, None if is_first else residual)
             if index in taps:
                 tapped[index] = self._ops.copy(residual)
-            x = layer.mlp(layer.mlp_norm(layer.attention(x, context), residual), context)
+            x = layer(x, residual, layer_inputs)
         return x, tapped
+
+    def final_norm(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self._final_norm(x, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._head.logits(hidden)
-        return self._ops.soft_cap(logits, self.shape.logits_cap) if self.shape.logits_cap else logits
+        return self._ops.soft_cap(logits, self.spec.logits_cap) if self.spec.logits_cap else logits

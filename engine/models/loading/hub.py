@@ -25,13 +25,17 @@ from tune.engine.models.loading.checkpoint_files import (
     weight_files,
 )
 from tune.engine.models.loading.download_bar import download_bar
-from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.model import ModelSpec
 
 _PROBE_TIMEOUT_S = 6.0
 
 
 class ModelUnavailable(EngineError):
     """The hub refused a model or could not be reached."""
+
+
+class NoSuchFolder(ConfigError):
+    """A model's name is a path, and no folder is there."""
 
 
 def locate(model: ModelConfig, *, weights: bool = True) -> Path | None:
@@ -77,8 +81,11 @@ def read_config(model: ModelConfig, folder: Path | None) -> dict[str, Any]:
     return config
 
 
-def architecture(model: ModelConfig, folder: Path | None) -> Architecture:
-    """A checkpoint that declares a pooling may lack the head that its class has, and be meant for shorter texts."""
+def model_spec(model: ModelConfig, folder: Path | None) -> ModelSpec:
+    """Returns the spec of the model in a folder, as `locate` gave it.
+
+    A checkpoint that declares a pooling may lack the head that its class has, and be meant for shorter texts.
+    """
     wanted_len = None if model.max_model_len == "auto" else model.max_model_len
     found = families.read(read_config(model, folder), wanted_len)
     if not (folder and (folder / MODULES).is_file()):
@@ -148,7 +155,7 @@ def _local(model: ModelConfig) -> Path | None:
     if (folder := Path(model.name).expanduser()).is_dir():
         return folder
     if is_a_path(model.name):
-        raise ConfigError(f"model.name: there is no folder {model.name}")
+        raise NoSuchFolder(f"model.name: there is no folder {model.name}")
     return None
 
 
@@ -173,7 +180,7 @@ def _cached(model: ModelConfig, weights: bool) -> Path | None:
 
 
 def _is_for_embedding(model: ModelConfig, folder: Path) -> bool:
-    return families.is_bare(read_config(model, folder)) or not architecture(model, folder).has_head
+    return families.is_bare(read_config(model, folder)) or not model_spec(model, folder).has_head
 
 
 def _knows_its_pooling(model: ModelConfig, folder: Path) -> bool:

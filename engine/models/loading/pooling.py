@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.loading import checkpoint_files
-from tune.engine.models.spec.architecture import Architecture
 from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.model import ModelSpec
 from tune.engine.protocol import Pooling
 
 # By the flag that older versions write.
@@ -30,7 +30,7 @@ def declared_length(folder: Path) -> int | None:
     return None
 
 
-def read(folder: Path | None, model: Architecture, adds_prompt: bool) -> Pooling:
+def read(folder: Path | None, model: ModelSpec, adds_prompt: bool) -> Pooling:
     """Without a declaration, an encoder's states are averaged and a decoder's last is taken, at a length of 1."""
     if not folder or not (folder / checkpoint_files.MODULES).is_file():
         return Pooling("lasttoken" if model.is_causal else "mean")
@@ -62,7 +62,7 @@ def read(folder: Path | None, model: Architecture, adds_prompt: bool) -> Pooling
         normalises=len(kinds) == 3,
         lowers_case=checkpoint_files.read_json_if_there(folder / _MODULE_CONFIG).get("do_lower_case") is True,
         prompt=prompt,
-        dimensions=min(library.size("truncate_dim", model.width), model.width),
+        dimensions=min(library.size("truncate_dim", model.hidden_size), model.hidden_size),
     )
 
 

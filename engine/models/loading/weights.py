@@ -17,39 +17,42 @@ from torch import Tensor
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.loading import checkpoint_files
-from tune.engine.models.lora.bank import AdapterBank
-from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
-from tune.engine.models.spec.tensor_names import Part, parts_of
-from tune.kernels.interface import Alone, Group
+from tune.engine.models.spec.tensor_names import TensorSlice, slices_of
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+
+
+class LoadProgress:
+    """Reports how far the loading of so many `parameters` has come: in tenths, and at most once a second."""
+
+    def __init__(self, parameters: int, report: Callable[[str], None]) -> None:
+        self._parameters = parameters
+        self._report = report
+        self._loaded = 0
+        self._reported_at = time.monotonic()
+
+    def add(self, parameters: int) -> None:
+        tenths_before = 10 * self._loaded // self._parameters
+        self._loaded += parameters
+        percent = min(100 * self._loaded // self._parameters, 100)
+        if tenths_before < percent // 10 and (percent == 100 or time.monotonic() > self._reported_at + 1):
+            self._reported_at = time.monotonic()
+            self._report(f"Loading weights: {percent}%")
 
 
 class Weights(ABC):
-    """Layers take whole tensors and cut out their shard. Only what they then copy is read from the disk."""
+    """A source of tensors by name. Layers take whole tensors and cut out their shard; only that is read from disk."""
 
-    shard = Shard()
-    group: Group = Alone()  # the ranks of its stage
-    replicas: Group = Alone()  # the workers that have the other experts
-    adapters: AdapterBank | None = None
-
-    def __init__(self, parameters: int, report: Callable[[str], None]) -> None:
-        self._parameters, self._report = parameters, report
-        self._taken, self._reported_at = 0, time.monotonic()
-
-    def sharded(self, shard: Shard, group: Group, replicas: Group | None = None) -> Self:
-        self.shard, self.group, self.replicas = shard, group, replicas or Alone()
-        return self
+    def __init__(self, progress: LoadProgress | None) -> None:
+        self._progress = progress
 
     def take(self, name: str, *shape: int) -> Tensor:
         """Returns a tensor for the backend to copy. Its memory is given back when it is dropped."""
-        tenths = 10 * self._taken // self._parameters
-        self._taken += math.prod(shape)
-        percent = min(100 * self._taken // self._parameters, 100)
-        if tenths < percent // 10 and (percent == 100 or time.monotonic() > self._reported_at + 1):
-            self._reported_at = time.monotonic()
-            self._report(f"Loading weights: {percent}%")
+        if self._progress:
+            self._progress.add(math.prod(shape))
         return self._read(name, shape)
 
     @abstractmethod
@@ -57,45 +60,52 @@ class Weights(ABC):
 
     @abstractmethod
     def skip(self, prefixes: tuple[str, ...]) -> None:
-        """Drops the tensors that other workers take."""
+        """Drops the tensors whose names begin so, such as those that other workers take."""
 
     @abstractmethod
-    def finish(self, spare: tuple[str, ...]) -> None:
-        """Refuses tensors that were not taken, except those whose names end in one of `spare`."""
+    def finish(self, unused: tuple[str, ...]) -> None:
+        """Refuses tensors that were not taken, except those whose names end in one of `unused`."""
 
 
 class Checkpoint(Weights):
-    """By default it reads a model's weight files. `parts_of` gives the names by which a tensor is taken."""
+    """The tensors in some files of a folder, each checked for its shape, its type and for NaN as it is taken.
+
+    `slices_of` turns a stored tensor's name into the weights that it holds. The ranks of a `shard` share the checking.
+    """
 
     def __init__(
         self,
         folder: Path,
-        parameters: int,
-        report: Callable[[str], None],
-        files: Sequence[Path] = (),
-        parts_of: Callable[[str], Mapping[str, Part]] = lambda name: {name: Part()},
+        files: Sequence[Path],
+        slices_of: Callable[[str], Mapping[str, TensorSlice]],
+        shard: Shard | None = None,
+        progress: LoadProgress | None = None,
     ) -> None:
-        super().__init__(parameters, report)
+        super().__init__(progress)
         self._folder = folder
-        self._readers: dict[str, tuple[Callable[[], Tensor], Part]] = {}
-        for path in files or checkpoint_files.weight_files(folder):
+        self._shard = shard or Shard()
+        self._readers: dict[str, tuple[Callable[[], Tensor], TensorSlice]] = {}
+        for path in files:
             try:
-                for stored, read in _readers_of(path).items():
-                    self._readers |= {name: (read, part) for name, part in parts_of(stored).items()}
+                for stored_name, read in _readers_of(path).items():
+                    self._readers |= {name: (read, part) for name, part in slices_of(stored_name).items()}
             except (SafetensorError, OSError, RuntimeError, ValueError) as error:
                 raise ConfigError(f"cannot read {path}: {error}. Delete it and download it again.") from error
 
     @classmethod
-    def of_model(cls, folder: Path, model: Architecture, parameters: int, report: Callable[[str], None]) -> Self:
-        """Its tensors have a Llama's names. A tied pair may be stored under either of its two."""
-        checkpoint = cls(folder, parameters, report, parts_of=functools.partial(parts_of, model=model))
+    def of_model(
+        cls, folder: Path, model: ModelSpec, shard: Shard | None = None, progress: LoadProgress | None = None
+    ) -> Self:
+        """Opens a model's weights, under a Llama's names. A tied pair may be stored under either of its two."""
+        files = checkpoint_files.weight_files(folder)
+        checkpoint = cls(folder, files, functools.partial(slices_of, model=model), shard, progress)
         if model.tied and _HEAD in checkpoint._readers:
             checkpoint._readers.setdefault(_EMBEDDING, checkpoint._readers[_HEAD])
         return checkpoint
 
     @property
     def names(self) -> set[str]:
-        """Of the tensors that have not been taken."""
+        """The names of the tensors that have not been taken."""
         return set(self._readers)
 
     def peek(self, name: str) -> Tensor:
@@ -112,8 +122,8 @@ class Checkpoint(Weights):
             raise ConfigError(f"the weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
             raise ConfigError(f"the weight {name} is {tensor.dtype}; only floats of 16 bits or more can be loaded")
-        # A trial step would miss one in an expert or in a row of the embedding. The ranks share this work.
-        if not is_finite(tensor.tensor_split(self.shard.ranks)[self.shard.rank]):
+        # A test step would miss a NaN in an expert or in a row of the embedding. The ranks share this work.
+        if not is_finite(tensor.tensor_split(self._shard.ranks)[self._shard.rank]):
             raise ConfigError(
                 f"the weight {name} in {self._folder} holds NaN or infinity; copy it again, or use another checkpoint"
             )
@@ -122,17 +132,17 @@ class Checkpoint(Weights):
     def skip(self, prefixes: tuple[str, ...]) -> None:
         self._readers = {name: read for name, read in self._readers.items() if not name.startswith(prefixes)}
 
-    def finish(self, spare: tuple[str, ...]) -> None:
-        if left := sorted(name for name in self._readers if not name.endswith(spare)):
+    def finish(self, unused: tuple[str, ...]) -> None:
+        if left := sorted(name for name in self._readers if not name.endswith(unused)):
             names = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
             raise ConfigError(f"the checkpoint in {self._folder} has weights that the model does not use: {names}")
 
 
-def as_stored(model: Architecture, folder: Path) -> Architecture:
+def as_stored(model: ModelSpec, folder: Path) -> ModelSpec:
     """Where the config says tied and the files hold a head of its own, that head counts, as it does in transformers."""
     if not (model.tied and model.has_head):
         return model
-    checkpoint = Checkpoint(folder, model.parameters, lambda _: None, parts_of=functools.partial(parts_of, model=model))
+    checkpoint = Checkpoint(folder, checkpoint_files.weight_files(folder), functools.partial(slices_of, model=model))
     if not {_EMBEDDING, _HEAD} <= checkpoint.names:
         return model
     embedding = checkpoint.peek(_EMBEDDING)
@@ -146,7 +156,7 @@ def is_finite(tensor: Tensor) -> bool:
 def _readers_of(path: Path) -> dict[str, Callable[[], Tensor]]:
     if path.suffix == ".safetensors":
         with safe_open(path, "pt") as file:
-            return {name: functools.partial(_read_safely, path, name) for name in file.keys()}  # noqa: SIM118
+            return {name: functools.partial(_read_safetensor, path, name) for name in file.keys()}  # noqa: SIM118
     is_mappable = zipfile.is_zipfile(path)  # torch's older format is not
     try:  # weights_only runs none of a file's code
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable)
@@ -157,7 +167,7 @@ def _readers_of(path: Path) -> dict[str, Callable[[], Tensor]]:
     return {str(name): tensor.detach().contiguous for name, tensor in tensors.items()}
 
 
-def _read_safely(path: Path, name: str) -> Tensor:
+def _read_safetensor(path: Path, name: str) -> Tensor:
     """The file is mapped anew for each tensor, or every page read would stay resident beside its packed copy."""
     with safe_open(path, "pt") as file:
         tensor: Tensor = file.get_tensor(name)
@@ -165,21 +175,25 @@ def _read_safely(path: Path, name: str) -> Tensor:
 
 
 class RandomWeights(Weights):
-    """The rows of a matrix are overlapping windows of one random vector, so 8B weights take seconds."""
+    """Random weights, for `load_format: dummy`.
 
-    def __init__(self, dtype: torch.dtype, place: torch.device, parameters: int, report: Callable[[str], None]) -> None:
-        super().__init__(parameters, report)
-        self._dtype, self._place = dtype, place
+    The rows of a matrix are overlapping windows of one random vector, so 8B weights take seconds.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, progress: LoadProgress | None = None) -> None:
+        super().__init__(progress)
+        self._dtype = dtype
+        self._device = device
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(sum(shape), generator=generator) / math.sqrt(shape[-1])
-        return values.to(self._place, self._dtype).as_strided(shape, [1] * len(shape))
+        return values.to(self._device, self._dtype).as_strided(shape, [1] * len(shape))
 
     def skip(self, prefixes: tuple[str, ...]) -> None:
         pass
 
-    def finish(self, spare: tuple[str, ...]) -> None:
+    def finish(self, unused: tuple[str, ...]) -> None:
         pass

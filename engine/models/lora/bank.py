@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tune.engine.config.schema import LoraConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.models.lora import lora_files
-from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.model import ModelSpec
 from tune.engine.protocol import Adapter
 from tune.kernels.interface import LowRank, Ops
 
@@ -27,7 +27,7 @@ class _Place(NamedTuple):
 
 
 class AdapterBank:
-    def __init__(self, settings: LoraConfig, model: Architecture, ops: Ops) -> None:
+    def __init__(self, settings: LoraConfig, model: ModelSpec, ops: Ops) -> None:
         self._slots, self._max_rank, self._model, self._ops = settings.slots, settings.max_lora_rank, model, ops
         self._places: dict[str, _Place] = {}
         self._loaded: dict[int, str] = {}  # each slot's digest

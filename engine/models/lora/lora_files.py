@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from tune.engine.config.schema import EngineConfig, ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.loading import checkpoint_files, hub
-from tune.engine.models.spec.architecture import Architecture
 from tune.engine.models.spec.hf_config import HfConfig
-from tune.engine.models.spec.tensor_names import Part, parts_of
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.tensor_names import TensorSlice, slices_of
 from tune.engine.protocol import Adapter
 
 CONFIG_FILE, WEIGHTS_FILE = checkpoint_files.ADAPTER_CONFIG, "adapter_model.safetensors"
@@ -35,12 +35,12 @@ _ALTERS_THE_MODEL = re.compile("pissa|olora|corda|loftq|lora_ga|astra")
 
 
 @dataclass(frozen=True)
-class Target:
+class LoraWeights:
     """How an adapter changes one projection: by scale × up × down."""
 
     down: str  # the names of its tensors
     up: str
-    part: Part  # of up
+    part: TensorSlice  # of up
     scale: float
 
 
@@ -49,13 +49,13 @@ def resolve_all(config: EngineConfig, folder: Path | None) -> dict[str, Adapter]
     found = {}
     for name, source in config.lora.adapters.items():
         try:
-            found[name] = resolve(source, hub.architecture(config.model, folder), config.lora.max_lora_rank)
+            found[name] = resolve(source, hub.model_spec(config.model, folder), config.lora.max_lora_rank)
         except (ConfigError, hub.ModelUnavailable) as error:
             raise type(error)(f"lora.adapters.{name}: {str(error).removeprefix('model.name: ')}") from None
     return found
 
 
-def resolve(source: str, model: Architecture, max_rank: int) -> Adapter:
+def resolve(source: str, model: ModelSpec, max_rank: int) -> Adapter:
     folder = _locate(source, "main")
     targets_of(folder, model, max_rank)
     commit, stamp = hub.commit_of(folder), _stamp(folder)
@@ -94,7 +94,7 @@ def folder_of(adapter: Adapter) -> Path:
     return folder
 
 
-def targets_of(folder: Path, model: Architecture, max_rank: int) -> dict[str, Target]:
+def targets_of(folder: Path, model: ModelSpec, max_rank: int) -> dict[str, LoraWeights]:
     """By the projection's name in a Llama."""
     config = HfConfig(checkpoint_files.read_json(folder / CONFIG_FILE), source=f"its {CONFIG_FILE}")
     if saved := config.get("modules_to_save"):
@@ -103,11 +103,13 @@ def targets_of(folder: Path, model: Architecture, max_rank: int) -> dict[str, Ta
     if _ALTERS_THE_MODEL.match(str(config.get("init_lora_weights")).lower()):
         config.require(init_lora_weights=True)
     sizes = {
-        f"model.layers.{i}.{name}": size for i in range(model.layers) for name, size in model.projections(i).items()
+        f"model.layers.{index}.{name}": shape
+        for index, layer in enumerate(model.layers)
+        for name, shape in layer.projections(model.hidden_size).items()
     }
-    targets: dict[str, Target] = {}
+    targets: dict[str, LoraWeights] = {}
     for module, (down, down_shape), (up, up_shape) in _pairs(folder / WEIGHTS_FILE):
-        parts = {name.removesuffix(".weight"): part for name, part in parts_of(f"{module}.weight", model).items()}
+        parts = {name.removesuffix(".weight"): part for name, part in slices_of(f"{module}.weight", model).items()}
         if not parts.keys() <= sizes.keys():
             raise ConfigError(f"it adapts {module:.200}; supported: the model's attention and plain MLP projections")
         if not parts:  # such as a vision tower's
@@ -118,7 +120,9 @@ def targets_of(folder: Path, model: Architecture, max_rank: int) -> dict[str, Ta
         if rank > max_rank:
             raise ConfigError(f"it has rank {rank}; raise lora.max_lora_rank from {max_rank}")
         scale = _alpha(config, module) / (math.sqrt(rank) if config.flag("use_rslora") else rank)
-        targets |= {name: Target(down, up, part._replace(is_transposed=False), scale) for name, part in parts.items()}
+        targets |= {
+            name: LoraWeights(down, up, replace(part, is_transposed=False), scale) for name, part in parts.items()
+        }
     if not targets:
         raise ConfigError("it adapts nothing of the model")
     return targets

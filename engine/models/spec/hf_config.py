@@ -17,25 +17,37 @@ _MOST_LAYERS = 1 << 15
 
 
 class HfConfig:
-    """A getter's default is for a value that is absent or null. `max_model_len` is the recipe's, if it has one."""
+    """A Hugging Face config file, with getters that check a value's type and refuse it by name.
+
+    A getter's default is for a value that is absent or null. `max_model_len` is the recipe's, if it has one, and
+    `source` is what messages call the file.
+    """
 
     def __init__(
         self, values: Mapping[str, Any], max_model_len: int | None = None, source: str = "the model's config"
     ) -> None:
-        self.values, self.max_model_len, self._source = values, max_model_len, source
+        self.values = values
+        self.max_model_len = max_model_len
+        self._source = source
 
-    def over(self, **defaults: object) -> "HfConfig":
-        """Fills in the values that are absent. A null stays."""
-        return self.of(defaults | dict(self.values))
+    def with_defaults(self, **defaults: object) -> "HfConfig":
+        """Returns it with the values that are absent filled in. A null stays."""
+        return HfConfig(defaults | dict(self.values), self.max_model_len, self._source)
 
-    def of(self, values: Mapping[str, Any]) -> "HfConfig":
+    def with_values(self, **values: object) -> "HfConfig":
+        """Returns it with some values replaced."""
+        return HfConfig(dict(self.values) | values, self.max_model_len, self._source)
+
+    def with_only(self, **values: object) -> "HfConfig":
+        """Returns a config from the same source that holds just these values."""
         return HfConfig(values, self.max_model_len, self._source)
 
     def get(self, name: str, default: Any = None) -> Any:
         return default if self.values.get(name) is None else self.values[name]
 
     def size(self, name: str, default: int | None = None, least: int = 1, most: int = 1 << 31) -> int:
-        if type(value := self.get(name, default)) is not int or not least <= value <= most:
+        value = self.get(name, default)
+        if type(value) is not int or not least <= value <= most:
             self.refuse(f"its {name} must be a whole number from {least} to {most}")
         return value
 
@@ -43,34 +55,39 @@ class HfConfig:
         return self.size(name, default, most=_MOST_LAYERS)
 
     def number(self, name: str, default: float | None = None) -> float:
-        """Only a default can be 0."""
+        """Returns a positive number, or the default, which may be 0."""
         value = self.get(name, default)
         if value != default or default is None:
             value = self._positive(name, value)
         return float(value)
 
     def numbers(self, name: str, count: int) -> list[float]:
-        if len(values := self.items(name)) != count:
+        values = self.items(name)
+        if len(values) != count:
             self.refuse(f"its {name} must be a list of {count} numbers")
         return [self._positive(name, value) for value in values]
 
     def flag(self, name: str, default: bool = False) -> bool:
-        if (value := self.get(name, default)) not in (False, True):
+        value = self.get(name, default)
+        if value not in (False, True):
             self.refuse(f"its {name} must be true or false")
         return bool(value)
 
     def items(self, name: str) -> list[Any]:
-        if not isinstance(values := self.get(name, []), list):
+        values = self.get(name, [])
+        if not isinstance(values, list):
             self.refuse(f"its {name} must be a list")
         return values
 
     def section(self, name: str) -> "HfConfig":
-        if not isinstance(values := self.get(name, {}), dict):
+        values = self.get(name, {})
+        if not isinstance(values, dict):
             self.refuse(f"its {name} must be an object")
-        return self.of(values)
+        return HfConfig(values, self.max_model_len, self._source)
 
     def activation(self, name: str, default: str) -> Literal["silu", "gelu", "gelu_tanh"]:
-        if (kind := str(self.get(name, default))) not in _ACTIVATIONS:
+        kind = str(self.get(name, default))
+        if kind not in _ACTIVATIONS:
             raise ConfigError(f"the activation {kind!r:.40} is not supported; supported: {', '.join(_ACTIVATIONS)}")
         return _ACTIVATIONS[kind]
 

@@ -16,32 +16,37 @@ _MOST_PAIRS = 4096
 
 @dataclass(frozen=True)
 class Rope:
+    """A rotary position embedding: how fast each pair of a head's dimensions turns with the position."""
+
     frequencies: tuple[float, ...]  # radians per position, for each pair of dimensions
     gain: float = 1.0  # of queries and keys
-    reach: int = 0  # the context that it was stretched to, where a config does not say so itself
+    stretched_len: int = 0  # the context that it was stretched to, where a config does not say so itself
     # LongRoPE turns a sequence of up to `short_len` tokens by other frequencies.
     short_len: int = 0
     short_frequencies: tuple[float, ...] = ()
 
     @classmethod
     def read(cls, config: HfConfig, head_size: int, context_len: int, theta: float = 10_000.0) -> Self:
-        """Older configs have rope_scaling, and some of its settings at their top."""
+        """Reads `rope_parameters`. Older configs have `rope_scaling` instead, and some settings at their top."""
         outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-        own = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").over(**outer)
+        own = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").with_defaults(**outer)
         own.require(partial_rotary_factor=1)
-        if (kind := str(own.get("rope_type", own.get("type", "default")))) not in _SCALINGS:
+        kind = str(own.get("rope_type", own.get("type", "default")))
+        if kind not in _SCALINGS:
             raise ConfigError(f"the rope type {kind!r:.40} is not supported; supported: {', '.join(_SCALINGS)}")
         if head_size % 2 or head_size > 2 * _MOST_PAIRS:
             config.refuse(f"a head of {head_size} cannot be rotated in pairs")
         original = config.size(_ORIGINAL, own.size(_ORIGINAL, context_len), least=2)
         theta = own.number("rope_theta", theta)
         plain = [theta ** (-i / head_size) for i in range(0, head_size, 2)]
-        frequencies, gain = _SCALINGS[kind](_Stretch(own, plain, theta, original, context_len))
+        frequencies, gain = _SCALINGS[kind](
+            _Stretch(settings=own, plain=plain, theta=theta, original_len=original, context_len=context_len)
+        )
         stretched = int(original * own.number("factor", 1))
         # With linear, some configs give the stretched length and some the original, so it takes the recipe's word.
-        reaches = {"yarn": stretched, "linear": min(stretched, config.max_model_len or 0)}
+        stretched_lens = {"yarn": stretched, "linear": min(stretched, config.max_model_len or 0)}
         if kind != "longrope":
-            return cls(tuple(frequencies), gain, reaches.get(kind, 0))
+            return cls(tuple(frequencies), gain, stretched_lens.get(kind, 0))
         short = tuple(_divided(plain, own.numbers("short_factor", len(plain))))
         if (config.max_model_len or context_len) <= original:
             return cls(short, gain)
@@ -67,8 +72,10 @@ _ORIGINAL = "original_max_position_embeddings"
 _Scaled = tuple[list[float], float]  # frequencies and gain
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Stretch:
+    """What a scaling method starts from: the plain frequencies, and the contexts before and after."""
+
     settings: HfConfig
     plain: list[float]
     theta: float
@@ -80,46 +87,45 @@ class _Stretch:
         return self.settings.number("factor", self.context_len / self.original_len)
 
     def slowed(self, ramp: list[float]) -> list[float]:
-        """A pair at 0 or less is left alone, and one at 1 or more is slowed by the whole factor."""
+        """Slows each pair by its place on a ramp: not at all at 0 or less, and by the whole factor at 1 or more."""
         shares = (min(max(each, 0), 1) for each in ramp)
         return [each * (1 - share + share / self.factor) for each, share in zip(self.plain, shares, strict=True)]
 
 
-def _llama3(s: _Stretch) -> _Scaled:
+def _llama3(stretch: _Stretch) -> _Scaled:
     """Slows the pairs that turn few times over the original context."""
-    few, many = s.settings.number("low_freq_factor"), s.settings.number("high_freq_factor")
-    turns = (s.original_len * frequency / math.tau for frequency in s.plain)
-    return s.slowed([(many - each) / max(many - few, 1e-9) for each in turns]), 1.0
+    few = stretch.settings.number("low_freq_factor")
+    many = stretch.settings.number("high_freq_factor")
+    turns = (stretch.original_len * frequency / math.tau for frequency in stretch.plain)
+    return stretch.slowed([(many - each) / max(many - few, 1e-9) for each in turns]), 1.0
 
 
-def _yarn(s: _Stretch) -> _Scaled:
+def _yarn(stretch: _Stretch) -> _Scaled:
     """As llama3, but its ramp is linear in the pair's number. It also sharpens attention."""
 
     def pair_that_turns(times: float) -> float:
-        return len(s.plain) * math.log(s.original_len / (math.tau * times)) / (math.log(s.theta) or 1)
+        return len(stretch.plain) * math.log(stretch.original_len / (math.tau * times)) / (math.log(stretch.theta) or 1)
 
     def sharpness(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(s.factor, 1))
+        return 1 + 0.1 * strength * math.log(max(stretch.factor, 1))
 
-    first, last = (
-        pair_that_turns(s.settings.number("beta_fast", 32)),
-        pair_that_turns(s.settings.number("beta_slow", 1)),
-    )
-    if s.settings.flag("truncate", True):
+    first = pair_that_turns(stretch.settings.number("beta_fast", 32))
+    last = pair_that_turns(stretch.settings.number("beta_slow", 1))
+    if stretch.settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(s.plain) - 1)
-    own, of_all = s.settings.number("mscale", 0), s.settings.number("mscale_all_dim", 0)
+    first, last = max(first, 0), min(last, 2 * len(stretch.plain) - 1)
+    own = stretch.settings.number("mscale", 0)
+    of_all = stretch.settings.number("mscale_all_dim", 0)
     gain = sharpness(own) / sharpness(of_all) if own and of_all else sharpness(1)
-    ramp = [(pair - first) / (last - first or 0.001) for pair in range(len(s.plain))]
-    return s.slowed(ramp), s.settings.number("attention_factor", gain)
+    ramp = [(pair - first) / (last - first or 0.001) for pair in range(len(stretch.plain))]
+    return stretch.slowed(ramp), stretch.settings.number("attention_factor", gain)
 
 
-def _longrope(s: _Stretch) -> _Scaled:
-    """For a sequence that is longer than the original context."""
-    gain = math.sqrt(1 + math.log(max(s.factor, 1), s.original_len))
-    return _divided(s.plain, s.settings.numbers("long_factor", len(s.plain))), s.settings.number(
-        "attention_factor", gain
-    )
+def _longrope(stretch: _Stretch) -> _Scaled:
+    """Divides each frequency by its own factor. These are the long ones, for sequences past the original context."""
+    gain = math.sqrt(1 + math.log(max(stretch.factor, 1), stretch.original_len))
+    frequencies = _divided(stretch.plain, stretch.settings.numbers("long_factor", len(stretch.plain)))
+    return frequencies, stretch.settings.number("attention_factor", gain)
 
 
 def _divided(frequencies: list[float], factors: list[float]) -> list[float]:
@@ -127,8 +133,8 @@ def _divided(frequencies: list[float], factors: list[float]) -> list[float]:
 
 
 _SCALINGS: dict[str, Callable[[_Stretch], _Scaled]] = {
-    "default": lambda s: (s.plain, 1.0),
-    "linear": lambda s: (s.slowed([1.0] * len(s.plain)), 1.0),
+    "default": lambda stretch: (stretch.plain, 1.0),
+    "linear": lambda stretch: (stretch.slowed([1.0] * len(stretch.plain)), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

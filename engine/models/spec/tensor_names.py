@@ -1,59 +1,92 @@
-"""Translates a family's tensors into those of a Llama, by which the layers take them. It imports no torch."""
+"""Translates a checkpoint's tensors into those of a Llama, under whose names the layers take their weights.
+
+A stored tensor may hold several of them: Q, K and V joined, gate and up joined, or all experts stacked.
+"""
 
 import itertools
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from tune.engine.models.spec.architecture import Architecture
+from tune.engine.models.spec.layer import LayerSpec, MoeSpec
+from tune.engine.models.spec.model import ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Part(NamedTuple):
-    """Some of a tensor's outputs: from `start` to `stop` of each of its equal `runs`. A stop of 0 is the end."""
+@dataclass(frozen=True, kw_only=True)
+class TensorSlice:
+    """Where a weight lies in a stored tensor. By default, it is the whole tensor."""
 
-    start: int = 0
-    stop: int | None = None
-    runs: int = 1
+    rows: slice | None = None  # of each run
+    runs: int = 1  # equal parts along the outputs, as when Q, K and V are interleaved head by head
     is_transposed: bool = False
     expert: int | None = None  # in a tensor that stacks them
 
     def of(self, tensor: "Tensor") -> "Tensor":
+        """Cuts the weight out. A tensor of the wrong shape is returned uncut, for the caller's check to refuse."""
         if self.expert is not None and tensor.dim() == 3 and self.expert < len(tensor):
             tensor = tensor[self.expert]
-        tensor = tensor.mT if self.is_transposed and tensor.dim() == 2 else tensor
-        if self.stop is None or not tensor.dim() or len(tensor) % self.runs:  # whoever takes it checks its shape
+        if self.is_transposed and tensor.dim() == 2:
+            tensor = tensor.mT
+        if self.rows is None or not tensor.dim() or len(tensor) % self.runs:
             return tensor
-        return tensor.reshape(self.runs, -1, *tensor.shape[1:])[:, self.start : self.stop or None].flatten(0, 1)
+        return tensor.reshape(self.runs, -1, *tensor.shape[1:])[:, self.rows].flatten(0, 1)
 
 
-def parts_of(name: str, model: Architecture) -> dict[str, Part]:
-    """Returns what a tensor of the checkpoint holds."""
-    is_transposed = bool(model.transposed and re.search(model.transposed, name))
-    for pattern, replacement in model.renames:
+def slices_of(stored_name: str, model: ModelSpec) -> dict[str, TensorSlice]:
+    """Returns the weights that a stored tensor holds, by their names in a Llama."""
+    is_transposed = bool(model.names.transposed and re.search(model.names.transposed, stored_name))
+    name = stored_name
+    for pattern, replacement in model.names.renames:
         name = re.sub(pattern, replacement, name)
     if not name:
         return {}
-    name = name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
-    if model.mixture and (stacked := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)):
-        width = model.mixture.width
-        parts = {"gate": Part(0, width), "up": Part(width, 0)} if stacked[2] == "gate_up" else {"down": Part()}
-        return {
-            f"{stacked[1]}.{expert}.{kind}_proj.weight": part._replace(expert=expert)
-            for expert in range(model.mixture.experts)
-            for kind, part in parts.items()
-        }
-    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
+    if not name.startswith(("model.", "lm_head.")):
+        name = f"model.{name}"
+    layer = _layer_of(name, model)
+    slices = (_stacked_experts(name, layer) or _joined_projections(name, layer, is_transposed)) if layer else {}
+    return slices or {name: TensorSlice(is_transposed=is_transposed)}
+
+
+def _layer_of(name: str, model: ModelSpec) -> LayerSpec | None:
+    found = re.match(r"model\.layers\.(\d{1,9})\.", name)
+    return model.layers[int(found[1])] if found and int(found[1]) < model.num_layers else None
+
+
+def _stacked_experts(name: str, layer: LayerSpec) -> dict[str, TensorSlice]:
+    moe = layer.feed_forward
+    found = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+    if not found or not isinstance(moe, MoeSpec):
+        return {}
+    size = moe.intermediate_size
+    rows: dict[str, slice | None] = {"down": None}
+    if found[2] == "gate_up":
+        rows = {"gate": slice(size), "up": slice(size, None)}
+    return {
+        f"{found[1]}.{expert}.{part}_proj.weight": TensorSlice(rows=own_rows, expert=expert)
+        for expert in range(moe.experts)
+        for part, own_rows in rows.items()
+    }
+
+
+def _joined_projections(name: str, layer: LayerSpec, is_transposed: bool) -> dict[str, TensorSlice]:
+    attention = layer.mixer
+    queries = attention.heads * attention.head_size
+    keys = attention.kv_heads * attention.head_size
     for joined, runs, sizes in (
         (".qkv_proj.", 1, {"q": queries, "k": keys, "v": keys}),
-        (".qkv_by_head.", model.heads, dict.fromkeys("qkv", model.head_size)),
-        (".gate_up_proj.", 1, {"gate": model.mlp_width, "up": model.mlp_width}),
+        (".qkv_by_head.", attention.heads, dict.fromkeys("qkv", attention.head_size)),
+        (".gate_up_proj.", 1, dict.fromkeys(("gate", "up"), layer.feed_forward.intermediate_size)),
     ):
         if joined in name:
             starts = list(itertools.accumulate(sizes.values(), initial=0))[:-1]
-            return {  # the last takes all the rest, so that a tensor that is too large is noticed
-                name.replace(joined, f".{part}_proj."): Part(start, stop, runs, is_transposed)
-                for part, start, stop in zip(sizes, starts, [*starts[1:], 0], strict=True)
+            stops = [*starts[1:], None]  # the last takes all the rest, so that a tensor that is too large is noticed
+            return {
+                name.replace(joined, f".{part}_proj."): TensorSlice(
+                    rows=slice(start, stop), runs=runs, is_transposed=is_transposed
+                )
+                for part, start, stop in zip(sizes, starts, stops, strict=True)
             }
-    return {name: Part(is_transposed=is_transposed)}
+    return {}

@@ -6,20 +6,23 @@ from collections import defaultdict
 
 import pytest
 
-from support.fake_model import ONE_GROUP, FakeExecutor, Guesser, answer_alone
+from support.fake_model import FAKE_INFO, ONE_GROUP, FakeExecutor, Guesser, answer_alone
 from tune.engine.config.schema import EngineConfig
+from tune.engine.core.draft_lengths import DraftLengths, StepTimes
 from tune.engine.core.loop import Core
-from tune.engine.core.pacing import Pacer, Times
-from tune.engine.core.request import Request
+from tune.engine.core.request import Rank, Request
 from tune.engine.core.speculation import Speculation
 from tune.engine.kv_cache.groups import CacheGroups
-from tune.engine.protocol import LAST_DRAWN, Adapter, LogitsRules, NewRequest, Sampling
+from tune.engine.kv_cache.spec import FullAttention, NoCache, SlidingWindow
+from tune.engine.protocol import LAST_SAMPLED, Adapter, LogitsRules, NewRequest, Sampling
 
 
 class Harness:
     def __init__(self, num_blocks=100, depth=1, drafts=0, stages=1, groups=ONE_GROUP, **knobs):
         self.executor = FakeExecutor(num_blocks, depth, stages, groups)
-        speculation = Speculation(Guesser(groups), Pacer(Times([1, 30], [1.0, 3.0])), drafts) if drafts else None
+        speculation = (
+            Speculation(Guesser(groups), DraftLengths(StepTimes([1, 30], [1.0, 3.0])), drafts) if drafts else None
+        )
         self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation)
         self.scheduler = self.core.scheduler
         self.tokens, self.finished, self.cached = defaultdict(list), [], {}
@@ -39,7 +42,7 @@ class Harness:
     def run(self):
         for _ in range(20_000):
             if not self.core.has_work:
-                assert self.scheduler.pool.num_used == 0
+                assert self.core.kv_cache.pool.num_used == 0
                 return
             self.step()
         pytest.fail("the requests never finished")
@@ -54,9 +57,8 @@ class Harness:
 def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, drafts, stages):
     draw = random.Random(seed)
     seqs, budget, threshold = draw.choice([1, 3, 8]), draw.choice([1, 5, 16, 64]), draw.choice([0, 0, 3])
-    groups = draw.choice(
-        [ONE_GROUP, ONE_GROUP, CacheGroups(0, 1, draw.randint(1, 9)), CacheGroups(1, 2, draw.randint(1, 9))]
-    )
+    full, narrow, wide = FullAttention(), SlidingWindow(draw.randint(1, 9)), SlidingWindow(draw.randint(10, 15))
+    groups = CacheGroups(draw.choice([(full,), (full,), (narrow,), (full, narrow, narrow), (full, narrow, wide)]))
     engine = Harness(
         num_blocks=groups.blocks_for(48, 4) + draw.choice([0, 4, 88]),
         groups=groups,
@@ -105,7 +107,7 @@ def test_at_depth_two_a_request_runs_in_every_step_and_in_none_beyond_its_length
     engine = Harness(depth=2)
     spec = engine.add("a", [1, 2, 3], 4)
     engine.step()
-    assert [step[0].token_ids for step in engine.executor.steps] == [[1, 2, 3], [LAST_DRAWN]]
+    assert [step[0].token_ids for step in engine.executor.steps] == [[1, 2, 3], [LAST_SAMPLED]]
     engine.run()
     assert engine.counts() == [[3], [1], [1], [1]] and engine.tokens["a"] == answer_alone(spec)
 
@@ -144,7 +146,7 @@ def test_a_mask_knows_every_earlier_token_while_the_forward_pass_runs_ahead(dept
     engine, grammars = Harness(depth=depth), [Recorder(cost_s) for _ in range(5)]
     specs = [NewRequest(str(seed), [seed] * 3, 6, Sampling(seed=seed), rules=LogitsRules()) for seed in range(5)]
     for spec, grammar in zip(specs, grammars, strict=True):
-        engine.core.obey(spec, grammar)
+        engine.core.handle(spec, grammar)
     engine.step()
     assert len(engine.executor.steps) == min(depth, 2)
     engine.run()
@@ -157,7 +159,7 @@ def test_a_draw_that_is_put_off_takes_its_drafts_along():
     engine = Harness(drafts=3)
     specs = [NewRequest(str(seed), [seed] * 3, 12, Sampling(seed=seed), rules=LogitsRules()) for seed in range(5)]
     for spec in specs:
-        engine.core.obey(spec, Recorder(0.03))
+        engine.core.handle(spec, Recorder(0.03))
     engine.run()
     assert engine.tokens == {spec.request_id: answer_alone(spec) for spec in specs}
     assert engine.scheduler.num_drafts < sum(chunk.num_logits > 1 for step in engine.executor.steps for chunk in step)
@@ -183,8 +185,8 @@ def test_an_interrupt_anywhere_leaves_a_working_core_that_holds_no_block(depth, 
     else:
         setattr(executor, where, interrupting(getattr(executor, where)))
     second = answer_alone(NewRequest("a", [1, 2], 2))[1]
-    engine.core.obey(NewRequest("stops", [1, 2], 9, stop_token_ids=frozenset([second]), rules=LogitsRules()))
-    engine.core.obey(NewRequest("goes on", [3], 9, rules=LogitsRules()))
+    engine.core.handle(NewRequest("stops", [1, 2], 9, stop_token_ids=frozenset([second]), rules=LogitsRules()))
+    engine.core.handle(NewRequest("goes on", [3], 9, rules=LogitsRules()))
     with pytest.raises(KeyboardInterrupt):
         engine.run()
     spec = engine.add("later", [4, 5], 5)
@@ -268,7 +270,7 @@ def test_a_request_that_can_never_fit_is_refused():
 
 @pytest.mark.parametrize(("max_tokens", "taken", "reason"), [(9, [5, 6, 7], "stop"), (2, [5, 6], "length")])
 def test_commit_ends_inside_several_tokens(max_tokens, taken, reason):
-    request = Request(NewRequest("a", [1], max_tokens, stop_token_ids=frozenset([7])), (0, 0))
+    request = Request(NewRequest("a", [1], max_tokens, stop_token_ids=frozenset([7])), Rank(0, 0), FAKE_INFO)
     assert (request.commit([5, 6, 7, 8]), request.tokens, request.finish_reason) == (taken, [1, *taken], reason)
 
 
@@ -279,7 +281,7 @@ def test_limits_change_between_steps_up_to_those_of_the_start():
     specs = [NewRequest(str(seed), [seed] * 10, 12, Sampling(seed=seed)) for seed in range(8)]
     answers = defaultdict(list)
     for spec in specs:
-        core.obey(spec)
+        core.handle(spec)
     while core.has_work:
         if len(executor.steps) == 3:
             core.scheduler.set_limits(
@@ -446,3 +448,16 @@ def test_groups_that_come_at_any_time_all_get_their_own_tokens(seed):
             harness.step()
     harness.run()
     assert [harness.tokens[each.request_id] for each in specs] == list(map(answer_alone, specs))
+
+
+def test_an_encoder_takes_each_text_whole_and_finds_none_in_the_cache():
+    harness = Harness(groups=CacheGroups((NoCache(),)), max_num_batched_tokens=16, long_prefill_token_threshold=4)
+    for name, length in (("a", 10), ("same", 10), ("b", 6), ("c", 16)):
+        harness.add(name, range(length), 0, embeds=True)
+    with pytest.raises(ValueError, match="longer than scheduler"):
+        harness.add("too long", range(17), 0, embeds=True)
+    harness.step()
+    harness.step()
+    harness.scheduler.set_limits(EngineConfig.of("fake", {"max_num_batched_tokens": 8}).scheduler)
+    harness.run()
+    assert harness.counts() == [[10], [10, 6], [16]] and set(harness.cached.values()) == {0}

@@ -8,8 +8,8 @@ import pytest
 
 from support.fake_model import BLOCK, FakeExecutor, Guesser, answer_alone
 from tune.engine.config.schema import EngineConfig
+from tune.engine.core.draft_lengths import DraftLengths
 from tune.engine.core.loop import Core
-from tune.engine.core.pacing import Pacer
 from tune.engine.core.speculation import Speculation
 from tune.engine.protocol import Abort, NewRequest, Sampling, TransferResult
 
@@ -25,7 +25,7 @@ class Engine:
             defaultdict(list),
             [],
         )
-        speculation = Speculation(Guesser(), Pacer(None), drafts) if drafts else None
+        speculation = Speculation(Guesser(), DraftLengths(None), drafts) if drafts else None
         self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation, self)
 
     def start(self, transfers):
@@ -92,14 +92,14 @@ def test_no_fault_delay_preemption_or_abort_changes_a_token_or_leaves_a_block_or
             spec = waiting.pop()
             spec.lease = f"lease {spec.request_id}" if draw.random() < 0.7 else None
             places[spec.request_id] = prefill if spec.lease else decode
-            places[spec.request_id].core.obey(prefill_of(spec) if spec.lease else spec)
+            places[spec.request_id].core.handle(prefill_of(spec) if spec.lease else spec)
         if places and draw.random() < 0.03 and (name := draw.choice(list(places))) not in decode.ended:
-            places.pop(name).core.obey(Abort(name))
+            places.pop(name).core.handle(Abort(name))
             aborted.add(name)
         prefill.step()
         while prefill.ended:
             places[name := prefill.ended.pop()] = decode
-            decode.core.obey(specs[name])
+            decode.core.handle(specs[name])
         decode.step()
         if not (waiting or prefill.core.has_work or decode.core.has_work):
             break
@@ -112,7 +112,7 @@ def test_no_fault_delay_preemption_or_abort_changes_a_token_or_leaves_a_block_or
 def test_a_request_that_waits_for_its_kv_holds_up_nobody_and_then_computes_its_last_block():
     store, leases = {}, set()
     prefill, decode, spec = Engine(store, leases), Engine(store, leases), NewRequest("long", [3] * 42, 5, lease="a")
-    prefill.core.obey(prefill_of(spec))
+    prefill.core.handle(prefill_of(spec))
     prefill.is_stalled = decode.is_stalled = True
     for _ in range(5):
         prefill.step()
@@ -121,8 +121,8 @@ def test_a_request_that_waits_for_its_kv_holds_up_nobody_and_then_computes_its_l
     prefill.run()
     assert (prefill.ended, leases) == (["long"], {"a"})
 
-    decode.core.obey(spec)
-    decode.core.obey(NewRequest("short", [1], 5))
+    decode.core.handle(spec)
+    decode.core.handle(NewRequest("short", [1], 5))
     for _ in range(5):
         decode.step()
     assert decode.ended == ["short"] and decode.core.load.transfers == 1
@@ -135,7 +135,7 @@ def test_a_request_that_waits_for_its_kv_holds_up_nobody_and_then_computes_its_l
 def test_a_fault_that_lasts_is_counted_each_time_and_logged_once(caplog):
     decode = Engine({}, set())
     for number in range(3):
-        decode.core.obey(NewRequest(str(number), [number] * 20, 1, lease=str(number)))
+        decode.core.handle(NewRequest(str(number), [number] * 20, 1, lease=str(number)))
     decode.run()
     assert decode.core.load.missing == 3 and len(caplog.records) == 1 and "0 of a prompt's 4 blocks" in caplog.text
 
@@ -143,9 +143,9 @@ def test_a_fault_that_lasts_is_counted_each_time_and_logged_once(caplog):
 def test_an_outage_that_a_release_meets_first_is_logged_once(caplog):
     decode = Engine({}, set())
     decode.is_down = True
-    decode.core.obey(Abort("gone", lease="a"))
-    decode.core.obey(Abort("gone too", lease="b"))
-    decode.core.obey(NewRequest("long", [3] * 20, 1, lease="c"))
+    decode.core.handle(Abort("gone", lease="a"))
+    decode.core.handle(Abort("gone too", lease="b"))
+    decode.core.handle(NewRequest("long", [3] * 20, 1, lease="c"))
     decode.run()
     assert decode.core.load.late == 4
     assert caplog.messages == ["A KV release failed, so its lease is left to expire: on purpose"]
@@ -155,7 +155,7 @@ def test_a_later_outage_is_logged_too_though_no_load_found_anything_between(capl
     prefill, lines, names = Engine({}, set()), [], map(str, itertools.count())
     for count, prefill.is_down in [(150, True), (5, False), (1, True), (60, False), (1, True)]:
         for name in itertools.islice(names, count):  # a load that finds nothing, and then a save
-            prefill.core.obey(prefill_of(NewRequest(name, [*map(int, name.zfill(3)), *[1] * 17], 1, lease=name)))
+            prefill.core.handle(prefill_of(NewRequest(name, [*map(int, name.zfill(3)), *[1] * 17], 1, lease=name)))
             prefill.run()
         lines.append(len(caplog.records))
     assert lines == [1, 1, 1, 1, 2] and prefill.core.load.saved_tokens > prefill.core.load.loaded_tokens == 0

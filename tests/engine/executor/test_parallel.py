@@ -36,7 +36,7 @@ def workers():
 def crowded(folder, **knobs):
     """Returns a config that has to chunk prompts and to preempt."""
     config = EngineConfig.of(folder, {"max_model_len": 144, "max_num_batched_tokens": 23} | knobs)
-    model = hub.architecture(config.model, folder)
+    model = hub.model_spec(config.model, folder)
     footprints = Footprint.of_workers(config, model, files.read(config, model, folder, weights=True))
     return EngineConfig.of(config, {"cache_memory": 9 * max(each.block_bytes for each in footprints)})
 

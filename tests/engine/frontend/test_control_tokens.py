@@ -26,7 +26,15 @@ def reader_of(tokenizer, folder):
     """Returns a function from a conversation to its tokens."""
     tokenizer.save_pretrained(folder)
     (folder / "config.json").write_text('{"model_type": "llama"}')
-    info = EngineInfo("none", "none", len(tokenizer), 8192, 1, 16, 0)
+    info = EngineInfo(
+        backend="none",
+        dtype="none",
+        vocab_size=len(tokenizer),
+        max_model_len=8192,
+        num_blocks=1,
+        block_size=16,
+        cache_bytes=0,
+    )
     reader = PromptReader(info, Tokenizer(ModelConfig(name="any"), folder))
 
     def read(messages, tools=None, **params):

@@ -20,7 +20,18 @@ def tokenizer(request, sentencepiece_model):
 
 
 def read(tokenizer, text, context=1 << 20, **options):
-    reader = PromptReader(EngineInfo("none", "none", 50_000, context, 1, 16, 0), tokenizer)
+    reader = PromptReader(
+        EngineInfo(
+            backend="none",
+            dtype="none",
+            vocab_size=50_000,
+            max_model_len=context,
+            num_blocks=1,
+            block_size=16,
+            cache_bytes=0,
+        ),
+        tokenizer,
+    )
     return reader.read(text, SamplingParams(add_special_tokens=False), "prompt", **options).token_ids
 
 

@@ -29,7 +29,14 @@ def stream(tokenizer, tokens, per_chunk=1, prompt=(0,), reason="length", **param
     pieces = []
     for start in range(0, len(tokens), per_chunk):
         last = start + per_chunk >= len(tokens)
-        generation.push(NewTokens("a-0", tokens[start : start + per_chunk], reason if last else None, 0))
+        generation.push(
+            NewTokens(
+                request_id="a-0",
+                token_ids=tokens[start : start + per_chunk],
+                finish_reason=reason if last else None,
+                num_cached_tokens=0,
+            )
+        )
         pieces.append(generation.choices[0].take_delta().text)
         if generation.finished:
             break

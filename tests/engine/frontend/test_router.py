@@ -15,23 +15,33 @@ def router_with(*loads, cache_tokens=10_000):
 
 
 def test_one_that_waits_counts_as_four_that_run():
-    assert router_with(EngineLoad(5), EngineLoad(0, 1), EngineLoad(2, 1)).choose(NAMES, [1]) == "b"
-    assert router_with(EngineLoad(3), EngineLoad(0, 1), EngineLoad(2, 1)).choose(NAMES, [1]) == "a"
+    assert (
+        router_with(EngineLoad(running=5), EngineLoad(running=0, waiting=1), EngineLoad(running=2, waiting=1)).choose(
+            NAMES, [1]
+        )
+        == "b"
+    )
+    assert (
+        router_with(EngineLoad(running=3), EngineLoad(running=0, waiting=1), EngineLoad(running=2, waiting=1)).choose(
+            NAMES, [1]
+        )
+        == "a"
+    )
 
 
 def test_a_burst_is_spread_before_any_replica_has_answered():
-    router = router_with(EngineLoad(), EngineLoad(), EngineLoad(8))
+    router = router_with(EngineLoad(), EngineLoad(), EngineLoad(running=8))
     assert Counter(router.choose(NAMES, [1]) for _ in range(10)) == {"a": 4, "b": 4, "c": 2}
     router.report("c", EngineLoad(), 2, taken=2)
-    router.report("c", EngineLoad(99), 1)  # older, from the coordinator
+    router.report("c", EngineLoad(running=99), 1)  # older, from the coordinator
     assert [router.choose(NAMES, [1]) for _ in range(4)] == ["c"] * 4
 
 
 def test_a_prefix_draws_a_request_unless_its_replica_is_much_busier():
     def chosen(running, tokens=LONG, salt=None, prepare=lambda _: None, **sizes):
-        router = router_with(EngineLoad(), EngineLoad(1), EngineLoad(1), **sizes)
+        router = router_with(EngineLoad(), EngineLoad(running=1), EngineLoad(running=1), **sizes)
         assert router.choose(NAMES, LONG) == "a"
-        router.report("a", EngineLoad(running), 1, taken=1)
+        router.report("a", EngineLoad(running=running), 1, taken=1)
         prepare(router)
         return router.choose(NAMES, tokens, salt)
 

@@ -11,6 +11,7 @@ from support.families import save_family
 from support.models import edit_json, random_prompt
 from support.pretend_gpu import faithful_interpreter
 from tune.engine import LLM, ConfigError, PoolingParams, RequestError, SamplingParams
+from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.protocol import NewRequest
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -69,7 +70,7 @@ def test_an_encoder_takes_texts_whole_and_uncached_even_under_a_lowered_budget(m
     core = make_llm(bert[0]).core
     core.scheduler.set_limits(core.scheduler.limits.model_copy(update={"max_num_batched_tokens": 100}))
     for index, prompt in enumerate([*PROMPTS, PROMPTS[0]]):
-        core.obey(NewRequest(str(index), prompt, 0, embeds=True))
+        core.handle(NewRequest(str(index), prompt, 0, embeds=True))
     steps = []
     while core.has_work:
         assert [new.num_cached_tokens for new in core.step()] == [0] * len(core.launched)
@@ -108,7 +109,7 @@ def test_a_decoder_that_looks_both_ways_and_has_lost_its_head_is_an_encoder(make
     torch.testing.assert_close(embed(make_llm(tmp_path), PROMPTS), means(model, PROMPTS), atol=2e-5, rtol=0)
     edit_json(tmp_path / "config.json", is_causal=None, architectures=["Qwen3ForCausalLM"])
     declare(tmp_path, "Transformer", "Pooling", pooling_mode_lasttoken=True)
-    assert not (info := make_llm(tmp_path).info).generates and not info.is_encoder
+    assert not (info := make_llm(tmp_path).info).generates and info.groups == CacheGroups()
 
 
 def test_what_an_encoder_cannot_do_is_refused(make_llm, bert, tmp_path):

@@ -8,10 +8,11 @@ import torch
 from transformers import LlamaForCausalLM
 
 from support.drafts import METHODS, expected_drafts, settings, tensors_of, watch_drafts
+from support.fake_model import FAKE_INFO
 from support.models import random_prompt, save_llama
 from tune.engine import ConfigError, SamplingParams
-from tune.engine.core.request import Request
-from tune.engine.core.speculation import Wish
+from tune.engine.core.request import Rank, Request
+from tune.engine.core.speculation import DraftRequest
 from tune.engine.protocol import NewRequest
 from tune.engine.speculative.ngram import NgramProposer
 
@@ -53,7 +54,10 @@ def test_a_draft_model_drafts_its_own_answer_and_keeps_its_own_prefixes(make_llm
     llm = make_llm(drafts / "target", max_num_batched_tokens=20, **settings(drafts, "draft"))
     seen, drafter, counts = watch_drafts(llm), llm.core._speculation.proposer._drafter, []
     draft = drafter.draft
-    drafter.draft = lambda rounds: (counts.append(sum(len(each.token_ids) for each in rounds[0])), draft(rounds))[1]
+    drafter.draft = lambda rounds: (
+        counts.append(sum(len(each.token_ids) for each in rounds[0].chunks)),
+        draft(rounds),
+    )[1]
     llm.generate([SHARED, [5]], GREEDY.changed(max_tokens=20), use_tqdm=False)
     assert max(counts) == 20 and any(not drafted for _, drafted in seen)  # it caught up in several steps
     for tokens, drafted in seen:
@@ -69,8 +73,8 @@ def test_a_draft_model_drafts_its_own_answer_and_keeps_its_own_prefixes(make_llm
 
 
 def ngram(tokens, shortest=2, longest=4):
-    proposer, request = NgramProposer(shortest, longest), Request(NewRequest("a", tokens, 99), (0, 0))
-    return proposer.propose([Wish(request, None, 4)])[0] if proposer.offer(request) else None
+    proposer, request = NgramProposer(shortest, longest), Request(NewRequest("a", tokens, 99), Rank(0, 0), FAKE_INFO)
+    return proposer.propose([DraftRequest(request, None, 4)])[0] if proposer.offer(request) else None
 
 
 def test_an_ngram_takes_the_longest_match_and_of_those_the_latest():
@@ -91,7 +95,7 @@ def test_an_ngram_step_reads_no_more_tokens_in_a_long_context():
 
     reads = []
     for length in (2000, 50_000):
-        proposer, request = NgramProposer(2, 4), Request(NewRequest("a", [0], 10**6), (0, 0))
+        proposer, request = NgramProposer(2, 4), Request(NewRequest("a", [0], 10**6), Rank(0, 0), FAKE_INFO)
         request.tokens, each = Counted(range(length)), []
         for step in range(60):
             request.tokens.append(step)

@@ -41,7 +41,7 @@ def run(make_llm, models, acceptance="rejection", masked=False):
     core, tokens = make_llm(models[0] / "target", speculative_config=settings).core, [[] for _ in range(ANSWERS)]
     rules = LogitsRules(banned_sequences=[[FORBIDDEN]]) if masked else None
     for seed in range(ANSWERS):
-        core.obey(NewRequest(str(seed), PROMPT, 4, Sampling(1.0, top_p=TOP_P, seed=seed), rules=rules))
+        core.handle(NewRequest(str(seed), PROMPT, 4, Sampling(temperature=1.0, top_p=TOP_P, seed=seed), rules=rules))
     while core.has_work:
         for new in core.step():
             tokens[int(new.request_id)] += new.token_ids

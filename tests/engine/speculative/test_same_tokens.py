@@ -6,7 +6,7 @@ from support.drafts import settings, watch_drafts
 from support.mixed import results
 from support.pretend_gpu import PretendGpu
 from tune.engine import LLM, SamplingParams, StructuredOutputsParams
-from tune.engine.core.pacing import Offer
+from tune.engine.core.draft_lengths import DraftOffer
 from tune.engine.core.speculation import Proposer
 
 CONDITIONS = {
@@ -46,7 +46,7 @@ def test_so_they_do_with_the_length_left_to_the_engine(make_llm, drafts, plain, 
 @pytest.mark.parametrize("method", ["draft", "eagle3"])
 def test_the_triton_kernels_draft_and_reject_as_the_native_ones(make_llm, drafts, method, monkeypatch):
     monkeypatch.setattr("tune.engine.worker.gpu_start.check_kernels", lambda *_: None)  # these two only save time
-    monkeypatch.setattr("tune.engine.worker.startup.rehearse", lambda *_: None)
+    monkeypatch.setattr("tune.engine.worker.startup.profile_run", lambda *_: None)
     knobs = settings(drafts, method, acceptance="rejection", num_speculative_tokens=2) | {"max_num_batched_tokens": 4}
     knobs["dtype"] = "float32"  # which a GPU does not take by itself
     request = ([[5, 6]], SamplingParams(temperature=4, top_p=0.9, seed=1, max_tokens=6))
@@ -65,7 +65,7 @@ class Oracle(Proposer):
         self.tokens = tokens
 
     def offer(self, request):
-        return Offer(100)
+        return DraftOffer(100)
 
     def propose(self, wishes):
         return [self.tokens[len(request.tokens) :][:count] for request, _, count in wishes]

@@ -6,9 +6,9 @@ from support.compile_kernels import LLAMA8B, serve
 from support.pretend_gpu import GIB, PretendGpu
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import NotEnoughMemory
+from tune.engine.kv_cache.memory import GpuMemory, cache_bytes_on_gpu
 from tune.engine.launch.builder import build_core
-from tune.engine.models.footprint import cache_bytes_on_gpu
-from tune.engine.protocol import GpuMemory, NewRequest
+from tune.engine.protocol import NewRequest
 from tune.engine.worker.batch import padded
 from tune.kernels.device import CPU
 from tune.kernels.gpu.backend import TritonBackend
@@ -75,7 +75,7 @@ def test_a_step_is_one_upload_one_replay_and_one_wait_whatever_the_context():
     with PretendGpu("meta").plugged_in() as gpu:
         core = start()
         for index in range(100):
-            core.obey(NewRequest(str(index), [index] * (index + 1 if index else 60_000), 100))
+            core.handle(NewRequest(str(index), [index] * (index + 1 if index else 60_000), 100))
         while len(core.step()) < 100:
             pass
         gpu.uploads, gpu.waits, gpu.replays = [], [], 0

@@ -69,7 +69,7 @@ def test_a_float32_checkpoint_runs_in_bfloat16_on_a_gpu_and_the_start_says_so(ma
 
 def test_padding_writes_only_to_the_spare_block(make_llm):
     llm = make_llm(backend="triton", cache_memory=4 * 16 * 2 * 2 * 32 * 4, max_model_len=20)
-    caches = llm.core._executor._runner.kv.caches
+    caches = llm.core._executor._runner.kv_cache.tensors
     for cache in caches:
         cache.fill_(torch.nan)
     assert last_logits(llm, random_prompt(9)).isfinite().all()

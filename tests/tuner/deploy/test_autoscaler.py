@@ -12,7 +12,15 @@ from tune.tuner.simulate.fleet_simulator import Machine, SimulatedFleet
 
 # A replica prefills 1,000 tokens a second, and decodes a request's token in a little over 0.2 s.
 MACHINE = Machine(
-    EngineInfo("made up", "none", 100, 4096, 200, 256, 1 << 20),
+    EngineInfo(
+        backend="made up",
+        dtype="none",
+        vocab_size=100,
+        max_model_len=4096,
+        num_blocks=200,
+        block_size=256,
+        cache_bytes=1 << 20,
+    ),
     lambda _: lambda work: 0.2 + 0.0006 * work.tokens,
     start_s=20,
 )

@@ -9,10 +9,11 @@ import psutil
 
 from tune.engine.config.knobs import format_bytes
 from tune.engine.errors import NotEnoughMemory
+from tune.engine.kv_cache.memory import GpuMemory
 from tune.engine.models.drafts import files
 from tune.engine.models.footprint import CacheSize, Footprint
 from tune.engine.models.loading import hub, pooling
-from tune.engine.protocol import EngineInfo, GpuMemory
+from tune.engine.protocol import EngineInfo
 from tune.engine.runtime.nodes import places
 from tune.engine.runtime.placement import check_backend, choose_gpu, seated, would_use_gpu
 from tune.kernels import host
@@ -28,7 +29,7 @@ _GPU_BYTES = 512 << 20  # for graphs, kernels and the engine's margin
 
 def footprints_of(recipe: Recipe, folder: Path | None, is_on_gpu: bool) -> list[list[Footprint]]:
     """By slot and worker. Raises if the model cannot be split so."""
-    model = hub.architecture(recipe.model, folder)
+    model = hub.model_spec(recipe.model, folder)
     pooling.read(folder, model, recipe.model.default_prompt)
     draft, config = files.read(recipe, model, folder, weights=False), recipe.engine
     if (together := config.parallel.in_lockstep) > 1:
@@ -59,7 +60,7 @@ class Layout:
     def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> "Layout":
         """Raises if the recipe cannot fit, even with the memory of the deployment that it replaces."""
         footprints, notes = footprints_of(recipe, folder, would_use_gpu(recipe.device)), list[str]()
-        check_backend(recipe, footprints[0][0].dtype, footprints[0][0].shape.head_size)
+        check_backend(recipe, footprints[0][0].dtype, footprints[0][0].spec)
         here = [
             (footprint, seated(footprint.config, place.seat))
             for own, replica in zip(footprints, places(recipe.slots, recipe.cluster.nodes), strict=True)

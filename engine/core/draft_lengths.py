@@ -16,14 +16,14 @@ _SHARED_FADING, _OWN_FADING = 0.995, 0.97
 _PAYBACK_TOKENS, _TOKENS_PER_STEP = 256, 2.5  # catching up must pay within so many tokens, at about this pace
 
 
-class Offer(NamedTuple):
+class DraftOffer(NamedTuple):
     most: int  # drafts
     kind: int = 0  # offers of one kind are about as likely to be accepted
     behind: int = 0  # tokens that the proposer must first catch up on
 
 
 @dataclass(frozen=True)
-class Times:
+class StepTimes:
     """Seconds against rows, measured up to where they grow in proportion."""
 
     rows: list[int]  # rising from 1
@@ -37,7 +37,7 @@ class Times:
         return self.seconds[at] + slope * (rows - self.rows[at])
 
 
-NO_TIME = Times([1], [0.0])
+NO_TIME = StepTimes([1], [0.0])
 
 
 @dataclass
@@ -60,13 +60,13 @@ class _Tally:
         return (self.hits + _PRIOR_TRIES * prior) / (self.weight + _PRIOR_TRIES)
 
 
-class Pacer:
+class DraftLengths:
     """A draft's chance is that of its kind and place, times how its request has fared against those chances.
 
     Without `verifying`, the time of the target's step, it grants all that fits.
     """
 
-    def __init__(self, verifying: Times | None, drafting: Times = NO_TIME) -> None:
+    def __init__(self, verifying: StepTimes | None, drafting: StepTimes = NO_TIME) -> None:
         self._verifying, self._drafting, self._step = verifying, drafting, 0
         self._shared = defaultdict[tuple[int, bool, int], _Tally](lambda: _Tally(_SHARED_FADING))
         self._own = WeakKeyDictionary[Request, _Tally]()
@@ -79,7 +79,7 @@ class Pacer:
         """Once a step is bound by arithmetic, a draft costs as much as a token that is certain."""
         return not self._verifying or tokens < self._verifying.rows[-1]
 
-    def choose(self, tokens: int, room: int, offers: list[tuple[Request, Offer]]) -> list[int]:
+    def choose(self, tokens: int, room: int, offers: list[tuple[Request, DraftOffer]]) -> list[int]:
         """Takes drafts in order of their chance to stand, as far as that gives the best rate."""
         self._step += 1
         drafts = []
@@ -94,14 +94,14 @@ class Pacer:
             counts[index] += 1
         return counts
 
-    def learn(self, request: Request, offer: Offer, drafted: int, accepted: int) -> None:
+    def learn(self, request: Request, offer: DraftOffer, drafted: int, accepted: int) -> None:
         """Drafts after the first that failed say nothing."""
         for place, rate in enumerate(self._rates(request, offer, min(drafted, accepted + 1))):
             self._own_tally(request).add(place < accepted, rate)
             self._shared_tally(request, offer, place).add(place < accepted, 1)
 
     def _best_count(
-        self, tokens: int, drafts: list[tuple[float, int, int]], offers: list[tuple[Request, Offer]]
+        self, tokens: int, drafts: list[tuple[float, int, int]], offers: list[tuple[Request, DraftOffer]]
     ) -> int:
         if not (verifying := self._verifying):
             return len(drafts)
@@ -118,14 +118,14 @@ class Pacer:
                 best_rate, best_count = rate, count
         return best_count
 
-    def _rates(self, request: Request, offer: Offer, places: int) -> list[float]:
+    def _rates(self, request: Request, offer: DraftOffer, places: int) -> list[float]:
         """A place that has seldom been tried is taken to be like the one before it."""
         rates = [_HOPE]
         for place in range(places):
             rates.append(self._shared_tally(request, offer, place).ratio(rates[-1]))
         return rates[1:]
 
-    def _shared_tally(self, request: Request, offer: Offer, place: int) -> _Tally:
+    def _shared_tally(self, request: Request, offer: DraftOffer, place: int) -> _Tally:
         return self._shared[offer.kind, request.spec.sampling.temperature > 0, place].at(self._step)
 
     def _own_tally(self, request: Request) -> _Tally:

@@ -4,22 +4,23 @@ import random
 
 import pytest
 
-from tune.engine.core.pacing import NO_TIME, Offer, Pacer, Times
-from tune.engine.core.request import Request
+from support.fake_model import FAKE_INFO
+from tune.engine.core.draft_lengths import NO_TIME, DraftLengths, DraftOffer, StepTimes
+from tune.engine.core.request import Rank, Request
 from tune.engine.protocol import NewRequest
 
-VERIFYING, DRAFTING = Times([1, 8, 24], [1.0, 1.2, 3.1]), Times([1, 8, 24], [0.1, 0.12, 0.31])
+VERIFYING, DRAFTING = StepTimes([1, 8, 24], [1.0, 1.2, 3.1]), StepTimes([1, 8, 24], [0.1, 0.12, 0.31])
 
 
 def request(max_tokens=10**6):
-    return Request(NewRequest("a", [1], max_tokens), (0, 0))
+    return Request(NewRequest("a", [1], max_tokens), Rank(0, 0), FAKE_INFO)
 
 
 def speed_up(pacer, chances, steps=1000, drafting=DRAFTING):
     """Returns the gain over plain decodes, and each request's mean length."""
     draw, requests, tokens, seconds, lengths = random.Random(0), [request() for _ in chances], 0, 0.0, []
     for _ in range(steps):
-        offers = [(each, Offer(8)) for each in requests]
+        offers = [(each, DraftOffer(8)) for each in requests]
         counts = pacer.choose(len(offers), 512, offers) if pacer.might_pay(len(offers)) else [0] * len(offers)
         for (each, offer), count, chance in zip(offers, counts, chances, strict=True):
             accepted = next((place for place in range(count) if draw.random() >= chance), count)
@@ -40,25 +41,27 @@ def test_it_comes_near_the_best_fixed_length_and_loses_little_where_none_pays(ba
         seconds = VERIFYING.of(batch * (1 + length)) + length * drafting.of(batch)
         return sum(chance**place for place in range(1 + length)) * VERIFYING.of(batch) / seconds
 
-    got, _ = speed_up(Pacer(VERIFYING, drafting), [chance] * batch, 1000 if batch == 1 else 300, drafting)
+    got, _ = speed_up(DraftLengths(VERIFYING, drafting), [chance] * batch, 1000 if batch == 1 else 300, drafting)
     assert got > max(0.96, 0.9 * max(map(gain, range(9))))
 
 
 def test_each_request_gets_its_own_length():
-    _, (good, bad) = speed_up(Pacer(VERIFYING, DRAFTING), [0.9, 0.0])
+    _, (good, bad) = speed_up(DraftLengths(VERIFYING, DRAFTING), [0.9, 0.0])
     assert good > 3 and bad < good / 2
 
 
 def test_it_takes_drafting_up_again_when_the_text_changes():
-    pacer = Pacer(VERIFYING, DRAFTING)
+    pacer = DraftLengths(VERIFYING, DRAFTING)
     assert speed_up(pacer, [0.0])[1][0] < 0.2
     assert speed_up(pacer, [0.8], 200)[0] > 1.5
 
 
 def test_a_long_prompt_is_caught_up_on_only_for_a_long_answer():
-    counts = [Pacer(VERIFYING, DRAFTING).choose(1, 512, [(request(n), Offer(4, behind=2000))]) for n in (16, 1000)]
+    counts = [
+        DraftLengths(VERIFYING, DRAFTING).choose(1, 512, [(request(n), DraftOffer(4, behind=2000))]) for n in (16, 1000)
+    ]
     assert counts[0] == [0] and counts[1][0] > 1
 
 
 def test_without_times_it_shares_out_all_the_room():
-    assert Pacer(None).choose(3, 7, [(request(), Offer(most)) for most in (1, 4, 4)]) == [1, 3, 3]
+    assert DraftLengths(None).choose(3, 7, [(request(), DraftOffer(most)) for most in (1, 4, 4)]) == [1, 3, 3]

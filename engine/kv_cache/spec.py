@@ -1,0 +1,77 @@
+"""What one layer needs of the KV cache: the kind of cache, and the size of a page.
+
+A page is one layer's keys and values for `block_size` positions. A kind says which positions a layer still reads, and
+so how many blocks a request needs at once. `group_managers.py` has the bookkeeping for each kind.
+"""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+
+def num_blocks_for(tokens: int, block_size: int) -> int:
+    """Returns how many blocks hold so many tokens."""
+    return -(-tokens // block_size)
+
+
+def dtype_bytes(dtype: str) -> int:
+    """Returns the size of one float32, bfloat16 or float16."""
+    return 4 if dtype == "float32" else 2
+
+
+class FullAttention(Struct, frozen=True, tag="full"):
+    """The cache of a layer that reads every earlier position."""
+
+    def peak_blocks(self, tokens: int, block_size: int) -> int:
+        """Returns the fewest blocks with which a request can grow to so many tokens."""
+        return num_blocks_for(tokens, block_size)
+
+    def num_read(self, earlier: int) -> int:
+        """Returns how many of the `earlier` positions before a token its attention reads."""
+        return earlier
+
+
+class SlidingWindow(Struct, frozen=True, tag="sliding"):
+    """The cache of a layer that reads only the last `window` positions, the token's own among them."""
+
+    window: int
+
+    def peak_blocks(self, tokens: int, block_size: int) -> int:
+        return min(num_blocks_for(tokens, block_size), self.window_blocks(block_size))
+
+    def num_read(self, earlier: int) -> int:
+        return min(earlier, self.window)
+
+    def window_blocks(self, block_size: int) -> int:
+        """Returns the most blocks that one token's window touches."""
+        return num_blocks_for(self.window - 1, block_size) + 1
+
+
+class NoCache(Struct, frozen=True, tag="none"):
+    """The kind of an encoder's layer, whose keys depend on later tokens and so cannot be kept for another step.
+
+    Attention still reads its keys from pages. So a request holds blocks for its one step, and all layers reuse them.
+    """
+
+    def peak_blocks(self, tokens: int, block_size: int) -> int:
+        return num_blocks_for(tokens, block_size)
+
+    def num_read(self, earlier: int) -> int:
+        return earlier
+
+
+CacheKind = FullAttention | SlidingWindow | NoCache
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSpec:
+    """The cache that one layer needs on one worker."""
+
+    kind: CacheKind
+    kv_heads: int
+    head_size: int
+    dtype: str
+
+    def page_bytes(self, block_size: int) -> int:
+        """Returns the size of this layer's keys and values in one block."""
+        return 2 * block_size * self.kv_heads * self.head_size * dtype_bytes(self.dtype)

@@ -1,0 +1,67 @@
+"""What the model runner needs of a model, and what it gives each layer."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from tune.engine.kv_cache.spec import CacheSpec
+from tune.engine.models.spec.rope import Rope
+from tune.engine.models.spec.shard import Shard
+from tune.kernels.interface import TokenBatch
+
+
+class LayerInputs(NamedTuple):
+    """What one layer needs of a step, beside the hidden states."""
+
+    batch: TokenBatch  # with the block tables of the layer's cache group
+    cache: Any  # in the backend's own layout
+    rope: Tensor | None  # the table of the layer's rope
+
+
+class CachedLayers(Protocol):
+    """Layers for which a worker keeps a KV cache and rope tables."""
+
+    @property
+    def layer_range(self) -> range:
+        """The layers that this worker holds."""
+
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        """Returns the cache of every layer, those of other stages included, at this worker's sizes."""
+
+    def ropes(self) -> Sequence[Rope | None]:
+        """Returns the rope of every layer."""
+
+
+class Model(CachedLayers, Protocol):
+    """One worker's shard of a language model.
+
+    The first pipeline stage calls `embed`, each calls `forward`, and the last calls `final_norm` and `logits`. All four
+    must be straight-line calls of the op interface, since a backend records them once and replays them.
+    """
+
+    @property
+    def shard(self) -> Shard: ...
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def has_head(self) -> bool:
+        """Whether this shard can compute logits."""
+
+    def embed(self, token_ids: Tensor, batch: TokenBatch) -> Tensor:
+        """Returns the residual that enters the first layer."""
+
+    def forward(
+        self, residual: Tensor, inputs: Sequence[LayerInputs], taps: Sequence[int] = ()
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Runs the layers of `layer_range`, which add to `residual` in place.
+
+        Returns the last block's output, which is not yet in the residual, and what enters the layers in `taps`.
+        """
+
+    def final_norm(self, x: Tensor, residual: Tensor) -> Tensor:
+        """Returns the final hidden states, given the last block's output and the residual."""
+
+    def logits(self, hidden: Tensor) -> Tensor: ...

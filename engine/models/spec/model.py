@@ -1,0 +1,110 @@
+"""The model spec: a model's layers and what surrounds them. It needs no torch, so a plan is made in a moment."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from tune.engine.kv_cache.spec import CacheSpec
+from tune.engine.models.spec.layer import LayerSpec, MoeSpec, NormSpec
+from tune.engine.models.spec.rope import Rope
+from tune.engine.models.spec.shard import Shard
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingSpec:
+    """What happens to the tokens' embeddings before the first layer."""
+
+    scale: float = 1.0
+    learned_positions: int = 0  # the rows of a table of position embeddings, which are added
+    token_types: int = 0  # the rows of a table of type embeddings; every token gets the first
+    norm: NormSpec | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointNames:
+    """How a family's checkpoints differ from a Llama's, under whose tensor names all layers take their weights."""
+
+    renames: tuple[tuple[str, str], ...] = ()  # patterns and replacements, in order; an empty name drops the tensor
+    transposed: str | None = None  # a pattern for the weights that are stored as [inputs, outputs]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """A whole model: the embedding, the layers, the final norm and the head."""
+
+    vocab_size: int
+    hidden_size: int
+    context_len: int
+    dtype: str  # of the checkpoint
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    tied: bool  # whether the head is the embedding
+    has_head: bool = True  # or else it only embeds
+    logits_cap: float = 0.0  # if not 0, logits are soft-capped at this
+    embedding: EmbeddingSpec = field(default_factory=EmbeddingSpec)
+    names: CheckpointNames = field(default_factory=CheckpointNames)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether a token sees only earlier ones. If not, the model is an encoder."""
+        return all(layer.mixer.is_causal for layer in self.layers)
+
+    @property
+    def num_experts(self) -> int:
+        """The experts in each layer that has any."""
+        counts = (layer.feed_forward.experts for layer in self.layers if isinstance(layer.feed_forward, MoeSpec))
+        return min(counts, default=0)
+
+    @property
+    def ropes(self) -> list[Rope | None]:
+        """Each layer's rope."""
+        return [layer.mixer.rope for layer in self.layers]
+
+    @property
+    def main_rope(self) -> Rope | None:
+        """The rope that turns most slowly. Where sliding layers have their own, it is that of the full ones."""
+        return min(filter(None, self.ropes), key=lambda rope: rope.frequencies[-1], default=None)
+
+    @property
+    def short_rope_len(self) -> int:
+        """With LongRoPE, the longest sequence that takes its short factors; else 0."""
+        return max((rope.short_len for rope in self.ropes if rope), default=0)
+
+    @property
+    def max_ranks(self) -> int:
+        """The most tensor-parallel ranks that can share it."""
+        return min(self.vocab_size, *(layer.max_ranks for layer in self.layers))
+
+    @property
+    def parameters(self) -> int:
+        """The number of its weights, without norms and biases."""
+        return self.parameters_on(Shard())
+
+    def sharded(self, shard: Shard) -> Self:
+        """Returns it with one worker's sizes, but still with the layers of all stages."""
+        layers = tuple(layer.sharded(shard) for layer in self.layers)
+        return replace(self, vocab_size=len(shard.columns(self.vocab_size)), layers=layers)
+
+    def stage_layers(self, shard: Shard) -> list[LayerSpec]:
+        """Returns the layers that one worker holds, with its sizes."""
+        return [self.layers[index].sharded(shard) for index in shard.layers(self.num_layers)]
+
+    def parameters_on(self, shard: Shard) -> int:
+        """Returns how many weights one worker holds."""
+        tables = (shard.has_embedding, shard.is_last and self.has_head)
+        num_tables = int(any(tables)) if self.tied else sum(tables)
+        rows = num_tables * len(shard.columns(self.vocab_size))
+        if shard.is_first:
+            rows += self.embedding.learned_positions
+        return rows * self.hidden_size + sum(layer.parameters(self.hidden_size) for layer in self.stage_layers(shard))
+
+    def layer_parameters(self, tokens: int | None = None) -> int:
+        """Returns how many weights the layers have; or, given a step's `tokens`, how many of those it reads."""
+        return sum(layer.parameters(self.hidden_size, tokens) for layer in self.layers)
+
+    def cache_specs(self, dtype: str, shard: Shard) -> list[CacheSpec]:
+        """Returns the cache of every layer, at one worker's sizes. Cache groups are made over all stages."""
+        return [layer.mixer.sharded(shard).cache_spec(dtype) for layer in self.layers]

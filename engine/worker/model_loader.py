@@ -1,0 +1,111 @@
+"""Loads a worker's shard of the target model, and of what drafts for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tune.engine.config.schema import EngineConfig
+from tune.engine.errors import ConfigError
+from tune.engine.models.drafts import eagle, medusa
+from tune.engine.models.drafts.files import HEAD_FILES, DraftFiles
+from tune.engine.models.drafts.interface import Heads
+from tune.engine.models.layers.context import BuildContext
+from tune.engine.models.layers.interface import Model
+from tune.engine.models.layers.transformer import Transformer
+from tune.engine.models.loading.weights import Checkpoint, LoadProgress, RandomWeights, Weights, as_stored
+from tune.engine.models.lora.bank import AdapterBank
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.shard import Shard
+from tune.engine.models.spec.tensor_names import TensorSlice
+from tune.kernels.interface import Group, Ops
+
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModels:
+    """All the weights that a worker holds. It has at most one of a draft model and heads."""
+
+    target: Model
+    adapters: AdapterBank | None = None
+    draft_model: Transformer | None = None
+    heads: Heads | None = None
+    taps: Sequence[int] = ()  # the target's layers whose input the heads read
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelLoader:
+    """Builds models on one backend, for one worker's shard."""
+
+    config: EngineConfig
+    ops: Ops
+    shard: Shard
+    tensor_group: Group
+    expert_group: Group
+    report: Report
+
+    def load(self, spec: ModelSpec, folder: Path | None, draft: DraftFiles | None) -> LoadedModels:
+        adapters = AdapterBank(self.config.lora, spec, self.ops) if self.config.lora.slots else None
+        # A rank takes its stage's tensors whole, and cuts out its part.
+        progress = LoadProgress(spec.parameters_on(replace(self.shard, rank=0, ranks=1)), self.report)
+        build = BuildContext(
+            ops=self.ops,
+            weights=self._weights(spec, folder, progress),
+            hidden_size=spec.hidden_size,
+            shard=self.shard,
+            tensor_group=self.tensor_group,
+            expert_group=self.expert_group,
+            adapters=adapters,
+        )
+        target = Transformer(build, spec)
+        models = LoadedModels(target=target, adapters=adapters)
+        if not draft:
+            return models
+        try:
+            return self._with_draft(models, target, draft)
+        except ConfigError as error:
+            raise ConfigError(f"speculative.model, as {self.config.speculative.method}: {error}") from None
+
+    def _with_draft(self, models: LoadedModels, target: Transformer, draft: DraftFiles) -> LoadedModels:
+        """Every stage needs to know the taps, and only the last holds the draft."""
+        method = self.config.speculative.method
+        if method == "eagle":
+            models = replace(models, taps=eagle.taps_for(draft.config, self._heads_checkpoint(draft), target.spec))
+        if not self.shard.is_last:
+            return models
+        self.report("Loading the draft's weights")
+        if method == "draft":
+            return replace(models, draft_model=self._draft_model(draft))
+        return replace(models, heads=self._heads(draft, target))
+
+    def _draft_model(self, files: DraftFiles) -> Transformer:
+        assert files.spec
+        spec = files.spec if self._is_dummy else as_stored(files.spec, files.folder)
+        return Transformer(self._draft_context(self._weights(spec, files.folder), spec.hidden_size), spec)
+
+    def _heads(self, files: DraftFiles, target: Transformer) -> Heads:
+        checkpoint = self._heads_checkpoint(files)
+        build = self._draft_context(checkpoint, target.hidden_size)
+        if files.spec:
+            return eagle.load(build, files.spec, files.config, checkpoint, target)
+        return medusa.Medusa(build, checkpoint.names, target.spec.vocab_size, self.config.speculative.most_drafts)
+
+    def _draft_context(self, weights: Weights, hidden_size: int) -> BuildContext:
+        shard = self.shard.of_draft
+        return BuildContext(
+            ops=self.ops, weights=weights, hidden_size=hidden_size, shard=shard, tensor_group=self.tensor_group
+        )
+
+    def _weights(self, spec: ModelSpec, folder: Path | None, progress: LoadProgress | None = None) -> Weights:
+        if not folder or self._is_dummy:
+            return RandomWeights(self.ops.dtype, self.ops.device.place, progress)
+        return Checkpoint.of_model(folder, spec, self.shard, progress)
+
+    def _heads_checkpoint(self, files: DraftFiles) -> Checkpoint:
+        file = next(files.folder / name for name in HEAD_FILES if (files.folder / name).is_file())
+        rename = eagle.rename if self.config.speculative.method == "eagle" else medusa.rename
+        return Checkpoint(files.folder, [file], lambda name: {rename(name): TensorSlice()}, self.shard)
+
+    @property
+    def _is_dummy(self) -> bool:
+        return self.config.model.load_format == "dummy"
