@@ -25,6 +25,7 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.grammar.compiler import Compiler
 from tune.engine.launch.builder import build_core
 from tune.engine.launch.core_driver import CoreDriver
+from tune.engine.launch.mailbox import Mailbox
 from tune.engine.protocol import LogitsRules, NewRequest, Sampling
 from tune.engine.runtime.child_main import calm_the_collector
 from tune.engine.runtime.wire import Wire
@@ -86,7 +87,9 @@ def step_times(
     calm_the_collector()
     with tempfile.TemporaryDirectory() as folder, (wire := Wire(folder)).socket(zmq.DEALER) as outer:
         wire.connect(outer, wire.listen(inner := wire.socket(zmq.ROUTER), "core"))
-        driver, ids, times = CoreDriver(core, Compiler(None, core.info.vocab_size), inner), itertools.count(), []
+        mailbox = Mailbox()
+        mailbox.open(inner)
+        driver, ids, times = CoreDriver(core, Compiler(None, core.info.vocab_size), mailbox), itertools.count(), []
         for _ in range(400 + STEPS):
             for _ in range(running + 4 - len(core.scheduler.requests)):
                 prompt = random.choices(range(MODEL["vocab_size"]), k=input_len)
@@ -95,7 +98,7 @@ def step_times(
             if len(core.scheduler.requests) < running + 4:
                 time.sleep(0.002)
             start = time.perf_counter()
-            driver.turn()
+            driver.run_once()
             times.append(time.perf_counter() - start)
             with contextlib.suppress(zmq.Again):
                 while True:

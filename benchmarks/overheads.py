@@ -22,6 +22,7 @@ from tune.engine.core.loop import Core
 from tune.engine.grammar.compiler import Compiler
 from tune.engine.launch.builder import build_core
 from tune.engine.launch.core_driver import CoreDriver
+from tune.engine.launch.mailbox import Mailbox
 from tune.engine.models.loading import hub
 from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Step, StepResult
 from tune.engine.runtime.wire import Wire
@@ -46,15 +47,17 @@ def step_overhead(model: str) -> None:
     backend._Recording.__call__ = timed
     with tempfile.TemporaryDirectory() as folder, (wire := Wire(folder)).socket(zmq.DEALER) as outer:
         wire.connect(outer, wire.listen(inner := wire.socket(zmq.ROUTER), "core"))
-        driver = CoreDriver(core, Compiler(None, core.info.vocab_size), inner)
+        mailbox = Mailbox()
+        mailbox.open(inner)
+        driver = CoreDriver(core, Compiler(None, core.info.vocab_size), mailbox)
         for job in (Job(1, 1, 32, 128), Job(32, 32, 128, 128)):
             for index, prompt in enumerate(job.prompts(core.info.vocab_size)):
                 outer.send(msgspec.msgpack.encode(NewRequest(str(index), prompt, job.output_len)))
             while len(core.scheduler.running) < job.at_once or core.scheduler.running[-1].num_computed < job.input_len:
-                driver.turn()
+                driver.run_once()
             in_kernels, steps, start = 0.0, 0, time.perf_counter()
             while len(core.scheduler.running) == job.at_once:
-                driver.turn()
+                driver.run_once()
                 steps += 1
             total = time.perf_counter() - start
             print(
@@ -62,7 +65,7 @@ def step_overhead(model: str) -> None:
                 f"{1 - in_kernels / total:.1%} outside the kernels"
             )
             while core.has_work:
-                driver.turn()
+                driver.run_once()
 
 
 class NoModel:
@@ -80,7 +83,7 @@ class NoModel:
     def forward(self, step: Step, overlap: bool) -> None:
         pass
 
-    def sample(self, step: Step, steers: object) -> Callable[[], StepResult]:
+    def sample(self, step: Step, edits: object) -> Callable[[], StepResult]:
         return lambda: [ChunkResult([1] * chunk.num_logits) for chunk in step.chunks]
 
 

@@ -8,15 +8,21 @@ from weakref import WeakKeyDictionary
 
 from tune.engine.core.request import Request
 
-_WORTHWHILE = 1.03  # a smaller gain is lost in what the times leave out
-_HOPE, _SUREST = 0.7, 0.98  # chances that a draft is accepted: before any was tried, and at most
-_PRIOR_TRIES = 2.0
-# Evidence fades with each step. So drafts that stopped paying are tried again now and then, at a cost of about 1%.
-_SHARED_FADING, _OWN_FADING = 0.995, 0.97
-_PAYBACK_TOKENS, _TOKENS_PER_STEP = 256, 2.5  # catching up must pay within so many tokens, at about this pace
+_MIN_SPEEDUP = 1.03  # a smaller predicted gain is lost in the overheads that the step times leave out
+_FIRST_ACCEPTANCE = 0.7  # the chance that a draft is accepted, before any has been tried
+_MAX_ACCEPTANCE = 0.98
+_PRIOR_TRIES = 2.0  # the weight of a prior, in drafts
+# Counts decay with each step. So drafts that stopped paying are tried again now and then, at a cost of about 1%.
+_SHARED_DECAY = 0.995
+_OWN_DECAY = 0.97
+# A draft model that lags behind a request must catch up first. That must pay within so many tokens, at about this pace.
+_PAYBACK_TOKENS = 256
+_TOKENS_PER_STEP = 2.5
 
 
 class DraftOffer(NamedTuple):
+    """What a proposer could draft for a request."""
+
     most: int  # drafts
     kind: int = 0  # offers of one kind are about as likely to be accepted
     behind: int = 0  # tokens that the proposer must first catch up on
@@ -24,7 +30,7 @@ class DraftOffer(NamedTuple):
 
 @dataclass(frozen=True)
 class StepTimes:
-    """Seconds against rows, measured up to where they grow in proportion."""
+    """A step's time by its number of rows. It is measured up to where time grows in proportion to rows."""
 
     rows: list[int]  # rising from 1
     seconds: list[float]
@@ -41,92 +47,112 @@ NO_TIME = StepTimes([1], [0.0])
 
 
 @dataclass
-class _Tally:
-    fading: float
-    hits: float = 0.0
-    weight: float = 0.0
+class _Acceptance:
+    """A count of accepted drafts against a total, both of which decay from step to step."""
+
+    decay: float
+    accepted: float = 0.0
+    total: float = 0.0
     step: int = 0
 
-    def at(self, step: int) -> "_Tally":
-        kept, self.step = self.fading ** (step - self.step), step
-        self.hits, self.weight = self.hits * kept, self.weight * kept
+    def decayed_to(self, step: int) -> "_Acceptance":
+        kept = self.decay ** (step - self.step)
+        self.accepted *= kept
+        self.total *= kept
+        self.step = step
         return self
 
-    def add(self, is_hit: bool, weight: float) -> None:
-        self.hits += is_hit
-        self.weight += weight
+    def add(self, is_accepted: bool, weight: float) -> None:
+        self.accepted += is_accepted
+        self.total += weight
 
     def ratio(self, prior: float) -> float:
-        return (self.hits + _PRIOR_TRIES * prior) / (self.weight + _PRIOR_TRIES)
+        return (self.accepted + _PRIOR_TRIES * prior) / (self.total + _PRIOR_TRIES)
+
+
+# A draft that could be made: minus the chance that it and all before it are accepted, so that the likeliest sorts
+# first; its position among its request's drafts; and the index of its offer.
+_Candidate = tuple[float, int, int]
 
 
 class DraftLengths:
-    """A draft's chance is that of its kind and place, times how its request has fared against those chances.
+    """The policy for how many tokens to draft. It learns acceptance rates, and weighs them against step times.
 
-    Without `verifying`, the time of the target's step, it grants all that fits.
+    A draft's chance is the rate of its kind and position over all requests, times how its own request has fared
+    against those rates. `verifying` is the time of the target's step. Without it, every draft that fits is made.
     """
 
     def __init__(self, verifying: StepTimes | None, drafting: StepTimes = NO_TIME) -> None:
-        self._verifying, self._drafting, self._step = verifying, drafting, 0
-        self._shared = defaultdict[tuple[int, bool, int], _Tally](lambda: _Tally(_SHARED_FADING))
-        self._own = WeakKeyDictionary[Request, _Tally]()
+        self._verifying = verifying
+        self._drafting = drafting
+        self._step = 0
+        # By the offer's kind, whether the request samples at random, and the draft's position.
+        self._shared = defaultdict[tuple[int, bool, int], _Acceptance](lambda: _Acceptance(_SHARED_DECAY))
+        self._own = WeakKeyDictionary[Request, _Acceptance]()
 
     @property
     def is_adaptive(self) -> bool:
         return self._verifying is not None
 
     def might_pay(self, tokens: int) -> bool:
-        """Once a step is bound by arithmetic, a draft costs as much as a token that is certain."""
+        """Whether to draft at all. Once a step is compute-bound, a draft costs as much as a token that is certain."""
         return not self._verifying or tokens < self._verifying.rows[-1]
 
     def choose(self, tokens: int, room: int, offers: list[tuple[Request, DraftOffer]]) -> list[int]:
-        """Takes drafts in order of their chance to stand, as far as that gives the best rate."""
+        """Returns how many tokens to draft for each offer, in a step that has `tokens` and `room` for more."""
         self._step += 1
-        drafts = []
+        candidates: list[_Candidate] = []
         for index, (request, offer) in enumerate(offers):
-            luck, chance = self._own_tally(request).ratio(1.0), 1.0
-            for place, rate in enumerate(self._rates(request, offer, offer.most)):
-                chance *= min(rate * luck, _SUREST)
-                drafts.append((-chance, place, index))
-        drafts = sorted(drafts)[:room]
+            own_factor = self._own_acceptance(request).ratio(1.0)
+            chance = 1.0
+            for position, rate in enumerate(self._rates(request, offer, offer.most)):
+                chance *= min(rate * own_factor, _MAX_ACCEPTANCE)
+                candidates.append((-chance, position, index))
+        candidates = sorted(candidates)[:room]
         counts = [0] * len(offers)
-        for _, _, index in drafts[: self._best_count(tokens, drafts, offers)]:
+        for _, _, index in candidates[: self._best_count(tokens, candidates, offers)]:
             counts[index] += 1
         return counts
 
     def learn(self, request: Request, offer: DraftOffer, drafted: int, accepted: int) -> None:
-        """Drafts after the first that failed say nothing."""
-        for place, rate in enumerate(self._rates(request, offer, min(drafted, accepted + 1))):
-            self._own_tally(request).add(place < accepted, rate)
-            self._shared_tally(request, offer, place).add(place < accepted, 1)
+        """Counts the drafts up to the first that was rejected. Those after it say nothing."""
+        for position, rate in enumerate(self._rates(request, offer, min(drafted, accepted + 1))):
+            self._own_acceptance(request).add(position < accepted, rate)
+            self._shared_acceptance(request, offer, position).add(position < accepted, 1)
 
-    def _best_count(
-        self, tokens: int, drafts: list[tuple[float, int, int]], offers: list[tuple[Request, DraftOffer]]
-    ) -> int:
-        if not (verifying := self._verifying):
-            return len(drafts)
-        best_rate, best_count = _WORTHWHILE * tokens / verifying.of(tokens), 0
-        expected, drafting_s, in_round = float(tokens), 0.0, defaultdict[int, int](int)
-        for count, (minus_chance, place, index) in enumerate(drafts, 1):
-            expected -= minus_chance
-            in_round[place] += 1
-            drafting_s += self._drafting.of(in_round[place]) - self._drafting.of(in_round[place] - 1)
-            if not place and (behind := offers[index][1].behind):
-                steps_left = min(offers[index][0].num_left, _PAYBACK_TOKENS) / _TOKENS_PER_STEP
-                drafting_s += (self._drafting.of(1 + behind) - self._drafting.of(1)) / max(steps_left, 1)
-            if (rate := expected / (verifying.of(tokens + count) + drafting_s)) > best_rate:
-                best_rate, best_count = rate, count
+    def _best_count(self, tokens: int, candidates: list[_Candidate], offers: list[tuple[Request, DraftOffer]]) -> int:
+        """Returns how many of the leading candidates give the most expected tokens a second."""
+        verifying = self._verifying
+        if not verifying:
+            return len(candidates)
+        best_rate = _MIN_SPEEDUP * tokens / verifying.of(tokens)
+        best_count = 0
+        expected_tokens = float(tokens)
+        drafting_s = 0.0
+        rows_in_round = defaultdict[int, int](int)  # the drafter runs one step for each position
+        for count, (minus_chance, position, index) in enumerate(candidates, 1):
+            expected_tokens -= minus_chance
+            rows_in_round[position] += 1
+            drafting_s += self._drafting.of(rows_in_round[position]) - self._drafting.of(rows_in_round[position] - 1)
+            request, offer = offers[index]
+            if position == 0 and offer.behind:
+                steps_left = min(request.num_left, _PAYBACK_TOKENS) / _TOKENS_PER_STEP
+                drafting_s += (self._drafting.of(1 + offer.behind) - self._drafting.of(1)) / max(steps_left, 1)
+            rate = expected_tokens / (verifying.of(tokens + count) + drafting_s)
+            if rate > best_rate:
+                best_rate = rate
+                best_count = count
         return best_count
 
-    def _rates(self, request: Request, offer: DraftOffer, places: int) -> list[float]:
-        """A place that has seldom been tried is taken to be like the one before it."""
-        rates = [_HOPE]
-        for place in range(places):
-            rates.append(self._shared_tally(request, offer, place).ratio(rates[-1]))
+    def _rates(self, request: Request, offer: DraftOffer, count: int) -> list[float]:
+        """Returns the acceptance rate at each position. One that was seldom tried is taken to be like the last."""
+        rates = [_FIRST_ACCEPTANCE]
+        for position in range(count):
+            rates.append(self._shared_acceptance(request, offer, position).ratio(rates[-1]))
         return rates[1:]
 
-    def _shared_tally(self, request: Request, offer: DraftOffer, place: int) -> _Tally:
-        return self._shared[offer.kind, request.spec.sampling.temperature > 0, place].at(self._step)
+    def _shared_acceptance(self, request: Request, offer: DraftOffer, position: int) -> _Acceptance:
+        return self._shared[offer.kind, request.spec.sampling.temperature > 0, position].decayed_to(self._step)
 
-    def _own_tally(self, request: Request) -> _Tally:
-        return self._own.setdefault(request, _Tally(_OWN_FADING)).at(self._step)
+    def _own_acceptance(self, request: Request) -> _Acceptance:
+        return self._own.setdefault(request, _Acceptance(_OWN_DECAY)).decayed_to(self._step)

@@ -1,6 +1,7 @@
-"""The state of a request's rules, and what they do to its next token.
+"""Logits processing: a request's biases, penalties and constraints, and what they do to its next token.
 
-It lives in the core and advances only in commit. Workers keep none of it, so preemption cannot lose it.
+Their state lives in the core, and advances only when a token is committed. Workers keep none of it, so a preemption
+cannot lose it.
 """
 
 import copy
@@ -23,14 +24,19 @@ def _mask_of(token_ids: Iterable[int], vocab_size: int, *, allowed: bool) -> byt
     return np.packbits(bits, bitorder="little").tobytes()
 
 
+def _allows(mask: bytes | None, token_id: int) -> bool:
+    return mask is None or bool(mask[token_id // 8] >> (token_id % 8) & 1)
+
+
 class _FixedMask:
-    """Holds for the first `num_tokens` tokens."""
+    """A constraint that applies one mask to the first `num_tokens` tokens."""
 
     done = False
     cost_s = 0.0
 
     def __init__(self, mask: bytes, num_tokens: int) -> None:
-        self._mask, self._left = mask, num_tokens
+        self._mask = mask
+        self._left = num_tokens
 
     def mask(self) -> bytes | None:
         return self._mask if self._left > 0 else None
@@ -43,7 +49,7 @@ class _FixedMask:
 
 
 class _BannedSequences:
-    """Forbids a sequence's last token after the others."""
+    """A constraint that bans sequences: a sequence's last token may not follow its others."""
 
     done = False
     cost_s = 0.0
@@ -69,23 +75,29 @@ class _BannedSequences:
         return copy.copy(self)
 
 
-class _Edits:
-    """A bias, a divisor and a penalty for each token that has any. A new token changes one entry."""
+class _Penalties:
+    """A request's logit bias and penalties, in the arrays that the kernels read.
+
+    Each of `token_ids` has three `values`: a bias, a repetition penalty, and a presence and frequency penalty.
+    """
 
     def __init__(self, rules: LogitsRules, prompt: list[int]) -> None:
         self._rules = rules
         self._penalises = rules.repetition_penalty != 1 or rules.frequency_penalty or rules.presence_penalty
         self._counts: Counter[int] = Counter()
         self._start_of: dict[int, int] = {}
-        self.token_ids, self.values = array("i"), array("f")
+        self.token_ids = array("i")
+        self.values = array("f")
         for token, bias in rules.logit_bias.items():
             self.values[self._entry(token)] = bias
-        for token in set(prompt) if rules.repetition_penalty != 1 else ():
-            self.values[self._entry(token) + 1] = rules.repetition_penalty
+        if rules.repetition_penalty != 1:
+            for token in set(prompt):
+                self.values[self._entry(token) + 1] = rules.repetition_penalty
 
     def advance(self, token_id: int) -> None:
         if self._penalises:
-            rules, start = self._rules, self._entry(token_id)
+            rules = self._rules
+            start = self._entry(token_id)
             self._counts[token_id] += 1
             self.values[start + 1] = rules.repetition_penalty
             self.values[start + 2] = rules.presence_penalty + rules.frequency_penalty * self._counts[token_id]
@@ -94,11 +106,14 @@ class _Edits:
         if not self._penalises:
             return self
         other = copy.copy(self)
-        other._counts, other._start_of = self._counts.copy(), self._start_of.copy()
-        other.token_ids, other.values = self.token_ids[:], self.values[:]
+        other._counts = self._counts.copy()
+        other._start_of = self._start_of.copy()
+        other.token_ids = self.token_ids[:]
+        other.values = self.values[:]
         return other
 
     def _entry(self, token_id: int) -> int:
+        """Returns where a token's three values start, after adding neutral ones if it has none."""
         if token_id not in self._start_of:
             self._start_of[token_id] = len(self.values)
             self.token_ids.append(token_id)
@@ -107,6 +122,8 @@ class _Edits:
 
 
 class LogitsProcessor:
+    """All that changes one request's logits. Before each token, it gives the edits for a worker to apply."""
+
     def __init__(self, spec: NewRequest, rules: LogitsRules, vocab_size: int, grammar: Constraint | None) -> None:
         self.error: str | None = None
         self._vocab_size = vocab_size
@@ -123,9 +140,9 @@ class LogitsProcessor:
             self._constraints.append(_BannedSequences(rules.banned_sequences, vocab_size))
 
     @functools.cached_property
-    def _edits(self) -> _Edits:
-        """Built on first use, so that a request that waits costs nothing."""
-        return _Edits(self._rules, self._prompt)
+    def _penalties(self) -> _Penalties:
+        """They are built on first use, so that a request that waits costs nothing."""
+        return _Penalties(self._rules, self._prompt)
 
     @property
     def done(self) -> bool:
@@ -136,19 +153,21 @@ class LogitsProcessor:
         return sum(constraint.cost_s for constraint in self._constraints)
 
     def advance(self, token_id: int) -> None:
-        self._edits.advance(token_id)
+        self._penalties.advance(token_id)
         for constraint in self._constraints:
             constraint.advance(token_id)
 
     def edits_for(self, drafts: Sequence[int] = ()) -> list[LogitsEdits]:
         """Returns the edits for the next token, and for the token after each draft that could be accepted."""
-        edits, ahead = [self._next_edits()], self
+        edits = [self._next_edits()]
+        ahead = self  # becomes a copy, which advances through the drafts
         for draft in drafts:
-            if (mask := edits[-1].mask) is not None and not mask[draft // 8] >> draft % 8 & 1:
+            if not _allows(edits[-1].mask, draft):
                 break
             if ahead is self:
                 ahead = copy.copy(self)
-                ahead._edits, ahead._constraints = self._edits.fork(), [each.fork() for each in self._constraints]
+                ahead._penalties = self._penalties.fork()
+                ahead._constraints = [each.fork() for each in self._constraints]
             ahead.advance(draft)
             if ahead.done:
                 break
@@ -157,12 +176,15 @@ class LogitsProcessor:
         return edits
 
     def _next_edits(self) -> LogitsEdits:
-        """A constraint that fails allows nothing, which ends the request when its draw comes back."""
+        """Joins the masks. A constraint that fails allows no token, so sampling fails and the request ends."""
         try:
             self.error = None
             masks = [mask for constraint in self._constraints if (mask := constraint.mask()) is not None]
         except RequestError as error:
-            self.error, masks = str(error), [_mask_of((), self._vocab_size, allowed=True)]
+            self.error = str(error)
+            masks = [_mask_of((), self._vocab_size, allowed=True)]
         if len(masks) > 1:
             masks = [np.bitwise_and.reduce([np.frombuffer(mask, np.uint32) for mask in masks]).tobytes()]
-        return LogitsEdits(masks[0] if masks else None, self._edits.token_ids.tobytes(), self._edits.values.tobytes())
+        return LogitsEdits(
+            masks[0] if masks else None, self._penalties.token_ids.tobytes(), self._penalties.values.tobytes()
+        )

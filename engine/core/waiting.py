@@ -14,80 +14,84 @@ def _length_order(request: Request) -> tuple[int, int, int]:
 
 
 @dataclass
-class _Line:
+class _GroupQueue:
     """The waiting requests of one group, or all that have none."""
 
     by_rank: list[Request] = field(default_factory=list)
     by_length: list[Request] = field(default_factory=list)
-    waits_since: float = 0  # in arrivals; a group waits anew whenever it gives up a place
+    waits_since: float = 0  # in arrivals; a group goes to the back whenever one of its requests stops
 
 
 class WaitingQueue:
-    """The answers of one HTTP request are a group, and groups share the batch.
+    """The scheduler's queue, which is fair between HTTP requests.
 
-    Within a priority, it is the turn of those with the fewest places in it. A request outside any group has none.
-    Among them, `first` has waited the longest for a place, and `shortest` is the shortest.
+    The answers of one HTTP request form a group. Within a priority, the groups with the fewest running requests go
+    first, and a request outside any group counts as having none. Of their requests, `first` has waited the longest,
+    and `shortest` has the fewest tokens.
     """
 
     def __init__(self) -> None:
         self.num_tokens = 0
         self._latest_arrival = 0
-        self._lines: dict[str | None, _Line] = {}
-        self._places = Counter[str | None]()  # how many of each group run
+        self._queues: dict[str | None, _GroupQueue] = {}
+        self._num_running = Counter[str | None]()  # by group
 
     @property
     def first(self) -> Request | None:
-        return min((line.by_rank[0] for line in self._lines.values()), key=self._turn, default=None)
+        return min((queue.by_rank[0] for queue in self._queues.values()), key=self._turn, default=None)
 
     @property
     def shortest(self) -> Request | None:
-        heads = (line.by_length[0] for line in self._lines.values())
+        heads = (queue.by_length[0] for queue in self._queues.values())
         return min(heads, key=lambda each: (self._turn(each)[:2], _length_order(each)), default=None)
 
     def add(self, request: Request) -> None:
         self.num_tokens += len(request.tokens)
         self._latest_arrival = max(self._latest_arrival, request.rank.arrival)
-        line = self._lines.setdefault(request.spec.group, _Line())
-        bisect.insort(line.by_rank, request)
-        bisect.insort(line.by_length, request, key=_length_order)
+        queue = self._queues.setdefault(request.spec.group, _GroupQueue())
+        bisect.insort(queue.by_rank, request)
+        bisect.insort(queue.by_length, request, key=_length_order)
 
     def remove(self, request: Request) -> None:
         self.num_tokens -= len(request.tokens)
-        line = self._lines[request.spec.group]
-        del line.by_rank[bisect.bisect_left(line.by_rank, request)]
-        del line.by_length[bisect.bisect_left(line.by_length, _length_order(request), key=_length_order)]
-        if not line.by_rank:
-            del self._lines[request.spec.group]
+        queue = self._queues[request.spec.group]
+        del queue.by_rank[bisect.bisect_left(queue.by_rank, request)]
+        del queue.by_length[bisect.bisect_left(queue.by_length, _length_order(request), key=_length_order)]
+        if not queue.by_rank:
+            del self._queues[request.spec.group]
 
     def start(self, request: Request) -> None:
-        """Removes a request that takes a place in the batch."""
+        """Removes a request that starts to run."""
         if group := request.spec.group:
-            self._places[group] += 1
+            self._num_running[group] += 1
         self.remove(request)
 
     def note_stop(self, request: Request) -> None:
-        """Follows `start`, once the request has given up its place."""
+        """Notes that a request which had started has finished or been preempted."""
         if group := request.spec.group:
-            self._places[group] -= 1
-            if not self._places[group]:
-                del self._places[group]
-            if line := self._lines.get(group):
-                line.waits_since = self._latest_arrival + 0.5
+            self._num_running[group] -= 1
+            if not self._num_running[group]:
+                del self._num_running[group]
+            if queue := self._queues.get(group):
+                queue.waits_since = self._latest_arrival + 0.5
 
     def crowding_out(self, request: Request, running: Sequence[Request]) -> list[Request]:
         """Returns the running requests that may have to make way for a waiting one, in the order in which they would.
 
-        No group loses its last place.
+        No group loses its last running request.
         """
-        if not self._places or request.spec.group in self._places:
+        if not self._num_running or request.spec.group in self._num_running:
             return []
-        seen, crowd = Counter[str | None](), []
+        seen = Counter[str | None]()
+        crowd = []
         for each in running:
-            seen[group := each.spec.group] += 1
+            group = each.spec.group
+            seen[group] += 1
             if group and seen[group] > 1 and each.rank.priority >= request.rank.priority:
                 crowd.append((each.rank.priority, seen[group], each))
         return [each for *_, each in sorted(crowd, reverse=True)]
 
     def _turn(self, request: Request) -> tuple[int, int, float]:
-        (priority, arrival), group = request.rank, request.spec.group
-        return priority, self._places[group], max(arrival, self._lines[group].waits_since)
+        priority, arrival = request.rank
+        group = request.spec.group
+        return priority, self._num_running[group], max(arrival, self._queues[group].waits_since)

@@ -1,4 +1,4 @@
-"""What workers do together through torch.distributed: Gloo on CPUs, and NCCL on GPUs."""
+"""Collectives between workers through torch.distributed: Gloo on CPUs, and NCCL on GPUs."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ from tune.engine.config.schema import ParallelConfig
 from tune.engine.runtime.child_main import LONGEST_STEP_S
 from tune.kernels import host
 
-_TENSORS_IN_A_STEP = 4  # the residual, and three taps
+_TENSORS_IN_A_STEP = 4  # the residual, and the three hidden states that EAGLE-3 reads
 
 
 def join(
@@ -28,9 +28,9 @@ def join(
     store: tuple[str, int],
     listener: socket.socket | None,
 ) -> None:
-    """The first worker has the store's `listener`. Neither library listens on any interface but that of `own_host`.
+    """Joins the process group of all workers. With replicas in lockstep, `rank` counts through all of them.
 
-    The ranks run on over the replicas in lockstep.
+    The first worker has the store's `listener`. Gloo and NCCL listen only on the interface of `own_host`.
     """
     interface = host.interface_of(own_host)
     assert interface
@@ -38,17 +38,21 @@ def join(
     timeout = timedelta(seconds=max(parse_duration_s(parallel.start_timeout), LONGEST_STEP_S))
     descriptor = listener.detach() if listener else None
     size = parallel.workers * parallel.in_lockstep
-    meeting = dist.TCPStore(*store, size, rank == 0, timeout, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    tcp_store = dist.TCPStore(*store, size, rank == 0, timeout, master_listen_fd=descriptor)  # type: ignore[attr-defined]
     backend = "nccl" if place.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, store=tcp_store, rank=rank, world_size=size, timeout=timeout)
 
 
 class TorchGroup:
-    """The own one of `groups`. A ring sums in an order that depends on the size, so `in_order` gathers and adds."""
+    """The one of `groups` that this worker is in, as a torch process group.
+
+    A ring all-reduce sums in an order that depends on the tensor's size. `in_order` gathers and adds by rank instead.
+    """
 
     def __init__(self, groups: list[list[int]], in_order: bool) -> None:
         self._group, _ = dist.new_subgroups_by_enumeration(groups)
-        self._ranks, self._in_order = len(groups[0]), in_order
+        self._ranks = len(groups[0])
+        self._in_order = in_order
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if not self._in_order:
@@ -70,20 +74,26 @@ class TorchGroup:
 
 
 class TorchRelay:
-    """Each rank passes its states to the same rank of the next stage. `waiting` surrounds a wait for another stage."""
+    """The link between pipeline stages: each rank passes its hidden states to the same rank of the next stage.
+
+    `waiting` surrounds each wait for another stage.
+    """
 
     def __init__(self, parallel: ParallelConfig, rank: int, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._before, self._after, self._waiting = rank - parallel.tensor, rank + parallel.tensor, waiting
+        self._previous_rank = rank - parallel.tensor
+        self._next_rank = rank + parallel.tensor
+        self._waiting = waiting
         self._sending = deque[tuple[Any, Tensor]]()
-        self._most_sending = _TENSORS_IN_A_STEP * parallel.pipeline  # so an older one has arrived, unless in warm-up
+        # No more steps than stages are in flight, so outside warm-up any older send has arrived.
+        self._most_sending = _TENSORS_IN_A_STEP * parallel.pipeline
 
     def receive(self, states: Tensor) -> None:
         with self._waiting():
-            dist.recv(states, self._before)
+            dist.recv(states, self._previous_rank)
 
     def send(self, states: Tensor) -> None:
         sending = self._sending
-        sending.append((dist.isend(states, self._after), states))
+        sending.append((dist.isend(states, self._next_rank), states))
         while sending and (len(sending) > self._most_sending or sending[0][0].is_completed()):
             with self._waiting():
                 sending.popleft()[0].wait()

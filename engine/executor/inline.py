@@ -9,14 +9,19 @@ from tune.engine.worker.worker import Worker
 
 
 class InlineExecutor:
-    """The model runs on the caller's thread, unless that would hold up other work: a hand-over costs two wake-ups."""
+    """An executor that calls its worker directly.
+
+    The model runs on the caller's thread, since a hand-over costs two wake-ups. Only when the caller has work of its
+    own to do meanwhile, such as grammar masks, does it run on another.
+    """
 
     stages = 1
 
     def __init__(self, worker: Worker, async_scheduling: bool | Literal["auto"]) -> None:
         runner = worker.runner
         self.info = worker.info
-        self.depth = 2 if (runner.device.is_queued if async_scheduling == "auto" else async_scheduling) else 1
+        runs_ahead = runner.device.is_queued if async_scheduling == "auto" else async_scheduling
+        self.depth = 2 if runs_ahead else 1
         self._runner = runner
         self._thread = ThreadPoolExecutor(1, "forward")
         self._forward: Future[None] | None = None
@@ -28,9 +33,9 @@ class InlineExecutor:
         else:
             self._runner.forward(step)
 
-    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
+    def sample(self, step: Step, edits: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
         self._finish_forward()
-        return self._runner.sample(step, steers)
+        return self._runner.sample(step, edits)
 
     def _finish_forward(self) -> None:
         if self._forward is not None:

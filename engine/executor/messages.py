@@ -1,69 +1,86 @@
-"""What a core and its worker processes say to each other."""
+"""The messages between a core and its worker processes."""
 
 from msgspec import Struct
 
 from tune.engine.models.footprint import CacheSize
 from tune.engine.protocol import EngineInfo, LogitsEdits, Step, StepResult, Transfer
 
-# The start. Each worker sends these three in turn, and the core answers when it has one from all.
+# The handshake. Each worker sends WorkerHello, CacheProposal and WorkerReady in turn. The core answers the first two
+# once it has heard from all workers.
 
 
-class Arrival(Struct, tag=True):
+class WorkerHello(Struct, tag=True, kw_only=True):
+    """A worker's first message: how the other workers can reach it."""
+
     rank: int
-    socket_folder: str  # those with the core's own can map its memory
-    store: tuple[str, int] | None  # where torch.distributed meets; from the first worker
-    shared_memory: str | None  # for collectives; from each stage's first rank
-    experts_memory: str | None = None  # and from each rank of the first replica in lockstep
+    socket_folder: str  # processes with the same one are on one machine, and can share memory
+    store_address: tuple[str, int] | None  # of torch.distributed's store; from the first worker
+    tensor_memory: str | None  # the shared memory of a tensor-parallel group; from each stage's first rank
+    experts_memory: str | None  # that of an expert-parallel group; from each rank of the first replica
 
 
-class Sized(Struct, tag=True):
+class WorkerRoster(Struct, tag=True):
+    """The core's answer to the hellos."""
+
+    hellos: list[list[WorkerHello]]  # by replica in lockstep, and by rank
+    ring_path: str | None  # of the broadcast ring, for a worker that can map it
+
+
+class CacheProposal(Struct, tag=True):
+    """The cache that a worker has room for. The core answers with the smallest, which all then take."""
+
     cache: CacheSize
 
 
-class Started(Struct, tag=True):
+class WorkerReady(Struct, tag=True):
+    """Says that a worker has warmed up."""
+
     info: EngineInfo
-    is_queued: bool
+    is_queued: bool  # whether its device runs steps while the host goes on
     drafter: tuple[int, int] | None  # its depth and context_len
 
 
-class Meeting(Struct, tag=True):
-    arrivals: list[list[Arrival]]  # by replica in lockstep, and by rank
-    queue: str | None  # the path of the broadcast queue, for a worker that can map it
-
-
-# Steps. All workers get a Forward or a Move, and only the last stage the others.
+# Calls. All workers get Forward and StartTransfers, and only the last stage gets the others.
 
 
 class Forward(Struct, tag=True, array_like=True):
+    """Calls `Executor.forward`."""
+
     step: Step
-    least_rows: int = 0
+    least_rows: int = 0  # to which the step is padded, for replicas in lockstep
 
 
-class Sample(Struct, tag=True, array_like=True):
-    steers: dict[int, LogitsEdits]
+class SampleTokens(Struct, tag=True, array_like=True):
+    """Calls `Executor.sample` on the step of the last Forward."""
+
+    edits: dict[int, LogitsEdits]
 
 
 class Follow(Struct, tag=True, array_like=True):
+    """Calls `Drafter.follow`."""
+
     step: Step
     sources: list[int]
 
 
 class Draft(Struct, tag=True, array_like=True):
+    """Calls `Drafter.draft`."""
+
     rounds: list[Step]
 
 
-class Move(Struct, tag=True, array_like=True):
-    """Each worker answers each transfer with a Moved, whenever that ends."""
+class StartTransfers(Struct, tag=True, array_like=True):
+    """Calls `Connector.start`. Each worker answers each transfer with a TransferResult, whenever that ends."""
 
     transfers: list[Transfer]
 
 
-class Adapted(Struct, tag=True):
-    """Each worker answers each Forward that brings adapters, since any of them may fail to read one."""
+class AdaptersLoaded(Struct, tag=True):
+    """A worker's answer to a Forward that brings adapters. All workers send one, since any may fail to read a file."""
 
-    number: int  # among those
+    number: int  # counts such Forwards
     errors: dict[int, str]  # by the chunk's index
 
 
-Call = Forward | Sample | Follow | Draft | Move
-Answer = list[StepResult]  # from the last stage's first rank, to each Sample and Draft in turn
+WorkerCall = Forward | SampleTokens | Follow | Draft | StartTransfers
+WorkerReply = list[StepResult]  # from the last stage's first rank, to each SampleTokens and Draft in turn

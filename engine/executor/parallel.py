@@ -6,7 +6,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import zmq
@@ -18,30 +18,35 @@ from tune.engine.errors import EngineError
 from tune.engine.executor.broadcast import Writer
 from tune.engine.executor.lockstep import Lockstep
 from tune.engine.executor.messages import (
-    Adapted,
-    Answer,
-    Arrival,
-    Call,
+    AdaptersLoaded,
+    CacheProposal,
     Draft,
     Follow,
     Forward,
-    Meeting,
-    Move,
-    Sample,
-    Sized,
-    Started,
+    SampleTokens,
+    StartTransfers,
+    WorkerCall,
+    WorkerHello,
+    WorkerReady,
+    WorkerReply,
+    WorkerRoster,
 )
 from tune.engine.protocol import ChunkResult, LogitsEdits, Step, StepResult, Transfer, TransferResult
 from tune.engine.runtime.child_main import LONGEST_STEP_S
 from tune.engine.runtime.messages import Meet
 from tune.engine.runtime.wire import Wire, has_message
 
-_POLL_MS, _MOMENT_MS = 100, 2
+_POLL_MS = 100  # between two checks that the workers are alive
+_TRANSFER_WAIT_MS = 2  # short, since a new request may arrive meanwhile
 _Fact = TypeVar("_Fact")
 
 
 class ParallelExecutor:
-    """Whoever hears `on_listening` has the workers connect. `while_waiting` may raise, if one of them has ended."""
+    """An executor that sends each step to worker processes.
+
+    `on_listening` gets the address to which the workers must connect. `while_waiting` is called during every wait for
+    them, and may raise if one has ended.
+    """
 
     def __init__(
         self,
@@ -52,100 +57,126 @@ class ParallelExecutor:
         while_waiting: Callable[[], None],
         lockstep: Lockstep | None = None,
     ) -> None:
-        parallel, self._while_waiting = config.parallel, while_waiting
-        self.lockstep, self.num_dummy_steps = lockstep, 0
-        self._everyone = range(parallel.workers)
-        self._last_stage = self._everyone[-parallel.tensor :]
-        self._socket, self._queue = wire.socket(zmq.ROUTER), Writer(parallel.workers, wire.folder)
-        self._encode, self._decode = (
-            msgspec.msgpack.Encoder().encode,
-            msgspec.msgpack.Decoder(Answer | TransferResult | Adapted).decode,
-        )
-        self._asked, self._answered, self._answers = itertools.count(), itertools.count(), dict[int, Answer]()
-        self._adapting, self._adapted = itertools.count(), defaultdict[int, list[Adapted]](list)
-        self._latest_adapting: int | None = None
-        self._is_in_step, self._moved = True, list[TransferResult]()
+        parallel = config.parallel
+        self.lockstep = lockstep
+        self.num_dummy_steps = 0
+        self._while_waiting = while_waiting
+        self._all_ranks = range(parallel.workers)
+        self._last_stage = self._all_ranks[-parallel.tensor :]
+        self._socket = wire.socket(zmq.ROUTER)
+        self._ring = Writer(parallel.workers, wire.folder)
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._decode = msgspec.msgpack.Decoder(WorkerReply | TransferResult | AdaptersLoaded).decode
+        self._rank_of_peer: dict[bytes, int] = {}
+        self._is_in_step = True
+
+        # Replies come in the order of the calls, so both are matched by counting.
+        self._call_numbers = itertools.count()
+        self._reply_numbers = itertools.count()
+        self._replies: dict[int, WorkerReply] = {}
+        self._adapter_load_numbers = itertools.count()
+        self._adapter_loads = defaultdict[int, list[AdaptersLoaded]](list)
+        self._latest_adapter_load: int | None = None  # if the latest step brought adapters
+        self._transfer_results: list[TransferResult] = []
+
         on_listening(Meet(wire.listen(self._socket, f"{name}-workers")))
-        started = self._shake_hands(wire, parallel.start_timeout)
-        notes = tuple(dict.fromkeys(note for each in started for note in each.info.notes))
-        gpus = tuple(index for each in started for index in each.info.gpu_indices)
-        cache_bytes = max(each.info.cache_bytes for each in started)
-        self.info = replace(started[0].info, notes=notes, cache_bytes=cache_bytes, gpu_indices=gpus)
-        runs_ahead = (
-            started[0].is_queued if config.device.async_scheduling == "auto" else config.device.async_scheduling
+        workers = self._shake_hands(wire, parallel.start_timeout)
+        self.info = replace(
+            workers[0].info,
+            notes=tuple(dict.fromkeys(note for worker in workers for note in worker.info.notes)),
+            cache_bytes=max(worker.info.cache_bytes for worker in workers),
+            gpu_indices=tuple(index for worker in workers for index in worker.info.gpu_indices),
         )
-        self.stages, self.depth = parallel.pipeline, max(parallel.pipeline, 1 + runs_ahead)
-        self.drafter = _RemoteDrafter(self, *started[-1].drafter) if started[-1].drafter else None
+        async_scheduling = config.device.async_scheduling
+        runs_ahead = workers[0].is_queued if async_scheduling == "auto" else async_scheduling
+        self.stages = parallel.pipeline
+        self.depth = max(parallel.pipeline, 2 if runs_ahead else 1)
+        self.drafter = _RemoteDrafter(self, *workers[-1].drafter) if workers[-1].drafter else None
         self.connector = _RemoteConnector(self, parallel.workers) if config.connector else None
 
     def forward(self, step: Step, overlap: bool) -> None:
-        rows = self.lockstep.vote(step.num_tokens).rows if self.lockstep else 0
-        self._latest_adapting = next(self._adapting) if any(chunk.adapter for chunk in step.chunks) else None
-        if step.chunks or rows:
-            self.num_dummy_steps += not step.chunks
-            self._send(Forward(step, rows), self._everyone)
+        least_rows = self.lockstep.vote(step.num_tokens).rows if self.lockstep else 0
+        brings_adapters = any(chunk.adapter for chunk in step.chunks)
+        self._latest_adapter_load = next(self._adapter_load_numbers) if brings_adapters else None
+        if not step.chunks:
+            if not least_rows:
+                return
+            self.num_dummy_steps += 1
+        self._send(Forward(step, least_rows), self._all_ranks)
 
-    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
-        answer, adapting = self.ask(Sample(dict(steers))), self._latest_adapting
-        return lambda: answer()[0] if adapting is None else self._with_errors(answer()[0], adapting)
+    def sample(self, step: Step, edits: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
+        wait_for_reply = self.call(SampleTokens(dict(edits)))
+        adapter_load = self._latest_adapter_load
 
-    def tell(self, call: Call) -> None:
+        def wait() -> StepResult:
+            results = wait_for_reply()[0]
+            return results if adapter_load is None else self._with_adapter_errors(results, adapter_load)
+
+        return wait
+
+    def notify(self, call: WorkerCall) -> None:
+        """Sends the last stage a call that has no reply."""
         self._send(call, self._last_stage)
 
-    def ask(self, call: Call) -> Callable[[], Answer]:
-        self.tell(call)
-        return functools.partial(self._answer, next(self._asked))
+    def call(self, call: WorkerCall) -> Callable[[], WorkerReply]:
+        """Sends the last stage a call, and returns a function that waits for the reply."""
+        self.notify(call)
+        return functools.partial(self._wait_for_reply, next(self._call_numbers))
 
-    def move(self, transfers: list[Transfer]) -> None:
-        self._send(Move(transfers), self._everyone)
+    def start_transfers(self, transfers: list[Transfer]) -> None:
+        self._send(StartTransfers(transfers), self._all_ranks)
 
-    def take_moved(self, wait: bool) -> list[TransferResult]:
-        if wait and not self._moved and not self._socket.poll(_MOMENT_MS):
+    def take_transfer_results(self, wait: bool) -> list[TransferResult]:
+        """Returns what single workers have reported since the last call."""
+        if wait and not self._transfer_results and not self._socket.poll(_TRANSFER_WAIT_MS):
             self._while_waiting()
         while has_message(self._socket):
             self._receive()
-        moved, self._moved = self._moved, []
-        return moved
+        results = self._transfer_results
+        self._transfer_results = []
+        return results
 
     def _receive(self) -> None:
-        self._check_in_step()
+        self._begin_exchange()
         try:
-            if isinstance(message := self._decode(self._socket.recv_multipart()[1]), TransferResult):
-                self._moved.append(message)
-            elif isinstance(message, Adapted):
-                self._adapted[message.number].append(message)
+            message = self._decode(self._socket.recv_multipart()[1])
+            if isinstance(message, TransferResult):
+                self._transfer_results.append(message)
+            elif isinstance(message, AdaptersLoaded):
+                self._adapter_loads[message.number].append(message)
             else:
-                self._answers[next(self._answered)] = message
-        except (RecursionError, msgspec.DecodeError) as error:  # no worker sends such
+                self._replies[next(self._reply_numbers)] = message
+        except (RecursionError, msgspec.DecodeError) as error:  # it cannot be from a worker
             print(f"Dropped malformed message: {error!s:.200}", file=sys.stderr, flush=True)
         self._is_in_step = True
 
-    def _answer(self, number: int) -> Answer:
-        self._receive_until(lambda: number in self._answers)
-        return self._answers.pop(number)
+    def _wait_for_reply(self, number: int) -> WorkerReply:
+        self._receive_until(lambda: number in self._replies)
+        return self._replies.pop(number)
 
-    def _with_errors(self, sampled: StepResult, number: int) -> StepResult:
-        self._receive_until(lambda: len(self._adapted[number]) == len(self._everyone))
-        errors = {index: error for each in self._adapted.pop(number) for index, error in each.errors.items()}
-        return [ChunkResult([], error=errors[i]) if i in errors else result for i, result in enumerate(sampled)]
+    def _with_adapter_errors(self, results: StepResult, number: int) -> StepResult:
+        """Waits for every worker's AdaptersLoaded, and voids the chunks whose adapter any of them failed to load."""
+        self._receive_until(lambda: len(self._adapter_loads[number]) == len(self._all_ranks))
+        errors = {index: error for each in self._adapter_loads.pop(number) for index, error in each.errors.items()}
+        return [ChunkResult([], error=errors[i]) if i in errors else result for i, result in enumerate(results)]
 
     def _receive_until(self, is_done: Callable[[], bool]) -> None:
         deadline = time.monotonic() + LONGEST_STEP_S
         while not is_done():
-            if not self._wait(deadline):
+            if not self._wait_for_message(deadline):
                 raise EngineError(f"the workers did not finish a step in {LONGEST_STEP_S} s")
             self._receive()
 
-    def _send(self, call: Call, ranks: Sequence[int]) -> None:
-        message, local = self._encode(call), [rank for rank in ranks if rank in self._local]
-        self._check_in_step()
-        ticket = self._queue.put(message, local)
+    def _send(self, call: WorkerCall, ranks: Sequence[int]) -> None:
+        message = self._encode(call)
+        self._begin_exchange()
+        ticket = self._ring.put(message, [rank for rank in ranks if rank in self._local_ranks])
         for rank in ranks:
-            self._send_to(rank, ticket if rank in self._local else message)
+            self._send_to(rank, ticket if rank in self._local_ranks else message)
         self._is_in_step = True
 
-    def _check_in_step(self) -> None:
-        """Until `_is_in_step` is set again, an interrupt could leave the ranks with different messages."""
+    def _begin_exchange(self) -> None:
+        """Clears `_is_in_step`. An interrupt before it is set again may leave the ranks with different messages."""
         if not self._is_in_step:
             raise EngineError("an interrupt has left the workers out of step; start the engine anew")
         self._is_in_step = False
@@ -154,78 +185,93 @@ class ParallelExecutor:
         try:
             self._socket.send_multipart((self._peers[rank], payload))
         except zmq.ZMQError as error:
-            self._wait(time.monotonic() + 1)  # for its parent's account, which says more
+            self._wait_for_message(time.monotonic() + 1)  # `while_waiting` may raise an error that says more
             raise EngineError(f"worker {rank} cannot be reached") from error
 
-    def _wait(self, deadline: float) -> bool:
+    def _wait_for_message(self, deadline: float) -> bool:
         while not self._socket.poll(_POLL_MS):
             self._while_waiting()
             if time.monotonic() > deadline:
                 return False
         return True
 
+    def _shake_hands(self, wire: Wire, timeout: str) -> list[WorkerReady]:
+        """Introduces the workers to each other, settles their cache's size, and waits until they are warm."""
+        deadline = time.monotonic() + parse_duration_s(timeout)
+
+        hellos = self._gather(WorkerHello, "arrive", deadline, timeout)
+        self._peers = sorted(self._rank_of_peer, key=self._rank_of_peer.__getitem__)
+        self._local_ranks = {hello.rank for hello in hellos if hello.socket_folder == wire.folder}
+        all_hellos = self._of_all_replicas(hellos, list[WorkerHello])
+        for rank in self._all_ranks:
+            ring_path = self._ring.path if rank in self._local_ranks else None
+            self._send_to(rank, self._encode(WorkerRoster(all_hellos, ring_path)))
+
+        proposals = self._gather(CacheProposal, "load the weights", deadline, timeout)
+        all_proposals = itertools.chain(*self._of_all_replicas(proposals, list[CacheProposal]))
+        smallest = min(all_proposals, key=lambda proposal: proposal.cache.num_blocks)
+        for rank in self._all_ranks:
+            self._send_to(rank, self._encode(smallest))
+
+        return self._gather(WorkerReady, "warm up", deadline, timeout)
+
+    def _gather(self, kind: type[_Fact], task: str, deadline: float, timeout: str) -> list[_Fact]:
+        """Returns one message of the handshake from each worker, by rank."""
+        messages: dict[int, _Fact] = {}
+        while missing := [str(rank) for rank in self._all_ranks if rank not in messages]:
+            if not self._wait_for_message(deadline):
+                who = f"{'workers' if len(missing) > 1 else 'worker'} {', '.join(missing)}"
+                raise EngineError(f"{who} did not {task} within parallel.start_timeout, {timeout}")
+            peer, payload = self._socket.recv_multipart()
+            message = msgspec.msgpack.decode(payload, type=kind)
+            if isinstance(message, WorkerHello):
+                self._rank_of_peer[peer] = message.rank
+            messages[self._rank_of_peer[peer]] = message
+        return [messages[rank] for rank in self._all_ranks]
+
     def _of_all_replicas(self, own: _Fact, kind: type[_Fact]) -> list[_Fact]:
+        """Exchanges a fact with the other replicas in lockstep."""
         if not self.lockstep:
             return [own]
         return [msgspec.msgpack.decode(each, type=kind) for each in self.lockstep.vote(0, self._encode(own)).facts]
 
-    def _shake_hands(self, wire: Wire, timeout: str) -> list[Started]:
-        deadline = time.monotonic() + parse_duration_s(timeout)
-        rank_of = dict[bytes, int]()
-
-        def gather(kind: Any, what: str) -> list[Any]:
-            heard: dict[int, Any] = {}
-            while missing := [str(rank) for rank in self._everyone if rank not in heard]:
-                if not self._wait(deadline):
-                    who = f"worker{'s' * (len(missing) > 1)} {', '.join(missing)}"
-                    raise EngineError(f"{who} did not {what} within parallel.start_timeout, {timeout}")
-                peer, payload = self._socket.recv_multipart()
-                message = msgspec.msgpack.decode(payload, type=kind)
-                heard[rank_of.setdefault(peer, getattr(message, "rank", 0))] = message
-            return [heard[rank] for rank in self._everyone]
-
-        arrivals: list[Arrival] = gather(Arrival, "arrive")
-        self._peers = sorted(rank_of, key=rank_of.__getitem__)
-        self._local = {each.rank for each in arrivals if each.socket_folder == wire.folder}
-        of_all = self._of_all_replicas(arrivals, list[Arrival])
-        for rank in self._everyone:
-            self._send_to(rank, self._encode(Meeting(of_all, self._queue.path if rank in self._local else None)))
-        sizes = self._of_all_replicas(gather(Sized, "load the weights"), list[Sized])
-        smallest = min(itertools.chain(*sizes), key=lambda each: each.cache.num_blocks)
-        for rank in self._everyone:
-            self._send_to(rank, self._encode(smallest))
-        return gather(Started, "warm up")
-
 
 class _RemoteConnector:
-    """A transfer has come as far as its slowest worker."""
+    """The Connector of worker processes. A transfer has ended when it has ended on every worker."""
 
-    def __init__(self, executor: ParallelExecutor, workers: int) -> None:
-        self._executor, self._workers = executor, workers
-        self._open: dict[int, tuple[str, list[TransferResult]]] = {}
+    def __init__(self, executor: ParallelExecutor, num_workers: int) -> None:
+        self._executor = executor
+        self._num_workers = num_workers
+        self._unfinished: dict[int, tuple[str, list[TransferResult]]] = {}  # each one's kind, and its results so far
 
     def start(self, transfers: list[Transfer]) -> None:
-        self._open |= {transfer.number: (transfer.kind, []) for transfer in transfers}
-        self._executor.move(transfers)
+        self._unfinished |= {transfer.number: (transfer.kind, []) for transfer in transfers}
+        self._executor.start_transfers(transfers)
 
     def finished(self, wait: bool) -> list[TransferResult]:
         ended = []
-        for moved in self._executor.take_moved(wait):
-            kind, heard = self._open[moved.number]
-            heard.append(moved)
-            if len(heard) == self._workers:
-                del self._open[moved.number]
-                blocks = (min if kind == "load" else max)(each.blocks for each in heard)
-                ended.append(replace(next((each for each in heard if each.fault), moved), blocks=blocks))
+        for result in self._executor.take_transfer_results(wait):
+            kind, results = self._unfinished[result.number]
+            results.append(result)
+            if len(results) == self._num_workers:
+                del self._unfinished[result.number]
+                counts = [each.blocks for each in results]
+                blocks = min(counts) if kind == "load" else max(counts)  # a block is loaded only if all have it
+                worst = next((each for each in results if each.fault), result)
+                ended.append(replace(worst, blocks=blocks))
         return ended
 
 
 class _RemoteDrafter:
+    """The Drafter of worker processes, which lives on the last stage."""
+
     def __init__(self, executor: ParallelExecutor, depth: int, context_len: int) -> None:
-        self._executor, self.depth, self.context_len = executor, depth, context_len
+        self._executor = executor
+        self.depth = depth
+        self.context_len = context_len
 
     def follow(self, step: Step, sources: list[int]) -> None:
-        self._executor.tell(Follow(step, sources))
+        self._executor.notify(Follow(step, sources))
 
     def draft(self, rounds: list[Step]) -> list[StepResult]:
-        return self._executor.ask(Draft(rounds))()
+        return self._executor.call(Draft(rounds))()

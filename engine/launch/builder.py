@@ -16,7 +16,7 @@ from tune.engine.protocol import Connector, Drafter, EngineInfo, Executor
 from tune.engine.runtime.children import WORKER
 from tune.engine.runtime.messages import Launch, Meet
 from tune.engine.runtime.nodes import places
-from tune.engine.runtime.placement import Seated
+from tune.engine.runtime.placement import Placement
 from tune.engine.speculative.draft_model import DraftModelProposer
 from tune.engine.speculative.heads import HeadsProposer
 from tune.engine.speculative.ngram import NgramProposer
@@ -25,24 +25,26 @@ from tune.engine.worker.timing import time_drafting, time_verifying
 Report = Callable[[str], None]
 
 
-def build_core(config: EngineConfig, folder: Path | None, report: Report, seated: Seated | None = None) -> Core:
-    """Loads the model from `folder`, as hub.locate gave it, and tells `report` how far it has come."""
+def build_core(config: EngineConfig, folder: Path | None, report: Report, placement: Placement | None = None) -> Core:
+    """Starts a core with its workers. The model is in `folder`, as hub.locate gave it, and `report` hears progress."""
     if config.parallel.workers > 1:
-        executor = _with_own_workers(config, folder)
-        return core_over(config, executor, executor.drafter, executor.connector, report)
+        executor = _start_worker_processes(config, folder)
+        return core_on(config, executor, executor.drafter, executor.connector, report)
     from tune.engine.executor.inline import InlineExecutor
     from tune.engine.worker.startup import Peers, start_worker
 
-    peers = Peers(0, seated.neighbours, seated.notes) if seated else None
+    peers = Peers(workers_sharing_memory=placement.workers_sharing_memory, notes=placement.notes) if placement else None
     worker = start_worker(config, folder, report, peers=peers)
     inline = InlineExecutor(worker, config.device.async_scheduling)
-    return core_over(config, inline, worker.drafter, worker.connector, report)
+    return core_on(config, inline, worker.drafter, worker.connector, report)
 
 
-def core_over(
+def core_on(
     config: EngineConfig, executor: Executor, drafter: Drafter | None, connector: Connector | None, report: Report
 ) -> Core:
-    if (settings := config.speculative).method == "none":
+    """Builds a core on a started executor. Adaptive speculation first times that executor's steps."""
+    settings = config.speculative
+    if settings.method == "none":
         return Core(config, executor, None, connector)
     lengths = DraftLengths(None)
     if settings.adaptive:
@@ -52,21 +54,21 @@ def core_over(
     return Core(config, executor, speculation, connector)
 
 
-def _with_own_workers(config: EngineConfig, folder: Path | None) -> ParallelExecutor:
-    """They end when the executor is collected."""
+def _start_worker_processes(config: EngineConfig, folder: Path | None) -> ParallelExecutor:
+    """Starts the workers as children of this process. They end when the executor is garbage-collected."""
     shards_of(config, hub.model_spec(config.model, folder))  # refuses before anything is started
-    family = LocalEngine(config, folder)
+    children = LocalEngine(config, folder)
 
     def start(meet: Meet) -> None:
-        for rank, place in enumerate(places(config.slots)[0]):
-            family.start(WORKER, Launch(config.model_dump_json(), rank=rank, seat=place.seat)).tell(meet)
+        for rank, location in enumerate(places(config.slots)[0]):
+            children.start(WORKER, Launch(config.model_dump_json(), rank=rank, seat=location.seat)).tell(meet)
 
     try:
-        executor = ParallelExecutor(config, family.wire, "core", start, family.check)
+        executor = ParallelExecutor(config, children.wire, "core", start, children.check)
     except BaseException:
-        family.stop()
+        children.stop()
         raise
-    weakref.finalize(executor, family.stop)
+    weakref.finalize(executor, children.stop)
     return executor
 
 

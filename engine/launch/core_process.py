@@ -1,6 +1,7 @@
-"""The core's own process."""
+"""The entry point of a core's process."""
 
 import threading
+from collections.abc import Callable
 
 import zmq
 
@@ -9,43 +10,53 @@ from tune.engine.core.loop import Core
 from tune.engine.executor.lockstep import Lockstep, WaveCoordinator
 from tune.engine.executor.parallel import ParallelExecutor
 from tune.engine.grammar.compiler import Compiler
-from tune.engine.launch.builder import build_core, core_over
+from tune.engine.launch.builder import build_core, core_on
 from tune.engine.launch.core_driver import CoreDriver
+from tune.engine.launch.mailbox import Mailbox
 from tune.engine.models.loading import tokenizer_files
 from tune.engine.runtime.child_main import LONGEST_STEP_S, Parent, calm_the_collector, import_quickly
 from tune.engine.runtime.messages import Launch, Meet, Ready
-from tune.engine.runtime.placement import take_seat
-
-
-def _join_lockstep(replicas: int, launch: Launch, parent: Parent) -> Lockstep:
-    if not launch.replica:
-        parent.send(Meet(WaveCoordinator(launch.wire, launch.name, replicas).address, is_for_cores=True))
-    with parent.waiting():
-        meet = parent.instructions.get()
-    assert isinstance(meet, Meet)
-    return Lockstep(launch.wire, meet.address, launch.replica, parent.turned)
-
-
-def _start(config: EngineConfig, launch: Launch, parent: Parent) -> tuple[Core, ParallelExecutor | None]:
-    if (parallel := config.parallel).has_worker_processes:
-        lockstep = _join_lockstep(parallel.in_lockstep, launch, parent) if parallel.in_lockstep > 1 else None
-        executor = ParallelExecutor(config, launch.wire, launch.name, parent.send, parent.turned, lockstep)
-        return core_over(config, executor, executor.drafter, executor.connector, parent.progress), executor
-    seated = take_seat(config, launch.seat)
-    # torch's idle threads would spin beside the kernels' own. The reference backend sets more.
-    import_quickly("tune.engine.worker.startup").torch.set_num_threads(1)
-    return build_core(seated.config, launch.folder, parent.progress, seated), None
+from tune.engine.runtime.placement import take_placement
 
 
 def main(launch: Launch, parent: Parent) -> None:
     config = EngineConfig.model_validate_json(launch.config_json)
     tokenizer = tokenizer_files.definition(launch.folder, config.model.trust_remote_code)  # its files may change later
-    core, executor = _start(config, launch, parent)
+    mailbox = Mailbox()
+    core, executor = _start_core(config, launch, parent, mailbox.wake)
     calm_the_collector()
-    address = launch.wire.listen(socket := launch.wire.socket(zmq.ROUTER), launch.name)
-    driver = CoreDriver(core, Compiler(tokenizer, core.info.vocab_size), socket, executor)
+    socket = launch.wire.socket(zmq.ROUTER)
+    address = launch.wire.listen(socket, launch.name)
+    mailbox.open(socket)
+    driver = CoreDriver(core, Compiler(tokenizer, core.info.vocab_size), mailbox, executor)
     parent.ready(Ready(core.info, (address,)), LONGEST_STEP_S)
-    threading.Thread(target=driver.pass_on_load, args=(parent.send,), name="load", daemon=True).start()
+    threading.Thread(target=driver.report_load_forever, args=(parent.send,), name="load", daemon=True).start()
     while True:
-        driver.turn()
+        driver.run_once()
         parent.turned()
+
+
+def _start_core(
+    config: EngineConfig, launch: Launch, parent: Parent, on_wake: Callable[[], None]
+) -> tuple[Core, ParallelExecutor | None]:
+    """Returns the core, and its executor if the workers are processes of their own."""
+    parallel = config.parallel
+    if parallel.has_worker_processes:
+        lockstep = _join_lockstep(parallel.in_lockstep, launch, parent, on_wake) if parallel.in_lockstep > 1 else None
+        executor = ParallelExecutor(config, launch.wire, launch.name, parent.send, parent.turned, lockstep)
+        return core_on(config, executor, executor.drafter, executor.connector, parent.progress), executor
+    placement = take_placement(config, launch.seat)
+    # torch's idle threads would spin beside the kernels' own. The reference backend sets more.
+    import_quickly("tune.engine.worker.startup").torch.set_num_threads(1)
+    return build_core(placement.config, launch.folder, parent.progress, placement), None
+
+
+def _join_lockstep(replicas: int, launch: Launch, parent: Parent, on_wake: Callable[[], None]) -> Lockstep:
+    """Connects to the coordinator of the votes. The first replica starts it, and the parent passes on its address."""
+    if launch.replica == 0:
+        coordinator = WaveCoordinator(launch.wire, launch.name, replicas)
+        parent.send(Meet(coordinator.address, is_for_cores=True))
+    with parent.waiting():
+        meet = parent.instructions.get()
+    assert isinstance(meet, Meet)
+    return Lockstep(launch.wire, meet.address, launch.replica, while_waiting=parent.turned, on_wake=on_wake)

@@ -16,16 +16,16 @@ from tune.kernels import host
 from tune.kernels.gpu import MAX_HEAD_SIZE, driver
 from tune.kernels.gpu.driver import Gpu
 
-_OLDEST = (8, 0)  # that Triton supports, and that has bfloat16
+_OLDEST_CAPABILITY = (8, 0)  # that Triton supports, and that has bfloat16
 
 
 def is_interpreted() -> bool:
-    """Triton reads its own switch when it is imported, so no knob can stand in for it."""
+    """Whether Triton's interpreter is on. Triton reads that variable itself on import, so no knob can replace it."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def choose_gpu(device: DeviceConfig, notes: list[str]) -> Gpu | None:
-    """Returns None for the CPU. Adds to `notes` when a GPU has to be passed over."""
+    """Returns the GPU to run on, or None for the CPU. Adds to `notes` when a GPU has to be passed over."""
     if device.backend == "triton" and is_interpreted() and not device.names_gpu:
         return None
     is_required = device.names_gpu or device.backend == "triton"
@@ -33,19 +33,22 @@ def choose_gpu(device: DeviceConfig, notes: list[str]) -> Gpu | None:
         return None
     if device.type == "cpu":
         raise ConfigError("on a CPU, device.backend=triton runs only under Triton's interpreter: TRITON_INTERPRET=1")
-    gpus, index = driver.gpus(), 0 if device.ids == "auto" else device.ids[0]
+    gpus = driver.gpus()
+    index = 0 if device.ids == "auto" else device.ids[0]
     if not gpus and is_required:
-        raise ConfigError(
+        message = (
             "no NVIDIA GPU was found. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or leave device.type, ids and "
             "backend at auto to run on the CPU."
-            + " TRITON_INTERPRET=1 runs Triton there."
-            * (device.backend == "triton")
         )
+        if device.backend == "triton":
+            message += " TRITON_INTERPRET=1 runs Triton there."
+        raise ConfigError(message)
     if not gpus:
         return None
     if index >= len(gpus):
         raise ConfigError(f"device.ids names GPU {index}, but the last one here is {len(gpus) - 1}")
-    if not (problem := obstacle(gpus[index], needs_triton=device.backend != "reference")):
+    problem = obstacle(gpus[index], needs_triton=device.backend != "reference")
+    if not problem:
         return gpus[index]
     if is_required:
         raise ConfigError(f"the {gpus[index].name} cannot be used: {problem}")
@@ -54,7 +57,7 @@ def choose_gpu(device: DeviceConfig, notes: list[str]) -> Gpu | None:
 
 
 def would_use_gpu(device: DeviceConfig) -> bool:
-    """Also for a recipe that asks for a GPU which this machine does not have."""
+    """Whether a recipe would run on a GPU, also if it asks for one that this machine does not have."""
     try:
         return choose_gpu(device, []) is not None
     except ConfigError:
@@ -62,10 +65,12 @@ def would_use_gpu(device: DeviceConfig) -> bool:
 
 
 @dataclass(frozen=True)
-class Seated:
+class Placement:
+    """A worker's share of its machine: a GPU of its own, or some of the cores."""
+
     config: EngineConfig  # with this worker's own GPU, or its number of threads
-    neighbours: int  # the workers that share the machine's memory, with itself
-    cpus: set[int] | None = None  # to which it keeps
+    workers_sharing_memory: int  # itself included
+    cpus: set[int] | None = None  # to which it is pinned
     notes: tuple[str, ...] = ()
 
 
@@ -74,44 +79,61 @@ def shares_out_cores(config: EngineConfig) -> bool:
     return config.device.threads == "auto" or config.parallel.has_worker_processes
 
 
-def seated(config: EngineConfig, seat: LocalRank) -> Seated:
+def placement_of(config: EngineConfig, local_rank: LocalRank) -> Placement:
+    """Works out a worker's share of its machine, and changes nothing."""
+    if local_rank.count == 1:
+        return Placement(config, 1)
+    if choose_gpu(config.device, []):
+        return _on_own_gpu(config, local_rank)
+    return _on_cores(config, local_rank)
+
+
+def take_placement(config: EngineConfig, local_rank: LocalRank) -> Placement:
+    """Returns this process's placement, after pinning it to its cores."""
+    placement = placement_of(config, local_rank)
+    if placement.cpus:
+        host.pin(placement.cpus)
+    return placement
+
+
+def _on_own_gpu(config: EngineConfig, local_rank: LocalRank) -> Placement:
     device = config.device
-    if seat.count == 1:
-        return Seated(config, 1)
-    if choose_gpu(device, []):
-        ids = range(len(driver.gpus())) if device.ids == "auto" else device.ids
-        if (needed := seat.count or seat.index + 1) > len(ids):
-            source = "this machine has" if device.ids == "auto" else "device.ids names"
-            raise ConfigError(
-                f"parallel puts {needed} workers here, each with a GPU of its own, but {source} {len(ids)}"
-            )
-        return Seated(EngineConfig.of(config, {"ids": ids[seat.index]}), 1)
+    ids = range(len(driver.gpus())) if device.ids == "auto" else device.ids
+    needed = local_rank.count or local_rank.index + 1
+    if needed > len(ids):
+        source = "this machine has" if device.ids == "auto" else "device.ids names"
+        raise ConfigError(f"parallel puts {needed} workers here, each with a GPU of its own, but {source} {len(ids)}")
+    return Placement(EngineConfig.of(config, {"ids": ids[local_rank.index]}), 1)
+
+
+def _on_cores(config: EngineConfig, local_rank: LocalRank) -> Placement:
     usable = host.usable_cores()
-    threads = max(usable // (seat.count or usable), 1) if device.threads == "auto" else device.threads
+    num_workers = local_rank.count
+    threads = config.device.threads
+    if threads == "auto":
+        threads = max(usable // num_workers, 1) if num_workers else 1
     own = EngineConfig.of(config, {"threads": threads})
-    if not seat.count:
-        return Seated(own, max(usable // threads, config.parallel.tensor))
-    if seat.count * threads > usable:
-        crowded = f"{seat.count} workers with {seat.count * threads} threads share {usable} cores, which is slow."
-        return Seated(own, seat.count, notes=(crowded,))
-    # Under a quota, the cores are shared with strangers, and the system knows best which are free.
-    if len(cores := host.physical_cores()) > usable or not shares_out_cores(config):
-        return Seated(own, seat.count)
-    return Seated(own, seat.count, {cpu for core in split(len(cores), seat.count)[seat.index] for cpu in cores[core]})
-
-
-def take_seat(config: EngineConfig, seat: LocalRank) -> Seated:
-    if (found := seated(config, seat)).cpus:
-        host.pin(found.cpus)
-    return found
+    if not num_workers:  # Ray may fill the machine with workers
+        return Placement(own, max(usable // threads, config.parallel.tensor))
+    if num_workers * threads > usable:
+        crowded = f"{num_workers} workers with {num_workers * threads} threads share {usable} cores, which is slow."
+        return Placement(own, num_workers, notes=(crowded,))
+    cores = host.physical_cores()
+    # Under a quota, other programs use the same cores, and the system knows best which are free.
+    if len(cores) > usable or not shares_out_cores(config):
+        return Placement(own, num_workers)
+    own_cores = split(len(cores), num_workers)[local_rank.index]
+    return Placement(own, num_workers, {cpu for core in own_cores for cpu in cores[core]})
 
 
 def backend_of(device: DeviceConfig, is_gpu: bool) -> str:
-    return device.backend if device.backend != "auto" else "triton" if is_gpu else "native"
+    if device.backend != "auto":
+        return device.backend
+    return "triton" if is_gpu else "native"
 
 
 def native_level(isa: str) -> str:
-    """Raises ImportError if the C++ kernels are not built."""
+    """Returns the instruction set that `device.isa` comes to. Raises ImportError if the C++ kernels are not built."""
     levels = importlib.import_module("tune.kernels.cpu._native").runnable_levels()
     if isa not in ("auto", *levels):
         raise ConfigError(f"this processor cannot run device.isa={isa}; it runs {', '.join(levels)}")
@@ -138,8 +160,11 @@ def check_backend(config: EngineConfig, dtype: str, model: ModelSpec) -> None:
 
 
 def obstacle(gpu: Gpu, needs_triton: bool = True) -> str | None:
-    if gpu.capability < _OLDEST:
-        return "it has compute capability {}.{}, and tune needs {}.{} or later".format(*gpu.capability, *_OLDEST)
+    """Returns why a GPU cannot be used, or None if it can."""
+    if gpu.capability < _OLDEST_CAPABILITY:
+        return "it has compute capability {}.{}, and tune needs {}.{} or later".format(
+            *gpu.capability, *_OLDEST_CAPABILITY
+        )
     if not (needed := _cuda_of_torch()):
         return "this torch was built without CUDA; install the one from PyPI: pip uninstall torch && pip install torch"
     if (offered := driver.cuda_version())[0] < needed[0]:

@@ -14,11 +14,11 @@ from tune.kernels.gpu.cuda import Cuda
 from tune.kernels.interface import Ops
 from tune.kernels.reference import ReferenceBackend
 
-_INTERPRETED_PROGRAMS = 12  # enough for contexts to be split
+_INTERPRETED_PROGRAMS = 12  # under Triton's interpreter; enough that attention splits contexts, as on a GPU
 
 
 def create_backend(settings: DeviceConfig, dtype: torch.dtype, int8: bool, notes: list[str]) -> Ops:
-    """Adds to `notes` when it has to settle for a slower device or backend."""
+    """Returns the backend. It adds to `notes` when it has to settle for a slower device or backend."""
     threads = host.usable_cores() if settings.threads == "auto" else settings.threads
     device = _open_device(settings, notes)
     if backend_of(settings, is_gpu=device is not CPU) == "triton":
@@ -38,7 +38,8 @@ def create_backend(settings: DeviceConfig, dtype: torch.dtype, int8: bool, notes
 
 
 def _open_device(settings: DeviceConfig, notes: list[str]) -> Device:
-    if not (gpu := choose_gpu(settings, notes)):
+    gpu = choose_gpu(settings, notes)
+    if not gpu:
         return CPU
     try:
         return Cuda(gpu.index)
@@ -51,8 +52,10 @@ def _triton_backend(settings: DeviceConfig, device: Device, dtype: torch.dtype, 
 
     if settings.threads != "auto":
         torch.set_num_threads(settings.threads)
-    size = device.programs_at_once if isinstance(device, Cuda) else _INTERPRETED_PROGRAMS
-    return TritonBackend(dtype, device, size, int8=int8, deterministic=settings.deterministic, compile=settings.compile)
+    programs = device.programs_at_once if isinstance(device, Cuda) else _INTERPRETED_PROGRAMS
+    return TritonBackend(
+        dtype, device, programs, int8=int8, deterministic=settings.deterministic, compile=settings.compile
+    )
 
 
 def _native_backend(isa: str, dtype: torch.dtype, int8: bool, threads: int) -> Ops:
@@ -61,7 +64,8 @@ def _native_backend(isa: str, dtype: torch.dtype, int8: bool, threads: int) -> O
 
     levels = _native.runnable_levels()
     level = native_level(isa)
-    if level != "portable" and (wrong := selfcheck.disagreeing_ops(dtype, level, int8=int8)):
+    wrong = [] if level == "portable" else selfcheck.disagreeing_ops(dtype, level, int8=int8)
+    if wrong:
         other = "portable" if level == "emulated" else levels[levels.index(level) + 1]
         raise EngineError(
             f"the {level} kernels failed their self-check ({', '.join(wrong)}). "

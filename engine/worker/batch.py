@@ -102,7 +102,7 @@ class InputBatch:
         self._send_with_new_blocks(step)
         if LAST_SAMPLED in token_ids:
             ids = self._token_ids.device[:count]
-            last_sampled = self.sampling.last_drawn(self._table_rows.device[:count])
+            last_sampled = self.sampling.last_sampled(self._table_rows.device[:count])
             torch.where(ids == LAST_SAMPLED, last_sampled, ids, out=ids)
         return count
 

@@ -28,19 +28,23 @@ class Advice:
 
     @property
     def weights(self) -> str:
-        return "Use " + "model.quantization=int8 or " * (self.config.model.quantization == "none") + "a smaller model."
+        if self.config.model.quantization == "none":
+            return "Use model.quantization=int8 or a smaller model."
+        return "Use a smaller model."
 
     @property
     def step(self) -> str:
-        limits, graphs = self.config.scheduler, not self.config.device.enforce_eager
-        return (
+        limits = self.config.scheduler
+        lower = (
             f"Lower scheduler.max_num_batched_tokens (now {limits.max_num_batched_tokens}) or scheduler.max_num_seqs "
-            f"(now {limits.max_num_seqs})" + ", or set device.enforce_eager=true" * graphs + "."
+            f"(now {limits.max_num_seqs})"
         )
+        return f"{lower}." if self.config.device.enforce_eager else f"{lower}, or set device.enforce_eager=true."
 
 
 @contextmanager
 def explained(doing: str, advice: str) -> Iterator[None]:
+    """Turns a lack of GPU memory, or of a C compiler, into an error that says what to do."""
     try:
         yield
     except (RuntimeError, CalledProcessError) as error:  # Triton builds its launchers with a C compiler
@@ -59,7 +63,8 @@ def check_kernels(ops: Ops, model: ModelSpec, config: EngineConfig) -> None:
     beyond_llama = bool(config.lora.slots) or not all(map(_needs_only_a_llamas_kernels, model.layers))
     heads = (attention.heads, attention.kv_heads, attention.head_size)
     sizes = selfcheck.Sizes(model.hidden_size, *heads, config.cache.block_size, model.vocab_size, beyond_llama)
-    if wrong := [name for name, error in selfcheck.errors(ops, sizes).items() if error > selfcheck.TOLERANCE]:
+    wrong = [name for name, error in selfcheck.errors(ops, sizes).items() if error > selfcheck.TOLERANCE]
+    if wrong:
         raise EngineError(
             f"the Triton kernels failed their self-check ({', '.join(wrong)}). Run with device.type=cuda "
             "device.backend=reference, and report this with your GPU and the versions of torch and Triton."

@@ -11,36 +11,45 @@ from tune.kernels.device import Device
 
 
 class Pooler:
-    """Each row gathers its request's chunks. Sums run from token to token in float64, so chunking changes nothing."""
+    """Pools a text's hidden states into one vector, over as many chunks as the text takes.
+
+    Sums run from token to token in float64, so the chunking changes nothing.
+    """
 
     def __init__(self, mode: str, device: Device, rows: int, width: int) -> None:
-        self._mode, self._device = mode, device
-        self._so_far = torch.zeros(rows, width, dtype=torch.float64, device=device.place)
+        self._mode = mode
+        self._device = device
+        self._accumulated = torch.zeros(rows, width, dtype=torch.float64, device=device.place)  # by row
 
     def pool(self, step: Step, states: Tensor) -> Callable[[], dict[int, bytes]]:
-        """The function that it returns waits for the embeddings so far, by the chunk's index."""
-        vectors, first = dict[int, Tensor](), 0
+        """Returns a function that waits for the embeddings of the tokens so far, by the chunk's index."""
+        vectors: dict[int, Tensor] = {}
+        first = 0
         for index, chunk in enumerate(step.chunks):
+            end = first + len(chunk.token_ids)
             if chunk.embeds:
-                vectors[index] = self._take(chunk, states[first : first + len(chunk.token_ids)]).float()
-            first += len(chunk.token_ids)
+                vectors[index] = self._add_chunk(chunk, states[first:end]).float()
+            first = end
         fetched = self._device.fetch([torch.stack(list(vectors.values()))])
         return lambda: {index: array("f", each).tobytes() for index, each in zip(vectors, fetched()[0], strict=True)}
 
-    def _take(self, chunk: Chunk, states: Tensor) -> Tensor:
-        so_far, count = self._so_far[chunk.row], chunk.start + len(states)
+    def _add_chunk(self, chunk: Chunk, states: Tensor) -> Tensor:
         if self._mode == "lasttoken":
             return states[-1]
+        accumulated = self._accumulated[chunk.row]
+        count = chunk.start + len(states)
         if self._mode == "weightedmean":
-            states = (
-                states * torch.arange(chunk.start + 1, count + 1, dtype=torch.float64, device=states.device)[:, None]
-            )
-        states = torch.cat([so_far[None], states]) if chunk.start else states.double()
-        if self._mode in ("cls", "max"):
-            return so_far.copy_(states[0] if self._mode == "cls" else states.amax(0))
+            weights = torch.arange(chunk.start + 1, count + 1, dtype=torch.float64, device=states.device)
+            states = states * weights[:, None]
+        # What earlier chunks have left counts as one more state, in front.
+        states = torch.cat([accumulated[None], states]) if chunk.start else states.double()
+        if self._mode == "cls":
+            return accumulated.copy_(states[0])
+        if self._mode == "max":
+            return accumulated.copy_(states.amax(0))
         divisors: dict[str, float] = {
             "mean": count,
             "mean_sqrt_len_tokens": count**0.5,
             "weightedmean": count * (count + 1) / 2,
         }
-        return so_far.copy_(states.cumsum(0)[-1]) / divisors[self._mode]
+        return accumulated.copy_(states.cumsum(0)[-1]) / divisors[self._mode]

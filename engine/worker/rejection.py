@@ -1,7 +1,8 @@
-"""Classic rejection sampling, from any backend's ops and without waiting for the device.
+"""Rejection sampling for speculative decoding, from any backend's ops and without waiting for the device.
 
-It changes what the target draws in a draft's place: the draft itself if that is accepted, or else a token from what is
-left. The core then compares draws and drafts as it always does.
+It changes the token that the target has sampled in a draft's place: to the draft itself if that is accepted, or else to
+a token from the residual distribution. The core then compares sampled tokens with drafts, as it always does. Below, `p`
+is the target's distribution and `q` the drafter's.
 """
 
 import numpy as np
@@ -17,49 +18,59 @@ from tune.kernels.interface import Ops, SamplingBatch
 
 
 def accepts(p: Tensor, q: Tensor, uniform: Tensor) -> Tensor:
-    """With probability min(1, p / q)."""
+    """Accepts a draft with probability min(1, p / q)."""
     return uniform * q < p
 
 
 def left_over(p: Tensor, q: Tensor) -> Tensor:
+    """Returns the residual distribution, not normalised. It overwrites `p`."""
     return p.sub_(q).clamp_(min=0)
 
 
-class Rejection:
-    def __init__(self, config: EngineConfig, ops: Ops, vocab_size: int) -> None:
-        self._ops, self._device, self._most = ops, ops.device, config.speculative.most_drafts
-        # The distribution that each request's drafts came from, by position.
-        self._drafted = ops.device.reserve((config.scheduler.max_num_seqs * self._most, vocab_size), torch.float32)
+class RejectionSampler:
+    """Two reviews: `record` for the drafter's sampler, and `verify` for the target's."""
 
-    def note(self, step: Step, draws: SamplingBuffers, logits: Tensor, token_ids: Tensor) -> Tensor:
-        """Reviews the drafter's draws."""
-        if draws.is_random.any():
-            self._drafted[self._slots(draws, slice(None))] = self._ops.probabilities(
-                logits, draws.sampling(draws.count)
-            )
+    def __init__(self, config: EngineConfig, ops: Ops, vocab_size: int) -> None:
+        self._ops = ops
+        self._device = ops.device
+        self._most_drafts = config.speculative.most_drafts
+        slots = config.scheduler.max_num_seqs * self._most_drafts
+        self._draft_probabilities = ops.device.reserve((slots, vocab_size), torch.float32)
+
+    def record(self, step: Step, samples: SamplingBuffers, logits: Tensor, token_ids: Tensor) -> Tensor:
+        """Keeps the distributions that the drafter has sampled from."""
+        if samples.is_random.any():
+            probabilities = self._ops.probabilities(logits, samples.sampling(samples.count))
+            self._draft_probabilities[self._slots(samples, slice(None))] = probabilities
         return token_ids
 
-    def verify(self, step: Step, draws: SamplingBuffers, logits: Tensor, token_ids: Tensor) -> Tensor:
-        """Reviews the target's draws. A greedy one needs no change."""
-        # What each draw's chunk has in its place: a draft, or after the last of them nothing.
-        following = np.array(
-            [t for c in step.chunks if c.num_logits for t in (*c.token_ids[1 : c.num_logits], -1)], np.int64
-        )
-        if not len(chosen := np.flatnonzero((following >= 0) & draws.is_random)):
+    def verify(self, step: Step, samples: SamplingBuffers, logits: Tensor, token_ids: Tensor) -> Tensor:
+        """Returns the target's tokens, with each draft accepted or replaced. Greedy ones need no change."""
+        # The draft in each sample's place, or -1 for the sample after a chunk's last draft.
+        in_place = [draft for chunk in step.chunks if chunk.num_logits for draft in (*chunk.drafts, -1)]
+        all_drafts = np.array(in_place, np.int64)
+        chosen = np.flatnonzero((all_drafts >= 0) & samples.is_random)
+        if not len(chosen):
             return token_ids
-        at, drafts = self._device.send(chosen), self._device.send(following[chosen])
-        uniform = self._device.send(noise.uniforms(draws.noise_keys[chosen]))
-        sampling = SamplingBatch(*(each.index_select(0, at) for each in vars(draws.sampling(draws.count)).values()))
-        p = self._ops.probabilities(logits.index_select(0, at), sampling)
-        q = self._drafted.index_select(0, self._slots(draws, chosen))
+        indices = self._device.send(chosen)
+        drafts = self._device.send(all_drafts[chosen])
+        uniform = self._device.send(noise.uniforms(samples.noise_keys[chosen]))
+        settings = vars(samples.sampling(samples.count)).values()
+        sampling = SamplingBatch(*(each.index_select(0, indices) for each in settings))
+        p = self._ops.probabilities(logits.index_select(0, indices), sampling)
+        q = self._draft_probabilities.index_select(0, self._slots(samples, chosen))
         is_accepted = accepts(p.gather(1, drafts[:, None])[:, 0], q.gather(1, drafts[:, None])[:, 0], uniform)
 
         ones = torch.ones_like(uniform)
-        as_it_is = SamplingBatch(ones, 0 * ones, 0 * sampling.top_k, ones, sampling.noise_keys)
-        others = self._ops.sample(left_over(p, q).log_(), as_it_is)
-        # Nothing is left over if p and q differ only by rounding, or if the target could draw nothing.
-        others = torch.where(others < 0, token_ids.index_select(0, at), others)
-        return token_ids.index_copy(0, at, torch.where(is_accepted, drafts.int(), others))
+        unfiltered = SamplingBatch(
+            temperature=ones, min_p=0 * ones, top_k=0 * sampling.top_k, top_p=ones, noise_keys=sampling.noise_keys
+        )
+        others = self._ops.sample(left_over(p, q).log_(), unfiltered)
+        # Nothing is left over if p and q differ only by rounding, or if the target could sample nothing.
+        others = torch.where(others < 0, token_ids.index_select(0, indices), others)
+        return token_ids.index_copy(0, indices, torch.where(is_accepted, drafts.int(), others))
 
-    def _slots(self, draws: SamplingBuffers, which: NDArray[np.intp] | slice) -> Tensor:
-        return self._device.send(draws.rows[which] * self._most + draws.positions[which] % self._most)
+    def _slots(self, samples: SamplingBuffers, which: NDArray[np.intp] | slice) -> Tensor:
+        """Returns where the distributions of some samples are kept: each request has a ring, indexed by position."""
+        most = self._most_drafts
+        return self._device.send(samples.rows[which] * most + samples.positions[which] % most)

@@ -1,4 +1,4 @@
-"""From a step's hidden states to its drawn tokens and log-probabilities, without waiting for the device."""
+"""From a step's hidden states to its sampled tokens and log-probabilities, without waiting for the device."""
 
 import itertools
 from array import array
@@ -14,78 +14,96 @@ from tune.engine.worker.upload import send_together
 from tune.kernels.device import Program
 from tune.kernels.interface import LogitsEditBatch, Ops
 
-# Takes a step, its draws, their logits and their tokens, and returns the tokens that count.
+# A last say on sampled tokens. It takes a step, its samples, their logits and tokens, and returns the final tokens.
 Review = Callable[[Step, SamplingBuffers, Tensor, Tensor], Tensor]
 _AwaitedScores = Callable[[], list[TokenScore]]
 
 
 class Sampler:
-    """`head` gives the logits of the step's tokens at some indices. Under capture, `logits` has spare rows."""
+    """Runs the head on the tokens that need logits, applies the logits processors' edits, samples and scores.
 
-    logits: Tensor
+    `head` returns the logits of the step's tokens at some indices.
+    """
+
+    logits: Tensor  # of the latest call of the head; under capture, it has spare rows
 
     def __init__(
         self,
         ops: Ops,
-        draws: SamplingBuffers,
+        samples: SamplingBuffers,
         head: Callable[[Tensor], Tensor],
         capture: Callable[[Program[Tensor], int], Program[Tensor]],
         review: Review | None = None,
     ) -> None:
-        self._ops, self._device, self._draws, self._head = ops, ops.device, draws, head
+        self._ops = ops
+        self._device = ops.device
+        self._samples = samples
+        self._head = head
         self._review = review
-        self._compute_logits = capture(self._run_head, draws.capacity)
-        self._draw = capture(lambda count: ops.sample(self.logits, draws.sampling(count)), draws.capacity)
+        self._compute_logits = capture(self._run_head, samples.capacity)
+        self._sample_logits = capture(lambda count: ops.sample(self.logits, samples.sampling(count)), samples.capacity)
 
-    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
-        drawn = self._draw_all(step, steers) if self._draws.count else lambda: ([], {})
+    def sample(self, step: Step, edits: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
+        """Starts the work, and returns a function that waits for its results."""
+        wait_for_tokens = self._sample_tokens(step, edits) if self._samples.count else lambda: ([], {})
         prompts = self._score_prompts(step) if any(chunk.targets for chunk in step.chunks) else []
 
-        def results() -> StepResult:
-            (token_ids, scores), sampled, first = drawn(), [], 0
+        def wait() -> StepResult:
+            token_ids, scores = wait_for_tokens()
+            results = []
+            first = 0
             for chunk in step.chunks:
                 end = first + chunk.num_logits
-                own_scores = [scores[draw] for draw in range(first, end)] if first in scores else None
-                sampled.append(ChunkResult(token_ids[first:end], own_scores or None))
+                own_scores = [scores[index] for index in range(first, end)] if first in scores else None
+                results.append(ChunkResult(token_ids[first:end], own_scores or None))
                 first = end
             for index, parts in prompts:
-                sampled[index].target_scores = [score for part in parts for score in part()]
-            return sampled
+                results[index].target_scores = [score for part in parts for score in part()]
+            return results
 
-        return results
+        return wait
 
-    def _draw_all(
-        self, step: Step, steers: Mapping[int, LogitsEdits]
+    def _sample_tokens(
+        self, step: Step, edits: Mapping[int, LogitsEdits]
     ) -> Callable[[], tuple[list[int], dict[int, TokenScore]]]:
-        count, wanted = self._draws.count, self._draws.logprobs
-        raw = self._compute_logits(count)
-        if steers:
-            raw = raw[:count].clone() if wanted.keys() & steers.keys() else raw
-            self._ops.steer(self.logits, self._steering_batch(steers))
-        token_ids = self._draw(count)[:count]
+        """Returns a function that waits for the tokens, and for the scores of those that want logprobs."""
+        count = self._samples.count
+        wanted = self._samples.logprobs
+        raw_logits = self._compute_logits(count)
+        if edits:
+            if wanted.keys() & edits.keys():  # logprobs are those of the logits before any edit
+                raw_logits = raw_logits[:count].clone()
+            self._ops.steer(self.logits, self._edit_batch(edits))
+        token_ids = self._sample_logits(count)[:count]
         if self._review:
-            token_ids = self._review(step, self._draws, self.logits[:count], token_ids)
-        self._draws.keep(token_ids)
+            token_ids = self._review(step, self._samples, self.logits[:count], token_ids)
+        self._samples.keep(token_ids)
         fetched = self._device.fetch([token_ids])
         if not wanted:
             return lambda: (fetched()[0], {})
         rows = self._integers(wanted)
-        scores = self._score(raw, rows, token_ids.index_select(0, rows).clamp_(min=0), list(wanted.values()))
+        scores = self._score(raw_logits, rows, token_ids.index_select(0, rows).clamp_(min=0), list(wanted.values()))
         return lambda: (fetched()[0], dict(zip(wanted, scores(), strict=True)))
 
     def _score_prompts(self, step: Step) -> list[tuple[int, list[_AwaitedScores]]]:
-        """Comes after the draws, since it overwrites their indices."""
-        prompts, first, most = [], 0, self._draws.capacity
+        """Scores prompt tokens, a buffer of logits at a time. It must follow sampling, whose indices it overwrites."""
+        prompts = []
+        capacity = self._samples.capacity
+        first = 0
         for index, chunk in enumerate(step.chunks):
-            if targets := chunk.targets:
-                top, starts = self._draws.prompt_logprobs[chunk.row], range(0, len(targets), most)
-                prompts.append((index, [self._score_targets(first + i, targets[i : i + most], top) for i in starts]))
+            if chunk.targets:
+                top = self._samples.prompt_logprobs[chunk.row]
+                parts = [
+                    self._score_targets(first + start, chunk.targets[start : start + capacity], top)
+                    for start in range(0, len(chunk.targets), capacity)
+                ]
+                prompts.append((index, parts))
             first += len(chunk.token_ids)
         return prompts
 
     def _score_targets(self, first: int, targets: list[int], top: int) -> _AwaitedScores:
         rows = self._integers(range(len(targets)))
-        self._draws.indices(len(targets)).copy_(rows + first)
+        self._samples.indices(len(targets)).copy_(rows + first)
         return self._score(self._compute_logits(len(targets)), rows, self._integers(targets), [top] * len(targets))
 
     def _score(self, logits: Tensor, rows: Tensor, targets: Tensor, tops: Sequence[int]) -> _AwaitedScores:
@@ -97,24 +115,32 @@ class Sampler:
         ]
 
     def _run_head(self, count: int) -> Tensor:
-        self.logits = self._head(self._draws.indices(count))
+        self.logits = self._head(self._samples.indices(count))
         return self.logits
 
     def _integers(self, values: Iterable[int]) -> Tensor:
         return self._device.send(np.fromiter(values, np.int32))
 
-    def _steering_batch(self, steers: Mapping[int, LogitsEdits]) -> LogitsEditBatch:
-        each, words = steers.values(), -(-self.logits.shape[1] // 32)
-        masks, numbers = [steer.mask for steer in each if steer.mask], itertools.count()
-        rows, mask_of, bits, edit_ends, token_ids, edits = send_together(
+    def _edit_batch(self, edits: Mapping[int, LogitsEdits]) -> LogitsEditBatch:
+        """Uploads the edits of all rows in one transfer."""
+        by_row = edits.values()
+        masks = [each.mask for each in by_row if each.mask]
+        mask_numbers = itertools.count()
+        rows, mask_of, bits, edit_ends, token_ids, values = send_together(
             self._device,
-            [array("i", steers)],
-            [array("i", [next(numbers) if steer.mask else -1 for steer in each])],
+            [array("i", edits)],
+            [array("i", [next(mask_numbers) if each.mask else -1 for each in by_row])],
             masks,
-            [array("i", itertools.accumulate(len(steer.token_ids) // 4 for steer in each))],
-            [steer.token_ids for steer in each],
-            [steer.edits for steer in each],
+            [array("i", itertools.accumulate(len(each.token_ids) // 4 for each in by_row))],
+            [each.token_ids for each in by_row],
+            [each.edits for each in by_row],
         )
+        words_per_mask = -(-self.logits.shape[1] // 32)
         return LogitsEditBatch(
-            rows, mask_of, bits.view(len(masks), words), edit_ends, token_ids, edits.view(torch.float32).view(-1, 3)
+            rows=rows,
+            mask_of=mask_of,
+            masks=bits.view(len(masks), words_per_mask),
+            edit_ends=edit_ends,
+            token_ids=token_ids,
+            edits=values.view(torch.float32).view(-1, 3),
         )

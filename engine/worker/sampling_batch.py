@@ -1,4 +1,4 @@
-"""Each running request's sampling settings, and the static buffers that say what a step draws."""
+"""Each running request's sampling settings, and the static buffers that say what a step samples."""
 
 import numpy as np
 import torch
@@ -19,38 +19,57 @@ _SETTINGS = np.dtype(
 
 
 class SamplingBuffers:
-    def __init__(self, upload: Upload, device: Device, max_requests: int, max_draws: int) -> None:
-        self.count = 0
-        self.rows = self.positions = np.zeros(0, np.int32)  # of each draw
-        self.capacity = capacity = max(max_draws, _MIN_ROWS)
-        self.prompt_logprobs = [0] * max_requests  # by row
-        self.logprobs: dict[int, int] = {}  # how many to report, for the draws that want any
-        self._indices, self._rows, self._top_k = (upload.take(torch.int32, capacity) for _ in range(3))
-        self._temperature, self._min_p, self._top_p = (upload.take(torch.float32, capacity) for _ in range(3))
-        self._noise_keys = upload.take(torch.int64, capacity)
+    """The sampling settings of every row, and from them the sampler's inputs for one step.
+
+    A sample is one token to choose. A decode has one, and one more for each draft.
+    """
+
+    def __init__(self, upload: Upload, device: Device, max_requests: int, max_samples: int) -> None:
+        self.capacity = max(max_samples, _MIN_ROWS)
+        # By row:
+        self.prompt_logprobs = [0] * max_requests
         self._settings = np.zeros(max_requests, _SETTINGS)
-        self._last_drawn = torch.zeros(max_requests + 1, dtype=torch.int32, device=device.place)
+        self._last_sampled = torch.zeros(max_requests + 1, dtype=torch.int32, device=device.place)
+        # By sample of the current step:
+        self.count = 0
+        self.rows = np.zeros(0, np.int32)
+        self.positions = np.zeros(0, np.int32)
+        self.logprobs: dict[int, int] = {}  # how many to report, for the samples that want any
+        self._indices = upload.take(torch.int32, self.capacity)
+        self._rows = upload.take(torch.int32, self.capacity)
+        self._top_k = upload.take(torch.int32, self.capacity)
+        self._temperature = upload.take(torch.float32, self.capacity)
+        self._min_p = upload.take(torch.float32, self.capacity)
+        self._top_p = upload.take(torch.float32, self.capacity)
+        self._noise_keys = upload.take(torch.int64, self.capacity)
 
     @staticmethod
-    def upload_bytes(max_draws: int) -> int:
-        return (6 * 4 + 8) * max(max_draws, _MIN_ROWS) + 7 * ALIGNMENT
+    def upload_bytes(max_samples: int) -> int:
+        """Returns the room that its seven arrays take in the upload."""
+        return (6 * 4 + 8) * max(max_samples, _MIN_ROWS) + 7 * ALIGNMENT
 
-    def admit(self, row: int, s: Sampling) -> None:
-        stream, logprobs = noise.stream_key(s.seed, s.choice), -1 if s.logprobs is None else s.logprobs
-        self._settings[row] = (s.temperature, s.min_p, s.top_k, s.top_p, stream, logprobs)
-        self.prompt_logprobs[row] = s.prompt_logprobs or 0
+    def admit(self, row: int, sampling: Sampling) -> None:
+        stream = noise.stream_key(sampling.seed, sampling.choice)
+        logprobs = -1 if sampling.logprobs is None else sampling.logprobs
+        self._settings[row] = (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, stream, logprobs)
+        self.prompt_logprobs[row] = sampling.prompt_logprobs or 0
 
     def fill(self, indices: NDArray[np.intp], rows: NDArray[np.int32], positions: NDArray[np.int32]) -> None:
-        """Takes each draw's index among the step's tokens, its request's row, and the position that it is for."""
-        count, settings = len(indices), self._settings[rows]
-        self._indices.host[:count], self._rows.host[:count] = indices, rows
+        """Takes each sample's index among the step's tokens, its request's row, and the position that it is for."""
+        count = len(indices)
+        settings = self._settings[rows]
+        self._indices.host[:count] = indices
+        self._rows.host[:count] = rows
         self._temperature.host[:count] = settings["temperature"]
-        if self._temperature.host[:count].any():
-            self._min_p.host[:count], self._top_p.host[:count] = settings["min_p"], settings["top_p"]
+        if self._temperature.host[:count].any():  # greedy samples read nothing else
+            self._min_p.host[:count] = settings["min_p"]
+            self._top_p.host[:count] = settings["top_p"]
             self._top_k.host[:count] = settings["top_k"]
             self._noise_keys.host[:count] = noise.noise_keys(settings["stream"], positions)
-        self.count, self.rows, self.positions = count, rows, positions
-        self.logprobs = {draw: top for draw, top in enumerate(settings["logprobs"].tolist()) if top >= 0}
+        self.count = count
+        self.rows = rows
+        self.positions = positions
+        self.logprobs = {index: top for index, top in enumerate(settings["logprobs"].tolist()) if top >= 0}
 
     @property
     def is_random(self) -> NDArray[np.bool_]:
@@ -69,8 +88,8 @@ class SamplingBuffers:
 
     def keep(self, token_ids: Tensor) -> None:
         """Leaves the step's tokens on the device, for the next step to run."""
-        self._last_drawn[self._rows.device[: self.count]] = token_ids
+        self._last_sampled[self._rows.device[: self.count]] = token_ids
 
-    def last_drawn(self, rows: Tensor) -> Tensor:
-        """A failed draw gives token 0. Its request has ended by the time that the result is read."""
-        return self._last_drawn.index_select(0, rows).clamp_(min=0)
+    def last_sampled(self, rows: Tensor) -> Tensor:
+        """Returns the token that each row sampled last. A failed sample gives 0, and its request ends anyway."""
+        return self._last_sampled.index_select(0, rows).clamp_(min=0)

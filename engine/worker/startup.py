@@ -38,7 +38,7 @@ class Peers:
     """What a starting worker knows of the other workers. This base class is for a replica's only worker."""
 
     rank: int = 0  # in its replica
-    neighbours: int = 1  # the workers on its machine, with itself
+    workers_sharing_memory: int = 1  # itself included
     notes: Sequence[str] = ()  # on sharing that machine
     replica: int = 0  # among those in lockstep
 
@@ -76,7 +76,7 @@ class _Startup:
         self.report("Warming up")
         available_bytes = host.available_memory_bytes()
         if not self.footprint.has_stated_size:
-            available_bytes //= self.peers.neighbours
+            available_bytes //= self.peers.workers_sharing_memory
         cache = self.peers.agree(self.footprint.cache(available_bytes))
         worker = self._build(models, relay, cache)
         warm_up(worker)

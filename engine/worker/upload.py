@@ -16,19 +16,24 @@ ALIGNMENT = 16  # bytes; Triton compiles a kernel again for an address that is n
 
 
 def send_together(device: Device, *arrays: Sequence["bytes | array[int]"]) -> list[Tensor]:
-    """Takes each array in pieces of 32-bit words, and returns int32 tensors. It is for what has no fixed size."""
-    pieces, spans, end = list["bytes | array[int]"](), [], 0
+    """Uploads arrays of no fixed size. Each is given in pieces of 32-bit words, and returned as an int32 tensor."""
+    pieces: list[bytes | array[int]] = []
+    spans = []
+    end = 0
     for parts in arrays:
         size = sum(memoryview(part).nbytes for part in parts)
-        pieces += (*parts, bytes(-size % ALIGNMENT))
+        padding = -size % ALIGNMENT
+        pieces += (*parts, bytes(padding))
         spans.append((end // 4, (end + size) // 4))
-        end += size + -size % ALIGNMENT
+        end += size + padding
     words = device.send(np.frombuffer(bytearray().join(pieces), np.int32))
     return [words[start:stop] for start, stop in spans]
 
 
 @dataclass(frozen=True)
 class Mirror:
+    """An array on the host, and the tensor on the device that an upload copies it to."""
+
     host: NDArray[Any]
     device: Tensor
 
@@ -37,7 +42,8 @@ class Upload:
     """One buffer on the host and one on the device, from which `take` cuts matching parts."""
 
     def __init__(self, device: Device, capacity_bytes: int) -> None:
-        self._device, self._end = device, 0
+        self._device = device
+        self._end = 0
         self._buffers = Mirror(
             np.zeros(capacity_bytes, np.uint8), torch.zeros(capacity_bytes, dtype=torch.uint8, device=device.place)
         )
@@ -50,6 +56,6 @@ class Upload:
         return Mirror(host, self._buffers.device[start : self._end].view(dtype))
 
     def send(self, spare_bytes: int = 0) -> None:
-        """Leaves out `spare_bytes` at the end of the last part."""
+        """Copies the host's buffer to the device, but for `spare_bytes` at the end of the last part."""
         end = self._end - spare_bytes
         self._device.send(self._buffers.host[:end], self._buffers.device[:end])

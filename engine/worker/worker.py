@@ -7,7 +7,7 @@ from tune.engine.kv_transfer.connector_worker import KvConnectorWorker
 from tune.engine.protocol import Drafter, EngineInfo
 from tune.engine.worker.drafters import HeadsDrafter, ModelDrafter
 from tune.engine.worker.model_loader import LoadedModels
-from tune.engine.worker.rejection import Rejection
+from tune.engine.worker.rejection import RejectionSampler
 from tune.engine.worker.runner import ModelRunner, Relay
 from tune.kernels.interface import Ops
 
@@ -26,9 +26,9 @@ def build_worker(config: EngineConfig, info: EngineInfo, ops: Ops, models: Loade
     """Allocates the cache that `info` describes, and captures the models over it."""
     rejection = None
     if config.speculative.rejects and (models.draft_model or models.heads):
-        rejection = Rejection(config, ops, info.vocab_size)
+        rejection = RejectionSampler(config, ops, info.vocab_size)
     review_target = rejection.verify if rejection else None
-    review_drafts = rejection.note if rejection else None
+    review_drafts = rejection.record if rejection else None
     runner = ModelRunner(
         config, info, models.target, ops, adapters=models.adapters, taps=models.taps, review=review_target, relay=relay
     )

@@ -10,6 +10,7 @@ import zmq
 from tune.engine import LLM
 from tune.engine.grammar.compiler import Compiler
 from tune.engine.launch.core_driver import CoreDriver
+from tune.engine.launch.mailbox import Mailbox
 from tune.engine.protocol import CoreOutputs, NewRequest
 from tune.engine.runtime.wire import Wire, _key_pair, key_of
 
@@ -20,11 +21,13 @@ WIRE = Wire("", "127.0.0.1", key_of("the right one"))
 def address(tiny):
     core, stopping = LLM(tiny, cache_memory="1MiB").core, threading.Event()
     address = WIRE.listen(listening := WIRE.socket(zmq.ROUTER), "core")
-    driver = CoreDriver(core, Compiler(None, core.info.vocab_size), listening)
+    mailbox = Mailbox()
+    mailbox.open(listening)
+    driver = CoreDriver(core, Compiler(None, core.info.vocab_size), mailbox)
 
     def run():
         while not stopping.is_set():
-            driver.turn()
+            driver.run_once()
 
     (thread := threading.Thread(target=run)).start()
     yield address

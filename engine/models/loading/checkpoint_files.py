@@ -46,7 +46,7 @@ def weight_entries(folder: Path) -> tuple[str, ...]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """They need not exist."""
+    """Returns the files that should hold the weights. They need not exist."""
     entries = [folder / name for name in weight_entries(folder)]
     entry = next(filter(Path.is_file, entries), entries[0])
     if not (entry.name.endswith(".index.json") and entry.is_file()):
@@ -57,7 +57,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Returns all that an engine may read."""
+    """Returns all files that an engine may read."""
     patterns = [*SMALL_FILES, "*Pooling/config.json", "*/*.jinja"]
     return sorted({*weight_files(folder), *(file for pattern in patterns for file in folder.glob(pattern))})
 
@@ -67,6 +67,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def _inside(folder: Path, name: object) -> str:
+    """Returns a file name that a checkpoint gives, and refuses one that leads out of its folder."""
     if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
         raise ConfigError(f"the checkpoint in {folder} names {name!r:.200} as its weights, which is no file in it")
     return name

@@ -13,6 +13,8 @@ def download_bar(title: str | None = None) -> Iterator[Any]:
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
+        """A bar that is shown only if it is the one for all files."""
+
         def __init__(self, *arguments: Any, **options: Any) -> None:
             is_shown = title and options.get("name") == _ALL_BYTES
             options |= {"desc": title} if is_shown else {"disable": True}

@@ -56,17 +56,20 @@ def locate(model: ModelConfig, *, weights: bool = True) -> Path | None:
 
 
 def locate_one_of(model: ModelConfig, names: Sequence[str], config: str = "config.json") -> Path:
-    """Returns the folder with a config and the first that exists of some files, for what is no whole model."""
+    """Finds an adapter or draft heads: returns the folder with a config and the first of `names` that exists."""
 
     def is_complete(folder: Path | None) -> bool:
         return folder is not None and (not names or any((folder / name).is_file() for name in names))
 
     folder = _local(model)
-    if not folder and not is_complete(folder := _cached_config(model, config)):
-        commit = _pin(model, config)
-        for name in names or [config]:
-            if is_complete(folder := _fetch(model, commit, [config, name], is_large=bool(names))):
-                break
+    if not folder:
+        folder = _cached_config(model, config)
+        if not is_complete(folder):
+            commit = _pin(model, config)
+            for name in names or [config]:
+                folder = _fetch(model, commit, [config, name], is_large=bool(names))
+                if is_complete(folder):
+                    break
     if not folder or not is_complete(folder):
         raise ConfigError(f"{model.name} has none of {', '.join(names)}")
     return folder.resolve()
@@ -100,12 +103,12 @@ def file_hash(path: Path) -> str:
 
 
 def commit_of(folder: Path) -> str | None:
-    """Of a folder in the hub's cache."""
+    """Returns the commit of a folder in the hub's cache, or None for any other folder."""
     return folder.name if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name) else None
 
 
 def is_a_path(name: str) -> bool:
-    """Or else it may be a hub id."""
+    """Whether a name can only be a path. Any other may be a hub id."""
     return name.startswith((".", "/", "~")) or name.count("/") > 1
 
 
@@ -129,7 +132,8 @@ def tokenizer_file(model: ModelConfig) -> Path:
 
 
 def _require_weights(model: ModelConfig, folder: Path) -> None:
-    if not (missing := [file.name for file in weight_files(folder) if not file.is_file()]):
+    missing = [file.name for file in weight_files(folder) if not file.is_file()]
+    if not missing:
         return
     if (folder / ADAPTER_CONFIG).is_file():
         raise _is_an_adapter(model, folder)
@@ -160,7 +164,7 @@ def _local(model: ModelConfig) -> Path | None:
 
 
 def _cached_config(model: ModelConfig, name: str = "config.json") -> Path | None:
-    """Returns its folder."""
+    """Returns the folder in the hub's cache that has the model's config, if there is one."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -172,11 +176,17 @@ def _cached_config(model: ModelConfig, name: str = "config.json") -> Path | None
 
 
 def _cached(model: ModelConfig, weights: bool) -> Path | None:
-    if not (folder := _cached_config(model)):
+    """Returns the model's folder in the hub's cache, if that has all that the engine needs."""
+    folder = _cached_config(model)
+    if not folder or not has_tokenizer(folder):
         return None
-    complete = has_tokenizer(folder) and (not weights or all(file.is_file() for file in weight_files(folder)))
-    complete = complete and (not _is_for_embedding(model, folder) or _knows_its_pooling(model, folder))
-    return folder if complete and (not model.trust_remote_code or _has_its_code(folder)) else None
+    if weights and not all(file.is_file() for file in weight_files(folder)):
+        return None
+    if _is_for_embedding(model, folder) and not _knows_its_pooling(model, folder):
+        return None
+    if model.trust_remote_code and not _has_its_code(folder):
+        return None
+    return folder
 
 
 def _is_for_embedding(model: ModelConfig, folder: Path) -> bool:
@@ -184,7 +194,7 @@ def _is_for_embedding(model: ModelConfig, folder: Path) -> bool:
 
 
 def _knows_its_pooling(model: ModelConfig, folder: Path) -> bool:
-    """transformers fills the cache without these files. The cache also notes a file that the hub does not have."""
+    """Whether the cache has the pooling files, or notes that the hub has none. transformers never fetches them."""
     from huggingface_hub import try_to_load_from_cache
 
     if (folder / MODULES).is_file():
@@ -193,10 +203,11 @@ def _knows_its_pooling(model: ModelConfig, folder: Path) -> bool:
 
 
 def _add_library_config(model: ModelConfig, folder: Path) -> None:
-    """It holds the default prompt. A copy that lacks it gets it from its own commit, if the hub can be reached."""
+    """Fetches sentence-transformers' config, with the default prompt, if a cached copy lacks it and the hub answers."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    name, commit = pooling.LIBRARY_CONFIG, commit_of(folder)
+    name = pooling.LIBRARY_CONFIG
+    commit = commit_of(folder)
     if (folder / MODULES).is_file() and try_to_load_from_cache(model.name, name, revision=commit) is None:
         with contextlib.suppress(Exception), download_bar() as silent:
             _probe(model)
@@ -218,22 +229,29 @@ def _download(model: ModelConfig, weights: bool) -> Path:
             with contextlib.suppress(ModelUnavailable):
                 raise _is_an_adapter(model, locate_one_of(model, (), ADAPTER_CONFIG)) from None
         raise
-    folder = _fetch(model, commit, [*SMALL_FILES, *["*.py"] * model.trust_remote_code])
+    code = ["*.py"] if model.trust_remote_code else []
+    folder = _fetch(model, commit, [*SMALL_FILES, *code])
     if _is_for_embedding(model, folder):  # which also refuses it before gigabytes are fetched in vain
         with contextlib.suppress(Exception):  # only so that the cache notes its absence
             hf_hub_download(model.name, MODULES, revision=commit)
-    for entry in weight_entries(folder) if weights else ():
+    if weights:
+        _download_weights(model, commit, folder)
+    return folder
+
+
+def _download_weights(model: ModelConfig, commit: str, folder: Path) -> None:
+    """Fetches the first kind of weights that the repository has: one file, or an index and its shards."""
+    for entry in weight_entries(folder):
         is_index = entry.endswith(".index.json")
         if (_fetch(model, commit, [entry], is_large=not is_index) / entry).is_file():
             if is_index:
                 shards = [file.relative_to(folder).as_posix() for file in weight_files(folder)]
                 _fetch(model, commit, shards, is_large=True)
             break
-    return folder
 
 
 def _pin(model: ModelConfig, config: str = "config.json") -> str:
-    """Returns the commit that the revision's config comes from. The rest must too, though the branch may move."""
+    """Returns the revision's commit. All files are fetched from that one, even if the branch moves meanwhile."""
     from huggingface_hub import hf_hub_download
 
     _probe(model, config)
@@ -255,7 +273,7 @@ def _fetch(model: ModelConfig, commit: str, patterns: list[str], is_large: bool 
 
 
 def _probe(model: ModelConfig, name: str = "config.json") -> None:
-    """Fails within seconds where the hub's client would wait and retry, or a name lookup would hang."""
+    """Asks the hub for one file. It fails within seconds, where the client would retry or a DNS lookup hang."""
     import huggingface_hub as hub
 
     outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()

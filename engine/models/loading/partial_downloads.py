@@ -8,14 +8,18 @@ _QUIET_S = 2.0
 
 
 def remove_abandoned(repository: str) -> None:
-    """A live download holds its file's lock. Some network file systems ignore locks, so the file must also be still."""
+    """Deletes a repository's partial files that nobody is writing.
+
+    A live download holds its file's lock. Some network file systems ignore locks, so the file must also stay unchanged
+    for a moment.
+    """
     from filelock import FileLock
     from huggingface_hub import constants
 
-    cache, name = Path(constants.HF_HUB_CACHE), f"models--{repository.replace('/', '--')}"
-    for partial in (cache / name / "blobs").glob(
-        "*.*.incomplete"
-    ):  # older clients resume theirs, named ETAG.incomplete
+    cache = Path(constants.HF_HUB_CACHE)
+    name = f"models--{repository.replace('/', '--')}"
+    # Older clients do resume theirs, which are named ETAG.incomplete and so do not match.
+    for partial in (cache / name / "blobs").glob("*.*.incomplete"):
         lock = cache / ".locks" / name / f"{partial.name.partition('.')[0]}.lock"
         with contextlib.suppress(OSError), FileLock(lock, timeout=0):  # a lock that is held raises an OSError
             written_at = partial.stat().st_mtime

@@ -8,9 +8,9 @@ from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.protocol import Pooling
 
-# By the flag that older versions write.
 LIBRARY_CONFIG = "config_sentence_transformers.json"
 _MODULE_CONFIG = "sentence_bert_config.json"
+# The pooling modes, by the flag that older versions of sentence-transformers write.
 _MODES = {
     "cls_token": "cls",
     "max_tokens": "max",
@@ -31,7 +31,7 @@ def declared_length(folder: Path) -> int | None:
 
 
 def read(folder: Path | None, model: ModelSpec, adds_prompt: bool) -> Pooling:
-    """Without a declaration, an encoder's states are averaged and a decoder's last is taken, at a length of 1."""
+    """Returns a model's pooling. By default, it is an encoder's mean state or a decoder's last, normalised."""
     if not folder or not (folder / checkpoint_files.MODULES).is_file():
         return Pooling("lasttoken" if model.is_causal else "mean")
     modules = checkpoint_files.read_any_json(folder / checkpoint_files.MODULES)

@@ -8,7 +8,7 @@ from tune.engine.models.loading.checkpoint_files import has_tokenizer
 
 
 def load(folder: Path, trust_remote_code: bool) -> Any:
-    """Returns one that is backed by the `tokenizers` library."""
+    """Returns a tokenizer that is backed by the `tokenizers` library."""
     from transformers import AutoTokenizer
 
     try:
@@ -27,7 +27,7 @@ def load(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def definition(folder: Path | None, trust_remote_code: bool) -> bytes | None:
-    """Returns the text of a tokenizer.json, also for a folder that has none. None is a model without a tokenizer."""
+    """Returns the text of a tokenizer.json, also for a folder that has none. A model with no tokenizer gives None."""
     if folder is None or not has_tokenizer(folder):
         return None
     if not (file := folder / "tokenizer.json").is_file():

@@ -16,27 +16,36 @@ from tune.engine.protocol import Adapter
 from tune.kernels.interface import LowRank, Ops
 
 
-class _Place(NamedTuple):
-    """Of one projection."""
+class _Projection(NamedTuple):
+    """Where one projection's adapters lie in the buffers, and which part of them this rank holds."""
 
     buffers: LowRank
-    part: int
+    part: int  # among the projections that are joined into one matrix
     columns: slice  # of the buffers' outputs
     own_outputs: slice
     own_inputs: slice
 
 
 class AdapterBank:
+    """The LoRA slots of one worker: buffers beside each matrix, into which adapters are loaded."""
+
     def __init__(self, settings: LoraConfig, model: ModelSpec, ops: Ops) -> None:
-        self._slots, self._max_rank, self._model, self._ops = settings.slots, settings.max_lora_rank, model, ops
-        self._places: dict[str, _Place] = {}
+        self._slots = settings.slots
+        self._max_rank = settings.max_lora_rank
+        self._model = model
+        self._ops = ops
+        self._projections: dict[str, _Projection] = {}
         self._loaded: dict[int, str] = {}  # each slot's digest
 
     def attach(self, own: Mapping[str, slice], own_inputs: slice, shapes: Sequence[torch.Size]) -> LowRank | None:
-        """Makes room for a joined matrix, if it is a layer's. `shapes` are those of this rank's parts."""
+        """Returns new buffers for a matrix of joined projections, or None if it is not a layer's.
+
+        `own` has this rank's outputs of each projection, by name, and `shapes` the sizes of those parts.
+        """
         if not next(iter(own)).startswith("model.layers."):
             return None
-        device, dtype = self._ops.device, self._ops.dtype
+        device = self._ops.device
+        dtype = self._ops.dtype
         ends = list(itertools.accumulate(shape[0] for shape in shapes))
         buffers = LowRank(
             torch.tensor(ends, dtype=torch.int32).to(device.place),
@@ -45,11 +54,13 @@ class AdapterBank:
             device.reserve((self._slots, self._max_rank, ends[-1]), dtype),
         )
         for part, (name, end) in enumerate(zip(own, ends, strict=True)):
-            self._places[name] = _Place(buffers, part, slice(end - shapes[part][0], end), own[name], own_inputs)
+            self._projections[name] = _Projection(
+                buffers, part, slice(end - shapes[part][0], end), own[name], own_inputs
+            )
         return buffers
 
     def load(self, slot: int, adapter: Adapter) -> str | None:
-        """Does nothing if it is there already. Returns why it cannot be loaded."""
+        """Loads an adapter into a slot, unless it is there already. Returns why it cannot be loaded, or None."""
         if self._loaded.get(slot) == adapter.digest:
             return None
         try:
@@ -58,13 +69,13 @@ class AdapterBank:
             tensors = load_file(folder / lora_files.WEIGHTS_FILE)
         except (ConfigError, EngineError, OSError, SafetensorError) as error:
             return f"the adapter cannot be loaded: {str(error).removeprefix('model.name: ')}"
-        for name, (buffers, part, columns, own_outputs, own_inputs) in self._places.items():
-            rank = len(tensors[target.down]) if (target := targets.get(name)) else 0
+        for name, (buffers, part, columns, own_outputs, own_inputs) in self._projections.items():
+            target = targets.get(name)
+            rank = len(tensors[target.down]) if target else 0
             buffers.ranks[slot, part] = rank
             if target:
                 buffers.down[slot, part, :rank] = tensors[target.down][:, own_inputs]
-                buffers.up[slot, :rank, columns] = (
-                    target.part.of(tensors[target.up])[own_outputs].T.float() * target.scale
-                )
+                up = target.part.of(tensors[target.up])[own_outputs]
+                buffers.up[slot, :rank, columns] = up.T.float() * target.scale
         self._loaded[slot] = adapter.digest
         return None

@@ -18,9 +18,10 @@ from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.tensor_names import TensorSlice, slices_of
 from tune.engine.protocol import Adapter
 
-CONFIG_FILE, WEIGHTS_FILE = checkpoint_files.ADAPTER_CONFIG, "adapter_model.safetensors"
+CONFIG_FILE = checkpoint_files.ADAPTER_CONFIG
+WEIGHTS_FILE = "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-# They change what an adapter computes, or what it is added to.
+# PEFT options that change what an adapter computes, or what it is added to.
 _UNSUPPORTED = (
     "use_dora",
     "use_qalora",
@@ -31,6 +32,7 @@ _UNSUPPORTED = (
     "arrow_config",
     "kasa_config",
 )
+# Initialisations that change the base weights, so that the adapter fits only the changed model.
 _ALTERS_THE_MODEL = re.compile("pissa|olora|corda|loftq|lora_ga|astra")
 
 
@@ -56,15 +58,23 @@ def resolve_all(config: EngineConfig, folder: Path | None) -> dict[str, Adapter]
 
 
 def resolve(source: str, model: ModelSpec, max_rank: int) -> Adapter:
+    """Finds or downloads an adapter, and checks it against the model."""
     folder = _locate(source, "main")
     targets_of(folder, model, max_rank)
-    commit, stamp = hub.commit_of(folder), _stamp(folder)
+    commit = hub.commit_of(folder)
+    stamp = _stamp(folder)
     base_model = str(checkpoint_files.read_json(folder / CONFIG_FILE).get("base_model_name_or_path") or "")
-    return Adapter(source if commit else str(folder), commit or "main", stamp, _digest(folder, stamp), base_model)
+    return Adapter(
+        source=source if commit else str(folder),
+        revision=commit or "main",
+        stamp=stamp,
+        digest=_digest(folder, stamp),
+        base_model=base_model,
+    )
 
 
 def notes_on(adapters: Mapping[str, Adapter], model_name: str, folder: Path | None) -> list[str]:
-    """An adapter fits any model of the same sizes, and only does what it should on the one that it was trained on."""
+    """Returns warnings for the user. An adapter fits any model of the same sizes, but works only on its own base."""
     notes = [
         f"The adapter {name} was trained on {adapter.base_model!r:.200}, and is served on {model_name!r}."
         for name, adapter in adapters.items()
@@ -77,7 +87,7 @@ def notes_on(adapters: Mapping[str, Adapter], model_name: str, folder: Path | No
 
 
 def _is_same_model(one: str, other: str) -> bool:
-    """A path counts by its last name, since the model may have been moved or downloaded since."""
+    """Compares two models' names. A path counts by its last name, since the model may have moved."""
     names = [
         re.sub(r".*/models--(.+?)--(.+?)/snapshots/.*", r"\1/\2", each).rstrip("/").lower() for each in (one, other)
     ]
@@ -87,15 +97,16 @@ def _is_same_model(one: str, other: str) -> bool:
 
 
 def folder_of(adapter: Adapter) -> Path:
-    """For a worker, which may be on another machine, or come after the files have changed."""
+    """Finds a resolved adapter again, in a worker. That may be on another machine, and the files may have changed."""
     folder = _locate(adapter.source, adapter.revision)
-    if (stamp := _stamp(folder)) != adapter.stamp and _digest(folder, stamp) != adapter.digest:
+    stamp = _stamp(folder)
+    if stamp != adapter.stamp and _digest(folder, stamp) != adapter.digest:
         raise ConfigError("its files have changed; `tune up` takes the new ones")
     return folder
 
 
 def targets_of(folder: Path, model: ModelSpec, max_rank: int) -> dict[str, LoraWeights]:
-    """By the projection's name in a Llama."""
+    """Returns what an adapter changes, by the projection's name in a Llama. It refuses one that does not fit."""
     config = HfConfig(checkpoint_files.read_json(folder / CONFIG_FILE), source=f"its {CONFIG_FILE}")
     if saved := config.get("modules_to_save"):
         _refuse_whole_modules(folder / WEIGHTS_FILE, saved)
@@ -114,7 +125,9 @@ def targets_of(folder: Path, model: ModelSpec, max_rank: int) -> dict[str, LoraW
             raise ConfigError(f"it adapts {module:.200}; supported: the model's attention and plain MLP projections")
         if not parts:  # such as a vision tower's
             continue
-        rank, outputs, inputs = down_shape[0], sum(sizes[name][0] for name in parts), sizes[next(iter(parts))][1]
+        rank = down_shape[0]
+        outputs = sum(sizes[name].outputs for name in parts)
+        inputs = sizes[next(iter(parts))].inputs
         if (down_shape, up_shape) != ([rank, inputs], [outputs, rank]) or not rank:
             raise ConfigError(f"it is for another model: {module:.200} has {inputs} inputs and {outputs} outputs here")
         if rank > max_rank:
@@ -129,7 +142,7 @@ def targets_of(folder: Path, model: ModelSpec, max_rank: int) -> dict[str, LoraW
 
 
 def _refuse_whole_modules(file: Path, modules: object) -> None:
-    """PEFT also lists modules that the model does not have, and saves nothing for those."""
+    """Refuses `modules_to_save`, unless nothing was saved: PEFT also lists modules that the model does not have."""
     if not all(map(_TENSOR.fullmatch, _tensors_in(file))):
         raise ConfigError(
             f"it replaces whole modules of the model (modules_to_save is {modules!s:.200}), which one adapter among "
@@ -138,7 +151,7 @@ def _refuse_whole_modules(file: Path, modules: object) -> None:
 
 
 def _tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
-    """Returns each one's type and shape."""
+    """Returns each tensor's type and shape."""
     try:
         with safe_open(file, "numpy") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
@@ -161,7 +174,7 @@ def _pairs(file: Path) -> Iterator[tuple[str, tuple[str, list[int]], tuple[str, 
 
 
 def _alpha(config: HfConfig, module: str) -> float:
-    """A pattern matches the end of a module's name."""
+    """Returns a module's alpha. The keys of `alpha_pattern` match the end of a module's name."""
     patterns = config.section("alpha_pattern")
     try:
         pattern = next((each for each in patterns.values if re.fullmatch(rf"(.*\.)?({each})", module)), None)
@@ -175,12 +188,14 @@ def _locate(source: str, revision: str) -> Path:
 
 
 def _stamp(folder: Path) -> str:
+    """Returns the files' sizes and times, which tell cheaply that they have not changed."""
     stats = ((folder / name).stat() for name in (CONFIG_FILE, WEIGHTS_FILE) if (folder / name).is_file())
     return str([(each.st_size, each.st_mtime_ns) for each in stats])
 
 
 @functools.lru_cache(1024)
 def _digest(folder: Path, _stamp: str) -> str:
+    """Returns the hash of the files. The stamp only keys the cache."""
     try:
         hashes = [hub.file_hash(folder / name) for name in (CONFIG_FILE, WEIGHTS_FILE)]
     except OSError as error:

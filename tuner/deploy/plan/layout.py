@@ -15,7 +15,7 @@ from tune.engine.models.footprint import CacheSize, Footprint
 from tune.engine.models.loading import hub, pooling
 from tune.engine.protocol import EngineInfo
 from tune.engine.runtime.nodes import places
-from tune.engine.runtime.placement import check_backend, choose_gpu, seated, would_use_gpu
+from tune.engine.runtime.placement import check_backend, choose_gpu, placement_of, would_use_gpu
 from tune.kernels import host
 from tune.kernels.gpu import driver
 from tune.kernels.gpu.driver import Gpu
@@ -62,7 +62,7 @@ class Layout:
         footprints, notes = footprints_of(recipe, folder, would_use_gpu(recipe.device)), list[str]()
         check_backend(recipe, footprints[0][0].dtype, footprints[0][0].spec)
         here = [
-            (footprint, seated(footprint.config, place.seat))
+            (footprint, placement_of(footprint.config, place.seat))
             for own, replica in zip(footprints, places(recipe.slots, recipe.cluster.nodes), strict=True)
             for footprint, place in zip(own, replica, strict=True)
             if not place.node
