@@ -7,6 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Exchange(BaseHTTPRequestHandler):
+    """One request to the server. A test's script is called with it, and answers through its methods."""
+
     def log_message(self, *_):
         pass
 
@@ -25,6 +27,7 @@ class Exchange(BaseHTTPRequestHandler):
             self.server.script(self)
 
     def reply(self, status, content):
+        """Answers with JSON, and not with a stream."""
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(content).encode())
@@ -37,9 +40,11 @@ class Exchange(BaseHTTPRequestHandler):
         self.wfile.write(f"data: {json.dumps(content)}\r\n\r\n".encode())
 
     def chunk(self, finish_reason=None):
+        """Streams one token."""
         self.event({"choices": [{"text": "x", "finish_reason": finish_reason}]})
 
     def complete(self):
+        """Streams a last token and a usage of `max_tokens`, and ends the stream."""
         self.chunk("length")
         prompt = self.body.get("prompt") or self.body["messages"][-1]["content"]
         length = len(prompt.split() if isinstance(prompt, str) else prompt)
@@ -49,14 +54,19 @@ class Exchange(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
+    """Answers each request on a thread. `other_cards` are further entries of /v1/models."""
+
     request_queue_size = 1024
     other_cards = ()
 
 
 @contextmanager
 def scripted_server(script=Exchange.complete, models_status=200, card=None):
+    """Yields a running server, with its `url` and the `bodies` that it has received. `card` adds to its model's."""
     with _Server(("127.0.0.1", 0), Exchange) as server:
-        server.script, server.models_status, server.bodies = script, models_status, []
+        server.script = script
+        server.models_status = models_status
+        server.bodies = []
         server.card = {"vocab_size": 1000} if card is None else card
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

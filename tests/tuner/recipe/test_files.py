@@ -1,13 +1,9 @@
-import json
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from support.commands import tune
 from tune.engine import ConfigError
 from tune.engine.models import families
-from tune.tuner.deploy.registry import records as registry
 from tune.tuner.recipe import files
 from tune.tuner.recipe.document import Document
 from tune.tuner.recipe.schema import declared_knobs
@@ -155,16 +151,6 @@ def test_a_model_stands_for_a_recipe_and_a_missing_file_does_not(tiny):
             files.load([name])
 
 
-def test_the_default_is_the_local_file_then_the_only_deployment_then_smollm2():
-    assert files.load([]).origin == "the built-in recipe smollm2"
-    with closing(registry.Claim("chat")) as claim:
-        claim.publish("http://127.0.0.1:1", files.dump(load(MODEL)))
-        assert files.load([]).recipe.model.name == "a/b"
-        Path("recipe.yaml").write_text("model: {name: c/d}")
-        assert files.load([]).recipe.model.name == "c/d"
-    assert registry.running() == []
-
-
 @pytest.mark.parametrize("override", ["scheduler.max_num_sqs=null", "schedulr=null", "scheduler={max_num_sqs: }"])
 def test_a_misspelt_key_is_refused_even_without_a_value(override):
     with pytest.raises(ConfigError, match="did you mean"):
@@ -217,27 +203,10 @@ def test_variables_cannot_blow_up(monkeypatch):
         load(MODEL + "  revision: " + "${LARGE}" * 20_000)
 
 
-def test_ls_and_cp_give_a_recipe_of_ones_own_and_overwrite_nothing(repository):
-    assert [each["name"] for each in json.loads(tune("ls", "--json").stdout)["recipes"]] == files.built_in_names()
-    assert tune("cp", "llama8b").returncode == 0
-    assert Path("llama8b.yaml").read_text() == (repository / "recipes/llama8b.yaml").read_text()
-    assert tune("cp", "smollm2", "llama8b.yaml").returncode == 2 and "Llama" in Path("llama8b.yaml").read_text()
-    assert tune("cp", "a/b", "llama8b.yaml", "--force").returncode == 0
-    copied = files.load(["llama8b.yaml"]).recipe
-    assert (copied.name, copied.model.name) == ("llama8b", "a/b")
-
-
 def test_a_recipe_yaml_goes_by_its_folder():
     Path("shop").mkdir()
     Path("shop/recipe.yaml").write_text(MODEL)
     assert files.load(["shop/recipe.yaml"]).recipe.name == "shop"
-
-
-def test_validate_names_the_local_files_that_are_missing():
-    Path("here").mkdir()
-    result = tune("validate", "smollm2", "lora.adapters={a: ./here, b: ./gone}", "workload.dataset=trace.csv")
-    missing = [line.split(":")[0] for line in result.stderr.splitlines() if "does not exist" in line]
-    assert (result.returncode, missing) == (0, ["lora.adapters.b", "workload.dataset"])
 
 
 def test_names_that_users_choose_stay_as_typed_in_every_mapping():

@@ -20,8 +20,9 @@ def test_the_command_prints_a_valid_schema_with_every_knobs_help():
 
 
 def test_it_accepts_the_built_in_recipes(repository):
+    validator = Draft202012Validator(json_schema())
     for file in (repository / "recipes").glob("*.yaml"):
-        Draft202012Validator(json_schema()).validate(yaml.safe_load(file.read_text()))
+        validator.validate(yaml.safe_load(file.read_text()))
 
 
 @pytest.mark.parametrize(
