@@ -1,7 +1,7 @@
 """Sends requests at the edges of the API's limits, beside a small stream and a health check.
 
 The model has SmolLM2's tokenizer, a context of 131,072 and next to no weights, so the API server is what is under
-load. `scaling` times each case alone, at its limit and at a tenth of it. `soak` draws cases, several at once, with
+load. `scaling` times each case alone, at its limit and at a tenth of it. `soak` picks cases, several at once, with
 clients that leave, never read, or never finish their upload. It exits with 1 if a check fails.
 """
 
@@ -33,9 +33,12 @@ from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe import files
 
 MIB = 1 << 20
-MOST_BYTES, SLOWEST_HEALTH_S = 1 << 30, 0.5
-# A case counts as linear up to this ratio, beyond what is too little to measure.
-MOST_RATIO, NOISE_S, NOISE_BYTES = 15, 0.05, 16 * MIB
+MAX_MEMORY_BYTES = 1 << 30
+MAX_HEALTH_S = 0.5
+# A case counts as linear if ten times its size takes at most MAX_RATIO × (the time or memory + its noise).
+MAX_RATIO = 15
+NOISE_S = 0.05
+NOISE_BYTES = 16 * MIB
 PATIENCE_S = 30  # of a client in the soak
 MODEL = {
     "model_type": "mistral",
@@ -54,7 +57,7 @@ SMALL = {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True, "logprobs": 1, 
 
 @contextlib.contextmanager
 def serving() -> Iterator[tuple[str, psutil.Process]]:
-    """Yields the URL and the API server. Nothing would restart it."""
+    """Yields the URL and the API server's process. No supervisor restarts it, so a crash shows."""
     with tempfile.TemporaryDirectory() as folder:
         for file in hub.locate(ModelConfig(name=SMOLLM2), weights=False).glob("tokenizer*"):
             shutil.copy(file, folder)
@@ -66,10 +69,12 @@ def serving() -> Iterator[tuple[str, psutil.Process]]:
 
 
 def watch(url: str, stop, results, slowest_s) -> None:
-    """Runs in a process of its own, so that the load's clients cannot delay it."""
-    health_s, small_s, faults = [], [], Counter()
+    """Times health checks and small streams. It has a process of its own, so that the load cannot delay it."""
+    health_s = []
+    small_s = []
+    faults = Counter()
 
-    def keep_asking(times_s: list[float], method: str, path: str, body: dict | None) -> None:
+    def keep_asking(index: int, times_s: list[float], method: str, path: str, body: dict | None) -> None:
         with httpx.Client(base_url=url, timeout=60, limits=httpx.Limits(max_keepalive_connections=0)) as client:
             while not stop.wait(0.05):
                 start = time.perf_counter()
@@ -78,10 +83,11 @@ def watch(url: str, stop, results, slowest_s) -> None:
                 except httpx.HTTPError as error:
                     faults[f"{path}: {error!s:.80}"] += 1
                 times_s.append(time.perf_counter() - start)
-                slowest_s[path == COMPLETIONS] = max(slowest_s[path == COMPLETIONS], times_s[-1])
+                slowest_s[index] = max(slowest_s[index], times_s[-1])
 
-    (stream := threading.Thread(target=keep_asking, args=(small_s, "POST", COMPLETIONS, SMALL))).start()
-    keep_asking(health_s, "GET", "/health", None)
+    stream = threading.Thread(target=keep_asking, args=(1, small_s, "POST", COMPLETIONS, SMALL))
+    stream.start()
+    keep_asking(0, health_s, "GET", "/health", None)
     stream.join()
     results.put((sorted(health_s), sorted(small_s), faults))
 
@@ -89,14 +95,17 @@ def watch(url: str, stop, results, slowest_s) -> None:
 @contextlib.contextmanager
 def watched(url: str, failures: list[str]) -> Iterator[Callable[[], str]]:
     """Yields a function that tells the slowest answers since its last call."""
-    slowest_s = multiprocessing.Array("d", 2)
+    slowest_s = multiprocessing.Array("d", 2)  # of the health check, and of the small stream
 
     def slowest() -> str:
-        (health_s, small_s), slowest_s[:] = slowest_s[:], [0, 0]
+        health_s, small_s = slowest_s[:]
+        slowest_s[:] = [0, 0]
         return f"{1e3 * health_s:5.0f} ms {1e3 * small_s:5.0f} ms"
 
-    stop, results = multiprocessing.Event(), multiprocessing.Queue()
-    (watcher := multiprocessing.Process(target=watch, args=(url, stop, results, slowest_s))).start()
+    stop = multiprocessing.Event()
+    results = multiprocessing.Queue()
+    watcher = multiprocessing.Process(target=watch, args=(url, stop, results, slowest_s))
+    watcher.start()
     try:
         yield slowest
     finally:
@@ -109,7 +118,7 @@ def watched(url: str, failures: list[str]) -> Iterator[Callable[[], str]]:
             f"{name}: {len(times_s)} times, median {median_ms:.0f} ms, p99 {p99_ms:.0f}, worst {1e3 * times_s[-1]:.0f}"
         )
     failures += [f"{count} times {fault}" for fault, count in faults.items()]
-    if health_s[-1] > SLOWEST_HEALTH_S:
+    if health_s[-1] > MAX_HEALTH_S:
         failures.append("/health was slow")
 
 
@@ -144,8 +153,10 @@ def send_and_stall(url: str, path: str, body: bytes, declared_bytes: int, stall_
 
 def measure(url: str, server: psutil.Process, case: Case, scale: float, failures: list[str]) -> tuple[float, int]:
     """Returns the seconds that a request took, and the memory that it added at its peak."""
-    body, before_bytes = encoded(case, scale), memory_bytes(server, "VmRSS")
-    peak_bytes, start = before_bytes, time.perf_counter()
+    body = encoded(case, scale)
+    before_bytes = memory_bytes(server, "VmRSS")
+    peak_bytes = before_bytes
+    start = time.perf_counter()
     with ThreadPoolExecutor(1) as thread:
         sent = thread.submit(lambda: (send(url, case.path, body, 600), time.perf_counter()))
         while not sent.done():
@@ -163,7 +174,7 @@ def scaling(
     print(f"{'limit':30} {'a tenth':>18} {'whole':>18} {'time':>6} {'/health':>8} {'small':>8}")
     for name in names:
         case = CASES[name]
-        measure(url, server, case, case.timed_scale / 100, failures)
+        measure(url, server, case, case.timed_scale / 100, failures)  # to warm up
         small_s, small_bytes = measure(url, server, case, case.timed_scale / 10, failures)
         large_s, large_bytes = measure(url, server, case, case.timed_scale, failures)
         print(
@@ -171,34 +182,38 @@ def scaling(
             f"{large_s / small_s:5.1f}× {slowest()}",
             flush=True,
         )
-        if large_s > MOST_RATIO * (small_s + NOISE_S) or large_bytes > MOST_RATIO * (small_bytes + NOISE_BYTES):
+        if large_s > MAX_RATIO * (small_s + NOISE_S) or large_bytes > MAX_RATIO * (small_bytes + NOISE_BYTES):
             failures.append(f"{name} is not linear")
 
 
 def soak(
     url: str, names: list[str], duration_s: float, seed: int, slowest: Callable[[], str], failures: list[str]
 ) -> None:
-    draw, end, outcomes = random.Random(seed), time.monotonic() + duration_s, Counter()
+    rng = random.Random(seed)
+    end = time.monotonic() + duration_s
+    outcomes = Counter()
     bodies = {name: encoded(CASES[name], 1) for name in names}
     upload = b" " * (MAX_BODY_BYTES - 1)
     order: list[str] = []
-    while (left_s := end - time.monotonic()) > 1:
-        patience_s, count = min(PATIENCE_S, left_s), draw.choice([1, 4, 8, 16])
+    while time.monotonic() < end - 1:
+        patience_s = min(PATIENCE_S, end - time.monotonic())
+        count = rng.choice([1, 4, 8, 16])
         while len(order) < count:
-            order += draw.sample(names, len(names))
-        drawn = [order.pop()] * count if draw.random() < 0.3 else [order.pop() for _ in range(count)]
+            order += rng.sample(names, len(names))
+        picked = [order.pop()] * count if rng.random() < 0.3 else [order.pop() for _ in range(count)]
         with ThreadPoolExecutor(400) as threads:
             sent = []
-            for name in drawn:
+            for name in picked:
                 request = (url, CASES[name].path, bodies[name])
-                if draw.random() < 0.2:
+                if rng.random() < 0.2:
                     sent.append(threads.submit(send_and_stall, *request, len(bodies[name]), patience_s / 2))
                 else:
                     sent.append(threads.submit(send, *request, patience_s))
-            for _ in range(300 if draw.random() < 0.15 else 0):
-                sent.append(threads.submit(send_and_stall, url, COMPLETIONS, upload, MAX_BODY_BYTES, patience_s / 6))
+            if rng.random() < 0.15:
+                unfinished_upload = (url, COMPLETIONS, upload, MAX_BODY_BYTES, patience_s / 6)
+                sent += [threads.submit(send_and_stall, *unfinished_upload) for _ in range(300)]
         outcomes.update(each.result() for each in sent)
-        print(f"{slowest()}  {len(sent):3} at once: {', '.join(sorted(set(drawn))):.150}", flush=True)
+        print(f"{slowest()}  {len(sent):3} at once: {', '.join(sorted(set(picked))):.150}", flush=True)
     print("requests:", dict(outcomes))
     failures += outcomes.keys() - {"200", "503", "left", "stalled"}
 
@@ -210,7 +225,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="the cases whose name has this text")
     arguments = parser.parse_args()
-    names, failures = [name for name in CASES if arguments.only in name], []
+    names = [name for name in CASES if arguments.only in name]
+    failures = []
     with serving() as (url, server):
         with watched(url, failures) as slowest:
             if arguments.part == "scaling":
@@ -219,7 +235,7 @@ def main() -> None:
                 soak(url, names, 60 * arguments.minutes, arguments.seed, slowest, failures)
         peak_bytes = memory_bytes(server, "VmHWM")
         print(f"the API server: {peak_bytes / MIB:.0f} MiB at its peak, {memory_bytes(server, 'VmRSS') / MIB:.0f} now")
-    if peak_bytes > MOST_BYTES:
+    if peak_bytes > MAX_MEMORY_BYTES:
         failures.append("the API server took too much memory")
     print("\n".join(f"Failed: {each}" for each in failures) or "No check failed.")
     sys.exit(bool(failures))

@@ -12,17 +12,19 @@ class NotEnoughMemory(ConfigError):
 
 
 class RequestError(ValueError):
-    """One request is refused; `field` names its faulty part."""
+    """A request is refused. `field` names the field at fault, and `reason` is the message without it."""
 
     def __init__(self, field: str | None, message: str) -> None:
         super().__init__(f"{field}: {message}" if field else message)
-        self.field, self.reason = field, message
+        self.field = field
+        self.reason = message
 
 
 class EngineError(RuntimeError):
-    """Something failed while running."""
+    """The engine failed while running, through no fault of a setting or a request."""
 
 
+# By their names on the wire. A subclass stands before its base, since the first match counts.
 _KINDS: dict[str, type[ConfigError | EngineError]] = {
     "no memory": NotEnoughMemory,
     "bad input": ConfigError,
@@ -31,7 +33,7 @@ _KINDS: dict[str, type[ConfigError | EngineError]] = {
 
 
 class Failure(Struct, frozen=True, tag=True):
-    """An error on its way to another process."""
+    """A ConfigError or EngineError in a form that can be sent to another process."""
 
     kind: str
     text: str
@@ -41,4 +43,5 @@ class Failure(Struct, frozen=True, tag=True):
         return cls(next(kind for kind, known in _KINDS.items() if isinstance(error, known)), str(error))
 
     def error(self) -> ConfigError | EngineError:
+        """Returns the exception to raise on the receiving side."""
         return _KINDS[self.kind](self.text)

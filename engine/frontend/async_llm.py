@@ -10,32 +10,38 @@ from typing import Any, Self
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import RequestError
-from tune.engine.frontend.adapters import Adapters, LoRARequest
+from tune.engine.frontend.adapters import AdapterResolver, LoRARequest
+from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.inputs.processor import Prompt
 from tune.engine.frontend.outputs.embedding import PoolingParams
 from tune.engine.frontend.outputs.generation import Generation
 from tune.engine.frontend.outputs.results import EmbeddingRequestOutput, RequestOutput
 from tune.engine.frontend.params.sampling_params import SamplingParams
-from tune.engine.frontend.streams import Frontend
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.launch.local_engine import LocalEngine
 from tune.engine.models.drafts.files import fetch
 
 
 class AsyncLLM:
-    """Takes the arguments of LLM, and returns when the model has loaded."""
+    """An engine for asyncio programs, which streams outputs from replicas in child processes.
+
+    It takes the arguments of LLM. The constructor returns when the model has loaded.
+    """
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
         self.config = EngineConfig.of(model, knobs)
         folder = fetch(self.config)
-        self._adapters = Adapters(self.config, folder)
-        family = self._family = LocalEngine(self.config, folder)
-        self._stop_core = weakref.finalize(self, family.stop)
+        self._adapters = AdapterResolver(self.config, folder)
+        engine = LocalEngine(self.config, folder)
+        self._family = engine
+        self._stop_core = weakref.finalize(self, engine.stop)
         try:
-            family.start_replicas()
-            tokenizer = Tokenizer(self.config.model, folder)
-            family.wait_until_ready(progress=lambda _: None)
-            self._frontend = Frontend(self.config, tokenizer, family.wire, family.coordinator.name, check=family.check)
+            engine.start_replicas()
+            tokenizer = Tokenizer(self.config.model, folder)  # while the weights load
+            engine.wait_until_ready(progress=lambda _: None)
+            self._frontend = AsyncFrontend(
+                self.config, tokenizer, engine.wire, engine.coordinator.name, check_startup=engine.check
+            )
         except BaseException:
             self._stop_core()
             raise
@@ -55,8 +61,10 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the whole output so far, each time it grows. Closing or cancelling it aborts the request."""
         params = (sampling_params or SamplingParams()).changed(priority=priority)
-        intake, find = self._frontend.intake, self._adapters.find
-        generation = await asyncio.to_thread(lambda: intake.prepare(prompt, params, adapter=find(lora_request)))
+        processor = self._frontend.input_processor
+        generation = await asyncio.to_thread(
+            lambda: processor.prepare(prompt, params, self._adapters.find(lora_request))
+        )
         request_id = request_id or generation.id
         if request_id in self._running:
             raise RequestError("request_id", f"{request_id!r} is already running")
@@ -75,8 +83,11 @@ class AsyncLLM:
         *,
         lora_request: str | LoRARequest | None = None,
     ) -> EmbeddingRequestOutput:
-        intake, params, find = self._frontend.intake, pooling_params or PoolingParams(), self._adapters.find
-        embedding = await asyncio.to_thread(lambda: intake.prepare_embedding(prompt, params, find(lora_request)))
+        params = pooling_params or PoolingParams()
+        processor = self._frontend.input_processor
+        embedding = await asyncio.to_thread(
+            lambda: processor.prepare_embedding(prompt, params, self._adapters.find(lora_request))
+        )
         async for _ in self._frontend.run([embedding]):
             pass
         return embedding.embedded(embedding.id)

@@ -15,9 +15,9 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
-from tune.engine.frontend.adapters import Adapters, LoRARequest
+from tune.engine.frontend.adapters import AdapterResolver, LoRARequest
 from tune.engine.frontend.inputs.processor import InputProcessor, Prompt
-from tune.engine.frontend.inputs.prompt_reader import is_whole
+from tune.engine.frontend.inputs.prompt_tokenizer import is_integer
 from tune.engine.frontend.outputs.embedding import PoolingParams
 from tune.engine.frontend.outputs.generation import Generation, generation_id
 from tune.engine.frontend.outputs.results import (
@@ -43,18 +43,21 @@ _Params = TypeVar("_Params", SamplingParams, PoolingParams)
 
 
 class LLM:
-    """`model` is a hub id or a folder. Knobs go by their bare names: LLM(model, dtype="float32", max_num_seqs=8)."""
+    """An engine for offline batches, which runs in the caller's process.
+
+    `model` is a hub id or a folder. Knobs go by their bare names: LLM(model, dtype="float32", max_num_seqs=8).
+    """
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
         self.config = EngineConfig.of(model, knobs)
         if len(self.config.slots) > 1:
             raise ConfigError("LLM runs one replica; for parallel.data or disaggregation, use AsyncLLM or `tune up`")
         folder = fetch(self.config)
-        tokenizer = self._tokenizer = Tokenizer(self.config.model, folder)
-        self._adapters = Adapters(self.config, folder)
+        self._tokenizer = Tokenizer(self.config.model, folder)
+        self._adapters = AdapterResolver(self.config, folder)
         self.core = build_core(self._with_own_store(), folder, report=lambda _: None)
         self.info = self.core.info
-        self._intake = InputProcessor(self.config, self.info, tokenizer)
+        self._intake = InputProcessor(self.config, self.info, self._tokenizer)
         definition = tokenizer_files.definition(folder, self.config.model.trust_remote_code)
         self._compiler = Compiler(definition, self.info.vocab_size)
         self._ids = itertools.count()
@@ -76,7 +79,7 @@ class LLM:
         each = _each_sampling(sampling_params, len(batch))
         if priority is not None:
             _check_count("priority", priority, len(batch))
-            each = [params.changed(priority=rank) for params, rank in zip(each, priority, strict=True)]
+            each = [params.changed(priority=value) for params, value in zip(each, priority, strict=True)]
         outputs = _collect(self.as_completed(batch, each, lora_request), len(batch), "Generating", use_tqdm)
         for index, output in enumerate(outputs):
             if output.error:
@@ -111,8 +114,9 @@ class LLM:
         each = _for_each(pooling_params or PoolingParams(), len(batch), "pooling_params")
         if truncate_prompt_tokens is not None:
             each = [PoolingParams(**dict(own) | {"truncate_prompt_tokens": truncate_prompt_tokens}) for own in each]
-        texts = list(map(self._intake.prepare_embedding, batch, each, self._each_adapter(lora_request, len(batch))))
-        completed = self._complete(texts, lambda index, request_id: texts[index].embedded(request_id))
+        adapters = self._each_adapter(lora_request, len(batch))
+        embeddings = list(map(self._intake.prepare_embedding, batch, each, adapters))
+        completed = self._complete(embeddings, lambda index, request_id: embeddings[index].embedded(request_id))
         return _collect(completed, len(batch), "Embedding", use_tqdm)
 
     def chat(
@@ -145,22 +149,12 @@ class LLM:
         use_tqdm: bool = False,
         lora_request: EachAdapter = None,
     ) -> list[BeamSearchOutput]:
+        """Returns each prompt's best beams."""
         settings = dict(vars(params))
-        search = SamplingParams(use_beam_search=True, echo=True, n=settings.pop("beam_width"), **settings)
-        return [
-            BeamSearchOutput(
-                [
-                    BeamSearchSequence(
-                        output.prompt_token_ids + beam.token_ids,
-                        beam.text,
-                        beam.cumulative_logprob or 0.0,
-                        beam.finish_reason,
-                    )
-                    for beam in output.outputs
-                ]
-            )
-            for output in self.generate(prompts, search, use_tqdm=use_tqdm, lora_request=lora_request)
-        ]
+        width = settings.pop("beam_width")
+        search = SamplingParams(use_beam_search=True, echo=True, n=width, **settings)
+        outputs = self.generate(prompts, search, use_tqdm=use_tqdm, lora_request=lora_request)
+        return [_as_beams(output) for output in outputs]
 
     def get_tokenizer(self) -> Any:
         """Returns the model's tokenizer from transformers."""
@@ -174,33 +168,42 @@ class LLM:
         if isinstance(wanted, str) or not isinstance(wanted, Sequence):
             return [self._adapters.find(wanted)] * count
         _check_count("lora_request", wanted, count)
-        found = {key: self._adapters.find(each) for key, each in {repr(each): each for each in wanted}.items()}
+        # Resolving one reads its files, so each is resolved once. The key is a repr, as a bad one may be unhashable.
+        distinct = {repr(each): each for each in wanted}
+        found = {key: self._adapters.find(each) for key, each in distinct.items()}
         return [found[repr(each)] for each in wanted]
 
     def _complete(
         self, generations: Sequence[Generation], output_of: Callable[[int, str], _Output]
     ) -> Generator[tuple[int, _Output], None, None]:
-        places = {generation: (index, str(next(self._ids))) for index, generation in enumerate(generations)}
-        with self._busy, self._torch_threads():
+        """Yields each index with `output_of(index, request_id)` as it finishes, and aborts the rest when closed."""
+        indices = {generation: index for index, generation in enumerate(generations)}
+        request_ids = [str(next(self._ids)) for _ in generations]
+        with self._busy, self._single_torch_thread():
             try:
                 for generation in self._run(generations):
-                    yield places[generation][0], output_of(*places[generation])
+                    index = indices[generation]
+                    yield index, output_of(index, request_ids[index])
             finally:
                 for generation in generations:
                     self._send(generation.end("abort"), {})
 
     def _with_own_store(self) -> EngineConfig:
+        """Starts the embedded KV store if the config asks for one, and returns a config that points to it."""
         if not self.config.needs_own_store:
             return self.config
-        weakref.finalize(self, (family := LocalEngine(self.config, None)).stop)
-        config = family.start_store()
-        family.wait_until_ready(progress=lambda _: None)
+        engine = LocalEngine(self.config, None)
+        weakref.finalize(self, engine.stop)
+        config = engine.start_store()
+        engine.wait_until_ready(progress=lambda _: None)
         return config
 
     @contextmanager
-    def _torch_threads(self) -> Iterator[None]:
-        """Some features use torch's ops, after which its idle threads would spin beside the kernels' own."""
-        if is_lowered := (before := torch.get_num_threads()) > 1 and self.info.backend.startswith("native"):
+    def _single_torch_thread(self) -> Iterator[None]:
+        """Limits torch to one thread, or its idle threads would spin beside those of the native kernels."""
+        before = torch.get_num_threads()
+        is_lowered = before > 1 and self.info.backend.startswith("native")
+        if is_lowered:
             torch.set_num_threads(1)
         try:
             yield
@@ -209,7 +212,7 @@ class LLM:
                 torch.set_num_threads(before)
 
     def _run(self, generations: Sequence[Generation]) -> Iterator[Generation]:
-        """Yields them as they finish."""
+        """Steps the core until it has no work, and yields the generations as they finish."""
         grammars = self._compile(generations)
         unfinished = {generation.id: generation for generation in generations}
         for generation in generations:
@@ -222,7 +225,8 @@ class LLM:
                         yield unfinished.pop(owner.id)
 
     def _compile(self, generations: Sequence[Generation]) -> dict[Grammar, PendingGrammar]:
-        fields = {grammar: each.task.rules_field for each in generations if (grammar := each.task.request.grammar)}
+        """Compiles all grammars before anything runs, so that a faulty one refuses the whole batch."""
+        fields = {each.task.request.grammar: each.task.rules_field for each in generations if each.task.request.grammar}
         grammars = {grammar: self._compiler.submit(grammar) for grammar in fields}
         for grammar, pending in grammars.items():
             try:
@@ -231,23 +235,42 @@ class LLM:
                 raise RequestError(fields[grammar], str(error)) from None
         return grammars
 
-    def _send(self, orders: list[CoreRequest], grammars: Mapping[Grammar, PendingGrammar]) -> None:
-        for order in orders:
-            grammar = order.grammar if isinstance(order, NewRequest) else None
-            self.core.handle(order, grammars[grammar].constraint() if grammar else None)
+    def _send(self, messages: list[CoreRequest], grammars: Mapping[Grammar, PendingGrammar]) -> None:
+        for message in messages:
+            grammar = message.grammar if isinstance(message, NewRequest) else None
+            self.core.handle(message, grammars[grammar].constraint() if grammar else None)
 
 
 def _as_batch(prompts: Any) -> Sequence[Any]:
-    single = not hasattr(prompts, "__len__") or isinstance(prompts, str | Mapping)
-    return [prompts] if single or (len(prompts) > 0 and is_whole(prompts[0])) else cast(Sequence[Any], prompts)
+    """Wraps a single prompt in a list. A list of integers is one prompt of token ids."""
+    if not hasattr(prompts, "__len__") or isinstance(prompts, str | Mapping):
+        return [prompts]
+    if len(prompts) > 0 and is_integer(prompts[0]):
+        return [prompts]
+    return cast(Sequence[Any], prompts)
+
+
+def _as_beams(output: RequestOutput) -> BeamSearchOutput:
+    sequences = [
+        BeamSearchSequence(
+            tokens=output.prompt_token_ids + beam.token_ids,
+            text=beam.text,
+            cum_logprob=beam.cumulative_logprob or 0.0,
+            finish_reason=beam.finish_reason,
+        )
+        for beam in output.outputs
+    ]
+    return BeamSearchOutput(sequences)
 
 
 def _collect(
-    completed: Generator[tuple[int, _Output], None, None], count: int, doing: str, shows: bool
+    completed: Generator[tuple[int, _Output], None, None], count: int, label: str, show_progress: bool
 ) -> list[_Output]:
-    outputs, columns = {}, (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), disable=not shows) as progress, closing(completed):
-        bar = progress.add_task(doing, total=count)
+    """Returns the outputs in the order of their indices."""
+    outputs = {}
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), disable=not show_progress) as progress, closing(completed):
+        bar = progress.add_task(label, total=count)
         for index, output in completed:
             outputs[index] = output
             progress.advance(bar)

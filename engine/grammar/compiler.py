@@ -7,17 +7,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from llguidance import LLMatcher, LLTokenizer
 
 from tune.engine.grammar.matcher import GrammarConstraint, build
-from tune.engine.grammar.vetting import Vetter
-from tune.engine.grammar.vocabulary import Vocabulary
+from tune.engine.grammar.validator import GrammarValidator
+from tune.engine.grammar.vocabulary import GrammarVocabulary
 from tune.engine.protocol import Grammar
 
 _CACHED_GRAMMARS = 64
-_THREADS = 8  # mostly waiting for a vetting process
+_THREADS = 8  # mostly waiting for a validating process
 
 
 class PendingGrammar:
+    """A grammar that may still be compiling."""
+
     def __init__(self, compiled: Future[LLMatcher], vocab_size: int) -> None:
-        self._compiled, self._vocab_size = compiled, vocab_size
+        self._compiled = compiled
+        self._vocab_size = vocab_size
 
     def ready(self) -> bool:
         return self._compiled.done()
@@ -28,7 +31,10 @@ class PendingGrammar:
 
 
 class Compiler:
-    """Costs nothing until the first grammar. `submit` belongs to one thread."""
+    """Validates and compiles grammars in the background, with an LRU cache.
+
+    It costs nothing until the first grammar. Only one thread may call `submit`.
+    """
 
     def __init__(self, tokenizer_definition: bytes | None, vocab_size: int) -> None:
         self._definition = tokenizer_definition
@@ -37,7 +43,7 @@ class Compiler:
         self._cache: OrderedDict[Grammar, Future[LLMatcher]] = OrderedDict()
         self._setting_up = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
-        self._vetter: Vetter | None = None
+        self._validator: GrammarValidator | None = None
 
     def submit(self, grammar: Grammar) -> PendingGrammar:
         compiled = self._cache.pop(grammar, None)
@@ -49,11 +55,11 @@ class Compiler:
         return PendingGrammar(compiled, self._vocab_size)
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
-        vocabulary = Vocabulary(self._definition or b"", self._vocab_size, grammar.eos_token_ids)
+        vocabulary = GrammarVocabulary(self._definition or b"", self._vocab_size, grammar.eos_token_ids)
         with self._setting_up:
-            if self._vetter is None or not self._vetter.alive:
-                self._vetter = Vetter(vocabulary)
+            if self._validator is None or not self._validator.alive:
+                self._validator = GrammarValidator(vocabulary)
             if self._tokenizer is None:
                 self._tokenizer = vocabulary.load()
-        self._vetter.vet(grammar.source)
+        self._validator.validate(grammar.source)
         return build(self._tokenizer, grammar.source)

@@ -6,7 +6,9 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from tune.engine.errors import RequestError
 
 
-class Vocabulary(msgspec.Struct, frozen=True):
+class GrammarVocabulary(msgspec.Struct, frozen=True):
+    """What is needed to build llguidance's tokenizer, in a form that can be sent to another process."""
+
     definition: bytes  # the text of a tokenizer.json
     size: int  # of the model, which may have fewer rows than the tokenizer has tokens, or more
     eos_token_ids: tuple[int, ...]
@@ -31,7 +33,7 @@ class _TextTokens:
     bos_token_id = None
 
     def __init__(self, whole: LLTokenizer, size: int, eos_token_ids: tuple[int, ...]) -> None:
-        self._whole = whole
+        self._whole = whole  # the tokenizer with all its tokens
         known = range(min(size, whole.vocab_size))
         unused = range(len(known), size)
         self.tokens = [whole.decode_bytes([token]) for token in known] + [b"<unused %d>" % token for token in unused]

@@ -13,29 +13,35 @@ from tune.engine.runtime.wire import Wire
 SHARED_METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it on import
 
 
-def shared_folder(wire: Wire, roster_name: str) -> str:
-    return f"{wire.folder}/{roster_name}-servers"
+def shared_folder(wire: Wire, coordinator_name: str) -> str:
+    """Returns the folder of the files through which a port's API servers share their counts."""
+    return f"{wire.folder}/{coordinator_name}-servers"
 
 
 def start_api_server(
     origin: Origin,
     wire: Wire,
-    roster_name: str,
+    coordinator_name: str,
     server: ServerConfig,
     listening: socket.socket,
     serving: Serving,
     rank: int,
     listener: Listener,
 ) -> Child:
-    """Where `origin` has surroundings, a supervisor replaces lost replicas."""
-    os.makedirs(folder := shared_folder(wire, roster_name), exist_ok=True)
+    """Starts API server number `rank`, which accepts on `listening` and learns of replicas from a coordinator.
+
+    If `origin` has surroundings, there is a supervisor that replaces lost replicas, so requests wait for that.
+    """
+    folder = shared_folder(wire, coordinator_name)
+    os.makedirs(folder, exist_ok=True)
     given = origin.surroundings or Surroundings(os.environ, is_heard=False)
     environment = {name: value for name, value in given.environment.items() if name != SHARED_METRICS_VARIABLE}
-    environment |= {SHARED_METRICS_VARIABLE: folder} if server.api_servers > 1 else {}
+    if server.api_servers > 1:
+        environment[SHARED_METRICS_VARIABLE] = folder
     launch = Launch(
-        serving.config_json,
-        roster_name,
-        rank,
+        config_json=serving.config_json,
+        name=coordinator_name,
+        rank=rank,
         wire=wire,
         model_folder=origin.model_folder,
         server_json=server.model_dump_json(),

@@ -3,27 +3,28 @@
 import math
 import os
 import time
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, get_args
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.outputs.generation import Generation
-from tune.engine.frontend.streams import Frontend
 from tune.engine.protocol import NewTokens, ReplicaInfo, TransferFault
 from tune.engine.runtime.messages import Activity
+from tune.engine.server.attainment import SloAttainment
 from tune.engine.server.launch import SHARED_METRICS_VARIABLE
 from tune.engine.server.limits.shared_counters import SharedCounters
-from tune.engine.server.trace import CLIENT_LEFT, Trace
+from tune.engine.server.trace import RequestTrace
 
-SLO_WINDOW_S = 300
 _LABELS = ["engine", "model_name"]
-_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
-_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-_OF_A_REPLICA: list[tuple[Any, str, str, str]] = [
+_BUCKETS_S = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
+_TOKEN_BUCKETS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+# The type, the name and the description of each metric of a replica, and its field of EngineLoad.
+_REPLICA_METRICS: list[tuple[Any, str, str, str]] = [
     (GaugeMetricFamily, "tune_replica_requests_running", "Choices in a replica's batch.", "running"),
     (GaugeMetricFamily, "tune_replica_requests_waiting", "Choices that wait at a replica.", "waiting"),
     (GaugeMetricFamily, "tune_replica_prompt_tokens_waiting", "Prompt tokens that wait there.", "waiting_tokens"),
@@ -34,42 +35,26 @@ _OF_A_REPLICA: list[tuple[Any, str, str, str]] = [
 ]
 
 
-class Attainment:
-    """The share of recent requests that kept every limit of the SLOs."""
-
-    def __init__(self) -> None:
-        self._limits_s: Mapping[str, float] = {}
-        self._seconds = deque[list[int]]()  # the second, its requests, and those within the limits
-
-    def set_limits(self, limits_s: Mapping[str, float]) -> None:
-        if limits_s != self._limits_s:
-            self._limits_s = limits_s
-            self._seconds.clear()
-
-    def count(self, trace: Trace, now: float) -> None:
-        """A failure or a full queue is late. A bad request does not count, nor a client that left in good time."""
-        status, is_late = trace.status or 500, trace.exceeds(self._limits_s)
-        if self._limits_s and (status == 200 or status >= 500 or (status == CLIENT_LEFT and is_late)):
-            if not self._seconds or self._seconds[-1][0] != int(now):
-                self._seconds.append([int(now), 0, 0])
-            self._seconds[-1][1] += 1
-            self._seconds[-1][2] += status == 200 and not is_late
-
-    def counts(self, now: float) -> tuple[int, int]:
-        """Returns the recent requests, and how many of them were within the limits."""
-        while self._seconds and self._seconds[0][0] <= now - SLO_WINDOW_S:
-            self._seconds.popleft()
-        return sum(second[1] for second in self._seconds), sum(second[2] for second in self._seconds)
-
-
 class Metrics:
-    """They cover all API servers of the port. With several, prometheus_client keeps the counts in files."""
+    """The Prometheus metrics, over all API servers of the port.
 
-    def __init__(self, frontend: Frontend, model_name: str, board: SharedCounters) -> None:
+    Counters and histograms are updated as tokens arrive; with several servers, prometheus_client keeps them in files.
+    The cores' figures are read at each scrape, when prometheus_client calls `collect`.
+    """
+
+    def __init__(self, frontend: AsyncFrontend, model_name: str, counters: SharedCounters) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.attainment = Attainment()
-        self._ttft_s, self._num_ttfts, self._itl_s, self._num_itls = 0.0, 0, 0.0, 0
-        self._frontend, self._labels, self._registry = frontend, ["0", model_name], prometheus.CollectorRegistry()
+        self.attainment = SloAttainment()
+        self._frontend = frontend
+        self._counters = counters
+        self._model_name = model_name
+        self._labels = ["0", model_name]
+        self._registry = prometheus.CollectorRegistry()
+        # This server's own latencies, which it reports to its supervisor:
+        self._ttft_sum_s = 0.0
+        self._num_ttfts = 0
+        self._itl_sum_s = 0.0
+        self._num_itls = 0
         self._prompt = self._counter("vllm:prompt_tokens", "Tokens in prompts.")
         self._generated = self._counter("vllm:generation_tokens", "Tokens generated.")
         self._queries = self._counter("vllm:prefix_cache_queries", "Tokens looked for in the prefix cache.")
@@ -80,8 +65,8 @@ class Metrics:
         self._queued = self._histogram("vllm:request_queue_time_seconds", "From arrival to the first step.")
         self._prefill = self._histogram("vllm:request_prefill_time_seconds", "From the first step to the first token.")
         self._decode = self._histogram("vllm:request_decode_time_seconds", "From the first token to the end.")
-        self._prompt_sizes = self._histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
-        self._answer_sizes = self._histogram("vllm:request_generation_tokens", "Tokens in an answer.", _TOKENS)
+        self._prompt_sizes = self._histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", _TOKEN_BUCKETS)
+        self._output_sizes = self._histogram("vllm:request_generation_tokens", "Tokens in an answer.", _TOKEN_BUCKETS)
         self._finished = prometheus.Counter(
             "vllm:request_success", "Choices that ended.", [*_LABELS, "finished_reason"], registry=self._registry
         )
@@ -90,29 +75,42 @@ class Metrics:
         )
         for reason in ("stop", "length", "abort"):
             self._finished.labels(*self._labels, reason)
-        self._board, self._shown = board, self._registry
+        self._scraped_registry = self._registry
         if os.environ.get(SHARED_METRICS_VARIABLE):
-            self._shown = prometheus.CollectorRegistry()
-            MultiProcessCollector(self._shown)  # type: ignore[no-untyped-call]
-        self._shown.register(self)
+            self._scraped_registry = prometheus.CollectorRegistry()
+            MultiProcessCollector(self._scraped_registry)  # type: ignore[no-untyped-call]
+        self._scraped_registry.register(self)
 
     def text(self) -> bytes:
-        return prometheus.generate_latest(self._shown)
+        return prometheus.generate_latest(self._scraped_registry)
 
     def activity(self) -> Activity:
-        board, members = self._board, self._frontend.cores.members
-        board["unfinished"] = len(self._frontend.cores.unfinished)
-        board["slo_requests"], board["slo_within"] = self.attainment.counts(time.monotonic())
-        unfinished, requests, within = map(board.total, ("unfinished", "slo_requests", "slo_within"))
-        running = min(sum(each.load.running for each in members), unfinished)
-        usage = sum(each.load.used_blocks for each in members) / max(sum(each.info.num_blocks for each in members), 1)
-        share, latencies = within / (requests or 1), (self._ttft_s, self._num_ttfts, self._itl_s, self._num_itls)
-        return Activity(running, unfinished - running, usage, min(share, 1.0) if requests else None, latencies)
+        """Publishes this server's counts to the others, and returns the figures of them all."""
+        counters = self._counters
+        counters["unfinished"] = len(self._frontend.cores.unfinished)
+        counters["slo_requests"], counters["slo_within"] = self.attainment.counts(time.monotonic())
+
+        replicas = self._frontend.cores.members
+        unfinished = counters.total("unfinished")
+        running = min(sum(each.load.running for each in replicas), unfinished)
+        used_blocks = sum(each.load.used_blocks for each in replicas)
+        num_blocks = sum(each.info.num_blocks for each in replicas)
+        slo_requests = counters.total("slo_requests")
+        return Activity(
+            running=running,
+            waiting=unfinished - running,
+            cache_usage=used_blocks / max(num_blocks, 1),
+            within_slo=min(counters.total("slo_within") / slo_requests, 1.0) if slo_requests else None,
+            latencies=(self._ttft_sum_s, self._num_ttfts, self._itl_sum_s, self._num_itls),
+        )
 
     def collect(self) -> Iterator[Metric]:
-        now, cores, gauge, counter = self.activity(), self._frontend.cores, GaugeMetricFamily, CounterMetricFamily
+        gauge = GaugeMetricFamily
+        counter = CounterMetricFamily
+        now = self.activity()
+        cores = self._frontend.cores
         share = math.nan if now.within_slo is None else now.within_slo
-        totals = {name: self._board.highest(name, seen) for name, seen in cores.totals.items()}
+        totals = {name: self._counters.highest(name, seen) for name, seen in cores.totals.items()}
         for kind, name, description, value in (
             (gauge, "vllm:num_requests_running", "Choices that have a place in the batch.", now.running),
             (gauge, "vllm:num_requests_waiting", "Choices that wait for one.", now.waiting),
@@ -125,7 +123,7 @@ class Metrics:
             (counter, "tune_kv_saved_tokens", "Tokens whose KV was written to it.", totals["saved_tokens"]),
             (gauge, "tune_slo_attainment_ratio", "The share of recent requests within the SLOs' limits.", share),
             (gauge, "tune_engine_up", "How many replicas can take requests.", len(cores.members)),
-            (counter, "tune_engine_losses", "Times that a replica was lost.", cores.roster.losses),
+            (counter, "tune_engine_losses", "Times that a replica was lost.", cores.replica_list.losses),
         ):
             family = kind(name, description, labels=_LABELS)
             family.add_metric(self._labels, float(value))
@@ -140,50 +138,62 @@ class Metrics:
         pools = GaugeMetricFamily("tune_pool_replicas", "A pool's replicas that serve.", labels=["pool", "model_name"])
         for pool in self._frontend.config.pools:
             count = sum(each.role == pool.role and not each.is_draining for each in members)
-            pools.add_metric([pool.role, self._labels[1]], count)
+            pools.add_metric([pool.role, self._model_name], count)
         yield pools
-        for kind, name, description, figure in _OF_A_REPLICA:
+        for kind, name, description, figure in _REPLICA_METRICS:
             by_slot = Counter[tuple[int, str]]()  # in an update, the old and the new one count together
             for member in members:
                 by_slot[member.slot, member.role] += getattr(member.load, figure)
             family = kind(name, description, labels=["replica", "pool", "model_name"])
             for (slot, role), value in sorted(by_slot.items()):
-                family.add_metric([str(slot), role, self._labels[1]], value)
+                family.add_metric([str(slot), role, self._model_name], value)
             yield family
 
-    def count_tokens(self, trace: Trace, generation: Generation, new: NewTokens) -> None:
-        now, count = time.monotonic(), len(new.token_ids)
+    def count_tokens(self, trace: RequestTrace, generation: Generation, new: NewTokens) -> None:
+        now = time.monotonic()
+        count = len(new.token_ids)
         if trace.ttft_s is None:
-            trace.ttft_s = now - trace.arrived
-            self._ttft.observe(trace.ttft_s)
-            self._ttft_s, self._num_ttfts = self._ttft_s + trace.ttft_s, self._num_ttfts + 1
-            self._queued.observe(max(0.0, trace.ttft_s - new.prefill_s))
-            self._prefill.observe(new.prefill_s)
-        if (before := trace.latest.get(new.request_id)) is not None:
-            self._itl.observe(gap_s := now - before)
-            trace.longest_itl_s, trace.itl_sum_s = max(trace.longest_itl_s, gap_s), trace.itl_sum_s + gap_s
-            trace.itl_tokens += count
-            self._itl_s, self._num_itls = self._itl_s + gap_s, self._num_itls + 1
+            trace.ttft_s = now - trace.arrived_at
+            self._count_first_token(trace.ttft_s, new.prefill_s)
+        before = trace.last_token_at.get(new.request_id)
+        if before is not None:
+            self._count_gap(trace, now - before, count)
         elif new.request_id == generation.first_request_id:
             self._count_prompt(trace, len(generation.prompt_token_ids), new.num_cached_tokens)
-        trace.latest[new.request_id] = now
+        trace.last_token_at[new.request_id] = now
         trace.completion_tokens += count
         self._generated.inc(count)
 
     def count_ending(self, generation: Generation) -> None:
+        if generation.error:
+            return
         for choice in generation.choices:
-            if not generation.error:
-                self._finished.labels(*self._labels, choice.finish_reason or "abort").inc()
-                self._answer_sizes.observe(len(choice.token_ids))
+            self._finished.labels(*self._labels, choice.finish_reason or "abort").inc()
+            self._output_sizes.observe(len(choice.token_ids))
 
-    def count_response(self, trace: Trace) -> None:
+    def count_response(self, trace: RequestTrace) -> None:
         self._responses.labels(*self._labels, str(trace.status)).inc()
         self.attainment.count(trace, time.monotonic())
         if trace.status == 200 and trace.ttft_s is not None:
             self._e2e.observe(trace.e2e_s)
             self._decode.observe(trace.e2e_s - trace.ttft_s)
 
-    def _count_prompt(self, trace: Trace, length: int, cached: int) -> None:
+    def _count_first_token(self, ttft_s: float, prefill_s: float) -> None:
+        self._ttft.observe(ttft_s)
+        self._queued.observe(max(0.0, ttft_s - prefill_s))
+        self._prefill.observe(prefill_s)
+        self._ttft_sum_s += ttft_s
+        self._num_ttfts += 1
+
+    def _count_gap(self, trace: RequestTrace, gap_s: float, num_tokens: int) -> None:
+        self._itl.observe(gap_s)
+        self._itl_sum_s += gap_s
+        self._num_itls += 1
+        trace.longest_itl_s = max(trace.longest_itl_s, gap_s)
+        trace.itl_sum_s += gap_s
+        trace.itl_tokens += num_tokens
+
+    def _count_prompt(self, trace: RequestTrace, length: int, cached: int) -> None:
         trace.prompt_tokens += length
         self._prompt.inc(length)
         self._prompt_sizes.observe(length)
@@ -194,6 +204,6 @@ class Metrics:
     def _counter(self, name: str, description: str) -> prometheus.Counter:
         return prometheus.Counter(name, description, _LABELS, registry=self._registry).labels(*self._labels)
 
-    def _histogram(self, name: str, description: str, buckets: Any = _SECONDS) -> prometheus.Histogram:
+    def _histogram(self, name: str, description: str, buckets: Any = _BUCKETS_S) -> prometheus.Histogram:
         family = prometheus.Histogram(name, description, _LABELS, registry=self._registry, buckets=buckets)
         return family.labels(*self._labels)

@@ -12,13 +12,15 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tune.engine.config.schema import ServerConfig
-from tune.engine.server.openai.answers import error_json
+from tune.engine.server.openai.errors import error_json
 from tune.engine.server.response import json_response
 
 _PORT = re.compile(r":[0-9]*$")
 
 
 class OriginGuard:
+    """ASGI middleware that answers 403 to a foreign `Host` or `Origin`."""
+
     def __init__(self, app: ASGIApp, server: ServerConfig, is_on_loopback: bool, has_key: Callable[[], bool]) -> None:
         self._app = app
         self._server = server
@@ -31,6 +33,7 @@ class OriginGuard:
         await app(scope, receive, send)
 
     def _refusal(self, headers: Headers, local_address: str) -> str | None:
+        """Returns why the request is refused, or None if it may pass."""
         host = headers.get("host", local_address).lower()
         name = _PORT.sub("", host).strip("[]").removesuffix(".") if "host" in headers else local_address
         is_own_host = name == local_address or self._is_own(name)
@@ -38,7 +41,8 @@ class OriginGuard:
         if checks_hosts and not is_own_host and "*" not in self._server.allowed_hosts:
             return f"the host {name!r:.200} is not this server's; if it is a proxy's, add it to server.allowed_hosts"
 
-        origin, allowed = headers.get("origin"), self._server.allowed_origins
+        origin = headers.get("origin")
+        allowed = self._server.allowed_origins
         if origin is None or origin in allowed or "*" in allowed:
             return None
         if origin.partition("://")[2] == host and (is_own_host or self._has_key()):  # a page behind the same proxy

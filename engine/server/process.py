@@ -14,40 +14,49 @@ import uvicorn
 from tune.engine.config.knobs import parse_duration_s
 from tune.engine.config.schema import EngineConfig, ServerConfig
 from tune.engine.errors import ConfigError
-from tune.engine.frontend.streams import Frontend
+from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.runtime.child_main import Parent, calm_the_collector, import_quickly
 from tune.engine.runtime.messages import Drain, Instruction, Launch, Ready, Serving
-from tune.engine.server.app import Routes, create_app
+from tune.engine.server.app import create_app
 from tune.engine.server.http.acceptor import Acceptor
 from tune.engine.server.http.connections import BoundedProtocol, ConnectionWatch
 from tune.engine.server.launch import shared_folder
 from tune.engine.server.limits.shared_counters import SharedCounters
-from tune.engine.server.trace import Trace, Tracing
+from tune.engine.server.routes import Routes
+from tune.engine.server.trace import RequestTrace, TracingMiddleware
 
 _TICKS_IN_A_SWEEP = 4  # uvicorn ticks ten times a second
-_LAST_WORDS_S = 1.0  # for errors to reach their clients once the grace period is over
-_HANDSHAKE_S = 2.0
-_THREAD_TURN_S = 0.0002  # while a thread prepares a request, the event loop waits so long after each system call
+_ERROR_FLUSH_S = 1.0  # for errors to reach their clients once the grace period is over
+# An accepted connection shows among uvicorn's only after this time, so a draining server waits for so long.
+_CONNECT_S = 0.1
+_HANDSHAKE_S = 2.0  # with TLS
+# While a thread prepares a request, the event loop waits so long for the GIL after each system call.
+_SWITCH_INTERVAL_S = 0.0002
 _PROBES = ("/health", "/ping", "/metrics")
 
 
-class Server(uvicorn.Server):
-    """Follows its parent's instructions, and reports to it."""
+class ApiServer(uvicorn.Server):
+    """uvicorn's server, which also takes new settings and the order to drain from its parent, and reports to it."""
 
     def __init__(
         self,
-        frontend: Frontend,
+        frontend: AsyncFrontend,
         config: ServerConfig,
         serving: Serving,
-        board: SharedCounters,
+        counters: SharedCounters,
         parent: Parent,
         is_on_loopback: bool,
     ) -> None:
-        self._frontend, self._parent, self._routes = frontend, parent, Routes(frontend, config, serving, board)
-        self._tracing = Tracing(create_app(self._routes, config, is_on_loopback), self._note)
-        self._watch, self._client_timeout_s = ConnectionWatch(), parse_duration_s(config.client_timeout)
-        self._linger_s, self._deadline = self._client_timeout_s, math.inf
+        self._frontend = frontend
+        self._parent = parent
+        self._routes = Routes(frontend, config, serving, counters)
+        self._tracing = TracingMiddleware(create_app(self._routes, config, is_on_loopback), self._on_request_done)
+        self._watch = ConnectionWatch()
+        self._client_timeout_s = parse_duration_s(config.client_timeout)
+        # A drain lowers these:
+        self._linger_s = self._client_timeout_s  # for which an idle connection is kept
+        self._deadline = math.inf  # when unfinished requests get an error
         self._settled_at = math.inf  # by when all that was accepted shows among the connections
         settings = uvicorn.Config(
             self._tracing,
@@ -72,7 +81,7 @@ class Server(uvicorn.Server):
         self._frontend.cores.attach()
         await super().startup(sockets=[])
         self._acceptors = [Acceptor(each, self._make_protocol, self.config.ssl) for each in sockets or ()]
-        threading.Thread(target=self._pass_on, args=(asyncio.get_running_loop(),), daemon=True).start()
+        threading.Thread(target=self._forward_instructions, args=(asyncio.get_running_loop(),), daemon=True).start()
         calm_the_collector()
         self._parent.ready(Ready())
 
@@ -81,9 +90,11 @@ class Server(uvicorn.Server):
         await super().shutdown()
 
     async def on_tick(self, counter: int) -> bool:
+        """Returns whether to exit."""
         self._parent.turned()
-        now, connections = time.monotonic(), self.server_state.connections
-        if now > self._settled_at and (not connections or now > self._deadline + _LAST_WORDS_S):
+        now = time.monotonic()
+        connections = self.server_state.connections
+        if now > self._settled_at and (not connections or now > self._deadline + _ERROR_FLUSH_S):
             return True
         if now > self._deadline:
             self._frontend.close("the server is shutting down")
@@ -99,11 +110,12 @@ class Server(uvicorn.Server):
         for acceptor in self._acceptors:
             acceptor.close()
 
-    def _pass_on(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _forward_instructions(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:
-            loop.call_soon_threadsafe(self._follow, self._parent.instructions.get())
+            instruction = self._parent.instructions.get()
+            loop.call_soon_threadsafe(self._handle, instruction)
 
-    def _follow(self, instruction: Instruction) -> None:
+    def _handle(self, instruction: Instruction) -> None:
         match instruction:
             case Serving():
                 self._routes.configure(instruction)
@@ -112,9 +124,10 @@ class Server(uvicorn.Server):
                 self._linger_s = min(self._linger_s, linger_s)
                 self._deadline = min(self._deadline, time.monotonic() + grace_s)
                 self._tracing.is_closing = True
-                self._settled_at = min(self._settled_at, time.monotonic() + (_HANDSHAKE_S if self.config.ssl else 0.1))
+                settling_s = _HANDSHAKE_S if self.config.ssl else _CONNECT_S
+                self._settled_at = min(self._settled_at, time.monotonic() + settling_s)
 
-    def _note(self, trace: Trace) -> None:
+    def _on_request_done(self, trace: RequestTrace) -> None:
         if trace.generates:
             self._routes.metrics.count_response(trace)
         if self._routes.serving.log_requests and not (trace.path in _PROBES and trace.status == 200):
@@ -122,7 +135,7 @@ class Server(uvicorn.Server):
 
 
 def _import_transformers_without_torch() -> None:
-    """It only reads a tokenizer here. If it finds torch, it takes seconds longer to do so."""
+    """Hides torch while transformers is imported, which saves seconds. Only a tokenizer is needed here."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     sys.modules["torch"] = None  # type: ignore[assignment]
     import_quickly("transformers")
@@ -138,11 +151,12 @@ def main(launch: Launch, parent: Parent) -> None:
         _import_transformers_without_torch()
     tokenizer = Tokenizer(config.model, launch.folder)
     with parent.waiting():  # for a core, which is watched on its own
-        frontend = Frontend(config, tokenizer, launch.wire, launch.name, launch.resumes)
+        frontend = AsyncFrontend(config, tokenizer, launch.wire, launch.name, waits_for_replacement=launch.resumes)
     settings = ServerConfig.model_validate_json(launch.server_json)
-    board = SharedCounters(f"{shared_folder(launch.wire, launch.name)}/board", launch.rank, settings.api_servers)
+    counters_path = f"{shared_folder(launch.wire, launch.name)}/counters"
+    counters = SharedCounters(counters_path, row=launch.rank, rows=settings.api_servers)
     listener = socket.socket(fileno=launch.listener_fd)
     is_on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    sys.setswitchinterval(_THREAD_TURN_S)
-    Server(frontend, settings, launch.serving, board, parent, is_on_loopback).run([listener])
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    ApiServer(frontend, settings, launch.serving, counters, parent, is_on_loopback).run([listener])
     parent.beat()  # with the last requests' log entries

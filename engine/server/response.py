@@ -1,4 +1,4 @@
-"""Sends an answer over HTTP at the pace of its client, and aborts it when the client leaves."""
+"""Sends a response at the pace of its client, and aborts its generations when the client leaves."""
 
 import asyncio
 import functools
@@ -11,15 +11,16 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tune.engine.errors import EngineError, RequestError
+from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.outputs.generation import Generation
-from tune.engine.frontend.streams import Frontend
 from tune.engine.protocol import Json
 from tune.engine.server.http.json_pieces import PIECE_BYTES, json_parts, pieces
-from tune.engine.server.limits.admission import Ticket
+from tune.engine.server.limits.admission import Reservation
 from tune.engine.server.metrics import Metrics
-from tune.engine.server.openai.answers import Answer, error_json
-from tune.engine.server.openai.embeddings import EmbeddingAnswer
-from tune.engine.server.trace import CLIENT_LEFT, Trace
+from tune.engine.server.openai.embeddings import EmbeddingResponseBuilder
+from tune.engine.server.openai.errors import describe_failure
+from tune.engine.server.openai.response_builders import ResponseBuilder
+from tune.engine.server.trace import CLIENT_LEFT, RequestTrace
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -29,21 +30,16 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def describe_failure(error: RequestError | EngineError) -> tuple[Json, int]:
-    if isinstance(error, RequestError):
-        return error_json(400, str(error), error.field), 400
-    return error_json(503, str(error)), 503
-
-
 def _events(chunks: Iterable[Json]) -> Iterator[bytes]:
+    """Frames chunks as server-sent events."""
     for chunk in chunks:
         yield b"data: "
         yield from json_parts(chunk)
         yield b"\n\n"
 
 
-class Turns:
-    """Long answers take turns, so that a pass of the event loop writes one piece however many there are."""
+class WriteThrottle:
+    """Makes long responses take turns, so that a pass of the event loop writes one piece however many there are."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
@@ -54,41 +50,45 @@ class Turns:
 
 
 class _PacedResponse(Response):
-    """Closes its ticket in the end. Starlette's own responses notice a disconnect only while streaming, if at all."""
+    """A response that is written in pieces, watches for its client to leave, and then closes its reservation.
 
-    def __init__(self, ticket: Ticket, turns: Turns) -> None:
+    Starlette's own responses notice a disconnect only while streaming, if at all.
+    """
+
+    def __init__(self, reservation: Reservation, throttle: WriteThrottle) -> None:
         super().__init__()
-        self._ticket = ticket
-        self._turns = turns
+        self._reservation = reservation
+        self._throttle = throttle
         self._abandoned = False
-        self._bytes_in_turn = 0
+        self._bytes_since_wait = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(scope["trace"], receive))
+        watcher = asyncio.create_task(self._watch_for_disconnect(scope["trace"], receive))
         try:
             await self._respond(scope["trace"], send)
         except (RequestError, EngineError) as error:
             await json_response(*describe_failure(error))(scope, receive, send)
         finally:
             watcher.cancel()
-            self._ticket.close()
+            self._reservation.close()
 
-    async def _respond(self, trace: Trace, send: Send) -> None:
+    async def _respond(self, trace: RequestTrace, send: Send) -> None:
         raise NotImplementedError
 
     def _abandon(self) -> None:
         self._abandoned = True
 
-    async def _watch(self, trace: Trace, receive: Receive) -> None:
+    async def _watch_for_disconnect(self, trace: RequestTrace, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         trace.status = CLIENT_LEFT
         self._abandon()
 
     async def _send_whole(self, content: Json, send: Send) -> None:
-        """A short answer says its length, and a long one is sent in chunks."""
+        """Sends one JSON document: a short one with its length, and a long one with chunked encoding."""
         rest = pieces(json_parts(content))
-        if len(first := next(rest)) < PIECE_BYTES:
+        first = next(rest)
+        if len(first) < PIECE_BYTES:
             headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(first))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": first})
@@ -103,66 +103,73 @@ class _PacedResponse(Response):
                 return
             if piece:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
-            self._bytes_in_turn += len(piece)
-            if self._bytes_in_turn >= PIECE_BYTES:
-                self._bytes_in_turn = 0
-                await self._turns.wait()
+            self._bytes_since_wait += len(piece)
+            if self._bytes_since_wait >= PIECE_BYTES:
+                self._bytes_since_wait = 0
+                await self._throttle.wait()
 
 
 class JsonResponse(_PacedResponse):
-    """For content that may be large."""
+    """A response whose content is ready, but may be large."""
 
-    def __init__(self, content: Json, ticket: Ticket, turns: Turns) -> None:
-        super().__init__(ticket, turns)
+    def __init__(self, content: Json, reservation: Reservation, throttle: WriteThrottle) -> None:
+        super().__init__(reservation, throttle)
         self._content = content
 
-    async def _respond(self, trace: Trace, send: Send) -> None:
+    async def _respond(self, trace: RequestTrace, send: Send) -> None:
         await self._send_whole(self._content, send)
 
 
 class GenerationResponse(_PacedResponse):
+    """A response that runs a request's generations, and sends their output as a stream or at the end."""
+
     def __init__(
-        self, frontend: Frontend, answer: Answer | EmbeddingAnswer, metrics: Metrics, ticket: Ticket, turns: Turns
+        self,
+        frontend: AsyncFrontend,
+        builder: ResponseBuilder | EmbeddingResponseBuilder,
+        metrics: Metrics,
+        reservation: Reservation,
+        throttle: WriteThrottle,
     ) -> None:
-        super().__init__(ticket, turns)
+        super().__init__(reservation, throttle)
         self._frontend = frontend
-        self._answer = answer
+        self._builder = builder
         self._metrics = metrics
 
-    async def _respond(self, trace: Trace, send: Send) -> None:
+    async def _respond(self, trace: RequestTrace, send: Send) -> None:
         try:
-            if isinstance(self._answer, Answer) and self._answer.streamed:
-                await self._stream(self._answer, trace, send)
+            if isinstance(self._builder, ResponseBuilder) and self._builder.streamed:
+                await self._stream(self._builder, trace, send)
             else:
                 await self._collect(trace, send)
         finally:
-            for generation in self._answer.generations:
+            for generation in self._builder.generations:
                 self._metrics.count_ending(generation)
 
     def _abandon(self) -> None:
         super()._abandon()
-        for generation in self._answer.generations:
+        for generation in self._builder.generations:
             self._frontend.abort(generation)
 
-    async def _run(self, trace: Trace) -> AsyncGenerator[Generation, None]:
-        """The answers to a prompt leave the queue's count once all of them have ended."""
-        generations = self._answer.generations
+    async def _run(self, trace: RequestTrace) -> AsyncGenerator[Generation, None]:
+        """Yields each generation when it changes. A finished one gives back its choices' room in the queue."""
+        generations = self._builder.generations
         unfinished = sum(len(each.choices) for each in generations)
         on_tokens = functools.partial(self._metrics.count_tokens, trace)
         async with aclosing(self._frontend.run(generations, on_tokens)) as changes:
             async for generation in changes:
                 if generation.finished:
                     unfinished -= len(generation.choices)
-                    self._ticket.set_open_answers(max(unfinished, 1))
+                    self._reservation.set_open_choices(max(unfinished, 1))  # one stays until the response is sent
                 yield generation
 
-    async def _collect(self, trace: Trace, send: Send) -> None:
+    async def _collect(self, trace: RequestTrace, send: Send) -> None:
         async for _ in self._run(trace):
             pass
-        await self._send_whole({} if self._abandoned else self._answer.whole(), send)
+        await self._send_whole({} if self._abandoned else self._builder.whole(), send)
 
-    async def _stream(self, answer: Answer, trace: Trace, send: Send) -> None:
-        """The status waits for the first tokens, since the core may yet refuse a grammar."""
+    async def _stream(self, builder: ResponseBuilder, trace: RequestTrace, send: Send) -> None:
+        """Sends server-sent events. The status waits for the first tokens, as the core may yet refuse a grammar."""
         started = False
         try:
             async with aclosing(self._run(trace)) as changes:
@@ -171,8 +178,8 @@ class GenerationResponse(_PacedResponse):
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                         started = True
                     if not self._abandoned:
-                        await self._send_pieces(pieces(_events(answer.chunks(generation))), send)
-            last = answer.last_chunks()
+                        await self._send_pieces(pieces(_events(builder.chunks(generation))), send)
+            last = builder.last_chunks()
         except (RequestError, EngineError) as error:
             if not started:
                 raise

@@ -10,21 +10,21 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-CLIENT_LEFT = 499
+CLIENT_LEFT = 499  # nginx's status for it
 _CUT_BY_SHUTDOWN = 503
 _GIVEN_ID = re.compile(rb"[\w.:-]{1,128}")
 
 
-@dataclass
-class Trace:
-    """Holds no text of the prompt or the answer."""
+@dataclass(kw_only=True)
+class RequestTrace:
+    """The status, the timings and the token counts of one HTTP request. It holds no text of a prompt or an output."""
 
     request_id: str
     method: str
     path: str
-    arrived: float = field(default_factory=time.monotonic)
+    arrived_at: float = field(default_factory=time.monotonic)
     status: int | None = None  # a stream that breaks off has that of its error
-    generates: bool = False
+    generates: bool = False  # it is for the engine, and so counts in the metrics
     prompt_tokens: int = 0
     completion_tokens: int = 0
     ttft_s: float | None = None
@@ -32,9 +32,10 @@ class Trace:
     itl_sum_s: float = 0.0
     itl_tokens: int = 0
     e2e_s: float = 0.0
-    latest: dict[str, float] = field(default_factory=dict)  # when each of the core's requests last got tokens
+    last_token_at: dict[str, float] = field(default_factory=dict)  # when each of the core's requests last got tokens
 
     def exceeds(self, limits_s: Mapping[str, float]) -> bool:
+        """Whether any latency is over its limit. `limits_s` goes by the names of the SLOs' metrics."""
         figures_s = {
             "ttft": self.e2e_s if self.ttft_s is None else self.ttft_s,
             "itl": self.longest_itl_s,
@@ -52,23 +53,26 @@ class Trace:
         return entry
 
 
-class Tracing:
-    """Gives each request a Trace, as scope["trace"], and its id, as the header X-Request-Id."""
+class TracingMiddleware:
+    """ASGI middleware that gives each request a trace, as scope["trace"], and an id, as the header X-Request-Id."""
 
-    def __init__(self, app: ASGIApp, on_done: Callable[[Trace], None]) -> None:
+    def __init__(self, app: ASGIApp, on_done: Callable[[RequestTrace], None]) -> None:
         self.is_closing = False  # tells clients not to use their connection again
-        self._app, self._on_done = app, on_done
+        self._app = app
+        self._on_done = on_done
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
         request_id = given.decode() if _GIVEN_ID.fullmatch(given) else secrets.token_hex(8)
-        trace = scope["trace"] = Trace(request_id, scope["method"], scope["path"])
+        trace = RequestTrace(request_id=request_id, method=scope["method"], path=scope["path"])
+        scope["trace"] = trace
 
         async def send_traced(message: Message) -> None:
             if message["type"] == "http.response.start":
                 trace.status = trace.status or message["status"]
-                added = [(b"x-request-id", request_id.encode()), *[(b"connection", b"close")] * self.is_closing]
-                message["headers"] = [*message["headers"], *added]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                if self.is_closing:
+                    message["headers"].append((b"connection", b"close"))
             await send(message)
 
         try:
@@ -80,5 +84,5 @@ class Tracing:
             trace.status = 500
             raise
         finally:
-            trace.e2e_s = time.monotonic() - trace.arrived
+            trace.e2e_s = time.monotonic() - trace.arrived_at
             self._on_done(trace)

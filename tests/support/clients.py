@@ -16,8 +16,9 @@ def long_request(tokens, **fields):
 
 
 def send_raw(url, body, receive_buffer=None):
-    """Returns the connection, from which nothing has been read."""
-    connection, text = socket.socket(), json.dumps(body)
+    """Sends a completion request, and returns its connection with nothing read from it."""
+    connection = socket.socket()
+    text = json.dumps(body)
     if receive_buffer:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
     connection.connect(("127.0.0.1", httpx.URL(url).port))
@@ -28,6 +29,7 @@ def send_raw(url, body, receive_buffer=None):
 
 
 def events_of(response):
+    """Yields the JSON of each server-sent event."""
     response.raise_for_status()
     unread = b""
     for piece in response.iter_bytes():
@@ -53,6 +55,7 @@ def texts_of(events):
 
 
 def answer(client, body):
+    """Returns each choice's text, whether the body asks for a stream or not."""
     if not body.get("stream"):
         return texts_of([client.post("/v1/completions", json=body).json()])
     with client.stream("POST", "/v1/completions", json=body) as response:
@@ -62,7 +65,9 @@ def answer(client, body):
 @contextmanager
 def steady_load(url, bodies, clients=4):
     """Yields a growing list of each body's index with its texts or its failure. Connections are kept alive."""
-    outcomes, stopping, numbers = [], threading.Event(), itertools.count()
+    outcomes = []
+    stopping = threading.Event()
+    numbers = itertools.count()
 
     def run():
         with httpx.Client(base_url=url, timeout=120) as client:

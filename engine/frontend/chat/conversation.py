@@ -5,68 +5,84 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from tune.engine.errors import RequestError
-from tune.engine.frontend.params.validation import Checked, Part
+from tune.engine.frontend.params.validation import RequestModel, StrictModel
 
 MAX_TOOLS = 512
 MAX_MESSAGES = 8192
+_TEXT_PART_TYPES = ("text", "refusal")  # such a part has its text under the name of its type
 
 
 def _text_of(content: object) -> object:
+    """Returns a message's content as one string, if it is null or a list of text parts."""
+    if content is None:
+        return ""
     if not isinstance(content, list):
-        return "" if content is None else content
-    texts = [
-        part.get(kind) if isinstance(part, dict) and (kind := part.get("type")) in ("text", "refusal") else None
-        for part in content
-    ]
+        return content
     for part in content:
-        if isinstance(part, dict) and (kind := part.get("type", "text")) not in ("text", "refusal"):
-            raise ValueError(f"a part of type {kind!r:.40} is not supported; this server takes only text")
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("expected a string or a list of text parts")
-    return "\n".join(map(str, texts))
+        if isinstance(part, dict) and part.get("type", "text") not in _TEXT_PART_TYPES:
+            raise ValueError(f"a part of type {part['type']!r:.40} is not supported; this server takes only text")
+    texts = []
+    for part in content:
+        text = part.get(part["type"]) if isinstance(part, dict) and "type" in part else None
+        if not isinstance(text, str):
+            raise ValueError("expected a string or a list of text parts")
+        texts.append(text)
+    return "\n".join(texts)
 
 
-class _Open(Part):
-    """Clients send back the messages that they received, with whatever their library added."""
+class _LenientModel(StrictModel):
+    """A record that keeps unknown fields. Clients send messages back with whatever their library added."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class CalledFunction(_Open):
+class CalledFunction(_LenientModel):
+    """The function and the arguments of a tool call."""
+
     name: str
     arguments: Any = None
 
 
-class ToolCall(_Open):
+class ToolCall(_LenientModel):
+    """A call that the assistant made in an earlier turn."""
+
     function: CalledFunction
 
 
-class Message(_Open):
+class Message(_LenientModel):
+    """One turn of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_text_of)] = ""
     tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
-        """Other fields are let through, so a misspelt one would be answered as an empty turn."""
+        """Unknown fields pass, so a misspelt `content` would otherwise be answered as an empty turn."""
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs the field content")
         return self
 
 
-class Function(Part):
+class Function(StrictModel):
+    """A function that the model may call. With `strict`, its arguments are held to `parameters`."""
+
     name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Part):
+class Tool(StrictModel):
+    """An entry of a request's `tools`."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
-class Conversation(Checked):
+class Conversation(RequestModel):
+    """A chat prompt: the messages, the tools, and which of those the model may or must call."""
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Any = None
@@ -82,10 +98,12 @@ class Conversation(Checked):
 
     @property
     def one_call(self) -> bool:
+        """Whether the reply may hold at most one call."""
         return not self.parallel_tool_calls or (isinstance(self.tool_choice, dict) and "function" in self.tool_choice)
 
     @property
     def callable_functions(self) -> list[Function]:
+        """The functions that `tool_choice` allows."""
         functions = [tool.function for tool in self.tools or ()]
         match self.tool_choice:
             case None | "auto" | "required":

@@ -9,11 +9,11 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, RequestError
 from tune.engine.frontend.chat.conversation import Conversation
 from tune.engine.frontend.chat.template import ReplyFormat
-from tune.engine.frontend.inputs.guidance import grammar_for
-from tune.engine.frontend.inputs.prompt_reader import Keep, PromptReader
+from tune.engine.frontend.inputs.prompt_tokenizer import PromptTokenizer, TokenizedPrompt, Truncation
+from tune.engine.frontend.inputs.structured_output import grammar_for
 from tune.engine.frontend.outputs.beam_search import BeamSearch
-from tune.engine.frontend.outputs.embedding import Embedding, PoolingParams
-from tune.engine.frontend.outputs.generation import Generation, Task
+from tune.engine.frontend.outputs.embedding import EmbeddingGeneration, PoolingParams
+from tune.engine.frontend.outputs.generation import Generation, ProcessedInput
 from tune.engine.frontend.params.sampling_params import SamplingParams
 from tune.engine.frontend.text.stop_strings import StopStrings
 from tune.engine.frontend.text.tokenizer import Tokenizer
@@ -23,23 +23,28 @@ from tune.engine.protocol import Adapter, EngineInfo, Grammar, LogitsRules, NewR
 # conversation, and maybe `cache_salt`.
 Prompt = str | Sequence[int] | Conversation | Mapping[str, Any]
 
-_GREEDY_BELOW = 1e-5
+_GREEDY_BELOW = 1e-5  # a lower temperature counts as 0, as in vLLM
+# The settings whose defaults come from generation_config.json, with the values that change nothing.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-class _Guide(NamedTuple):
-    """What steers and ends an answer. Plain prompts with the same params share one."""
+class _Constraints(NamedTuple):
+    """What limits an output's tokens, and what ends it. A request's plain prompts share one."""
 
     rules: LogitsRules | None
-    blamed_field: str  # if the rules cannot be followed
+    rules_field: str  # to name in the error, if the rules cannot be followed
     stop_token_ids: frozenset[int]
     stops: StopStrings
 
 
 class InputProcessor:
+    """Turns a prompt and its params into a Generation that is ready to start, or raises RequestError."""
+
     def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer) -> None:
-        self._config, self._info, self._tokenizer = config, info, tokenizer
-        self.reader = PromptReader(info, tokenizer)
+        self.info = info
+        self._config = config
+        self._tokenizer = tokenizer
+        self.prompt_tokenizer = PromptTokenizer(info, tokenizer)
         declared = {name: value for name, value in tokenizer.generation_config.items() if value is not None}
         try:
             self._defaults = SamplingParams(
@@ -58,47 +63,59 @@ class InputProcessor:
         params: SamplingParams,
         adapter: Adapter | None = None,
         *,
-        answer_field: str = "structured_outputs",
-        longest_default: Callable[[int], int] | None = None,
+        structured_field: str = "structured_outputs",
+        default_max_tokens: Callable[[int], int] | None = None,
         group: str | None = None,
     ) -> Iterator[Generation]:
-        """`answer_field` is the name under which the caller gave `params.structured_outputs`.
+        """Yields a generation for each prompt, one at a time, so that the caller can stop when they cost too much.
 
-        `longest_default` bounds an answer that has no max_tokens, given the length of its prompt.
+        `structured_field` is the name under which the caller gave `params.structured_outputs`.
+        `default_max_tokens` bounds an output that has no max_tokens, given the length of its prompt.
         """
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params", f"expected SamplingParams, got {type(params).__name__}")
-        if not self._info.generates:
+        if not self.info.generates:
             raise RequestError("model", "only embeds; use /v1/embeddings or LLM.embed")
         params = params.model_copy()  # the caller may go on to change its own
-        plain_guide = functools.cache(lambda: self._guide(params, answer_field, None))
+        plain_constraints = functools.cache(lambda: self._constraints(params, structured_field, None))
         for given in prompts:
             prompt, own = _unpack(given, params)
             field = "messages" if isinstance(prompt, Conversation) else "prompt"
-            text, token_ids, reply = self._read_for_answer(prompt, own, field)
-            max_tokens = self._fit(field, len(token_ids), own, longest_default)
-            guide = self._guide(own, answer_field, (prompt, reply)) if reply else plain_guide()
+            tokenized = self._tokenize(prompt, own, field)
+            prompt_len = len(tokenized.token_ids)
+            max_tokens = self._max_tokens(field, prompt_len, own, default_max_tokens)
+            if tokenized.reply:
+                constraints = self._constraints(own, structured_field, (prompt, tokenized.reply))
+            else:
+                constraints = plain_constraints()
             if own.use_beam_search and max_tokens == 0:
                 raise RequestError("max_tokens", "cannot be combined with beam search")
             request = NewRequest(
                 request_id=secrets.token_hex(12),
-                prompt_token_ids=self.reader.token_ids(field, token_ids),
+                prompt_token_ids=self.prompt_tokenizer.checked_ids(field, tokenized.token_ids),
                 max_tokens=max_tokens,
                 sampling=self._sampling(own),
-                stop_token_ids=guide.stop_token_ids,
+                stop_token_ids=constraints.stop_token_ids,
                 priority=self._priority(own),
                 cache_salt=own.cache_salt,
-                rules=guide.rules,
+                rules=constraints.rules,
                 adapter=adapter,
                 group=group,
             )
-            shareable = self._config.cache.prefix_caching and len(token_ids) > self._info.block_size
-            first_alone = shareable or own.num_prompt_logprobs is not None
-            task = Task(request, own, text, reply, guide.blamed_field, first_alone, guide.stops)
+            can_be_cached = self._config.cache.prefix_caching and prompt_len > self.info.block_size
+            processed = ProcessedInput(
+                request=request,
+                params=own,
+                text=tokenized.text,
+                reply=tokenized.reply,
+                rules_field=constraints.rules_field,
+                first_alone=can_be_cached or own.num_prompt_logprobs is not None,
+                stops=constraints.stops,
+            )
             if own.use_beam_search:
-                yield BeamSearch(task, self._tokenizer, self._info.vocab_size)
+                yield BeamSearch(processed, self._tokenizer, self.info.vocab_size)
             else:
-                yield Generation(task, self._tokenizer)
+                yield Generation(processed, self._tokenizer)
 
     def prepare_embedding(
         self,
@@ -108,10 +125,11 @@ class InputProcessor:
         *,
         field: str = "prompt",
         group: str | None = None,
-    ) -> Embedding:
+    ) -> EmbeddingGeneration:
         if not isinstance(wanted, PoolingParams):
             raise RequestError("pooling_params", f"expected PoolingParams, got {type(wanted).__name__}")
-        info, pooling = self._info, self._info.pooling
+        info = self.info
+        pooling = info.pooling
         if (wanted.dimensions or 0) > info.width:
             raise RequestError("dimensions", f"this model's embeddings have only {info.width}")
         prompt, params = _unpack(prompt, SamplingParams(**wanted.model_dump(exclude={"dimensions"})))
@@ -120,50 +138,58 @@ class InputProcessor:
             prompt = prompt.lower() if pooling.lowers_case else prompt
         elif isinstance(prompt, Conversation):
             field = "messages"
-        keep = self._kept(params, max_tokens=0, side="start")
-        read = self.reader.read(prompt, params, field, keep=keep)
-        token_ids = self.reader.token_ids(field, read.token_ids)
-        if keep and len(token_ids) > keep.num_tokens:
-            is_framed = read.text is not None and wanted.add_special_tokens
-            token_ids = self._tokenizer.shortened(token_ids, keep.num_tokens, is_framed)
-        if not 0 < len(token_ids) <= info.max_model_len:
-            too_long = (
-                f"{len(token_ids)} tokens are more than the {info.max_model_len} that fit; see truncate_prompt_tokens"
+        truncation = self._truncation(params, max_tokens=0, side="start")
+        tokenized = self.prompt_tokenizer.tokenize(prompt, params, field, truncation=truncation)
+        token_ids = self.prompt_tokenizer.checked_ids(field, tokenized.token_ids)
+        if truncation and len(token_ids) > truncation.num_tokens:
+            has_special_tokens = tokenized.text is not None and wanted.add_special_tokens
+            token_ids = self._tokenizer.truncated(token_ids, truncation.num_tokens, has_special_tokens)
+        if not token_ids:
+            raise RequestError(field, "is empty")
+        if len(token_ids) > info.max_model_len:
+            raise RequestError(
+                field,
+                f"{len(token_ids)} tokens are more than the {info.max_model_len} that fit; see truncate_prompt_tokens",
             )
-            raise RequestError(field, too_long if token_ids else "is empty")
         request = NewRequest(
-            secrets.token_hex(12),
-            token_ids,
-            0,
+            request_id=secrets.token_hex(12),
+            prompt_token_ids=token_ids,
+            max_tokens=0,
             priority=self._priority(params),
             cache_salt=params.cache_salt,
             adapter=adapter,
             embeds=True,
             group=group,
         )
-        task = Task(request, params, None, read.reply, "model")
-        return Embedding(task, self._tokenizer, wanted.dimensions, pooling, info.width)
+        processed = ProcessedInput(
+            request=request, params=params, text=None, reply=tokenized.reply, rules_field="model"
+        )
+        return EmbeddingGeneration(processed, self._tokenizer, wanted.dimensions, pooling, info.width)
 
-    def _read_for_answer(
-        self, prompt: Any, params: SamplingParams, field: str
-    ) -> tuple[str | None, Sequence[int], ReplyFormat | None]:
-        """A prompt that is cut has no text."""
-        keep = self._kept(params, params.max_completion_tokens or params.max_tokens, side="end")
-        read = self.reader.read(prompt, params, field, keep=keep)
-        if keep and len(read.token_ids) > keep.num_tokens:
-            return None, read.token_ids[-keep.num_tokens :], read.reply
-        return read.text, read.token_ids, read.reply
+    def _tokenize(self, prompt: Any, params: SamplingParams, field: str) -> TokenizedPrompt:
+        """Tokenizes a prompt to continue. If it is truncated, its end is kept and its text is dropped."""
+        truncation = self._truncation(params, params.max_completion_tokens or params.max_tokens, side="end")
+        tokenized = self.prompt_tokenizer.tokenize(prompt, params, field, truncation=truncation)
+        if truncation and len(tokenized.token_ids) > truncation.num_tokens:
+            return TokenizedPrompt(tokenized.token_ids[-truncation.num_tokens :], text=None, reply=tokenized.reply)
+        return tokenized
 
-    def _guide(
-        self, params: SamplingParams, answer_field: str, turn: tuple[Conversation, ReplyFormat] | None
-    ) -> _Guide:
-        grammar, grammar_field = grammar_for(params.structured_outputs, answer_field, turn, self._tokenizer)
+    def _constraints(
+        self, params: SamplingParams, structured_field: str, chat: tuple[Conversation, ReplyFormat] | None
+    ) -> _Constraints:
+        grammar, grammar_field = grammar_for(params.structured_outputs, structured_field, chat, self._tokenizer)
         if params.use_beam_search and grammar:
             raise RequestError("tools", "cannot be combined with beam search")
-        stop_ids = frozenset(self.reader.token_ids("stop_token_ids", params.stop_token_ids or ()))
-        return _Guide(
+        if grammar:
+            rules_field = grammar_field
+        elif params.allowed_token_ids:
+            rules_field = "allowed_token_ids"
+        else:
+            rules_field = "bad_words"
+        stop_ids = frozenset(self.prompt_tokenizer.checked_ids("stop_token_ids", params.stop_token_ids or ()))
+        return _Constraints(
             rules=None if params.use_beam_search else self._rules(params, grammar),
-            blamed_field=grammar_field if grammar else "allowed_token_ids" if params.allowed_token_ids else "bad_words",
+            rules_field=rules_field,
             stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self._tokenizer.eos_ids,
             stops=StopStrings(params.stop or ()),
         )
@@ -173,28 +199,37 @@ class InputProcessor:
             raise RequestError("priority", "needs an engine with scheduler.policy=priority")
         return params.priority
 
-    def _kept(self, params: SamplingParams, max_tokens: int | None, side: Literal["start", "end"]) -> Keep | None:
-        if not (asked := params.truncate_prompt_tokens):
+    def _truncation(
+        self, params: SamplingParams, max_tokens: int | None, side: Literal["start", "end"]
+    ) -> Truncation | None:
+        asked = params.truncate_prompt_tokens
+        if not asked:
             return None
-        room = max(1, self._info.max_model_len - (1 if max_tokens is None else max_tokens))
-        return Keep(asked if asked > 0 else room, side)
+        if asked > 0:
+            return Truncation(asked, side)
+        # -1 keeps all that fits beside the output.
+        output_len = 1 if max_tokens is None else max_tokens
+        return Truncation(max(1, self.info.max_model_len - output_len), side)
 
-    def _fit(
-        self, field: str, prompt_len: int, params: SamplingParams, longest_default: Callable[[int], int] | None
+    def _max_tokens(
+        self, field: str, prompt_len: int, params: SamplingParams, default_max_tokens: Callable[[int], int] | None
     ) -> int:
+        """Returns the most tokens that may follow the prompt. Refuses a request that does not fit."""
         max_tokens = params.max_completion_tokens or params.max_tokens
-        info, limit = self._info, self._info.max_model_len
+        info = self.info
+        limit = info.max_model_len
         bound = "KV cache" if info.groups.blocks_for(limit + 1, info.block_size) > info.num_blocks else "context"
         if prompt_len == 0:
             raise RequestError(field, "is empty")
-        if prompt_len + (max_tokens != 0) > limit:
+        min_output_len = 0 if max_tokens == 0 else 1
+        if prompt_len + min_output_len > limit:
             raise RequestError(
                 field, f"{prompt_len} tokens leave no room for an answer in the {bound} of {limit} tokens"
             )
         if max_tokens is None:
             max_tokens = min(limit - prompt_len, self._defaults.max_tokens or limit)
-            if longest_default:
-                max_tokens = min(max_tokens, longest_default(prompt_len))
+            if default_max_tokens:
+                max_tokens = min(max_tokens, default_max_tokens(prompt_len))
         if prompt_len + max_tokens > limit:
             raise RequestError(
                 "max_completion_tokens" if params.max_completion_tokens else "max_tokens",
@@ -208,37 +243,38 @@ class InputProcessor:
         return max_tokens
 
     def _setting(self, params: SamplingParams, name: str) -> Any:
+        """Returns the request's own value, or else the model's default."""
         return getattr(self._defaults if getattr(params, name) is None else params, name)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
-        size = self._info.vocab_size
-        temperature, top_k = self._setting(params, "temperature"), self._setting(params, "top_k")
-        logprobs, prompt_logprobs = (
-            top and min(top, size) for top in (params.num_logprobs, params.num_prompt_logprobs)
-        )
+        size = self.info.vocab_size
+        temperature = self._setting(params, "temperature")
+        top_k = self._setting(params, "top_k")
         return Sampling(
             temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
             top_k=top_k if 0 < top_k < size else 0,
             top_p=self._setting(params, "top_p"),
             min_p=self._setting(params, "min_p"),
             seed=secrets.randbits(64) if params.seed is None else params.seed,
-            logprobs=logprobs,
-            prompt_logprobs=prompt_logprobs,
+            logprobs=None if params.num_logprobs is None else min(params.num_logprobs, size),
+            prompt_logprobs=None if params.num_prompt_logprobs is None else min(params.num_prompt_logprobs, size),
         )
 
     def _rules(self, params: SamplingParams, grammar: Grammar | None) -> LogitsRules | None:
-        self.reader.token_ids("logit_bias", params.logit_bias or ())
+        self.prompt_tokenizer.checked_ids("logit_bias", params.logit_bias or ())
         # A word is spelt with other tokens at the start of a text than after a space.
         spellings = {form for word in params.bad_words or () for form in (word, word.lstrip(), " " + word.lstrip())}
         banned = [self._tokenizer.encode(text, "bad_words", add_special_tokens=False) for text in sorted(spellings)]
+        allowed = None
+        if params.allowed_token_ids:
+            allowed = self.prompt_tokenizer.checked_ids("allowed_token_ids", params.allowed_token_ids)
         rules = LogitsRules(
             logit_bias=params.logit_bias or {},
             repetition_penalty=self._setting(params, "repetition_penalty"),
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
-            allowed_token_ids=params.allowed_token_ids
-            and self.reader.token_ids("allowed_token_ids", params.allowed_token_ids),
-            banned_sequences=[self.reader.token_ids("bad_words", tokens) for tokens in banned if tokens],
+            allowed_token_ids=allowed,
+            banned_sequences=[self.prompt_tokenizer.checked_ids("bad_words", tokens) for tokens in banned if tokens],
             min_tokens=params.min_tokens,
             grammar=grammar,
         )
@@ -246,6 +282,7 @@ class InputProcessor:
 
 
 def _unpack(prompt: Prompt, params: SamplingParams) -> tuple[Any, SamplingParams]:
+    """Returns the text, ids or Conversation of a prompt that is a mapping, and the params with its salt."""
     if not isinstance(prompt, Mapping):
         return prompt, params
     parts = dict(prompt)

@@ -10,29 +10,36 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tune.engine.frontend.outputs.generation import Generation, Task
+from tune.engine.frontend.outputs.generation import Generation, ProcessedInput
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import CoreRequest, NewTokens, Sampling, TokenScore
 
 
 class _Beam(NamedTuple):
+    """A candidate output, with the sum of its tokens' logprobs."""
+
     logprob: float
     token_ids: tuple[int, ...]
     scores: tuple[TokenScore, ...]
 
 
 class BeamSearch(Generation):
-    def __init__(self, task: Task, tokenizer: Tokenizer, vocab_size: int) -> None:
-        super().__init__(task, tokenizer)
-        self._width, self._stop_ids = task.params.n, task.request.stop_token_ids
+    """A generation whose choices are the `n` best beams. In each round, a beam is a request for one token."""
+
+    def __init__(self, processed: ProcessedInput, tokenizer: Tokenizer, vocab_size: int) -> None:
+        super().__init__(processed, tokenizer)
+        self._width = processed.params.n
+        self._stop_ids = processed.request.stop_token_ids
         enough = self._width + len(self._stop_ids)  # for a full set of beams to go on
-        self._fan_out = min(vocab_size, max(enough, task.params.num_logprobs or 0))
+        self._num_top_tokens = min(vocab_size, max(enough, processed.params.num_logprobs or 0))
         self._beams = [_Beam(0.0, (), ())]
         self._next_scores: dict[int, TokenScore] = {}
         self._ended: list[_Beam] = []
 
     def start(self) -> list[CoreRequest]:
-        request, orders = self.task.request, list[CoreRequest]()
+        """Returns the requests of the next round."""
+        request = self.task.request
+        messages: list[CoreRequest] = []
         self._in_core.update(range(len(self._beams)))
         for index, beam in enumerate(self._beams):
             prompt_logprobs = None if beam.token_ids else request.sampling.prompt_logprobs
@@ -41,12 +48,12 @@ class BeamSearch(Generation):
                 request_id=f"{self.id}-{index}",
                 prompt_token_ids=[*self.prompt_token_ids, *beam.token_ids],
                 max_tokens=1,
-                sampling=Sampling(logprobs=self._fan_out, prompt_logprobs=prompt_logprobs),
+                sampling=Sampling(logprobs=self._num_top_tokens, prompt_logprobs=prompt_logprobs),
             )
-            orders.append(asked)
-        return orders
+            messages.append(asked)
+        return messages
 
-    def _take(self, index: int, new: NewTokens, first: bool) -> list[CoreRequest]:
+    def _on_output(self, index: int, new: NewTokens, first: bool) -> list[CoreRequest]:
         assert new.scores
         self._in_core.remove(index)
         self._next_scores[index] = new.scores[0]
@@ -54,7 +61,7 @@ class BeamSearch(Generation):
             return []
         self._extend()
         settled = len(self._ended) == self._width and all(
-            self._merit(beam) <= self._merit(self._ended[-1]) for beam in self._beams
+            self._length_normalised(beam) <= self._length_normalised(self._ended[-1]) for beam in self._beams
         )
         if self._beams and not settled:
             return self.start()
@@ -63,31 +70,40 @@ class BeamSearch(Generation):
         return self.end("length")
 
     def _extend(self) -> None:
-        """A candidate that ends counts only if it is among the best; the best of the others go on."""
-        parents, self._beams = self._beams, []
+        """Adds a token to the beams. The best candidates that do not end become the next round's beams.
+
+        A candidate that ends is kept only if it is among the `width` best of its round.
+        """
+        parents = self._beams
+        self._beams = []
         candidates = heapq.merge(*(self._candidates(index, beam) for index, beam in enumerate(parents)))
-        for rank, (_, index, place) in enumerate(itertools.islice(candidates, self._width * (1 + len(self._stop_ids)))):
-            parent, found = parents[index], self._next_scores[index]
+        best = itertools.islice(candidates, self._width * (1 + len(self._stop_ids)))
+        for rank, (_, index, top_index) in enumerate(best):
+            parent = parents[index]
+            found = self._next_scores[index]
             is_last = len(parent.token_ids) + 1 >= self.task.request.max_tokens
-            if found.top_token_ids[place] not in self._stop_ids and not is_last:
-                self._beams.append(self._child(parent, found, place))
+            if found.top_token_ids[top_index] not in self._stop_ids and not is_last:
+                self._beams.append(self._child(parent, found, top_index))
             elif rank < self._width:
-                self._ended.append(self._child(parent, found, place))
+                self._ended.append(self._child(parent, found, top_index))
             elif is_last:
                 break
             if len(self._beams) == self._width:
                 break
-        self._ended = sorted(self._ended, key=self._merit, reverse=True)[: self._width]
+        self._ended = sorted(self._ended, key=self._length_normalised, reverse=True)[: self._width]
 
     def _candidates(self, index: int, beam: _Beam) -> Iterator[tuple[float, int, int]]:
-        """Yields the ways in which a beam can go on, the likeliest first."""
-        for place, logprob in enumerate(self._next_scores[index].top_logprobs):
-            yield -(beam.logprob + logprob), index, place
+        """Yields (-logprob, beam index, index among its top tokens) for each way on, the likeliest first."""
+        for top_index, logprob in enumerate(self._next_scores[index].top_logprobs):
+            yield -(beam.logprob + logprob), index, top_index
 
-    def _child(self, parent: _Beam, found: TokenScore, place: int) -> _Beam:
-        logprob, top = found.top_logprobs[place], self.task.params.num_logprobs or 0
-        score = TokenScore(logprob, place + 1, found.top_token_ids[:top], found.top_logprobs[:top])
-        return _Beam(parent.logprob + logprob, (*parent.token_ids, found.top_token_ids[place]), (*parent.scores, score))
+    def _child(self, parent: _Beam, found: TokenScore, top_index: int) -> _Beam:
+        logprob = found.top_logprobs[top_index]
+        top = self.task.params.num_logprobs or 0
+        score = TokenScore(logprob, top_index + 1, found.top_token_ids[:top], found.top_logprobs[:top])
+        return _Beam(
+            parent.logprob + logprob, (*parent.token_ids, found.top_token_ids[top_index]), (*parent.scores, score)
+        )
 
-    def _merit(self, beam: _Beam) -> float:
+    def _length_normalised(self, beam: _Beam) -> float:
         return float(beam.logprob / len(beam.token_ids) ** self.task.params.length_penalty)

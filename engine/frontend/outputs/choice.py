@@ -1,8 +1,8 @@
-"""One answer on its way to the caller: the only path from tokens to text, streamed or not."""
+"""One output of a request. This is the only path from tokens to text, streamed or not."""
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tune.engine.frontend.params.sampling_params import SamplingParams
 from tune.engine.frontend.text.detokenizer import Detokenizer
@@ -10,16 +10,23 @@ from tune.engine.frontend.text.stop_strings import START, StopStrings
 from tune.engine.protocol import FinishReason, PackedScores, TokenScore
 
 
-class Delta(NamedTuple):
+@dataclass(kw_only=True, slots=True)
+class ChoiceDelta:
+    """What a choice has gained since it was last read."""
+
     text: str
     token_ids: Sequence[int]
     scores: PackedScores  # empty unless logprobs are wanted
-    offsets: Sequence[int]  # where each token starts in the answer's whole text
-    first: bool
+    offsets: Sequence[int]  # where each token starts in the choice's whole text
+    first: bool  # of its choice's deltas
 
 
 class Choice:
-    """It keeps 16 bytes for a token, since a request may have millions: the pieces are the tokenizer's own strings."""
+    """One of a prompt's `n` outputs: its tokens, its text, and the search for stop strings in that text.
+
+    It takes 16 bytes for a token, since a request may have millions. Its pieces of text are references to strings that
+    the tokenizer has cached.
+    """
 
     def __init__(self, index: int, params: SamplingParams, detokenizer: Detokenizer, stops: StopStrings) -> None:
         self.index = index
@@ -61,9 +68,10 @@ class Choice:
                 self.finish_reason = reason
                 self._final_length = self._length
 
-    def take_delta(self) -> Delta | None:
+    def take_delta(self) -> ChoiceDelta | None:
         """Returns what has been added since the last call."""
-        piece, token = self._taken_pieces, self._taken_tokens
+        piece = self._taken_pieces
+        token = self._taken_tokens
         if piece == len(self._pieces):
             return None
         untaken = self._held + "".join(self._pieces[piece:])
@@ -72,8 +80,13 @@ class Choice:
         self._taken_pieces = len(self._pieces)
         self._taken_tokens = len(self.token_ids)
         self._taken_length = self._final_length
-        offsets = self._detokenizer.offsets[token:]
-        return Delta(untaken[:count], self.token_ids[token:], self.scores.since(token), offsets, first=piece == 0)
+        return ChoiceDelta(
+            text=untaken[:count],
+            token_ids=self.token_ids[token:],
+            scores=self.scores.since(token),
+            offsets=self._detokenizer.offsets[token:],
+            first=piece == 0,
+        )
 
     def _append(self, new: str) -> None:
         start = self._length

@@ -1,4 +1,4 @@
-"""One text's embedding, on its way to the caller."""
+"""The params and the output of a request for an embedding."""
 
 from typing import Annotated
 
@@ -8,15 +8,15 @@ from pydantic import Field
 
 from tune.engine.config.knobs import Whole
 from tune.engine.errors import EngineError
-from tune.engine.frontend.outputs.generation import Generation, Task
+from tune.engine.frontend.outputs.generation import Generation, ProcessedInput
 from tune.engine.frontend.outputs.results import EmbeddingOutput, EmbeddingRequestOutput
-from tune.engine.frontend.params.validation import Checked
+from tune.engine.frontend.params.validation import RequestModel
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import CoreRequest, NewTokens, Pooling
 
 
-class PoolingParams(Checked):
-    """The names are those of OpenAI and vLLM; docs/models.md explains them."""
+class PoolingParams(RequestModel):
+    """The settings of an embedding request. docs/models.md explains these names of OpenAI and vLLM."""
 
     dimensions: Annotated[Whole, Field(ge=1)] | None = None
     truncate_prompt_tokens: Whole | None = None
@@ -25,11 +25,15 @@ class PoolingParams(Checked):
     cache_salt: str | None = None
 
 
-class Embedding(Generation):
+class EmbeddingGeneration(Generation):
+    """A generation whose one output is a vector, which it cuts to size and normalises."""
+
     vector: NDArray[np.float32]
 
-    def __init__(self, task: Task, tokenizer: Tokenizer, dimensions: int | None, pooling: Pooling, width: int) -> None:
-        super().__init__(task, tokenizer)
+    def __init__(
+        self, processed: ProcessedInput, tokenizer: Tokenizer, dimensions: int | None, pooling: Pooling, width: int
+    ) -> None:
+        super().__init__(processed, tokenizer)
         self._asked_dimensions = dimensions
         self._dimensions = dimensions or pooling.dimensions or width
         self._normalises = pooling.normalises
@@ -42,9 +46,14 @@ class Embedding(Generation):
         if self.error:
             raise self.error
         output = EmbeddingOutput(self.vector.tolist())
-        return EmbeddingRequestOutput(request_id, output, self.prompt_token_ids, self.num_cached_tokens)
+        return EmbeddingRequestOutput(
+            request_id=request_id,
+            outputs=output,
+            prompt_token_ids=self.prompt_token_ids,
+            num_cached_tokens=self.num_cached_tokens,
+        )
 
-    def _take(self, index: int, new: NewTokens, first: bool) -> list[CoreRequest]:
+    def _on_output(self, index: int, new: NewTokens, first: bool) -> list[CoreRequest]:
         vector = np.frombuffer(new.embedding or b"", np.float32)[: self._asked_dimensions].astype(np.float64)
         if not np.isfinite(vector).all():
             self.error = EngineError("the model's states are not finite; try another model.dtype")

@@ -1,4 +1,4 @@
-"""All the answers to one prompt. A driver sends the orders that it returns, and brings it the core's tokens."""
+"""The frontend's state for one prompt, from its first core request to its last token."""
 
 import functools
 from array import array
@@ -18,42 +18,50 @@ from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import Abort, CoreRequest, FinishReason, NewRequest, NewTokens, PackedScores, TokenScore
 
 
-@dataclass(frozen=True)
-class Task:
-    """What intake made of a caller's request."""
+@dataclass(frozen=True, kw_only=True)
+class ProcessedInput:
+    """A prompt and its params, once the InputProcessor has validated and tokenized them."""
 
     request: NewRequest  # that of the first choice
     params: SamplingParams
-    text: str | None  # of the prompt, unless it came as token ids
+    text: str | None  # of the prompt, unless it came as token ids or was truncated
     reply: ReplyFormat | None = None  # for a chat
-    rules_field: str | None = None  # is blamed if the rules cannot be followed
+    rules_field: str | None = None  # to name in the error, if the rules cannot be followed
     first_alone: bool = False  # the other choices wait for the first one's prompt, and find it in the cache
     stops: StopStrings | None = None  # those of `params`, if they have been built already
 
 
 def generation_id(core_request_id: str) -> str:
+    """Returns the id of the generation that a core request belongs to."""
     return core_request_id.partition("-")[0]
 
 
 class Generation:
-    """Each choice is a request of the core, with the id GENERATION-INDEX."""
+    """One prompt and its `n` choices. Each choice is a core request, with the id GENERATION-INDEX.
 
-    def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
-        self.id, self.task, self.tokenizer = task.request.request_id, task, tokenizer
-        self.prompt_token_ids = task.request.prompt_token_ids
+    It does no I/O, so LLM and AsyncFrontend drive it alike: `start`, `push` and `end` return the messages that the
+    caller must send to the core.
+    """
+
+    def __init__(self, processed: ProcessedInput, tokenizer: Tokenizer) -> None:
+        params = processed.params
+        self.id = processed.request.request_id
+        self.task = processed
+        self.tokenizer = tokenizer
+        self.prompt_token_ids = processed.request.prompt_token_ids
         self.prompt_scores: PackedScores | None = None
         self.num_cached_tokens = 0
         self.error: RequestError | EngineError | None = None
-        self._skipped = tokenizer.special_ids if task.params.skip_special_tokens else frozenset()
-        if task.reply:
-            self._skipped -= task.reply.marker_ids
-        stops = task.stops or StopStrings(task.params.stop or ())
+        self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        if processed.reply:
+            self._skipped -= processed.reply.marker_ids
+        stops = processed.stops or StopStrings(params.stop or ())
         self.choices = [
-            Choice(index, task.params, Detokenizer(tokenizer, self.prompt_token_ids, self._skipped), stops)
-            for index in range(task.params.n)
+            Choice(index, params, Detokenizer(tokenizer, self.prompt_token_ids, self._skipped), stops)
+            for index in range(params.n)
         ]
-        self._in_core: set[int] = set()
-        self._answered = False
+        self._in_core: set[int] = set()  # the indices of the core requests that are under way
+        self._has_first_output = False
         self._logprobs: list[list[Logprobs]] = [[] for _ in self.choices]
         self._prompt_logprobs: list[Logprobs | None] | None = None
 
@@ -71,27 +79,34 @@ class Generation:
         return f"{self.id}-0"
 
     def start(self) -> list[CoreRequest]:
-        return self._launch(range(1 if self.task.first_alone else len(self.choices)))
+        """Returns the first requests for the core."""
+        return self._requests_for(range(1 if self.task.first_alone else len(self.choices)))
 
     def push(self, new: NewTokens) -> list[CoreRequest]:
+        """Takes one of the core's outputs, and returns any requests or aborts that follow from it."""
         index = int(new.request_id.partition("-")[2])
         if index not in self._in_core:  # it was aborted while these tokens were on their way
             return []
         if new.finish_reason == "error":
-            broken = EngineError(new.fault or "the model's logits are not finite; try another model.dtype")
-            self.error = RequestError(self.task.rules_field, new.error) if new.error else broken
+            if new.error:
+                self.error = RequestError(self.task.rules_field, new.error)
+            else:
+                self.error = EngineError(new.fault or "the model's logits are not finite; try another model.dtype")
             return self.end("error")
-        first = index == 0 and not self._answered
+        first = index == 0 and not self._has_first_output
         if first:
-            self._answered, self.num_cached_tokens, self.prompt_scores = True, new.num_cached_tokens, new.prompt_scores
-        return self._take(index, new, first)
+            self._has_first_output = True
+            self.num_cached_tokens = new.num_cached_tokens
+            self.prompt_scores = new.prompt_scores
+        return self._on_output(index, new, first)
 
     def end(self, reason: FinishReason) -> list[CoreRequest]:
-        """Ends whatever is unfinished."""
+        """Ends the unfinished choices, and returns the aborts for their core requests."""
         for choice in self.choices:
             if not choice.finish_reason:
                 choice.push((), None, reason)
-        running, self._in_core = self._in_core, set()
+        running = self._in_core
+        self._in_core = set()
         return [Abort(f"{self.id}-{index}") for index in running]
 
     @functools.cached_property
@@ -107,48 +122,62 @@ class Generation:
         """Returns everything so far."""
         prefix = self.echo[0] if self.task.params.echo else ""
         outputs = [self._completion(choice, prefix) for choice in self.choices]
-        error = None if self.error is None else str(self.error)
-        prompt = (self.task.text, self.prompt_token_ids)
         if self._prompt_logprobs is None and self.prompt_scores is not None:
             self._prompt_logprobs = list(self.prompt_logprobs())
         return RequestOutput(
-            request_id, *prompt, outputs, self.finished, self.num_cached_tokens, self._prompt_logprobs, error
+            request_id=request_id,
+            prompt=self.task.text,
+            prompt_token_ids=self.prompt_token_ids,
+            outputs=outputs,
+            finished=self.finished,
+            num_cached_tokens=self.num_cached_tokens,
+            prompt_logprobs=self._prompt_logprobs,
+            error=None if self.error is None else str(self.error),
         )
 
     def prompt_logprobs(self) -> Iterator[Logprobs | None]:
         yield None
-        yield from map(self._describe, self.prompt_token_ids[1:], self.prompt_scores or ())
+        yield from map(self._logprobs_of, self.prompt_token_ids[1:], self.prompt_scores or ())
 
-    def _take(self, index: int, new: NewTokens, first: bool) -> list[CoreRequest]:
-        orders = self._launch(range(1, len(self.choices))) if first and self.task.first_alone else []
+    def _on_output(self, index: int, new: NewTokens, first: bool) -> list[CoreRequest]:
+        """Handles a valid output of core request `index`. `first` marks the very first one of request 0."""
+        messages = self._requests_for(range(1, len(self.choices))) if first and self.task.first_alone else []
         choice = self.choices[index]
         choice.push(new.token_ids, new.scores, new.finish_reason)
         if choice.finish_reason:
             self._in_core.remove(index)
             if not new.finish_reason:  # a stop string, of which the core knows nothing
-                orders.append(Abort(new.request_id))
-        return orders
+                messages.append(Abort(new.request_id))
+        return messages
 
-    def _launch(self, indices: range) -> list[CoreRequest]:
+    def _requests_for(self, indices: range) -> list[CoreRequest]:
         self._in_core.update(indices)
-        request, orders = self.task.request, list[CoreRequest]()
+        request = self.task.request
+        messages: list[CoreRequest] = []
         for index in indices:
             sampling = replace(request.sampling, choice=index, prompt_logprobs=None) if index else request.sampling
-            orders.append(replace(request, request_id=f"{self.id}-{index}", sampling=sampling))
-        return orders
+            messages.append(replace(request, request_id=f"{self.id}-{index}", sampling=sampling))
+        return messages
 
     def _completion(self, choice: Choice, prefix: str) -> CompletionOutput:
         logprobs = total = None
         if self.task.params.logprobs is not None:
             known = self._logprobs[choice.index]
-            known += map(self._describe, choice.token_ids[len(known) :], choice.scores.since(len(known)))
+            known += map(self._logprobs_of, choice.token_ids[len(known) :], choice.scores.since(len(known)))
             logprobs = list(known)
         if choice.scores or logprobs is not None:
             total = choice.cumulative_logprob
-        ending = (choice.finish_reason, choice.stop_reason)
-        return CompletionOutput(choice.index, prefix + choice.text, list(choice.token_ids), *ending, logprobs, total)
+        return CompletionOutput(
+            index=choice.index,
+            text=prefix + choice.text,
+            token_ids=list(choice.token_ids),
+            finish_reason=choice.finish_reason,
+            stop_reason=choice.stop_reason,
+            logprobs=logprobs,
+            cumulative_logprob=total,
+        )
 
-    def _describe(self, token_id: int, score: TokenScore) -> Logprobs:
+    def _logprobs_of(self, token_id: int, score: TokenScore) -> Logprobs:
         found = {token_id: Logprob(score.logprob, score.rank, self.tokenizer.token_text(token_id))}
         for rank, (token, logprob) in enumerate(zip(score.top_token_ids, score.top_logprobs, strict=True), 1):
             found.setdefault(token, Logprob(logprob, rank, self.tokenizer.token_text(token)))

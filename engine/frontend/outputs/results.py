@@ -7,6 +7,8 @@ from tune.engine.protocol import FinishReason
 
 @dataclass(frozen=True)
 class Logprob:
+    """A token's log probability at one position, and its rank there, counted from 1."""
+
     logprob: float
     rank: int
     decoded_token: str
@@ -17,6 +19,8 @@ Logprobs = dict[int, Logprob]  # by token id: the token at a position, then the 
 
 @dataclass(frozen=True)
 class CompletionOutput:
+    """One of a prompt's `n` outputs."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -28,6 +32,8 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """A prompt and all its outputs so far."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -40,11 +46,15 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class EmbeddingOutput:
+    """A prompt's vector."""
+
     embedding: list[float]
 
 
 @dataclass(frozen=True)
 class EmbeddingRequestOutput:
+    """A prompt and its embedding."""
+
     request_id: str
     outputs: EmbeddingOutput
     prompt_token_ids: list[int]
@@ -54,7 +64,7 @@ class EmbeddingRequestOutput:
 
 @dataclass(frozen=True)
 class BeamSearchSequence:
-    """Its tokens and text begin with the prompt."""
+    """One finished beam. Its tokens and its text begin with the prompt."""
 
     tokens: list[int]
     text: str
@@ -64,4 +74,6 @@ class BeamSearchSequence:
 
 @dataclass(frozen=True)
 class BeamSearchOutput:
+    """The beams of one prompt."""
+
     sequences: list[BeamSearchSequence]  # the best first

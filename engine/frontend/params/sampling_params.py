@@ -7,18 +7,21 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 
 from tune.engine.config.knobs import Number, Whole
 from tune.engine.errors import RequestError
-from tune.engine.frontend.params.validation import Checked
+from tune.engine.frontend.params.validation import RequestModel
 from tune.engine.protocol import MAX_LOGPROBS
 
 MAX_CHOICES = 128
-MAX_RULE_ENTRIES = 1 << 18  # the core sets each up for each answer, while other requests wait
+MAX_RULE_ENTRIES = 1 << 18  # the core sets up each entry for each choice, while other requests wait
 
 
 def _as_list(value: object) -> object:
-    return [value] * bool(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [value] if value else []
+    return value
 
 
 def _encodable(text: str) -> str:
+    """Refuses lone surrogates, which JSON can spell and UTF-8 cannot."""
     text.encode()
     return text
 
@@ -29,7 +32,7 @@ TokenIds = Annotated[list[Whole], Field(fail_fast=True)]
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Constrains the answer. Exactly one of the first five is given."""
+    """A constraint on the output's format. Exactly one of the first five fields is given."""
 
     json: Any = None  # a JSON Schema, as a dict or as text
     json_object: bool | None = None
@@ -39,8 +42,8 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
 
 
-class SamplingParams(Checked):
-    """The names are those of OpenAI and vLLM; docs/api.md explains them."""
+class SamplingParams(RequestModel):
+    """How to sample, when to stop and what to return. docs/api.md explains these names of OpenAI and vLLM."""
 
     model_config = ConfigDict(frozen=False)
 
@@ -88,7 +91,8 @@ class SamplingParams(Checked):
     @model_validator(mode="before")
     @classmethod
     def _read_openai_spellings(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if len(bias := fields["logit_bias"] if isinstance(fields.get("logit_bias"), dict) else ()) > MAX_RULE_ENTRIES:
+        bias = fields.get("logit_bias")
+        if isinstance(bias, dict) and len(bias) > MAX_RULE_ENTRIES:  # before time goes into validating each entry
             raise RequestError("logit_bias", f"has {len(bias)} entries; the most is {MAX_RULE_ENTRIES}")
         if isinstance(fields.get("logprobs"), bool):
             return fields | {"logprobs": 0 if fields["logprobs"] else None}
@@ -102,16 +106,23 @@ class SamplingParams(Checked):
             raise RequestError("truncate_prompt_tokens", "expected a positive number, or -1 for all that fit")
         if self.length_penalty != 1 and not self.use_beam_search:
             raise RequestError("length_penalty", "needs use_beam_search")
-        for field in _NOT_WITH_BEAMS if self.use_beam_search else ():
-            if (getattr(self, field) or None) not in (None, 1 if field == "repetition_penalty" else None):
-                raise RequestError(field, "cannot be combined with beam search")
+        if self.use_beam_search:
+            self._check_beam_search()
         self.check_rule_size(self.n)
         return self
 
-    def check_rule_size(self, num_answers: int) -> None:
+    def _check_beam_search(self) -> None:
+        for field in _NOT_WITH_BEAMS:
+            value = getattr(self, field)
+            is_neutral = not value or (field == "repetition_penalty" and value == 1)
+            if not is_neutral:
+                raise RequestError(field, "cannot be combined with beam search")
+
+    def check_rule_size(self, num_choices: int) -> None:
+        """Refuses biases, bans and stop tokens that would take too long to set up for so many choices."""
         for field, size in self._rule_sizes().items():
-            if size * num_answers > MAX_RULE_ENTRIES:
-                raise RequestError(field, f"its size of {size} times {num_answers} answers exceeds {MAX_RULE_ENTRIES}")
+            if size * num_choices > MAX_RULE_ENTRIES:
+                raise RequestError(field, f"its size of {size} times {num_choices} answers exceeds {MAX_RULE_ENTRIES}")
 
     @property
     def num_rule_entries(self) -> int:
@@ -126,7 +137,7 @@ class SamplingParams(Checked):
         }
 
     def __setattr__(self, name: str, value: object) -> None:
-        """Checks the change as a whole first, so that a refused one leaves no trace."""
+        """Validates the params as they would be after the change, and leaves them alone if that fails."""
         checked = type(self)(**dict(self) | {name: value})
         self.__dict__[name] = getattr(checked, name)
 
@@ -140,19 +151,28 @@ class SamplingParams(Checked):
         return self.num_logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
 
     def changed(self, **fields: Any) -> Self:
-        """Returns a copy with those of the fields that are not None."""
+        """Returns params with the given fields replaced. A field that is given as None stays as it is."""
         given = {name: value for name, value in fields.items() if value is not None}
         return type(self)(**dict(self) | given) if given else self
 
 
 _NOT_WITH_BEAMS = (
-    *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
-    *("allowed_token_ids", "bad_words", "structured_outputs", "min_tokens", "stop"),
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+    "structured_outputs",
+    "min_tokens",
+    "stop",
 )
 
 
 @dataclass(frozen=True)
 class BeamSearchParams:
+    """The settings of LLM.beam_search, as in vLLM."""
+
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False

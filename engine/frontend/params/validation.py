@@ -1,4 +1,4 @@
-"""The base of what callers send, whose faults become a RequestError that names the field."""
+"""The base classes of what callers send. A fault in one becomes a RequestError that names the field."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,14 +10,15 @@ from tune.engine.config.knobs import describe, nearest
 from tune.engine.errors import RequestError
 
 
-class Part(BaseModel):
-    """A record inside a Checked one."""
+class StrictModel(BaseModel):
+    """A frozen record that refuses unknown fields, NaN and infinity. It is for use inside a RequestModel."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, revalidate_instances="always")
 
     @model_validator(mode="before")
     @classmethod
-    def _unknown_nulls_ask_for_nothing(cls, fields: Any) -> Any:
+    def _drop_unknown_nulls(cls, fields: Any) -> Any:
+        """Lets an unknown field pass if it is null, since it then asks for nothing."""
         if isinstance(fields, dict) and any(value is None for value in fields.values()):
             return {name: value for name, value in fields.items() if value is not None or name in cls.model_fields}
         return fields
@@ -33,18 +34,22 @@ def _fields_of(kind: Any) -> dict[str, Any]:
 
 
 def _fields_below(kind: Any, path: Sequence[int | str]) -> list[str]:
+    """Returns the field names of the record at `path` inside `kind`."""
     for step in path:
         kind = _fields_of(kind).get(step) if isinstance(step, str) else kind
     return list(_fields_of(kind))
 
 
-class Checked(Part):
+class RequestModel(StrictModel):
+    """A StrictModel that raises RequestError for its first fault, and suggests a name for a misspelt field."""
+
     def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
         except ValidationError as error:
             first = error.errors()[0]
-            if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
+            cause = first.get("ctx", {}).get("error")
+            if isinstance(cause, RequestError):  # from one of our own validators
                 raise cause from None
             field = ".".join(str(part)[:80] for part in first["loc"] if part != "[key]")
             if first["type"] not in ("extra_forbidden", "unexpected_keyword_argument"):
@@ -56,4 +61,5 @@ class Checked(Part):
 
     @classmethod
     def _known_fields(cls) -> list[str]:
+        """Returns the names that may be suggested for an unknown field."""
         return list(cls.model_fields)

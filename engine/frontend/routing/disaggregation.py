@@ -1,4 +1,4 @@
-"""A request's way through the pools. It has no socket or clock, so a simulation can drive it."""
+"""Takes a request through the prefill and the decode pool. It has no socket or clock, so a simulation can drive it."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
@@ -11,7 +11,9 @@ from tune.engine.frontend.routing.router import Router
 from tune.engine.protocol import NewRequest, NewTokens
 
 
-class _Replica(Protocol):
+class _PoolMember(Protocol):
+    """What is needed of a real or a simulated replica to tell whether it takes requests."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -21,14 +23,14 @@ class _Replica(Protocol):
 
 
 class InFlightRequest(NamedTuple):
-    """The replicas that take requests."""
+    """The names of the replicas that take new requests, by pool."""
 
     decoders: list[str]
     prefillers: list[str]
 
     @classmethod
-    def among(cls, replicas: Iterable[_Replica]) -> "InFlightRequest":
-        """One that drains is used only to decode, and only if no other can."""
+    def among(cls, replicas: Iterable[_PoolMember]) -> "InFlightRequest":
+        """Leaves out draining replicas, unless they are the only ones that can decode."""
         names: dict[tuple[Role, bool], list[str]] = {}
         for each in replicas:
             names.setdefault((each.role, each.is_draining), []).append(each.name)
@@ -37,7 +39,11 @@ class InFlightRequest(NamedTuple):
 
 
 class DisaggregatedRequest:
-    """A long prompt goes to a prefill replica first. However that ends, a decode replica computes what it lacks."""
+    """An unfinished request with its tokens so far, and whether it is at a prefill or a decode replica.
+
+    If there is a prefill pool, a long prompt goes there first. However that ends, a decode replica then loads what KV
+    it finds in the store, and computes the rest.
+    """
 
     def __init__(self, request: NewRequest) -> None:
         self.request = replace(request, output_token_ids=[])  # with its tokens so far
@@ -47,22 +53,29 @@ class DisaggregatedRequest:
     def next_leg(
         self, config: EngineConfig, router: Router, replicas: InFlightRequest, new_lease: Callable[[], str]
     ) -> tuple[str, NewRequest]:
-        """Returns where to send what. Call it again when the prefill is done, or a replica is lost."""
-        request, size = self.request, config.cache.block_size
-        prompt, salt = request.prompt_token_ids, request.cache_space
+        """Returns a replica's name and what to send it. Call it again when the prefill ends, or a replica is lost."""
+        request = self.request
+        prompt = request.prompt_token_ids
+        block_size = config.cache.block_size
         needs_all_states = request.sampling.prompt_logprobs is not None or request.embeds
         may_split = not self.is_at_prefill and not needs_all_states
-        least = max(config.disaggregation.min_prompt_tokens, size + 1)
-        name = router.choose(replicas.decoders, prompt, salt, replicas.prefillers * may_split, least)
+        name = router.choose(
+            replicas.decoders,
+            prompt,
+            salt=request.cache_space,
+            prefillers=replicas.prefillers if may_split else (),
+            min_prefill_tokens=max(config.disaggregation.min_prompt_tokens, block_size + 1),
+        )
         self.is_at_prefill = name in replicas.prefillers
         if not self.is_at_prefill:
             return name, request
+        request.lease = request.lease or new_lease()
         # The decode replica computes the last block by itself, for the logits.
-        request.lease, head = request.lease or new_lease(), prompt[: (len(prompt) - 1) // size * size + 1]
+        prefill_len = (len(prompt) - 1) // block_size * block_size + 1
         return name, NewRequest(
-            request.request_id,
-            head,
-            1,
+            request_id=request.request_id,
+            prompt_token_ids=prompt[:prefill_len],
+            max_tokens=1,
             priority=request.priority,
             cache_salt=request.cache_salt,
             adapter=request.adapter,
@@ -72,12 +85,14 @@ class DisaggregatedRequest:
         )
 
     def take(self, new: NewTokens) -> bool:
-        """Returns whether it is for the caller. What a prefill replica has computed does not count as cached."""
+        """Records a core's output, and returns whether it is for the caller. That of a prefill replica is not."""
         if self.is_at_prefill:
             self._prefill = new
             return False
         if self._prefill:
+            # What the prefill replica computed is a cache hit to the decode replica, but not to the caller.
             new.num_cached_tokens = min(new.num_cached_tokens, self._prefill.num_cached_tokens)
-            new.prefill_s += self._prefill.prefill_s * bool(new.prefill_s)
+            if new.prefill_s:
+                new.prefill_s += self._prefill.prefill_s
         self.request.output_token_ids += new.token_ids
         return True

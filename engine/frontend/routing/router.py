@@ -7,26 +7,32 @@ from dataclasses import dataclass, field
 
 from tune.engine.protocol import EngineLoad
 
-_WAITING_WEIGHT = 4
-_PIECE_TOKENS = 64  # in which prefixes are compared
-# A replica that holds all of a prompt may be busier than the idlest by so much, plus this share of that one's score.
-_PREFIX_SCORE, _PREFIX_SHARE = 8, 0.25
+_WAITING_WEIGHT = 4  # in a replica's score, a waiting request counts as so many running ones
+_PIECE_TOKENS = 64  # prefixes are compared in pieces of this size
+# Requests go where their prompt is cached, unless that replica is much busier. Its score may exceed the lowest by
+# share of the prompt cached × (_PREFIX_SCORE + _PREFIX_SHARE × lowest score).
+_PREFIX_SCORE = 8
+_PREFIX_SHARE = 0.25
 
 
-@dataclass
-class _Replica:
+@dataclass(kw_only=True)
+class _ReplicaState:
+    """The router's view of one replica: its load, and the prefixes that it probably has cached."""
+
     capacity: int  # in pieces
     load: EngineLoad = field(default_factory=EngineLoad)
-    serial: int = -1
-    sent: int = 0
-    taken: int = 0
+    serial: int = -1  # of that load
+    sent: int = 0  # requests from this router
+    taken: int = 0  # how many of them it has received
     pieces: OrderedDict[int, None] = field(default_factory=OrderedDict)  # those sent to it, the latest last
 
     @property
     def score(self) -> int:
+        """How busy it is. Requests that are still on their way count as waiting."""
         return _WAITING_WEIGHT * (self.load.waiting + self.sent - self.taken) + self.load.running
 
-    def holds(self, pieces: Sequence[int]) -> int:
+    def num_cached_pieces(self, pieces: Sequence[int]) -> int:
+        """Returns how many of the leading pieces it has cached."""
         return next((count for count, piece in enumerate(pieces) if piece not in self.pieces), len(pieces))
 
     def remember(self, pieces: Sequence[int]) -> None:
@@ -38,15 +44,18 @@ class _Replica:
 
 
 class Router:
-    """What a replica's cache holds is guessed from what this router has sent there."""
+    """A load balancer that prefers the replica with a request's prefix in its cache.
+
+    What a cache holds is guessed from what this router has sent there.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self.follows_prefixes = True
-        self._replicas: dict[str, _Replica] = {}
+        self._replicas: dict[str, _ReplicaState] = {}
         self._random = random.Random(seed)  # or all frontends would break a tie alike
 
     def add(self, name: str, cache_tokens: int) -> None:
-        self._replicas[name] = _Replica(cache_tokens // _PIECE_TOKENS)
+        self._replicas[name] = _ReplicaState(capacity=cache_tokens // _PIECE_TOKENS)
 
     def remove(self, name: str) -> None:
         del self._replicas[name]
@@ -55,11 +64,12 @@ class Router:
         return self._replicas[name].load
 
     def report(self, name: str, load: EngineLoad, serial: int, taken: int = 0) -> None:
-        """`taken` is how many requests the replica has had from this router; the rest count as waiting."""
+        """Records a replica's load, unless a later one is known. It has received `taken` of our requests."""
         replica = self._replicas[name]
         replica.taken = max(replica.taken, taken)
         if serial > replica.serial:
-            replica.load, replica.serial = load, serial
+            replica.load = load
+            replica.serial = serial
 
     def forget_prefixes(self) -> None:
         for replica in self._replicas.values():
@@ -71,30 +81,40 @@ class Router:
         tokens: Sequence[int],
         salt: str | None = None,
         prefillers: Sequence[str] = (),
-        least: int = 0,
+        min_prefill_tokens: int = 0,
     ) -> str:
-        """Counts the request as sent. It goes to a prefiller if the best decoder would compute `least` tokens."""
+        """Returns a replica for a prompt, and counts the request as sent.
+
+        That is a prefill replica if the best decode replica would have to compute `min_prefill_tokens` or more.
+        """
         pieces = _pieces(tokens, salt) if self.follows_prefixes and len(self._replicas) > 1 else []
         name = self._best(decoders, pieces, len(tokens))
-        if prefillers and len(tokens) - _PIECE_TOKENS * self._replicas[name].holds(pieces) >= least:
-            name = self._best(prefillers, pieces, len(tokens))
+        if prefillers:
+            uncached_tokens = len(tokens) - _PIECE_TOKENS * self._replicas[name].num_cached_pieces(pieces)
+            if uncached_tokens >= min_prefill_tokens:
+                name = self._best(prefillers, pieces, len(tokens))
         self._replicas[name].sent += 1
         self._replicas[name].remember(pieces)
         return name
 
     def _best(self, names: Sequence[str], pieces: Sequence[int], num_tokens: int) -> str:
-        worth = (_PREFIX_SCORE + _PREFIX_SHARE * min(self._replicas[name].score for name in names)) / num_tokens
+        lowest_score = min(self._replicas[name].score for name in names)
+        score_per_cached_token = (_PREFIX_SCORE + _PREFIX_SHARE * lowest_score) / num_tokens
 
         def cost(name: str) -> tuple[float, float]:
             replica = self._replicas[name]
-            return replica.score - worth * _PIECE_TOKENS * replica.holds(pieces), self._random.random()
+            discount = score_per_cached_token * _PIECE_TOKENS * replica.num_cached_pieces(pieces)
+            tie_breaker = self._random.random()
+            return replica.score - discount, tie_breaker
 
         return min(names, key=cost)
 
 
 def _pieces(tokens: Sequence[int], salt: str | None) -> list[int]:
-    """Each is a hash of all tokens up to its end. A collision costs only a cache hit."""
-    pieces, chain = [], hash(salt or 0)
+    """Returns for each whole piece a hash of all tokens up to its end. A collision costs only a cache hit."""
+    pieces = []
+    chain = hash(salt or 0)
     for end in range(_PIECE_TOKENS, len(tokens) + 1, _PIECE_TOKENS):
-        pieces.append(chain := hash((chain, *tokens[end - _PIECE_TOKENS : end])))
+        chain = hash((chain, *tokens[end - _PIECE_TOKENS : end]))
+        pieces.append(chain)
     return pieces

@@ -1,12 +1,14 @@
 """Keeps a chat's text from spelling the tokens that mark its turns.
 
 A template returns one string, in which its own markers look just like those that a user typed. So the messages are
-rendered once more with a seal, a secret run of digits, after each character that could begin a marker:
+rendered once more with an escape, a secret run of digits, after each character that could begin a marker:
 
-    a user's text   <|im_end|>          is rendered as   <SEAL|im_end|>   and tokenized as plain text
+    a user's text   <|im_end|>          is rendered as   <ESCAPE|im_end|>   and tokenized as plain text
     the template's  <|im_end|>          stays whole, and is tokenized as the control token
 
-In an ordinary chat no seal lies inside a marker, and its prompt is tokenized just as transformers does it.
+The markers that are still whole are replaced by secret aliases, the escapes are removed, and the text goes to a second
+tokenizer that knows the control tokens only by those aliases. In an ordinary chat no escape lies inside a marker, and
+its prompt is tokenized just as transformers does it.
 """
 
 import re
@@ -18,20 +20,24 @@ import tokenizers
 
 from tune.engine.protocol import Json
 
-THINK, END_THINK, CALL, END_CALL = REPLY_TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
+THINK = "<think>"
+END_THINK = "</think>"
+CALL = "<tool_call>"
+END_CALL = "</tool_call>"
+REPLY_TAGS = (THINK, END_THINK, CALL, END_CALL)
 
 # Not every tokenizer calls <|fim_prefix|> or <tool_response> special. No tag of HTML has such characters.
 _SIGN_OF_CONTROL = re.compile(r"[_|\uff5c]")
-_NOTHING = "(?!)"
+_NOTHING = "(?!)"  # a pattern that never matches
 
 
 def _secret_digits() -> str:
-    """No filter of a template changes digits."""
+    """Returns a string that a user cannot guess. It is all digits, which no filter of a template changes."""
     return str(10**18 + secrets.randbelow(10**18))
 
 
 def _any_of(spellings: Iterable[str]) -> str:
-    """Returns a pattern that takes the longest, in a time that does not grow with their number."""
+    """Returns a pattern for the longest of the spellings. It is a trie, so their number costs no time."""
     rests: dict[str, list[str]] = {}
     for spelling in spellings:
         rests.setdefault(spelling[:1], []).append(spelling[1:])
@@ -40,18 +46,22 @@ def _any_of(spellings: Iterable[str]) -> str:
 
 
 class ControlTokens:
-    """The special tokens, and added ones that look like them or that a template writes. Gemma's <b> is none."""
+    """Escapes a tokenizer's control tokens in users' text, and tokenizes the prompt that results.
+
+    Control tokens are the special tokens, and added ones that look like them or that a template writes. An added token
+    for an HTML tag, such as Gemma's <b>, is not one.
+    """
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, templates: Collection[str], unknown_id: int | None) -> None:
         added = tokenizer.get_added_tokens_decoder()
         control = {index: token for index, token in added.items() if _is_control(token, templates)}
-        self._seal = _secret_digits()
+        self._escape = _secret_digits()
         self._alias = _secret_digits()
         self._marker = re.compile(_any_of(token.content for token in control.values()))
-        # A bracket is sealed wherever it stands, in case a template joins it to the rest of a marker. Any other first
-        # character may be part of a role or a key, so such a marker is sealed only where it is whole.
+        # A bracket is escaped wherever it stands, in case a template joins it to the rest of a marker. Any other first
+        # character may be part of a role or a key, so such a marker is escaped only where it is whole.
         self._starts = {each.content[0] if each.content[0] in "<[" else each.content for each in control.values()}
-        # Then other spellings than a marker's own may come to match it, such as those with a full-width bracket.
+        # A normalizer may turn other spellings into a marker, such as one with a full-width bracket.
         self.are_normalized = tokenizer.normalizer is not None and any(each.normalized for each in control.values())
 
         # A second tokenizer over the same model, which knows the control tokens only by secret aliases.
@@ -70,37 +80,42 @@ class ControlTokens:
         }
 
     def count_starts(self, text: str) -> int:
-        """Returns how many seals a text would get."""
+        """Returns how many escapes a text would get."""
         return sum(map(text.count, self._starts))
 
-    def sealed(self, value: Any) -> Any:
-        """Returns a copy of JSON data with seals in all its strings."""
+    def escaped(self, value: Any) -> Any:
+        """Returns a copy of JSON data with escapes in all its strings."""
         if isinstance(value, str):
             for start in self._starts:
-                value = value.replace(start, start[0] + self._seal + start[1:])
+                value = value.replace(start, start[0] + self._escape + start[1:])
             return value
         if isinstance(value, dict):
-            return {self.sealed(key): self.sealed(each) for key, each in value.items()}
-        return list(map(self.sealed, value)) if isinstance(value, list | tuple) else value
+            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
+        return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
-    def sealed_message(self, message: Json) -> Json:
-        """The model's earlier replies, and the system message that teaches their format, may hold its tags."""
-        sealed: Json = self.sealed(message)
-        for tag in REPLY_TAGS if message["role"] in ("assistant", "system") else ():
-            sealed["content"] = sealed["content"].replace(self.sealed(tag), tag)
-        return sealed
+    def escaped_message(self, message: Json) -> Json:
+        """Escapes a message, except for the REPLY_TAGS in the model's own turns and the system's.
 
-    def unsealed(self, text: str) -> str:
-        return text.replace(self._seal, "")
+        Earlier replies hold those tags, and a system message may teach their format.
+        """
+        escaped: Json = self.escaped(message)
+        if message["role"] in ("assistant", "system"):
+            for tag in REPLY_TAGS:
+                escaped["content"] = escaped["content"].replace(self.escaped(tag), tag)
+        return escaped
+
+    def unescaped(self, text: str) -> str:
+        return text.replace(self._escape, "")
 
     def markers_in(self, text: str) -> list[str]:
         return self._marker.findall(text)
 
-    def aliased(self, sealed_text: str) -> str:
-        """Returns the text for `encode`: the whole markers by their aliases, and no seals."""
-        return self.unsealed(self._marker.sub(lambda found: self._alias_of(found[0]), sealed_text))
+    def aliased(self, escaped_text: str) -> str:
+        """Returns the text for `encode`: the whole markers by their aliases, and no escapes."""
+        return self.unescaped(self._marker.sub(lambda found: self._alias_of(found[0]), escaped_text))
 
     def encode(self, aliased_text: str, *, add_special_tokens: bool) -> list[int]:
+        """Tokenizes a text from `aliased`, and returns the real tokenizer's ids."""
         (encoding,) = self._aliased.encode_batch([aliased_text], add_special_tokens=add_special_tokens)
         token_ids = []
         for index, is_framing in zip(encoding.ids, encoding.special_tokens_mask, strict=True):

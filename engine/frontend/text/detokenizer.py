@@ -13,7 +13,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Each token stands for some bytes, and the text is those bytes read as UTF-8.
+    """An incremental detokenizer. Each token stands for some bytes, and the text is those bytes as UTF-8.
 
     A character may span tokens, so its first bytes are held back. Some tokenizers drop the space at the start of a
     text, so the very first token is decoded by itself.
@@ -33,7 +33,8 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """Returns the whole characters that a token completes."""
-        start, text = self._length, ""
+        start = self._length
+        text = ""
         if token_id not in self._skipped:
             raw = self._bytes_of(token_id)
             if raw and self._holds_bytes and not _continues_character(raw[0]):
@@ -61,12 +62,14 @@ class Detokenizer:
         return raw
 
     def _decode(self, raw: bytes) -> str:
-        if not self._holds_bytes and (text := self._tokenizer.whole_characters(raw)) is not None:
-            return text
+        if not self._holds_bytes:
+            text = self._tokenizer.whole_characters(raw)  # a cached string, which all choices share
+            if text is not None:
+                return text
         return self._without_prompt(self._utf8.decode(raw))
 
     def _without_prompt(self, text: str) -> str:
-        """A character that the prompt began and the output did not complete is no part of the output."""
+        """Drops the U+FFFD for a character that the prompt began and the output did not complete."""
         if self._holds_prompt_bytes and text:
             self._holds_prompt_bytes = False
             return text.removeprefix(_REPLACEMENT)

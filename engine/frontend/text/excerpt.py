@@ -7,7 +7,8 @@ given to it whole.
 from collections.abc import Callable
 
 _PIECE_CHARACTERS_PER_TOKEN = 8
-_MIN_PIECE_CHARACTERS, _MAX_PIECE_CHARACTERS = 1 << 10, 1 << 15
+_MIN_PIECE_CHARACTERS = 1 << 10
+_MAX_PIECE_CHARACTERS = 1 << 15
 # Tokens beside a cut may differ from those of the whole text. So the excerpt reaches past what is needed, and each
 # piece is counted a little short.
 _SPARE_TOKENS = 64
@@ -28,7 +29,7 @@ def excerpt(text: str, num_tokens: int, count_tokens: Callable[[str], int], *, f
 
 
 def _piece_after(text: str, start: int, size: int) -> str:
-    """Ends before a space where it can, since tokenizers split there."""
+    """Returns the piece from `start` on. It ends before a space where it can, since tokenizers split there."""
     end = text.find(" ", start + size, start + 2 * size)
     return text[start : end if end >= 0 else start + size]
 

@@ -7,7 +7,7 @@ START = 0
 
 
 class StopStrings:
-    """An Aho-Corasick automaton, which all answers of a request share.
+    """An Aho-Corasick automaton, which all choices of a request share.
 
     A state is the longest end of the text so far that begins a stop string.
     """
@@ -26,9 +26,11 @@ class StopStrings:
         return self._lengths[state]
 
     def scan(self, state: int, text: str) -> tuple[int, tuple[int, str] | None]:
-        """Returns the state after `text`, and the first stop string that ends in it, with the place of that end."""
+        """Returns the state after `text`, and (end index, stop string) for the first one that ends in it."""
+        if not self._matches:
+            return state, None
         found = None
-        for end, character in enumerate(text if self._matches else "", 1):
+        for end, character in enumerate(text, 1):
             state = self._step(state, character)
             if found is None and state in self._matches:
                 found = (end, self._matches[state])
@@ -48,7 +50,8 @@ class StopStrings:
         while shortest_first:
             parent = shortest_first.popleft()
             for character, state in self._next[parent].items():
-                fallback = self._fallbacks[state] = self._step(self._fallbacks[parent], character)
+                fallback = self._step(self._fallbacks[parent], character)
+                self._fallbacks[state] = fallback
                 if fallback in self._matches:
                     self._matches.setdefault(state, self._matches[fallback])
                 shortest_first.append(state)

@@ -21,7 +21,10 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Without tokenizer files, prompts must be token ids, and token 42 is written <|42|>."""
+    """A wrapper of transformers' tokenizer, which also gives each token's bytes and the model's EOS ids.
+
+    Without tokenizer files, prompts must be token ids, and token 42 is written <|42|>.
+    """
 
     def __init__(self, model: ModelConfig, folder: Path | None) -> None:
         self._inner: Any = None
@@ -63,11 +66,12 @@ class Tokenizer:
     def framing(self) -> tuple[list[int], list[int]]:
         """The special tokens that are added before a text, and after it."""
         found = self.require("prompt")("a", return_special_tokens_mask=True)
-        token_ids, marks = found["input_ids"], found["special_tokens_mask"]
+        token_ids = found["input_ids"]
+        marks = found["special_tokens_mask"]
         return token_ids[: marks.index(0)], token_ids[len(marks) - marks[::-1].index(0) :]
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool, is_aliased: bool = False) -> list[int]:
-        """An aliased text comes from `control_tokens`."""
+        """Returns the tokens of a text. `is_aliased` says that it comes from `control_tokens.aliased`."""
         if is_aliased:
             return self.control_tokens.encode(text, add_special_tokens=add_special_tokens)
         return list(self.require(field).encode(text, add_special_tokens=add_special_tokens, verbose=False))
@@ -78,10 +82,10 @@ class Tokenizer:
             return self.control_tokens.count(text)
         return len(self._decoder.encode_batch_fast([text], add_special_tokens=False)[0])
 
-    def shortened(self, token_ids: list[int], most: int, has_special_tokens: bool) -> list[int]:
-        """Keeps the beginning, and the special tokens that were added at the end."""
+    def truncated(self, token_ids: list[int], limit: int, has_special_tokens: bool) -> list[int]:
+        """Cuts tokens down to `limit`. Keeps the beginning, and the special tokens that were added at the end."""
         added = len(self.framing[1]) if has_special_tokens else 0
-        return token_ids[: max(most - added, 0)] + token_ids[len(token_ids) - min(added, most) :]
+        return token_ids[: max(limit - added, 0)] + token_ids[len(token_ids) - min(added, limit) :]
 
     def decode(self, token_ids: list[int]) -> str:
         if self._inner is None:
@@ -114,6 +118,7 @@ class Tokenizer:
             raise RequestError("messages", f"the model's chat template refused them: {error!s:.500}") from error
 
     def require(self, field: str) -> Any:
+        """Returns transformers' tokenizer, or refuses `field` if the model has none."""
         if self._inner is None:
             raise RequestError(field, "this model was loaded without a tokenizer; send a prompt of token ids")
         return self._inner
@@ -127,8 +132,9 @@ class Tokenizer:
         return [] if self._inner is None else self.encode("a", "prompt", add_special_tokens=False)
 
     def _token_text(self, token_id: int) -> str:
-        """A token that is only part of a character is written as OpenAI does: bytes:\\xf0\\x9f."""
-        text = self.whole_characters(raw := self.token_bytes(token_id))
+        """Returns a token's text. One that is only part of a character is written as by OpenAI: bytes:\\xf0\\x9f."""
+        raw = self.token_bytes(token_id)
+        text = self.whole_characters(raw)
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw) if text is None else text
 
     def _token_bytes(self, token_id: int) -> bytes:
@@ -151,6 +157,7 @@ def _whole_characters(raw: bytes) -> str | None:
 
 
 def _read_template(setting: str) -> str:
+    """Returns the template that `model.chat_template` spells or names, once it is known to compile."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     try:

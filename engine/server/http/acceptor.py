@@ -15,7 +15,7 @@ _RETRY_S = 0.1
 
 
 class Acceptor:
-    """Hands each connection to a new protocol object. It owns the listening socket."""
+    """Accepts on a listening socket, which it owns, and hands each connection to a new protocol object."""
 
     def __init__(
         self, listener: socket.socket, make_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
@@ -49,7 +49,8 @@ class Acceptor:
                 self._loop.remove_reader(self._listener.fileno())
                 self._loop.call_later(_RETRY_S, self._listen)
                 return
-            self._connecting.add(task := self._loop.create_task(self._connect(connection)))
+            task = self._loop.create_task(self._connect(connection))
+            self._connecting.add(task)  # the loop keeps only a weak reference
             task.add_done_callback(self._connecting.discard)
 
     async def _connect(self, connection: socket.socket) -> None:

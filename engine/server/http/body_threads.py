@@ -10,29 +10,34 @@ from typing import TypeVar
 
 from tune.engine.errors import RequestError
 
-# The most work in each lane but the last, in bytes of text. One thread each bounds the memory that the work takes.
-_LANE_BOUNDS = (64 << 10, 1 << 20)
+# The most work in each size class but the last, in bytes of text. One thread each bounds the memory that work takes.
+_SIZE_CLASS_BOUNDS = (64 << 10, 1 << 20)
 _BYTES_PER_VALUE = 32  # a prompt or a message takes as long as so much text
-# Parsing a large body holds the interpreter's lock for a tenth of a second and more. So the last lane then rests for as
-# long as it has worked, up to this, and the event loop catches up.
+# Parsing a large body holds the GIL for a tenth of a second and more. So the thread for the largest bodies then rests
+# for as long as it has worked, up to this, and the event loop catches up.
 _LONGEST_REST_S = 0.25
 
 _Result = TypeVar("_Result")
 
 
-class Lanes:
+class BodyThreads:
+    """One thread for each size class of bodies: small, medium and large."""
+
     def __init__(self) -> None:
-        self._threads = [ThreadPoolExecutor(1, f"lane-{lane}") for lane in range(len(_LANE_BOUNDS) + 1)]
+        self._threads = [
+            ThreadPoolExecutor(1, f"body-{size_class}") for size_class in range(len(_SIZE_CLASS_BOUNDS) + 1)
+        ]
         self._rests_until = 0.0
 
     async def run(self, body: bytes, work: Callable[[], _Result]) -> _Result:
+        """Runs `work` on the thread for the size of `body`, and returns its result."""
         size = len(body)
-        if size <= _LANE_BOUNDS[-1]:
+        if size <= _SIZE_CLASS_BOUNDS[-1]:
             size += _BYTES_PER_VALUE * sum(map(body.count, (b'"', b"[", b"{")))
-        lane = bisect.bisect_left(_LANE_BOUNDS, size)
+        size_class = bisect.bisect_left(_SIZE_CLASS_BOUNDS, size)
         loop = asyncio.get_running_loop()
-        attempt = self._attempt_large if lane == len(_LANE_BOUNDS) else _attempt
-        result = await loop.run_in_executor(self._threads[lane], attempt, work)
+        attempt = self._attempt_large if size_class == len(_SIZE_CLASS_BOUNDS) else _attempt
+        result = await loop.run_in_executor(self._threads[size_class], attempt, work)
         if isinstance(result, RequestError):
             raise result
         return result
@@ -49,7 +54,7 @@ class Lanes:
 
 
 def _attempt(work: Callable[[], _Result]) -> _Result | RequestError:
-    """A refusal loses its traceback, which would keep all that was parsed alive."""
+    """Returns the result or the refusal. That is a copy, since a traceback would keep all that was parsed alive."""
     try:
         return work()
     except RequestError as error:
@@ -57,6 +62,6 @@ def _attempt(work: Callable[[], _Result]) -> _Result | RequestError:
 
 
 def _give_back_memory() -> None:
-    """glibc keeps what a thread has freed for that thread."""
+    """Returns freed memory to the system. glibc would keep it for the thread that freed it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -7,14 +7,14 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 << 10
 _DROPPED_BYTES_PER_S = 100 << 20  # by all connections together
-_GOODBYE_S = 2.0  # closing TLS waits for an answer, which a client's idle pool never gives
+_TLS_CLOSE_S = 2.0  # closing TLS waits for an answer, which a client's idle pool never gives
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    """Limits what lies between two bodies, which is mostly a request's line and headers.
+    """uvicorn's HTTP protocol, with a limit on what lies between two bodies: mostly a request's line and headers.
 
-    The rest of a refused body is read and dropped, so that its client gets to see the refusal. That is done at a
-    pace, or many such clients would fill each pass of the event loop.
+    The rest of a refused body is read and dropped, so that its client gets to see the refusal. That is rate-limited, or
+    many such clients would fill each pass of the event loop.
     """
 
     _head_bytes = 0
@@ -29,7 +29,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._head_bytes = 0
         super().on_body(body)
         if self.cycle.response_complete:
-            shared, now = self.app_state, self.loop.time()
+            shared = self.app_state  # by all connections
+            now = self.loop.time()
             shared["dropped_by"] = max(shared.get("dropped_by", now), now) + len(body) / _DROPPED_BYTES_PER_S
             if not self.flow.read_paused:
                 self.flow.pause_reading()
@@ -45,30 +46,36 @@ class BoundedProtocol(HttpToolsProtocol):
 
 
 class ConnectionWatch:
-    """Works on uvicorn's protocol objects."""
+    """Closes idle and stalled connections, which it is shown as uvicorn's protocol objects."""
 
     def __init__(self) -> None:
         self._seen: dict[Any, tuple[object, float]] = {}  # each one's state, and since when it has had it
 
     def sweep(self, connections: Iterable[Any], now: float, idle_s: float, stalled_s: float) -> None:
-        """`idle_s` is for those between requests; `stalled_s` for those that leave one unsent or an answer unread."""
-        seen, self._seen = self._seen, {}
+        """Closes the connections whose state has not changed for too long.
+
+        `idle_s` is the limit between requests. `stalled_s` is that for a request left half sent, or a response left
+        unread.
+        """
+        seen = self._seen
+        self._seen = {}
         for connection in list(connections):
-            # With TLS, the size leaves out what is already encrypted.
-            cycle, unsent = (
-                connection.cycle,
-                connection.transport.get_write_buffer_size() + connection.flow.write_paused,
-            )
+            cycle = connection.cycle  # uvicorn's record of the latest request
+            unsent = connection.transport.get_write_buffer_size()
+            if connection.flow.write_paused:  # with TLS, the size leaves out what is already encrypted
+                unsent += 1
             is_answering = cycle is not None and not cycle.response_complete
             if is_answering and not (cycle.more_body or unsent):
                 continue  # the client waits for us
             state = (cycle, is_answering, unsent)
             before, since = seen.get(connection, (None, now))
-            self._seen[connection] = (state, since := since if state == before else now)
+            if state != before:
+                since = now
+            self._seen[connection] = (state, since)
             if is_answering or unsent:
                 if now - since >= stalled_s:
                     connection.transport.abort()
-            elif now - since >= idle_s + _GOODBYE_S:
+            elif now - since >= idle_s + _TLS_CLOSE_S:
                 connection.transport.abort()
             elif now - since >= idle_s and not connection.transport.is_closing():
                 connection.transport.close()

@@ -1,4 +1,4 @@
-"""Writes JSON piece by piece, so that a large answer is never in memory whole and never holds the event loop."""
+"""Writes JSON piece by piece, so that a large response is never in memory whole and never holds the event loop."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,18 +9,20 @@ PIECE_BYTES = 64 << 10
 
 
 class _HasIterator(Exception):
-    pass
+    """Stops the encoder at a value that must be written piece by piece."""
 
 
 def _refuse(value: object) -> None:
-    raise _HasIterator if isinstance(value, Iterator) else TypeError(f"{type(value).__name__} is not JSON")
+    if isinstance(value, Iterator):
+        raise _HasIterator
+    raise TypeError(f"{type(value).__name__} is not JSON")
 
 
 _encode = msgspec.json.Encoder(enc_hook=_refuse).encode
 
 
 def json_parts(value: Any) -> Iterator[bytes]:
-    """An iterator inside `value` stands for an array, and is read only as that is written."""
+    """Yields the JSON of `value`. An iterator inside it stands for an array, and is read only as that is written."""
     try:
         whole = _encode(value)
     except _HasIterator:

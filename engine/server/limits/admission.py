@@ -1,4 +1,4 @@
-"""Decides whether there is room for a request: for its body, its answers and the memory that they will take.
+"""Decides whether there is room for a request: for its body, its choices and the memory that they will take.
 
 Each bound refuses only once it has been reached. So an idle server takes any legal request, and a bound is passed by
 at most one. Small requests have some room of their own, so that large ones cannot shut them out.
@@ -15,24 +15,24 @@ from tune.engine.server.limits.shared_counters import SharedCounters
 MAX_BODY_BYTES = 8 << 20
 MAX_BODIES_BYTES = 64 << 20  # of all that are being read, or wait to be prepared
 MAX_HELD_BYTES = 192 << 20  # for all admitted requests
-_RESERVED_FOR_S = 2.0
-_SMALL_BYTES = 128 << 10
+_RESERVED_FOR_S = 2.0  # for so long, a body that has not arrived keeps the room of its declared length
+_SMALL_BYTES = 128 << 10  # the most that a small request takes
 _ROOM_FOR_SMALL_BYTES = 32 << 20
 
 
-class _Memory:
-    """A bound on bytes, and the small requests' room beside it."""
+class _MemoryLimit:
+    """A limit on the bytes that requests hold, with some extra room for small ones."""
 
-    def __init__(self, most_bytes: int, purpose: str) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self, max_bytes: int, purpose: str) -> None:
+        self._max_bytes = max_bytes
         self._purpose = purpose
         self._small_bytes = 0
         self._all_bytes = 0
 
     def require_room(self, wanted_bytes: int) -> None:
         fits_beside = wanted_bytes <= _SMALL_BYTES and self._small_bytes < _ROOM_FOR_SMALL_BYTES
-        if self._all_bytes >= self._most_bytes and not fits_beside:
-            raise _busy(f"other requests take up the server's {self._most_bytes >> 20} MiB for {self._purpose}")
+        if self._all_bytes >= self._max_bytes and not fits_beside:
+            raise _busy(f"other requests take up the server's {self._max_bytes >> 20} MiB for {self._purpose}")
 
     def resize(self, old_bytes: int, new_bytes: int) -> int:
         """Changes what one request holds, and returns its new size."""
@@ -43,41 +43,50 @@ class _Memory:
         return new_bytes
 
 
-class Admission:
-    """Requests and answers are counted over all API servers of the port, and memory for this one."""
+class AdmissionControl:
+    """The server's limits on unfinished requests, and how much of each is in use.
 
-    def __init__(self, board: SharedCounters) -> None:
-        self.board = board
-        self.bodies = _Memory(MAX_BODIES_BYTES, "bodies")
-        self.held = _Memory(MAX_HELD_BYTES, "prompts and answers")
-        self._capacity = self._places = 0
+    Requests and choices are counted over all API servers of the port, and memory for this one alone.
+    """
+
+    def __init__(self, counters: SharedCounters) -> None:
+        self.counters = counters
+        self.bodies = _MemoryLimit(MAX_BODIES_BYTES, "bodies")
+        self.held = _MemoryLimit(MAX_HELD_BYTES, "prompts and answers")
+        self._capacity = 0  # choices that may be running or waiting
+        self._batch_capacity = 0  # choices that fit in the batches of all replicas
 
     def configure(self, config: EngineConfig) -> None:
         self._capacity = config.most_open_answers
-        self._places = self._capacity - config.scheduler.max_queue  # in the batches of all replicas
+        self._batch_capacity = self._capacity - config.scheduler.max_queue
 
-    def require_place(self, answers: int) -> None:
-        """A request that is within its share of the batch will not wait, so a full queue does not stop it."""
-        is_within_share = answers * (self.board.total("requests") + 1) <= self._places
-        if self.board.total("answers") >= self._capacity and not is_within_share:
+    def require_queue_room(self, num_choices: int) -> None:
+        """Raises a 503 if the queue is full.
+
+        A request that is within its fair share of the batch passes even then, since it will not have to wait.
+        """
+        is_within_share = num_choices * (self.counters.total("requests") + 1) <= self._batch_capacity
+        if self.counters.total("choices") >= self._capacity and not is_within_share:
             raise _busy("the server's queue is full (scheduler.max_queue)")
 
 
-class Ticket:
-    """What one request holds. Whoever makes it must close it."""
+class Reservation:
+    """What one request holds of the limits: memory, and room in the queue. Whoever makes it must close it."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: AdmissionControl) -> None:
         self._admission = admission
         self._body_bytes = 0
         self._held_bytes = 0
-        self._answers = 0
+        self._num_choices = 0
 
     async def read_body(self, request: Request) -> bytes:
-        """Room for a declared length is taken at once, or many half-read bodies would keep each other from ending.
+        """Returns the request's body, for which it reserves memory.
 
-        A body that is slow to come keeps only the room that it fills.
+        The declared length is reserved at once, or many half-read bodies could keep each other from ending. A body that
+        is slow to come keeps only the room that it fills.
         """
-        pieces, size = [], 0
+        pieces = []
+        size = 0
 
         def give_back_unused_room() -> None:
             self._body_bytes = self._admission.bodies.resize(self._body_bytes, size)
@@ -95,25 +104,26 @@ class Ticket:
             timer.cancel()
         return b"".join(pieces)
 
-    def take_places(self, answers: int) -> None:
-        self.set_open_answers(0)
-        self._admission.require_place(answers)
-        self.set_open_answers(answers)
+    def reserve_choices(self, num_choices: int) -> None:
+        """Replaces this request's room in the queue with room for so many choices, or raises a 503."""
+        self.set_open_choices(0)
+        self._admission.require_queue_room(num_choices)
+        self.set_open_choices(num_choices)
 
-    def set_open_answers(self, answers: int) -> None:
-        board = self._admission.board
-        board["requests"] += bool(answers) - bool(self._answers)
-        board["answers"] += answers - self._answers
-        self._answers = answers
+    def set_open_choices(self, num_choices: int) -> None:
+        counters = self._admission.counters
+        counters["requests"] += bool(num_choices) - bool(self._num_choices)
+        counters["choices"] += num_choices - self._num_choices
+        self._num_choices = num_choices
 
     def hold(self, held_bytes: int) -> None:
-        """Exchanges the body's room for that of what has been made of it."""
+        """Gives back the body's memory, and reserves that of the prompts and outputs instead."""
         self._body_bytes = self._admission.bodies.resize(self._body_bytes, 0)
         self._admission.held.require_room(held_bytes)
         self._held_bytes = self._admission.held.resize(self._held_bytes, held_bytes)
 
     def close(self) -> None:
-        self.set_open_answers(0)
+        self.set_open_choices(0)
         self._body_bytes = self._admission.bodies.resize(self._body_bytes, 0)
         self._held_bytes = self._admission.held.resize(self._held_bytes, 0)
 

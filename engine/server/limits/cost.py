@@ -8,8 +8,8 @@ from tune.engine.errors import RequestError
 from tune.engine.frontend.outputs.generation import Generation
 from tune.engine.frontend.params.sampling_params import SamplingParams
 
-MAX_ANSWERS = 2048  # prompts times n
-# These are sums over a request's answers.
+MAX_CHOICES_PER_REQUEST = 2048  # prompts times n
+# These are sums over a request's choices.
 MAX_PROMPT_TOKENS = 1 << 22
 MAX_OUTPUT_TOKENS = 1 << 23
 MAX_LOGPROBS_RETURNED = 1 << 22
@@ -18,7 +18,7 @@ MAX_GRAMMAR_CHARACTERS = 1 << 25
 MAX_BEAM_PROMPT_TOKENS = 1 << 20  # each round of a search sends them to the core again
 
 # The memory that the API server holds for each of these, rounded up.
-_BYTES_PER_ANSWER = 4096
+_BYTES_PER_CHOICE = 4096
 _BYTES_PER_TOKEN = 16
 _BYTES_PER_LOGPROB = 8
 _BYTES_PER_CHARACTER = 2
@@ -28,9 +28,11 @@ _BYTES_PER_STOP_CHARACTER = 400
 _Generation = TypeVar("_Generation", bound=Generation)
 
 
-@dataclass
-class Cost:
-    answers: int = 0
+@dataclass(kw_only=True)
+class RequestCost:
+    """The size of one HTTP request, summed over its choices, and the memory that it will hold."""
+
+    choices: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
     logprobs: int = 0
@@ -48,27 +50,34 @@ class Cost:
         return taken
 
     def _add(self, generation: Generation, is_first: bool) -> None:
-        task, prompt = generation.task, len(generation.prompt_token_ids)
-        params, request = task.params, task.request
+        params = generation.task.params
+        request = generation.task.request
+        prompt_len = len(generation.prompt_token_ids)
         per_output = _logprobs_per_token(params.num_logprobs)
         per_prompt = _logprobs_per_token(params.num_prompt_logprobs)
-        lists_of_prompt = (params.echo and params.logprobs is not None) + (params.prompt_logprobs is not None)
+        lists_of_prompt = 0  # the response may list the prompt's logprobs in two places
+        if params.echo and params.logprobs is not None:
+            lists_of_prompt += 1
+        if params.prompt_logprobs is not None:
+            lists_of_prompt += 1
         grammar = len(request.grammar.source) if request.grammar else 0
-        text = len(task.text or "")
+        text_len = len(generation.task.text or "")
 
-        self.answers += params.n
-        self.prompt_tokens += params.n * prompt
+        self.choices += params.n
+        self.prompt_tokens += params.n * prompt_len
         self.output_tokens += params.n * request.max_tokens
-        self.logprobs += params.n * (request.max_tokens * per_output + prompt * per_prompt * lists_of_prompt)
-        self.echoed_characters += params.n * text * params.echo
+        self.logprobs += params.n * (request.max_tokens * per_output + prompt_len * per_prompt * lists_of_prompt)
+        if params.echo:
+            self.echoed_characters += params.n * text_len
         self.grammar_characters += params.n * grammar
 
-        # One answer is left out. While it runs, the KV cache bounds it, and then it is sent. So a chat that sets no
+        # One choice is left out. While it runs, the KV cache bounds it, and then it is sent. So a chat that sets no
         # max_tokens does not reserve a whole context.
-        waiting_tokens = (params.n - is_first) * request.max_tokens
-        self.held_bytes += params.n * _BYTES_PER_ANSWER + text * _BYTES_PER_CHARACTER + generation.result_bytes
+        waiting_choices = params.n - 1 if is_first else params.n
+        waiting_tokens = waiting_choices * request.max_tokens
+        self.held_bytes += params.n * _BYTES_PER_CHOICE + text_len * _BYTES_PER_CHARACTER + generation.result_bytes
         self.held_bytes += waiting_tokens * (_BYTES_PER_TOKEN + per_output * _BYTES_PER_LOGPROB)
-        self.held_bytes += prompt * (_BYTES_PER_TOKEN + per_prompt * _BYTES_PER_LOGPROB)
+        self.held_bytes += prompt_len * (_BYTES_PER_TOKEN + per_prompt * _BYTES_PER_LOGPROB)
         if is_first:  # the prompts share these
             self.held_bytes += grammar * _BYTES_PER_CHARACTER + params.num_rule_entries * _BYTES_PER_RULE_ENTRY
             self.held_bytes += sum(map(len, params.stop or ())) * _BYTES_PER_STOP_CHARACTER
@@ -77,31 +86,32 @@ class Cost:
         params = generation.task.params
         length_field = "max_completion_tokens" if params.max_completion_tokens else "max_tokens"
         logprobs_field = "logprobs" if params.prompt_logprobs is None else "prompt_logprobs"
-        most_prompt_tokens = MAX_BEAM_PROMPT_TOKENS if params.use_beam_search else MAX_PROMPT_TOKENS
-        for field, what, count, most in (
-            (prompt_field, "prompt tokens", self.prompt_tokens, most_prompt_tokens),
+        max_prompt_tokens = MAX_BEAM_PROMPT_TOKENS if params.use_beam_search else MAX_PROMPT_TOKENS
+        for field, what, count, limit in (
+            (prompt_field, "prompt tokens", self.prompt_tokens, max_prompt_tokens),
             (length_field, "tokens to generate", self.output_tokens, MAX_OUTPUT_TOKENS),
             (logprobs_field, "logprobs to return", self.logprobs, MAX_LOGPROBS_RETURNED),
             ("echo", "characters to echo", self.echoed_characters, MAX_ECHOED_CHARACTERS),
             (generation.task.rules_field, "characters of grammar", self.grammar_characters, MAX_GRAMMAR_CHARACTERS),
         ):
-            if count > most:
+            if count > limit:
                 raise RequestError(
                     field,
-                    f"{self.answers} answers come to {count} {what}, and the most for one request is {most}; "
+                    f"{self.choices} answers come to {count} {what}, and the most for one request is {limit}; "
                     "ask for less, or split the request",
                 )
 
 
-def longest_default_answer(params: SamplingParams, prompt_len: int) -> int:
-    """Returns the most tokens that an answer to one prompt can have within the limits, if no max_tokens is given."""
-    most = MAX_OUTPUT_TOKENS // params.n
-    if per_output := _logprobs_per_token(params.num_logprobs):
+def default_max_tokens(params: SamplingParams, prompt_len: int) -> int:
+    """Returns the largest max_tokens that keeps one prompt's choices within the limits of a request."""
+    limit = MAX_OUTPUT_TOKENS // params.n
+    per_output = _logprobs_per_token(params.num_logprobs)
+    if per_output:
         of_prompt = prompt_len * _logprobs_per_token(params.num_prompt_logprobs)
-        most = min(most, (MAX_LOGPROBS_RETURNED // params.n - of_prompt) // per_output)
-    return max(most, 1)
+        limit = min(limit, (MAX_LOGPROBS_RETURNED // params.n - of_prompt) // per_output)
+    return max(limit, 1)
 
 
 def _logprobs_per_token(num_top: int | None) -> int:
-    """The token's own, and those of the likeliest."""
+    """Returns how many logprobs a position has: the token's own, and those of the likeliest tokens."""
     return 0 if num_top is None else 1 + num_top

@@ -5,12 +5,12 @@ import os
 
 from tune.engine.protocol import COUNTERS
 
-_OWN = ("requests", "answers", "unfinished", "slo_requests", "slo_within")  # a replaced server starts these anew
+_OWN = ("requests", "choices", "unfinished", "slo_requests", "slo_within")  # a replaced server starts these anew
 _COLUMNS = {name: column for column, name in enumerate((*_OWN, *COUNTERS))}
 
 
 class SharedCounters:
-    """Each server writes only its own row."""
+    """A table of 64-bit counters in shared memory. Each API server writes only its own row, so no lock is needed."""
 
     def __init__(self, path: str, row: int, rows: int) -> None:
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
@@ -30,7 +30,10 @@ class SharedCounters:
         return sum(self._column(name))
 
     def highest(self, name: str, seen: int) -> int:
-        """For a count that each server learns a little late, and that must never seem to fall."""
+        """Records this server's view of a count, and returns the highest view of any server.
+
+        Each server learns of the cores' counts a little late, and a Prometheus counter must never seem to fall.
+        """
         self[name] = max(self[name], seen)
         return max(self._column(name))
 

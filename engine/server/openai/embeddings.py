@@ -1,19 +1,21 @@
-"""The body and the answer of /v1/embeddings."""
+"""The body and the response of /v1/embeddings."""
 
 import base64
 from collections.abc import Sequence
 from typing import Literal
 
 from tune.engine.errors import RequestError
-from tune.engine.frontend.outputs.embedding import Embedding, PoolingParams
-from tune.engine.frontend.params.validation import Checked
+from tune.engine.frontend.outputs.embedding import EmbeddingGeneration, PoolingParams
+from tune.engine.frontend.params.validation import RequestModel
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import Json
-from tune.engine.server.limits.cost import MAX_ANSWERS
-from tune.engine.server.openai.bodies import split_off, take_texts
+from tune.engine.server.limits.cost import MAX_CHOICES_PER_REQUEST
+from tune.engine.server.openai.bodies import MAX_INLINE_CHOICES, split_off, take_texts
 
 
-class _Options(Checked):
+class _EmbeddingOptions(RequestModel):
+    """The fields of an embedding request that concern the server rather than the engine."""
+
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
 
@@ -23,19 +25,25 @@ class _Options(Checked):
 
 
 class EmbeddingBody:
+    """The validated body of /v1/embeddings."""
+
     prompt_field = "input"
 
     def __init__(self, fields: Json) -> None:
         self.prompts = take_texts(fields, "input")
-        self.num_answers = len(self.prompts)
-        if self.num_answers > MAX_ANSWERS:
-            raise RequestError("input", f"has more than {MAX_ANSWERS} texts")
+        self.num_choices = len(self.prompts)
+        if self.num_choices > MAX_CHOICES_PER_REQUEST:
+            raise RequestError("input", f"has more than {MAX_CHOICES_PER_REQUEST} texts")
         self.params = PoolingParams(**split_off(fields, PoolingParams))
-        self.options = _Options(**fields)
-        self.is_slow_to_prepare = len(self.prompts) > 16
+        self.options = _EmbeddingOptions(**fields)
+        self.is_slow_to_prepare = len(self.prompts) > MAX_INLINE_CHOICES
 
     def require_own_token_ids(self, tokenizer: Tokenizer) -> None:
-        """Some clients send the ids of OpenAI's tokenizer unasked. Those that happen to be in range would be noise."""
+        """Refuses token ids that lack this model's special tokens at their ends.
+
+        Some clients send the ids of OpenAI's tokenizer unasked. Those that happen to be in range would be embedded as
+        noise.
+        """
         if not self.params.add_special_tokens or not tokenizer.is_loaded:
             return
         before, after = tokenizer.framing
@@ -51,10 +59,13 @@ class EmbeddingBody:
                 )
 
 
-class EmbeddingAnswer:
-    def __init__(self, body: EmbeddingBody, model_name: str, generations: Sequence[Embedding]) -> None:
+class EmbeddingResponseBuilder:
+    """Builds the response of /v1/embeddings."""
+
+    def __init__(self, body: EmbeddingBody, model_name: str, generations: Sequence[EmbeddingGeneration]) -> None:
         self.generations = generations
-        self._model_name, self._is_base64 = model_name, body.options.encoding_format == "base64"
+        self._model_name = model_name
+        self._is_base64 = body.options.encoding_format == "base64"
 
     def whole(self) -> Json:
         tokens = sum(len(each.prompt_token_ids) for each in self.generations)

@@ -140,11 +140,11 @@ def allows(llm, text, params, **fields):
     return constraint._matcher.is_accepting()
 
 
-def test_a_grammar_starts_after_the_thought(make_llm, tagged):
+def test_a_grammar_starts_after_the_reasoning(make_llm, tagged):
     llm, params = make_llm(tagged, chat_template=THINKING), guided(json=NAMED)
-    answer, thought = '{"name": "Ada"}', 'hm, {"no": 1}\n</think>\n\n'
+    answer, reasoning = '{"name": "Ada"}', 'hm, {"no": 1}\n</think>\n\n'
     forced, off = (params.changed(chat_template_kwargs=k) for k in ({"forced": True}, {"enable_thinking": False}))
-    outputs = [answer, f"<think>{thought}{answer}", thought + answer, f"<think>{thought}free text"]
+    outputs = [answer, f"<think>{reasoning}{answer}", reasoning + answer, f"<think>{reasoning}free text"]
     assert [allows(llm, text, params) for text in outputs] == [True, True, False, False]
     assert [allows(llm, text, forced) for text in outputs[::2]] == [False, True]
     assert [allows(llm, text, off) for text in outputs] == [True, False, False, False]

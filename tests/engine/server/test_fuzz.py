@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.tools import CLOCK, WEATHER
 from tune.engine import SamplingParams
 from tune.engine.frontend.chat.conversation import Conversation
-from tune.engine.server.openai.bodies import Options
+from tune.engine.server.openai.bodies import GenerationOptions
 
 WORDS = ["type", "function", "name", "arguments", "parameters", "properties", "required", "$ref", "#", "object", "text"]
 WORDS += [
@@ -45,7 +45,9 @@ def shaped(**fields):
 CALLS = st.lists(shaped(function=shaped(name=TEXT, arguments=ANYTHING)), max_size=2)
 PLAUSIBLE = {
     name: st.booleans() if "bool" in str(field.annotation) else st.integers(0, 3)
-    for name, field in (SamplingParams.model_fields | Options.model_fields | Conversation.model_fields).items()
+    for name, field in (
+        SamplingParams.model_fields | GenerationOptions.model_fields | Conversation.model_fields
+    ).items()
 } | {
     "prompt": TEXT | IDS | st.lists(TEXT | IDS, max_size=3),
     "messages": st.lists(shaped(role=st.sampled_from(WORDS[12:15]), content=TEXT, tool_calls=CALLS), max_size=3),

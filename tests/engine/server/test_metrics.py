@@ -11,8 +11,6 @@ import pytest
 
 from support.clients import long_request
 from support.commands import eventually, metrics, up
-from tune.engine.server.metrics import SLO_WINDOW_S, Attainment
-from tune.engine.server.trace import Trace
 
 COUNTS = ["prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits", "request_success"]
 TIMES = ["time_to_first_token", "inter_token_latency", "e2e_request_latency", "request_queue_time"]
@@ -43,23 +41,6 @@ def test_the_metrics_and_the_log_count_what_was_served(tiny):
         assert found["vllm:num_preemptions_total"] == 0
         ask(long_request(400, n=2))  # the cache holds 512 tokens
         assert metrics(server.url)["vllm:num_preemptions_total"] > 0
-
-
-def test_the_share_within_the_slo_counts_failures_as_late_and_forgets():
-    attainment = Attainment()
-    attainment.set_limits({"ttft": 1, "itl": 0.1})
-    for now, status, ttft_s, itl_s in [
-        (0, 200, 0.9, 0.09),
-        (0, 200, 1.1, 0.09),
-        (0, 200, 0.9, 0.11),
-        (0, 400, None, 0),
-        (0, 499, 0.5, 0),
-        (100, 499, 1.5, 0),
-        (100, 503, None, 0),
-        (100, 200, 0.1, 0),
-    ]:
-        attainment.count(Trace("id", "POST", "/", status=status, ttft_s=ttft_s, longest_itl_s=itl_s), now)
-    assert [attainment.counts(now) for now in (101, SLO_WINDOW_S, SLO_WINDOW_S + 100)] == [(6, 2), (3, 1), (0, 0)]
 
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Debian's package prometheus")

@@ -1,4 +1,4 @@
-"""Tries each new grammar in a process that may die of it.
+"""Compiles each new grammar in a throwaway process first, where a crash does no harm.
 
 llguidance overflows the stack on a long chain of rules or references, and takes minutes over some
 small grammars. So a helper process holds the vocabulary and forks once for each grammar. The fork has
@@ -21,16 +21,19 @@ from llguidance import LLTokenizer
 
 from tune.engine.errors import RequestError
 from tune.engine.grammar.matcher import build
-from tune.engine.grammar.vocabulary import Vocabulary
+from tune.engine.grammar.vocabulary import GrammarVocabulary
 
 MAX_COMPILE_CPU_S = 3
 _STACK_BYTES = 1 << 20
 
 
-class Vetter:
-    """Safe to share between threads. The helper exits when its connection closes, however the owner went."""
+class GrammarValidator:
+    """A client of the helper process that tries grammars. Threads may share it.
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    The helper exits when its connection closes, so it never outlives this process.
+    """
+
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self._connection, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as file:
             file.write(msgspec.msgpack.encode(vocabulary))
@@ -50,7 +53,7 @@ class Vetter:
     def alive(self) -> bool:
         return self._helper.poll() is None
 
-    def vet(self, source: str) -> None:
+    def validate(self, source: str) -> None:
         """Raises RequestError unless the grammar compiles."""
         mine, theirs = socket.socketpair()
         verdict = b""
@@ -64,7 +67,8 @@ class Vetter:
             raise RequestError(
                 None, f"is too complex: it nests too deeply, or takes over {MAX_COMPILE_CPU_S} s to compile"
             )
-        if problem := msgspec.json.decode(verdict):
+        problem = msgspec.json.decode(verdict)
+        if problem:
             raise RequestError(None, problem)
 
 
@@ -78,7 +82,8 @@ def _read_all(connection: socket.socket) -> bytes:
     return b"".join(iter(lambda: connection.recv(1 << 16), b""))
 
 
-def _try(tokenizer: LLTokenizer, connection: socket.socket) -> None:
+def _try_grammar(tokenizer: LLTokenizer, connection: socket.socket) -> None:
+    """Reads a grammar, and answers with null if it compiles or else with the reason. A crash answers nothing."""
     problem = None
     try:
         build(tokenizer, _read_all(connection).decode())
@@ -87,16 +92,20 @@ def _try(tokenizer: LLTokenizer, connection: socket.socket) -> None:
     connection.sendall(msgspec.json.encode(problem))
 
 
-def _serve(tokenizer: LLTokenizer, owner: socket.socket) -> None:
+def _serve(tokenizer: LLTokenizer, client: socket.socket) -> None:
+    """Runs the helper. For each grammar the client sends a socket, which a fork then serves."""
     os.nice(5)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # forks need no reaping
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    while descriptors := socket.recv_fds(owner, 1, 1)[1]:
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(client, 1, 1)
+        if not descriptors:
+            return
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 resource.setrlimit(resource.RLIMIT_CPU, (MAX_COMPILE_CPU_S, MAX_COMPILE_CPU_S))
-                trial = threading.Thread(target=_try, args=(tokenizer, connection))
+                trial = threading.Thread(target=_try_grammar, args=(tokenizer, connection))
                 trial.start()
                 trial.join()
                 os._exit(0)
@@ -104,5 +113,5 @@ def _serve(tokenizer: LLTokenizer, owner: socket.socket) -> None:
 
 if __name__ == "__main__":
     with open(int(sys.argv[1]), "rb") as given:
-        loaded = msgspec.msgpack.decode(given.read(), type=Vocabulary).load()
+        loaded = msgspec.msgpack.decode(given.read(), type=GrammarVocabulary).load()
     _serve(loaded, socket.socket(fileno=0))

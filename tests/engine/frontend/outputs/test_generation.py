@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from support.models import EOS, VOCAB_SIZE
 from tune.engine import SamplingParams
 from tune.engine.config.schema import ModelConfig
-from tune.engine.frontend.outputs.generation import Generation, Task
+from tune.engine.frontend.outputs.generation import Generation, ProcessedInput
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import NewRequest, NewTokens
 
@@ -24,7 +24,8 @@ def stream(tokenizer, tokens, per_chunk=1, prompt=(0,), reason="length", **param
     """Returns the streamed pieces and the whole output."""
     if isinstance(tokens, str):
         tokens = tokenizer.encode(tokens, "prompt", add_special_tokens=False)
-    generation = Generation(Task(NewRequest("a", list(prompt), len(tokens)), SamplingParams(**params), None), tokenizer)
+    request = NewRequest(request_id="a", prompt_token_ids=list(prompt), max_tokens=len(tokens))
+    generation = Generation(ProcessedInput(request=request, params=SamplingParams(**params), text=None), tokenizer)
     generation.start()
     pieces = []
     for start in range(0, len(tokens), per_chunk):
@@ -107,12 +108,12 @@ def test_a_sentencepiece_answer_keeps_its_leading_space(tmp_path):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_stop_strings_match_as_a_search_after_each_character_would(tokenizer, seed):
-    draw = random.Random(seed)
-    stops = ["".join(draw.choices("ab", k=draw.randint(3, 8))) for _ in range(draw.randint(1, 4))]
-    text = "".join(draw.choices("ab", k=40))
+    rng = random.Random(seed)
+    stops = ["".join(rng.choices("ab", k=rng.randint(3, 8))) for _ in range(rng.randint(1, 4))]
+    text = "".join(rng.choices("ab", k=40))
     ends = ((end, -len(stop)) for end in range(41) for stop in stops if text[:end].endswith(stop))
     expected = text[: sum(min(ends, default=(40, 0)))]
-    assert stream(tokenizer, text, draw.choice([1, 3]), stop=stops)[1].text == expected
+    assert stream(tokenizer, text, rng.choice([1, 3]), stop=stops)[1].text == expected
 
 
 def test_replacement_characters_come_out_at_once_and_decode_nothing_again(tokenizer, monkeypatch):

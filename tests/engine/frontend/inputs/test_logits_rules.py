@@ -25,7 +25,7 @@ def run(llm, prompt=PROMPT, **params):
     return llm.generate(prompt, SamplingParams(**params), use_tqdm=False)[0].outputs[0]
 
 
-def steered_logits(model, output, logit_bias=None, repetition_penalty=1, frequency_penalty=0, presence_penalty=0):
+def processed_logits(model, output, logit_bias=None, repetition_penalty=1, frequency_penalty=0, presence_penalty=0):
     logits = model(torch.tensor([PROMPT + output])).logits[0, -1].double()
     for token, bias in (logit_bias or {}).items():
         logits[token] += bias
@@ -57,15 +57,15 @@ def steered_logits(model, output, logit_bias=None, repetition_penalty=1, frequen
 def test_greedy_tokens_follow_the_biases_and_penalties(make_llm, model, backend, rules):
     expected = []
     for _ in range(40):
-        expected.append(int(steered_logits(model, expected, **rules).argmax()))
+        expected.append(int(processed_logits(model, expected, **rules).argmax()))
     llm = make_llm(backend=backend)
     assert run(llm, **rules).token_ids == expected != run(llm).token_ids
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 12, "top_p": 0.9, "min_p": 0.02}])
-def test_draws_through_the_whole_engine_follow_the_distribution(make_llm, model, filters):
+def test_samples_through_the_whole_engine_follow_the_distribution(make_llm, model, filters):
     rules, allowed = {"logit_bias": {8: -2, 12: 2}, "repetition_penalty": 1.2}, list(range(0, VOCAB_SIZE, 4))
-    shares = (steered_logits(model, [], **rules)[allowed] / 1.6).softmax(0)
+    shares = (processed_logits(model, [], **rules)[allowed] / 1.6).softmax(0)
     ranked = sorted(zip(shares.tolist(), allowed, strict=True), reverse=True)
     ranked = [pair for pair in ranked if pair[0] >= filters.get("min_p", 0) * ranked[0][0]][: filters.get("top_k")]
     total, kept = sum(share for share, _ in ranked), {}
@@ -81,7 +81,9 @@ def test_draws_through_the_whole_engine_follow_the_distribution(make_llm, model,
     assert counts.keys() <= kept.keys()
     expected = {token: 30_000 * share / sum(kept.values()) for token, share in kept.items()}
     rare = [token for token in kept if expected[token] < 5]
-    bins = [[token] for token in kept if token not in rare] + [rare] * bool(rare)
+    bins = [[token] for token in kept if token not in rare]
+    if rare:
+        bins.append(rare)
     observed, predicted = ([sum(table[t] for t in tokens) for tokens in bins] for table in (counts, expected))
     assert len(bins) > 3 and chisquare(observed, predicted).pvalue > 1e-3
 

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tune.engine.server.http.body_threads import Lanes
+from tune.engine.server.http.body_threads import BodyThreads
 
 MANY_MESSAGES = json.dumps({"messages": [{"role": "user", "content": ""}] * 1000}).encode()
 
@@ -14,10 +14,10 @@ MANY_MESSAGES = json.dumps({"messages": [{"role": "user", "content": ""}] * 1000
 @pytest.mark.parametrize("large", [b" " * (8 << 20), b" " * (200 << 10), MANY_MESSAGES], ids=len)
 def test_a_small_body_is_prepared_while_large_ones_wait(large):
     async def main():
-        lanes, gate = Lanes(), threading.Event()
-        held_up = [asyncio.create_task(lanes.run(large, lambda: gate.wait(30))) for _ in range(40)]
+        threads, gate = BodyThreads(), threading.Event()
+        held_up = [asyncio.create_task(threads.run(large, lambda: gate.wait(30))) for _ in range(40)]
         await asyncio.sleep(0)
-        await lanes.run(b'{"prompt": "a"}', gate.set)
+        await threads.run(b'{"prompt": "a"}', gate.set)
         return await asyncio.gather(*held_up)
 
     assert all(asyncio.run(main()))

@@ -1,4 +1,4 @@
-"""The shapes of OpenAI's responses, stream chunks and errors. An unstreamed answer is one large delta."""
+"""Builds OpenAI's responses and stream chunks. An unstreamed response is written as one large delta."""
 
 import itertools
 import secrets
@@ -6,30 +6,30 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
-from tune.engine.frontend.chat.reply_parser import CallPiece, ReplyParser
-from tune.engine.frontend.outputs.choice import Choice, Delta
+from tune.engine.frontend.chat.reply_parser import ReplyParser, ToolCallDelta
+from tune.engine.frontend.outputs.choice import Choice, ChoiceDelta
 from tune.engine.frontend.outputs.generation import Generation
 from tune.engine.protocol import Json, TokenScore
-from tune.engine.server.openai.bodies import Body
+from tune.engine.server.openai.bodies import GenerationBody
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def error_json(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+class ResponseBuilder(ABC):
+    """Builds the JSON for one request's generations, as a whole or in chunks.
 
-
-class Answer(ABC):
-    """Writes the generations of one request, as a whole or in chunks. What may be long is left as an iterator."""
+    Arrays that may be long are left as iterators, which http/json_pieces.py writes piece by piece.
+    """
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, model_name: str, generations: Sequence[Generation]) -> None:
-        self.generations, self.streamed = generations, body.options.stream
-        self._params, self._options = body.params, body.options
+    def __init__(self, body: GenerationBody, model_name: str, generations: Sequence[Generation]) -> None:
+        self.generations = generations
+        self.streamed = body.options.stream
+        self._params = body.params
+        self._options = body.options
         self._tokenizer = generations[0].tokenizer
         self._first_index = {generation.id: i * body.params.n for i, generation in enumerate(generations)}
         self._prompt_tokens = sum(len(generation.prompt_token_ids) for generation in generations)
@@ -37,7 +37,7 @@ class Answer(ABC):
         self._streamed_tokens = 0
         self._cached_tokens = 0
         self._cached_by_id: dict[str, int] = {}
-        self._head = {
+        self._common_fields = {
             "id": self.id_prefix + generations[0].id,
             "object": self.chunk_object if self.streamed else self.whole_object,
             "created": int(time.time()),
@@ -45,42 +45,46 @@ class Answer(ABC):
         }
 
     def whole(self) -> Json:
+        """Returns the unstreamed response, once all generations have finished."""
         choices = (entry for generation in self.generations for entry in self._entries(generation))
-        return self._head | {"choices": choices, "usage": self._final_usage()} | self._once()
+        return self._common_fields | {"choices": choices, "usage": self._final_usage()} | self._first_chunk_fields()
 
     def chunks(self, generation: Generation) -> Iterator[Json]:
+        """Yields a chunk for each of the generation's choices that has something new."""
         wanted = self._options.stream_options
         self._cached_tokens += generation.num_cached_tokens - self._cached_by_id.get(generation.id, 0)
         self._cached_by_id[generation.id] = generation.num_cached_tokens
         for entry in self._entries(generation):
-            chunk = self._head | {"choices": [entry]}
+            chunk = self._common_fields | {"choices": [entry]}
             if wanted.include_usage:
                 so_far = self._usage(self._streamed_tokens, self._cached_tokens)
                 chunk["usage"] = so_far if wanted.continuous_usage_stats else None
-            yield chunk | self._once()
+            yield chunk | self._first_chunk_fields()
 
     def last_chunks(self) -> list[Json]:
         wanted = self._options.stream_options.include_usage
-        return [self._head | {"choices": [], "usage": self._final_usage()}] if wanted else []
+        return [self._common_fields | {"choices": [], "usage": self._final_usage()}] if wanted else []
 
     @abstractmethod
-    def _write(self, generation: Generation, choice: Choice, delta: Delta) -> Json: ...
+    def _entry_fields(self, generation: Generation, choice: Choice, delta: ChoiceDelta) -> Json:
+        """Returns the fields of an entry of `choices` that differ between completions and chats."""
 
-    def _once(self) -> Json:
+    def _first_chunk_fields(self) -> Json:
         """Returns the top-level fields that only the first chunk has."""
         return {}
 
     def _entries(self, generation: Generation) -> Iterator[Json]:
-        """Takes what each choice has added."""
+        """Yields an entry of `choices` for each choice that has something new."""
         for choice in generation.choices:
-            if not (delta := choice.take_delta()):
+            delta = choice.take_delta()
+            if delta is None:
                 continue
             self._streamed_tokens += len(delta.token_ids)
             entry = {
                 "index": self._first_index[generation.id] + choice.index,
                 "logprobs": None,
                 "finish_reason": choice.finish_reason,
-                **self._write(generation, choice, delta),
+                **self._entry_fields(generation, choice, delta),
             }
             if choice.finish_reason:
                 entry["stop_reason"] = choice.stop_reason
@@ -88,7 +92,7 @@ class Answer(ABC):
                 entry["token_ids"] = list(delta.token_ids)
             yield entry
 
-    def _about_prompt(self, generation: Generation) -> Json:
+    def _prompt_fields(self, generation: Generation) -> Json:
         fields: Json = {"prompt_token_ids": generation.prompt_token_ids} if self._params.return_token_ids else {}
         if self._params.prompt_logprobs is not None:
             fields["prompt_logprobs"] = None if generation.prompt_scores is None else generation.prompt_logprobs()
@@ -111,20 +115,24 @@ class Answer(ABC):
         }
 
 
-class CompletionAnswer(Answer):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+class CompletionResponseBuilder(ResponseBuilder):
+    """Builds the responses of /v1/completions."""
 
-    def __init__(self, body: Body, model_name: str, generations: Sequence[Generation]) -> None:
+    id_prefix = "cmpl-"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+
+    def __init__(self, body: GenerationBody, model_name: str, generations: Sequence[Generation]) -> None:
         super().__init__(body, model_name, generations)
-        # Now, since a long prompt takes a while, and this does not run on the event loop.
+        # A long prompt takes a while to detokenize. Do it here, since with `echo` this runs on a thread.
         self._echoes = {each.id: each.echo for each in generations if body.params.echo}
 
-    def _write(self, generation: Generation, choice: Choice, delta: Delta) -> Json:
+    def _entry_fields(self, generation: Generation, choice: Choice, delta: ChoiceDelta) -> Json:
         echo, echo_offsets = self._echoes.get(generation.id, ("", ()))
         echoes = delta.first and self._params.echo
         written: Json = {"text": echo + delta.text if echoes else delta.text}
         if delta.first:
-            written |= self._about_prompt(generation)
+            written |= self._prompt_fields(generation)
         if self._params.logprobs is None:
             return written
 
@@ -144,7 +152,7 @@ class CompletionAnswer(Answer):
         return written
 
     def _top(self, token_id: int, score: TokenScore | None) -> dict[str, float] | None:
-        """Holds the token itself too, likely or not."""
+        """Returns the likeliest tokens at a position, and the token that stands there, likely or not."""
         if score is None:
             return None
         likeliest = list(zip(score.top_token_ids, score.top_logprobs, strict=True))[: self._params.num_logprobs]
@@ -154,21 +162,27 @@ class CompletionAnswer(Answer):
         return top
 
 
-class ChatAnswer(Answer):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+class ChatResponseBuilder(ResponseBuilder):
+    """Builds the responses of /v1/chat/completions, with each reply split into reasoning, content and tool calls."""
 
-    def __init__(self, body: Body, model_name: str, generations: Sequence[Generation]) -> None:
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: GenerationBody, model_name: str, generations: Sequence[Generation]) -> None:
         super().__init__(body, model_name, generations)
         reply = generations[0].task.reply
         assert reply is not None
         self._parsers = [ReplyParser(reply) for _ in generations[0].choices]
         self._begun = False
 
-    def _once(self) -> Json:
-        begun, self._begun = self._begun, True
-        return {} if begun else self._about_prompt(self.generations[0])
+    def _first_chunk_fields(self) -> Json:
+        if self._begun:
+            return {}
+        self._begun = True
+        return self._prompt_fields(self.generations[0])
 
-    def _write(self, generation: Generation, choice: Choice, delta: Delta) -> Json:
+    def _entry_fields(self, generation: Generation, choice: Choice, delta: ChoiceDelta) -> Json:
         parser = self._parsers[choice.index]
         piece = parser.feed(delta.text, last=choice.finish_reason is not None)
         message: Json = {"role": "assistant"} if delta.first else {}
@@ -181,17 +195,20 @@ class ChatAnswer(Answer):
         if choice.finish_reason == "stop" and parser.made_whole_calls:
             written["finish_reason"] = "tool_calls"
         if self._params.logprobs is not None:
-            written["logprobs"] = {"content": map(self._scored, delta.token_ids, delta.scores), "refusal": None}
+            written["logprobs"] = {
+                "content": map(self._logprob_with_top, delta.token_ids, delta.scores),
+                "refusal": None,
+            }
         return written
 
-    def _call(self, piece: CallPiece) -> Json:
+    def _call(self, piece: ToolCallDelta) -> Json:
         call: Json = {"function": {"arguments": piece.arguments}}
         if piece.name is not None:
             call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
             call["function"]["name"] = piece.name
         return call | {"index": piece.index} if self.streamed else call
 
-    def _scored(self, token_id: int, score: TokenScore) -> Json:
+    def _logprob_with_top(self, token_id: int, score: TokenScore) -> Json:
         likeliest = list(map(self._logprob, score.top_token_ids, score.top_logprobs))
         return self._logprob(token_id, score.logprob) | {"top_logprobs": likeliest}
 

@@ -37,7 +37,7 @@ def test_a_burst_is_spread_before_any_replica_has_answered():
     assert [router.choose(NAMES, [1]) for _ in range(4)] == ["c"] * 4
 
 
-def test_a_prefix_draws_a_request_unless_its_replica_is_much_busier():
+def test_a_prefix_attracts_a_request_unless_its_replica_is_much_busier():
     def chosen(running, tokens=LONG, salt=None, prepare=lambda _: None, **sizes):
         router = router_with(EngineLoad(), EngineLoad(running=1), EngineLoad(running=1), **sizes)
         assert router.choose(NAMES, LONG) == "a"

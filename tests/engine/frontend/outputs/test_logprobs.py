@@ -14,7 +14,7 @@ def model(tiny):
 
 
 @pytest.mark.parametrize("knobs", [{}, {"backend": "reference"}, {"enforce_eager": True, "max_num_batched_tokens": 37}])
-def test_logprobs_are_the_models_own_whatever_steers_the_draw(make_llm, model, knobs):
+def test_logprobs_are_the_models_own_whatever_the_rules_and_the_temperature(make_llm, model, knobs):
     prompts = [random_prompt(150), random_prompt(1), random_prompt(30, seed=1)]
     each = [
         SamplingParams(seed=1, temperature=1.5, logprobs=top, prompt_logprobs=top, **rules)
@@ -50,31 +50,49 @@ def test_a_prompt_that_fills_the_context_can_be_scored(make_llm):
     assert len(output.prompt_logprobs) == 1024
 
 
-@pytest.mark.parametrize("length_penalty", [0, 1, 2])
-@pytest.mark.parametrize(("width", "max_tokens"), [(2, 1), (3, 25), (6, 12)])
-def test_beam_search_equals_transformers(make_llm, model, width, max_tokens, length_penalty):
-    """With many stop tokens, beams end at different lengths."""
-    llm, stops, lengths = make_llm(), [EOS, *range(100, 115)], set()
+STOPS = [EOS, *range(100, 115)]
+
+
+def beam_lengths_as_in_transformers(llm, model, width, max_tokens, length_penalty):
+    """Checks the beams of a few prompts, and returns their lengths."""
+    lengths = []
     for seed in range(4):
         prompt = random_prompt(20, seed)
-        settings = {"max_new_tokens": max_tokens, "length_penalty": length_penalty, "eos_token_id": stops}
         expected = model.generate(
             torch.tensor([prompt]),
             num_beams=width,
             num_return_sequences=width,
             return_dict_in_generate=True,
             output_scores=True,
-            **settings,
+            max_new_tokens=max_tokens,
+            length_penalty=length_penalty,
+            eos_token_id=STOPS,
         )
-        params = {"max_tokens": max_tokens, "length_penalty": length_penalty, "stop_token_ids": stops}
+        params = {"max_tokens": max_tokens, "length_penalty": length_penalty, "stop_token_ids": STOPS}
         (output,) = llm.generate(prompt, SamplingParams(use_beam_search=True, n=width, **params), use_tqdm=False)
-        for beam, tokens, score in zip(output.outputs, expected.sequences, expected.sequences_scores, strict=True):
-            length = len(beam.token_ids)
-            assert beam.token_ids == tokens[20 : 20 + length].tolist()
-            assert beam.cumulative_logprob / length**length_penalty == pytest.approx(score.item(), abs=1e-3)
-            assert beam.finish_reason == ("stop" if beam.token_ids[-1] in stops else "length")
-            lengths.add(length)
-    assert max_tokens == 1 or len(lengths) > 1 or length_penalty
+        assert len(output.outputs) == width
+        for index, beam in enumerate(output.outputs):
+            length = int((expected.beam_indices[index] >= 0).sum())  # without transformers' padding
+            score = expected.sequences_scores[index].item()
+            assert beam.token_ids == expected.sequences[index, 20 : 20 + length].tolist()
+            assert beam.cumulative_logprob / length**length_penalty == pytest.approx(score, abs=1e-3)
+            assert beam.finish_reason == ("stop" if beam.token_ids[-1] in STOPS else "length")
+            lengths.append(length)
+    return lengths
+
+
+@pytest.mark.parametrize(("width", "max_tokens"), [(3, 25), (6, 12)])
+def test_beam_search_equals_transformers_for_each_length_penalty(make_llm, model, width, max_tokens):
+    llm = make_llm()
+    none, linear, square = (beam_lengths_as_in_transformers(llm, model, width, max_tokens, each) for each in (0, 1, 2))
+    # The comparison says something about the penalty only if beams end at different lengths, and it decides which win.
+    assert len(set(none)) > 1 and len(set(linear)) > 1
+    assert sum(none) < sum(linear) < sum(square)
+
+
+@pytest.mark.parametrize("length_penalty", [0, 1, 2])
+def test_beam_search_for_one_token_equals_transformers(make_llm, model, length_penalty):
+    assert beam_lengths_as_in_transformers(make_llm(), model, 2, 1, length_penalty) == [1] * 8
 
 
 def test_llm_beam_search_returns_whole_sequences_best_first(make_llm):

@@ -11,8 +11,21 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "}\\"{", "n": 12}}\n</tool
 ARGUMENTS = '{"a": "}\\"{", "n": 12}'
 
 
-def parse(pieces, names=("f", "g"), in_thought=False, one_call=False):
-    parser = ReplyParser(ReplyFormat(in_thought, True, True, frozenset(names), one_call, True, frozenset()))
+def parser_for(names=("f", "g"), in_reasoning=False, one_call=False):
+    reply = ReplyFormat(
+        in_reasoning=in_reasoning,
+        may_think=True,
+        tagged_calls=True,
+        function_names=frozenset(names),
+        one_call=one_call,
+        knows_tools=True,
+        marker_ids=frozenset(),
+    )
+    return ReplyParser(reply)
+
+
+def parse(pieces, **options):
+    parser = parser_for(**options)
     reasoning, content, calls = "", "", []
     for index, text in enumerate(pieces):
         piece = parser.feed(text, last=index == len(pieces) - 1)
@@ -50,7 +63,7 @@ def check(text, expected, **options):
         (f"<think>{CALL}</thin", f"{CALL}</thin", "", []),
     ],
 )
-def test_calls_and_thoughts_are_split_off(text, reasoning, content, calls):
+def test_calls_and_reasoning_are_split_off(text, reasoning, content, calls):
     check(text, (reasoning, content, calls))
 
 
@@ -74,11 +87,11 @@ def test_what_is_no_call_stays_content(text):
 def test_the_requests_options_apply():
     check(CALL, ("", CALL, []), names=())
     check(CALL * 2, ("", "", [["f", ARGUMENTS]]), one_call=True)
-    check("so</think>\nyes", ("so", "yes", []), in_thought=True)
+    check("so</think>\nyes", ("so", "yes", []), in_reasoning=True)
 
 
 def test_arguments_stream_before_the_call_is_complete():
-    parser = ReplyParser(ReplyFormat(False, False, True, frozenset("f"), False, True, frozenset()))
+    parser = parser_for()
     (call,) = parser.feed('<tool_call>{"name": "f", "arguments": {"text": "so f', last=False).calls
     assert (call.name, call.arguments) == ("f", '{"text": "so f')
 

@@ -7,7 +7,7 @@ import pytest
 from support.models import SMOLLM2
 from tune.engine import RequestError, SamplingParams
 from tune.engine.config.schema import ModelConfig
-from tune.engine.frontend.inputs.prompt_reader import Keep, PromptReader
+from tune.engine.frontend.inputs.prompt_tokenizer import PromptTokenizer, Truncation
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.models.loading import hub
 from tune.engine.protocol import EngineInfo
@@ -19,20 +19,18 @@ def tokenizer(request, sentencepiece_model):
     return Tokenizer(model, hub.locate(model, weights=False))
 
 
-def read(tokenizer, text, context=1 << 20, **options):
-    reader = PromptReader(
-        EngineInfo(
-            backend="none",
-            dtype="none",
-            vocab_size=50_000,
-            max_model_len=context,
-            num_blocks=1,
-            block_size=16,
-            cache_bytes=0,
-        ),
-        tokenizer,
+def tokenize(tokenizer, text, context=1 << 20, **options):
+    info = EngineInfo(
+        backend="none",
+        dtype="none",
+        vocab_size=50_000,
+        max_model_len=context,
+        num_blocks=1,
+        block_size=16,
+        cache_bytes=0,
     )
-    return reader.read(text, SamplingParams(add_special_tokens=False), "prompt", **options).token_ids
+    prompt_tokenizer = PromptTokenizer(info, tokenizer)
+    return prompt_tokenizer.tokenize(text, SamplingParams(add_special_tokens=False), "prompt", **options).token_ids
 
 
 @pytest.fixture
@@ -49,21 +47,21 @@ def tokenized_lengths(tokenizer, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_kept_tokens_are_those_of_the_whole_text(tokenizer, repository, seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     words = [*(repository / "README.md").read_text().split(" "), "1234567", "中文" * 50, "🦊", "-" * 300, " " * 200]
-    text, count = " ".join(draw.choices(words, k=6000)), draw.choice([1, 16, 700, 3000])
+    text, count = " ".join(rng.choices(words, k=6000)), rng.choice([1, 16, 700, 3000])
     whole = tokenizer.encode(text, "prompt", add_special_tokens=False)
-    start, end = (read(tokenizer, text, keep=Keep(count, side)) for side in ("start", "end"))
+    start, end = (tokenize(tokenizer, text, truncation=Truncation(count, side)) for side in ("start", "end"))
     assert (start[:count], end[-count:]) == (whole[:count], whole[-count:])
     assert max(len(start), len(end)) < len(whole)
 
 
 def test_little_of_a_huge_text_is_tokenized_to_keep_little(tokenizer, tokenized_lengths):
-    assert len(read(tokenizer, "1 " * (4 << 20), keep=Keep(16, "end"))) > 16
+    assert len(tokenize(tokenizer, "1 " * (4 << 20), truncation=Truncation(16, "end"))) > 16
     assert sum(tokenized_lengths) < 5000
 
 
 def test_a_text_beyond_a_long_context_is_refused_in_small_pieces(tokenizer, tokenized_lengths):
     with pytest.raises(RequestError, match="more than 131072 tokens, and the context has 131072"):
-        read(tokenizer, "1 " * (4 << 20), context=1 << 17)
+        tokenize(tokenizer, "1 " * (4 << 20), context=1 << 17)
     assert max(tokenized_lengths) < 1 << 16 and sum(tokenized_lengths) < 1 << 19

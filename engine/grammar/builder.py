@@ -1,4 +1,4 @@
-"""Writes one llguidance grammar for all that a reply may hold: a thought, then an answer or tool calls."""
+"""Writes one llguidance grammar for all that a reply may hold: reasoning, then content or tool calls."""
 
 import json
 import re
@@ -18,11 +18,16 @@ _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 
 def literal(text: str) -> str:
+    """Returns the Lark expression for exactly this text."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-class Source:
-    """Its methods return Lark expressions, and raise ValueError for what cannot be one."""
+class GrammarBuilder:
+    """Collects the rules and the sub-grammars of one grammar.
+
+    Its methods return Lark expressions, and raise ValueError for what cannot be one. The caller combines them into a
+    start rule, and gives that to `finish`.
+    """
 
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._added_tokens = added_tokens
@@ -51,7 +56,11 @@ class Source:
         return self._embed({"json_schema": schema | {"x-guidance": spacing}})
 
     def marker(self, text: str) -> str:
-        """A tag such as <think>. Where the model has a token for it, that token matches no text."""
+        """Returns the expression for a tag such as <think>.
+
+        If the model has a token for the tag, that is the token's id, since to llguidance an added token matches no
+        text.
+        """
         return f"<[{self._added_tokens[text]}]>" if text in self._added_tokens else literal(text)
 
     def text_up_to(self, marker: str) -> str:
@@ -62,7 +71,7 @@ class Source:
         return name
 
     def call(self, functions: Mapping[str, Json], key: str) -> str:
-        """{"name": ..., key: ...} for any of the functions, which map to the schemas of their arguments."""
+        """Returns the expression for {"name": ..., key: ...}. `functions` maps names to their arguments' schemas."""
         options = []
         for index, (name, schema) in enumerate(functions.items()):
             _check(schema)
@@ -74,15 +83,17 @@ class Source:
         return self._embed({"json_schema": {"anyOf": options, "x-guidance": {"whitespace_pattern": _WHITESPACE}}})
 
     def _embed(self, part: Json) -> str:
+        """Adds a sub-grammar, and returns a reference to it."""
         self._parts.append({"name": f"part_{len(self._parts)}", **part})
         return f"@{self._parts[-1]['name']}"
 
 
 def _as_arguments(schema: Json) -> Json:
-    """A function takes only the arguments that it names, unless its schema says otherwise."""
+    """Returns a function's schema, closed to arguments that it does not name unless it says otherwise."""
     if schema.get("type", "object") != "object":
         raise ValueError(f"a function's parameters must have the type object, got {schema['type']!r:.40}")
-    named, required = schema.get("properties", {}), schema.get("required", [])
+    named = schema.get("properties", {})
+    required = schema.get("required", [])
     plain = isinstance(named, dict) and isinstance(required, list) and not schema.keys() & _COMBINERS
     if plain and all(isinstance(name, str) and name in named for name in required):
         schema = {"additionalProperties": False} | schema
@@ -90,31 +101,46 @@ def _as_arguments(schema: Json) -> Json:
 
 
 def _walk(root: object) -> Iterator[Any]:
+    """Yields every value in some JSON data, without recursion."""
     pending = [root]
     while pending:
-        yield (node := pending.pop())
-        pending += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        node = pending.pop()
+        yield node
+        if isinstance(node, dict):
+            pending += node.values()
+        elif isinstance(node, list):
+            pending += node
 
 
 def _check(schema: Json) -> None:
     """Refuses what llguidance would take and get wrong: a constant that it rounds, and a loop of references."""
-    cleared: set[int] = set()
+    loop_free: set[int] = set()
     for node in _walk(schema):
-        for value in _walk([node.get("const"), node.get("enum")]) if isinstance(node, dict) else ():
-            if isinstance(value, int) and abs(value) > 2**53:
-                raise ValueError(
-                    f"the constant {value!r:.40} is beyond 2^53 and would be rounded; write it as a string"
-                )
-        chain: set[int] = set()
-        while isinstance(node, dict) and isinstance(pointer := node.get("$ref"), str) and id(node) not in cleared:
-            if id(node) in chain:
-                raise ValueError(f"the $ref {pointer!r:.200} leads only back to itself")
-            chain.add(id(node))
-            node = _follow(schema, pointer)
-        cleared |= chain
+        if isinstance(node, dict):
+            _check_constants(node)
+            _check_references(schema, node, loop_free)
+
+
+def _check_constants(node: Json) -> None:
+    for value in _walk([node.get("const"), node.get("enum")]):
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise ValueError(f"the constant {value!r:.40} is beyond 2^53 and would be rounded; write it as a string")
+
+
+def _check_references(schema: Json, node: Any, loop_free: set[int]) -> None:
+    """Follows the chain of $refs from `node`. `loop_free` gains the ids of its nodes, so none is followed twice."""
+    chain: set[int] = set()
+    while isinstance(node, dict) and isinstance(node.get("$ref"), str) and id(node) not in loop_free:
+        pointer = node["$ref"]
+        if id(node) in chain:
+            raise ValueError(f"the $ref {pointer!r:.200} leads only back to itself")
+        chain.add(id(node))
+        node = _follow(schema, pointer)
+    loop_free.update(chain)
 
 
 def _follow(schema: Json, pointer: str) -> Any:
+    """Returns the node that a JSON pointer into the schema names, or None."""
     first, *keys = unquote(pointer).split("/")
     node: Any = schema if first == "#" else None
     for key in keys:
