@@ -236,7 +236,10 @@ def engine():
     keep("engine.tuned.yaml", "certified.yaml")
     keep(HOME / "calibrations", "calibrations/engine")
     keep_result("prediction-engine", tune("plan engine.tuned.yaml --predict --json"))
-    keep_result("verify", tune("verify engine.tuned.yaml --qps 10 --json"))
+
+
+def verify():
+    keep_result("verify", tune("verify certified.yaml --slo p50_e2e=2s --budget 90s --json"))
 
 
 def python_api():
@@ -248,10 +251,12 @@ def python_api():
         functions[name] = getattr(engine.LLM, name.partition(".")[2])
     for name in ("AsyncLLM.generate", "AsyncLLM.embed", "AsyncLLM.abort"):
         functions[name] = getattr(engine.AsyncLLM, name.partition(".")[2])
-    return {
-        name: "" if name.endswith("Error") else " ".join(inspect.signature(function).parameters)
-        for name, function in functions.items()
-    }
+
+    def named_parameters(function):
+        parameters = inspect.signature(function).parameters.values()
+        return " ".join(each.name for each in parameters if each.kind != each.VAR_KEYWORD and each.name != "self")
+
+    return {name: "" if name.endswith("Error") else named_parameters(each) for name, each in functions.items()}
 
 
 def manual():
@@ -287,7 +292,7 @@ def manual():
 
 
 def main():
-    in_order = (manual, inputs, heads, kv, deployment, calibration, layouts, external, engine)
+    in_order = (manual, inputs, heads, kv, deployment, calibration, layouts, external, engine, verify)
     parts = {each.__name__: each for each in in_order}
     SAMPLES.mkdir(exist_ok=True)
     for name, text in RECIPES.items():
