@@ -71,7 +71,8 @@ class Summary:
         counts = Counter[str]()
         for result in self.results:
             if result.error:
-                status, text = result.error[:_STATUS_LENGTH], result.error[_STATUS_LENGTH:]
+                status = result.error[:_STATUS_LENGTH]
+                text = result.error[_STATUS_LENGTH:]
                 cause = status + re.sub(r"[\w-]*\d[\w-]*", "#", text)
                 counts[first_of_cause.setdefault(cause, result.error)] += 1
         return dict(counts.most_common())

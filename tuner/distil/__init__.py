@@ -1,1 +1,1 @@
-"""`tune train-draft`: heads for speculative decoding, distilled from the model's own answers."""
+"""Trains heads for speculative decoding, by distilling the model's own answers. Start reading at job.py."""

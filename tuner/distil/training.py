@@ -1,65 +1,87 @@
-"""Fits heads to the model's distribution until a deadline, and judges them on answers that they have not seen."""
+"""Fits heads to the model's distribution until a deadline, and evaluates them."""
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
-from tune.tuner.distil.answers import Answer
-from tune.tuner.distil.students import Student
-from tune.tuner.distil.teacher import Teacher
+from tune.tuner.distil.examples import TrainingExample
+from tune.tuner.distil.student import Student
+from tune.tuner.distil.teacher import Teacher, TrainingBatch
 
 _BATCH_POSITIONS = 640
-_WARM_UP = 0.04  # of the time
-_LATER_DRAFTS = 0.7  # how much each counts against the one before
-
-
-def _batches(answers: Sequence[Answer], shuffler: random.Random) -> Iterator[list[Answer]]:
-    """One pass. Answers of like length go together, which saves padding."""
-    batches: list[list[Answer]] = [[]]
-    for answer in sorted(answers, key=lambda each: len(each.states) * shuffler.uniform(0.9, 1.1)):
-        if len(batches[-1]) * len(answer.states) >= _BATCH_POSITIONS:
-            batches.append([])
-        batches[-1].append(answer)
-    shuffler.shuffle(batches)
-    return iter(batches)
+_WARM_UP_SHARE = 0.04  # of the time
+_LATER_DRAFT_WEIGHT = 0.7  # of each draft's loss, against the one before it
+_LOSS_SMOOTHING = 0.05  # the newest batch's weight in the loss that is shown
 
 
 def train(
-    student: Student, teacher: Teacher, answers: Sequence[Answer], seed: int, end: float, tell: Callable[[str], None]
+    student: Student,
+    teacher: Teacher,
+    examples: Sequence[TrainingExample],
+    seed: int,
+    deadline: float,
+    on_progress: Callable[[str], None],
 ) -> None:
-    """The learning rate follows the clock, so it has fallen to nothing when the time is up."""
+    """Trains until the deadline. The learning rate follows the clock, so it has fallen to zero when the time is up."""
     optimizer = torch.optim.AdamW(student.parameters(), betas=(0.9, 0.95), weight_decay=0.05, fused=True)
-    start, shuffler, seen, mean_loss = time.monotonic(), random.Random(seed), 0, 0.0
+    start = time.monotonic()
+    generator = random.Random(seed)
+    num_seen = 0
+    mean_loss = 0.0
     while True:
-        for some in _batches(answers, shuffler):
-            if (now := time.monotonic()) >= end:
+        for batch_examples in _shuffled_batches(examples, generator):
+            now = time.monotonic()
+            if now >= deadline:
                 return
-            done = (now - start) / (end - start)
-            optimizer.param_groups[0]["lr"] = student.learning_rate * min(done / _WARM_UP + 0.01, 1 - done)
-            batch = teacher.batch(some)
-            wanted, loss = teacher.distribution(batch), torch.zeros((), device=teacher.place)
-            for draft, guess in enumerate(each for each in student.guesses(batch) if len(each.rows)):
-                surprise = -(wanted[guess.rows, guess.positions] * guess.log_probabilities).sum(1).mean()
-                loss = loss + _LATER_DRAFTS**draft * (surprise + guess.other_loss)
+            progress = (now - start) / (deadline - start)
+            warm_up = progress / _WARM_UP_SHARE + 0.01
+            optimizer.param_groups[0]["lr"] = student.learning_rate * min(warm_up, 1 - progress)
+
+            loss = _loss(student, teacher, teacher.batch(batch_examples))
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
             optimizer.step()
-            mean_loss += (loss.item() - mean_loss) * (0.05 if seen else 1)
-            seen += len(some)
-            tell(f"pass {seen / len(answers):.1f}, loss {mean_loss:.2f}")
+
+            mean_loss += (loss.item() - mean_loss) * (_LOSS_SMOOTHING if num_seen else 1)
+            num_seen += len(batch_examples)
+            on_progress(f"pass {num_seen / len(examples):.1f}, loss {mean_loss:.2f}")
 
 
 @torch.no_grad()
-def agreement(student: Student, teacher: Teacher, answers: Sequence[Answer]) -> list[float]:
-    """For the first draft, the second and so on: how often the heads' likeliest token is the model's."""
-    hits: dict[int, list[torch.Tensor]] = {}
-    for some in _batches(answers, random.Random(0)):
-        batch = teacher.batch(some)
-        likeliest = (batch.final @ teacher.whole_head.float().T).argmax(2)
-        for draft, guess in enumerate(student.guesses(batch)):
-            guessed = teacher.token_ids[guess.log_probabilities.argmax(1)]
-            hits.setdefault(draft, []).append(guessed == likeliest[guess.rows, guess.positions])
-    return [float(torch.cat(each).float().mean().nan_to_num()) for each in hits.values()]
+def agreement(student: Student, teacher: Teacher, examples: Sequence[TrainingExample]) -> list[float]:
+    """Returns, for the first draft, the second and so on, how often the heads' likeliest token is the model's."""
+    hits_of_draft: dict[int, list[Tensor]] = {}
+    for batch_examples in _shuffled_batches(examples, random.Random(0)):
+        batch = teacher.batch(batch_examples)
+        likeliest = (batch.final_states @ teacher.lm_head.float().T).argmax(2)
+        for draft, prediction in enumerate(student.predict(batch)):
+            predicted = teacher.draft_token_ids[prediction.logprobs.argmax(1)]
+            hits_of_draft.setdefault(draft, []).append(predicted == likeliest[prediction.rows, prediction.positions])
+    return [float(torch.cat(hits).float().mean().nan_to_num()) for hits in hits_of_draft.values()]
+
+
+def _loss(student: Student, teacher: Teacher, batch: TrainingBatch) -> Tensor:
+    """Returns the cross-entropy against the teacher, summed over the drafts."""
+    target = teacher.distribution(batch)
+    loss = torch.zeros((), device=teacher.device)
+    for draft, prediction in enumerate(student.predict(batch)):
+        if len(prediction.rows) == 0:  # all answers are too short for this draft
+            continue
+        cross_entropy = -(target[prediction.rows, prediction.positions] * prediction.logprobs).sum(1).mean()
+        loss = loss + _LATER_DRAFT_WEIGHT**draft * (cross_entropy + prediction.auxiliary_loss)
+    return loss
+
+
+def _shuffled_batches(examples: Sequence[TrainingExample], generator: random.Random) -> list[list[TrainingExample]]:
+    """Returns the batches of one epoch. Examples of about the same length go together, which saves padding."""
+    batches: list[list[TrainingExample]] = [[]]
+    for example in sorted(examples, key=lambda each: each.num_positions * generator.uniform(0.9, 1.1)):
+        if len(batches[-1]) * example.num_positions >= _BATCH_POSITIONS:
+            batches.append([])
+        batches[-1].append(example)
+    generator.shuffle(batches)
+    return batches

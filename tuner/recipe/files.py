@@ -59,7 +59,7 @@ def built_in_names() -> list[str]:
 def load(
     arguments: Sequence[str],
     defaults: Sequence[str] = (),
-    find_default: Callable[[], RecipeText | None] = lambda: _only_deployment(),
+    find_default: Callable[[], RecipeText | None] = lambda: None,
 ) -> Loaded:
     """Reads `[RECIPE] [KEY=VALUE]...`, where RECIPE is a file, a built-in recipe or a model.
 
@@ -246,9 +246,3 @@ def _document(content: bytes, source: str) -> Document:
     document = Document()
     document.read(content, source)
     return document
-
-
-def _only_deployment() -> RecipeText | None:
-    from tune.tuner.commands.loading import _recipe_of_only_deployment
-
-    return _recipe_of_only_deployment()

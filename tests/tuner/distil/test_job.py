@@ -1,4 +1,4 @@
-"""`tune train-draft`, and serving with what it wrote."""
+"""Training heads, and serving with what was written."""
 
 import itertools
 import json
@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 from transformers import LlamaForCausalLM
 
-from support.commands import tune
 from support.drafts import expected_drafts, tensors_of, watch_drafts
 from support.models import save_llama
+from tune.cli import app
 from tune.engine import ConfigError, SamplingParams
 from tune.tuner.distil.job import train_draft
 from tune.tuner.recipe import files
@@ -37,18 +37,20 @@ def prompts():
 def ticking(monkeypatch):
     """A clock that moves when it is read, so that a budget buys as many steps on any machine."""
     clock = SimpleNamespace(monotonic=itertools.count(0, 0.015).__next__)
-    for module in ("job", "answers", "training"):
+    for module in ("job", "examples", "training"):
         monkeypatch.setattr(f"tune.tuner.distil.{module}.time", clock)
 
 
-@pytest.mark.parametrize("method", ["medusa", "eagle", "eagle3"])
+@pytest.mark.parametrize(
+    "method", [pytest.param("medusa", marks=pytest.mark.slow), pytest.param("eagle", marks=pytest.mark.slow), "eagle3"]
+)
 def test_trained_heads_are_accepted_as_often_as_the_training_said(make_llm, learnable, prompts, method, ticking):
     recipe = files.load(
         [learnable, "cache.memory=64MiB", "speculative={method: none, num_speculative_tokens: 2}"]
     ).recipe
-    result = train_draft(recipe, method, prompts, 14, Path("heads"), 0, False)
-    assert 11 < result["elapsed_s"] <= 14
-    assert result["agreement"][0] > 0.5 > 5 * result["untrained_agreement"][0]
+    result = train_draft(recipe, method, prompts=prompts, budget_s=14, out=Path("heads"))
+    assert 11 < result.elapsed_s <= 14
+    assert result.agreement[0] > 0.5 > 5 * result.untrained_agreement[0]
     settings = {"method": method, "model": "heads", "adaptive": False, "num_speculative_tokens": 2}
     llm = make_llm(learnable, speculative_config=settings)
     seen = watch_drafts(llm)
@@ -65,15 +67,21 @@ def test_trained_heads_are_accepted_as_often_as_the_training_said(make_llm, lear
         assert drafted == expected_drafts(LlamaForCausalLM.from_pretrained(learnable), tensors, tokens, 2)
 
 
-def test_the_command_reports_progress_and_replaces_only_its_own_heads(learnable, prompts):
-    command = ["train-draft", learnable, "--method", "medusa", "--prompts", prompts, "--budget", "20s", "--out"]
-    done = tune(*command, "heads")
-    assert done.returncode == 0 and "Answering: " in done.stderr and "Training: pass" in done.stderr
-    assert f"speculative.method=medusa speculative.model={Path('heads').resolve()}" in done.stdout
+def run_command(capsys, *arguments):
+    """Runs `tune train-draft` in this process, where the clock can be replaced. Returns what it printed."""
+    with pytest.raises(SystemExit, match=r"^0$"):
+        app(["train-draft", *arguments, "--method", "medusa", "--budget", "10s", "--out", "heads"])
+    return capsys.readouterr()
+
+
+def test_the_command_reports_progress_and_replaces_only_its_own_heads(learnable, prompts, ticking, capsys):
+    printed = run_command(capsys, learnable, "cache.memory=64MiB", "--prompts", prompts)
+    assert "Answering: " in printed.err and "Training: pass" in printed.err
+    assert f"speculative.method=medusa speculative.model={Path('heads').resolve()}" in printed.out
     recipe = files.load([learnable]).recipe
     for out, force, message in [("heads", False, "add --force"), (learnable, True, "holds no heads that tune trained")]:
         with pytest.raises(ConfigError, match=message):
-            train_draft(recipe, "medusa", prompts, 10, Path(out), 0, force)
+            train_draft(recipe, "medusa", prompts=prompts, budget_s=10, out=Path(out), force=force)
 
 
 def test_what_cannot_be_trained_is_refused_before_the_model_loads(tiny, prompts):
@@ -83,12 +91,13 @@ def test_what_cannot_be_trained_is_refused_before_the_model_loads(tiny, prompts)
         (["model.load_format=dummy"], "eagle", prompts, "real weights"),
     ]:
         with pytest.raises(ConfigError, match=message):
-            train_draft(files.load([tiny, *overrides]).recipe, method, file, 10, Path("heads"), 0, False)
+            train_draft(files.load([tiny, *overrides]).recipe, method, prompts=file, budget_s=10, out=Path("heads"))
     assert not Path("heads").exists()
 
 
-def test_a_parallel_recipe_and_a_short_file_that_goes_round_often_can_be_trained_on(tiny, ticking):
+@pytest.mark.slow
+def test_a_parallel_recipe_and_a_short_file_that_is_repeated_often_can_be_trained_on(tiny, ticking, capsys):
     Path("few.jsonl").write_text("".join(json.dumps({"prompt": str(n)}) + "\n" for n in range(3)))
-    recipe = files.load([tiny, "cache.memory=16MiB", "model.max_model_len=24", "parallel.pipeline=2"]).recipe
-    result = train_draft(recipe, "medusa", "few.jsonl", 10, Path("heads"), 0, False)
+    settings = ["cache.memory=16MiB", "model.max_model_len=24", "parallel.pipeline=2"]
+    result = json.loads(run_command(capsys, tiny, *settings, "--prompts", "few.jsonl", "--json").out)
     assert result["judged_answers"] == 1 and result["answers"] > 20

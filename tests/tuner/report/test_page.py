@@ -1,48 +1,27 @@
 """The HTML reports, opened in a real browser."""
 
 import json
-import os
-import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from support.browser import CHROMIUM, open_page
 from support.commands import tune
 from support.scripted_server import scripted_server
+from tune.cli import app
+from tune.tuner.bench import roofline
 
-CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium")]
 
 MARKUP = '</script><img src=x onerror="console.log(1)"><a href="x">link</a> &lt;'
-# Points at the first request of the timeline, if the page has one.
-HOVER = """<script>addEventListener("load", () => {
-  const plot = [...document.querySelectorAll(".js-plotly-plot")].find(plot => plot.data[0].hovertext);
-  if (plot) Plotly.Fx.hover(plot, [{curveNumber: 0, pointNumber: 0}]);
-})</script>"""
-
-
-def open_page(path):
-    """Returns the drawn body. A request to any network would break the page's policy, which is logged."""
-    path.write_text(path.read_text().replace("</body>\n</html>", f"{HOVER}</body></html>"))
-    quiet = ["background-networking", "component-update", "sync", "gpu", "quic"]
-    flags = ["--headless", "--no-first-run", *(f"--disable-{part}" for part in quiet), "--user-data-dir=profile"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", "--enable-logging=stderr", "--virtual-time-budget=5000"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    shown = subprocess.run(
-        [CHROMIUM, *flags, "--dump-dom", path.resolve().as_uri()], capture_output=True, text=True, timeout=120
-    )
-    assert [line for line in shown.stderr.splitlines() if "CONSOLE" in line] == []
-    return re.sub(r"<script.*?</script>", "", shown.stdout.rpartition("<body>")[2], flags=re.S)
 
 
 @pytest.mark.parametrize(("command", "plots"), [("serve --qps 50", 2), ("sweep --qps 25,50", 4)])
 def test_a_servers_report_draws_and_keeps_prompts_and_errors_as_text(command, plots):
     Path("p.jsonl").write_text(json.dumps({"prompt": MARKUP}))
 
-    def script(exchange):
-        return exchange.reply(500, MARKUP) if len(exchange.server.bodies) == 9 else exchange.complete()
+    def script(request):
+        return request.reply(500, MARKUP) if len(request.server.bodies) == 9 else request.complete()
 
     with scripted_server(script) as server:
         flags = ["--base-url", server.url, "--tokenizer", "./none", "--num-prompts", 10, "--report", "r.html"]
@@ -56,8 +35,11 @@ def test_a_servers_report_draws_and_keeps_prompts_and_errors_as_text(command, pl
 @pytest.mark.parametrize(
     "command", ["latency --num-iters 2", "throughput --num-prompts 9", "sweep --batch --batch-sizes 1,2"]
 )
-def test_the_engines_reports_draw(tiny, command):
-    assert tune("bench", *command.split(), tiny, "cache.memory=16MiB", "--report", "r.html").returncode == 0
+def test_the_engines_reports_draw(tiny, command, monkeypatch):
+    monkeypatch.setattr(roofline, "_STREAMED_BYTES", 16 << 20)
+    monkeypatch.setattr(roofline, "_TIMING_S", 0.05)
+    with pytest.raises(SystemExit, match=r"^0$"):
+        app(["bench", *command.split(), tiny, "cache.memory=16MiB", "--report", "r.html"])
     assert open_page(Path("r.html")).count('class="trace ') >= 1
 
 

@@ -23,6 +23,7 @@ def drafting(drafts, method="draft", folder="draft"):
     return [f"speculative.method={method}", f"speculative.model={drafts / folder}", "speculative.adaptive=false"]
 
 
+@pytest.mark.slow
 def test_the_server_counts_drafts_and_the_benchmarks_show_them(drafts):
     arguments = [str(drafts / "target"), "cache.memory=16MiB", *drafting(drafts)]
     with up(*arguments) as server:
@@ -57,8 +58,7 @@ def test_heads_that_were_trained_again_restart_a_deployment_and_void_a_certifica
     assert before[1] != fingerprints.of(recipe).settings != fingerprints.of(recipe_of(drafts)).settings
 
 
-@pytest.mark.alone
-def test_a_search_tunes_method_and_length_by_measuring(drafts):
+def test_a_search_space_has_the_method_and_the_length_and_cannot_be_simulated(drafts):
     recipe = recipe_of(drafts, *drafting(drafts))
     choices = Space.of(recipe).choices
     assert (choices["speculative.method"], choices["speculative.num_speculative_tokens"]) == (
@@ -70,6 +70,11 @@ def test_a_search_tunes_method_and_length_by_measuring(drafts):
     assert asked.changed(Space.of(asked).own).speculative.method == "none"
     with pytest.raises(ConfigError, match=r"needs speculative\.model"):
         recipe_of(drafts, "search.space.speculative.method=[draft]")
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_a_search_tunes_speculation_by_measuring(drafts):
     done = tune(
         "search", drafts / "target", "cache.memory=16MiB", *drafting(drafts), "--slo", "p50_e2e=2s", "--budget", "40s"
     )
