@@ -22,30 +22,38 @@ SETTINGS = [
     "kv_store.max_size=1TiB",
 ]
 # Requests a second, and their tokens in and out, at each minute named; in between they change evenly.
-MINUTES, QPS, INPUT, OUTPUT = [0, 5, 9, 13, 20], [0.5, 8, 8, 8, 8], [9000] * 3 + [100] * 2, [10] * 3 + [700] * 2
+MINUTES = [0, 5, 9, 13, 20]
+QPS = [0.5, 8, 8, 8, 8]
+INPUT = [9000, 9000, 9000, 100, 100]
+OUTPUT = [10, 10, 10, 700, 700]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
-    recipe, draw = files.load(["a/b", *SETTINGS]).recipe, random.Random(given.seed)
-    sent, ttfts_s = dict[str, float](), [list[float]() for _ in range(MINUTES[-1])]
+    arguments = parser.parse_args()
+    recipe = files.load(["a/b", *SETTINGS]).recipe
+    rng = random.Random(arguments.seed)
+    sent: dict[str, float] = {}  # when, for each request that has no token yet
+    ttfts_s: list[list[float]] = [[] for _ in range(MINUTES[-1])]  # by the minute of arrival
 
     def on_tokens(now: float, new: NewTokens) -> None:
-        if (at := sent.pop(new.request_id, None)) is not None:
+        at = sent.pop(new.request_id, None)
+        if at is not None:
             ttfts_s[int(at / 60)].append(now - at)
 
     fleet = SimulatedFleet(
         recipe,
         Machine(INFO, lambda _: lambda work: SLOWER * step_s(work), store_bytes_per_s=1e10),
         on_tokens,
-        given.seed,
+        arguments.seed,
     )
-    fleet.autoscale(Autoscaler(recipe, 0.0), end := 60 * MINUTES[-1])
+    end = 60 * MINUTES[-1]
+    fleet.autoscale(Autoscaler(recipe, 0.0), end)
     for number in itertools.count():
         qps, input_len, output_len = (np.interp(fleet.now / 60, MINUTES, each) for each in (QPS, INPUT, OUTPUT))
-        if (at := fleet.now + draw.expovariate(qps)) >= end:
+        at = fleet.now + rng.expovariate(qps)
+        if at >= end:
             break
         fleet.run_until(at)
         sent[str(number)] = at

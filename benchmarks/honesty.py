@@ -7,6 +7,7 @@ known. Each certification is a run of its own, as long as the rule asks for, and
 import argparse
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 from harness import note
@@ -19,27 +20,34 @@ from tune.tuner.recipe import files
 from tune.tuner.recipe.slo import Slo
 from tune.tuner.simulate.calibration import Calibration
 from tune.tuner.simulate.cost_model import CostModel
-from tune.tuner.simulate.forecast import Forecast
+from tune.tuner.simulate.scenario import Scenario
 from tune.tuner.workload.dataset import Dataset
-from tune.tuner.workload.traffic import Drawn
+from tune.tuner.workload.traffic import SampledTraffic
 
 # About SmolLM2-135M on two AVX2 cores, with 10% jitter.
 PACE = np.random.default_rng(0).lognormal(0, 0.1, 5000).tolist()
-COST = CostModel([1, 4], [3e-4, 2e-3], [0, 1], [3e-3, 3e-4], 0.01, 5e-4, 2e-6, 7e-7, 0.015, PACE)
-CALIBRATION = Calibration(
-    EngineInfo(
-        backend="simulated",
-        dtype="",
-        vocab_size=100,
-        max_model_len=8192,
-        num_blocks=10_000,
-        block_size=16,
-        cache_bytes=10**9,
-    ),
-    4 * 10**9,
-    0.003,
-    COST,
+COST = CostModel(
+    token_knots=[1, 4],
+    token_s=[3e-4, 2e-3],
+    logit_knots=[0, 1],
+    logit_s=[3e-3, 3e-4],
+    step_s=0.01,
+    admission_s=5e-4,
+    key_s=2e-6,
+    pair_s=7e-7,
+    slot_s=0.015,
+    pace=PACE,
 )
+INFO = EngineInfo(
+    backend="simulated",
+    dtype="",
+    vocab_size=100,
+    max_model_len=8192,
+    num_blocks=10_000,
+    block_size=16,
+    cache_bytes=10**9,
+)
+CALIBRATION = Calibration(info=INFO, available_bytes=4 * 10**9, request_s=0.003, cost=COST)
 RECIPE = files.load(["smollm2", "workload={input_len: 32, output_len: 8, range_ratio: 0.5}"]).recipe
 BROKEN, SAFE = 98.8, 99.9  # the percentiles at which the limits lie
 CASES = {
@@ -53,41 +61,45 @@ ATTEMPTS = 3  # of a search, all on the same broken system
 
 
 def run(burstiness: float, load: float, count: int, seed: int) -> list[Result]:
-    traffic = Drawn(Dataset(RECIPE.workload, RECIPE.model), burstiness, None)
-    qps = load * Forecast(CALIBRATION, RECIPE, traffic, 500).saturated_qps
-    return Forecast(CALIBRATION, RECIPE, traffic, count, seed).run(qps)
+    traffic = SampledTraffic(Dataset(RECIPE.workload, RECIPE.model), burstiness, None)
+    short = Scenario(calibration=CALIBRATION, recipe=RECIPE, traffic=traffic, num_requests=500)
+    return replace(short, num_requests=count, seed=seed).run(load * short.saturated_qps)
 
 
-def samples(*scenario) -> dict[str, np.ndarray]:
-    results = run(*scenario)
+def samples(*run_arguments) -> dict[str, np.ndarray]:
+    results = run(*run_arguments)
     return {m: np.array([v for r in results for v in latencies(r, m)], np.float32) for m in ("e2e", "ttft", "itl")}
 
 
-def asked_for(cases: dict[str, list[Slo]], *scenario) -> dict[str, float]:
-    """As a search does, asks the rule with a simulated run at hand."""
-    results, asked = run(*scenario), {}
+def asked_for(cases: dict[str, list[Slo]], *run_arguments) -> dict[str, float]:
+    """Returns how many requests the rule asks for in each case, given a simulated run, as in a search."""
+    results = run(*run_arguments)
+    asked = {}
     for name, slos in cases.items():
-        judge = SequentialTest([Slo(slo.name, slo.metric, 99, 1e9) for slo in slos], RISK)
+        test = SequentialTest([Slo(slo.name, slo.metric, 99, 1e9) for slo in slos], RISK)
         for result in results:
-            judge.add(result)
-        asked[name] = judge.look().requests_needed()
+            test.add(result)
+        asked[name] = test.look().requests_needed()
     return asked
 
 
-def certify(cases: dict[str, list[Slo]], asked: dict[str, int], *scenario) -> dict[str, tuple[int, float]]:
+def certify(cases: dict[str, list[Slo]], asked: dict[str, int], *run_arguments) -> dict[str, tuple[int, float]]:
     """Returns when each case passed, or 0, and the lowest risk at which it would have."""
-    results, outcomes = run(*scenario), {}
+    results = run(*run_arguments)
+    outcomes = {}
     for name, slos in cases.items():
         holds = BROKEN not in CASES[name].values()
-        judge, passed_at, weight = SequentialTest(slos, RISK), 0, -np.inf
+        test = SequentialTest(slos, RISK)
+        passed_at = 0
+        weight = -np.inf
         for number, result in enumerate(results[: asked[name]], 1):
-            judge.add(result)
-            if judge.is_time_to_look or number == asked[name]:
-                standing = judge.look()
-                if standing.verdict == "pass":
+            test.add(result)
+            if test.is_time_to_look or number == asked[name]:
+                slo_result = test.look()
+                if slo_result.verdict == "pass":
                     passed_at = passed_at or number
-                    weight = max(weight, min(each.weight_for for each in standing.evidence))
-                if standing.verdict == "fail" or (passed_at and holds):
+                    weight = max(weight, min(each.weight_for for each in slo_result.evidence))
+                if slo_result.verdict == "fail" or (passed_at and holds):
                     break
         outcomes[name] = passed_at, float(np.exp(-weight))
     return outcomes
@@ -120,8 +132,10 @@ def main() -> None:
         for name in cases:
             passed = [outcome[name][0] for outcome in outcomes if outcome[name][0]]
             shares = [np.mean([outcome[name][1] <= risk_of(n) for outcome in outcomes]) for n in range(ATTEMPTS)]
-            last = "| | " + f"{1 - np.prod([1 - share for share in shares]):.1%}"
-            last = last if BROKEN in CASES[name].values() else f"| {statistics.median(passed):,.0f} | "
+            if BROKEN in CASES[name].values():
+                last = f"| | {1 - np.prod([1 - share for share in shares]):.1%}"
+            else:
+                last = f"| {statistics.median(passed):,.0f} | "
             arrivals = "Poisson" if burstiness == 1 else f"burstiness {burstiness}"
             print(f"| {arrivals} | {name} | {asked[name]:,} | {len(passed) / len(outcomes):.1%} {last} |", flush=True)
 

@@ -16,18 +16,19 @@ from pathlib import Path
 from harness import SMOLLM2, machine, note
 
 from tune.tuner.bench.load import Schedule
-from tune.tuner.certify.verify import verify
+from tune.tuner.certify.verify import run_verification
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.report.progress import Progress
-from tune.tuner.report.verdict import describe
-from tune.tuner.search.job import Job, default_budget_s
-from tune.tuner.search.space import Settings, Space
-from tune.tuner.simulate.forecast import interpolated
-from tune.tuner.trial.probe import Probe, probe
+from tune.tuner.report.progress import SearchProgress
+from tune.tuner.report.verdict import describe_changes
+from tune.tuner.search.job import SearchJob, default_search_budget_s
+from tune.tuner.search.space import Space
+from tune.tuner.simulate.scenario import interpolate_capacity
+from tune.tuner.trial.probe import Probe, run_probe
 from tune.tuner.trial.server import TrialServer
+from tune.tuner.trial.settings import Settings
 from tune.tuner.workload.dataset import Dataset
-from tune.tuner.workload.traffic import Drawn
+from tune.tuner.workload.traffic import SampledTraffic
 
 GRID = [
     {"scheduler.max_num_seqs": seqs, "scheduler.max_num_batched_tokens": tokens}
@@ -35,21 +36,24 @@ GRID = [
 ]
 RUN = 100  # requests in each run of the grid
 STEPS = 10  # from the saturated rate down to nothing
-RANDOM_RUN_S, RANDOM_GAIN = 15, 1.15
+RANDOM_RUN_S = 15
+RANDOM_GAIN = 1.15  # by which random settings must beat the best so far
 
 
 def write_workload(file: Path) -> None:
-    draw = random.Random(0)
-    lengths = [draw.randint(192, 320) if draw.random() < 0.08 else draw.randint(8, 24) for _ in range(4000)]
-    file.write_text("in,out\n" + "".join(f"{length},{draw.randint(4, 12)}\n" for length in lengths))
+    rng = random.Random(0)
+    lengths = [rng.randint(192, 320) if rng.random() < 0.08 else rng.randint(8, 24) for _ in range(4000)]
+    file.write_text("in,out\n" + "".join(f"{length},{rng.randint(4, 12)}\n" for length in lengths))
 
 
-def grid_search(recipe: Recipe, traffic: Drawn) -> tuple[Settings, float]:
+def grid_search(recipe: Recipe, traffic: SampledTraffic) -> tuple[Settings, float]:
     """The usual method. Returns the best cell, and the rate at which one run of it passed."""
-    claims, seeds = [], itertools.count(1000)
+    claims = []
+    seeds = itertools.count(1000)
     for cell in GRID:
-        with closing(TrialServer(recipe, traffic.dataset, Space({}, {}))) as stage:
-            server, claim = stage.serve(cell, exactly=True), 0.0
+        with closing(TrialServer(recipe, traffic.dataset)) as trial_server:
+            server = trial_server.serve(cell, exactly=True)
+            claim = 0.0
             burst = server.run(Schedule(traffic.samples(next(seeds)), [0.0] * RUN, 600))
             saturated_qps = RUN / (max(result.ended for result in burst) - burst[0].due)
             for step, seed in zip(range(STEPS, 0, -1), seeds, strict=False):
@@ -58,48 +62,66 @@ def grid_search(recipe: Recipe, traffic: Drawn) -> tuple[Settings, float]:
                 if Probe.of(qps, results, recipe.slos).strain <= 1:
                     claim = qps
                     break
-        note(f"  {describe(cell)}: saturated at {saturated_qps:.3g}/s, passed at {claim:.3g}/s")
+        note(f"  {describe_changes(cell)}: saturated at {saturated_qps:.3g}/s, passed at {claim:.3g}/s")
         claims.append((cell, claim))
     return max(claims, key=lambda pair: pair[1])
 
 
-def random_search(recipe: Recipe, traffic: Drawn, budget_s: float) -> tuple[Settings, float]:
+def random_search(recipe: Recipe, traffic: SampledTraffic, budget_s: float) -> tuple[Settings, float]:
     """Gets tune's space, live changes and early stops, and starts from the recipe. It lacks only the simulator."""
-    space, draw, deadline = Space.of(recipe), random.Random(0), time.monotonic() + budget_s
-    best, best_qps, settings = space.own, 0.0, space.own
-    with closing(TrialServer(recipe, traffic.dataset, space)) as stage:
-        while time.monotonic() + stage.restart_s(settings) + RANDOM_RUN_S < deadline:
+    deadline = time.monotonic() + budget_s
+    rng = random.Random(0)
+    space = Space.of(recipe)
+    settings = best = space.own
+    best_qps = 0.0
+    with closing(TrialServer(recipe, traffic.dataset, ceilings=space.ceilings)) as trial_server:
+        while time.monotonic() + trial_server.restart_s(settings) + RANDOM_RUN_S < deadline:
             qps = best_qps * RANDOM_GAIN or 2.0
-            while done := probe(stage.serve(settings), traffic, recipe.slos, qps, RANDOM_RUN_S, 0, deadline):
-                if not done[0].met:
+            while True:
+                server = trial_server.serve(settings)
+                probed = run_probe(
+                    server, traffic, recipe.slos, qps=qps, duration_s=RANDOM_RUN_S, seed=0, deadline=deadline
+                )
+                if not (probed and probed[0].met):
                     break
-                best, best_qps, qps = settings, qps, qps * (1.5 if settings == space.own else RANDOM_GAIN)
-            settings = {name: draw.choice(values) for name, values in space.choices.items()}
+                best, best_qps = settings, qps
+                qps *= 1.5 if settings == space.own else RANDOM_GAIN
+            settings = {name: rng.choice(values) for name, values in space.choices.items()}
     return best, best_qps
 
 
-def capacities(recipe: Recipe, traffic: Drawn, entrants: list[Settings], guess: float, count: int) -> list[float]:
-    """Finds each one's highest rate on the same requests, in turns. Whole runs, so that their strains compare."""
-    space, points = Space.of(recipe), [[] for _ in entrants]
-    with closing(TrialServer(recipe, traffic.dataset, space)) as stage:
-        while pending := [pair for pair in zip(entrants, points, strict=True) if _next_rate(pair[1], guess)]:
-            for settings, known in pending:
-                qps, server = _next_rate(known, guess), stage.serve(space.own | settings)
+def capacities(
+    recipe: Recipe, traffic: SampledTraffic, entrants: list[Settings], guess: float, count: int
+) -> list[float]:
+    """Finds each one's highest rate on the same requests, in turns. No run stops early, so their strains compare."""
+    space = Space.of(recipe)
+    points = [[] for _ in entrants]  # of a rate and its strain
+    with closing(TrialServer(recipe, traffic.dataset, ceilings=space.ceilings)) as trial_server:
+        while any(_next_rate(known, guess) for known in points):
+            for settings, known in zip(entrants, points, strict=True):
+                qps = _next_rate(known, guess)
+                if not qps:
+                    continue
+                server = trial_server.serve(space.own | settings)
                 results = server.run(Schedule(traffic.samples(77), traffic.arrivals(qps, count, 77), 600))
                 known.append((qps, Probe.of(qps, results, recipe.slos).strain))
-                note(f"  {describe(settings)} at {qps:.3g}/s: {known[-1][1]:.2f} of the limits")
-    return [interpolated(*_bracket(known)) if all(_bracket(known)) else 0.0 for known in points]
+                note(f"  {describe_changes(settings)} at {qps:.3g}/s: {known[-1][1]:.2f} of the limits")
+    return [interpolate_capacity(*_bracket(known)) if all(_bracket(known)) else 0.0 for known in points]
 
 
 def _bracket(known: list[tuple[float, float]]) -> tuple:
+    """Returns the points with the highest rate that met the SLOs and the lowest that missed them, or None for each."""
     return max((p for p in known if p[1] <= 1), default=None), min((p for p in known if p[1] > 1), default=None)
 
 
 def _next_rate(known: list[tuple[float, float]], guess: float) -> float | None:
+    """Returns None once the capacity is bracketed, or six rates have all been missed."""
     met, missed = _bracket(known)
-    if met and missed:
-        return None
-    return met[0] * 1.3 if met else guess if not missed else missed[0] / 1.4 if len(known) < 6 else None
+    if met:
+        return None if missed else met[0] * 1.3
+    if missed:
+        return missed[0] / 1.4 if len(known) < 6 else None
+    return guess
 
 
 def main() -> None:
@@ -111,17 +133,19 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TUNE_HOME"] = folder
-        write_workload(file := Path(folder, "mix.csv"))
+        file = Path(folder, "mix.csv")
+        write_workload(file)
         slos = [f"slo.p99_ttft={arguments.ttft}", f"slo.p99_itl={arguments.itl}"]
         workload = [f"workload.dataset={file}", "workload.columns={input_tokens: in, output_tokens: out}"]
         race(files.load([arguments.model, *slos, *workload]).recipe, arguments.requests)
 
 
 def race(recipe: Recipe, count: int) -> None:
-    traffic, space = Drawn(Dataset(recipe.workload, recipe.model), 1, None), Space.of(recipe)
+    traffic = SampledTraffic(Dataset(recipe.workload, recipe.model), 1, None)
+    space = Space.of(recipe)
     start = time.monotonic()
-    outcome = Job(recipe, default_budget_s(recipe)).run(Progress(start), start, certify=False)
-    ours, ours_s = outcome.choice.after, outcome.elapsed_s
+    result = SearchJob(recipe, default_search_budget_s(recipe)).run(SearchProgress(start), start, certify=False)
+    ours, ours_s = result.selection.after, result.elapsed_s
 
     note("Random search")
     lucky, lucky_qps = random_search(recipe, traffic, ours_s)
@@ -138,23 +162,22 @@ def race(recipe: Recipe, count: int) -> None:
         "default recipe": ({}, 0, math.nan),
     }
     note("The winners on fresh traffic")
-    entrants = list({describe(row[0]): row[0] for row in rows.values()}.values())
+    entrants = list({describe_changes(row[0]): row[0] for row in rows.values()}.values())
     found = capacities(recipe, traffic, entrants, ours.qps, count)
     carried = {name: found[entrants.index(row[0])] for name, row in rows.items()}
     print(f"{recipe.model.name} on {machine()}, {' and '.join(map(str, recipe.slos))}")
     print("| method | winner | time | claimed, requests/s | carried | against the default |\n|---|---|---|---|---|---|")
     for name, (settings, seconds, claimed) in rows.items():
         gain = carried[name] / carried["default recipe"] if carried["default recipe"] else math.inf
-        print(
-            f"| {name} | {describe(settings)} | {seconds:.0f} s | {claimed:.3g} | {carried[name]:.3g} | {gain:.2f}× |"
-        )
+        figures = f"{seconds:.0f} s | {claimed:.3g} | {carried[name]:.3g} | {gain:.2f}×"
+        print(f"| {name} | {describe_changes(settings)} | {figures} |")
     print(f"tune search took {ours_s / grid_s:.1%} of the grid's time.", flush=True)
 
     if claim:
         start = time.monotonic()
-        tested = verify(recipe.changed(cell), claim, start + 300, Progress(start)).attempt
-        shares = ", ".join(f"{each.slo.name} {each.late / each.samples:.1%}" for each in tested.standing.evidence)
-        print(f"Verifying the grid: {tested.verdict} after {tested.standing.requests} requests; late: {shares}")
+        tested = run_verification(recipe.changed(cell), claim, start + 300, SearchProgress(start)).attempt
+        shares = ", ".join(f"{each.slo.name} {each.late / each.samples:.1%}" for each in tested.slo_result.evidence)
+        print(f"Verifying the grid: {tested.verdict} after {tested.slo_result.requests} requests; late: {shares}")
 
 
 if __name__ == "__main__":

@@ -14,12 +14,12 @@ from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.metrics import statistic
 from tune.tuner.recipe import files
 from tune.tuner.search.space import Space
-from tune.tuner.simulate.forecast import Forecast
+from tune.tuner.simulate.scenario import Scenario
 from tune.tuner.simulate.simulator import simulate
 from tune.tuner.simulate.step_timing import calibrate
 from tune.tuner.trial.server import TrialServer
 from tune.tuner.workload.dataset import Dataset
-from tune.tuner.workload.traffic import Drawn
+from tune.tuner.workload.traffic import SampledTraffic
 
 WORKLOADS = {
     "32 in, 16 out": ["workload={input_len: 32, output_len: 16}"],
@@ -32,7 +32,8 @@ WORKLOADS = {
     ],
 }
 LOADS = (0.3, 0.55, 0.8)  # of the saturated rate
-CALIBRATION_S, REPLAYS = 15, 9
+CALIBRATION_S = 15
+REPLAYS = 9  # a prediction is the median of so many simulations, each with other jitter
 
 
 def main() -> None:
@@ -43,20 +44,23 @@ def main() -> None:
     print(f"{arguments.model} on {machine()}. Predicted / measured ms:")
     print("| workload | load | requests/s | median E2E | error | p99 E2E | error | steps took |")
     print("|---|---|---|---|---|---|---|---|")
-    errors, seeds = {50: [], 99: []}, itertools.count(1)
+    errors = {50: [], 99: []}  # by percentile
+    seeds = itertools.count(1)
     for name, overrides in WORKLOADS.items():
         recipe = files.load([arguments.model, *overrides]).recipe
-        dataset, space = Dataset(recipe.workload, recipe.model), Space.of(recipe)
-        traffic = Drawn(dataset, recipe.workload.burstiness, None)
-        with closing(TrialServer(recipe, dataset, space)) as stage:
+        dataset = Dataset(recipe.workload, recipe.model)
+        space = Space.of(recipe)
+        traffic = SampledTraffic(dataset, recipe.workload.burstiness, None)
+        with closing(TrialServer(recipe, dataset, ceilings=space.ceilings)) as trial_server:
             note(f"Calibrating for {name}")
-            calibration, _ = calibrate(stage.serve(space.own), stage.widest_limits(), CALIBRATION_S)
-            saturated_qps = Forecast(calibration, recipe, traffic, 1000).saturated_qps
+            calibration, _ = calibrate(trial_server.serve(space.own), trial_server.widest_limits(), CALIBRATION_S)
+            scenario = Scenario(calibration=calibration, recipe=recipe, traffic=traffic, num_requests=1000)
+            saturated_qps = scenario.saturated_qps
             for load, seed in zip(LOADS, seeds, strict=False):
                 qps = load * saturated_qps
                 arrivals = traffic.arrivals(qps, round(qps * arguments.seconds), seed)
                 replays = [simulate(calibration, recipe, traffic.samples(seed), arrivals, n) for n in range(REPLAYS)]
-                server = stage.serve(space.own)
+                server = trial_server.serve(space.own)
                 real = server.run(Schedule(traffic.samples(seed), arrivals, 120))
                 cells = [name, f"{load:.0%}", f"{qps:.2g}"]
                 for percentile, found in errors.items():

@@ -7,6 +7,10 @@ measured on those: it is how much more their count varies, between long stretche
 The weight of evidence is a likelihood ratio over the n / D samples, averaged over how far from its limit the truth may
 be. If the truth is on the other side, such a ratio ever reaches 1 / risk with a chance of at most `risk` (Ville's
 inequality), however often it is looked at. D is an estimate, so benchmarks/honesty.py checks the whole rule.
+
+In the code, D is the `dispersion`, and a `weight` is the logarithm of such a ratio. A run's `usage` is how much of the
+SLO's error budget it uses: its share of late samples over the allowed share, or its mean over the limit. An SLO holds
+up to a usage of 1.
 """
 
 import math
@@ -23,25 +27,27 @@ from tune.tuner.recipe.slo import Slo
 
 Floats = NDArray[np.float64]
 
-MIN_REQUESTS = 50
-# A run's `usage` is its late share over the allowed one, or its mean over the limit. These are the true usages that a
-# pass and a fail bet on, with their weights.
-_PASSING = {0.02: 0.25, 0.15: 0.5, 0.4: 0.15, 0.7: 0.06, 0.9: 0.03, 0.97: 0.01}
-_FAILING = {1.03: 0.05, 1.2: 0.2, 1.8: 0.35, 4.0: 0.25, 10.0: 0.15}
-_STRETCHES = (15, 50)  # D is the larger of its values for a run cut into so many
-_SLOWEST = (0.05, 0.1)  # and for these shares of slowest samples, which are steadier than the allowed one
-_CAUTION = 1.06  # a power of D: the larger the bursts, the likelier that a run has missed the largest
-_GAPS_IN_A_REQUEST = 3  # the gaps of one request share a queue, so they are worth no more than this many requests
-_MIN_MARKED = 10
+_MIN_REQUESTS = 50  # fewer are no evidence at all
+# The true usages over which the ratios for a pass and for a fail are averaged, with their prior probabilities.
+_PASS_PRIOR = {0.02: 0.25, 0.15: 0.5, 0.4: 0.15, 0.7: 0.06, 0.9: 0.03, 0.97: 0.01}
+_FAIL_PRIOR = {1.03: 0.05, 1.2: 0.2, 1.8: 0.35, 4.0: 0.25, 10.0: 0.15}
+_NUM_STRETCHES = (15, 50)  # D is the larger of its values for a run cut into so many stretches
+_SLOWEST_SHARES = (0.05, 0.1)  # and for these shares of slowest samples, which are steadier than the allowed share
+_MIN_SLOWEST_SAMPLES = 10
+_DISPERSION_POWER = 1.06  # the larger the bursts, the likelier that a run has missed the largest
+_MAX_SAMPLES_PER_REQUEST = 3  # the gaps of one request share a queue, so they are worth no more than this many requests
 _MIN_RELATIVE_VARIANCE = 0.05  # a mean cannot be trusted to be steadier than this
-# Nine runs in ten stay below this usage when the truth is a tenth.
-PLANNED_USAGE = 0.3
+_ASSUMED_SAMPLES_PER_REQUEST = 0.2  # independent ones, for planning before a run has shown its bursts
+_Z_90 = 1.3  # nine normal values in ten lie below the mean plus this many standard deviations
+PLANNED_USAGE = 0.3  # nine runs in ten stay below this usage when the truth is a tenth
 
 
-class Evidence(Struct, frozen=True):
+class Evidence(Struct, frozen=True, kw_only=True):
+    """What the requests of a run so far say about one SLO."""
+
     slo: Slo
     requests: int = 0
-    samples: int = 0
+    samples: int = 0  # a request has one for each gap between tokens under an ITL SLO, and else one
     late: int = 0  # samples beyond the limit
     measured_s: float = math.nan
     usage: float = 0.0
@@ -49,47 +55,55 @@ class Evidence(Struct, frozen=True):
 
     @property
     def weight_for(self) -> float:
-        return _log_ratio(self.slo, self.usage, self.independent, _PASSING)
+        """The weight of evidence that the SLO holds."""
+        return _weight(self.slo, self.usage, self.independent, _PASS_PRIOR)
 
     @property
     def weight_against(self) -> float:
-        return _log_ratio(self.slo, self.usage, self.independent, _FAILING)
+        """The weight of evidence that the SLO is broken."""
+        return _weight(self.slo, self.usage, self.independent, _FAIL_PRIOR)
 
     def weight_above(self, usage: float) -> float:
-        """Weighs the usage that was seen against a lower one."""
+        """Returns the weight of evidence that the true usage is the one that was seen, and not this lower one."""
         if self.usage <= usage:
             return 0.0
         seen = min(self.usage, 0.999 / self.slo.allowed_share if self.slo.allowed_share else 1e6)
-        return self.independent * (_per_sample(self.slo, seen, seen) - _per_sample(self.slo, seen, usage))
+        return self.independent * (_log_likelihood(self.slo, seen, seen) - _log_likelihood(self.slo, seen, usage))
 
-    def outlook(self, requests: float) -> float:
-        """Returns the weight for a pass that another run of this system would reach, in nine cases of ten."""
+    def likely_weight_after(self, requests: float) -> float:
+        """Returns the weight for a pass that another run of so many requests would reach, in nine cases of ten."""
         independent = self.independent / max(self.requests, 1) * requests
         share = self.slo.allowed_share
         variance = max(self.usage, 0.01) / share if share else self.usage**2
-        unlucky = self.usage + 1.3 * math.sqrt(variance / max(independent, 1))
-        return _log_ratio(self.slo, unlucky, independent, _PASSING)
+        unlucky_usage = self.usage + _Z_90 * math.sqrt(variance / max(independent, 1))
+        return _weight(self.slo, unlucky_usage, independent, _PASS_PRIOR)
 
     def requests_needed(self, risk: float, usage: float | None = None) -> float:
-        """For a pass, with bursts like this run's. By default the usage is this run's, or an unlucky tenth."""
-        usage = max(self.usage, PLANNED_USAGE) if usage is None else usage
-        # Before a run can show its bursts, a request is taken for a fifth of a sample.
-        worth = self.independent / self.requests if self.independent else 0.2
-        needed = 1.0
-        while _log_ratio(self.slo, usage, needed, _PASSING) < -math.log(risk):
-            if (needed := needed * 1.03) > 1e8:
+        """Returns how many requests a pass takes, with bursts like this run's; or infinity.
+
+        By default the usage is this run's, and at least PLANNED_USAGE.
+        """
+        if usage is None:
+            usage = max(self.usage, PLANNED_USAGE)
+        per_request = self.independent / self.requests if self.independent else _ASSUMED_SAMPLES_PER_REQUEST
+        independent = 1.0
+        while _weight(self.slo, usage, independent, _PASS_PRIOR) < -math.log(risk):
+            independent *= 1.03
+            if independent > 1e8:
                 return math.inf
-        return max(MIN_REQUESTS, math.ceil(needed / worth))
+        return max(_MIN_REQUESTS, math.ceil(independent / per_request))
 
 
-class Ledger:
-    """The samples of one metric, in order of their requests' arrival."""
+class MetricSamples:
+    """The samples of one latency metric, in order of their requests' arrival."""
 
     def __init__(self, metric: str) -> None:
-        self._metric, self._values, self._counts = metric, array("d"), array("q")
+        self._metric = metric
+        self._values = array("d")
+        self._counts = array("q")  # how many of the values each request has
 
     def add(self, result: Result) -> list[float]:
-        """A failed request is late in every sample that it should have had."""
+        """Adds a request's samples, and returns them. A failed request is late in every one that it should have had."""
         values = latencies(result, self._metric)
         if result.error and self._metric == "itl" and result.sample:
             values *= max(1, result.sample.output_len - 1)
@@ -97,65 +111,84 @@ class Ledger:
         self._counts.append(len(values))
         return values
 
-    def burst(self) -> float:
-        """Returns D for the slowest tenth or so."""
+    def dispersion(self) -> float:
+        """Returns D for the slowest tenth or so, which is about the number of samples in a burst."""
         values = np.array(self._values)
-        return _burstiness(values, np.sort(values), np.array(self._counts), _SLOWEST) if len(values) else 1.0
+        return _dispersion(values, np.sort(values), np.array(self._counts), _SLOWEST_SHARES) if len(values) else 1.0
 
-    def weigh(self, slo: Slo, burst: float) -> Evidence:
-        """`burst` is that of the requests' whole times."""
-        values, counts = np.array(self._values), np.array(self._counts)
-        size, requests, late = len(values), len(counts), int((values > slo.limit_s).sum())
-        if not size:
-            return Evidence(slo, requests)
+    def evidence(self, slo: Slo, e2e_dispersion: float) -> Evidence:
+        values = np.array(self._values)
+        counts = np.array(self._counts)
+        num_samples, num_requests = len(values), len(counts)
+        if not num_samples:
+            return Evidence(slo=slo, requests=num_requests)
+        num_late = int((values > slo.limit_s).sum())
         ordered = np.sort(values)
-        dispersion = _burstiness(values, ordered, counts, (*_SLOWEST, slo.allowed_share or _SLOWEST[0]))
+        dispersion = _dispersion(values, ordered, counts, (*_SLOWEST_SHARES, slo.allowed_share or _SLOWEST_SHARES[0]))
         if slo.percentile is None or slo.allowed_share is None:
-            measured = float(values.mean())
-            usage, spread = measured / slo.limit_s, _MIN_RELATIVE_VARIANCE
-            if 0 < measured < math.inf:
-                spread = max(spread, float(values.var()) / measured**2)
-                dispersion = max(dispersion, _variance(values / measured, counts) / spread)
+            measured_s = float(values.mean())
+            usage = measured_s / slo.limit_s
+            relative_variance = _MIN_RELATIVE_VARIANCE
+            if 0 < measured_s < math.inf:
+                relative_variance = max(relative_variance, float(values.var()) / measured_s**2)
+                dispersion = max(dispersion, _long_run_variance(values / measured_s, counts) / relative_variance)
         else:
-            measured = float(ordered[rank_of(slo.percentile, size) - 1])
-            usage, spread = late / size / slo.allowed_share, 1.0
-        independent = min(size / dispersion**_CAUTION, _GAPS_IN_A_REQUEST * requests / burst)
-        return Evidence(slo, requests, size, late, measured, usage, independent / spread * (requests >= MIN_REQUESTS))
+            measured_s = float(ordered[rank_of(slo.percentile, num_samples) - 1])
+            usage = num_late / num_samples / slo.allowed_share
+            relative_variance = 1.0
+        independent = min(
+            num_samples / dispersion**_DISPERSION_POWER, _MAX_SAMPLES_PER_REQUEST * num_requests / e2e_dispersion
+        )
+        return Evidence(
+            slo=slo,
+            requests=num_requests,
+            samples=num_samples,
+            late=num_late,
+            measured_s=measured_s,
+            usage=usage,
+            independent=independent / relative_variance if num_requests >= _MIN_REQUESTS else 0.0,
+        )
 
 
-def _burstiness(values: Floats, ordered: Floats, counts: NDArray[np.int64], shares: Iterable[float]) -> float:
+def _dispersion(values: Floats, ordered: Floats, counts: NDArray[np.int64], shares: Iterable[float]) -> float:
     """Returns D, the largest for any of these shares of slowest values. `counts` says how many each request has."""
     largest = 1.0
     for share in set(shares):
-        marks = values >= ordered[-min(max(round(share * len(values)), _MIN_MARKED), len(values))]
-        if (marked := float(marks.mean())) < 1:
-            largest = max(largest, _variance(marks.astype(float), counts) / (marked * (1 - marked)))
+        num_slowest = min(max(round(share * len(values)), _MIN_SLOWEST_SAMPLES), len(values))
+        is_slow = values >= ordered[-num_slowest]
+        slow_share = float(is_slow.mean())
+        if slow_share < 1:
+            variance_by_chance = slow_share * (1 - slow_share)
+            largest = max(largest, _long_run_variance(is_slow.astype(float), counts) / variance_by_chance)
     return largest
 
 
-def _variance(values: Floats, counts: NDArray[np.int64]) -> float:
+def _long_run_variance(values: Floats, counts: NDArray[np.int64]) -> float:
     """Returns the variance that each value adds to a long sum, from overlapping stretches of requests."""
     sums = np.append(0, (values - values.mean()).cumsum())[counts.cumsum()]
-    requests, largest = len(counts), 0.0
-    for stretches in _STRETCHES:
-        length = max(1, requests // stretches)
+    num_requests = len(counts)
+    largest = 0.0
+    for num_stretches in _NUM_STRETCHES:
+        length = max(1, num_requests // num_stretches)
         # The sums end at zero, so the run can be closed into a ring.
-        spread = float(np.square(np.roll(sums, -length) - sums).sum())
-        largest = max(largest, spread / length * requests / max(1, requests - length) / len(values))
+        squares = float(np.square(np.roll(sums, -length) - sums).sum())
+        largest = max(largest, squares / length * num_requests / max(1, num_requests - length) / len(values))
     return largest
 
 
-def _per_sample(slo: Slo, seen: float, truth: float) -> float:
-    """Returns the log likelihood of a true usage against a usage of 1: binomial for a share, gamma for a mean."""
-    if (share := slo.allowed_share) is None:
+def _log_likelihood(slo: Slo, seen: float, truth: float) -> float:
+    """Returns the log likelihood, per sample, of a true usage against 1: binomial for a share, gamma for a mean."""
+    share = slo.allowed_share
+    if share is None:
         return -math.log(truth) - min(seen, 1e6) * (1 / truth - 1)
     return seen * share * math.log(truth) + (1 - seen * share) * math.log((1 - truth * share) / (1 - share))
 
 
-def _log_ratio(slo: Slo, seen: float, independent: float, bets: Mapping[float, float]) -> float:
+def _weight(slo: Slo, seen: float, independent: float, prior: Mapping[float, float]) -> float:
+    """Returns the logarithm of the likelihood ratio, averaged over the prior's possible usages."""
     terms = [
-        math.log(weight) + independent * _per_sample(slo, seen, truth)
-        for truth, weight in bets.items()
+        math.log(probability) + independent * _log_likelihood(slo, seen, truth)
+        for truth, probability in prior.items()
         if truth * (slo.allowed_share or 0) < 1
     ]
     return max(terms) + math.log(sum(math.exp(term - max(terms)) for term in terms))

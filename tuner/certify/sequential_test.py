@@ -7,22 +7,23 @@ from msgspec import Struct
 
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import queue_keeps_growing
-from tune.tuner.certify.evidence import Evidence, Ledger
+from tune.tuner.certify.evidence import Evidence, MetricSamples
 from tune.tuner.recipe.schema import Verdict
 from tune.tuner.recipe.slo import Slo
 
 CONFIDENCE = 0.95
-RISK = round(1 - CONFIDENCE, 6)
-_LOOK_AFTER_GROWTH = 1.03
-# Stretches of a run that are shorter than a request are not independent.
+RISK = round(1 - CONFIDENCE, 6)  # of a false pass, and also of a false fail
+
+_GROWTH_BETWEEN_LOOKS = 1.03  # a look goes through the whole run, so looks get rarer as it grows
+# A pass needs a run this many times as long as a request, since shorter stretches of it are not independent.
 _MIN_RUN_IN_REQUEST_TIMES = 15
 # A short run may fall wholly in a lull. This also keeps out a latency that creeps up, which looks like one long burst.
 _MIN_RUN_IN_BURSTS = 120
-_FAR_BELOW = (
-    0.7  # a lull lowers a median less than a tail or a mean, so one this far below its limit needs half as many
-)
-_SLACK = 1.5  # in planning, since another run may show larger bursts
-_TREND = 30  # a growing queue makes a burst at least this part of the run; it spares most looks a slow test
+# A lull lowers a median less than a tail or a mean. So one below this share of its limit needs half as many bursts.
+_SAFE_MEDIAN_SHARE = 0.7
+_PLANNING_SLACK = 1.5  # since another run may show larger bursts
+# A growing queue looks like a burst of over 1/30 of the run. Checking that first spares most looks a slow test.
+_OVERLOAD_BURST_DIVISOR = 30
 
 
 def risk_of(attempt: int) -> float:
@@ -30,76 +31,104 @@ def risk_of(attempt: int) -> float:
     return RISK * (0.6 if attempt == 0 else 0.4 / 2**attempt)
 
 
-class SloResult(Struct, frozen=True):
+class SloResult(Struct, frozen=True, kw_only=True):
+    """The result of a sequential test at one moment: the evidence and the verdict for each SLO."""
+
     evidence: list[Evidence]
-    verdicts: list[Verdict]
+    verdicts: list[Verdict]  # in the same order
     risk: float
-    requests: int = 0
-    late_requests: int = 0  # with a sample beyond any limit
-    failed_requests: int = 0
-    least_requests: int = 0  # that a run needs, to be long against a request and against a burst
-    overloaded: bool = False
+    requests: int
+    late_requests: int  # with a sample beyond any limit
+    failed_requests: int
+    min_requests: int  # that a pass needs, for the run to be long against a request and against a burst
+    overloaded: bool  # the latencies are within their limits so far, but the queue keeps growing
 
     @property
     def verdict(self) -> Verdict:
-        return "fail" if "fail" in self.verdicts else "pass" if set(self.verdicts) == {"pass"} else "inconclusive"
+        if "fail" in self.verdicts:
+            return "fail"
+        return "pass" if set(self.verdicts) == {"pass"} else "inconclusive"
 
-    def outlook(self, requests: float) -> float:
+    def likely_weight_after(self, requests: float) -> float:
         """Returns the weight for a pass that another run of so many requests would most likely reach."""
-        weight = min(each.outlook(requests) for each in self.evidence)
-        return weight if requests >= _SLACK * self.least_requests else min(weight, requests / self.least_requests)
+        weight = min(each.likely_weight_after(requests) for each in self.evidence)
+        is_long_enough = requests >= _PLANNING_SLACK * self.min_requests
+        return weight if is_long_enough else min(weight, requests / self.min_requests)
 
     def requests_needed(self, risk: float | None = None, usage: float | None = None) -> float:
-        least = math.ceil(_SLACK * self.least_requests)
-        return max(least, *(each.requests_needed(risk or self.risk, usage) for each in self.evidence))
-
-
-def _bursts_needed(evidence: Evidence) -> float:
-    is_plain = evidence.slo.percentile == 50 and evidence.measured_s < _FAR_BELOW * evidence.slo.limit_s
-    return _MIN_RUN_IN_BURSTS / (2 if is_plain else 1)
+        """Returns how many requests in all a pass of every SLO would take, or infinity."""
+        at_least = math.ceil(_PLANNING_SLACK * self.min_requests)
+        return max(at_least, *(each.requests_needed(risk or self.risk, usage) for each in self.evidence))
 
 
 class SequentialTest:
-    """All SLOs must pass, so each may take the whole risk. Any one can fail, so they share the risk of that."""
+    """A statistical test of SLOs that takes requests one by one, and may be looked at after any of them.
+
+    All SLOs must pass, so each may take the whole risk of a false pass. Any one can fail, so they share that risk.
+    """
 
     def __init__(self, slos: Sequence[Slo], risk: float) -> None:
         self.results: list[Result] = []
-        self._slos, self._risk = slos, risk
-        self._ledgers = {metric: Ledger(metric) for metric in ("e2e", *(slo.metric for slo in slos))}
+        self._slos = slos
+        self._risk = risk
+        # The bursts of a run are measured on e2e, whatever the SLOs.
+        self._samples = {metric: MetricSamples(metric) for metric in ("e2e", *(slo.metric for slo in slos))}
         self._limits_s = {
-            m: min((slo.limit_s for slo in slos if slo.metric == m), default=math.inf) for m in self._ledgers
+            metric: min((slo.limit_s for slo in slos if slo.metric == metric), default=math.inf)
+            for metric in self._samples
         }
-        self._late = self._failed = self._looked_at = 0
-        self._busy_s = 0.0
+        self._num_late = 0
+        self._num_failed = 0
+        self._num_at_last_look = 0
+        self._total_e2e_s = 0.0
 
     @property
     def is_time_to_look(self) -> bool:
-        return len(self.results) >= self._looked_at * _LOOK_AFTER_GROWTH + 5
+        return len(self.results) >= self._num_at_last_look * _GROWTH_BETWEEN_LOOKS + 5
 
     def add(self, result: Result) -> None:
         """Takes requests in order of arrival, since in order of ending the slow ones would still be missing."""
         self.results.append(result)
-        late = [max(ledger.add(result), default=0) > self._limits_s[metric] for metric, ledger in self._ledgers.items()]
-        self._late += any(late)
-        self._failed += bool(result.error)
-        self._busy_s += result.ended - result.due
+        is_late = False
+        for metric, samples in self._samples.items():
+            values = samples.add(result)
+            is_late |= max(values, default=0) > self._limits_s[metric]
+        self._num_late += is_late
+        self._num_failed += bool(result.error)
+        self._total_e2e_s += result.ended - result.due
 
     def look(self) -> SloResult:
-        count = self._looked_at = len(self.results)
-        burst = self._ledgers["e2e"].burst()
-        evidence = [self._ledgers[slo.metric].weigh(slo, burst) for slo in self._slos]
+        """Weighs all requests so far."""
+        count = self._num_at_last_look = len(self.results)
+        dispersion = self._samples["e2e"].dispersion()
+        evidence = [self._samples[slo.metric].evidence(slo, dispersion) for slo in self._slos]
         span_s = self.results[-1].due - self.results[0].due if self.results else 0
-        in_progress = self._busy_s / span_s if span_s else 0
-        least = math.ceil(max(_MIN_RUN_IN_REQUEST_TIMES * in_progress, max(map(_bursts_needed, evidence)) * burst))
-        passing = [span_s > 0 and count >= least and each.weight_for >= -math.log(self._risk) for each in evidence]
-        within_limits = count > 0 and all(each.weight_for > 0 for each in evidence)
-        overloaded = within_limits and burst > count / _TREND and queue_keeps_growing(self.results)
-        verdicts: list[Verdict] = [
-            "fail"
-            if each.weight_against >= -math.log(self._risk / len(evidence))
-            else "pass"
-            if passes
-            else "inconclusive"
-            for each, passes in zip(evidence, passing, strict=True)
-        ]
-        return SloResult(evidence, verdicts, self._risk, count, self._late, self._failed, least, overloaded)
+        mean_concurrency = self._total_e2e_s / span_s if span_s else 0
+        min_requests = math.ceil(
+            max(_MIN_RUN_IN_REQUEST_TIMES * mean_concurrency, max(map(_bursts_needed, evidence)) * dispersion)
+        )
+        is_long_enough = span_s > 0 and count >= min_requests
+        is_within_limits = count > 0 and all(each.weight_for > 0 for each in evidence)
+        may_be_overloaded = is_within_limits and dispersion > count / _OVERLOAD_BURST_DIVISOR
+        return SloResult(
+            evidence=evidence,
+            verdicts=[self._verdict(each, is_long_enough) for each in evidence],
+            risk=self._risk,
+            requests=count,
+            late_requests=self._num_late,
+            failed_requests=self._num_failed,
+            min_requests=min_requests,
+            overloaded=may_be_overloaded and queue_keeps_growing(self.results),
+        )
+
+    def _verdict(self, evidence: Evidence, is_long_enough: bool) -> Verdict:
+        if evidence.weight_against >= -math.log(self._risk / len(self._slos)):
+            return "fail"
+        if is_long_enough and evidence.weight_for >= -math.log(self._risk):
+            return "pass"
+        return "inconclusive"
+
+
+def _bursts_needed(evidence: Evidence) -> float:
+    is_safe_median = evidence.slo.percentile == 50 and evidence.measured_s < _SAFE_MEDIAN_SHARE * evidence.slo.limit_s
+    return _MIN_RUN_IN_BURSTS / 2 if is_safe_median else _MIN_RUN_IN_BURSTS

@@ -5,90 +5,90 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tune.engine.errors import ConfigError
-from tune.tuner.certify.attempt import Attempt, attempt
-from tune.tuner.certify.certify import fresh_seed
+from tune.tuner.certify.attempt import Attempt, CertifyObserver, fresh_seed, run_attempt
 from tune.tuner.certify.evidence import Evidence
-from tune.tuner.certify.sequential_test import RISK, SloResult
+from tune.tuner.certify.sequential_test import RISK
 from tune.tuner.recipe import fingerprints
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.search.method import Observer
-from tune.tuner.search.space import Space
-from tune.tuner.trial import outside_load as outside
-from tune.tuner.trial.server import Server, TrialServer, reach
-from tune.tuner.workload import traffic
+from tune.tuner.trial.outside_load import refuse_beside_busy_deployments
+from tune.tuner.trial.server import TrialServer
+from tune.tuner.trial.server_under_test import WARM_UP_TIMEOUT_S, ServerUnderTest, connect_for
 from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.traffic import split_traffic
 
-_WRAP_UP_S = 2.0
-_START_S, _LONGEST_S, _FEWEST_REQUESTS = 180.0, 4 * 3600.0, 2000
+_WRAP_UP_S = 2.0  # to stop the server and print the verdict
+# For the default budget:
+_STARTUP_ALLOWANCE_S = 180.0
+_MIN_PLANNED_REQUESTS = 2000
 _REPEAT_SLACK = 3  # the requests that a pass takes vary about this much between runs
+_MAX_DEFAULT_BUDGET_S = 4 * 3600.0
 
 
-def rate_of(recipe: Recipe, qps: float | None) -> float:
-    if qps is None and recipe.certificate is None:
-        raise ConfigError("the recipe has no certificate to take the rate from; give --qps")
-    return qps or (recipe.certificate.qps if recipe.certificate else 0)
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """The result of `tune verify`."""
 
-
-def default_budget_s(recipe: Recipe, qps: float) -> float:
-    """Allows for a server with enough headroom, and with ordinary bursts or those that its certificate met."""
-    requests = max(_FEWEST_REQUESTS, *(Evidence(slo).requests_needed(RISK) for slo in recipe.slos))
-    if (earlier := recipe.certificate) and earlier.slos == dict.fromkeys(recipe.slo, "pass"):
-        requests = max(requests, _REPEAT_SLACK * earlier.requests)
-    return min(_START_S + requests / qps, _LONGEST_S)
-
-
-@dataclass(frozen=True)
-class Verified:
     attempt: Attempt
     model: str
-    place: str  # the hardware, or else the server's URL
-    rows_too_long: int
+    tested_on: str  # the hardware, or else the server's URL
+    rows_too_long: int  # of the workload, which exceed the context
     startup_s: float
 
 
-def verify(
+def rate_to_verify(recipe: Recipe, qps: float | None) -> float:
+    """Returns the rate that was asked for, or else the certificate's."""
+    if qps is not None:
+        return qps
+    if recipe.certificate is None:
+        raise ConfigError("the recipe has no certificate to take the rate from; give --qps")
+    return recipe.certificate.qps
+
+
+def default_verify_budget_s(recipe: Recipe, qps: float) -> float:
+    """Returns the time that a pass takes with enough headroom, and with ordinary bursts or the certificate's."""
+    requests = max(_MIN_PLANNED_REQUESTS, *(Evidence(slo=slo).requests_needed(RISK) for slo in recipe.slos))
+    earlier = recipe.certificate
+    if earlier and earlier.slos == dict.fromkeys(recipe.slo, "pass"):
+        requests = max(requests, _REPEAT_SLACK * earlier.requests)
+    return min(_STARTUP_ALLOWANCE_S + requests / qps, _MAX_DEFAULT_BUDGET_S)
+
+
+def run_verification(
     recipe: Recipe,
     qps: float,
     deadline: float,
-    observer: Observer,
+    observer: CertifyObserver,
     base_url: str | None = None,
     model: str | None = None,
-) -> Verified:
-    dataset, nothing, deadline = (
-        Dataset(recipe.workload, recipe.model, observer.note),
-        Space({}, {}),
-        deadline - _WRAP_UP_S,
-    )
-
-    def report(standing: SloResult) -> bool:
-        observer.looked(qps, standing)
-        return False
-
-    with closing(TrialServer(recipe, dataset, nothing, deadline)) as stage:
+) -> Verification:
+    """Tests the server at `base_url`, or else starts the recipe's. The one attempt takes the whole risk."""
+    dataset = Dataset(recipe.workload, recipe.model, observer.note)
+    deadline -= _WRAP_UP_S
+    with closing(TrialServer(recipe, dataset, deadline=deadline)) as trial_server:
         if base_url:
-            server = Server(reach(base_url, recipe, dataset, model))
-            server.settle(min(deadline, time.monotonic() + 60))
+            server = ServerUnderTest(connect_for(dataset, base_url, recipe, model))
+            server.warm_up(min(deadline, time.monotonic() + WARM_UP_TIMEOUT_S))
         else:
-            outside.refuse_beside_busy_deployments()
-            observer.stage("Starting a server")
-            server = stage.serve({})
-        testing = traffic.split(dataset, recipe.workload.burstiness, server.target.context_len).testing
-        observer.stage(f"Certifying {server.target.url} at {qps:g} requests/s")
-        done = attempt(
+            refuse_beside_busy_deployments()
+            observer.phase_started("Starting a server")
+            server = trial_server.serve({})
+        traffic = split_traffic(dataset, recipe.workload.burstiness, server.target.context_len).testing
+        observer.phase_started(f"Certifying {server.target.url} at {qps:g} requests/s")
+        attempt = run_attempt(
             server,
-            testing,
+            traffic,
             recipe.slos,
-            qps,
+            qps=qps,
             risk=RISK,
             seed=fresh_seed(),
             deadline=deadline,
-            give_up=report,
+            on_progress=observer.attempt_progressed,
             is_ours=not base_url,
         )
-    return Verified(
-        done,
-        server.target.model,
-        f"the server at {server.target.root}" if base_url else fingerprints.hardware(),
-        dataset.num_too_long,
-        stage.startup_s,
+    return Verification(
+        attempt=attempt,
+        model=server.target.model,
+        tested_on=f"the server at {server.target.root}" if base_url else fingerprints.hardware(),
+        rows_too_long=dataset.num_too_long,
+        startup_s=trial_server.startup_s,
     )

@@ -1,35 +1,30 @@
 """`tune plan --predict`: capacity and latency from a stored calibration, with no engine running."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
 
 from tune.engine.errors import ConfigError
-from tune.tuner.bench.metrics import statistic
-from tune.tuner.bench.summary import json_name
 from tune.tuner.commands import exit_codes
 from tune.tuner.commands.tuning_flags import check_rate, with_slos
 from tune.tuner.recipe.files import Loaded
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.deployment import show_recipe
-from tune.tuner.report.prediction import prediction_sheet
-from tune.tuner.report.terminal import print_json, say
+from tune.tuner.report.prediction import Prediction, show_prediction
+from tune.tuner.report.terminal import say
 from tune.tuner.search.space import Space, can_be_simulated
-from tune.tuner.simulate import calibration
-from tune.tuner.simulate.forecast import FEWEST, Forecast, affordable_count, exact
-from tune.tuner.simulate.step_timing import calibrate as time_steps
-from tune.tuner.trial import outside_load as outside
-from tune.tuner.trial.outside_load import Disturbed
+from tune.tuner.simulate import step_timing
+from tune.tuner.simulate.calibration import load_calibration, store_calibration
+from tune.tuner.simulate.scenario import MIN_SIMULATED_REQUESTS, Scenario, affordable_requests, exact_statistic
+from tune.tuner.trial.outside_load import Disturbed, refuse_beside_busy_deployments
 from tune.tuner.trial.server import TrialServer
-from tune.tuner.workload import traffic
 from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.traffic import split_traffic
 
-FORMAT_VERSION = 1
-METRICS = ("ttft", "itl", "e2e")
-_LOADS = (0.1, 0.3, 0.5, 0.7, 0.85)  # shares of the saturated rate
+_LOADS = (0.1, 0.3, 0.5, 0.7, 0.85)  # the table's rows, as shares of the saturated rate
 _CALIBRATION_S = 20.0
-_RUN_S, _SOLVING_S = 0.3, 10.0
+_SIMULATION_S = 0.3  # of each run
+_CAPACITY_TIMEOUT_S = 10.0
 
 
 def run(loaded: Loaded, *, calibrate: bool, slo: Sequence[str], qps: float | None, json: bool) -> int:
@@ -45,57 +40,52 @@ def run(loaded: Loaded, *, calibrate: bool, slo: Sequence[str], qps: float | Non
     if calibrate:
         say("Calibrating")
         try:
-            calibrate_now(recipe, dataset, say)
+            _calibrate(recipe, dataset)
         except Disturbed as error:
             say(f"Inconclusive: no calibration was stored, since {error}.", "yellow")
             return exit_codes.INCONCLUSIVE
-    result = predict(recipe, dataset, qps)
-    if json:
-        print_json(result)
-    else:
-        prediction_sheet(recipe, result).print()
+    show_prediction(recipe, _predict(recipe, dataset, qps), json)
     return exit_codes.DONE
 
 
-def calibrate_now(recipe: Recipe, dataset: Dataset, note: Callable[[str], None]) -> None:
-    """Raises Disturbed, and stores nothing, if other programs leave it no quiet."""
-    outside.refuse_beside_busy_deployments()
+def _calibrate(recipe: Recipe, dataset: Dataset) -> None:
+    """Starts a server and stores its calibration. Raises Disturbed if other programs leave it no quiet."""
+    refuse_beside_busy_deployments()
     space = Space.of(recipe)
-    with closing(TrialServer(recipe, dataset, space, note=note)) as stage:
-        server = stage.serve(space.own)
-        made, _ = stage.undisturbed(lambda: time_steps(server, stage.widest_limits(), _CALIBRATION_S))
-    calibration.store(recipe, made, always=True)
+    with closing(TrialServer(recipe, dataset, ceilings=space.ceilings, note=say)) as trial_server:
+        server = trial_server.serve(space.own)
+        limits = trial_server.widest_limits()
+        calibration, _ = trial_server.undisturbed(lambda: step_timing.calibrate(server, limits, _CALIBRATION_S))
+    store_calibration(recipe, calibration, always=True)
 
 
-def predict(recipe: Recipe, dataset: Dataset, qps: float | None = None) -> dict[str, Any]:
-    if (stored := calibration.stored(recipe)) is None:
+def _predict(recipe: Recipe, dataset: Dataset, qps: float | None) -> Prediction:
+    calibration = load_calibration(recipe)
+    if calibration is None:
         raise ConfigError(
             "no calibration is stored for this model and these device settings on this machine. "
             "Add --calibrate, which loads the model and takes half a minute; `tune search` stores one too."
         )
-    split = traffic.split(dataset, recipe.workload.burstiness, stored.info.max_model_len)
-    count = max(FEWEST, affordable_count(stored, recipe, split.tuning, _RUN_S))
-    forecast = Forecast(stored, recipe, split.tuning, count, deadline=time.monotonic() + _SOLVING_S)
-    if not forecast.saturated_qps:
+    split = split_traffic(dataset, recipe.workload.burstiness, calibration.info.max_model_len)
+    num_requests = max(MIN_SIMULATED_REQUESTS, affordable_requests(calibration, recipe, split.tuning, _SIMULATION_S))
+    scenario = Scenario(
+        calibration=calibration,
+        recipe=recipe,
+        traffic=split.tuning,
+        num_requests=num_requests,
+        deadline=time.monotonic() + _CAPACITY_TIMEOUT_S,
+    )
+    if not scenario.saturated_qps:
         raise ConfigError(f"no request of this workload fits with cache.memory={recipe.cache.memory}; raise it")
-    capacity = forecast.capacity(exact) if recipe.slo else None
-    points = []
-    for rate in sorted([share * forecast.saturated_qps for share in _LOADS] + ([qps] if qps else [])):
-        results = forecast.run(rate)
-        figures = {
-            f"{name}_{json_name(metric)}_ms": statistic(results, metric, percentile) * 1e3
-            for metric in METRICS
-            for name, percentile in (("median", 50), ("p99", 99))
-        }
-        points.append({"request_rate": rate, **figures})
-    return {
-        "version": FORMAT_VERSION,
-        "kind": "prediction",
-        "calibrated": stored.date,
-        "backend": stored.info.backend,
-        "simulated_requests": count,
-        "saturated_qps": forecast.saturated_qps,
-        "slo_qps": capacity,
-        "observed_peak_qps": split.peak_qps,
-        "points": points,
-    }
+    capacity = scenario.capacity(exact_statistic) if recipe.slo else None
+    rates = [load * scenario.saturated_qps for load in _LOADS]
+    if qps:
+        rates.append(qps)
+    return Prediction(
+        calibration=calibration,
+        num_requests=num_requests,
+        saturated_qps=scenario.saturated_qps,
+        capacity_qps=capacity,
+        peak_qps=split.peak_qps,
+        runs=[(rate, scenario.run(rate)) for rate in sorted(rates)],
+    )

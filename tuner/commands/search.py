@@ -3,21 +3,24 @@
 `start` is when the command began, on time.monotonic's clock.
 """
 
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from tune.engine.errors import ConfigError
-from tune.tuner.certify import verify as verifying
+from tune.engine.models.drafts.files import fetch
+from tune.tuner.certify.verify import default_verify_budget_s, rate_to_verify, run_verification
 from tune.tuner.commands import exit_codes
+from tune.tuner.commands.loading import load_recipe
 from tune.tuner.commands.tuning_flags import check_rate, read_budget_s, with_slos
-from tune.tuner.recipe import files
-from tune.tuner.report import search as search_report
-from tune.tuner.report import verdict
+from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.deployment import show_recipe
-from tune.tuner.report.progress import Progress, show_budget
+from tune.tuner.report.progress import SearchProgress, show_budget
+from tune.tuner.report.search import deliver_search
 from tune.tuner.report.terminal import say
-from tune.tuner.search import job
+from tune.tuner.report.verdict import show_verification
+from tune.tuner.search.job import SearchJob, default_search_budget_s, output_paths
 
 
 def search(
@@ -32,23 +35,23 @@ def search(
     seed: int,
     json: bool,
 ) -> int:
-    loaded = files.load(arguments)
+    loaded = load_recipe(arguments)
     recipe = with_slos(loaded.recipe, slo, required=True)
     check_rate(qps)
-    budget_s = read_budget_s(budget) if budget else job.default_budget_s(recipe)
-    out, report = job.output_paths(loaded, out, report)
+    budget_s = read_budget_s(budget) if budget else default_search_budget_s(recipe)
+    out, report = output_paths(loaded, out, report)
     show_recipe(loaded)
     goal = f"{qps:g} requests/s on the fewest cores" if qps else "the highest rate"
     say(f"Goal: {goal}, with {' and '.join(map(str, recipe.slos))}")
     show_budget(budget, budget_s)
-    start += job.download_s(recipe)
-    with closing(Progress(start)) as progress:
-        outcome = job.Job(recipe, budget_s, qps, seed).run(
-            progress, start, lambda found: search_report.deliver(loaded, recipe, found, out, report, json)
+    start += _download(recipe)
+    with closing(SearchProgress(start)) as progress:
+        result = SearchJob(recipe, budget_s, qps, seed).run(
+            progress, start, deliver=lambda result: deliver_search(loaded, recipe, result, out, report, json)
         )
-    if outcome.interrupted:
+    if result.interrupted:
         return exit_codes.INTERRUPTED
-    return exit_codes.FAILED if outcome.error else exit_codes.OF_VERDICT[outcome.verdict]
+    return exit_codes.FAILED if result.error else exit_codes.OF_VERDICT[result.verdict]
 
 
 def verify(
@@ -62,17 +65,27 @@ def verify(
     model: str | None,
     json: bool,
 ) -> int:
-    loaded = files.load(arguments)
+    loaded = load_recipe(arguments)
     recipe = with_slos(loaded.recipe, slo, required=True)
     check_rate(qps)
-    qps = verifying.rate_of(recipe, qps)
-    budget_s = read_budget_s(budget) if budget else verifying.default_budget_s(recipe, qps)
+    qps = rate_to_verify(recipe, qps)
+    budget_s = read_budget_s(budget) if budget else default_verify_budget_s(recipe, qps)
     if model and not base_url:
         raise ConfigError("--served-model-name goes with --base-url")
     show_recipe(loaded)
     show_budget(budget, budget_s)
-    start += 0 if base_url else job.download_s(recipe)
-    with closing(Progress(start)) as progress:
-        done = verifying.verify(recipe, qps, start + budget_s, progress, base_url, model)
-    verdict.deliver(recipe, done, json)
-    return exit_codes.INTERRUPTED if done.attempt.interrupted else exit_codes.OF_VERDICT[done.attempt.verdict]
+    if not base_url:
+        start += _download(recipe)
+    with closing(SearchProgress(start)) as progress:
+        verification = run_verification(recipe, qps, start + budget_s, progress, base_url, model)
+    show_verification(recipe, verification, json)
+    attempt = verification.attempt
+    return exit_codes.INTERRUPTED if attempt.interrupted else exit_codes.OF_VERDICT[attempt.verdict]
+
+
+def _download(recipe: Recipe) -> float:
+    """Fetches the model, and returns the seconds that this took, which are not charged to the budget."""
+    start = time.monotonic()
+    if not recipe.external:
+        fetch(recipe)
+    return time.monotonic() - start

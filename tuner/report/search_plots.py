@@ -9,116 +9,148 @@ from plotly.subplots import make_subplots
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import Slo
 from tune.tuner.report.plots import BLUE, GREY, ORANGE, RED, styled
-from tune.tuner.report.verdict import describe
-from tune.tuner.search.method import Choice
-from tune.tuner.search.search import Outcome
+from tune.tuner.report.verdict import describe_changes
+from tune.tuner.search.goal import Candidate
+from tune.tuner.search.result import SearchResult
 from tune.tuner.search.space import Space
+from tune.tuner.search.state import Selection
+from tune.tuner.trial.settings import Settings
 
-_CERTIFYING = {"color": "#16a34a", "size": 14, "symbol": "star"}
-_TOP = 3  # of a latency axis, in limits
+_ATTEMPT_MARKER = {"color": "#16a34a", "size": 14, "symbol": "star"}
+_MAX_AXIS_IN_LIMITS = 3  # a latency axis ends at this multiple of the limit, at most
+_KNOBS_PER_ROW = 3
 
 
-def search_plots(recipe: Recipe, outcome: Outcome) -> list[Figure]:
-    assert outcome.choice
+def search_plots(recipe: Recipe, result: SearchResult) -> list[Figure]:
+    assert result.selection
     space = Space.of(recipe)
-    figures = [_against_load(recipe.slos, outcome, outcome.choice, space)]
-    if outcome.choice.curves:
-        figures.append(_predicted_against_measured(recipe.slos, outcome, outcome.choice, space))
-    return [*figures, _knobs(outcome.choice)] if outcome.choice.effects else figures
+    figures = [_against_load(recipe.slos, result, result.selection, space)]
+    if result.selection.curves:
+        figures.append(_predicted_against_measured(recipe.slos, result, result.selection, space))
+    if result.selection.effects:
+        figures.append(_knob_effects(result.selection))
+    return figures
 
 
 def _ms(seconds: float) -> float | None:
     return seconds * 1e3 if math.isfinite(seconds) else None
 
 
-def _against_load(slos: list[Slo], outcome: Outcome, choice: Choice, space: Space) -> Figure:
+def _against_load(slos: list[Slo], result: SearchResult, selection: Selection, space: Space) -> Figure:
+    """Plots, for each SLO, the simulated curves, the trials' probes and the attempts."""
+
+    def colour_of(settings: Settings) -> str:
+        if settings == selection.after.settings:
+            return BLUE
+        return ORANGE if settings == space.own else GREY
+
     figure = make_subplots(1, len(slos), subplot_titles=[slo.name for slo in slos])
-    probes = [(trial, probe) for trial in outcome.trials for probe in trial.probes]
-    curves = {"before": ORANGE, "after": BLUE} if choice.before.settings != choice.after.settings else {"after": BLUE}
+    probes = [(trial, probe) for trial in result.trials for probe in trial.probes]
+    curve_colours = {"before": ORANGE, "after": BLUE}
+    if selection.before.settings == selection.after.settings:
+        del curve_colours["before"]
     for index, slo in enumerate(slos):
         traces = [
             Scatter(
-                x=[p.qps for p in points],
-                y=[_ms(p.figures_s[slo.name]) for p in points],
+                x=[point.qps for point in selection.curves[name]],
+                y=[_ms(point.figures_s[slo.name]) for point in selection.curves[name]],
                 name=f"{name}, simulated",
                 mode="lines",
                 line_color=colour,
             )
-            for name, colour in curves.items()
-            if (points := choice.curves.get(name))
+            for name, colour in curve_colours.items()
+            if selection.curves.get(name)
         ]
         traces.append(
             Scatter(
                 x=[probe.qps for _, probe in probes],
                 y=[_ms(probe.measured_s[slo.name]) for _, probe in probes],
-                hovertext=[html.escape(describe(space.changes(trial.settings))) for trial, _ in probes],
-                marker_color=[
-                    BLUE if t.settings == choice.after.settings else ORANGE if t.settings == space.own else GREY
-                    for t, _ in probes
-                ],
+                hovertext=[html.escape(describe_changes(space.changes(trial.settings))) for trial, _ in probes],
+                marker_color=[colour_of(trial.settings) for trial, _ in probes],
                 marker_size=9,
                 name="trials",
                 mode="markers",
             )
         )
-        measured = [_ms(each.standing.evidence[index].measured_s) for each in outcome.attempts]
+        measured = [_ms(each.slo_result.evidence[index].measured_s) for each in result.attempts]
         traces.append(
             Scatter(
-                x=[each.qps for each in outcome.attempts],
+                x=[each.qps for each in result.attempts],
                 y=measured,
                 name="certification",
                 mode="markers",
-                marker=_CERTIFYING,
+                marker=_ATTEMPT_MARKER,
             )
         )
         for trace in traces:
             figure.add_trace(trace.update(showlegend=index == 0), 1, index + 1)
-        figure.add_hline(slo.limit_s * 1e3, row=1, col=index + 1, line={"color": RED, "dash": "dot"})
-        highest = max((y for trace in traces for y in trace.y if y), default=0) / (slo.limit_s * 1e3)
-        figure.update_yaxes(range=[0, min(max(highest, 1) * 1.1, _TOP) * slo.limit_s * 1e3], row=1, col=index + 1)
+        limit_ms = slo.limit_s * 1e3
+        figure.add_hline(limit_ms, row=1, col=index + 1, line={"color": RED, "dash": "dot"})
+        highest_ms = max((y for trace in traces for y in trace.y if y), default=0)
+        top_ms = min(1.1 * max(highest_ms, limit_ms), _MAX_AXIS_IN_LIMITS * limit_ms)
+        figure.update_yaxes(range=[0, top_ms], row=1, col=index + 1)
     return styled(
         figure.update_xaxes(title="requests/s", rangemode="tozero"), "Latency against load", 420, yaxis_title="ms"
     )
 
 
-def _predicted_against_measured(slos: list[Slo], outcome: Outcome, choice: Choice, space: Space) -> Figure:
-    """A trial is set beside a simulation of its very requests, and a certification beside the curve."""
-    figure, every = Figure(), [1.0]
+def _predicted_against_measured(slos: list[Slo], result: SearchResult, selection: Selection, space: Space) -> Figure:
+    """Plots each trial against a simulation of its very requests, and each attempt against the simulated curve."""
+    figure = Figure()
+    all_ms = [1.0]
     for index, slo in enumerate(slos):
         points = [
-            (trial.predicted_s[slo.name], trial.probes[0].measured_s[slo.name], describe(space.changes(trial.settings)))
-            for trial in outcome.trials
+            (
+                trial.predicted_s[slo.name],
+                trial.probes[0].measured_s[slo.name],
+                describe_changes(space.changes(trial.settings)),
+            )
+            for trial in result.trials
             if trial.predicted_s
         ]
         points += [
             (
-                choice.predicted_s(slo.name, each.qps),
-                each.standing.evidence[index].measured_s,
+                selection.predicted_s(slo.name, each.qps),
+                each.slo_result.evidence[index].measured_s,
                 f"certification at {each.qps:g}/s",
             )
-            for each in outcome.attempts
+            for each in result.attempts
         ]
-        predicted, measured = [_ms(point[0]) for point in points], [_ms(point[1]) for point in points]
-        texts = [html.escape(point[2]) for point in points]
+        predicted = [_ms(predicted_s) for predicted_s, _, _ in points]
+        measured = [_ms(measured_s) for _, measured_s, _ in points]
+        texts = [html.escape(text) for _, _, text in points]
         figure.add_scatter(x=predicted, y=measured, hovertext=texts, name=slo.name, mode="markers", marker_size=10)
-        every += filter(None, predicted + measured)
-    ends = [0, 1.1 * max(every)]
+        all_ms += filter(None, predicted + measured)
+    ends = [0, 1.1 * max(all_ms)]
     figure.add_scatter(x=ends, y=ends, name="equal", mode="lines", line={"color": GREY, "dash": "dot"})
     return styled(figure, "Predicted against measured", 420, xaxis_title="predicted, ms", yaxis_title="measured, ms")
 
 
-def _knobs(choice: Choice) -> Figure:
-    """Shows the best rate with each value. The knob with the widest range comes first."""
-    best: dict[str, dict[str, float]] = {name: {} for name in choice.effects}
-    for name, candidates in choice.effects.items():
-        for each in sorted(candidates, key=lambda each: (len(value := str(each.settings[name])), value, each.qps)):
-            best[name][str(each.settings[name])] = each.qps
-    names = sorted(best, key=lambda name: min(best[name].values(), default=0) - max(best[name].values(), default=0))
-    rows = -(-len(names) // 3)
-    figure = make_subplots(rows, min(3, len(names)), subplot_titles=list(map(html.escape, names)), shared_yaxes="all")
-    for index, name in enumerate(names):
-        colours = [BLUE if value == str(choice.after.settings[name]) else GREY for value in best[name]]
-        bars = Bar(x=list(map(html.escape, best[name])), y=list(best[name].values()), marker_color=colours, name="")
-        figure.add_trace(bars, index // 3 + 1, index % 3 + 1)
+def _knob_effects(selection: Selection) -> Figure:
+    """Plots the best capacity with each value of each knob. The knob with the widest range comes first."""
+    capacities = {knob: _capacity_by_value(knob, candidates) for knob, candidates in selection.effects.items()}
+
+    def range_of(knob: str) -> float:
+        return max(capacities[knob].values(), default=0) - min(capacities[knob].values(), default=0)
+
+    knobs = sorted(capacities, key=range_of, reverse=True)
+    num_rows = math.ceil(len(knobs) / _KNOBS_PER_ROW)
+    titles = [html.escape(knob) for knob in knobs]
+    figure = make_subplots(num_rows, min(_KNOBS_PER_ROW, len(knobs)), subplot_titles=titles, shared_yaxes="all")
+    for index, knob in enumerate(knobs):
+        by_value = capacities[knob]
+        colours = [BLUE if value == str(selection.after.settings[knob]) else GREY for value in by_value]
+        bars = Bar(x=list(map(html.escape, by_value)), y=list(by_value.values()), marker_color=colours, name="")
+        row, column = divmod(index, _KNOBS_PER_ROW)
+        figure.add_trace(bars, row + 1, column + 1)
     title = "Which knobs mattered: requests/s within the SLOs"
-    return styled(figure.update_xaxes(type="category"), title, 100 + 260 * rows, showlegend=False)
+    return styled(figure.update_xaxes(type="category"), title, 100 + 260 * num_rows, showlegend=False)
+
+
+def _capacity_by_value(knob: str, candidates: list[Candidate]) -> dict[str, float]:
+    """Returns the best capacity with each value. Shorter values come first, which puts numbers in order."""
+    best: dict[str, float] = {}
+    for candidate in candidates:
+        value = str(candidate.settings[knob])
+        best[value] = max(best.get(value, 0.0), candidate.qps)
+    return {value: best[value] for value in sorted(best, key=lambda value: (len(value), value))}

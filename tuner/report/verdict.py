@@ -5,29 +5,31 @@ from typing import Any
 
 from tune.tuner.certify.attempt import Attempt
 from tune.tuner.certify.sequential_test import CONFIDENCE
-from tune.tuner.certify.verify import Verified
+from tune.tuner.certify.verify import Verification
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.report.sheet import Sheet
 from tune.tuner.report.terminal import milliseconds, print_json
-from tune.tuner.search.space import Settings
+from tune.tuner.trial.settings import Settings
 
 _FORMAT_VERSION = 1
-_START_S = 30  # of a command, apart from its server
+_COMMAND_OVERHEAD_S = 30  # what a suggested budget allows for the command itself, apart from its server
 
 
-def describe(changes: Settings) -> str:
+def describe_changes(changes: Settings) -> str:
     return " ".join(f"{name}={value}" for name, value in changes.items()) or "your recipe"
 
 
-def sentence(recipe: Recipe, attempt: Attempt, model: str, hardware: str) -> str:
+def sentence(recipe: Recipe, attempt: Attempt, model: str, tested_on: str) -> str:
+    """States the verdict with all that it applies to."""
     failed = [slo for slo in recipe.slos if attempt.verdicts[slo.name] == "fail"]
     slos = " and ".join(map(str, failed or recipe.slos))
     load = str(recipe.workload)
-    asked = recipe.workload.output_len * recipe.workload.length_scale
-    if attempt.output_len and (recipe.workload.dataset != "random" or attempt.output_len < 0.9 * asked):
-        load += f"; served {attempt.input_len:,.0f} tokens in and {attempt.output_len:,.0f} out on average"
-    claim = f"{slos} at {attempt.qps:g} requests/s ({load}) on {hardware}."
+    asked_output_len = recipe.workload.output_len * recipe.workload.length_scale
+    lengths_are_as_stated = recipe.workload.dataset == "random" and attempt.mean_output_len >= 0.9 * asked_output_len
+    if attempt.mean_output_len and not lengths_are_as_stated:
+        load += f"; served {attempt.mean_input_len:,.0f} tokens in and {attempt.mean_output_len:,.0f} out on average"
+    claim = f"{slos} at {attempt.qps:g} requests/s ({load}) on {tested_on}."
     return {
         "pass": f"Pass: with {CONFIDENCE:.0%} confidence, {model} meets {claim}",
         "fail": f"Fail: with {CONFIDENCE:.0%} confidence, {model} misses {claim}",
@@ -37,7 +39,7 @@ def sentence(recipe: Recipe, attempt: Attempt, model: str, hardware: str) -> str
 
 def table(attempt: Attempt) -> list[list[str]]:
     rows = [["SLO", "verdict", "ms", "samples", "late", "allowed", "independent"]]
-    for each in attempt.standing.evidence:
+    for each in attempt.slo_result.evidence:
         allowed = "-" if each.slo.allowed_share is None else f"{each.slo.allowed_share * each.samples:,.1f}"
         figures = [
             milliseconds(each.measured_s),
@@ -50,55 +52,63 @@ def table(attempt: Attempt) -> list[list[str]]:
     return rows
 
 
-def left_out(rows: int) -> list[str]:
-    return [f"{rows:,} rows of the workload exceed the context, and were left out."] * bool(rows)
+def rows_left_out(count: int) -> list[str]:
+    return [f"{count:,} rows of the workload exceed the context, and were left out."] if count else []
 
 
-def explanations(attempt: Attempt, before_s: float, retry_risk: float | None = None) -> list[str]:
-    """Says why there is no pass. The next command takes `before_s` until it certifies, and then has `retry_risk`."""
-    standing = attempt.standing
-    lines = [
-        f"{standing.failed_requests:,} requests failed, and count as late. The first: {attempt.first_error}"
-    ] * bool(attempt.first_error)
-    if attempt.verdict != "inconclusive":
-        return lines
+def explanations(attempt: Attempt, setup_s: float, retry_risk: float | None = None) -> list[str]:
+    """Says why there is no pass. The next command takes `setup_s` until it certifies, and then has `retry_risk`."""
+    lines = []
+    if attempt.first_error:
+        num_failed = attempt.slo_result.failed_requests
+        lines.append(f"{num_failed:,} requests failed, and count as late. The first: {attempt.first_error}")
+    if attempt.verdict == "inconclusive":
+        lines.append(_why_inconclusive(attempt, setup_s, retry_risk))
+    return lines
+
+
+def _why_inconclusive(attempt: Attempt, setup_s: float, retry_risk: float | None) -> str:
+    slo_result = attempt.slo_result
+    requests = slo_result.requests
     if attempt.disturbance:
-        return [*lines, f"The run does not count, because {attempt.disturbance}. Repeat it on a quiet machine."]
-    if unsampled := [each.slo.name for each in standing.evidence if standing.requests and not each.samples]:
-        return [*lines, f"{unsampled[0]} has no samples, because every answer came in one piece."]
-    if standing.overloaded:
-        return [*lines, "The queue kept growing, so this rate cannot be kept up."]
-    if not math.isfinite(needed := standing.requests_needed()):
-        return [*lines, "It ran so near its limit that more time would hardly bring a pass. Try a lower rate."]
-    more_s = max(needed - standing.requests, 0.2 * standing.requests) / attempt.pace
-    budget_s = max(standing.requests_needed(retry_risk), 1.2 * standing.requests) / attempt.pace + _START_S + before_s
-    return [
-        *lines,
-        f"A pass would take about {format_duration(more_s)} longer than these {standing.requests:,} requests did. "
-        f"Run the same command with --budget {format_duration(budget_s)}.",
-    ]
+        return f"The run does not count, because {attempt.disturbance}. Repeat it on a quiet machine."
+    for each in slo_result.evidence:
+        if requests and not each.samples:
+            return f"{each.slo.name} has no samples, because every answer came in one piece."
+    if slo_result.overloaded:
+        return "The queue kept growing, so this rate cannot be kept up."
+    needed = slo_result.requests_needed()
+    if not math.isfinite(needed):
+        return "It ran so near its limit that more time would hardly bring a pass. Try a lower rate."
+    # Whatever the estimate says, a run that was not enough needs at least a fifth more.
+    more_s = max(needed - requests, 0.2 * requests) / attempt.wall_qps
+    retry_s = max(slo_result.requests_needed(retry_risk), 1.2 * requests) / attempt.wall_qps
+    return (
+        f"A pass would take about {format_duration(more_s)} longer than these {requests:,} requests did. "
+        f"Run the same command with --budget {format_duration(retry_s + _COMMAND_OVERHEAD_S + setup_s)}."
+    )
 
 
-def deliver(recipe: Recipe, verified: Verified, as_json: bool) -> None:
-    attempt = verified.attempt
-    lead = sentence(recipe, attempt, verified.model, verified.place)
-    notes = left_out(verified.rows_too_long) + explanations(attempt, verified.startup_s)
+def show_verification(recipe: Recipe, verification: Verification, as_json: bool) -> None:
+    attempt = verification.attempt
+    lead = sentence(recipe, attempt, verification.model, verification.tested_on)
+    notes = rows_left_out(verification.rows_too_long) + explanations(attempt, verification.startup_s)
     Sheet("Verification", table=table(attempt), notes=notes, lead=lead).print(stderr=as_json)
     if as_json:
-        print_json({"version": _FORMAT_VERSION, "kind": "verify", "model_id": verified.model} | to_json(attempt))
+        print_json({"version": _FORMAT_VERSION, "kind": "verify", "model_id": verification.model} | to_json(attempt))
 
 
 def to_json(attempt: Attempt) -> dict[str, Any]:
-    standing = attempt.standing
+    slo_result = attempt.slo_result
     return {
         "verdict": attempt.verdict,
         "qps": attempt.qps,
         "confidence": CONFIDENCE,
-        "risk": standing.risk,
-        "requests": standing.requests,
-        "late_requests": standing.late_requests,
-        "failed_requests": standing.failed_requests,
-        "requests_needed": standing.requests if attempt.verdict == "pass" else standing.requests_needed(),
+        "risk": slo_result.risk,
+        "requests": slo_result.requests,
+        "late_requests": slo_result.late_requests,
+        "failed_requests": slo_result.failed_requests,
+        "requests_needed": slo_result.requests if attempt.verdict == "pass" else slo_result.requests_needed(),
         "duration_s": attempt.duration_s,
         "disturbance": attempt.disturbance,
         "slos": {
@@ -110,6 +120,6 @@ def to_json(attempt: Attempt) -> dict[str, Any]:
                 "late": each.late,
                 "independent": each.independent,
             }
-            for each in standing.evidence
+            for each in slo_result.evidence
         },
     }

@@ -1,4 +1,4 @@
-"""What surrounds a search: its targets, its budget, its study and its server."""
+"""The entry to a search: sets up its study, its server, its traffic and its strategy, and runs the loop."""
 
 import time
 from collections.abc import Callable
@@ -6,56 +6,60 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from tune.engine.models.drafts.files import fetch
 from tune.tuner.bench.acceptance import RANDOM_PROMPTS
 from tune.tuner.certify import certificate
 from tune.tuner.recipe import destinations, files, fingerprints
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.search import layouts
+from tune.tuner.search.by_measurement import MeasurementStrategy
+from tune.tuner.search.by_simulation import SimulationStrategy
 from tune.tuner.search.goal import Goal
-from tune.tuner.search.measured import Measured
-from tune.tuner.search.method import Context, Observer
-from tune.tuner.search.modelled import Modelled
-from tune.tuner.search.search import Outcome, search
+from tune.tuner.search.loop import run_search
+from tune.tuner.search.result import SearchResult
 from tune.tuner.search.space import Space, can_be_simulated, speculates
+from tune.tuner.search.strategy import SearchContext, SearchObserver, SearchStrategy
 from tune.tuner.search.study import Study, open_study
 from tune.tuner.storage import saving
-from tune.tuner.trial import outside_load as outside
+from tune.tuner.trial.outside_load import refuse_beside_busy_deployments
 from tune.tuner.trial.server import TrialServer
-from tune.tuner.workload import traffic
 from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.traffic import split_traffic
 
 _WRAP_UP_S = 4.0  # to stop the server and write the report
 
 
-def default_budget_s(recipe: Recipe) -> float:
-    """The rarer late requests must be, the more it takes to show that. A search ends as soon as it has its verdict."""
-    rarest = min(slo.allowed_share or 1.0 for slo in recipe.slos)
-    minutes = 90 if rarest < 0.01 else 20 if rarest < 0.05 else 10
+def default_search_budget_s(recipe: Recipe) -> float:
+    """Returns the budget without --budget. A search ends sooner once it has its verdict.
+
+    The rarer late requests must be, the longer that takes to show. Without the simulator it takes twice as long.
+    """
+    rarest_share = min(slo.allowed_share or 1.0 for slo in recipe.slos)
+    if rarest_share < 0.01:
+        minutes = 90
+    elif rarest_share < 0.05:
+        minutes = 20
+    else:
+        minutes = 10
     return 60.0 * minutes * (1 if can_be_simulated(recipe) else 2)
 
 
-def download_s(recipe: Recipe) -> float:
-    """Fetches the model, and returns how long that took. It is not charged to a budget."""
-    start = time.monotonic()
-    if not recipe.external:
-        fetch(recipe)
-    return time.monotonic() - start
-
-
 def output_paths(loaded: files.Loaded, out: Path | None, report: Path | None) -> tuple[Path, Path]:
+    """Returns where the tuned recipe and the report go. Raises ConfigError if either would replace an input."""
     if out is None:
         out = Path(f"{loaded.recipe.name}.tuned.yaml")
-        out = out.with_suffix(".tuned.yaml") if destinations.is_among(out, loaded.files) else out
+        if destinations.is_among(out, loaded.files):
+            out = out.with_suffix(".tuned.yaml")
         out = saving.unclaimed(out, is_own=lambda file: certificate.verdict_in(file) is not None)
-    destinations.check({"--out": out}, loaded)  # a folder such as . has no name to give the report
+    destinations.check({"--out": out}, loaded)  # first, since a folder such as . has no name to give the report
     report = report or saving.unclaimed(out.with_suffix(".html"), destinations.is_own_result)
     destinations.check({"--out": out, "--report": report}, loaded)
     return out, report
 
 
 @dataclass(frozen=True)
-class Job:
+class SearchJob:
+    """One `tune search`: a recipe with its SLOs, a budget, and perhaps a fixed rate."""
+
     recipe: Recipe
     budget_s: float
     qps: float | None = None
@@ -63,48 +67,79 @@ class Job:
 
     def run(
         self,
-        observer: Observer,
+        observer: SearchObserver,
         start: float,
-        deliver: Callable[[Outcome], None] = lambda _: None,
+        deliver: Callable[[SearchResult], None] = lambda _: None,
         certify: bool = True,
-    ) -> Outcome:
-        """`start` is when the budget began, on time.monotonic's clock. The study stays open until `deliver` returns."""
-        recipe, space, deadline = self.recipe, Space.of(self.recipe), start + self.budget_s - _WRAP_UP_S
+    ) -> SearchResult:
+        """Runs or resumes the search. `start` is when the budget began, on time.monotonic's clock.
+
+        The study is marked finished only after `deliver` has returned, so a result that was not written is not lost.
+        """
+        recipe = self.recipe
+        space = Space.of(recipe)
+        end = start + self.budget_s - _WRAP_UP_S
         dataset = Dataset(recipe.workload, recipe.model, observer.note)
         if speculates(recipe) and not dataset.has_text:
             observer.note(RANDOM_PROMPTS)
-        outside.refuse_beside_busy_deployments()
-        fitting = layouts.that_fit(recipe, space.choices) if layouts.is_searched(recipe) else None
-        key = fingerprints.digest([fingerprints.of(recipe).model_dump(), space.choices, self.qps, self.seed])
-        with open_study(key, space, self.qps or 0.0, self.seed) as study:
+        refuse_beside_busy_deployments()
+        fitting_layouts = layouts.that_fit(recipe, space.choices) if layouts.is_searched(recipe) else None
+
+        with open_study(self._study_key(space), space, self.qps or 0.0, self.seed) as study:
             self._resume(study, observer)
-            with closing(TrialServer(recipe, dataset, space, deadline, observer.note)) as stage:
-                if (context_len := study.recall("context", int)) is None:
-                    observer.stage("Starting a server")
-                    study.note("context", context_len := stage.serve(space.own).target.context_len or 0)
-                split = traffic.split(dataset, recipe.workload.burstiness, context_len or None)
+            trial_server = TrialServer(recipe, dataset, ceilings=space.ceilings, deadline=end, note=observer.note)
+            with closing(trial_server):
+                context_len = _context_len(study, trial_server, space, observer)
+                split = split_traffic(dataset, recipe.workload.burstiness, context_len)
                 if split.description:
                     observer.note(split.description)
-                goal = Goal(recipe, self.qps)
-                context = Context(recipe, space, goal, split.tuning, stage, study, observer, self.seed, self.budget_s)
-                method = Modelled(context) if can_be_simulated(recipe) else Measured(context, fitting)
-                outcome = search(context, method, split.testing if certify else None, start, deadline)
-            outcome.split, outcome.rows_too_long = split, dataset.num_too_long
-            outcome.restarts, outcome.startup_s, outcome.elapsed_s = (
-                stage.starts,
-                stage.startup_s,
-                time.monotonic() - start,
-            )
-            deliver(outcome)
-            if outcome.verdict != "inconclusive":
-                study.close()
-        return outcome
+                context = SearchContext(
+                    recipe=recipe,
+                    space=space,
+                    goal=Goal(recipe, self.qps),
+                    traffic=split.tuning,
+                    trial_server=trial_server,
+                    study=study,
+                    observer=observer,
+                    seed=self.seed,
+                    budget_s=self.budget_s,
+                )
+                strategy: SearchStrategy
+                if can_be_simulated(recipe):
+                    strategy = SimulationStrategy(context)
+                else:
+                    strategy = MeasurementStrategy(context, fitting_layouts)
+                result = run_search(context, strategy, split.testing if certify else None, start, end)
 
-    def _resume(self, study: Study, observer: Observer) -> None:
-        """What was chosen in a hurry is chosen again when there is more time. Trials and spent risk remain."""
+            result.traffic_split = split
+            result.rows_too_long = dataset.num_too_long
+            result.server_starts = trial_server.num_starts
+            result.startup_s = trial_server.startup_s
+            result.elapsed_s = time.monotonic() - start
+            deliver(result)
+            if result.verdict != "inconclusive":
+                study.state.is_finished = True
+                study.save_state()
+        return result
+
+    def _study_key(self, space: Space) -> str:
+        """Returns what identifies the search. The budget is no part of it, so that a longer one resumes it."""
+        return fingerprints.digest([fingerprints.of(self.recipe).model_dump(), space.choices, self.qps, self.seed])
+
+    def _resume(self, study: Study, observer: SearchObserver) -> None:
+        """A selection that was made in a hurry is made again, once the budget is at least twice as long."""
         if study.is_resumed:
             observer.note(f"Resuming an earlier search, with its {len(study.trials)} finished trials.")
-        earlier_s = study.recall("budget", float)
-        if earlier_s is None or 2 * earlier_s <= min(self.budget_s, default_budget_s(self.recipe)):
-            study.forget("builds", "requests in a simulation", "screening", "choice", "next rate")
-            study.note("budget", self.budget_s)
+        earlier_s = study.state.budget_s
+        if earlier_s is None or 2 * earlier_s <= min(self.budget_s, default_search_budget_s(self.recipe)):
+            study.state.restart_selection(self.budget_s)
+            study.save_state()
+
+
+def _context_len(study: Study, trial_server: TrialServer, space: Space, observer: SearchObserver) -> int | None:
+    """Returns the server's context length, if it states one. Only a new study needs to start a server for that."""
+    if study.state.context_len is None:
+        observer.phase_started("Starting a server")
+        study.state.context_len = trial_server.serve(space.own).target.context_len or 0
+        study.save_state()
+    return study.state.context_len or None

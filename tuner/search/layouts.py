@@ -1,6 +1,5 @@
 """The ways to spread a model over the devices, for a search to choose among."""
 
-import contextlib
 import itertools
 from typing import Any
 
@@ -11,60 +10,85 @@ from tune.kernels import host
 from tune.kernels.gpu import driver
 from tune.tuner.deploy.plan.layout import Layout
 from tune.tuner.recipe.schema import Recipe
+from tune.tuner.trial.settings import Settings
 
-KNOBS = ("parallel.tensor", "parallel.pipeline", *SIZES, "disaggregation.prefill_tensor")
-_LARGEST_SPLIT = 8  # of a tensor or a pipeline, unless the recipe or search.space has more
+_KNOBS = ("parallel.tensor", "parallel.pipeline", *SIZES, "disaggregation.prefill_tensor")
+_MAX_PARALLEL_SIZE = 8  # tensor or pipeline, unless the recipe or search.space has more
 
 
 def is_searched(recipe: Recipe) -> bool:
-    return recipe.num_workers > 1 or any(knob in recipe.search.space for knob in KNOBS)
+    """Whether a search of this recipe chooses a layout."""
+    return recipe.num_workers > 1 or any(knob in recipe.search.space for knob in _KNOBS)
 
 
-def most_workers(recipe: Recipe) -> int:
-    """That have a GPU, or their threads' cores, to themselves."""
+def max_workers(recipe: Recipe) -> int:
+    """Returns how many workers can each have a GPU, or the cores for their threads, to themselves."""
     device = recipe.device
     if choose_gpu(device, []):
         return len(driver.gpus() if device.ids == "auto" else device.ids)
-    return host.usable_cores() // _at_least(device.threads)
+    return host.usable_cores() // _min_threads(device.threads)
+
+
+def is_oversubscribed(recipe: Recipe) -> bool:
+    return recipe.num_workers > max(max_workers(recipe), 1)
 
 
 def default_choices(recipe: Recipe) -> dict[str, list[Any]]:
-    """The ways to split the recipe's replicas, or else the factors of its workers. A range is left as it is."""
+    """Returns the ways to split the replicas between prefill and decode, or else the factors of the workers.
+
+    A recipe that autoscales keeps its ranges.
+    """
     if recipe.autoscales:
         return {}
     if recipe.disaggregation.model_fields_set:
         counts = list(range(1, len(recipe.slots) + 1))
-        decode = {"disaggregation.decode": counts} if recipe.parallel.data == 1 or recipe.disaggregation.decode else {}
-        return {"disaggregation.prefill": [0, *counts[:-1]]} | decode
-    workers = min(recipe.num_workers, max(most_workers(recipe), 1))
+        choices = {"disaggregation.prefill": [0, *counts[:-1]]}
+        if recipe.parallel.data == 1 or recipe.disaggregation.decode:
+            choices["disaggregation.decode"] = counts
+        return choices
+    workers = min(recipe.num_workers, max(max_workers(recipe), 1))
     factors = [size for size in range(1, workers + 1) if workers % size == 0]
-    splits = [size for size in factors if size <= _LARGEST_SPLIT]
-    return dict(zip(KNOBS, (splits, splits if not recipe.parallel.layers else [], factors), strict=False))
+    small_factors = [size for size in factors if size <= _MAX_PARALLEL_SIZE]
+    return {
+        "parallel.tensor": small_factors,
+        "parallel.pipeline": [] if recipe.parallel.layers else small_factors,
+        "parallel.data": factors,
+    }
 
 
-def is_crowded(recipe: Recipe) -> bool:
-    return recipe.num_workers > max(most_workers(recipe), 1)
+def that_fit(recipe: Recipe, choices: dict[str, list[Any]]) -> list[Settings]:
+    """Returns the layouts that this machine has the devices and the free memory for, so call it before a server starts.
 
-
-def that_fit(recipe: Recipe, choices: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    """Returns those with the most workers first, and of those the least split. No server may hold memory meanwhile."""
-    knobs, found = [knob for knob in KNOBS if knob in choices], list[tuple[Recipe, dict[str, Any]]]()
-    keeps_replicas = "disaggregation.prefill" in choices and not any(knob in recipe.search.space for knob in SIZES)
+    Those with the most workers come first, and of those the ones with the most replicas and the fewest stages.
+    """
+    knobs = [knob for knob in _KNOBS if knob in choices]
+    keeps_num_replicas = "disaggregation.prefill" in choices and not any(knob in recipe.search.space for knob in SIZES)
+    found: list[tuple[Recipe, Settings]] = []
     for values in itertools.product(*(choices[knob] for knob in knobs)):
-        with contextlib.suppress(ValueError):
-            changed = recipe.changed(layout := dict(zip(knobs, values, strict=True)))
-            if (not keeps_replicas or len(changed.slots) == len(recipe.slots)) and _fits(changed):
-                found.append((changed, layout))
-    found.sort(key=lambda each: (-each[0].num_workers, -len(each[0].slots), each[0].parallel.pipeline))
+        layout = dict(zip(knobs, values, strict=True))
+        try:
+            changed = recipe.changed(layout)
+        except ValueError:  # the values do not go together
+            continue
+        if keeps_num_replicas and len(changed.slots) != len(recipe.slots):
+            continue
+        if _fits(changed):
+            found.append((changed, layout))
+    found.sort(key=lambda pair: (-pair[0].num_workers, -len(pair[0].slots), pair[0].parallel.pipeline))
     return [layout for _, layout in found]
 
 
 def _fits(recipe: Recipe) -> bool:
-    """Raises ValueError for a lack of memory."""
-    fewest_threads = min(recipe.search.space.get("device.threads", [recipe.device.threads]), key=_at_least)
-    changed = recipe.changed({"device.threads": fewest_threads})
-    return not is_crowded(changed) and bool(Layout.of(changed, hub.locate(changed.model, weights=False)))
+    fewest_threads = min(recipe.search.space.get("device.threads", [recipe.device.threads]), key=_min_threads)
+    try:
+        recipe = recipe.changed({"device.threads": fewest_threads})
+        if is_oversubscribed(recipe):
+            return False
+        Layout.of(recipe, hub.locate(recipe.model, weights=False))
+    except ValueError:  # such as for a lack of memory
+        return False
+    return True
 
 
-def _at_least(threads: int | str) -> int:
+def _min_threads(threads: int | str) -> int:
     return 1 if threads == "auto" else int(threads)

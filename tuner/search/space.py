@@ -1,93 +1,112 @@
 """The settings that a search may try."""
 
-import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tune.engine.config.schema import SIZES, EngineConfig
+from tune.engine.config.schema import CEILINGS, SIZES
 from tune.engine.runtime.placement import choose_gpu
 from tune.kernels import host
 from tune.tuner.recipe.external import PARAM_PREFIX
-from tune.tuner.recipe.schema import Recipe, declared_knobs
+from tune.tuner.recipe.schema import Recipe
 from tune.tuner.search import layouts
-
-Settings = dict[str, Any]
-
-_METHOD = "speculative.method"
-_DECLARED = {name: field.json_schema_extra for name, field in declared_knobs(EngineConfig).items()}
-
-
-def is_live(knob: str) -> bool:
-    return knob in _DECLARED and bool(_DECLARED[knob]["live"])
+from tune.tuner.trial.settings import KNOB_DECLARATIONS, Settings
 
 
 @dataclass(frozen=True)
 class Space:
-    """The candidates are the recipe's own settings, and every combination of the choices."""
+    """A search space: the recipe's own settings, and every combination of the choices."""
 
-    own: Settings
-    choices: dict[str, list[Any]]
+    own: Settings  # the recipe's value of each knob that is searched
+    choices: dict[str, list[Any]]  # by knob; `search.space` may leave out the recipe's own value
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         defaults = {name: [recipe.get(name), *values] for name, values in _default_choices(recipe).items()}
         choices = {
-            name: list(dict.fromkeys(_as_read(recipe, name, value) for value in values))
+            name: list(dict.fromkeys(_normalized(recipe, name, value) for value in values))
             for name, values in (defaults | recipe.search.space).items()
         }
         return cls({name: recipe.get(name) for name in choices}, choices)
 
     @property
     def nearest_own(self) -> Settings:
+        """The recipe's own settings, with the first choice in place of each value that is not among the choices."""
         return {
             name: self.own[name] if self.own[name] in values else values[0] for name, values in self.choices.items()
         }
 
     @property
     def size(self) -> int:
-        return math.prod(map(len, self.choices.values())) + (self.nearest_own != self.own)
+        combinations = math.prod(map(len, self.choices.values()))
+        return combinations if self.nearest_own == self.own else combinations + 1
+
+    @property
+    def ceilings(self) -> Settings:
+        """The largest value of each knob for which an engine sizes its buffers."""
+        return {name: max(self.own[name], *self.choices[name]) for name in CEILINGS if name in self.own}
 
     def changes(self, settings: Settings) -> Settings:
+        """Returns the settings that differ from the recipe's."""
         return {name: value for name, value in settings.items() if value != self.own[name]}
 
 
-def _as_read(recipe: Recipe, name: str, value: object) -> object:
-    """One pool's size may be valid only together with the other's."""
-    with contextlib.suppress(*[ValueError] * (name in SIZES)):
-        return recipe.changed({name: value}).get(name)
-    return value
-
-
 def speculates(recipe: Recipe) -> bool:
-    return any(method != "none" for method in (recipe.speculative.method, *recipe.search.space.get(_METHOD, ())))
+    """Whether the recipe, or any settings of its space, use speculative decoding."""
+    methods = (recipe.speculative.method, *recipe.search.space.get("speculative.method", ()))
+    return any(method != "none" for method in methods)
 
 
 def can_be_simulated(recipe: Recipe) -> bool:
-    """Only real text shows how many drafts are accepted, and only real processes how they share a machine."""
+    """Whether the simulator can stand in for the recipe's server.
+
+    Only real text shows how many drafts are accepted, and only real processes show how they share a machine.
+    """
     has_several_servers = recipe.server.api_servers > 1
     return not (recipe.external or speculates(recipe) or layouts.is_searched(recipe) or has_several_servers)
 
 
 def cores_of(recipe: Recipe) -> int:
-    """On GPUs, it counts those."""
+    """Returns how many cores the recipe uses, or how many GPUs if it runs on those."""
     if choose_gpu(recipe.device, []):
         return recipe.num_workers
     return host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads * recipe.num_workers
 
 
+def _normalized(recipe: Recipe, name: str, value: object) -> object:
+    """Returns the value as a recipe holds it, so that two spellings of it compare equal."""
+    try:
+        return recipe.changed({name: value}).get(name)
+    except ValueError:
+        if name in SIZES:  # one pool's size may be valid only together with the other's
+            return value
+        raise
+
+
 def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:
     if recipe.external:
         return {PARAM_PREFIX + name: list(values) for name, values in recipe.external.values.items()}
-    if not can_be_simulated(recipe):  # every trial is a real run, and most need a restart
-        drafting: dict[str, list[Any]] = {_METHOD: ["none", "ngram"], "speculative.num_speculative_tokens": [2, 4, 8]}
-        few: dict[str, list[Any]] = layouts.default_choices(recipe) if layouts.is_searched(recipe) else {}
-        return few | (drafting if speculates(recipe) else {}) | {"scheduler.max_num_batched_tokens": [64, 256]}
-    space = {name: declared["search"] for name, declared in _DECLARED.items() if declared["search"]}
-    if choose_gpu(recipe.device, []):  # it has most of the memory already, and no use for threads
-        return {name: values for name, values in space.items() if name != "cache.memory"}
+    return _choices_to_simulate(recipe) if can_be_simulated(recipe) else _choices_to_measure(recipe)
+
+
+def _choices_to_measure(recipe: Recipe) -> dict[str, list[Any]]:
+    """These are few, since every trial is a real run, and most need a restart."""
+    choices = layouts.default_choices(recipe) if layouts.is_searched(recipe) else {}
+    if speculates(recipe):
+        choices["speculative.method"] = ["none", "ngram"]
+        choices["speculative.num_speculative_tokens"] = [2, 4, 8]
+    choices["scheduler.max_num_batched_tokens"] = [64, 256]
+    return choices
+
+
+def _choices_to_simulate(recipe: Recipe) -> dict[str, list[Any]]:
+    choices = {name: declared["search"] for name, declared in KNOB_DECLARATIONS.items() if declared["search"]}
+    if choose_gpu(recipe.device, []):  # its cache has most of the memory already, and it has no use for threads
+        del choices["cache.memory"]
+        return choices
     if recipe.cache.memory != "auto":  # a stated size is a limit, which only search.space lifts
-        del space["cache.memory"]
-    # One core fewer leaves one to the API server.
+        del choices["cache.memory"]
     cores = cores_of(recipe)
-    return space | {"device.threads": sorted({cores - 1, cores // 2, cores // 4} - {0}, reverse=True)}
+    # One core fewer leaves one to the API server.
+    choices["device.threads"] = sorted({cores - 1, cores // 2, cores // 4} - {0}, reverse=True)
+    return choices

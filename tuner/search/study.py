@@ -2,11 +2,11 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import optuna
@@ -14,136 +14,187 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState
 
 from tune.engine.errors import ConfigError
-from tune.engine.protocol import TimedStep
-from tune.tuner.search.space import Settings, Space
+from tune.tuner.search.space import Space
+from tune.tuner.search.state import FORMAT_VERSION, SearchState, Trial
+from tune.tuner.simulate.calibration import calibration_from
 from tune.tuner.storage.home import home
-from tune.tuner.trial.probe import Probe
+from tune.tuner.trial.settings import Settings
 
-FORMAT_VERSION = 1
-_NAME = "tune"
-T = TypeVar("T")
-
-
-class Trial(msgspec.Struct, frozen=True):
-    """Some settings on a real server."""
-
-    settings: Settings
-    qps: float = 0.0  # the estimate of the highest rate within the SLOs
-    probes: list[Probe] = []
-    error: str | None = None
-    # Where there is a simulator: its figures for the first probe's very requests, and what that corrects.
-    predicted_s: dict[str, float] = {}
-    bias: dict[str, float] = {}
-    steps: list[TimedStep] = []
+_STUDY_NAME = "tune"
+_STATE_ATTRIBUTE = "state"  # of Optuna's study, which holds the SearchState
+_TRIAL_ATTRIBUTE = "trial"  # of an Optuna trial, which holds the Trial if the settings ran for real
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """Settings that are to be evaluated."""
+
     settings: Settings
-    asked: optuna.Trial | None = None  # None if it is not Optuna's
+    optuna_trial: optuna.Trial | None = None  # if it was Optuna that proposed them
 
 
 class Study:
-    """Optuna maximises the rate, under the constraint that it reaches `least_qps`. Each change is on disk at once."""
+    """The stored trials and state of one search, and the Optuna sampler that proposes settings from them.
 
-    def __init__(self, storage: optuna.storages.BaseStorage, space: Space, least_qps: float, seed: int) -> None:
-        self._least_qps = least_qps
+    Optuna maximises the capacity, under the constraint that it reaches `min_qps`. A trial is on disk as soon as it is
+    told. Whoever changes `state` calls `save_state`.
+    """
+
+    def __init__(self, study: optuna.Study, state: SearchState, space: Space, min_qps: float, seed: int) -> None:
+        earlier = study.get_trials(deepcopy=False)
+        self.state = state
+        self.is_resumed = bool(earlier) or state != SearchState()
+        self.trials = [
+            msgspec.convert(each.user_attrs[_TRIAL_ATTRIBUTE], Trial)
+            for each in earlier
+            if _TRIAL_ATTRIBUTE in each.user_attrs
+        ]
+        self._study = study
+        self._space = space
+        self._min_qps = min_qps
         self._distributions: dict[str, BaseDistribution] = {
             name: CategoricalDistribution(values) for name, values in space.choices.items()
         }
-        self._space = space
-        self._study = optuna.create_study(storage=storage, study_name=_NAME, direction="maximize", load_if_exists=True)
-        earlier = self._study.get_trials(deepcopy=False)
-        self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=seed + len(earlier))
-        self.is_resumed = bool(earlier or self._study.user_attrs.keys() - {"version"})
-        self.trials = [
-            msgspec.convert(each.user_attrs["trial"], Trial) for each in earlier if "trial" in each.user_attrs
-        ]
+        study.sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=seed + len(earlier))
         for each in earlier:
-            if each.state == TrialState.RUNNING:
-                self._study.tell(each.number, state=TrialState.FAIL)
-        if self.recall("version", int) is None:
-            self.note("version", FORMAT_VERSION)
+            if each.state == TrialState.RUNNING:  # its command was killed
+                study.tell(each.number, state=TrialState.FAIL)
+        self.save_state()
 
-    def note(self, key: str, value: object) -> None:
-        self._study.set_user_attr(key, msgspec.to_builtins(value))
+    def save_state(self) -> None:
+        self._study.set_user_attr(_STATE_ATTRIBUTE, msgspec.to_builtins(self.state))
 
-    def forget(self, *keys: str) -> None:
-        for key in self._study.user_attrs.keys() & keys:
-            self.note(key, None)
-
-    def recall(self, key: str, kind: type[T]) -> T | None:
-        value = self._study.user_attrs.get(key)
-        return None if value is None else msgspec.convert(value, kind)
+    def trial_of(self, settings: Settings) -> Trial | None:
+        return next((trial for trial in self.trials if trial.settings == settings), None)
 
     def propose(self) -> Proposal:
-        asked = self._study.ask(self._distributions)
-        return Proposal({name: asked.params[name] for name in self._distributions}, asked)
+        optuna_trial = self._study.ask(self._distributions)
+        return Proposal({name: optuna_trial.params[name] for name in self._distributions}, optuna_trial)
 
     def tell(self, proposal: Proposal, qps: float, trial: Trial | None = None) -> None:
-        """Without a trial, the rate is a prediction. A trial that failed counts as one that carries nothing."""
-        attributes: dict[str, Any] = {"trial": msgspec.to_builtins(trial)} if trial else {}
-        shortfall = self._least_qps - qps if qps else 1.0 + self._least_qps
-        if proposal.asked:
+        """Records the capacity of some settings. Without a trial, it is a prediction. A failed trial's is 0."""
+        attributes = {_TRIAL_ATTRIBUTE: msgspec.to_builtins(trial)} if trial else {}
+        # Optuna takes a positive value for a violated constraint. A capacity of 0 violates it even without `min_qps`.
+        shortfall = self._min_qps - qps if qps else 1.0 + self._min_qps
+        if proposal.optuna_trial:
             for key, value in attributes.items():
-                proposal.asked.set_user_attr(key, value)
-            proposal.asked.set_constraint("rate", shortfall)
-            self._study.tell(proposal.asked, qps)
+                proposal.optuna_trial.set_user_attr(key, value)
+            proposal.optuna_trial.set_constraint("rate", shortfall)
+            self._study.tell(proposal.optuna_trial, qps)
         else:
-            known = {name: value for name, value in proposal.settings.items() if value in self._space.choices[name]}
-            distributions = {name: self._distributions[name] for name in known}
+            params = {name: value for name, value in proposal.settings.items() if value in self._space.choices[name]}
             self._study.add_trial(
                 optuna.trial.create_trial(
                     value=qps,
-                    params=known,
-                    distributions=distributions,
+                    params=params,
+                    distributions={name: self._distributions[name] for name in params},
                     user_attrs=attributes,
                     constraints={"rate": shortfall},
                 )
             )
-        self.trials += [trial] if trial else []
+        if trial:
+            self.trials.append(trial)
 
     def drop(self, proposal: Proposal) -> None:
-        if proposal.asked:
-            self._study.tell(proposal.asked, state=TrialState.FAIL)
-
-    def close(self) -> None:
-        """After this, the same command starts afresh."""
-        self.note("closed", True)
+        """Ends a proposal that was not evaluated, so that Optuna learns nothing from it."""
+        if proposal.optuna_trial:
+            self._study.tell(proposal.optuna_trial, state=TrialState.FAIL)
 
 
 @contextmanager
-def open_study(key: str, space: Space, least_qps: float, seed: int) -> Iterator[Study]:
-    """Resumes the newest study of a key, unless that was closed or cannot be read. Those stay where they are."""
+def open_study(key: str, space: Space, min_qps: float, seed: int) -> Iterator[Study]:
+    """Locks and resumes the newest study of a key, `KEY-N.db`.
+
+    If that is finished or cannot be read, it stays where it is, and a new one gets the next number.
+    """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     folder = home() / "studies"
+    with _locked(folder / f"{key}.lock"):
+        number = 1
+        while (folder / f"{key}-{number + 1}.db").exists():
+            number += 1
+        file = folder / f"{key}-{number}.db"
+        study = None
+        if file.exists():
+            study = _resume(file, space, min_qps, seed)
+            file = folder / f"{key}-{number + 1}.db"
+        if study is None:
+            created = optuna.create_study(storage=_storage(file), study_name=_STUDY_NAME, direction="maximize")
+            study = Study(created, SearchState(), space, min_qps, seed)
+        yield study
+
+
+@contextmanager
+def _locked(file: Path) -> Iterator[None]:
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (folder / f"{key}.lock").open("w")
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = file.open("w")
     except OSError as error:
-        raise ConfigError(f"cannot write to {folder}: {error.strerror}; set TUNE_HOME to another folder") from error
+        raise ConfigError(
+            f"cannot write to {file.parent}: {error.strerror}; set TUNE_HOME to another folder"
+        ) from error
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError("the same search is already running; wait for it, or stop it") from None
-        number = 1
-        while (folder / f"{key}-{number + 1}.db").exists():
-            number += 1
-        file = folder / f"{key}-{number}.db"
-        study = _resumed(file, space, least_qps, seed) if file.exists() else None
-        yield study or Study(_storage(folder / f"{key}-{number + file.exists()}.db"), space, least_qps, seed)
+        yield
 
 
-def _resumed(file: Path, space: Space, least_qps: float, seed: int) -> Study | None:
+def _resume(file: Path, space: Space, min_qps: float, seed: int) -> Study | None:
+    """Returns None if the study is finished, damaged, or of an unknown format."""
     try:
-        storage = _storage(file)
-        notes = optuna.load_study(study_name=_NAME, storage=storage).user_attrs
-        if notes.get("closed") or notes.get("version") != FORMAT_VERSION:
+        stored = optuna.load_study(study_name=_STUDY_NAME, storage=_storage(file))
+        attributes = stored.user_attrs
+        state = _read_state(attributes)
+        if state is None or state.is_finished:
             return None
-        return Study(storage, space, least_qps, seed)
-    except Exception:  # SQLite, SQLAlchemy and Optuna each have their own for a damaged file
+        study = Study(stored, state, space, min_qps, seed)
+        # The state is now saved as one record. Format 1's attributes are emptied, since Optuna cannot delete them:
+        # a program that resumed from that stale copy would use the same risk twice.
+        for name, value in attributes.items():
+            if name != _STATE_ATTRIBUTE and value is not None:
+                stored.set_user_attr(name, None)
+        return study
+    except Exception:  # SQLite, SQLAlchemy, Optuna and msgspec each have their own for a damaged file
         return None
+
+
+def _read_state(attributes: Mapping[str, Any]) -> SearchState | None:
+    """Returns None for an unknown format."""
+    if _STATE_ATTRIBUTE in attributes:
+        record = attributes[_STATE_ATTRIBUTE]
+    elif attributes.get("version") == 1:
+        record = _migrate_format_1(attributes)
+    else:
+        return None
+    if record["version"] != FORMAT_VERSION:
+        return None
+    for variant in record["variants"].values():
+        if variant["calibration"]:  # which has a format version of its own
+            variant["calibration"] = msgspec.to_builtins(calibration_from(variant["calibration"]))
+    return msgspec.convert(record, SearchState)
+
+
+def _migrate_format_1(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 has an attribute for each field, which is absent or null while unknown. Its trials need no change."""
+    return {
+        "version": 2,
+        "is_finished": bool(attributes.get("closed")),
+        "budget_s": attributes.get("budget"),
+        "context_len": attributes.get("context"),
+        "variants": {
+            key: {"idle_latency": each["floor"], "calibration": each["calibration"], "steps": each["steps"]}
+            for key, each in (attributes.get("builds") or {}).items()
+        },
+        "requests_per_simulation": attributes.get("requests in a simulation"),
+        "screening": attributes.get("screening"),
+        "working_settings": attributes.get("working settings"),
+        "idle_latency": attributes.get("floor"),
+        "layouts": attributes.get("layouts"),
+        "selection": attributes.get("choice"),
+        "attempt_history": {"num_attempts": attributes.get("attempts") or 0, "next_qps": attributes.get("next rate")},
+    }
 
 
 def _storage(file: Path) -> optuna.storages.BaseStorage:

@@ -1,65 +1,124 @@
 """What an engine's steps and requests cost on this machine, and where that is stored."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from tune.engine.errors import ConfigError
+from tune.engine.kv_cache.groups import CacheGroups
+from tune.engine.kv_cache.spec import CacheKind, FullAttention, NoCache, SlidingWindow
 from tune.engine.protocol import EngineInfo, TimedStep
 from tune.tuner.recipe import fingerprints
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.simulate.cost_model import CostModel
-from tune.tuner.storage import home as state
+from tune.tuner.storage import home
 
-FORMAT_VERSION = 1
-_THOROUGH_S = 20
+FORMAT_VERSION = 2
+_THOROUGH_S = 10  # of timed steps; a calibration with so many always replaces the stored one
 
 
 class Calibration(msgspec.Struct, frozen=True):
+    """All that the simulator needs to know about one engine on one machine. Its fields are the stored file's keys.
+
+    A change to them, or to EngineInfo's, needs a new FORMAT_VERSION and a migration in `calibration_from`.
+    """
+
     info: EngineInfo
-    available_bytes: int  # beside the weights
+    available_bytes: int  # of memory, beside the weights
     request_s: float  # what the server adds to a request, outside the steps
     cost: CostModel
     date: str = ""
     version: int = FORMAT_VERSION
 
     def refitted(self, runs: Sequence[Sequence[TimedStep]]) -> Self:
-        """Each run has its own sizes of steps, which must not get the blame for a slow minute of the machine."""
-        slowness = [each for run in runs for each in [self.cost.slowness(run)] * len(run)]
-        return msgspec.structs.replace(self, cost=CostModel.fit([step for run in runs for step in run], slowness))
+        """Fits the cost model again to the steps of several runs.
+
+        Each run's overall slowness is factored out, or its sizes of steps would get the blame for a slow minute.
+        """
+        steps: list[TimedStep] = []
+        slowness: list[float] = []
+        for run in runs:
+            steps += run
+            slowness += [self.cost.slowness(run)] * len(run)
+        return msgspec.structs.replace(self, cost=CostModel.fit(steps, slowness))
 
 
-def store(recipe: Recipe, calibration: Calibration, always: bool = False) -> None:
-    """A hurried calibration does not replace one that rests on twice as much."""
+def store_calibration(recipe: Recipe, calibration: Calibration, always: bool = False) -> None:
+    """Stores it for `tune plan --predict`. A hurried one does not replace one that rests on over twice as much."""
     file = _file(recipe)
-    with contextlib.suppress(ConfigError):
-        if (
-            not always
-            and (earlier := stored(recipe))
-            and earlier.cost.timed_s > 2 * calibration.cost.timed_s < _THOROUGH_S
-        ):
+    if not always and calibration.cost.timed_s < _THOROUGH_S:
+        try:
+            earlier = load_calibration(recipe)
+        except ConfigError:
+            earlier = None
+        if earlier and earlier.cost.timed_s > 2 * calibration.cost.timed_s:
             return
-    state.write(file, msgspec.json.encode(calibration))
+    home.write(file, msgspec.json.encode(calibration))
 
 
-def stored(recipe: Recipe) -> Calibration | None:
+def load_calibration(recipe: Recipe) -> Calibration | None:
+    """Returns None if none is stored, and raises ConfigError for one that cannot be read."""
     file = _file(recipe)
     try:
-        calibration = msgspec.json.decode(file.read_bytes(), type=Calibration)
+        record = msgspec.json.decode(file.read_bytes(), type=dict[str, Any])
+        version = msgspec.convert(record, _Versioned).version
+        if version > FORMAT_VERSION:
+            raise ConfigError(f"{file} has format version {version}; upgrade tune, or add --calibrate")
+        return calibration_from(record)
     except FileNotFoundError:
         return None
     except (OSError, msgspec.DecodeError) as error:
         raise ConfigError(f"cannot read the calibration {file} ({error}); --calibrate replaces it") from error
-    if calibration.version > FORMAT_VERSION:
-        raise ConfigError(f"{file} has format version {calibration.version}; upgrade tune, or add --calibrate")
-    return calibration
+
+
+def calibration_from(record: dict[str, Any]) -> Calibration:
+    """Reads a calibration's JSON object, in this format or an earlier one. Raises msgspec.ValidationError."""
+    if msgspec.convert(record, _Versioned).version == 1:
+        record = _migrate_format_1(record)
+    return msgspec.convert(record, Calibration)
+
+
+class _Versioned(msgspec.Struct):
+    """What a calibration has in every format."""
+
+    version: int = 1
+
+
+class _Format1Groups(msgspec.Struct):
+    """Format 1's cache groups: how many there are of each kind, and the window of the sliding ones."""
+
+    full: int = 1
+    sliding: int = 0
+    window: int = 0
+
+
+class _Format1Info(msgspec.Struct):
+    """The fields of format 1's EngineInfo that format 2 has replaced with a list of cache kinds."""
+
+    groups: _Format1Groups = msgspec.field(default_factory=_Format1Groups)
+    is_encoder: bool = False
+
+
+class _Format1Calibration(msgspec.Struct):
+    """The part of a calibration in format 1 that needs to be migrated."""
+
+    info: _Format1Info
+
+
+def _migrate_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    old = msgspec.convert(record, _Format1Calibration).info
+    kinds: list[CacheKind] = [NoCache()]
+    if not old.is_encoder:
+        kinds = [FullAttention()] * old.groups.full
+        kinds += [SlidingWindow(old.groups.window)] * old.groups.sliding
+    info = record["info"] | {"groups": msgspec.to_builtins(CacheGroups(tuple(kinds)))}
+    return record | {"info": info, "version": 2}
 
 
 def _file(recipe: Recipe) -> Path:
     """One file serves every workload, and all scheduler and cache settings."""
-    speed = recipe.engine.model_dump(mode="json", include={"model", "device"}, exclude_defaults=True)
-    key = [speed, fingerprints.model(recipe), fingerprints.server(recipe), fingerprints.hardware()]
-    return state.home() / "calibrations" / f"{fingerprints.digest(key)}.json"
+    speed_settings = recipe.engine.model_dump(mode="json", include={"model", "device"}, exclude_defaults=True)
+    key = [speed_settings, fingerprints.model(recipe), fingerprints.server(recipe), fingerprints.hardware()]
+    return home.home() / "calibrations" / f"{fingerprints.digest(key)}.json"

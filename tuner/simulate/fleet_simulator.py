@@ -1,4 +1,4 @@
-"""The real router, cores and autoscaler on one virtual clock, with models of a step, a store and a start."""
+"""The real router, cores and autoscaler on one virtual clock, with models of a step, a KV store and a start."""
 
 import functools
 import heapq
@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from tune.engine.config.pools import Role
 from tune.engine.config.schema import EngineConfig
@@ -27,181 +27,252 @@ from tune.engine.protocol import (
     TransferResult,
 )
 from tune.tuner.deploy.supervisor.autoscaler import Autoscaler, Latencies, PoolState
+from tune.tuner.simulate.cost_model import StepTimer
 
-DRAWS = (ChunkResult([]), ChunkResult([0]))  # by the number of logits
-
-Timer = Callable[[StepWork], float]
+DUMMY_RESULTS = (ChunkResult([]), ChunkResult([0]))  # what a simulated chunk samples, by its number of logits
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware of a simulated fleet: the size of a replica, and the time of a step, a transfer and a start."""
+
     info: EngineInfo  # of a replica
-    timer: Callable[[int], Timer]  # gives each replica the times of its steps
+    timer: Callable[[int], StepTimer]  # gives each replica, by its number, the times of its steps
+    _: KW_ONLY
     # Assumed, after a store on the same machine:
     store_call_s: float = 0.002
     store_bytes_per_s: float = 3e8
     start_s: float = 30.0  # of a replica
 
 
-class Replica:
-    """A core's executor and connector. As in a deployment, it takes requests and reports its load between steps."""
+class SimulatedReplica:
+    """A real core, for which this is both the executor and the KV connector.
 
-    depth = stages = 1
+    As in a deployment, it takes requests and reports its load only between steps.
+    """
+
+    depth = 1
+    stages = 1
 
     def __init__(self, fleet: "SimulatedFleet", number: int, role: Role) -> None:
-        self.name, self.role, self.info = str(number), role, fleet.machine.info
+        self.name = str(number)
+        self.role = role
+        self.info = fleet.hardware.info
         self.core = Core(fleet.config, self, connector=self if fleet.config.connector else None)
-        self.inbox, self.load = list[NewRequest](), EngineLoad()
-        self.is_draining = self.is_stepping = False
-        self.taken = self.tokens = self.num_open = 0
-        self.now = self.open_s = 0.0  # the second is summed over its requests
-        self._fleet, self._time_of = fleet, fleet.machine.timer(number)
-        self._ended, self._free_at = list[TransferResult](), dict.fromkeys(("load", "save", "release"), 0.0)
+        self.now = 0.0  # during a step, when that ends
+        self.inbox: list[NewRequest] = []
+        self.load = EngineLoad()  # as last reported
+        self.num_open = 0  # requests
+        self.is_draining = False
+        self.is_stepping = False
+        # Totals:
+        self.taken = 0  # requests
+        self.tokens = 0
+        self.open_s = 0.0  # for which its requests were open
+        self._fleet = fleet
+        self._time_of = fleet.hardware.timer(number)
+        self._ended_transfers: list[TransferResult] = []
+        self._free_at = dict.fromkeys(("load", "save", "release"), 0.0)  # transfers of one kind run one at a time
+
+    # As an executor:
 
     def forward(self, step: Step, overlap: bool) -> None:
-        self.now += self._time_of(work := StepWork.of(step, self.info.groups))
+        work = StepWork.of(step, self.info.groups)
+        self.now += self._time_of(work)
         self.tokens += work.tokens
 
-    def sample(self, step: Step, steers: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
-        return lambda: [DRAWS[chunk.num_logits] for chunk in step.chunks]
+    def sample(self, step: Step, edits: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
+        return lambda: [DUMMY_RESULTS[chunk.num_logits] for chunk in step.chunks]
+
+    # As a connector:
 
     def start(self, transfers: list[Transfer]) -> None:
-        machine, store = self._fleet.machine, self._fleet.store
+        hardware = self._fleet.hardware
         for transfer in transfers:
-            is_there = [each in store for each in transfer.hashes]
-            blocks = [*is_there, False].index(False) if transfer.kind == "load" else is_there.count(False)
-            moving_s = blocks * self.info.cache_bytes / self.info.num_blocks / machine.store_bytes_per_s
-            at = self._free_at[transfer.kind] = max(self._free_at[transfer.kind], self.now) + moving_s
-            self._fleet.at(at + machine.store_call_s, functools.partial(self._end, transfer, blocks))
+            is_stored = [each in self._fleet.store for each in transfer.hashes]
+            # A load moves the blocks up to the first that the store lacks, and a save moves all that it lacks.
+            num_blocks = [*is_stored, False].index(False) if transfer.kind == "load" else is_stored.count(False)
+            moving_s = num_blocks * self.info.cache_bytes / self.info.num_blocks / hardware.store_bytes_per_s
+            self._free_at[transfer.kind] = max(self._free_at[transfer.kind], self.now) + moving_s
+            ends_at = self._free_at[transfer.kind] + hardware.store_call_s
+            self._fleet.call_at(ends_at, functools.partial(self._end_transfer, transfer, num_blocks))
 
     def finished(self, wait: bool) -> list[TransferResult]:
-        ended, self._ended = self._ended, []
+        ended = self._ended_transfers
+        self._ended_transfers = []
         return ended
 
-    def _end(self, transfer: Transfer, blocks: int) -> None:
-        self._fleet.keep(transfer.hashes[:blocks] if transfer.kind == "load" else transfer.hashes)
-        self._ended.append(TransferResult(transfer.number, blocks))
-        self._fleet.rouse(self)
+    def _end_transfer(self, transfer: Transfer, num_blocks: int) -> None:
+        self._fleet.touch_in_store(transfer.hashes[:num_blocks] if transfer.kind == "load" else transfer.hashes)
+        self._ended_transfers.append(TransferResult(transfer.number, num_blocks))
+        self._fleet.wake(self)
 
 
 @dataclass
-class _Traveller:
-    journey: DisaggregatedRequest
-    latest_at: float  # of its arrival or its last token
-    sent_at: float = 0.0
+class _SimulatedRequest:
+    """An unfinished request, with the times from which its latencies count."""
+
+    routing: DisaggregatedRequest
+    last_event_at: float  # its arrival, or its latest token
+    sent_at: float = 0.0  # to its present replica
+
+
+@dataclass
+class _LatencySum:
+    """The sum and the number of some latencies."""
+
+    total_s: float = 0.0
+    count: int = 0
 
 
 class SimulatedFleet:
-    """`on_tokens` hears what a client would. The store has a size and an LRU, and no leases."""
+    """A discrete-event simulation of a deployment's replicas. `on_tokens` gets what a client would, with the time.
+
+    Its KV store has a size and LRU eviction, and no leases.
+    """
 
     def __init__(
-        self, config: EngineConfig, machine: Machine, on_tokens: Callable[[float, NewTokens], None], seed: int = 0
+        self, config: EngineConfig, hardware: Machine, on_tokens: Callable[[float, NewTokens], None], seed: int = 0
     ) -> None:
-        self.config, self.machine, self.router, self.now = config, machine, Router(seed), 0.0
-        self.replicas, self.store = dict[str, Replica](), OrderedDict[bytes, None]()
-        self.unfinished = dict[str, _Traveller]()
-        self.changes = list[tuple[float, Role, int]]()  # when a pool was told to get which size
+        self.config = config
+        self.hardware = hardware
+        self.now = 0.0
+        self.router = Router(seed)
         self.router.follows_prefixes = config.cache.prefix_caching
-        self._on_tokens, self._events, self._serials = (
-            on_tokens,
-            list[tuple[float, int, Callable[[], None]]](),
-            itertools.count(),
+        self.replicas: dict[str, SimulatedReplica] = {}
+        self.store: OrderedDict[bytes, None] = OrderedDict()  # block hashes, the least recently used first
+        self.unfinished: dict[str, _SimulatedRequest] = {}
+        self.changes: list[tuple[float, Role, int]] = []  # when a pool was told to get which size
+        self._on_tokens = on_tokens
+        self._events: list[tuple[float, int, Callable[[], None]]] = []  # a heap
+        self._serials = itertools.count()  # order simultaneous events, and load reports
+        self._replica_numbers = itertools.count()
+        self._num_starting = {pool.role: 0 for pool in config.pools}
+        self._max_store_blocks = (
+            config.kv_store.max_bytes * hardware.info.num_blocks // max(hardware.info.cache_bytes, 1)
         )
-        self._numbers, self._latencies = itertools.count(), [0.0] * len(Latencies._fields)
-        self._starting = {pool.role: 0 for pool in config.pools}
-        self._store_blocks = config.kv_store.max_bytes * machine.info.num_blocks // max(machine.info.cache_bytes, 1)
+        self._ttfts = _LatencySum()  # since the autoscaler's last decision
+        self._itls = _LatencySum()
         for role in config.first_roles.values():
-            self._add(role)
-
-    def at(self, moment: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (moment, next(self._serials), action))
+            self._add_replica(role)
 
     def run_until(self, moment: float = math.inf) -> None:
+        """Runs all events up to a moment, or until there are none."""
         while self._events and self._events[0][0] <= moment:
             self.now, _, action = heapq.heappop(self._events)
             action()
-        self.now = moment if moment < math.inf else self.now
+        if moment < math.inf:
+            self.now = moment
 
     def send(self, request: NewRequest) -> None:
-        self.unfinished[request.request_id] = traveller = _Traveller(DisaggregatedRequest(request), self.now)
-        self._route(traveller)
+        """Lets a request arrive now."""
+        self.unfinished[request.request_id] = _SimulatedRequest(DisaggregatedRequest(request), self.now)
+        self._route(self.unfinished[request.request_id])
 
     def autoscale(self, autoscaler: Autoscaler, until: float) -> None:
-        states = {role: self._state_of(role) for role in self._starting}
-        latencies, self._latencies = Latencies._make(self._latencies), [0.0] * len(self._latencies)
-        for role, change in autoscaler.decide(self.now, states, latencies).items():
+        """Carries out the autoscaler's decisions, now and at each of its ticks until a moment."""
+        states = {role: self._state_of(role) for role in self._num_starting}
+        for role, change in autoscaler.decide(self.now, states, self._take_latencies()).items():
             self.changes.append((self.now, role, len(states[role].loads) + change))
-            for _ in range(change):
-                self._starting[role] += 1
-                self.at(self.now + self.machine.start_s, functools.partial(self._add, role, was_starting=True))
-            for replica in sorted(self._serving(role), key=lambda each: each.num_open)[: max(-change, 0)]:
-                replica.is_draining = True
-                self._open = InFlightRequest.among(self.replicas.values())
-                self.rouse(replica)
+            if change > 0:
+                self._start_replicas(role, change)
+            else:
+                self._drain_replicas(role, -change)
         if self.now < until:
-            self.at(self.now + autoscaler.tick_s, functools.partial(self.autoscale, autoscaler, until))
+            self.call_at(self.now + autoscaler.tick_s, functools.partial(self.autoscale, autoscaler, until))
 
-    def keep(self, hashes: Iterable[bytes]) -> None:
+    def call_at(self, moment: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (moment, next(self._serials), action))
+
+    def touch_in_store(self, hashes: Iterable[bytes]) -> None:
+        """Makes these blocks the store's most recently used, and evicts what no longer fits."""
         for each in hashes:
             self.store[each] = None
             self.store.move_to_end(each)
-        for _ in range(len(self.store) - self._store_blocks):
+        while len(self.store) > self._max_store_blocks:
             self.store.popitem(last=False)
 
-    def rouse(self, replica: Replica) -> None:
+    def wake(self, replica: SimulatedReplica) -> None:
+        """Tells a replica that there is news. One that is in a step will see it afterwards."""
         if not replica.is_stepping:
-            self._turn(replica)
+            self._begin_step(replica)
 
-    def _add(self, role: Role, was_starting: bool = False) -> None:
-        replica, info = Replica(self, next(self._numbers), role), self.machine.info
+    def _start_replicas(self, role: Role, count: int) -> None:
+        def become_ready() -> None:
+            self._num_starting[role] -= 1
+            self._add_replica(role)
+
+        for _ in range(count):
+            self._num_starting[role] += 1
+            self.call_at(self.now + self.hardware.start_s, become_ready)
+
+    def _drain_replicas(self, role: Role, count: int) -> None:
+        for replica in sorted(self._serving(role), key=lambda each: each.num_open)[:count]:
+            replica.is_draining = True
+            self._routable = InFlightRequest.among(self.replicas.values())
+            self.wake(replica)
+
+    def _add_replica(self, role: Role) -> None:
+        replica = SimulatedReplica(self, next(self._replica_numbers), role)
         self.replicas[replica.name] = replica
-        self.router.add(replica.name, info.cache_tokens)
-        self._starting[role] -= was_starting
-        self._open = InFlightRequest.among(self.replicas.values())
+        self.router.add(replica.name, self.hardware.info.cache_tokens)
+        self._routable = InFlightRequest.among(self.replicas.values())
 
-    def _serving(self, role: Role) -> list[Replica]:
+    def _serving(self, role: Role) -> list[SimulatedReplica]:
         return [each for each in self.replicas.values() if each.role == role and not each.is_draining]
 
     def _state_of(self, role: Role) -> PoolState:
-        draining = sum(each.role == role and each.is_draining for each in self.replicas.values())
+        num_draining = sum(each.role == role and each.is_draining for each in self.replicas.values())
         loads = [each.load for each in self._serving(role)]
-        return PoolState(loads, self.machine.info.num_blocks, self._starting[role], draining)
+        return PoolState(loads, self.hardware.info.num_blocks, self._num_starting[role], num_draining)
 
-    def _route(self, traveller: _Traveller) -> None:
-        name, request = traveller.journey.next_leg(self.config, self.router, self._open, lambda: "lease")
-        replica, traveller.sent_at = self.replicas[name], self.now
-        replica.inbox.append(request)
+    def _take_latencies(self) -> Latencies:
+        ttfts, itls = self._ttfts, self._itls
+        self._ttfts = _LatencySum()
+        self._itls = _LatencySum()
+        return Latencies(ttft_s=ttfts.total_s, num_ttfts=ttfts.count, itl_s=itls.total_s, num_itls=itls.count)
+
+    def _route(self, request: _SimulatedRequest) -> None:
+        name, message = request.routing.next_leg(self.config, self.router, self._routable, lambda: "lease")
+        request.sent_at = self.now
+        replica = self.replicas[name]
+        replica.inbox.append(message)
         replica.num_open += 1
-        self.rouse(replica)
+        self.wake(replica)
 
-    def _turn(self, replica: Replica) -> None:
-        replica.now, replica.taken = self.now, replica.taken + len(replica.inbox)
+    def _begin_step(self, replica: SimulatedReplica) -> None:
+        """Lets a replica take its requests and report its load, and then step, fall idle, or leave if drained."""
+        replica.now = self.now
+        replica.taken += len(replica.inbox)
         while replica.inbox:
             replica.core.handle(replica.inbox.pop(0))
         replica.load = replica.core.load
         self.router.report(replica.name, replica.load, next(self._serials), replica.taken)
         if replica.is_draining and not replica.core.has_work:
             del self.replicas[replica.name]
-            return self.router.remove(replica.name)
+            self.router.remove(replica.name)
+            return
         outputs = replica.core.step()
         replica.is_stepping = bool(outputs or replica.core.committed) or replica.core.load != replica.load
-        return (
-            self.at(replica.now, functools.partial(self._end_step, replica, outputs)) if replica.is_stepping else None
-        )
+        if replica.is_stepping:
+            self.call_at(replica.now, functools.partial(self._end_step, replica, outputs))
 
-    def _end_step(self, replica: Replica, outputs: list[NewTokens]) -> None:
+    def _end_step(self, replica: SimulatedReplica, outputs: list[NewTokens]) -> None:
         for new in outputs:
-            traveller = self.unfinished[new.request_id]
+            request = self.unfinished[new.request_id]
             if new.finish_reason:
-                replica.num_open, replica.open_s = replica.num_open - 1, replica.open_s + self.now - traveller.sent_at
-            first = 2 * bool(traveller.journey.request.output_token_ids)  # of the two sums that this token goes into
-            if not traveller.journey.take(new):
-                self._route(traveller)
+                replica.num_open -= 1
+                replica.open_s += self.now - request.sent_at
+            is_first_token = not request.routing.request.output_token_ids
+            is_for_client = request.routing.take(new)
+            if not is_for_client:  # its prefill is done, so it moves on to a decode replica
+                self._route(request)
                 continue
-            self._latencies[first] += self.now - traveller.latest_at
-            self._latencies[first + 1] += 1
-            traveller.latest_at = self.now
+            latencies = self._ttfts if is_first_token else self._itls
+            latencies.total_s += self.now - request.last_event_at
+            latencies.count += 1
+            request.last_event_at = self.now
             self._on_tokens(self.now, new)
             if new.finish_reason:
                 del self.unfinished[new.request_id]
-        self._turn(replica)
+        self._begin_step(replica)

@@ -1,4 +1,4 @@
-"""Takes a running engine through steps of many sizes and context lengths, and times them."""
+"""Calibrates a running engine: takes it through steps of many sizes and context lengths, and times them."""
 
 import statistics
 import time
@@ -14,78 +14,107 @@ from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.target import COMPLETIONS
 from tune.tuner.simulate.calibration import Calibration
 from tune.tuner.simulate.cost_model import CostModel
-from tune.tuner.trial.server import Server
+from tune.tuner.trial.server_under_test import ServerUnderTest
 from tune.tuner.workload.sample import Sample
 
-_SINGLES = 3
-_MAX_ROUNDS = 8
-_MIN_PROMPT, _MAX_PROMPT = 64, 4096
+_NUM_LONE_REQUESTS = 3
+_MAX_ROUNDS = 8  # after so many, a fast engine has shown enough
+# Bounds on the longest prompt, which otherwise takes about a tenth of the time.
+_MIN_LONGEST_PROMPT = 64
+_MAX_LONGEST_PROMPT = 4096
 
 
 @dataclass(frozen=True)
-class _Drill:
+class _LoadPattern:
+    """Requests that are sent all at once, and the scheduler limits under which they make steps of a certain shape."""
+
     samples: list[Sample]
-    budget: int  # of tokens in a step
-    at_once: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
 
 
-def calibrate(server: Server, ceilings: SchedulerConfig, duration_s: float) -> tuple[Calibration, list[TimedStep]]:
-    """Drills take turns, so that a slow moment of the machine falls on all. One that is cut short still counts."""
-    engine, end = server.engine, time.monotonic() + duration_s
+def calibrate(
+    server: ServerUnderTest, widest_limits: SchedulerConfig, duration_s: float
+) -> tuple[Calibration, list[TimedStep]]:
+    """Returns a calibration, and the steps that it was fitted to. It leaves the scheduler's limits changed.
+
+    The load patterns take turns, so that a slow moment of the machine falls on all. One that is cut short still counts.
+    """
+    end = time.monotonic() + duration_s
+    engine = server.engine
     assert engine
-    target = replace(
-        server.target, url=server.target.url.copy_with(path=COMPLETIONS), vocab_size=engine.info.vocab_size
-    )
-    server, available_bytes = replace(server, target=target), host.available_memory_bytes()
-    engine.set_limits(ceilings)
-    request_s, steps = _singles(server, engine.info.max_model_len, duration_s / 6)
-    first = next((step for step in steps if step.work.admitted), None)
-    if first is None:
+    completions_url = server.target.url.copy_with(path=COMPLETIONS)
+    server = replace(server, target=replace(server.target, url=completions_url, vocab_size=engine.info.vocab_size))
+    available_bytes = host.available_memory_bytes()
+    engine.set_limits(widest_limits)
+
+    request_s, steps = _time_lone_requests(server, engine.info.max_model_len, timeout_s=duration_s / 6)
+    prefill = next((step for step in steps if step.work.admitted), None)
+    if prefill is None:
         raise EngineError(
             f"the engine finished no step in the {duration_s:.0f} s that its calibration had; raise --budget"
         )
-    # The longest prompt takes about a tenth of the time.
-    longest = round(min(max(duration_s / 10 * first.work.tokens / first.seconds, _MIN_PROMPT), _MAX_PROMPT))
-    for drill in _drills(min(longest, engine.info.max_model_len - 32), ceilings.max_num_seqs):
-        if (left_s := min(end - time.monotonic(), duration_s / 5)) <= 0:
+    affordable_tokens = duration_s / 10 * prefill.work.tokens / prefill.seconds
+    longest_prompt = round(min(max(affordable_tokens, _MIN_LONGEST_PROMPT), _MAX_LONGEST_PROMPT))
+    longest_prompt = min(longest_prompt, engine.info.max_model_len - 32)  # with room for its answer
+
+    for pattern in _load_patterns(longest_prompt, widest_limits.max_num_seqs):
+        timeout_s = min(end - time.monotonic(), duration_s / 5)
+        if timeout_s <= 0:
             break
-        budget = min(drill.budget, ceilings.max_num_batched_tokens)
         engine.set_limits(
-            SchedulerConfig(max_num_seqs=min(drill.at_once, ceilings.max_num_seqs), max_num_batched_tokens=budget)
+            SchedulerConfig(
+                max_num_seqs=min(pattern.max_num_seqs, widest_limits.max_num_seqs),
+                max_num_batched_tokens=min(pattern.max_num_batched_tokens, widest_limits.max_num_batched_tokens),
+            )
         )
-        server.run(Schedule(drill.samples, [0.0] * len(drill.samples), left_s))
+        server.run(Schedule(samples=pattern.samples, arrivals=[0.0] * len(pattern.samples), drain_s=timeout_s))
         steps += server.take_timings()
     server.check()
-    return Calibration(engine.info, available_bytes, request_s, CostModel.fit(steps), date.today().isoformat()), steps
+    calibration = Calibration(
+        info=engine.info,
+        available_bytes=available_bytes,
+        request_s=request_s,
+        cost=CostModel.fit(steps),
+        date=date.today().isoformat(),
+    )
+    return calibration, steps
 
 
-def _singles(server: Server, context_len: int, timeout_s: float) -> tuple[float, list[TimedStep]]:
-    """Returns what lone requests take beyond their steps, and those steps."""
-    beyond, steps = [], []
-    for _ in range(_SINGLES):
-        (result,) = server.run(
-            Schedule([Sample(min(32, context_len // 2), min(6, context_len // 2))], [0.0], timeout_s)
-        )
-        steps += (timed := server.take_timings())
+def _time_lone_requests(server: ServerUnderTest, context_len: int, timeout_s: float) -> tuple[float, list[TimedStep]]:
+    """Returns what a lone request takes beyond its steps, and the steps of a few such requests."""
+    sample = Sample(input_len=min(32, context_len // 2), output_len=min(6, context_len // 2))
+    overheads_s: list[float] = []
+    all_steps: list[TimedStep] = []
+    for _ in range(_NUM_LONE_REQUESTS):
+        (result,) = server.run(Schedule(samples=[sample], arrivals=[0.0], drain_s=timeout_s))
+        steps = server.take_timings()
+        all_steps += steps
         if result.error:
             break
-        beyond.append(result.ended - result.due - sum(step.seconds for step in timed))
-    return max(0.0, statistics.median(beyond or [0.0])), steps
+        overheads_s.append(result.ended - result.due - sum(step.seconds for step in steps))
+    return max(0.0, statistics.median(overheads_s or [0.0])), all_steps
 
 
-def _drills(longest: int, most_seqs: int) -> Iterator[_Drill]:
-    def prompt(share: float) -> int:
-        return max(1, round(longest * share))
+def _load_patterns(longest_prompt: int, max_num_seqs: int) -> Iterator[_LoadPattern]:
+    def request(share_of_longest: float, output_len: int) -> Sample:
+        return Sample(input_len=max(1, round(longest_prompt * share_of_longest)), output_len=output_len)
 
     for turn in range(_MAX_ROUNDS):
         # Decodes, in batches that shrink as the answers end.
-        yield _Drill([Sample(prompt(0.01), 3 * size) for size in range(1, 9)], 512, 8)
+        samples = [request(0.01, 3 * size) for size in range(1, 9)]
+        yield _LoadPattern(samples, max_num_batched_tokens=512, max_num_seqs=8)
         # A long prompt in large chunks, then decodes over it beside the prefill of the next ones.
-        yield _Drill([Sample(prompt(share), 24) for share in (0.9, 0.4, 0.1)], (128, 512, 256)[turn % 3], 3)
-        seqs = min(most_seqs, max(16, longest // 16))
-        yield _Drill([Sample(prompt(0.005), 2 + 16 * size // seqs) for size in range(seqs)], 512, seqs)
+        samples = [request(share, 24) for share in (0.9, 0.4, 0.1)]
+        yield _LoadPattern(samples, max_num_batched_tokens=(128, 512, 256)[turn % 3], max_num_seqs=3)
+        # Decodes in large batches.
+        batch_size = min(max_num_seqs, max(16, longest_prompt // 16))
+        samples = [request(0.005, 2 + 16 * index // batch_size) for index in range(batch_size)]
+        yield _LoadPattern(samples, max_num_batched_tokens=512, max_num_seqs=batch_size)
         # Small chunks without logits, which tell a token's cost from the head's.
-        for budget in (3, 8, 20, 48):
-            yield _Drill([Sample(min(longest, 6 * budget), 1)], budget, 1)
+        for chunk_len in (3, 8, 20, 48):
+            samples = [Sample(input_len=min(longest_prompt, 6 * chunk_len), output_len=1)]
+            yield _LoadPattern(samples, max_num_batched_tokens=chunk_len, max_num_seqs=1)
         # Short requests that overlap.
-        yield _Drill([Sample(prompt(0.02 * size), 6 + 2 * size) for size in (1, 3, 2, 4)], 64, 2)
+        samples = [request(0.02 * size, 6 + 2 * size) for size in (1, 3, 2, 4)]
+        yield _LoadPattern(samples, max_num_batched_tokens=64, max_num_seqs=2)

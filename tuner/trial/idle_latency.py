@@ -1,4 +1,4 @@
-"""What single requests take on an idle server. No load can do better."""
+"""What single requests take on an idle server. No load can do better, so an SLO below this is out of reach."""
 
 import itertools
 import time
@@ -13,90 +13,106 @@ from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import UNFINISHED, Schedule, refuse
 from tune.tuner.bench.metrics import latencies, percentile_of, rank_of
 from tune.tuner.recipe.slo import Slo
-from tune.tuner.trial.server import Server, TrialServer
+from tune.tuner.trial.server import TrialServer
+from tune.tuner.trial.server_under_test import ServerUnderTest
 from tune.tuner.workload.sample import Sample
 from tune.tuner.workload.traffic import Traffic
 
-FLOOR_S = 20.0  # for the floor of one server
-REFUSE_WITHIN_S = 30.0  # after this, no other settings are started in search of a lower floor
-_DRAWN, _TRIES, _SHORT_ANSWER = 300, 4, 16
+# An SLO that is out of reach is reported soon: after this long, no further settings are started to try to meet it.
+REFUSE_WITHIN_S = 30.0
+_MAX_DURATION_S = 20.0  # of the measurement on one server
+_NUM_SAMPLES = 300  # of the workload, among which requests of typical size are picked
+_REQUESTS_PER_SLO = 4
+_SHORT_ANSWER_LEN = 16  # enough for any metric but e2e
 _OUTPUT_WEIGHT = 8  # alone, a token of output takes roughly as long as this many of a prompt
 
 
-class IdleLatency(Struct, frozen=True):
+class IdleLatency(Struct, frozen=True, kw_only=True):
+    """The best latencies of lone requests. Its fields are stored in studies, and are keys of a search's JSON."""
+
     measured_s: dict[str, float]  # by SLO name
-    missed: list[str]
-    request_s: float
+    missed: list[str]  # the names of the SLOs that even these miss
+    request_s: float  # of a whole request with an answer of average length
     cut_short: bool  # a request had not ended, so the figures are lower bounds
 
 
 class OutOfReach(Exception):
     """An idle server misses an SLO with every setting that was tried."""
 
-    def __init__(self, floor: IdleLatency) -> None:
-        super().__init__(floor.missed)
-        self.floor = floor
+    def __init__(self, idle_latency: IdleLatency) -> None:
+        super().__init__(idle_latency.missed)
+        self.idle_latency = idle_latency
 
     @classmethod
-    def with_best_of(cls, floors: Sequence[IdleLatency], slos: Sequence[Slo]) -> Self:
-        return cls(min(floors, key=lambda floor: max(floor.measured_s[slo.name] / slo.limit_s for slo in slos)))
+    def with_best_of(cls, measured: Sequence[IdleLatency], slos: Sequence[Slo]) -> Self:
+        return cls(min(measured, key=lambda each: max(each.measured_s[slo.name] / slo.limit_s for slo in slos)))
 
 
-def undisturbed_floor(
-    stage: TrialServer, server: Server, traffic: Traffic, slos: Sequence[Slo], deadline: float
+def undisturbed_idle_latency(
+    trial_server: TrialServer, server: ServerUnderTest, traffic: Traffic, slos: Sequence[Slo], deadline: float
 ) -> IdleLatency:
-    allowed_s = min(FLOOR_S, deadline - time.monotonic())
-    return stage.undisturbed(lambda: measure_floor(server, traffic, slos, time.monotonic() + allowed_s))
+    """Measures `server`, which `trial_server` runs, and repeats that if other programs disturb it."""
+    allowed_s = min(_MAX_DURATION_S, deadline - time.monotonic())
+    return trial_server.undisturbed(lambda: measure_idle_latency(server, traffic, slos, time.monotonic() + allowed_s))
 
 
-def measure_floor(server: Server, traffic: Traffic, slos: Sequence[Slo], deadline: float) -> IdleLatency:
+def measure_idle_latency(
+    server: ServerUnderTest, traffic: Traffic, slos: Sequence[Slo], deadline: float
+) -> IdleLatency:
     """Takes the best of a few requests whose size lies at each SLO's percentile, so that it errs on the low side."""
-    drawn = list(itertools.islice(traffic.samples(0), _DRAWN))
-    best: dict[str, float] = {}
-    results: list[Result] = []
+    samples = list(itertools.islice(traffic.samples(0), _NUM_SAMPLES))
+    best_s: dict[str, float] = {}
+    all_results: list[Result] = []
     for slo in slos:
-        samples, begun = _typical(drawn, slo), list[Result]()
+        left_s = deadline - time.monotonic()
+        results = []
+        if left_s > 0 or not all_results:
+            results = _send_one_at_a_time(server, _typical_for(slo, samples), slo, max(left_s, 0.0))
+        best_s[slo.name] = min((_latency_s(result, slo) for result in results), default=0.0)
+        all_results += results
+    mean_output_len = fmean(sample.output_len for sample in samples)
+    return IdleLatency(
+        measured_s=best_s,
+        missed=[slo.name for slo in slos if best_s[slo.name] > slo.limit_s],
+        request_s=min(_extrapolated_e2e_s(result, mean_output_len) for result in all_results),
+        cut_short=any(not result.output_tokens for result in all_results),
+    )
 
-        def is_enough(result: Result, slo: Slo = slo) -> bool:
-            return bool(result.error) or _figure(result, slo) <= slo.limit_s
 
-        if (left_s := deadline - time.monotonic()) > 0 or not results:
-            # One after the other in one run, in which a shared prefix stays cached.
-            server.run(Schedule(samples, [0.0] * len(samples), max(left_s, 0.0), max_concurrency=1), is_enough, begun)
-        tried = _as_if_alone(server, begun)
-        best[slo.name] = min((_figure(result, slo) for result in tried), default=0.0)
-        results += tried
-    missed = [slo.name for slo in slos if best[slo.name] > slo.limit_s]
-    request_s = min(_whole_s(result, fmean(sample.output_len for sample in drawn)) for result in results)
-    return IdleLatency(best, missed, request_s, any(not result.output_tokens for result in results))
-
-
-def _typical(drawn: list[Sample], slo: Slo) -> list[Sample]:
-    weight = _OUTPUT_WEIGHT * (slo.metric == "e2e")
-    by_size = sorted(drawn, key=lambda sample: sample.input_len + weight * sample.output_len)
+def _typical_for(slo: Slo, samples: list[Sample]) -> list[Sample]:
+    """Returns a few requests whose size lies just below the SLO's percentile."""
+    output_weight = _OUTPUT_WEIGHT if slo.metric == "e2e" else 0
+    by_size = sorted(samples, key=lambda sample: sample.input_len + output_weight * sample.output_len)
     percentile = slo.percentile if slo.percentile and slo.metric in ("ttft", "e2e") else 50
-    # Two ranks lower than the percentile, for the luck of the draw.
-    typical = by_size[: rank_of(percentile, len(by_size)) - 2][-_TRIES:]
+    # Two ranks lower than the percentile, to allow for sampling error.
+    typical = by_size[: rank_of(percentile, len(by_size)) - 2][-_REQUESTS_PER_SLO:]
     if slo.metric == "e2e":
         return typical
-    return [structs.replace(sample, output_len=min(sample.output_len, _SHORT_ANSWER)) for sample in typical]
+    return [structs.replace(sample, output_len=min(sample.output_len, _SHORT_ANSWER_LEN)) for sample in typical]
 
 
-def _whole_s(result: Result, output_len: float) -> float:
-    """Returns what the request would have taken with so long an answer."""
-    first, tokens = result.chunks[0], result.output_tokens or len(result.chunks)
-    return first - result.due + (result.ended - first) / max(tokens - 1, 1) * (output_len - 1)
-
-
-def _as_if_alone(server: Server, begun: list[Result]) -> list[Result]:
-    """Returns the requests that ended; or else the first, as far as it came."""
-    if error := next((result.error for result in begun if result.error not in (None, UNFINISHED)), None):
+def _send_one_at_a_time(server: ServerUnderTest, samples: list[Sample], slo: Slo, timeout_s: float) -> list[Result]:
+    """Stops at the first request that meets the SLO. Returns those that ended, or else the first as far as it came."""
+    started: list[Result] = []
+    # All in one run, in which a shared prefix stays cached.
+    schedule = Schedule(samples=samples, arrivals=[0.0] * len(samples), drain_s=timeout_s, max_concurrency=1)
+    server.run(schedule, lambda result: bool(result.error) or _latency_s(result, slo) <= slo.limit_s, started)
+    errors = [result.error for result in started if result.error and result.error != UNFINISHED]
+    if errors:
         server.check()
-        refuse(server.target, error)
-    if ended := [replace(result, due=result.sent) for result in begun if not result.error]:
-        return ended
-    return [replace(result, error=None, chunks=result.chunks or [result.ended]) for result in begun[:1]]
+        refuse(server.target, errors[0])
+    # Latency counts from when a request was sent, and not while it waited for the one before it.
+    ended = [replace(result, due=result.sent) for result in started if not result.error]
+    return ended or [replace(result, error=None, chunks=result.chunks or [result.ended]) for result in started[:1]]
 
 
-def _figure(result: Result, slo: Slo) -> float:
+def _latency_s(result: Result, slo: Slo) -> float:
     return percentile_of(latencies(replace(result, due=result.sent), slo.metric) or [0.0], 50)
+
+
+def _extrapolated_e2e_s(result: Result, output_len: float) -> float:
+    """Returns what the request would have taken with an answer of `output_len` tokens."""
+    first_token_at = result.chunks[0]
+    num_tokens = result.output_tokens or len(result.chunks)
+    tpot_s = (result.ended - first_token_at) / max(num_tokens - 1, 1)
+    return first_token_at - result.due + tpot_s * (output_len - 1)

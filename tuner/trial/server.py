@@ -1,166 +1,154 @@
-"""The one server that a search runs at a time. It is restarted only for settings that cannot change live."""
+"""The one server that a search runs at a time."""
 
-import gc
 import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import TypeVar
 
 from tune.engine.config.schema import CEILINGS, SchedulerConfig
 from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
-from tune.engine.protocol import TimedStep
-from tune.tuner.bench.client import Result
-from tune.tuner.bench.load import Schedule, run_alone, run_load
-from tune.tuner.bench.target import CHAT, COMPLETIONS, Target, connect
 from tune.tuner.deploy.registry import records as registry
-from tune.tuner.deploy.supervisor.engine_control import EngineControl
 from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.search.space import Settings, Space, is_live
-from tune.tuner.trial import outside_load as outside
+from tune.tuner.trial import outside_load
+from tune.tuner.trial.server_under_test import ServerUnderTest, connect_for
+from tune.tuner.trial.settings import Settings, is_live
 from tune.tuner.workload.dataset import Dataset
-from tune.tuner.workload.sample import Sample
 
-_PATIENCE_S = 60.0
+_RESTART_GRACE_S = 60.0  # a restart may take this long, plus three times as long as the last start
+_WAIT_FOR_QUIET_S = 60.0  # where there is no deadline
 _MAX_DISTURBANCES = 5  # of one measurement
 
-_Figure = TypeVar("_Figure")
-
-
-@dataclass(frozen=True)
-class Server:
-    target: Target
-    engine: EngineControl | None = None
-    check: Callable[[], None] = lambda: None  # raises if it has died
-
-    def run(
-        self,
-        schedule: Schedule,
-        on_result: Callable[[Result], bool] = lambda _: False,
-        begun: list[Result] | None = None,
-    ) -> list[Result]:
-        gc.collect()
-        gc.freeze()  # or a full collection in this process would make requests late
-        try:
-            return run_load(self.target, schedule, on_result, begun)
-        finally:
-            gc.unfreeze()
-
-    def settle(self, deadline: float) -> None:
-        """Waits out what an earlier run left behind, warms a new server up, and forgets both."""
-        timeout_s = min(max(0.0, deadline - time.monotonic()), _PATIENCE_S)
-        if run_alone(self.target, Sample(8, 2), timeout_s).error and timeout_s == _PATIENCE_S:
-            raise EngineError(f"{self.target.url} did not answer a request for two tokens in {_PATIENCE_S:.0f} s")
-        self.take_timings()
-
-    def take_timings(self) -> list[TimedStep]:
-        return self.engine.take_timings() if self.engine else []
-
-
-def reach(url: str, recipe: Recipe, dataset: Dataset, model: str | None = None) -> Target:
-    return connect(url, recipe, CHAT if dataset.has_messages else COMPLETIONS, model)
+_Measurement = TypeVar("_Measurement")
 
 
 class TrialServer:
+    """Serves a recipe with one set of settings after another, and restarts only for knobs that are not live.
+
+    An engine's buffers are sized for the batch limits that it starts with, and live changes can only stay below those.
+    So it starts with the `ceilings`: the largest value of each such limit that will be asked for.
+    """
+
     def __init__(
         self,
         recipe: Recipe,
         dataset: Dataset,
-        space: Space,
+        *,
+        ceilings: Settings | None = None,
         deadline: float = math.inf,
         note: Callable[[str], None] = lambda _: None,
     ) -> None:
+        self.num_starts = 0
+        self.startup_s = 0.0  # of the latest start that succeeded
         self.lost_s = 0.0  # to measurements that were disturbed, and to the waits after them
+        self._recipe = on_free_port(recipe)
+        self._dataset = dataset
+        self._ceilings = ceilings or {}
+        self._deadline = deadline
         self._note = note
-        self.starts, self.startup_s = 0, 0.0
-        self._recipe, self._dataset, self._deadline = on_free_port(recipe), dataset, deadline
-        self._ceilings = {name: max(space.own[name], *space.choices[name]) for name in CEILINGS if name in space.own}
-        self._running = ExitStack()
-        self._current: tuple[Settings, Server] | None = None  # with the settings that it was started with
+        self._exit_stack = ExitStack()
+        self._server: ServerUnderTest | None = None
+        self._started_with: Settings = {}
 
-    def serve(self, settings: Settings, exactly: bool = False) -> Server:
-        """A server that is started `exactly` is what `tune up` would run. Others leave room for the whole space."""
-        if self._current is None or self.restart_s(settings, exactly) or not self._is_alive():
-            ceilings = {name: max(ceiling, settings[name]) for name, ceiling in self._ceilings.items()}
-            roomy = settings if exactly else settings | ceilings
-            try:
-                self._start(roomy)
-            except EngineError:
-                if roomy == settings:
-                    raise
-                self._start(settings)
-        assert self._current
-        server = self._current[1]
+    def serve(self, settings: Settings, exactly: bool = False) -> ServerUnderTest:
+        """Returns a warm server with these settings.
+
+        With `exactly`, it is started without the ceilings, and so is just what `tune up` would run.
+        """
+        if not self._is_alive() or self.restart_s(settings, exactly):
+            self._restart(settings, exactly)
+        server = self._server
+        assert server
         if server.engine:
             server.engine.set_limits(self._recipe.changed(settings).scheduler)
-        server.settle(self._deadline)
+        server.warm_up(self._deadline)
         return server
-
-    def undisturbed(self, measure: Callable[[], _Figure]) -> _Figure:
-        """Runs a measurement on the running server, and again once the machine is quiet if other programs disturbed it.
-
-        Raises Disturbed if the time runs out. Without a deadline, it waits for a minute.
-        """
-        assert self._current
-        server, first_start = self._current[1], time.monotonic()
-        latest = self._deadline if math.isfinite(self._deadline) else first_start + _PATIENCE_S
-        for _ in range(_MAX_DISTURBANCES):
-            start, others = time.monotonic(), outside.OutsideLoad()
-            figure = measure()
-            duration_s = time.monotonic() - start
-            if not (disturbance := others.disturbance()):
-                self.lost_s += start - first_start
-                return figure
-            self._note(f"A measurement does not count, since {disturbance}. Waiting for quiet.")
-            if not outside.wait_for_quiet(latest - duration_s):
-                break
-            server.settle(self._deadline)
-        raise outside.Disturbed(disturbance)
-
-    def widest_limits(self) -> SchedulerConfig:
-        """Of the running engine."""
-        assert self._current
-        return self._recipe.changed(self._current[0] | {"scheduler.long_prefill_token_threshold": 0}).scheduler
 
     def restart_s(self, settings: Settings, exactly: bool = False) -> float:
         """Returns about how long `serve` would take to start a server, or 0 if it need not."""
-        if self._current is None:
+        if self._server is None:
             return self.startup_s
-        started = self._current[0]
-        differing = (name for name in settings if settings[name] != started[name])
-        fits = all(
-            is_live(name) and not exactly and (name not in CEILINGS or settings[name] < started[name])
-            for name in differing
-        )
-        return 0.0 if fits else self.startup_s
+        for name, value in settings.items():
+            if value == self._started_with[name]:
+                continue
+            exceeds_buffers = name in CEILINGS and value > self._started_with[name]
+            if exactly or exceeds_buffers or not is_live(name):
+                return self.startup_s
+        return 0.0
+
+    def widest_limits(self) -> SchedulerConfig:
+        """Returns the largest batches that the running engine can take, with no cap on one prompt's chunk."""
+        assert self._server
+        return self._recipe.changed(self._started_with | {"scheduler.long_prefill_token_threshold": 0}).scheduler
+
+    def undisturbed(self, measure: Callable[[], _Measurement]) -> _Measurement:
+        """Runs a measurement on the running server. If other programs disturb it, waits for quiet and repeats it.
+
+        Raises Disturbed if the time or the repeats run out.
+        """
+        assert self._server
+        first_start = time.monotonic()
+        deadline = self._deadline if math.isfinite(self._deadline) else first_start + _WAIT_FOR_QUIET_S
+        for _ in range(_MAX_DISTURBANCES):
+            start = time.monotonic()
+            others = outside_load.OutsideLoad()
+            measurement = measure()
+            duration_s = time.monotonic() - start
+            disturbance = others.disturbance()
+            if not disturbance:
+                self.lost_s += start - first_start
+                return measurement
+            self._note(f"A measurement does not count, since {disturbance}. Waiting for quiet.")
+            if not outside_load.wait_for_quiet(deadline - duration_s):
+                break
+            self._server.warm_up(self._deadline)
+        raise outside_load.Disturbed(disturbance)
 
     def close(self) -> None:
-        self._current = None
-        self._running.close()
+        self._server = None
+        self._exit_stack.close()
+
+    def _restart(self, settings: Settings, exactly: bool) -> None:
+        """An engine that cannot start with the ceilings, as for lack of memory, is started without them."""
+        widened = settings
+        if not exactly:
+            widened = settings | {name: max(ceiling, settings[name]) for name, ceiling in self._ceilings.items()}
+        try:
+            self._start(widened)
+        except EngineError:
+            if widened == settings:
+                raise
+            self._start(settings)
 
     def _start(self, settings: Settings) -> None:
         """The first server takes what time it needs. A later one that hangs must not use up the budget."""
         self.close()
-        began, recipe = time.monotonic(), self._recipe.changed(settings)
-        deadline = min(self._deadline, began + _PATIENCE_S + 3 * self.startup_s) if self.startup_s else math.inf
-        self.starts += 1
+        start = time.monotonic()
+        recipe = self._recipe.changed(settings)
+        is_first = not self.startup_s
+        deadline = math.inf if is_first else min(self._deadline, start + _RESTART_GRACE_S + 3 * self.startup_s)
+        self.num_starts += 1
         try:
-            deployment = self._running.enter_context(deploy(recipe, lambda _: None, deadline=deadline))
-            target = reach(deployment.url, recipe, self._dataset)
+            self._server = self._launch(recipe, deadline)
         except (ConfigError, EngineError) as error:
             self.close()
-            if self.startup_s or type(error) not in (NotEnoughMemory, EngineError):
-                raise
-            raise type(error)(f"{error}{registry.memory_advice()}") from error
-        self._current = settings, Server(target, deployment.engine, deployment.check)
-        self.startup_s = time.monotonic() - began
+            if is_first and type(error) in (NotEnoughMemory, EngineError):  # a deployment may be holding the memory
+                raise type(error)(f"{error}{registry.memory_advice()}") from error
+            raise
+        self._started_with = settings
+        self.startup_s = time.monotonic() - start
+
+    def _launch(self, recipe: Recipe, deadline: float) -> ServerUnderTest:
+        deployment = self._exit_stack.enter_context(deploy(recipe, lambda _: None, deadline=deadline))
+        target = connect_for(self._dataset, deployment.url, recipe)
+        return ServerUnderTest(target, deployment.engine, deployment.check)
 
     def _is_alive(self) -> bool:
-        assert self._current
+        if self._server is None:
+            return False
         try:
-            self._current[1].check()
+            self._server.check()
         except EngineError:
             return False
         return True

@@ -13,12 +13,17 @@ from tune.tuner.workload.arrivals import arrival_times
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.sample import Sample
 
-_MIN_WINDOW, _MAX_WINDOW = 100, 2000  # requests
+# A window is a quarter of a trace's rows, within these bounds. A trace too short for the smallest is used whole.
+_MIN_WINDOW_ROWS = 100
+_MAX_WINDOW_ROWS = 2000
 _OUTPUT_WEIGHT = 4  # roughly what a token of output costs, in tokens of prompt
 
 
 class Traffic(Protocol):
-    """With one seed, every rate gets the same requests in the same pattern."""
+    """An endless source of requests and their arrival times.
+
+    With one seed, every rate gets the same requests in the same pattern.
+    """
 
     def samples(self, seed: int) -> Iterator[Sample]: ...
 
@@ -26,7 +31,9 @@ class Traffic(Protocol):
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SampledTraffic:
+    """Traffic whose requests are sampled from a dataset, and whose gaps are random."""
+
     dataset: Dataset
     burstiness: float
     context_len: int | None
@@ -38,81 +45,84 @@ class Drawn:
         return arrival_times(qps, self.burstiness, count, seed)
 
 
-class Window:
-    """Consecutive rows of a trace with their own gaps, played in a circle from a place that the seed picks."""
+class TraceWindow:
+    """Traffic that replays consecutive rows of a trace in a loop, with their own gaps scaled to the rate.
+
+    The seed picks the row at which the loop starts.
+    """
 
     def __init__(self, rows: Sequence[Sample]) -> None:
-        self._rows = rows
         times = np.array([row.time_s for row in rows], float)
-        self.start_s, self.end_s = float(times[0]), float(times[-1])
+        self.start_s = float(times[0])
+        self.end_s = float(times[-1])
         self.qps = (len(rows) - 1) / (self.end_s - self.start_s)
-        self.work = float(np.mean(list(map(_work, rows))))  # of a request
-        self._gaps = np.append(np.diff(times), 1 / self.qps)
+        self.mean_work = float(np.mean([_work(row) for row in rows]))
+        self._rows = rows
+        self._gaps = np.append(np.diff(times), 1 / self.qps)  # a mean gap leads from the last row back to the first
 
     def samples(self, seed: int) -> Iterator[Sample]:
         laps = (replace(row, repeat=lap) for lap in itertools.count() for row in self._rows)
-        return itertools.islice(laps, self._first(seed), None)
+        return itertools.islice(laps, self._first_row(seed), None)
 
     def arrivals(self, qps: float, count: int, seed: int) -> list[float]:
-        gaps = np.resize(np.roll(self._gaps, -self._first(seed)), count - 1).clip(min=1e-9)
+        gaps = np.resize(np.roll(self._gaps, -self._first_row(seed)), count - 1).clip(min=1e-9)
         return [0.0, *(gaps.cumsum() / gaps.sum() * (count - 1) / qps).tolist()]
 
-    def _first(self, seed: int) -> int:
+    def _first_row(self, seed: int) -> int:
         return random.Random(seed).randrange(len(self._rows))
 
     def __str__(self) -> str:
         return f"{len(self._rows):,} requests from {self.start_s:,.0f} s to {self.end_s:,.0f} s ({self.qps:.3g}/s)"
 
 
-@dataclass(frozen=True)
-class Split:
-    """The traffic that chooses the settings, and the traffic that tests them."""
+@dataclass(frozen=True, kw_only=True)
+class TrafficSplit:
+    """The traffic that chooses the settings, and the held-out traffic that tests them."""
 
     tuning: Traffic
     testing: Traffic
-    peak_qps: float | None = None
+    peak_qps: float | None = None  # of a trace's heaviest window
     description: str | None = None
-    lighter: float = 1.0  # how many of the testing requests make the work of one at the peak, if more than one
+    work_ratio: float = 1.0  # the work of a request at the peak over that of a testing request, and at least 1
 
     def times_peak(self, tested_qps: float) -> float | None:
-        return tested_qps / self.lighter / self.peak_qps if self.peak_qps else None
+        """Returns a rate of the testing traffic as a multiple of the trace's peak, or None without a trace."""
+        return tested_qps / self.work_ratio / self.peak_qps if self.peak_qps else None
+
+
+def split_traffic(dataset: Dataset, burstiness: float, context_len: int | None) -> TrafficSplit:
+    """A trace with times is tuned on its heaviest window and tested on the next. Any other workload is sampled."""
+    rows = list(dataset.replay(context_len)) if dataset.has_times else []
+    if not rows or rows[0].time_s == rows[-1].time_s:
+        sampled = SampledTraffic(dataset, burstiness, context_len)
+        next(sampled.samples(0))  # refuses a workload that does not fit the context
+        return TrafficSplit(tuning=sampled, testing=sampled)
+    size = min(len(rows) // 4, _MAX_WINDOW_ROWS)
+    starts = _two_heaviest_windows(rows, size) if size >= _MIN_WINDOW_ROWS else None
+    if starts is None:
+        whole = TraceWindow(rows)
+        description = f"The trace has no two peaks to keep apart, so all its {whole} serve both to tune and to certify."
+        return TrafficSplit(tuning=whole, testing=whole, peak_qps=whole.qps, description=description)
+    heaviest, second = (TraceWindow(rows[start : start + size]) for start in starts)
+    return TrafficSplit(
+        tuning=heaviest,
+        testing=second,
+        peak_qps=heaviest.qps,
+        description=f"Tuning on the trace's heaviest window, {heaviest}; certifying on the next, {second}.",
+        work_ratio=max(1.0, heaviest.mean_work / second.mean_work),
+    )
 
 
 def _work(row: Sample) -> int:
     return row.input_len + _OUTPUT_WEIGHT * row.output_len
 
 
-def split(dataset: Dataset, burstiness: float, context_len: int | None) -> Split:
-    rows = list(dataset.replay(context_len)) if dataset.has_times else []
-    if not rows or rows[0].time_s == rows[-1].time_s:
-        drawn = Drawn(dataset, burstiness, context_len)
-        next(drawn.samples(0))  # refuses a workload that does not fit the context
-        return Split(drawn, drawn)
-    size = min(len(rows) // 4, _MAX_WINDOW)
-    if size < _MIN_WINDOW or not (starts := _heaviest_two(rows, size)):
-        whole = Window(rows)
-        return Split(
-            whole,
-            whole,
-            whole.qps,
-            f"The trace has no two peaks to keep apart, so all its {whole} serve both to tune and to certify.",
-        )
-    heaviest, other = (Window(rows[start : start + size]) for start in starts)
-    return Split(
-        heaviest,
-        other,
-        heaviest.qps,
-        f"Tuning on the trace's heaviest window, {heaviest}; certifying on the next, {other}.",
-        max(1.0, heaviest.work / other.work),
-    )
-
-
-def _heaviest_two(rows: Sequence[Sample], size: int) -> tuple[int, int] | None:
-    """Returns where the two windows with the most work a second start. They share no row."""
+def _two_heaviest_windows(rows: Sequence[Sample], size: int) -> tuple[int, int] | None:
+    """Returns the first rows of the two windows with the most work a second. They share no row."""
     times = np.array([row.time_s for row in rows], float)
-    work = np.cumsum([0, *(map(_work, rows))])
-    spans = times[size - 1 :] - times[: len(rows) - size + 1]
-    weights = (work[size:] - work[:-size]) / np.where(spans > 0, spans, np.inf)
-    first = int(weights.argmax())
-    weights[max(0, first - size + 1) : first + size] = 0
-    return (first, int(weights.argmax())) if weights.any() else None
+    cumulative_work = np.cumsum([0, *map(_work, rows)])
+    spans_s = times[size - 1 :] - times[: len(rows) - size + 1]
+    work_per_s = (cumulative_work[size:] - cumulative_work[:-size]) / np.where(spans_s > 0, spans_s, np.inf)
+    first = int(work_per_s.argmax())
+    work_per_s[max(0, first - size + 1) : first + size] = 0  # the windows that overlap it
+    return (first, int(work_per_s.argmax())) if work_per_s.any() else None

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -13,19 +14,19 @@ from tune.engine import EngineError
 from tune.engine.protocol import StepWork, TimedStep
 from tune.kernels import host
 from tune.tuner.bench.load import UNFINISHED
-from tune.tuner.certify import certificate, certify, evidence
+from tune.tuner.certify import certifier, evidence
 from tune.tuner.recipe import files
-from tune.tuner.report.progress import Progress
-from tune.tuner.search import space_forecasts as predictor
-from tune.tuner.search.job import Job
+from tune.tuner.report.progress import SearchProgress
+from tune.tuner.search import space_simulator
+from tune.tuner.search.job import SearchJob
 from tune.tuner.search.space import Space, cores_of
-from tune.tuner.simulate import calibration as calibrations
+from tune.tuner.simulate.calibration import load_calibration
+from tune.tuner.simulate.scenario import Scenario
 from tune.tuner.simulate.simulator import simulate
-from tune.tuner.trial import outside_load as outside
-from tune.tuner.trial import server as stage
+from tune.tuner.trial import outside_load
+from tune.tuner.trial.server import TrialServer
 
 BUDGET = "scheduler.max_num_batched_tokens"
-MOST_REQUESTS = 8000
 PACE = np.random.default_rng(0).lognormal(0, 0.05, 500)
 SMALL = [
     f"search.space={{{BUDGET}: [512, 16, 32, 64], scheduler.max_num_seqs: [64, 4], cache.block_size: [16, 32]}}",
@@ -37,12 +38,13 @@ STREAMS = ["workload={input_len: 100, output_len: 6, range_ratio: 0.9}", "slo={p
 
 @dataclass
 class World:
-    """`slowness` is how much slower the server is than its calibration, and `fault` may raise at a start or a run."""
+    """A made-up machine with a virtual clock, which is also the server that runs on it."""
 
     now: float = 0.0
-    slowness: float = 1.0
+    slowness: float = 1.0  # how much slower the server is than its calibration
+    max_requests: int = 2500  # of a run. All are simulated ahead, and a pass of a p90 takes fewer.
     is_busy: object = lambda now: False  # other programs then take the cores, and all is 30 times slower
-    fault: object = lambda recipe, event: None
+    fault: object = lambda recipe, event: None  # is called at a "start", a "probe" or an "attempt", and may raise
     starts: list = field(default_factory=list)
     runs: list = field(default_factory=list)
 
@@ -51,25 +53,26 @@ class World:
         factor *= 30 if self.is_busy(self.now) else 1
         return calibration(0.01 * factor, 0.001 * factor, pace=PACE)
 
-    def start(self, the_stage, settings):
-        the_stage.close()
-        self.recipe, self.now = the_stage._recipe.changed(settings), self.now + 5
-        self.starts.append(settings)
-        self.fault(self.recipe, "start")
-        the_stage.starts, the_stage.startup_s, the_stage._current = the_stage.starts + 1, 5, (settings, self)
+    def launch(self, recipe):
+        self.recipe = recipe
+        self.now += 5
+        self.starts.append(recipe)
+        self.fault(recipe, "start")
+        return self
 
     def outside_share(self, since):
-        self.now += 0.5 * (since == self.now)
-        return 0.9 * any(map(self.is_busy, np.linspace(since, self.now, 50)))
+        if since == self.now:
+            self.now += 0.5
+        return 0.9 if any(map(self.is_busy, np.linspace(since, self.now, 50))) else 0.0
 
-    # As a Server:
+    # As a ServerUnderTest:
     target = SimpleNamespace(context_len=4096)
     engine = property(lambda self: self)
 
     def set_limits(self, limits):
         self.recipe = self.recipe.model_copy(update={"scheduler": limits})
 
-    def settle(self, deadline): ...
+    def warm_up(self, deadline): ...
     def check(self): ...
     def take_timings(self):
         return []
@@ -78,24 +81,29 @@ class World:
         self.now += duration_s
         return self.machine(self.recipe), [TimedStep(StepWork(1, 1, 0, 1, 1), 0.01)]
 
-    def run(self, schedule, on_result=lambda _: False, begun=None):
-        self.fault(self.recipe, "run" if begun is None else "follow")
+    def run(self, schedule, on_result=lambda _: False, started=None):
+        self.fault(self.recipe, "probe" if started is None else "attempt")
         arrivals = [100.0 * n for n in range(len(schedule.arrivals))] if schedule.max_concurrency else schedule.arrivals
-        start, limit_s = self.now, arrivals[-1] + schedule.drain_s
-        arrivals = [due for due in arrivals if due <= 3 * limit_s][:MOST_REQUESTS]
+        start = self.now
+        limit_s = arrivals[-1] + schedule.drain_s
+        arrivals = [due for due in arrivals if due <= 3 * limit_s][: self.max_requests]
         self.runs.append((self.recipe, arrivals))
         results = simulate(self.machine(self.recipe), self.recipe, schedule.samples, arrivals, 1, self.slowness)
-        begun = [] if begun is None else begun
-        begun += results
-        clock, busy_until, skipped_s = [], 0, 0
+        started = [] if started is None else started
+        started += results
+        clock = []  # when each request ends, with idle pauses cut short
+        busy_until = 0
+        skipped_s = 0
         for result in results:
             skipped_s += max(0, result.due - busy_until - schedule.max_idle_s)
-            result.error, busy_until = UNFINISHED, max(busy_until, result.ended)
+            result.error = UNFINISHED
+            busy_until = max(busy_until, result.ended)
             clock.append(result.ended - skipped_s)
         for ended, result in sorted(zip(clock, results, strict=True), key=lambda pair: pair[0]):
             if ended > limit_s:
                 break
-            result.error, self.now = None, start + (1 if schedule.max_concurrency else ended)
+            result.error = None
+            self.now = start + (1 if schedule.max_concurrency else ended)
             if on_result(result):
                 break
         return results
@@ -105,41 +113,61 @@ class World:
             ["smollm2", "model.load_format=dummy", "model.config={a: 1}", *SMALL, *overrides]
         ).recipe
         start = self.now
-        outcome = Job(self.loaded, budget_s, qps).run(Progress(start), start)
+        result = SearchJob(self.loaded, budget_s, qps).run(SearchProgress(start), start)
         assert self.now - start <= budget_s
-        self.changes = Space.of(self.loaded).changes(outcome.choice.after.settings) if outcome.choice else None
-        return outcome
+        self.changes = Space.of(self.loaded).changes(result.selection.after.settings) if result.selection else None
+        return result
+
+
+@pytest.fixture(scope="module")
+def run_once():
+    """A `Scenario.run` that remembers its results. A simulation is deterministic, and these searches share most."""
+    run = Scenario.run
+    known = {}
+
+    def remembered(scenario, qps, slowness=1.0):
+        settings = scenario.recipe.model_dump_json(exclude={"slo", "search"})
+        key = (msgspec.json.encode(scenario.calibration), settings, scenario.num_requests, scenario.seed, qps, slowness)
+        if key not in known:
+            known[key] = run(scenario, qps, slowness)
+        return known[key]
+
+    return remembered
 
 
 @pytest.fixture
-def world(monkeypatch):
-    made, seeds = World(), itertools.count(2**32)
+def world(monkeypatch, run_once):
+    made = World()
+    seeds = itertools.count(2**32)
+    monkeypatch.setattr(Scenario, "run", run_once)
     monkeypatch.setattr(time, "monotonic", lambda: made.now)
     monkeypatch.setattr(host, "usable_cores", lambda: 2)
-    monkeypatch.setattr(stage.Stage, "_start", lambda self, settings: made.start(self, settings))
-    monkeypatch.setattr(predictor, "calibrate", made.calibrate)
-    monkeypatch.setattr(predictor, "affordable_count", lambda *_: 60)
-    monkeypatch.setattr(certify, "fresh_seed", lambda: next(seeds))
-    monkeypatch.setattr(outside.OutsideLoad, "share", lambda load: made.outside_share(load._start))
-    monkeypatch.setattr(outside.OutsideLoad, "_others_s", lambda _: 0.0)
-    monkeypatch.setattr(outside, "_busiest_programs", lambda: ["ffmpeg with pid 7"])
+    monkeypatch.setattr(TrialServer, "_launch", lambda _, recipe, deadline: made.launch(recipe))
+    monkeypatch.setattr(space_simulator, "calibrate", made.calibrate)
+    monkeypatch.setattr(space_simulator, "affordable_requests", lambda *_: 60)
+    monkeypatch.setattr(certifier, "fresh_seed", lambda: next(seeds))
+    monkeypatch.setattr(outside_load.OutsideLoad, "share", lambda load: made.outside_share(load._start))
+    monkeypatch.setattr(outside_load.OutsideLoad, "_others_s", lambda _: 0.0)
+    monkeypatch.setattr(outside_load, "_busiest_programs", lambda: ["ffmpeg with pid 7"])
     return made
 
 
 def test_it_chunks_prefills_for_an_itl_target_without_a_restart_between_trials(world):
-    outcome = world.search(*STREAMS)
-    assert outcome.verdict == "pass" and outcome.choice.after.qps > 1.5 * outcome.choice.before.qps
-    assert outcome.attempts[-1].qps < outcome.breaks_at_qps
-    assert len(outcome.trials) >= 3 and len(world.starts) == 2
-    assert world.starts[-1] == outcome.choice.after.settings
+    result = world.search(*STREAMS)
+    assert result.verdict == "pass" and result.selection.after.qps > 1.5 * result.selection.before.qps
+    assert result.attempts[-1].qps < result.breaks_at_qps
+    assert len(result.trials) >= 3 and len(world.starts) == 2
+    assert {
+        name: world.starts[-1].get(name) for name in result.selection.after.settings
+    } == result.selection.after.settings
     trial_arrivals = [tuple(arrivals) for _, arrivals in world.runs[2:-1]]
-    assert len(trial_arrivals) == len(outcome.trials) and len(set(trial_arrivals)) == 1
+    assert len(trial_arrivals) == len(result.trials) and len(set(trial_arrivals)) == 1
 
 
 def test_where_no_knob_matters_it_certifies_the_recipe_at_once_and_gives_advice(world):
-    outcome = world.search("workload={input_len: 1, output_len: 4}", "slo.p90_e2e=55ms", budget_s=200)
-    assert (outcome.verdict, outcome.trials, world.changes) == ("pass", [], {})
-    assert "int8" in outcome.choice.advice[0]
+    result = world.search("workload={input_len: 1, output_len: 4}", "slo.p90_e2e=55ms", budget_s=200)
+    assert (result.verdict, result.trials, world.changes) == ("pass", [], {})
+    assert "int8" in result.selection.advice[0]
 
 
 def test_quantization_is_searched_only_when_listed(world):
@@ -149,20 +177,20 @@ def test_quantization_is_searched_only_when_listed(world):
 
 
 def test_a_narrowed_space_is_kept_to_by_all_but_the_recipe(world):
-    outcome = world.search(*STREAMS, f"search.space.{BUDGET}=[24, 32]")
-    budgets = sorted(trial.settings[BUDGET] for trial in outcome.trials)
+    result = world.search(*STREAMS, f"search.space.{BUDGET}=[24, 32]")
+    budgets = sorted(trial.settings[BUDGET] for trial in result.trials)
     assert budgets[-1] == 512 and set(budgets[:-1]) <= {24, 32} and world.changes[BUDGET] in (24, 32)
 
 
 def test_settings_that_crash_are_failed_trials_and_never_win(world):
     def fault(recipe, event):
-        if recipe.model.quantization == "int8" or (event == "run" and recipe.scheduler.max_num_batched_tokens == 32):
+        if recipe.model.quantization == "int8" or (event == "probe" and recipe.scheduler.max_num_batched_tokens == 32):
             raise EngineError("out of memory")
 
     world.fault = fault
-    outcome = world.search(*STREAMS, f"search.space.{BUDGET}=[32, 16]", "search.space.model.quantization=[none, int8]")
-    assert (outcome.verdict, world.changes[BUDGET]) == ("pass", 16) and "model.quantization" not in world.changes
-    assert sum(trial.error == "out of memory" for trial in outcome.trials) >= 2
+    result = world.search(*STREAMS, f"search.space.{BUDGET}=[32, 16]", "search.space.model.quantization=[none, int8]")
+    assert (result.verdict, world.changes[BUDGET]) == ("pass", 16) and "model.quantization" not in world.changes
+    assert sum(trial.error == "out of memory" for trial in result.trials) >= 2
 
 
 def test_a_server_that_is_slower_than_its_calibration_is_certified_at_a_lower_rate_and_risk(world):
@@ -170,11 +198,11 @@ def test_a_server_that_is_slower_than_its_calibration_is_certified_at_a_lower_ra
         world.slowness = 1.8 if world.runs else 1
 
     world.fault = fault
-    outcome = world.search("slo.p90_e2e=500ms")
-    rates, risks = zip(*((each.qps, each.standing.risk) for each in outcome.attempts), strict=True)
-    assert outcome.verdict == "pass" and len(rates) > 1
+    result = world.search("slo.p90_e2e=500ms")
+    rates, risks = zip(*((each.qps, each.slo_result.risk) for each in result.attempts), strict=True)
+    assert result.verdict == "pass" and len(rates) > 1
     assert list(rates) == sorted(set(rates), reverse=True) and sum(risks) < 0.05
-    assert outcome.breaks_at_qps < outcome.choice.after.qps
+    assert result.breaks_at_qps < result.selection.after.qps
 
 
 def test_a_run_that_ends_near_its_limit_lowers_the_estimate_and_the_next_commands_rate(world, monkeypatch):
@@ -182,7 +210,7 @@ def test_a_run_that_ends_near_its_limit_lowers_the_estimate_and_the_next_command
         world.slowness = 1.6 if world.runs else 1
 
     world.fault = fault
-    monkeypatch.setattr(certify, "_is_hopeless", lambda *_: False)
+    monkeypatch.setattr(certifier.Certifier, "_should_give_up", lambda *_: False)
     monkeypatch.setattr(evidence.Evidence, "weight_against", 0)
     first, second = (world.search("slo.p90_e2e=500ms", budget_s=100) for _ in range(2))
     assert first.verdict == "inconclusive" and first.breaks_at_qps < 1.1 * first.attempts[0].qps
@@ -191,38 +219,38 @@ def test_a_run_that_ends_near_its_limit_lowers_the_estimate_and_the_next_command
 
 @pytest.mark.parametrize(("qps", "changes", "verdict"), [(1, {"device.threads": 1}, "pass"), (40, None, "fail")])
 def test_a_fixed_rate_takes_the_fewest_cores_and_is_never_lowered(world, qps, changes, verdict):
-    outcome = world.search("slo.p90_e2e=1s", qps=qps)
-    assert (outcome.verdict, [each.qps for each in outcome.attempts]) == (verdict, [qps])
+    result = world.search("slo.p90_e2e=1s", qps=qps)
+    assert (result.verdict, [each.qps for each in result.attempts]) == (verdict, [qps])
     assert world.changes.get("device.threads") == (changes or {}).get("device.threads")
 
 
 def test_if_fewer_cores_fail_after_all_the_recipes_own_are_certified(world):
     def fault(recipe, event):
-        world.slowness = 10 if cores_of(recipe) == 1 and event == "follow" and len(world.runs) > 2 else 1
+        world.slowness = 10 if cores_of(recipe) == 1 and event == "attempt" and len(world.runs) > 2 else 1
 
     world.fault = fault
-    outcome = world.search("slo.p90_e2e=1s", qps=1)
-    assert outcome.verdict == "pass" and "device.threads" not in world.changes
-    assert outcome.attempts[-1].standing.risk == pytest.approx(0.01)
+    result = world.search("slo.p90_e2e=1s", qps=1)
+    assert result.verdict == "pass" and "device.threads" not in world.changes
+    assert result.attempts[-1].slo_result.risk == pytest.approx(0.01)
 
 
-def test_a_hurried_choice_is_made_again_with_a_larger_budget(world):
+def test_a_hurried_selection_is_made_again_with_a_larger_budget(world):
     assert world.search(*STREAMS, budget_s=15).trials == []
     assert world.search(*STREAMS).trials and BUDGET in world.changes
 
 
-def test_an_slo_below_the_floor_is_refused_within_a_minute_unless_another_build_meets_it(world):
-    outcome = world.search("slo.p99_e2e=130ms")
-    assert (outcome.verdict, outcome.choice) == ("fail", None) and world.now < 60
-    assert outcome.floor.measured_s["p99_e2e"] == pytest.approx(0.041 + 15 * 0.01, rel=0.05)
+def test_an_slo_below_the_idle_latency_is_refused_within_a_minute_unless_another_variant_meets_it(world):
+    result = world.search("slo.p99_e2e=130ms")
+    assert (result.verdict, result.selection) == ("fail", None) and world.now < 60
+    assert result.out_of_reach.measured_s["p99_e2e"] == pytest.approx(0.041 + 15 * 0.01, rel=0.05)
     world.search("slo.p90_e2e=130ms", "search.space.model.quantization=[none, int8]")
     assert world.changes["model.quantization"] == "int8"
 
 
 @pytest.mark.parametrize("budget_s", [15, 40, 120])
 def test_a_short_budget_is_kept_and_still_gives_a_recipe(world, budget_s):
-    outcome = world.search("slo.p99.9_e2e=500ms", budget_s=budget_s)
-    assert certificate.tuned(world.loaded, outcome).certificate.verdict == "inconclusive"
+    result = world.search("slo.p99.9_e2e=500ms", budget_s=budget_s)
+    assert result.tuned_recipe(world.loaded).certificate.verdict == "inconclusive"
 
 
 def test_the_same_command_resumes_with_its_trials_and_a_changed_one_does_not(world):
@@ -233,7 +261,8 @@ def test_the_same_command_resumes_with_its_trials_and_a_changed_one_does_not(wor
     world.fault = fault
     first = world.search(*STREAMS)
     assert (first.interrupted, len(first.trials)) == (True, 2)
-    world.fault, world.runs = World.fault, []
+    world.fault = World.fault
+    world.runs = []
     assert world.search(*STREAMS, "scheduler.max_queue=7", budget_s=15).trials == []
     world.runs = []
     second = world.search(*STREAMS)
@@ -242,7 +271,8 @@ def test_the_same_command_resumes_with_its_trials_and_a_changed_one_does_not(wor
 
 
 def test_an_inconclusive_search_goes_on_with_less_risk_and_a_finished_one_starts_afresh(world):
-    risks = [world.search("slo.p99_e2e=600ms", budget_s=s).attempts[0].standing.risk for s in (60, 3000, 60)]
+    world.max_requests = 8000
+    risks = [world.search("slo.p99_e2e=600ms", budget_s=s).attempts[0].slo_result.risk for s in (60, 3000, 60)]
     assert risks == pytest.approx([0.03, 0.01, 0.03])
 
 
@@ -250,29 +280,31 @@ def test_a_damaged_study_is_left_alone_and_a_new_one_begun(world, tmp_path):
     world.search("slo.p99_e2e=600ms", budget_s=40)
     (file,) = tmp_path.glob("home/studies/*.db")
     file.write_bytes(b"not a database")
-    assert world.search("slo.p99_e2e=600ms", budget_s=40).choice
+    assert world.search("slo.p99_e2e=600ms", budget_s=40).selection
     assert file.read_bytes() == b"not a database"
 
 
 def test_a_search_on_a_busy_machine_is_inconclusive_names_the_load_and_stores_nothing(world):
     world.is_busy = lambda now: True
-    outcome = world.search(*STREAMS)
-    assert (outcome.verdict, outcome.floor, outcome.choice) == ("inconclusive", None, None)
-    assert outcome.disturbance == "other programs took 90% of the cores (ffmpeg with pid 7)"
-    assert calibrations.stored(world.loaded) is None
+    result = world.search(*STREAMS)
+    assert (result.verdict, result.out_of_reach, result.selection) == ("inconclusive", None, None)
+    assert result.disturbance == "other programs took 90% of the cores (ffmpeg with pid 7)"
+    assert load_calibration(world.loaded) is None
 
     world.is_busy = lambda now: False
     assert world.search(*STREAMS).verdict == "pass"
-    good, world.is_busy = calibrations.stored(world.loaded), lambda now: True
-    assert world.search(*STREAMS).disturbance and calibrations.stored(world.loaded) == good
+    good = load_calibration(world.loaded)
+    world.is_busy = lambda now: True
+    assert world.search(*STREAMS).disturbance and load_calibration(world.loaded) == good
 
 
 @pytest.mark.parametrize("busy_from_s", [0, 9, 24], ids=["idle probe", "calibration", "a trial"])
 def test_a_search_waits_out_a_disturbance_and_finds_what_a_quiet_one_does(world, monkeypatch, busy_from_s):
-    quiet, start = world.search(*STREAMS), world.now
+    quiet = world.search(*STREAMS)
+    start = world.now
     monkeypatch.setenv("TUNE_HOME", "other home")
     world.is_busy = lambda now: busy_from_s <= now - start < busy_from_s + 60
     disturbed = world.search(*STREAMS)
     assert disturbed.verdict == "pass" and disturbed.chosen_after_s > quiet.chosen_after_s + 50
-    assert disturbed.choice.after == quiet.choice.after
+    assert disturbed.selection.after == quiet.selection.after
     assert [trial.qps for trial in disturbed.trials] == [trial.qps for trial in quiet.trials]

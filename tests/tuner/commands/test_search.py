@@ -1,4 +1,4 @@
-"""search, verify, validate, plan and down, as real commands on real servers."""
+"""`tune search` and `tune verify` on real servers, and the commands that take a certified recipe."""
 
 import itertools
 import json
@@ -20,21 +20,59 @@ from support.scripted_server import scripted_server
 from tune.tuner.recipe import files, fingerprints
 from tune.tuner.recipe.schema import Certificate
 
-CODES = {"pass": 0, "fail": 3, "inconclusive": 4}
 SLOT_SERVER = str(Path(__file__).parents[2] / "support/slot_server.py")
+MAX_RUNS = 3
 
 
-def decided(attempt):
-    """Other work on a test machine may void a run."""
-    return attempt["verdict"] if not attempt["disturbance"] else pytest.skip(attempt["disturbance"])
+def is_disturbed(report):
+    """Whether other work on the test machine voided a verification, or the last measurement of a search."""
+    attempts = report.get("attempts")
+    return bool(report["disturbance"] or (attempts and attempts[-1]["disturbance"]))
+
+
+def is_inconclusive(report):
+    return report["verdict"] == "inconclusive"
+
+
+def run_to_a_pass(*arguments, repeat_if=is_disturbed):
+    """Runs a search or a verification that has to pass, and returns its process and its JSON. A repeat resumes it."""
+    for _ in range(MAX_RUNS):
+        result = tune(*arguments, "--json")
+        assert result.stdout, result.stderr
+        report = json.loads(result.stdout)
+        if not repeat_if(report):
+            break
+    assert (report["verdict"], result.returncode) == ("pass", 0), result.stderr
+    return result, report
 
 
 @pytest.mark.alone
+def test_a_short_search_certifies_a_rate_that_is_easily_met(tiny):
+    space = {
+        "device.threads": ["auto"],
+        "cache.block_size": [16],
+        "scheduler.max_num_seqs": [64],
+        "scheduler.max_num_batched_tokens": [512, 64],
+        "scheduler.long_prefill_token_threshold": [0],
+    }
+    settings = ["cache.memory=64MiB", "workload.output_len=4", f"search.space={json.dumps(space)}"]
+    _, report = run_to_a_pass("search", tiny, *settings, "--slo", "p50_e2e=2s", "--qps", 60, "--budget", "60s")
+    certificate = files.load([report["recipe"]]).recipe.certificate
+    assert (certificate.verdict, certificate.qps, certificate.slos) == ("pass", 60, {"p50_e2e": "pass"})
+    assert certificate.requests == report["attempts"][-1]["requests"] >= 50
+    assert "Pass: with 95% confidence" in Path(report["report"]).read_text()
+
+    plan = json.loads(tune("plan", report["recipe"], "--predict", "--json").stdout)
+    assert plan["slo_qps"] > 60
+
+
+@pytest.mark.slow
+@pytest.mark.alone
 def test_a_search_writes_a_certified_recipe_that_the_other_commands_take(tiny):
-    flags = ["--slo", "p90_e2e=300ms", "--budget", "70s", "--out", "best one.yaml", "--json"]
-    result = tune("search", tiny, "cache.memory=64MiB", "workload.output_len=100", *flags)
-    report = json.loads(result.stdout)
-    assert result.returncode == CODES[report["verdict"]] and report["elapsed_s"] < 70
+    settings = ["cache.memory=64MiB", "workload.output_len=100"]
+    flags = ["--slo", "p90_e2e=300ms", "--budget", "70s", "--out", "best one.yaml"]
+    result, report = run_to_a_pass("search", tiny, *settings, *flags, repeat_if=is_inconclusive)
+    assert report["elapsed_s"] < 70
     assert [line.strip() for line in result.stderr.splitlines()[-3:]] == report["commands"]
     recipe = files.load(["best one.yaml"]).recipe
     assert {name: recipe.get(name) for name in report["settings"]} == report["settings"]
@@ -43,7 +81,7 @@ def test_a_search_writes_a_certified_recipe_that_the_other_commands_take(tiny):
 
     serve, bench, verify = map(shlex.split, report["commands"])
     with up(*serve[2:]) as server:
-        assert f"Certificate: {report['verdict']} at" in server.output
+        assert "Certificate: pass at" in server.output
         measured = tune(*bench[1:], "--num-prompts", 5)
         assert tune("down").returncode == 0 and server.process.wait(10) == 0
     assert server.url in measured.stderr and "5 completed" in measured.stdout
@@ -52,22 +90,24 @@ def test_a_search_writes_a_certified_recipe_that_the_other_commands_take(tiny):
     medians = [point["median_e2el_ms"] for point in plan["points"]]
     assert plan["slo_qps"] > recipe.certificate.qps and medians[0] < medians[-1]
 
-    again = json.loads(tune(*verify[1:], "--qps", 20, "--slo", "p50_e2e=5s", "workload.output_len=4", "--json").stdout)
-    assert (decided(again), again["qps"]) == ("pass", 20)
+    _, again = run_to_a_pass(*verify[1:], "--qps", 60, "--slo", "p50_e2e=5s", "workload.output_len=4")
+    assert again["qps"] == 60
 
 
+@pytest.mark.slow
 @pytest.mark.alone
-def test_an_impossible_slo_is_refused_with_the_floor_and_nothing_is_written(tiny):
+def test_an_impossible_slo_is_refused_with_the_idle_latency_and_nothing_is_written(tiny):
     result = tune("search", tiny, "cache.memory=16MiB", "--slo", "p99_e2e=0.01ms")
     assert result.returncode == 3 and "idle server" in result.stdout and "--slo p99_e2e=" in result.stdout
     assert list(Path().glob("*.*")) == []
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_beside_other_programs_a_search_is_inconclusive_names_them_and_stores_nothing(tiny):
-    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2 * os.cpu_count())]
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
     try:
-        result = tune("search", tiny, "cache.memory=16MiB", "--slo", "p99_e2e=0.01ms", "--budget", "20s")
+        result = tune("search", tiny, "cache.memory=16MiB", "--slo", "p99_e2e=0.01ms", "--budget", "15s")
     finally:
         for hog in hogs:
             hog.kill()
@@ -77,12 +117,14 @@ def test_beside_other_programs_a_search_is_inconclusive_names_them_and_stores_no
     assert not list(Path().glob("**/calibrations/*")) and not list(Path().glob("*.tuned.*"))
 
 
+@pytest.mark.slow
 def test_a_deployment_that_holds_the_memory_is_named(tiny):
     with up(tiny, "cache.memory=16MiB", "name=first"):
         result = tune("search", tiny, "cache.memory=999TB", "--slo", "p99_e2e=1s")
     assert result.returncode == 2 and "`tune down first`" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_deployment_that_keeps_the_cores_busy_is_named():
     spinning = "import runpy, threading; threading.Thread(target=lambda: [0 for _ in iter(int, 1) if 0]).start()"
     serving = f"import sys; sys.path[0] = {str(Path(SLOT_SERVER).parent)!r}; runpy.run_path({SLOT_SERVER!r})"
@@ -119,6 +161,7 @@ def test_a_certificate_applies_only_to_what_was_tested(tiny, change, message):
     assert message in result.stderr and result.returncode == (0 if message.startswith("Cert") else 4)
 
 
+@pytest.mark.slow
 def test_a_stale_or_failed_certificate_stops_only_those_who_require_one(tiny):
     certified(tiny, "fail")
     assert [tune("validate", *flag).returncode for flag in ([], ["--require-certificate"])] == [0, 3]
@@ -128,20 +171,25 @@ def test_a_stale_or_failed_certificate_stops_only_those_who_require_one(tiny):
 
 
 @pytest.mark.parametrize(
-    ("every", "slo", "code", "words"),
-    [(10**9, "p90", 0, "Pass: with 95%"), (3, "p90", 3, "count as late"), (10**9, "p99.9", 4, "longer than these")],
+    ("fails_every", "slo", "code", "words"),
+    [
+        pytest.param(10**9, "p90", 0, "Pass: with 95%", marks=pytest.mark.slow),
+        (3, "p90", 3, "count as late"),
+        pytest.param(10**9, "p99.9", 4, "longer than these", marks=pytest.mark.slow),
+    ],
 )
-def test_verify_certifies_a_running_server(every, slo, code, words):
+def test_verify_certifies_a_running_server(fails_every, slo, code, words):
     """The server's delays are independent. Without them, the test machine's own stalls would be the run's bursts."""
-    draws = random.Random(0)
+    rng = random.Random(0)
 
     def script(exchange):
-        fails = len(exchange.server.bodies) % every == 0
-        time.sleep(draws.uniform(0, 0.3))
+        fails = len(exchange.server.bodies) % fails_every == 0
+        time.sleep(rng.uniform(0, 0.3))
         return exchange.reply(500, "") if fails else exchange.complete()
 
     with scripted_server(script) as server:
-        result = tune("verify", "--base-url", server.url, "--slo", f"{slo}_e2e=5s", "--qps", 80, "--budget", "12s")
+        budget = "10s" if code == 4 else "60s"  # a verdict ends it sooner
+        result = tune("verify", "--base-url", server.url, "--slo", f"{slo}_e2e=5s", "--qps", 80, "--budget", budget)
     assert result.returncode == code and words in result.stdout
 
 
@@ -154,10 +202,11 @@ def servers_under(process):
     return [child for child in psutil.Process(process.pid).children(recursive=True) if SLOT_SERVER in child.cmdline()]
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_another_server_is_searched_by_measurement_past_a_crash_and_a_kill():
     external([1, 0, 4], env={"ANSWER_S": "0.1"})
-    command = ["search", "--slo", "p50_e2e=180ms", "--budget", "100s", "--json"]
+    command = ["search", "--slo", "p50_e2e=180ms", "--budget", "100s"]
     with subprocess.Popen([*TUNE, *command], stderr=subprocess.PIPE, text=True) as first:
         lines = list(itertools.takewhile(lambda line: "Trial 1" not in line, first.stderr))
         left = psutil.Process(first.pid).children(recursive=True)
@@ -165,7 +214,7 @@ def test_another_server_is_searched_by_measurement_past_a_crash_and_a_kill():
     assert any("the budget buys about" in line for line in lines)
     eventually(lambda: all(map(is_gone, left)))
 
-    result = tune(*command)
+    result = tune(*command, "--json")
     report = json.loads(result.stdout)
     assert "with its 1 finished trials" in result.stderr and "Trial 1" not in result.stderr
     assert sorted(trial["settings"]["external.params.slots"] for trial in report["trials"]) == ["0", "1", "4"]
@@ -174,9 +223,12 @@ def test_another_server_is_searched_by_measurement_past_a_crash_and_a_kill():
     with up(report["recipe"]) as server:
         assert servers_under(server.process)[-1].cmdline()[-1] == "4"
         assert "no longer applies" not in server.output
-    assert decided(report["attempts"][-1]) == "pass"
+    if is_disturbed(report):
+        _, report = run_to_a_pass(*command)
+    assert report["verdict"] == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_an_external_server_ends_with_tune_up(number):
     external(1)
@@ -186,6 +238,7 @@ def test_an_external_server_ends_with_tune_up(number):
         eventually(lambda: left and all(map(is_gone, left)))
 
 
+@pytest.mark.slow
 def test_arguments_reach_an_external_server_untouched_by_any_shell():
     words = ["$(touch pwned); `x` *", '{"a": {"b": 1}}']
     show = "import sys; sys.exit(repr(sys.argv[2:]))"
@@ -194,6 +247,7 @@ def test_arguments_reach_an_external_server_untouched_by_any_shell():
     assert result.returncode == 1 and repr(words) in result.stderr and not Path("pwned").exists()
 
 
+@pytest.mark.slow
 def test_an_external_server_that_never_gets_ready_is_stopped():
     external(1, command=[sys.executable, "-c", "import time; time.sleep(99)", "{port}{slots}"], start_timeout="1s")
     result = tune("up", "server.port=0", timeout=90)

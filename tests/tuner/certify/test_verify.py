@@ -1,4 +1,6 @@
-from tune.tuner.certify.verify import default_budget_s
+"""The default budget of `tune verify`."""
+
+from tune.tuner.certify.verify import default_verify_budget_s
 from tune.tuner.recipe import files, fingerprints
 from tune.tuner.recipe.schema import Certificate
 
@@ -10,9 +12,9 @@ def test_the_default_budget_allows_for_the_requests_that_the_certificate_took():
 
     def budget_s(requests, verdict="pass", slo="p99_e2e"):
         earlier = Certificate(verdict=verdict, requests=requests, slos={slo: verdict}, **found)
-        return default_budget_s(recipe.model_copy(update={"certificate": earlier}), 34)
+        return default_verify_budget_s(recipe.model_copy(update={"certificate": earlier}), 34)
 
-    ordinary_s = default_budget_s(recipe, 34)
+    ordinary_s = default_verify_budget_s(recipe, 34)
     assert ordinary_s < 22_540 / 34 < budget_s(22_540) / 2
     assert budget_s(500) == budget_s(22_540, "inconclusive") == budget_s(22_540, slo="p50_e2e") == ordinary_s
     assert budget_s(10**9) == 4 * 3600
