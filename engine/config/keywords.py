@@ -7,7 +7,7 @@ from typing import Any
 from tune.engine.config.knobs import nearest, percent_of
 from tune.engine.errors import ConfigError
 
-AUTO_LORAS = 4
+AUTO_LORAS = 4  # adapter slots, where lora.max_loras is auto
 
 # vLLM's keyword arguments, where they differ from the knob's name.
 _ALIASES = {
@@ -23,38 +23,61 @@ _ALIASES = {
     "data_parallel_size": "data",
     "enable_expert_parallel": "expert",
 }
-# The sections that come whole, by their keywords.
-_WHOLE = {"speculative_config": "speculative", "disaggregation": "disaggregation", "kv_store": "kv_store"}
+# vLLM's names for methods of speculative decoding, where they differ.
+_METHOD_ALIASES = {"eagle3": "eagle", "draft_model": "draft"}
+# The sections that are given whole, as a dictionary, by their keywords.
+_WHOLE_SECTIONS = {"speculative_config": "speculative", "disaggregation": "disaggregation", "kv_store": "kv_store"}
 
 
-def put(knobs: Mapping[str, object], data: dict[str, Any], sections: Mapping[str, Iterable[str]]) -> None:
-    """Puts each knob in its section of `data`. `sections` has the names of their knobs."""
-    homes = {name: home for home, names in sections.items() if home not in _WHOLE.values() for name in names}
-    for given, value in knobs.items():
-        name = _ALIASES.get(given, given)
-        if name in _WHOLE:
-            data[_WHOLE[name]] = speculative_from_vllm(value or {}) if name == "speculative_config" else value or {}
+def put_in_sections(knobs: Mapping[str, object], data: dict[str, Any], sections: Mapping[str, Iterable[str]]) -> None:
+    """Puts each keyword argument in its section of `data`. `sections` has the names of each section's knobs."""
+    section_of = {
+        name: section
+        for section, names in sections.items()
+        if section not in _WHOLE_SECTIONS.values()
+        for name in names
+    }
+    for keyword, value in knobs.items():
+        name = _ALIASES.get(keyword, keyword)
+        if name in _WHOLE_SECTIONS:
+            settings = value or {}
+            data[_WHOLE_SECTIONS[name]] = speculative_from_vllm(settings) if name == "speculative_config" else settings
             continue
         if name == "enable_lora":
-            name, value = "max_loras", AUTO_LORAS if value and "max_loras" not in knobs else None
-        if name not in homes:
-            guess = nearest(given, [*homes, *_ALIASES, *_WHOLE, "enable_lora"])
-            raise ConfigError(f"unknown setting {given}" + (f"; did you mean {guess}?" if guess else ""))
-        if value is not None:
-            data.setdefault(homes[name], {})[name] = percent_of(value) if given == "gpu_memory_utilization" else value
+            name = "max_loras"
+            value = AUTO_LORAS if value and "max_loras" not in knobs else None
+        if name not in section_of:
+            guess = nearest(keyword, [*section_of, *_ALIASES, *_WHOLE_SECTIONS, "enable_lora"])
+            hint = f"; did you mean {guess}?" if guess else ""
+            raise ConfigError(f"unknown setting {keyword}{hint}")
+        if value is None:
+            continue
+        if keyword == "gpu_memory_utilization":
+            value = percent_of(value)
+        data.setdefault(section_of[name], {})[name] = value
 
 
 def speculative_from_vllm(given: object) -> object:
-    """vLLM has two more names for methods, and tells the method from a lone model's name."""
+    """Turns vLLM's speculative_config into the `speculative` section. What is no mapping is left for validation."""
     if not isinstance(given, Mapping):
         return given
-    name = str(given.get("model") or "").lower()
-    guessed = "ngram" if name in ("ngram", "[ngram]") else next(iter(re.findall("eagle|medusa", name)), "draft")
-    method = given.get("method") or (guessed if name else None)
-    settings = {**given, "method": {"eagle3": "eagle", "draft_model": "draft"}.get(str(method), method)}
+    method = given.get("method") or _method_of_model(str(given.get("model") or ""))
+    settings = {**given, "method": _METHOD_ALIASES.get(str(method), method)}
     settings.pop("draft_tensor_parallel_size", None)  # a draft is always split as the model is
     if method == "ngram":
         settings["model"] = None
-        if re.fullmatch("[5-9]|1[0-6]", least := str(given.get("prompt_lookup_min"))):
-            settings.setdefault("prompt_lookup_max", least)
+        lookup_min = str(given.get("prompt_lookup_min"))
+        if re.fullmatch("[5-9]|1[0-6]", lookup_min):  # valid, but above the default of prompt_lookup_max
+            settings.setdefault("prompt_lookup_max", lookup_min)
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def _method_of_model(model: str) -> str | None:
+    """Guesses the method from the draft model's name, as vLLM does where none is given."""
+    name = model.lower()
+    if not name:
+        return None
+    if name in ("ngram", "[ngram]"):
+        return "ngram"
+    heads = re.search("eagle|medusa", name)
+    return heads[0] if heads else "draft"

@@ -23,6 +23,8 @@ from tune.engine.errors import ConfigError
 
 
 class Section(BaseModel):
+    """The base of a group of settings: immutable, and strict about unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
@@ -62,7 +64,7 @@ def _auto_or_boolean(value: object) -> object:
 
 
 class Span(NamedTuple):
-    """A number of replicas that follows the load."""
+    """A range of replica counts, within which the autoscaler follows the load."""
 
     min: int
     max: int
@@ -76,16 +78,21 @@ class Span(NamedTuple):
 
 
 def _replicas(least: int, value: object) -> int | Span:
+    """Reads a count from `least` up, or a range. A range whose ends are equal becomes a count."""
+
     def number(given: object, lowest: int) -> int:
         if not re.fullmatch(r"[0-9]{1,4}", str(given)) or not lowest <= int(str(given)) <= 1024:
             raise ValueError(f"expected a whole number from {lowest} to 1024, or a range such as {{min: 1, max: 4}}")
         return int(str(given))
 
-    if not isinstance(value := value._asdict() if isinstance(value, Span) else value, dict):
+    if isinstance(value, Span):
+        value = value._asdict()
+    if not isinstance(value, dict):
         return number(value, least)
     if not {"max"} <= value.keys() <= {"min", "max"}:
         raise ValueError("a range has the keys min and max")
-    if (span := Span(number(value.get("min", 1), 1), number(value["max"], 1))).min > span.max:
+    span = Span(number(value.get("min", 1), 1), number(value["max"], 1))
+    if span.min > span.max:
         raise ValueError("min is above max")
     return span if span.min < span.max else span.max
 
@@ -97,13 +104,13 @@ def _replicas_schema(least: int) -> WithJsonSchema:
 
 
 def percent_of(share: object) -> str:
-    """For vLLM's gpu_memory_utilization."""
+    """Turns vLLM's gpu_memory_utilization, such as 0.9, into a cache.memory, such as 90%."""
     if not re.fullmatch(r"0?\.[0-9]+|1(\.0*)?", str(share)):
         raise ConfigError("gpu_memory_utilization must lie between 0 and 1")
     return f"{100 * float(str(share)):g}%"
 
 
-_UNITS = {"": 1, "b": 1} | {
+_BYTES_PER_UNIT = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("b", 1000), ("ib", 1024))
@@ -113,10 +120,12 @@ _UNITS = {"": 1, "b": 1} | {
 def memory_bytes(size: str, available_bytes: int) -> int:
     """Reads `2GiB`, `500MB`, a number of bytes, or `90%` of what is available."""
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *([a-z]*|%)", size.strip().lower())
-    if match and (number := float(match[1])) > 0:
-        if match[2] in _UNITS and (match[2] or "." not in match[1]):  # 0.9 is surely not bytes
-            return int(number * _UNITS[match[2]])
-        if match[2] == "%" and number <= 100:
+    if match and float(match[1]) > 0:
+        digits, unit = match.groups()
+        number = float(digits)
+        if unit in _BYTES_PER_UNIT and (unit or "." not in digits):  # a bare 0.9 is surely not meant as bytes
+            return int(number * _BYTES_PER_UNIT[unit])
+        if unit == "%" and number <= 100:
             return int(number / 100 * available_bytes)
     raise ValueError("expected auto, a size such as 2GiB, or a share of the available memory such as 50%")
 
@@ -134,15 +143,15 @@ def _size(value: object) -> str:
     raise ValueError("expected a size of at least 1KiB, such as 10MiB")
 
 
-_SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_SECONDS_PER_UNIT = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 
 
 def parse_duration_s(text: str) -> float:
-    """A bare number is refused, since it could mean seconds or milliseconds."""
+    """Reads a time such as `500ms` or `2m`. A bare number is refused, since it could mean seconds or milliseconds."""
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) *([a-z]+)", text.strip())
-    if not match or match[2] not in _SECONDS or float(match[1]) == 0:
+    if not match or match[2] not in _SECONDS_PER_UNIT or float(match[1]) == 0:
         raise ValueError("expected a time with its unit, such as 500ms, 2s or 5m")
-    return float(match[1]) * _SECONDS[match[2]]
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
 def _duration(text: str) -> str:
@@ -154,6 +163,7 @@ def _number_or(pattern: str) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "pattern": pattern}]})
 
 
+# The types of knobs. pydantic alone would take true for 1.
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 AutoCount = Annotated[int | Literal["auto"], PlainValidator(_auto_or_count), _number_or("^auto$")]
@@ -175,21 +185,27 @@ AnyReplicas = Annotated[int | Span, PlainValidator(lambda value: _replicas(0, va
 MemorySize = Annotated[str, PlainValidator(_memory_size), _number_or("^(auto|[0-9.]+ *(%|([kKmMgGtT][iI]?)?[bB])?)$")]
 Size = Annotated[str, PlainValidator(_size), _number_or("^[0-9.]+ *([kKmMgGtT][iI]?)?[bB]?$")]
 Duration = Annotated[
-    str, AfterValidator(_duration), WithJsonSchema({"type": "string", "pattern": f"^[0-9.]+ *({'|'.join(_SECONDS)})$"})
+    str,
+    AfterValidator(_duration),
+    WithJsonSchema({"type": "string", "pattern": f"^[0-9.]+ *({'|'.join(_SECONDS_PER_UNIT)})$"}),
 ]
 
 
 def format_bytes(size_bytes: float) -> str:
-    power, unit = (30, "GiB") if size_bytes >= 2**30 else (20, "MiB") if size_bytes >= 2**20 else (10, "KiB")
-    return f"{size_bytes / 2**power:.1f} {unit}"
+    if size_bytes >= 2**30:
+        return f"{size_bytes / 2**30:.1f} GiB"
+    if size_bytes >= 2**20:
+        return f"{size_bytes / 2**20:.1f} MiB"
+    return f"{size_bytes / 2**10:.1f} KiB"
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Returns the known word that a misspelt one probably means, if any is similar enough."""
     return next(iter(difflib.get_close_matches(word, list(known), 1, cutoff)), None)
 
 
 def describe(error: ErrorDetails) -> str:
-    """Says what is wrong with a value, without saying where it stands."""
+    """Words one of pydantic's errors: what is wrong with the value, but not which key has it."""
     message = error["msg"].removeprefix("Value error, ")
     message = message[:1].lower() + message[1:]
     value = error["input"]

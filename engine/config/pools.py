@@ -1,4 +1,4 @@
-"""How a deployment's replicas divide into pools. A slot is the devices of one replica."""
+"""How a deployment's replicas divide into pools. A slot is a numbered set of devices for one replica."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,47 +7,63 @@ from tune.engine.config.knobs import Span
 
 # Without a prefill pool, the decode pool does everything.
 Role = Literal["decode", "prefill"]
-MOST_REPLICAS = 1024
+MAX_REPLICAS = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Pool:
+    """The replicas of one role: how many there may be, their tensor size, and the slots in which they may run."""
+
     role: Role
     min: int
     max: int
     tensor: int
-    slots: range  # in the order in which it takes them; pools of one tensor size share theirs
+    slots: range  # in the order in which it takes them; pools of one tensor size share theirs, from opposite ends
 
 
-def divide(
-    data: int | Span, prefill: int | Span, decode: int | Span | None, tensor: int, prefill_tensor: int
+def divide_into_pools(
+    *, data: int | Span, prefill: int | Span, decode: int | Span | None, tensor: int, prefill_tensor: int
 ) -> list[Pool]:
-    """Returns the decode pool, and then any prefill pool. Beside those, `data` above 1 is the most of both together."""
+    """Returns the decode pool, followed by the prefill pool if there is one.
+
+    Where pool sizes are given, `data` above 1 limits the replicas of both together, and `decode` defaults to the rest.
+    """
     if not prefill and decode is None:
-        return [Pool("decode", *(size := Span.of(data)), tensor, range(size.max))]
+        size = Span.of(data)
+        return [Pool(role="decode", min=size.min, max=size.max, tensor=tensor, slots=range(size.max))]
     if isinstance(data, Span):
         raise ValueError("each pool has a range of its own, so parallel.data must be a number")
-    first = Span.of(prefill)
-    second = Span.of(decode or 1) if decode or data == 1 else Span(max(data - first.max, 1), max(data - first.min, 1))
-    least, most = first.min + second.min, first.max + second.max
+
+    prefill_size = Span.of(prefill)
+    if decode or data == 1:
+        decode_size = Span.of(decode or 1)
+    else:
+        decode_size = Span(max(data - prefill_size.max, 1), max(data - prefill_size.min, 1))
+    least = prefill_size.min + decode_size.min
+    most = prefill_size.max + decode_size.max
     total = most if data == 1 else data
     if not least <= total <= most:
         sizes = f"{least} to {most}" if least < most else least
         raise ValueError(
             f"the pools have {sizes} replicas together, but parallel.data is {data}; parallel.data=1 lifts that limit"
         )
-    if total > MOST_REPLICAS:
-        raise ValueError(f"the pools have more than {MOST_REPLICAS} replicas together")
+    if total > MAX_REPLICAS:
+        raise ValueError(f"the pools have more than {MAX_REPLICAS} replicas together")
     if not prefill:
-        return [Pool("decode", second.min, total, tensor, range(total))]
+        return [Pool(role="decode", min=decode_size.min, max=total, tensor=tensor, slots=range(total))]
+
     if tensor == prefill_tensor:
-        return [
-            Pool("decode", second.min, min(second.max, total - first.min), tensor, range(total)),
-            Pool("prefill", first.min, min(first.max, total - second.min), tensor, range(total)[::-1]),
-        ]
-    if total < most:
+        decode_slots = range(total)
+        prefill_slots = decode_slots[::-1]
+    elif total < most:
         raise ValueError("pools of different tensor sizes cannot share devices, so leave parallel.data out")
+    else:
+        decode_slots = range(decode_size.max)
+        prefill_slots = range(decode_size.max, total)
+    # Each pool leaves the other its minimum.
+    decode_max = min(decode_size.max, total - prefill_size.min)
+    prefill_max = min(prefill_size.max, total - decode_size.min)
     return [
-        Pool("decode", *second, tensor, range(second.max)),
-        Pool("prefill", *first, prefill_tensor, range(second.max, total)),
+        Pool(role="decode", min=decode_size.min, max=decode_max, tensor=tensor, slots=decode_slots),
+        Pool(role="prefill", min=prefill_size.min, max=prefill_max, tensor=prefill_tensor, slots=prefill_slots),
     ]

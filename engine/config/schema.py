@@ -1,6 +1,5 @@
 """Every setting of the engine and its server, declared once."""
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -25,65 +24,95 @@ from tune.engine.config.knobs import (
     knob,
     memory_bytes,
 )
-from tune.engine.config.pools import Pool, Role, divide
+from tune.engine.config.pools import Pool, Role, divide_into_pools
 from tune.engine.errors import ConfigError
 
-_MOST_LORAS = 256
+_MAX_LORAS = 256
+# The scheme of the kv_store.url by which engines are told of the store that tune has started for them.
+EMBEDDED_STORE_SCHEME = "tune"
 
 
 class ModelConfig(Section):
+    """Which model to serve, and how to load it."""
+
     name: str = knob(..., "A Hugging Face model id, or a folder with config.json and weights.", min_length=1)
     revision: str = knob("main", "The branch, tag or commit of a hub model.", min_length=1)
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = knob(
-        "auto", "The type of the weights and the KV cache. auto is the checkpoint's, but on a GPU never float32."
+        "auto",
+        "The number type of the weights and the KV cache. auto uses the checkpoint's, except that a GPU runs a "
+        "float32 checkpoint in 16 bits.",
     )
     quantization: Literal["none", "int8"] = knob(
-        "none", "int8 rounds weights to 8 bits at load, and on a CPU also activations as they are used."
+        "none",
+        "int8 quantizes the weights to 8 bits while loading, which saves memory and changes answers slightly. On a "
+        "CPU it also quantizes activations.",
     )
     max_model_len: AutoCount = knob(
-        "auto", "The most tokens in a prompt plus its answer. auto is the model's context, or what the cache holds."
+        "auto",
+        "The most tokens in a prompt plus its answer. auto is the model's context length, or what the KV cache holds "
+        "if that is less.",
     )
-    load_format: Literal["auto", "dummy"] = knob("auto", "dummy makes up random weights, whose output is noise.")
+    load_format: Literal["auto", "dummy"] = knob(
+        "auto",
+        "dummy uses random weights in place of the checkpoint's. The output is noise, so it serves only to measure "
+        "speed.",
+    )
     config: dict[str, Any] | None = knob(
         None,
-        "With dummy weights, stands in for config.json: nothing is downloaded, and prompts must be token ids. "
-        "It also sizes a plan where the model is out of reach.",
+        "The contents of a config.json, for load_format dummy. Nothing is then downloaded, and prompts must be token "
+        "ids. `tune plan` also uses it to size a model that it cannot download.",
     )
     chat_template: str | None = knob(
         None, "Replaces the model's chat template: Jinja text, or the path of a file that holds it.", min_length=1
     )
-    default_prompt: bool = knob(True, "Puts an embedding model's declared default prompt before each text.")
+    default_prompt: bool = knob(True, "If an embedding model declares a default prompt, put it before each text.")
     trust_remote_code: bool = knob(False, "Lets a tokenizer run the Python files that come with the model.")
 
 
 class DeviceConfig(Section):
+    """Where a worker computes, and with which kernels."""
+
     type: Literal["auto", "cpu", "cuda"] = knob(
-        "auto", "The kind of device. auto is an NVIDIA GPU if there is one, unless backend or isa asks for the CPU."
+        "auto",
+        "The kind of device. auto is an NVIDIA GPU if there is one, unless `backend` or `isa` is set to a value that "
+        "only a CPU has.",
     )
     ids: AutoIds = knob(
-        "auto", "The GPUs for a machine's workers, such as [2, 3], among the visible ones. auto is the first."
+        "auto", "Which of the visible GPUs the workers of a machine use, such as [2, 3]. auto counts up from GPU 0."
     )
     backend: Literal["auto", "native", "triton", "reference"] = knob(
         "auto",
-        "native is the C++ kernels, triton the GPU's, and reference plain torch. auto is the fastest that can run.",
+        "The kernels to run: native is tune's C++ for CPUs, triton is for GPUs, and reference is plain PyTorch. auto "
+        "is the fastest that can run here.",
     )
     isa: Literal["auto", "amx", "avx512_bf16", "avx512", "avx512bw", "avx2", "portable", "emulated"] = knob(
-        "auto", "The instruction set of the native kernels. auto is the processor's best; emulated is for tests."
+        "auto",
+        "The CPU instruction set that the native backend uses. auto is the best that the processor has; emulated is "
+        "for tests.",
     )
     threads: AutoCount = knob(
-        "auto", "Compute threads of a worker. auto shares out the physical cores within affinity and CPU quota."
+        "auto",
+        "The compute threads of each worker. auto divides the physical cores among the workers, within the process's "
+        "CPU affinity and quota.",
     )
-    enforce_eager: bool = knob(False, "Run op by op from Python instead of replaying the captured step.")
-    compile: bool = knob(False, "On a GPU, let torch.compile tune the matmuls. A first start then takes minutes.")
+    enforce_eager: bool = knob(
+        False,
+        "Run each op from Python instead of replaying a captured step (on a GPU, a CUDA graph). It is slower, and "
+        "meant for debugging.",
+    )
+    compile: bool = knob(False, "On a GPU, let torch.compile tune the matmuls. The first start then takes minutes.")
     deterministic: bool = knob(
-        False, "On a GPU, use slower kernels whose results do not depend on the batch. The native ones never do."
+        False,
+        "On a GPU, use slower kernels so that a request's result does not depend on what else is in its batch. The "
+        "native backend is always deterministic.",
     )
     async_scheduling: AutoBoolean = knob(
-        "auto", "Schedule a step while the one before it still runs. auto is true on a GPU."
+        "auto", "Schedule the next step while the current one still runs. auto is true on a GPU and false on a CPU."
     )
 
     @property
     def names_gpu(self) -> bool:
+        """Whether a GPU is asked for outright, and not left to auto."""
         return self.type == "cuda" or self.ids != "auto"
 
     @field_validator("type", mode="before")
@@ -107,38 +136,54 @@ class DeviceConfig(Section):
             "compile chooses kernels by timing them, so it cannot be deterministic": self.compile
             and self.deterministic,
         }
-        if conflict := next((text for text, holds in conflicts.items() if holds), None):
-            raise ValueError(conflict)
+        for message, holds in conflicts.items():
+            if holds:
+                raise ValueError(message)
         return self
 
 
 class ParallelConfig(Section):
-    tensor: Whole = knob(1, "The workers that share each layer. They lie on one machine.", ge=1, le=64)
-    pipeline: Whole = knob(1, "The stages over which the layers are spread.", ge=1, le=64)
+    """How the model is split over workers, and how many replicas serve it."""
+
+    tensor: Whole = knob(
+        1,
+        "Tensor parallelism: the number of workers that split each layer between them. They must be on one machine.",
+        ge=1,
+        le=64,
+    )
+    pipeline: Whole = knob(
+        1, "Pipeline parallelism: the number of stages that the layers are divided into.", ge=1, le=64
+    )
     data: Replicas = knob(
-        1, "The replicas, each with tensor × pipeline workers. A range such as {min: 1, max: 4} follows the load."
+        1,
+        "Data parallelism: the number of replicas, each a whole copy of the model on tensor × pipeline workers. A "
+        "range such as {min: 1, max: 4} turns autoscaling on.",
     )
     expert: bool = knob(
-        False, "Spread a mixture's experts over the replicas, which then step, fail and restart together."
+        False,
+        "Expert parallelism: divide a mixture-of-experts model's experts among the replicas. The replicas then step, "
+        "fail and restart together.",
     )
     layers: tuple[Annotated[Whole, Field(ge=1)], ...] = knob(
-        (), "How many layers each stage gets, such as [16, 14]. By default they are spread evenly."
+        (), "How many layers each pipeline stage gets, such as [16, 14]. By default they are divided evenly."
     )
-    start_timeout: Duration = knob("20m", "How long the workers of a replica may take to meet and to load.")
+    start_timeout: Duration = knob(
+        "20m", "How long the workers of a replica may take to connect to each other and load the model."
+    )
 
     @property
     def workers(self) -> int:
-        """Of one replica."""
+        """The number of workers in one replica."""
         return self.tensor * self.pipeline
 
     @property
     def in_lockstep(self) -> int:
-        """How many replicas step together."""
+        """The number of replicas that step together, because they share experts."""
         return self.data if self.expert and isinstance(self.data, int) else 1
 
     @property
     def has_worker_processes(self) -> bool:
-        """Or else a core has its one worker inside."""
+        """Whether workers are processes of their own. A single worker runs inside its core's process."""
         return self.workers * self.in_lockstep > 1
 
     @model_validator(mode="after")
@@ -151,11 +196,13 @@ class ParallelConfig(Section):
 
 
 class CacheConfig(Section):
+    """The KV cache."""
+
     memory: MemorySize = knob(
         "auto",
-        "The size of a worker's KV cache, such as 2GiB, or a share. On a CPU that is of what the weights leave, for "
-        "all workers together, and auto is 25%. On a GPU it is the worker's whole share of the card, and auto is 90% "
-        "of what is free.",
+        "The size of each worker's KV cache, such as 2GiB, or a percentage. On a CPU, a percentage is of the memory "
+        "that is left after the weights, for all workers together; auto is 25%. On a GPU, it is the share of the card "
+        "that the worker may use in all, weights included; auto is 90% of the free memory.",
         search=("50%", "75%"),
     )
     block_size: Whole = knob(
@@ -163,29 +210,49 @@ class CacheConfig(Section):
     )
     prefix_caching: bool = knob(True, "Reuse the blocks of earlier requests that began with the same tokens.")
     offload: Literal["none", "store", "shared_storage"] = knob(
-        "none", "A second tier that replicas share and that outlives an engine: a KV service, or a folder."
+        "none",
+        "Also save KV blocks outside the engine, where replicas share them and they survive its restart. store is a "
+        "key-value server, and shared_storage a folder; `kv_store` sets them up.",
     )
 
     @model_validator(mode="after")
-    def _a_second_tier_has_a_first(self) -> Self:
+    def _offload_has_prefix_caching(self) -> Self:
         if self.offload != "none" and not self.prefix_caching:
             raise ValueError("offload needs prefix_caching")
         return self
 
 
 class DisaggregationConfig(Section):
-    prefill: AnyReplicas = knob(0, "The replicas that only compute long prompts, or a range. 0 is no split.")
+    """Separate pools of replicas for prefill and for decode."""
+
+    prefill: AnyReplicas = knob(
+        0,
+        "The number of prefill replicas, which only compute long prompts, or a range such as {min: 1, max: 4} for "
+        "autoscaling. 0 turns disaggregation off.",
+    )
     decode: Replicas | None = knob(
-        None, "The replicas that answer, or a range. By default it is what prefill leaves of parallel.data, or 1."
+        None,
+        "The number of decode replicas, which generate the answers, or a range. By default it is `parallel.data` less "
+        "the prefill replicas, and at least 1.",
     )
     connector: Literal["store", "shared_storage"] | None = knob(
-        None, "What carries KV between the pools. By default it is cache.offload, or else store."
+        None,
+        "How KV gets from a prefill to a decode replica: through a key-value server (store) or a folder "
+        "(shared_storage). By default it is the same as `cache.offload`, or store if that is none.",
     )
     prefill_tensor: Whole | None = knob(
-        None, "The tensor size of a prefill replica, if not parallel.tensor. That waives exact tokens.", ge=1, le=64
+        None,
+        "The tensor-parallel size of prefill replicas, if it differs from `parallel.tensor`. Tokens may then differ "
+        "from those of a single engine.",
+        ge=1,
+        le=64,
     )
     min_prompt_tokens: Whole = knob(
-        128, "A prompt with fewer uncached tokens goes straight to a decode replica.", ge=1, live=True
+        128,
+        "A prompt with fewer uncached tokens than this skips the prefill replicas, and goes straight to a decode "
+        "replica.",
+        ge=1,
+        live=True,
     )
 
     @model_validator(mode="after")
@@ -196,13 +263,23 @@ class DisaggregationConfig(Section):
 
 
 class KvStoreConfig(Section):
+    """The store that carries KV from prefill to decode replicas, or that `cache.offload` saves to."""
+
     url: str | None = knob(
-        None, "For store, a Valkey or Redis server, as redis://:PASSWORD@HOST:PORT. By default tune starts its own."
+        None,
+        "The Valkey or Redis server to use as the store, as redis://:PASSWORD@HOST:PORT. Without it, tune starts a "
+        "store of its own.",
     )
-    path: str | None = knob(None, "For shared_storage, the folder.", min_length=1)
-    max_size: Size = knob("2GiB", "The size beyond which the least recently used entries are dropped.")
-    timeout: Duration = knob("5s", "How long a transfer may take. What has not arrived by then is recomputed.")
-    lease: Duration = knob("2m", "How long a prompt's entries are kept for a decode replica that does not come.")
+    path: str | None = knob(None, "The folder that shared_storage keeps its entries in.", min_length=1)
+    max_size: Size = knob(
+        "2GiB", "The most that the store holds. Beyond it, the least recently used entries are evicted."
+    )
+    timeout: Duration = knob(
+        "5s", "How long loading or saving a request's blocks may take. What has not arrived by then is recomputed."
+    )
+    lease: Duration = knob(
+        "2m", "How long a prefilled prompt is protected from eviction if no decode replica loads it."
+    )
 
     @property
     def max_bytes(self) -> int:
@@ -210,19 +287,33 @@ class KvStoreConfig(Section):
 
     @model_validator(mode="after")
     def _has_a_known_url(self) -> Self:
-        """It is checked here, since a field's error would show the password."""
-        with contextlib.suppress(ValueError):
-            if self.url is None or ((url := urlsplit(self.url)).scheme == "unix" and url.path):
-                return self
-            is_known = url.scheme in ("redis", "rediss", "valkey", "valkeys") and re.fullmatch("/?[0-9]*", url.path)
-            if is_known and url.hostname and url.port != 0:
-                return self
-        raise ValueError("expected a url such as redis://HOST:PORT, rediss://HOST:PORT for TLS, or unix:///PATH")
+        """The url is checked with the whole section, since a field's error would show the password."""
+        if self.url is not None and not _is_store_url(self.url):
+            raise ValueError("expected a url such as redis://HOST:PORT, rediss://HOST:PORT for TLS, or unix:///PATH")
+        return self
+
+
+def _is_store_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        if url.scheme == "unix":
+            return bool(url.path)
+        if url.scheme == EMBEDDED_STORE_SCHEME:
+            return bool(url.port if url.hostname else url.path)
+        is_redis = url.scheme in ("redis", "rediss", "valkey", "valkeys")
+        return bool(is_redis and url.hostname and url.port != 0 and re.fullmatch("/?[0-9]*", url.path))
+    except ValueError:
+        return False
 
 
 class SchedulerConfig(Section):
+    """How requests are ordered and batched."""
+
     policy: Literal["fcfs", "priority"] = knob(
-        "fcfs", "fcfs serves in order of arrival; priority serves a lower `priority` first.", live=True
+        "fcfs",
+        "The order in which requests are served: fcfs by arrival, or priority by each request's `priority` field, "
+        "lowest first.",
+        live=True,
     )
     max_num_seqs: Whole = knob(
         64,
@@ -234,7 +325,8 @@ class SchedulerConfig(Section):
     )
     max_num_batched_tokens: Whole = knob(
         512,
-        "The token budget of one step.",
+        "The most tokens that one step computes, over all its requests. More finishes prompts sooner; fewer keeps the "
+        "gaps between streamed tokens short.",
         ge=1,
         le=65536,
         search=(8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048),
@@ -242,29 +334,51 @@ class SchedulerConfig(Section):
     )
     long_prefill_token_threshold: Whole = knob(
         0,
-        "The most tokens that one request gets in a step; 0 is no limit.",
+        "The most prompt tokens that one request gets in a step, so that a long prompt leaves room for others. 0 is "
+        "no limit.",
         ge=0,
         search=(0, 8, 16, 32, 64, 128, 256),
         live=True,
     )
     max_queue: Whole = knob(
-        1024, "The answers that may wait beyond max_num_seqs; then HTTP requests get a 503.", ge=0, live=True
+        1024,
+        "How many requests may wait beyond those that run; a request for n choices counts n times. Further HTTP "
+        "requests get a 503.",
+        ge=0,
+        live=True,
     )
 
 
 class SpeculativeConfig(Section):
+    """Speculative decoding."""
+
     method: Literal["none", "ngram", "draft", "eagle", "medusa"] = knob(
-        "none", "What guesses the next tokens: earlier text, a small model, or heads. eagle includes EAGLE-3."
+        "none",
+        "What proposes draft tokens: ngram copies them from earlier in the request, draft runs a small model, and "
+        "eagle (also EAGLE-3) and medusa run heads trained for the model.",
     )
-    model: str | None = knob(None, "The hub id or folder of the draft model or the heads.", min_length=1)
-    revision: str = knob("main", "Their branch, tag or commit on the hub.", min_length=1)
-    num_speculative_tokens: Whole = knob(4, "The most tokens that a request drafts in a step.", ge=1, le=32)
-    prompt_lookup_min: Whole = knob(2, "With ngram, the fewest last tokens that must match.", ge=1, le=16)
-    prompt_lookup_max: Whole = knob(4, "With ngram, the most that are tried.", ge=1, le=16)
+    model: str | None = knob(
+        None, "The Hugging Face id or folder of the draft model, or of the EAGLE or Medusa heads.", min_length=1
+    )
+    revision: str = knob("main", "The branch, tag or commit of `speculative.model` on the hub.", min_length=1)
+    num_speculative_tokens: Whole = knob(4, "The most draft tokens for one request in one step.", ge=1, le=32)
+    prompt_lookup_min: Whole = knob(
+        2,
+        "With ngram, how many of the latest tokens must match earlier text, at the least, for a draft to be made.",
+        ge=1,
+        le=16,
+    )
+    prompt_lookup_max: Whole = knob(4, "With ngram, the longest match that is looked for.", ge=1, le=16)
     acceptance: Literal["match", "rejection"] = knob(
-        "match", "match keeps a seeded request's tokens. rejection accepts a little more, and keeps the distribution."
+        "match",
+        "How drafts are verified. match gives a seeded request the same tokens as without speculation. rejection "
+        "(sampling) accepts a few more drafts, and keeps only the distribution of tokens the same.",
     )
-    adaptive: bool = knob(True, "Draft only as much as pays. false always drafts the most.")
+    adaptive: bool = knob(
+        True,
+        "Shorten or skip drafts when they do not make decoding faster. With false, drafts are always as long as "
+        "allowed.",
+    )
 
     @property
     def has_model(self) -> bool:
@@ -272,11 +386,12 @@ class SpeculativeConfig(Section):
 
     @property
     def most_drafts(self) -> int:
+        """The most draft tokens of one request in a step."""
         return 0 if self.method == "none" else self.num_speculative_tokens
 
     @property
     def rejects(self) -> bool:
-        """An n-gram's drafts are certain, and for those the two ways to accept are the same."""
+        """Whether rejection sampling is used. N-gram drafts have probability 1, where it is the same as matching."""
         return self.acceptance == "rejection" and self.has_model
 
     @model_validator(mode="after")
@@ -291,43 +406,66 @@ class SpeculativeConfig(Section):
 
 
 class LoraConfig(Section):
+    """LoRA adapters."""
+
     adapters: dict[Annotated[str, Field(min_length=1, max_length=200)], Annotated[str, Field(min_length=1)]] = knob(
-        {}, "PEFT adapters, as a name for requests' `model` and a hub id or folder.", live=True
+        {},
+        "The PEFT adapters to serve, as a mapping from a name to a Hugging Face id or folder. A request chooses one "
+        "by giving its name as `model`.",
+        live=True,
     )
     max_loras: AutoCount = knob(
-        "auto", "How many different adapters run at once; others wait. auto is 4, or no room if none is listed."
+        "auto",
+        "How many different adapters can be in one batch; requests for others wait. auto is 4 if `adapters` lists "
+        "any, and otherwise turns LoRA off.",
     )
-    max_lora_rank: Whole = knob(64, "The highest rank that there is room for.", ge=1, le=512)
+    max_lora_rank: Whole = knob(
+        64, "The highest rank that an adapter may have. Memory is reserved for it.", ge=1, le=512
+    )
 
     @property
     def slots(self) -> int:
-        return keywords.AUTO_LORAS * bool(self.adapters) if self.max_loras == "auto" else self.max_loras
+        """The number of adapters that a worker has room for."""
+        if self.max_loras != "auto":
+            return self.max_loras
+        return keywords.AUTO_LORAS if self.adapters else 0
 
     @model_validator(mode="after")
     def _is_within_limits(self) -> Self:
-        if self.slots > _MOST_LORAS:
-            raise ValueError(f"max_loras is at most {_MOST_LORAS}")
+        if self.slots > _MAX_LORAS:
+            raise ValueError(f"max_loras is at most {_MAX_LORAS}")
         return self
 
 
-# A worker's buffers are sized for these at its start, so without a restart they cannot rise above what they were then.
+# The live knobs that size a worker's buffers. Without a restart they cannot rise above their values at its start.
 CEILINGS = ("scheduler.max_num_seqs", "scheduler.max_num_batched_tokens")
 
 
 class ServerConfig(Section):
+    """The HTTP server."""
+
     host: str = knob("127.0.0.1", "The address to listen on.", min_length=1)
     port: Whole = knob(8000, "The port to listen on; 0 takes a free one.", ge=0, le=65535)
-    api_servers: Whole = knob(1, "The processes that accept on that port.", ge=1, le=64)
-    served_model_name: tuple[str, ...] = knob((), "The names that requests use for the model, if not model.name.")
-    ssl_certfile: str | None = knob(None, "A certificate chain in PEM; the server then speaks HTTPS.", min_length=1)
-    ssl_keyfile: str | None = knob(None, "Its private key, unless that is in the same file.", min_length=1)
+    api_servers: Whole = knob(1, "The number of API server processes, which share that port.", ge=1, le=64)
+    served_model_name: tuple[str, ...] = knob(
+        (), "The names by which requests ask for the model. By default it is `model.name`."
+    )
+    ssl_certfile: str | None = knob(
+        None, "A PEM file with the certificate chain. With it, the server speaks HTTPS.", min_length=1
+    )
+    ssl_keyfile: str | None = knob(
+        None, "A file with the certificate's private key, unless `ssl_certfile` holds that too.", min_length=1
+    )
     allowed_origins: tuple[str, ...] = knob((), "The origins whose web pages may call the API (CORS); * is any.")
     allowed_hosts: tuple[str, ...] = knob(
-        (), "The names that a proxy may pass on in the Host header, beside the server's own; * is any."
+        (),
+        "Names to accept in a request's Host header beside the server's own, such as that of a proxy in front of it; "
+        "* is any.",
     )
     client_timeout: Duration = knob(
         "75s",
-        "A connection is closed once its client has been idle, sent no whole request or read nothing for this long.",
+        "A connection is closed when its client has for this long been idle, failed to finish sending a request, or "
+        "read nothing of an answer.",
     )
 
     @model_validator(mode="after")
@@ -356,19 +494,31 @@ class ServerConfig(Section):
         return [names] if isinstance(names, str) else names
 
 
-# The sizes of the pools, whose change leaves a replica as it is.
+# The knobs that say how many replicas there are. Changing them restarts none.
 SIZES = ("parallel.data", "disaggregation.prefill", "disaggregation.decode")
 
 
 def pools_of(parallel: ParallelConfig, split: DisaggregationConfig) -> list[Pool]:
-    return divide(parallel.data, split.prefill, split.decode, parallel.tensor, split.prefill_tensor or parallel.tensor)
+    return divide_into_pools(
+        data=parallel.data,
+        prefill=split.prefill,
+        decode=split.decode,
+        tensor=parallel.tensor,
+        prefill_tensor=split.prefill_tensor or parallel.tensor,
+    )
 
 
 def _connector(cache: CacheConfig, split: DisaggregationConfig) -> str | None:
-    return cache.offload if cache.offload != "none" else (split.connector or "store") if split.prefill else None
+    if cache.offload != "none":
+        return cache.offload
+    if split.prefill:
+        return split.connector or "store"
+    return None
 
 
 class EngineConfig(Section):
+    """All settings of an engine, by section."""
+
     model: ModelConfig
     device: DeviceConfig = Field(default_factory=DeviceConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
@@ -385,7 +535,7 @@ class EngineConfig(Section):
 
     @property
     def slots(self) -> list[ParallelConfig]:
-        """The shape of each replica that there is room for."""
+        """The parallel layout of the replica in each slot, whether or not one runs there."""
         shapes = {
             slot: self.parallel.model_copy(update={"tensor": pool.tensor}) for pool in self.pools for slot in pool.slots
         }
@@ -393,12 +543,12 @@ class EngineConfig(Section):
 
     @property
     def first_roles(self) -> dict[int, Role]:
-        """By slot, of the replicas that a deployment starts with."""
+        """The roles of the replicas that a deployment starts with, by slot."""
         return {slot: pool.role for pool in self.pools for slot in pool.slots[: pool.min]}
 
     @property
     def frees_windows(self) -> bool:
-        """KV transfer and EAGLE's own cache need every block of a request."""
+        """Whether blocks behind a sliding window are freed. KV transfer and EAGLE's own cache need every block."""
         return not self.connector and self.speculative.method != "eagle"
 
     @property
@@ -407,6 +557,7 @@ class EngineConfig(Section):
 
     @property
     def most_open_answers(self) -> int:
+        """The most sequences that may be running or waiting, over all replicas."""
         return len(self.slots) * self.scheduler.max_num_seqs + self.scheduler.max_queue
 
     @property
@@ -415,25 +566,30 @@ class EngineConfig(Section):
 
     @property
     def connector(self) -> str | None:
+        """The kind of KV store in use, store or shared_storage, if any."""
         return _connector(self.cache, self.disaggregation)
 
     @property
     def needs_own_store(self) -> bool:
+        """Whether tune has to start its embedded KV store."""
         return self.connector == "store" and not self.kv_store.url
 
     def of_slot(self, slot: int) -> Self:
-        """As that replica sees it: with its own tensor size, and the other pool's in prefill_tensor."""
-        if (own := self.slots[slot]) == self.parallel:
+        """Returns the config for that slot's replica: its own tensor size, with the other pool's in prefill_tensor."""
+        own = self.slots[slot]
+        if own == self.parallel:
             return self
         split = self.disaggregation.model_copy(update={"prefill_tensor": self.parallel.tensor})
         return self.model_copy(update={"parallel": own, "disaggregation": split})
 
     def with_store_at(self, url: str | None) -> Self:
-        return self.model_copy(update={"kv_store": self.kv_store.model_copy(update={"url": url})}) if url else self
+        if not url:
+            return self
+        return self.model_copy(update={"kv_store": self.kv_store.model_copy(update={"url": url})})
 
     @property
     def max_draws(self) -> int:
-        """In one step."""
+        """The most positions at which one step samples a token."""
         limits = self.scheduler
         drafting = min(limits.max_num_seqs * (1 + self.speculative.most_drafts), limits.max_num_batched_tokens)
         return max(limits.max_num_seqs, drafting)
@@ -441,7 +597,8 @@ class EngineConfig(Section):
     @field_validator("device")
     @classmethod
     def _fits_the_model(cls, device: DeviceConfig, given: ValidationInfo) -> DeviceConfig:
-        if device.compile and (model := given.data.get("model")) and model.quantization == "int8":
+        model = given.data.get("model")  # a section that has failed its own validation is absent
+        if device.compile and model and model.quantization == "int8":
             raise ValueError("compile tunes torch's matmuls, which model.quantization=int8 does not use")
         return device
 
@@ -449,10 +606,11 @@ class EngineConfig(Section):
     @classmethod
     def _fits_the_rest(cls, split: DisaggregationConfig, given: ValidationInfo) -> DisaggregationConfig:
         if parallel := given.data.get("parallel"):
-            pools_of(parallel, split)
+            pools_of(parallel, split)  # raises if the sizes do not add up
             if parallel.expert and (split.prefill or split.decode):
                 raise ValueError("it cannot be combined with parallel.expert")
-        if (cache := given.data.get("cache")) and split.prefill:
+        cache = given.data.get("cache")
+        if cache and split.prefill:
             if not cache.prefix_caching:
                 raise ValueError("it needs cache.prefix_caching")
             if split.connector and cache.offload not in ("none", split.connector):
@@ -462,7 +620,8 @@ class EngineConfig(Section):
     @field_validator("kv_store")
     @classmethod
     def _fits_the_connector(cls, store: KvStoreConfig, given: ValidationInfo) -> KvStoreConfig:
-        cache, split = given.data.get("cache"), given.data.get("disaggregation")
+        cache = given.data.get("cache")
+        split = given.data.get("disaggregation")
         connector = _connector(cache, split) if cache and split else None
         if connector == "shared_storage" and (store.url or not store.path):
             raise ValueError("shared_storage needs a folder in kv_store.path, and no url")
@@ -474,12 +633,11 @@ class EngineConfig(Section):
     def of(cls, model: "str | os.PathLike[str] | EngineConfig", knobs: Mapping[str, object]) -> "EngineConfig":
         """Builds a config from a model or another config, and knobs as `LLM` takes them."""
         sections: dict[str, Any] = {name: field.annotation for name, field in EngineConfig.model_fields.items()}
-        data = (
-            model.model_dump(include=set(sections))
-            if isinstance(model, EngineConfig)
-            else {"model": {"name": os.fspath(model)}}
-        )
-        keywords.put(knobs, data, {name: kind.model_fields for name, kind in sections.items()})
+        if isinstance(model, EngineConfig):
+            data = model.model_dump(include=set(sections))
+        else:
+            data = {"model": {"name": os.fspath(model)}}
+        keywords.put_in_sections(knobs, data, {name: kind.model_fields for name, kind in sections.items()})
         try:
             return cls.model_validate(data)
         except ValidationError as error:
