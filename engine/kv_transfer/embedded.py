@@ -1,33 +1,43 @@
-"""Starts the embedded KV service, on a socket that outlives its process."""
+"""Starts the embedded KV store, on a listening socket that outlives the store's process."""
 
 import secrets
 import socket
-from urllib.parse import quote
 
 from tune.engine.config.schema import EngineConfig
+from tune.engine.kv_transfer.embedded_messages import StoreAddress
 from tune.engine.runtime.children import KV_STORE, Child, Listener, Surroundings
 from tune.engine.runtime.messages import Launch
 from tune.engine.runtime.wire import Wire
 
 
 class EmbeddedStore:
-    """On one machine the wire's folder guards it, and between machines a password that only the engines are told."""
+    """The parent's handle on an embedded KV store: it owns the listening socket, and spawns processes to serve it.
+
+    So `url` is valid at once and stays so through restarts. While no process runs, connections wait.
+    On one machine the wire's private folder guards the socket. Between machines a random password does, which only
+    the engines are told. That traffic is not encrypted: CURVE takes several times the CPU of the transfer itself.
+    """
 
     def __init__(self, wire: Wire) -> None:
-        self._wire, self._name = wire, f"store-{secrets.token_hex(2)}"
+        self._wire = wire
+        self._name = f"store-{secrets.token_hex(2)}"
         if wire.host:
-            self._listener = socket.create_server((wire.host, 0))
-            self.url = f"redis://:{secrets.token_hex(16)}@{wire.host}:{self._listener.getsockname()[1]}"
+            self._socket = socket.create_server((wire.host, 0))
+            _, port = self._socket.getsockname()
+            address = StoreAddress(f"tcp://{wire.host}:{port}", password=secrets.token_hex(16))
         else:
-            self._listener, self.url = socket.socket(socket.AF_UNIX), f"unix://{quote(wire.folder)}/{self._name}"
-            self._listener.bind(f"{wire.folder}/{self._name}")
-            self._listener.listen()
+            self._socket = socket.socket(socket.AF_UNIX)
+            self._socket.bind(f"{wire.folder}/{self._name}")
+            self._socket.listen()
+            address = StoreAddress(wire.local_address(self._name))
+        self._socket.setblocking(False)  # as ZMQ expects of a socket that it is given
+        self.url = address.url
 
     def spawn(self, config: EngineConfig, surroundings: Surroundings | None, listener: Listener) -> Child:
         config_json = config.with_store_at(self.url).model_dump_json()
-        launch = Launch(config_json, wire=self._wire, listener_fd=self._listener.fileno())
+        launch = Launch(config_json=config_json, wire=self._wire, listener_fd=self._socket.fileno())
         return Child(KV_STORE, launch, listener, surroundings)
 
     def close(self) -> None:
-        self._listener.close()
+        self._socket.close()
         self._wire.remove(self._name)

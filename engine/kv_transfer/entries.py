@@ -1,4 +1,7 @@
-"""An entry is one KV head of one block, over the layers of one stage. So pools of any tensor sizes can share it."""
+"""The keys and the stored format of entries.
+
+An entry is one KV head of one block, over the layers of one pipeline stage. So pools of any tensor sizes can share it.
+"""
 
 import hashlib
 import json
@@ -11,35 +14,39 @@ from pathlib import Path
 from tune.engine.models.loading import hub
 
 FORMAT_VERSION = 1
-# Rises whenever a kernel's rounding or a cache's layout changes. Older entries are then never found, and age out.
+# Raise it whenever a kernel's rounding or a cache's layout changes. Older entries are then never found, and age out.
 _NUMERICS_VERSION = 1
 _MAGIC = b"tuneKV%02d" % FORMAT_VERSION
 _HEADER = struct.Struct("<8sII")  # the magic, the length of the KV, and the CRC-32 of key and KV
 
 
 def space_of(*facts: object) -> bytes:
-    """Names all that decides an entry's bytes, beside its tokens."""
+    """Returns a namespace for keys: a hash of all that decides an entry's bytes, other than its tokens."""
     return hashlib.sha256(json.dumps([_NUMERICS_VERSION, *facts], sort_keys=True).encode()).digest()
 
 
 def identity_of(folder: Path, files: Sequence[Path]) -> object:
-    """Of weights: a hub model's commit. Other files are read whole, since a fine-tune may differ anywhere."""
+    """Identifies a model's weights, by its commit on the hub or else by the hashes of its files.
+
+    The files are read whole, since a fine-tune may differ anywhere.
+    """
     if commit := hub.commit_of(folder):
         return commit
+    existing = [file for file in [folder / "config.json", *files] if file.is_file()]
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(hub.file_hash, (file for file in [folder / "config.json", *files] if file.is_file())))
+        return list(pool.map(hub.file_hash, existing))
 
 
-def key_of(space: bytes, block_hash: bytes, kv_head: int) -> str:
-    return hashlib.sha256(b"%b%b%d" % (space, block_hash, kv_head)).hexdigest()
+def key_of(namespace: bytes, block_hash: bytes, kv_head: int) -> str:
+    return hashlib.sha256(b"%b%b%d" % (namespace, block_hash, kv_head)).hexdigest()
 
 
 def pack(key: str, kv: memoryview) -> bytes:
     return b"".join((_header(key, kv), kv))
 
 
-def unpack(key: str, entry: bytes, size_bytes: int) -> memoryview | None:
-    """Returns None unless it is whole, and was written under this key."""
+def unpack(key: str, entry: bytes | memoryview, size_bytes: int) -> memoryview | None:
+    """Returns the entry's KV, or None unless that has `size_bytes`, is intact and was written under this key."""
     kv = memoryview(entry)[_HEADER.size :]
     return kv if len(kv) == size_bytes and entry[: _HEADER.size] == _header(key, kv) else None
 

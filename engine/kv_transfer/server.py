@@ -1,155 +1,111 @@
-"""The embedded KV service's process. It speaks enough of the Redis protocol for service.py, and keeps all in memory."""
+"""The embedded KV store's process. One thread answers the calls of all clients, from memory."""
 
-import asyncio
-import contextlib
-import functools
 import hmac
-import socket
+import sys
 import time
-from collections import Counter, OrderedDict
-from typing import Any
-from urllib.parse import urlsplit
 
-import hiredis
+import msgspec
+import zmq
 
 from tune.engine.config.schema import EngineConfig
+from tune.engine.kv_transfer import embedded_messages as messages
+from tune.engine.kv_transfer.embedded_messages import StoreAddress, StoreCall
+from tune.engine.kv_transfer.leased_lru import LeasedLru
 from tune.engine.runtime.child_main import Parent
 from tune.engine.runtime.messages import BEAT_S, Launch, Ready
+from tune.engine.runtime.wire import Wire
 
-_MAX_CALL_BYTES = 512 << 20
-# Of a peer that has not yet given the password.
-_MAX_GREETING_BYTES, _GREETING_S = 1024, 5.0
-
-Reply = list[bytes | int | None]
-
-
-class Entries:
-    """The calls of service.py's script."""
-
-    def __init__(self) -> None:
-        self._values, self._size_bytes = OrderedDict[bytes, bytes](), 0  # the least recently used first
-        self._leases, self._holds = dict[bytes, tuple[float, set[bytes]]](), Counter[bytes]()
-
-    def call(self, op: bytes, arguments: list[bytes]) -> Reply:
-        match op, arguments:
-            case b"get", keys:
-                return [self._values[key] if self._touch(key) else None for key in keys]
-            case b"hold", [lease, lease_ms, *keys]:
-                if lease:
-                    _, held = self._leases.get(lease, (0.0, set()))
-                    self._holds.update(set(keys) - held)
-                    self._leases[lease] = (time.monotonic() + int(lease_ms) / 1000, held.union(keys))
-                return [int(self._touch(key)) for key in keys]
-            case b"put", [max_bytes, *pairs]:
-                return [int(all(map(functools.partial(self._put, int(max_bytes)), pairs[::2], pairs[1::2])))]
-            case b"delete", keys:
-                for key in keys:
-                    self._drop(key)
-            case b"release", [lease]:
-                self._release(lease)
-            case b"usage", []:
-                return [self._size_bytes, len(self._leases)]
-            case _:
-                raise ValueError("unknown call")
-        return []
-
-    def expire(self) -> None:
-        for lease in [lease for lease, (expiry, _) in self._leases.items() if expiry < time.monotonic()]:
-            self._release(lease)
-
-    def _touch(self, key: bytes) -> bool:
-        if is_there := key in self._values:
-            self._values.move_to_end(key)
-        return is_there
-
-    def _put(self, max_bytes: int, key: bytes, value: bytes) -> bool:
-        self._drop(key)
-        victims, lacking = [], self._size_bytes + len(value) - max_bytes
-        for old, old_value in self._values.items():
-            if lacking <= 0:
-                break
-            if old not in self._holds:
-                victims.append(old)
-                lacking -= len(old_value)
-        if lacking > 0:
-            return False
-        for victim in victims:
-            self._drop(victim)
-        self._values[key] = value
-        self._size_bytes += len(value)
-        return True
-
-    def _drop(self, key: bytes) -> None:
-        self._size_bytes -= len(self._values.pop(key, b""))
-
-    def _release(self, lease: bytes) -> None:
-        for key in self._leases.pop(lease, (0.0, ()))[1]:
-            self._holds[key] -= 1
-            if not self._holds[key]:
-                del self._holds[key]
+_HANDSHAKE_MS = 5_000  # a peer that has not given the password by then is cut off
+_TICK_S = 0.9 * BEAT_S  # how often leases expire; each heartbeat must find that the loop has turned
+_ZAP_ENDPOINT = "inproc://zeromq.zap.01"  # where ZMQ asks whether to admit a peer (its RFC 27)
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, entries: Entries, password: bytes) -> None:
-        self._entries, self._password, self._is_known = entries, password, not password
-        self._reader, self._greeting, self._unparsed_bytes = hiredis.Reader(), b"", 0
+class StoreServer:
+    """The embedded store's server: a `LeasedLru` behind a ROUTER on the listening socket that the parent holds."""
 
-    def connection_made(self, transport: Any) -> None:
-        self._transport: asyncio.Transport = transport
-        asyncio.get_running_loop().call_later(_GREETING_S, lambda: self._is_known or transport.abort())
+    def __init__(self, address: StoreAddress, listener_fd: int) -> None:
+        self._cache = LeasedLru()
+        self._password = address.password.encode()
+        self._next_tick_at = 0.0
+        self._malformed_calls = 0
 
-    def data_received(self, data: bytes) -> None:
-        if not self._is_known:
-            return self._greet(data)
-        self._unparsed_bytes += len(data)
+        wire = Wire(folder="")  # without a key, so without CURVE
+        self._logins = wire.socket(zmq.REP)
+        self._logins.bind(_ZAP_ENDPOINT)
+        self._calls = wire.socket(zmq.ROUTER)
+        self._calls.maxmsgsize = messages.MAX_FRAME_BYTES
+        self._calls.handshake_ivl = _HANDSHAKE_MS
+        if address.password:
+            self._calls.plain_server = True
+            self._calls.zap_domain = b"tune"
+        self._calls.use_fd = listener_fd
+        self._calls.bind(address.endpoint)
+        self._sender = messages.Sender(self._calls)
+
+        self._poller = zmq.Poller()
+        self._poller.register(self._logins, zmq.POLLIN)
+        self._poller.register(self._calls, zmq.POLLIN)
+
+    def turn(self) -> None:
+        """Waits for at most a tick, and handles what has come."""
+        readable = dict(self._poller.poll(round(1000 * _TICK_S)))
+        now = time.monotonic()
+        if now >= self._next_tick_at:
+            self._cache.expire_leases(now)
+            self._next_tick_at = now + _TICK_S
+        if self._logins in readable:
+            self._check_login()
+        if self._calls in readable:
+            self._answer_call(now)
+
+    def _check_login(self) -> None:
+        """pyzmq's own authenticator does not compare passwords in constant time."""
+        version, request_id, *_, password = self._logins.recv_multipart()
+        status = b"200" if hmac.compare_digest(password, self._password) else b"400"
+        self._logins.send_multipart([version, request_id, status, b"", b"", b""])
+
+    def _answer_call(self, now: float) -> None:
+        peer, *frames = self._calls.recv_multipart(copy=False)
         try:
-            self._reader.feed(data)
-            while (command := self._reader.gets()) is not False:
-                self._unparsed_bytes = 0
-                self._transport.write(self._answer(command))
-        except (hiredis.HiredisError, ValueError, TypeError, MemoryError):
-            self._transport.abort()
-        return self._transport.abort() if self._unparsed_bytes > _MAX_CALL_BYTES else None
-
-    def _greet(self, data: bytes) -> None:
-        """A stranger's bytes never reach the parser."""
-        self._greeting += data
-        if self._greeting.count(b"\n") < 5 and len(self._greeting) < _MAX_GREETING_BYTES:
+            call: StoreCall = messages.decode(frames, StoreCall)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            self._malformed_calls += 1
+            if self._malformed_calls.bit_count() == 1:  # at powers of two, so that they cannot flood the log
+                print(f"Dropped malformed message {self._malformed_calls}: {error!s:.200}", file=sys.stderr)
             return
-        self._is_known = hmac.compare_digest(self._greeting, _encoded([b"AUTH", self._password]))
-        self._transport.write(b"+OK\r\n" if self._is_known else b"-WRONGPASS the password is wrong\r\n")
-        if not self._is_known:
-            self._transport.close()
+        answer = self._execute(call, now)
+        try:
+            self._sender.send(answer, peer.bytes)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):  # those mean that the client has given up
+                raise
 
-    def _answer(self, command: Any) -> bytes:
-        match command:
-            case [b"EVALSHA", _, b"0", op, *arguments]:
-                return _encoded(self._entries.call(op, arguments))
-        return b"-ERR unknown command\r\n"
-
-
-def _encoded(reply: Reply) -> bytes:
-    parts = [b"*%d\r\n" % len(reply)]
-    for each in reply:
-        if isinstance(each, bytes):
-            parts += (b"$%d\r\n" % len(each), each, b"\r\n")
-        else:
-            parts.append(b"$-1\r\n" if each is None else b":%d\r\n" % each)
-    return b"".join(parts)
-
-
-async def _serve(listener: socket.socket, password: bytes, parent: Parent) -> None:
-    entries = Entries()
-    server = await asyncio.get_running_loop().create_server(lambda: _Connection(entries, password), sock=listener)
-    parent.ready(Ready())
-    with contextlib.closing(server):
-        while True:
-            await asyncio.sleep(0.9 * BEAT_S)
-            entries.expire()
-            parent.turned()
+    def _execute(self, call: StoreCall, now: float) -> object:
+        cache = self._cache
+        match call:
+            case messages.GetEntries(keys):
+                return [cache.get(key) for key in keys]
+            case messages.HoldEntries(keys, lease, lease_s):
+                if lease:
+                    cache.lease(lease, keys, expires_at=now + lease_s)
+                return [cache.get(key) is not None for key in keys]
+            case messages.PutEntries(entries, max_bytes):
+                return all(cache.put(key, entry, max_bytes) for key, entry in entries.items())
+            case messages.DeleteEntries(keys):
+                for key in keys:
+                    cache.delete(key)
+            case messages.ReleaseLease(lease):
+                cache.release(lease)
+            case messages.GetUsage():
+                return cache.usage
+        return None
 
 
 def main(launch: Launch, parent: Parent) -> None:
-    assert launch.listener_fd is not None
-    password = urlsplit(EngineConfig.model_validate_json(launch.config_json).kv_store.url or "").password or ""
-    asyncio.run(_serve(socket.socket(fileno=launch.listener_fd), password.encode(), parent))
+    url = EngineConfig.model_validate_json(launch.config_json).kv_store.url
+    assert url and launch.listener_fd is not None
+    server = StoreServer(StoreAddress.from_url(url), launch.listener_fd)
+    parent.ready(Ready())
+    while True:
+        server.turn()
+        parent.turned()

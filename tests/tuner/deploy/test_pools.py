@@ -157,7 +157,7 @@ def test_under_load_a_dead_or_frozen_store_and_a_dead_engine_of_either_pool_lose
             flows()
             process("engine", "decode").kill()
             eventually(lambda: "decode engine 0 is ready again" in server.output, 60)
-        nothing_is_left(url, url=f"unix://{socket_file}")
+        nothing_is_left(url, url=f"tune://{socket_file}")
 
         decode = process("engine", "decode")
         assert tune("scale", "p", "prefill=2").returncode == 0 and process("engine", "decode") == decode

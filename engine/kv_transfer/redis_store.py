@@ -1,4 +1,4 @@
-"""A store behind the Redis protocol: Valkey, Redis, or tune's embedded server."""
+"""A store in a Valkey or Redis server."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,15 @@ from redis.retry import Retry
 
 from tune.engine.config.knobs import parse_duration_s
 from tune.engine.config.schema import KvStoreConfig
-from tune.engine.kv_transfer.store import FULL, Usage
+from tune.engine.kv_transfer.interface import STORE_IS_FULL, StoreUsage
 
 # Gives any server a size limit, an LRU and leases for tune's keys alone, whatever its own settings are.
-# server.py answers the same calls without Lua. The 1 in the prefix is the version of this layout.
+# Its first argument names a method of `Store`. Under the prefix, whose 1 is the version of this layout, it keeps:
+#   KEY        an entry                         used     a sorted set of keys, by the ms of their last use
+#   size       the bytes of all entries         sizes    a hash of each key's bytes
+#   lease:ID   a set of that lease's keys       leases   a sorted set of leases, by the ms of their expiry
+#   holds      a hash of how many leases have each key
+# The keys of one call are used a microsecond apart, which keeps their order.
 _SCRIPT = """
 local p, op, call = 'tune:kv1:', ARGV[1], redis.call
 local time = call('TIME')
@@ -69,9 +74,12 @@ return out
 """
 
 
-class ServiceStore:
+class RedisStore:
+    """A `Store` in a Valkey or Redis server. Each call is one run of the script, and so is atomic."""
+
     def __init__(self, settings: KvStoreConfig) -> None:
-        self._max_bytes, self._lease_ms = settings.max_bytes, round(1000 * parse_duration_s(settings.lease))
+        self._max_bytes = settings.max_bytes
+        self._lease_ms = round(1000 * parse_duration_s(settings.lease))
         timeout_s = parse_duration_s(settings.timeout)
         self._client = redis.Redis.from_url(
             re.sub("^valkey", "redis", settings.url or ""),
@@ -79,7 +87,7 @@ class ServiceStore:
             socket_timeout=timeout_s,
             socket_connect_timeout=timeout_s,
             socket_read_size=1 << 20,
-            retry=Retry(NoBackoff(), 0),
+            retry=Retry(NoBackoff(), 0),  # recomputing is quicker than waiting
         )
         self._script = self._client.register_script(_SCRIPT)
 
@@ -90,8 +98,10 @@ class ServiceStore:
         return list(map(bool, self._call("hold", lease or "", self._lease_ms, *keys)))
 
     def put(self, entries: Mapping[str, bytes]) -> None:
-        if self._call("put", self._max_bytes, *(part for entry in entries.items() for part in entry)) != [1]:
-            raise OSError(FULL)
+        keys_and_entries = [part for pair in entries.items() for part in pair]
+        (had_room,) = self._call("put", self._max_bytes, *keys_and_entries)
+        if not had_room:
+            raise OSError(STORE_IS_FULL)
 
     def delete(self, keys: Sequence[str]) -> None:
         self._call("delete", *keys)
@@ -99,8 +109,8 @@ class ServiceStore:
     def release(self, lease: str) -> None:
         self._call("release", lease)
 
-    def usage(self) -> Usage:
-        return Usage(*self._call("usage"))
+    def usage(self) -> StoreUsage:
+        return StoreUsage(*self._call("usage"))
 
     def _call(self, *arguments: str | bytes | int) -> list[Any]:
         try:
