@@ -23,52 +23,65 @@ from tune.tuner.recipe.cluster import HEAD_PORT
 from tune.tuner.recipe.fingerprints import digest
 from tune.tuner.recipe.schema import Recipe
 
-_RECIPE_FOLDER, _DATA_FOLDER = "/etc/tune", "/data"
-_HOMES = {"TUNE_HOME": "tune", "HF_HOME": "huggingface"}
+_RECIPE_FOLDER = "/etc/tune"
+_DATA_FOLDER = "/data"
+_DATA_SUBFOLDERS = {"TUNE_HOME": "tune", "HF_HOME": "huggingface"}
 _PASSWORD_VARIABLE = "KV_STORE_PASSWORD"
-_THREADS = 4  # of a CPU worker, where the recipe leaves them to the machine
-_CACHE_BYTES = 2 << 30  # likewise, of its cache
-_HOST_BYTES_OF_A_GPU = 8 << 30
+# A pod must state what it reserves, so a CPU worker gets these where the recipe leaves them to the machine.
+_DEFAULT_THREADS = 4
+_DEFAULT_CACHE_MEMORY = "2GiB"
+_HOST_BYTES_PER_GPU = 8 << 30
+_HEADROOM = 1.1  # on the estimates of memory and disk
 _OTHER_DISK_BYTES = 2 << 30  # for logs, compiled kernels and adapters
-_UNROUTING_S = 5  # a pod that is told to stop still gets new connections for a moment
-_DOWNLOAD_S = 3600
+_PRE_STOP_S = 5  # a pod that is told to stop still gets new connections for a moment
+_EXIT_S = 10  # beyond the grace period, for the processes to end
+_DOWNLOAD_S = 3600  # what the startup probe allows for downloading the model
+_STARTUP_PROBE_S = 5
 
 
 @dataclass(frozen=True)
-class Exported:
+class KubernetesExport:
+    """The manifests as one YAML text, and notes for the user on what they still need."""
+
     text: str
     notes: list[str]
 
 
-def export(recipe: Recipe, image: str, on_gpus: bool | None) -> Exported:
+def export(recipe: Recipe, image: str, on_gpus: bool | None) -> KubernetesExport:
+    """With `on_gpus` None, the pods get GPUs if the recipe asks for them."""
     if recipe.external or recipe.cluster.launcher == "ray":
         raise ConfigError("the manifests run tune's own engine, without Ray; use cluster.nodes for several machines")
     if not re.fullmatch(r"[\w][\w./:@-]{0,500}", image):
         raise ConfigError(f"--image {image!r:.80} is no image's name")
-    on_gpus = recipe.device.names_gpu or recipe.device.backend == "triton" if on_gpus is None else on_gpus
+    if on_gpus is None:
+        on_gpus = recipe.device.names_gpu or recipe.device.backend == "triton"
     recipe = _without_password(recipe)
-    own = _for_a_pod(recipe, on_gpus)
-    pods = _Pods(own, _footprints(own, on_gpus), image, on_gpus)
-    text = yaml.safe_dump_all(pods.manifests(), sort_keys=False, allow_unicode=True)
-    return Exported(text, _notes(recipe, pods))
+    pod_recipe = _pod_recipe(recipe, on_gpus)
+    builder = _ManifestBuilder(
+        recipe=pod_recipe, footprints=_footprints(pod_recipe, on_gpus), image=image, on_gpus=on_gpus
+    )
+    text = yaml.safe_dump_all(builder.manifests(), sort_keys=False, allow_unicode=True)
+    return KubernetesExport(text, _notes(recipe, builder))
 
 
 def _without_password(recipe: Recipe) -> Recipe:
-    """A ConfigMap is no place for one, so it becomes a variable, which pods take from the Secret."""
+    """Replaces a password in kv_store.url with a variable, so that it comes from the Secret and not the ConfigMap."""
     url = recipe.as_written().get("kv_store", {}).get("url") or ""
-    if (changed := passwords.with_variable(url, _PASSWORD_VARIABLE)) == url:
+    changed = passwords.with_variable(url, _PASSWORD_VARIABLE)
+    if changed == url:
         return recipe
     setting = f"kv_store.url={changed}"
     return files.parse(files.dump(recipe), "the recipe", recipe.variables | {_PASSWORD_VARIABLE: "unknown"}, setting)
 
 
-def _for_a_pod(recipe: Recipe, on_gpus: bool) -> Recipe:
-    """A pod has only its own devices, and what it reserves has to be known."""
+def _pod_recipe(recipe: Recipe, on_gpus: bool) -> Recipe:
+    """Adapts a recipe to a pod, which sees only its own devices and must state what it reserves."""
     changes: Json = {"server.host": "0.0.0.0", "server.port": recipe.server.port or 8000}
     changes |= {"device.type": "cuda" if on_gpus else "cpu", "device.ids": "auto"}
-    if not on_gpus:
-        changes |= {"device.threads": _THREADS} if recipe.device.threads == "auto" else {}
-        changes |= {} if is_size(recipe.cache.memory) else {"cache.memory": f"{_CACHE_BYTES >> 30}GiB"}
+    if not on_gpus and recipe.device.threads == "auto":
+        changes["device.threads"] = _DEFAULT_THREADS
+    if not on_gpus and not is_size(recipe.cache.memory):
+        changes["cache.memory"] = _DEFAULT_CACHE_MEMORY
     if recipe.cluster.nodes > 1:
         changes |= {"cluster.interface": "eth0", "cluster.address": None}
     try:
@@ -78,13 +91,21 @@ def _for_a_pod(recipe: Recipe, on_gpus: bool) -> Recipe:
 
 
 def _footprints(recipe: Recipe, on_gpus: bool) -> list[list[Footprint]]:
-    """A gated model's size is in the recipe, where that has its config."""
+    """Sizes each worker of each replica. With model.config, that needs no access to a gated model."""
     sized = recipe.changed({"model.load_format": "dummy"}) if recipe.model.config else recipe
     return footprints_of(sized, hub.locate(sized.model, weights=False), on_gpus)
 
 
-@dataclass(frozen=True)
-class _Pods:
+def _required_secrets(recipe: Recipe) -> list[str]:
+    """Returns the variables that the deployment's Secret must hold."""
+    variables = sorted(recipe.variables)
+    return [SECRET_VARIABLE, *variables] if recipe.cluster.nodes > 1 else variables
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ManifestBuilder:
+    """Builds the Kubernetes objects for a recipe that has been adapted to pods."""
+
     recipe: Recipe
     footprints: list[list[Footprint]]
     image: str
@@ -92,44 +113,44 @@ class _Pods:
 
     @property
     def name(self) -> str:
-        """Short enough for the labels that Kubernetes derives from it."""
+        """The recipe's name as a DNS label, short enough for the labels that Kubernetes derives from it."""
         name = re.sub(r"[^a-z0-9]+", "-", self.recipe.name.lower()).strip("-")
         return (name if name[:1].isalpha() else f"tune-{name}")[:40].rstrip("-")
 
     def manifests(self) -> list[Json]:
-        recipe, name, port = self.recipe, self.name, self.recipe.server.port
-        service = {"selector": self._labels("head"), "ports": [{"name": "http", "port": port, "targetPort": "http"}]}
-        found = [
-            self._object("v1", "ConfigMap", name, data={"recipe.yaml": files.dump(recipe)}),
-            self._object("v1", "Service", name, spec=service),
-        ]
-        if recipe.cluster.nodes == 1:
-            # A second pod beside the old one might wait for GPUs forever.
-            strategy = {"strategy": {"type": "Recreate" if self.on_gpus else "RollingUpdate"}}
-            return [
-                *found,
-                self._object("apps/v1", "Deployment", name, spec=self._set("head", 1, self._head()) | strategy),
-            ]
-        head, ports = f"{name}-head", [{"name": "cluster", "port": HEAD_PORT}]
-        joining = {
+        ports = [{"name": "http", "port": self.recipe.server.port, "targetPort": "http"}]
+        config_map = self._object("v1", "ConfigMap", self.name, data={"recipe.yaml": files.dump(self.recipe)})
+        service = self._object("v1", "Service", self.name, spec={"selector": self._labels("head"), "ports": ports})
+        workloads = self._one_machine() if self.recipe.cluster.nodes == 1 else self._several_machines()
+        return [config_map, service, *workloads]
+
+    def _one_machine(self) -> list[Json]:
+        spec = self._workload_spec("head", 1, self._head_container())
+        # A second pod beside the old one might wait for GPUs forever.
+        spec["strategy"] = {"type": "Recreate" if self.on_gpus else "RollingUpdate"}
+        return [self._object("apps/v1", "Deployment", self.name, spec=spec)]
+
+    def _several_machines(self) -> list[Json]:
+        head_name = f"{self.name}-head"
+        join_service = {
             "clusterIP": "None",
-            "publishNotReadyAddresses": True,
+            "publishNotReadyAddresses": True,  # the head is not ready until its nodes have joined
             "selector": self._labels("head"),
-            "ports": ports,
+            "ports": [{"name": "cluster", "port": HEAD_PORT}],
         }
-        nodes = self._set("node", recipe.cluster.nodes - 1, self._node(f"{head}:{HEAD_PORT}"))
-        nodes |= {"serviceName": head, "podManagementPolicy": "Parallel", "ordinals": {"start": 1}}
+        head = self._workload_spec("head", 1, self._head_container())
+        head["serviceName"] = head_name
+        node_container = self._node_container(f"{head_name}:{HEAD_PORT}")
+        nodes = self._workload_spec("node", self.recipe.cluster.nodes - 1, node_container)
+        nodes |= {"serviceName": head_name, "podManagementPolicy": "Parallel", "ordinals": {"start": 1}}
         return [
-            *found,
-            self._object("v1", "Service", head, spec=joining),
-            self._object(
-                "apps/v1", "StatefulSet", head, spec=self._set("head", 1, self._head()) | {"serviceName": head}
-            ),
-            self._object("apps/v1", "StatefulSet", f"{name}-node", spec=nodes),
+            self._object("v1", "Service", head_name, spec=join_service),
+            self._object("apps/v1", "StatefulSet", head_name, spec=head),
+            self._object("apps/v1", "StatefulSet", f"{self.name}-node", spec=nodes),
         ]
 
-    def _head(self) -> Json:
-        """/health fails while an engine is replaced, which is no reason to restart the pod."""
+    def _head_container(self) -> Json:
+        """Liveness asks only for the open port: /health fails while an engine is replaced, which needs no new pod."""
         recipe = self.recipe
         health = {
             "httpGet": {"path": "/health", "port": "http", "scheme": "HTTPS" if recipe.server.ssl_certfile else "HTTP"}
@@ -137,39 +158,41 @@ class _Pods:
         start_s = _DOWNLOAD_S + sum(map(parse_duration_s, (recipe.parallel.start_timeout, recipe.cluster.join_timeout)))
         return self._container([0], []) | {
             "ports": [{"name": "http", "containerPort": recipe.server.port}],
-            "startupProbe": health | {"periodSeconds": 5, "failureThreshold": math.ceil(start_s / 5)},
+            "startupProbe": health
+            | {"periodSeconds": _STARTUP_PROBE_S, "failureThreshold": math.ceil(start_s / _STARTUP_PROBE_S)},
             "readinessProbe": health | {"periodSeconds": 5, "timeoutSeconds": 3},
             "livenessProbe": {"tcpSocket": {"port": "http"}, "periodSeconds": 10, "failureThreshold": 6},
         }
 
-    def _node(self, head: str) -> Json:
-        """It needs no probe: the head watches its processes, and it exits if it is refused."""
+    def _node_container(self, head: str) -> Json:
+        """A node needs no probe: the head watches its processes, and it exits if it is refused."""
         flags = ["--headless", "--node-rank", "$(NODE_RANK)", "--head", head]
         container = self._container(range(1, self.recipe.cluster.nodes), flags)
         index = {"fieldRef": {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}}
         return container | {"env": [*container["env"], {"name": "NODE_RANK", "valueFrom": index}]}
 
     def _container(self, nodes: Sequence[int], flags: list[str]) -> Json:
-        required = [SECRET_VARIABLE] * (self.recipe.cluster.nodes > 1) + sorted(self.recipe.variables)
-        secrets = {name: name not in required for name in (API_KEY_VARIABLE, "HF_TOKEN", *required)}
+        """Returns the container for the machines of these ranks. They share it, so it has the largest's resources."""
+        required = _required_secrets(self.recipe)
+        is_optional = {name: name not in required for name in (API_KEY_VARIABLE, "HF_TOKEN", *required)}
         folders = {"recipe": _RECIPE_FOLDER, "data": _DATA_FOLDER, "shm": "/dev/shm"}
         return {
             "name": "tune",
             "image": self.image,
             "command": ["tune", "up", f"{_RECIPE_FOLDER}/recipe.yaml", *flags],
             "env": [
-                *({"name": name, "value": f"{_DATA_FOLDER}/{folder}"} for name, folder in _HOMES.items()),
+                *({"name": name, "value": f"{_DATA_FOLDER}/{folder}"} for name, folder in _DATA_SUBFOLDERS.items()),
                 *(
                     {
                         "name": name,
                         "valueFrom": {"secretKeyRef": {"name": self.name, "key": name, "optional": optional}},
                     }
-                    for name, optional in secrets.items()
+                    for name, optional in is_optional.items()
                 ),
             ],
             "resources": max(map(self._resources, nodes), key=lambda each: int(each["requests"]["cpu"])),
             "volumeMounts": [{"name": name, "mountPath": path} for name, path in folders.items()],
-            "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_UNROUTING_S)]}}},
+            "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_PRE_STOP_S)]}}},
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         }
 
@@ -181,20 +204,24 @@ class _Pods:
             for footprint, place in zip(own, replica, strict=True)
             if place.node == node
         ]
-        others = 1 + recipe.server.api_servers * (not node)
+        is_head = node == 0
+        other_processes = 1 + recipe.server.api_servers if is_head else 1  # the one is `tune up` itself
         if self.on_gpus:
-            cores, size_bytes = 2 * len(workers) + others, _HOST_BYTES_OF_A_GPU * len(workers)
+            cores = 2 * len(workers) + other_processes
+            size_bytes = _HOST_BYTES_PER_GPU * len(workers)
         else:
-            cores, cache_bytes = int(recipe.device.threads) * len(workers) + 1, memory_bytes(recipe.cache.memory, 0)
+            cores = int(recipe.device.threads) * len(workers) + 1
+            cache_bytes = memory_bytes(recipe.cache.memory, 0)
             size_bytes = sum(each.weight_bytes + each.buffer_bytes + cache_bytes + PROCESS_BYTES for each in workers)
-        size_bytes += store_bytes(recipe) * (not node)
-        memory = f"{math.ceil(1.1 * (size_bytes + others * PROCESS_BYTES) / 2**20)}Mi"
-        amounts = {"cpu": str(cores), "memory": memory} | (
-            {"nvidia.com/gpu": str(len(workers))} if self.on_gpus else {}
-        )
+        size_bytes += other_processes * PROCESS_BYTES
+        if is_head:
+            size_bytes += store_bytes(recipe)
+        amounts = {"cpu": str(cores), "memory": _mebibytes(_HEADROOM * size_bytes)}
+        if self.on_gpus:
+            amounts["nvidia.com/gpu"] = str(len(workers))
         # The disk has no limit, since a pod that passed it would be evicted.
         return {
-            "requests": amounts | {"ephemeral-storage": f"{math.ceil(self._disk_bytes / 2**20)}Mi"},
+            "requests": amounts | {"ephemeral-storage": _mebibytes(self._disk_bytes)},
             "limits": amounts,
         }
 
@@ -205,10 +232,11 @@ class _Pods:
         parameters = last.spec.parameters + (last.draft.parameters if last.draft else 0)
         is_downloaded = self.recipe.model.load_format != "dummy"
         weight_bytes = parameters * (4 if last.spec.dtype == "float32" else 2) if is_downloaded else 0
-        return math.ceil(1.1 * weight_bytes) + _OTHER_DISK_BYTES
+        return math.ceil(_HEADROOM * weight_bytes) + _OTHER_DISK_BYTES
 
-    def _set(self, role: str, count: int, container: Json) -> Json:
-        drain_s = _UNROUTING_S + math.ceil(parse_duration_s(self.recipe.lifecycle.grace_period)) + 10
+    def _workload_spec(self, role: str, count: int, container: Json) -> Json:
+        """Returns what the specs of a Deployment and of a StatefulSet have in common."""
+        drain_s = _PRE_STOP_S + math.ceil(parse_duration_s(self.recipe.lifecycle.grace_period)) + _EXIT_S
         pod = {
             "terminationGracePeriodSeconds": drain_s,
             "enableServiceLinks": False,
@@ -221,23 +249,51 @@ class _Pods:
                 {"name": "shm", "emptyDir": {"medium": "Memory"}},  # for NCCL
             ],
         }
-        # So that a new recipe replaces the pods.
-        about = {"labels": self._labels(role), "annotations": {"tune/recipe": digest(files.dump(self.recipe))}}
+        # The annotation changes with the recipe, which makes Kubernetes replace the pods.
+        metadata = {"labels": self._labels(role), "annotations": {"tune/recipe": digest(files.dump(self.recipe))}}
         return {
             "replicas": count,
             "selector": {"matchLabels": self._labels(role)},
-            "template": {"metadata": about, "spec": pod},
+            "template": {"metadata": metadata, "spec": pod},
         }
 
     def _labels(self, role: str | None = None) -> dict[str, str]:
         labels = {"app.kubernetes.io/name": "tune", "app.kubernetes.io/instance": self.name}
-        return labels | ({"app.kubernetes.io/component": role} if role else {})
+        if role:
+            labels["app.kubernetes.io/component"] = role
+        return labels
 
     def _object(self, version: str, kind: str, name: str, **body: Any) -> Json:
         return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": self._labels()}, **body}
 
 
-def _notes(recipe: Recipe, pods: _Pods) -> list[str]:
+def _mebibytes(size_bytes: float) -> str:
+    return f"{math.ceil(size_bytes / 2**20)}Mi"
+
+
+def _notes(recipe: Recipe, builder: _ManifestBuilder) -> list[str]:
+    """Tells the user what the export has chosen for them, and what they still have to provide."""
+    notes = []
+    if not builder.on_gpus and recipe.device.type == "auto":
+        notes.append("The pods run on CPUs; --gpu asks for GPUs.")
+    chosen = [
+        f"{knob}={builder.recipe.get(knob)}"
+        for knob in ("device.threads", "cache.memory")
+        if builder.recipe.get(knob) != recipe.get(knob)
+    ]
+    if chosen:
+        notes.append(f"To size the pods, the recipe has got {' and '.join(chosen)}.")
+    notes += [f"{knob} is a path on this machine; mount it in the pods." for knob in _knobs_with_local_paths(recipe)]
+    required = _required_secrets(recipe)
+    if required:
+        notes.append(f"The Secret {builder.name} must hold {', '.join(required)}.")
+    if _PASSWORD_VARIABLE in required:
+        notes.append(f"{_PASSWORD_VARIABLE} is the password as kv_store.url spells it.")
+    notes.append(f"Unless the Secret {builder.name} holds {API_KEY_VARIABLE}, all that reaches the Service can use it.")
+    return notes
+
+
+def _knobs_with_local_paths(recipe: Recipe) -> list[str]:
     knobs = (
         "model.name",
         "speculative.model",
@@ -246,27 +302,6 @@ def _notes(recipe: Recipe, pods: _Pods) -> list[str]:
         "server.ssl_keyfile",
         "kv_store.path",
     )
-    local = [knob for knob in knobs if os.path.exists(os.path.expanduser(recipe.get(knob) or ""))]
-    local += [
-        f"lora.adapters.{name}"
-        for name, path in recipe.lora.adapters.items()
-        if os.path.exists(os.path.expanduser(path))
-    ]
-    required = [SECRET_VARIABLE] * (recipe.cluster.nodes > 1) + sorted(recipe.variables)
-    chosen = [
-        f"{knob}={pods.recipe.get(knob)}"
-        for knob in ("device.threads", "cache.memory")
-        if pods.recipe.get(knob) != recipe.get(knob)
-    ]
-    return [
-        *["The pods run on CPUs; --gpu asks for GPUs."] * (not pods.on_gpus and recipe.device.type == "auto"),
-        *[f"To size the pods, the recipe has got {' and '.join(chosen)}."] * bool(chosen),
-        *(f"{knob} is a path on this machine; mount it in the pods." for knob in local),
-        *[f"The Secret {pods.name} must hold {', '.join(required)}."] * bool(required),
-        *(
-            [f"{_PASSWORD_VARIABLE} is the password as kv_store.url spells it."]
-            if _PASSWORD_VARIABLE in required
-            else []
-        ),
-        f"Unless the Secret {pods.name} holds {API_KEY_VARIABLE}, all that reaches the Service can use it.",
-    ]
+    values = {knob: recipe.get(knob) or "" for knob in knobs}
+    values |= {f"lora.adapters.{name}": source for name, source in recipe.lora.adapters.items()}
+    return [knob for knob, value in values.items() if os.path.exists(os.path.expanduser(value))]

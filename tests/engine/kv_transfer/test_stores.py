@@ -20,8 +20,8 @@ from support.stores import real_redis
 from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer import entries
 from tune.engine.kv_transfer.embedded import EmbeddedStore
-from tune.engine.kv_transfer.store import open_store
 from tune.engine.kv_transfer.embedded_messages import MAX_FRAME_BYTES, DeleteEntries, GetUsage, StoreAddress
+from tune.engine.kv_transfer.store import open_store
 from tune.engine.runtime.children import Ended
 from tune.engine.runtime.wire import Wire, watch
 

@@ -107,7 +107,11 @@ def test_a_pipeline_spans_two_hosts_and_strangers_are_turned_away(tiny, other):
                 wire = Wire("", "10.77.0.1", key_of(SECRET))
                 with wire.connect(wire.socket(zmq.DEALER), f"tcp://{HEAD}") as peer:
                     peer.send(b"\xc1 nonsense")
-                    peer.send(msgspec.msgpack.encode(messages.Join("0.0.1", "node 1", "elsewhere", {}, "x")))
+                    peer.send(
+                        msgspec.msgpack.encode(
+                            messages.Join(version="0.0.1", node="node 1", host="elsewhere", settings={}, process="x")
+                        )
+                    )
                     assert peer.poll(10_000) and "it runs tune 0.0.1" in msgspec.msgpack.decode(peer.recv())["text"]
                 on_other("worker")[0].kill()
             assert ps()["c"]["restarts"] == 1 and "Dropped malformed" in server.output
