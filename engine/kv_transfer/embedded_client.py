@@ -37,7 +37,7 @@ class _Connection:
         self._socket = Wire(folder="").socket(zmq.DEALER)
         self._socket.reconnect_ivl = -1
         self._socket.handshake_ivl = 0  # the call's own timeout covers a store that is still starting
-        if address.endpoint.startswith("tcp:"):
+        if address.password:
             self._socket.plain_username = b"tune"
             self._socket.plain_password = address.password.encode()
         self._sender = messages.Sender(self._socket)
