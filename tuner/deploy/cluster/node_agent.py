@@ -81,6 +81,19 @@ class _HeadConnection:
                 case messages.KillProcess(number):
                     self._kill(number)
 
+    def wait_for_goodbye(self) -> bool:
+        """Returns whether the head has said goodbye before it hung up.
+
+        Messages and the socket's events come in on different threads, so the hang-up may have overtaken the goodbye.
+        """
+        deadline = time.monotonic() + BEAT_S
+        with contextlib.suppress(queue.Empty):
+            while time.monotonic() < deadline:
+                message = self.inbox.get(timeout=BEAT_S)
+                if isinstance(message, messages.Goodbye):
+                    return True
+        return False
+
     def close(self) -> None:
         """Kills its processes, and returns once they have ended."""
         for number in list(self.processes):
@@ -243,10 +256,15 @@ class NodeAgent:
                 silent_s += BEAT_S
                 continue
             silent_s = 0.0
+            if message == zmq.EVENT_DISCONNECTED:
+                has_said_goodbye = connection.wait_for_goodbye()
+                if not has_said_goodbye:
+                    return True
+                message = messages.Goodbye()
             if isinstance(message, messages.Goodbye):
                 self._say("The head has stopped the deployment.")
                 return False
-            if isinstance(message, messages.UnknownNode) or message == zmq.EVENT_DISCONNECTED:
+            if isinstance(message, messages.UnknownNode):
                 return True
             if not isinstance(message, int):
                 connection.handle(message)
