@@ -1,4 +1,4 @@
-"""The second cache tier, with real engines."""
+"""KV offloading, with real engines."""
 
 import gc
 import os
@@ -40,7 +40,8 @@ def stored():
 @pytest.mark.parametrize("connector", ["folder", "redis"])
 def test_a_new_engine_finds_what_an_old_one_computed_and_no_token_changes(make_llm, connector):
     def check(knobs):
-        expected, crowded = results(make_llm()), {"max_num_batched_tokens": 23, "max_model_len": 144}
+        expected = results(make_llm())
+        crowded = {"max_num_batched_tokens": 23, "max_model_len": 144}
         first, second = (make_llm(**knobs, **crowded, cache_memory="160KiB") for _ in range(2))
         assert results(first) == expected and results(second) == expected
         assert first.core.load.preemptions and second.core.load.computed_tokens < first.core.load.computed_tokens
@@ -73,8 +74,10 @@ def test_without_a_url_an_engine_gets_a_store_of_its_own(make_llm):
     [
         {"dtype": "bfloat16", "block_size": 32},
         {"backend": "reference"},
-        {"backend": "triton", "enforce_eager": True, "max_num_batched_tokens": 64},
-        {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+        pytest.param(
+            {"backend": "triton", "enforce_eager": True, "max_num_batched_tokens": 64}, marks=pytest.mark.slow
+        ),
+        pytest.param({"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -118,7 +121,10 @@ def test_a_damaged_entry_is_recomputed_and_written_again(make_llm, caplog, damag
         "flipped": content[:-1] + bytes([content[-1] ^ 1]),
         "swapped": other.read_bytes(),
     }
-    victim.write_bytes(damaged[damage]) if damage in damaged else victim.unlink()
+    if damage == "removed":
+        victim.unlink()
+    else:
+        victim.write_bytes(damaged[damage])
     llm.reset_prefix_cache()
     cached, outputs = ask(llm)
     assert cached < 96 and outputs == expected and victim.read_bytes() == content

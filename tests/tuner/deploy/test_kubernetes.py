@@ -1,3 +1,5 @@
+"""`tune export k8s`, whose manifests are checked against the schemas of Kubernetes."""
+
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +29,8 @@ def pods_of(text):
 def test_the_70b_recipe_becomes_a_head_and_a_node_with_eight_gpus_each():
     result = tune("export", "k8s", "llama70b", "--image", "registry.example/tune:1", "--out", "k8s.yaml")
     assert "must hold TUNE_CLUSTER_SECRET" in result.stderr and is_valid("k8s.yaml")
-    recipe, (head, node) = pods_of(text := Path("k8s.yaml").read_text())
+    text = Path("k8s.yaml").read_text()
+    recipe, (head, node) = pods_of(text)
     assert [pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] for pod in (head, node)] == ["8", "8"]
     for pod in (head, node):  # 70 billion weights of two bytes
         assert 141e9 < int(pod["containers"][0]["resources"]["requests"]["ephemeral-storage"][:-2]) << 20 < 170e9

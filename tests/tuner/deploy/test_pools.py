@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -38,6 +38,11 @@ def failures(url):
     return by_label(url, "tune_kv_transfer_failures_total", "cause")
 
 
+def cached_tokens(url, prompt):
+    answer = httpx.post(f"{url}/v1/completions", json=long_request(2, prompt=prompt)).json()
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
 def process(role, pool=None):
     (pid,) = (each["pid"] for each in ps()["p"]["processes"] if (each["role"], each["pool"]) == (role, pool))
     return psutil.Process(pid)
@@ -66,14 +71,16 @@ class FreshBodies:
 @contextmanager
 def long_prompts(url, tiny):
     """No request may fail, or differ from a single engine's answer."""
-    bodies, llm = FreshBodies(), LLM(tiny, cache_memory="16MiB")
+    bodies = FreshBodies()
+    llm = LLM(tiny, cache_memory="16MiB")
     each = [SamplingParams(max_tokens=8 * n + 1, ignore_eos=True, seed=n) for n in range(len(bodies))]
     outputs = llm.generate([bodies[n]["prompt"] for n in range(len(bodies))], each, use_tqdm=False)
     with steady_load(url, bodies, 3) as outcomes:
 
         def flows():
             """Waits until KV is carried over again."""
-            count, loaded = len(outcomes), metrics(url)["tune_kv_loaded_tokens_total"]
+            count = len(outcomes)
+            loaded = metrics(url)["tune_kv_loaded_tokens_total"]
             eventually(lambda: len(outcomes) > count + 6 and metrics(url)["tune_kv_loaded_tokens_total"] > loaded, 90)
 
         flows()
@@ -89,6 +96,7 @@ async def answers_of(engine):
     return [(each.outputs, each.prompt_logprobs) for each in await asyncio.gather(*map(last, PROMPTS, PARAMS))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("connector", "method"), [("shared_storage", "eagle3"), ("store", "draft")])
 def test_every_kind_of_request_gets_the_tokens_of_a_single_engine(drafts, connector, method):
     knobs = {"cache_memory": "16MiB", "threads": 1} | settings(drafts, method)
@@ -99,23 +107,26 @@ def test_every_kind_of_request_gets_the_tokens_of_a_single_engine(drafts, connec
         assert totals["loaded_tokens"] >= 96 and totals["accepted_tokens"] and not totals["missing"]
 
 
+@pytest.mark.slow
 def test_pools_of_different_tensor_sizes_share_their_entries(tiny):
     split = {"prefill": 1, "prefill_tensor": 3, "min_prompt_tokens": 1}
     with AsyncLLM(tiny, cache_memory="16MiB", threads=1, disaggregation=split) as engine:
-        found, expected = asyncio.run(answers_of(engine)), results(LLM(tiny, cache_memory="16MiB"))
+        found = asyncio.run(answers_of(engine))
+        expected = results(LLM(tiny, cache_memory="16MiB"))
         assert engine._frontend.cores.totals["loaded_tokens"] >= 96 and not engine._frontend.cores.totals["missing"]
     sums = [[choice.cumulative_logprob for choices, _ in each for choice in choices] for each in (found, expected)]
     assert sums[0] == pytest.approx(sums[1], abs=1e-2)
 
 
+@pytest.mark.slow
 def test_decode_computes_only_the_last_block_and_short_or_cached_prompts_go_straight_there(tiny):
     with real_redis() as redis, up(tiny, *SPLIT, "cache.memory=16MiB", f"kv_store.url={redis}") as server:
 
         def cost(length, seed):
             """Returns the tokens that count as cached, and those that each pool computed."""
-            before = by_label(url := server.url, name := "tune_replica_prompt_tokens_computed_total", "pool")
-            usage = httpx.post(f"{url}/v1/completions", json=long_request(2, prompt=random_prompt(length, seed)))
-            after, cached = by_label(url, name, "pool"), usage.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+            before = by_label(server.url, "tune_replica_prompt_tokens_computed_total", "pool")
+            cached = cached_tokens(server.url, random_prompt(length, seed))
+            after = by_label(server.url, "tune_replica_prompt_tokens_computed_total", "pool")
             return cached, after["prefill"] - before["prefill"], after["decode"] - before["decode"]
 
         assert [cost(200, 1), cost(200, 1), cost(19, 2), cost(64, 3)] == [
@@ -134,12 +145,15 @@ def test_decode_computes_only_the_last_block_and_short_or_cached_prompts_go_stra
         nothing_is_left(server.url, url=redis)
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_under_load_a_dead_or_frozen_store_and_a_dead_engine_of_either_pool_lose_nothing(tiny, temporary):
     with up(tiny, *SPLIT, "cache.memory=16MiB", "kv_store={timeout: 1s, lease: 3s}") as server:
-        url, (socket_file,) = server.url, temporary.glob("tune-*/store-*")
+        url = server.url
+        (socket_file,) = temporary.glob("tune-*/store-*")
         with long_prompts(url, tiny) as flows:
-            (store := process("KV store")).suspend()
+            store = process("KV store")
+            store.suspend()
             eventually(lambda: failures(url)["late"] > 20)
             store.resume()
             assert 1 <= server.output.count("kv_store.timeout") + server.output.count("does not answer") <= 2
@@ -147,7 +161,8 @@ def test_under_load_a_dead_or_frozen_store_and_a_dead_engine_of_either_pool_lose
             store.kill()
             eventually(lambda: "The KV store is ready again" in server.output, 60)
             flows()
-            (prefill := process("engine", "prefill")).suspend()
+            prefill = process("engine", "prefill")
+            prefill.suspend()
             missing = failures(url)["missing"]
             eventually(
                 lambda: metrics(url)["vllm:num_requests_waiting"] + metrics(url)["vllm:num_requests_running"] == 3
@@ -164,61 +179,71 @@ def test_under_load_a_dead_or_frozen_store_and_a_dead_engine_of_either_pool_lose
         assert by_label(url, "tune_pool_replicas", "pool") == {"decode": 1, "prefill": 2}
 
 
-def test_the_embedded_tier_and_a_pools_size_outlast_a_restart(tiny):
+@pytest.mark.slow
+def test_the_embedded_store_and_a_pools_size_outlast_a_restart(tiny):
     with up(tiny, *SPLIT[:2], "cache={memory: 16MiB, offload: store}", "parallel.data=2") as server:
-
-        def cached():
-            usage = httpx.post(f"{server.url}/v1/completions", json=long_request(2, prompt=[7] * 100)).json()["usage"]
-            return usage["prompt_tokens_details"]["cached_tokens"]
-
-        store, before = process("KV store"), cached()
+        store = process("KV store")
+        assert cached_tokens(server.url, [7] * 100) == 0
         assert tune("up", "--recreate", "parallel.data={max: 3}").returncode == 0
-        assert (before, cached(), ps()["p"]["ready_replicas"]) == (0, 96, 2)
+        assert cached_tokens(server.url, [7] * 100) == 96 and ps()["p"]["ready_replicas"] == 2
         assert tune("up", "parallel.data=1", "cache.offload=none").returncode == 0
         eventually(lambda: is_gone(store))
 
 
-@pytest.mark.alone
-def test_under_load_entries_that_vanish_or_rot_and_a_full_store_lose_nothing(tiny):
-    folder = ["disaggregation.connector=shared_storage", "kv_store={path: kv, max_size: 2MiB, lease: 3s}"]
-    with up(tiny, *SPLIT, "cache.memory=16MiB", *folder) as server:
-        with long_prompts(server.url, tiny) as flows:
-            for cause, harm in (
-                ("missing", Path.unlink),
-                ("corrupt", lambda file: os.truncate(file, 100)),
-                ("corrupt", lambda file: file.write_bytes(file.read_bytes()[:-4] + b"rot!")),
-            ):
-                before = failures(server.url)[cause]
-                while failures(server.url)[cause] == before:
-                    for file in Path("kv/kv-v1/entries").glob("*/" + "?" * 64):
-                        try:
-                            harm(file)
-                        except FileNotFoundError:
-                            continue
-                flows()
-        nothing_is_left(server.url, path="kv")
-        assert "truncated or corrupt" in server.output
+@pytest.fixture(scope="module")
+def folder_server(tiny, tmp_path_factory):
+    """A server whose pools share the folder `disk`. Where mounts are allowed, that is a small file system."""
+    root = tmp_path_factory.mktemp("pools")
+    disk = root / "disk"
+    disk.mkdir()
+    trial = subprocess.run(["unshare", "-m", "mount", "-t", "tmpfs", "none", disk], capture_output=True)
+    is_mounted = trial.returncode == 0
+    prefix = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=8m none "$0" && exec "$@"', disk]
+    store = ["disaggregation.connector=shared_storage", f"kv_store={{path: '{disk}', max_size: 2MiB, lease: 3s}}"]
+    home = {"TUNE_HOME": str(root / "home")}
+    with up(tiny, *SPLIT, "cache.memory=16MiB", *store, env=home, prefix=prefix if is_mounted else ()) as server:
+        server.disk = Path(f"/proc/{server.process.pid}/root{disk}")
+        server.disk_is_small = is_mounted
+        yield server
 
 
-@pytest.mark.alone
-def test_under_load_a_full_disk_loses_nothing(tiny):
-    os.mkdir("disk")
-    if subprocess.run(["unshare", "-m", "mount", "-t", "tmpfs", "none", "disk"], capture_output=True).returncode:
+@pytest.mark.slow
+def test_under_load_entries_that_vanish_or_rot_and_a_full_store_lose_nothing(tiny, folder_server):
+    url = folder_server.url
+    with long_prompts(url, tiny) as flows:
+        for cause, damage in (
+            ("missing", Path.unlink),
+            ("corrupt", lambda file: os.truncate(file, 100)),
+            ("corrupt", lambda file: file.write_bytes(file.read_bytes()[:-4] + b"rot!")),
+        ):
+            before = failures(url)[cause]
+            while failures(url)[cause] == before:
+                for file in folder_server.disk.glob("kv-v1/entries/*/" + "?" * 64):
+                    with suppress(FileNotFoundError):
+                        damage(file)
+            flows()
+    nothing_is_left(url, path=str(folder_server.disk))
+    assert "truncated or corrupt" in folder_server.output
+
+
+@pytest.mark.slow
+def test_under_load_a_full_disk_loses_nothing(tiny, folder_server):
+    if not folder_server.disk_is_small:
         pytest.skip("needs a mount namespace")
-    prefix = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=8m none disk && exec "$@"', "sh"]
-    folder = ["disaggregation.connector=shared_storage", "kv_store={path: disk, max_size: 2MiB, lease: 3s}"]
-    with up(tiny, *SPLIT, "cache.memory=16MiB", *folder, prefix=prefix) as server:
-        disk = f"/proc/{server.process.pid}/cwd/disk"
-        with long_prompts(server.url, tiny):
-            with open("/dev/zero", "rb") as zeros, open(f"{disk}/other", "wb", buffering=0) as other:
-                while failures(server.url)["refused"] < 10:
-                    with pytest.raises(OSError, match="No space"):
-                        shutil.copyfileobj(zeros, other)
-            os.remove(f"{disk}/other")
-        nothing_is_left(server.url, path=disk)
-        assert "No space left" in server.output and not list(Path(disk).rglob("*.part"))
+    url = folder_server.url
+    disk = folder_server.disk
+    before = failures(url)["refused"]
+    with long_prompts(url, tiny):
+        with open("/dev/zero", "rb") as zeros, open(disk / "other", "wb", buffering=0) as other:
+            while failures(url)["refused"] < before + 10:
+                with pytest.raises(OSError, match="No space"):
+                    shutil.copyfileobj(zeros, other)
+        os.remove(disk / "other")
+    nothing_is_left(url, path=str(disk))
+    assert "No space left" in folder_server.output and not list(disk.rglob("*.part"))
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_when_long_prompts_give_way_to_long_answers_a_replica_changes_pools():
     ranges = ["parallel.data=3", "disaggregation={prefill: {max: 2}, decode: {max: 2}}", "scheduler.max_num_seqs=4"]

@@ -5,6 +5,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -21,12 +22,15 @@ from tune.engine import LLM, SamplingParams
 from tune.engine.runtime.wire import Wire, key_of
 from tune.tuner.deploy.cluster import messages
 
-SECRET, HEAD = "a secret that is long enough", "10.77.0.1:7460"
-SMALL = ["cache.memory=16MiB", "device.threads=1", "name=c", "lifecycle.freeze_timeout=5s"]
+pytestmark = pytest.mark.slow
+SECRET = "a secret that is long enough"
+HEAD = "10.77.0.1:7460"
+SMALL = ["cache.memory=16MiB", "device.threads=1", "name=c", "lifecycle.freeze_timeout=3s"]
 
 
 @pytest.fixture
 def other(monkeypatch):
+    """The second host. The test itself runs on the first, which is its `neighbour`."""
     monkeypatch.setenv("TUNE_CLUSTER_SECRET", SECRET)
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
@@ -51,7 +55,6 @@ def node_of(other, recipe):
     return running(*recipe, "--headless", "--node-rank", 1, "--head", HEAD, prefix=other.prefix)
 
 
-@pytest.mark.alone
 def test_a_headless_nodes_replica_is_killed_cut_off_and_drained_and_no_request_is_lost(tiny, other):
     recipe = [tiny, *SMALL, "parallel.data=2", "cluster={nodes: 2, interface: eth0}"]
     with node_of(other, recipe) as node, up(*recipe) as server, checked_load(server.url, clients=4) as goes_on:
@@ -76,8 +79,7 @@ def test_a_headless_nodes_replica_is_killed_cut_off_and_drained_and_no_request_i
         assert metrics(server.url)["tune_engine_losses_total"] == 2
 
 
-@pytest.mark.alone
-def test_a_pipeline_spans_two_hosts_and_strangers_are_turned_away(tiny, other):
+def test_a_pipeline_spans_two_hosts_and_nodes_that_do_not_belong_are_refused(tiny, other):
     recipe = [tiny, *SMALL, "parallel.pipeline=2", f"cluster={{nodes: 2, address: '{HEAD}'}}"]
     body = {"prompt": "hello", "max_tokens": 20, "seed": 1, "temperature": 1}
     expected = LLM(tiny, cache_memory="1MiB").generate("hello", SamplingParams(max_tokens=20, seed=1), use_tqdm=False)
@@ -97,13 +99,13 @@ def test_a_pipeline_spans_two_hosts_and_strangers_are_turned_away(tiny, other):
                 "10.77.0.1",
                 "127.0.0.1",
             }
-            with checked_load(server.url, clients=2):
+            with checked_load(server.url, clients=2), ThreadPoolExecutor() as pool:
+                duplicate = pool.submit(refusal)  # it keeps trying for longer than the freeze timeout
                 assert "another TUNE_CLUSTER_SECRET" in refusal(secret="another secret, just as long")
                 assert "at least 16 characters" in refusal(secret="")
                 assert 'node 1 at 10.77.0.2 was refused: model.dtype is "float16" there' in refusal(
                     "model.dtype=float16"
                 )
-                assert "already joined" in refusal()
                 wire = Wire("", "10.77.0.1", key_of(SECRET))
                 with wire.connect(wire.socket(zmq.DEALER), f"tcp://{HEAD}") as peer:
                     peer.send(b"\xc1 nonsense")
@@ -114,6 +116,7 @@ def test_a_pipeline_spans_two_hosts_and_strangers_are_turned_away(tiny, other):
                     )
                     assert peer.poll(10_000) and "it runs tune 0.0.1" in msgspec.msgpack.decode(peer.recv())["text"]
                 on_other("worker")[0].kill()
+                assert "already joined" in duplicate.result()
             assert ps()["c"]["restarts"] == 1 and "Dropped malformed" in server.output
             assert "take it down first" in tune("up", "cluster.join_timeout=1m").stderr
         assert node.end() == 0 and other.processes() == []
@@ -132,7 +135,8 @@ def test_a_prefill_replica_on_another_host_reaches_the_embedded_store(tiny, othe
 @contextmanager
 def ray_on(*hosts, cpus):
     """Yields the address. Nothing else can be reached from these hosts."""
-    address, ray = f"{hosts[0].address}:6379", str(Path(sys.executable).with_name("ray"))
+    address = f"{hosts[0].address}:6379"
+    ray = str(Path(sys.executable).with_name("ray"))
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True))
         first = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={folder}"]
@@ -144,7 +148,6 @@ def ray_on(*hosts, cpus):
         yield address
 
 
-@pytest.mark.alone
 def test_ray_places_replicas_on_two_hosts_and_finds_another_place_for_one_that_is_cut_off(tiny, other):
     def hold_the_first_hosts_spare_core():
         code = (

@@ -1,7 +1,8 @@
-"""A core between machines takes orders only from those with the secret, and survives whatever they send."""
+"""A core between machines serves only peers that have the secret, and survives malformed messages."""
 
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -19,8 +20,10 @@ WIRE = Wire("", "127.0.0.1", key_of("the right one"))
 
 @pytest.fixture
 def address(tiny):
-    core, stopping = LLM(tiny, cache_memory="1MiB").core, threading.Event()
-    address = WIRE.listen(listening := WIRE.socket(zmq.ROUTER), "core")
+    core = LLM(tiny, cache_memory="1MiB").core
+    stopping = threading.Event()
+    listening = WIRE.socket(zmq.ROUTER)
+    address = WIRE.listen(listening, "core")
     mailbox = Mailbox()
     mailbox.open(listening)
     driver = CoreDriver(core, Compiler(None, core.info.vocab_size), mailbox)
@@ -29,7 +32,8 @@ def address(tiny):
         while not stopping.is_set():
             driver.run_once()
 
-    (thread := threading.Thread(target=run)).start()
+    thread = threading.Thread(target=run)
+    thread.start()
     yield address
     stopping.set()
     thread.join()
@@ -43,7 +47,15 @@ def ask(peer, max_tokens=1, timeout_ms=10_000):
     return None
 
 
-def test_only_a_peer_with_the_secret_is_heard(address):
+def is_served(peer):
+    peer.sndtimeo = 500
+    try:
+        return ask(peer, timeout_ms=500) is not None
+    except zmq.Again:  # it has been disconnected
+        return False
+
+
+def test_only_a_peer_with_the_secret_is_served(address):
     wrong = Wire("", "127.0.0.1", key_of("another"))
     with wrong.socket(zmq.DEALER) as other, wrong.socket(zmq.DEALER) as plain, wrong.socket(zmq.DEALER) as insider:
         wrong.connect(other, address)
@@ -52,12 +64,8 @@ def test_only_a_peer_with_the_secret_is_heard(address):
         insider.curve_publickey, insider.curve_secretkey = zmq.curve_keypair()
         insider.curve_serverkey = _key_pair(WIRE.key, b"server")[0]
         insider.connect(address)
-        for peer in (other, plain, insider):
-            peer.sndtimeo = 500
-            try:
-                assert ask(peer, timeout_ms=500) is None
-            except zmq.Again:
-                continue
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(is_served, (other, plain, insider))) == [False] * 3
     with WIRE.connect(WIRE.socket(zmq.DEALER), address) as peer:
         assert len(ask(peer).token_ids) == 1
 
