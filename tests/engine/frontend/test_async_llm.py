@@ -1,3 +1,5 @@
+"""AsyncLLM streams what LLM returns, and fails its requests when its core is lost."""
+
 import asyncio
 from pathlib import Path
 
@@ -6,7 +8,7 @@ import pytest
 
 from support.commands import is_gone
 from tune.engine import AsyncLLM, ConfigError, EngineError, RequestError, SamplingParams
-from tune.engine.runtime import children
+from tune.engine.runtime import replica
 
 LONG = SamplingParams(max_tokens=1000, ignore_eos=True)
 
@@ -74,7 +76,7 @@ def test_a_start_that_fails_in_the_core_raises_its_error(tiny):
 
 
 def test_a_frozen_core_fails_its_requests(tiny, monkeypatch):
-    monkeypatch.setattr(children, "FREEZE_TIMEOUT_S", 2)
+    monkeypatch.setattr(replica, "FREEZE_TIMEOUT_S", 2)
     before = set(psutil.Process().children())
     with AsyncLLM(tiny, cache_memory="16MiB") as engine:
         (core,) = set(psutil.Process().children()) - before

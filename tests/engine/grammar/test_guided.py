@@ -101,7 +101,7 @@ def chain(length, last):
         ({"json": "[]"}, "JSON Schema object"),
         ({"json": {"enum": ["x" * 600_000]}}, "the most is 524288"),
         ({"json": chain(7000, {"type": "integer"})}, "too complex"),  # overflows llguidance's stack
-        ({"regex": "a?" * 50_000}, "too complex"),  # would take minutes
+        pytest.param({"regex": "a?" * 50_000}, "too complex", marks=pytest.mark.slow),  # would take minutes
         ({"regex": "(?=a)a"}, "look-around"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": "root ::= " + "(" * 100_000}, "GBNF"),

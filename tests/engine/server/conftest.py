@@ -1,3 +1,5 @@
+"""Servers with an API key, and clients for them. The tests of one file share a server."""
+
 import httpx
 import openai
 import pytest
@@ -10,6 +12,11 @@ KEY = "sesame"
 
 def serve(tmp_path_factory, *arguments):
     return up(*arguments, env={"TUNE_API_KEY": KEY, "TUNE_HOME": str(tmp_path_factory.mktemp("home"))})
+
+
+@pytest.fixture
+def api_key():
+    return KEY
 
 
 @pytest.fixture(scope="module")

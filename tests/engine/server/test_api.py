@@ -134,7 +134,7 @@ def test_a_prompt_is_scored_without_generating(http):
 
 
 def test_a_request_that_waits_for_its_grammar_holds_up_nobody(http):
-    """The first grammar takes until its time limit. The others are answered meanwhile, or the first is done before."""
+    """The slow grammar compiles until its time limit, and requests with other grammars are answered meanwhile."""
     with ThreadPoolExecutor(1) as thread:
         http.post("/v1/completions", json={"prompt": "a", "guided_regex": "b"})
         slow = thread.submit(http.post, "/v1/completions", json={"prompt": "a", "guided_regex": "a?" * 50_000})
@@ -163,6 +163,11 @@ def test_a_request_that_waits_for_its_grammar_holds_up_nobody(http):
 def test_every_route_but_health_needs_the_key(server, route):
     method, path = route.split()
     assert httpx.request(method, server.url + path, headers={"Authorization": "Bearer no"}).status_code == 401
+
+
+def test_with_a_key_any_host_is_served_and_a_foreign_origin_is_not(http):
+    assert http.get("/v1/models", headers={"host": "proxy.example"}).status_code == 200
+    assert http.get("/v1/models", headers={"origin": "https://chat.example.com"}).status_code == 403
 
 
 BAD_COMPLETIONS = [
@@ -281,7 +286,7 @@ def test_bad_requests_leave_concurrent_ones_alone(http):
     assert len(expected[0]["token_ids"]) == 200
 
 
-def test_a_choice_that_spells_a_thought_is_content(client):
+def test_a_choice_that_spells_a_think_tag_is_content(client):
     answer = client.chat.completions.create(model="tiny", messages=HELLO, extra_body={"guided_choice": ["<think>a"]})
     assert answer.choices[0].message.content == "<think>a"
 

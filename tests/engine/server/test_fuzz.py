@@ -11,21 +11,11 @@ from tune.engine import SamplingParams
 from tune.engine.frontend.chat.conversation import Conversation
 from tune.engine.server.openai.bodies import GenerationOptions
 
+pytestmark = pytest.mark.slow
+
+ROLES = ["user", "assistant", "tool"]
 WORDS = ["type", "function", "name", "arguments", "parameters", "properties", "required", "$ref", "#", "object", "text"]
-WORDS += [
-    "role",
-    "user",
-    "assistant",
-    "tool",
-    "content",
-    "tool_calls",
-    "json",
-    "regex",
-    "schema",
-    "auto",
-    "5",
-    "\ud800",
-]
+WORDS += ["role", *ROLES, "content", "tool_calls", "json", "regex", "schema", "auto", "5", "\ud800"]
 TEXT = st.sampled_from(WORDS) | st.text(max_size=6)
 NUMBERS = st.integers(-2, 5) | st.sampled_from([0.5, 1e-40, 1e300, -1e300, 299, 300, 2**63, 10**30])
 ANYTHING = st.recursive(
@@ -50,7 +40,7 @@ PLAUSIBLE = {
     ).items()
 } | {
     "prompt": TEXT | IDS | st.lists(TEXT | IDS, max_size=3),
-    "messages": st.lists(shaped(role=st.sampled_from(WORDS[12:15]), content=TEXT, tool_calls=CALLS), max_size=3),
+    "messages": st.lists(shaped(role=st.sampled_from(ROLES), content=TEXT, tool_calls=CALLS), max_size=3),
     "tools": st.lists(st.sampled_from([WEATHER, CLOCK]) | shaped(function=shaped(name=TEXT, parameters=OBJECTS))),
     "tool_choice": st.sampled_from(["none", "auto", "required", {"type": "function", "function": CLOCK["function"]}]),
     "response_format": shaped(type=st.just("json_schema"), json_schema=shaped(schema=OBJECTS)),

@@ -1,3 +1,5 @@
+"""/metrics and the request log, against known requests and a real Prometheus."""
+
 import json
 import math
 import re
@@ -43,35 +45,34 @@ def test_the_metrics_and_the_log_count_what_was_served(tiny):
         assert metrics(server.url)["vllm:num_preemptions_total"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Debian's package prometheus")
-def test_prometheus_scrapes_it_and_promtool_objects_only_to_the_colon(tiny):
-    key = {"Authorization": "Bearer sesame"}
-    with up(tiny, "cache.memory=16MiB", env={"TUNE_API_KEY": "sesame"}) as server:
-        httpx.post(f"{server.url}/v1/completions", json=long_request(9), headers=key)
-        text = httpx.get(f"{server.url}/metrics", headers=key).text
-        complaints = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True).stderr
-        assert {re.sub(r"^vllm:\w+ ", "", line) for line in complaints.splitlines()} == {
-            "metric names should not contain ':'"
-        }
+def test_prometheus_scrapes_it_and_promtool_objects_only_to_the_colon(server, http, api_key):
+    http.post("/v1/completions", json=long_request(9))
+    text = http.get("/metrics").text
+    complaints = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True).stderr
+    assert {re.sub(r"^vllm:\w+ ", "", line) for line in complaints.splitlines()} == {
+        "metric names should not contain ':'"
+    }
 
-        job = {"job_name": "tune", "authorization": {"credentials": "sesame"}, "scrape_interval": "1s"}
-        job["static_configs"] = [{"targets": [server.url.removeprefix("http://")]}]
-        Path("prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
-        flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    job = {"job_name": "tune", "authorization": {"credentials": api_key}, "scrape_interval": "1s"}
+    job["static_configs"] = [{"targets": [server.url.removeprefix("http://")]}]
+    Path("prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
 
-        def query(expression):
-            try:
-                response = httpx.get(f"http://{address}/api/v1/query", params={"query": expression})
-                return [float(each["value"][1]) for each in response.raise_for_status().json()["data"]["result"]]
-            except httpx.HTTPError:
-                return []
+    def query(expression):
+        try:
+            response = httpx.get(f"http://{address}/api/v1/query", params={"query": expression})
+            return [float(each["value"][1]) for each in response.raise_for_status().json()["data"]["result"]]
+        except httpx.HTTPError:
+            return []
 
-        with subprocess.Popen(["prometheus", *flags], stderr=subprocess.DEVNULL) as prometheus:
-            try:
-                eventually(lambda: query(f'vllm:generation_tokens_total{{model_name="{tiny}"}}') == [9], 60)
-                (median_s,) = query("histogram_quantile(0.5, vllm:e2e_request_latency_seconds_bucket)")
-                assert median_s > 0
-            finally:
-                prometheus.terminate()
+    with subprocess.Popen(["prometheus", *flags], stderr=subprocess.DEVNULL) as prometheus:
+        try:
+            eventually(lambda: query('vllm:generation_tokens_total{model_name="tiny"}') == [9], 60)
+            (median_s,) = query("histogram_quantile(0.5, vllm:e2e_request_latency_seconds_bucket)")
+            assert median_s > 0
+        finally:
+            prometheus.terminate()

@@ -27,7 +27,8 @@ def proxied(tmp_path_factory):
 
 
 def post(server, path="/v1/completions", **headers):
-    return httpx.post(server.url + path, content='{"prompt": [1]}', headers={"content-type": "text/plain"} | headers)
+    headers = {"content-type": "text/plain"} | headers
+    return httpx.post(server.url + path, content='{"prompt": [1]}', headers=headers, verify=False)
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/reset_prefix_cache"])
@@ -54,11 +55,6 @@ def test_listed_hosts_and_origins_are_served_and_no_others(proxied):
     assert post(proxied, origin=PAGE).headers["access-control-allow-origin"] == PAGE
     assert post(proxied, host="other.example.com").status_code == 403
     assert post(proxied, origin=f"{PAGE}.evil.example").status_code == 403
-
-
-def test_with_a_key_any_host_is_served_and_a_foreign_origin_is_not(http):
-    assert http.get("/v1/models", headers={"host": "proxy.example"}).status_code == 200
-    assert http.get("/v1/models", headers={"origin": PAGE}).status_code == 403
 
 
 @pytest.mark.parametrize("host", ["https://llm.example.com", "llm.example.com:443"])

@@ -14,6 +14,8 @@ from transformers import AutoTokenizer
 from support.models import SMOLLM2
 from support.tools import CLOCK, WEATHER
 
+pytestmark = pytest.mark.slow
+
 ASK = [{"role": "user", "content": "What will the weather be in Oslo over the next 3 days?"}]
 
 

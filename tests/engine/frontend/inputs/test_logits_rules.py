@@ -62,6 +62,7 @@ def test_greedy_tokens_follow_the_biases_and_penalties(make_llm, model, backend,
     assert run(llm, **rules).token_ids == expected != run(llm).token_ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filters", [{}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 12, "top_p": 0.9, "min_p": 0.02}])
 def test_samples_through_the_whole_engine_follow_the_distribution(make_llm, model, filters):
     rules, allowed = {"logit_bias": {8: -2, 12: 2}, "repetition_penalty": 1.2}, list(range(0, VOCAB_SIZE, 4))
@@ -117,7 +118,7 @@ def test_rules_that_allow_nothing_end_only_their_own_request(make_llm):
 def test_n_choices_differ_repeat_and_compute_their_prompt_once(make_llm):
     llm, computed = make_llm(), []
     forward = llm.core._executor.forward
-    llm.core._executor.forward = lambda step, overlap: (computed.extend(step), forward(step, overlap))
+    llm.core._executor.forward = lambda step, overlap: (computed.extend(step.chunks), forward(step, overlap))
     params = SamplingParams(n=4, seed=5, max_tokens=3, ignore_eos=True)
     (output,) = llm.generate(random_prompt(161), params, use_tqdm=False)
     assert sum(len(chunk.token_ids) for chunk in computed) == 160 + 4 * 3

@@ -12,13 +12,15 @@ from support.clients import events_of, send_raw, texts_of
 from support.commands import API_SERVER, ENGINE, eventually, metrics, up
 from support.models import save_llama
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 HELLO = [{"role": "user", "content": "hello"}]
 
 
 @pytest.fixture(scope="module")
 def roomy(tmp_path_factory):
-    """Has a context of 131,072 tokens, and layers that see only a few of them."""
+    """A server whose model has a context of 131,072 tokens, and layers that see only a few of them."""
     save_llama(folder := tmp_path_factory.mktemp("long"), max_position_embeddings=1 << 17, num_hidden_layers=1)
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral", "sliding_window": 32}
     (folder / "config.json").write_text(json.dumps(config))

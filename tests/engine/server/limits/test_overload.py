@@ -2,6 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -12,8 +13,8 @@ from support.commands import API_SERVER, ENDLESS, ENGINE, eventually, metrics, u
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """Runs two requests and queues two."""
-    limits = ["scheduler.max_num_seqs=2", "scheduler.max_queue=2", "server.client_timeout=3s"]
+    """A server that runs two requests and queues two."""
+    limits = ["scheduler.max_num_seqs=2", "scheduler.max_queue=2", "server.client_timeout=2s"]
     with up(*ENDLESS, *limits, env={"TUNE_HOME": str(tmp_path_factory.mktemp("home"))}) as server:
         yield server
 
@@ -51,22 +52,29 @@ def test_beyond_the_queue_requests_are_refused_without_waiting_and_the_admitted_
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(small):
     process = small.child(API_SERVER)
-    before, body = process.memory_info().rss, long_request(190_000, stream=True, logprobs=20)
+    before_bytes = process.memory_info().rss
+    generated_before = metrics(small.url)["vllm:generation_tokens_total"]
+    body = long_request(60_000, stream=True, logprobs=64)  # large chunks fill the socket's buffers soon
     with send_raw(small.url, body, receive_buffer=1024):
         eventually(lambda: load_of(small) == (1, 0, True))
         assert ask(small).status_code == 200
         eventually(lambda: load_of(small) == (0, 0, False), 120)
-    assert process.memory_info().rss < before + (100 << 20)
+    assert process.memory_info().rss < before_bytes + (100 << 20)
+    assert metrics(small.url)["vllm:generation_tokens_total"] - generated_before < body["max_tokens"]
 
 
-@pytest.mark.parametrize("sent", [b"", b"POST /v1/comp", b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"])
-def test_a_client_that_never_finishes_its_request_is_cut_off(small, sent):
-    with socket.create_connection(("127.0.0.1", httpx.URL(small.url).port), timeout=30) as connection:
-        connection.sendall(sent)
-        assert connection.recv(1) == b""
+def test_clients_that_never_finish_their_requests_are_cut_off(small):
+    address = ("127.0.0.1", httpx.URL(small.url).port)
+    with ExitStack() as stack:
+        connections = {}
+        for sent in (b"", b"POST /v1/comp", b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"):
+            connections[sent] = stack.enter_context(socket.create_connection(address, timeout=30))
+            connections[sent].sendall(sent)
+        for sent, connection in connections.items():
+            assert connection.recv(1) == b"", sent
 
 
-def test_answers_count_against_the_queue_and_one_request_still_gets_its_place(small):
+def test_answers_count_against_the_queue_and_one_request_still_gets_its_share(small):
     eventually(lambda: load_of(small) == (0, 0, False))
     with send_raw(small.url, long_request(1000, n=128) | {"prompt": [[1, 2]] * 16}):
         eventually(lambda: load_of(small) == (2, 2046, True))
