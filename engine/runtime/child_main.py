@@ -1,6 +1,6 @@
-"""A child process's side of its connection to its parent. Run as a module, it is that process.
+"""A child process's side of the pipe to its parent. Run as a module, it is the entry point of every child.
 
-When the parent is gone, however it went, the connection closes, and the child cleans up and exits.
+When the parent is gone, however it went, the pipe closes, and the child cleans up and exits.
 """
 
 import contextlib
@@ -19,45 +19,67 @@ from collections import deque
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
 from tune.engine.errors import ConfigError, EngineError, Failure
-from tune.engine.runtime.messages import BEAT_S, Activity, Beat, Instruction, Launch, Progress, Ready, Report
+from tune.engine.runtime.messages import (
+    BEAT_S,
+    Activity,
+    Beat,
+    ChildMessage,
+    Fault,
+    Instruction,
+    Launch,
+    Progress,
+    Ready,
+)
 
-_UNSENT_REQUESTS = 20_000  # a parent that does not read loses the oldest log entries
-LONGEST_STEP_S = 600  # one that still computes after this long counts as frozen
-_COMPUTING = 0.02  # of a core
+LONGEST_STEP_S = 600  # a step that still computes after this long counts as frozen
+_MAX_UNSENT_REQUESTS = 20_000  # a parent that does not read loses the oldest log entries
+_COMPUTING_CPU_SHARE = 0.02  # a process that uses more of a core than this is computing, and not blocked
 _PR_SET_PDEATHSIG = 1
 
 
 class Parent:
+    """A child's connection to its parent: instructions come in, and reports and heartbeats go out.
+
+    A thread sends the heartbeats, but only while the main loop shows life. So the parent notices a deadlock too.
+    """
+
     def __init__(self, connection: Connection, launch: Launch) -> None:
         self.instructions = queue.SimpleQueue[Instruction]()
-        self.activity: Activity | None = None  # goes with each beat
-        self._connection, self._sending = connection, threading.Lock()
-        self._requests = deque[dict[str, Any]](maxlen=_UNSENT_REQUESTS)
-        self._turned_at, self._longest_turn_s = time.monotonic(), math.inf
+        self.activity: Activity | None = None  # goes with each heartbeat
+        self._connection = connection
+        self._send_lock = threading.Lock()
+        self._unsent_requests = deque[dict[str, Any]](maxlen=_MAX_UNSENT_REQUESTS)
+        self._alive_at = time.monotonic()
+        self._longest_iteration_s = math.inf
         self._is_waiting = False
-        threading.Thread(target=self._listen, args=(launch.wire.folder,), daemon=True).start()
-        threading.Thread(target=self._beat_while_working, daemon=True).start()
+        threading.Thread(target=self._receive, args=(launch.wire.folder,), daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def progress(self, text: str) -> None:
         self.send(Progress(text))
 
-    def ready(self, report: Ready, longest_turn_s: float = 0.0) -> None:
-        """From now on the main loop must keep calling `turned`, or else compute, for at most `longest_turn_s`."""
-        self._longest_turn_s = longest_turn_s
+    def ready(self, report: Ready, longest_iteration_s: float = 0.0) -> None:
+        """Reports the end of the start.
+
+        From now on the main loop must keep calling `turned`. Between two calls it may compute for up to
+        `longest_iteration_s`.
+        """
+        self._longest_iteration_s = longest_iteration_s
         self.turned()
         self.send(report)
 
     def turned(self) -> None:
-        self._turned_at = time.monotonic()
+        """Notes that the main loop is alive."""
+        self._alive_at = time.monotonic()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Inside, doing nothing is no freeze."""
+        """Marks a wait for another process, during which being idle does not count as frozen."""
         self._is_waiting = True
         try:
             yield
@@ -65,27 +87,36 @@ class Parent:
             self._is_waiting = False
 
     def log_request(self, entry: dict[str, Any]) -> None:
-        self._requests.append(entry)
+        """Queues a line of the request log for the next heartbeat."""
+        self._unsent_requests.append(entry)
 
     def beat(self) -> None:
-        with self._sending:
-            requests = [self._requests.popleft() for _ in range(len(self._requests))]
+        """Sends a heartbeat now."""
+        with self._send_lock:
+            requests = [self._unsent_requests.popleft() for _ in range(len(self._unsent_requests))]
         self.send(Beat(self.activity, requests))
 
-    def send(self, report: Report) -> None:
-        with self._sending, contextlib.suppress(OSError):  # the parent is gone, and `_listen` is about to exit
-            self._connection.send_bytes(msgspec.msgpack.encode(report))
+    def fail(self, what_happened: str) -> NoReturn:
+        """Reports a fault, such as "has lost its core", and exits. The parent puts this process's name before it."""
+        self.send(Fault(what_happened))
+        sys.exit(1)
 
-    def _beat_while_working(self) -> None:
+    def send(self, message: ChildMessage) -> None:
+        with self._send_lock, contextlib.suppress(OSError):  # the parent is gone, and `_receive` is about to exit
+            self._connection.send_bytes(msgspec.msgpack.encode(message))
+
+    def _send_heartbeats(self) -> None:
         while True:
-            turned_at, cpu_s = self._turned_at, time.process_time()
+            alive_at = self._alive_at
+            cpu_s = time.process_time()
             time.sleep(BEAT_S)
-            is_computing = time.process_time() - cpu_s > _COMPUTING * BEAT_S
-            is_in_time = time.monotonic() - turned_at < self._longest_turn_s
-            if self._is_waiting or turned_at != self._turned_at or (is_computing and is_in_time):
+            has_looped = self._alive_at != alive_at
+            is_computing = time.process_time() - cpu_s > _COMPUTING_CPU_SHARE * BEAT_S
+            is_in_time = time.monotonic() - alive_at < self._longest_iteration_s
+            if self._is_waiting or has_looped or (is_computing and is_in_time):
                 self.beat()
 
-    def _listen(self, socket_folder: str) -> None:
+    def _receive(self, socket_folder: str) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 self.instructions.put(msgspec.msgpack.decode(self._connection.recv_bytes(), type=Instruction))
@@ -94,6 +125,7 @@ class Parent:
 
 
 def import_quickly(module: str) -> ModuleType:
+    """Imports a large module faster. An import makes many objects and no garbage, so collecting is wasted."""
     gc.disable()
     imported = importlib.import_module(module)
     gc.freeze()
@@ -102,20 +134,22 @@ def import_quickly(module: str) -> ModuleType:
 
 
 def calm_the_collector() -> None:
-    """A full collection over torch's objects, or over every request's tokens, would stall a step."""
+    """Keeps the collector out of steps, which a full pass over torch's objects or all requests' tokens would stall."""
     gc.freeze()
     gc.set_threshold(50_000)  # more objects than a step makes and drops
 
 
-def _wake_when_orphaned() -> None:
-    """A stopped process cannot see its connection close. Linux also sends the signal when only the thread that
-    started this process ends, so it has to be one that does no harm."""
+def _resume_when_orphaned() -> None:
+    """Asks Linux for SIGCONT when the parent dies, since a stopped process cannot see its pipe close.
+
+    Linux also sends the signal when only the thread that started this process ends, so it has to be a harmless one.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def _run_child(module: str, connection: Connection) -> None:
-    _wake_when_orphaned()
+    _resume_when_orphaned()
     try:
         launch = msgspec.msgpack.decode(connection.recv_bytes(), type=Launch)
     except EOFError:

@@ -1,7 +1,8 @@
-"""Starts child processes, hears what they report, and kills those that freeze."""
+"""The parent's side of a child process: starts it, passes on what it reports, and kills it if it freezes."""
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,47 +16,75 @@ from typing import IO, NamedTuple, Protocol
 import msgspec
 
 from tune.engine.errors import ConfigError, EngineError, Failure
-from tune.engine.runtime.messages import BEAT_S, Beat, Drain, Instruction, Launch, Loaded, Meet, Progress, Ready, Report
+from tune.engine.runtime.messages import (
+    BEAT_S,
+    Beat,
+    ChildMessage,
+    Drain,
+    Fault,
+    Instruction,
+    Launch,
+    Loaded,
+    Meet,
+    Progress,
+    Ready,
+)
 
-ENGINE, WORKER, API_SERVER, KV_STORE = "engine", "worker", "API server", "KV store"
-API_KEY_VARIABLE, SECRET_VARIABLE = SECRETS = "TUNE_API_KEY", "TUNE_CLUSTER_SECRET"
+# The roles of processes, as `tune ps`, the log and errors name them.
+ENGINE = "engine"
+WORKER = "worker"
+API_SERVER = "API server"
+KV_STORE = "KV store"
+
+API_KEY_VARIABLE = "TUNE_API_KEY"
+SECRET_VARIABLE = "TUNE_CLUSTER_SECRET"
+SECRETS = (API_KEY_VARIABLE, SECRET_VARIABLE)  # they reach a child through its pipe, and never its environment
+
 FREEZE_TIMEOUT_S = 15
+OUT_OF_MEMORY_HINT = "; the system may have run out of memory"  # the usual sender of a SIGKILL
 
-_MODULES = {
+_MAIN_MODULES = {
     ENGINE: "tune.engine.launch.core_process",
     WORKER: "tune.engine.launch.worker_process",
     API_SERVER: "tune.engine.server.process",
     KV_STORE: "tune.engine.kv_transfer.server",
 }
-_SLOWER_START = 20  # loading a library from a cold disk holds up all of a child's threads
-_LINES_KEPT, _MAX_LINE_BYTES = 8, 2000
+_STARTUP_TIMEOUT_FACTOR = 20  # loading a library from a cold disk holds up all of a child's threads
+_TAIL_LINES = 8
+_MAX_LINE_BYTES = 2000
 
 
 class ProcessId(NamedTuple):
+    """A running process, with its role and its machine."""
+
     role: str
     pid: int
     host: str | None = None  # if it is not this machine
-    replica: int = 0  # among those in lockstep
+    replica: int = 0  # within a lockstep group
 
 
 @dataclass(frozen=True)
 class Printed:
+    """A line that a process wrote to its stdout or stderr."""
+
     line: str
 
 
 @dataclass(frozen=True)
 class Ended:
-    """A process's last event."""
+    """The event that a process has ended, and why. Only lines that it printed can come after it."""
 
     error: ConfigError | EngineError
+    fault: Fault | None = None  # if the error is about the process itself: the same, without the process's name
 
 
-Event = Progress | Meet | Ready | Loaded | Beat | Drain | Printed | Ended  # Drain: its machine is about to leave
+# A Drain here says that the process's machine is about to leave the cluster.
+Event = Progress | Meet | Ready | Loaded | Beat | Drain | Printed | Ended
 Listener = Callable[[Event], None]
 
 
 class Running(Protocol):
-    """One process or several, here or on another machine. Its listener hears Ended exactly once."""
+    """A handle on one process or a group, here or on another machine. Its event handler gets `Ended` exactly once."""
 
     freeze_timeout_s: float
 
@@ -66,64 +95,74 @@ class Running(Protocol):
     def kill(self) -> None: ...
 
 
-class Output:
-    """Follows what a process prints, and keeps the end of it for an error message."""
+Spawn = Callable[[Listener], Running]
 
-    def __init__(self, stream: IO[bytes], listener: Listener) -> None:
-        self._tail = deque[str](maxlen=_LINES_KEPT)
-        self._reader = threading.Thread(target=self._read, args=(stream, listener), daemon=True)
-        self._reader.start()
 
-    def ending(self) -> str:
-        self._reader.join(1)
+class OutputReader:
+    """A thread that passes on each line that a process prints, and keeps the last ones for an error message."""
+
+    def __init__(self, stream: IO[bytes], on_event: Listener) -> None:
+        self._tail = deque[str](maxlen=_TAIL_LINES)
+        self._thread = threading.Thread(target=self._read, args=(stream, on_event), daemon=True)
+        self._thread.start()
+
+    def last_output(self) -> str:
+        """Returns a sentence to append to the error of a process that has ended, or "" if it printed nothing."""
+        self._thread.join(1)
         lines = "".join(f"\n  {line}" for line in list(self._tail))
-        return f". Its last output:{lines}" * bool(lines)
+        return f". Its last output:{lines}" if lines else ""
 
-    def _read(self, stream: IO[bytes], listener: Listener) -> None:
+    def _read(self, stream: IO[bytes], on_event: Listener) -> None:
         with stream:
             while line := stream.readline(_MAX_LINE_BYTES):
-                self._tail.append(text := line.decode(errors="replace").rstrip())
-                listener(Printed(text))
+                text = line.decode(errors="replace").rstrip()
+                self._tail.append(text)
+                on_event(Printed(text))
 
 
 @dataclass(frozen=True)
 class Surroundings:
+    """The variables and working directory that a child starts with, and where its output goes."""
+
     environment: Mapping[str, str]
     cwd: str | None = None
-    is_heard: bool = True  # or else a child prints to this process's stderr
+    is_heard: bool = True  # its lines become `Printed` events; otherwise they go to this process's stderr
 
     @property
     def usable_cwd(self) -> str | None:
-        """A restart must not depend on the folder from which a deployment was once started."""
+        """Falls back to the root, so that a restart still works after the first folder has been removed."""
         return self.cwd if self.cwd is None or os.path.isdir(self.cwd) else "/"
 
 
 class Child:
-    """`listener` is called on other threads."""
+    """One of tune's own processes on this machine. `on_event` is called on other threads."""
 
-    def __init__(self, role: str, launch: Launch, listener: Listener, surroundings: Surroundings | None = None) -> None:
+    def __init__(self, role: str, launch: Launch, on_event: Listener, process_env: Surroundings | None = None) -> None:
         self.freeze_timeout_s: float = FREEZE_TIMEOUT_S
-        self._role, self._listener, self._sending = role, listener, threading.Lock()
-        self._connection, theirs = Pipe()
-        given = surroundings or Surroundings(os.environ, is_heard=False)
-        with theirs:
+        self._role = role
+        self._on_event = on_event
+        self._send_lock = threading.Lock()
+        self._connection, child_end = Pipe()
+        process_env = process_env or Surroundings(os.environ, is_heard=False)
+        entry_point = [sys.executable, "-P", "-m", "tune.engine.runtime.child_main"]
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tune.engine.runtime.child_main", _MODULES[role], str(theirs.fileno())],
-                pass_fds=[fd for fd in (theirs.fileno(), launch.listener_fd) if fd is not None],
+                [*entry_point, _MAIN_MODULES[role], str(child_end.fileno())],
+                pass_fds=[fd for fd in (child_end.fileno(), launch.listener_fd) if fd is not None],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE if given.is_heard else 2,  # the parent's stdout may be JSON
+                stdout=subprocess.PIPE if process_env.is_heard else 2,  # the parent's stdout may be JSON
                 stderr=subprocess.STDOUT,
-                env={name: value for name, value in given.environment.items() if name not in SECRETS},
-                cwd=given.usable_cwd,
+                env={name: value for name, value in process_env.environment.items() if name not in SECRETS},
+                cwd=process_env.usable_cwd,
                 start_new_session=True,  # Ctrl-C goes to the parent alone
             )
         self.processes = [ProcessId(role, self._process.pid)]
-        self._output = self._process.stdout and Output(self._process.stdout, listener)
+        self._output = OutputReader(self._process.stdout, on_event) if self._process.stdout else None
         self.tell(launch)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def tell(self, message: Launch | Instruction) -> None:
-        with self._sending, contextlib.suppress(OSError):  # it has ended, which the listener hears
+        with self._send_lock, contextlib.suppress(OSError):  # it has ended, which `_watch` reports
             self._connection.send_bytes(msgspec.msgpack.encode(message))
 
     def kill(self) -> None:
@@ -131,35 +170,48 @@ class Child:
 
     def _watch(self) -> None:
         try:
-            error = self._hear_reports()
+            cause = self._forward_messages()
         except (EOFError, OSError):
-            code = self._process.wait()
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            hint = "; the system may have run out of memory" if code == -9 else ""
-            ending = self._output.ending() if self._output and code != -9 else ""
-            error = EngineError(f"the {self._role} {how}{hint}{ending}")
+            cause = self._exit_fault()
         self.kill()
         self._process.wait()
-        with self._sending:
+        with self._send_lock:
             self._connection.close()
-        self._listener(Ended(error))
+        if isinstance(cause, Fault):
+            self._on_event(Ended(EngineError(cause.describe(f"the {self._role}")), cause))
+        else:
+            self._on_event(Ended(cause.error()))
 
-    def _hear_reports(self) -> ConfigError | EngineError:
-        """Silence is counted in waits and not by the clock, so a pause of this process or the machine is none."""
-        silent_s, allowance = 0.0, _SLOWER_START
-        while silent_s < allowance * self.freeze_timeout_s:
+    def _forward_messages(self) -> Failure | Fault:
+        """Returns when the child reports an error or has frozen. Raises when its pipe closes.
+
+        Silence is counted in waits and not by the clock, so that a pause of this process or the machine is no freeze.
+        """
+        silent_s = 0.0
+        timeout_factor = _STARTUP_TIMEOUT_FACTOR
+        while silent_s < timeout_factor * self.freeze_timeout_s:
             if not self._connection.poll(BEAT_S):
                 silent_s += BEAT_S
                 continue
-            report: Report = msgspec.msgpack.decode(self._connection.recv_bytes(), type=Report)
-            if isinstance(report, Failure):
-                return report.error()
-            if isinstance(report, Beat | Progress | Ready):
-                silent_s, allowance = 0.0, 1 if isinstance(report, Ready) else allowance
-            self._listener(report)
-        return EngineError(f"the {self._role} was frozen for {silent_s:.0f} s, and was killed")
+            message: ChildMessage = msgspec.msgpack.decode(self._connection.recv_bytes(), type=ChildMessage)
+            if isinstance(message, Failure | Fault):
+                return message
+            if isinstance(message, Beat | Progress | Ready):
+                silent_s = 0.0
+            if isinstance(message, Ready):
+                timeout_factor = 1
+            self._on_event(message)
+        return Fault(f"was frozen for {silent_s:.0f} s, and was killed")
+
+    def _exit_fault(self) -> Fault:
+        code = self._process.wait()
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        if code == -signal.SIGKILL:
+            return Fault(how + OUT_OF_MEMORY_HINT)
+        return Fault(how + self._output.last_output() if self._output else how)
 
 
 def make_socket_folder() -> str:
-    """Only its owner can enter it. A socket's path is limited to about 100 bytes."""
-    return tempfile.mkdtemp(prefix="tune-", dir=None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp")
+    """Makes a temporary folder that only its owner can enter."""
+    is_short_enough = len(os.fsencode(tempfile.gettempdir())) < 70  # a socket's path is limited to about 100 bytes
+    return tempfile.mkdtemp(prefix="tune-", dir=None if is_short_enough else "/tmp")

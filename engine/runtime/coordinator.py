@@ -1,4 +1,4 @@
-"""Gathers the replicas and their load, and publishes them to the frontends."""
+"""Tells the frontends which replicas there are, and how busy."""
 
 import threading
 from collections import Counter
@@ -10,19 +10,25 @@ from msgspec.structs import replace
 from tune.engine.protocol import COUNTERS, EngineLoad, ReplicaInfo, ReplicaList
 from tune.engine.runtime.wire import SharedSocket, Wire
 
-_LOAD_EVERY_S = 0.1
+_LOAD_INTERVAL_S = 0.1
 
 
 class Coordinator:
-    """Any thread may call it. A change of members goes out at once, and a change of load within a moment."""
+    """The list of ready replicas with their load, published on a socket called `name`. Any thread may call it.
+
+    A change of members goes out at once. Changes of load are frequent, so they go out at most once an interval.
+    """
 
     def __init__(self, wire: Wire, name: str) -> None:
         self.name = name
         self._members: dict[str, ReplicaInfo] = {}
-        self._retired, self._losses = Counter[str](), 0
-        self._lock, self._is_stale, self._is_closed = threading.Lock(), threading.Event(), threading.Event()
+        self._retired_counters = Counter[str]()  # of replicas that have left, so that totals never fall
+        self._num_losses = 0  # replicas that left without being drained
+        self._lock = threading.Lock()
+        self._has_new_load = threading.Event()
+        self._is_closed = threading.Event()
         socket = wire.socket(zmq.XPUB)
-        socket.setsockopt(zmq.XPUB_VERBOSE, True)  # each new frontend is heard of
+        socket.setsockopt(zmq.XPUB_VERBOSE, True)  # reports every subscription, so a new frontend gets the list at once
         socket.bind(wire.local_address(name))
         with self._lock:
             self._socket = SharedSocket(socket, lambda _: self._publish())
@@ -39,39 +45,42 @@ class Coordinator:
         self._publish()
 
     def report(self, name: str, load: EngineLoad, serial: int) -> None:
-        self._change(name, load=load, serial=serial)
-        self._is_stale.set()
+        self._update_member(name, load=load, serial=serial)
+        self._has_new_load.set()
 
     def drain(self, name: str) -> None:
-        """It gets new requests only if no other can take them."""
-        self._change(name, is_draining=True)
+        """Marks a replica as draining. It then gets new requests only if no other can take them."""
+        self._update_member(name, is_draining=True)
         self._publish()
 
     def remove(self, name: str) -> None:
         with self._lock:
             if member := self._members.pop(name, None):
-                self._retired.update({counter: getattr(member.load, counter) for counter in COUNTERS})
-                self._losses += not member.is_draining
+                self._retired_counters.update({counter: getattr(member.load, counter) for counter in COUNTERS})
+                if not member.is_draining:
+                    self._num_losses += 1
         self._publish()
 
     def close(self) -> None:
         self._is_closed.set()
-        self._is_stale.set()
+        self._has_new_load.set()  # wakes the thread
         self._socket.close()
 
-    def _change(self, name: str, **fields: object) -> None:
+    def _update_member(self, name: str, **fields: object) -> None:
         with self._lock:
             if name in self._members:
                 self._members[name] = replace(self._members[name], **fields)
 
     def _publish(self) -> None:
         with self._lock:
-            roster = ReplicaList(list(self._members.values()), dict(self._retired), self._losses)
-            self._socket.send(msgspec.msgpack.encode(roster))
+            replicas = ReplicaList(list(self._members.values()), dict(self._retired_counters), self._num_losses)
+            self._socket.send(msgspec.msgpack.encode(replicas))
 
     def _publish_loads(self) -> None:
-        while self._is_stale.wait() and not self._is_closed.is_set():
-            self._is_stale.clear()
-            self._publish()
-            if self._is_closed.wait(_LOAD_EVERY_S):
+        while not self._is_closed.is_set():
+            self._has_new_load.wait()
+            if self._is_closed.is_set():
                 return
+            self._has_new_load.clear()
+            self._publish()
+            self._is_closed.wait(_LOAD_INTERVAL_S)

@@ -1,4 +1,4 @@
-"""The records that pass between a child process and its parent."""
+"""The messages between a child process and its parent. They pass over a pipe, as msgpack."""
 
 from pathlib import Path
 from typing import Any
@@ -25,34 +25,34 @@ class Serving(Struct, frozen=True, tag=True):
 
 
 class Drain(Struct, frozen=True, tag=True):
-    """Take nothing new, finish what has begun, and exit."""
+    """An order to take no new requests, finish the open ones, and exit."""
 
-    grace_s: float  # then what is left gets an error, or goes to another replica
+    grace_s: float  # after this, an unfinished request gets an error or moves to another replica
     linger_s: float = 0.0  # how long a connection must have been idle to be closed
 
 
 class Meet(Struct, frozen=True, tag=True):
-    """Where a core waits for its workers. It tells its parent, and that tells them."""
+    """The address at which a core waits for its workers. The core sends it to its parent, which passes it on."""
 
     address: str
-    is_for_cores: bool = False  # the first of the replicas in lockstep waits for the others
+    is_for_cores: bool = False  # the first core of a lockstep group waits there for the other cores instead
 
 
 class Launch(Struct, frozen=True):
-    """What a child is told first. The machine that starts it fills in `wire` and `model_folder`."""
+    """The first message that a child gets. The machine that starts it fills in `wire` and `model_folder`."""
 
     config_json: str
-    name: str = "core"  # of its replica, or of the API servers' coordinator
-    rank: int = 0  # among that replica's workers, or those API servers
+    name: str = "core"  # of its replica; for an API server, of the coordinator that it subscribes to
+    rank: int = 0  # among that replica's workers, or among the API servers
     seat: LocalRank = LocalRank()
-    replica: int = 0  # among those in lockstep
+    replica: int = 0  # within a lockstep group
     wire: Wire = Wire("")
     model_folder: str | None = None
-    listener_fd: int | None = None
+    listener_fd: int | None = None  # a listening socket that the child inherits
     # For an API server:
     server_json: str | None = None
     serving: Serving | None = None
-    resumes: bool = False  # a lost replica will be replaced
+    resumes: bool = False  # a lost replica will be replaced, so its requests can wait for that
 
     @property
     def folder(self) -> Path | None:
@@ -65,35 +65,50 @@ Instruction = Serving | Drain | Meet
 
 
 class Progress(Struct, frozen=True, tag=True):
+    """A line for the user about how far a start has come."""
+
     text: str
 
 
 class Ready(Struct, frozen=True, tag=True):
+    """The report that a child has started and can serve."""
+
     info: EngineInfo | None = None
-    addresses: tuple[str, ...] = ()  # of a core, or of all in lockstep
+    addresses: tuple[str, ...] = ()  # of a core, or of all cores of a lockstep group
 
 
 class Loaded(Struct, frozen=True, tag=True):
-    """A core's load, a few times a second while it changes."""
+    """A core's load. It is sent a few times a second while it changes."""
 
     load: EngineLoad
     serial: int
 
 
 class Activity(Struct, frozen=True):
+    """What an API server sees of the traffic, for `tune ps` and the autoscaler."""
+
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
     within_slo: float | None = None  # the share of recent requests, if there are any and an SLO
-    # This API server's own, since it started: the seconds and the number of first tokens, and of gaps between tokens.
+    # This API server's totals since it started: the sum of TTFTs in seconds, their count, and the same for ITLs.
     latencies: tuple[float, int, float, int] = (0.0, 0, 0.0, 0)
 
 
 class Beat(Struct, frozen=True, tag=True):
-    """Says that the child is not frozen."""
+    """A sign that the child is not frozen."""
 
     activity: Activity | None = None
-    requests: list[dict[str, Any]] = []  # for the log
+    requests: list[dict[str, Any]] = []  # finished since the last heartbeat, for the log
 
 
-Report = Progress | Meet | Ready | Loaded | Beat | Failure
+class Fault(Struct, frozen=True, tag=True):
+    """What went wrong with a process, without the process's name. Its owner may know a more exact one than its role."""
+
+    what_happened: str  # such as "was killed by signal 9"
+
+    def describe(self, process_name: str) -> str:
+        return f"{process_name} {self.what_happened}"
+
+
+ChildMessage = Progress | Meet | Ready | Loaded | Beat | Failure | Fault

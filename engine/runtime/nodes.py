@@ -1,5 +1,6 @@
 """The machines on which a replica's processes start, and which worker goes where."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,66 +17,86 @@ from tune.engine.runtime.messages import Launch
 from tune.engine.runtime.wire import Wire
 
 
-class Place(NamedTuple):
+class WorkerLocation(NamedTuple):
+    """A worker's machine, and its rank among the workers on that machine."""
+
     node: int
     seat: LocalRank
 
 
 def nodes_of_a_replica(slots: Sequence[ParallelConfig], nodes: int) -> int:
-    """A replica's stages stay together, unless that would leave machines empty."""
-    return min(slots[0].pipeline, -(-nodes // len(slots)))
+    """Returns how many machines one replica spans. Its pipeline stages share one, unless that leaves others empty."""
+    return min(slots[0].pipeline, math.ceil(nodes / len(slots)))
 
 
-def places(slots: Sequence[ParallelConfig], nodes: int = 1) -> list[list[Place]]:
-    """By slot and worker. A stage's ranks share a machine, and the machines take turns."""
-    span, taken, found = nodes_of_a_replica(slots, nodes), Counter[int](), list[list[tuple[int, int]]]()
+def places(slots: Sequence[ParallelConfig], nodes: int = 1) -> list[list[WorkerLocation]]:
+    """Returns where each worker runs, by slot and rank.
+
+    The tensor-parallel ranks of a stage share a machine. Replicas take the machines round-robin.
+    """
+    span = nodes_of_a_replica(slots, nodes)
+    workers_by_node = Counter[int]()
+    replicas: list[list[tuple[int, int]]] = []  # each worker's node, and its index there
     for slot, parallel in enumerate(slots):
-        found.append([])
+        workers = []
         for rank in range(parallel.workers):
-            node = (slot * span + rank // parallel.tensor * span // parallel.pipeline) % nodes
-            found[-1].append((node, taken[node]))
-            taken[node] += 1
-    return [[Place(node, LocalRank(index, taken[node])) for node, index in replica] for replica in found]
+            stage = rank // parallel.tensor
+            node = (slot * span + stage * span // parallel.pipeline) % nodes
+            workers.append((node, workers_by_node[node]))
+            workers_by_node[node] += 1
+        replicas.append(workers)
+    return [
+        [WorkerLocation(node, LocalRank(index, workers_by_node[node])) for node, index in workers]
+        for workers in replicas
+    ]
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a replica is started from, on the machine that owns it."""
+    """The config, model folder and environment from which processes start, as their owner's machine has them."""
 
     config: EngineConfig
     model_folder: str | None
-    surroundings: Surroundings | None = None
+    surroundings: Surroundings | None = None  # None is this process's own
 
 
 class Node(Protocol):
-    def start(self, role: str, launch: Launch, origin: Origin, listener: Listener) -> Running: ...
+    """A machine on which processes can be started."""
+
+    def start(self, role: str, launch: Launch, context: Origin, on_event: Listener, /) -> Running: ...
 
 
 @dataclass(frozen=True)
 class LocalNode:
+    """This machine."""
+
     wire: Wire
 
-    def start(self, role: str, launch: Launch, origin: Origin, listener: Listener) -> Running:
-        launch = replace(launch, wire=self.wire, model_folder=origin.model_folder)
-        return Child(role, launch, listener, origin.surroundings)
+    def start(self, role: str, launch: Launch, context: Origin, on_event: Listener) -> Running:
+        launch = replace(launch, wire=self.wire, model_folder=context.model_folder)
+        return Child(role, launch, on_event, context.surroundings)
 
 
-Placement = list[tuple[Node, LocalRank]]  # by worker
+Placement = list[tuple[Node, LocalRank]]  # by the worker's rank in its replica
 
 
 class Launcher(Protocol):
+    """The source of machines for replicas: this machine, headless nodes, or Ray."""
+
     wire: Wire
 
     def place(
-        self, config: EngineConfig, slot: int, progress: Callable[[str], None], cancelled: threading.Event
+        self, config: EngineConfig, slot: int, progress: Callable[[str], None], cancelled: threading.Event, /
     ) -> AbstractContextManager[Placement]:
         """Waits for a replica's machines, and holds them. Raises if they do not come, or once it is `cancelled`."""
 
 
 class LocalLauncher:
+    """A launcher that puts every worker on this machine."""
+
     def __init__(self, socket_folder: str) -> None:
         self.wire = Wire(socket_folder)
 
     @contextmanager
     def place(self, config: EngineConfig, slot: int, *_: object) -> Iterator[Placement]:
-        yield [(LocalNode(self.wire), place.seat) for place in places(config.slots)[slot]]
+        yield [(LocalNode(self.wire), location.seat) for location in places(config.slots)[slot]]

@@ -1,4 +1,4 @@
-"""A core and its workers, which start and end together. So do all the replicas that share experts."""
+"""A core and its workers, which start and end together."""
 
 import contextlib
 import functools
@@ -29,44 +29,63 @@ from tune.engine.runtime.coordinator import Coordinator
 from tune.engine.runtime.messages import Drain, Instruction, Launch, Loaded, Meet, Progress, Ready
 from tune.engine.runtime.nodes import Launcher, Origin, Placement
 
-_CORE = -1  # in place of a worker's rank
-_QUIET_S = 0.5  # by then the frontends have heard of a drain, and the core has told of what they sent before
+# A draining replica that looks idle waits this long before it ends. By then the frontends have heard of the drain, and
+# the core has reported the requests that they sent before.
+_DRAIN_SETTLE_S = 0.5
 
 
-class _Part(NamedTuple):
+class _ProcessKey(NamedTuple):
+    """One of a replica's processes."""
+
     slot: int
-    rank: int
+    rank: int | None  # of a worker; None for the core
+
+    @property
+    def is_core(self) -> bool:
+        return self.rank is None
 
 
 class Replica:
-    """It is in the coordinator's roster while it is ready. A single worker lives in the core's own process.
+    """A core and its workers, which look like one process to their owner. If any of them ends, all do.
 
-    `listener` hears of it as of one process, on another thread. It also fills the slots in lockstep with its own.
+    A single worker lives in the core's own process. Replicas that share experts step in lockstep and fail together, so
+    one `Replica` runs that whole group, in the slots from `slot` on.
+
+    It is in the coordinator's list while it is ready. `on_event` is called on other threads.
     """
 
     def __init__(
-        self, origin: Origin, slot: int, role: Role, launcher: Launcher, coordinator: Coordinator, listener: Listener
+        self,
+        context: Origin,
+        slot: int,
+        role: Role,
+        launcher: Launcher,
+        coordinator: Coordinator,
+        on_event: Listener,
     ) -> None:
-        self._origin, self._role, self._launcher = origin, role, launcher
-        self._coordinator, self._listener = coordinator, listener
-        self._slots, self._freeze_timeout_s = (
-            range(slot, slot + origin.config.parallel.in_lockstep),
-            float(FREEZE_TIMEOUT_S),
-        )
-        self._names = {slot: f"core-{os.urandom(4).hex()}" for slot in self._slots}
-        self._parts: dict[_Part, Running] = {}
-        self._members: dict[int, ReplicaInfo] = {}
-        self._events = queue.SimpleQueue[tuple[_Part | None, Event]]()  # None is the owner
+        self._context = context
+        self._role = role
+        self._launcher = launcher
+        self._coordinator = coordinator
+        self._on_event = on_event
+        self._slots = range(slot, slot + context.config.parallel.in_lockstep)
+        self._freeze_timeout_s: float = FREEZE_TIMEOUT_S
+        self._core_names = {slot: f"core-{os.urandom(4).hex()}" for slot in self._slots}
+        self._children: dict[_ProcessKey, Running] = {}
+        self._ready_cores: dict[int, ReplicaInfo] = {}  # by slot
+        self._loads: dict[int, EngineLoad] = {}  # by slot
+        self._events = queue.SimpleQueue[tuple[_ProcessKey | None, Event]]()  # with the sender; None is the owner
         self._killed = threading.Event()
-        self._loads, self._deadline, self._quiet_at = dict[int, EngineLoad](), math.inf, math.inf
+        self._drain_deadline = math.inf
+        self._settled_at = math.inf
         threading.Thread(target=self._run, name="replica", daemon=True).start()
 
     @property
     def processes(self) -> list[ProcessId]:
         return [
-            each._replace(replica=self._slots.index(part.slot))
-            for part, running in list(self._parts.items())
-            for each in running.processes
+            process._replace(replica=self._slots.index(key.slot))
+            for key, child in list(self._children.items())
+            for process in child.processes
         ]
 
     @property
@@ -76,8 +95,8 @@ class Replica:
     @freeze_timeout_s.setter
     def freeze_timeout_s(self, timeout_s: float) -> None:
         self._freeze_timeout_s = timeout_s
-        for part in list(self._parts.values()):
-            part.freeze_timeout_s = timeout_s
+        for child in list(self._children.values()):
+            child.freeze_timeout_s = timeout_s
 
     def tell(self, message: Instruction) -> None:
         if isinstance(message, Drain):
@@ -88,111 +107,138 @@ class Replica:
         self._events.put((None, Ended(EngineError("the engine was stopped"))))
 
     def _run(self) -> None:
+        """The replica's whole life, on a thread of its own."""
         error: ConfigError | EngineError = EngineError("the engine could not be run")
         try:
-            with contextlib.ExitStack() as held:
-                placements = {
-                    slot: held.enter_context(
-                        self._launcher.place(self._origin.config, slot, self._progress, self._killed)
-                    )
-                    for slot in self._slots
-                }
-                try:
-                    for slot, placement in placements.items():
-                        self._start(slot, placement)
-                    error = self._follow()
-                finally:
-                    self._stop()
+            with contextlib.ExitStack() as stack:
+                placements = {}
+                for slot in self._slots:
+                    machines = self._launcher.place(self._context.config, slot, self._report_progress, self._killed)
+                    placements[slot] = stack.enter_context(machines)
+                stack.callback(self._stop)
+                for slot, placement in placements.items():
+                    self._start(slot, placement)
+                error = self._handle_events()
         except (ConfigError, EngineError) as failure:
             error = failure
         except OSError as failure:
             error = EngineError(f"the engine cannot start: {failure}")
         finally:
-            self._listener(Ended(error))
+            self._on_event(Ended(error))
 
     def _start(self, slot: int, placement: Placement) -> None:
-        config = self._origin.config.of_slot(slot)
-        for rank in [_CORE, *range(len(placement) * config.parallel.has_worker_processes)]:
-            (node, seat), part = placement[max(rank, 0)], _Part(slot, rank)
-            launch = Launch(config.model_dump_json(), self._names[slot], max(rank, 0), seat, self._slots.index(slot))
-            hear = functools.partial(self._hear, part)
-            self._parts[part] = node.start(ENGINE if rank == _CORE else WORKER, launch, self._origin, hear)
-            self._parts[part].freeze_timeout_s = self._freeze_timeout_s
+        config = self._context.config.of_slot(slot)
+        keys = [_ProcessKey(slot, None)]
+        if config.parallel.has_worker_processes:
+            keys += [_ProcessKey(slot, rank) for rank in range(len(placement))]
+        for key in keys:
+            rank = key.rank or 0  # the core runs beside its first worker
+            node, local_rank = placement[rank]
+            launch = Launch(
+                config_json=config.model_dump_json(),
+                name=self._core_names[slot],
+                rank=rank,
+                seat=local_rank,
+                replica=self._slots.index(slot),
+            )
+            role = ENGINE if key.is_core else WORKER
+            self._children[key] = node.start(role, launch, self._context, functools.partial(self._enqueue, key))
+            self._children[key].freeze_timeout_s = self._freeze_timeout_s
 
-    def _hear(self, part: _Part, event: Event) -> None:
-        if isinstance(event, Printed):  # also what comes after the end
-            self._listener(event if part.rank == _CORE else Printed(f"{self._name_of(part)}: {event.line}"))
+    def _enqueue(self, sender: _ProcessKey, event: Event) -> None:
+        """Output bypasses the queue, so that lines which come after the end are still passed on."""
+        if not isinstance(event, Printed):
+            self._events.put((sender, event))
+        elif sender.is_core:
+            self._on_event(event)
         else:
-            self._events.put((part, event))
+            self._on_event(Printed(f"{self._worker_name(sender)}: {event.line}"))
 
-    def _follow(self) -> ConfigError | EngineError:
-        """Returns why it has to end."""
+    def _handle_events(self) -> ConfigError | EngineError:
+        """Runs until the replica has to end, and returns why."""
         while (left_s := self._ends_at() - time.monotonic()) > 0:
-            with contextlib.suppress(queue.Empty):
-                part, event = self._events.get(timeout=min(left_s, threading.TIMEOUT_MAX))
-                if isinstance(event, Ended):
-                    if part:
-                        del self._parts[part]
-                    return self._blamed(part, event.error)
-                if isinstance(event, Drain):  # from the owner, or from a node that is leaving
-                    self._drain(event.grace_s)
-                elif part:
-                    self._take(part, event)
+            try:
+                sender, event = self._events.get(timeout=min(left_s, threading.TIMEOUT_MAX))
+            except queue.Empty:
+                continue
+            if isinstance(event, Ended):
+                if sender:
+                    del self._children[sender]
+                return self._error_of(sender, event)
+            if isinstance(event, Drain):  # from the owner, or from a node that is leaving
+                self._drain(event.grace_s)
+            elif sender:
+                self._handle_message(sender, event)
         return EngineError("the engine was drained")
 
-    def _take(self, part: _Part, event: Event) -> None:
-        match event:
-            case Progress() if part.rank in (_CORE, 0) and part.slot == self._slots[0]:
-                self._listener(event)
-            case Meet(is_for_cores=is_for_cores):
-                for (slot, rank), running in self._parts.items():
-                    if rank == _CORE if is_for_cores else rank != _CORE and slot == part.slot:
-                        running.tell(event)
-            case Ready(EngineInfo() as info, (address,)) if part.rank == _CORE:
-                self._members[part.slot] = ReplicaInfo(
-                    self._names[part.slot], part.slot, address, info, role=self._role
-                )
-                if len(self._members) == len(self._slots):
-                    for member in self._members.values():
-                        self._coordinator.add(replace(member, is_draining=self._is_draining))
-                    self._listener(Ready(info, tuple(member.address for member in self._members.values())))
+    def _handle_message(self, sender: _ProcessKey, message: Event) -> None:
+        match message:
+            case Progress() if sender.slot == self._slots[0] and sender.rank in (None, 0):  # the others say the same
+                self._on_event(message)
+            case Meet():
+                self._pass_on_rendezvous(sender, message)
+            case Ready(EngineInfo() as info, (address,)) if sender.is_core:
+                self._add_ready_core(sender.slot, info, address)
             case Loaded(load, serial):
-                self._loads[part.slot], self._quiet_at = load, time.monotonic() + _QUIET_S
-                self._coordinator.report(self._names[part.slot], load, serial)
+                self._loads[sender.slot] = load
+                self._settled_at = time.monotonic() + _DRAIN_SETTLE_S
+                self._coordinator.report(self._core_names[sender.slot], load, serial)
+
+    def _pass_on_rendezvous(self, sender: _ProcessKey, rendezvous: Meet) -> None:
+        for key, child in self._children.items():
+            is_own_worker = not key.is_core and key.slot == sender.slot
+            is_recipient = key.is_core if rendezvous.is_for_cores else is_own_worker
+            if is_recipient:
+                child.tell(rendezvous)
+
+    def _add_ready_core(self, slot: int, info: EngineInfo, address: str) -> None:
+        """The cores of a lockstep group are published together, once the last is ready."""
+        self._ready_cores[slot] = ReplicaInfo(self._core_names[slot], slot, address, info, role=self._role)
+        if len(self._ready_cores) < len(self._slots):
+            return
+        for core in self._ready_cores.values():
+            self._coordinator.add(replace(core, is_draining=self._is_draining))
+        self._on_event(Ready(info, tuple(core.address for core in self._ready_cores.values())))
 
     def _drain(self, grace_s: float) -> None:
-        for name in self._names.values():
+        for name in self._core_names.values():
             self._coordinator.drain(name)
-        self._deadline = min(self._deadline, time.monotonic() + grace_s)
-        self._quiet_at = time.monotonic() + _QUIET_S
+        self._drain_deadline = min(self._drain_deadline, time.monotonic() + grace_s)
+        self._settled_at = time.monotonic() + _DRAIN_SETTLE_S
 
     @property
     def _is_draining(self) -> bool:
-        return self._deadline < math.inf
+        return self._drain_deadline < math.inf
 
     def _ends_at(self) -> float:
         is_busy = any(load.running or load.waiting or load.transfers for load in self._loads.values())
-        return min(self._deadline, self._quiet_at) if self._is_draining and not is_busy else self._deadline
+        if self._is_draining and not is_busy:
+            return min(self._drain_deadline, self._settled_at)
+        return self._drain_deadline
 
-    def _name_of(self, worker: _Part) -> str:
-        return f"worker {worker.rank}" + f" of replica {worker.slot}" * (len(self._slots) > 1)
+    def _worker_name(self, worker: _ProcessKey) -> str:
+        if len(self._slots) > 1:
+            return f"worker {worker.rank} of replica {worker.slot}"
+        return f"worker {worker.rank}"
 
-    def _blamed(self, part: _Part | None, error: ConfigError | EngineError) -> ConfigError | EngineError:
-        if not part or part.rank == _CORE or not str(error).startswith("the worker "):
-            return error
-        return type(error)(f"{self._name_of(part)} {str(error).removeprefix('the worker ')}")
+    def _error_of(self, sender: _ProcessKey | None, ended: Ended) -> ConfigError | EngineError:
+        """Where a worker itself has failed, the error says which one."""
+        if sender and not sender.is_core and ended.fault:
+            return EngineError(ended.fault.describe(self._worker_name(sender)))
+        return ended.error
 
     def _stop(self) -> None:
-        for name in self._names.values():
+        """Kills the processes, waits for their ends, and removes their sockets."""
+        for name in self._core_names.values():
             self._coordinator.remove(name)
-        for running in self._parts.values():
-            running.kill()
-        while self._parts:
-            part, event = self._events.get()
-            if part and isinstance(event, Ended):
-                del self._parts[part]
-        for name in self._names.values():
+        for child in self._children.values():
+            child.kill()
+        while self._children:
+            sender, event = self._events.get()
+            if sender and isinstance(event, Ended):
+                del self._children[sender]
+        for name in self._core_names.values():
             self._launcher.wire.remove(name)
 
-    def _progress(self, text: str) -> None:
-        self._listener(Progress(text))
+    def _report_progress(self, text: str) -> None:
+        self._on_event(Progress(text))

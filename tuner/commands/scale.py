@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tune.engine.config.schema import SIZES
 from tune.engine.errors import ConfigError
@@ -12,34 +12,43 @@ from tune.engine.models.loading import hub
 from tune.tuner.deploy.plan.layout import Layout
 from tune.tuner.deploy.registry import control
 from tune.tuner.deploy.registry import records as registry
-from tune.tuner.deploy.registry.control import Describe, Done, Said, Scale
+from tune.tuner.deploy.registry.control import Describe, Scale, Status
 from tune.tuner.recipe import files
+from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.deployment import show_said, show_update
+
+# A size goes by its knob, such as parallel.data, or by the last part alone.
+_KNOB_BY_KEY = {key: knob for knob in SIZES for key in (knob, knob.partition(".")[2])}
 
 
 def run(arguments: list[str], start: float) -> None:
-    """Runs `tune scale`. `start` is when the command began, by `time.monotonic`."""
-    done = scale(arguments, show_said)
+    """Runs `tune scale [NAME] data=N`, or with `prefill=N` and `decode=N`. `start` is by `time.monotonic`."""
+    has_name = "=" not in arguments[0]
+    given = _parse_sizes(arguments[1:] if has_name else arguments)
+    record = registry.named(arguments[0] if has_name else None)
+    status = control.ask(record, Describe()).status
+    overrides = [f"{knob}={value}" for knob, value in given]
+    recipe = files.parse(record.recipe_yaml, f"the deployment {record.name}", status.variables, *overrides)
+    document = recipe.model_dump(mode="json")
+    sizes = {knob: functools.reduce(dict.__getitem__, knob.split("."), document) for knob, _ in given}
+    done = control.ask(record, Scale(sizes, _size_cache(recipe, status)), show_said)
     show_update(done, time.monotonic() - start)
 
 
-def scale(arguments: Sequence[str], hear: Callable[[Said], None]) -> Done:
-    """Reads `[NAME] data=N`, or `prefill=N` and `decode=N`. Refuses numbers that do not fit."""
-    name, given = (None, arguments) if "=" in arguments[0] else (arguments[0], arguments[1:])
-    knobs = {alias: knob for knob in SIZES for alias in (knob, knob.partition(".")[2])}
-    pairs = [each.partition("=") for each in given]
-    if not pairs or not all(key in knobs and value not in ("", "null") for key, _, value in pairs):
+def _parse_sizes(arguments: Sequence[str]) -> list[tuple[str, str]]:
+    """Returns each argument's knob, and its value as it was typed."""
+    pairs = [each.partition("=") for each in arguments]
+    if not pairs or not all(key in _KNOB_BY_KEY and value not in ("", "null") for key, _, value in pairs):
         raise ConfigError(
             "expected a deployment's name and then data=N, prefill=N or decode=N; `tune up` changes other settings"
         )
-    record = registry.named(name)
-    status, overrides = control.ask(record, Describe()).status, [f"{knobs[key]}={value}" for key, _, value in pairs]
-    recipe = files.parse(record.recipe_yaml, f"the deployment {record.name}", status.variables, *overrides)
-    values = recipe.model_dump(mode="json")
-    sizes = {knobs[key]: functools.reduce(dict.__getitem__, knobs[key].split("."), values) for key, _, _ in pairs}
-    cache_bytes = None
-    if recipe.cluster.launcher == "local":
-        with contextlib.chdir(status.cwd if os.path.isdir(status.cwd) else "/"):
-            layout = Layout.of(recipe, hub.locate(recipe.model, weights=False), status)
-        cache_bytes = layout.cache.size_bytes if recipe.cluster.is_one_machine and not layout.gpus else None
-    return control.ask(record, Scale(sizes, cache_bytes), hear)
+    return [(_KNOB_BY_KEY[key], value) for key, _, value in pairs]
+
+
+def _size_cache(recipe: Recipe, status: Status) -> int | None:
+    """Returns the bytes of each KV cache, where replicas share this machine's memory. Raises if they do not fit."""
+    if recipe.cluster.launcher != "local":
+        return None
+    with contextlib.chdir(status.cwd if os.path.isdir(status.cwd) else "/"):
+        layout = Layout.of(recipe, hub.locate(recipe.model, weights=False), status)
+    return layout.cache.size_bytes if recipe.cluster.is_one_machine and not layout.gpus else None

@@ -1,4 +1,7 @@
-"""Runs a command for as long as its own input stays open, so that the command ends when tune does, however that is."""
+"""A watchdog process that runs an external server, and stops it when its own stdin closes.
+
+So the server ends when tune does, however that is. This file is run as a script, and imports nothing of tune.
+"""
 
 import contextlib
 import os
@@ -7,14 +10,16 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
-# On its input: send SIGTERM; or do so, and after a while SIGKILL, as the end of the input does.
-TERMINATE, STOP = b"t", b"s"
+# The orders on its stdin, a byte each.
+TERMINATE = b"t"  # send SIGTERM
+STOP = b"s"  # send SIGTERM, and SIGKILL after the timeout; the end of stdin does the same
 STOP_TIMEOUT_S = 5.0
 
 
 def main(socket_folder: str, command: list[str]) -> int:
-    """Returns the exit code as a shell would."""
+    """Returns the command's exit code as a shell would. If tune has died, it removes tune's `socket_folder`."""
     try:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     except OSError as error:
@@ -25,18 +30,19 @@ def main(socket_folder: str, command: list[str]) -> int:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, number)
 
-    def stop_with_parent() -> None:
+    def handle_orders() -> None:
         while (order := os.read(0, 1)) == TERMINATE:
             signal_group(signal.SIGTERM)
-        if socket_folder and not order:
+        is_orphaned = not order
+        if is_orphaned and socket_folder:
             shutil.rmtree(socket_folder, ignore_errors=True)
         signal_group(signal.SIGTERM)
-        threading.Event().wait(STOP_TIMEOUT_S)
+        time.sleep(STOP_TIMEOUT_S)
         signal_group(signal.SIGKILL)
 
-    threading.Thread(target=stop_with_parent, daemon=True).start()
+    threading.Thread(target=handle_orders, daemon=True).start()
     code = process.wait()
-    signal_group(signal.SIGKILL)  # its workers
+    signal_group(signal.SIGKILL)  # any workers that it has left
     return code if code >= 0 else 128 - code
 
 

@@ -15,71 +15,78 @@ from tune.engine.models.loading import hub
 from tune.engine.runtime.children import Surroundings
 from tune.engine.runtime.placement import choose_gpu, would_use_gpu
 from tune.tuner.deploy.external.server import command_of
-from tune.tuner.deploy.plan.changes import wanted_here
 from tune.tuner.deploy.plan.layout import Layout, footprints_of
+from tune.tuner.deploy.plan.revision import capture_desired_state
 from tune.tuner.deploy.registry import control
 from tune.tuner.deploy.registry import records as registry
-from tune.tuner.deploy.registry.control import BUSY, Apply, Change, Describe, Done, Said, Wanted
+from tune.tuner.deploy.registry.control import BUSY_STATES, Apply, Change, Describe, DesiredState, Done, Said
 from tune.tuner.deploy.registry.listener import check_tls
 from tune.tuner.recipe.schema import Recipe
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
+    """What a recipe would take of this machine, and what it would change in the deployment of its name."""
+
     recipe: Recipe
-    wanted: Wanted
+    desired: DesiredState
     footprints: list[list[Footprint]]  # by slot and worker
-    layout: Layout | None  # unknown for an external server, and where Ray chooses the machines
     record: registry.Record | None  # of the deployment that runs under this name
-    change: Change | None
-    misfit: str | None = None  # why `tune up` would fail here all the same
+    change: Change | None  # to that deployment
+    layout: Layout | None = None  # unknown for an external server, and where Ray chooses the machines
+    misfit: str | None = None  # why `tune up` would fail here, although there is a plan to show
 
     @classmethod
     def of(cls, recipe: Recipe, *, always_sized: bool = True, anywhere: bool = False) -> Self:
-        """Downloads no weights. Raises if the recipe cannot fit. Unless `always_sized`, a live change is not sized.
+        """Plans without downloading weights. Raises if the recipe cannot fit.
 
-        A recipe for several machines can be planned `anywhere`.
+        Without `always_sized`, a change in place gets no layout, since it starts nothing. With `anywhere`, a recipe for
+        several machines is planned even if this one could not be their head.
         """
         check_tls(recipe.server)
         folder = None if recipe.external else hub.locate(recipe.model, weights=False)
-        wanted, record = wanted_here(recipe, folder), registry.find(recipe.name)
-        now = control.ask(record, Describe(wanted)) if record else None
-        if now and now.status.state in BUSY:
-            raise EngineError(f"{recipe.name} is {now.status.state}; try again once that is done")
-        change, layout = now.change if now else None, None
+        desired = capture_desired_state(recipe, folder)
+        record = registry.find(recipe.name)
+        status = change = None
+        if record:
+            answer = control.ask(record, Describe(desired))
+            status = answer.status
+            change = answer.change
+            if status.state in BUSY_STATES:
+                raise EngineError(f"{recipe.name} is {status.state}; try again once that is done")
         footprints = [] if recipe.external else footprints_of(recipe, folder, would_use_gpu(recipe.device))
-        if footprints and recipe.cluster.launcher == "local" and (always_sized or not change or not change.is_in_place):
-            try:
-                layout = Layout.of(recipe, folder, now.status if now else None)
-            except ConfigError as error:
-                if anywhere and not record and recipe.cluster.nodes > 1:
-                    misfit = f"this machine could not be the head: {error}"
-                    return cls(recipe, wanted, footprints, None, None, None, misfit)
-                if not isinstance(error, NotEnoughMemory):
-                    raise
-                if choose_gpu(recipe.device, []):  # its errors say whether other programs are to blame
-                    raise
-                raise NotEnoughMemory(f"{error}{registry.memory_advice(but=recipe.name)}") from None
-        return cls(recipe, wanted, footprints, layout, record, change)
+        plan = cls(recipe=recipe, desired=desired, footprints=footprints, record=record, change=change)
+
+        if recipe.external or recipe.cluster.launcher != "local" or (plan._is_in_place and not always_sized):
+            return plan
+        try:
+            return dataclasses.replace(plan, layout=Layout.of(recipe, folder, status))
+        except ConfigError as error:
+            if anywhere and not record and recipe.cluster.nodes > 1:
+                return dataclasses.replace(plan, misfit=f"this machine could not be the head: {error}")
+            # On a GPU, the error already says whether other programs are to blame.
+            if isinstance(error, NotEnoughMemory) and not choose_gpu(recipe.device, []):
+                raise NotEnoughMemory(f"{error}{registry.memory_advice(excluding=recipe.name)}") from None
+            raise
 
     @classmethod
     def preview(cls, recipe: Recipe) -> Self:
-        """For `tune plan`. A recipe that states its model's sizes is planned also without access to the model."""
+        """Plans for `tune plan`. A recipe that states its model's sizes needs no access to the model for that."""
         try:
             return cls.of(recipe, anywhere=True)
         except hub.ModelUnavailable as error:
             if not recipe.model.config or recipe.model.load_format == "dummy":
                 raise
-            sized = cls.of(recipe.changed({"model.load_format": "dummy"}), anywhere=True)
-            reason = f"{' '.join(str(error).splitlines())} These sizes are from model.config."
-            return dataclasses.replace(
-                sized, change=None, misfit=f"{reason} Also, {sized.misfit}" if sized.misfit else reason
-            )
+            plan = cls.of(recipe.changed({"model.load_format": "dummy"}), anywhere=True)
+            misfit = f"{' '.join(str(error).splitlines())} These sizes are from model.config."
+            if plan.misfit:
+                misfit += f" Also, {plan.misfit}"
+            return dataclasses.replace(plan, change=None, misfit=misfit)
 
     @property
     def obstacle(self) -> str | None:
-        """Says why the old and the new engine cannot run side by side, if an update needs that."""
-        if not self.change or self.change.is_in_place:
+        """Why the old and the new engine cannot run side by side, if the update needs that."""
+        if not self.change:
             return None
         if self.change.action == "recreate":
             return "the old and the new server cannot share the port"
@@ -90,23 +97,30 @@ class Plan:
             )
         return None
 
-    def download(self) -> Wanted:
-        """A share of the host's memory must not depend on which engines have loaded first, or are still there."""
-        if self.layout:
-            wanted = wanted_here(self.recipe, fetch(self.recipe))
-            has_company = bool(self.record) or self.recipe.num_workers > 1 or self.recipe.needs_own_store
-            is_sized = has_company and not self.layout.gpus and self.recipe.cluster.is_one_machine
-            return replace(wanted, cache_bytes=self.layout.cache.size_bytes if is_sized else None)
-        if not self.recipe.external:  # nothing starts on this machine
-            return self.wanted
-        if not self.change or not self.change.is_in_place:
-            command_of(self.recipe, 0, Surroundings(self.wanted.environment))  # before anything is stopped for it
-        return self.wanted
+    def prepare(self) -> DesiredState:
+        """Downloads the weights that this machine needs, and returns what to give the supervisor."""
+        if self.recipe.external and not self._is_in_place:
+            # Raises for a missing program, before anything is stopped for it.
+            command_of(self.recipe, 0, Surroundings(self.desired.environment))
+        if not self.layout:  # no engine starts on this machine
+            return self.desired
+        desired = capture_desired_state(self.recipe, fetch(self.recipe))
+        # Where several processes share the host's memory, the cache is sized here. A worker's own measurement would
+        # depend on which of the others had loaded first, or were still there.
+        shares_memory = bool(self.record) or self.recipe.num_workers > 1 or self.recipe.needs_own_store
+        if shares_memory and not self.layout.gpus and self.recipe.cluster.is_one_machine:
+            return replace(desired, cache_bytes=self.layout.cache.size_bytes)
+        return desired
 
-    def update(self, recreate: bool, hear: Callable[[Said], None]) -> Done:
+    def update(self, recreate: bool, on_notice: Callable[[Said], None]) -> Done:
+        """Has the running deployment take the recipe, and waits until it has."""
         assert self.record
         if self.obstacle and not recreate:
             raise ConfigError(
                 f"{self.obstacle}. Add --recreate to stop the old one first; requests wait or fail meanwhile."
             )
-        return control.ask(self.record, Apply(self.download(), recreate), hear)
+        return control.ask(self.record, Apply(self.prepare(), recreate), on_notice)
+
+    @property
+    def _is_in_place(self) -> bool:
+        return self.change is not None and self.change.is_in_place

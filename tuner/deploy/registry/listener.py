@@ -10,32 +10,40 @@ from tune.engine.config.schema import ServerConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.deploy.registry import records as registry
 
+_BACKLOG = 2048  # connections wait here while an API server restarts
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 def listen(server: ServerConfig) -> socket.socket:
-    family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+    """Opens the recipe's port. If another deployment has it, the error names that one."""
+    address_family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
     try:
-        listener = socket.create_server((server.host, server.port), family=family, backlog=2048)
+        listener = socket.create_server((server.host, server.port), family=address_family, backlog=_BACKLOG)
     except (OSError, TypeError, ValueError) as error:
-        if getattr(error, "errno", None) != errno.EADDRINUSE:
-            raise ConfigError(
-                f"cannot listen on server.host={server.host}, server.port={server.port}: {error}"
-            ) from error
-        names = [each.name for each in registry.running(or_starting=True) if each.url.endswith(f":{server.port}")]
-        way = f" by the deployment {names[0]}. Stop it with `tune down {names[0]}`" if names else ". Free it"
-        raise EngineError(f"port {server.port} on {server.host} is taken{way}, or add server.port=PORT.") from error
-    listener.setblocking(False)  # or else a copy would make it block for the server that accepts on it
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise _port_taken(server) from error
+        raise ConfigError(f"cannot listen on server.host={server.host}, server.port={server.port}: {error}") from error
+    listener.setblocking(False)  # otherwise a duplicate would make it block for the server that accepts on it
     return listener
 
 
+def _port_taken(server: ServerConfig) -> EngineError:
+    owners = [record.name for record in registry.running(or_starting=True) if record.url.endswith(f":{server.port}")]
+    remedy = f" by the deployment {owners[0]}. Stop it with `tune down {owners[0]}`" if owners else ". Free it"
+    return EngineError(f"port {server.port} on {server.host} is taken{remedy}, or add server.port=PORT.")
+
+
 def check_tls(server: ServerConfig) -> None:
+    """Raises if the recipe names a certificate and key that cannot be loaded."""
     if not server.ssl_certfile:
         return
-    files = [os.path.expanduser(name) for name in (server.ssl_certfile, server.ssl_keyfile or server.ssl_certfile)]
+    certificate = os.path.expanduser(server.ssl_certfile)
+    key = os.path.expanduser(server.ssl_keyfile or server.ssl_certfile)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(files[0], files[1], password="")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"cannot use server.ssl_certfile {files[0]} with the key in {files[1]}: {error}. "
+            f"cannot use server.ssl_certfile {certificate} with the key in {key}: {error}. "
             "Both must be readable PEM files, and the key must fit the certificate and have no password."
         ) from error
 
@@ -45,11 +53,16 @@ def port_of(listener: socket.socket) -> int:
 
 
 def is_exposed(listener: socket.socket) -> bool:
+    """Whether other machines may be able to reach it."""
     return not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url_of(listener: socket.socket, server: ServerConfig) -> str:
-    """With TLS it has the host as the recipe names it, since that is what a certificate is checked against."""
+    """Returns the URL for clients on this machine."""
+    scheme = "https" if server.ssl_certfile else "http"
+    # A certificate is checked against the host's name, so with TLS it stays as the recipe has it.
     host = server.host if server.ssl_certfile else listener.getsockname()[0]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http{'s' * bool(server.ssl_certfile)}://{f'[{host}]' if ':' in host else host}:{port_of(listener)}"
+    host = _LOOPBACK_OF_WILDCARD.get(host, host)
+    if ":" in host:
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port_of(listener)}"

@@ -1,4 +1,7 @@
-"""The deployments that are running, and those that have failed, as files under $TUNE_HOME/deployments."""
+"""The deployments that are running, and those that have failed, as files under $TUNE_HOME/deployments.
+
+PID.json is a running supervisor's record, NAME.lock is the lock on a name, and NAME.failed says why one gave up.
+"""
 
 import fcntl
 import os
@@ -15,17 +18,20 @@ from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.storage import home as state
 
 _FORMAT_VERSION = 1
-_SLACK_S = 15.0  # beyond its grace period, a supervisor that has not ended is stuck
+_STOP_TIMEOUT_S = 15.0  # a supervisor that has not ended this long after its grace period is stuck
+_START_TIME_TOLERANCE_S = 5
 
 
-class Record(msgspec.Struct, frozen=True):
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """The file through which commands find a running deployment."""
+
     version: int
-    pid: int
-    started: float  # tells the supervisor from a later process with its pid
+    pid: int  # of the supervisor
+    started: float  # the supervisor's start time, which tells it from a later process with its pid
     url: str
     recipe_yaml: str  # with any ${VARIABLE} as it was written
     socket_folder: str = ""
-    has_started: bool = True
+    has_started: bool = True  # False until it is first ready
     grace_s: float = 0.0
 
     @property
@@ -34,33 +40,41 @@ class Record(msgspec.Struct, frozen=True):
 
 
 class Claim:
-    """The right to a name. The system takes it back when this process ends, however that is."""
+    """A supervisor's lock on a deployment's name, and its record. The system frees the lock when the process ends."""
 
     def __init__(self, name: str) -> None:
-        self._file = _folder() / f"{os.getpid()}.json"
-        self._lock = state.open_private(_folder() / f"{name}.lock", os.O_RDWR)
+        self._record_file = _folder() / f"{os.getpid()}.json"
+        self._lock_fd = state.open_private(_folder() / f"{name}.lock", os.O_RDWR)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(self._lock)
+            os.close(self._lock_fd)
             raise EngineError(f"another `tune up` has just started {name}; try again once that is ready") from None
         forget_failure(name)
 
     def publish(
-        self, url: str, recipe_yaml: str, socket_folder: str = "", has_started: bool = True, grace_s: float = 0.0
+        self, url: str, recipe_yaml: str, *, socket_folder: str = "", has_started: bool = True, grace_s: float = 0.0
     ) -> None:
-        own = (_FORMAT_VERSION, os.getpid(), psutil.Process().create_time())
-        state.write(
-            self._file, msgspec.json.encode(Record(*own, url, recipe_yaml, socket_folder, has_started, grace_s))
+        """Writes the record, or replaces it."""
+        record = Record(
+            version=_FORMAT_VERSION,
+            pid=os.getpid(),
+            started=psutil.Process().create_time(),
+            url=url,
+            recipe_yaml=recipe_yaml,
+            socket_folder=socket_folder,
+            has_started=has_started,
+            grace_s=grace_s,
         )
+        state.write(self._record_file, msgspec.json.encode(record))
 
     def close(self) -> None:
-        self._file.unlink(missing_ok=True)
-        os.close(self._lock)
+        self._record_file.unlink(missing_ok=True)
+        os.close(self._lock_fd)
 
 
 def running(*, or_starting: bool = False) -> list[Record]:
-    """Also clears away what supervisors left that were killed."""
+    """Returns the running deployments, and removes the records of supervisors that were killed."""
     records = []
     for file in sorted(_folder().glob("*.json")):
         with suppress(OSError, msgspec.DecodeError):  # removed meanwhile, or not ours
@@ -77,47 +91,57 @@ def find(name: str) -> Record | None:
 
 
 def named(name: str | None) -> Record:
-    """Returns the deployment with that name or URL, or else the only one."""
+    """Returns the deployment with that name or URL, or without a name the only one. Raises if there is none."""
     records = running(or_starting=True)
-    if len(matching := [record for record in records if name in (None, record.name, record.url)]) == 1:
+    if not records:
+        raise ConfigError("no deployment is running")
+    matching = [record for record in records if name in (None, record.name, record.url)]
+    if len(matching) == 1:
         return matching[0]
     listed = ", ".join(f"{record.name} at {record.url}" for record in records)
-    unknown = f"no deployment is called {name}; " * bool(name)
-    raise ConfigError(
-        f"{unknown}give the name or URL of one of these: {listed}" if records else "no deployment is running"
-    )
+    unknown = f"no deployment is called {name}; " if name else ""
+    raise ConfigError(f"{unknown}give the name or URL of one of these: {listed}")
 
 
 def take_down(name: str | None, *, at_once: bool) -> str:
-    """Stops a deployment, or clears away one that has failed. Returns what it did."""
+    """Stops a deployment, or clears away one that has failed. Returns a sentence on what it did."""
     failed = [each for each in failures() if name in (None, each)]
     if len(failed) == 1 and (name or not running(or_starting=True)):
         forget_failure(failed[0])
         return f"Cleared {failed[0]}, which had failed."
-    stop(record := named(name), at_once=at_once)
+    record = named(name)
+    stop(record, at_once=at_once)
     return f"Stopped {record.name} at {record.url}."
 
 
 def stop(record: Record, *, at_once: bool = False) -> None:
-    """Returns once the deployment has ended."""
-    first = (signal.SIGQUIT, _SLACK_S) if at_once else (signal.SIGTERM, record.grace_s + _SLACK_S)
-    for number, timeout_s in (first, (signal.SIGKILL, _SLACK_S)):
-        with suppress(psutil.NoSuchProcess):
-            (process := psutil.Process(record.pid)).send_signal(number)
-            process.resume()  # in case of Ctrl-Z
-        deadline = time.monotonic() + timeout_s
-        while is_alive(record) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        if not is_alive(record):
-            return
-    raise EngineError(f"the deployment at {record.url} (process {record.pid}) does not stop")
+    """Returns once the deployment has ended. A supervisor that does not end in time is killed."""
+    if at_once:
+        _signal_and_wait(record, signal.SIGQUIT, _STOP_TIMEOUT_S)
+    else:
+        _signal_and_wait(record, signal.SIGTERM, record.grace_s + _STOP_TIMEOUT_S)
+    if is_alive(record):
+        _signal_and_wait(record, signal.SIGKILL, _STOP_TIMEOUT_S)
+    if is_alive(record):
+        raise EngineError(f"the deployment at {record.url} (process {record.pid}) does not stop")
 
 
-def memory_advice(but: str = "") -> str:
+def _signal_and_wait(record: Record, number: signal.Signals, timeout_s: float) -> None:
+    with suppress(psutil.NoSuchProcess):
+        supervisor = psutil.Process(record.pid)
+        supervisor.send_signal(number)
+        supervisor.resume()  # in case of Ctrl-Z
+    deadline = time.monotonic() + timeout_s
+    while is_alive(record) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def memory_advice(excluding: str = "") -> str:
+    """Returns lines to append to an out-of-memory error, one for each deployment that may be the cause."""
     return "".join(
         f"\nThe deployment {name} may hold the memory or devices that this needs; stop it with `tune down {name}`."
         for name in (record.name for record in running())
-        if name != but
+        if name != excluding
     )
 
 
@@ -127,12 +151,12 @@ def note_failure(name: str, cause: str) -> None:
 
 
 def failures() -> dict[str, str]:
-    """Returns why each deployment gave up, until its name is used again or taken down."""
-    found = {}
+    """Returns why each failed deployment gave up. One is listed until its name is used again or taken down."""
+    causes = {}
     for file in sorted(_folder().glob("*.failed")):
         with suppress(OSError):
-            found[file.stem] = file.read_text(errors="replace")
-    return found
+            causes[file.stem] = file.read_text(errors="replace")
+    return causes
 
 
 def forget_failure(name: str) -> None:
@@ -142,14 +166,15 @@ def forget_failure(name: str) -> None:
 def is_alive(record: Record) -> bool:
     try:
         process = psutil.Process(record.pid)
-        # The start time is derived from the boot time, which moves when the clock is adjusted.
-        is_same = abs(process.create_time() - record.started) < 5 or _holds_its_name(process, record)
-        return is_same and process.status() != psutil.STATUS_ZOMBIE
+        # The start time is derived from the boot time, which moves when the clock is adjusted. The lock then decides.
+        has_same_start = abs(process.create_time() - record.started) < _START_TIME_TOLERANCE_S
+        is_the_supervisor = has_same_start or _holds_lock(process, record)
+        return is_the_supervisor and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
 
 
-def _holds_its_name(process: psutil.Process, record: Record) -> bool:
+def _holds_lock(process: psutil.Process, record: Record) -> bool:
     return any(Path(file.path).name == f"{record.name}.lock" for file in process.open_files())
 
 

@@ -7,68 +7,92 @@ from tune.engine.config.pools import Role
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.deploy.registry.log import Log
 from tune.tuner.deploy.supervisor.autoscaler import Autoscaler, Latencies, PoolState
-from tune.tuner.deploy.supervisor.instance import OwnInstance
+from tune.tuner.deploy.supervisor.instance import EngineInstance
 
-_PAUSE_S = 30.0  # of a pool, after a replica did not start
+_PAUSE_AFTER_FAILURE_S = 30.0  # a replica that did not start counts as starting this long, which pauses its pool
 
 
-class Scaling:
-    def __init__(self, instance: OwnInstance, log: Log) -> None:
-        self._instance, self._fleet, self._log = instance, instance.fleet, log
-        self._adding: dict[int, tuple[Role, asyncio.Task[None]]] = {}
-        self._latencies = [front.activity.latencies if front.activity else None for front in instance.fronts]
+class AutoscaleLoop:
+    """The task that autoscales one instance, between two updates."""
+
+    def __init__(self, instance: EngineInstance, log: Log) -> None:
+        self._instance = instance
+        self._fleet = instance.fleet
+        self._log = log
+        self._starting: dict[int, tuple[Role, asyncio.Task[None]]] = {}  # by slot
+        self._latency_totals = self._read_latency_totals()
 
     async def run(self) -> None:
-        """Until it is cancelled, which also ends the replicas that have yet to get ready."""
-        recipe = self._instance.spec.recipe
-        autoscaler = Autoscaler(recipe, time.monotonic())
+        """Runs until it is cancelled or the instance drains. It then ends the replicas that are still starting."""
+        autoscaler = Autoscaler(self._instance.revision.recipe, time.monotonic())
         try:
-            while not await asyncio.sleep(autoscaler.tick_s, self._instance.is_draining):
-                states = {pool.role: self._state_of(pool.role) for pool in recipe.pools}
-                for role, change in autoscaler.decide(time.monotonic(), states, self._new_latencies()).items():
-                    size = len(states[role].loads)
-                    pool = f"the {role} pool" if len(states) > 1 else "the replicas"
-                    self._log.write("info", "autoscaler", f"Scaling {pool} from {size} to {size + change}")
-                    self._grow(role, change) if change > 0 else self._shrink(role, -change)
+            while True:
+                await asyncio.sleep(autoscaler.tick_s)
+                if self._instance.is_draining:
+                    return
+                self._tick(autoscaler)
         finally:
-            for task in (tasks := [task for _, task in self._adding.values()]):
+            tasks = [task for _, task in self._starting.values()]
+            for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _state_of(self, role: Role) -> PoolState:
-        kept = self._fleet.slots_of(role)
-        serving = [each for each in self._fleet.coordinator.members if each.slot in kept and not each.is_draining]
-        starting = sum(own == role for own, _ in self._adding.values())
-        draining = sum(each.role == role and each.is_draining for each in self._fleet.everyone)
-        num_blocks = min((each.info.num_blocks for each in serving), default=1)
-        return PoolState([each.load for each in serving], num_blocks, starting, draining, len(kept) - len(serving))
+    def _tick(self, autoscaler: Autoscaler) -> None:
+        states = {pool.role: self._state_of(pool.role) for pool in self._instance.revision.recipe.pools}
+        changes = autoscaler.decide(time.monotonic(), states, self._latencies_since_last_tick())
+        for role, change in changes.items():
+            size = len(states[role].loads)
+            subject = f"the {role} pool" if len(states) > 1 else "the replicas"
+            self._log.write("info", "autoscaler", f"Scaling {subject} from {size} to {size + change}")
+            if change > 0:
+                self._grow(role, change)
+            else:
+                self._shrink(role, -change)
 
-    def _new_latencies(self) -> Latencies:
-        before = self._latencies
-        self._latencies = [front.activity.latencies if front.activity else None for front in self._instance.fronts]
-        total = [0.0] * len(Latencies._fields)
-        for old, new in zip(before, self._latencies, strict=True):
-            if old and new and new[1] >= old[1] and new[3] >= old[3]:  # or else it was restarted
-                total = [so_far + now - then for so_far, now, then in zip(total, new, old, strict=True)]
-        return Latencies._make(total)
+    def _state_of(self, role: Role) -> PoolState:
+        slots = self._fleet.slots_of(role)
+        serving = [each for each in self._fleet.coordinator.members if each.slot in slots and not each.is_draining]
+        return PoolState(
+            loads=[each.load for each in serving],
+            num_blocks=min((each.info.num_blocks for each in serving), default=1),
+            starting=sum(starting_role == role for starting_role, _ in self._starting.values()),
+            draining=sum(each.role == role and each.is_draining for each in self._fleet.replicas),
+            broken=len(slots) - len(serving),
+        )
+
+    def _read_latency_totals(self) -> list[Latencies | None]:
+        """Returns each API server's totals since its own start, or None while it restarts."""
+        return [Latencies(*each.activity.latencies) if each.activity else None for each in self._instance.servers]
+
+    def _latencies_since_last_tick(self) -> Latencies:
+        earlier = self._latency_totals
+        self._latency_totals = self._read_latency_totals()
+        increases = [
+            Latencies._make(now - then for now, then in zip(new, old, strict=True))
+            for old, new in zip(earlier, self._latency_totals, strict=True)
+            if old and new and new.num_ttfts >= old.num_ttfts and new.num_itls >= old.num_itls  # else it has restarted
+        ]
+        return Latencies.total(increases)
 
     def _grow(self, role: Role, count: int) -> None:
-        taken = {*self._adding, *(each.slot for each in self._fleet.everyone)}
-        pool = next(pool for pool in self._instance.spec.recipe.pools if pool.role == role)
-        for slot in [slot for slot in pool.slots if slot not in taken][:count]:
-            self._adding[slot] = role, asyncio.create_task(self._add(slot, role))
+        taken = {*self._starting, *(each.slot for each in self._fleet.replicas)}
+        pool = next(pool for pool in self._instance.revision.recipe.pools if pool.role == role)
+        free = [slot for slot in pool.slots if slot not in taken]
+        for slot in free[:count]:
+            self._starting[slot] = (role, asyncio.create_task(self._add(slot, role)))
 
     async def _add(self, slot: int, role: Role) -> None:
         try:
-            await self._fleet.add(slot, role, self._instance.spec, lambda _: None)
+            await self._fleet.add(slot, role, self._instance.revision, progress=lambda _: None)
         except (ConfigError, EngineError) as error:
             self._log.write("error", "autoscaler", f"Replica {slot} did not start: {error}")
-            await asyncio.sleep(_PAUSE_S)
+            await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
         finally:
-            del self._adding[slot]
+            del self._starting[slot]
 
     def _shrink(self, role: Role, count: int) -> None:
-        own = self._fleet.slots_of(role)
-        loads = {each.slot: each.load.running + each.load.waiting for each in self._fleet.coordinator.members}
-        for slot in sorted(own, key=lambda slot: (loads.get(slot, -1), -slot))[:count]:
-            self._fleet.drain(slot, self._instance.spec)
+        """Drains broken replicas first, then the least busy, and among equals the highest slot."""
+        num_requests = {each.slot: each.load.running + each.load.waiting for each in self._fleet.coordinator.members}
+        slots = sorted(self._fleet.slots_of(role), key=lambda slot: (num_requests.get(slot, -1), -slot))
+        for slot in slots[:count]:
+            self._fleet.drain(slot, self._instance.revision)

@@ -1,4 +1,4 @@
-"""A deployment's embedded KV service. It runs while any replica uses it, through updates and restarts."""
+"""A deployment's embedded KV store. It runs while any replica uses it, through updates and restarts."""
 
 import asyncio
 import contextlib
@@ -8,50 +8,67 @@ from collections.abc import Iterator
 from tune.engine.kv_transfer.embedded import EmbeddedStore
 from tune.engine.runtime.children import KV_STORE
 from tune.engine.runtime.wire import Wire
-from tune.tuner.deploy.plan.changes import Spec
+from tune.tuner.deploy.plan.revision import Revision
+from tune.tuner.deploy.registry.control import Process
 from tune.tuner.deploy.registry.log import Log
 from tune.tuner.deploy.supervisor.restarting import RestartingProcess
 
 
-class KeptStore:
-    def __init__(self, wire: Wire, log: Log) -> None:
-        self.keeper: RestartingProcess | None = None
-        self._wire, self._log, self._users = wire, log, set[object]()
-        self._keeping = set[asyncio.Task[None]]()
+class SupervisedStore:
+    """The embedded KV store's process, counted by reference: its first user starts it, and its last one stops it."""
 
-    def take(self, user: object, spec: Spec) -> str:
-        """Returns its URL at once. Until it has started, connections wait."""
+    def __init__(self, wire: Wire, log: Log) -> None:
+        self._wire = wire
+        self._log = log
+        self._users = set[object]()
+        self._process: RestartingProcess | None = None
+        self._url = ""
+        self._tasks = set[asyncio.Task[None]]()  # of the running store, and of earlier ones that are ending
+
+    @property
+    def processes(self) -> list[Process]:
+        return self._process.statuses() if self._process else []
+
+    def acquire(self, user: object, revision: Revision) -> str:
+        """Returns the store's URL at once. Until it has started, connections to it wait."""
         if not self._users:
-            store = EmbeddedStore(self._wire)
-            spawn = functools.partial(store.spawn, spec.recipe.engine, spec.surroundings)
-            self.keeper, self._url = RestartingProcess(KV_STORE, spawn, spec.recipe.lifecycle, self._log), store.url
-            self._keeping.add(task := asyncio.create_task(self._keep(self.keeper, store)))
-            task.add_done_callback(self._keeping.discard)
-            self.keeper.launch()
+            self._start(revision)
         self._users.add(user)
         return self._url
 
-    def give_back(self, user: object) -> None:
+    def release(self, user: object) -> None:
+        """Does nothing for one that is no user."""
         self._users.discard(user)
-        if self.keeper and not self._users:
-            self.keeper.kill()
-            self.keeper = None
+        if self._process and not self._users:
+            self._process.kill()
+            self._process = None
 
     @contextlib.contextmanager
-    def bridged(self) -> Iterator[None]:
-        """If it runs, it outlasts a time without replicas."""
-        self._users.update([self] if self._users else [])
+    def held(self) -> Iterator[None]:
+        """Keeps a running store, with its contents, through a time without replicas."""
+        if self._users:
+            self._users.add(self)
         try:
             yield
         finally:
-            self.give_back(self)
+            self.release(self)
 
-    async def closed(self) -> None:
-        """Once all have given it back."""
-        await asyncio.gather(*self._keeping)
+    async def wait_closed(self) -> None:
+        """Waits for the end of the process, which comes once all users have released it."""
+        await asyncio.gather(*self._tasks)
 
-    async def _keep(self, keeper: RestartingProcess, store: EmbeddedStore) -> None:
+    def _start(self, revision: Revision) -> None:
+        store = EmbeddedStore(self._wire)
+        spawn = functools.partial(store.spawn, revision.recipe.engine, revision.process_env)
+        self._url = store.url
+        self._process = RestartingProcess(KV_STORE, spawn, revision.recipe.lifecycle, self._log)
+        task = asyncio.create_task(self._keep_running(self._process, store))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        self._process.spawn()
+
+    async def _keep_running(self, process: RestartingProcess, store: EmbeddedStore) -> None:
         try:
-            await keeper.keep(may_give_up=lambda: False)
+            await process.keep_running(may_give_up=lambda: False)  # without it, replicas only miss their cache
         finally:
             store.close()

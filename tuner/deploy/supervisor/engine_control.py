@@ -1,4 +1,4 @@
-"""A supervisor's or a search's own line to running cores."""
+"""Control messages from a supervisor or a search straight to running cores, past the API servers."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,20 +13,24 @@ from tune.engine.protocol import EngineInfo, SetLimits, TakeTimings, TimedStep
 from tune.engine.runtime.wire import Wire
 
 _POLL_MS = 100
-_ANSWER_WITHIN_S = 120  # the core answers between steps
+_ANSWER_TIMEOUT_S = 120  # a core answers only between steps
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineControl:
+    """A client of running cores, which changes their scheduler limits and collects their step timings."""
+
     info: EngineInfo
     wire: Wire
     addresses: Sequence[str]  # of the cores
     check: Callable[[], None]  # raises if one has died
-    on_limits: Callable[[SchedulerConfig], None] = lambda _: None  # hears those that the engine has taken
+    on_limits: Callable[[SchedulerConfig], None] = lambda _: None  # called once all cores have taken new limits
 
     def set_limits(self, limits: SchedulerConfig) -> None:
+        """Raises if they exceed those that a core was started with."""
         for address in self.addresses:
-            if refusal := msgspec.msgpack.decode(self._ask(address, SetLimits(limits.model_dump_json()))):
+            answer = self._ask(address, SetLimits(limits.model_dump_json()))
+            if refusal := msgspec.msgpack.decode(answer):
                 raise ConfigError(refusal)
         self.on_limits(limits)
 
@@ -36,11 +40,11 @@ class EngineControl:
         return [step for answer in answers for step in msgspec.msgpack.decode(answer, type=list[TimedStep])]
 
     def _ask(self, address: str, message: SetLimits | TakeTimings) -> bytes:
-        deadline = time.monotonic() + _ANSWER_WITHIN_S
+        deadline = time.monotonic() + _ANSWER_TIMEOUT_S
         with self.wire.connect(self.wire.socket(zmq.DEALER), address) as socket:
             socket.send(msgspec.msgpack.encode(message))
             while not socket.poll(_POLL_MS):
                 self.check()
                 if time.monotonic() > deadline:
-                    raise EngineError(f"the engine did not answer in {_ANSWER_WITHIN_S} s")
+                    raise EngineError(f"the engine did not answer in {_ANSWER_TIMEOUT_S} s")
             return bytes(socket.recv())

@@ -1,209 +1,208 @@
-"""The replicas behind one set of API servers. It adds, drains and replaces them while those serve."""
+"""The replicas behind one set of API servers. They are added, drained and replaced while those serve."""
 
 import asyncio
-import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from typing import get_args
+
+from msgspec.structs import replace
 
 from tune.engine.config.knobs import parse_duration_s
-from tune.engine.config.pools import Role
-from tune.engine.config.schema import EngineConfig, SchedulerConfig
+from tune.engine.config.pools import Pool, Role
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.runtime.children import ENGINE, Listener
+from tune.engine.protocol import EngineInfo, TransferFault
 from tune.engine.runtime.coordinator import Coordinator
-from tune.engine.runtime.messages import Drain
-from tune.engine.runtime.nodes import Launcher, Origin
-from tune.engine.runtime.replica import Replica
-from tune.tuner.deploy.plan.changes import Spec, keeps_replica
-from tune.tuner.deploy.registry.log import Log
-from tune.tuner.deploy.supervisor.embedded_store import KeptStore
-from tune.tuner.deploy.supervisor.engine_control import EngineControl
-from tune.tuner.deploy.supervisor.restarting import RestartingProcess, start_together
-
-Say = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Grounds:
-    """What all fleets of a deployment share."""
-
-    launcher: Launcher
-    store: KeptStore
-    log: Log
-
-
-class KeptReplica:
-    """Replicas in lockstep are kept as one, in the first of their slots."""
-
-    ceilings: SchedulerConfig  # what its processes were started with
-
-    def __init__(self, slot: int, role: Role, spec: Spec, grounds: Grounds, coordinator: Coordinator) -> None:
-        self.slot, self.role, self.spec, self.is_draining = slot, role, spec, False
-        self.size = spec.recipe.parallel.in_lockstep
-        name = f"{role} " * (len(spec.recipe.pools) > 1) + ENGINE + f" {slot}" * (len(spec.recipe.slots) > self.size)
-        self.keeper = RestartingProcess(name, self._spawn, spec.recipe.lifecycle, grounds.log)
-        self._store_url = grounds.store.take(self, spec) if spec.recipe.needs_own_store else None
-        self.keeper.on_ready = self._catch_up
-        self.ceilings = self._limits = spec.recipe.scheduler
-        self._launcher, self._coordinator, self._telling = grounds.launcher, coordinator, asyncio.Lock()
-
-    def fits(self, spec: Spec) -> bool:
-        is_on_gpu = bool(self.keeper.info and self.keeper.info.gpu)
-        return keeps_replica(self.spec, spec, self.ceilings, self.slot, is_on_gpu)
-
-    async def adjust(self, spec: Spec) -> None:
-        """Takes a recipe that it fits."""
-        self.spec = self.spec.adjusted(spec)
-        self.keeper.set_policy(spec.recipe.lifecycle)
-        await self._tell_limits()
-
-    def _catch_up(self) -> None:
-        """With a change that came while it started."""
-        self._catching_up = asyncio.create_task(self._tell_limits())
-
-    async def _tell_limits(self) -> None:
-        async with self._telling:
-            keeper, limits = self.keeper, self.spec.recipe.scheduler
-            if keeper.is_ready and keeper.info and limits != self._limits:
-                control = EngineControl(keeper.info, self._launcher.wire, keeper.addresses, keeper.check)
-                with contextlib.suppress(EngineError):  # it is lost, and its replacement starts with them
-                    await asyncio.to_thread(control.set_limits, limits)
-                    self._limits = limits
-
-    def _spawn(self, listener: Listener) -> Replica:
-        """A replacement gets exactly the first one's cache, so that every request that was admitted still fits."""
-        spec, info = self.spec, self.keeper.info
-        spec.require_same_files("model.name", "speculative.model")
-        self.ceilings = self._limits = spec.recipe.scheduler
-        memory = info.cache_bytes if info else spec.wanted.cache_bytes
-        sizes = {"cache_memory": memory, "max_loras": spec.adapter_slots or None}
-        config = EngineConfig.of(spec.recipe.engine, sizes).with_store_at(self._store_url)
-        origin = Origin(config, spec.wanted.model_folder, spec.surroundings)
-        return Replica(origin, self.slot, self.role, self._launcher, self._coordinator, listener)
+from tune.tuner.deploy.plan.revision import Revision
+from tune.tuner.deploy.registry.control import PoolStatus
+from tune.tuner.deploy.supervisor.restarting import ReportProgress, start_together
+from tune.tuner.deploy.supervisor.supervised_replica import SharedServices, SupervisedReplica
 
 
 class Fleet:
-    """A replica that keeps dying is tried for as long as another works. When none does, `failure` is set."""
+    """A set of replicas with their coordinator. Each replica has a slot, which stands for its devices.
 
-    def __init__(self, name: str, grounds: Grounds, inherited_sizes: Mapping[Role, int]) -> None:
-        self.slots: dict[int, KeptReplica] = {}  # those that are to serve
-        self.everyone: list[KeptReplica] = []  # also those that start or drain
-        self._inherited = inherited_sizes  # in an update, those that the pools had before
+    A replica in a crash loop is restarted for as long as another one works. When none does, `failure` is set.
+    """
+
+    def __init__(self, name: str, services: SharedServices, inherited_sizes: Mapping[Role, int]) -> None:
+        """In an update, `inherited_sizes` are those that the autoscaler had given the old pools."""
+        self.active: dict[int, SupervisedReplica] = {}  # by slot, those that should be serving
+        self.replicas: list[SupervisedReplica] = []  # also those that are starting or draining
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.coordinator = Coordinator(grounds.launcher.wire, name)
-        self._grounds, self._earlier_restarts = grounds, 0
-        self._keeping: dict[KeptReplica, asyncio.Task[None]] = {}
+        self.coordinator = Coordinator(services.launcher.wire, name)
+        self._services = services
+        self._inherited_sizes = inherited_sizes
+        self._tasks: dict[SupervisedReplica, asyncio.Task[None]] = {}  # each ends with its replica
+        self._restarts_of_removed = 0
+
+    # Its state
 
     @property
     def restarts(self) -> int:
-        return self._earlier_restarts + sum(each.keeper.restarts for each in self.everyone)
+        return self._restarts_of_removed + sum(replica.process.restarts for replica in self.replicas)
 
-    def forget_inherited_sizes(self) -> None:
-        self._inherited = {}
+    @property
+    def info(self) -> EngineInfo | None:
+        """The info of the decode replica with the smallest cache, but with the notes and the GPUs of all replicas."""
+        infos = [each.process.info for each in self.active.values() if each.process.info]
+        if not infos:
+            return None
+        decoders = [each.process.info for each in self.active.values() if each.process.info and each.role == "decode"]
+        return replace(
+            min(decoders or infos, key=lambda info: info.num_blocks),
+            notes=tuple(dict.fromkeys(note for info in infos for note in info.notes)),
+            gpu_indices=tuple(index for info in infos for index in info.gpu_indices),
+        )
 
     def slots_of(self, role: Role) -> list[int]:
-        return [slot for slot, each in self.slots.items() if each.role == role]
+        return [slot for slot, replica in self.active.items() if replica.role == role]
 
-    def num_ready(self, role: Role) -> int:
-        return sum(self.slots[slot].keeper.is_ready * self.slots[slot].size for slot in self.slots_of(role))
+    def status_of(self, pool: Pool) -> PoolStatus:
+        replicas = [self.active[slot] for slot in self.slots_of(pool.role)]
+        loads = [member.load for member in self.coordinator.members if member.role == pool.role]
+        return PoolStatus(
+            role=pool.role,
+            min=pool.min,
+            max=pool.max,
+            replicas=max(len(replicas), pool.min),
+            ready_replicas=sum(replica.num_slots for replica in replicas if replica.process.is_ready),
+            running=sum(load.running for load in loads),
+            waiting=sum(load.waiting for load in loads),
+            transfers=sum(load.transfers for load in loads),
+            loaded_tokens=sum(load.loaded_tokens for load in loads),
+            saved_tokens=sum(load.saved_tokens for load in loads),
+            failed_transfers=sum(getattr(load, fault) for load in loads for fault in get_args(TransferFault)),
+        )
 
-    def half_to_hand_over(self, spec: Spec) -> list[int]:
-        """Returns the slots for the first decode replicas behind new API servers. One of its own is left to serve."""
-        decoders, pool = sorted(self.slots_of("decode"), key=self._weakness), spec.recipe.pools[0]
-        last = next((slot for slot in decoders if slot not in pool.slots), decoders[-1] if decoders else None)
-        slots = sorted((slot for slot in pool.slots if slot != last), key=self._weakness)
-        return slots[: -(-max(min(len(decoders), pool.max), pool.min) // 2)]
+    # Single replicas
 
-    async def add(self, slot: int, role: Role, spec: Spec, progress: Say, insists: bool = False) -> None:
-        """A first start that fails leaves nothing and raises, unless it `insists` and goes on trying."""
-        await self.drained(slot)  # which has the same devices
-        self.everyone.append(replica := KeptReplica(slot, role, spec, self._grounds, self.coordinator))
+    async def add(
+        self, slot: int, role: Role, revision: Revision, progress: ReportProgress, *, retry: bool = False
+    ) -> None:
+        """Starts a replica, and waits until it is ready.
+
+        A start that fails leaves nothing behind, and raises. With `retry` it returns, and restarts go on meanwhile.
+        """
+        await self.wait_drained(slot)  # the old one has the same devices
+        replica = SupervisedReplica(slot, role, revision, self._services, self.coordinator)
+        self.replicas.append(replica)
         try:
-            with contextlib.suppress(*(ConfigError, EngineError) * insists):
-                await replica.keeper.start(progress)
-        except BaseException:
-            await replica.keeper.close()
-            self._forget(replica)
-            raise
-        self.slots[slot], self._keeping[replica] = replica, asyncio.create_task(self._keep(replica))
+            await replica.process.start(progress)
+        except BaseException as error:
+            if not (retry and isinstance(error, ConfigError | EngineError)):
+                await replica.process.close()
+                self._remove(replica)
+                raise
+        self.active[slot] = replica
+        self._tasks[replica] = asyncio.create_task(self._keep_running(replica))
 
-    async def fill(self, spec: Spec, progress: Say, insists: bool = False) -> None:
-        missing = {slot: role for slot, role in self._wanted(spec).items() if slot not in self.slots}
-        await start_together(self.add(slot, role, spec, progress, insists) for slot, role in missing.items())
+    def drain(self, slot: int, revision: Revision) -> None:
+        """Starts to drain a replica, within the drain_timeout of `revision`."""
+        self.active.pop(slot).drain(parse_duration_s(revision.recipe.lifecycle.drain_timeout))
 
-    def drain(self, slot: int, spec: Spec) -> None:
-        """What is unfinished after the recipe's drain_timeout goes on at another replica."""
-        replica = self.slots.pop(slot)
-        replica.is_draining = True
-        replica.keeper.retire()
-        replica.keeper.tell(Drain(parse_duration_s(spec.recipe.lifecycle.drain_timeout)))
-        if not replica.keeper.is_ready:
-            replica.keeper.kill()
-
-    async def drained(self, slot: int | None = None, timeout_s: float | None = None) -> None:
-        if tasks := [task for each, task in self._keeping.items() if each.is_draining and slot in (None, each.slot)]:
+    async def wait_drained(self, slot: int | None = None, timeout_s: float | None = None) -> None:
+        """Waits for the end of the draining replicas, or only of the one in `slot`."""
+        tasks = [task for replica, task in self._tasks.items() if replica.is_draining and slot in (None, replica.slot)]
+        if tasks:
             await asyncio.wait(tasks, timeout=timeout_s)
 
-    async def reconcile(self, spec: Spec, say: Say, insists: bool = False) -> None:
-        """Adds what is missing, replaces one at a time what differs, and starts to drain what is spare."""
-        wanted = self._wanted(spec)
-        if missing := len(wanted.keys() - self.slots.keys()):
-            say(f"Adding {missing} replica{'s' * (missing > 1)}")
-            await self.fill(spec, said_once(say), insists)
-        for slot in sorted(wanted, key=self._weakness):
-            if self.slots[slot].role == (role := wanted[slot]) and self.slots[slot].fits(spec):
+    # All replicas
+
+    async def fill(self, revision: Revision, progress: ReportProgress, *, retry: bool = False) -> None:
+        """Starts the missing replicas side by side."""
+        progress_once = functools.cache(progress)  # they all report the same lines
+        missing = {slot: role for slot, role in self._target_roles(revision).items() if slot not in self.active}
+        await start_together(
+            self.add(slot, role, revision, progress_once, retry=retry) for slot, role in missing.items()
+        )
+
+    async def reconcile(self, revision: Revision, progress: ReportProgress, *, retry: bool = False) -> None:
+        """Adds the missing replicas, replaces the outdated ones one at a time, and starts to drain the spare ones."""
+        target = self._target_roles(revision)
+        if num_missing := len(target.keys() - self.active.keys()):
+            progress("Adding 1 replica" if num_missing == 1 else f"Adding {num_missing} replicas")
+            await self.fill(revision, progress, retry=retry)
+
+        for slot in sorted(target, key=self._cost_of_taking):
+            role = target[slot]
+            if self.active[slot].role == role and self.active[slot].can_serve(revision):
                 continue
-            say(f"Replacing replica {slot}")
-            spare = [each for each in spec.recipe.pools[0].slots if each not in wanted]
-            if role == "decode" and self.slots_of(role) == [slot] and spare:  # or none would serve meanwhile
-                wanted[other := min(spare, key=self._weakness)] = wanted.pop(slot)
-                slot = other
-            if slot in self.slots:
-                self.drain(slot, spec)
-            await self.add(slot, role, spec, say, insists)
-        for slot in sorted(self.slots.keys() - wanted.keys()):
-            say(f"Draining replica {slot}")
-            self.drain(slot, spec)
+            progress(f"Replacing replica {slot}")
+            new_slot = slot
+            spare_slots = [each for each in revision.recipe.pools[0].slots if each not in target]
+            if role == "decode" and self.slots_of(role) == [slot] and spare_slots:
+                # The only decode replica must serve meanwhile, so its replacement starts in another slot.
+                new_slot = min(spare_slots, key=self._cost_of_taking)
+                target[new_slot] = target.pop(slot)
+            if new_slot in self.active:
+                self.drain(new_slot, revision)
+            await self.add(new_slot, role, revision, progress, retry=retry)
+
+        for slot in sorted(self.active.keys() - target.keys()):
+            progress(f"Draining replica {slot}")
+            self.drain(slot, revision)
+
+    def slots_to_hand_over(self, revision: Revision) -> list[int]:
+        """Returns the slots for a new fleet's first decode replicas: half of the pool, rounded up.
+
+        One of this fleet's own is always left out, to serve meanwhile. If it can be, that is one outside the new pool.
+        """
+        pool = revision.recipe.pools[0]
+        decoders = sorted(self.slots_of("decode"), key=self._cost_of_taking)
+        outside = [slot for slot in decoders if slot not in pool.slots]
+        reserved = outside[:1] or decoders[-1:]
+        candidates = sorted((slot for slot in pool.slots if slot not in reserved), key=self._cost_of_taking)
+        size = max(min(len(decoders), pool.max), pool.min)
+        return candidates[: math.ceil(size / 2)]
+
+    def forget_inherited_sizes(self) -> None:
+        """Called after an update. From then on, the pools' own sizes count."""
+        self._inherited_sizes = {}
 
     async def close(self) -> None:
-        await asyncio.gather(*(replica.keeper.close() for replica in self.everyone))
-        await asyncio.gather(*self._keeping.values())
+        await asyncio.gather(*(replica.process.close() for replica in self.replicas))
+        await asyncio.gather(*self._tasks.values())
         self.coordinator.close()
-        self._grounds.launcher.wire.remove(self.coordinator.name)
+        self._services.launcher.wire.remove(self.coordinator.name)
 
-    async def _keep(self, replica: KeptReplica) -> None:
+    async def _keep_running(self, replica: SupervisedReplica) -> None:
         try:
-            await replica.keeper.keep(lambda: all(each.keeper.is_in_a_crash_loop for each in self.everyone))
+            await replica.process.keep_running(may_give_up=self._are_all_crash_looping)
         except EngineError as error:
             if not self.failure.done():
                 self.failure.set_exception(error)
         finally:
-            self._earlier_restarts += replica.keeper.restarts
-            self._forget(replica)
-            del self._keeping[replica]
+            self._restarts_of_removed += replica.process.restarts
+            self._remove(replica)
+            del self._tasks[replica]
 
-    def _forget(self, replica: KeptReplica) -> None:
-        self.everyone.remove(replica)
-        self._grounds.store.give_back(replica)
+    def _are_all_crash_looping(self) -> bool:
+        return all(replica.process.is_crash_looping for replica in self.replicas)
 
-    def _weakness(self, slot: int) -> tuple[bool, bool]:
-        """Orders slots by how well they can be spared: empty, broken, serving."""
-        return slot in self.slots, slot in self.slots and self.slots[slot].keeper.is_ready
+    def _remove(self, replica: SupervisedReplica) -> None:
+        self.replicas.remove(replica)
+        replica.release_store()
 
-    def _wanted(self, spec: Spec) -> dict[int, Role]:
-        """Each pool keeps as many as it may have where they are, and gets its least in the slots that are left."""
-        pools, wanted = spec.recipe.pools, dict[int, Role]()
-        for pool in pools:
-            own = [slot for slot in pool.slots if slot in self.slots_of(pool.role)]
-            wanted |= dict.fromkeys(own[: pool.max], pool.role)
-        for pool in pools:
-            left = sorted((slot for slot in pool.slots if slot not in wanted), key=self._weakness)
-            size = min(max(self._inherited.get(pool.role, 0), pool.min), pool.max)
-            wanted |= dict.fromkeys(left[: max(size - list(wanted.values()).count(pool.role), 0)], pool.role)
-        return {slot: role for slot, role in wanted.items() if not slot % spec.recipe.parallel.in_lockstep}
+    def _cost_of_taking(self, slot: int) -> int:
+        """A sort key that puts empty slots first, then those with a broken replica, and last those that serve."""
+        if slot not in self.active:
+            return 0
+        return 2 if self.active[slot].process.is_ready else 1
 
-
-def said_once(say: Say) -> Say:
-    """For replicas that start side by side."""
-    return functools.cache(say)
+    def _target_roles(self, revision: Revision) -> dict[int, Role]:
+        """Returns the slots that should have a replica, each with its pool."""
+        recipe = revision.recipe
+        target: dict[int, Role] = {}
+        # Each pool first keeps its replicas where they are, up to its maximum.
+        for pool in recipe.pools:
+            occupied = [slot for slot in pool.slots if slot in self.slots_of(pool.role)]
+            target |= dict.fromkeys(occupied[: pool.max], pool.role)
+        # It then grows into the slots that are left, to its minimum or its inherited size.
+        for pool in recipe.pools:
+            size = min(max(self._inherited_sizes.get(pool.role, 0), pool.min), pool.max)
+            num_missing = max(size - list(target.values()).count(pool.role), 0)
+            left = sorted((slot for slot in pool.slots if slot not in target), key=self._cost_of_taking)
+            target |= dict.fromkeys(left[:num_missing], pool.role)
+        # A lockstep group is one replica, in the first of its slots.
+        return {slot: role for slot, role in target.items() if slot % recipe.parallel.in_lockstep == 0}

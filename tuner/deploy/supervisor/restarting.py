@@ -6,20 +6,24 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 
 from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.pools import Role
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.protocol import EngineInfo
-from tune.engine.runtime.children import Ended, Event, Listener, Printed, Running
+from tune.engine.runtime.children import Ended, Event, Printed, Running, Spawn
 from tune.engine.runtime.messages import Activity, Beat, Instruction, Progress, Ready
+from tune.tuner.deploy.registry.control import Process
 from tune.tuner.deploy.registry.log import Log
 from tune.tuner.recipe.schema import Lifecycle
 
-_STABLE_S = 30.0  # a process that has served this long starts the count of crashes anew
-_LONGEST_WAIT_S = 30
+ReportProgress = Callable[[str], None]
+
+_STABLE_AFTER_S = 30.0  # a process that has served this long starts the count of crashes anew
+_BACKOFF_S = (0, 1, 2, 4, 8, 16, 30)  # before the restart after each crash in a row; the last one repeats
 
 
 async def start_together(starts: Iterable[Coroutine[None, None, None]]) -> None:
-    """The first failure cancels the others."""
-    tasks = list(map(asyncio.create_task, starts))
+    """Runs the starts concurrently. The first failure cancels the others, and is raised once they have cleaned up."""
+    tasks = [asyncio.create_task(start) for start in starts]
     try:
         await asyncio.gather(*tasks)
     finally:
@@ -29,117 +33,163 @@ async def start_together(starts: Iterable[Coroutine[None, None, None]]) -> None:
 
 
 class RestartingProcess:
-    def __init__(self, role: str, spawn: Callable[[Listener], Running], policy: Lifecycle, log: Log) -> None:
-        self.role, self.restarts, self._crashes = role, 0, 0
-        self.addresses: tuple[str, ...] = ()
-        self.on_ready: Callable[[], None] = lambda: None
-        self.process: Running | None = None
+    """A process, or a replica's group of them, that is spawned again whenever it ends.
+
+    Its owner awaits `start`, runs `keep_running` as a task, and ends it with `retire` and a drain, or with `close`.
+    All methods, and `on_ready`, run on the event loop.
+    """
+
+    def __init__(
+        self, name: str, spawn: Spawn, policy: Lifecycle, log: Log, on_ready: Callable[[], None] = lambda: None
+    ) -> None:
+        self.restarts = 0
+        # From the latest `Ready`. They stay while it restarts.
         self.info: EngineInfo | None = None
-        self.activity: Activity | None = None
-        self._named = f"{role} " * role[-1].isdigit()  # where there are several
-        self._spawn, self._policy, self._log = spawn, policy, log
-        self._progress: Callable[[str], None] | None = None
+        self.addresses: tuple[str, ...] = ()
+        self.activity: Activity | None = None  # from the latest heartbeat of the running process
+        self._name = name  # such as "API server" or "prefill engine 2"
+        self._spawn = spawn
+        self._policy = policy
+        self._log = log
+        self._on_ready = on_ready
+        self._handle: Running | None = None
+        self._progress: ReportProgress | None = None  # during the first start
         self._ready_at: float | None = None
-        self.got_ready, self.ended, self._retired = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self.error: ConfigError | EngineError = EngineError(f"the {role} was never started")
+        self._crashes_in_a_row = 0
+        self._last_error: ConfigError | EngineError = EngineError(f"the {name} was never started")
+        self._was_ready = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._retired = asyncio.Event()
 
     @property
     def is_ready(self) -> bool:
-        return self.process is not None and self._ready_at is not None
+        return self._handle is not None and self._ready_at is not None
 
     @property
-    def is_in_a_crash_loop(self) -> bool:
-        return not self.is_ready and self._crashes > self._policy.max_restarts
+    def is_crash_looping(self) -> bool:
+        return not self.is_ready and self._crashes_in_a_row > self._policy.max_restarts
+
+    def statuses(
+        self, *, is_draining: bool = False, slot: int | None = None, pool: Role | None = None
+    ) -> list[Process]:
+        """Describes the processes that run now. `slot` and `pool` are given for a replica."""
+        return [
+            Process(
+                role=process.role,
+                pid=process.pid,
+                is_draining=is_draining,
+                replica=None if slot is None else slot + process.replica,
+                host=process.host,
+                pool=pool,
+            )
+            for process in (self._handle.processes if self._handle else [])
+        ]
 
     def set_policy(self, policy: Lifecycle) -> None:
         self._policy = policy
-        if self.process:
-            self.process.freeze_timeout_s = parse_duration_s(policy.freeze_timeout)
+        if self._handle:
+            self._handle.freeze_timeout_s = parse_duration_s(policy.freeze_timeout)
 
     def tell(self, message: Instruction) -> None:
-        if self.process:
-            self.process.tell(message)
+        if self._handle:
+            self._handle.tell(message)
 
     def check(self) -> None:
+        """Raises unless it is ready."""
         if not self.is_ready:
-            raise EngineError(f"the {self.role} is restarting; try again once `tune ps` shows it ready")
+            raise EngineError(f"the {self._name} is restarting; try again once `tune ps` shows it ready")
 
-    async def start(self, progress: Callable[[str], None]) -> None:
-        """Returns once it is ready, or raises. Nothing is restarted until `keep` runs."""
+    async def start(self, progress: ReportProgress) -> None:
+        """Spawns it for the first time. Returns once it is ready, and raises if it ends before that."""
         self._progress = progress
-        self.launch()
-        waits = [asyncio.create_task(event.wait()) for event in (self.got_ready, self.ended)]
+        self.spawn()
+        waits = [asyncio.create_task(event.wait()) for event in (self._was_ready, self._ended)]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._progress = None
             for wait in waits:
                 wait.cancel()
-        if self.ended.is_set():
-            raise self.error
+        if self._ended.is_set():
+            raise self._last_error
 
-    async def keep(self, may_give_up: Callable[[], bool] = lambda: True) -> None:
-        """Returns once the process has ended after `retire`."""
-        while await self.ended.wait() and not self._retired.is_set():
-            was_stable = self._ready_at is not None and time.monotonic() - self._ready_at > _STABLE_S
-            self._crashes = 1 if was_stable else self._crashes + 1
-            if self.is_in_a_crash_loop and may_give_up():
-                raise EngineError(f"gave up after {self._crashes - 1} restarts in a row, because {self.error}")
-            wait_s = min(2 ** min(self._crashes, 10) // 4, _LONGEST_WAIT_S)
-            self._log.write("error", "supervisor", f"Restarting {self._named}in {wait_s} s, because {self.error}")
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._retired.wait(), wait_s)
+    def spawn(self) -> None:
+        """Spawns it, and does not wait. A failure to do so counts as its end."""
+        loop = asyncio.get_running_loop()
+
+        def on_event(event: Event) -> None:
+            with contextlib.suppress(RuntimeError):  # late output, after the loop has closed
+                loop.call_soon_threadsafe(self._handle_event, event)
+
+        self._ready_at = None
+        self._ended.clear()
+        try:
+            self._handle = self._spawn(on_event)
+        except ConfigError as error:
+            self._handle_event(Ended(error))
+        except OSError as error:
+            self._handle_event(Ended(EngineError(f"the {self._name} cannot start: {error}")))
+        self.set_policy(self._policy)
+
+    async def keep_running(self, may_give_up: Callable[[], bool] = lambda: True) -> None:
+        """Restarts it after each end, until it is retired. Raises in a crash loop, if `may_give_up` agrees."""
+        while True:
+            await self._ended.wait()
+            if self._retired.is_set():
+                return
+            was_stable = self._ready_at is not None and time.monotonic() - self._ready_at > _STABLE_AFTER_S
+            self._crashes_in_a_row = 1 if was_stable else self._crashes_in_a_row + 1
+            failed_restarts = self._crashes_in_a_row - 1
+            if self.is_crash_looping and may_give_up():
+                raise EngineError(f"gave up after {failed_restarts} restarts in a row, because {self._last_error}")
+            await self._back_off(_BACKOFF_S[min(failed_restarts, len(_BACKOFF_S) - 1)])
             if self._retired.is_set():
                 return
             self.restarts += 1
-            self.launch()
+            self.spawn()
 
     def retire(self) -> None:
+        """Lets it run on, but its next end is the last."""
         self._retired.set()
 
     def kill(self) -> None:
         self.retire()
-        if self.process:
-            self.process.kill()
+        if self._handle:
+            self._handle.kill()
 
     async def close(self) -> None:
+        """Kills it, and waits until it has ended."""
         self.kill()
-        if self.process:
-            await self.ended.wait()
+        if self._handle:
+            await self._ended.wait()
 
-    def launch(self) -> None:
-        """Starts it, and does not wait."""
-        loop = asyncio.get_running_loop()
+    async def _back_off(self, wait_s: int) -> None:
+        is_one_of_several = self._name[-1].isdigit()  # the error alone does not say which
+        subject = f"{self._name} " if is_one_of_several else ""
+        self._log.write("error", "supervisor", f"Restarting {subject}in {wait_s} s, because {self._last_error}")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._retired.wait(), wait_s)
 
-        def pass_on(event: Event) -> None:
-            with contextlib.suppress(RuntimeError):  # late output, after the supervisor's end
-                loop.call_soon_threadsafe(self._hear, event)
-
-        self._ready_at = None
-        self.ended.clear()
-        try:
-            self.process = self._spawn(pass_on)
-        except (OSError, ConfigError) as error:
-            cause = error if isinstance(error, ConfigError) else EngineError(f"the {self.role} cannot start: {error}")
-            self._hear(Ended(cause))
-        self.set_policy(self._policy)
-
-    def _hear(self, event: Event) -> None:
+    def _handle_event(self, event: Event) -> None:
         match event:
             case Progress(text) if self._progress:
                 self._progress(text)
             case Printed(line):
-                self._log.write("info", self.role, line)
+                self._log.write("info", self._name, line)
             case Beat(activity, requests):
                 self.activity = activity
                 for entry in requests:
-                    self._log.write("info", self.role, "request", **entry)
+                    self._log.write("info", self._name, "request", **entry)
             case Ready(info, addresses):
-                self.info, self.addresses, self._ready_at = info, addresses, time.monotonic()
-                self.got_ready.set()
-                self.on_ready()
+                self.info = info
+                self.addresses = addresses
+                self._ready_at = time.monotonic()
+                self._was_ready.set()
+                self._on_ready()
                 if self.restarts:
-                    self._log.write("info", "supervisor", f"The {self.role} is ready again.")
+                    self._log.write("info", "supervisor", f"The {self._name} is ready again.")
             case Ended(error):
-                self.process, self.activity, self.error = None, None, error
-                self.ended.set()
+                self._handle = None
+                self.activity = None
+                self._last_error = error
+                self._ended.set()

@@ -1,0 +1,1 @@
+"""How a recipe becomes running processes, for deployments and temporary servers alike."""

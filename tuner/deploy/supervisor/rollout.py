@@ -1,0 +1,314 @@
+"""Brings a deployment from one revision to the next, and back if the next does not start.
+
+There is a method for each action of `Change`. From the least disruptive to the most:
+
+    in place   The running processes take the new settings.
+    roll       The replicas are replaced one at a time, each on its predecessor's devices.
+    replace    A new instance starts beside the old one and takes over. The old one then drains.
+    recreate   The old instance stops, and then the new one starts.
+
+Old and new API servers accept on one listening socket wherever they can, so that no connection is refused.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from tune.engine.config.knobs import parse_duration_s
+from tune.engine.errors import ConfigError, EngineError
+from tune.engine.runtime.messages import Drain
+from tune.tuner.deploy.plan import changes
+from tune.tuner.deploy.plan.revision import Revision
+from tune.tuner.deploy.registry import records as registry
+from tune.tuner.deploy.registry.control import Change, DeploymentState, Said, SendReply, Status
+from tune.tuner.deploy.registry.listener import listen
+from tune.tuner.deploy.registry.log import Log
+from tune.tuner.deploy.supervisor.embedded_store import SupervisedStore
+from tune.tuner.deploy.supervisor.instance import EngineInstance, ExternalInstance, Instance
+from tune.tuner.deploy.supervisor.launchers import RecipeLauncher
+from tune.tuner.deploy.supervisor.supervised_replica import SharedServices
+
+# In an update, an idle connection is closed only after httpx and the openai client have given it up themselves.
+# Closing it sooner could meet a request on its way.
+_LINGER_S = 6.0
+# An update waits this long for old processes to drain. So it returns with them gone, unless they have long requests.
+_DRAIN_WAIT_S = _LINGER_S + 1
+
+
+@dataclass(frozen=True)
+class _Notifier:
+    """Writes lines both to the log and to the command that waits."""
+
+    log: Log
+    reply: SendReply
+
+    def info(self, text: str) -> None:
+        self.log.write("info", "supervisor", text)
+        self.reply(Said(self.log.redacted(text)))
+
+    def warn(self, text: str) -> None:
+        self.log.write("warning", "supervisor", text)
+        self.reply(Said(self.log.redacted(text), is_warning=True))
+
+
+class Rollout:
+    """The owner of a deployment's instances, and the only code that starts one or changes which is current.
+
+    At any time there is the `current` instance, perhaps older ones that still drain, and perhaps one that is starting.
+    The caller runs one `start` or `update` at a time.
+
+    `on_gave_up` is awaited when an instance ends in a crash loop. `on_nothing_serves` is called when a recreate has
+    failed and the old revision did not start again either.
+    """
+
+    def __init__(
+        self,
+        revision: Revision,
+        *,
+        launcher: RecipeLauncher,
+        name_lock: registry.Claim,
+        log: Log,
+        on_gave_up: Callable[[Instance, Exception], Awaitable[None]],
+        on_nothing_serves: Callable[[Exception], None],
+    ) -> None:
+        self._launcher = launcher
+        self._name_lock = name_lock
+        self._log = log
+        self._on_gave_up = on_gave_up
+        self._on_nothing_serves = on_nothing_serves
+        self._store = SupervisedStore(launcher.wire, log)
+        self._instance_numbers = itertools.count(1)
+        self._has_started = False
+        self._restarts_of_earlier_instances = 0
+        self._serving: dict[Instance, asyncio.Task[None]] = {}  # the current one, and those that drain
+        self._starting: Instance | None = None
+        self.current: Instance = self._new_instance(revision, listen(revision.recipe.server))
+
+    async def start(self, reply: SendReply) -> None:
+        """Starts the first instance."""
+        await self._start_and_promote(self.current, _Notifier(self._log, reply))
+
+    def change_to(self, revision: Revision) -> Change:
+        """Returns what an update to `revision` would take."""
+        current = self.current
+        is_on_gpu = bool(current.info and current.info.gpu)
+        return changes.compare(current.revision, revision, current.ceilings, current.port, is_on_gpu)
+
+    async def update(self, revision: Revision, change: Change, reply: SendReply) -> None:
+        """Carries out a change. If that fails, the error says what is serving now."""
+        is_quiet = change.action == "none"  # the user has seen this revision's warnings before
+        notify = _Notifier(self._log, (lambda _: None) if is_quiet else reply)
+        for line in change.lines:
+            notify.info(line)
+        match change.action:
+            case "none" | "live":
+                await self._update_in_place(revision, notify)
+            case "roll":
+                await self._roll_or_undo(revision, notify)
+            case "replace":
+                await self._replace(revision, notify)
+            case "recreate":
+                await self._recreate(revision, notify)
+
+    def drain_all(self, grace_s: float, linger_s: float = 0.0) -> None:
+        for instance in self._serving:
+            instance.drain(Drain(grace_s, linger_s))
+
+    async def wait_closed(self) -> None:
+        """Waits until all instances have drained, and the KV store has ended."""
+        if self._serving:
+            await asyncio.wait(list(self._serving.values()))
+        await self._store.wait_closed()
+
+    def publish_record(self) -> None:
+        """Writes the file through which commands find this deployment."""
+        revision = self.current.revision
+        self._name_lock.publish(
+            self.current.url,
+            revision.desired.recipe_yaml,
+            socket_folder=self._launcher.wire.folder,
+            has_started=self._has_started,
+            grace_s=parse_duration_s(revision.recipe.lifecycle.grace_period),
+        )
+
+    def status(self, state: DeploymentState) -> Status:
+        current = self.current
+        recipe = current.revision.recipe
+        pools = current.pools
+        instances = [*self._serving, self._starting] if self._starting else list(self._serving)
+        return Status(
+            name=recipe.name,
+            url=current.url,
+            model=recipe.model.name,
+            state=state,
+            restarts=self._restarts_of_earlier_instances + current.restarts,
+            processes=[process for instance in instances for process in instance.processes] + self._store.processes,
+            activity=next((server.activity for server in current.servers if server.activity), None),
+            info=current.info,
+            variables=recipe.variables,
+            replicas=sum(pool.replicas for pool in pools),
+            ready_replicas=sum(pool.ready_replicas for pool in pools),
+            cwd=current.revision.desired.cwd,
+            pools=pools if recipe.connector or recipe.autoscales else [],
+        )
+
+    # The four ways to update
+
+    async def _update_in_place(self, revision: Revision, notify: _Notifier) -> None:
+        await self.current.wait_until_serving()
+        await self.current.update_in_place(revision)
+        self._adopt_current_settings(notify)
+
+    async def _roll_or_undo(self, revision: Revision, notify: _Notifier) -> None:
+        old_revision = self.current.revision
+        try:
+            await self._roll(revision, notify, retry=False)
+        except (ConfigError, EngineError) as error:
+            notify.warn("A new replica did not start, so the update is undone.")
+            try:
+                await self._roll(old_revision, notify, retry=True)
+            except (ConfigError, EngineError) as second_error:
+                raise _with_outcome(error, f"The update could not be undone: {second_error}") from error
+            raise _with_outcome(error, "The old recipe keeps serving.") from error
+
+    async def _roll(self, revision: Revision, notify: _Notifier, *, retry: bool) -> None:
+        """With `retry`, a replica that does not start is no error, and is restarted in the background."""
+        if not changes.keeps_api_servers(self.current.revision, revision):
+            await self._switch_api_servers(revision, notify)
+        instance = self.current
+        assert isinstance(instance, EngineInstance)
+        await instance.replace_replicas(revision, notify.info, retry=retry)
+        self._adopt_current_settings(notify)
+        await instance.fleet.wait_drained(timeout_s=_DRAIN_WAIT_S)
+
+    async def _switch_api_servers(self, revision: Revision, notify: _Notifier) -> None:
+        """The first half of a roll that also needs new API servers, as for another model.
+
+        Half of the slots move to a new instance, which then takes over. The others are free once the old one has ended.
+        """
+        old = self.current
+        new = self._new_instance_beside_current(revision)
+        assert isinstance(old, EngineInstance) and isinstance(new, EngineInstance)
+        self._starting = new
+        try:
+            for slot in old.fleet.slots_to_hand_over(revision):
+                if slot in old.fleet.active:
+                    notify.info(f"Replacing replica {slot}")
+                    old.fleet.drain(slot, revision)
+                else:
+                    notify.info(f"Adding replica {slot}")
+                await old.fleet.wait_drained(slot)
+                await new.fleet.add(slot, "decode", revision, notify.info)
+        except BaseException:
+            self._starting = None
+            await new.close()
+            raise
+        await self._start_and_promote(new, notify, "Starting the new API server")
+        self._drain_predecessor(old, notify)
+        await old.closed.wait()
+
+    async def _replace(self, revision: Revision, notify: _Notifier) -> None:
+        old = self.current
+        try:
+            await self._start_and_promote(self._new_instance_beside_current(revision), notify)
+        except (ConfigError, EngineError) as error:
+            raise _with_outcome(error, "The old engine keeps serving.") from error
+        self._drain_predecessor(old, notify)
+        if old in self._serving:
+            await asyncio.wait([self._serving[old]], timeout=_DRAIN_WAIT_S)
+
+    async def _recreate(self, revision: Revision, notify: _Notifier) -> None:
+        old = self.current
+        # Where the address stays, a duplicate keeps the socket open meanwhile, and new connections wait in its backlog.
+        held_listener = self._duplicate_listener_for(revision)
+        with held_listener or contextlib.nullcontext(), self._store.held():
+            notify.info("Stopping the old engine")
+            self.drain_all(parse_duration_s(old.revision.recipe.lifecycle.grace_period), _LINGER_S)
+            await asyncio.gather(*(instance.closed.wait() for instance in self._serving))
+            try:
+                listener = held_listener.dup() if held_listener else listen(revision.recipe.server)
+                await self._start_and_promote(self._new_instance(revision, listener), notify)
+            except (ConfigError, EngineError) as error:
+                notify.warn("The new engine did not start, so the old one starts again.")
+                old_address = old.revision.recipe.server.model_copy(update={"port": old.port})
+                try:
+                    listener = held_listener.dup() if held_listener else listen(old_address)
+                    await self._start_and_promote(self._new_instance(old.revision, listener), notify)
+                except (ConfigError, EngineError) as second_error:
+                    self._on_nothing_serves(second_error)
+                    raise _with_outcome(error, f"The old recipe did not start again either: {second_error}") from error
+                raise _with_outcome(error, "The old recipe is serving again.") from error
+
+    # The steps that they share
+
+    def _new_instance(self, revision: Revision, listener: socket.socket) -> Instance:
+        """Makes an instance, and does not start it. Its pools will be as large as the current ones."""
+        if revision.recipe.external:
+            return ExternalInstance(revision, listener, self._launcher.wire.folder, self._log)
+        services = SharedServices(self._launcher, self._store, self._log)
+        sizes = {pool.role: pool.replicas for pool in self.current.pools} if self._has_started else {}
+        return EngineInstance(revision, listener, services, number=next(self._instance_numbers), inherited_sizes=sizes)
+
+    def _new_instance_beside_current(self, revision: Revision) -> Instance:
+        listener = self._duplicate_listener_for(revision) or listen(revision.recipe.server)
+        return self._new_instance(revision, listener)
+
+    def _duplicate_listener_for(self, revision: Revision) -> socket.socket | None:
+        """Returns another descriptor of the current listening socket, if `revision` can use that."""
+        current = self.current
+        can_share = changes.can_share_listener(current.revision.recipe, revision.recipe, current.port)
+        return current.listener.dup() if can_share and not current.is_draining else None
+
+    async def _start_and_promote(
+        self, instance: Instance, notify: _Notifier, announcement: str = "Starting the engine"
+    ) -> None:
+        """Starts an instance. Only once it is ready does it become the current one."""
+        self._log.hide(instance.revision.api_key)
+        self._starting = instance
+        try:
+            notify.info(announcement)
+            await instance.start(notify.info)
+        finally:
+            self._starting = None
+        self._restarts_of_earlier_instances += self.current.restarts
+        self.current = instance
+        self._has_started = True
+        self._serving[instance] = asyncio.create_task(self._serve(instance))
+        self._log.write("info", "supervisor", f"Ready at {instance.url}")
+        self._adopt_current_settings(notify)
+
+    def _adopt_current_settings(self, notify: _Notifier) -> None:
+        """Brings the log, the launcher and the record in line with the current revision, and gives its warnings."""
+        revision = self.current.revision
+        self._log.hide(revision.api_key)
+        self._log.configure(revision.recipe.logs)
+        self._launcher.follow(revision.recipe)
+        try:
+            self.publish_record()
+        except ConfigError as error:  # no reason not to serve
+            notify.warn(f"The deployment's record is out of date: {error}")
+        for warning in self.current.warnings():
+            notify.warn(warning)
+
+    def _drain_predecessor(self, old: Instance, notify: _Notifier) -> None:
+        if old.revision.recipe.external:
+            notify.info("Switched. The old server gets SIGTERM.")
+        else:
+            notify.info("Switched. The old engine is finishing its requests.")
+        old.drain(Drain(parse_duration_s(self.current.revision.recipe.lifecycle.drain_timeout), _LINGER_S))
+
+    async def _serve(self, instance: Instance) -> None:
+        try:
+            await instance.serve()
+        except Exception as error:
+            await self._on_gave_up(instance, error)
+        finally:
+            del self._serving[instance]
+
+
+def _with_outcome(error: ConfigError | EngineError, outcome: str) -> ConfigError | EngineError:
+    """Returns an error of the same type, and so with the same exit code, that also says what is serving now."""
+    return type(error)(f"{error}\n{outcome}")
