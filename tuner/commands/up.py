@@ -4,12 +4,12 @@ import os
 import time
 
 from tune.engine.errors import ConfigError
+from tune.tuner.commands.loading import load_recipe
 from tune.tuner.deploy.plan.plan import Plan
 from tune.tuner.deploy.registry import records as registry
 from tune.tuner.deploy.registry.control import ControlReply, Done, Said
 from tune.tuner.deploy.registry.listener import listen
 from tune.tuner.deploy.supervisor import detached
-from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.deployment import show_ready, show_recipe, show_said, show_update, warn_about_certificate
 from tune.tuner.report.terminal import say
@@ -31,7 +31,7 @@ def run(
     misplaced_flag = (detach or recreate) if headless else (node_rank or head)
     if misplaced_flag:
         raise ConfigError("--node-rank and --head go with --headless, and --detach and --recreate without it")
-    loaded = files.load(arguments or [])
+    loaded = load_recipe(arguments or [])
     show_recipe(loaded, with_workload=not headless)
     recipe = loaded.recipe
     if headless:

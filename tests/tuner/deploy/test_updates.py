@@ -15,6 +15,7 @@ from support.commands import ENDLESS, ENGINE, eventually, is_gone, ps, tune, up
 from support.models import save_llama
 from tune.engine import ConfigError
 from tune.kernels import host
+from tune.tuner.commands.loading import load_recipe
 from tune.tuner.deploy.plan.changes import Spec, compare, wanted_here
 from tune.tuner.deploy.plan.plan import Plan
 from tune.tuner.recipe import files
@@ -57,7 +58,7 @@ def test_live_knobs_change_in_place_and_an_unchanged_recipe_changes_nothing(tiny
         with stream(server.url, long_request(1000, n=128)):
             assert httpx.get(f"{server.url}/metrics").text.count('running{engine="0",model_name="' + tiny + '"} 2.0')
         eventually(lambda: ps()["tiny"]["within_slo"] == 1)
-        assert files.load([]).recipe.scheduler.max_num_seqs == 2
+        assert load_recipe([]).recipe.scheduler.max_num_seqs == 2
         assert json.loads(tune("logs", "-n", "1").stdout)["level"] == "info"
 
 
@@ -100,7 +101,7 @@ def test_two_engines_that_cannot_both_fit_need_recreate(tiny, monkeypatch):
     with up(tiny, "cache.memory=16MiB") as server:
         before = pids("tiny")
         monkeypatch.setattr(host, "available_memory_bytes", lambda: 400 << 20)
-        plan = Plan.of(files.load(["cache.block_size=32"]).recipe)
+        plan = Plan.of(load_recipe(["cache.block_size=32"]).recipe)
         with pytest.raises(ConfigError, match=r"only 400\.0 MiB is available\. Add --recreate"):
             plan.update(False, print)
         assert pids("tiny") == before
@@ -161,9 +162,9 @@ def test_a_change_in_place_keeps_the_surroundings_of_the_start(monkeypatch):
     monkeypatch.chdir("/")
     monkeypatch.setenv("PATH", "/elsewhere")
     monkeypatch.setenv("TUNE_API_KEY", "second")
-    adjusted = old.adjusted(Spec.of(wanted_here(recipe, None), old))
-    assert (adjusted.api_key, adjusted.wanted.cwd) == ("second", old.wanted.cwd)
-    assert adjusted.wanted.environment["PATH"] == old.wanted.environment["PATH"]
+    adjusted = old.updated_in_place(Spec.of(wanted_here(recipe, None), old))
+    assert (adjusted.api_key, adjusted.desired.cwd) == ("second", old.desired.cwd)
+    assert adjusted.desired.environment["PATH"] == old.desired.environment["PATH"]
 
 
 def test_an_external_server_gets_a_new_key_only_by_a_restart(monkeypatch):
