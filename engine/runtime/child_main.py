@@ -29,9 +29,9 @@ from tune.engine.runtime.messages import (
     Activity,
     Beat,
     ChildMessage,
-    Fault,
     Instruction,
     Launch,
+    ProcessFault,
     Progress,
     Ready,
 )
@@ -98,7 +98,7 @@ class Parent:
 
     def fail(self, what_happened: str) -> NoReturn:
         """Reports a fault, such as "has lost its core", and exits. The parent puts this process's name before it."""
-        self.send(Fault(what_happened))
+        self.send(ProcessFault(what_happened))
         sys.exit(1)
 
     def send(self, message: ChildMessage) -> None:

@@ -21,11 +21,11 @@ from tune.engine.runtime.messages import (
     Beat,
     ChildMessage,
     Drain,
-    Fault,
     Instruction,
     Launch,
     Loaded,
     Meet,
+    ProcessFault,
     Progress,
     Ready,
 )
@@ -75,7 +75,7 @@ class Ended:
     """The event that a process has ended, and why. Only lines that it printed can come after it."""
 
     error: ConfigError | EngineError
-    fault: Fault | None = None  # if the error is about the process itself: the same, without the process's name
+    fault: ProcessFault | None = None  # the same error without the process's name, if it is about the process itself
 
 
 # A Drain here says that the process's machine is about to leave the cluster.
@@ -177,12 +177,12 @@ class Child:
         self._process.wait()
         with self._send_lock:
             self._connection.close()
-        if isinstance(cause, Fault):
+        if isinstance(cause, ProcessFault):
             self._on_event(Ended(EngineError(cause.describe(f"the {self._role}")), cause))
         else:
             self._on_event(Ended(cause.error()))
 
-    def _forward_messages(self) -> Failure | Fault:
+    def _forward_messages(self) -> Failure | ProcessFault:
         """Returns when the child reports an error or has frozen. Raises when its pipe closes.
 
         Silence is counted in waits and not by the clock, so that a pause of this process or the machine is no freeze.
@@ -194,21 +194,21 @@ class Child:
                 silent_s += BEAT_S
                 continue
             message: ChildMessage = msgspec.msgpack.decode(self._connection.recv_bytes(), type=ChildMessage)
-            if isinstance(message, Failure | Fault):
+            if isinstance(message, Failure | ProcessFault):
                 return message
             if isinstance(message, Beat | Progress | Ready):
                 silent_s = 0.0
             if isinstance(message, Ready):
                 timeout_factor = 1
             self._on_event(message)
-        return Fault(f"was frozen for {silent_s:.0f} s, and was killed")
+        return ProcessFault(f"was frozen for {silent_s:.0f} s, and was killed")
 
-    def _exit_fault(self) -> Fault:
+    def _exit_fault(self) -> ProcessFault:
         code = self._process.wait()
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         if code == -signal.SIGKILL:
-            return Fault(how + OUT_OF_MEMORY_HINT)
-        return Fault(how + self._output.last_output() if self._output else how)
+            return ProcessFault(how + OUT_OF_MEMORY_HINT)
+        return ProcessFault(how + self._output.last_output() if self._output else how)
 
 
 def make_socket_folder() -> str:

@@ -102,8 +102,8 @@ class Beat(Struct, frozen=True, tag=True):
     requests: list[dict[str, Any]] = []  # finished since the last heartbeat, for the log
 
 
-class Fault(Struct, frozen=True, tag=True):
-    """What went wrong with a process, without the process's name. Its owner may know a more exact one than its role."""
+class ProcessFault(Struct, frozen=True, tag=True):
+    """What went wrong with a process. It has no name for the process, since the owner may know a more exact one."""
 
     what_happened: str  # such as "was killed by signal 9"
 
@@ -111,4 +111,4 @@ class Fault(Struct, frozen=True, tag=True):
         return f"{process_name} {self.what_happened}"
 
 
-ChildMessage = Progress | Meet | Ready | Loaded | Beat | Failure | Fault
+ChildMessage = Progress | Meet | Ready | Loaded | Beat | Failure | ProcessFault

@@ -8,7 +8,7 @@ from tune.tuner.deploy.registry import records as registry
 
 @pytest.fixture
 def temporary(monkeypatch):
-    """The folder where the command keeps its sockets. pytest's own is too long a path for one."""
+    """The TMPDIR under which a command keeps its sockets. The path of pytest's own is too long for a socket."""
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("TMPDIR", folder)
         yield Path(folder)

@@ -1,4 +1,4 @@
-"""Adapters, embeddings and spread experts, as a user deploys them."""
+"""Adapters, embeddings and expert parallelism, as a user deploys them."""
 
 import base64
 import json
@@ -15,6 +15,8 @@ from support.commands import ENGINE, WORKER, eventually, is_gone, metrics, ps, t
 from support.families import save_adapter, save_family
 from tune.engine import SamplingParams
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["cache.memory=16MiB", "device.threads=1", "name=m", "server.served_model_name=base"]
 
 
@@ -22,7 +24,8 @@ def test_adapters_are_chosen_by_name_and_come_and_go_without_a_restart(make_llm)
     base = save_family(Path("model"), "qwen3")
     for seed, name in enumerate("ab"):
         save_adapter(Path(name), base, seed)
-    llm, greedy = make_llm("./model", adapters={"a": "./a", "b": "./b"}), SamplingParams(temperature=0, max_tokens=9)
+    llm = make_llm("./model", adapters={"a": "./a", "b": "./b"})
+    greedy = SamplingParams(temperature=0, max_tokens=9)
     expected = {
         name: llm.generate("hi", greedy, use_tqdm=False, lora_request=name)[0].outputs[0].text
         for name in (None, "a", "b")
@@ -38,7 +41,9 @@ def test_adapters_are_chosen_by_name_and_come_and_go_without_a_restart(make_llm)
             return client.completions.create(model=name, prompt="hi", temperature=0, max_tokens=9).choices[0].text
 
         def update(*overrides):
-            assert "updated in place" in (result := tune("up", *overrides)).stdout, result.stderr
+            """Returns the names of the models that are served afterwards."""
+            result = tune("up", *overrides)
+            assert "updated in place" in result.stdout, result.stderr
             return [each.id for each in client.models.list()]
 
         processes = ps()["m"]["processes"]
@@ -53,9 +58,8 @@ def test_adapters_are_chosen_by_name_and_come_and_go_without_a_restart(make_llm)
         assert update("lora.adapters={a: ./a}") == ["base", "a"]
         shutil.copytree("b", "a", dirs_exist_ok=True)
         assert update() == ["base", "a"] and answer("a") == expected["b"]
-        assert (
-            refused := tune("up", "lora.adapters.c=./model")
-        ).returncode == 2 and "lora.adapters.c" in refused.stderr
+        refused = tune("up", "lora.adapters.c=./model")
+        assert refused.returncode == 2 and "lora.adapters.c" in refused.stderr
         assert ps()["m"]["processes"] == processes
 
 

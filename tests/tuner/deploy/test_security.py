@@ -11,11 +11,12 @@ import httpx
 import psutil
 import pytest
 
-from support.commands import eventually, ps, tune, up
+from support.commands import ENDLESS, eventually, ps, tune, up
 from tune.tuner.deploy.registry import records as registry
-from tune.tuner.storage import home as state
+from tune.tuner.storage.home import home
 
-KEY, PROMPT = "key-4f9a1c", "words-of-a-user"
+KEY = "key-4f9a1c"
+PROMPT = "words-of-a-user"
 
 
 def status(url, key):
@@ -33,11 +34,11 @@ def test_keys_variables_and_prompts_are_in_no_file_or_process_list(tiny):
     eventually(lambda: "status=404" in tune("logs").stdout)
 
     processes = [psutil.Process(found["pid"]), *psutil.Process(found["pid"]).children(recursive=True)]
-    written = "".join(file.read_text() for file in state.home().rglob("*") if file.is_file()) + result.stderr
+    written = "".join(file.read_text() for file in home().rglob("*") if file.is_file()) + result.stderr
     assert "${ALIAS}" in written and not any(secret in written for secret in (*secrets.values(), PROMPT))
     assert KEY not in str([(process.cmdline(), process.environ()) for process in processes])
     folder = Path(registry.running()[0].socket_folder)
-    private = [folder, folder / "control", *state.home().rglob("*")]
+    private = [folder, folder / "control", *home().rglob("*")]
     assert [path for path in private if stat.S_IMODE(path.stat().st_mode) & 0o077] == []
 
     # In a shell without the variables, the deployment's own still hold. Another key replaces the first.
@@ -46,16 +47,18 @@ def test_keys_variables_and_prompts_are_in_no_file_or_process_list(tiny):
     assert (status(found["url"], KEY), status(found["url"], "another")) == (401, 200)
 
 
-def test_only_a_server_that_is_exposed_without_a_key_gets_a_warning(tiny):
-    """In a network namespace of its own, so that nobody can reach it after all."""
+@pytest.mark.slow
+def test_only_a_server_that_is_exposed_without_a_key_gets_a_warning():
+    """It runs in a network namespace of its own, so that nobody can reach it after all."""
     prefix = ["unshare", "-rn"]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("needs a network namespace")
     for env, warns in [({}, True), ({"TUNE_API_KEY": KEY}, False)]:
-        with up(tiny, "cache.memory=16MiB", "server.host=0.0.0.0", env=env, prefix=prefix) as server:
+        with up(*ENDLESS, "server.host=0.0.0.0", env=env, prefix=prefix) as server:
             assert ("Set TUNE_API_KEY" in server.output) == warns
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_tls_and_cors(tiny):
     make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test -days 1"
@@ -76,13 +79,15 @@ def test_tls_and_cors(tiny):
         assert result.returncode == 2 and "cannot use server.ssl_certfile" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_models_own_code_runs_only_if_the_recipe_asks(tiny, tmp_path):
     shutil.copytree(tiny, "model")
     Path("model/own.py").write_text(
         f"from transformers import PreTrainedTokenizerFast\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
         "class Own(PreTrainedTokenizerFast): pass\n"
     )
-    config = json.loads((file := Path("model/tokenizer_config.json")).read_text())
+    file = Path("model/tokenizer_config.json")
+    config = json.loads(file.read_text())
     file.write_text(json.dumps(config | {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}))
     for trusted in (False, True):
         settings = ["./model", "server.port=0", "cache.memory=16MiB", f"model.trust_remote_code={trusted}"]

@@ -1,3 +1,5 @@
+"""A deployment's log: rotation, reading, and what it does with text from outside."""
+
 import json
 from contextlib import closing
 
@@ -27,7 +29,7 @@ def test_following_misses_no_line_across_rotations():
     assert log.file_of("chat").with_suffix(".log.1").exists()
 
 
-def test_text_from_outside_cannot_pass_for_a_line_or_steer_a_terminal():
+def test_text_from_outside_cannot_pass_for_a_line_or_control_a_terminal():
     with closing(log.Log("chat", Logs())) as writer:
         writer.write("info", "server", "a\x1b[2J\nb", path="/x\n2026 error y\x1b")
     first, second = log.read(log.file_of("chat"), None, follow=False)

@@ -28,19 +28,30 @@ COMMON = ["cache.block_size=256", "scheduler.max_num_seqs=8", "autoscaling={wait
 
 
 def run(overrides, phases, seed=0, since=0):
-    """A phase is its seconds, its requests a second, and their lengths. Returns each pool's sizes over time."""
-    recipe, draw, ended = files.load(["a/b", *COMMON, *overrides]).recipe, random.Random(seed), []
-    fleet = SimulatedFleet(recipe, MACHINE, lambda _, new: new.finish_reason and ended.append(new), seed)
+    """Returns each pool's sizes from the time `since` on. A phase is (seconds, QPS, input length, output length)."""
+    recipe = files.load(["a/b", *COMMON, *overrides]).recipe
+    rng = random.Random(seed)
+    finished = []
+
+    def on_tokens(_, tokens):
+        if tokens.finish_reason:
+            finished.append(tokens)
+
+    fleet = SimulatedFleet(recipe, MACHINE, on_tokens, seed)
     fleet.autoscale(Autoscaler(recipe, 0.0), sum(phase[0] for phase in phases))
-    numbers, end = itertools.count(), 0
+    num_sent = 0
+    end_s = 0
     for span_s, qps, input_len, output_len in phases:
-        end += span_s
-        while (at := fleet.now + draw.expovariate(qps)) < end:
-            fleet.run_until(at)
-            fleet.send(NewRequest(str(number := next(numbers)), [number] * input_len, output_len))
-        fleet.run_until(end)
+        end_s += span_s
+        while (arrival_s := fleet.now + rng.expovariate(qps)) < end_s:
+            fleet.run_until(arrival_s)
+            fleet.send(NewRequest(str(num_sent), [num_sent] * input_len, output_len))
+            num_sent += 1
+        fleet.run_until(end_s)
     fleet.run_until()
-    assert len(ended) == next(numbers) and not any(each.core.load.used_blocks for each in fleet.replicas.values())
+    assert len(finished) == num_sent
+    assert not any(each.core.load.used_blocks for each in fleet.replicas.values())
+
     sizes = {pool.role: [pool.min] for pool in recipe.pools}
     for at, role, size in fleet.changes:
         sizes[role] = [*sizes[role], size] if at >= since else [size]
@@ -48,19 +59,23 @@ def run(overrides, phases, seed=0, since=0):
 
 
 def turns(sizes):
+    """Returns how often a pool went from growing to shrinking, or back."""
     directions = [after > before for before, after in itertools.pairwise(sizes)]
     return sum(before != after for before, after in itertools.pairwise(directions))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_capacity_moves_from_prefill_to_decode_without_flapping(seed):
     pools = ["parallel.data=12", "disaggregation={prefill: {max: 11}, decode: {max: 11}}"]
     sizes = run(pools, [(400, 2.5, 2000, 2), (500, 2.5, 20, 100)], seed, since=400)
-    prefill, decode = sizes["prefill"], sizes["decode"]
+    prefill = sizes["prefill"]
+    decode = sizes["decode"]
     assert prefill[0] >= 5 and prefill[-1] == 1 and prefill == sorted(prefill, reverse=True)
     assert decode[0] == 1 and decode[-1] >= 8 and decode == sorted(decode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("qps", [0.3, 0.9, 1.2, 1.5])
 def test_plain_replicas_settle_under_a_steady_load_and_leave_when_it_ends(qps):
     sizes = run(["parallel.data={max: 6}"], [(1500, qps, 20, 30), (600, 0.01, 20, 30)])["decode"]
