@@ -26,9 +26,8 @@ def revision_of(*arguments, previous=None):
 def write_external_recipe(file, name):
     """Writes a recipe for a small external server, which starts in a fraction of an engine's time."""
     external = {"command": [sys.executable, _SLOT_SERVER, "{port}", "{slots}"], "params": {"slots": 1}}
-    Path(file).write_text(
-        json.dumps({"name": name, "model": {"name": "m"}, "external": external, "server": {"port": 0}})
-    )
+    recipe = {"name": name, "model": {"name": "m"}, "external": external, "server": {"port": 0}}
+    Path(file).write_text(json.dumps(recipe))
 
 
 def copy_with_broken_weights(model, folder):

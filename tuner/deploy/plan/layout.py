@@ -1,9 +1,10 @@
-"""What a recipe would take of this machine, without loading any weights."""
+"""Estimates the memory and devices that a recipe would take of this machine, without loading any weights."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -15,35 +16,46 @@ from tune.engine.models.footprint import CacheSize, Footprint
 from tune.engine.models.loading import hub, pooling
 from tune.engine.protocol import EngineInfo
 from tune.engine.runtime.nodes import places
-from tune.engine.runtime.placement import check_backend, choose_gpu, placement_of, would_use_gpu
+from tune.engine.runtime.placement import Placement, check_backend, choose_gpu, placement_of, would_use_gpu
 from tune.kernels import host
 from tune.kernels.gpu import driver
 from tune.kernels.gpu.driver import Gpu
 from tune.tuner.deploy.registry.control import Process, Status
 from tune.tuner.recipe.schema import Recipe
 
-# Python with torch or transformers, less the libraries' own pages, which the system can drop and read again.
+# The memory of a Python process with torch or transformers. The libraries' own pages are left out, since the system can
+# drop them and read them again.
 PROCESS_BYTES = 400 << 20
-_GPU_BYTES = 512 << 20  # for graphs, kernels and the engine's margin
+_GPU_OVERHEAD_BYTES = 512 << 20  # for CUDA graphs, kernels and the engine's margin
 
 
 def footprints_of(recipe: Recipe, folder: Path | None, is_on_gpu: bool) -> list[list[Footprint]]:
-    """By slot and worker. Raises if the model cannot be split so."""
+    """Returns each worker's footprint, by slot and rank. Raises if the model cannot be split as the recipe asks."""
     model = hub.model_spec(recipe.model, folder)
-    pooling.read(folder, model, recipe.model.default_prompt)
-    draft, config = files.read(recipe, model, folder, weights=False), recipe.engine
-    if (together := config.parallel.in_lockstep) > 1:
-        return [Footprint.of_workers(config, model, draft, is_on_gpu, replica) for replica in range(together)]
-    kinds = {
+    pooling.read(folder, model, recipe.model.default_prompt)  # raises for pooling settings that an engine would refuse
+    draft = files.read(recipe, model, folder, weights=False)
+    config = recipe.engine
+    group_size = config.parallel.in_lockstep
+    if group_size > 1:  # each replica of a lockstep group has other experts
+        return [Footprint.of_workers(config, model, draft, is_on_gpu, replica) for replica in range(group_size)]
+    by_tensor_size = {
         pool.tensor: Footprint.of_workers(config.of_slot(pool.slots[0]), model, draft, is_on_gpu)
         for pool in recipe.pools
     }
-    return [kinds[shape.tensor] for shape in recipe.slots]
+    return [by_tensor_size[parallel.tensor] for parallel in recipe.slots]
 
 
-@dataclass(frozen=True)
+def store_bytes(recipe: Recipe) -> int:
+    """Returns the memory that an embedded KV store may take on the head, or 0 if the recipe needs none."""
+    return recipe.kv_store.max_bytes if recipe.needs_own_store else 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layout:
-    """On CPUs, the memory is that of all workers on this machine. On GPUs, it is that of the fullest one."""
+    """The memory and devices that a recipe's workers would take of this machine.
+
+    On CPUs, the bytes are those of all workers here. On GPUs, they are those of the GPU with the smallest cache.
+    """
 
     footprint: Footprint  # of the worker that limits the cache
     cache: CacheSize  # of that worker
@@ -52,30 +64,29 @@ class Layout:
     overhead_bytes: int
     available_bytes: int  # right now
     held_bytes: int  # by the deployment that it would replace
-    threads: int = 0  # of each worker
+    threads: int = 0  # of each worker on a CPU
     gpus: Sequence[Gpu] = ()
     notes: Sequence[str] = ()
 
     @classmethod
     def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> "Layout":
         """Raises if the recipe cannot fit, even with the memory of the deployment that it replaces."""
-        footprints, notes = footprints_of(recipe, folder, would_use_gpu(recipe.device)), list[str]()
+        footprints = footprints_of(recipe, folder, would_use_gpu(recipe.device))
         check_backend(recipe, footprints[0][0].dtype, footprints[0][0].spec)
-        here = [
-            (footprint, placement_of(footprint.config, place.seat))
-            for own, replica in zip(footprints, places(recipe.slots, recipe.cluster.nodes), strict=True)
-            for footprint, place in zip(own, replica, strict=True)
-            if not place.node
-        ]
-        if gpus := [gpu for _, each in here if (gpu := choose_gpu(each.config.device, notes))]:
-            old = replaced.info if replaced else None
-            each_gpu = [_on_gpu(footprint, gpu, old) for (footprint, _), gpu in zip(here, gpus, strict=True)]
-            return replace(min(each_gpu, key=lambda each: each.cache.num_blocks), gpus=gpus)
-        first = here[0][1]
+        workers = _local_workers(recipe, footprints)
+        notes: list[str] = []
+        chosen = [choose_gpu(worker.placement.config.device, notes) for worker in workers]
+        gpus = [gpu for gpu in chosen if gpu]
+
+        if gpus:
+            old_info = replaced.info if replaced else None
+            layouts = [_on_gpu(worker.footprint, gpu, old_info) for worker, gpu in zip(workers, gpus, strict=True)]
+            return replace(min(layouts, key=lambda layout: layout.cache.num_blocks), gpus=gpus)
+
+        old_processes = replaced.processes if replaced else ()
+        layout = _on_cpu([worker.footprint for worker in workers], store_bytes(recipe), old_processes)
+        first = workers[0].placement
         threads = host.usable_cores() if first.config.device.threads == "auto" else first.config.device.threads
-        layout = _on_cpu(
-            [footprint for footprint, _ in here], store_bytes(recipe), replaced.processes if replaced else ()
-        )
         return replace(layout, threads=threads, notes=[*dict.fromkeys(notes), *first.notes])
 
     @property
@@ -84,55 +95,104 @@ class Layout:
 
     @property
     def fits_beside(self) -> bool:
+        """Whether it fits while the deployment that it replaces still runs."""
         return self.total_bytes <= self.available_bytes
 
     def requests_of(self, tokens: int) -> int:
-        """Returns how many of that length a replica's cache holds at once."""
-        blocks = self.footprint.groups.blocks_for(tokens, self.footprint.config.cache.block_size)
-        return self.cache.num_blocks // blocks if tokens <= self.cache.max_model_len else 0
+        """Returns how many requests of that length a replica's cache holds at once."""
+        if tokens > self.cache.max_model_len:
+            return 0
+        return self.cache.num_blocks // self.footprint.groups.blocks_for(tokens, self.footprint.config.cache.block_size)
 
 
-def store_bytes(recipe: Recipe) -> int:
-    """Of the head's memory."""
-    return recipe.kv_store.max_bytes * recipe.needs_own_store
+class _LocalWorker(NamedTuple):
+    """A worker on this machine, with its GPU or its share of the cores."""
+
+    footprint: Footprint
+    placement: Placement
 
 
-def _on_cpu(workers: list[Footprint], store: int, replaced: Sequence[Process]) -> Layout:
-    available, held = host.available_memory_bytes(), sum(_held_bytes(each.pid) for each in replaced if not each.host)
-    overhead, weights = (
-        store + sum(PROCESS_BYTES + each.buffer_bytes for each in workers),
-        sum(each.weight_bytes for each in workers),
-    )
-    if overhead >= available + held:
-        raise NotEnoughMemory(
-            f"the processes and their buffers need {format_bytes(overhead)}, and {format_bytes(available + held)} "
+def _local_workers(recipe: Recipe, footprints: list[list[Footprint]]) -> list[_LocalWorker]:
+    """Returns the workers of node 0. In a cluster that is the head, where `tune up` runs."""
+    workers = []
+    for replica, locations in zip(footprints, places(recipe.slots, recipe.cluster.nodes), strict=True):
+        for footprint, location in zip(replica, locations, strict=True):
+            if location.node == 0:
+                workers.append(_LocalWorker(footprint, placement_of(footprint.config, location.seat)))
+    return workers
+
+
+def _on_cpu(workers: list[Footprint], kv_store_bytes: int, old_processes: Sequence[Process]) -> Layout:
+    """The workers share the machine's memory. What their weights and overhead leave is split evenly for the caches."""
+    available_bytes = host.available_memory_bytes()
+    held_bytes = sum(_held_bytes(process.pid) for process in old_processes if not process.host)
+    usable_bytes = available_bytes + held_bytes
+    overhead_bytes = kv_store_bytes + sum(PROCESS_BYTES + worker.buffer_bytes for worker in workers)
+    weight_bytes = sum(worker.weight_bytes for worker in workers)
+    if overhead_bytes >= usable_bytes:
+        message = (
+            f"the processes and their buffers need {format_bytes(overhead_bytes)}, and {format_bytes(usable_bytes)} "
             "of memory is available. Free some, or lower scheduler.max_num_batched_tokens and max_num_seqs."
-            + f" kv_store.max_size takes {format_bytes(store)} of that."
-            * bool(store)
         )
-    workers[0].check_model(available + held - overhead, weights)
-    largest = max(workers, key=lambda each: each.block_bytes)
-    cache = largest.cache((available + held - overhead - weights) // len(workers))
-    # By tensor size, the block that limits a replica's cache.
-    widest = {each.shard.ranks: each.block_bytes for each in sorted(workers, key=lambda each: each.block_bytes)}
-    caches = sum(cache.size_bytes // widest[each.shard.ranks] * each.block_bytes for each in workers)
-    return Layout(largest, cache, weights, caches, overhead, available, held)
+        if kv_store_bytes:
+            message += f" kv_store.max_size takes {format_bytes(kv_store_bytes)} of that."
+        raise NotEnoughMemory(message)
+    workers[0].check_model(usable_bytes - overhead_bytes, weight_bytes)
 
-
-def _on_gpu(footprint: Footprint, gpu: Gpu, replaced: EngineInfo | None) -> Layout:
-    """The overhead is an estimate, which the engine replaces with a measurement."""
-    available, overhead, held = driver.free_bytes(gpu), _GPU_BYTES + 2 * footprint.buffer_bytes, 0
-    if replaced and replaced.gpu and gpu.index in (replaced.gpu.index, *replaced.gpu_indices):
-        held = min(replaced.cache_bytes + replaced.gpu.beside_cache_bytes, gpu.total_bytes - available)
-    footprint.check_model(available + held)
-    cache = footprint.cache_on_gpu(
-        GpuMemory(gpu.index, gpu.total_bytes, available + held, footprint.weight_bytes + overhead)
+    limiting = max(workers, key=lambda worker: worker.block_bytes)
+    cache = limiting.cache((usable_bytes - overhead_bytes - weight_bytes) // len(workers))
+    return Layout(
+        footprint=limiting,
+        cache=cache,
+        weight_bytes=weight_bytes,
+        cache_bytes=_total_cache_bytes(workers, cache.size_bytes),
+        overhead_bytes=overhead_bytes,
+        available_bytes=available_bytes,
+        held_bytes=held_bytes,
     )
-    return Layout(footprint, cache, footprint.weight_bytes, cache.size_bytes, overhead, available, held)
+
+
+def _total_cache_bytes(workers: list[Footprint], limit_bytes: int) -> int:
+    """Returns the size of all their caches together, if none may exceed `limit_bytes`.
+
+    A replica's workers have the same number of blocks, so the one with the largest block decides it. Replicas differ
+    in this only by their tensor size.
+    """
+    total_bytes = 0
+    for worker in workers:
+        largest_block_bytes = max(other.block_bytes for other in workers if other.shard.ranks == worker.shard.ranks)
+        total_bytes += limit_bytes // largest_block_bytes * worker.block_bytes
+    return total_bytes
+
+
+def _on_gpu(footprint: Footprint, gpu: Gpu, old_info: EngineInfo | None) -> Layout:
+    """The overhead is an estimate, which the engine replaces with what its profile run measures."""
+    available_bytes = driver.free_bytes(gpu)
+    overhead_bytes = _GPU_OVERHEAD_BYTES + 2 * footprint.buffer_bytes
+    held_bytes = 0
+    if old_info and old_info.gpu and gpu.index in (old_info.gpu.index, *old_info.gpu_indices):
+        held_bytes = min(old_info.cache_bytes + old_info.gpu.beside_cache_bytes, gpu.total_bytes - available_bytes)
+    footprint.check_model(available_bytes + held_bytes)
+    memory = GpuMemory(
+        index=gpu.index,
+        total_bytes=gpu.total_bytes,
+        free_bytes=available_bytes + held_bytes,
+        beside_cache_bytes=footprint.weight_bytes + overhead_bytes,
+    )
+    cache = footprint.cache_on_gpu(memory)
+    return Layout(
+        footprint=footprint,
+        cache=cache,
+        weight_bytes=footprint.weight_bytes,
+        cache_bytes=cache.size_bytes,
+        overhead_bytes=overhead_bytes,
+        available_bytes=available_bytes,
+        held_bytes=held_bytes,
+    )
 
 
 def _held_bytes(pid: int) -> int:
-    """What the system gets back when the process ends. Mapped files count as available already."""
+    """Returns the memory that a process frees when it ends. Its mapped files count as available already."""
     with suppress(psutil.Error):
         memory = psutil.Process(pid).memory_info()
         return int(memory.rss - getattr(memory, "shared", 0))

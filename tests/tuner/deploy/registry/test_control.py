@@ -35,7 +35,7 @@ def test_requests_keep_their_tags_and_keys(message, expected):
 def test_notices_are_passed_on_until_a_failure_is_raised():
     lines = [
         b'{"type": "Said", "text": "careful", "is_warning": true}\n',
-        b'{"type": "Failure", "kind": "config", "text": "no such key"}\n',
+        b'{"type": "Failure", "kind": "bad input", "text": "no such key"}\n',
     ]
     notices = []
     with pytest.raises(ConfigError, match="no such key"):
