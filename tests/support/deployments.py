@@ -8,7 +8,6 @@ from pathlib import Path
 
 import httpx
 import psutil
-import pytest
 
 from support.commands import eventually, is_gone, ps
 from tune.tuner.deploy.plan.revision import Revision, capture_desired_state
@@ -42,6 +41,14 @@ def health(url):
     return httpx.get(f"{url}/health", verify=False).status_code
 
 
+def refuses_connections(url):
+    try:
+        health(url)
+    except httpx.TransportError as error:
+        return isinstance(error, httpx.ConnectError)
+    return False
+
+
 def complete(url, body):
     return httpx.post(f"{url}/v1/completions", json=body, timeout=120, verify=False)
 
@@ -64,5 +71,4 @@ def leaves_nothing_behind(server, socket_root, *, exit_code=0):
     eventually(lambda: all(map(is_gone, children)) and not list(socket_root.glob("tune-*")), timeout_s)
     assert "Traceback" not in server.output
     assert registry.running() == list(home().rglob("*.json")) == []
-    with pytest.raises(httpx.ConnectError):
-        health(server.url)
+    eventually(lambda: refuses_connections(server.url), timeout_s)

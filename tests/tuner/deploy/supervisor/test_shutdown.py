@@ -3,22 +3,13 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from support.clients import long_request, stream, texts_of
 from support.commands import ENDLESS, ENGINE, eventually, tune, up
-from support.deployments import complete, health, leaves_nothing_behind
+from support.deployments import complete, leaves_nothing_behind, refuses_connections
 
 pytestmark = pytest.mark.slow
-
-
-def refuses_connections(url):
-    try:
-        health(url)
-    except httpx.TransportError as error:
-        return isinstance(error, httpx.ConnectError)
-    return False
 
 
 def test_sigterm_lets_requests_finish_and_takes_no_new_ones(temporary):
