@@ -37,7 +37,7 @@ def run(
     if headless:
         from tune.tuner.deploy.cluster.headless import serve_as_node
 
-        serve_as_node(recipe, node_rank, head)
+        serve_as_node(recipe, node_rank, head, say)
         return
 
     if not registry.find(recipe.name):
