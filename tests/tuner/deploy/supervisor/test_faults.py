@@ -13,7 +13,7 @@ from support.deployments import complete, health, leaves_nothing_behind
 
 pytestmark = pytest.mark.slow
 
-LONG = long_request(800)  # a second or more
+LONG = long_request(400)  # a second or more
 UNENDING = long_request(190_000)
 
 

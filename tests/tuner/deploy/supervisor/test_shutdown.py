@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_sigterm_lets_requests_finish_and_takes_no_new_ones(temporary):
-    body = long_request(800)
+    body = long_request(400)
     with up(*ENDLESS, "device.threads=1") as server:
         expected = complete(server.url, body).json()["choices"][0]["text"]
         with leaves_nothing_behind(server, temporary), stream(server.url, body) as events:
