@@ -213,12 +213,18 @@ def layouts():
 
 
 def external():
+    def within_the_second_attempt(progress):
+        if progress.count("Certifying") < 2:
+            return False
+        time.sleep(1)  # before its first request, the first attempt's verdict would finish the study
+        return True
+
     search = "search external.yaml --budget 60s --json"
     tune(search, lambda progress: "Measuring" in progress)
     keep_study("external-before-trials")
     tune(search, lambda progress: "Certifying" in progress)
     # A server that has become slow fails the attempt, so the study gets a lower rate for the next one.
-    tune(search, lambda progress: progress.count("Certifying") == 2, {"SLOWED_ANSWER_S": "0.16"})
+    tune(search, within_the_second_attempt, {"SLOWED_ANSWER_S": "0.16"})
     keep_study("external-certifying")
 
 

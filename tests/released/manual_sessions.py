@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
-from released.sample_machine import SAMPLES, write_server_script
+from released.sample_machine import SAMPLES, run_command, write_server_script
 
 from support import commands
 from support.models import SMOLLM2
@@ -77,7 +77,7 @@ README = [
     Step("tune down", "Stopped smollm2"),
 ]
 
-# Each of these starts servers, or waits out a budget. One for p99 is too short for a verdict.
+# Each of these starts servers, or waits out a budget. The budgets are too short for a verdict on p99.
 LONG_SESSIONS = {
     "measuring": [
         Step(
@@ -108,15 +108,15 @@ LONG_SESSIONS = {
     ],
     "scaling": [
         Step("tune import config.yaml --out chat.yaml", "chat.yaml"),
-        Step("tune up chat.yaml -d", "Ready in", add=f"{SMALL} device.threads=1"),
+        Step("tune up chat.yaml -d", "Ready in", add=f"{SMALL} device.threads=1 name=chat"),
         Step("tune logs -f chat", "Ready in"),
-        Step("tune scale chat data=6", "2 replicas", replace={"6": "2"}),
-        Step("tune scale data=4", "1 replica", replace={"4": "1"}),
+        Step("tune scale chat data=6", "Adding 1 replica", replace={"6": "2"}),
+        Step("tune scale data=4", "parallel.data: 2 → 1", replace={"4": "1"}),
         Step("tune down chat", "Stopped chat"),
     ],
     "pools": [
         Step("tune up disaggregated", "Ready in", add=f"{SMALL} device.threads=1 name=chat -d"),
-        Step("tune scale chat prefill=2 decode=6", "2 prefill", replace={"6": "1"}),
+        Step("tune scale chat prefill=2 decode=6", "2 to prefill", replace={"6": "1"}),
     ],
     "embeddings": [
         Step("tune up minilm -d", "Ready in", add="server.port=0"),
@@ -171,6 +171,7 @@ def link_model(name, target):
 def write_inputs(repository, monkeypatch):
     """Writes the files that the commands name. A scripted server stands in for llama.cpp's."""
     link_model(SMOLLM2, "llama")
+    shutil.rmtree("eagle")  # which would hide the built-in recipe of that name
     shutil.copytree(repository / "recipes", "recipes")
     shutil.copyfile("prompts.jsonl", "chats.jsonl")
     Path("config.yaml").write_text(f"model: {SMOLLM2}\nserved-model-name: chat\nmax-num-seqs: 32\n")
@@ -180,7 +181,8 @@ def write_inputs(repository, monkeypatch):
     write_server_script()
     Path("model.gguf").touch()
     Path("bin").mkdir()
-    Path("bin/llama-server").write_text('#!/bin/sh\n[ "$1" = --version ] || exec sh serve.sh "$6" "${11}" 0.05\n')
+    script = '#!/bin/sh\n[ "$1" = --version ] && exec echo version 1\nexec sh serve.sh "$6" "${11}" 0.05\n'
+    Path("bin/llama-server").write_text(script)
     Path("bin/llama-server").chmod(0o755)
     monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
 
@@ -211,7 +213,8 @@ def run_session(steps):
             elif "-f" in words:
                 output = follow_until(words, step.pattern)
             else:
-                done = commands.tune(*words[1:])
+                is_tuning = words[1] in ("search", "verify", "plan")
+                done = run_command(shlex.join(words[1:])) if is_tuning else commands.tune(*words[1:])
                 output = done.stdout + done.stderr
                 assert done.returncode == step.exit_code, f"{step.command}\n{output}"
             print(f"$ {shlex.join(words)}\n{output}")  # shown if the test fails

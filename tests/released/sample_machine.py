@@ -57,6 +57,8 @@ def run_command(command, interrupt_at=None, env=None, script=__file__):
 
 if __name__ == "__main__":
     from tune.cli import main
+    from tune.tuner.trial.outside_load import OutsideLoad
 
-    with sample_machine():
+    # These commands are judged by what they resume and write, so they need not wait for a quiet machine.
+    with sample_machine(), mock.patch.object(OutsideLoad, "share", lambda _: 0.0):
         main()
