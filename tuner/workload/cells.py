@@ -53,6 +53,8 @@ class TimeColumn:
         self._seconds_by_order = {order: array("d") for order in orders}
         self._kind: str | None = None  # all rows are numbers, or dates, or times of day
         self._has_two_digit_years = False
+        self._with_decimal_comma: str | None = None  # a number such as 118,5
+        self._with_ambiguous_dot: str | None = None  # a number such as 1.185
 
     def add(self, value: object) -> None:
         kind, by_order = self._parse(str(value).strip())
@@ -96,13 +98,26 @@ class TimeColumn:
         return seconds + round((earlier[-1] - seconds) / _DAY_S) * _DAY_S
 
     def _number_s(self, text: str) -> float | None:
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-            raise ValueError(f"the comma in {text} could mark thousands or decimals; write it with a dot or without")
+        self._check_separator(text)
         number = float(text.replace(",", "."))
         unit = self._unit or _epoch_unit(number)
         if unit is None:
             raise ValueError(f"{text} has no unit; set workload.columns.time_unit to s, ms, us or ns")
         return number * _SECONDS_PER_UNIT[unit] if math.isfinite(number) else None
+
+    def _check_separator(self, text: str) -> None:
+        """Refuses a number whose comma or dot may mark thousands. A dot may, in a column with decimal commas."""
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+            raise ValueError(f"the comma in {text} could mark thousands or decimals; write it with a dot or without")
+        if "," in text:
+            self._with_decimal_comma = text
+        elif re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+            self._with_ambiguous_dot = text
+        if self._with_decimal_comma and self._with_ambiguous_dot:
+            raise ValueError(
+                f"beside {self._with_decimal_comma}, the dot in {self._with_ambiguous_dot} could mark thousands; "
+                "write times without thousands separators"
+            )
 
 
 def _from_the_earliest(times_s: Sequence[float]) -> list[float]:

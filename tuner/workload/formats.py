@@ -195,9 +195,8 @@ class _ShareGptFormat(_PromptFormat):
         if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
             raise ValueError("expected `conversations`, a list of turns with `from` and `value`")
         turns = [{column_key(name): value for name, value in turn.items()} for turn in turns]
-        first = next(
-            (i for i, turn in enumerate(turns) if str(turn.get("from")).lower() in ("human", "user")), len(turns)
-        )
+        speakers = [column_key(str(turn.get("from"))) for turn in turns]
+        first = next((index for index, speaker in enumerate(speakers) if speaker in ("human", "user")), len(turns))
         texts = [turn.get("value") for turn in turns[first : first + 2]]
         if len(texts) < 2 or not all(text and isinstance(text, str) for text in texts):
             return None

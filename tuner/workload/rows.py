@@ -22,6 +22,8 @@ _MAX_FLATTENED_DEPTH = 8
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_AND_PARQUET_MAGIC = (b"PK\x03\x04", b"PAR1")
 _DOS_END_OF_FILE = "\x1a"
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|[A-Z]+[!?])")  # such as #REF!, which is a broken cell and no comment
+_END_OF_MARKDOWN_BLOCK = ["```"]  # left by pasting; the block's first line is skipped as a title
 # What may stand between JSON objects: white space, commas, the marks of joined files and JSON sequences, comments.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|(?:#|//).*\n)*")
 _STARTS_AS_JSON = re.compile(_BETWEEN_ROWS.pattern + r"(?:\{|\[\s*[{\]])")
@@ -138,8 +140,8 @@ def _csv_rows(
                 raise ConfigError(f"{path}:{line}: {len(cells)} cells, but the header has {len(keys)}")
             # The first test spares most rows of a trace the second.
             repeats_header = not cells[0][:1].isdigit() and list(map(column_key, cells)) == keys
-            is_comment = cells[0].startswith("#") and keys[0] != "prompt"
-            if not (repeats_header or is_comment):
+            is_comment = cells[0].startswith("#") and keys[0] != "prompt" and not _SPREADSHEET_ERROR.fullmatch(cells[0])
+            if not (repeats_header or is_comment or cells == _END_OF_MARKDOWN_BLOCK):
                 yield line, FileRow(itertools.zip_longest(keys, cells))
     except csv.Error as error:
         raise ConfigError(f"{path}:{header_line + reader.line_num}: not valid CSV: {error}") from None

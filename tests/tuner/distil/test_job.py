@@ -46,7 +46,7 @@ def ticking(monkeypatch):
 )
 def test_trained_heads_are_accepted_as_often_as_the_training_said(make_llm, learnable, prompts, method, ticking):
     recipe = files.load(
-        [learnable, "cache.memory=64MiB", "speculative={method: none, num_speculative_tokens: 2}"]
+        [learnable, "cache.memory=64MiB", "device.threads=1", "speculative={method: none, num_speculative_tokens: 2}"]
     ).recipe
     result = train_draft(recipe, method, prompts=prompts, budget_s=14, out=Path("heads"))
     assert 11 < result.elapsed_s <= 14

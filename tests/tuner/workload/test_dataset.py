@@ -46,6 +46,8 @@ SPELLINGS = {
     "title and blank rows": "Größen, November\n\n".encode("cp1252")
     + AZURE.replace("44\n", f"44\n,,\n\n{HEADER}").encode(),
     "numbers": AZURE.replace("1374", '"1,374"').replace(",44", ",44.0"),
+    "comments": AZURE.replace("44\n", "44\n# restarted, twice\n"),
+    "pasted from markdown": f"```csv\n{AZURE}```\n",
     "unsorted": HEADER + "".join(reversed(AZURE.splitlines(keepends=True)[1:])),
     "zones": at("2023-11-30T23:59:58.5Z", "2023-12-01T01:00:01+01:00"),
     "day first": at("30.11.2023 23:59:58.5", "01.12.2023 00:00:01"),
@@ -89,6 +91,8 @@ def test_a_log_is_read_through_its_columns_and_across_buffers(indent):
         (AZURE.replace("1374", "1,374"), "data:2: 4 cells, but the header has 3"),
         (AZURE.replace("1374", "2.000"), "could be 2 or 2000"),
         (at("1,000", "2,500"), "thousands or decimals"),
+        (at("1700000000,5", "1.185"), "data:3: TIMESTAMP: beside 1700000000,5, the dot in 1.185 could mark thousands"),
+        (at("#DIV/0!", "2023-12-01 00:00:01"), "data:2: TIMESTAMP: .*got '#DIV/0!'"),
         (at("24/01/31 23:59:59", "24/02/01 00:00:01"), "four digits"),
         (at("15:46.7", "15:47.0"), "data:2: TIMESTAMP: expected a date and time"),
         (at(45246.76, 45246.77), "data:2: .*workload.columns.time_unit"),
@@ -156,7 +160,7 @@ def test_sharegpt_gives_first_questions_with_the_length_of_their_answers(tiny):
         return {"conversations": [{"from": who, "value": text} for who, text in turns]}
 
     talks = [
-        talk(("gpt", "Hi"), ("human", "why?"), ("gpt", "the lazy dog")),
+        talk(("gpt", "Hi"), (" Human ", "why?"), ("gpt", "the lazy dog")),
         talk(),
         talk(("human", "x" * 200), ("gpt", "y")),
     ]
