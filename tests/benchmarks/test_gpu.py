@@ -16,6 +16,7 @@ MODEL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_every_part_runs_at_a_tiny_size(repository, monkeypatch, capsys):
     monkeypatch.syspath_prepend(repository / "benchmarks")
     import gpu

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from support.marks import slow_except
 from support.models import VOCAB_SIZE, random_prompt
 from tune.engine import SamplingParams, StructuredOutputsParams
 from tune.engine.protocol import Abort, LogitsRules, NewRequest, Sampling
@@ -24,23 +25,23 @@ def run(llm, specs, abort_at):
     return tokens
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", slow_except(range(8), quick=range(4)))
 def test_random_traffic_gets_the_same_tokens(make_llm, seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     specs = [
         NewRequest(
             str(index),
-            random_prompt(draw.randint(1, 60), draw.randrange(4)),
-            draw.randint(1, 50),
-            Sampling(temperature=draw.choice([0, 1.0]), seed=index),
-            frozenset(draw.sample(range(VOCAB_SIZE), draw.choice([0, 30]))),
-            rules=draw.choice([None, None, LogitsRules(frequency_penalty=2, min_tokens=2)]),
+            random_prompt(rng.randint(1, 60), rng.randrange(4)),
+            rng.randint(1, 50),
+            Sampling(temperature=rng.choice([0, 1.0]), seed=index),
+            frozenset(rng.sample(range(VOCAB_SIZE), rng.choice([0, 30]))),
+            rules=rng.choice([None, None, LogitsRules(frequency_penalty=2, min_tokens=2)]),
         )
         for index in range(40)
     ]
-    abort_at = {str(index): draw.randint(1, 9) for index in draw.sample(range(40), 10)}
-    knobs = {"cache_memory": 8 * BLOCK_BYTES, "max_model_len": 128, "max_num_batched_tokens": draw.choice([7, 64])}
-    plain, overlapped = make_llm(), make_llm(async_scheduling=True, max_num_seqs=draw.choice([3, 16]), **knobs)
+    abort_at = {str(index): rng.randint(1, 9) for index in rng.sample(range(40), 10)}
+    knobs = {"cache_memory": 8 * BLOCK_BYTES, "max_model_len": 128, "max_num_batched_tokens": rng.choice([7, 64])}
+    plain, overlapped = make_llm(), make_llm(async_scheduling=True, max_num_seqs=rng.choice([3, 16]), **knobs)
     assert run(overlapped, specs, abort_at) == run(plain, specs, abort_at)
     assert overlapped.core.scheduler.num_preemptions > 0
 

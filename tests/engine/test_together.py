@@ -5,24 +5,28 @@ import gc
 import pytest
 
 from support import together
+from support.marks import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers with", "ignore:prompt .* ended early")
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    together.save_all(folder := tmp_path_factory.mktemp("together"))
+    folder = tmp_path_factory.mktemp("together")
+    together.save_all(folder)
     yield folder
-    together.plainest.cache_clear()
+    together.baseline_engine.cache_clear()
     gc.collect()
 
 
-def test_in_one_process(folder):
-    loads = [together.check(folder, seed) for seed in range(1, 31)]
+@pytest.mark.parametrize("seeds", [range(9, 14), slow([*range(1, 9), *range(14, 31)])], ids=["a few", "more"])
+def test_in_one_process(folder, seeds):
+    loads = [together.check(folder, seed) for seed in seeds]
     for counter in ("preemptions", "accepted_tokens", "saved_tokens"):
-        assert any(getattr(load, counter) for load in loads), f"no draw had {counter}"
+        assert any(getattr(load, counter) for load in loads), f"no seed had {counter}"
 
 
-@pytest.mark.parametrize(("seed", "layout"), [(0, "pipeline"), (1, "experts"), (2, "pools")])
+@pytest.mark.parametrize(("seed", "layout"), [(0, "pipeline"), slow(1, "experts"), slow(2, "pools")])
+@pytest.mark.usefixtures("forked_engines")
 def test_over_several(folder, seed, layout):
     together.check(folder, seed, layout)

@@ -26,30 +26,39 @@ def window_of(kind):
     return getattr(kind, "window", 1 << 30)
 
 
-def seen(context, groups):
-    """What each group has of it, end to end."""
+def visible_tokens(context, groups):
+    """Returns the part of a context that each cache group can see, one after the other."""
     return [token for kind in groups.kinds for token in context[-window_of(kind) :]]
 
 
 def answer_alone(spec, groups=ONE_GROUP):
-    tokens, shift = [], 20 * int(spec.adapter.digest) if spec.adapter else 0
+    """Returns a request's answer, computed without a scheduler or a cache."""
+    shift = 20 * int(spec.adapter.digest) if spec.adapter else 0
+    tokens = []
     while len(tokens) < spec.max_tokens and not (tokens and tokens[-1] in spec.stop_token_ids):
-        tokens.append(
-            next_token(seen([token + shift for token in spec.prompt_token_ids + tokens], groups), spec.sampling.seed)
-        )
+        context = [token + shift for token in spec.prompt_token_ids + tokens]
+        tokens.append(next_token(visible_tokens(context, groups), spec.sampling.seed))
     return tokens
 
 
 class FakeExecutor:
-    """What it caches of a token is its id, moved by the adapter that is in its request's slot at that time."""
+    """An executor whose next token is a hash of the cached context, so that any wrong block changes the answer.
+
+    What it caches of a token is its id, shifted by the adapter that is in its request's slot at that time.
+    """
 
     def __init__(self, num_blocks, depth, stages, groups=ONE_GROUP):
         self.info = replace(FAKE_INFO, max_model_len=num_blocks * BLOCK, num_blocks=num_blocks, groups=groups)
-        self.depth, self.stages = max(depth, stages), stages
-        self.steps, self.slots, self.tables, self.seeds = [], {}, defaultdict(dict), {}
-        self.touched = {}  # by each step in flight
-        self.drawn = {}  # by each row
-        self.adapter_slots, self.shifts = {}, {None: 0}
+        self.depth = max(depth, stages)
+        self.stages = stages
+        self.steps = []  # the chunks of each
+        self.slots = {}  # the cache: a value by block and offset
+        self.tables = defaultdict(dict)  # block tables, by row and group
+        self.seeds = {}  # by row
+        self.touched = {}  # the blocks that each step in flight reads
+        self.last_sampled = {}  # by row
+        self.adapter_slots = {}  # by row
+        self.shifts = {None: 0}  # by adapter slot
 
     def forward(self, step, overlap):
         self.steps.append(step.chunks)
@@ -60,57 +69,58 @@ class FakeExecutor:
             for new in chunk.new_blocks:
                 self.tables[chunk.row, new.group].update(enumerate(new.block_ids, new.first_index))
             if chunk.sampling:
-                self.seeds[chunk.row], self.adapter_slots[chunk.row] = (
-                    chunk.sampling.seed,
-                    chunk.adapter and chunk.adapter[0],
-                )
+                self.seeds[chunk.row] = chunk.sampling.seed
+                self.adapter_slots[chunk.row] = chunk.adapter[0] if chunk.adapter else None
             for position, token in enumerate(chunk.token_ids, chunk.start):
-                value = self.drawn[chunk.row] if token == LAST_SAMPLED else token
+                value = self.last_sampled[chunk.row] if token == LAST_SAMPLED else token
                 for group in range(self.info.groups.count):
-                    block, offset = self._place(chunk.row, group, position)
+                    block, offset = self._slot_of(chunk.row, group, position)
                     assert offset or block not in busy, "a block was reused while a step in flight touches it"
                     self.slots[block, offset] = value + self.shifts[self.adapter_slots[chunk.row]]
 
     def sample(self, step, edits):
         sampled, touched = [], set()
         for chunk in step.chunks:
-            length, tokens = chunk.start + len(chunk.token_ids), []
-            touched |= {block for block, _ in self._places(chunk.row, chunk.start + 1, length)}
+            length = chunk.start + len(chunk.token_ids)
+            tokens = []
+            touched |= {block for block, _ in self._slots_read(chunk.row, chunk.start + 1, length)}
             for end in range(length + 1 - chunk.num_logits, length + 1):
-                tokens.append(
-                    next_token([self.slots[p] for p in self._places(chunk.row, end, end)], self.seeds[chunk.row])
-                )
+                context = [self.slots[slot] for slot in self._slots_read(chunk.row, end, end)]
+                tokens.append(next_token(context, self.seeds[chunk.row]))
             sampled.append(ChunkResult(tokens))
-            self.drawn |= {chunk.row: tokens[0]} if tokens else {}
+            if tokens:
+                self.last_sampled[chunk.row] = tokens[0]
         self.touched[id(sampled)] = touched
-        return lambda: (self.touched.pop(id(sampled)), sampled)[1]
 
-    def _places(self, row, shortest, longest):
-        """That contexts of these lengths read."""
+        def result():
+            del self.touched[id(sampled)]
+            return sampled
+
+        return result
+
+    def _slots_read(self, row, shortest, longest):
+        """Returns the cache slots that contexts of these lengths read."""
         firsts = [max(shortest - window_of(kind), 0) for kind in self.info.groups.kinds]
-        return [self._place(row, group, p) for group, first in enumerate(firsts) for p in range(first, longest)]
+        return [self._slot_of(row, group, p) for group, first in enumerate(firsts) for p in range(first, longest)]
 
-    def _place(self, row, group, position):
+    def _slot_of(self, row, group, position):
         return self.tables[row, group][position // BLOCK], position % BLOCK
 
 
-class Guesser(Proposer):
-    """Has an offer at most steps, and is right for three drafts in four."""
+class NoisyProposer(Proposer):
+    """A proposer that offers drafts at most steps, of which three in four are right."""
 
     def __init__(self, groups=ONE_GROUP):
-        self.draw, self.groups = random.Random(0), groups
+        self.rng = random.Random(0)
+        self.groups = groups
 
     def offer(self, request):
-        return DraftOffer(self.draw.randint(1, 9)) if self.draw.random() < 0.7 else None
+        return DraftOffer(self.rng.randint(1, 9)) if self.rng.random() < 0.7 else None
 
     def propose(self, wanted):
         drafts = [[] for _ in wanted]
         for (request, _, length), own in zip(wanted, drafts, strict=True):
             for _ in range(length):
-                own.append(
-                    next_token(
-                        seen(request.tokens + own, self.groups),
-                        request.spec.sampling.seed + (self.draw.random() < 0.25),
-                    )
-                )
+                seed = request.spec.sampling.seed + (self.rng.random() < 0.25)
+                own.append(next_token(visible_tokens(request.tokens + own, self.groups), seed))
         return drafts

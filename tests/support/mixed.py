@@ -5,7 +5,8 @@ from tune.engine import SamplingParams, StructuredOutputsParams
 
 SHARED = random_prompt(50, seed=99)
 PROMPTS = [[5], random_prompt(15, 1), [7, 8, 9] * 11, [*SHARED, 7], [*SHARED, 8, 9], random_prompt(100, 2)] * 2
-# At a high temperature even random heads draw the target's token, by its noise. Few tokens give n-grams a chance.
+# At a high temperature even random heads sample the target's token, since they share its noise.
+# A request with few allowed tokens repeats itself, so that n-grams match.
 PARAMS = [
     SamplingParams(max_tokens=30, ignore_eos=True, seed=seed, logprobs=2, **each)
     for seed, each in enumerate(

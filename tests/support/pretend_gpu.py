@@ -31,8 +31,11 @@ def _tensors(*values):
 
 
 class _Graph:
+    """A stand-in for a CUDA graph: the launches and ops that were recorded, as functions to call."""
+
     def __init__(self, gpu):
-        self.gpu, self.work = gpu, []
+        self.gpu = gpu
+        self.work = []
 
     def replay(self):
         self.gpu.replays += 1
@@ -42,16 +45,22 @@ class _Graph:
 
 
 class PretendGpu(TorchDispatchMode):
-    """Its allocator keeps the most that was ever in use, until it is emptied, as torch's does."""
+    """A stand-in for one GPU, which counts its memory, uploads, waits and graph replays.
+
+    Its allocator holds the most that was ever in use until it is emptied, as torch's does.
+    """
 
     def __init__(self, place="cpu", total_bytes=80 * GIB, others_bytes=0):
         super().__init__()
-        self.place, self.total_bytes, self.others_bytes = torch.device(place), total_bytes, others_bytes
+        self.place = torch.device(place)
+        self.total_bytes = total_bytes
+        self.others_bytes = others_bytes  # that other programs hold
         self.used_bytes = self.held_bytes = self.replays = 0
         self.uploads = []  # the sizes of those from pinned memory
         self.waits = []  # whatever made the host wait for the device
         self.capturing = None
-        self._counted, self._pinned = weakref.WeakSet(), weakref.WeakSet()
+        self._counted = weakref.WeakSet()
+        self._pinned = weakref.WeakSet()
 
     @property
     def free_bytes(self):
@@ -107,12 +116,14 @@ class PretendGpu(TorchDispatchMode):
         self.held_bytes = self.used_bytes
 
     def _pin(self, tensor):
-        self._pinned.add((copy := tensor.clone()).untyped_storage())
+        copy = tensor.clone()
+        self._pinned.add(copy.untyped_storage())
         return copy
 
     @contextlib.contextmanager
     def _capture(self, graph, **_):
-        self.capturing, waits = graph, len(self.waits)
+        self.capturing = graph
+        waits = len(self.waits)
         try:
             yield
         finally:
@@ -133,7 +144,9 @@ class PretendGpu(TorchDispatchMode):
 
     @contextlib.contextmanager
     def plugged_in(self):
-        nothing, opened = contextlib.nullcontext(), Cuda.__init__
+        """Inside, the engine finds this GPU and no other."""
+        nothing = contextlib.nullcontext()
+        open_device = Cuda.__init__
         event = SimpleNamespace(record=lambda: None, synchronize=lambda: self.waits.append("an event"))
         properties = SimpleNamespace(
             name="Pretend GPU", major=9, multi_processor_count=132 if self.place.type == "meta" else 4
@@ -150,7 +163,7 @@ class PretendGpu(TorchDispatchMode):
         }
 
         def open_here(cuda, index):
-            opened(cuda, index)
+            open_device(cuda, index)
             cuda.place = self.place
 
         patches = [

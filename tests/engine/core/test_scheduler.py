@@ -6,7 +6,8 @@ from collections import defaultdict
 
 import pytest
 
-from support.fake_model import FAKE_INFO, ONE_GROUP, FakeExecutor, Guesser, answer_alone
+from support.fake_model import FAKE_INFO, ONE_GROUP, FakeExecutor, NoisyProposer, answer_alone
+from support.marks import slow_except
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.draft_lengths import DraftLengths, StepTimes
 from tune.engine.core.loop import Core
@@ -18,14 +19,17 @@ from tune.engine.protocol import LAST_SAMPLED, Adapter, LogitsRules, NewRequest,
 
 
 class Harness:
+    """A core over the fake executor, with what it has answered so far."""
+
     def __init__(self, num_blocks=100, depth=1, drafts=0, stages=1, groups=ONE_GROUP, **knobs):
         self.executor = FakeExecutor(num_blocks, depth, stages, groups)
-        speculation = (
-            Speculation(Guesser(groups), DraftLengths(StepTimes([1, 30], [1.0, 3.0])), drafts) if drafts else None
-        )
+        lengths = DraftLengths(StepTimes([1, 30], [1.0, 3.0]))
+        speculation = Speculation(NoisyProposer(groups), lengths, drafts) if drafts else None
         self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation)
         self.scheduler = self.core.scheduler
-        self.tokens, self.finished, self.cached = defaultdict(list), [], {}
+        self.tokens = defaultdict(list)
+        self.finished = []
+        self.cached = {}
 
     def add(self, name, prompt, max_tokens=1, **fields):
         spec = NewRequest(name, list(prompt), max_tokens, **fields)
@@ -48,87 +52,90 @@ class Harness:
         pytest.fail("the requests never finished")
 
     def counts(self):
+        """Returns the number of tokens in each chunk of each step."""
         return [[len(chunk.token_ids) for chunk in step] for step in self.executor.steps]
 
 
 @pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("drafts", [0, 6])
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", slow_except(range(150), quick=range(15)))
 def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, drafts, stages):
-    draw = random.Random(seed)
-    seqs, budget, threshold = draw.choice([1, 3, 8]), draw.choice([1, 5, 16, 64]), draw.choice([0, 0, 3])
-    full, narrow, wide = FullAttention(), SlidingWindow(draw.randint(1, 9)), SlidingWindow(draw.randint(10, 15))
-    groups = CacheGroups(draw.choice([(full,), (full,), (narrow,), (full, narrow, narrow), (full, narrow, wide)]))
-    engine = Harness(
-        num_blocks=groups.blocks_for(48, 4) + draw.choice([0, 4, 88]),
+    rng = random.Random(seed)
+    seqs, budget, threshold = rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 64]), rng.choice([0, 0, 3])
+    full, narrow, wide = FullAttention(), SlidingWindow(rng.randint(1, 9)), SlidingWindow(rng.randint(10, 15))
+    groups = CacheGroups(rng.choice([(full,), (full,), (narrow,), (full, narrow, narrow), (full, narrow, wide)]))
+    harness = Harness(
+        num_blocks=groups.blocks_for(48, 4) + rng.choice([0, 4, 88]),
         groups=groups,
-        max_loras=draw.choice([1, 2]),
-        depth=draw.choice([1, 2, 3]),
+        max_loras=rng.choice([1, 2]),
+        depth=rng.choice([1, 2, 3]),
         drafts=drafts,
         stages=stages,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
         long_prefill_token_threshold=threshold,
-        policy=draw.choice(["fcfs", "priority"]),
-        prefix_caching=draw.random() < 0.7,
+        policy=rng.choice(["fcfs", "priority"]),
+        prefix_caching=rng.random() < 0.7,
     )
-    prefixes = [draw.choices(range(20), k=20) for _ in range(3)]
+    prefixes = [rng.choices(range(20), k=20) for _ in range(3)]
     specs, aborted = {}, {}
     for index in range(40):
-        prompt = draw.choice(prefixes)[: draw.randint(1, 20)] + draw.choices(range(20), k=draw.randint(0, 8))
-        specs[str(index)] = engine.add(
+        prompt = rng.choice(prefixes)[: rng.randint(1, 20)] + rng.choices(range(20), k=rng.randint(0, 8))
+        specs[str(index)] = harness.add(
             str(index),
             prompt,
-            draw.randint(1, 20),
+            rng.randint(1, 20),
             sampling=Sampling(seed=index),
-            stop_token_ids=frozenset(draw.sample(range(20), draw.randint(0, 1))),
-            priority=draw.randint(0, 2),
-            adapter=draw.choice([None] * 9 + [Adapter("", "", "", digest) for digest in "123"]),
+            stop_token_ids=frozenset(rng.sample(range(20), rng.randint(0, 1))),
+            priority=rng.randint(0, 2),
+            adapter=rng.choice([None] * 9 + [Adapter("", "", "", digest) for digest in "123"]),
         )
-        for _ in range(draw.choice([0, 0, 1, 6])):
-            engine.step()
-        if draw.random() < 0.25:
-            name = draw.choice([r.spec.request_id for r in engine.scheduler.running] + [draw.choice(list(specs))])
-            engine.scheduler.abort(name)
-            aborted.setdefault(name, len(engine.tokens[name]))
-    engine.run()
+        for _ in range(rng.choice([0, 0, 1, 6])):
+            harness.step()
+        if rng.random() < 0.25:
+            name = rng.choice([r.spec.request_id for r in harness.scheduler.running] + [rng.choice(list(specs))])
+            harness.scheduler.abort(name)
+            aborted.setdefault(name, len(harness.tokens[name]))
+    harness.run()
 
-    assert set(engine.finished) | set(aborted) == set(specs)
-    assert len(set(engine.finished)) == len(engine.finished)
+    assert set(harness.finished) | set(aborted) == set(specs)
+    assert len(set(harness.finished)) == len(harness.finished)
     for name, spec in specs.items():
-        assert engine.tokens[name] == answer_alone(spec, groups)[: aborted.get(name)]
-    assert engine.scheduler.num_accepted_tokens > 0 or not drafts or budget <= seqs
-    for counts in engine.counts():
+        assert harness.tokens[name] == answer_alone(spec, groups)[: aborted.get(name)]
+    assert harness.scheduler.num_accepted_tokens > 0 or not drafts or budget <= seqs
+    for counts in harness.counts():
         assert sum(counts) <= budget and len(counts) <= seqs
         assert min(counts) >= 1 and max(counts) <= (threshold or budget)
 
 
 def test_at_depth_two_a_request_runs_in_every_step_and_in_none_beyond_its_length():
-    engine = Harness(depth=2)
-    spec = engine.add("a", [1, 2, 3], 4)
-    engine.step()
-    assert [step[0].token_ids for step in engine.executor.steps] == [[1, 2, 3], [LAST_SAMPLED]]
-    engine.run()
-    assert engine.counts() == [[3], [1], [1], [1]] and engine.tokens["a"] == answer_alone(spec)
+    harness = Harness(depth=2)
+    spec = harness.add("a", [1, 2, 3], 4)
+    harness.step()
+    assert [step[0].token_ids for step in harness.executor.steps] == [[1, 2, 3], [LAST_SAMPLED]]
+    harness.run()
+    assert harness.counts() == [[3], [1], [1], [1]] and harness.tokens["a"] == answer_alone(spec)
 
 
 def test_the_step_that_ran_ahead_of_a_stop_is_dropped_and_publishes_nothing():
-    engine, whole = Harness(depth=2), answer_alone(NewRequest("a", [1, 2], 9))
-    engine.add("a", [1, 2], 9, stop_token_ids=frozenset([whole[1]]))
-    engine.run()
-    assert engine.tokens["a"] == whole[:2] and engine.counts() == [[2], [1], [1]]
-    engine.add("b", [1, 2, *whole])
-    engine.run()
-    assert engine.cached["b"] == 0
+    harness, whole = Harness(depth=2), answer_alone(NewRequest("a", [1, 2], 9))
+    harness.add("a", [1, 2], 9, stop_token_ids=frozenset([whole[1]]))
+    harness.run()
+    assert harness.tokens["a"] == whole[:2] and harness.counts() == [[2], [1], [1]]
+    harness.add("b", [1, 2, *whole])
+    harness.run()
+    assert harness.cached["b"] == 0
 
 
-class Recorder:
+class RecordingConstraint:
     """A constraint that notes how many tokens it knew of when each mask was asked for."""
 
     done = False
 
     def __init__(self, cost_s=0.0):
-        self.cost_s, self.seen, self.asked_after = cost_s, 0, []
+        self.cost_s = cost_s
+        self.seen = 0
+        self.asked_after = []
 
     def mask(self):
         self.asked_after.append(self.seen)
@@ -137,39 +144,39 @@ class Recorder:
         self.seen += 1
 
     def fork(self):
-        return Recorder(self.cost_s)
+        return RecordingConstraint(self.cost_s)
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
-@pytest.mark.parametrize("cost_s", [0, 0.03], ids=["cheap", "put off"])
+@pytest.mark.parametrize("cost_s", [0, 0.03], ids=["cheap", "deferred"])
 def test_a_mask_knows_every_earlier_token_while_the_forward_pass_runs_ahead(depth, cost_s):
-    engine, grammars = Harness(depth=depth), [Recorder(cost_s) for _ in range(5)]
+    harness, grammars = Harness(depth=depth), [RecordingConstraint(cost_s) for _ in range(5)]
     specs = [NewRequest(str(seed), [seed] * 3, 6, Sampling(seed=seed), rules=LogitsRules()) for seed in range(5)]
     for spec, grammar in zip(specs, grammars, strict=True):
-        engine.core.handle(spec, grammar)
-    engine.step()
-    assert len(engine.executor.steps) == min(depth, 2)
-    engine.run()
-    assert engine.tokens == {spec.request_id: answer_alone(spec) for spec in specs}
+        harness.core.handle(spec, grammar)
+    harness.step()
+    assert len(harness.executor.steps) == min(depth, 2)
+    harness.run()
+    assert harness.tokens == {spec.request_id: answer_alone(spec) for spec in specs}
     assert [grammar.asked_after for grammar in grammars] == [list(range(6))] * 5
-    assert (len(engine.executor.steps) > 6) == bool(cost_s)
+    assert (len(harness.executor.steps) > 6) == bool(cost_s)
 
 
-def test_a_draw_that_is_put_off_takes_its_drafts_along():
-    engine = Harness(drafts=3)
+def test_a_sample_that_is_deferred_takes_its_drafts_along():
+    harness = Harness(drafts=3)
     specs = [NewRequest(str(seed), [seed] * 3, 12, Sampling(seed=seed), rules=LogitsRules()) for seed in range(5)]
     for spec in specs:
-        engine.core.handle(spec, Recorder(0.03))
-    engine.run()
-    assert engine.tokens == {spec.request_id: answer_alone(spec) for spec in specs}
-    assert engine.scheduler.num_drafts < sum(chunk.num_logits > 1 for step in engine.executor.steps for chunk in step)
+        harness.core.handle(spec, RecordingConstraint(0.03))
+    harness.run()
+    assert harness.tokens == {spec.request_id: answer_alone(spec) for spec in specs}
+    assert harness.scheduler.num_drafts < sum(chunk.num_logits > 1 for step in harness.executor.steps for chunk in step)
 
 
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("where", ["forward", "sample", "result"])
 @pytest.mark.parametrize("call", range(1, 5))
 def test_an_interrupt_anywhere_leaves_a_working_core_that_holds_no_block(depth, where, call):
-    engine, calls = Harness(depth=depth), itertools.count(1)
+    harness, calls = Harness(depth=depth), itertools.count(1)
 
     def interrupting(function):
         def run(*arguments, **more):
@@ -179,57 +186,57 @@ def test_an_interrupt_anywhere_leaves_a_working_core_that_holds_no_block(depth, 
 
         return run
 
-    executor, sample = engine.executor, engine.executor.sample
+    executor, sample = harness.executor, harness.executor.sample
     if where == "result":
         executor.sample = lambda *arguments: interrupting(sample(*arguments))
     else:
         setattr(executor, where, interrupting(getattr(executor, where)))
     second = answer_alone(NewRequest("a", [1, 2], 2))[1]
-    engine.core.handle(NewRequest("stops", [1, 2], 9, stop_token_ids=frozenset([second]), rules=LogitsRules()))
-    engine.core.handle(NewRequest("goes on", [3], 9, rules=LogitsRules()))
+    harness.core.handle(NewRequest("stops", [1, 2], 9, stop_token_ids=frozenset([second]), rules=LogitsRules()))
+    harness.core.handle(NewRequest("goes on", [3], 9, rules=LogitsRules()))
     with pytest.raises(KeyboardInterrupt):
-        engine.run()
-    spec = engine.add("later", [4, 5], 5)
-    engine.run()
-    assert engine.tokens["later"] == answer_alone(spec)
+        harness.run()
+    spec = harness.add("later", [4, 5], 5)
+    harness.run()
+    assert harness.tokens["later"] == answer_alone(spec)
 
 
 def test_decodes_go_first_and_a_prefill_takes_the_rest_of_the_budget():
-    engine = Harness(max_num_batched_tokens=8)
-    engine.add("short", [1, 2], 4)
-    engine.add("long", range(18))
-    engine.run()
-    assert engine.counts() == [[2, 6], [1, 7], [1, 5], [1]]
+    harness = Harness(max_num_batched_tokens=8)
+    harness.add("short", [1, 2], 4)
+    harness.add("long", range(18))
+    harness.run()
+    assert harness.counts() == [[2, 6], [1, 7], [1, 5], [1]]
 
 
 def test_the_threshold_lets_a_short_prompt_pass_a_long_one():
-    engine = Harness(max_num_batched_tokens=8, long_prefill_token_threshold=5)
-    engine.add("long", range(12))
-    engine.add("short", [1, 2])
-    engine.run()
-    assert engine.counts() == [[5, 2], [5], [2]]
-    assert engine.finished == ["short", "long"]
+    harness = Harness(max_num_batched_tokens=8, long_prefill_token_threshold=5)
+    harness.add("long", range(12))
+    harness.add("short", [1, 2])
+    harness.run()
+    assert harness.counts() == [[5, 2], [5], [2]]
+    assert harness.finished == ["short", "long"]
 
 
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", "abcd"), ("priority", "bdca")])
 def test_the_policy_orders_the_queue(policy, order):
-    engine = Harness(max_num_seqs=1, policy=policy)
+    harness = Harness(max_num_seqs=1, policy=policy)
     for name, priority in zip("abcd", [5, -1, 0, -1], strict=True):
-        engine.add(name, [1], priority=priority)
-    engine.run()
-    assert engine.finished == list(order)
+        harness.add(name, [1], priority=priority)
+    harness.run()
+    assert harness.finished == list(order)
 
 
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", ["early", "urgent"]), ("priority", ["urgent", "early"])])
 def test_the_lowest_rank_is_preempted_and_recomputed(policy, order):
-    engine = Harness(num_blocks=5, policy=policy)
-    early = engine.add("early", [1] * 4, 12, priority=1)
-    engine.step()
-    urgent = engine.add("urgent", [2] * 4, 12, priority=0)
-    engine.run()
-    assert engine.scheduler.num_preemptions > 0
-    assert engine.finished == order
-    assert engine.tokens == {"early": answer_alone(early), "urgent": answer_alone(urgent)}
+    harness = Harness(num_blocks=5, policy=policy)
+    early = harness.add("early", [1] * 4, 12, priority=1)
+    harness.step()
+    urgent = harness.add("urgent", [2] * 4, 12, priority=0)
+    harness.run()
+    assert harness.scheduler.num_preemptions > 0
+    assert harness.finished == order
+    assert harness.tokens == {"early": answer_alone(early), "urgent": answer_alone(urgent)}
 
 
 @pytest.mark.parametrize(
@@ -244,23 +251,23 @@ def test_the_lowest_rank_is_preempted_and_recomputed(policy, order):
     ],
 )
 def test_a_hit_covers_whole_blocks_of_the_same_prefix_and_salt(prompt, salt, caching, cached):
-    engine = Harness(prefix_caching=caching)
-    engine.add("first", range(13))
-    engine.run()
-    engine.add("second", prompt, cache_salt=salt)
-    engine.run()
-    assert engine.cached["second"] == cached
-    assert engine.counts()[-1] == [len(prompt) - cached]
+    harness = Harness(prefix_caching=caching)
+    harness.add("first", range(13))
+    harness.run()
+    harness.add("second", prompt, cache_salt=salt)
+    harness.run()
+    assert harness.cached["second"] == cached
+    assert harness.counts()[-1] == [len(prompt) - cached]
 
 
 def test_aborting_the_first_of_two_equal_prompts_leaves_the_second_right():
-    engine = Harness(max_num_batched_tokens=10, long_prefill_token_threshold=5)
-    engine.add("first", range(19), 3)
-    second = engine.add("second", range(19), 3)
-    engine.step()
-    engine.scheduler.abort("first")
-    engine.run()
-    assert engine.tokens == {"second": answer_alone(second)}
+    harness = Harness(max_num_batched_tokens=10, long_prefill_token_threshold=5)
+    harness.add("first", range(19), 3)
+    second = harness.add("second", range(19), 3)
+    harness.step()
+    harness.scheduler.abort("first")
+    harness.run()
+    assert harness.tokens == {"second": answer_alone(second)}
 
 
 def test_a_request_that_can_never_fit_is_refused():
@@ -297,67 +304,67 @@ def test_limits_change_between_steps_up_to_those_of_the_start():
 
 
 def test_short_requests_get_up_to_half_the_budget_beside_long_prompts():
-    engine = Harness(max_num_batched_tokens=8, prefix_caching=False)
+    harness = Harness(max_num_batched_tokens=8, prefix_caching=False)
     for name in ("long", "as long"):
-        engine.add(name, [1] * 100)
-    engine.add("short", [2] * 6, 2)
-    engine.run()
-    assert engine.finished == ["short", "long", "as long"]
-    assert engine.counts()[:4] == [[4, 4], [6, 2], [7, 1], [8]]
+        harness.add(name, [1] * 100)
+    harness.add("short", [2] * 6, 2)
+    harness.run()
+    assert harness.finished == ["short", "long", "as long"]
+    assert harness.counts()[:4] == [[4, 4], [6, 2], [7, 1], [8]]
 
 
 def test_a_short_request_passes_no_prompt_of_a_better_priority():
-    engine = Harness(max_num_batched_tokens=8, policy="priority")
-    engine.add("urgent", [1] * 100, priority=0)
-    engine.add("short", [2] * 3, priority=1)
-    engine.run()
-    assert engine.finished == ["urgent", "short"]
+    harness = Harness(max_num_batched_tokens=8, policy="priority")
+    harness.add("urgent", [1] * 100, priority=0)
+    harness.add("short", [2] * 3, priority=1)
+    harness.run()
+    assert harness.finished == ["urgent", "short"]
 
 
 @pytest.mark.parametrize(("blocks", "seqs"), [(100, 64), (100, 3), (27, 64)])
 def test_long_prompts_finish_under_an_endless_stream_of_short_ones(blocks, seqs):
-    engine = Harness(blocks, max_num_batched_tokens=8, max_num_seqs=seqs, prefix_caching=False)
+    harness = Harness(blocks, max_num_batched_tokens=8, max_num_seqs=seqs, prefix_caching=False)
     for name in ("long", "as long"):
-        engine.add(name, [1] * 100)
+        harness.add(name, [1] * 100)
     for step in range(2 * 100 // 4 + 10):  # with half the budget, and a few steps for the blocks to come free
         for copy in range(4):
-            engine.add(f"{step}.{copy}", [2] * 3, 3)
-        engine.step()
-    assert {"long", "as long"} <= set(engine.finished)
+            harness.add(f"{step}.{copy}", [2] * 3, 3)
+        harness.step()
+    assert {"long", "as long"} <= set(harness.finished)
 
 
 @pytest.mark.parametrize("answered", range(1, 10))
 def test_a_request_that_brings_earlier_output_goes_on_from_there(answered):
-    engine, whole = Harness(), answer_alone(NewRequest("a", [1, 2, 3], 10))
-    engine.add("a", [1, 2, 3], 10, output_token_ids=whole[:answered])
-    engine.run()
-    assert engine.tokens["a"] == whole[answered:]
+    harness, whole = Harness(), answer_alone(NewRequest("a", [1, 2, 3], 10))
+    harness.add("a", [1, 2, 3], 10, output_token_ids=whole[:answered])
+    harness.run()
+    assert harness.tokens["a"] == whole[answered:]
 
 
 @pytest.mark.parametrize("stages", [2, 4])
 def test_the_stages_of_a_pipeline_share_the_decodes_and_none_is_idle(stages):
-    engine = Harness(stages=stages)
+    harness = Harness(stages=stages)
     for index in range(12):
-        engine.add(str(index), [index], 20)
+        harness.add(str(index), [index], 20)
     for _ in range(30):
-        engine.step()
-        assert len(engine.executor.touched) == stages - 1  # the oldest has just come back
-    engine.run()
-    assert engine.counts() == [[1] * (12 // stages)] * 20 * stages
+        harness.step()
+        assert len(harness.executor.touched) == stages - 1  # the oldest has just come back
+    harness.run()
+    assert harness.counts() == [[1] * (12 // stages)] * 20 * stages
 
 
 def test_in_a_pipeline_a_draft_model_never_waits_behind_another_step(monkeypatch):
-    monkeypatch.setattr(Guesser, "runs_a_model", True)
-    crowd, lone = Harness(drafts=3, stages=2), Harness(drafts=3, stages=2)
+    monkeypatch.setattr(NoisyProposer, "runs_a_model", True)
+    busy, lone = Harness(drafts=3, stages=2), Harness(drafts=3, stages=2)
     for number in range(4):
-        crowd.add(str(number), [number], 60)
+        busy.add(str(number), [number], 60)
     lone.add("0", [0], 60)
-    crowd.run()
+    busy.run()
     lone.run()
-    assert crowd.scheduler.load.drafts < 5 < lone.scheduler.load.drafts and crowd.tokens["0"] == lone.tokens["0"]
+    assert busy.scheduler.load.drafts < 5 < lone.scheduler.load.drafts and busy.tokens["0"] == lone.tokens["0"]
 
 
-def crowd(harness, group, count, max_tokens=40, **fields):
+def add_group(harness, group, count, max_tokens=40, **fields):
     return [harness.add(f"{group}{i}", [i % 20, 3], max_tokens, group=group, **fields) for i in range(count)]
 
 
@@ -365,9 +372,9 @@ def crowd(harness, group, count, max_tokens=40, **fields):
 @pytest.mark.parametrize(
     "bound", [{"max_num_seqs": 4}, {"max_num_batched_tokens": 4}, {"num_blocks": 4}], ids=lambda each: next(iter(each))
 )
-def test_a_request_gets_a_place_at_once_beside_one_of_many_answers(bound, depth):
+def test_a_request_is_admitted_at_once_beside_one_of_many_answers(bound, depth):
     harness = Harness(depth=depth, **bound)
-    many = crowd(harness, "many", 30, max_tokens=14)
+    many = add_group(harness, "many", 30, max_tokens=14)
     for _ in range(5):
         harness.step()
     harness.add("one", [7])
@@ -380,17 +387,17 @@ def test_a_request_gets_a_place_at_once_beside_one_of_many_answers(bound, depth)
 
 def test_requests_of_many_answers_come_to_equal_shares():
     harness = Harness(max_num_seqs=6)
-    crowd(harness, "a", 100, max_tokens=5)
+    add_group(harness, "a", 100, max_tokens=5)
     harness.step()
-    crowd(harness, "b", 100, max_tokens=5)
+    add_group(harness, "b", 100, max_tokens=5)
     for _ in range(21):
         harness.step()
     assert sorted(each.spec.group for each in harness.scheduler.running) == ["a"] * 3 + ["b"] * 3
 
 
-def test_a_group_keeps_its_last_place_and_yields_nothing_to_a_worse_priority():
+def test_a_group_keeps_its_last_running_request_and_yields_nothing_to_a_worse_priority():
     harness = Harness(max_num_seqs=3, policy="priority")
-    crowd(harness, "urgent", 3, priority=-1)
+    add_group(harness, "urgent", 3, priority=-1)
     harness.step()
     harness.add("later", [7])
     for index in range(5):
@@ -400,12 +407,12 @@ def test_a_group_keeps_its_last_place_and_yields_nothing_to_a_worse_priority():
     assert [each.spec.request_id for each in harness.scheduler.running] == ["urgent0", "urgent too 0", "urgent too 1"]
 
 
-def test_many_short_answers_do_not_take_the_way_past_a_long_prompt_from_others():
+def test_a_short_request_passes_a_long_prompt_even_behind_a_group_of_short_answers():
     harness = Harness(num_blocks=1000, max_num_seqs=4, max_num_batched_tokens=16)
     for name in ("long", "waits"):
         harness.add(name, [i % 19 for i in range(600)], cache_salt=name)
     harness.step()
-    crowd(harness, "many", 50)
+    add_group(harness, "many", 50)
     for _ in range(3):
         harness.step()
     harness.add("short", [7, 8, 9])
@@ -417,7 +424,7 @@ def test_many_short_answers_do_not_take_the_way_past_a_long_prompt_from_others()
 def test_nobody_is_preempted_for_a_request_that_would_not_fit_anyway():
     harness = Harness(num_blocks=160)
     harness.add("long", [i % 19 for i in range(300)], 60)
-    crowd(harness, "many", 8, max_tokens=10)
+    add_group(harness, "many", 8, max_tokens=10)
     harness.step()
     harness.add("too long for now", [i % 17 for i in range(400)])
     harness.run()
@@ -427,7 +434,7 @@ def test_nobody_is_preempted_for_a_request_that_would_not_fit_anyway():
 def test_a_group_hands_its_adapters_slot_to_a_request_that_waits_for_it():
     harness = Harness(max_num_seqs=4, max_loras=1)
     one, other = (Adapter("a", "main", "", digest) for digest in "12")
-    crowd(harness, "many", 20, max_tokens=5, adapter=one)
+    add_group(harness, "many", 20, max_tokens=5, adapter=one)
     harness.step()
     harness.add("other", [7], adapter=other)
     harness.run()
@@ -437,14 +444,14 @@ def test_a_group_hands_its_adapters_slot_to_a_request_that_waits_for_it():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_groups_that_come_at_any_time_all_get_their_own_tokens(seed):
-    draw, specs = random.Random(seed), []
-    harness = Harness(draw.choice([24, 400]), draw.choice([1, 2]), draw.choice([0, 3]), max_num_seqs=draw.randint(2, 6))
+    rng, specs = random.Random(seed), []
+    harness = Harness(rng.choice([24, 400]), rng.choice([1, 2]), rng.choice([0, 3]), max_num_seqs=rng.randint(2, 6))
     for name in range(8):
-        group = draw.choice([None, str(name)])
-        for index in range(draw.randint(2, 9) if group else 1):
-            prompt = draw.choices(range(20), k=draw.randint(1, 40))
-            specs.append(harness.add(f"{name}.{index}", prompt, draw.randint(1, 30), group=group))
-        for _ in range(draw.randint(0, 6)):
+        group = rng.choice([None, str(name)])
+        for index in range(rng.randint(2, 9) if group else 1):
+            prompt = rng.choices(range(20), k=rng.randint(1, 40))
+            specs.append(harness.add(f"{name}.{index}", prompt, rng.randint(1, 30), group=group))
+        for _ in range(rng.randint(0, 6)):
             harness.step()
     harness.run()
     assert [harness.tokens[each.request_id] for each in specs] == list(map(answer_alone, specs))

@@ -6,7 +6,8 @@ from collections import defaultdict
 
 import pytest
 
-from support.fake_model import BLOCK, FakeExecutor, Guesser, answer_alone
+from support.fake_model import BLOCK, FakeExecutor, NoisyProposer, answer_alone
+from support.marks import slow_except
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.draft_lengths import DraftLengths
 from tune.engine.core.loop import Core
@@ -15,33 +16,35 @@ from tune.engine.protocol import Abort, NewRequest, Sampling, TransferResult
 
 
 class Engine:
-    """It is its core's connector, and moves blocks only when a transfer ends."""
+    """A core over the fake executor, and its KV connector, which moves blocks only when a transfer ends."""
 
-    def __init__(self, store, leases, draw=None, blocks=100, depth=1, stages=1, drafts=0, **knobs):
-        self.store, self.leases, self.draw, self.is_stalled, self.is_down = store, leases, draw, False, False
-        self.executor, self.open, self.tokens, self.ended = (
-            FakeExecutor(blocks, depth, stages),
-            [],
-            defaultdict(list),
-            [],
-        )
-        speculation = Speculation(Guesser(), DraftLengths(None), drafts) if drafts else None
+    def __init__(self, store, leases, rng=None, blocks=100, depth=1, stages=1, drafts=0, **knobs):
+        self.store = store
+        self.leases = leases
+        self.rng = rng  # if given, transfers are delayed and fail at random
+        self.is_stalled = False
+        self.is_down = False
+        self.executor = FakeExecutor(blocks, depth, stages)
+        self.in_flight = []
+        self.tokens = defaultdict(list)
+        self.ended = []
+        speculation = Speculation(NoisyProposer(), DraftLengths(None), drafts) if drafts else None
         self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation, self)
 
     def start(self, transfers):
-        self.open += transfers
+        self.in_flight += transfers
 
     def finished(self, wait):
-        due = [each for each in self.open if not self.is_stalled and (not self.draw or self.draw.random() < 0.3)]
-        self.open = [each for each in self.open if each not in due]
+        due = [each for each in self.in_flight if not self.is_stalled and (not self.rng or self.rng.random() < 0.3)]
+        self.in_flight = [each for each in self.in_flight if each not in due]
         return list(map(self._move, due))
 
     def _move(self, transfer):
         if self.is_down:
             return TransferResult(transfer.number, 0, "late", "on purpose")
         slots, pairs = self.executor.slots, list(zip(transfer.hashes, transfer.block_ids, strict=True))
-        fault = self.draw.choice(["late", "refused", "corrupt", *[None] * 12]) if self.draw else None
-        pairs = pairs[: self.draw.randint(0, len(pairs))] if fault else pairs
+        fault = self.rng.choice(["late", "refused", "corrupt", *[None] * 12]) if self.rng else None
+        pairs = pairs[: self.rng.randint(0, len(pairs))] if fault else pairs
         if transfer.kind == "release":
             self.leases.discard(transfer.lease)
         elif transfer.kind == "save":
@@ -56,49 +59,49 @@ class Engine:
     def step(self):
         for new in self.core.step():
             self.tokens[new.request_id] += new.token_ids
-            self.ended += [new.request_id] * bool(new.finish_reason)
+            if new.finish_reason:
+                self.ended.append(new.request_id)
 
     def run(self):
         for _ in range(5000):
             self.step()
             if not self.core.has_work:
                 return
-        raise AssertionError("it never came to rest")
+        raise AssertionError("the requests never finished")
 
 
 def prefill_of(spec):
     return NewRequest(spec.request_id, spec.prompt_token_ids, 1, lease=spec.lease, is_prefill=True)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", slow_except(range(60), quick=range(20)))
 def test_no_fault_delay_preemption_or_abort_changes_a_token_or_leaves_a_block_or_a_lease(seed):
-    draw, store, leases = random.Random(seed), {}, set()
+    rng, store, leases = random.Random(seed), {}, set()
 
     def engine():
-        shape = {"blocks": draw.choice([14, 30]), "depth": draw.randint(1, 2), "stages": draw.randint(1, 2)}
-        limits = {"max_num_batched_tokens": draw.choice([5, 40]), "max_num_seqs": draw.choice([2, 8])}
-        return Engine(
-            store, leases, draw, **shape, **limits, drafts=seed % 2 * 3, offload=draw.choice(["none", "store"])
-        )
+        sizes = {"blocks": rng.choice([14, 30]), "depth": rng.randint(1, 2), "stages": rng.randint(1, 2)}
+        limits = {"max_num_batched_tokens": rng.choice([5, 40]), "max_num_seqs": rng.choice([2, 8])}
+        return Engine(store, leases, rng, **sizes, **limits, drafts=seed % 2 * 3, offload=rng.choice(["none", "store"]))
 
-    prefill, decode, starts = engine(), engine(), [[draw.randrange(20) for _ in range(30)] for _ in range(3)]
+    prefill, decode, starts = engine(), engine(), [[rng.randrange(20) for _ in range(30)] for _ in range(3)]
     waiting = [
-        NewRequest(str(n), [*draw.choice(starts)[: draw.randint(0, 30)], n % 20], draw.randint(1, 20), Sampling(seed=n))
+        NewRequest(str(n), [*rng.choice(starts)[: rng.randint(0, 30)], n % 20], rng.randint(1, 20), Sampling(seed=n))
         for n in range(30)
     ]
-    specs, places, aborted = {each.request_id: each for each in waiting}, {}, set()
+    specs, engine_of, aborted = {each.request_id: each for each in waiting}, {}, set()
     for _ in range(20_000):
-        if waiting and draw.random() < 0.3:
+        if waiting and rng.random() < 0.3:
             spec = waiting.pop()
-            spec.lease = f"lease {spec.request_id}" if draw.random() < 0.7 else None
-            places[spec.request_id] = prefill if spec.lease else decode
-            places[spec.request_id].core.handle(prefill_of(spec) if spec.lease else spec)
-        if places and draw.random() < 0.03 and (name := draw.choice(list(places))) not in decode.ended:
-            places.pop(name).core.handle(Abort(name))
+            spec.lease = f"lease {spec.request_id}" if rng.random() < 0.7 else None
+            engine_of[spec.request_id] = prefill if spec.lease else decode
+            engine_of[spec.request_id].core.handle(prefill_of(spec) if spec.lease else spec)
+        if engine_of and rng.random() < 0.03 and (name := rng.choice(list(engine_of))) not in decode.ended:
+            engine_of.pop(name).core.handle(Abort(name))
             aborted.add(name)
         prefill.step()
         while prefill.ended:
-            places[name := prefill.ended.pop()] = decode
+            name = prefill.ended.pop()
+            engine_of[name] = decode
             decode.core.handle(specs[name])
         decode.step()
         if not (waiting or prefill.core.has_work or decode.core.has_work):

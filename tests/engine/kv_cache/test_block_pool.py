@@ -39,15 +39,15 @@ def test_hits_that_nobody_holds_count_against_the_free_blocks():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_books_agree_with_a_naive_model(seed):
-    generator, pool = random.Random(seed), BlockPool(12)
+def test_the_pool_agrees_with_a_naive_model(seed):
+    rng, pool = random.Random(seed), BlockPool(12)
     holdings, content = [], {}
     for _ in range(500):
-        if holdings and generator.random() < 0.45:
-            pool.release(holdings.pop(generator.randrange(len(holdings))))
+        if holdings and rng.random() < 0.45:
+            pool.release(holdings.pop(rng.randrange(len(holdings))))
         else:
-            family = generator.randrange(5)
-            hashes = [bytes([family, index]) for index in range(generator.randint(1, 5))]
+            prefix = rng.randrange(5)
+            hashes = [bytes([prefix, index]) for index in range(rng.randint(1, 5))]
             hits = pool.lookup(hashes)
             assert [content[block] for block in hits] == hashes[: len(hits)]
             held = {block for blocks in holdings for block in blocks}
@@ -56,7 +56,7 @@ def test_the_books_agree_with_a_naive_model(seed):
             if blocks is not None:
                 assert not held & set(blocks[len(hits) :])
                 for block, block_hash in list(zip(blocks, hashes, strict=True))[len(hits) :]:
-                    content[block] = block_hash if generator.random() < 0.7 else None
+                    content[block] = block_hash if rng.random() < 0.7 else None
                     if content[block]:
                         pool.publish(block, block_hash)
                 holdings.append(blocks)

@@ -44,8 +44,8 @@ def test_an_encoders_layers_all_use_one_tensor():
 
 @pytest.mark.parametrize("seed", range(200))
 def test_a_hit_is_the_longest_prefix_for_which_every_group_has_what_it_reads(seed):
-    draw = random.Random(seed)
-    windows = [draw.choice([None, draw.randint(2, 14)]) for _ in range(draw.randint(1, 3))]
+    rng = random.Random(seed)
+    windows = [rng.choice([None, rng.randint(2, 14)]) for _ in range(rng.randint(1, 3))]
     groups = CacheGroups(tuple(SlidingWindow(window) if window else FULL for window in windows))
     cache = KvCacheManager(groups, num_blocks=500, block_size=BLOCK, prefix_caching=True, lookahead_tokens=1000)
     first = request_of(12 * BLOCK + 1)
@@ -54,7 +54,7 @@ def test_a_hit_is_the_longest_prefix_for_which_every_group_has_what_it_reads(see
     first.num_computed = len(first.tokens)
     cache.commit(first, 0)
     cache.free(first)
-    lost = {(group, index) for group in range(groups.count) for index in range(12) if draw.random() < 0.1}
+    lost = {(group, index) for group in range(groups.count) for index in range(12) if rng.random() < 0.1}
     for group, index in lost:
         del cache.pool._block_of[cache.pool._hash_of.pop(tables[group][index])]
 

@@ -1,6 +1,5 @@
 """Embeddings against transformers and sentence-transformers."""
 
-import gc
 import json
 
 import pytest
@@ -36,7 +35,8 @@ def declare(folder, *kinds, **pooling):
 
 @pytest.fixture(scope="module")
 def bert(tmp_path_factory):
-    return (folder := tmp_path_factory.mktemp("bert")), save_family(folder, "bert")
+    folder = tmp_path_factory.mktemp("bert")
+    return folder, save_family(folder, "bert")
 
 
 def means(model, prompts):
@@ -44,25 +44,25 @@ def means(model, prompts):
 
 
 @pytest.mark.parametrize("knobs", [{}, {"backend": "reference"}, {"tensor": 2, "pipeline": 2}], ids=str)
+@pytest.mark.usefixtures("forked_engines")
 def test_an_encoder_matches_transformers(bert, knobs):
     llm = LLM(bert[0], max_num_batched_tokens=310, long_prefill_token_threshold=8, cache_memory="4MiB", **knobs)
     torch.testing.assert_close(embed(llm, PROMPTS), means(bert[1], PROMPTS), atol=2e-5, rtol=0)
-    del llm
-    gc.collect()
 
 
+@pytest.mark.slow
 def test_an_encoder_matches_on_triton(make_llm, bert):
+    prompts = PROMPTS[1:3] + PROMPTS[4:]
     with faithful_interpreter():
-        got = embed(
-            make_llm(bert[0], backend="triton", max_num_batched_tokens=100), prompts := PROMPTS[1:3] + PROMPTS[4:]
-        )
+        got = embed(make_llm(bert[0], backend="triton", max_num_batched_tokens=100), prompts)
     torch.testing.assert_close(got, means(bert[1], prompts), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("knobs", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
 def test_an_embedding_is_the_same_in_any_batch(make_llm, bert, knobs):
     llm = make_llm(bert[0], **knobs)
-    assert (together := embed(llm, PROMPTS)).equal(torch.cat([embed(llm, [each]) for each in PROMPTS]))
+    together = embed(llm, PROMPTS)
+    assert together.equal(torch.cat([embed(llm, [each]) for each in PROMPTS]))
     assert (together * means(bert[1], PROMPTS)).sum(1).min() > 0.99
 
 
@@ -90,11 +90,12 @@ def test_a_decoder_pools_as_declared_through_chunks_hits_and_preemption(make_llm
     )
     expected = torch.cat([pool(features)["sentence_embedding"] for features in each])
     llm = make_llm(tmp_path)
-    torch.testing.assert_close(whole := embed(llm, PROMPTS), expected, atol=2e-3, rtol=0)
+    whole = embed(llm, PROMPTS)
+    torch.testing.assert_close(whole, expected, atol=2e-3, rtol=0)
     assert embed(llm, PROMPTS).equal(whole)
-    assert llm.embed(PROMPTS[0], use_tqdm=False)[0].num_cached_tokens == 288 * (mode == "lasttoken")
-    crowded = make_llm(tmp_path, cache_memory="150KiB", max_num_batched_tokens=23, long_prefill_token_threshold=7)
-    assert embed(crowded, PROMPTS).equal(whole)
+    assert llm.embed(PROMPTS[0], use_tqdm=False)[0].num_cached_tokens == (288 if mode == "lasttoken" else 0)
+    preempting = make_llm(tmp_path, cache_memory="150KiB", max_num_batched_tokens=23, long_prefill_token_threshold=7)
+    assert embed(preempting, PROMPTS).equal(whole)
 
 
 def test_a_model_that_generates_also_embeds_by_its_last_token(make_llm, tmp_path):
@@ -104,12 +105,13 @@ def test_a_model_that_generates_also_embeds_by_its_last_token(make_llm, tmp_path
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=0)
 
 
-def test_a_decoder_that_looks_both_ways_and_has_lost_its_head_is_an_encoder(make_llm, tmp_path):
+def test_a_bidirectional_decoder_without_a_head_is_an_encoder(make_llm, tmp_path):
     model = save_family(tmp_path, "qwen3", transformers.AutoModel, is_causal=False, tie_word_embeddings=False)
     torch.testing.assert_close(embed(make_llm(tmp_path), PROMPTS), means(model, PROMPTS), atol=2e-5, rtol=0)
     edit_json(tmp_path / "config.json", is_causal=None, architectures=["Qwen3ForCausalLM"])
     declare(tmp_path, "Transformer", "Pooling", pooling_mode_lasttoken=True)
-    assert not (info := make_llm(tmp_path).info).generates and info.groups == CacheGroups()
+    info = make_llm(tmp_path).info
+    assert not info.generates and info.groups == CacheGroups()
 
 
 def test_what_an_encoder_cannot_do_is_refused(make_llm, bert, tmp_path):

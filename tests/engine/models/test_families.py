@@ -1,6 +1,6 @@
 """A tiny checkpoint of each family against transformers, and real weights against their own libraries."""
 
-import gc
+import functools
 import json
 
 import pytest
@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from support.families import GENERATORS, ORIGINAL, WINDOW, save_family, scored, worst_error, worst_of_prompts
+from support.marks import slow, slow_except
 from support.models import edit_json, last_logits, random_prompt
 from support.pretend_gpu import faithful_interpreter
 from tune.engine import LLM, ConfigError, SamplingParams
@@ -17,45 +18,60 @@ TOLERANCE = 2e-3
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers with", "ignore::RuntimeWarning")
 
 
-@pytest.fixture(scope="module", params=GENERATORS)
-def family(request, tmp_path_factory):
-    """The folder, and transformers' model."""
-    return (folder := tmp_path_factory.mktemp("family")), save_family(folder, request.param)
+@pytest.fixture(scope="module")
+def checkpoint_of(tmp_path_factory):
+    """Returns a family's folder and transformers' model, which are made once."""
+
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp("family")
+        return folder, save_family(folder, name)
+
+    return save
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
-def test_logits_match_in_chunks_past_the_window_and_the_original_length(make_llm, family, backend):
-    assert worst_of_prompts(make_llm(family[0], backend=backend, max_num_batched_tokens=53), family[1]) < TOLERANCE
+@pytest.mark.parametrize("family", GENERATORS)
+def test_logits_match_in_chunks_past_the_window_and_the_original_length(make_llm, checkpoint_of, family, backend):
+    folder, model = checkpoint_of(family)
+    assert worst_of_prompts(make_llm(folder, backend=backend, max_num_batched_tokens=53), model) < TOLERANCE
 
 
-def test_logits_match_on_triton(make_llm, family):
+@pytest.mark.parametrize("family", slow_except(GENERATORS, quick=["mistral"]))
+def test_logits_match_on_triton(make_llm, checkpoint_of, family):
+    folder, model = checkpoint_of(family)
+    prompt = random_prompt(ORIGINAL + 2)
     with faithful_interpreter():
-        llm = make_llm(family[0], backend="triton", enforce_eager=True, max_num_batched_tokens=32)
-        got = last_logits(llm, prompt := random_prompt(ORIGINAL + 2))
-    torch.testing.assert_close(got, family[1](torch.tensor([prompt])).logits[0, -1], atol=TOLERANCE, rtol=0)
+        llm = make_llm(folder, backend="triton", enforce_eager=True, max_num_batched_tokens=32)
+        got = last_logits(llm, prompt)
+    torch.testing.assert_close(got, model(torch.tensor([prompt])).logits[0, -1], atol=TOLERANCE, rtol=0)
 
 
-def test_logits_match_with_tensor_2(family):
-    llm = LLM(family[0], tensor=2, max_num_batched_tokens=53, cache_memory="16MiB")
-    assert worst_of_prompts(llm, family[1]) < TOLERANCE
-    del llm
-    gc.collect()
+@pytest.mark.usefixtures("forked_engines")
+@pytest.mark.parametrize("family", slow_except(GENERATORS, quick=["gpt2", "qwen3_moe"]))
+def test_logits_match_with_tensor_2(checkpoint_of, family):
+    folder, model = checkpoint_of(family)
+    llm = LLM(folder, tensor=2, max_num_batched_tokens=53, cache_memory="16MiB")
+    assert worst_of_prompts(llm, model) < TOLERANCE
 
 
 @pytest.mark.parametrize("knobs", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
-def test_rounded_weights_stay_close_and_keep_their_tokens_in_any_batch(make_llm, family, knobs):
+@pytest.mark.parametrize("family", slow_except(GENERATORS, quick=["gemma2", "qwen3_moe"]))
+def test_rounded_weights_stay_close_and_keep_their_tokens_in_any_batch(make_llm, checkpoint_of, family, knobs):
+    folder, model = checkpoint_of(family)
     prompts = [random_prompt(length, length) for length in (3, 90, 270)]
-    together = scored(make_llm(family[0], max_num_batched_tokens=37, threads=2, **knobs), prompts)
-    eager = make_llm(family[0], enforce_eager=True, block_size=32, threads=1, **knobs)
+    together = scored(make_llm(folder, max_num_batched_tokens=37, threads=2, **knobs), prompts)
+    eager = make_llm(folder, enforce_eager=True, block_size=32, threads=1, **knobs)
     assert [each.outputs for each in together] == [scored(eager, [prompt])[0].outputs for prompt in prompts]
-    expected = family[1](torch.tensor([prompts[1]])).logits[0].log_softmax(1)
+    expected = model(torch.tensor([prompts[1]])).logits[0].log_softmax(1)
     pairs = zip(together[1].prompt_logprobs[1:], prompts[1][1:], expected.tolist(), strict=False)
     errors = torch.tensor([abs(found[token].logprob - row[token]) for found, token, row in pairs])
     assert 0 < errors.median() < 0.12
 
 
-def test_the_plan_counts_the_parameters(family):
-    folder, model = family
+@pytest.mark.parametrize("family", GENERATORS)
+def test_the_plan_counts_the_parameters(checkpoint_of, family):
+    folder, model = checkpoint_of(family)
     matrices = [each for name, each in model.named_parameters() if each.dim() > 1 and "vision" not in name]
     text_only = sum(each.numel() for each in matrices if each.shape != (16, 96))  # without the vision's projector
     assert families.read(json.loads((folder / "config.json").read_text())).parameters == text_only
@@ -118,7 +134,7 @@ def test_longrope_takes_its_short_factors_for_a_short_sequence(make_llm, tmp_pat
         {},
         {"async_scheduling": True, "max_num_batched_tokens": 20},
         {"speculative_config": {"method": "ngram", "adaptive": False, "prompt_lookup_min": 1}},
-        {"backend": "triton"},
+        slow({"backend": "triton"}),
     ],
     ids=str,
 )
@@ -141,12 +157,11 @@ def test_bloom_can_take_its_residual_after_the_norm(make_llm, tmp_path):
     assert worst_of_prompts(make_llm(tmp_path), model) < TOLERANCE
 
 
+@pytest.mark.usefixtures("forked_engines")
 def test_stages_share_out_layers_of_both_kinds(tmp_path):
     model = save_family(tmp_path, "gemma3")
-    assert (
-        worst_of_prompts(LLM(tmp_path, pipeline=2, max_num_batched_tokens=53, cache_memory="4MiB"), model) < TOLERANCE
-    )
-    gc.collect()
+    llm = LLM(tmp_path, pipeline=2, max_num_batched_tokens=53, cache_memory="4MiB")
+    assert worst_of_prompts(llm, model) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -166,6 +181,7 @@ def test_what_cannot_run_is_refused_without_its_weights(tmp_path, changes, messa
         LLM(tmp_path)
 
 
+@pytest.mark.slow
 def test_gpt2_agrees_with_transformers(make_llm):
     name, text = "openai-community/gpt2", "The tower is 324 metres tall, about the same height as an 81-storey building"
     model, llm = transformers.AutoModelForCausalLM.from_pretrained(name).eval(), make_llm(name, cache_memory="96MiB")
@@ -173,7 +189,5 @@ def test_gpt2_agrees_with_transformers(make_llm):
     assert worst_error(output, model) < TOLERANCE
     ids = torch.tensor([output.prompt_token_ids])
     greedy = model.generate(ids, do_sample=False, max_new_tokens=12, pad_token_id=0)[0, ids.shape[1] :].tolist()
-    assert (
-        llm.generate(text, SamplingParams(temperature=0, max_tokens=12), use_tqdm=False)[0].outputs[0].token_ids
-        == greedy
-    )
+    (output,) = llm.generate(text, SamplingParams(temperature=0, max_tokens=12), use_tqdm=False)
+    assert output.outputs[0].token_ids == greedy

@@ -1,9 +1,9 @@
 """Adapters against PEFT."""
 
 import contextlib
-import gc
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -34,7 +34,9 @@ def save_all(folder, family):
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    return (folder := tmp_path_factory.mktemp("lora")) / "base", *save_all(folder, "qwen2")
+    folder = tmp_path_factory.mktemp("lora")
+    models, adapters = save_all(folder, "qwen2")
+    return SimpleNamespace(folder=folder / "base", models=models, adapters=adapters)
 
 
 def assert_a_mixed_batch_matches(llm, models, length=60, new_tokens=4):
@@ -47,18 +49,16 @@ def assert_a_mixed_batch_matches(llm, models, length=60, new_tokens=4):
 @pytest.mark.parametrize(
     "knobs", [{}, {"backend": "reference"}, {"tensor": 2, "pipeline": 2}, {"max_loras": 1}], ids=str
 )
+@pytest.mark.usefixtures("forked_engines")
 def test_a_batch_of_two_adapters_and_the_base_matches_peft(qwen, knobs):
-    assert_a_mixed_batch_matches(
-        LLM(qwen[0], adapters=qwen[2], cache_memory="8MiB", max_num_batched_tokens=150, **knobs), qwen[1]
-    )
-    gc.collect()
+    llm = LLM(qwen.folder, adapters=qwen.adapters, cache_memory="8MiB", max_num_batched_tokens=150, **knobs)
+    assert_a_mixed_batch_matches(llm, qwen.models)
 
 
 def test_it_matches_on_triton(make_llm, qwen):
     with faithful_interpreter():
-        assert_a_mixed_batch_matches(
-            make_llm(qwen[0], adapters=qwen[2], backend="triton", max_lora_rank=20), qwen[1], 9, 1
-        )
+        llm = make_llm(qwen.folder, adapters=qwen.adapters, backend="triton", max_lora_rank=20)
+        assert_a_mixed_batch_matches(llm, qwen.models, length=9, new_tokens=1)
 
 
 @pytest.mark.parametrize("family", ["phi3", "gpt2", "bloom", "gemma3"])
@@ -69,40 +69,44 @@ def test_joined_transposed_and_renamed_projections_match(make_llm, tmp_path, fam
 
 @pytest.mark.parametrize("knobs", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
 def test_an_answer_depends_neither_on_its_neighbours_nor_on_the_room_for_adapters(make_llm, qwen, knobs):
-    llm, names = make_llm(qwen[0], adapters=qwen[2], max_num_batched_tokens=19, **knobs), ["b", None, "a", "b"]
+    llm = make_llm(qwen.folder, adapters=qwen.adapters, max_num_batched_tokens=19, **knobs)
+    names = ["b", None, "a", "b"]
     prompts = [random_prompt(30 + i, i) for i in range(4)]
     together = [each.outputs for each in scored(llm, prompts, lora_request=names)]
     assert together == [
         scored(llm, [prompt], lora_request=name)[0].outputs for prompt, name in zip(prompts, names, strict=True)
     ]
-    assert together[1] == scored(make_llm(qwen[0], **knobs), [prompts[1]])[0].outputs
+    assert together[1] == scored(make_llm(qwen.folder, **knobs), [prompts[1]])[0].outputs
 
 
 def test_blocks_are_shared_only_within_an_adapter(make_llm, qwen):
-    llm, prompt = make_llm(qwen[0], adapters=qwen[2]), random_prompt(40)
-    names = [None, "a", "b", "a", None, LoRARequest("same files", 1, qwen[2]["b"])]
+    llm, prompt = make_llm(qwen.folder, adapters=qwen.adapters), random_prompt(40)
+    names = [None, "a", "b", "a", None, LoRARequest("same files", 1, qwen.adapters["b"])]
     outputs = [llm.generate(prompt, GREEDY, use_tqdm=False, lora_request=name)[0] for name in names]
     assert [each.num_cached_tokens for each in outputs] == [0, 0, 0, 32, 32, 32]
     assert [each.outputs for each in outputs[3:]] == [outputs[i].outputs for i in (1, 0, 2)]
 
 
 def test_changed_files_fail_only_their_requests_and_leave_nothing_in_the_cache(make_llm, qwen):
-    shutil.copytree(qwen[2]["a"], "own")
-    llm, prompt = make_llm(qwen[0], adapters={"own": "./own"}, max_num_batched_tokens=20), random_prompt(60)
-    shutil.copytree(qwen[2]["b"], "own", dirs_exist_ok=True)
+    shutil.copytree(qwen.adapters["a"], "own")
+    llm, prompt = make_llm(qwen.folder, adapters={"own": "./own"}, max_num_batched_tokens=20), random_prompt(60)
+    shutil.copytree(qwen.adapters["b"], "own", dirs_exist_ok=True)
     with pytest.warns(UserWarning, match="files have changed"):
         failed, other = llm.generate([prompt, prompt], GREEDY, use_tqdm=False, lora_request=["own", None])
     assert (failed.outputs[0].finish_reason, other.outputs[0].finish_reason) == ("error", "length")
-    shutil.copytree(qwen[2]["a"], "own", dirs_exist_ok=True)
+    shutil.copytree(qwen.adapters["a"], "own", dirs_exist_ok=True)
     os.utime("own/adapter_model.safetensors")
     again = llm.generate(prompt, GREEDY, use_tqdm=False, lora_request="own")[0]
-    expected = make_llm(qwen[0], adapters=qwen[2]).generate(prompt, GREEDY, use_tqdm=False, lora_request="a")[0]
+    expected = make_llm(qwen.folder, adapters=qwen.adapters).generate(prompt, GREEDY, use_tqdm=False, lora_request="a")[
+        0
+    ]
     assert (again.outputs, again.num_cached_tokens) == (expected.outputs, 0)
 
 
+@pytest.mark.usefixtures("forked_engines")
 def test_a_request_fails_if_only_another_stage_than_the_last_cannot_read_its_adapter(qwen, monkeypatch):
     """The path is relative, and so leads elsewhere for a worker that has started in another folder."""
-    shutil.copytree(qwen[2]["a"], "last/a")
+    shutil.copytree(qwen.adapters["a"], "last/a")
     os.mkdir("first")
     start, folders = LocalEngine.start, iter(map(os.path.abspath, ["first", "last"]))
 
@@ -111,13 +115,12 @@ def test_a_request_fails_if_only_another_stage_than_the_last_cannot_read_its_ada
             return start(self, *arguments)
 
     monkeypatch.setattr(LocalEngine, "start", start_elsewhere)
-    llm = LLM(qwen[0], adapters=qwen[2], pipeline=2, cache_memory="8MiB")
-    monkeypatch.setitem(listed := llm._adapters._listed, "a", replace(listed["a"], source="./a"))
+    llm = LLM(qwen.folder, adapters=qwen.adapters, pipeline=2, cache_memory="8MiB")
+    listed = llm._adapters._listed
+    monkeypatch.setitem(listed, "a", replace(listed["a"], source="./a"))
     with pytest.warns(UserWarning, match="there is no folder"):
         outputs = llm.generate([random_prompt(40)] * 2, GREEDY, use_tqdm=False, lora_request=["a", "b"])
     assert [each.outputs[0].finish_reason for each in outputs] == ["error", "length"]
-    del llm
-    gc.collect()
 
 
 @pytest.mark.parametrize(
@@ -133,19 +136,20 @@ def test_a_request_fails_if_only_another_stage_than_the_last_cannot_read_its_ada
     ],
 )
 def test_an_adapter_that_cannot_be_honoured_is_refused_by_name(qwen, tmp_path, changes, renamed, message):
-    shutil.copytree(qwen[2]["a"], own := tmp_path / "own")
+    own = shutil.copytree(qwen.adapters["a"], tmp_path / "own")
     edit_json(own / "adapter_config.json", **changes)
     if renamed:
-        tensors = load_file(file := own / "adapter_model.safetensors")
+        file = own / "adapter_model.safetensors"
+        tensors = load_file(file)
         save_file({name.replace(*renamed): each.clone() for name, each in tensors.items()}, file)
     with pytest.raises(ConfigError, match=f"lora.adapters.own: .*{message}"):
-        LLM(qwen[0], adapters={"own": str(own)})
+        LLM(qwen.folder, adapters={"own": str(own)})
 
 
 def test_a_missing_adapter_or_too_little_room_is_refused(make_llm, qwen):
     with pytest.raises(ConfigError, match=r"rank 20; raise lora\.max_lora_rank"):
-        make_llm(qwen[0], adapters=qwen[2], max_lora_rank=16)
+        make_llm(qwen.folder, adapters=qwen.adapters, max_lora_rank=16)
     with pytest.raises(RequestError, match="enable_lora"):
-        make_llm(qwen[0]).generate([5], lora_request=LoRARequest("a", 1, qwen[2]["a"]))
+        make_llm(qwen.folder).generate([5], lora_request=LoRARequest("a", 1, qwen.adapters["a"]))
     with pytest.raises(RequestError, match="'c' is neither"):
-        make_llm(qwen[0], enable_lora=True).generate([5], lora_request="c")
+        make_llm(qwen.folder, enable_lora=True).generate([5], lora_request="c")

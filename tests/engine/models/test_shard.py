@@ -1,9 +1,9 @@
+"""How attention heads are shared out among tensor-parallel ranks."""
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tune.engine.config.schema import ParallelConfig
 from tune.engine.models.spec.shard import Shard
-from tune.engine.runtime.nodes import places
 
 
 @settings(derandomize=True, max_examples=200)
@@ -16,16 +16,3 @@ def test_each_query_head_lies_on_one_rank_beside_its_kv_head(kv_heads, group, da
         assert heads and [own[index * len(own) // len(heads)] for index in range(len(heads))] == [
             h // group for h in heads
         ]
-
-
-@settings(derandomize=True, max_examples=200)
-@given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 5), st.data())
-def test_a_stage_keeps_to_one_machine_and_no_machine_or_seat_is_left_empty(tensor, pipeline, replicas, data):
-    nodes = data.draw(st.integers(1, pipeline * replicas))
-    found = places([ParallelConfig(tensor=tensor, pipeline=pipeline)] * replicas, nodes)
-    for replica in found:
-        assert all(place.node == replica[rank - rank % tensor].node for rank, place in enumerate(replica))
-        assert replicas < nodes or len({place.node for place in replica}) == 1
-    for node in range(nodes):
-        seats = [place.seat for replica in found for place in replica if place.node == node]
-        assert seats and [(seat.index, seat.count) for seat in seats] == [(i, len(seats)) for i in range(len(seats))]

@@ -47,6 +47,7 @@ def logits_of_transformers(tokenizer, float32_model):
     return prefixes, torch.cat(exact), torch.cat(rounded)
 
 
+@pytest.mark.slow
 def test_64_greedy_tokens_in_float32_equal_those_of_transformers(make_llm, tokenizer, float32_model):
     llm = make_llm(SMOLLM2, dtype="float32", cache_memory="256MiB")
     outputs = llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=64, ignore_eos=True), use_tqdm=False)
@@ -61,6 +62,7 @@ def test_64_greedy_tokens_in_float32_equal_those_of_transformers(make_llm, token
 
 # The emulated level rounds activations to bfloat16 as avx512_bf16 does.
 @pytest.mark.parametrize("isa", [_native.runnable_levels()[0], "emulated"])
+@pytest.mark.slow
 def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(make_llm, logits_of_transformers, isa):
     prefixes, exact, theirs = logits_of_transformers
     llm = make_llm(SMOLLM2, dtype="bfloat16", isa=isa)

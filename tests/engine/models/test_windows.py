@@ -3,6 +3,7 @@
 import pytest
 
 from support.families import WINDOW, save_family, scored, worst_error
+from support.marks import slow
 from support.mixed import results
 from support.models import random_prompt
 from tune.engine import RequestError, SamplingParams
@@ -41,8 +42,8 @@ def test_a_prefix_is_found_although_its_early_blocks_were_freed(make_llm, tmp_pa
         assert (got.outputs, got.num_cached_tokens) == (expected.outputs, cached)
 
 
-@pytest.mark.parametrize("method", ["none", "ngram", "draft", "offload"])
-def test_a_crowded_cache_changes_no_answer(make_llm, tmp_path, method):
+@pytest.mark.parametrize("method", [slow("none"), slow("ngram"), "draft", "offload"])
+def test_a_cache_that_forces_preemption_changes_no_answer(make_llm, tmp_path, method):
     save_family(target := tmp_path / "target", "gemma2")
     save_family(tmp_path / "draft", "mistral")
     knobs = {"speculative_config": {"method": method, "model": str(tmp_path / "draft"), "adaptive": False}}

@@ -22,7 +22,7 @@ SHARED = random_prompt(40, 9)
 
 @pytest.mark.parametrize("layout", [name for name in METHODS if name != "draft"])
 def test_heads_draft_what_plain_torch_computes(make_llm, drafts, layout):
-    """Through chunks, a crowd, and a prefix hit whose next token differs."""
+    """Through chunks, a batch, and a prefix hit whose next token differs."""
     target, tensors = LlamaForCausalLM.from_pretrained(drafts / "target"), tensors_of(drafts / layout)
     llm = make_llm(drafts / "target", max_num_batched_tokens=20, **settings(drafts, layout))
     seen = watch_drafts(llm)
@@ -34,6 +34,7 @@ def test_heads_draft_what_plain_torch_computes(make_llm, drafts, layout):
         assert drafted == expected_drafts(target, tensors, tokens, len(drafted))
 
 
+@pytest.mark.slow
 def test_heads_go_on_from_accepted_drafts(make_llm, drafts):
     target, tensors = LlamaForCausalLM.from_pretrained(drafts / "target"), tensors_of(drafts / "eagle3")
     llm = make_llm(drafts / "target", **settings(drafts, "eagle3"))
@@ -52,12 +53,16 @@ def test_heads_go_on_from_accepted_drafts(make_llm, drafts):
 def test_a_draft_model_drafts_its_own_answer_and_keeps_its_own_prefixes(make_llm, drafts):
     small = LlamaForCausalLM.from_pretrained(drafts / "draft")
     llm = make_llm(drafts / "target", max_num_batched_tokens=20, **settings(drafts, "draft"))
-    seen, drafter, counts = watch_drafts(llm), llm.core._speculation.proposer._drafter, []
+    seen = watch_drafts(llm)
+    drafter = llm.core._speculation.proposer._drafter
     draft = drafter.draft
-    drafter.draft = lambda rounds: (
-        counts.append(sum(len(each.token_ids) for each in rounds[0].chunks)),
-        draft(rounds),
-    )[1]
+    counts = []  # the tokens in the first round of each call
+
+    def counting_draft(rounds):
+        counts.append(sum(len(chunk.token_ids) for chunk in rounds[0].chunks))
+        return draft(rounds)
+
+    drafter.draft = counting_draft
     llm.generate([SHARED, [5]], GREEDY.changed(max_tokens=20), use_tqdm=False)
     assert max(counts) == 20 and any(not drafted for _, drafted in seen)  # it caught up in several steps
     for tokens, drafted in seen:
@@ -90,7 +95,8 @@ def test_an_ngram_step_reads_no_more_tokens_in_a_long_context():
         reads = 0
 
         def __getitem__(self, at):
-            self.reads += len(found) if isinstance(found := super().__getitem__(at), list) else 1
+            found = super().__getitem__(at)
+            self.reads += len(found) if isinstance(found, list) else 1
             return found
 
     reads = []
@@ -166,7 +172,7 @@ def test_a_file_in_torch_s_format_runs_no_code(make_llm, drafts, tmp_path):
         ({"method": "eagle", "model": "draft"}, "as eagle: .* lacks the weight fc.weight"),
     ],
 )
-def test_settings_that_cannot_hold_are_refused(make_llm, drafts, monkeypatch, given, message):
+def test_inconsistent_settings_are_refused(make_llm, drafts, monkeypatch, given, message):
     monkeypatch.chdir(drafts)
     with pytest.raises(ConfigError, match=message):
         make_llm(drafts / "target", speculative_config=given)

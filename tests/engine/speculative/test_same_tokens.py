@@ -1,8 +1,11 @@
 """Speculation changes no greedy or seeded token, nor where an answer ends."""
 
+import itertools
+
 import pytest
 
 from support.drafts import settings, watch_drafts
+from support.marks import slow
 from support.mixed import results
 from support.pretend_gpu import PretendGpu
 from tune.engine import LLM, SamplingParams, StructuredOutputsParams
@@ -15,21 +18,31 @@ CONDITIONS = {
     "preempted": {"max_model_len": 144},
     "overlapped": {"async_scheduling": True, "max_num_seqs": 3, "prefix_caching": False},
 }
+METHODS = ["ngram", "draft", "eagle", "eagle3", "medusa"]
+QUICK_CONDITIONS = {
+    "ngram": "plain",
+    "draft": "preempted",
+    "eagle": "chunked",
+    "eagle3": "preempted",
+    "medusa": "overlapped",
+}
 
 
 @pytest.fixture(scope="module")
-def plain(drafts):
-    return LLM(drafts / "target", cache_memory="16MiB", dtype="bfloat16")
+def without_drafts(drafts):
+    return results(LLM(drafts / "target", cache_memory="16MiB", dtype="bfloat16"))
 
 
-@pytest.mark.parametrize("condition", CONDITIONS)
-@pytest.mark.parametrize("method", ["ngram", "draft", "eagle", "eagle3", "medusa"])
-def test_every_method_gives_the_same_answers(make_llm, drafts, plain, method, condition):
+@pytest.mark.parametrize(
+    ("method", "condition"),
+    [case if case in QUICK_CONDITIONS.items() else slow(*case) for case in itertools.product(METHODS, CONDITIONS)],
+)
+def test_every_method_gives_the_same_answers(make_llm, drafts, without_drafts, method, condition):
     knobs = CONDITIONS[condition] | settings(drafts, method) | {"dtype": "bfloat16"}
     llm = make_llm(drafts / "target", **knobs)
     if condition == "preempted":
         llm = make_llm(drafts / "target", cache_memory=9 * llm.info.cache_bytes // llm.info.num_blocks, **knobs)
-    assert results(llm) == results(llm) == results(plain)  # the second time with cache hits
+    assert results(llm) == results(llm) == without_drafts  # the second time with cache hits
     load = llm.core.scheduler.load
     assert 20 < load.accepted_tokens < load.draft_tokens and (load.preemptions > 0) == (condition == "preempted")
     if method == "draft":
@@ -37,13 +50,13 @@ def test_every_method_gives_the_same_answers(make_llm, drafts, plain, method, co
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft", "medusa"])
-def test_so_they_do_with_the_length_left_to_the_engine(make_llm, drafts, plain, method):
+def test_adaptive_draft_lengths_give_the_same_answers(make_llm, drafts, without_drafts, method):
     knobs = settings(drafts, method, adaptive=True) | {"dtype": "bfloat16", "async_scheduling": True, "max_num_seqs": 2}
-    assert results(make_llm(drafts / "target", **knobs)) == results(plain)
+    assert results(make_llm(drafts / "target", **knobs)) == without_drafts
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("method", ["draft", "eagle3"])
+@pytest.mark.parametrize("method", [slow("draft"), "eagle3"])
 def test_the_triton_kernels_draft_and_reject_as_the_native_ones(make_llm, drafts, method, monkeypatch):
     monkeypatch.setattr("tune.engine.worker.gpu_start.check_kernels", lambda *_: None)  # these two only save time
     monkeypatch.setattr("tune.engine.worker.startup.profile_run", lambda *_: None)
@@ -59,7 +72,7 @@ def test_the_triton_kernels_draft_and_reject_as_the_native_ones(make_llm, drafts
 
 
 class Oracle(Proposer):
-    """Drafts a given answer, and goes on past its end."""
+    """A proposer that drafts a given answer, and goes on past its end."""
 
     def __init__(self, tokens):
         self.tokens = tokens
@@ -67,8 +80,8 @@ class Oracle(Proposer):
     def offer(self, request):
         return DraftOffer(100)
 
-    def propose(self, wishes):
-        return [self.tokens[len(request.tokens) :][:count] for request, _, count in wishes]
+    def propose(self, wanted):
+        return [self.tokens[len(request.tokens) :][:count] for request, _, count in wanted]
 
 
 def with_drafts(make_llm, tokens):
@@ -79,10 +92,8 @@ def with_drafts(make_llm, tokens):
 
 @pytest.mark.parametrize("ending", ["stop string", "stop token", "max_tokens"])
 def test_text_logprobs_and_tokens_end_inside_accepted_drafts(make_llm, ending):
-    plain, endless = (
-        make_llm(),
-        SamplingParams(seed=3, max_tokens=20, logprobs=1, allowed_token_ids=list(range(66, 92))),
-    )
+    plain = make_llm()
+    endless = SamplingParams(seed=3, max_tokens=20, logprobs=1, allowed_token_ids=list(range(66, 92)))
     whole = plain.generate([5], endless, use_tqdm=False)[0].outputs[0]
     at = next(i for i in range(3, 7) if whole.token_ids[i] not in whole.token_ids[:i])
     limits = {"stop string": {"stop": [whole.text[at]]}, "stop token": {"stop_token_ids": [whole.token_ids[at]]}}

@@ -29,7 +29,8 @@ def test_a_share_covers_the_whole_engine_and_a_size_only_the_cache(memory, gib):
     assert cache_bytes_on_gpu(memory, GpuMemory(0, 80 * GIB, 70 * GIB, 20 * GIB)) == pytest.approx(gib * GIB, abs=2)
 
 
-def test_llama8b_fills_its_share_and_no_more_and_the_plan_foretells_its_cache():
+@pytest.mark.slow
+def test_llama8b_fills_its_share_and_no_more_and_the_plan_predicts_its_cache():
     recipe = files.load(["llama8b", "model.load_format=dummy"]).recipe
     with PretendGpu("meta", 80 * GIB).plugged_in() as gpu:
         plan = Layout.of(recipe, None)
@@ -40,6 +41,7 @@ def test_llama8b_fills_its_share_and_no_more_and_the_plan_foretells_its_cache():
     assert plan.cache.size_bytes == pytest.approx(core.info.cache_bytes, rel=0.02)
 
 
+@pytest.mark.slow
 def test_with_the_whole_card_the_largest_steps_still_fit():
     with PretendGpu("meta", 6 * GIB).plugged_in() as gpu:
         core = start(cache_memory="100%")
@@ -63,6 +65,7 @@ def test_running_out_of_memory_says_which_knob_to_change(gib, knobs, message):
         start(**knobs)
 
 
+@pytest.mark.slow
 def test_beside_another_program_auto_shrinks_and_a_stated_share_is_refused():
     with PretendGpu("meta", 16 * GIB, others_bytes=8 * GIB).plugged_in():
         with pytest.raises(NotEnoughMemory, match="stop what else runs there"):
@@ -82,14 +85,20 @@ def test_a_step_is_one_upload_one_replay_and_one_wait_whatever_the_context():
         for _ in range(20):
             core.step()
     assert (len(gpu.uploads), gpu.replays, gpu.waits) == (20, 20, ["an event"] * 20)
-    assert max(gpu.uploads) - min(gpu.uploads) <= 8 * 100 and max(gpu.uploads) < 40_000  # the tables are 8 MB
+    assert max(gpu.uploads) - min(gpu.uploads) <= 8 * 100
+    # Four int32 arrays for 2048 tokens take 32 KiB, and sampling about 9. The block tables would take 8 MB.
+    assert max(gpu.uploads) < 44 * 1024
 
 
 @pytest.mark.parametrize("most", [1, 3, 20, 512, 1000, 1030, 8192])
 def test_a_step_is_padded_to_the_next_graph_and_never_by_much(most):
-    ladder = TritonBackend(None, CPU, 1).ladder(most)
-    assert ladder == sorted(set(ladder)) and ladder[-1] == min(most, 1024) and len(ladder) <= 32
+    capture_sizes = TritonBackend(None, CPU, 1).ladder(most)
+    assert (
+        capture_sizes == sorted(set(capture_sizes))
+        and capture_sizes[-1] == min(most, 1024)
+        and len(capture_sizes) <= 32
+    )
     for count in range(1, most + 1):
-        rows = padded(count, ladder)
-        assert rows == min((size for size in ladder if size >= count), default=count)
+        rows = padded(count, capture_sizes)
+        assert rows == min((size for size in capture_sizes if size >= count), default=count)
         assert rows - count < min(max(8, count / 4), MAX_PADDING)

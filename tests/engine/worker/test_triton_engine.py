@@ -24,7 +24,7 @@ PARAMS = [
     )
 ]
 # Five blocks take the first three prompts, and run out as they grow.
-CROWDED = {"cache_memory": 5 * 16 * 2 * 2 * 32 * 4, "max_model_len": 80, "max_num_batched_tokens": 20}
+SMALL_CACHE = {"cache_memory": 5 * 16 * 2 * 2 * 32 * 4, "max_model_len": 80, "max_num_batched_tokens": 20}
 
 
 def answers(llm):
@@ -41,15 +41,16 @@ def assert_as_the_reference(llm, expected):
 
 
 def test_it_gives_the_reference_s_tokens_through_chunking_cache_hits_and_preemption(make_llm):
-    llm = make_llm(backend="triton", **CROWDED)
+    llm = make_llm(backend="triton", **SMALL_CACHE)
     assert llm.info.backend == "triton (the CPU)"
     assert_as_the_reference(llm, answers(make_llm(backend="reference")))
 
 
-def test_so_it_does_with_replayed_graphs_and_two_steps_in_flight(make_llm):
+@pytest.mark.slow
+def test_it_gives_the_same_tokens_with_replayed_graphs_and_two_steps_in_flight(make_llm):
     expected = answers(make_llm(backend="reference"))
     with PretendGpu().plugged_in() as gpu:
-        llm = make_llm(max_num_seqs=4, dtype="float32", **CROWDED)
+        llm = make_llm(max_num_seqs=4, dtype="float32", **SMALL_CACHE)
         assert (llm.info.backend, llm.core._executor.depth) == ("triton (Pretend GPU)", 2)
         gpu.replays = 0
         assert_as_the_reference(llm, expected)
@@ -59,12 +60,12 @@ def test_so_it_does_with_replayed_graphs_and_two_steps_in_flight(make_llm):
 def test_the_reference_backend_runs_on_a_gpu_too(make_llm):
     expected = answers(make_llm())
     with PretendGpu().plugged_in():
-        assert_as_the_reference(make_llm(backend="reference", device="cuda", dtype="float32", **CROWDED), expected)
+        assert_as_the_reference(make_llm(backend="reference", device="cuda", dtype="float32", **SMALL_CACHE), expected)
 
 
 def test_a_float32_checkpoint_runs_in_bfloat16_on_a_gpu_and_the_start_says_so(make_llm):
     with PretendGpu().plugged_in(), pytest.warns(UserWarning, match="float32 checkpoint runs in bfloat16"):
-        assert make_llm(backend="reference", device="cuda", **CROWDED).info.dtype == "bfloat16"
+        assert make_llm(backend="reference", device="cuda", **SMALL_CACHE).info.dtype == "bfloat16"
 
 
 def test_padding_writes_only_to_the_spare_block(make_llm):
@@ -78,18 +79,20 @@ def test_padding_writes_only_to_the_spare_block(make_llm):
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])
-def test_deterministic_logits_are_identical_alone_and_in_a_chunked_crowd(make_llm, quantization):
+@pytest.mark.slow
+def test_deterministic_logits_are_identical_alone_and_in_a_chunked_batch(make_llm, quantization):
     knobs, prompt = {"dtype": "float16", "quantization": quantization}, random_prompt(21)
     scored = SamplingParams(max_tokens=2, temperature=0, logprobs=5)
     with faithful_interpreter():
         llm = make_llm(backend="triton", deterministic=True, max_num_batched_tokens=24, prefix_caching=False, **knobs)
         (alone,) = llm.generate(prompt, scored, use_tqdm=False)
-        crowd = llm.generate([random_prompt(13, 1), prompt], scored, use_tqdm=False)
-        assert alone.outputs == crowd[1].outputs
+        batched = llm.generate([random_prompt(13, 1), prompt], scored, use_tqdm=False)
+        assert alone.outputs == batched[1].outputs
         got, expected = last_logits(llm, prompt), last_logits(make_llm(), prompt)
     assert (got - expected).norm() < (0.1 if quantization == "int8" else 0.01) * expected.norm()
 
 
+@pytest.mark.slow
 def test_torch_compile_changes_no_token_and_compiles_each_small_size_once(make_llm):
     llm, params = make_llm(backend="triton", compile=True), SamplingParams(temperature=0, max_tokens=4)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4  # for the warm-up's one token

@@ -102,7 +102,7 @@ def test_a_gpu_that_torch_cannot_use_is_passed_over_loudly_or_refused(two_gpus, 
         ({"async_scheduling": "sometimes"}, "expected auto, true or false"),
     ],
 )
-def test_settings_that_cannot_hold_are_refused(two_gpus, knobs, message):
+def test_inconsistent_settings_are_refused(two_gpus, knobs, message):
     with pytest.raises(ConfigError, match=message):
         choose(**knobs)
 

@@ -24,7 +24,7 @@ def models(tmp_path_factory):
 
 @torch.no_grad()
 def exact_joint(model, masked):
-    """Of the first three tokens, by transformers."""
+    """Returns the joint distribution of the first three tokens, by transformers."""
     joint = {(): 1.0}
     for _ in range(3):
         logits = model(torch.tensor([[*PROMPT, *start] for start in joint])).logits[:, -1]
@@ -36,7 +36,7 @@ def exact_joint(model, masked):
 
 
 def run(make_llm, models, acceptance="rejection", masked=False):
-    """The first token has no draft. Returns the p-value and the share of drafts accepted."""
+    """Returns the p-value of many answers, and the share of drafts accepted. The first token has no draft."""
     settings = {"method": "draft", "model": str(models[0] / "draft"), "acceptance": acceptance, "adaptive": False}
     core, tokens = make_llm(models[0] / "target", speculative_config=settings).core, [[] for _ in range(ANSWERS)]
     rules = LogitsRules(banned_sequences=[[FORBIDDEN]]) if masked else None
@@ -60,7 +60,8 @@ def test_the_distribution_is_exact_and_more_is_accepted_than_by_matching(make_ll
     assert 0.2 < matched < accepted < 0.9
 
 
-def test_so_it_is_where_the_drafter_knows_nothing_of_a_mask(make_llm, models):
+@pytest.mark.slow
+def test_the_distribution_is_exact_where_the_drafter_knows_nothing_of_a_mask(make_llm, models):
     assert run(make_llm, models, masked=True)[0] > 0.001
 
 
@@ -71,8 +72,9 @@ def test_so_it_is_where_the_drafter_knows_nothing_of_a_mask(make_llm, models):
         ("accepts", lambda p, q, uniform: uniform < p),
         ("left_over", lambda p, q: p),
     ],
-    ids=["too readily", "without q", "drawing again from p"],
+    ids=["too readily", "without q", "resampling from p"],
 )
+@pytest.mark.slow
 def test_a_broken_rule_is_caught(make_llm, models, monkeypatch, name, broken):
     monkeypatch.setattr(rejection, name, broken)
     assert run(make_llm, models)[0] < 1e-6
