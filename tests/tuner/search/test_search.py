@@ -164,24 +164,34 @@ def test_it_chunks_prefills_for_an_itl_target_without_a_restart_between_trials(w
     assert len(trial_arrivals) == len(result.trials) and len(set(trial_arrivals)) == 1
 
 
+def test_a_server_that_cannot_be_simulated_gets_its_prefills_chunked_by_measurement_alone(world):
+    result = world.search(*STREAMS, "server.api_servers=2", f"search.space.{BUDGET}=[32]")
+    assert result.verdict == "pass" and world.changes[BUDGET] == 32
+    assert all(trial.probes and not trial.predicted_s for trial in result.trials)
+    assert load_calibration(world.loaded) is None
+
+
 def test_where_no_knob_matters_it_certifies_the_recipe_at_once_and_gives_advice(world):
     result = world.search("workload={input_len: 1, output_len: 4}", "slo.p90_e2e=55ms", budget_s=200)
     assert (result.verdict, result.trials, world.changes) == ("pass", [], {})
     assert "int8" in result.selection.advice[0]
 
 
+@pytest.mark.slow
 def test_quantization_is_searched_only_when_listed(world):
     assert "model.quantization" not in Space.of(files.load([]).recipe).choices
     world.search("slo.p90_e2e=400ms", "search.space.model.quantization=[none, int8]")
     assert world.changes["model.quantization"] == "int8"
 
 
+@pytest.mark.slow
 def test_a_narrowed_space_is_kept_to_by_all_but_the_recipe(world):
     result = world.search(*STREAMS, f"search.space.{BUDGET}=[24, 32]")
     budgets = sorted(trial.settings[BUDGET] for trial in result.trials)
     assert budgets[-1] == 512 and set(budgets[:-1]) <= {24, 32} and world.changes[BUDGET] in (24, 32)
 
 
+@pytest.mark.slow
 def test_settings_that_crash_are_failed_trials_and_never_win(world):
     def fault(recipe, event):
         if recipe.model.quantization == "int8" or (event == "probe" and recipe.scheduler.max_num_batched_tokens == 32):
@@ -193,6 +203,7 @@ def test_settings_that_crash_are_failed_trials_and_never_win(world):
     assert sum(trial.error == "out of memory" for trial in result.trials) >= 2
 
 
+@pytest.mark.slow
 def test_a_server_that_is_slower_than_its_calibration_is_certified_at_a_lower_rate_and_risk(world):
     def fault(recipe, event):
         world.slowness = 1.8 if world.runs else 1
@@ -205,6 +216,7 @@ def test_a_server_that_is_slower_than_its_calibration_is_certified_at_a_lower_ra
     assert result.breaks_at_qps < result.selection.after.qps
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_near_its_limit_lowers_the_estimate_and_the_next_commands_rate(world, monkeypatch):
     def fault(recipe, event):
         world.slowness = 1.6 if world.runs else 1
@@ -217,6 +229,7 @@ def test_a_run_that_ends_near_its_limit_lowers_the_estimate_and_the_next_command
     assert second.attempts[0].qps <= 0.8 * first.attempts[0].qps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("qps", "changes", "verdict"), [(1, {"device.threads": 1}, "pass"), (40, None, "fail")])
 def test_a_fixed_rate_takes_the_fewest_cores_and_is_never_lowered(world, qps, changes, verdict):
     result = world.search("slo.p90_e2e=1s", qps=qps)
@@ -224,6 +237,7 @@ def test_a_fixed_rate_takes_the_fewest_cores_and_is_never_lowered(world, qps, ch
     assert world.changes.get("device.threads") == (changes or {}).get("device.threads")
 
 
+@pytest.mark.slow
 def test_if_fewer_cores_fail_after_all_the_recipes_own_are_certified(world):
     def fault(recipe, event):
         world.slowness = 10 if cores_of(recipe) == 1 and event == "attempt" and len(world.runs) > 2 else 1
@@ -234,11 +248,13 @@ def test_if_fewer_cores_fail_after_all_the_recipes_own_are_certified(world):
     assert result.attempts[-1].slo_result.risk == pytest.approx(0.01)
 
 
+@pytest.mark.slow
 def test_a_hurried_selection_is_made_again_with_a_larger_budget(world):
     assert world.search(*STREAMS, budget_s=15).trials == []
     assert world.search(*STREAMS).trials and BUDGET in world.changes
 
 
+@pytest.mark.slow
 def test_an_slo_below_the_idle_latency_is_refused_within_a_minute_unless_another_variant_meets_it(world):
     result = world.search("slo.p99_e2e=130ms")
     assert (result.verdict, result.selection) == ("fail", None) and world.now < 60
@@ -247,6 +263,7 @@ def test_an_slo_below_the_idle_latency_is_refused_within_a_minute_unless_another
     assert world.changes["model.quantization"] == "int8"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget_s", [15, 40, 120])
 def test_a_short_budget_is_kept_and_still_gives_a_recipe(world, budget_s):
     result = world.search("slo.p99.9_e2e=500ms", budget_s=budget_s)
@@ -270,12 +287,14 @@ def test_the_same_command_resumes_with_its_trials_and_a_changed_one_does_not(wor
     assert len(world.runs) == len(second.trials) - 2 + len(second.attempts)
 
 
+@pytest.mark.slow
 def test_an_inconclusive_search_goes_on_with_less_risk_and_a_finished_one_starts_afresh(world):
     world.max_requests = 8000
     risks = [world.search("slo.p99_e2e=600ms", budget_s=s).attempts[0].slo_result.risk for s in (60, 3000, 60)]
     assert risks == pytest.approx([0.03, 0.01, 0.03])
 
 
+@pytest.mark.slow
 def test_a_damaged_study_is_left_alone_and_a_new_one_begun(world, tmp_path):
     world.search("slo.p99_e2e=600ms", budget_s=40)
     (file,) = tmp_path.glob("home/studies/*.db")
@@ -284,6 +303,7 @@ def test_a_damaged_study_is_left_alone_and_a_new_one_begun(world, tmp_path):
     assert file.read_bytes() == b"not a database"
 
 
+@pytest.mark.slow
 def test_a_search_on_a_busy_machine_is_inconclusive_names_the_load_and_stores_nothing(world):
     world.is_busy = lambda now: True
     result = world.search(*STREAMS)
@@ -298,6 +318,7 @@ def test_a_search_on_a_busy_machine_is_inconclusive_names_the_load_and_stores_no
     assert world.search(*STREAMS).disturbance and load_calibration(world.loaded) == good
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("busy_from_s", [0, 9, 24], ids=["idle probe", "calibration", "a trial"])
 def test_a_search_waits_out_a_disturbance_and_finds_what_a_quiet_one_does(world, monkeypatch, busy_from_s):
     quiet = world.search(*STREAMS)
