@@ -17,7 +17,7 @@ from tune.tuner.bench.load import UNFINISHED
 from tune.tuner.certify import certifier, evidence
 from tune.tuner.recipe import files
 from tune.tuner.report.progress import SearchProgress
-from tune.tuner.search import space_simulator
+from tune.tuner.search import loop, space_simulator
 from tune.tuner.search.job import SearchJob
 from tune.tuner.search.space import Space, cores_of
 from tune.tuner.simulate.calibration import load_calibration
@@ -119,27 +119,31 @@ class World:
         return result
 
 
-@pytest.fixture(scope="module")
-def run_once():
-    """A `Scenario.run` that remembers its results. A simulation is deterministic, and these searches share most."""
-    run = Scenario.run
+def remembered(simulation):
+    """Wraps a method of Scenario so that it remembers its results. They are deterministic, and searches share most."""
     known = {}
 
-    def remembered(scenario, qps, slowness=1.0):
+    def method(scenario, *arguments):
         settings = scenario.recipe.model_dump_json(exclude={"slo", "search"})
-        key = (msgspec.json.encode(scenario.calibration), settings, scenario.num_requests, scenario.seed, qps, slowness)
+        key = (msgspec.json.encode(scenario.calibration), settings, scenario.num_requests, scenario.seed, arguments)
         if key not in known:
-            known[key] = run(scenario, qps, slowness)
+            known[key] = simulation(scenario, *arguments)
         return known[key]
 
-    return remembered
+    return method
+
+
+REMEMBERED_RUN = remembered(Scenario.run)
+REMEMBERED_SATURATED_QPS = property(remembered(Scenario.saturated_qps.func))
 
 
 @pytest.fixture
-def world(monkeypatch, run_once):
+def world(monkeypatch):
     made = World()
     seeds = itertools.count(2**32)
-    monkeypatch.setattr(Scenario, "run", run_once)
+    monkeypatch.setattr(Scenario, "run", REMEMBERED_RUN)
+    monkeypatch.setattr(Scenario, "saturated_qps", REMEMBERED_SATURATED_QPS)
+    monkeypatch.setattr(loop, "_MAX_DISMISSED_IN_A_ROW", 6)  # these spaces are small
     monkeypatch.setattr(time, "monotonic", lambda: made.now)
     monkeypatch.setattr(host, "usable_cores", lambda: 2)
     monkeypatch.setattr(TrialServer, "_launch", lambda _, recipe, deadline: made.launch(recipe))
