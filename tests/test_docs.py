@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from tune.engine import ConfigError
+from tune.engine.models import families
+from tune.engine.models.spec.hf_config import HfConfig
 from tune.tuner.recipe import files
 
 ROOT = Path(__file__).parents[1]
@@ -36,6 +38,19 @@ def test_every_link_leads_somewhere_and_every_page_is_linked():
             reached.add(target := (file.parent / path).resolve() if path else file)
             assert target.exists() and (not anchor or anchors(target).count(anchor) == 1), (file.name, path, anchor)
     assert reached >= PAGES.keys() - {ROOT / "README.md"}
+
+
+def test_the_pages_for_contributors_name_files_that_exist():
+    text = "".join(PAGES[ROOT / f"docs/{name}.md"] for name in ("architecture", "contributing", "adding-a-family"))
+    paths = re.findall(r"`((?:tuner|engine|kernels|tests|benchmarks)/[\w./]*)`", text)
+    assert len(paths) > 80 and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_example_of_a_family_reads_a_config_as_the_real_family_does():
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", PAGES[ROOT / "docs/adding-a-family.md"])
+    exec(example, defined := {})
+    config = {"model_type": "qwen3", "num_hidden_layers": 2}
+    assert defined["read"](HfConfig(config)) == families.read(config)
 
 
 def test_the_commands_of_the_examples_have_those_flags():
