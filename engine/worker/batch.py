@@ -52,7 +52,8 @@ class InputBatch:
         upload = self._upload = Upload(device, own_bytes + SamplingBuffers.upload_bytes(config.max_draws))
         self._token_ids = upload.take(torch.int32, max_tokens)
         self._cache_positions = upload.take(torch.int32, max_tokens)
-        self._rope_rows = upload.take(torch.int32, max_tokens)
+        # Without LongRoPE every token's row of the rope table is its position, so the upload needs no room for them.
+        self._rope_rows = upload.take(torch.int32, max_tokens) if info.short_rope_len else None
         self._table_rows = upload.take(torch.int32, max_tokens)
         self.sampling = SamplingBuffers(upload, device, max_requests, config.max_draws)
         self._adapter_slots = upload.take(torch.int32, max_requests + 1)
@@ -72,7 +73,6 @@ class InputBatch:
         """Uploads a step. Returns its number of tokens, with padding to a capture size and to `min_tokens`."""
         token_ids: list[int] = []
         positions: list[int] = []
-        rope_rows: list[int] = []
         rows: list[int] = []
         sampled: list[int] = []  # the indices of the tokens after which one is sampled
         for chunk in step.chunks:
@@ -80,10 +80,8 @@ class InputBatch:
                 self.sampling.admit(chunk.row, chunk.sampling)
                 self._adapter_slots.host[chunk.row] = chunk.adapter[0] if chunk.adapter else -1
             length = len(chunk.token_ids)
-            first_rope_row = chunk.start + chunk.rope_offset
             token_ids += chunk.token_ids
             positions += range(chunk.start, chunk.start + length)
-            rope_rows += range(first_rope_row, first_rope_row + length)
             rows += [chunk.row] * length
             sampled += range(len(rows) - chunk.num_logits, len(rows))
 
@@ -93,7 +91,9 @@ class InputBatch:
         padding_positions = list(range(len(zeros))) if len(zeros) < MAX_PADDING else zeros
         self._token_ids.host[:count] = token_ids + zeros
         self._cache_positions.host[:count] = positions + padding_positions
-        self._rope_rows.host[:count] = rope_rows + zeros
+        if self._rope_rows:
+            offsets = [chunk.rope_offset for chunk in step.chunks for _ in chunk.token_ids]
+            self._rope_rows.host[:count] = self._cache_positions.host[:count] + (offsets + zeros)
         self._table_rows.host[:count] = rows + [self._padding_row] * len(zeros)
         indices = np.array(sampled, np.intp)
         sample_positions = self._cache_positions.host[indices] + self._sample_lead
@@ -110,7 +110,7 @@ class InputBatch:
         """Returns the ids of the first `count` tokens, and a batch for each cache group."""
         first = TokenBatch(
             positions=self._cache_positions.device[:count],
-            rope_rows=self._rope_rows.device[:count],
+            rope_rows=self._rope_rows.device[:count] if self._rope_rows else None,
             table_rows=self._table_rows.device[:count],
             block_tables=self._tables[0],
             adapter_slots=self._adapter_slots.device,
