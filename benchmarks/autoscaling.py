@@ -10,7 +10,7 @@ from routing import BLOCK_SIZE, INFO, step_s
 from tune.engine.protocol import NewRequest, NewTokens
 from tune.tuner.deploy.supervisor.autoscaler import Autoscaler
 from tune.tuner.recipe import files
-from tune.tuner.simulate.fleet_simulator import Machine, SimulatedFleet
+from tune.tuner.simulate.fleet_simulator import SimulatedFleet, SimulatedHardware
 
 SLOWER = 5  # than routing.py's 8B model
 SETTINGS = [
@@ -44,7 +44,7 @@ def main() -> None:
 
     fleet = SimulatedFleet(
         recipe,
-        Machine(INFO, lambda _: lambda work: SLOWER * step_s(work), store_bytes_per_s=1e10),
+        SimulatedHardware(INFO, lambda _: lambda work: SLOWER * step_s(work), store_bytes_per_s=1e10),
         on_tokens,
         arguments.seed,
     )

@@ -27,7 +27,7 @@ from tune.engine.launch.builder import build_core
 from tune.engine.launch.core_driver import CoreDriver
 from tune.engine.launch.mailbox import Mailbox
 from tune.engine.protocol import LogitsRules, NewRequest, Sampling
-from tune.engine.runtime.child_main import calm_the_collector
+from tune.engine.runtime.child_main import reduce_gc_pauses
 from tune.engine.runtime.wire import Wire
 from tune.engine.worker import backends, startup
 from tune.kernels.device import CPU
@@ -37,7 +37,7 @@ from tune.kernels.gpu import dense
 MODEL = {"model_type": "llama", "vocab_size": 1024, "hidden_size": 32, "intermediate_size": 32, "dtype": "float32"}
 MODEL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8192}
 STEPS = 1000
-# The prompt, the range of the answer's length, and how to draw.
+# The prompt, the range of the answer's length, and how to sample.
 CASES = {
     "greedy decodes": (512, (4000, 4000), Sampling()),
     "top-p decodes": (512, (4000, 4000), Sampling(temperature=0.7, top_p=0.9)),
@@ -84,7 +84,7 @@ def step_times(
 ) -> list[float]:
     knobs = {"max_num_seqs": running, "max_num_batched_tokens": 2048, "cache_memory": "2GiB", "backend": "triton"}
     core = build_core(EngineConfig.of("none", knobs | {"load_format": "dummy", "config": MODEL}), None, lambda _: None)
-    calm_the_collector()
+    reduce_gc_pauses()
     with tempfile.TemporaryDirectory() as folder, (wire := Wire(folder)).socket(zmq.DEALER) as outer:
         wire.connect(outer, wire.listen(inner := wire.socket(zmq.ROUTER), "core"))
         mailbox = Mailbox()

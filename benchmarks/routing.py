@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.protocol import EngineInfo, NewRequest, NewTokens, StepWork
-from tune.tuner.simulate.fleet_simulator import Machine, SimulatedFleet
+from tune.tuner.simulate.fleet_simulator import SimulatedFleet, SimulatedHardware
 
 TOKENS_PER_HASH_ID = 512  # in the trace
 CACHE_TOKENS = 400_000
@@ -77,7 +77,7 @@ def simulate(arrivals: list[Arrival], count: int, follows_prefixes: bool) -> str
             firsts[new.request_id] = now - arrivals[int(new.request_id)].at_s, new.num_cached_tokens
 
     limits = {"max_num_seqs": 256, "max_num_batched_tokens": 4096, "block_size": BLOCK_SIZE, "data": count}
-    fleet = SimulatedFleet(EngineConfig.of("none", limits), Machine(INFO, lambda _: step_s), on_tokens)
+    fleet = SimulatedFleet(EngineConfig.of("none", limits), SimulatedHardware(INFO, lambda _: step_s), on_tokens)
     fleet.router.follows_prefixes = follows_prefixes
     for number, arrival in enumerate(arrivals):
         fleet.run_until(arrival.at_s)

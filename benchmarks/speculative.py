@@ -21,7 +21,7 @@ TRAINING = [
     form.format(topic) for each in PROMPTS.pop("training") for form in each["forms"] for topic in each["topics"]
 ]
 GREEDY = SamplingParams(temperature=0, max_tokens=96)
-# Near-random draws among a few odd tokens: an n-gram always finds a match, and neither it nor a model guesses well.
+# Near-random sampling among a few odd tokens: an n-gram always finds a match, and neither it nor a model guesses well.
 HOPELESS = SamplingParams(temperature=100, seed=0, max_tokens=64, allowed_token_ids=list(range(40_000, 40_010)))
 # Batches of prompts, and how to answer them.
 SETS = {name: ([[prompt] for prompt in prompts], GREEDY) for name, prompts in PROMPTS.items()}
@@ -47,7 +47,9 @@ def race(engines: dict[str, LLM], batches: list[list[str]], params: SamplingPara
         for name, llm in engines.items():
             tallies[name].tokens.append({})
             for index, text in enumerate(batch):
-                request = llm._intake.prepare({"messages": [{"role": "user", "content": text}]}, params).task.request
+                request = llm._input_processor.prepare(
+                    {"messages": [{"role": "user", "content": text}]}, params
+                ).input.request
                 request.request_id = str(index)
                 llm.core.handle(request)
         while busy := [name for name, llm in engines.items() if llm.core.has_work]:

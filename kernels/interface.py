@@ -252,7 +252,7 @@ class Backend(Protocol[Matrix, Stack, Cache]):
     def copy(self, x: Tensor) -> Tensor:
         """Returns a copy of x. Unlike `x.clone()`, it is repeated when a captured step is replayed."""
 
-    def steer(self, logits: Tensor, edits: LogitsEditBatch) -> None:
+    def edit_logits(self, logits: Tensor, edits: LogitsEditBatch) -> None:
         """Applies the edits to the logits in place, and then sets the logits that a mask forbids to minus infinity."""
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
@@ -268,7 +268,7 @@ class Backend(Protocol[Matrix, Stack, Cache]):
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> TokenLogprobs:
         """Returns, for each of `rows`, the log-probabilities of its target token and its `count` likeliest tokens."""
 
-    def ladder(self, max_rows: int) -> list[int]:
+    def capture_sizes(self, max_rows: int) -> list[int]:
         """Returns the capture sizes: the rising numbers of rows that a step is padded to. Empty means no padding."""
 
     def capture(self, step: Program[Result], max_rows: int, capture_sizes: Sequence[int] = ()) -> Program[Result]:

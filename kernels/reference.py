@@ -248,7 +248,7 @@ class ReferenceBackend:
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def steer(self, logits: Tensor, edits: LogitsEditBatch) -> None:
+    def edit_logits(self, logits: Tensor, edits: LogitsEditBatch) -> None:
         counts = edits.edit_ends.diff(prepend=edits.edit_ends.new_zeros(1))
         edited = (edits.rows.repeat_interleave(counts), edits.token_ids)
         bias, divisor, penalty = edits.edits.T
@@ -281,7 +281,7 @@ class ReferenceBackend:
         ranks = 1 + (logits > logits.gather(1, ids[:, :1])).sum(1)
         return TokenLogprobs(ids.int(), logits.log_softmax(1).gather(1, ids), ranks.int())
 
-    def ladder(self, max_rows: int) -> list[int]:
+    def capture_sizes(self, max_rows: int) -> list[int]:
         return []
 
     def capture(self, step: Program[Result], max_rows: int, capture_sizes: Sequence[int] = ()) -> Program[Result]:

@@ -105,7 +105,7 @@ def test_the_core_and_the_tuner_load_no_torch():
     modules = [
         "tune.cli",
         "tune.engine.core.loop",
-        "tune.tuner.commands.bench.run",
+        "tune.tuner.commands.bench.online",
         "tune.tuner.commands.search",
         "tune.tuner.commands.up",
         "tune.tuner.bench.serve",

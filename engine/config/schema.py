@@ -588,7 +588,7 @@ class EngineConfig(Section):
         return self.model_copy(update={"kv_store": self.kv_store.model_copy(update={"url": url})})
 
     @property
-    def max_draws(self) -> int:
+    def max_samples(self) -> int:
         """The most positions at which one step samples a token."""
         limits = self.scheduler
         drafting = min(limits.max_num_seqs * (1 + self.speculative.most_drafts), limits.max_num_batched_tokens)

@@ -47,7 +47,7 @@ NO_TIME = StepTimes([1], [0.0])
 
 
 @dataclass
-class _Acceptance:
+class _DecayingRatio:
     """A count of accepted drafts against a total, both of which decay from step to step."""
 
     decay: float
@@ -55,7 +55,7 @@ class _Acceptance:
     total: float = 0.0
     step: int = 0
 
-    def decayed_to(self, step: int) -> "_Acceptance":
+    def decayed_to(self, step: int) -> "_DecayingRatio":
         kept = self.decay ** (step - self.step)
         self.accepted *= kept
         self.total *= kept
@@ -87,8 +87,8 @@ class DraftLengths:
         self._drafting = drafting
         self._step = 0
         # By the offer's kind, whether the request samples at random, and the draft's position.
-        self._shared = defaultdict[tuple[int, bool, int], _Acceptance](lambda: _Acceptance(_SHARED_DECAY))
-        self._own = WeakKeyDictionary[Request, _Acceptance]()
+        self._shared = defaultdict[tuple[int, bool, int], _DecayingRatio](lambda: _DecayingRatio(_SHARED_DECAY))
+        self._own = WeakKeyDictionary[Request, _DecayingRatio]()
 
     @property
     def is_adaptive(self) -> bool:
@@ -151,8 +151,8 @@ class DraftLengths:
             rates.append(self._shared_acceptance(request, offer, position).ratio(rates[-1]))
         return rates[1:]
 
-    def _shared_acceptance(self, request: Request, offer: DraftOffer, position: int) -> _Acceptance:
+    def _shared_acceptance(self, request: Request, offer: DraftOffer, position: int) -> _DecayingRatio:
         return self._shared[offer.kind, request.spec.sampling.temperature > 0, position].decayed_to(self._step)
 
-    def _own_acceptance(self, request: Request) -> _Acceptance:
-        return self._own.setdefault(request, _Acceptance(_OWN_DECAY)).decayed_to(self._step)
+    def _own_acceptance(self, request: Request) -> _DecayingRatio:
+        return self._own.setdefault(request, _DecayingRatio(_OWN_DECAY)).decayed_to(self._step)

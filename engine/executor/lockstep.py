@@ -12,7 +12,7 @@ import msgspec
 import zmq
 from msgspec import Struct
 
-from tune.engine.runtime.messages import BEAT_S
+from tune.engine.runtime.messages import HEARTBEAT_S
 from tune.engine.runtime.wire import SharedSocket, Wire
 
 
@@ -24,7 +24,7 @@ class Vote(Struct, array_like=True):
     facts: bytes = b""  # what the other cores need to know of this one while they start
 
 
-class Verdict(Struct, array_like=True, tag=True):
+class VoteResult(Struct, array_like=True, tag=True):
     """The answer to a round of votes: the largest number of rows, and each replica's facts."""
 
     rows: int
@@ -43,12 +43,12 @@ class Waves:
         self._votes: dict[int, Vote] = {}
         self._is_resting = True
 
-    def take(self, vote: Vote) -> list[tuple[int, Verdict | Wake]]:
+    def take(self, vote: Vote) -> list[tuple[int, VoteResult | Wake]]:
         """Counts a vote, and returns what to send to which replica."""
         self._votes[vote.replica] = vote
         if len(self._votes) == len(self._replicas):
             votes = [self._votes.pop(replica) for replica in self._replicas]
-            result = Verdict(max(each.rows for each in votes), [each.facts for each in votes])
+            result = VoteResult(max(each.rows for each in votes), [each.facts for each in votes])
             self._is_resting = not result.rows
             return [(replica, result) for replica in self._replicas]
         if not self._is_resting or not vote.rows:
@@ -84,16 +84,16 @@ class Lockstep:
         self.is_in_a_wave = False
         self._while_waiting = while_waiting
         self._on_wake = on_wake
-        self._results = queue.SimpleQueue[Verdict]()
-        self._decode = msgspec.msgpack.Decoder(Verdict | Wake).decode
+        self._results = queue.SimpleQueue[VoteResult]()
+        self._decode = msgspec.msgpack.Decoder(VoteResult | Wake).decode
         self._socket = SharedSocket(wire.connect(wire.socket(zmq.DEALER), address), self._receive)
 
-    def vote(self, rows: int, facts: bytes = b"") -> Verdict:
+    def vote(self, rows: int, facts: bytes = b"") -> VoteResult:
         """Waits for all replicas, with no time limit: if one is lost, whoever started it ends the others."""
         self._socket.send(msgspec.msgpack.encode(Vote(self.replica, rows, facts)))
         while True:
             try:
-                return self._results.get(timeout=BEAT_S / 2)
+                return self._results.get(timeout=HEARTBEAT_S / 2)
             except queue.Empty:
                 self._while_waiting()
 

@@ -33,7 +33,7 @@ from tune.engine.executor.messages import (
 )
 from tune.engine.protocol import ChunkResult, LogitsEdits, Step, StepResult, Transfer, TransferResult
 from tune.engine.runtime.child_main import LONGEST_STEP_S
-from tune.engine.runtime.messages import Meet
+from tune.engine.runtime.messages import Rendezvous
 from tune.engine.runtime.wire import Wire, has_message
 
 _POLL_MS = 100  # between two checks that the workers are alive
@@ -53,7 +53,7 @@ class ParallelExecutor:
         config: EngineConfig,
         wire: Wire,
         name: str,
-        on_listening: Callable[[Meet], None],
+        on_listening: Callable[[Rendezvous], None],
         while_waiting: Callable[[], None],
         lockstep: Lockstep | None = None,
     ) -> None:
@@ -79,7 +79,7 @@ class ParallelExecutor:
         self._latest_adapter_load: int | None = None  # if the latest step brought adapters
         self._transfer_results: list[TransferResult] = []
 
-        on_listening(Meet(wire.listen(self._socket, f"{name}-workers")))
+        on_listening(Rendezvous(wire.listen(self._socket, f"{name}-workers")))
         workers = self._shake_hands(wire, parallel.start_timeout)
         self.info = replace(
             workers[0].info,

@@ -33,7 +33,7 @@ class AsyncLLM:
         folder = fetch(self.config)
         self._adapters = AdapterResolver(self.config, folder)
         engine = LocalEngine(self.config, folder)
-        self._family = engine
+        self._engine = engine
         self._stop_core = weakref.finalize(self, engine.stop)
         try:
             engine.start_replicas()

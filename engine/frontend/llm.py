@@ -57,7 +57,7 @@ class LLM:
         self._adapters = AdapterResolver(self.config, folder)
         self.core = build_core(self._with_own_store(), folder, report=lambda _: None)
         self.info = self.core.info
-        self._intake = InputProcessor(self.config, self.info, self._tokenizer)
+        self._input_processor = InputProcessor(self.config, self.info, self._tokenizer)
         definition = tokenizer_files.definition(folder, self.config.model.trust_remote_code)
         self._compiler = Compiler(definition, self.info.vocab_size)
         self._ids = itertools.count()
@@ -97,7 +97,9 @@ class LLM:
             self._each_adapter(lora_request, len(batch)),
             strict=True,
         )
-        generations = [self._intake.prepare(prompt, params, adapter=adapter) for prompt, params, adapter in each]
+        generations = [
+            self._input_processor.prepare(prompt, params, adapter=adapter) for prompt, params, adapter in each
+        ]
         yield from self._complete(generations, lambda index, request_id: generations[index].output(request_id))
 
     def embed(
@@ -115,7 +117,7 @@ class LLM:
         if truncate_prompt_tokens is not None:
             each = [PoolingParams(**dict(own) | {"truncate_prompt_tokens": truncate_prompt_tokens}) for own in each]
         adapters = self._each_adapter(lora_request, len(batch))
-        embeddings = list(map(self._intake.prepare_embedding, batch, each, adapters))
+        embeddings = list(map(self._input_processor.prepare_embedding, batch, each, adapters))
         completed = self._complete(embeddings, lambda index, request_id: embeddings[index].embedded(request_id))
         return _collect(completed, len(batch), "Embedding", use_tqdm)
 
@@ -226,7 +228,9 @@ class LLM:
 
     def _compile(self, generations: Sequence[Generation]) -> dict[Grammar, PendingGrammar]:
         """Compiles all grammars before anything runs, so that a faulty one refuses the whole batch."""
-        fields = {each.task.request.grammar: each.task.rules_field for each in generations if each.task.request.grammar}
+        fields = {
+            each.input.request.grammar: each.input.rules_field for each in generations if each.input.request.grammar
+        }
         grammars = {grammar: self._compiler.submit(grammar) for grammar in fields}
         for grammar, pending in grammars.items():
             try:

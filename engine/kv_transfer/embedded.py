@@ -5,8 +5,8 @@ import socket
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer.embedded_messages import StoreAddress
-from tune.engine.runtime.children import KV_STORE, Child, Listener, Surroundings
-from tune.engine.runtime.messages import Launch
+from tune.engine.runtime.children import KV_STORE, ChildProcess, EventHandler, ProcessEnvironment
+from tune.engine.runtime.messages import LaunchArgs
 from tune.engine.runtime.wire import Wire
 
 
@@ -33,10 +33,12 @@ class EmbeddedStore:
         self._socket.setblocking(False)  # as ZMQ expects of a socket that it is given
         self.url = address.url
 
-    def spawn(self, config: EngineConfig, surroundings: Surroundings | None, listener: Listener) -> Child:
+    def spawn(
+        self, config: EngineConfig, surroundings: ProcessEnvironment | None, listener: EventHandler
+    ) -> ChildProcess:
         config_json = config.with_store_at(self.url).model_dump_json()
-        launch = Launch(config_json=config_json, wire=self._wire, listener_fd=self._socket.fileno())
-        return Child(KV_STORE, launch, listener, surroundings)
+        launch = LaunchArgs(config_json=config_json, wire=self._wire, listener_fd=self._socket.fileno())
+        return ChildProcess(KV_STORE, launch, listener, surroundings)
 
     def close(self) -> None:
         self._socket.close()

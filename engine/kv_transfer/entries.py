@@ -20,7 +20,7 @@ _MAGIC = b"tuneKV%02d" % FORMAT_VERSION
 _HEADER = struct.Struct("<8sII")  # the magic, the length of the KV, and the CRC-32 of key and KV
 
 
-def space_of(*facts: object) -> bytes:
+def namespace_of(*facts: object) -> bytes:
     """Returns a namespace for keys: a hash of all that decides an entry's bytes, other than its tokens."""
     return hashlib.sha256(json.dumps([_NUMERICS_VERSION, *facts], sort_keys=True).encode()).digest()
 

@@ -11,12 +11,12 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer import embedded_messages as messages
 from tune.engine.kv_transfer.embedded_messages import StoreAddress, StoreCall
 from tune.engine.kv_transfer.leased_lru import LeasedLru
-from tune.engine.runtime.child_main import Parent
-from tune.engine.runtime.messages import BEAT_S, Launch, Ready
+from tune.engine.runtime.child_main import ParentConnection
+from tune.engine.runtime.messages import HEARTBEAT_S, LaunchArgs, Ready
 from tune.engine.runtime.wire import Wire
 
 _HANDSHAKE_MS = 5_000  # a peer that has not given the password by then is cut off
-_TICK_S = 0.9 * BEAT_S  # how often leases expire; each heartbeat must find that the loop has turned
+_TICK_S = 0.9 * HEARTBEAT_S  # how often leases expire; each heartbeat must find that the loop has turned
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"  # where ZMQ asks whether to admit a peer (its RFC 27)
 
 
@@ -101,11 +101,11 @@ class StoreServer:
         return None
 
 
-def main(launch: Launch, parent: Parent) -> None:
+def main(launch: LaunchArgs, parent: ParentConnection) -> None:
     url = EngineConfig.model_validate_json(launch.config_json).kv_store.url
     assert url and launch.listener_fd is not None
     server = StoreServer(StoreAddress.from_url(url), launch.listener_fd)
     parent.ready(Ready())
     while True:
         server.turn()
-        parent.turned()
+        parent.mark_alive()

@@ -14,8 +14,8 @@ from tune.engine.models.loading import hub
 from tune.engine.models.spec.sharding import shards_of
 from tune.engine.protocol import Connector, Drafter, EngineInfo, Executor
 from tune.engine.runtime.children import WORKER
-from tune.engine.runtime.messages import Launch, Meet
-from tune.engine.runtime.nodes import places
+from tune.engine.runtime.messages import LaunchArgs, Rendezvous
+from tune.engine.runtime.nodes import worker_locations
 from tune.engine.runtime.placement import Placement
 from tune.engine.speculative.draft_model import DraftModelProposer
 from tune.engine.speculative.heads import HeadsProposer
@@ -59,9 +59,11 @@ def _start_worker_processes(config: EngineConfig, folder: Path | None) -> Parall
     shards_of(config, hub.model_spec(config.model, folder))  # refuses before anything is started
     children = LocalEngine(config, folder)
 
-    def start(meet: Meet) -> None:
-        for rank, location in enumerate(places(config.slots)[0]):
-            children.start(WORKER, Launch(config.model_dump_json(), rank=rank, seat=location.seat)).tell(meet)
+    def start(meet: Rendezvous) -> None:
+        for rank, location in enumerate(worker_locations(config.slots)[0]):
+            children.start(
+                WORKER, LaunchArgs(config_json=config.model_dump_json(), rank=rank, local_rank=location.local_rank)
+            ).tell(meet)
 
     try:
         executor = ParallelExecutor(config, children.wire, "core", start, children.check)

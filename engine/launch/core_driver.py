@@ -25,10 +25,10 @@ from tune.engine.protocol import (
     TakeTimings,
     TimedStep,
 )
-from tune.engine.runtime.messages import BEAT_S, Loaded
+from tune.engine.runtime.messages import HEARTBEAT_S, LoadReport
 
 _GRAMMAR_WAIT_S = 0.001  # an idle core looks this often whether a grammar has been compiled
-_IDLE_WAIT_S = 0.9 * BEAT_S  # the loop must come round once in each heartbeat, or it counts as frozen
+_IDLE_WAIT_S = 0.9 * HEARTBEAT_S  # the loop must come round once in each heartbeat, or it counts as frozen
 _LOAD_REPORT_INTERVAL_S = 0.1
 _MAX_TIMINGS = 50_000  # bounds their memory, should nobody take them
 
@@ -48,7 +48,7 @@ class CoreDriver:
         self._mailbox = mailbox
         self._executor = executor
         self._lockstep = executor.lockstep if executor else None
-        self._latest_load = Loaded(core.load, 0)
+        self._latest_load = LoadReport(core.load, 0)
         self._load_changed = threading.Event()
         self._frontend_of: dict[str, bytes] = {}  # by request id
         self._num_unfinished = Counter[bytes]()  # requests, by frontend
@@ -78,7 +78,7 @@ class CoreDriver:
             work = StepWork.of(Step([chunk for _, chunk in self._core.committed]), self._core.info.groups)
             self._timings.append(TimedStep(work, time.perf_counter() - start))
 
-    def report_load_forever(self, send: Callable[[Loaded], None]) -> None:
+    def report_load_forever(self, send: Callable[[LoadReport], None]) -> None:
         """Passes on the load whenever it has changed, a few times a second at most. It needs a thread of its own."""
         while True:
             self._load_changed.wait()
@@ -177,7 +177,7 @@ class CoreDriver:
         batches = {peer: list[NewTokens]() for peer in also_to}
         load = self._load()
         if load != self._latest_load.load:
-            self._latest_load = Loaded(load, self._latest_load.serial + 1)
+            self._latest_load = LoadReport(load, self._latest_load.serial + 1)
             self._load_changed.set()
             batches |= {peer: [] for peer in self._num_unfinished}
         for new in outputs:

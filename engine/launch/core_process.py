@@ -14,17 +14,17 @@ from tune.engine.launch.builder import build_core, core_on
 from tune.engine.launch.core_driver import CoreDriver
 from tune.engine.launch.mailbox import Mailbox
 from tune.engine.models.loading import tokenizer_files
-from tune.engine.runtime.child_main import LONGEST_STEP_S, Parent, calm_the_collector, import_quickly
-from tune.engine.runtime.messages import Launch, Meet, Ready
+from tune.engine.runtime.child_main import LONGEST_STEP_S, ParentConnection, import_without_gc, reduce_gc_pauses
+from tune.engine.runtime.messages import LaunchArgs, Ready, Rendezvous
 from tune.engine.runtime.placement import take_placement
 
 
-def main(launch: Launch, parent: Parent) -> None:
+def main(launch: LaunchArgs, parent: ParentConnection) -> None:
     config = EngineConfig.model_validate_json(launch.config_json)
     tokenizer = tokenizer_files.definition(launch.folder, config.model.trust_remote_code)  # its files may change later
     mailbox = Mailbox()
     core, executor = _start_core(config, launch, parent, mailbox.wake)
-    calm_the_collector()
+    reduce_gc_pauses()
     socket = launch.wire.socket(zmq.ROUTER)
     address = launch.wire.listen(socket, launch.name)
     mailbox.open(socket)
@@ -33,30 +33,32 @@ def main(launch: Launch, parent: Parent) -> None:
     threading.Thread(target=driver.report_load_forever, args=(parent.send,), name="load", daemon=True).start()
     while True:
         driver.run_once()
-        parent.turned()
+        parent.mark_alive()
 
 
 def _start_core(
-    config: EngineConfig, launch: Launch, parent: Parent, on_wake: Callable[[], None]
+    config: EngineConfig, launch: LaunchArgs, parent: ParentConnection, on_wake: Callable[[], None]
 ) -> tuple[Core, ParallelExecutor | None]:
     """Returns the core, and its executor if the workers are processes of their own."""
     parallel = config.parallel
     if parallel.has_worker_processes:
         lockstep = _join_lockstep(parallel.in_lockstep, launch, parent, on_wake) if parallel.in_lockstep > 1 else None
-        executor = ParallelExecutor(config, launch.wire, launch.name, parent.send, parent.turned, lockstep)
+        executor = ParallelExecutor(config, launch.wire, launch.name, parent.send, parent.mark_alive, lockstep)
         return core_on(config, executor, executor.drafter, executor.connector, parent.progress), executor
-    placement = take_placement(config, launch.seat)
+    placement = take_placement(config, launch.local_rank)
     # torch's idle threads would spin beside the kernels' own. The reference backend sets more.
-    import_quickly("tune.engine.worker.startup").torch.set_num_threads(1)
+    import_without_gc("tune.engine.worker.startup").torch.set_num_threads(1)
     return build_core(placement.config, launch.folder, parent.progress, placement), None
 
 
-def _join_lockstep(replicas: int, launch: Launch, parent: Parent, on_wake: Callable[[], None]) -> Lockstep:
+def _join_lockstep(
+    replicas: int, launch: LaunchArgs, parent: ParentConnection, on_wake: Callable[[], None]
+) -> Lockstep:
     """Connects to the coordinator of the votes. The first replica starts it, and the parent passes on its address."""
     if launch.replica == 0:
         coordinator = WaveCoordinator(launch.wire, launch.name, replicas)
-        parent.send(Meet(coordinator.address, is_for_cores=True))
+        parent.send(Rendezvous(coordinator.address, is_for_cores=True))
     with parent.waiting():
         meet = parent.instructions.get()
-    assert isinstance(meet, Meet)
-    return Lockstep(launch.wire, meet.address, launch.replica, while_waiting=parent.turned, on_wake=on_wake)
+    assert isinstance(meet, Rendezvous)
+    return Lockstep(launch.wire, meet.address, launch.replica, while_waiting=parent.mark_alive, on_wake=on_wake)

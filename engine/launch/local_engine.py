@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer.embedded import EmbeddedStore
-from tune.engine.runtime.children import Running, make_socket_folder
+from tune.engine.runtime.children import ProcessHandle, make_socket_folder
 from tune.engine.runtime.coordinator import Coordinator
-from tune.engine.runtime.messages import Launch
-from tune.engine.runtime.nodes import LocalLauncher, LocalNode, Origin
+from tune.engine.runtime.messages import LaunchArgs
+from tune.engine.runtime.nodes import LaunchContext, LocalLauncher, LocalNode
 from tune.engine.runtime.process_group import ProcessGroup
 from tune.engine.runtime.replica import Replica
 
@@ -20,13 +20,13 @@ class LocalEngine(ProcessGroup):
 
     def __init__(self, config: EngineConfig, model_folder: Path | None) -> None:
         super().__init__()
-        self._context = Origin(config, None if model_folder is None else str(model_folder))
+        self._context = LaunchContext(config, None if model_folder is None else str(model_folder))
         self._launcher = LocalLauncher(make_socket_folder())
         self._store: EmbeddedStore | None = None
         self.wire = self._launcher.wire
         self.coordinator = Coordinator(self.wire, "replicas")
 
-    def start(self, role: str, launch: Launch) -> Running:
+    def start(self, role: str, launch: LaunchArgs) -> ProcessHandle:
         """Starts a single process, such as a worker for a core that runs in this process."""
         return self.add(functools.partial(LocalNode(self.wire).start, role, launch, self._context))
 

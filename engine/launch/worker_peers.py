@@ -8,13 +8,13 @@ import msgspec
 import torch
 import zmq
 
-from tune.engine.errors import ConfigError, EngineError
+from tune.engine.errors import ConfigError
 from tune.engine.executor import collectives
 from tune.engine.executor.broadcast import Reader
 from tune.engine.executor.messages import CacheProposal, WorkerHello, WorkerRoster
 from tune.engine.models.footprint import CacheSize
-from tune.engine.runtime.child_main import Parent
-from tune.engine.runtime.messages import BEAT_S, Launch, Meet
+from tune.engine.runtime.child_main import ParentConnection
+from tune.engine.runtime.messages import HEARTBEAT_S, LaunchArgs, Rendezvous
 from tune.engine.runtime.placement import Placement
 from tune.engine.runtime.wire import Socket, watch
 from tune.engine.worker.runner import Relay
@@ -22,17 +22,17 @@ from tune.engine.worker.startup import Peers
 from tune.kernels import host
 from tune.kernels.interface import Alone, Group, Ops
 
-_POLL_MS = round(900 * BEAT_S)  # the loop must come round once in each heartbeat, or it counts as frozen
+_POLL_MS = round(900 * HEARTBEAT_S)  # the loop must come round once in each heartbeat, or it counts as frozen
 _Reply = TypeVar("_Reply")
 
 
 class CoreConnection:
     """A worker's connection to its core. Messages would be lost if it broke and came back, so a break is fatal."""
 
-    def __init__(self, launch: Launch, parent: Parent) -> None:
+    def __init__(self, launch: LaunchArgs, parent: ParentConnection) -> None:
         with parent.waiting():
             meet = parent.instructions.get()
-        assert isinstance(meet, Meet)
+        assert isinstance(meet, Rendezvous)
         self._wire = launch.wire
         self._parent = parent
         self._address = meet.address
@@ -53,9 +53,9 @@ class CoreConnection:
     def receive(self) -> bytes:
         """Waits for the core's next message."""
         while not (ready := dict(self._poller.poll(_POLL_MS))):
-            self._parent.turned()
+            self._parent.mark_alive()
         if self._socket not in ready:
-            raise EngineError("the worker has lost its core")
+            self._parent.fail("has lost its core")
         sent = self._socket.recv()
         return self._ring.take(sent) if self._ring else sent
 
@@ -77,7 +77,9 @@ class ProcessPeers(Peers):
     On the native backend, groups on one machine sum through shared memory. All else goes through torch.distributed.
     """
 
-    def __init__(self, placement: Placement, launch: Launch, parent: Parent, core: CoreConnection) -> None:
+    def __init__(
+        self, placement: Placement, launch: LaunchArgs, parent: ParentConnection, core: CoreConnection
+    ) -> None:
         super().__init__(
             rank=launch.rank,
             workers_sharing_memory=placement.workers_sharing_memory,

@@ -10,7 +10,6 @@ import msgspec
 import torch
 
 from tune.engine.config.schema import EngineConfig
-from tune.engine.errors import EngineError, Failure
 from tune.engine.executor.messages import (
     AdaptersLoaded,
     Draft,
@@ -24,8 +23,8 @@ from tune.engine.executor.messages import (
 )
 from tune.engine.launch.worker_peers import CoreConnection, ProcessPeers
 from tune.engine.protocol import Step, StepResult, TransferResult
-from tune.engine.runtime.child_main import LONGEST_STEP_S, Parent, calm_the_collector
-from tune.engine.runtime.messages import Launch, Ready
+from tune.engine.runtime.child_main import LONGEST_STEP_S, ParentConnection, reduce_gc_pauses
+from tune.engine.runtime.messages import LaunchArgs, ProcessFault, Ready
 from tune.engine.runtime.placement import take_placement
 from tune.engine.runtime.wire import Socket
 from tune.engine.worker.startup import start_worker
@@ -37,7 +36,7 @@ _PendingReply = Callable[[], WorkerReply]  # waits for the device
 class _Replier:
     """Sends results to the core. On a GPU a thread waits for them, so that the next step is queued meanwhile."""
 
-    def __init__(self, socket: Socket, is_queued: bool, parent: Parent) -> None:
+    def __init__(self, socket: Socket, is_queued: bool, parent: ParentConnection) -> None:
         self._socket = socket
         self._parent = parent
         self._encode = msgspec.msgpack.Encoder().encode
@@ -53,16 +52,16 @@ class _Replier:
         try:
             self._socket.send(self._encode(reply()))
         except Exception as error:  # a fault of the device shows only here
-            self._parent.send(Failure.of(EngineError(f"the worker failed in a step: {error}")))
+            self._parent.send(ProcessFault(f"failed in a step: {error}"))
 
 
-def main(launch: Launch, parent: Parent) -> None:
-    placement = take_placement(EngineConfig.model_validate_json(launch.config_json), launch.seat)
+def main(launch: LaunchArgs, parent: ParentConnection) -> None:
+    placement = take_placement(EngineConfig.model_validate_json(launch.config_json), launch.local_rank)
     torch.set_num_threads(1)  # its idle threads would spin beside the kernels' own; the reference backend sets more
     core = CoreConnection(launch, parent)
     peers = ProcessPeers(placement, launch, parent, core)
     worker = start_worker(placement.config, launch.folder, parent.progress, peers=peers)
-    calm_the_collector()
+    reduce_gc_pauses()
 
     is_queued = worker.runner.device.is_queued
     drafter = worker.drafter
@@ -79,13 +78,15 @@ def main(launch: Launch, parent: Parent) -> None:
     _serve(worker, core, parent, reply)
 
 
-def _serve(worker: Worker, core: CoreConnection, parent: Parent, reply: Callable[[_PendingReply], None]) -> None:
+def _serve(
+    worker: Worker, core: CoreConnection, parent: ParentConnection, reply: Callable[[_PendingReply], None]
+) -> None:
     """Runs the core's calls in order, for ever."""
     decode = msgspec.msgpack.Decoder(WorkerCall).decode
     adapter_load_numbers = itertools.count()
     step = Step([])  # that of the latest Forward
     while True:
-        parent.turned()
+        parent.mark_alive()
         match decode(core.receive()):
             case Forward(step, least_rows):
                 worker.runner.forward(step, least_rows)

@@ -107,7 +107,7 @@ class Footprint:
         scratch = max(layer.feed_forward.scratch_size(hidden_size, self.shard) for layer in self.spec.layers)
         values = limits.max_num_batched_tokens * (_LIVE_HIDDEN_STATES * hidden_size + scratch)
         if self.shard.is_last:
-            logits_rows = self.config.max_draws * (_REJECTION_LOGITS if self.config.speculative.rejects else 1)
+            logits_rows = self.config.max_samples * (_REJECTION_LOGITS if self.config.speculative.rejects else 1)
             if self.draft:
                 logits_rows += limits.max_num_seqs
             values += logits_rows * self.spec.vocab_size

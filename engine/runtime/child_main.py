@@ -25,12 +25,12 @@ import msgspec
 
 from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.runtime.messages import (
-    BEAT_S,
+    HEARTBEAT_S,
     Activity,
-    Beat,
+    ChildHeartbeat,
     ChildMessage,
     Instruction,
-    Launch,
+    LaunchArgs,
     ProcessFault,
     Progress,
     Ready,
@@ -42,13 +42,13 @@ _COMPUTING_CPU_SHARE = 0.02  # a process that uses more of a core than this is c
 _PR_SET_PDEATHSIG = 1
 
 
-class Parent:
+class ParentConnection:
     """A child's connection to its parent: instructions come in, and reports and heartbeats go out.
 
     A thread sends the heartbeats, but only while the main loop shows life. So the parent notices a deadlock too.
     """
 
-    def __init__(self, connection: Connection, launch: Launch) -> None:
+    def __init__(self, connection: Connection, launch: LaunchArgs) -> None:
         self.instructions = queue.SimpleQueue[Instruction]()
         self.activity: Activity | None = None  # goes with each heartbeat
         self._connection = connection
@@ -66,14 +66,14 @@ class Parent:
     def ready(self, report: Ready, longest_iteration_s: float = 0.0) -> None:
         """Reports the end of the start.
 
-        From now on the main loop must keep calling `turned`. Between two calls it may compute for up to
+        From now on the main loop must keep calling `mark_alive`. Between two calls it may compute for up to
         `longest_iteration_s`.
         """
         self._longest_iteration_s = longest_iteration_s
-        self.turned()
+        self.mark_alive()
         self.send(report)
 
-    def turned(self) -> None:
+    def mark_alive(self) -> None:
         """Notes that the main loop is alive."""
         self._alive_at = time.monotonic()
 
@@ -90,11 +90,11 @@ class Parent:
         """Queues a line of the request log for the next heartbeat."""
         self._unsent_requests.append(entry)
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         """Sends a heartbeat now."""
         with self._send_lock:
             requests = [self._unsent_requests.popleft() for _ in range(len(self._unsent_requests))]
-        self.send(Beat(self.activity, requests))
+        self.send(ChildHeartbeat(self.activity, requests))
 
     def fail(self, what_happened: str) -> NoReturn:
         """Reports a fault, such as "has lost its core", and exits. The parent puts this process's name before it."""
@@ -109,12 +109,12 @@ class Parent:
         while True:
             alive_at = self._alive_at
             cpu_s = time.process_time()
-            time.sleep(BEAT_S)
+            time.sleep(HEARTBEAT_S)
             has_looped = self._alive_at != alive_at
-            is_computing = time.process_time() - cpu_s > _COMPUTING_CPU_SHARE * BEAT_S
+            is_computing = time.process_time() - cpu_s > _COMPUTING_CPU_SHARE * HEARTBEAT_S
             is_in_time = time.monotonic() - alive_at < self._longest_iteration_s
             if self._is_waiting or has_looped or (is_computing and is_in_time):
-                self.beat()
+                self.send_heartbeat()
 
     def _receive(self, socket_folder: str) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -124,7 +124,7 @@ class Parent:
         os._exit(1)
 
 
-def import_quickly(module: str) -> ModuleType:
+def import_without_gc(module: str) -> ModuleType:
     """Imports a large module faster. An import makes many objects and no garbage, so collecting is wasted."""
     gc.disable()
     imported = importlib.import_module(module)
@@ -133,7 +133,7 @@ def import_quickly(module: str) -> ModuleType:
     return imported
 
 
-def calm_the_collector() -> None:
+def reduce_gc_pauses() -> None:
     """Keeps the collector out of steps, which a full pass over torch's objects or all requests' tokens would stall."""
     gc.freeze()
     gc.set_threshold(50_000)  # more objects than a step makes and drops
@@ -151,12 +151,12 @@ def _resume_when_orphaned() -> None:
 def _run_child(module: str, connection: Connection) -> None:
     _resume_when_orphaned()
     try:
-        launch = msgspec.msgpack.decode(connection.recv_bytes(), type=Launch)
+        launch = msgspec.msgpack.decode(connection.recv_bytes(), type=LaunchArgs)
     except EOFError:
         return  # the parent was interrupted while it started this process
-    parent = Parent(connection, launch)
+    parent = ParentConnection(connection, launch)
     try:
-        import_quickly(module).main(launch, parent)
+        import_without_gc(module).main(launch, parent)
     except (ConfigError, EngineError) as error:
         parent.send(Failure.of(error))
         sys.exit(1)

@@ -17,17 +17,17 @@ import msgspec
 
 from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.runtime.messages import (
-    BEAT_S,
-    Beat,
+    HEARTBEAT_S,
+    ChildHeartbeat,
     ChildMessage,
     Drain,
     Instruction,
-    Launch,
-    Loaded,
-    Meet,
+    LaunchArgs,
+    LoadReport,
     ProcessFault,
     Progress,
     Ready,
+    Rendezvous,
 )
 
 # The roles of processes, as `tune ps`, the log and errors name them.
@@ -79,11 +79,11 @@ class Ended:
 
 
 # A Drain here says that the process's machine is about to leave the cluster.
-Event = Progress | Meet | Ready | Loaded | Beat | Drain | Printed | Ended
-Listener = Callable[[Event], None]
+ChildEvent = Progress | Rendezvous | Ready | LoadReport | ChildHeartbeat | Drain | Printed | Ended
+EventHandler = Callable[[ChildEvent], None]
 
 
-class Running(Protocol):
+class ProcessHandle(Protocol):
     """A handle on one process or a group, here or on another machine. Its event handler gets `Ended` exactly once."""
 
     freeze_timeout_s: float
@@ -95,13 +95,13 @@ class Running(Protocol):
     def kill(self) -> None: ...
 
 
-Spawn = Callable[[Listener], Running]
+Spawn = Callable[[EventHandler], ProcessHandle]
 
 
 class OutputReader:
     """A thread that passes on each line that a process prints, and keeps the last ones for an error message."""
 
-    def __init__(self, stream: IO[bytes], on_event: Listener) -> None:
+    def __init__(self, stream: IO[bytes], on_event: EventHandler) -> None:
         self._tail = deque[str](maxlen=_TAIL_LINES)
         self._thread = threading.Thread(target=self._read, args=(stream, on_event), daemon=True)
         self._thread.start()
@@ -112,7 +112,7 @@ class OutputReader:
         lines = "".join(f"\n  {line}" for line in list(self._tail))
         return f". Its last output:{lines}" if lines else ""
 
-    def _read(self, stream: IO[bytes], on_event: Listener) -> None:
+    def _read(self, stream: IO[bytes], on_event: EventHandler) -> None:
         with stream:
             while line := stream.readline(_MAX_LINE_BYTES):
                 text = line.decode(errors="replace").rstrip()
@@ -121,12 +121,12 @@ class OutputReader:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ProcessEnvironment:
     """The variables and working directory that a child starts with, and where its output goes."""
 
     environment: Mapping[str, str]
     cwd: str | None = None
-    is_heard: bool = True  # its lines become `Printed` events; otherwise they go to this process's stderr
+    captures_output: bool = True  # its lines become `Printed` events; otherwise they go to this process's stderr
 
     @property
     def usable_cwd(self) -> str | None:
@@ -134,23 +134,25 @@ class Surroundings:
         return self.cwd if self.cwd is None or os.path.isdir(self.cwd) else "/"
 
 
-class Child:
+class ChildProcess:
     """One of tune's own processes on this machine. `on_event` is called on other threads."""
 
-    def __init__(self, role: str, launch: Launch, on_event: Listener, process_env: Surroundings | None = None) -> None:
+    def __init__(
+        self, role: str, launch: LaunchArgs, on_event: EventHandler, process_env: ProcessEnvironment | None = None
+    ) -> None:
         self.freeze_timeout_s: float = FREEZE_TIMEOUT_S
         self._role = role
         self._on_event = on_event
         self._send_lock = threading.Lock()
         self._connection, child_end = Pipe()
-        process_env = process_env or Surroundings(os.environ, is_heard=False)
+        process_env = process_env or ProcessEnvironment(os.environ, captures_output=False)
         entry_point = [sys.executable, "-P", "-m", "tune.engine.runtime.child_main"]
         with child_end:
             self._process = subprocess.Popen(
                 [*entry_point, _MAIN_MODULES[role], str(child_end.fileno())],
                 pass_fds=[fd for fd in (child_end.fileno(), launch.listener_fd) if fd is not None],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE if process_env.is_heard else 2,  # the parent's stdout may be JSON
+                stdout=subprocess.PIPE if process_env.captures_output else 2,  # the parent's stdout may be JSON
                 stderr=subprocess.STDOUT,
                 env={name: value for name, value in process_env.environment.items() if name not in SECRETS},
                 cwd=process_env.usable_cwd,
@@ -161,7 +163,7 @@ class Child:
         self.tell(launch)
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def tell(self, message: Launch | Instruction) -> None:
+    def tell(self, message: LaunchArgs | Instruction) -> None:
         with self._send_lock, contextlib.suppress(OSError):  # it has ended, which `_watch` reports
             self._connection.send_bytes(msgspec.msgpack.encode(message))
 
@@ -190,13 +192,13 @@ class Child:
         silent_s = 0.0
         timeout_factor = _STARTUP_TIMEOUT_FACTOR
         while silent_s < timeout_factor * self.freeze_timeout_s:
-            if not self._connection.poll(BEAT_S):
-                silent_s += BEAT_S
+            if not self._connection.poll(HEARTBEAT_S):
+                silent_s += HEARTBEAT_S
                 continue
             message: ChildMessage = msgspec.msgpack.decode(self._connection.recv_bytes(), type=ChildMessage)
             if isinstance(message, Failure | ProcessFault):
                 return message
-            if isinstance(message, Beat | Progress | Ready):
+            if isinstance(message, ChildHeartbeat | Progress | Ready):
                 silent_s = 0.0
             if isinstance(message, Ready):
                 timeout_factor = 1

@@ -9,12 +9,12 @@ from tune.engine.errors import Failure
 from tune.engine.protocol import Adapter, EngineInfo, EngineLoad, LocalRank
 from tune.engine.runtime.wire import Wire
 
-BEAT_S = 0.5
+HEARTBEAT_S = 0.5
 
 # Parent to child
 
 
-class Serving(Struct, frozen=True, tag=True):
+class ApiServerSettings(Struct, frozen=True, tag=True):
     """The settings of an API server that can change while it runs."""
 
     config_json: str
@@ -31,35 +31,35 @@ class Drain(Struct, frozen=True, tag=True):
     linger_s: float = 0.0  # how long a connection must have been idle to be closed
 
 
-class Meet(Struct, frozen=True, tag=True):
+class Rendezvous(Struct, frozen=True, tag=True):
     """The address at which a core waits for its workers. The core sends it to its parent, which passes it on."""
 
     address: str
     is_for_cores: bool = False  # the first core of a lockstep group waits there for the other cores instead
 
 
-class Launch(Struct, frozen=True):
+class LaunchArgs(Struct, frozen=True, kw_only=True):
     """The first message that a child gets. The machine that starts it fills in `wire` and `model_folder`."""
 
     config_json: str
     name: str = "core"  # of its replica; for an API server, of the coordinator that it subscribes to
     rank: int = 0  # among that replica's workers, or among the API servers
-    seat: LocalRank = LocalRank()
+    local_rank: LocalRank = LocalRank()
     replica: int = 0  # within a lockstep group
     wire: Wire = Wire("")
     model_folder: str | None = None
     listener_fd: int | None = None  # a listening socket that the child inherits
     # For an API server:
     server_json: str | None = None
-    serving: Serving | None = None
-    resumes: bool = False  # a lost replica will be replaced, so its requests can wait for that
+    settings: ApiServerSettings | None = None
+    replaces_lost_replicas: bool = False  # so that their requests can wait for that
 
     @property
     def folder(self) -> Path | None:
         return None if self.model_folder is None else Path(self.model_folder)
 
 
-Instruction = Serving | Drain | Meet
+Instruction = ApiServerSettings | Drain | Rendezvous
 
 # Child to parent
 
@@ -77,7 +77,7 @@ class Ready(Struct, frozen=True, tag=True):
     addresses: tuple[str, ...] = ()  # of a core, or of all cores of a lockstep group
 
 
-class Loaded(Struct, frozen=True, tag=True):
+class LoadReport(Struct, frozen=True, tag=True):
     """A core's load. It is sent a few times a second while it changes."""
 
     load: EngineLoad
@@ -95,7 +95,7 @@ class Activity(Struct, frozen=True):
     latencies: tuple[float, int, float, int] = (0.0, 0, 0.0, 0)
 
 
-class Beat(Struct, frozen=True, tag=True):
+class ChildHeartbeat(Struct, frozen=True, tag=True):
     """A sign that the child is not frozen."""
 
     activity: Activity | None = None
@@ -111,4 +111,4 @@ class ProcessFault(Struct, frozen=True, tag=True):
         return f"{process_name} {self.what_happened}"
 
 
-ChildMessage = Progress | Meet | Ready | Loaded | Beat | Failure | ProcessFault
+ChildMessage = Progress | Rendezvous | Ready | LoadReport | ChildHeartbeat | Failure | ProcessFault

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from tune.engine.config.schema import EngineConfig, ParallelConfig
 from tune.engine.protocol import LocalRank
-from tune.engine.runtime.children import Child, Listener, Running, Surroundings
-from tune.engine.runtime.messages import Launch
+from tune.engine.runtime.children import ChildProcess, EventHandler, ProcessEnvironment, ProcessHandle
+from tune.engine.runtime.messages import LaunchArgs
 from tune.engine.runtime.wire import Wire
 
 
@@ -21,7 +21,7 @@ class WorkerLocation(NamedTuple):
     """A worker's machine, and its rank among the workers on that machine."""
 
     node: int
-    seat: LocalRank
+    local_rank: LocalRank
 
 
 def nodes_of_a_replica(slots: Sequence[ParallelConfig], nodes: int) -> int:
@@ -29,7 +29,7 @@ def nodes_of_a_replica(slots: Sequence[ParallelConfig], nodes: int) -> int:
     return min(slots[0].pipeline, math.ceil(nodes / len(slots)))
 
 
-def places(slots: Sequence[ParallelConfig], nodes: int = 1) -> list[list[WorkerLocation]]:
+def worker_locations(slots: Sequence[ParallelConfig], nodes: int = 1) -> list[list[WorkerLocation]]:
     """Returns where each worker runs, by slot and rank.
 
     The tensor-parallel ranks of a stage share a machine. Replicas take the machines round-robin.
@@ -52,18 +52,20 @@ def places(slots: Sequence[ParallelConfig], nodes: int = 1) -> list[list[WorkerL
 
 
 @dataclass(frozen=True)
-class Origin:
+class LaunchContext:
     """The config, model folder and environment from which processes start, as their owner's machine has them."""
 
     config: EngineConfig
     model_folder: str | None
-    surroundings: Surroundings | None = None  # None is this process's own
+    process_env: ProcessEnvironment | None = None  # None is this process's own
 
 
 class Node(Protocol):
     """A machine on which processes can be started."""
 
-    def start(self, role: str, launch: Launch, context: Origin, on_event: Listener, /) -> Running: ...
+    def start(
+        self, role: str, launch: LaunchArgs, context: LaunchContext, on_event: EventHandler, /
+    ) -> ProcessHandle: ...
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,12 @@ class LocalNode:
 
     wire: Wire
 
-    def start(self, role: str, launch: Launch, context: Origin, on_event: Listener) -> Running:
+    def start(self, role: str, launch: LaunchArgs, context: LaunchContext, on_event: EventHandler) -> ProcessHandle:
         launch = replace(launch, wire=self.wire, model_folder=context.model_folder)
-        return Child(role, launch, on_event, context.surroundings)
+        return ChildProcess(role, launch, on_event, context.process_env)
 
 
-Placement = list[tuple[Node, LocalRank]]  # by the worker's rank in its replica
+WorkerNodes = list[tuple[Node, LocalRank]]  # by the worker's rank in its replica
 
 
 class Launcher(Protocol):
@@ -87,7 +89,7 @@ class Launcher(Protocol):
 
     def place(
         self, config: EngineConfig, slot: int, progress: Callable[[str], None], cancelled: threading.Event, /
-    ) -> AbstractContextManager[Placement]:
+    ) -> AbstractContextManager[WorkerNodes]:
         """Waits for a replica's machines, and holds them. Raises if they do not come, or once it is `cancelled`."""
 
 
@@ -98,5 +100,5 @@ class LocalLauncher:
         self.wire = Wire(socket_folder)
 
     @contextmanager
-    def place(self, config: EngineConfig, slot: int, *_: object) -> Iterator[Placement]:
-        yield [(LocalNode(self.wire), location.seat) for location in places(config.slots)[slot]]
+    def place(self, config: EngineConfig, slot: int, *_: object) -> Iterator[WorkerNodes]:
+        yield [(LocalNode(self.wire), location.local_rank) for location in worker_locations(config.slots)[slot]]

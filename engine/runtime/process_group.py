@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.runtime.children import Ended, Event, Running, Spawn
+from tune.engine.runtime.children import ChildEvent, Ended, ProcessHandle, Spawn
 from tune.engine.runtime.messages import Progress, Ready
 
 
@@ -15,11 +15,11 @@ class ProcessGroup:
     """The owner of some processes. The end of any one is a failure of the group, which `check` raises."""
 
     def __init__(self) -> None:
-        self._members: list[tuple[Running, threading.Event]] = []  # each with whether it has ended
+        self._members: list[tuple[ProcessHandle, threading.Event]] = []  # each with whether it has ended
         self._events = queue.SimpleQueue[Progress | Ready | Ended]()
         self._first_error: ConfigError | EngineError | None = None
 
-    def add(self, spawn: Spawn) -> Running:
+    def add(self, spawn: Spawn) -> ProcessHandle:
         """Starts a process, and does not wait for it."""
         ended = threading.Event()
         process = spawn(functools.partial(self._handle, ended))
@@ -53,7 +53,7 @@ class ProcessGroup:
             _, ended = self._members.pop()
             ended.wait()
 
-    def _handle(self, ended: threading.Event, event: Event) -> None:
+    def _handle(self, ended: threading.Event, event: ChildEvent) -> None:
         if isinstance(event, Ended):
             self._first_error = self._first_error or event.error
             ended.set()

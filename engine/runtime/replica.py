@@ -18,16 +18,16 @@ from tune.engine.runtime.children import (
     ENGINE,
     FREEZE_TIMEOUT_S,
     WORKER,
+    ChildEvent,
     Ended,
-    Event,
-    Listener,
+    EventHandler,
     Printed,
+    ProcessHandle,
     ProcessId,
-    Running,
 )
 from tune.engine.runtime.coordinator import Coordinator
-from tune.engine.runtime.messages import Drain, Instruction, Launch, Loaded, Meet, Progress, Ready
-from tune.engine.runtime.nodes import Launcher, Origin, Placement
+from tune.engine.runtime.messages import Drain, Instruction, LaunchArgs, LoadReport, Progress, Ready, Rendezvous
+from tune.engine.runtime.nodes import LaunchContext, Launcher, WorkerNodes
 
 # A draining replica that looks idle waits this long before it ends. By then the frontends have heard of the drain, and
 # the core has reported the requests that they sent before.
@@ -56,12 +56,12 @@ class Replica:
 
     def __init__(
         self,
-        context: Origin,
+        context: LaunchContext,
         slot: int,
         role: Role,
         launcher: Launcher,
         coordinator: Coordinator,
-        on_event: Listener,
+        on_event: EventHandler,
     ) -> None:
         self._context = context
         self._role = role
@@ -71,10 +71,10 @@ class Replica:
         self._slots = range(slot, slot + context.config.parallel.in_lockstep)
         self._freeze_timeout_s: float = FREEZE_TIMEOUT_S
         self._core_names = {slot: f"core-{os.urandom(4).hex()}" for slot in self._slots}
-        self._children: dict[_ProcessKey, Running] = {}
+        self._children: dict[_ProcessKey, ProcessHandle] = {}
         self._ready_cores: dict[int, ReplicaInfo] = {}  # by slot
         self._loads: dict[int, EngineLoad] = {}  # by slot
-        self._events = queue.SimpleQueue[tuple[_ProcessKey | None, Event]]()  # with the sender; None is the owner
+        self._events = queue.SimpleQueue[tuple[_ProcessKey | None, ChildEvent]]()  # with the sender; None is the owner
         self._killed = threading.Event()
         self._drain_deadline = math.inf
         self._settled_at = math.inf
@@ -126,7 +126,7 @@ class Replica:
         finally:
             self._on_event(Ended(error))
 
-    def _start(self, slot: int, placement: Placement) -> None:
+    def _start(self, slot: int, placement: WorkerNodes) -> None:
         config = self._context.config.of_slot(slot)
         keys = [_ProcessKey(slot, None)]
         if config.parallel.has_worker_processes:
@@ -134,18 +134,18 @@ class Replica:
         for key in keys:
             rank = key.rank or 0  # the core runs beside its first worker
             node, local_rank = placement[rank]
-            launch = Launch(
+            launch = LaunchArgs(
                 config_json=config.model_dump_json(),
                 name=self._core_names[slot],
                 rank=rank,
-                seat=local_rank,
+                local_rank=local_rank,
                 replica=self._slots.index(slot),
             )
             role = ENGINE if key.is_core else WORKER
             self._children[key] = node.start(role, launch, self._context, functools.partial(self._enqueue, key))
             self._children[key].freeze_timeout_s = self._freeze_timeout_s
 
-    def _enqueue(self, sender: _ProcessKey, event: Event) -> None:
+    def _enqueue(self, sender: _ProcessKey, event: ChildEvent) -> None:
         """Output bypasses the queue, so that lines which come after the end are still passed on."""
         if not isinstance(event, Printed):
             self._events.put((sender, event))
@@ -171,20 +171,20 @@ class Replica:
                 self._handle_message(sender, event)
         return EngineError("the engine was drained")
 
-    def _handle_message(self, sender: _ProcessKey, message: Event) -> None:
+    def _handle_message(self, sender: _ProcessKey, message: ChildEvent) -> None:
         match message:
             case Progress() if sender.slot == self._slots[0] and sender.rank in (None, 0):  # the others say the same
                 self._on_event(message)
-            case Meet():
+            case Rendezvous():
                 self._pass_on_rendezvous(sender, message)
             case Ready(EngineInfo() as info, (address,)) if sender.is_core:
                 self._add_ready_core(sender.slot, info, address)
-            case Loaded(load, serial):
+            case LoadReport(load, serial):
                 self._loads[sender.slot] = load
                 self._settled_at = time.monotonic() + _DRAIN_SETTLE_S
                 self._coordinator.report(self._core_names[sender.slot], load, serial)
 
-    def _pass_on_rendezvous(self, sender: _ProcessKey, rendezvous: Meet) -> None:
+    def _pass_on_rendezvous(self, sender: _ProcessKey, rendezvous: Rendezvous) -> None:
         for key, child in self._children.items():
             is_own_worker = not key.is_core and key.slot == sender.slot
             is_recipient = key.is_core if rendezvous.is_for_cores else is_own_worker

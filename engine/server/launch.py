@@ -5,9 +5,9 @@ import socket
 from dataclasses import replace
 
 from tune.engine.config.schema import ServerConfig
-from tune.engine.runtime.children import API_SERVER, Child, Listener, Surroundings
-from tune.engine.runtime.messages import Launch, Serving
-from tune.engine.runtime.nodes import Origin
+from tune.engine.runtime.children import API_SERVER, ChildProcess, EventHandler, ProcessEnvironment
+from tune.engine.runtime.messages import ApiServerSettings, LaunchArgs
+from tune.engine.runtime.nodes import LaunchContext
 from tune.engine.runtime.wire import Wire
 
 SHARED_METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it on import
@@ -19,26 +19,26 @@ def shared_folder(wire: Wire, coordinator_name: str) -> str:
 
 
 def start_api_server(
-    origin: Origin,
+    origin: LaunchContext,
     wire: Wire,
     coordinator_name: str,
     server: ServerConfig,
     listening: socket.socket,
-    serving: Serving,
+    serving: ApiServerSettings,
     rank: int,
-    listener: Listener,
-) -> Child:
+    listener: EventHandler,
+) -> ChildProcess:
     """Starts API server number `rank`, which accepts on `listening` and learns of replicas from a coordinator.
 
     If `origin` has surroundings, there is a supervisor that replaces lost replicas, so requests wait for that.
     """
     folder = shared_folder(wire, coordinator_name)
     os.makedirs(folder, exist_ok=True)
-    given = origin.surroundings or Surroundings(os.environ, is_heard=False)
+    given = origin.process_env or ProcessEnvironment(os.environ, captures_output=False)
     environment = {name: value for name, value in given.environment.items() if name != SHARED_METRICS_VARIABLE}
     if server.api_servers > 1:
         environment[SHARED_METRICS_VARIABLE] = folder
-    launch = Launch(
+    launch = LaunchArgs(
         config_json=serving.config_json,
         name=coordinator_name,
         rank=rank,
@@ -46,7 +46,7 @@ def start_api_server(
         model_folder=origin.model_folder,
         server_json=server.model_dump_json(),
         listener_fd=listening.fileno(),
-        serving=serving,
-        resumes=origin.surroundings is not None,
+        settings=serving,
+        replaces_lost_replicas=origin.process_env is not None,
     )
-    return Child(API_SERVER, launch, listener, replace(given, environment=environment))
+    return ChildProcess(API_SERVER, launch, listener, replace(given, environment=environment))

@@ -16,8 +16,8 @@ from tune.engine.config.schema import EngineConfig, ServerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.text.tokenizer import Tokenizer
-from tune.engine.runtime.child_main import Parent, calm_the_collector, import_quickly
-from tune.engine.runtime.messages import Drain, Instruction, Launch, Ready, Serving
+from tune.engine.runtime.child_main import ParentConnection, import_without_gc, reduce_gc_pauses
+from tune.engine.runtime.messages import ApiServerSettings, Drain, Instruction, LaunchArgs, Ready
 from tune.engine.server.app import create_app
 from tune.engine.server.http.acceptor import Acceptor
 from tune.engine.server.http.connections import BoundedProtocol, ConnectionWatch
@@ -43,9 +43,9 @@ class ApiServer(uvicorn.Server):
         self,
         frontend: AsyncFrontend,
         config: ServerConfig,
-        serving: Serving,
+        serving: ApiServerSettings,
         counters: SharedCounters,
-        parent: Parent,
+        parent: ParentConnection,
         is_on_loopback: bool,
     ) -> None:
         self._frontend = frontend
@@ -82,7 +82,7 @@ class ApiServer(uvicorn.Server):
         await super().startup(sockets=[])
         self._acceptors = [Acceptor(each, self._make_protocol, self.config.ssl) for each in sockets or ()]
         threading.Thread(target=self._forward_instructions, args=(asyncio.get_running_loop(),), daemon=True).start()
-        calm_the_collector()
+        reduce_gc_pauses()
         self._parent.ready(Ready())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -91,7 +91,7 @@ class ApiServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Returns whether to exit."""
-        self._parent.turned()
+        self._parent.mark_alive()
         now = time.monotonic()
         connections = self.server_state.connections
         if now > self._settled_at and (not connections or now > self._deadline + _ERROR_FLUSH_S):
@@ -117,7 +117,7 @@ class ApiServer(uvicorn.Server):
 
     def _handle(self, instruction: Instruction) -> None:
         match instruction:
-            case Serving():
+            case ApiServerSettings():
                 self._routes.configure(instruction)
             case Drain(grace_s, linger_s):
                 self._stop_accepting()
@@ -138,25 +138,27 @@ def _import_transformers_without_torch() -> None:
     """Hides torch while transformers is imported, which saves seconds. Only a tokenizer is needed here."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     sys.modules["torch"] = None  # type: ignore[assignment]
-    import_quickly("transformers")
-    import_quickly("transformers.models.auto.tokenization_auto")
+    import_without_gc("transformers")
+    import_without_gc("transformers.models.auto.tokenization_auto")
     del sys.modules["torch"]
 
 
-def main(launch: Launch, parent: Parent) -> None:
-    assert launch.server_json and launch.serving and launch.listener_fd is not None
+def main(launch: LaunchArgs, parent: ParentConnection) -> None:
+    assert launch.server_json and launch.settings and launch.listener_fd is not None
     config = EngineConfig.model_validate_json(launch.config_json)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # or small texts would wait for large ones in its pool of threads
     if launch.folder:
         _import_transformers_without_torch()
     tokenizer = Tokenizer(config.model, launch.folder)
     with parent.waiting():  # for a core, which is watched on its own
-        frontend = AsyncFrontend(config, tokenizer, launch.wire, launch.name, waits_for_replacement=launch.resumes)
+        frontend = AsyncFrontend(
+            config, tokenizer, launch.wire, launch.name, waits_for_replacement=launch.replaces_lost_replicas
+        )
     settings = ServerConfig.model_validate_json(launch.server_json)
     counters_path = f"{shared_folder(launch.wire, launch.name)}/counters"
     counters = SharedCounters(counters_path, row=launch.rank, rows=settings.api_servers)
     listener = socket.socket(fileno=launch.listener_fd)
     is_on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    ApiServer(frontend, settings, launch.serving, counters, parent, is_on_loopback).run([listener])
-    parent.beat()  # with the last requests' log entries
+    ApiServer(frontend, settings, launch.settings, counters, parent, is_on_loopback).run([listener])
+    parent.send_heartbeat()  # with the last requests' log entries

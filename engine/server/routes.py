@@ -16,7 +16,7 @@ from tune.engine.config.schema import EngineConfig, ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.protocol import Adapter, Json
-from tune.engine.runtime.messages import Serving
+from tune.engine.runtime.messages import ApiServerSettings
 from tune.engine.server.http.body_threads import BodyThreads
 from tune.engine.server.limits.admission import AdmissionControl, Reservation
 from tune.engine.server.limits.cost import RequestCost, default_max_tokens
@@ -43,7 +43,7 @@ class Routes:
     """The route handlers, and the state that they share."""
 
     def __init__(
-        self, frontend: AsyncFrontend, server: ServerConfig, serving: Serving, counters: SharedCounters
+        self, frontend: AsyncFrontend, server: ServerConfig, serving: ApiServerSettings, counters: SharedCounters
     ) -> None:
         self._frontend = frontend
         self._admission = AdmissionControl(counters)
@@ -54,7 +54,7 @@ class Routes:
         self.metrics = Metrics(frontend, self._model_names[0], counters)
         self.configure(serving)
 
-    def configure(self, serving: Serving) -> None:
+    def configure(self, serving: ApiServerSettings) -> None:
         """Applies the settings that can change while the server runs."""
         config = EngineConfig.model_validate_json(serving.config_json)
         self.serving = serving

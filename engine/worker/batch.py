@@ -49,13 +49,13 @@ class InputBatch:
 
         entry_words = 2 * max_requests * self._max_blocks * info.groups.count
         own_bytes = 4 * (4 * max_tokens + max_requests + 1 + entry_words) + 6 * ALIGNMENT
-        upload = self._upload = Upload(device, own_bytes + SamplingBuffers.upload_bytes(config.max_draws))
+        upload = self._upload = Upload(device, own_bytes + SamplingBuffers.upload_bytes(config.max_samples))
         self._token_ids = upload.take(torch.int32, max_tokens)
         self._cache_positions = upload.take(torch.int32, max_tokens)
         # Without LongRoPE every token's row of the rope table is its position, so the upload needs no room for them.
         self._rope_rows = upload.take(torch.int32, max_tokens) if info.short_rope_len else None
         self._table_rows = upload.take(torch.int32, max_tokens)
-        self.sampling = SamplingBuffers(upload, device, max_requests, config.max_draws)
+        self.sampling = SamplingBuffers(upload, device, max_requests, config.max_samples)
         self._adapter_slots = upload.take(torch.int32, max_requests + 1)
         self._adapter_slots.host[:] = -1
         self._new_entries = upload.take(torch.int32, entry_words)  # indices into the tables, then their blocks

@@ -34,7 +34,7 @@ def connect(
     else:
         weights = hub.read_config(config.model, folder)
     space_of = functools.partial(
-        entries.space_of,
+        entries.namespace_of,
         weights,
         [ops.numerics, worker.info.dtype, sorted({pool.tensor for pool in config.pools})],
         config.cache.block_size,

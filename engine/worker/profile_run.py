@@ -47,7 +47,7 @@ def profile_run(worker: Worker, config: EngineConfig) -> None:
     most = config.scheduler.max_num_batched_tokens
     powers_of_two = [1 << power for power in reversed(range(most.bit_length()))]
     for tokens in (most, most, *powers_of_two):
-        step = dummy_decodes(min(tokens, config.max_draws), config, info, sampling)
+        step = dummy_decodes(min(tokens, config.max_samples), config, info, sampling)
         spare = tokens - step.num_tokens
         for chunk in step.chunks:  # prompts take the rest of the budget
             more = min(spare, info.max_model_len - len(chunk.token_ids))

@@ -64,7 +64,7 @@ class ModelRunner:
         self._relay = relay
         max_tokens = config.scheduler.max_num_batched_tokens
         capture: Callable[..., Any] = eager if config.device.enforce_eager else ops.capture
-        capture_sizes = [] if config.device.enforce_eager else ops.ladder(max_tokens)
+        capture_sizes = [] if config.device.enforce_eager else ops.capture_sizes(max_tokens)
         self._inputs = InputBatch(ops.device, config, info, capture_sizes)
         self.kv_cache = KvCache(model, info, ops)
         self._pooler = Pooler(info.pooling.mode, ops.device, config.scheduler.max_num_seqs, model.hidden_size)

@@ -73,7 +73,7 @@ class Sampler:
         if edits:
             if wanted.keys() & edits.keys():  # logprobs are those of the logits before any edit
                 raw_logits = raw_logits[:count].clone()
-            self._ops.steer(self.logits, self._edit_batch(edits))
+            self._ops.edit_logits(self.logits, self._edit_batch(edits))
         token_ids = self._sample_logits(count)[:count]
         if self._review:
             token_ids = self._review(step, self._samples, self.logits[:count], token_ids)

@@ -27,7 +27,7 @@ def time_verifying(executor: Executor, config: EngineConfig) -> Timings:
         executor.forward(step, overlap=False)
         executor.sample(step, {})()
 
-    return _time_sizes(run, min(config.max_draws, config.scheduler.max_num_batched_tokens))
+    return _time_sizes(run, min(config.max_samples, config.scheduler.max_num_batched_tokens))
 
 
 def time_drafting(drafter: Drafter | None, config: EngineConfig) -> Timings:

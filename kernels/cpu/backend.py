@@ -352,7 +352,7 @@ class NativeBackend:
     def copy(self, x: Tensor) -> Tensor:
         return self.take_rows(x, torch.arange(len(x), dtype=torch.int32))
 
-    def steer(self, logits: Tensor, edits: LogitsEditBatch) -> None:
+    def edit_logits(self, logits: Tensor, edits: LogitsEditBatch) -> None:
         vocab_size = logits.shape[1]
         num_edits = len(edits.token_ids)
         with self.op(len(edits.rows)) as op:
@@ -393,7 +393,7 @@ class NativeBackend:
             )
         return TokenLogprobs(*outputs)
 
-    def ladder(self, max_rows: int) -> list[int]:
+    def capture_sizes(self, max_rows: int) -> list[int]:
         return []
 
     def capture(self, step: Program[Result], max_rows: int, capture_sizes: Sequence[int] = ()) -> Program[Result]:

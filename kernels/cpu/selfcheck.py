@@ -51,7 +51,7 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
         token_ids=rows,
         edits=random(3, 3),
     )
-    ops.steer(edited, edits)
+    ops.edit_logits(edited, edits)
     chosen, weights = ops.route(random(tokens, 5), 2, True, batch)
     stacks = ops.stack(5, lambda _: random(2, 8, 80).unbind(), gated=True), ops.stack(5, lambda _: [random(80, 8)])
     ranks = torch.tensor([[3, 4], [4, 0]]).int()
@@ -72,7 +72,7 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
         "rms_norm": ops.rms_norm(x, random(80), 1e-5, random(tokens, 80)),
         "rope": q,
         "attention": ops.attention(q, cache, batch, 0.2),
-        "steer": edited.clamp(min=-9),
+        "edit_logits": edited.clamp(min=-9),
         "sample": ops.sample(x[:3], sampling).float()[None],
         "probabilities": ops.probabilities(x[:3], sampling),
         "score": ops.score(x, rows, rows, 5).logprobs,

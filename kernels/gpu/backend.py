@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tune.kernels.device import Device, Program, Result
 from tune.kernels.gpu import attention, dense, experts, lora, matmul, paging, rowwise
-from tune.kernels.gpu.logits import score, steer
+from tune.kernels.gpu.logits import edit_logits, score
 from tune.kernels.gpu.sampling import probabilities, sample
 from tune.kernels.interface import (
     CAUSAL,
@@ -179,8 +179,8 @@ class TritonBackend:
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def steer(self, logits: Tensor, edits: LogitsEditBatch) -> None:
-        steer(logits, edits)
+    def edit_logits(self, logits: Tensor, edits: LogitsEditBatch) -> None:
+        edit_logits(logits, edits)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         return sample(logits, sampling)
@@ -191,7 +191,7 @@ class TritonBackend:
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> TokenLogprobs:
         return score(logits, rows, targets, count)
 
-    def ladder(self, max_rows: int) -> list[int]:
+    def capture_sizes(self, max_rows: int) -> list[int]:
         """The sizes double up to 8 and rise by 8 up to 64. Then each is at most a quarter above the last."""
         sizes = [1]
         while sizes[-1] < min(max_rows, _MAX_GRAPH_ROWS):

@@ -41,7 +41,7 @@ def _mask(logits: tl.tensor, rows: tl.tensor, mask_of: tl.tensor, masks: tl.tens
     tl.store(logits + tl.load(rows + index).to(tl.int64) * VOCAB + token, -math.inf, word >> token % 32 & 1 == 0)
 
 
-def steer(logits: Tensor, edits: LogitsEditBatch) -> None:
+def edit_logits(logits: Tensor, edits: LogitsEditBatch) -> None:
     num_rows = len(edits.rows)
     vocab_size = logits.shape[1]
     _edit[(num_rows,)](logits, edits.rows, edits.edit_ends, edits.token_ids, edits.edits, VOCAB=vocab_size)

@@ -156,5 +156,5 @@ def _logits_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, 
         token_ids=rows % sizes.vocab_size,
         edits=50 + random(6, 3).float(),
     )
-    ops.steer(logits, edits)
-    yield "steer", logits.clamp(min=-9)
+    ops.edit_logits(logits, edits)
+    yield "edit_logits", logits.clamp(min=-9)

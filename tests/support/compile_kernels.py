@@ -24,7 +24,7 @@ from support.pretend_gpu import PretendGpu
 from tune.engine.config.schema import EngineConfig
 from tune.engine.launch.builder import build_core
 from tune.engine.protocol import LogitsRules, NewRequest, Sampling
-from tune.engine.runtime.child_main import calm_the_collector
+from tune.engine.runtime.child_main import reduce_gc_pauses
 
 LLAMA8B = yaml.safe_load((Path(__file__).parents[2] / "recipes/llama8b.yaml").read_text())["model"]["config"]
 SMALL = {"vocab_size": 50257, "hidden_size": 576, "intermediate_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
@@ -150,6 +150,6 @@ def run_case(driver, changes, knobs):
 
 
 if __name__ == "__main__":
-    calm_the_collector()
+    reduce_gc_pauses()
     triton.runtime.driver.set_active(driver := Driver(int(sys.argv[1])))
     json.dump({name: run_case(driver, *CASES[name]) for name in sys.argv[2:] or CASES}, sys.stdout)

@@ -26,7 +26,7 @@ PRELOADED = [
     "tune.tuner.recipe.files",
     "tune.tuner.commands.up",
     "tune.tuner.commands.bench.flags",
-    "tune.tuner.commands.bench.run",
+    "tune.tuner.commands.bench.online",
     "tune.tuner.commands.search",
 ]
 # Prefixes of the variables that Python or those modules read once, at the start. A fork would miss a change to them.

@@ -152,7 +152,7 @@ def with_small_cache(config, folder, spare_blocks):
 
 def prepare(llm, request):
     is_embedding = isinstance(request.params, PoolingParams)
-    make = llm._intake.prepare_embedding if is_embedding else llm._intake.prepare
+    make = llm._input_processor.prepare_embedding if is_embedding else llm._input_processor.prepare
     return make(request.prompt, request.params, adapter=llm._adapters.find(request.adapter))
 
 
@@ -203,7 +203,7 @@ def answer_over_replicas(llm, requests):
         return await asyncio.wait_for(asyncio.gather(*map(answer, requests)), 120)
 
     outputs = asyncio.run(answer_all())
-    coordinator = llm._family.coordinator
+    coordinator = llm._engine.coordinator
     eventually(lambda: not any(each.load.used_blocks or each.load.running for each in coordinator.members))
     return outputs
 

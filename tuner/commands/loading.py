@@ -17,7 +17,7 @@ def load_recipe(arguments: Sequence[str] | None, defaults: Sequence[str] = ()) -
     return files.load(arguments or [], defaults, find_default=_recipe_of_only_deployment)
 
 
-def recipe_of(deployment: registry.Record) -> Recipe:
+def recipe_of(deployment: registry.DeploymentRecord) -> Recipe:
     """Returns the recipe that a running deployment was started with."""
     return files.parse(deployment.recipe_yaml, f"the deployment at {deployment.url}", _variables_of(deployment))
 
@@ -31,7 +31,7 @@ def _recipe_of_only_deployment() -> RecipeText | None:
     return RecipeText(yaml=deployment.recipe_yaml, origin=origin, variables=_variables_of(deployment))
 
 
-def _variables_of(deployment: registry.Record) -> dict[str, str]:
+def _variables_of(deployment: registry.DeploymentRecord) -> dict[str, str]:
     """Asks the supervisor for the values of the recipe's ${VARIABLES}. They may be secret, so no file holds them."""
     if "${" not in deployment.recipe_yaml:
         return {}

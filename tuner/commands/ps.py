@@ -30,7 +30,7 @@ def list_deployments() -> list[dict[str, Any]]:
     return sorted(deployments, key=lambda each: each["name"])
 
 
-def _describe(record: registry.Record) -> dict[str, Any]:
+def _describe(record: registry.DeploymentRecord) -> dict[str, Any]:
     recorded = {"name": record.name, "url": record.url, "pid": record.pid, "uptime_s": time.time() - record.started}
     try:
         status = control.ask(record, control.Describe()).status

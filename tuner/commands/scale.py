@@ -12,10 +12,10 @@ from tune.engine.models.loading import hub
 from tune.tuner.deploy.plan.layout import Layout
 from tune.tuner.deploy.registry import control
 from tune.tuner.deploy.registry import records as registry
-from tune.tuner.deploy.registry.control import Describe, Scale, Status
+from tune.tuner.deploy.registry.control import DeploymentStatus, Describe, Scale
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.report.deployment import show_said, show_update
+from tune.tuner.report.deployment import show_notice, show_update
 
 # A size goes by its knob, such as parallel.data, or by the last part alone.
 _KNOB_BY_KEY = {key: knob for knob in SIZES for key in (knob, knob.partition(".")[2])}
@@ -31,7 +31,7 @@ def run(arguments: list[str], start: float) -> None:
     recipe = files.parse(record.recipe_yaml, f"the deployment {record.name}", status.variables, *overrides)
     document = recipe.model_dump(mode="json")
     sizes = {knob: functools.reduce(dict.__getitem__, knob.split("."), document) for knob, _ in given}
-    done = control.ask(record, Scale(sizes, _size_cache(recipe, status)), show_said)
+    done = control.ask(record, Scale(sizes, _size_cache(recipe, status)), show_notice)
     show_update(done, time.monotonic() - start)
 
 
@@ -45,7 +45,7 @@ def _parse_sizes(arguments: Sequence[str]) -> list[tuple[str, str]]:
     return [(_KNOB_BY_KEY[key], value) for key, _, value in pairs]
 
 
-def _size_cache(recipe: Recipe, status: Status) -> int | None:
+def _size_cache(recipe: Recipe, status: DeploymentStatus) -> int | None:
     """Returns the bytes of each KV cache, where replicas share this machine's memory. Raises if they do not fit."""
     if recipe.cluster.launcher != "local":
         return None

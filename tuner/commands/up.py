@@ -7,11 +7,11 @@ from tune.engine.errors import ConfigError
 from tune.tuner.commands.loading import load_recipe
 from tune.tuner.deploy.plan.plan import Plan
 from tune.tuner.deploy.registry import records as registry
-from tune.tuner.deploy.registry.control import ControlReply, Done, Said
+from tune.tuner.deploy.registry.control import ControlReply, Done, Notice
 from tune.tuner.deploy.registry.listener import listen
 from tune.tuner.deploy.supervisor import detached
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.report.deployment import show_ready, show_recipe, show_said, show_update, warn_about_certificate
+from tune.tuner.report.deployment import show_notice, show_ready, show_recipe, show_update, warn_about_certificate
 from tune.tuner.report.terminal import say
 
 
@@ -47,7 +47,7 @@ def run(
     if plan.record:
         _update(plan, recreate, start)
     elif detach:
-        done = detached.start(recipe.name, plan.prepare(), show_said)
+        done = detached.start(recipe.name, plan.prepare(), show_notice)
         show_ready(done.status, time.monotonic() - start, detached=True)
     else:
         _serve_in_foreground(plan, start)
@@ -64,7 +64,7 @@ def _check_before_downloading(recipe: Recipe) -> None:
 
 def _update(plan: Plan, recreate: bool, start: float) -> None:
     try:
-        done = plan.update(recreate, show_said)
+        done = plan.update(recreate, show_notice)
     except KeyboardInterrupt:
         say("An update that has begun goes on; `tune ps` shows when it is done.")
         raise
@@ -75,8 +75,8 @@ def _serve_in_foreground(plan: Plan, start: float) -> None:
     from tune.tuner.deploy.supervisor.supervisor import supervise
 
     def show(reply: ControlReply) -> None:
-        if isinstance(reply, Said):
-            show_said(reply)
+        if isinstance(reply, Notice):
+            show_notice(reply)
         elif isinstance(reply, Done):
             show_ready(reply.status, time.monotonic() - start, detached=False)
 

@@ -16,7 +16,7 @@ from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub
 from tune.engine.protocol import Json
 from tune.engine.runtime.children import API_KEY_VARIABLE, SECRET_VARIABLE
-from tune.engine.runtime.nodes import places
+from tune.engine.runtime.nodes import worker_locations
 from tune.tuner.deploy.plan.layout import PROCESS_BYTES, footprints_of, store_bytes
 from tune.tuner.recipe import files, passwords
 from tune.tuner.recipe.cluster import HEAD_PORT
@@ -200,7 +200,7 @@ class _ManifestBuilder:
         recipe = self.recipe
         workers = [
             footprint
-            for own, replica in zip(self.footprints, places(recipe.slots, recipe.cluster.nodes), strict=True)
+            for own, replica in zip(self.footprints, worker_locations(recipe.slots, recipe.cluster.nodes), strict=True)
             for footprint, place in zip(own, replica, strict=True)
             if place.node == node
         ]

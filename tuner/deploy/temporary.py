@@ -16,9 +16,9 @@ from tune.engine.models.loading import hub
 from tune.engine.models.lora import lora_files
 from tune.engine.runtime.children import API_KEY_VARIABLE
 from tune.engine.runtime.process_group import ProcessGroup
+from tune.tuner.deploy.processes.engine_control import EngineControl
 from tune.tuner.deploy.processes.wiring import Wiring
 from tune.tuner.deploy.registry.listener import listen, port_of, url_of
-from tune.tuner.deploy.supervisor.engine_control import EngineControl
 from tune.tuner.recipe.schema import Recipe
 
 

@@ -107,7 +107,7 @@ class ExampleGenerator:
             params = SamplingParams(temperature=_TEMPERATURE, seed=seed << 32 | index, max_tokens=None)
             prompt = {"messages" if isinstance(sample.content, list) else "prompt": sample.content}
             try:
-                request = self._input_processor.prepare(prompt, params).task.request
+                request = self._input_processor.prepare(prompt, params).input.request
             except RequestError as error:
                 num_refusals += 1
                 if num_refusals == _MAX_REFUSALS_IN_A_ROW:

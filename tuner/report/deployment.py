@@ -3,7 +3,7 @@
 from tune.engine.config.knobs import format_bytes
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.runtime.children import WORKER
-from tune.tuner.deploy.registry.control import Done, Said, Status
+from tune.tuner.deploy.registry.control import DeploymentStatus, Done, Notice
 from tune.tuner.recipe.files import Loaded
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.terminal import say
@@ -47,12 +47,12 @@ def warn_about_certificate(recipe: Recipe) -> None:
         say(f"The certificate could not be checked: {error}", "yellow")
 
 
-def show_said(said: Said) -> None:
+def show_notice(said: Notice) -> None:
     """Prints a message from the supervisor."""
     say(said.text, "yellow" if said.is_warning else None)
 
 
-def show_ready(status: Status, elapsed_s: float, *, detached: bool) -> None:
+def show_ready(status: DeploymentStatus, elapsed_s: float, *, detached: bool) -> None:
     say(f"Ready in {elapsed_s:.1f} s at {status.url}/v1", "bold green", stderr=False)
     _show_engine(status)
     if detached:
@@ -73,7 +73,7 @@ def show_update(done: Done, elapsed_s: float) -> None:
         say("An old engine is still finishing its requests.")
 
 
-def _show_engine(status: Status) -> None:
+def _show_engine(status: DeploymentStatus) -> None:
     info = status.info
     if not info:
         return

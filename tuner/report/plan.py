@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from tune.engine.config.knobs import format_bytes
 from tune.engine.models.footprint import Footprint
-from tune.engine.runtime.nodes import places
+from tune.engine.runtime.nodes import worker_locations
 from tune.engine.runtime.placement import backend_of
 from tune.kernels import host
 from tune.tuner.deploy.plan.layout import Layout
@@ -111,7 +111,7 @@ def _workers(plan: Plan) -> list[dict[str, Any]]:
     """Returns where each worker runs, and which part of the model it holds."""
     workers = []
     cluster = plan.recipe.cluster
-    for slot, replica in enumerate(places(plan.recipe.slots, cluster.nodes)):
+    for slot, replica in enumerate(worker_locations(plan.recipe.slots, cluster.nodes)):
         for footprint, place in zip(plan.footprints[slot], replica, strict=True):
             shard = footprint.shard
             own = footprint.spec.sharded(shard)

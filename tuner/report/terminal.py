@@ -1,7 +1,6 @@
 """Printing to the terminal. What a user or a server wrote is never taken as markup or control characters."""
 
 import math
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,12 +9,7 @@ from typing import TextIO
 import msgspec
 from rich.console import Console
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-
-
-def escaped(text: str) -> str:
-    """Replaces each control character, other than a newline, with its escape sequence."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+from tune.tuner.deploy.registry.escaping import escaped
 
 
 def console(*, stderr: bool) -> Console:

@@ -11,7 +11,7 @@ from dataclasses import KW_ONLY, dataclass
 from tune.engine.config.pools import Role
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
-from tune.engine.frontend.routing.disaggregation import DisaggregatedRequest, InFlightRequest
+from tune.engine.frontend.routing.disaggregation import AvailableReplicas, DisaggregatedRequest
 from tune.engine.frontend.routing.router import Router
 from tune.engine.protocol import (
     ChunkResult,
@@ -33,7 +33,7 @@ DUMMY_RESULTS = (ChunkResult([]), ChunkResult([0]))  # what a simulated chunk sa
 
 
 @dataclass(frozen=True)
-class Machine:
+class SimulatedHardware:
     """The hardware of a simulated fleet: the size of a replica, and the time of a step, a transfer and a start."""
 
     info: EngineInfo  # of a replica
@@ -132,7 +132,11 @@ class SimulatedFleet:
     """
 
     def __init__(
-        self, config: EngineConfig, hardware: Machine, on_tokens: Callable[[float, NewTokens], None], seed: int = 0
+        self,
+        config: EngineConfig,
+        hardware: SimulatedHardware,
+        on_tokens: Callable[[float, NewTokens], None],
+        seed: int = 0,
     ) -> None:
         self.config = config
         self.hardware = hardware
@@ -209,14 +213,14 @@ class SimulatedFleet:
     def _drain_replicas(self, role: Role, count: int) -> None:
         for replica in sorted(self._serving(role), key=lambda each: each.num_open)[:count]:
             replica.is_draining = True
-            self._routable = InFlightRequest.among(self.replicas.values())
+            self._routable = AvailableReplicas.among(self.replicas.values())
             self.wake(replica)
 
     def _add_replica(self, role: Role) -> None:
         replica = SimulatedReplica(self, next(self._replica_numbers), role)
         self.replicas[replica.name] = replica
         self.router.add(replica.name, self.hardware.info.cache_tokens)
-        self._routable = InFlightRequest.among(self.replicas.values())
+        self._routable = AvailableReplicas.among(self.replicas.values())
 
     def _serving(self, role: Role) -> list[SimulatedReplica]:
         return [each for each in self.replicas.values() if each.role == role and not each.is_draining]
@@ -233,7 +237,7 @@ class SimulatedFleet:
         return Latencies(ttft_s=ttfts.total_s, num_ttfts=ttfts.count, itl_s=itls.total_s, num_itls=itls.count)
 
     def _route(self, request: _SimulatedRequest) -> None:
-        name, message = request.routing.next_leg(self.config, self.router, self._routable, lambda: "lease")
+        name, message = request.routing.route(self.config, self.router, self._routable, lambda: "lease")
         request.sent_at = self.now
         replica = self.replicas[name]
         replica.inbox.append(message)

@@ -17,7 +17,7 @@ from tune.engine.protocol import EngineInfo, LogitsEdits, NewRequest, NewTokens,
 from tune.tuner.bench.client import Result
 from tune.tuner.simulate.calibration import Calibration
 from tune.tuner.simulate.cost_model import StepTimer
-from tune.tuner.simulate.fleet_simulator import DUMMY_RESULTS, Machine, SimulatedFleet
+from tune.tuner.simulate.fleet_simulator import DUMMY_RESULTS, SimulatedFleet, SimulatedHardware
 from tune.tuner.workload.sample import Sample
 
 _CHARACTERS_PER_TOKEN = 4
@@ -117,7 +117,7 @@ def _run_on_a_fleet(
         return lambda work: time_of(work) * slowness
 
     info = _info_with_cache_of(config, calibration)
-    fleet = SimulatedFleet(config, Machine(info, timer), functools.partial(_record_tokens, results), seed)
+    fleet = SimulatedFleet(config, SimulatedHardware(info, timer), functools.partial(_record_tokens, results), seed)
     max_open = config.most_open_answers
     for number, (result, entry_time) in enumerate(zip(results, entry_times, strict=False)):
         fleet.run_until(entry_time)

@@ -10,7 +10,7 @@ from tune.engine.protocol import TimedStep
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule, run_alone, run_load
 from tune.tuner.bench.target import CHAT, COMPLETIONS, Target, connect
-from tune.tuner.deploy.supervisor.engine_control import EngineControl
+from tune.tuner.deploy.processes.engine_control import EngineControl
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.sample import Sample

@@ -38,7 +38,7 @@ class BeamSearch(Generation):
 
     def start(self) -> list[CoreRequest]:
         """Returns the requests of the next round."""
-        request = self.task.request
+        request = self.input.request
         messages: list[CoreRequest] = []
         self._in_core.update(range(len(self._beams)))
         for index, beam in enumerate(self._beams):
@@ -81,7 +81,7 @@ class BeamSearch(Generation):
         for rank, (_, index, top_index) in enumerate(best):
             parent = parents[index]
             found = self._next_scores[index]
-            is_last = len(parent.token_ids) + 1 >= self.task.request.max_tokens
+            is_last = len(parent.token_ids) + 1 >= self.input.request.max_tokens
             if found.top_token_ids[top_index] not in self._stop_ids and not is_last:
                 self._beams.append(self._child(parent, found, top_index))
             elif rank < self._width:
@@ -99,11 +99,11 @@ class BeamSearch(Generation):
 
     def _child(self, parent: _Beam, found: TokenScore, top_index: int) -> _Beam:
         logprob = found.top_logprobs[top_index]
-        top = self.task.params.num_logprobs or 0
+        top = self.input.params.num_logprobs or 0
         score = TokenScore(logprob, top_index + 1, found.top_token_ids[:top], found.top_logprobs[:top])
         return _Beam(
             parent.logprob + logprob, (*parent.token_ids, found.top_token_ids[top_index]), (*parent.scores, score)
         )
 
     def _length_normalised(self, beam: _Beam) -> float:
-        return float(beam.logprob / len(beam.token_ids) ** self.task.params.length_penalty)
+        return float(beam.logprob / len(beam.token_ids) ** self.input.params.length_penalty)

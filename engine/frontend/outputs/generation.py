@@ -46,7 +46,7 @@ class Generation:
     def __init__(self, processed: ProcessedInput, tokenizer: Tokenizer) -> None:
         params = processed.params
         self.id = processed.request.request_id
-        self.task = processed
+        self.input = processed
         self.tokenizer = tokenizer
         self.prompt_token_ids = processed.request.prompt_token_ids
         self.prompt_scores: PackedScores | None = None
@@ -80,7 +80,7 @@ class Generation:
 
     def start(self) -> list[CoreRequest]:
         """Returns the first requests for the core."""
-        return self._requests_for(range(1 if self.task.first_alone else len(self.choices)))
+        return self._requests_for(range(1 if self.input.first_alone else len(self.choices)))
 
     def push(self, new: NewTokens) -> list[CoreRequest]:
         """Takes one of the core's outputs, and returns any requests or aborts that follow from it."""
@@ -89,7 +89,7 @@ class Generation:
             return []
         if new.finish_reason == "error":
             if new.error:
-                self.error = RequestError(self.task.rules_field, new.error)
+                self.error = RequestError(self.input.rules_field, new.error)
             else:
                 self.error = EngineError(new.fault or "the model's logits are not finite; try another model.dtype")
             return self.end("error")
@@ -112,7 +112,7 @@ class Generation:
     @functools.cached_property
     def echo(self) -> tuple[str, Sequence[int]]:
         """The prompt as text, and where each of its tokens starts."""
-        given = self.task.text
+        given = self.input.text
         detokenizer = Detokenizer(self.tokenizer, (), self._skipped if given is None else frozenset())
         text = "".join(map(detokenizer.push, self.prompt_token_ids)) + detokenizer.flush()
         added = max(0, text.find(given)) if given else 0  # such as a BOS token
@@ -120,13 +120,13 @@ class Generation:
 
     def output(self, request_id: str) -> RequestOutput:
         """Returns everything so far."""
-        prefix = self.echo[0] if self.task.params.echo else ""
+        prefix = self.echo[0] if self.input.params.echo else ""
         outputs = [self._completion(choice, prefix) for choice in self.choices]
         if self._prompt_logprobs is None and self.prompt_scores is not None:
             self._prompt_logprobs = list(self.prompt_logprobs())
         return RequestOutput(
             request_id=request_id,
-            prompt=self.task.text,
+            prompt=self.input.text,
             prompt_token_ids=self.prompt_token_ids,
             outputs=outputs,
             finished=self.finished,
@@ -141,7 +141,7 @@ class Generation:
 
     def _on_output(self, index: int, new: NewTokens, first: bool) -> list[CoreRequest]:
         """Handles a valid output of core request `index`. `first` marks the very first one of request 0."""
-        messages = self._requests_for(range(1, len(self.choices))) if first and self.task.first_alone else []
+        messages = self._requests_for(range(1, len(self.choices))) if first and self.input.first_alone else []
         choice = self.choices[index]
         choice.push(new.token_ids, new.scores, new.finish_reason)
         if choice.finish_reason:
@@ -152,7 +152,7 @@ class Generation:
 
     def _requests_for(self, indices: range) -> list[CoreRequest]:
         self._in_core.update(indices)
-        request = self.task.request
+        request = self.input.request
         messages: list[CoreRequest] = []
         for index in indices:
             sampling = replace(request.sampling, choice=index, prompt_logprobs=None) if index else request.sampling
@@ -161,7 +161,7 @@ class Generation:
 
     def _completion(self, choice: Choice, prefix: str) -> CompletionOutput:
         logprobs = total = None
-        if self.task.params.logprobs is not None:
+        if self.input.params.logprobs is not None:
             known = self._logprobs[choice.index]
             known += map(self._logprobs_of, choice.token_ids[len(known) :], choice.scores.since(len(known)))
             logprobs = list(known)

@@ -22,14 +22,14 @@ class _PoolMember(Protocol):
     def is_draining(self) -> bool: ...
 
 
-class InFlightRequest(NamedTuple):
+class AvailableReplicas(NamedTuple):
     """The names of the replicas that take new requests, by pool."""
 
     decoders: list[str]
     prefillers: list[str]
 
     @classmethod
-    def among(cls, replicas: Iterable[_PoolMember]) -> "InFlightRequest":
+    def among(cls, replicas: Iterable[_PoolMember]) -> "AvailableReplicas":
         """Leaves out draining replicas, unless they are the only ones that can decode."""
         names: dict[tuple[Role, bool], list[str]] = {}
         for each in replicas:
@@ -50,8 +50,8 @@ class DisaggregatedRequest:
         self.is_at_prefill = False
         self._prefill: NewTokens | None = None
 
-    def next_leg(
-        self, config: EngineConfig, router: Router, replicas: InFlightRequest, new_lease: Callable[[], str]
+    def route(
+        self, config: EngineConfig, router: Router, replicas: AvailableReplicas, new_lease: Callable[[], str]
     ) -> tuple[str, NewRequest]:
         """Returns a replica's name and what to send it. Call it again when the prefill ends, or a replica is lost."""
         request = self.request

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.frontend.routing.core_client import CoreClient
-from tune.engine.frontend.routing.disaggregation import DisaggregatedRequest, InFlightRequest
+from tune.engine.frontend.routing.disaggregation import AvailableReplicas, DisaggregatedRequest
 from tune.engine.frontend.routing.router import Router
 from tune.engine.frontend.routing.socket_reader import SocketReader
 from tune.engine.protocol import (
@@ -158,10 +158,10 @@ class LoadBalancingClient:
 
     def _route(self, routed: _RoutedRequest) -> None:
         routed.core = None
-        available = InFlightRequest.among(core.replica for core in self._cores.values() if core.is_up)
+        available = AvailableReplicas.among(core.replica for core in self._cores.values() if core.is_up)
         if not available.decoders:
             return
-        name, request = routed.state.next_leg(self._handler.config, self.router, available, secrets.token_hex)
+        name, request = routed.state.route(self._handler.config, self.router, available, secrets.token_hex)
         core = self._cores[name]
         core.num_sent += 1
         routed.core = core
@@ -202,10 +202,10 @@ class LoadBalancingClient:
         gone = [core for name, core in self._cores.items() if name not in listed]
         if gone:
             self._on_lost(gone)
-        decoders = InFlightRequest.among(listed.values()).decoders
+        decoders = AvailableReplicas.among(listed.values()).decoders
         if decoders:
             self.info = min((listed[name].info for name in decoders), key=lambda info: info.max_model_len)
-        elif InFlightRequest.among(before.members).decoders and not self._waits_for_replacement:
+        elif AvailableReplicas.among(before.members).decoders and not self._waits_for_replacement:
             self._handler.close()
 
     def _connect(self, replica: ReplicaInfo) -> None:

@@ -50,8 +50,8 @@ class RequestCost:
         return taken
 
     def _add(self, generation: Generation, is_first: bool) -> None:
-        params = generation.task.params
-        request = generation.task.request
+        params = generation.input.params
+        request = generation.input.request
         prompt_len = len(generation.prompt_token_ids)
         per_output = _logprobs_per_token(params.num_logprobs)
         per_prompt = _logprobs_per_token(params.num_prompt_logprobs)
@@ -61,7 +61,7 @@ class RequestCost:
         if params.prompt_logprobs is not None:
             lists_of_prompt += 1
         grammar = len(request.grammar.source) if request.grammar else 0
-        text_len = len(generation.task.text or "")
+        text_len = len(generation.input.text or "")
 
         self.choices += params.n
         self.prompt_tokens += params.n * prompt_len
@@ -83,7 +83,7 @@ class RequestCost:
             self.held_bytes += sum(map(len, params.stop or ())) * _BYTES_PER_STOP_CHARACTER
 
     def _check(self, generation: Generation, prompt_field: str) -> None:
-        params = generation.task.params
+        params = generation.input.params
         length_field = "max_completion_tokens" if params.max_completion_tokens else "max_tokens"
         logprobs_field = "logprobs" if params.prompt_logprobs is None else "prompt_logprobs"
         max_prompt_tokens = MAX_BEAM_PROMPT_TOKENS if params.use_beam_search else MAX_PROMPT_TOKENS
@@ -92,7 +92,7 @@ class RequestCost:
             (length_field, "tokens to generate", self.output_tokens, MAX_OUTPUT_TOKENS),
             (logprobs_field, "logprobs to return", self.logprobs, MAX_LOGPROBS_RETURNED),
             ("echo", "characters to echo", self.echoed_characters, MAX_ECHOED_CHARACTERS),
-            (generation.task.rules_field, "characters of grammar", self.grammar_characters, MAX_GRAMMAR_CHARACTERS),
+            (generation.input.rules_field, "characters of grammar", self.grammar_characters, MAX_GRAMMAR_CHARACTERS),
         ):
             if count > limit:
                 raise RequestError(

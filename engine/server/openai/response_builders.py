@@ -171,7 +171,7 @@ class ChatResponseBuilder(ResponseBuilder):
 
     def __init__(self, body: GenerationBody, model_name: str, generations: Sequence[Generation]) -> None:
         super().__init__(body, model_name, generations)
-        reply = generations[0].task.reply
+        reply = generations[0].input.reply
         assert reply is not None
         self._parsers = [ReplyParser(reply) for _ in generations[0].choices]
         self._begun = False

@@ -11,7 +11,7 @@ from support.marks import slow
 from support.models import random_prompt
 from tune.engine import AsyncLLM, ConfigError, SamplingParams
 from tune.engine.config.schema import EngineConfig
-from tune.engine.executor.lockstep import Verdict, Vote, Wake, Waves
+from tune.engine.executor.lockstep import Vote, VoteResult, Wake, Waves
 
 SEEDED = SamplingParams(seed=3, max_tokens=20, ignore_eos=True, logprobs=0)
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers with")
@@ -29,7 +29,7 @@ def test_all_run_the_same_steps_and_rest_once_none_has_work(seed):
             voted[own] = work[own].pop() if work[own] else 0
             for other, message in waves.take(Vote(own, voted[own])):
                 is_awake[other] = isinstance(message, Wake) or message.rows > 0
-                if isinstance(message, Verdict):
+                if isinstance(message, VoteResult):
                     assert message.rows >= voted.pop(other)
                     ran[other].append(message.rows)
     assert ran[0] == ran[1] == ran[2] and ran[0].count(0) > 1
@@ -42,7 +42,7 @@ async def answer(llm, prompt):
 
 def settled_loads(llm):
     """Returns each replica's computed tokens and dummy steps, once they stand still."""
-    coordinator = llm._family.coordinator
+    coordinator = llm._engine.coordinator
     before = None
     for _ in range(50):
         time.sleep(0.4)

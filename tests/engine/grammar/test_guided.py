@@ -133,8 +133,8 @@ def tagged(request, tiny, tmp_path):
 
 def allows(llm, text, params, **fields):
     """Says whether a chat request's grammar takes a text as its whole output."""
-    generation = llm._intake.prepare({"messages": HELLO, **fields}, params)
-    constraint = llm._compiler.submit(generation.task.request.grammar).constraint()
+    generation = llm._input_processor.prepare({"messages": HELLO, **fields}, params)
+    constraint = llm._compiler.submit(generation.input.request.grammar).constraint()
     for token in generation.tokenizer.encode(text, "text", add_special_tokens=False):
         constraint.advance(token)
     return constraint._matcher.is_accepting()

@@ -194,7 +194,7 @@ def test_a_client_outlasts_a_frozen_or_killed_embedded_store_and_never_waits_for
 
 
 def test_an_entry_of_format_1_reads_as_it_was_written_and_only_under_its_own_key():
-    key = entries.key_of(entries.space_of("model"), b"block", 2)
+    key = entries.key_of(entries.namespace_of("model"), b"block", 2)
     assert key == "731366a0d2cc3d4f7a9bc2323ab5c22069687d5aa0dd5ba73e1297ff450539c2"
     entry = bytes.fromhex("74756e654b56303107000000b4385e0b736f6d65206b76")
     assert entries.pack(key, memoryview(b"some kv")) == entry and entries.unpack(key, entry, 7) == b"some kv"

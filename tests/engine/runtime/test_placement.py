@@ -17,7 +17,7 @@ from tune.engine.runtime import placement
 from tune.kernels.gpu import driver
 from tune.tuner.commands import doctor
 from tune.tuner.deploy.plan.layout import Layout
-from tune.tuner.deploy.registry.control import Status
+from tune.tuner.deploy.registry.control import DeploymentStatus
 from tune.tuner.recipe import files
 from tune.tuner.search.space import Space
 
@@ -163,7 +163,17 @@ def test_an_update_needs_room_on_the_gpu_beside_the_old_engine(two_gpus, monkeyp
         cache_bytes=(old_gib - 17) * GIB,
         gpu=GpuMemory(0, 80 * GIB, 79 * GIB, 17 * GIB),
     )
-    old = Status("llama8b", "", "", "ready", 0, [], None, info, {})
+    old = DeploymentStatus(
+        name="llama8b",
+        url="",
+        model="",
+        state="ready",
+        restarts=0,
+        processes=[],
+        activity=None,
+        info=info,
+        variables={},
+    )
     assert Layout.of(files.load([*LLAMA8B, f"cache.memory={memory}"]).recipe, None, old).fits_beside == fits
 
 

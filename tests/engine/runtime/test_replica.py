@@ -11,8 +11,8 @@ from tune.engine import ConfigError, EngineError
 from tune.engine.protocol import EngineInfo, EngineLoad, LocalRank
 from tune.engine.runtime.children import ENGINE, Ended, Printed, make_socket_folder
 from tune.engine.runtime.coordinator import Coordinator
-from tune.engine.runtime.messages import Drain, Loaded, Meet, ProcessFault, Ready
-from tune.engine.runtime.nodes import Origin
+from tune.engine.runtime.messages import Drain, LoadReport, ProcessFault, Ready, Rendezvous
+from tune.engine.runtime.nodes import LaunchContext
 from tune.engine.runtime.replica import Replica
 from tune.engine.runtime.wire import Wire
 from tune.tuner.recipe import files
@@ -52,7 +52,7 @@ class FakeMachine:
         self.processes = []
         self.events = queue.SimpleQueue()
         config = files.load(["a/b", "parallel.tensor=2"]).recipe.engine
-        self.replica = Replica(Origin(config, None), 0, "decode", self, coordinator, self.events.put)
+        self.replica = Replica(LaunchContext(config, None), 0, "decode", self, coordinator, self.events.put)
         eventually(lambda: len(self.processes) == 3)
         self.core, *self.workers = self.processes
         assert self.core.role == ENGINE
@@ -80,10 +80,10 @@ def machine():
 
 
 def test_workers_learn_their_cores_address_and_the_ready_replica_is_published(machine):
-    machine.core.report(Meet("for workers"))
+    machine.core.report(Rendezvous("for workers"))
     machine.core.report(Ready(INFO, ("for frontends",)))
     assert machine.next_event() == Ready(INFO, ("for frontends",))
-    assert [each.told for each in machine.processes] == [[], [Meet("for workers")], [Meet("for workers")]]
+    assert [each.told for each in machine.processes] == [[], [Rendezvous("for workers")], [Rendezvous("for workers")]]
     assert [member.address for member in machine.coordinator.members] == ["for frontends"]
 
 
@@ -108,11 +108,11 @@ def test_an_error_that_is_no_fault_of_the_process_is_passed_on_as_it_is(machine)
 def test_a_draining_replica_ends_only_once_it_is_idle(machine):
     machine.core.report(Ready(INFO, ("address",)))
     machine.next_event()
-    machine.core.report(Loaded(EngineLoad(running=1), 1))
+    machine.core.report(LoadReport(EngineLoad(running=1), 1))
     machine.replica.tell(Drain(grace_s=60))
     with pytest.raises(queue.Empty):
         machine.next_event(timeout_s=0.8)  # an idle one would have ended by now
     assert [member.is_draining for member in machine.coordinator.members] == [True]
 
-    machine.core.report(Loaded(EngineLoad(running=0), 1))
+    machine.core.report(LoadReport(EngineLoad(running=0), 1))
     assert "drained" in str(machine.next_event().error)

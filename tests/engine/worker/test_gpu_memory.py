@@ -87,12 +87,12 @@ def test_a_step_is_one_upload_one_replay_and_one_wait_whatever_the_context():
     assert (len(gpu.uploads), gpu.replays, gpu.waits) == (20, 20, ["an event"] * 20)
     assert max(gpu.uploads) - min(gpu.uploads) <= 8 * 100
     # Four int32 arrays for 2048 tokens take 32 KiB, and sampling about 9. The block tables would take 8 MB.
-    assert max(gpu.uploads) < 44 * 1024
+    assert max(gpu.uploads) < 40_000
 
 
 @pytest.mark.parametrize("most", [1, 3, 20, 512, 1000, 1030, 8192])
 def test_a_step_is_padded_to_the_next_graph_and_never_by_much(most):
-    capture_sizes = TritonBackend(None, CPU, 1).ladder(most)
+    capture_sizes = TritonBackend(None, CPU, 1).capture_sizes(most)
     assert (
         capture_sizes == sorted(set(capture_sizes))
         and capture_sizes[-1] == min(most, 1024)

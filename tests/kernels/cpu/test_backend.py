@@ -142,8 +142,8 @@ def test_steer_and_score_match_the_reference(level, vocab_size):
     edits = LogitsEditBatch(rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(8, 3))
     logits, targets, results = 3 * torch.randn(5, vocab_size), torch.randint(vocab_size, (3,)).int(), []
     for ops in (NativeBackend(torch.float32, level, 2), ReferenceBackend(torch.float32)):
-        ops.steer(steered := logits.clone(), edits)
-        results.append([steered, *(vars(ops.score(logits, rows, targets, count)) for count in (0, 1, 7))])
+        ops.edit_logits(edited := logits.clone(), edits)
+        results.append([edited, *(vars(ops.score(logits, rows, targets, count)) for count in (0, 1, 7))])
     torch.testing.assert_close(*results)
 
 

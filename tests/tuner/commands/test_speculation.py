@@ -8,8 +8,8 @@ import pytest
 
 from support.commands import metrics, tune, up
 from tune.engine import ConfigError
-from tune.tuner.deploy.plan.changes import wanted_here
 from tune.tuner.deploy.plan.layout import Layout
+from tune.tuner.deploy.plan.revision import capture_desired_state
 from tune.tuner.recipe import files, fingerprints
 from tune.tuner.recipe.vllm import import_recipe
 from tune.tuner.search.space import Space, can_be_simulated
@@ -52,9 +52,9 @@ def test_the_plan_counts_the_draft_s_weights_and_cache(make_llm, drafts, method,
 def test_heads_that_were_trained_again_restart_a_deployment_and_void_a_certificate(drafts, tmp_path):
     shutil.copytree(drafts / "eagle3", tmp_path / "heads")
     recipe = recipe_of(drafts, *drafting(tmp_path, "eagle", "heads"))
-    before = wanted_here(recipe, drafts / "target").file_stamps, fingerprints.of(recipe).settings
+    before = capture_desired_state(recipe, drafts / "target").file_stamps, fingerprints.of(recipe).settings
     shutil.copy(drafts / "eagle3-layers/model.safetensors", tmp_path / "heads")
-    assert wanted_here(recipe, drafts / "target").file_stamps != before[0]
+    assert capture_desired_state(recipe, drafts / "target").file_stamps != before[0]
     assert before[1] != fingerprints.of(recipe).settings != fingerprints.of(recipe_of(drafts)).settings
 
 

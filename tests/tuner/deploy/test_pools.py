@@ -23,7 +23,8 @@ from support.stores import real_redis
 from tune.engine import LLM, AsyncLLM, ConfigError, SamplingParams
 from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer.store import open_store
-from tune.tuner.deploy.plan.changes import Spec, compare, wanted_here
+from tune.tuner.deploy.plan.changes import compare
+from tune.tuner.deploy.plan.revision import Revision, capture_desired_state
 from tune.tuner.recipe import files
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers with")
@@ -283,7 +284,7 @@ def test_when_long_prompts_give_way_to_long_answers_a_replica_changes_pools():
 )
 def test_what_a_change_of_the_pools_takes(before, after, action):
     recipes = (files.load(["a/b", "device.threads=1", *each.split("|")]).recipe for each in (before, after))
-    old, new = (Spec.of(wanted_here(each, None)) for each in recipes)
+    old, new = (Revision.of(capture_desired_state(each, None)) for each in recipes)
     assert compare(old, new, old.recipe.scheduler, 8000).action == action
 
 

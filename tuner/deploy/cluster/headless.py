@@ -12,7 +12,7 @@ from tune.engine.config.knobs import parse_duration_s
 from tune.engine.config.schema import SIZES, EngineConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.runtime.children import SECRET_VARIABLE
-from tune.engine.runtime.nodes import LocalNode, Node, Placement, places
+from tune.engine.runtime.nodes import LocalNode, Node, WorkerNodes, worker_locations
 from tune.engine.runtime.wire import Wire, key_of
 from tune.kernels import host
 from tune.tuner.deploy.cluster import network
@@ -72,9 +72,9 @@ class HeadLauncher:
     @contextmanager
     def place(
         self, config: EngineConfig, slot: int, progress: Callable[[str], None], cancelled: threading.Event
-    ) -> Iterator[Placement]:
-        workers = places(config.slots, self._recipe.cluster.nodes)[slot]
-        yield [(self._wait_for_node(worker.node, progress, cancelled), worker.seat) for worker in workers]
+    ) -> Iterator[WorkerNodes]:
+        workers = worker_locations(config.slots, self._recipe.cluster.nodes)[slot]
+        yield [(self._wait_for_node(worker.node, progress, cancelled), worker.local_rank) for worker in workers]
 
     def close(self) -> None:
         self._nodes.close()
@@ -112,9 +112,7 @@ def _node_name(rank: int) -> str:
     return f"node {rank}"
 
 
-def serve_as_node(
-    recipe: Recipe, rank: int | None, head: str | None, say: Callable[[str], None] = lambda _: None
-) -> None:
+def serve_as_node(recipe: Recipe, rank: int | None, head: str | None, say: Callable[[str], None]) -> None:
     """Runs this machine as a node, until the head stops the deployment or a signal comes. `say` gets its progress."""
     cluster = recipe.cluster
     if cluster.nodes == 1:

@@ -5,7 +5,7 @@ import importlib.metadata
 from msgspec import Struct
 
 from tune.engine.errors import Failure
-from tune.engine.runtime.messages import Instruction, Launch, Loaded, Meet, Progress, Ready
+from tune.engine.runtime.messages import Instruction, LaunchArgs, LoadReport, Progress, Ready, Rendezvous
 
 
 def own_version() -> str:
@@ -54,7 +54,7 @@ class ProcessEvent(Struct, tag="Heard"):
     """An event of the process that `StartProcess` gave this number. A Failure is its last."""
 
     number: int
-    event: Spawned | Progress | Meet | Ready | Loaded | OutputLine | Failure
+    event: Spawned | Progress | Rendezvous | Ready | LoadReport | OutputLine | Failure
 
 
 ToHead = Join | Heartbeat | Leaving | ProcessEvent
@@ -80,7 +80,7 @@ class StartProcess(Struct, tag="Start", kw_only=True):
 
     number: int
     role: str
-    launch: Launch
+    launch: LaunchArgs
     model: str  # the fingerprint of the head's model files, which the node's must match
 
 

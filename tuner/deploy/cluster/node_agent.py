@@ -22,14 +22,14 @@ from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.models.drafts.files import fetch
 from tune.engine.runtime.children import (
     FREEZE_TIMEOUT_S,
-    Child,
+    ChildEvent,
+    ChildProcess,
     Ended,
-    Event,
     Printed,
-    Surroundings,
+    ProcessEnvironment,
     make_socket_folder,
 )
-from tune.engine.runtime.messages import BEAT_S, Beat, Drain, Instruction
+from tune.engine.runtime.messages import HEARTBEAT_S, ChildHeartbeat, Drain, Instruction
 from tune.engine.runtime.wire import SharedSocket, Wire, watch
 from tune.tuner.deploy.cluster import messages
 from tune.tuner.recipe import fingerprints
@@ -43,7 +43,7 @@ _HANG_UPS_OF_WRONG_KEY = 3
 class _OrderedProcess:
     """A process that the head has ordered. It has no `child` yet while its model is being downloaded."""
 
-    child: Child | None = None
+    child: ChildProcess | None = None
     is_killed: bool = False
     unsent: list[Instruction] = field(default_factory=list)
 
@@ -86,10 +86,10 @@ class _HeadConnection:
 
         Messages and the socket's events come in on different threads, so the hang-up may have overtaken the goodbye.
         """
-        deadline = time.monotonic() + BEAT_S
+        deadline = time.monotonic() + HEARTBEAT_S
         with contextlib.suppress(queue.Empty):
             while time.monotonic() < deadline:
-                message = self.inbox.get(timeout=BEAT_S)
+                message = self.inbox.get(timeout=HEARTBEAT_S)
                 if isinstance(message, messages.Goodbye):
                     return True
         return False
@@ -134,7 +134,7 @@ class _HeadConnection:
             with self._lock:
                 if process.is_killed:
                     return
-                process.child = Child(order.role, launch, on_event, Surroundings(os.environ))
+                process.child = ChildProcess(order.role, launch, on_event, ProcessEnvironment(os.environ))
                 self.send(messages.ProcessEvent(order.number, messages.Spawned(process.child.processes[0].pid)))
                 for instruction in process.unsent:
                     process.child.tell(instruction)
@@ -143,14 +143,14 @@ class _HeadConnection:
         except OSError as error:
             on_event(Ended(EngineError(f"the {order.role} cannot start: {error}")))
 
-    def _forward_event(self, number: int, event: Event) -> None:
+    def _forward_event(self, number: int, event: ChildEvent) -> None:
         """Tells the head of a process's event. Beats stay here, since each machine watches its own processes."""
         if isinstance(event, Ended):
             self.send(messages.ProcessEvent(number, Failure.of(event.error)))
             self.processes.pop(number, None)
         elif isinstance(event, Printed):
             self.send(messages.ProcessEvent(number, messages.OutputLine(event.line)))
-        elif not isinstance(event, Beat | Drain):
+        elif not isinstance(event, ChildHeartbeat | Drain):
             self.send(messages.ProcessEvent(number, event))
 
 
@@ -241,7 +241,7 @@ class NodeAgent:
         has_announced_leaving = False
         while silent_s <= connection.timeout_s:
             now = time.monotonic()
-            if now - heartbeat_at > BEAT_S / 2:
+            if now - heartbeat_at > HEARTBEAT_S / 2:
                 heartbeat_at = now
                 connection.send(messages.Heartbeat())
             if self._is_leaving:
@@ -251,9 +251,9 @@ class NodeAgent:
                     has_announced_leaving = True
                     connection.send(messages.Leaving(self._leaves_at - now))
             try:
-                message = connection.inbox.get(timeout=BEAT_S)
+                message = connection.inbox.get(timeout=HEARTBEAT_S)
             except queue.Empty:
-                silent_s += BEAT_S
+                silent_s += HEARTBEAT_S
                 continue
             silent_s = 0.0
             if message == zmq.EVENT_DISCONNECTED:

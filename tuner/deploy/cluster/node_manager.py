@@ -11,9 +11,9 @@ import msgspec
 import zmq
 
 from tune.engine.errors import EngineError, Failure
-from tune.engine.runtime.children import FREEZE_TIMEOUT_S, Ended, Listener, Printed, ProcessId, Running
-from tune.engine.runtime.messages import BEAT_S, Drain, Instruction, Launch
-from tune.engine.runtime.nodes import Origin
+from tune.engine.runtime.children import FREEZE_TIMEOUT_S, Ended, EventHandler, Printed, ProcessHandle, ProcessId
+from tune.engine.runtime.messages import HEARTBEAT_S, Drain, Instruction, LaunchArgs
+from tune.engine.runtime.nodes import LaunchContext
 from tune.engine.runtime.wire import SharedSocket, Wire
 from tune.tuner.deploy.cluster import messages
 from tune.tuner.recipe import fingerprints
@@ -28,7 +28,7 @@ class _RemoteChild:
 
     freeze_timeout_s = 0.0  # unused: the heartbeats tell a node the timeout for all its processes
 
-    def __init__(self, role: str, number: int, node: "RemoteNode", listener: Listener) -> None:
+    def __init__(self, role: str, number: int, node: "RemoteNode", listener: EventHandler) -> None:
         self.role = role
         self.listener = listener
         self.processes: list[ProcessId] = []  # empty until the node has spawned it
@@ -56,7 +56,7 @@ class RemoteNode:
         self._children: dict[int, _RemoteChild] = {}
         self._loss: EngineError | None = None
 
-    def start(self, role: str, launch: Launch, origin: Origin, listener: Listener) -> Running:
+    def start(self, role: str, launch: LaunchArgs, origin: LaunchContext, listener: EventHandler) -> ProcessHandle:
         fingerprint = fingerprints.of_folder(Path(origin.model_folder)) if origin.model_folder else ""
         with self._lock:
             if self._loss:
@@ -204,10 +204,10 @@ class NodeManager:
 
     def _exchange_heartbeats(self) -> None:
         """Silence is counted in waits and not by the clock, so a pause of this process does not count."""
-        while not self._closed.wait(BEAT_S):
+        while not self._closed.wait(HEARTBEAT_S):
             with self._nodes_changed:
                 for node in list(self._nodes.values()):
-                    node.silent_s += BEAT_S
+                    node.silent_s += HEARTBEAT_S
                     if node.silent_s > self.timeout_s:
                         self._drop(node, f"was silent for {node.silent_s:.0f} s")
                         continue

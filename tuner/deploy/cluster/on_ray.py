@@ -17,7 +17,7 @@ from tune.engine.config.knobs import parse_duration_s
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.protocol import LocalRank
-from tune.engine.runtime.nodes import Placement
+from tune.engine.runtime.nodes import WorkerNodes
 from tune.engine.runtime.wire import Wire
 from tune.tuner.deploy.cluster import network
 from tune.tuner.deploy.cluster.messages import Join
@@ -68,7 +68,7 @@ class RayLauncher:
     @contextmanager
     def place(
         self, config: EngineConfig, slot: int, progress: Callable[[str], None], cancelled: threading.Event
-    ) -> Iterator[Placement]:
+    ) -> Iterator[WorkerNodes]:
         config = config.of_slot(slot)
         parallel = config.parallel
         ray = self._connect()

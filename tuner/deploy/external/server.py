@@ -18,10 +18,10 @@ from tune.engine.runtime.children import (
     API_KEY_VARIABLE,
     OUT_OF_MEMORY_HINT,
     Ended,
-    Listener,
+    EventHandler,
     OutputReader,
+    ProcessEnvironment,
     ProcessId,
-    Surroundings,
 )
 from tune.engine.runtime.messages import Drain, Instruction, Ready
 from tune.tuner.deploy.external import guard
@@ -30,7 +30,7 @@ from tune.tuner.recipe.schema import Recipe
 EXTERNAL_SERVER = "server"  # its role
 
 
-def command_of(recipe: Recipe, port: int, process_env: Surroundings) -> tuple[list[str], dict[str, str]]:
+def command_of(recipe: Recipe, port: int, process_env: ProcessEnvironment) -> tuple[list[str], dict[str, str]]:
     """Returns the server's arguments and its whole environment. Raises if there is no such program."""
     assert recipe.external
     command, own_variables = recipe.external.filled(recipe.model.name, recipe.server.host, port)
@@ -53,12 +53,12 @@ class ExternalServer:
     def __init__(
         self,
         recipe: Recipe,
-        on_event: Listener,
+        on_event: EventHandler,
         *,
         url: str,
         port: int,
         start_timeout_s: float,
-        process_env: Surroundings,
+        process_env: ProcessEnvironment,
         socket_folder: str,
     ) -> None:
         assert recipe.external

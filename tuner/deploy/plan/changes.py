@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from tune.engine.config.schema import CEILINGS, SIZES, SchedulerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.runtime.children import API_KEY_VARIABLE
-from tune.engine.runtime.nodes import nodes_of_a_replica, places
+from tune.engine.runtime.nodes import nodes_of_a_replica, worker_locations
 from tune.engine.runtime.placement import shares_out_cores
-from tune.tuner.deploy.plan.revision import Revision, capture_desired_state
+from tune.tuner.deploy.plan.revision import Revision
 from tune.tuner.deploy.registry.control import Change
 from tune.tuner.recipe.schema import Recipe, declared_knobs
 
@@ -65,7 +65,7 @@ def keeps_replica(old: Revision, new: Revision, ceilings: SchedulerConfig, slot:
     if is_on_gpu or new.recipe.cluster.launcher == "ray" or not shares_out_cores(new.recipe):
         return True
     # On CPUs, its share of the cores depends on how many workers its machine has.
-    before, after = (places(each.recipe.slots, each.recipe.cluster.nodes)[slot] for each in (old, new))
+    before, after = (worker_locations(each.recipe.slots, each.recipe.cluster.nodes)[slot] for each in (old, new))
     return before == after
 
 
@@ -148,7 +148,3 @@ def _format_value(name: str, value: object) -> str:
     if name in SIZES:
         return re.sub(r"\{'min': (.*), 'max': (.*)\}", r"\1 to \2", str(value))
     return str(value)
-
-
-Spec = Revision
-wanted_here = capture_desired_state

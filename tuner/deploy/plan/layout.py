@@ -15,12 +15,12 @@ from tune.engine.models.drafts import files
 from tune.engine.models.footprint import CacheSize, Footprint
 from tune.engine.models.loading import hub, pooling
 from tune.engine.protocol import EngineInfo
-from tune.engine.runtime.nodes import places
+from tune.engine.runtime.nodes import worker_locations
 from tune.engine.runtime.placement import Placement, check_backend, choose_gpu, placement_of, would_use_gpu
 from tune.kernels import host
 from tune.kernels.gpu import driver
 from tune.kernels.gpu.driver import Gpu
-from tune.tuner.deploy.registry.control import Process, Status
+from tune.tuner.deploy.registry.control import DeploymentStatus, ProcessStatus
 from tune.tuner.recipe.schema import Recipe
 
 # The memory of a Python process with torch or transformers. The libraries' own pages are left out, since the system can
@@ -69,7 +69,7 @@ class Layout:
     notes: Sequence[str] = ()
 
     @classmethod
-    def of(cls, recipe: Recipe, folder: Path | None, replaced: Status | None = None) -> "Layout":
+    def of(cls, recipe: Recipe, folder: Path | None, replaced: DeploymentStatus | None = None) -> "Layout":
         """Raises if the recipe cannot fit, even with the memory of the deployment that it replaces."""
         footprints = footprints_of(recipe, folder, would_use_gpu(recipe.device))
         check_backend(recipe, footprints[0][0].dtype, footprints[0][0].spec)
@@ -115,14 +115,14 @@ class _LocalWorker(NamedTuple):
 def _local_workers(recipe: Recipe, footprints: list[list[Footprint]]) -> list[_LocalWorker]:
     """Returns the workers of node 0. In a cluster that is the head, where `tune up` runs."""
     workers = []
-    for replica, locations in zip(footprints, places(recipe.slots, recipe.cluster.nodes), strict=True):
+    for replica, locations in zip(footprints, worker_locations(recipe.slots, recipe.cluster.nodes), strict=True):
         for footprint, location in zip(replica, locations, strict=True):
             if location.node == 0:
-                workers.append(_LocalWorker(footprint, placement_of(footprint.config, location.seat)))
+                workers.append(_LocalWorker(footprint, placement_of(footprint.config, location.local_rank)))
     return workers
 
 
-def _on_cpu(workers: list[Footprint], kv_store_bytes: int, old_processes: Sequence[Process]) -> Layout:
+def _on_cpu(workers: list[Footprint], kv_store_bytes: int, old_processes: Sequence[ProcessStatus]) -> Layout:
     """The workers share the machine's memory. What their weights and overhead leave is split evenly for the caches."""
     available_bytes = host.available_memory_bytes()
     held_bytes = sum(_held_bytes(process.pid) for process in old_processes if not process.host)

@@ -12,14 +12,14 @@ from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
 from tune.engine.models.drafts.files import fetch
 from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub
-from tune.engine.runtime.children import Surroundings
+from tune.engine.runtime.children import ProcessEnvironment
 from tune.engine.runtime.placement import choose_gpu, would_use_gpu
 from tune.tuner.deploy.external.server import command_of
 from tune.tuner.deploy.plan.layout import Layout, footprints_of
 from tune.tuner.deploy.plan.revision import capture_desired_state
 from tune.tuner.deploy.registry import control
 from tune.tuner.deploy.registry import records as registry
-from tune.tuner.deploy.registry.control import BUSY_STATES, Apply, Change, Describe, DesiredState, Done, Said
+from tune.tuner.deploy.registry.control import BUSY_STATES, Apply, Change, Describe, DesiredState, Done, Notice
 from tune.tuner.deploy.registry.listener import check_tls
 from tune.tuner.recipe.schema import Recipe
 
@@ -31,7 +31,7 @@ class Plan:
     recipe: Recipe
     desired: DesiredState
     footprints: list[list[Footprint]]  # by slot and worker
-    record: registry.Record | None  # of the deployment that runs under this name
+    record: registry.DeploymentRecord | None  # of the deployment that runs under this name
     change: Change | None  # to that deployment
     layout: Layout | None = None  # unknown for an external server, and where Ray chooses the machines
     misfit: str | None = None  # why `tune up` would fail here, although there is a plan to show
@@ -101,7 +101,7 @@ class Plan:
         """Downloads the weights that this machine needs, and returns what to give the supervisor."""
         if self.recipe.external and not self._is_in_place:
             # Raises for a missing program, before anything is stopped for it.
-            command_of(self.recipe, 0, Surroundings(self.desired.environment))
+            command_of(self.recipe, 0, ProcessEnvironment(self.desired.environment))
         if not self.layout:  # no engine starts on this machine
             return self.desired
         desired = capture_desired_state(self.recipe, fetch(self.recipe))
@@ -112,7 +112,7 @@ class Plan:
             return replace(desired, cache_bytes=self.layout.cache.size_bytes)
         return desired
 
-    def update(self, recreate: bool, on_notice: Callable[[Said], None]) -> Done:
+    def update(self, recreate: bool, on_notice: Callable[[Notice], None]) -> Done:
         """Has the running deployment take the recipe, and waits until it has."""
         assert self.record
         if self.obstacle and not recreate:

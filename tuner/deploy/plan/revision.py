@@ -12,7 +12,7 @@ from tune.engine.errors import ConfigError
 from tune.engine.models.drafts.files import weight_files
 from tune.engine.models.loading import checkpoint_files, hub
 from tune.engine.models.lora import lora_files
-from tune.engine.runtime.children import API_KEY_VARIABLE, Surroundings
+from tune.engine.runtime.children import API_KEY_VARIABLE, ProcessEnvironment
 from tune.tuner.deploy.registry.control import DesiredState
 from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
@@ -59,8 +59,8 @@ class Revision:
         return self.desired.environment.get(API_KEY_VARIABLE) or None
 
     @property
-    def process_env(self) -> Surroundings:
-        return Surroundings(self.desired.environment, self.desired.cwd)
+    def process_env(self) -> ProcessEnvironment:
+        return ProcessEnvironment(self.desired.environment, self.desired.cwd)
 
     def updated_in_place(self, new: "Revision") -> "Revision":
         """Takes the recipe, adapters and API key of `new`. A restart still gets this one's environment and files."""

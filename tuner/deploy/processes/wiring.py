@@ -10,9 +10,9 @@ from typing import Self
 from tune.engine.config.knobs import parse_duration_s
 from tune.engine.config.schema import EngineConfig, SchedulerConfig
 from tune.engine.protocol import Adapter
-from tune.engine.runtime.children import Listener, Running, Surroundings
-from tune.engine.runtime.messages import Serving
-from tune.engine.runtime.nodes import Origin
+from tune.engine.runtime.children import EventHandler, ProcessEnvironment, ProcessHandle
+from tune.engine.runtime.messages import ApiServerSettings
+from tune.engine.runtime.nodes import LaunchContext
 from tune.engine.runtime.wire import Wire
 from tune.engine.server.launch import start_api_server
 from tune.tuner.deploy.external.server import ExternalServer
@@ -33,7 +33,7 @@ class Wiring:
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
     api_key: str | None = None
     # Only a supervisor sets these two.
-    process_env: Surroundings | None = None
+    process_env: ProcessEnvironment | None = None
     adapter_slots: int = 0
 
     @classmethod
@@ -47,13 +47,13 @@ class Wiring:
             adapter_slots=revision.adapter_slots,
         )
 
-    def launch_context(self, *, cache_bytes: int | None = None, store_url: str | None = None) -> Origin:
+    def launch_context(self, *, cache_bytes: int | None = None, store_url: str | None = None) -> LaunchContext:
         """Returns what replicas are started from. `store_url` is that of an embedded KV store."""
         sizes = {"cache_memory": cache_bytes, "max_loras": self.adapter_slots or None}  # None leaves the recipe's
         config = EngineConfig.of(self.recipe.engine, sizes).with_store_at(store_url)
-        return Origin(config, self.model_folder, self.process_env)
+        return LaunchContext(config, self.model_folder, self.process_env)
 
-    def api_server_settings(self, limits: SchedulerConfig | None = None) -> Serving:
+    def api_server_settings(self, limits: SchedulerConfig | None = None) -> ApiServerSettings:
         """Returns what running API servers are told. `limits` replace the recipe's scheduler settings."""
         config = self.recipe.engine
         if limits:
@@ -62,7 +62,7 @@ class Wiring:
         is_supervised = self.process_env is not None
         loosest_first = sorted(self.recipe.slos, key=lambda slo: slo.limit_s, reverse=True)
         tightest_limits_s: dict[str, float] = {slo.metric: slo.limit_s for slo in loosest_first}
-        return Serving(
+        return ApiServerSettings(
             config_json=config.model_dump_json(),
             api_key=self.api_key,
             limits_s=tightest_limits_s if is_supervised else {},
@@ -71,15 +71,15 @@ class Wiring:
         )
 
     def spawn_api_server(
-        self, on_event: Listener, *, rank: int, listener: socket.socket, wire: Wire, coordinator_name: str
-    ) -> Running:
-        context = Origin(self.recipe.engine, self.model_folder, self.process_env)
+        self, on_event: EventHandler, *, rank: int, listener: socket.socket, wire: Wire, coordinator_name: str
+    ) -> ProcessHandle:
+        context = LaunchContext(self.recipe.engine, self.model_folder, self.process_env)
         settings = self.api_server_settings()
         return start_api_server(context, wire, coordinator_name, self.recipe.server, listener, settings, rank, on_event)
 
     def spawn_external_server(
-        self, on_event: Listener, *, url: str, port: int, socket_folder: str = "", time_left_s: float = math.inf
-    ) -> Running:
+        self, on_event: EventHandler, *, url: str, port: int, socket_folder: str = "", time_left_s: float = math.inf
+    ) -> ProcessHandle:
         """It must be ready within the recipe's `start_timeout`, and within `time_left_s`."""
         assert self.recipe.external
         return ExternalServer(
@@ -88,6 +88,6 @@ class Wiring:
             url=url,
             port=port,
             start_timeout_s=min(parse_duration_s(self.recipe.external.start_timeout), time_left_s),
-            process_env=self.process_env or Surroundings(os.environ),
+            process_env=self.process_env or ProcessEnvironment(os.environ),
             socket_folder=socket_folder,
         )

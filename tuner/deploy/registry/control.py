@@ -14,7 +14,7 @@ from tune.engine.config.pools import Role
 from tune.engine.errors import EngineError, Failure
 from tune.engine.protocol import Adapter, EngineInfo
 from tune.engine.runtime.messages import Activity
-from tune.tuner.deploy.registry.records import Record
+from tune.tuner.deploy.registry.records import DeploymentRecord
 
 MAX_LINE_BYTES = 16 << 20
 _DESCRIBE_TIMEOUT_S = 5.0  # the other requests take as long as their update
@@ -56,7 +56,7 @@ class Change(Struct, frozen=True):
         return self.action in ("none", "live")
 
 
-class Process(Struct, frozen=True, kw_only=True):
+class ProcessStatus(Struct, frozen=True, kw_only=True):
     """One process of a deployment, as `tune ps --json` shows it."""
 
     role: str
@@ -83,7 +83,7 @@ class PoolStatus(Struct, frozen=True, kw_only=True):
     failed_transfers: int = 0
 
 
-class Status(Struct, frozen=True):
+class DeploymentStatus(Struct, frozen=True, kw_only=True):
     """A snapshot of a running deployment."""
 
     name: str
@@ -91,7 +91,7 @@ class Status(Struct, frozen=True):
     model: str
     state: DeploymentState
     restarts: int
-    processes: list[Process]
+    processes: list[ProcessStatus]
     activity: Activity | None
     info: EngineInfo | None
     variables: dict[str, str]  # the environment variables that the recipe uses
@@ -129,7 +129,7 @@ ControlRequest = Describe | Apply | Scale
 # From the supervisor: any number of notices, and then `Done` or a `Failure`
 
 
-class Said(Struct, frozen=True, tag="Said"):
+class Notice(Struct, frozen=True, tag="Said"):
     """A line of progress or a warning, for the user who waits for a start or an update."""
 
     text: str
@@ -139,11 +139,11 @@ class Said(Struct, frozen=True, tag="Said"):
 class Done(Struct, frozen=True, tag=True):
     """The last reply to a request that has succeeded."""
 
-    status: Status
+    status: DeploymentStatus
     change: Change | None = None
 
 
-ControlReply = Said | Done | Failure
+ControlReply = Notice | Done | Failure
 SendReply = Callable[[ControlReply], None]
 
 
@@ -155,7 +155,7 @@ def encode_line(message: object) -> bytes:
     return msgspec.json.encode(message) + b"\n"
 
 
-def read_replies(lines: Iterable[bytes], on_notice: Callable[[Said], None]) -> Done | None:
+def read_replies(lines: Iterable[bytes], on_notice: Callable[[Notice], None]) -> Done | None:
     """Reads up to the last reply, and raises if that is a failure. Returns None if the replies break off."""
     for line in lines:
         reply: ControlReply = msgspec.json.decode(line, type=ControlReply)
@@ -167,7 +167,9 @@ def read_replies(lines: Iterable[bytes], on_notice: Callable[[Said], None]) -> D
     return None
 
 
-def ask(record: Record, request: ControlRequest, on_notice: Callable[[Said], None] = lambda _: None) -> Done:
+def ask(
+    record: DeploymentRecord, request: ControlRequest, on_notice: Callable[[Notice], None] = lambda _: None
+) -> Done:
     """Sends a request to a deployment's supervisor, and waits until it has been carried out."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:

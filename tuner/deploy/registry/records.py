@@ -22,7 +22,7 @@ _STOP_TIMEOUT_S = 15.0  # a supervisor that has not ended this long after its gr
 _START_TIME_TOLERANCE_S = 5
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True):
+class DeploymentRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The file through which commands find a running deployment."""
 
     version: int
@@ -39,7 +39,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         return str(yaml.safe_load(self.recipe_yaml)["name"])
 
 
-class Claim:
+class NameLock:
     """A supervisor's lock on a deployment's name, and its record. The system frees the lock when the process ends."""
 
     def __init__(self, name: str) -> None:
@@ -56,7 +56,7 @@ class Claim:
         self, url: str, recipe_yaml: str, *, socket_folder: str = "", has_started: bool = True, grace_s: float = 0.0
     ) -> None:
         """Writes the record, or replaces it."""
-        record = Record(
+        record = DeploymentRecord(
             version=_FORMAT_VERSION,
             pid=os.getpid(),
             started=psutil.Process().create_time(),
@@ -73,12 +73,12 @@ class Claim:
         os.close(self._lock_fd)
 
 
-def running(*, or_starting: bool = False) -> list[Record]:
+def running(*, or_starting: bool = False) -> list[DeploymentRecord]:
     """Returns the running deployments, and removes the records of supervisors that were killed."""
     records = []
     for file in sorted(_folder().glob("*.json")):
         with suppress(OSError, msgspec.DecodeError):  # removed meanwhile, or not ours
-            record = msgspec.json.decode(file.read_bytes(), type=Record)
+            record = msgspec.json.decode(file.read_bytes(), type=DeploymentRecord)
             if not is_alive(record):
                 file.unlink()
             elif record.has_started or or_starting:
@@ -86,11 +86,11 @@ def running(*, or_starting: bool = False) -> list[Record]:
     return records
 
 
-def find(name: str) -> Record | None:
+def find(name: str) -> DeploymentRecord | None:
     return next((record for record in running(or_starting=True) if record.name == name), None)
 
 
-def named(name: str | None) -> Record:
+def named(name: str | None) -> DeploymentRecord:
     """Returns the deployment with that name or URL, or without a name the only one. Raises if there is none."""
     records = running(or_starting=True)
     if not records:
@@ -114,7 +114,7 @@ def take_down(name: str | None, *, at_once: bool) -> str:
     return f"Stopped {record.name} at {record.url}."
 
 
-def stop(record: Record, *, at_once: bool = False) -> None:
+def stop(record: DeploymentRecord, *, at_once: bool = False) -> None:
     """Returns once the deployment has ended. A supervisor that does not end in time is killed."""
     if at_once:
         _signal_and_wait(record, signal.SIGQUIT, _STOP_TIMEOUT_S)
@@ -126,7 +126,7 @@ def stop(record: Record, *, at_once: bool = False) -> None:
         raise EngineError(f"the deployment at {record.url} (process {record.pid}) does not stop")
 
 
-def _signal_and_wait(record: Record, number: signal.Signals, timeout_s: float) -> None:
+def _signal_and_wait(record: DeploymentRecord, number: signal.Signals, timeout_s: float) -> None:
     with suppress(psutil.NoSuchProcess):
         supervisor = psutil.Process(record.pid)
         supervisor.send_signal(number)
@@ -163,7 +163,7 @@ def forget_failure(name: str) -> None:
     (_folder() / f"{name}.failed").unlink(missing_ok=True)
 
 
-def is_alive(record: Record) -> bool:
+def is_alive(record: DeploymentRecord) -> bool:
     try:
         process = psutil.Process(record.pid)
         # The start time is derived from the boot time, which moves when the clock is adjusted. The lock then decides.
@@ -174,7 +174,7 @@ def is_alive(record: Record) -> bool:
         return False
 
 
-def _holds_lock(process: psutil.Process, record: Record) -> bool:
+def _holds_lock(process: psutil.Process, record: DeploymentRecord) -> bool:
     return any(Path(file.path).name == f"{record.name}.lock" for file in process.open_files())
 
 

@@ -15,11 +15,11 @@ import msgspec
 from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.runtime.children import SECRETS
 from tune.tuner.deploy.registry import control, log
-from tune.tuner.deploy.registry.control import ControlReply, DesiredState, Done, Said
+from tune.tuner.deploy.registry.control import ControlReply, DesiredState, Done, Notice
 from tune.tuner.storage import home as state
 
 
-def start(name: str, desired: DesiredState, on_notice: Callable[[Said], None]) -> Done:
+def start(name: str, desired: DesiredState, on_notice: Callable[[Notice], None]) -> Done:
     """Starts a supervisor, and returns once its deployment is ready. Ctrl-C until then stops it."""
     environment = {key: value for key, value in os.environ.items() if key not in SECRETS}
     process = subprocess.Popen(

@@ -9,7 +9,7 @@ from tune.engine.kv_transfer.embedded import EmbeddedStore
 from tune.engine.runtime.children import KV_STORE
 from tune.engine.runtime.wire import Wire
 from tune.tuner.deploy.plan.revision import Revision
-from tune.tuner.deploy.registry.control import Process
+from tune.tuner.deploy.registry.control import ProcessStatus
 from tune.tuner.deploy.registry.log import Log
 from tune.tuner.deploy.supervisor.restarting import RestartingProcess
 
@@ -26,7 +26,7 @@ class SupervisedStore:
         self._tasks = set[asyncio.Task[None]]()  # of the running store, and of earlier ones that are ending
 
     @property
-    def processes(self) -> list[Process]:
+    def processes(self) -> list[ProcessStatus]:
         return self._process.statuses() if self._process else []
 
     def acquire(self, user: object, revision: Revision) -> str:

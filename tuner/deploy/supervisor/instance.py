@@ -16,12 +16,12 @@ from tune.engine.config.schema import CEILINGS, SchedulerConfig
 from tune.engine.errors import EngineError
 from tune.engine.models.lora import lora_files
 from tune.engine.protocol import EngineInfo
-from tune.engine.runtime.children import API_SERVER, Listener, Running
+from tune.engine.runtime.children import API_SERVER, EventHandler, ProcessHandle
 from tune.engine.runtime.messages import Drain
 from tune.tuner.deploy.external.server import EXTERNAL_SERVER
 from tune.tuner.deploy.plan.revision import Revision
 from tune.tuner.deploy.processes.wiring import Wiring
-from tune.tuner.deploy.registry.control import PoolStatus, Process
+from tune.tuner.deploy.registry.control import PoolStatus, ProcessStatus
 from tune.tuner.deploy.registry.listener import is_exposed, port_of, url_of
 from tune.tuner.deploy.registry.log import Log
 from tune.tuner.deploy.supervisor.fleet import Fleet
@@ -70,7 +70,7 @@ class Instance(ABC):
         return self.pools[0].ready_replicas > 0 and self._are_servers_ready
 
     @property
-    def processes(self) -> list[Process]:
+    def processes(self) -> list[ProcessStatus]:
         return [each for server in self.servers for each in server.statuses(is_draining=self.is_draining)]
 
     @abstractmethod
@@ -185,7 +185,7 @@ class EngineInstance(Instance):
         return [self.fleet.status_of(pool) for pool in self.revision.recipe.pools]
 
     @property
-    def processes(self) -> list[Process]:
+    def processes(self) -> list[ProcessStatus]:
         found = []
         for replica in self.fleet.replicas:
             is_draining = self.is_draining or replica.is_draining
@@ -229,7 +229,7 @@ class EngineInstance(Instance):
         await super()._close_processes()
         await self.fleet.close()
 
-    def _spawn_api_server(self, rank: int, on_event: Listener) -> Running:
+    def _spawn_api_server(self, rank: int, on_event: EventHandler) -> ProcessHandle:
         self.revision.require_same_files("model.name", "model.chat_template")
         return Wiring.of(self.revision).spawn_api_server(
             on_event, rank=rank, listener=self.listener, wire=self._wire, coordinator_name=self.fleet.coordinator.name
@@ -255,7 +255,7 @@ class ExternalInstance(Instance):
         progress(f"Running {self.revision.recipe.command_line(self.port)}")
         await super().start(progress)
 
-    def _spawn(self, on_event: Listener) -> Running:
+    def _spawn(self, on_event: EventHandler) -> ProcessHandle:
         return Wiring.of(self.revision).spawn_external_server(
             on_event, url=self.url, port=self.port, socket_folder=self._socket_folder
         )

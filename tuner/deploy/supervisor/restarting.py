@@ -9,9 +9,9 @@ from tune.engine.config.knobs import parse_duration_s
 from tune.engine.config.pools import Role
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.protocol import EngineInfo
-from tune.engine.runtime.children import Ended, Event, Printed, Running, Spawn
-from tune.engine.runtime.messages import Activity, Beat, Instruction, Progress, Ready
-from tune.tuner.deploy.registry.control import Process
+from tune.engine.runtime.children import ChildEvent, Ended, Printed, ProcessHandle, Spawn
+from tune.engine.runtime.messages import Activity, ChildHeartbeat, Instruction, Progress, Ready
+from tune.tuner.deploy.registry.control import ProcessStatus
 from tune.tuner.deploy.registry.log import Log
 from tune.tuner.recipe.schema import Lifecycle
 
@@ -52,7 +52,7 @@ class RestartingProcess:
         self._policy = policy
         self._log = log
         self._on_ready = on_ready
-        self._handle: Running | None = None
+        self._handle: ProcessHandle | None = None
         self._progress: ReportProgress | None = None  # during the first start
         self._ready_at: float | None = None
         self._crashes_in_a_row = 0
@@ -71,10 +71,10 @@ class RestartingProcess:
 
     def statuses(
         self, *, is_draining: bool = False, slot: int | None = None, pool: Role | None = None
-    ) -> list[Process]:
+    ) -> list[ProcessStatus]:
         """Describes the processes that run now. `slot` and `pool` are given for a replica."""
         return [
-            Process(
+            ProcessStatus(
                 role=process.role,
                 pid=process.pid,
                 is_draining=is_draining,
@@ -117,7 +117,7 @@ class RestartingProcess:
         """Spawns it, and does not wait. A failure to do so counts as its end."""
         loop = asyncio.get_running_loop()
 
-        def on_event(event: Event) -> None:
+        def on_event(event: ChildEvent) -> None:
             with contextlib.suppress(RuntimeError):  # late output, after the loop has closed
                 loop.call_soon_threadsafe(self._handle_event, event)
 
@@ -170,13 +170,13 @@ class RestartingProcess:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._retired.wait(), wait_s)
 
-    def _handle_event(self, event: Event) -> None:
+    def _handle_event(self, event: ChildEvent) -> None:
         match event:
             case Progress(text) if self._progress:
                 self._progress(text)
             case Printed(line):
                 self._log.write("info", self._name, line)
-            case Beat(activity, requests):
+            case ChildHeartbeat(activity, requests):
                 self.activity = activity
                 for entry in requests:
                     self._log.write("info", self._name, "request", **entry)

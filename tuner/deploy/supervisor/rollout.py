@@ -23,7 +23,7 @@ from tune.engine.runtime.messages import Drain
 from tune.tuner.deploy.plan import changes
 from tune.tuner.deploy.plan.revision import Revision
 from tune.tuner.deploy.registry import records as registry
-from tune.tuner.deploy.registry.control import Change, DeploymentState, Said, SendReply, Status
+from tune.tuner.deploy.registry.control import Change, DeploymentState, DeploymentStatus, Notice, SendReply
 from tune.tuner.deploy.registry.listener import listen
 from tune.tuner.deploy.registry.log import Log
 from tune.tuner.deploy.supervisor.embedded_store import SupervisedStore
@@ -47,11 +47,11 @@ class _Notifier:
 
     def info(self, text: str) -> None:
         self.log.write("info", "supervisor", text)
-        self.reply(Said(self.log.redacted(text)))
+        self.reply(Notice(self.log.redacted(text)))
 
     def warn(self, text: str) -> None:
         self.log.write("warning", "supervisor", text)
-        self.reply(Said(self.log.redacted(text), is_warning=True))
+        self.reply(Notice(self.log.redacted(text), is_warning=True))
 
 
 class Rollout:
@@ -69,7 +69,7 @@ class Rollout:
         revision: Revision,
         *,
         launcher: RecipeLauncher,
-        name_lock: registry.Claim,
+        name_lock: registry.NameLock,
         log: Log,
         on_gave_up: Callable[[Instance, Exception], Awaitable[None]],
         on_nothing_serves: Callable[[Exception], None],
@@ -134,12 +134,12 @@ class Rollout:
             grace_s=parse_duration_s(revision.recipe.lifecycle.grace_period),
         )
 
-    def status(self, state: DeploymentState) -> Status:
+    def status(self, state: DeploymentState) -> DeploymentStatus:
         current = self.current
         recipe = current.revision.recipe
         pools = current.pools
         instances = [*self._serving, self._starting] if self._starting else list(self._serving)
-        return Status(
+        return DeploymentStatus(
             name=recipe.name,
             url=current.url,
             model=recipe.model.name,

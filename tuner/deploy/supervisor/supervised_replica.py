@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from tune.engine.config.pools import Role
 from tune.engine.errors import EngineError
-from tune.engine.runtime.children import ENGINE, Listener
+from tune.engine.runtime.children import ENGINE, EventHandler
 from tune.engine.runtime.coordinator import Coordinator
 from tune.engine.runtime.messages import Drain
 from tune.engine.runtime.nodes import Launcher
 from tune.engine.runtime.replica import Replica
 from tune.tuner.deploy.plan.changes import keeps_replica
 from tune.tuner.deploy.plan.revision import Revision
+from tune.tuner.deploy.processes.engine_control import EngineControl
 from tune.tuner.deploy.processes.wiring import Wiring
 from tune.tuner.deploy.registry.log import Log
 from tune.tuner.deploy.supervisor.embedded_store import SupervisedStore
-from tune.tuner.deploy.supervisor.engine_control import EngineControl
 from tune.tuner.deploy.supervisor.restarting import RestartingProcess
 
 
@@ -79,7 +79,7 @@ class SupervisedReplica:
         name = f"{self.role} {ENGINE}" if len(recipe.pools) > 1 else ENGINE
         return f"{name} {self.slot}" if len(recipe.slots) > self.num_slots else name
 
-    def _spawn(self, on_event: Listener) -> Replica:
+    def _spawn(self, on_event: EventHandler) -> Replica:
         revision = self._revision
         revision.require_same_files("model.name", "speculative.model")
         self.ceilings = self._limits = revision.recipe.scheduler

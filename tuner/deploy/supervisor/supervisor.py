@@ -25,7 +25,7 @@ from tune.tuner.deploy.registry.control import (
     Describe,
     DesiredState,
     Done,
-    Said,
+    Notice,
     Scale,
     SendReply,
 )
@@ -55,13 +55,13 @@ def supervise(desired: DesiredState, reply: SendReply, *, prints_log: bool) -> N
     def on_cluster_news(text: str) -> None:
         log.write("info", "cluster", text)
         if not has_started.is_set():
-            reply(Said(text))
+            reply(Notice(text))
 
     async def run() -> None:
         await Supervisor(revision, launcher, name_lock, log).run(on_start_reply)
 
     with contextlib.ExitStack() as stack:
-        name_lock = stack.enter_context(contextlib.closing(registry.Claim(recipe.name)))
+        name_lock = stack.enter_context(contextlib.closing(registry.NameLock(recipe.name)))
         log = stack.enter_context(contextlib.closing(Log(recipe.name, recipe.logs)))
         socket_folder = make_socket_folder()
         stack.callback(shutil.rmtree, socket_folder, ignore_errors=True)
@@ -76,7 +76,7 @@ class Supervisor:
     It must be made on the running event loop.
     """
 
-    def __init__(self, revision: Revision, launcher: RecipeLauncher, name_lock: registry.Claim, log: Log) -> None:
+    def __init__(self, revision: Revision, launcher: RecipeLauncher, name_lock: registry.NameLock, log: Log) -> None:
         self._log = log
         self._control_path = control.socket_path(launcher.wire.folder)
         self._rollout = Rollout(

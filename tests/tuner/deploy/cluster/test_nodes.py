@@ -10,8 +10,8 @@ import pytest
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.runtime.children import ENGINE
-from tune.engine.runtime.messages import Launch
-from tune.engine.runtime.nodes import LocalNode, Origin
+from tune.engine.runtime.messages import LaunchArgs
+from tune.engine.runtime.nodes import LaunchContext, LocalNode
 from tune.engine.runtime.wire import key_of
 from tune.tuner.deploy.cluster.headless import HeadLauncher, cluster_key, serve_as_node, shared_settings
 from tune.tuner.deploy.cluster.node_agent import NodeAgent
@@ -57,8 +57,8 @@ def test_a_node_joins_refuses_other_weights_and_ends_with_its_head(arguments, se
         running = pool.submit(run_node, recipe_of(*arguments, "scheduler.max_queue=7"), say=said.append)
         assert isinstance(node_for(head, recipe, 0), LocalNode)
         node = node_for(head, recipe, 1)
-        launch = Launch(config_json=recipe.model_dump_json(include={"model"}))
-        node.start(ENGINE, launch, Origin(recipe, str(sentencepiece_model)), events.put)
+        launch = LaunchArgs(config_json=recipe.model_dump_json(include={"model"}))
+        node.start(ENGINE, launch, LaunchContext(recipe, str(sentencepiece_model)), events.put)
         assert "on node 1, the files of" in str(events.get(timeout=30).error)
     running.result()
     assert said == [
@@ -66,7 +66,7 @@ def test_a_node_joins_refuses_other_weights_and_ends_with_its_head(arguments, se
         "The head has stopped the deployment.",
     ]
     with pytest.raises(EngineError, match="was dismissed"):
-        node.start(ENGINE, launch, Origin(recipe, None), events.put)
+        node.start(ENGINE, launch, LaunchContext(recipe, None), events.put)
 
 
 def test_a_node_is_told_why_it_is_refused(arguments):

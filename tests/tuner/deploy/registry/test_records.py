@@ -11,14 +11,14 @@ from tune.tuner.storage.home import home
 
 
 def test_a_name_has_one_owner():
-    with closing(registry.Claim("chat")), pytest.raises(EngineError, match="another `tune up`"):
-        registry.Claim("chat")
-    registry.Claim("chat").close()
+    with closing(registry.NameLock("chat")), pytest.raises(EngineError, match="another `tune up`"):
+        registry.NameLock("chat")
+    registry.NameLock("chat").close()
 
 
 def test_a_deployment_is_found_by_its_name_or_url_and_counts_as_running_once_it_has_started():
     url = "http://127.0.0.1:1"
-    with closing(registry.Claim("chat")) as name_lock:
+    with closing(registry.NameLock("chat")) as name_lock:
         name_lock.publish(url, "name: chat", has_started=False)
         assert registry.running() == []
         assert registry.named(None) == registry.named("chat") == registry.named(url)
@@ -30,7 +30,7 @@ def test_a_deployment_is_found_by_its_name_or_url_and_counts_as_running_once_it_
 
 
 def test_a_record_whose_pid_now_belongs_to_another_process_is_removed():
-    with closing(registry.Claim("chat")) as name_lock:
+    with closing(registry.NameLock("chat")) as name_lock:
         name_lock.publish("http://127.0.0.1:1", "name: chat")
         (file,) = home().rglob("*.json")
         record = json.loads(file.read_text())

@@ -8,10 +8,10 @@ import pytest
 from tune.engine.protocol import EngineInfo, NewRequest
 from tune.tuner.deploy.supervisor.autoscaler import Autoscaler
 from tune.tuner.recipe import files
-from tune.tuner.simulate.fleet_simulator import Machine, SimulatedFleet
+from tune.tuner.simulate.fleet_simulator import SimulatedFleet, SimulatedHardware
 
 # A replica prefills 1,000 tokens a second, and decodes a request's token in a little over 0.2 s.
-MACHINE = Machine(
+MACHINE = SimulatedHardware(
     EngineInfo(
         backend="made up",
         dtype="none",
