@@ -8,13 +8,12 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tune.engine.config.pools import Role
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.manager import NewBlocks
-from tune.engine.kv_cache.memory import GpuMemory
 
 Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort", "error"]
+Role = Literal["decode", "prefill"]  # of a replica. Without a prefill pool, the decode pool does everything.
 MAX_LOGPROBS = 64
 
 
@@ -36,6 +35,15 @@ class Adapter(Struct, frozen=True):
     stamp: str  # of its files' sizes and times, which spares hashing them again
     digest: str
     base_model: str = ""  # that its config names
+
+
+class GpuMemory(Struct, frozen=True):
+    """The memory of a worker's GPU, and how much of it the engine needs beside the cache."""
+
+    index: int
+    total_bytes: int
+    free_bytes: int  # before the engine took any
+    beside_cache_bytes: int  # what the engine takes for weights, graphs and its largest step
 
 
 class EngineInfo(Struct, frozen=True, tag=True, kw_only=True):

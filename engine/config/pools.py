@@ -1,12 +1,10 @@
 """How a deployment's replicas divide into pools. A slot is a numbered set of devices for one replica."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from tune.engine.config.knobs import Span
+from tune.engine.protocol import Role
 
-# Without a prefill pool, the decode pool does everything.
-Role = Literal["decode", "prefill"]
 MAX_REPLICAS = 1024
 
 

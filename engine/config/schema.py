@@ -24,8 +24,9 @@ from tune.engine.config.knobs import (
     knob,
     memory_bytes,
 )
-from tune.engine.config.pools import Pool, Role, divide_into_pools
+from tune.engine.config.pools import Pool, divide_into_pools
 from tune.engine.errors import ConfigError
+from tune.engine.protocol import Role
 
 _MAX_LORAS = 256
 # The scheme of the kv_store.url by which engines are told of the store that tune has started for them.

@@ -4,16 +4,17 @@ import functools
 import sys
 from dataclasses import dataclass, field
 
+from tune.engine.config.cache_memory import cache_bytes_on_cpu, cache_bytes_on_gpu, is_size
 from tune.engine.config.knobs import format_bytes
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.kv_cache.groups import CacheGroups
-from tune.engine.kv_cache.memory import GpuMemory, cache_bytes_on_cpu, cache_bytes_on_gpu, is_size
 from tune.engine.kv_cache.spec import dtype_bytes
 from tune.engine.models.drafts.files import DraftFiles
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
 from tune.engine.models.spec.sharding import shards_of
+from tune.engine.protocol import GpuMemory
 
 _FLOAT32_BYTES = 4
 _LIVE_HIDDEN_STATES = 6  # about so many rows of the hidden size exist at once for a token: residual, Q, K, V and more

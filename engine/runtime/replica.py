@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tune.engine.config.pools import Role
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.protocol import EngineInfo, EngineLoad, ReplicaInfo
+from tune.engine.protocol import EngineInfo, EngineLoad, ReplicaInfo, Role
 from tune.engine.runtime.children import (
     ENGINE,
     FREEZE_TIMEOUT_S,

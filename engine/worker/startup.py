@@ -10,13 +10,12 @@ import torch
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
-from tune.engine.kv_cache.memory import GpuMemory
 from tune.engine.models.drafts import files
 from tune.engine.models.footprint import CacheSize, Footprint
 from tune.engine.models.loading import hub, pooling
 from tune.engine.models.loading.weights import as_stored
 from tune.engine.models.spec.model import ModelSpec
-from tune.engine.protocol import EngineInfo
+from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.runtime.placement import check_backend, choose_gpu
 from tune.engine.worker import gpu_start
 from tune.engine.worker.backends import create_backend

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from tune.engine.config.cache_memory import is_size
 from tune.engine.config.knobs import memory_bytes, parse_duration_s
 from tune.engine.errors import ConfigError
-from tune.engine.kv_cache.memory import is_size
 from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub
 from tune.engine.protocol import Json

@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 
-from tune.engine.config.pools import Role
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.frontend.routing.disaggregation import AvailableReplicas, DisaggregatedRequest
@@ -20,6 +19,7 @@ from tune.engine.protocol import (
     LogitsEdits,
     NewRequest,
     NewTokens,
+    Role,
     Step,
     StepResult,
     StepWork,

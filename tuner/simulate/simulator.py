@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from tune.engine.config.cache_memory import cache_bytes_on_cpu, cache_bytes_on_gpu
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
-from tune.engine.kv_cache.memory import cache_bytes_on_cpu, cache_bytes_on_gpu
 from tune.engine.protocol import EngineInfo, LogitsEdits, NewRequest, NewTokens, Step, StepResult, StepWork
 from tune.tuner.bench.client import Result
 from tune.tuner.simulate.calibration import Calibration

@@ -5,10 +5,9 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from tune.engine.config.pools import Role
 from tune.engine.config.schema import EngineConfig
 from tune.engine.frontend.routing.router import Router
-from tune.engine.protocol import NewRequest, NewTokens
+from tune.engine.protocol import NewRequest, NewTokens, Role
 
 
 class _PoolMember(Protocol):

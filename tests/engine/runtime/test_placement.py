@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 
 from tune import cli
 from tune.engine import ConfigError, EngineConfig, EngineError
-from tune.engine.kv_cache.memory import GpuMemory
-from tune.engine.protocol import EngineInfo
+from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.runtime import placement
 from tune.kernels.gpu import driver
 from tune.tuner.commands import doctor

@@ -4,11 +4,11 @@ import pytest
 
 from support.compile_kernels import LLAMA8B, serve
 from support.pretend_gpu import GIB, PretendGpu
+from tune.engine.config.cache_memory import cache_bytes_on_gpu
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import NotEnoughMemory
-from tune.engine.kv_cache.memory import GpuMemory, cache_bytes_on_gpu
 from tune.engine.launch.builder import build_core
-from tune.engine.protocol import NewRequest
+from tune.engine.protocol import GpuMemory, NewRequest
 from tune.engine.worker.batch import padded
 from tune.kernels.device import CPU
 from tune.kernels.gpu.backend import TritonBackend

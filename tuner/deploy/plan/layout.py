@@ -10,11 +10,10 @@ import psutil
 
 from tune.engine.config.knobs import format_bytes
 from tune.engine.errors import NotEnoughMemory
-from tune.engine.kv_cache.memory import GpuMemory
 from tune.engine.models.drafts import files
 from tune.engine.models.footprint import CacheSize, Footprint
 from tune.engine.models.loading import hub, pooling
-from tune.engine.protocol import EngineInfo
+from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.runtime.nodes import worker_locations
 from tune.engine.runtime.placement import Placement, check_backend, choose_gpu, placement_of, would_use_gpu
 from tune.kernels import host

@@ -10,9 +10,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from tune.engine.config.pools import Role
 from tune.engine.errors import EngineError, Failure
-from tune.engine.protocol import Adapter, EngineInfo
+from tune.engine.protocol import Adapter, EngineInfo, Role
 from tune.engine.runtime.messages import Activity
 from tune.tuner.deploy.registry.records import DeploymentRecord
 

@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from tune.engine.config.pools import Role
 from tune.engine.errors import ConfigError, EngineError
+from tune.engine.protocol import Role
 from tune.tuner.deploy.registry.log import Log
 from tune.tuner.deploy.supervisor.autoscaler import Autoscaler, Latencies, PoolState
 from tune.tuner.deploy.supervisor.instance import EngineInstance

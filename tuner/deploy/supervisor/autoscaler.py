@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tune.engine.config.knobs import parse_duration_s
-from tune.engine.config.pools import Pool, Role
-from tune.engine.protocol import EngineLoad
+from tune.engine.config.pools import Pool
+from tune.engine.protocol import EngineLoad, Role
 from tune.tuner.recipe.schema import Recipe
 
 # A pool shrinks only to a size at which it would be at this share of its targets, so that it need not grow back soon.

@@ -9,9 +9,9 @@ from typing import get_args
 from msgspec.structs import replace
 
 from tune.engine.config.knobs import parse_duration_s
-from tune.engine.config.pools import Pool, Role
+from tune.engine.config.pools import Pool
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.protocol import EngineInfo, TransferFault
+from tune.engine.protocol import EngineInfo, Role, TransferFault
 from tune.engine.runtime.coordinator import Coordinator
 from tune.tuner.deploy.plan.revision import Revision
 from tune.tuner.deploy.registry.control import PoolStatus

@@ -11,11 +11,10 @@ from collections.abc import Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
-from tune.engine.config.pools import Role
 from tune.engine.config.schema import CEILINGS, SchedulerConfig
 from tune.engine.errors import EngineError
 from tune.engine.models.lora import lora_files
-from tune.engine.protocol import EngineInfo
+from tune.engine.protocol import EngineInfo, Role
 from tune.engine.runtime.children import API_SERVER, EventHandler, ProcessHandle
 from tune.engine.runtime.messages import Drain
 from tune.tuner.deploy.external.server import EXTERNAL_SERVER

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 
 from tune.engine.config.knobs import parse_duration_s
-from tune.engine.config.pools import Role
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.protocol import EngineInfo
+from tune.engine.protocol import EngineInfo, Role
 from tune.engine.runtime.children import ChildEvent, Ended, Printed, ProcessHandle, Spawn
 from tune.engine.runtime.messages import Activity, ChildHeartbeat, Instruction, Progress, Ready
 from tune.tuner.deploy.registry.control import ProcessStatus

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 
-from tune.engine.config.pools import Role
 from tune.engine.errors import EngineError
+from tune.engine.protocol import Role
 from tune.engine.runtime.children import ENGINE, EventHandler
 from tune.engine.runtime.coordinator import Coordinator
 from tune.engine.runtime.messages import Drain

@@ -1,21 +1,11 @@
 """What the setting `cache.memory` comes to in bytes."""
 
-from msgspec import Struct
-
 from tune.engine.config.knobs import memory_bytes
+from tune.engine.protocol import GpuMemory
 
 # A CPU shares its memory with other programs. A GPU is usually the engine's alone.
 _AUTO_ON_CPU = "25%"
 _AUTO_ON_GPU = "90%"
-
-
-class GpuMemory(Struct, frozen=True):
-    """The memory of a worker's GPU, and how much of it the engine needs beside the cache."""
-
-    index: int
-    total_bytes: int
-    free_bytes: int  # before the engine took any
-    beside_cache_bytes: int  # what the engine takes for weights, graphs and its largest step
 
 
 def is_size(memory: str) -> bool:
