@@ -34,6 +34,7 @@ def other(monkeypatch):
     monkeypatch.setenv("TUNE_CLUSTER_SECRET", SECRET)
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    ps()  # starts the fork server out here, since every process on the hosts is killed with them
     with two_hosts() as (own, other), own.entered():
         other.neighbour = own
         yield other
@@ -132,6 +133,16 @@ def test_a_prefill_replica_on_another_host_reaches_the_embedded_store(tiny, othe
         assert set(other.neighbour.listening()) == {"10.77.0.1", "127.0.0.1"}
 
 
+# By its defaults, Ray takes about a minute to give up on a host, and starts workers before any is needed.
+RAY_SETTINGS = {
+    "RAY_health_check_period_ms": "500",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_failure_threshold": "3",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
 @contextmanager
 def ray_on(*hosts, cpus):
     """Yields the address. Nothing else can be reached from these hosts."""
@@ -144,7 +155,8 @@ def ray_on(*hosts, cpus):
             flags += [f"--node-ip-address={host.address}", f"--num-cpus={count}", "--num-gpus=0"]
             flags += ["--disable-usage-stats", "--object-store-memory=80000000"]
             with open("ray.log", "a") as log:
-                subprocess.run([*host.prefix, ray, "start", *flags], stdout=log, stderr=log, check=True, timeout=120)
+                command = [*host.prefix, ray, "start", *flags]
+                subprocess.run(command, stdout=log, stderr=log, env=os.environ | RAY_SETTINGS, check=True, timeout=120)
         yield address
 
 
