@@ -11,6 +11,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -109,7 +110,7 @@ LONG_SESSIONS = {
     "scaling": [
         Step("tune import config.yaml --out chat.yaml", "chat.yaml"),
         Step("tune up chat.yaml -d", "Ready in", add=f"{SMALL} device.threads=1 name=chat"),
-        Step("tune logs -f chat", "Ready in"),
+        Step("tune logs -f chat", "Ready at"),
         Step("tune scale chat data=6", "Adding 1 replica", replace={"6": "2"}),
         Step("tune scale data=4", "parallel.data: 2 → 1", replace={"4": "1"}),
         Step("tune down chat", "Stopped chat"),
@@ -196,9 +197,12 @@ def post_as_curl(words):
 def follow_until(words, pattern):
     """Runs a command that never ends, and presses Ctrl-C at the first line with the pattern."""
     with subprocess.Popen([*commands.TUNE, *words[1:]], stdout=subprocess.PIPE, text=True) as process:
+        timeout = threading.Timer(30, process.kill)
+        timeout.start()
         try:
             line = next((line for line in process.stdout if re.search(pattern, line)), "")
         finally:
+            timeout.cancel()
             process.send_signal(signal.SIGINT)
     assert process.returncode == 0
     return line
