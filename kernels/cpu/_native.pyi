@@ -102,7 +102,7 @@ class Program:
     def adapt(
         self, dtype: Dtype, x: int, inputs: int, outputs: int, parts: int, max_rank: int, *addresses: int
     ) -> None: ...
-    def steer(
+    def edit_logits(
         self, logits: int, vocab_size: int, rows: int, mask_of: int, masks: int, ends: int, ids: int, edits: int
     ) -> None: ...
     def sample(

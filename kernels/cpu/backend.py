@@ -356,7 +356,7 @@ class NativeBackend:
         vocab_size = logits.shape[1]
         num_edits = len(edits.token_ids)
         with self.op(len(edits.rows)) as op:
-            op.program.steer(
+            op.program.edit_logits(
                 op.address(logits, *logits.shape),
                 vocab_size,
                 op.indices(edits.rows),

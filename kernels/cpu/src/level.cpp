@@ -12,7 +12,8 @@ namespace tune::levels {
 
 extern const Level TUNE_LEVEL = {
     TUNE_QUOTE(TUNE_LEVEL), matrix_bytes, pack, linear, embed, rms_norm, take_rows, rope_and_cache, attention,
-    steer, sample, probabilities, score, layer_norm, activate, soft_cap, scale_and_add, route, experts, blend, adapt,
+    edit_logits, sample, probabilities, score, layer_norm, activate, soft_cap, scale_and_add, route, experts, blend,
+    adapt,
 };
 
 }  // namespace tune::levels

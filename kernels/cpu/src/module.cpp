@@ -167,10 +167,11 @@ NB_MODULE(_native, m) {
         self.add(&Level::adapt, Adapt{at(x), inputs, outputs, parts, max_rank, at<int32_t>(ends), at<int32_t>(ranks), at(down),
                                       at(up), at<int32_t>(table_rows), at<int32_t>(slots), at(out), dtype});
       })
-      .def("steer", [](Program& self, Address logits, int vocab_size, Address rows, Address mask_of, Address masks,
-                       Address edit_ends, Address token_ids, Address edits) {
-        self.add(&Level::steer, Steer{at(logits), vocab_size, at<int32_t>(rows), at<int32_t>(mask_of), at<uint32_t>(masks),
-                                      at<int32_t>(edit_ends), at<int32_t>(token_ids), at<Steer::Edit>(edits)});
+      .def("edit_logits", [](Program& self, Address logits, int vocab_size, Address rows, Address mask_of,
+                             Address masks, Address edit_ends, Address token_ids, Address edits) {
+        self.add(&Level::edit_logits,
+                 EditLogits{at(logits), vocab_size, at<int32_t>(rows), at<int32_t>(mask_of), at<uint32_t>(masks),
+                            at<int32_t>(edit_ends), at<int32_t>(token_ids), at<EditLogits::Edit>(edits)});
       })
       .def("sample", [](Program& self, Address logits, int vocab_size, Address temperature, Address min_p,
                         Address top_k, Address top_p, Address noise_keys, Address out) {

@@ -187,7 +187,7 @@ struct Attention {
 };
 
 // Edits logits: biases, penalties and token masks.
-struct Steer {
+struct EditLogits {
   struct Edit {
     float bias, divisor, penalty;
   };
@@ -249,7 +249,7 @@ struct Level {
   Kernel<TakeRows> take_rows;
   Kernel<RopeAndCache> rope_and_cache;
   Kernel<Attention> attention;
-  Kernel<Steer> steer;
+  Kernel<EditLogits> edit_logits;
   Kernel<Sample> sample;
   Kernel<Probabilities> probabilities;
   Kernel<Score> score;

@@ -185,7 +185,7 @@ class Logits {
   int count_;
 };
 
-void steer(const Steer& op, int rows, Pool& pool) {
+void edit_logits(const EditLogits& op, int rows, Pool& pool) {
   pool.run(rows, [&](int i) {
     float* logits = op.logits + size_t(op.rows[i]) * op.vocab_size;
     for (int edit = i ? op.edit_ends[i - 1] : 0; edit < op.edit_ends[i]; ++edit) {

@@ -221,12 +221,12 @@ void check_steer_and_score(const Level& level) {
   Floats logits(37, 1.0f), logprobs(3);
   const int32_t row = 0, edits = 1, token = 35, target = 2;
   const uint32_t mask[] = {0b100, 0b1001};  // tokens 2, 32 and 35
-  const Steer::Edit edit{5, 2, 1};
-  level.steer({logits.data(), 37, &row, &row, mask, &edits, &token, &edit}, 1, three);
+  const EditLogits::Edit edit{5, 2, 1};
+  level.edit_logits({logits.data(), 37, &row, &row, mask, &edits, &token, &edit}, 1, three);
   int32_t ids[3], rank;
   level.score({logits.data(), 37, &row, &target, 2, ids, logprobs.data(), &rank}, 1, three);
   const float total = std::log(2 * std::exp(1.0f) + std::exp(2.0f));
-  expect("steered logprobs", logprobs, {1 - total, 2 - total, 1 - total}, 1e-6);
+  expect("edited logprobs", logprobs, {1 - total, 2 - total, 1 - total}, 1e-6);
   expect("likeliest tokens", {float(ids[1]), float(ids[2]), float(rank)}, {35, 2, 2}, 0);
 }
 
