@@ -54,6 +54,9 @@ class Certifier:
             if time.monotonic() + self.trial_server.restart_s(settings, exactly=True) >= self.deadline:
                 return
             attempt = self._attempt(settings, qps)
+            if not (attempt.disturbance or self.fixed_qps) and (attempt.given_up or ran_too_high(attempt)):
+                qps = self.history.next_qps = _lower_rate(qps, attempt.wall_qps, attempt.slo_result)
+                self.save_history()  # at once, so that a search that is interrupted now does not repeat the rate
             yield attempt
             self.observer.attempt_ended(attempt)
             if attempt.disturbance:
@@ -62,9 +65,6 @@ class Certifier:
                 continue
             if self.fixed_qps:
                 return
-            if attempt.given_up or ran_too_high(attempt):
-                qps = self.history.next_qps = _lower_rate(qps, attempt.wall_qps, attempt.slo_result)
-                self.save_history()
             if attempt.interrupted or not (attempt.given_up or attempt.verdict == "fail"):
                 return
 

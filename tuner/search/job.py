@@ -117,7 +117,7 @@ class SearchJob:
             result.startup_s = trial_server.startup_s
             result.elapsed_s = time.monotonic() - start
             deliver(result)
-            if result.verdict != "inconclusive":
+            if result.is_final:
                 study.state.is_finished = True
                 study.save_state()
         return result

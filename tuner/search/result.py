@@ -42,6 +42,12 @@ class SearchResult:
         return self.attempts[-1].verdict if self.attempts else "inconclusive"
 
     @property
+    def is_final(self) -> bool:
+        """Whether nothing is left to resume. One that is cut short after a failure has a lower rate to try."""
+        is_cut_short = self.interrupted or self.error is not None
+        return self.verdict == "pass" or (self.verdict == "fail" and not is_cut_short)
+
+    @property
     def peak_qps(self) -> float | None:
         return self.traffic_split.peak_qps if self.traffic_split else None
 

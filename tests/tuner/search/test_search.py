@@ -292,6 +292,27 @@ def test_the_same_command_resumes_with_its_trials_and_a_changed_one_does_not(wor
 
 
 @pytest.mark.slow
+def test_a_search_that_is_interrupted_after_a_failed_attempt_resumes_at_a_lower_rate(world, monkeypatch):
+    def fault(recipe, event):
+        world.slowness = 4 if event == "attempt" else 1
+
+    def interrupt(progress, attempt):
+        raise KeyboardInterrupt
+
+    world.fault = fault
+    with monkeypatch.context() as patch:
+        patch.setattr(certifier.Certifier, "_should_give_up", lambda *_: False)
+        patch.setattr(SearchProgress, "attempt_ended", interrupt)
+        first = world.search("slo.p90_e2e=500ms")
+    assert (first.verdict, first.interrupted) == ("fail", True)
+    world.fault = World.fault
+    world.slowness = 1
+    second = world.search("slo.p90_e2e=500ms")
+    assert second.attempts[0].slo_result.risk < first.attempts[0].slo_result.risk
+    assert second.attempts[0].qps < first.attempts[0].qps
+
+
+@pytest.mark.slow
 def test_an_inconclusive_search_goes_on_with_less_risk_and_a_finished_one_starts_afresh(world):
     world.max_requests = 8000
     risks = [world.search("slo.p99_e2e=600ms", budget_s=s).attempts[0].slo_result.risk for s in (60, 3000, 60)]
