@@ -254,10 +254,10 @@ class NewTokens(Struct, array_like=True, kw_only=True):
     num_cached_tokens: int
     scores: list[TokenScore] | None = None  # one for each token
     prompt_scores: PackedScores | None = None  # sent once, from the prompt's second token on
-    error: str | None = None  # why the rules could not be followed
+    request_error: str | None = None  # why its rules could not be followed
     prefill_s: float = 0.0  # with a request's first tokens: the time since its first step began
     embedding: bytes | None = None  # float32, and not yet normalised
-    fault: str | None = None  # why the engine could not answer
+    engine_error: str | None = None  # why the engine could not answer
 
 
 class EngineLoad(Struct, frozen=True, array_like=True, kw_only=True):

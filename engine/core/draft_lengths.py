@@ -152,7 +152,7 @@ class DraftLengths:
         return rates[1:]
 
     def _shared_acceptance(self, request: Request, offer: DraftOffer, position: int) -> _DecayingRatio:
-        return self._shared[offer.kind, request.spec.sampling.temperature > 0, position].decayed_to(self._step)
+        return self._shared[offer.kind, request.submitted.sampling.temperature > 0, position].decayed_to(self._step)
 
     def _own_acceptance(self, request: Request) -> _DecayingRatio:
         return self._own.setdefault(request, _DecayingRatio(_OWN_DECAY)).decayed_to(self._step)

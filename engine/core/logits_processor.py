@@ -124,17 +124,17 @@ class _Penalties:
 class LogitsProcessor:
     """All that changes one request's logits. Before each token, it gives the edits for a worker to apply."""
 
-    def __init__(self, spec: NewRequest, rules: LogitsRules, vocab_size: int, grammar: Constraint | None) -> None:
+    def __init__(self, submitted: NewRequest, rules: LogitsRules, vocab_size: int, grammar: Constraint | None) -> None:
         self.error: str | None = None
         self._vocab_size = vocab_size
         self._rules = rules
-        self._prompt = spec.prompt_token_ids
+        self._prompt = submitted.prompt_token_ids
         self._constraints = [] if grammar is None else [grammar]
         if rules.allowed_token_ids is not None:
             mask = _mask_of(rules.allowed_token_ids, vocab_size, allowed=True)
-            self._constraints.append(_FixedMask(mask, spec.max_tokens))
+            self._constraints.append(_FixedMask(mask, submitted.max_tokens))
         if rules.min_tokens:
-            mask = _mask_of(spec.stop_token_ids, vocab_size, allowed=False)
+            mask = _mask_of(submitted.stop_token_ids, vocab_size, allowed=False)
             self._constraints.append(_FixedMask(mask, rules.min_tokens))
         if rules.banned_sequences:
             self._constraints.append(_BannedSequences(rules.banned_sequences, vocab_size))

@@ -20,8 +20,8 @@ from tune.engine.protocol import (
 )
 
 
-class Rank(NamedTuple):
-    """A request's place in the order of service. The lowest is served first and preempted last."""
+class ServiceOrder(NamedTuple):
+    """A request's place in the order of service. Requests sort by it: the first is served first, and preempted last."""
 
     priority: int
     arrival: int
@@ -36,18 +36,18 @@ class Request:
     """
 
     def __init__(
-        self, spec: NewRequest, rank: Rank, info: EngineInfo, logits_processor: LogitsProcessor | None = None
+        self, submitted: NewRequest, order: ServiceOrder, info: EngineInfo, logits_processor: LogitsProcessor | None = None
     ) -> None:
-        self.spec = spec
-        self.rank = rank
+        self.submitted = submitted  # as the frontend sent it
+        self.order = order
         self.logits_processor = logits_processor
-        self.tokens = list(spec.prompt_token_ids)
+        self.tokens = list(submitted.prompt_token_ids)
         self.finish_reason: FinishReason | None = None
         self.num_cached_tokens: int | None = None  # the prefix hit at its first admission
         self._block_hashes: list[bytes] = []
-        self._pools_every_state = spec.embeds and info.pooling.mode != "lasttoken"
+        self._pools_every_state = submitted.embeds and info.pooling.mode != "lasttoken"
         # Prompt logprobs are gathered here until the first output takes them along.
-        wants_scores = spec.sampling.prompt_logprobs is not None and not spec.output_token_ids
+        wants_scores = submitted.sampling.prompt_logprobs is not None and not submitted.output_token_ids
         self.prompt_scores = PackedScores() if wants_scores else None
 
         # While it runs:
@@ -61,18 +61,18 @@ class Request:
         self.pending_load: int | None = None  # the number of the KV transfer that it waits for
         self.num_saved_blocks = 0
 
-        if spec.output_token_ids:
-            self.commit(spec.output_token_ids)
+        if submitted.output_token_ids:
+            self.commit(submitted.output_token_ids)
         # Its very last token is sampled, and never computed.
-        self._most_runnable = max(len(self.tokens), len(spec.prompt_token_ids) + spec.max_tokens - 1)
+        self._most_runnable = max(len(self.tokens), len(submitted.prompt_token_ids) + submitted.max_tokens - 1)
 
         # LongRoPE turns a short sequence by other frequencies, which follow the usual ones in the rope table.
         is_short = len(self.tokens) <= info.short_rope_len
         self.rope_offset = info.max_model_len if is_short else 0
-        self.rope_limit = info.short_rope_len if is_short else sys.maxsize  # the most tokens that can run so
+        self.rope_limit = info.short_rope_len if is_short else sys.maxsize  # the most tokens under that rope
 
     def __lt__(self, other: "Request") -> bool:
-        return self.rank < other.rank
+        return self.order < other.order
 
     @property
     def in_flight(self) -> bool:
@@ -86,7 +86,7 @@ class Request:
     @property
     def num_left(self) -> int:
         """How many more tokens it may produce."""
-        return len(self.spec.prompt_token_ids) + self.spec.max_tokens - len(self.tokens)
+        return len(self.submitted.prompt_token_ids) + self.submitted.max_tokens - len(self.tokens)
 
     @property
     def num_reusable(self) -> int:
@@ -113,7 +113,7 @@ class Request:
         assert self.row is not None
         start = self.num_scheduled
         self.num_scheduled = end = start + count
-        num_logits = 1 if end >= len(self.tokens) and not self.spec.embeds else 0
+        num_logits = 1 if end >= len(self.tokens) and not self.submitted.embeds else 0
         self.num_awaited += num_logits
         chunk = Chunk(
             row=self.row,
@@ -122,11 +122,11 @@ class Request:
             num_logits=num_logits,
             new_blocks=self.blocks.take_unsent(),
             rope_offset=self.rope_offset,
-            embeds=self.spec.embeds,
+            embeds=self.submitted.embeds,
         )
         if self.is_new_in_row:
             self.is_new_in_row = False
-            chunk.sampling = self.spec.sampling
+            chunk.sampling = self.submitted.sampling
             chunk.adapter = self.adapter
         if self.prompt_scores is not None:
             chunk.targets = self.tokens[start + 1 : end + 1]
@@ -136,7 +136,7 @@ class Request:
         """Appends tokens until one ends the request, and returns those it took. Nothing else appends a token."""
         processor = self.logits_processor
         before = len(self.tokens)
-        limit = len(self.spec.prompt_token_ids) + self.spec.max_tokens
+        limit = len(self.submitted.prompt_token_ids) + self.submitted.max_tokens
         for token in token_ids[: limit - before]:
             if token < 0:  # nothing could be sampled
                 self.finish_reason = "error"
@@ -144,7 +144,7 @@ class Request:
             self.tokens.append(token)
             if processor:
                 processor.advance(token)
-            if token in self.spec.stop_token_ids or (processor and processor.done):
+            if token in self.submitted.stop_token_ids or (processor and processor.done):
                 self.finish_reason = "stop"
                 break
         if len(self.tokens) == limit:
@@ -162,7 +162,7 @@ class Request:
         self.num_awaited -= 1
         taken = self.commit(result.token_ids[: num_accepted + 1])
         output = NewTokens(
-            request_id=self.spec.request_id,
+            request_id=self.submitted.request_id,
             token_ids=taken,
             finish_reason=self.finish_reason,
             num_cached_tokens=self.num_cached_tokens or 0,
@@ -171,19 +171,19 @@ class Request:
         )
         self.prompt_scores = None
         if self.finish_reason == "error" and self.logits_processor:
-            output.error = self.logits_processor.error or "the request's constraints together allow no next token"
+            output.request_error = self.logits_processor.error or "the request's constraints together allow no next token"
         return output
 
     def end_with(self, result: ChunkResult) -> NewTokens:
         """Ends the request with an embedding or a worker's error, and returns what the frontend is told."""
         self.finish_reason = "error" if result.error else "stop"
         return NewTokens(
-            request_id=self.spec.request_id,
+            request_id=self.submitted.request_id,
             token_ids=[],
             finish_reason=self.finish_reason,
             num_cached_tokens=self.num_cached_tokens or 0,
             embedding=result.embedding,
-            fault=result.error,
+            engine_error=result.error,
         )
 
     def block_hash(self, index: int, block_size: int) -> bytes:
@@ -197,5 +197,5 @@ class Request:
         return hashes[index]
 
     def _root_hash(self) -> bytes:
-        space = f"short rope {self.spec.cache_space}" if self.rope_offset else self.spec.cache_space
+        space = f"short rope {self.submitted.cache_space}" if self.rope_offset else self.submitted.cache_space
         return hashlib.sha256(space.encode()).digest()

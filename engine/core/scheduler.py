@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from tune.engine.config.schema import CEILINGS, EngineConfig, SchedulerConfig
 from tune.engine.core.adapter_slots import AdapterSlots
 from tune.engine.core.logits_processor import LogitsProcessor
-from tune.engine.core.request import Rank, Request
+from tune.engine.core.request import ServiceOrder, Request
 from tune.engine.core.waiting import WaitingQueue
 from tune.engine.kv_cache.manager import KvCacheManager
 from tune.engine.protocol import Chunk, ChunkResult, EngineInfo, EngineLoad, NewRequest, NewTokens, StepResult
@@ -83,16 +83,16 @@ class Scheduler:
                 raise ValueError(f"scheduler.{name} cannot rise above {ceiling} without a restart")
         self.limits = limits
 
-    def add(self, spec: NewRequest, logits_processor: LogitsProcessor | None = None) -> Request:
+    def add(self, submitted: NewRequest, logits_processor: LogitsProcessor | None = None) -> Request:
         """Queues a request. Raises ValueError for one that could never run."""
-        self.kv_cache.check_fits(len(spec.prompt_token_ids) + spec.max_tokens)
-        if spec.adapter and not self._adapters.count:
+        self.kv_cache.check_fits(len(submitted.prompt_token_ids) + submitted.max_tokens)
+        if submitted.adapter and not self._adapters.count:
             raise ValueError("the engine has no room for adapters; set lora.max_loras")
-        if self.kv_cache.smallest_chunk(len(spec.prompt_token_ids)) > self._ceilings.max_num_batched_tokens:
+        if self.kv_cache.smallest_chunk(len(submitted.prompt_token_ids)) > self._ceilings.max_num_batched_tokens:
             raise ValueError("the text is longer than scheduler.max_num_batched_tokens")
-        priority = spec.priority if self.limits.policy == "priority" else 0
-        request = Request(spec, Rank(priority, next(self._arrivals)), self._info, logits_processor)
-        self.requests[spec.request_id] = request
+        priority = submitted.priority if self.limits.policy == "priority" else 0
+        request = Request(submitted, ServiceOrder(priority, next(self._arrivals)), self._info, logits_processor)
+        self.requests[submitted.request_id] = request
         self._waiting.add(request)
         return request
 
@@ -155,7 +155,7 @@ class Scheduler:
         """Aborts the requests of the newest step, which will have no result."""
         for request, chunk in batch:
             request.num_scheduled -= len(chunk.token_ids)
-            self.abort(request.spec.request_id)
+            self.abort(request.submitted.request_id)
             self._free_blocks(request)  # if it had ended already
 
     # Choosing requests and sizing their chunks
@@ -170,8 +170,13 @@ class Scheduler:
         return itertools.islice(requests, -(-expected // self.stages))
 
     def _running_then_waiting(self) -> Iterator[Request]:
+        """Yields the running requests in order, and then admits waiting ones.
+
+        It is lazy, so that only requests that fit the step's budget get blocks. To find blocks for a running request,
+        `_grow` may preempt those after it, which removes them from the list before the loop reaches them.
+        """
         preemptions = self.num_preemptions
-        for request in self.running:  # preemption shortens the list, from its end
+        for request in self.running:
             count = self._num_runnable(request)
             if count:
                 if not self._grow(request, count):
@@ -228,7 +233,7 @@ class Scheduler:
         most = long.num_unscheduled // _MUCH_SHORTER
         preemptions = self.num_preemptions
         for request in self.running:
-            is_behind = long < request and request.rank.priority == long.rank.priority and request not in scheduled
+            is_behind = long < request and request.order.priority == long.order.priority and request not in scheduled
             count = self._num_runnable(request) if is_behind else 0
             if 0 < count <= most:
                 if not self._grow(request, count):
@@ -236,7 +241,7 @@ class Scheduler:
                 yield request
         while self.num_preemptions == preemptions:
             shortest = self._waiting.shortest
-            if shortest is None or len(shortest.tokens) > most or shortest.rank.priority > long.rank.priority:
+            if shortest is None or len(shortest.tokens) > most or shortest.order.priority > long.order.priority:
                 return
             if not self._admit(shortest):
                 return
@@ -244,7 +249,7 @@ class Scheduler:
                 yield shortest
 
     def _append(self, batch: ScheduledBatch, request: Request, count: int) -> None:
-        prompt_left = len(request.spec.prompt_token_ids) - request.num_scheduled
+        prompt_left = len(request.submitted.prompt_token_ids) - request.num_scheduled
         if prompt_left > 0:
             self.num_computed_tokens += min(count, prompt_left)
         batch.append((request, request.next_chunk(count)))
@@ -290,7 +295,7 @@ class Scheduler:
         """Starts a waiting request if there is a row, a slot for its adapter, and room for its tokens."""
         if len(self.running) >= self.limits.max_num_seqs:
             return False
-        adapter = request.spec.adapter
+        adapter = request.submitted.adapter
         num_cached = self.kv_cache.admit(request) if self._adapters.has_room(adapter) else None
         if num_cached is None:
             if request is self._waiting.first:
@@ -343,7 +348,7 @@ class Scheduler:
 
     def _would_fit_without(self, victims: list[Request], request: Request) -> bool:
         """Says whether preempting could admit a request. It errs towards no: shared blocks count for each holder."""
-        if not self._adapters.has_room(request.spec.adapter):
+        if not self._adapters.has_room(request.submitted.adapter):
             return False
         if request is not self._lacked_room:
             return True
@@ -358,7 +363,7 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _finish(self, request: Request) -> None:
-        del self.requests[request.spec.request_id]
+        del self.requests[request.submitted.request_id]
         self._stop_running(request)
 
     def _stop_running(self, request: Request) -> None:

@@ -93,8 +93,8 @@ class Transfers:
         return bool(self._pending)
 
     def add(self, request: Request) -> None:
-        if request.spec.lease:
-            self._leases[request.spec.request_id] = _Lease(request)
+        if request.submitted.lease:
+            self._leases[request.submitted.request_id] = _Lease(request)
 
     def abort(self, message: Abort) -> None:
         if lease := self._leases.pop(message.request_id, None):
@@ -105,7 +105,7 @@ class Transfers:
 
     def load_missing_blocks(self, request: Request) -> None:
         """Has a request that was just admitted wait for the blocks that follow its own prefix hit."""
-        lease = self._leases.get(request.spec.request_id)
+        lease = self._leases.get(request.submitted.request_id)
         wanted = range(request.num_computed // self._block_size, request.num_reusable // self._block_size)
         if (lease or self._offloads) and len(wanted) > self._kv_cache.hit_blocks_dropped:
             (table,) = request.blocks.tables
@@ -133,12 +133,12 @@ class Transfers:
         may_offload = self._offloads and self._num_held_blocks < self._kv_cache.pool.num_blocks // 2
         if may_offload or self._leases:
             for request, _ in batch:
-                if request.finish_reason != "abort" and (may_offload or request.spec.is_prefill):
+                if request.finish_reason != "abort" and (may_offload or request.submitted.is_prefill):
                     self._save_new_blocks(request)
         ready = []
         for output in outputs:
             lease = self._leases.get(output.request_id)
-            if lease and lease.request.spec.is_prefill:
+            if lease and lease.request.submitted.is_prefill:
                 lease.output = output
                 ready += self._close_if_done(lease)
             else:
@@ -164,7 +164,7 @@ class Transfers:
 
     def _end(self, result: TransferResult, abort: Callable[[str], None]) -> list[NewTokens]:
         transfer, request, lease = self._pending.pop(result.number)
-        if transfer.kind == "load" and lease and not lease.request.spec.is_prefill:
+        if transfer.kind == "load" and lease and not lease.request.submitted.is_prefill:
             result = self._with_missing_blocks_as_fault(result, lease.request)
         self._count(transfer, result)
         if request and request.pending_load == result.number:
@@ -174,11 +174,11 @@ class Transfers:
         if not lease:
             return []
         lease.num_transfers -= 1
-        spec = lease.request.spec
-        if spec.is_prefill and result.fault in ("late", "refused") and not lease.request.finish_reason:
-            abort(spec.request_id)
+        submitted = lease.request.submitted
+        if submitted.is_prefill and result.fault in ("late", "refused") and not lease.request.finish_reason:
+            abort(submitted.request_id)
             lease.output = NewTokens(
-                request_id=spec.request_id, token_ids=[], finish_reason="abort", num_cached_tokens=0
+                request_id=submitted.request_id, token_ids=[], finish_reason="abort", num_cached_tokens=0
             )
         return self._close_if_done(lease)
 
@@ -189,7 +189,7 @@ class Transfers:
         request.num_computed += max(num_blocks - self._kv_cache.hit_blocks_dropped, 0) * self._block_size
         request.num_scheduled = request.num_computed
         self._kv_cache.commit(request, own_hit)
-        if request.num_cached_tokens == own_hit and len(request.tokens) == len(request.spec.prompt_token_ids):
+        if request.num_cached_tokens == own_hit and len(request.tokens) == len(request.submitted.prompt_token_ids):
             request.num_cached_tokens = request.num_computed
 
     def _save_new_blocks(self, request: Request) -> None:
@@ -199,13 +199,13 @@ class Transfers:
         blocks = self._kv_cache.pool.lookup(hashes)
         chain = self._hashes(request, range(num_full)) if request.finish_reason and self._offloads else []
         if blocks or chain:
-            lease = self._leases.get(request.spec.request_id) if request.spec.is_prefill else None
+            lease = self._leases.get(request.submitted.request_id) if request.submitted.is_prefill else None
             transfer = Transfer(
                 number=next(self._numbers),
                 kind="save",
                 hashes=hashes[: len(blocks)],
                 block_ids=blocks,
-                lease=request.spec.lease if lease else None,
+                lease=request.submitted.lease if lease else None,
                 chain=chain,
             )
             self._queue(transfer, request, lease)
@@ -224,20 +224,20 @@ class Transfers:
 
     def _close_if_done(self, lease: _Lease) -> list[NewTokens]:
         """A prefill passes its lease on with its output. A decode ends it once it has loaded, and so does an abort."""
-        spec = lease.request.spec
-        passes_on = spec.is_prefill and not lease.is_aborted
+        submitted = lease.request.submitted
+        passes_on = submitted.is_prefill and not lease.is_aborted
         if lease.num_transfers or (passes_on and not lease.output):
             return []
         if not lease.is_aborted:
-            del self._leases[spec.request_id]
+            del self._leases[submitted.request_id]
         if passes_on and lease.output:
             return [lease.output]
-        self._release(spec.lease)
+        self._release(submitted.lease)
         return []
 
     def _with_missing_blocks_as_fault(self, result: TransferResult, request: Request) -> TransferResult:
         """A short load is normal for offloading, but a prefill engine has promised the whole prompt."""
-        prompt_blocks = (len(request.spec.prompt_token_ids) - 1) // self._block_size
+        prompt_blocks = (len(request.submitted.prompt_token_ids) - 1) // self._block_size
         promised = prompt_blocks - request.num_computed // self._block_size
         if result.fault or result.blocks >= promised or request.pending_load != result.number:
             return result

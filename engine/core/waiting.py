@@ -9,7 +9,7 @@ from tune.engine.core.request import Request
 
 
 def _length_order(request: Request) -> tuple[int, int, int]:
-    priority, arrival = request.rank
+    priority, arrival = request.order
     return priority, len(request.tokens), arrival
 
 
@@ -17,7 +17,7 @@ def _length_order(request: Request) -> tuple[int, int, int]:
 class _GroupQueue:
     """The waiting requests of one group, or all that have none."""
 
-    by_rank: list[Request] = field(default_factory=list)
+    in_order: list[Request] = field(default_factory=list)
     by_length: list[Request] = field(default_factory=list)
     waits_since: float = 0  # in arrivals; a group goes to the back whenever one of its requests stops
 
@@ -38,7 +38,7 @@ class WaitingQueue:
 
     @property
     def first(self) -> Request | None:
-        return min((queue.by_rank[0] for queue in self._queues.values()), key=self._turn, default=None)
+        return min((queue.in_order[0] for queue in self._queues.values()), key=self._turn, default=None)
 
     @property
     def shortest(self) -> Request | None:
@@ -47,28 +47,28 @@ class WaitingQueue:
 
     def add(self, request: Request) -> None:
         self.num_tokens += len(request.tokens)
-        self._latest_arrival = max(self._latest_arrival, request.rank.arrival)
-        queue = self._queues.setdefault(request.spec.group, _GroupQueue())
-        bisect.insort(queue.by_rank, request)
+        self._latest_arrival = max(self._latest_arrival, request.order.arrival)
+        queue = self._queues.setdefault(request.submitted.group, _GroupQueue())
+        bisect.insort(queue.in_order, request)
         bisect.insort(queue.by_length, request, key=_length_order)
 
     def remove(self, request: Request) -> None:
         self.num_tokens -= len(request.tokens)
-        queue = self._queues[request.spec.group]
-        del queue.by_rank[bisect.bisect_left(queue.by_rank, request)]
+        queue = self._queues[request.submitted.group]
+        del queue.in_order[bisect.bisect_left(queue.in_order, request)]
         del queue.by_length[bisect.bisect_left(queue.by_length, _length_order(request), key=_length_order)]
-        if not queue.by_rank:
-            del self._queues[request.spec.group]
+        if not queue.in_order:
+            del self._queues[request.submitted.group]
 
     def start(self, request: Request) -> None:
         """Removes a request that starts to run."""
-        if group := request.spec.group:
+        if group := request.submitted.group:
             self._num_running[group] += 1
         self.remove(request)
 
     def note_stop(self, request: Request) -> None:
         """Notes that a request which had started has finished or been preempted."""
-        if group := request.spec.group:
+        if group := request.submitted.group:
             self._num_running[group] -= 1
             if not self._num_running[group]:
                 del self._num_running[group]
@@ -80,18 +80,18 @@ class WaitingQueue:
 
         No group loses its last running request.
         """
-        if not self._num_running or request.spec.group in self._num_running:
+        if not self._num_running or request.submitted.group in self._num_running:
             return []
         seen = Counter[str | None]()
         crowd = []
         for each in running:
-            group = each.spec.group
+            group = each.submitted.group
             seen[group] += 1
-            if group and seen[group] > 1 and each.rank.priority >= request.rank.priority:
-                crowd.append((each.rank.priority, seen[group], each))
+            if group and seen[group] > 1 and each.order.priority >= request.order.priority:
+                crowd.append((each.order.priority, seen[group], each))
         return [each for *_, each in sorted(crowd, reverse=True)]
 
     def _turn(self, request: Request) -> tuple[int, int, float]:
-        priority, arrival = request.rank
-        group = request.spec.group
+        priority, arrival = request.order
+        group = request.submitted.group
         return priority, self._num_running[group], max(arrival, self._queues[group].waits_since)

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from tune.engine.config.schema import EngineConfig
-from tune.engine.errors import ConfigError, RequestError
+from tune.engine.errors import ConfigError, EngineError, RequestError
 from tune.engine.frontend.adapters import AdapterResolver, LoRARequest
 from tune.engine.frontend.inputs.processor import InputProcessor, Prompt
 from tune.engine.frontend.inputs.prompt_tokenizer import is_integer
@@ -62,6 +62,7 @@ class LLM:
         self._compiler = Compiler(definition, self.info.vocab_size)
         self._ids = itertools.count()
         self._busy = threading.Lock()
+        self._busy_thread: int | None = None  # that holds the lock
         for note in (*self.info.notes, *self._adapters.notes):
             warnings.warn(note, stacklevel=2)
 
@@ -163,7 +164,7 @@ class LLM:
         return self._tokenizer.require("tokenizer")
 
     def reset_prefix_cache(self) -> None:
-        with self._busy:
+        with self._exclusive():
             self.core.handle(ResetPrefixCache())
 
     def _each_adapter(self, wanted: EachAdapter, count: int) -> list[Adapter | None]:
@@ -181,7 +182,7 @@ class LLM:
         """Yields each index with `output_of(index, request_id)` as it finishes, and aborts the rest when closed."""
         indices = {generation: index for index, generation in enumerate(generations)}
         request_ids = [str(next(self._ids)) for _ in generations]
-        with self._busy, self._single_torch_thread():
+        with self._exclusive(), self._single_torch_thread():
             try:
                 for generation in self._run(generations):
                     index = indices[generation]
@@ -199,6 +200,18 @@ class LLM:
         config = engine.start_store()
         engine.wait_until_ready(progress=lambda _: None)
         return config
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Takes the engine for one call. Another thread waits its turn, but the same thread would wait for ever."""
+        if self._busy_thread == threading.get_ident():
+            raise EngineError("this LLM is still busy with `as_completed`; finish or close that loop first")
+        with self._busy:
+            self._busy_thread = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._busy_thread = None
 
     @contextmanager
     def _single_torch_thread(self) -> Iterator[None]:

@@ -111,7 +111,8 @@ class KvCacheManager:
     def admit(self, request: CachedRequest) -> int | None:
         """Gives a request its cached prefix and new blocks, and returns how many tokens were cached.
 
-        Returns None, and changes nothing, unless all its known tokens fit. So no prefill runs out of blocks half way.
+        Returns None, and changes nothing, unless all its known tokens fit now. With sliding windows, a long prompt
+        takes its blocks a few steps at a time, so other requests may still use them up meanwhile.
         """
         hashes = self._hashes_of(request)
         hit_blocks = self._longest_hit(hashes, request.num_reusable // self.block_size) if self._prefix_caching else 0

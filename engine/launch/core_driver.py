@@ -71,8 +71,8 @@ class CoreDriver:
             self._executor.forward(Step([]), overlap=False)  # a dummy step: other replicas need this one's experts
 
         for request, chunk in self._core.launched:
-            if chunk.sampling and request.spec.request_id in self._frontend_of:
-                self._admitted_at.setdefault(request.spec.request_id, start)
+            if chunk.sampling and request.submitted.request_id in self._frontend_of:
+                self._admitted_at.setdefault(request.submitted.request_id, start)
         self._send_outputs(outputs)
         if self._timings is not None and self._core.committed:
             work = StepWork.of(Step([chunk for _, chunk in self._core.committed]), self._core.info.groups)
@@ -134,9 +134,10 @@ class CoreDriver:
     def _abort(self, request_id: str) -> None:
         if request_id in self._frontend_of:
             self._forget(request_id)
-            self._compiling.pop(request_id, None)
             self._admitted_at.pop(request_id, None)
-            self._core.handle(Abort(request_id))
+            # The core knows the lease of a request that it has, but not of one that still waits for its grammar.
+            waiting = self._compiling.pop(request_id, None)
+            self._core.handle(Abort(request_id, waiting[0].lease if waiting else None))
 
     def _forget(self, request_id: str) -> None:
         peer = self._frontend_of.pop(request_id)
@@ -168,7 +169,7 @@ class CoreDriver:
                 token_ids=[],
                 finish_reason="error",
                 num_cached_tokens=0,
-                error=str(error),
+                request_error=str(error),
             )
             self._send_outputs([failure])
 

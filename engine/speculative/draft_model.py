@@ -118,7 +118,7 @@ class DraftModelProposer(Proposer):
             token_ids=tokens,
             num_logits=1 if start + len(tokens) == len(request.tokens) else 0,
             new_blocks=[NewBlocks(group=0, first_index=num_sent, block_ids=state.block_ids[num_sent:])],
-            sampling=None if num_sent else draft_sampling(request.spec.sampling, shares_noise),
+            sampling=None if num_sent else draft_sampling(request.submitted.sampling, shares_noise),
         )
 
     def _commit(self, request: Request, state: _DraftState) -> None:

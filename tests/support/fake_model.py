@@ -121,6 +121,6 @@ class NoisyProposer(Proposer):
         drafts = [[] for _ in wanted]
         for (request, _, length), own in zip(wanted, drafts, strict=True):
             for _ in range(length):
-                seed = request.spec.sampling.seed + (self.rng.random() < 0.25)
+                seed = request.submitted.sampling.seed + (self.rng.random() < 0.25)
                 own.append(next_token(visible_tokens(request.tokens + own, self.groups), seed))
         return drafts

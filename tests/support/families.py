@@ -21,6 +21,7 @@ _GEMMA3 = _GEMMA | {"sliding_window_pattern": 3, "rope_parameters": _GEMMA3_ROPE
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1 + i / 8 for i in range(8)], "long_factor": [*range(2, 10)]}
 _EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [1]}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_GAINS_STORED_MINUS_1 = {"Gemma2", "Gemma3", "Gemma3Text"}
 
 # By name: the class of the config, and its settings.
 GENERATORS = {
@@ -50,7 +51,7 @@ def save_family(folder, name, kind=None, **changes):
     model = kind.from_config(config, attn_implementation="eager").eval()  # the others leave out the soft cap
     generator = torch.Generator().manual_seed(0)
     for each_name, parameter in model.named_parameters():
-        is_gain = parameter.dim() == 1 and each_name.endswith("weight") and not name.startswith("gemma")
+        is_gain = parameter.dim() == 1 and each_name.endswith("weight") and config_name not in _GAINS_STORED_MINUS_1
         parameter.data = is_gain + 0.15 * torch.randn(parameter.shape, generator=generator)
     model.save_pretrained(folder, max_shard_size="300KB")
     save_tokenizer(folder)

@@ -39,7 +39,7 @@ _MAX_SAMPLES_PER_REQUEST = 3  # the gaps of one request share a queue, so they a
 _MIN_RELATIVE_VARIANCE = 0.05  # a mean cannot be trusted to be steadier than this
 _ASSUMED_SAMPLES_PER_REQUEST = 0.2  # independent ones, for planning before a run has shown its bursts
 _Z_90 = 1.3  # nine normal values in ten lie below the mean plus this many standard deviations
-PLANNED_USAGE = 0.3  # nine runs in ten stay below this usage when the truth is a tenth
+PLANNED_USAGE = 0.3  # nine runs in ten stay below this usage when the true usage is 0.1
 
 
 class Evidence(Struct, frozen=True, kw_only=True):
@@ -51,7 +51,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     late: int = 0  # samples beyond the limit
     measured_s: float = math.nan
     usage: float = 0.0
-    independent: float = 0.0  # how many independent samples they are worth
+    independent: float = 0.0  # how many independent samples they are worth; for a mean, over its relative variance
 
     @property
     def weight_for(self) -> float:

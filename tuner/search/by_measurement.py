@@ -63,7 +63,7 @@ class MeasurementStrategy:
     def reserved_s(self, end: float) -> float:
         return _CERTIFYING_SHARE * self._context.budget_s
 
-    def dismiss(self, settings: Settings) -> float | None:
+    def capacity_if_not_worth_a_trial(self, settings: Settings) -> float | None:
         """Dismisses only a layout that does not fit, or that the simulator has ruled out."""
         if self._layouts is None:
             return None
@@ -138,7 +138,7 @@ class MeasurementStrategy:
         context = self._context
         space, slos, trial_server = context.space, context.recipe.slos, context.trial_server
         variations = [space.nearest_own | {knob: value} for knob, values in space.choices.items() for value in values]
-        others = [each for each in variations if each != space.own and self.dismiss(each) is None]
+        others = [each for each in variations if each != space.own and self.capacity_if_not_worth_a_trial(each) is None]
         too_slow: list[IdleLatency] = []
         for settings in [space.own, *others]:
             spent_s = time.monotonic() - self._start - trial_server.lost_s

@@ -84,7 +84,7 @@ class SimulationStrategy:
         available_s = end - time.monotonic() - two_trials_s - self._selecting_s
         return max(min(needed_s, available_s), _MIN_CERTIFYING_SHARE * context.budget_s) + self._selecting_s
 
-    def dismiss(self, settings: Settings) -> float | None:
+    def capacity_if_not_worth_a_trial(self, settings: Settings) -> float | None:
         """To get a trial, settings must beat in simulation the best that have run, and differ from them in effect."""
         goal, trials = self._context.goal, self._context.study.trials
         if not self._simulator.has_tried_variant(settings):

@@ -94,7 +94,7 @@ def _certify(context: SearchContext, result: SearchResult, traffic: Traffic, end
 
 
 def _run_trials(context: SearchContext, strategy: SearchStrategy, proposals: list[Proposal], deadline: float) -> bool:
-    """Runs the proposals, first those that need no restart. Returns False if the time was too short for any of them."""
+    """Runs the proposals, first those that need no restart. Returns False if time ran out for at least one."""
     waiting = list(proposals)
     had_time_for_all = True
     while waiting:
@@ -127,7 +127,7 @@ def _next_proposals(context: SearchContext, strategy: SearchStrategy, deadline: 
             num_dismissed += 1
             continue
         earlier = study.trial_of(proposal.settings)
-        expected_qps = earlier.qps if earlier else strategy.dismiss(proposal.settings)
+        expected_qps = earlier.qps if earlier else strategy.capacity_if_not_worth_a_trial(proposal.settings)
         if expected_qps is None:
             batch.append(proposal)
             num_dismissed = 0

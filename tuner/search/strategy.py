@@ -70,7 +70,7 @@ class SearchStrategy(Protocol):
     def reserved_s(self, end: float) -> float:
         """Returns how much of the time until `end` to keep from the trials, for selecting and certifying."""
 
-    def dismiss(self, settings: Settings) -> float | None:
+    def capacity_if_not_worth_a_trial(self, settings: Settings) -> float | None:
         """Returns the expected capacity of settings that are not worth a trial, and None for those that are."""
 
     def run_trial(self, settings: Settings, deadline: float) -> Trial | None:

@@ -88,10 +88,10 @@ class Generation:
         if index not in self._in_core:  # it was aborted while these tokens were on their way
             return []
         if new.finish_reason == "error":
-            if new.error:
-                self.error = RequestError(self.input.rules_field, new.error)
+            if new.request_error:
+                self.error = RequestError(self.input.rules_field, new.request_error)
             else:
-                self.error = EngineError(new.fault or "the model's logits are not finite; try another model.dtype")
+                self.error = EngineError(new.engine_error or "the model's logits are not finite; try another model.dtype")
             return self.end("error")
         first = index == 0 and not self._has_first_output
         if first:

@@ -16,7 +16,7 @@ from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import LayerInputs
 from tune.engine.models.layers.linear import Linear, VocabParallelMatrix
 from tune.engine.models.layers.norm import Norm
-from tune.engine.models.layers.transformer import Layer, Transformer, build_block, dtype_name
+from tune.engine.models.layers.transformer import Layer, Transformer, build_sublayer, dtype_name
 from tune.engine.models.loading.weights import Checkpoint
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.rope import Rope
@@ -68,7 +68,7 @@ class _EagleLayers(ABC):
         first = spec.layers[0]
         self._attention = SelfAttention(build, first.mixer, "layers.0.self_attn", attention_inputs)
         self._mlp_norm = Norm(build, first.norm, "layers.0.post_attention_layernorm")
-        self._mlp = build_block(build, first.feed_forward, "layers.0")
+        self._mlp = build_sublayer(build, first.feed_forward, "layers.0")
         self._later = [Layer(build, spec.layers[index], f"layers.{index}") for index in self.layer_range[1:]]
 
     def cache_specs(self) -> list[CacheSpec]:

@@ -1,4 +1,4 @@
-"""The feed-forward blocks: a dense MLP, and a mixture of experts."""
+"""The feed-forward sublayers: a dense MLP, and a mixture of experts."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from tune.engine.models.spec.layer import MlpSpec, MoeSpec
 
 
 class Mlp:
-    """The block that an MlpSpec describes. Each rank has some of its intermediate columns."""
+    """The sublayer that an MlpSpec describes. Each rank has some of its intermediate columns."""
 
     def __init__(self, build: BuildContext, spec: MlpSpec, name: str) -> None:
         self._ops = build.ops
@@ -35,7 +35,7 @@ class Mlp:
 
 
 class Moe:
-    """The block that a MoeSpec describes.
+    """The sublayer that a MoeSpec describes.
 
     Ranks split each expert as they do an MLP. With expert parallelism, each replica has some of the experts, and runs
     them on the tokens of all replicas.

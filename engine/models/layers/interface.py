@@ -58,10 +58,10 @@ class Model(CachedLayers, Protocol):
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """Runs the layers of `layer_range`, which add to `residual` in place.
 
-        Returns the last block's output, which is not yet in the residual, and what enters the layers in `taps`.
+        Returns the last sublayer's output, which is not yet in the residual, and what enters the layers in `taps`.
         """
 
     def final_norm(self, x: Tensor, residual: Tensor) -> Tensor:
-        """Returns the final hidden states, given the last block's output and the residual."""
+        """Returns the final hidden states, given the last sublayer's output and the residual."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...

@@ -17,13 +17,13 @@ from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.rope import Rope
 from tune.kernels.interface import Ops, TokenBatch
 
-Block = Callable[[Tensor, LayerInputs], Tensor]  # a mixer or a feed-forward
+Sublayer = Callable[[Tensor, LayerInputs], Tensor]  # a mixer or a feed-forward
 
 _UNUSED_TENSORS = ("rotary_emb.inv_freq", "lm_head.weight")  # some checkpoints store rope's frequencies, or a tied head
 
 
-def build_block(build: BuildContext, spec: MixerSpec | FeedForwardSpec, layer_name: str) -> Block:
-    """Loads the block that a spec describes. A new kind of block is added here."""
+def build_sublayer(build: BuildContext, spec: MixerSpec | FeedForwardSpec, layer_name: str) -> Sublayer:
+    """Loads the sublayer that a spec describes. A new kind of sublayer is added here."""
     match spec:
         case AttentionSpec():
             return SelfAttention(build, spec, f"{layer_name}.self_attn")
@@ -46,9 +46,9 @@ class Layer:
             return Norm(build, spec.norm, f"{name}.{own_name}_layernorm")
 
         self.input_norm = norm("input")
-        self._mixer = build_block(build, spec.mixer, name)
+        self._mixer = build_sublayer(build, spec.mixer, name)
         self._feed_forward_norm = norm("pre_feedforward" if spec.has_output_norms else "post_attention")
-        self._feed_forward = build_block(build, spec.feed_forward, name)
+        self._feed_forward = build_sublayer(build, spec.feed_forward, name)
         self._mixer_output_norm = norm("post_attention") if spec.has_output_norms else None
         self._feed_forward_output_norm = norm("post_feedforward") if spec.has_output_norms else None
 

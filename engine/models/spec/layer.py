@@ -1,6 +1,6 @@
 """The layer spec: a description of one layer, with no tensors.
 
-A layer has a mixer, which moves information between tokens, a feed-forward block, which works on each token alone, and
+A layer has a mixer, which moves information between tokens, a feed-forward sublayer, which works on each token alone, and
 norms around the two. Each part answers for its own parameters, arithmetic, sharding and cache. Planning and prediction
 read only these answers, and `models/layers` builds the real layer from the same record.
 """
@@ -85,7 +85,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec:
-    """A feed-forward block: a dense MLP."""
+    """A feed-forward sublayer: a dense MLP."""
 
     intermediate_size: int
     activation: Activation = "silu"
@@ -112,13 +112,13 @@ class MlpSpec:
         return (len(self.up_names) + 1) * self.intermediate_size * hidden_size
 
     def scratch_size(self, hidden_size: int, shard: Shard) -> int:
-        """Returns roughly how many values a worker holds for each token while it runs this block."""
+        """Returns roughly how many values a worker holds for each token while it runs this sublayer."""
         return self.intermediate_size // shard.ranks
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoeSpec:
-    """A feed-forward block: a mixture of experts, each a gated SiLU MLP, behind a softmax router."""
+    """A feed-forward sublayer: a mixture of experts, each a gated SiLU MLP, behind a softmax router."""
 
     experts: int
     experts_per_token: int

@@ -6,14 +6,14 @@ import pytest
 
 from support.fake_model import FAKE_INFO
 from tune.engine.core.draft_lengths import NO_TIME, DraftLengths, DraftOffer, StepTimes
-from tune.engine.core.request import Rank, Request
+from tune.engine.core.request import ServiceOrder, Request
 from tune.engine.protocol import NewRequest
 
 VERIFYING, DRAFTING = StepTimes([1, 8, 24], [1.0, 1.2, 3.1]), StepTimes([1, 8, 24], [0.1, 0.12, 0.31])
 
 
 def request(max_tokens=10**6):
-    return Request(NewRequest("a", [1], max_tokens), Rank(0, 0), FAKE_INFO)
+    return Request(NewRequest("a", [1], max_tokens), ServiceOrder(0, 0), FAKE_INFO)
 
 
 def simulate(policy, acceptance_rates, steps=1000, drafting=DRAFTING):

@@ -11,7 +11,7 @@ from support.marks import slow_except
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.draft_lengths import DraftLengths, StepTimes
 from tune.engine.core.loop import Core
-from tune.engine.core.request import Rank, Request
+from tune.engine.core.request import ServiceOrder, Request
 from tune.engine.core.speculation import Speculation
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.spec import FullAttention, NoCache, SlidingWindow
@@ -93,7 +93,7 @@ def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, dr
         for _ in range(rng.choice([0, 0, 1, 6])):
             harness.step()
         if rng.random() < 0.25:
-            name = rng.choice([r.spec.request_id for r in harness.scheduler.running] + [rng.choice(list(specs))])
+            name = rng.choice([r.submitted.request_id for r in harness.scheduler.running] + [rng.choice(list(specs))])
             harness.scheduler.abort(name)
             aborted.setdefault(name, len(harness.tokens[name]))
     harness.run()
@@ -277,7 +277,7 @@ def test_a_request_that_can_never_fit_is_refused():
 
 @pytest.mark.parametrize(("max_tokens", "taken", "reason"), [(9, [5, 6, 7], "stop"), (2, [5, 6], "length")])
 def test_commit_ends_inside_several_tokens(max_tokens, taken, reason):
-    request = Request(NewRequest("a", [1], max_tokens, stop_token_ids=frozenset([7])), Rank(0, 0), FAKE_INFO)
+    request = Request(NewRequest("a", [1], max_tokens, stop_token_ids=frozenset([7])), ServiceOrder(0, 0), FAKE_INFO)
     assert (request.commit([5, 6, 7, 8]), request.tokens, request.finish_reason) == (taken, [1, *taken], reason)
 
 
@@ -392,7 +392,7 @@ def test_requests_of_many_answers_come_to_equal_shares():
     add_group(harness, "b", 100, max_tokens=5)
     for _ in range(21):
         harness.step()
-    assert sorted(each.spec.group for each in harness.scheduler.running) == ["a"] * 3 + ["b"] * 3
+    assert sorted(each.submitted.group for each in harness.scheduler.running) == ["a"] * 3 + ["b"] * 3
 
 
 def test_a_group_keeps_its_last_running_request_and_yields_nothing_to_a_worse_priority():
@@ -404,7 +404,7 @@ def test_a_group_keeps_its_last_running_request_and_yields_nothing_to_a_worse_pr
         harness.step()
         assert harness.scheduler.num_preemptions == min(index, 2)
         harness.add(f"urgent too {index}", [8], 40, priority=-1)
-    assert [each.spec.request_id for each in harness.scheduler.running] == ["urgent0", "urgent too 0", "urgent too 1"]
+    assert [each.submitted.request_id for each in harness.scheduler.running] == ["urgent0", "urgent too 0", "urgent too 1"]
 
 
 def test_a_short_request_passes_a_long_prompt_even_behind_a_group_of_short_answers():

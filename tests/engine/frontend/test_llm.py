@@ -3,7 +3,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from support.models import BOS
-from tune.engine import RequestError, SamplingParams
+from tune.engine import EngineError, RequestError, SamplingParams
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 
@@ -85,3 +85,14 @@ def test_the_engine_is_usable_after_an_interrupt_inside_a_step(make_llm, monkeyp
 def test_bad_sampling_params_are_refused_by_name(params):
     with pytest.raises(RequestError, match=f"^{next(iter(params))}[.:]"):
         SamplingParams(**params)
+
+
+def test_a_call_inside_a_loop_over_as_completed_is_refused_and_the_loop_goes_on(make_llm):
+    llm = make_llm()
+    params = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for count in (1, 5)]
+    lengths = []
+    for _, output in llm.as_completed([[3, 4], [5, 6]], params):
+        lengths.append(len(output.outputs[0].token_ids))
+        with pytest.raises(EngineError, match="still busy with `as_completed`"):
+            llm.generate([[3]], params[0], use_tqdm=False)
+    assert lengths == [1, 5] and llm.generate([[3]], params[0], use_tqdm=False)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from support.families import GENERATORS, ORIGINAL, WINDOW, save_family, scored, worst_error, worst_of_prompts
+from support.families import FAMILIES, GENERATORS, ORIGINAL, WINDOW, save_family, scored, worst_error, worst_of_prompts
 from support.marks import slow, slow_except
 from support.models import edit_json, last_logits, random_prompt
 from support.pretend_gpu import faithful_interpreter
@@ -152,6 +152,12 @@ def test_longrope_turns_to_its_long_factors_where_an_answer_outgrows_the_short_o
             tokens.append(token)
 
 
+@pytest.mark.parametrize("config_name", sorted({config_name for config_name, _ in FAMILIES.values()}))
+def test_a_config_that_states_nothing_has_transformers_defaults(config_name):
+    config = getattr(transformers, f"{config_name}Config")()
+    assert families.read({"model_type": config.model_type}) == families.read(config.to_dict())
+
+
 def test_bloom_can_take_its_residual_after_the_norm(make_llm, tmp_path):
     model = save_family(tmp_path, "bloom", apply_residual_connection_post_layernorm=True)
     assert worst_of_prompts(make_llm(tmp_path), model) < TOLERANCE
@@ -167,7 +173,7 @@ def test_stages_share_out_layers_of_both_kinds(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "falcon"}, "'falcon'; supported: bert, bloom, gemma2,"),
+        ({"model_type": "falcon"}, "'falcon'; supported: .*llama, mistral"),
         ({"quantization_config": {"quant_method": "awq"}}, "with awq; supported: float32"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification; supported"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported; supported: default, linear"),

@@ -81,6 +81,6 @@ def test_malformed_frames_are_dropped_and_service_goes_on(address, capfd):
             [msgspec.msgpack.encode({"type": "NewRequest", "request_id": 1})],
         ):
             peer.send_multipart(frames)
-        assert "would wait forever" in ask(peer, max_tokens=10**6).error
+        assert "would wait forever" in ask(peer, max_tokens=10**6).request_error
         assert len(ask(peer).token_ids) == 1
     assert "Dropped malformed message 4" in capfd.readouterr().err
