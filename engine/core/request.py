@@ -36,7 +36,11 @@ class Request:
     """
 
     def __init__(
-        self, submitted: NewRequest, order: ServiceOrder, info: EngineInfo, logits_processor: LogitsProcessor | None = None
+        self,
+        submitted: NewRequest,
+        order: ServiceOrder,
+        info: EngineInfo,
+        logits_processor: LogitsProcessor | None = None,
     ) -> None:
         self.submitted = submitted  # as the frontend sent it
         self.order = order
@@ -171,7 +175,9 @@ class Request:
         )
         self.prompt_scores = None
         if self.finish_reason == "error" and self.logits_processor:
-            output.request_error = self.logits_processor.error or "the request's constraints together allow no next token"
+            output.request_error = (
+                self.logits_processor.error or "the request's constraints together allow no next token"
+            )
         return output
 
     def end_with(self, result: ChunkResult) -> NewTokens:

@@ -1,7 +1,7 @@
 """The scheduler, which hands out each step's token budget and the KV blocks that the step needs.
 
 There are no prefill and decode phases. Every request has known tokens that are not yet scheduled, and a step closes
-that gap as far as its budget goes: first for the running requests in order of rank, then for waiting ones.
+that gap as far as its budget goes: first for the running requests in their order of service, then for waiting ones.
 """
 
 import bisect
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from tune.engine.config.schema import CEILINGS, EngineConfig, SchedulerConfig
 from tune.engine.core.adapter_slots import AdapterSlots
 from tune.engine.core.logits_processor import LogitsProcessor
-from tune.engine.core.request import ServiceOrder, Request
+from tune.engine.core.request import Request, ServiceOrder
 from tune.engine.core.waiting import WaitingQueue
 from tune.engine.kv_cache.manager import KvCacheManager
 from tune.engine.protocol import Chunk, ChunkResult, EngineInfo, EngineLoad, NewRequest, NewTokens, StepResult
@@ -43,7 +43,7 @@ class Scheduler:
         self.kv_cache = kv_cache
         self.stages = stages
         self.requests: dict[str, Request] = {}  # the unfinished ones
-        self.running: list[Request] = []  # in order of rank
+        self.running: list[Request] = []  # in their order of service
         self.num_preemptions = 0
         self.num_drafts = 0  # times that a request's drafts were verified
         self.num_draft_tokens = 0
@@ -313,7 +313,7 @@ class Scheduler:
         return True
 
     def _grow(self, request: Request, count: int) -> bool:
-        """Gives a running request room for `count` more tokens, preempting from the worst rank up to itself."""
+        """Gives a running request room for `count` more tokens, preempting from the last one up to itself."""
         while not self.kv_cache.grow(request, request.num_scheduled + count):
             victim = self.running[-1]
             if victim.in_flight:

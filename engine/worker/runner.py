@@ -95,7 +95,7 @@ class ModelRunner:
     def sample(self, step: Step, edits: Mapping[int, LogitsEdits]) -> Callable[[], StepResult]:
         """Starts sampling and pooling, and returns a function that waits for each chunk's result."""
         if not self._model.shard.is_last:
-            return lambda: []
+            return list
         with self.device.current():
             has_embeddings = any(chunk.embeds for chunk in step.chunks)
             wait_for_embeddings = self._pooler.pool(step, self.states[0]) if has_embeddings else None

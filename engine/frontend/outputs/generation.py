@@ -91,7 +91,9 @@ class Generation:
             if new.request_error:
                 self.error = RequestError(self.input.rules_field, new.request_error)
             else:
-                self.error = EngineError(new.engine_error or "the model's logits are not finite; try another model.dtype")
+                self.error = EngineError(
+                    new.engine_error or "the model's logits are not finite; try another model.dtype"
+                )
             return self.end("error")
         first = index == 0 and not self._has_first_output
         if first:

@@ -1,6 +1,6 @@
 """BERT encoders, which only embed.
 
-Their norms follow the sublayers. So each counts as the norm before the next sublayer, whose result replaces the residual.
+Their norms follow the sublayers. So each counts as the norm before the next one, whose result replaces the residual.
 """
 
 from tune.engine.models.spec.hf_config import HfConfig

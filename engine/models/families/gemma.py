@@ -1,7 +1,7 @@
 """Gemma 2, and the text side of Gemma 3.
 
-Sliding layers alternate with full ones, each sublayer has a norm before and after it, gains are stored less one, and the
-embeddings are scaled. Gemma 2 soft-caps attention scores. Gemma 3 normalises each head, and has two ropes.
+Sliding layers alternate with full ones, each sublayer has a norm before and after it, gains are stored less one, and
+the embeddings are scaled. Gemma 2 soft-caps attention scores. Gemma 3 normalises each head, and has two ropes.
 """
 
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """The layer spec: a description of one layer, with no tensors.
 
-A layer has a mixer, which moves information between tokens, a feed-forward sublayer, which works on each token alone, and
+A layer has a mixer, which moves information between tokens, a feed-forward, which works on each token alone, and
 norms around the two. Each part answers for its own parameters, arithmetic, sharding and cache. Planning and prediction
 read only these answers, and `models/layers` builds the real layer from the same record.
 """

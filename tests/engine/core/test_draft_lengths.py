@@ -6,7 +6,7 @@ import pytest
 
 from support.fake_model import FAKE_INFO
 from tune.engine.core.draft_lengths import NO_TIME, DraftLengths, DraftOffer, StepTimes
-from tune.engine.core.request import ServiceOrder, Request
+from tune.engine.core.request import Request, ServiceOrder
 from tune.engine.protocol import NewRequest
 
 VERIFYING, DRAFTING = StepTimes([1, 8, 24], [1.0, 1.2, 3.1]), StepTimes([1, 8, 24], [0.1, 0.12, 0.31])

@@ -11,7 +11,7 @@ from support.marks import slow_except
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.draft_lengths import DraftLengths, StepTimes
 from tune.engine.core.loop import Core
-from tune.engine.core.request import ServiceOrder, Request
+from tune.engine.core.request import Request, ServiceOrder
 from tune.engine.core.speculation import Speculation
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.spec import FullAttention, NoCache, SlidingWindow
@@ -404,7 +404,11 @@ def test_a_group_keeps_its_last_running_request_and_yields_nothing_to_a_worse_pr
         harness.step()
         assert harness.scheduler.num_preemptions == min(index, 2)
         harness.add(f"urgent too {index}", [8], 40, priority=-1)
-    assert [each.submitted.request_id for each in harness.scheduler.running] == ["urgent0", "urgent too 0", "urgent too 1"]
+    assert [each.submitted.request_id for each in harness.scheduler.running] == [
+        "urgent0",
+        "urgent too 0",
+        "urgent too 1",
+    ]
 
 
 def test_a_short_request_passes_a_long_prompt_even_behind_a_group_of_short_answers():

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from support.fake_model import BLOCK, FAKE_INFO
-from tune.engine.core.request import Rank, Request
+from tune.engine.core.request import Request, ServiceOrder
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.manager import KvCacheManager
 from tune.engine.kv_cache.spec import CacheSpec, FullAttention, NoCache, SlidingWindow
@@ -19,7 +19,7 @@ def specs(*kinds):
 
 
 def request_of(length):
-    return Request(NewRequest("a", list(range(length)), 1), Rank(0, 0), FAKE_INFO)
+    return Request(NewRequest("a", list(range(length)), 1), ServiceOrder(0, 0), FAKE_INFO)
 
 
 def test_layers_are_dealt_into_groups_of_one_kind_that_share_tensors():
