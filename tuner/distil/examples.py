@@ -123,8 +123,8 @@ class ExampleGenerator:
     def _example(self, request: Request, states: Tensor) -> TrainingExample:
         states = states[: len(request.tokens) - 1]  # each position needs a next token
         return TrainingExample(
-            prompt_index=self._prompt_index_of_request[request.spec.request_id],
+            prompt_index=self._prompt_index_of_request[request.submitted.request_id],
             token_ids=torch.tensor(request.tokens[: len(states) + 1]),
             states=states,
-            answer_start=len(request.spec.prompt_token_ids) - 1,
+            answer_start=len(request.submitted.prompt_token_ids) - 1,
         )
