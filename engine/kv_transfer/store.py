@@ -3,7 +3,6 @@
 from urllib.parse import urlsplit
 
 from tune.engine.config.schema import EMBEDDED_STORE_SCHEME, EngineConfig
-from tune.engine.kv_transfer.embedded_client import EmbeddedStoreClient
 from tune.engine.kv_transfer.folder_store import FolderStore
 from tune.engine.kv_transfer.interface import Store
 
@@ -13,6 +12,8 @@ def open_store(config: EngineConfig) -> Store:
     if config.connector == "shared_storage":
         return FolderStore(settings)
     if urlsplit(settings.url or "").scheme == EMBEDDED_STORE_SCHEME:
+        from tune.engine.kv_transfer.embedded_client import EmbeddedStoreClient  # a lone worker runs without ZMQ
+
         return EmbeddedStoreClient(settings)
     from tune.engine.kv_transfer.redis_store import RedisStore  # the library is slow to import
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 COMPILER, OBJDUMP, QEMU = "aarch64-linux-gnu-g++", "aarch64-linux-gnu-objdump", "qemu-aarch64"
-pytestmark = pytest.mark.skipif(
-    not all(map(shutil.which, (COMPILER, OBJDUMP, QEMU))), reason="needs g++-aarch64-linux-gnu and qemu-user"
-)
+HAS_TOOLS = all(map(shutil.which, (COMPILER, OBJDUMP, QEMU)))
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_TOOLS, reason="needs g++-aarch64-linux-gnu and qemu-user")]
 
 
 @pytest.fixture(scope="module")

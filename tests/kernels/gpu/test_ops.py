@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from support.marks import slow, slow_except
 from support.ops import assert_close, attend, noise_key, requests
 from support.pretend_gpu import faithful_interpreter
 from tune.kernels.device import CPU
@@ -33,7 +34,7 @@ def triton(dtype=torch.float32, programs=24, **options):
     return TritonBackend(dtype, CPU, programs, **options)
 
 
-@every_dtype
+@pytest.mark.parametrize("dtype", slow_except(ROUNDING, quick=[torch.bfloat16]), ids=str)
 @pytest.mark.parametrize("kind", ["cublas", "deterministic", "int8"])
 def test_linear_and_logits_match_the_reference(dtype, kind):
     ops = triton(dtype, int8=kind == "int8", deterministic=kind == "deterministic")
@@ -71,14 +72,14 @@ def test_rms_norm_matches_the_reference(dtype, with_residual):
     ("dtype", "heads", "kv_heads", "head_size", "block_size"),
     [
         (torch.float32, 9, 3, 64, 16),
-        (torch.float32, 2, 2, 24, 32),
-        (torch.float32, 4, 2, 256, 16),
-        (torch.float16, 2, 2, 32, 1024),
+        slow(torch.float32, 2, 2, 24, 32),
+        slow(torch.float32, 4, 2, 256, 16),
+        slow(torch.float16, 2, 2, 32, 1024),
         (torch.float16, 14, 1, 80, 48),
-        (torch.float32, 17, 1, 32, 16),
-        (torch.bfloat16, 7, 1, 96, 80),
+        slow(torch.float32, 17, 1, 32, 16),
+        slow(torch.bfloat16, 7, 1, 96, 80),
         (torch.bfloat16, 8, 2, 128, 16),
-        (torch.bfloat16, 4, 2, 256, 64),
+        slow(torch.bfloat16, 4, 2, 256, 64),
     ],
     ids=str,
 )
@@ -155,7 +156,7 @@ def test_the_tasks_cover_each_key_once_and_fit_their_buffers(seed):
     assert len({slot for its in merges.values() for slot in its}) == sum(map(len, merges.values()))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [slow(torch.float32), torch.float16], ids=str)
 def test_deterministic_attention_and_matmul_do_not_depend_on_the_batch(dtype):
     ops, (qkv, rope) = triton(dtype, deterministic=True), requests([261, 9], 3, 1, 32)
     qkv = [each.to(dtype) for each in qkv]
