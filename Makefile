@@ -29,23 +29,23 @@ install: .venv/.tune-$(MODULES)
 demo: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash docs/demo.sh
 
-# Runs the tests that the marks in $(1) select: two at a time, and then those that need the machine to themselves.
-# A worker takes a whole file, so that its tests can share servers. pytest exits with 5 if it selects no test.
+# Runs the tests that the marks in $(1) select: on $(2) workers, and then those that need the machine to themselves.
+# A worker takes a whole file, so that its tests can share servers.
 define run_tests
 	$(BIN)/python -c 'import tune.kernels.cpu._native'
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(1) and not alone'
-	$(BIN)/pytest -m '$(1) and alone' || [ $$? = 5 ]
+	$(BIN)/pytest --numprocesses $(2) --dist loadfile --no-loadscope-reorder -m '$(1) and not alone'
+	$(BIN)/pytest -m '$(1) and alone'
 endef
 
 test: install
-	$(call run_tests,not slow)
+	$(call run_tests,not slow,2)
 
+# Many slow tests wait for timeouts, so a third worker keeps two cores busy.
 test-slow: install
-	$(call run_tests,slow)
+	$(call run_tests,slow,3)
 
-# In two steps, since `make -j` would run two prerequisites side by side.
-test-all: test
-	$(MAKE) test-slow
+test-all: install
+	$(call run_tests,(slow or not slow),3)
 
 # Runs `make test`, and fails if there is a source module in which it called no function.
 test-reach: install

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import yaml
 
+from support.browser import CHROMIUM, open_page
 from support.commands import TUNE, eventually, is_gone, tune, up
 from support.scripted_server import scripted_server
 from tune.tuner.recipe import files, fingerprints
@@ -69,15 +70,22 @@ def test_a_short_search_certifies_a_rate_that_is_easily_met(tiny):
 @pytest.mark.slow
 @pytest.mark.alone
 def test_a_search_writes_a_certified_recipe_that_the_other_commands_take(tiny):
+    """The SLOs are medians, which need the fewest requests. The space is the default, so it takes several starts."""
     settings = ["cache.memory=64MiB", "workload.output_len=100"]
-    flags = ["--slo", "p90_e2e=300ms", "--budget", "70s", "--out", "best one.yaml"]
+    flags = ["--slo", "p50_e2e=200ms", "--slo", "p50_itl=50ms", "--budget", "70s", "--out", "best one.yaml"]
     result, report = run_to_a_pass("search", tiny, *settings, *flags, repeat_if=is_inconclusive)
     assert report["elapsed_s"] < 70
     assert [line.strip() for line in result.stderr.splitlines()[-3:]] == report["commands"]
     recipe = files.load(["best one.yaml"]).recipe
     assert {name: recipe.get(name) for name in report["settings"]} == report["settings"]
-    assert recipe.certificate.model_dump() == report["certificate"] and recipe.slo == {"p90_e2e": "300ms"}
+    assert recipe.certificate.model_dump() == report["certificate"]
+    assert recipe.slo == {"p50_e2e": "200ms", "p50_itl": "50ms"}
     assert "Latency against load" in Path("best one.html").read_text()
+    if CHROMIUM:
+        body = open_page(Path("best one.html"))
+        # One for each SLO, one for the knobs, and one for the trials if there were any.
+        assert body.count("js-plotly-plot") == (4 if report["trials"] else 3)
+        assert "Which knobs mattered" in body and "after, simulated" in body
 
     serve, bench, verify = map(shlex.split, report["commands"])
     with up(*serve[2:]) as server:

@@ -41,11 +41,3 @@ def test_the_engines_reports_draw(tiny, command, monkeypatch):
     with pytest.raises(SystemExit, match=r"^0$"):
         app(["bench", *command.split(), tiny, "cache.memory=16MiB", "--report", "r.html"])
     assert open_page(Path("r.html")).count('class="trace ') >= 1
-
-
-@pytest.mark.alone
-def test_a_searchs_report_draws(tiny):
-    flags = ["--slo", "p50_e2e=1s", "--slo", "p90_itl=50ms", "--budget", "35s", "--report", "r.html"]
-    assert tune("search", tiny, "cache.memory=16MiB", "workload.output_len=64", *flags).returncode in (0, 4)
-    body = open_page(Path("r.html"))
-    assert body.count("js-plotly-plot") == 3 and "Which knobs mattered" in body and "after, simulated" in body

@@ -294,7 +294,7 @@ def test_the_same_command_resumes_with_its_trials_and_a_changed_one_does_not(wor
 @pytest.mark.slow
 def test_a_search_that_is_interrupted_after_a_failed_attempt_resumes_at_a_lower_rate(world, monkeypatch):
     def fault(recipe, event):
-        world.slowness = 4 if event == "attempt" else 1
+        world.slowness = 4 if world.runs else 1
 
     def interrupt(progress, attempt):
         raise KeyboardInterrupt
