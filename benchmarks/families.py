@@ -27,7 +27,7 @@ MOE_CONFIG |= {"num_hidden_layers": 4, "num_experts": 32, "num_experts_per_tok":
 _PEAK_OF_LOADING = """
 import sys, psutil
 from tune.engine import LLM
-import tune.engine.worker.startup, transformers.models.auto.tokenization_auto
+import tune.engine.worker.start.startup, transformers.models.auto.tokenization_auto
 before = psutil.Process().memory_info().rss
 LLM(sys.argv[1], cache_memory="256MiB", max_model_len=512)
 print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) - before)

@@ -13,8 +13,8 @@ from tune.engine.config.schema import DeviceConfig, EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.executor.inline import InlineExecutor
 from tune.engine.models import families
-from tune.engine.worker.backends import create_backend
-from tune.engine.worker.startup import start_worker
+from tune.engine.worker.start.backends import create_backend
+from tune.engine.worker.start.startup import start_worker
 from tune.engine.worker.worker import Worker
 from tune.kernels.interface import Ops
 

@@ -29,7 +29,7 @@ from tune.engine.launch.mailbox import Mailbox
 from tune.engine.protocol import LogitsRules, NewRequest, Sampling
 from tune.engine.runtime.child_main import reduce_gc_pauses
 from tune.engine.runtime.wire import Wire
-from tune.engine.worker import backends, startup
+from tune.engine.worker.start import backends, startup
 from tune.kernels.device import CPU
 from tune.kernels.gpu import dense
 

@@ -20,7 +20,7 @@ from tune.engine.runtime.placement import Placement
 from tune.engine.speculative.draft_model import DraftModelProposer
 from tune.engine.speculative.heads import HeadsProposer
 from tune.engine.speculative.ngram import NgramProposer
-from tune.engine.worker.timing import time_drafting, time_verifying
+from tune.engine.worker.start.timing import time_drafting, time_verifying
 
 Report = Callable[[str], None]
 
@@ -31,7 +31,7 @@ def build_core(config: EngineConfig, folder: Path | None, report: Report, placem
         executor = _start_worker_processes(config, folder)
         return core_on(config, executor, executor.drafter, executor.connector, report)
     from tune.engine.executor.inline import InlineExecutor
-    from tune.engine.worker.startup import Peers, start_worker
+    from tune.engine.worker.start.startup import Peers, start_worker
 
     peers = Peers(workers_sharing_memory=placement.workers_sharing_memory, notes=placement.notes) if placement else None
     worker = start_worker(config, folder, report, peers=peers)

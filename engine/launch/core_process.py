@@ -47,7 +47,7 @@ def _start_core(
         return core_on(config, executor, executor.drafter, executor.connector, parent.progress), executor
     placement = take_placement(config, launch.local_rank)
     # torch's idle threads would spin beside the kernels' own. The reference backend sets more.
-    import_without_gc("tune.engine.worker.startup").torch.set_num_threads(1)
+    import_without_gc("tune.engine.worker.start.startup").torch.set_num_threads(1)
     return build_core(placement.config, launch.folder, parent.progress, placement), None
 
 

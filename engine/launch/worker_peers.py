@@ -18,7 +18,7 @@ from tune.engine.runtime.messages import HEARTBEAT_S, LaunchArgs, Rendezvous
 from tune.engine.runtime.placement import Placement
 from tune.engine.runtime.wire import Socket, watch
 from tune.engine.worker.runner import Relay
-from tune.engine.worker.startup import Peers
+from tune.engine.worker.start.startup import Peers
 from tune.kernels import host
 from tune.kernels.interface import Alone, Group, Ops
 

@@ -27,7 +27,7 @@ from tune.engine.runtime.child_main import LONGEST_STEP_S, ParentConnection, red
 from tune.engine.runtime.messages import LaunchArgs, ProcessFault, Ready
 from tune.engine.runtime.placement import take_placement
 from tune.engine.runtime.wire import Socket
-from tune.engine.worker.startup import start_worker
+from tune.engine.worker.start.startup import start_worker
 from tune.engine.worker.worker import Worker
 
 _PendingReply = Callable[[], WorkerReply]  # waits for the device

@@ -8,7 +8,7 @@ import sysconfig
 import pytest
 
 from support.pretend_gpu import PretendGpu
-from tune.engine.worker import gpu_start
+from tune.engine.worker.start import gpu_start
 from tune.kernels.gpu import selfcheck
 
 MODEL = {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32}

@@ -75,7 +75,10 @@ def early_overwrites(sass):
     code, count = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)], 0
     assert code
     for end, text in code:
-        start = int(jump[1], 16) if (jump := re.search(r"BRA.* 0x([0-9a-f]+)", text)) else end
+        jump = re.search(r"BRA.* 0x([0-9a-f]+)", text)
+        if not jump:
+            continue
+        start = int(jump[1], 16)
         groups = [set()]  # of registers; the last group is still open
         for line in [line for at, line in code if start <= at < end] * 2:
             if "HGMMA" in line:

@@ -13,7 +13,7 @@ from tune.engine import LLM
 from tune.engine.errors import ConfigError
 from tune.engine.models.loading import hub
 from tune.engine.protocol import Abort, Chunk, NewRequest, Step, StepWork
-from tune.engine.worker.backends import create_backend
+from tune.engine.worker.start.backends import create_backend
 from tune.tuner.bench.offline import start_engine
 from tune.tuner.bench.reporter import BenchReporter
 from tune.tuner.bench.roofline import Roofline

@@ -17,7 +17,7 @@ from tune.engine.frontend.inputs.processor import InputProcessor
 from tune.engine.frontend.params.sampling_params import SamplingParams
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import NewRequest
-from tune.engine.worker.startup import start_worker
+from tune.engine.worker.start.startup import start_worker
 from tune.kernels import host
 from tune.tuner.workload.sample import Sample
 

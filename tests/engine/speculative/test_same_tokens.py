@@ -58,8 +58,8 @@ def test_adaptive_draft_lengths_give_the_same_answers(make_llm, drafts, without_
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("method", [slow("draft"), "eagle3"])
 def test_the_triton_kernels_draft_and_reject_as_the_native_ones(make_llm, drafts, method, monkeypatch):
-    monkeypatch.setattr("tune.engine.worker.gpu_start.check_kernels", lambda *_: None)  # these two only save time
-    monkeypatch.setattr("tune.engine.worker.startup.profile_run", lambda *_: None)
+    monkeypatch.setattr("tune.engine.worker.start.gpu_start.check_kernels", lambda *_: None)  # these two only save time
+    monkeypatch.setattr("tune.engine.worker.start.startup.profile_run", lambda *_: None)
     knobs = settings(drafts, method, acceptance="rejection", num_speculative_tokens=2) | {"max_num_batched_tokens": 4}
     knobs["dtype"] = "float32"  # which a GPU does not take by itself
     request = ([[5, 6]], SamplingParams(temperature=4, top_p=0.9, seed=1, max_tokens=6))

@@ -6,7 +6,7 @@ from array import array
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
 from tune.engine.protocol import MAX_LOGPROBS, Chunk, Drafter, LogitsEdits, Sampling, Step, StepResult
-from tune.engine.worker.timing import dummy_blocks, dummy_decodes
+from tune.engine.worker.start.timing import dummy_blocks, dummy_decodes
 from tune.engine.worker.worker import Worker
 
 _SCORED_TOKENS = 64  # as many as the sampler scores at once

@@ -17,12 +17,12 @@ from tune.engine.models.loading.weights import as_stored
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.runtime.placement import check_backend, choose_gpu
-from tune.engine.worker import gpu_start
-from tune.engine.worker.backends import create_backend
 from tune.engine.worker.connector import connect
 from tune.engine.worker.model_loader import LoadedModels, ModelLoader, Report
-from tune.engine.worker.profile_run import profile_run, warm_up
 from tune.engine.worker.runner import Relay
+from tune.engine.worker.start import gpu_start
+from tune.engine.worker.start.backends import create_backend
+from tune.engine.worker.start.profile_run import profile_run, warm_up
 from tune.engine.worker.worker import Worker, build_worker
 from tune.kernels import host
 from tune.kernels.gpu.cuda import Cuda
