@@ -114,7 +114,7 @@ def main() -> None:
     torch.set_num_threads(1)
     triton.runtime.driver.set_active(NO_DRIVER)
     dense.logits = lambda x, weight, _: x.new_empty(len(x), len(weight))  # or cuBLAS's work would be done here
-    startup.check_backend = lambda *_: None
+    startup.choose_gpu = startup.check_backend = lambda *_: None
     backends._open_device = lambda *_: NoDevice()
     print(f"{machine()}; {running} requests running; ms a step, over {STEPS} steps")
     for name, case in CASES.items():
