@@ -189,8 +189,10 @@ def test_a_client_outlasts_a_frozen_or_killed_embedded_store_and_never_waits_for
         server.spawn()
         while_down.result(60)
         assert hasty.get(["b", "c"]) == [None, b"C"]  # its idle connection was to the process that has gone
-    with pytest.raises(OSError, match="nothing listens"):
+    with pytest.raises(OSError, match=r"nothing listens|was closed"):  # its idle connection may not know yet
         patient.usage()
+    with pytest.raises(OSError, match="nothing listens"):
+        opened(url=server.url, timeout="60s").usage()
 
 
 def test_an_entry_of_format_1_reads_as_it_was_written_and_only_under_its_own_key():
