@@ -55,7 +55,7 @@ class Bench:
 
     def core(self, worker: Worker, **knobs: Any) -> Core:
         config = self.config(**knobs)
-        return Core(config, InlineExecutor(worker, config.device.async_scheduling))
+        return Core(config, InlineExecutor(worker, config.device))
 
     def check(self, name: str, error: float, tolerance: float) -> None:
         print(f"{'ok  ' if error <= tolerance else 'FAIL'} {name}: {error:.2g} (at most {tolerance:g})", flush=True)

@@ -142,6 +142,11 @@ class DeviceConfig(Section):
                 raise ValueError(message)
         return self
 
+    def steps_in_flight(self, is_queued: bool) -> int:
+        """Returns how many steps may overlap outside a pipeline. `is_queued` says that the device runs by itself."""
+        runs_ahead = is_queued if self.async_scheduling == "auto" else self.async_scheduling
+        return 2 if runs_ahead else 1
+
 
 class ParallelConfig(Section):
     """How the model is split over workers, and how many replicas serve it."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Literal
 
+from tune.engine.config.schema import DeviceConfig
 from tune.engine.protocol import LogitsEdits, Step, StepResult
 from tune.engine.worker.worker import Worker
 
@@ -17,11 +17,10 @@ class InlineExecutor:
 
     stages = 1
 
-    def __init__(self, worker: Worker, async_scheduling: bool | Literal["auto"]) -> None:
+    def __init__(self, worker: Worker, settings: DeviceConfig) -> None:
         runner = worker.runner
         self.info = worker.info
-        runs_ahead = runner.device.is_queued if async_scheduling == "auto" else async_scheduling
-        self.depth = 2 if runs_ahead else 1
+        self.depth = settings.steps_in_flight(runner.device.is_queued)
         self._runner = runner
         self._thread = ThreadPoolExecutor(1, "forward")
         self._forward: Future[None] | None = None

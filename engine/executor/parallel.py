@@ -87,10 +87,8 @@ class ParallelExecutor:
             cache_bytes=max(worker.info.cache_bytes for worker in workers),
             gpu_indices=tuple(index for worker in workers for index in worker.info.gpu_indices),
         )
-        async_scheduling = config.device.async_scheduling
-        runs_ahead = workers[0].is_queued if async_scheduling == "auto" else async_scheduling
         self.stages = parallel.pipeline
-        self.depth = max(parallel.pipeline, 2 if runs_ahead else 1)
+        self.depth = max(parallel.pipeline, config.device.steps_in_flight(workers[0].is_queued))
         self.drafter = _RemoteDrafter(self, *workers[-1].drafter) if workers[-1].drafter else None
         self.connector = _RemoteConnector(self, parallel.workers) if config.connector else None
 

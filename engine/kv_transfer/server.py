@@ -12,11 +12,11 @@ from tune.engine.kv_transfer import embedded_messages as messages
 from tune.engine.kv_transfer.embedded_messages import StoreAddress, StoreCall
 from tune.engine.kv_transfer.leased_lru import LeasedLru
 from tune.engine.runtime.child_main import ParentConnection
-from tune.engine.runtime.messages import HEARTBEAT_S, LaunchArgs, Ready
+from tune.engine.runtime.messages import LONGEST_WAIT_S, LaunchArgs, Ready
 from tune.engine.runtime.wire import Wire
 
 _HANDSHAKE_MS = 5_000  # a peer that has not given the password by then is cut off
-_TICK_S = 0.9 * HEARTBEAT_S  # how often leases expire; each heartbeat must find that the loop has turned
+_TICK_S = LONGEST_WAIT_S  # how often leases expire
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"  # where ZMQ asks whether to admit a peer (its RFC 27)
 
 

@@ -35,7 +35,7 @@ def build_core(config: EngineConfig, folder: Path | None, report: Report, placem
 
     peers = Peers(workers_sharing_memory=placement.workers_sharing_memory, notes=placement.notes) if placement else None
     worker = start_worker(config, folder, report, peers=peers)
-    inline = InlineExecutor(worker, config.device.async_scheduling)
+    inline = InlineExecutor(worker, config.device)
     return core_on(config, inline, worker.drafter, worker.connector, report)
 
 

@@ -25,10 +25,9 @@ from tune.engine.protocol import (
     TakeTimings,
     TimedStep,
 )
-from tune.engine.runtime.messages import HEARTBEAT_S, LoadReport
+from tune.engine.runtime.messages import LONGEST_WAIT_S, LoadReport
 
 _GRAMMAR_WAIT_S = 0.001  # an idle core looks this often whether a grammar has been compiled
-_IDLE_WAIT_S = 0.9 * HEARTBEAT_S  # the loop must come round once in each heartbeat, or it counts as frozen
 _LOAD_REPORT_INTERVAL_S = 0.1
 _MAX_TIMINGS = 50_000  # bounds their memory, should nobody take them
 
@@ -94,7 +93,7 @@ class CoreDriver:
     def _wait_s(self) -> float:
         if self._core.has_work or self._is_in_a_wave:
             return 0.0
-        return _GRAMMAR_WAIT_S if self._compiling else _IDLE_WAIT_S
+        return _GRAMMAR_WAIT_S if self._compiling else LONGEST_WAIT_S
 
     def _handle_all(self, deliveries: list[Delivery]) -> None:
         """Handles messages, and at once tells the frontends that sent requests the new load, by which they route."""

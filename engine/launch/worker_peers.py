@@ -14,7 +14,7 @@ from tune.engine.executor.broadcast import Reader
 from tune.engine.executor.messages import CacheProposal, WorkerHello, WorkerRoster
 from tune.engine.models.footprint import CacheSize
 from tune.engine.runtime.child_main import ParentConnection
-from tune.engine.runtime.messages import HEARTBEAT_S, LaunchArgs, Rendezvous
+from tune.engine.runtime.messages import LONGEST_WAIT_S, LaunchArgs, Rendezvous
 from tune.engine.runtime.placement import Placement
 from tune.engine.runtime.wire import Socket, watch
 from tune.engine.worker.runner import Relay
@@ -22,7 +22,7 @@ from tune.engine.worker.start.startup import Peers
 from tune.kernels import host
 from tune.kernels.interface import Alone, Group, Ops
 
-_POLL_MS = round(900 * HEARTBEAT_S)  # the loop must come round once in each heartbeat, or it counts as frozen
+_POLL_MS = round(1000 * LONGEST_WAIT_S)
 _Reply = TypeVar("_Reply")
 
 

@@ -10,6 +10,7 @@ from tune.engine.protocol import Adapter, EngineInfo, EngineLoad, LocalRank
 from tune.engine.runtime.wire import Wire
 
 HEARTBEAT_S = 0.5
+LONGEST_WAIT_S = 0.9 * HEARTBEAT_S  # a child's main loop must come round once in each heartbeat, or it counts as frozen
 
 # Parent to child
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tune.engine.config.schema import EngineConfig
+from tune.engine.config.schema import DeviceConfig, EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.request import Request
 from tune.engine.errors import ConfigError, RequestError
@@ -56,7 +56,7 @@ class ExampleGenerator:
         config = EngineConfig.of(single_worker, {"prefix_caching": False, "cache_memory": config.cache.memory})
         worker = start_worker(config, folder, lambda _: None, taps)
         self._runner = worker.runner
-        self._core = Core(config, InlineExecutor(worker, async_scheduling=False))
+        self._core = Core(config, InlineExecutor(worker, DeviceConfig(async_scheduling=False)))
         self._input_processor = InputProcessor(config, self._runner.info, Tokenizer(config.model, folder))
         self._prompt_index_of_request: dict[str, int] = {}
         self.device = self._runner.device.place
