@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH_INDEX ?= $(if $(shell command -v nvidia-smi),,https://download.pytorch.org/whl/cpu)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-NATIVE := kernels/cpu/CMakeLists.txt $(wildcard kernels/cpu/src/*)
+NATIVE := kernels/cpu/CMakeLists.txt $(shell find kernels/cpu/src -type f)
 # The editable install lists the modules, so it is renewed when one is added or removed.
 MODULES := $(shell find engine tuner kernels -name '*.py' | sort | cksum | cut -d' ' -f1)
 

@@ -17,15 +17,18 @@ import torch
 from torch import Tensor
 
 from tune.kernels.device import Device, Program, Result
+from tune.kernels.quantized.weight import Weight
 
 # Each backend has its own types for these.
 Matrix = TypeVar("Matrix")  # a linear layer's weight and bias
 Stack = TypeVar("Stack")  # one matrix for each expert
 Cache = TypeVar("Cache")  # one layer's paged KV cache
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+CacheQuantization = Literal["int8", "fp8"]
 
-# With int8 on a CPU, this many consecutive activations share a scale.
-INT8_GROUP_SIZE = 64
+# A CPU multiplies integer weights by int8 activations, of which so many consecutive ones share a scale.
+INT8_GROUP_SIZE = 64  # for weights that have only a scale for each row
+GROUPED_INT8_GROUP_SIZE = 32  # for weights in groups
 # Padding a step up to a capture size adds fewer tokens than this.
 MAX_PADDING = 64
 
@@ -123,34 +126,34 @@ class TokenLogprobs:
 
 @dataclass(frozen=True)
 class CacheShape:
-    """The size of one layer's KV cache."""
+    """The size and type of one layer's KV cache."""
 
     num_blocks: int
     block_size: int
     kv_heads: int
     head_size: int
+    # If set, each key and each value of a head is rounded as quantized/rounding.py does, and has a float32 scale.
+    quantization: CacheQuantization | None = None
 
 
 class Backend(Protocol[Matrix, Stack, Cache]):
     """An implementation of every op, for one device and dtype. It also packs weights and makes caches."""
 
-    dtype: torch.dtype  # of weights and cache
+    dtype: torch.dtype  # of the weights and caches that are not quantized
     activation_dtype: torch.dtype
     device: Device
     description: str  # for people to read
     numerics: str  # backends that agree on this, and on their dtypes, fill a cache with the same bytes
     is_invariant: bool  # batch invariance: whether a token's results are the same bits in any batch
 
-    def matrix(
-        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False, precise: bool = False
-    ) -> Matrix:
+    def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
         """Packs a linear layer from [outputs, inputs] weights, which are joined along their outputs.
 
-        `biases` has one for each part, or none. A gated matrix takes exactly a gate and an up weight, of one shape. A
-        precise one is never quantized.
+        Each part has its own format, and a quantized one is repacked without loss. `biases` has one for each part, or
+        none. A gated matrix takes exactly a gate and an up weight, of one shape.
         """
 
-    def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> Stack:
+    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> Stack:
         """Packs the matrices of `count` experts, all of one shape. `parts_of(i)` is called for one expert at a time."""
 
     def vector(self, values: Tensor) -> Tensor:

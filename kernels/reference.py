@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from tune.kernels import noise
 from tune.kernels.device import CPU, Device, Program, Result
 from tune.kernels.interface import (
     CAUSAL,
+    GROUPED_INT8_GROUP_SIZE,
     INT8_GROUP_SIZE,
     Activation,
     AttentionParams,
@@ -24,6 +25,10 @@ from tune.kernels.interface import (
     TokenBatch,
     TokenLogprobs,
 )
+from tune.kernels.quantized.format import WeightFormat
+from tune.kernels.quantized.rounding import to_fp8, to_int8
+from tune.kernels.quantized.rows import QuantizedRows
+from tune.kernels.quantized.weight import QuantizedWeight, Weight, dense, in_input_order, in_stored_order, runs_of
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -33,25 +38,66 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """A linear layer's weight and bias, as plain tensors."""
+class _Quantized:
+    """Some outputs of a matrix, as codes and scales."""
 
-    weight: Tensor
-    scale: Tensor | None  # [outputs, 1], for int8 weights
+    format: WeightFormat
+    rows: QuantizedRows
+    columns: Tensor | None
+    inputs: int
+
+    def __len__(self) -> int:
+        return len(self.rows.codes)
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        stored = self.rows.map(lambda tensor: tensor[indices]).dequantize(self.format)
+        return in_input_order(stored, self.columns, self.inputs)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """Rounds the activations as the native backend does."""
+        x = in_stored_order(x, self.columns)
+        if not self.format.is_fp8:
+            x = _round_in_groups(x, GROUPED_INT8_GROUP_SIZE if self.format.group_size else INT8_GROUP_SIZE)
+        out = functional.linear(x, replace(self.rows, row_scales=None).dequantize(self.format))
+        return out if self.rows.row_scales is None else out * self.rows.row_scales
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weight and bias. The weight is in runs of outputs, each of one format."""
+
+    runs: list[Tensor | _Quantized]
     bias: Tensor | None
     gated: bool
 
 
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantizes symmetrically along the last dimension. Returns whole numbers in [-127, 127], and their scales."""
-    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return (x / scale).round(), scale
+@dataclass(frozen=True)
+class Cache:
+    """One layer's KV cache: [keys or values, block, offset, KV head, head size].
+
+    A quantized one is bytes. There, a head's codes are followed by the four bytes of their scale.
+    """
+
+    shape: CacheShape
+    data: Tensor
+
+    def encode(self, heads: Tensor) -> Tensor:
+        if not self.shape.quantization:
+            return heads.to(self.data.dtype)
+        codes, scale = (to_int8 if self.shape.quantization == "int8" else to_fp8)(heads.contiguous())
+        return torch.cat([codes.view(torch.uint8), scale.view(torch.uint8)], -1)
+
+    def decode(self, stored: Tensor) -> Tensor:
+        if not self.shape.quantization:
+            return stored.float()
+        codes, scale = stored.tensor_split([self.shape.head_size], -1)
+        code_dtype = torch.int8 if self.shape.quantization == "int8" else torch.float8_e4m3fn
+        return codes.view(code_dtype).float() * scale.contiguous().view(torch.float32)
 
 
-def _round_in_groups(x: Tensor) -> Tensor:
+def _round_in_groups(x: Tensor, size: int) -> Tensor:
     """Returns activations as they are after int8 quantization, with a scale for each group."""
-    groups = functional.pad(x, (0, -x.shape[1] % INT8_GROUP_SIZE)).unflatten(1, (-1, INT8_GROUP_SIZE))
-    whole, scale = quantize(groups)
+    whole, scale = to_int8(functional.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size)))
     return (whole * scale).flatten(1)[:, : x.shape[1]]
 
 
@@ -100,51 +146,58 @@ def _filtered_rows(logits: Tensor, sampling: SamplingBatch) -> Iterator[Tensor |
 
 
 class ReferenceBackend:
-    """The op interface in plain torch. A cache is a tensor of [keys or values, block, offset, KV head, head size]."""
+    """The op interface in plain torch."""
 
     is_invariant = False
 
-    def __init__(self, dtype: torch.dtype, *, int8: bool = False, device: Device = CPU) -> None:
+    def __init__(self, dtype: torch.dtype, *, device: Device = CPU) -> None:
         self.dtype = dtype
         self.activation_dtype = torch.float32
         self.device = device
         self.description = f"reference (plain torch on {device.name})"
         self.numerics = f"{self.description} {torch.__version__}"
-        self._int8 = int8
 
-    def matrix(
-        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False, precise: bool = False
-    ) -> Matrix:
-        weight = torch.cat([part.to(self.device.place, self.dtype) for part in parts])
-        bias = self.vector(torch.cat(list(biases))) if biases else None
-        if precise or not self._int8:
-            return Matrix(weight, None, bias, gated)
-        whole, scale = quantize(weight.float())
-        return Matrix(whole.to(torch.int8), scale, bias, gated)
+    def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
+        runs = [self._run(parts[run.start : run.stop]) for run in runs_of(parts)]
+        return Matrix(runs, self.vector(torch.cat(list(biases))) if biases else None, gated)
 
-    def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> list[Matrix]:
+    def _run(self, parts: Sequence[Weight]) -> Tensor | _Quantized:
+        place = self.device.place
+        quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
+        if not quantized:
+            return torch.cat([dense(part).to(place, self.dtype) for part in parts])
+        first = quantized[0]
+        pieces = [rows.with_row_scales() for part in quantized for _, rows in part.pieces()]
+        rows = QuantizedRows.joined(pieces).map(lambda tensor: tensor.to(place))
+        return _Quantized(first.format, rows, None if first.columns is None else first.columns.to(place), first.inputs)
+
+    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> list[Matrix]:
         return [self.matrix(parts_of(index), gated=gated) for index in range(count)]
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device.place, torch.float32, copy=True)
 
-    def cache(self, shape: CacheShape) -> Tensor:
-        sizes = (2, shape.num_blocks, shape.block_size, shape.kv_heads, shape.head_size)
-        return self.device.reserve(sizes, self.dtype)
+    def cache(self, shape: CacheShape) -> Cache:
+        sizes = (2, shape.num_blocks, shape.block_size, shape.kv_heads)
+        if shape.quantization:
+            return Cache(shape, self.device.reserve((*sizes, shape.head_size + torch.float32.itemsize), torch.uint8))
+        return Cache(shape, self.device.reserve((*sizes, shape.head_size), self.dtype))
 
-    def blocks(self, cache: Tensor) -> Tensor:
-        return cache.permute(1, 3, 0, 2, 4)
+    def blocks(self, cache: Cache) -> Tensor:
+        return cache.data.permute(1, 3, 0, 2, 4)
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
-        indices = (token_ids - first).clamp(0, len(table.weight) - 1)
-        rows = table.weight[indices].float().masked_fill((indices != token_ids - first)[:, None], 0)
-        return rows if table.scale is None else rows * table.scale[indices]
+        (weight,) = table.runs
+        indices = (token_ids - first).clamp(0, len(weight) - 1)
+        rows = weight[indices].float() if isinstance(weight, Tensor) else weight.lookup(indices)
+        return rows.masked_fill((indices != token_ids - first)[:, None], 0)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.scale is None:
-            out = functional.linear(x.to(self.dtype), matrix.weight).float()
-        else:
-            out = functional.linear(_round_in_groups(x), matrix.weight.float()) * matrix.scale.T
+        products = [
+            functional.linear(x.to(self.dtype), run).float() if isinstance(run, Tensor) else run.multiply(x)
+            for run in matrix.runs
+        ]
+        out = torch.cat(products, 1)
         if matrix.bias is not None:
             out += matrix.bias
         return self.activate(out, "silu", gated=True) if matrix.gated else out
@@ -200,7 +253,7 @@ class ReferenceBackend:
         return chosen.int().masked_fill(is_padding, -1), weights.masked_fill(is_padding, 0)
 
     def experts(self, x: Tensor, chosen: Tensor, gate_up: list[Matrix], down: list[Matrix], first: int) -> Tensor:
-        tokens = x.reshape(-1, len(down[0].weight))
+        tokens = x.reshape(-1, len(down[0].runs[0]))
         chosen = chosen.reshape(len(tokens), -1) - first
         out = x.new_zeros(*chosen.shape, tokens.shape[1])
         for expert in set(chosen.flatten().tolist()) & set(range(len(down))):
@@ -212,10 +265,11 @@ class ReferenceBackend:
         return (outputs.reshape(*weights.shape, -1) * weights[:, :, None]).sum(1)
 
     def rope_and_cache(
-        self, qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch, norm: HeadNorm | None = None
+        self, qkv: Tensor, rope: Tensor | None, cache: Cache, batch: TokenBatch, norm: HeadNorm | None = None
     ) -> Tensor:
-        _, _, block_size, kv_heads, head_size = cache.shape
-        heads = qkv.unflatten(1, (-1, head_size))
+        block_size = cache.shape.block_size
+        kv_heads = cache.shape.kv_heads
+        heads = qkv.unflatten(1, (-1, cache.shape.head_size))
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         if norm:
             q, k = self.rms_norm(q, norm.gains[0], norm.eps), self.rms_norm(k, norm.gains[1], norm.eps)
@@ -224,21 +278,22 @@ class ReferenceBackend:
             q, k = _rotate(q, angles), _rotate(k, angles)
         blocks = batch.block_tables[batch.table_rows, batch.positions // block_size]
         offsets = batch.positions % block_size
-        cache[0, blocks, offsets] = k.to(self.dtype)
-        cache[1, blocks, offsets] = v.to(self.dtype)
+        cache.data[0, blocks, offsets] = cache.encode(k)
+        cache.data[1, blocks, offsets] = cache.encode(v)
         return torch.flatten(q, 1)
 
     def attention(
-        self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
+        self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
     ) -> Tensor:
-        _, _, block_size, _, head_size = cache.shape
+        block_size = cache.shape.block_size
         rows, counts = (part.tolist() for part in batch.table_rows.unique_consecutive(return_counts=True))
         outputs = []
         for row, queries, positions in zip(rows, q.split(counts), batch.positions.split(counts), strict=True):
             first = max(int(positions[0]) + 1 - params.window, 0) if params.window else 0
             seen = torch.arange(first, int(positions[-1]) + 1, device=q.device)
-            kv = cache[:, batch.block_tables[row, seen // block_size], seen % block_size].transpose(1, 2).float()
-            queries = queries.unflatten(1, (-1, head_size)).transpose(0, 1)
+            stored = cache.data[:, batch.block_tables[row, seen // block_size], seen % block_size]
+            kv = cache.decode(stored).transpose(1, 2)
+            queries = queries.unflatten(1, (-1, cache.shape.head_size)).transpose(0, 1)
             outputs.append(_attend(queries, kv, positions[:, None] - seen, scale, params).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 

@@ -15,6 +15,7 @@ _ALIASES = {
     "scheduling_policy": "policy",
     "kv_cache_memory_bytes": "memory",
     "cache_memory": "memory",
+    "cache_dtype": "kv_cache_dtype",
     "device": "type",
     "device_ids": "ids",
     "gpu_memory_utilization": "memory",
@@ -37,6 +38,7 @@ def put_in_sections(knobs: Mapping[str, object], data: dict[str, Any], sections:
         if section not in _WHOLE_SECTIONS.values()
         for name in names
     }
+    section_of |= {"dtype": "model", "kv_cache_dtype": "cache"}  # two sections have a dtype
     for keyword, value in knobs.items():
         name = _ALIASES.get(keyword, keyword)
         if name in _WHOLE_SECTIONS:
@@ -54,7 +56,7 @@ def put_in_sections(knobs: Mapping[str, object], data: dict[str, Any], sections:
             continue
         if keyword == "gpu_memory_utilization":
             value = percent_of(value)
-        data.setdefault(section_of[name], {})[name] = value
+        data.setdefault(section_of[name], {})[name.removeprefix("kv_cache_")] = value
 
 
 def speculative_from_vllm(given: object) -> object:

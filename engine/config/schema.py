@@ -36,17 +36,22 @@ EMBEDDED_STORE_SCHEME = "tune"
 class ModelConfig(Section):
     """Which model to serve, and how to load it."""
 
-    name: str = knob(..., "A Hugging Face model id, or a folder with config.json and weights.", min_length=1)
+    name: str = knob(
+        ...,
+        "A Hugging Face model id, a folder with config.json and weights, a GGUF file, or OWNER/REPO:TYPE for a GGUF on "
+        "the hub, such as :Q4_K_M.",
+        min_length=1,
+    )
     revision: str = knob("main", "The branch, tag or commit of a hub model.", min_length=1)
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = knob(
         "auto",
-        "The number type of the weights and the KV cache. auto uses the checkpoint's, except that a GPU runs a "
-        "float32 checkpoint in 16 bits.",
+        "The number type of the weights and the KV cache, unless they are quantized. auto uses the checkpoint's, "
+        "except that a GPU runs a float32 checkpoint in 16 bits.",
     )
-    quantization: Literal["none", "int8"] = knob(
+    quantization: Literal["none", "int8", "int4", "fp8"] = knob(
         "none",
-        "int8 quantizes the weights to 8 bits while loading, which saves memory and changes answers slightly. On a "
-        "CPU it also quantizes activations.",
+        "Quantizes the weights while loading, which saves memory and changes answers slightly. On a CPU, int8 and "
+        "int4 also quantize activations. A checkpoint that is already quantized needs no setting.",
     )
     max_model_len: AutoCount = knob(
         "auto",
@@ -86,7 +91,7 @@ class DeviceConfig(Section):
         "The kernels to run: native is tune's C++ for CPUs, triton is for GPUs, and reference is plain PyTorch. auto "
         "is the fastest that can run here.",
     )
-    isa: Literal["auto", "amx", "avx512_bf16", "avx512", "avx512bw", "avx2", "portable", "emulated"] = knob(
+    isa: Literal["auto", "amx", "avx512_bf16", "avx512", "avx512bw", "avx2", "dotprod", "portable", "emulated"] = knob(
         "auto",
         "The CPU instruction set that the native backend uses. auto is the best that the processor has; emulated is "
         "for tests.",
@@ -210,6 +215,11 @@ class CacheConfig(Section):
         "that is left after the weights, for all workers together; auto is 25%. On a GPU, it is the share of the card "
         "that the worker may use in all, weights included; auto is 90% of the free memory.",
         search=("50%", "75%"),
+    )
+    dtype: Literal["auto", "int8", "fp8"] = knob(
+        "auto",
+        "The number type of keys and values. auto is model.dtype. int8 and fp8 take about half of 16 bits' memory, "
+        "and change answers slightly.",
     )
     block_size: Whole = knob(
         16, "Tokens in a cache block; a multiple of 16.", ge=16, le=1024, multiple_of=16, search=(16, 32, 64)
@@ -604,8 +614,10 @@ class EngineConfig(Section):
     @classmethod
     def _fits_the_model(cls, device: DeviceConfig, given: ValidationInfo) -> DeviceConfig:
         model = given.data.get("model")  # a section that has failed its own validation is absent
-        if device.compile and model and model.quantization == "int8":
-            raise ValueError("compile tunes torch's matmuls, which model.quantization=int8 does not use")
+        if device.compile and model and model.quantization != "none":
+            raise ValueError(
+                f"compile tunes torch's matmuls, which model.quantization={model.quantization} does not use"
+            )
         return device
 
     @field_validator("disaggregation")

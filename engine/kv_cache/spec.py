@@ -8,6 +8,10 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+# These take a byte for each value. Each key and each value of a head also has a float32 scale, inside the page.
+QUANTIZED_DTYPES = ("int8", "fp8")
+_SCALE_BYTES = 4
+
 
 def num_blocks_for(tokens: int, block_size: int) -> int:
     """Returns how many blocks hold so many tokens."""
@@ -70,8 +74,10 @@ class CacheSpec:
     kind: CacheKind
     kv_heads: int
     head_size: int
-    dtype: str
+    dtype: str  # a float type; or one of QUANTIZED_DTYPES
 
     def page_bytes(self, block_size: int) -> int:
         """Returns the size of this layer's keys and values in one block."""
-        return 2 * block_size * self.kv_heads * self.head_size * dtype_bytes(self.dtype)
+        is_quantized = self.dtype in QUANTIZED_DTYPES
+        head_bytes = self.head_size + _SCALE_BYTES if is_quantized else self.head_size * dtype_bytes(self.dtype)
+        return 2 * block_size * self.kv_heads * head_bytes

@@ -1,8 +1,10 @@
 """The memory that a worker takes. The engine sizes its KV cache by this, and `tune plan` predicts it by this."""
 
 import functools
+import math
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from tune.engine.config.cache_memory import cache_bytes_on_cpu, cache_bytes_on_gpu, is_size
 from tune.engine.config.knobs import format_bytes
@@ -11,10 +13,14 @@ from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.spec import dtype_bytes
 from tune.engine.models.drafts.files import DraftFiles
+from tune.engine.models.quantization import at_load
+from tune.engine.models.spec.layer import Matrices
 from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.quantization import Quantization
 from tune.engine.models.spec.shard import Shard
 from tune.engine.models.spec.sharding import shards_of
 from tune.engine.protocol import GpuMemory
+from tune.kernels.quantized.format import WeightFormat
 
 _FLOAT32_BYTES = 4
 _LIVE_HIDDEN_STATES = 6  # about so many rows of the hidden size exist at once for a token: residual, Q, K, V and more
@@ -54,6 +60,7 @@ class Footprint:
         """Returns one for each worker of a replica."""
         if not spec.has_head and (config.speculative.method != "none" or config.connector):
             raise ConfigError("this model only embeds, so it takes no speculative, disaggregation or cache.offload")
+        at_load.check(config.model, spec)
         return [
             cls(config=config, spec=spec, draft=draft if shard.is_last else None, shard=shard, is_on_gpu=is_on_gpu)
             for shard in shards_of(config, spec, draft.spec if draft else None, replica)
@@ -61,7 +68,7 @@ class Footprint:
 
     @property
     def dtype(self) -> str:
-        """The type of the weights and the cache. `auto` avoids float32 on a GPU, whose tensor cores would be idle."""
+        """The type of all that is not quantized. `auto` avoids float32 on a GPU, whose tensor cores would be idle."""
         if self.config.model.dtype != "auto":
             return self.config.model.dtype
         return "bfloat16" if self.is_on_gpu and self.spec.dtype == "float32" else self.spec.dtype
@@ -73,8 +80,26 @@ class Footprint:
         return ["The float32 checkpoint runs in bfloat16, for the GPU's tensor cores; model.dtype=float32 keeps it."]
 
     @property
-    def is_int8(self) -> bool:
-        return self.config.model.quantization == "int8"
+    def cache_dtype(self) -> str:
+        return self.dtype if self.config.cache.dtype == "auto" else self.config.cache.dtype
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """The checkpoint's own, or that which is applied at load."""
+        return self.spec.quantization or at_load.chosen(self.config.model, self.spec)
+
+    @property
+    def formats(self) -> set[WeightFormat]:
+        """The formats of this worker's quantized matrices, without a draft's."""
+        return {format for _, format in self._formats_of(self.spec, self.shard) if format}
+
+    @property
+    def numbers(self) -> str:
+        """Names the number types of the weights and the cache."""
+        others = [f"{self.quantization.name} weights"] if self.quantization else []
+        if self.cache_dtype != self.dtype:
+            others.append(f"an {self.cache_dtype} cache")
+        return f"{self.dtype} with {' and '.join(others)}" if others else self.dtype
 
     @property
     def has_stated_size(self) -> bool:
@@ -83,11 +108,29 @@ class Footprint:
     @property
     def weight_bytes(self) -> int:
         """The model's weights, with the draft's and the room for adapters."""
-        return self.spec.parameters_on(self.shard) * self._parameter_bytes + self.draft_bytes + self.adapter_bytes
+        return self.bytes_of(self.spec, self.shard) + self.draft_bytes + self.adapter_bytes
 
     @property
     def draft_bytes(self) -> int:
-        return self.draft.parameters * self._parameter_bytes // self.shard.ranks if self.draft else 0
+        """Heads are taken to have as many bytes for each weight as the model that they are quantized like."""
+        if not self.draft:
+            return 0
+        like = self.draft.spec or replace(self.spec, quantization=None)
+        return self.draft.parameters * self.bytes_of(like, Shard()) // like.parameters // self.shard.ranks
+
+    def bytes_of(self, model: ModelSpec, shard: Shard) -> int:
+        """Returns the size of a shard of a model's matrices, as they are loaded with these settings."""
+        wide_bits = 8 * dtype_bytes(self.dtype)
+        bits = sum(
+            each.copies * math.prod(each.shape) * (format.bits_per_weight if format else wide_bits)
+            for each, format in self._formats_of(model, shard)
+        )
+        return math.ceil(bits / 8)
+
+    def _formats_of(self, model: ModelSpec, shard: Shard) -> Iterator[tuple[Matrices, WeightFormat | None]]:
+        quantization = model.quantization or at_load.chosen(self.config.model, model)
+        for each in model.matrices_on(shard):
+            yield each, quantization.format_of(f"{each.name}.weight") if quantization and not each.is_precise else None
 
     @property
     def adapter_bytes(self) -> int:
@@ -121,16 +164,16 @@ class Footprint:
 
     @functools.cached_property
     def groups(self) -> CacheGroups:
-        return CacheGroups.of(self.spec.cache_specs(self.dtype, self.shard), self.config.frees_windows)
+        return CacheGroups.of(self.spec.cache_specs(self.cache_dtype, self.shard), self.config.frees_windows)
 
     @functools.cached_property
     def block_bytes(self) -> int:
         """The size of one block. A draft's cache has as many blocks as one group, so each bears a share of it."""
         block_size = self.config.cache.block_size
-        specs = self.spec.cache_specs(self.dtype, self.shard)
+        specs = self.spec.cache_specs(self.cache_dtype, self.shard)
         total = self.groups.block_bytes(specs, self.shard.layers(self.spec.num_layers), block_size)
         if self.draft and self.draft.spec:
-            draft_specs = self.draft.spec.cache_specs(self.dtype, self.shard.of_draft)
+            draft_specs = self.draft.spec.cache_specs(self.cache_dtype, self.shard.of_draft)
             token_bytes = sum(spec.page_bytes(1) for spec in draft_specs)
             total += block_size * -(-token_bytes // self.groups.count)
         return total
@@ -146,7 +189,7 @@ class Footprint:
                 f"an encoder takes a text in one step, so raise scheduler.max_num_batched_tokens to {wanted}"
             )
         if weight_bytes >= available_bytes:
-            remedy = "a smaller model" if self.is_int8 else "model.quantization=int8 or a smaller model"
+            remedy = "a smaller model" if self.quantization else "model.quantization=int8 or int4, or a smaller model"
             raise NotEnoughMemory(
                 f"the weights need {format_bytes(weight_bytes)}, and {format_bytes(available_bytes)} of memory is "
                 f"available for them. Use {remedy}."
@@ -177,7 +220,7 @@ class Footprint:
         if size_bytes <= 0:
             raise NotEnoughMemory(
                 f"{allowed} of the GPU, and the weights and the largest step alone take {beside}. Raise cache.memory, "
-                "lower scheduler.max_num_batched_tokens or scheduler.max_num_seqs, or use a smaller or int8 model."
+                "lower scheduler.max_num_batched_tokens or scheduler.max_num_seqs, or use a smaller or quantized model."
             )
         return self._in_blocks(size_bytes)
 
@@ -211,7 +254,3 @@ class Footprint:
     def _longest_prompt(self) -> int:
         """An encoder takes a text in one step."""
         return sys.maxsize if self.spec.is_causal else self.config.scheduler.max_num_batched_tokens
-
-    @property
-    def _parameter_bytes(self) -> int:
-        return 1 if self.is_int8 else dtype_bytes(self.dtype)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from tune.engine.models.layers.interface import CachedLayers, LayerInputs
 from tune.engine.protocol import EngineInfo
-from tune.kernels.interface import CacheShape, Ops, TokenBatch
+from tune.kernels.interface import CacheQuantization, CacheShape, Ops, TokenBatch
+
+_QUANTIZATIONS: dict[str, CacheQuantization] = {"int8": "int8", "fp8": "fp8"}
 
 
 class KvCache:
@@ -19,6 +21,7 @@ class KvCache:
                     block_size=info.block_size,
                     kv_heads=spec.kv_heads,
                     head_size=spec.head_size,
+                    quantization=_QUANTIZATIONS.get(spec.dtype),
                 )
             )
             for spec in info.groups.tensors(specs, model.layer_range)

@@ -12,11 +12,16 @@ from tune.engine.models.drafts.interface import Heads
 from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import Model
 from tune.engine.models.layers.transformer import Transformer
-from tune.engine.models.loading.weights import Checkpoint, LoadProgress, RandomWeights, Weights, as_stored
+from tune.engine.models.loading import tensor_files
+from tune.engine.models.loading.random_weights import RandomWeights
+from tune.engine.models.loading.weights import LoadProgress, StoredWeights, Weights, as_stored
 from tune.engine.models.lora.bank import AdapterBank
+from tune.engine.models.quantization import at_load
+from tune.engine.models.quantization.quantizer import Quantizer
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
 from tune.engine.models.spec.tensor_names import TensorSlice
+from tune.engine.worker import scale_search
 from tune.kernels.interface import Group, Ops
 
 Report = Callable[[str], None]
@@ -40,6 +45,7 @@ class ModelLoader:
     config: EngineConfig
     ops: Ops
     shard: Shard
+    cache_dtype: str
     tensor_group: Group
     expert_group: Group
     report: Report
@@ -52,10 +58,12 @@ class ModelLoader:
             ops=self.ops,
             weights=self._weights(spec, folder, progress),
             hidden_size=spec.hidden_size,
+            cache_dtype=self.cache_dtype,
             shard=self.shard,
             tensor_group=self.tensor_group,
             expert_group=self.expert_group,
             adapters=adapters,
+            quantizer=self._quantizer(spec),
         )
         target = Transformer(build, spec)
         models = LoadedModels(target=target, adapters=adapters)
@@ -81,30 +89,43 @@ class ModelLoader:
     def _draft_model(self, files: DraftFiles) -> Transformer:
         assert files.spec
         spec = files.spec if self._is_dummy else as_stored(files.spec, files.folder)
-        return Transformer(self._draft_context(self._weights(spec, files.folder), spec.hidden_size), spec)
+        return Transformer(self._draft_context(self._weights(spec, files.folder), spec), spec)
 
     def _heads(self, files: DraftFiles, target: Transformer) -> Heads:
         checkpoint = self._heads_checkpoint(files)
-        build = self._draft_context(checkpoint, target.hidden_size)
+        build = self._draft_context(checkpoint, files.spec or replace(target.spec, quantization=None))
         if files.spec:
             return eagle.load(build, files.spec, files.config, checkpoint, target)
         return medusa.Medusa(build, checkpoint.names, target.spec.vocab_size, self.config.speculative.most_drafts)
 
-    def _draft_context(self, weights: Weights, hidden_size: int) -> BuildContext:
-        shard = self.shard.of_draft
+    def _draft_context(self, weights: Weights, spec: ModelSpec) -> BuildContext:
         return BuildContext(
-            ops=self.ops, weights=weights, hidden_size=hidden_size, shard=shard, tensor_group=self.tensor_group
+            ops=self.ops,
+            weights=weights,
+            hidden_size=spec.hidden_size,
+            cache_dtype=self.cache_dtype,
+            shard=self.shard.of_draft,
+            tensor_group=self.tensor_group,
+            quantizer=self._quantizer(spec),
         )
+
+    def _quantizer(self, spec: ModelSpec) -> Quantizer | None:
+        quantization = at_load.chosen(self.config.model, spec)
+        if not quantization:
+            return None
+        return Quantizer(quantization=quantization, ops=self.ops, search=scale_search.search)
 
     def _weights(self, spec: ModelSpec, folder: Path | None, progress: LoadProgress | None = None) -> Weights:
         if not folder or self._is_dummy:
-            return RandomWeights(self.ops.dtype, self.ops.device.place, progress)
-        return Checkpoint.of_model(folder, spec, self.shard, progress)
+            return RandomWeights(self.ops.dtype, self.ops.device.place, spec.quantization, progress)
+        return StoredWeights.of_model(folder, spec, self.shard, progress)
 
-    def _heads_checkpoint(self, files: DraftFiles) -> Checkpoint:
+    def _heads_checkpoint(self, files: DraftFiles) -> StoredWeights:
         file = next(files.folder / name for name in HEAD_FILES if (files.folder / name).is_file())
         rename = eagle.rename if self.config.speculative.method == "eagle" else medusa.rename
-        return Checkpoint(files.folder, [file], lambda name: {rename(name): TensorSlice()}, self.shard)
+        return StoredWeights(
+            files.folder, tensor_files.readers([file]), lambda name: {rename(name): TensorSlice()}, self.shard
+        )
 
     @property
     def _is_dummy(self) -> bool:

@@ -27,6 +27,7 @@ endif()
 # could otherwise fuse a multiply and an add for one tile height and not for another.
 function(add_level name)
   add_library(level_${name} OBJECT src/level.cpp)
+  target_include_directories(level_${name} PRIVATE src)
   target_compile_definitions(level_${name} PRIVATE TUNE_LEVEL=${name})
   target_compile_options(level_${name} PRIVATE
     -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
@@ -49,6 +50,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_level(amx ${avx512} -mavx512bf16 -DTUNE_AMX)
     target_compile_definitions(kernels INTERFACE TUNE_BUILDS_AMX)
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # On a Mac, the portable level already has dot products.
+  add_level(dotprod -march=armv8.2-a+dotprod)
+  target_compile_definitions(kernels INTERFACE TUNE_BUILDS_DOTPROD)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tune/kernels/cpu)

@@ -14,6 +14,8 @@ class Dtype(enum.Enum):
     bfloat16 = 1
     float16 = 2
     int8 = 3
+    fp8 = 4
+    grouped = 5
 
 class Activation(enum.Enum):
     """An activation function."""
@@ -22,10 +24,41 @@ class Activation(enum.Enum):
     gelu = 1
     gelu_tanh = 2
 
-class Matrix:
-    """A description of a packed weight, whose memory the caller owns."""
+class ScaleType(enum.Enum):
+    """The type of a group's scale."""
 
-    def __init__(self, dtype: Dtype, outputs: int, inputs: int, gated: bool, data: int, /) -> None: ...
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    e8m0 = 3
+    e4m3 = 4
+    int8 = 5
+    uint6 = 6
+
+class Offsets(enum.Enum):
+    """What a group has beside its scale."""
+
+    none = 0
+    zero_point = 1
+    offset = 2
+
+class Quantization:
+    """A WeightFormat, for the kernels."""
+
+    def __init__(
+        self, bits: int, table: list[int], zero_point: int, group_size: int, scale: ScaleType, offsets: Offsets, /
+    ) -> None: ...
+
+class Matrix:
+    """A description of a packed weight. The caller owns its memory, its columns and its next run."""
+
+    quantization: Quantization
+    is_up: bool
+
+    def __init__(self, dtype: Dtype, outputs: int, inputs: int, gated: bool, /) -> None: ...
+    def place(self, data: int, /) -> None: ...
+    def gather(self, columns: int, x_width: int, /) -> None: ...
+    def continue_with(self, run: Matrix, /) -> None: ...
 
 class PagedKV:
     """One layer's KV cache, with a batch's block tables and positions."""
@@ -63,6 +96,8 @@ class Program:
     def __init__(self, device: Device, /) -> None: ...
     def run(self, rows: int, /) -> None: ...
     def pack(self, matrix: Matrix, first_row: int, dtype: Dtype, source: int, stride: int, bias: int, /) -> None: ...
+    def pack_quantized(self, matrix: Matrix, first_row: int, *addresses: int) -> None: ...
+    def scale_search(self, weights: int, width: int, bits: int, *results: int) -> None: ...
     def linear(self, matrix: Matrix, x: int, out: int, /) -> None: ...
     def embed(self, table: Matrix, token_ids: int, first: int, out: int, /) -> None: ...
     def sum(self, ranks: Exchange, x: int, width: int, out: int, /) -> None: ...

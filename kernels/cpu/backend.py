@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tune.kernels.cpu import _native
-from tune.kernels.cpu.memory import ActivationPool, Arena, Bytes, reserve_staggered
+from tune.kernels.cpu.matrix import DTYPES, Matrix, Packer
+from tune.kernels.cpu.memory import ActivationPool, Bytes, reserve_staggered
+from tune.kernels.cpu.recording import Recording
 from tune.kernels.device import CPU, Device, Program, Result
 from tune.kernels.interface import (
     CAUSAL,
@@ -24,22 +26,9 @@ from tune.kernels.interface import (
     TokenBatch,
     TokenLogprobs,
 )
+from tune.kernels.quantized.weight import Weight
 
-_DTYPES = {
-    torch.float32: _native.Dtype.float32,
-    torch.bfloat16: _native.Dtype.bfloat16,
-    torch.float16: _native.Dtype.float16,
-}
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A linear layer's weight and bias, packed for one level."""
-
-    native: _native.Matrix
-    outputs: int
-    inputs: int
-    memory: Bytes
+_SCALE_BYTES = 4  # of a key or a value in a quantized cache
 
 
 @dataclass(frozen=True)
@@ -50,59 +39,6 @@ class Cache:
     memory: Bytes
 
 
-@dataclass
-class _Recording:
-    """A native program that ops are added to, and the memory that its addresses point into. Calling it runs it."""
-
-    program: _native.Program
-    rows: int
-    activations: ActivationPool | None = None  # only a capture has them
-    operands: list[object] = field(default_factory=list)  # kept alive for as long as the program
-
-    def __call__(self, rows: int) -> None:
-        if rows > self.rows:
-            raise ValueError(f"{rows} rows do not fit a step recorded for {self.rows}")
-        self.program.run(rows)
-
-    def output(self, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        if self.activations is None:
-            return torch.empty(self.rows, width, dtype=dtype)
-        return self.activations.tensor(self.rows, width, dtype)
-
-    def address(self, tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32, strided: bool = False) -> int:
-        """Checks an operand's shape and dtype, and returns its address. If `strided`, its rows may lie apart."""
-        dense = tensor.stride(-1) == 1 if strided else tensor.is_contiguous()
-        if tensor.shape != shape or tensor.dtype != dtype or not dense or not tensor.is_cpu:
-            raise ValueError(f"expected a dense {dtype} tensor of {shape}, got {tensor.dtype} of {tuple(tensor.shape)}")
-        if self.activations is not None and not self.activations.owns(tensor):
-            self.operands.append(tensor)
-        return tensor.data_ptr()
-
-    def optional(self, tensor: Tensor | None, *shape: int) -> int:
-        return 0 if tensor is None else self.address(tensor, *shape)
-
-    def indices(self, tensor: Tensor) -> int:
-        return self.address(tensor, self.rows, dtype=torch.int32)
-
-    def distribution(self, logits: Tensor, sampling: SamplingBatch) -> tuple[int, int, int, int, int, int]:
-        """Returns the operands that `sample` and `probabilities` begin with."""
-        temperature, min_p, top_p = (
-            self.address(each, self.rows) for each in (sampling.temperature, sampling.min_p, sampling.top_p)
-        )
-        return (
-            self.address(logits, *logits.shape),
-            logits.shape[1],
-            temperature,
-            min_p,
-            self.indices(sampling.top_k),
-            top_p,
-        )
-
-    def matrix(self, matrix: Matrix) -> _native.Matrix:
-        self.operands.append(matrix)
-        return matrix.native
-
-
 class NativeBackend:
     """The op interface on the C++ kernels of one level.
 
@@ -111,45 +47,22 @@ class NativeBackend:
 
     is_invariant = True
 
-    def __init__(self, dtype: torch.dtype, level: str, threads: int, *, int8: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, level: str, threads: int) -> None:
         self.dtype = dtype
         self.activation_dtype = torch.float32
         self.device: Device = CPU
         noun = "thread" if threads == 1 else "threads"
         self.description = f"native ({level}, {threads} {noun})"
         self.numerics = f"native {level}"
-        self._weight_dtype = _native.Dtype.int8 if int8 else _DTYPES[dtype]
         self._processor = _native.Device(level, threads)
-        self._weights = Arena()
+        self._packer = Packer(self._processor, dtype)
         self._num_caches = itertools.count()
-        self._capturing: _Recording | None = None
+        self._capturing: Recording | None = None
 
-    def matrix(
-        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False, precise: bool = False
-    ) -> Matrix:
-        if gated and (len(parts) != 2 or len(parts[0]) != len(parts[1])):
-            raise ValueError("a gated matrix takes two weights of one shape")
-        outputs = len(parts[0]) if gated else sum(len(part) for part in parts)
-        layout = (_DTYPES[self.dtype] if precise else self._weight_dtype, outputs, parts[0].shape[1], gated)
-        memory = self._weights.take(self._processor.matrix_bytes(_native.Matrix(*layout, 0)))
-        matrix = Matrix(_native.Matrix(*layout, memory.ctypes.data), outputs, parts[0].shape[1], memory)
-        first_row = 0
-        for index, part in enumerate(parts):
-            source = (part if part.stride(1) == 1 else part.contiguous()).to(self.dtype)
-            bias = self.vector(biases[index]) if biases else None
-            with self.op(len(part)) as op:
-                op.program.pack(
-                    matrix.native,
-                    first_row,
-                    _DTYPES[self.dtype],
-                    op.address(source, op.rows, matrix.inputs, dtype=self.dtype, strided=True),
-                    source.stride(0) * source.itemsize,
-                    op.optional(bias, op.rows),
-                )
-            first_row += len(part)
-        return matrix
+    def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
+        return self._packer.pack(parts, biases, gated)
 
-    def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> list[Matrix]:
+    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> list[Matrix]:
         return [self.matrix(parts_of(index), gated=gated) for index in range(count)]
 
     def vector(self, values: Tensor) -> Tensor:
@@ -163,8 +76,9 @@ class NativeBackend:
                 f"the native kernels need block and head sizes that are multiples of {page}, and heads of at most "
                 f"{limit}; got {shape.block_size} and {shape.head_size}"
             )
-        elements = 2 * shape.num_blocks * shape.block_size * shape.kv_heads * shape.head_size
-        return Cache(shape, reserve_staggered(elements * self.dtype.itemsize, next(self._num_caches)))
+        heads = 2 * shape.num_blocks * shape.block_size * shape.kv_heads
+        head_bytes = shape.head_size + _SCALE_BYTES if shape.quantization else shape.head_size * self.dtype.itemsize
+        return Cache(shape, reserve_staggered(heads * head_bytes, next(self._num_caches)))
 
     def blocks(self, cache: Cache) -> Tensor:
         shape = cache.shape
@@ -242,7 +156,7 @@ class NativeBackend:
         assert batch.adapter_slots is not None
         with self.op(len(x)) as op:
             op.program.adapt(
-                _DTYPES[self.dtype],
+                DTYPES[self.dtype],
                 op.address(x, op.rows, inputs),
                 inputs,
                 outputs,
@@ -397,7 +311,7 @@ class NativeBackend:
         return []
 
     def capture(self, step: Program[Result], max_rows: int, capture_sizes: Sequence[int] = ()) -> Program[Result]:
-        recording = self._capturing = _Recording(_native.Program(self._processor), max_rows, ActivationPool())
+        recording = self._capturing = Recording(_native.Program(self._processor), max_rows, ActivationPool())
         try:
             result = step(max_rows)
         finally:
@@ -410,10 +324,10 @@ class NativeBackend:
         return replay
 
     @contextmanager
-    def op(self, rows: int) -> Iterator[_Recording]:
+    def op(self, rows: int) -> Iterator[Recording]:
         """Yields the program for an op to join: the one being captured, or else a new one that runs at once."""
         if self._capturing is None:
-            recording = _Recording(_native.Program(self._processor), rows)
+            recording = Recording(_native.Program(self._processor), rows)
             yield recording
             recording(rows)
         elif rows != self._capturing.rows:
@@ -421,14 +335,14 @@ class NativeBackend:
         else:
             yield self._capturing
 
-    def _paged(self, op: _Recording, cache: Cache, batch: TokenBatch, heads: int) -> _native.PagedKV:
+    def _paged(self, op: Recording, cache: Cache, batch: TokenBatch, heads: int) -> _native.PagedKV:
         shape = cache.shape
         tables = batch.block_tables
         if heads <= 0 or heads % shape.kv_heads:
             raise NoKernel(f"{heads} query heads cannot share {shape.kv_heads} KV heads")
         op.operands.append(cache)
         return _native.PagedKV(
-            _DTYPES[self.dtype],
+            _native.Dtype[shape.quantization] if shape.quantization else DTYPES[self.dtype],
             cache.memory.ctypes.data,
             shape.kv_heads,
             shape.head_size,

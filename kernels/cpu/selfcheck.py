@@ -1,5 +1,7 @@
 """A check of a few milliseconds that one level's kernels agree with the portable ones."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -13,11 +15,20 @@ from tune.kernels.interface import (
     SamplingBatch,
     TokenBatch,
 )
+from tune.kernels.quantized.format import WeightFormat
+from tune.kernels.quantized.samples import random_weight
 
 # Levels round differently (bfloat16 operands most of all), while a wrong kernel is off by about 1.
 _TOLERANCE = 0.03
 # Prompt lengths: one across two partitions of keys, then one for each tile height.
 _LENGTHS = [270, *range(1, 13)]
+
+
+def _quantized_products(ops: NativeBackend, format: WeightFormat) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    matrix = ops.matrix([random_weight(format, 40, 300, generator)])
+    x = torch.randn((40, 300), generator=generator)
+    return torch.cat([ops.linear(x[:count], matrix) for count in (*range(1, 13), 40)])
 
 
 def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
@@ -79,9 +90,13 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
     }
 
 
-def disagreeing_ops(dtype: torch.dtype, level: str, *, int8: bool = False) -> list[str]:
+def disagreeing_ops(dtype: torch.dtype, level: str, formats: Collection[WeightFormat] = ()) -> list[str]:
     """Returns the names of the ops whose results at `level` are not those of the portable level."""
-    got, expected = (_run_every_op(NativeBackend(dtype, name, 1, int8=int8)) for name in (level, "portable"))
+
+    def results_of(ops: NativeBackend) -> dict[str, Tensor]:
+        return _run_every_op(ops) | {f"linear in {each.name}": _quantized_products(ops, each) for each in formats}
+
+    got, expected = (results_of(NativeBackend(dtype, name, 1)) for name in (level, "portable"))
     return [
         name
         for name, rows in expected.items()

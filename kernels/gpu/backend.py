@@ -23,7 +23,7 @@ from tune.kernels.interface import (
     TokenBatch,
     TokenLogprobs,
 )
-from tune.kernels.reference import quantize
+from tune.kernels.quantized.weight import Weight
 
 # A larger step gets no CUDA graph. It takes so long that the launches are hidden, and it is spared the padding.
 _MAX_GRAPH_ROWS = 1024
@@ -52,7 +52,6 @@ class TritonBackend:
         device: Device,
         programs: int,
         *,
-        int8: bool = False,
         deterministic: bool = False,
         compile: bool = False,
     ) -> None:
@@ -67,20 +66,18 @@ class TritonBackend:
             details.append("compiled")
         self.description = f"triton ({', '.join(details)})"
         self.numerics = f"{self.description} {torch.__version__}"
-        self._int8 = int8
+        self._int8 = False
         self.is_invariant = deterministic
         self._attention_programs = 1 if deterministic else programs
         self._dense = dense.compiled_linear() if compile else dense.linear
 
-    def matrix(
-        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), *, gated: bool = False, precise: bool = False
-    ) -> Matrix:
-        weight, scales = self._reserve((sum(map(len, parts)), parts[0].shape[1]), self._int8 and not precise)
+    def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
+        weight, scales = self._reserve((sum(map(len, parts)), parts[0].shape[1]), self._int8)
         self._fill(weight, scales, parts)
         bias = torch.cat(list(biases)).to(self.device.place, self.dtype) if biases else None
         return Matrix(weight, scales, bias, gated)
 
-    def stack(self, count: int, parts_of: Callable[[int], Sequence[Tensor]], *, gated: bool = False) -> Matrix:
+    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> Matrix:
         first = parts_of(0)
         weight, scales = self._reserve((count, sum(map(len, first)), first[0].shape[1]), self._int8)
         for index in range(count):
@@ -105,11 +102,11 @@ class TritonBackend:
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device.place, torch.float32, copy=True).contiguous()
 
-    def cache(self, shape: CacheShape) -> Tensor:
-        return self.device.reserve(paging.sizes(shape), self.dtype)
+    def cache(self, shape: CacheShape) -> paging.Cache:
+        return paging.reserve(shape, self.dtype, self.device)
 
-    def blocks(self, cache: Tensor) -> Tensor:
-        return cache.view(len(cache), 2, -1, *cache.shape[2:]).transpose(1, 2)
+    def blocks(self, cache: paging.Cache) -> Tensor:
+        return paging.blocks(cache)
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
         return rowwise.embed(token_ids, table.weight, table.scales, first)
@@ -164,12 +161,12 @@ class TritonBackend:
         return experts.blend(outputs, weights)
 
     def rope_and_cache(
-        self, qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch, norm: HeadNorm | None = None
+        self, qkv: Tensor, rope: Tensor | None, cache: paging.Cache, batch: TokenBatch, norm: HeadNorm | None = None
     ) -> Tensor:
         return paging.rope_and_cache(qkv, rope, cache, batch, norm)
 
     def attention(
-        self, q: Tensor, cache: Tensor, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
+        self, q: Tensor, cache: paging.Cache, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
     ) -> Tensor:
         return attention.attention(q, cache, batch, scale, params, self._attention_programs)
 

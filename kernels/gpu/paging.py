@@ -3,18 +3,31 @@
 A layer's cache is [block, KV heads of keys and then of values, offset, head size]. It may hold more than 2³¹ values.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tune.kernels.device import Device
 from tune.kernels.interface import CacheShape, HeadNorm, TokenBatch
 
 _HEADS_PER_PROGRAM = 16
+
+Cache = Tensor
 
 
 def sizes(shape: CacheShape) -> tuple[int, int, int, int]:
     """Returns the dimensions of a cache's tensor."""
     return shape.num_blocks, 2 * shape.kv_heads, shape.block_size, shape.head_size
+
+
+def reserve(shape: CacheShape, dtype: torch.dtype, device: Device) -> Cache:
+    return device.reserve(sizes(shape), dtype)
+
+
+def blocks(cache: Cache) -> Tensor:
+    """Returns a view of a cache as [block, KV head, ...]."""
+    return cache.view(len(cache), 2, -1, *cache.shape[2:]).transpose(1, 2)
 
 
 def shape_of(cache: Tensor) -> CacheShape:

@@ -9,6 +9,8 @@ import torch
 
 from tune.kernels import host
 from tune.kernels.interface import Ops
+from tune.kernels.quantized.format import WeightFormat
+from tune.kernels.quantized.samples import random_weight
 
 _STREAMED_BYTES = 1 << 30  # more than any cache
 _STREAMED_INPUTS = 4096
@@ -27,26 +29,27 @@ class Roofline:
     operations_per_second: float
 
     @classmethod
-    def measure(cls, ops: Ops, bytes_per_weight: int) -> Self:
-        bytes_per_output = _STREAMED_INPUTS * bytes_per_weight
+    def measure(cls, ops: Ops, format: WeightFormat | None) -> Self:
+        """Measures with weights in a format, or else in the backend's dtype."""
+        bytes_per_output = int(_STREAMED_INPUTS * (format.bits_per_weight / 8 if format else ops.dtype.itemsize))
         outputs = min(_STREAMED_BYTES, host.available_memory_bytes() // 8) // bytes_per_output
-        streaming_s = _best_matmul_s(ops, 1, outputs, _STREAMED_INPUTS)
+        streaming_s = _best_matmul_s(ops, format, 1, outputs, _STREAMED_INPUTS)
         shape = _GPU_MATMUL_SHAPE if ops.device.is_queued else _CPU_MATMUL_SHAPE
-        multiplying_s = _best_matmul_s(ops, *shape)
+        multiplying_s = _best_matmul_s(ops, format, *shape)
         return cls(
             bytes_per_second=outputs * bytes_per_output / streaming_s,
             operations_per_second=2 * math.prod(shape) / multiplying_s,
         )
 
 
-def _best_matmul_s(ops: Ops, rows: int, outputs: int, inputs: int) -> float:
+def _best_matmul_s(ops: Ops, format: WeightFormat | None, rows: int, outputs: int, inputs: int) -> float:
     # The rows overlap in memory, which spares generating a whole matrix of random numbers.
     weight = torch.randn(outputs + inputs).to(ops.dtype).as_strided((outputs, inputs), (1, 1))
     runs_per_wait = _GPU_RUNS_PER_WAIT if ops.device.is_queued else 1
     best_s = math.inf
     with ops.device.current():
         x = ops.rms_norm(ops.vector(torch.randn(rows, inputs)), ops.vector(torch.ones(inputs)), 1e-5)
-        matrix = ops.matrix([weight])
+        matrix = ops.matrix([random_weight(format, outputs, inputs, torch.Generator()) if format else weight])
         run = ops.capture(lambda count: ops.linear(x[:count], matrix), rows, [rows])
         deadline = time.perf_counter() + _TIMING_S
         while time.perf_counter() < deadline:

@@ -11,7 +11,9 @@ import torch
 
 from tune.engine import LLM
 from tune.engine.errors import ConfigError
+from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub
+from tune.engine.models.spec.shard import Shard
 from tune.engine.protocol import Abort, Chunk, NewRequest, Step, StepWork
 from tune.engine.worker.start.backends import create_backend
 from tune.tuner.bench.offline import start_engine
@@ -88,10 +90,10 @@ def batch_sweep(recipe: Recipe, sizes: Sequence[int], reporter: BenchReporter) -
 
     reporter.note("Measuring the roofline")
     spec = hub.model_spec(recipe.model, hub.locate(recipe.model))
-    dtype = getattr(torch, info.dtype.split()[0])
-    is_int8 = recipe.model.quantization == "int8"
-    bytes_per_weight = 1 if is_int8 else dtype.itemsize
-    roofline = Roofline.measure(create_backend(recipe.device, dtype, is_int8, []), bytes_per_weight)
+    footprint = Footprint(config=recipe, spec=spec, is_on_gpu=info.gpu is not None)
+    bytes_per_weight = footprint.bytes_of(spec, Shard()) / spec.parameters
+    narrowest = min(footprint.formats, key=lambda format: format.bits_per_weight, default=None)
+    roofline = Roofline.measure(create_backend(recipe.device, getattr(torch, footprint.dtype), []), narrowest)
     # The keys that one request reads, halfway through the timed steps.
     decode = Chunk(row=0, start=context_len + _TIMED_STEPS // 2 - 1, token_ids=[0], num_logits=1)
     keys = StepWork.of(Step([decode]), info.groups).keys

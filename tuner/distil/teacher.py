@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tune.engine.models import families
-from tune.engine.models.loading.weights import Checkpoint, as_stored
+from tune.engine.models.loading.weights import StoredWeights, as_stored
 from tune.tuner.distil.examples import TrainingExample
 
 # Most of a small head's work is its LM head. So the draft vocabulary has only the commonest tokens: those that make
@@ -46,7 +46,7 @@ class Teacher:
         self.config = config
         self.spec = as_stored(families.read(config), folder)
         self.device = device
-        weights = Checkpoint.of_model(folder, self.spec)
+        weights = StoredWeights.of_model(folder, self.spec)
         self.embedding = weights.peek("model.embed_tokens.weight").to(device)
         self.lm_head = self.embedding if self.spec.tied else weights.peek("lm_head.weight").to(device)
         self.draft_token_ids = _commonest_tokens(examples).to(device)

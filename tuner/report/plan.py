@@ -265,7 +265,7 @@ def _describe_device(recipe: Recipe, layout: Layout) -> str:
 def _describe_weights(plan: Plan, layout: Layout, scope: str) -> str:
     footprint = layout.footprint
     has_several_workers = plan.recipe.num_workers > 1
-    dtype = "int8" if footprint.is_int8 else footprint.dtype
+    dtype = footprint.quantization.name if footprint.quantization else footprint.dtype
     millions = footprint.spec.parameters / 1e6
     text = f"{format_bytes(layout.weight_bytes)}{scope}, {millions:,.1f} million parameters in {dtype}"
     if draft_bytes := plan.footprints[0][-1].draft_bytes:

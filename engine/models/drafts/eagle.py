@@ -16,8 +16,8 @@ from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import LayerInputs
 from tune.engine.models.layers.linear import Linear, VocabParallelMatrix
 from tune.engine.models.layers.norm import Norm
-from tune.engine.models.layers.transformer import Layer, Transformer, build_sublayer, dtype_name
-from tune.engine.models.loading.weights import Checkpoint
+from tune.engine.models.layers.transformer import Layer, Transformer, build_sublayer
+from tune.engine.models.loading.weights import StoredWeights
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.rope import Rope
 
@@ -37,7 +37,7 @@ def taps_of(num_layers: int) -> tuple[int, int, int]:
     return 2, num_layers // 2, num_layers - 3
 
 
-def taps_for(config: Mapping[str, Any], checkpoint: Checkpoint, target: ModelSpec) -> Sequence[int]:
+def taps_for(config: Mapping[str, Any], checkpoint: StoredWeights, target: ModelSpec) -> Sequence[int]:
     """Returns the layers that these heads read. The shape of `fc` tells EAGLE-3 from EAGLE, which reads none."""
     if checkpoint.peek("fc.weight").shape[-1] != _NUM_TAPS * target.hidden_size:
         return ()
@@ -54,10 +54,16 @@ class _EagleLayers(ABC):
     depth = 1 << 30  # each draft continues from the one before, so there is no limit
 
     def __init__(
-        self, build: BuildContext, spec: ModelSpec, checkpoint: Checkpoint, target: Transformer, attention_inputs: int
+        self,
+        build: BuildContext,
+        spec: ModelSpec,
+        checkpoint: StoredWeights,
+        target: Transformer,
+        attention_inputs: int,
     ) -> None:
         self.layer_range = range(spec.num_layers)
         self._spec = spec
+        self._cache_dtype = build.cache_dtype
         self._ops = build.ops
         self._shard = build.shard
         self._target = target
@@ -72,7 +78,7 @@ class _EagleLayers(ABC):
         self._later = [Layer(build, spec.layers[index], f"layers.{index}") for index in self.layer_range[1:]]
 
     def cache_specs(self) -> list[CacheSpec]:
-        return self._spec.cache_specs(dtype_name(self._ops), self._shard)
+        return self._spec.cache_specs(self._cache_dtype, self._shard)
 
     def ropes(self) -> list[Rope | None]:
         return self._spec.ropes
@@ -112,7 +118,7 @@ class _EagleLayers(ABC):
 class Eagle(_EagleLayers):
     """EAGLE heads, which read the target's final hidden states and use the target's head."""
 
-    def __init__(self, build: BuildContext, spec: ModelSpec, checkpoint: Checkpoint, target: Transformer) -> None:
+    def __init__(self, build: BuildContext, spec: ModelSpec, checkpoint: StoredWeights, target: Transformer) -> None:
         size = spec.hidden_size
         self._fc = Linear(build, 2 * size, {"fc": size}, bias="fc.bias" in checkpoint.names)
         super().__init__(build, spec, checkpoint, target, attention_inputs=size)
@@ -133,7 +139,7 @@ class Eagle3(_EagleLayers):
     """EAGLE-3 heads, which read three of the target's layers and have a head over a part of the vocabulary."""
 
     def __init__(
-        self, build: BuildContext, spec: ModelSpec, checkpoint: Checkpoint, target: Transformer, norms_residual: bool
+        self, build: BuildContext, spec: ModelSpec, checkpoint: StoredWeights, target: Transformer, norms_residual: bool
     ) -> None:
         size = spec.hidden_size
         self._norms_residual = norms_residual
@@ -162,7 +168,7 @@ class Eagle3(_EagleLayers):
 
 
 def load(
-    build: BuildContext, spec: ModelSpec, config: Mapping[str, Any], checkpoint: Checkpoint, target: Transformer
+    build: BuildContext, spec: ModelSpec, config: Mapping[str, Any], checkpoint: StoredWeights, target: Transformer
 ) -> Eagle | Eagle3:
     """Loads whichever of the two the checkpoint holds."""
     if taps_for(config, checkpoint, target.spec):
@@ -170,7 +176,7 @@ def load(
     return Eagle(build, spec, checkpoint, target)
 
 
-def _target_token_ids(checkpoint: Checkpoint, vocab_size: int) -> Tensor:
+def _target_token_ids(checkpoint: StoredWeights, vocab_size: int) -> Tensor:
     """Returns the target's token for each row of EAGLE-3's head. `d2t` holds each one's distance from its row."""
     num_rows = len(checkpoint.peek("lm_head.weight"))
     offsets = checkpoint.peek("d2t").long() if "d2t" in checkpoint.names else torch.zeros(vocab_size, dtype=torch.long)

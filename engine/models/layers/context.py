@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from tune.engine.models.loading.weights import Weights
 from tune.engine.models.lora.bank import AdapterBank
+from tune.engine.models.quantization.quantizer import Quantizer
 from tune.engine.models.spec.shard import Shard
 from tune.kernels.interface import Alone, Group, Ops
+from tune.kernels.quantized.weight import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +19,17 @@ class BuildContext:
     ops: Ops
     weights: Weights
     hidden_size: int
+    cache_dtype: str
     shard: Shard = field(default_factory=Shard)
     tensor_group: Group = field(default_factory=Alone)  # the ranks of this stage
     expert_group: Group = field(default_factory=Alone)  # the workers that have the other experts
     adapters: AdapterBank | None = None
+    quantizer: Quantizer | None = None
+
+    def matrix(self, module: str, outputs: int, inputs: int, own: tuple[slice, slice]) -> Weight:
+        """Takes a module's matrix, and returns this rank's rows and columns in the format that they will run in."""
+        name = f"{module}.weight"
+        whole = self.weights.take_as_stored(name, outputs, inputs)
+        if self.quantizer and isinstance(whole, Tensor):
+            return self.quantizer(name, whole, own)
+        return whole[own]

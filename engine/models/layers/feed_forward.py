@@ -6,8 +6,9 @@ from torch import Tensor
 
 from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import LayerInputs
-from tune.engine.models.layers.linear import Linear, RowParallelLinear, rows_of
+from tune.engine.models.layers.linear import ALL, Linear, RowParallelLinear, rows_of
 from tune.engine.models.spec.layer import MlpSpec, MoeSpec
+from tune.kernels.quantized.weight import Weight
 
 
 class Mlp:
@@ -47,19 +48,19 @@ class Moe:
         self._shard = build.shard
         self._tensor_group = build.tensor_group
         self._expert_group = build.expert_group
-        take = build.weights.take
         own = build.shard.experts(spec.experts)
         columns = rows_of(build.shard.columns(spec.intermediate_size))
 
-        def gate_and_up(index: int) -> Sequence[Tensor]:
-            names = (f"{name}.experts.{own[index]}.{part}_proj.weight" for part in ("gate", "up"))
-            return [take(each, spec.intermediate_size, build.hidden_size)[columns] for each in names]
+        def gate_and_up(index: int) -> Sequence[Weight]:
+            modules = (f"{name}.experts.{own[index]}.{part}_proj" for part in ("gate", "up"))
+            return [build.matrix(each, spec.intermediate_size, build.hidden_size, (columns, ALL)) for each in modules]
 
-        def down(index: int) -> Sequence[Tensor]:
-            weight = take(f"{name}.experts.{own[index]}.down_proj.weight", build.hidden_size, spec.intermediate_size)
-            return [weight[:, columns]]
+        def down(index: int) -> Sequence[Weight]:
+            module = f"{name}.experts.{own[index]}.down_proj"
+            return [build.matrix(module, build.hidden_size, spec.intermediate_size, (ALL, columns))]
 
-        self._router = build.ops.matrix([take(f"{name}.gate.weight", spec.experts, build.hidden_size)], precise=True)
+        # The router is never quantized, since a small error there picks another expert.
+        self._router = build.ops.matrix([build.weights.take(f"{name}.gate.weight", spec.experts, build.hidden_size)])
         self._gate_up = build.ops.stack(len(own), gate_and_up, gated=True)
         self._down = build.ops.stack(len(own), down)
         self._first_expert = own.start

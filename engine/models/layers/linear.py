@@ -8,7 +8,7 @@ from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.spec.shard import split
 from tune.kernels.interface import TokenBatch
 
-_ALL = slice(None)
+ALL = slice(None)
 
 
 def rows_of(units: range, unit_size: int = 1) -> slice:
@@ -32,13 +32,13 @@ class Linear:
         bias: bool = False,
         gated: bool = False,
         own_outputs: Mapping[str, slice] | None = None,
-        own_inputs: slice = _ALL,
+        own_inputs: slice = ALL,
     ) -> None:
-        own = own_outputs or dict.fromkeys(outputs, _ALL)
+        own = own_outputs or dict.fromkeys(outputs, ALL)
         take = build.weights.take
-        parts = [take(f"{name}.weight", size, inputs)[own[name], own_inputs] for name, size in outputs.items()]
+        parts = [build.matrix(name, size, inputs, (own[name], own_inputs)) for name, size in outputs.items()]
         biases = [take(f"{name}.bias", size)[own[name]] for name, size in outputs.items()] if bias else []
-        if own_inputs != _ALL and build.shard.rank:  # the ranks' results are summed, so only the first adds the bias
+        if own_inputs != ALL and build.shard.rank:  # the ranks' results are summed, so only the first adds the bias
             biases = []
         self._ops = build.ops
         self._matrix = build.ops.matrix(parts, biases, gated=gated)

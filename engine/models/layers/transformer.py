@@ -15,7 +15,7 @@ from tune.engine.models.layers.norm import Norm
 from tune.engine.models.spec.layer import AttentionSpec, FeedForwardSpec, LayerSpec, MixerSpec, MlpSpec, MoeSpec
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.rope import Rope
-from tune.kernels.interface import Ops, TokenBatch
+from tune.kernels.interface import TokenBatch
 
 Sublayer = Callable[[Tensor, LayerInputs], Tensor]  # a mixer or a feed-forward
 
@@ -31,11 +31,6 @@ def build_sublayer(build: BuildContext, spec: MixerSpec | FeedForwardSpec, layer
             return Mlp(build, spec, f"{layer_name}.mlp")
         case MoeSpec():
             return Moe(build, spec, f"{layer_name}.mlp")
-
-
-def dtype_name(ops: Ops) -> str:
-    """Returns the type of a backend's weights and cache, as specs spell it."""
-    return str(ops.dtype).removeprefix("torch.")
 
 
 class Layer:
@@ -77,6 +72,7 @@ class Transformer:
         self.has_head = shard.is_last and spec.has_head
         self.layer_range = shard.layers(spec.num_layers)
         self._ops = build.ops
+        self._cache_dtype = build.cache_dtype
         # The largest tensors come first, while there is most room for a copy in passing.
         if shard.has_embedding or (self.has_head and spec.tied):
             self.embedding = VocabParallelMatrix(build, "model.embed_tokens", spec.vocab_size)
@@ -96,7 +92,7 @@ class Transformer:
         build.weights.finish(_UNUSED_TENSORS)
 
     def cache_specs(self) -> list[CacheSpec]:
-        return self.spec.cache_specs(dtype_name(self._ops), self.shard)
+        return self.spec.cache_specs(self._cache_dtype, self.shard)
 
     def ropes(self) -> list[Rope | None]:
         return self.spec.ropes

@@ -1,25 +1,25 @@
-"""Where a model's tensors come from: a strictly checked checkpoint, or random numbers."""
+"""Hands a model's layers their weights by name, and checks each one that comes from a checkpoint."""
 
 import functools
 import math
 import time
-import zipfile
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.loading import checkpoint_files
+from tune.engine.models.loading import checkpoint_files, tensor_files
 from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.quantization import Readers
 from tune.engine.models.spec.shard import Shard
 from tune.engine.models.spec.tensor_names import TensorSlice, slices_of
+from tune.kernels.quantized.rows import QuantizedRows
+from tune.kernels.quantized.weight import QuantizedWeight, Weight, dense
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -50,13 +50,17 @@ class Weights(ABC):
         self._progress = progress
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """Returns a tensor for the backend to copy. Its memory is given back when it is dropped."""
+        """Returns a tensor of floats for the backend to copy. Its memory is given back when it is dropped."""
+        return dense(self.take_as_stored(name, *shape))
+
+    def take_as_stored(self, name: str, *shape: int) -> Weight:
+        """Like `take`, but a quantized matrix stays quantized."""
         if self._progress:
             self._progress.add(math.prod(shape))
         return self._read(name, shape)
 
     @abstractmethod
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+    def _read(self, name: str, shape: tuple[int, ...]) -> Weight: ...
 
     @abstractmethod
     def skip(self, prefixes: tuple[str, ...]) -> None:
@@ -67,38 +71,33 @@ class Weights(ABC):
         """Refuses tensors that were not taken, except those whose names end in one of `unused`."""
 
 
-class Checkpoint(Weights):
-    """The tensors in some files of a folder, each checked for its shape, its type and for NaN as it is taken.
+class StoredWeights(Weights):
+    """The tensors of the checkpoint at `path`, each checked for its shape, its type and for NaN as it is taken.
 
     `slices_of` turns a stored tensor's name into the weights that it holds. The ranks of a `shard` share the checking.
     """
 
     def __init__(
         self,
-        folder: Path,
-        files: Sequence[Path],
+        path: Path,
+        stored: Readers,
         slices_of: Callable[[str], Mapping[str, TensorSlice]],
         shard: Shard | None = None,
         progress: LoadProgress | None = None,
     ) -> None:
         super().__init__(progress)
-        self._folder = folder
+        self._path = path
         self._shard = shard or Shard()
-        self._readers: dict[str, tuple[Callable[[], Tensor], TensorSlice]] = {}
-        for path in files:
-            try:
-                for stored_name, read in _readers_of(path).items():
-                    self._readers |= {name: (read, part) for name, part in slices_of(stored_name).items()}
-            except (SafetensorError, OSError, RuntimeError, ValueError) as error:
-                raise ConfigError(f"cannot read {path}: {error}. Delete it and download it again.") from error
+        self._readers = {
+            name: (read, part) for stored_name, read in stored.items() for name, part in slices_of(stored_name).items()
+        }
 
     @classmethod
     def of_model(
         cls, folder: Path, model: ModelSpec, shard: Shard | None = None, progress: LoadProgress | None = None
     ) -> Self:
         """Opens a model's weights, under a Llama's names. A tied pair may be stored under either of its two."""
-        files = checkpoint_files.weight_files(folder)
-        checkpoint = cls(folder, files, functools.partial(slices_of, model=model), shard, progress)
+        checkpoint = cls(folder, _readers_of(folder, model), functools.partial(slices_of, model=model), shard, progress)
         if model.tied and _HEAD in checkpoint._readers:
             checkpoint._readers.setdefault(_EMBEDDING, checkpoint._readers[_HEAD])
         return checkpoint
@@ -109,25 +108,39 @@ class Checkpoint(Weights):
         return set(self._readers)
 
     def peek(self, name: str) -> Tensor:
-        """Returns a tensor of any shape and type, and leaves it to be taken."""
-        if name not in self._readers:
-            raise ConfigError(f"the checkpoint in {self._folder} lacks the weight {name}")
-        read, part = self._readers[name]
-        return part.of(read())
+        """Returns a tensor of any shape and type, and leaves it to be taken. A quantized one comes as floats."""
+        return dense(self._open(name))
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self.peek(name)
+    def _open(self, name: str) -> Weight:
+        if name not in self._readers:
+            raise ConfigError(f"the checkpoint in {self._path} lacks the weight {name}")
+        read, part = self._readers[name]
+        return part.of_weight(read())
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        tensor = self._open(name)
         del self._readers[name]
         if tensor.shape != shape:
             raise ConfigError(f"the weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+        if isinstance(tensor, QuantizedWeight):
+            return replace(tensor, read=functools.partial(self._read_finite_rows, name, tensor))
         if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
             raise ConfigError(f"the weight {name} is {tensor.dtype}; only floats of 16 bits or more can be loaded")
         # A test step would miss a NaN in an expert or in a row of the embedding. The ranks share this work.
         if not is_finite(tensor.tensor_split(self._shard.ranks)[self._shard.rank]):
-            raise ConfigError(
-                f"the weight {name} in {self._folder} holds NaN or infinity; copy it again, or use another checkpoint"
-            )
+            raise self._not_finite(name)
         return tensor
+
+    def _read_finite_rows(self, name: str, weight: QuantizedWeight, start: int, stop: int) -> QuantizedRows:
+        rows = weight.read(start, stop)
+        if not rows.is_finite(weight.format):
+            raise self._not_finite(name)
+        return rows
+
+    def _not_finite(self, name: str) -> ConfigError:
+        return ConfigError(
+            f"the weight {name} in {self._path} holds NaN or infinity; copy it again, or use another checkpoint"
+        )
 
     def skip(self, prefixes: tuple[str, ...]) -> None:
         self._readers = {name: read for name, read in self._readers.items() if not name.startswith(prefixes)}
@@ -135,65 +148,24 @@ class Checkpoint(Weights):
     def finish(self, unused: tuple[str, ...]) -> None:
         if left := sorted(name for name in self._readers if not name.endswith(unused)):
             names = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
-            raise ConfigError(f"the checkpoint in {self._folder} has weights that the model does not use: {names}")
+            raise ConfigError(f"the checkpoint in {self._path} has weights that the model does not use: {names}")
 
 
 def as_stored(model: ModelSpec, folder: Path) -> ModelSpec:
     """Where the config says tied and the files hold a head of its own, that head counts, as it does in transformers."""
     if not (model.tied and model.has_head):
         return model
-    checkpoint = Checkpoint(folder, checkpoint_files.weight_files(folder), functools.partial(slices_of, model=model))
+    checkpoint = StoredWeights(folder, _readers_of(folder, model), functools.partial(slices_of, model=model))
     if not {_EMBEDDING, _HEAD} <= checkpoint.names:
         return model
     embedding = checkpoint.peek(_EMBEDDING)
     return replace(model, tied=embedding.equal(checkpoint.peek(_HEAD).to(embedding.dtype)))
 
 
+def _readers_of(folder: Path, model: ModelSpec) -> Readers:
+    stored = tensor_files.readers(checkpoint_files.weight_files(folder))
+    return model.quantization.assemble(stored) if model.quantization else stored
+
+
 def is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or all(math.isfinite(bound) for bound in tensor.aminmax())
-
-
-def _readers_of(path: Path) -> dict[str, Callable[[], Tensor]]:
-    if path.suffix == ".safetensors":
-        with safe_open(path, "pt") as file:
-            return {name: functools.partial(_read_safetensor, path, name) for name in file.keys()}  # noqa: SIM118
-    is_mappable = zipfile.is_zipfile(path)  # torch's older format is not
-    try:  # weights_only runs none of a file's code
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable)
-    except Exception as error:  # the unpickler has many types of its own
-        raise ValueError("it is damaged, or holds more than tensors") from error
-    if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
-        raise ValueError("it holds more than tensors")
-    return {str(name): tensor.detach().contiguous for name, tensor in tensors.items()}
-
-
-def _read_safetensor(path: Path, name: str) -> Tensor:
-    """The file is mapped anew for each tensor, or every page read would stay resident beside its packed copy."""
-    with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor
-
-
-class RandomWeights(Weights):
-    """Random weights, for `load_format: dummy`.
-
-    The rows of a matrix are overlapping windows of one random vector, so 8B weights take seconds.
-    """
-
-    def __init__(self, dtype: torch.dtype, device: torch.device, progress: LoadProgress | None = None) -> None:
-        super().__init__(progress)
-        self._dtype = dtype
-        self._device = device
-
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name.endswith("norm.weight"):
-            return torch.ones(shape)
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        values = torch.randn(sum(shape), generator=generator) / math.sqrt(shape[-1])
-        return values.to(self._device, self._dtype).as_strided(shape, [1] * len(shape))
-
-    def skip(self, prefixes: tuple[str, ...]) -> None:
-        pass
-
-    def finish(self, unused: tuple[str, ...]) -> None:
-        pass

@@ -22,6 +22,19 @@ class MatrixShape(NamedTuple):
     inputs: int
 
 
+class Matrices(NamedTuple):
+    """Matrices of one shape and format: a projection, or the same projection of all experts."""
+
+    name: str  # of the first one's module
+    shape: MatrixShape
+    copies: int = 1
+    is_precise: bool = False  # whether they always have the model's dtype
+
+
+def _one_of_each(projections: dict[str, MatrixShape]) -> list[Matrices]:
+    return [Matrices(name, shape) for name, shape in projections.items()]
+
+
 @dataclass(frozen=True, kw_only=True)
 class NormSpec:
     """An RMSNorm, or a LayerNorm with a bias."""
@@ -70,6 +83,10 @@ class AttentionSpec:
             "self_attn.o_proj": MatrixShape(hidden_size, queries),
         }
 
+    def matrices(self, hidden_size: int) -> list[Matrices]:
+        """Returns all its matrices, by their names within a layer."""
+        return _one_of_each(self.projections(hidden_size))
+
     def parameters(self, hidden_size: int, tokens: int | None = None) -> int:
         """Returns how many weights it has; or, given a step's `tokens`, how many that step reads."""
         return sum(outputs * inputs for outputs, inputs in self.projections(hidden_size).values())
@@ -108,6 +125,9 @@ class MlpSpec:
         found = {f"mlp.{name}": MatrixShape(self.intermediate_size, hidden_size) for name in self.up_names}
         return found | {"mlp.down_proj": MatrixShape(hidden_size, self.intermediate_size)}
 
+    def matrices(self, hidden_size: int) -> list[Matrices]:
+        return _one_of_each(self.projections(hidden_size))
+
     def parameters(self, hidden_size: int, tokens: int | None = None) -> int:
         return (len(self.up_names) + 1) * self.intermediate_size * hidden_size
 
@@ -135,6 +155,15 @@ class MoeSpec:
 
     def projections(self, hidden_size: int) -> dict[str, MatrixShape]:
         return {}  # adapters cannot change experts
+
+    def matrices(self, hidden_size: int) -> list[Matrices]:
+        up = MatrixShape(self.intermediate_size, hidden_size)
+        return [
+            Matrices("mlp.gate", MatrixShape(self.experts, hidden_size), is_precise=True),
+            Matrices("mlp.experts.0.gate_proj", up, self.experts),
+            Matrices("mlp.experts.0.up_proj", up, self.experts),
+            Matrices("mlp.experts.0.down_proj", MatrixShape(hidden_size, self.intermediate_size), self.experts),
+        ]
 
     def parameters(self, hidden_size: int, tokens: int | None = None) -> int:
         """A step reads the router, and the experts that its tokens can be expected to choose."""
@@ -169,6 +198,9 @@ class LayerSpec:
 
     def projections(self, hidden_size: int) -> dict[str, MatrixShape]:
         return self.mixer.projections(hidden_size) | self.feed_forward.projections(hidden_size)
+
+    def matrices(self, hidden_size: int) -> list[Matrices]:
+        return self.mixer.matrices(hidden_size) + self.feed_forward.matrices(hidden_size)
 
     def parameters(self, hidden_size: int, tokens: int | None = None) -> int:
         """Leaves out norms and biases. A token costs two operations for each weight that a step of one token reads."""

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tune.engine.kv_cache.spec import CacheSpec
-from tune.engine.models.spec.layer import LayerSpec, MoeSpec, NormSpec
+from tune.engine.models.spec.layer import LayerSpec, Matrices, MatrixShape, MoeSpec, NormSpec
+from tune.engine.models.spec.quantization import StoredQuantization
 from tune.engine.models.spec.rope import Rope
 from tune.engine.models.spec.shard import Shard
 
@@ -42,6 +43,7 @@ class ModelSpec:
     logits_cap: float = 0.0  # if not 0, logits are soft-capped at this
     embedding: EmbeddingSpec = field(default_factory=EmbeddingSpec)
     names: CheckpointNames = field(default_factory=CheckpointNames)
+    quantization: StoredQuantization | None = field(default=None, compare=False)  # of the checkpoint
 
     @property
     def num_layers(self) -> int:
@@ -92,14 +94,26 @@ class ModelSpec:
         """Returns the layers that one worker holds, with its sizes."""
         return [self.layers[index].sharded(shard) for index in shard.layers(self.num_layers)]
 
+    def matrices_on(self, shard: Shard) -> list[Matrices]:
+        """Returns the matrices that one worker holds, with its sizes."""
+        table = MatrixShape(len(shard.columns(self.vocab_size)), self.hidden_size)
+        has_head = shard.is_last and self.has_head
+        found = []
+        if shard.has_embedding or (has_head and self.tied):
+            found.append(Matrices("model.embed_tokens", table))
+        if has_head and not self.tied:
+            found.append(Matrices("lm_head", table))
+        if shard.is_first:
+            positions = MatrixShape(self.embedding.learned_positions, self.hidden_size)
+            found.append(Matrices("model.embed_positions", positions, is_precise=True))
+        for index, layer in zip(shard.layers(self.num_layers), self.stage_layers(shard), strict=True):
+            own = layer.matrices(self.hidden_size)
+            found += [each._replace(name=f"model.layers.{index}.{each.name}") for each in own]
+        return found
+
     def parameters_on(self, shard: Shard) -> int:
         """Returns how many weights one worker holds."""
-        tables = (shard.has_embedding, shard.is_last and self.has_head)
-        num_tables = int(any(tables)) if self.tied else sum(tables)
-        rows = num_tables * len(shard.columns(self.vocab_size))
-        if shard.is_first:
-            rows += self.embedding.learned_positions
-        return rows * self.hidden_size + sum(layer.parameters(self.hidden_size) for layer in self.stage_layers(shard))
+        return sum(each.copies * each.shape.outputs * each.shape.inputs for each in self.matrices_on(shard))
 
     def layer_parameters(self, tokens: int | None = None) -> int:
         """Returns how many weights the layers have; or, given a step's `tokens`, how many of those it reads."""

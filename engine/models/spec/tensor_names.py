@@ -14,6 +14,8 @@ from tune.engine.models.spec.model import ModelSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from tune.kernels.quantized.weight import Weight
+
 
 @dataclass(frozen=True, kw_only=True)
 class TensorSlice:
@@ -23,6 +25,18 @@ class TensorSlice:
     runs: int = 1  # equal parts along the outputs, as when Q, K and V are interleaved head by head
     is_transposed: bool = False
     expert: int | None = None  # in a tensor that stacks them
+
+    def of_weight(self, weight: "Weight") -> "Weight":
+        """Like `of`, also for a quantized matrix. That is never stored transposed or stacked."""
+        import torch
+
+        if isinstance(weight, torch.Tensor):
+            return self.of(weight)
+        if self.rows is None:
+            return weight
+        if self.runs == 1:
+            return weight[self.rows]
+        return weight.take_rows(self.of(torch.arange(len(weight))))
 
     def of(self, tensor: "Tensor") -> "Tensor":
         """Cuts the weight out. A tensor of the wrong shape is returned uncut, for the caller's check to refuse."""

@@ -1,6 +1,7 @@
 """Makes the backend that a config asks for."""
 
 import importlib
+from collections.abc import Collection
 
 import torch
 
@@ -12,17 +13,23 @@ from tune.kernels.cpu import BUILD_ADVICE
 from tune.kernels.device import CPU, Device
 from tune.kernels.gpu.cuda import Cuda
 from tune.kernels.interface import Ops
+from tune.kernels.quantized.format import WeightFormat
 from tune.kernels.reference import ReferenceBackend
 
 _INTERPRETED_PROGRAMS = 12  # under Triton's interpreter; enough that attention splits contexts, as on a GPU
 
 
-def create_backend(settings: DeviceConfig, dtype: torch.dtype, int8: bool, notes: list[str]) -> Ops:
-    """Returns the backend. It adds to `notes` when it has to settle for a slower device or backend."""
+def create_backend(
+    settings: DeviceConfig, dtype: torch.dtype, notes: list[str], formats: Collection[WeightFormat] = ()
+) -> Ops:
+    """Returns the backend. It adds to `notes` when it has to settle for a slower device or backend.
+
+    The native kernels are first checked, with weights in the `formats` too.
+    """
     threads = host.usable_cores() if settings.threads == "auto" else settings.threads
     device = _open_device(settings, notes)
     if backend_of(settings, is_gpu=device is not CPU) == "triton":
-        return _triton_backend(settings, device, dtype, int8)
+        return _triton_backend(settings, device, dtype)
     if settings.backend != "reference":
         try:
             importlib.import_module("tune.kernels.cpu._native")
@@ -32,9 +39,9 @@ def create_backend(settings: DeviceConfig, dtype: torch.dtype, int8: bool, notes
                 raise ConfigError(problem) from error
             notes.append(f"Running on the slow reference backend, because {problem}.")
         else:
-            return _native_backend(settings.isa, dtype, int8, threads)
+            return _native_backend(settings.isa, dtype, threads, formats)
     torch.set_num_threads(threads)
-    return ReferenceBackend(dtype, int8=int8, device=device)
+    return ReferenceBackend(dtype, device=device)
 
 
 def _open_device(settings: DeviceConfig, notes: list[str]) -> Device:
@@ -47,28 +54,26 @@ def _open_device(settings: DeviceConfig, notes: list[str]) -> Device:
         raise EngineError(f"torch cannot use the {gpu.name}: {error}. device.type=cpu runs without it.") from error
 
 
-def _triton_backend(settings: DeviceConfig, device: Device, dtype: torch.dtype, int8: bool) -> Ops:
+def _triton_backend(settings: DeviceConfig, device: Device, dtype: torch.dtype) -> Ops:
     from tune.kernels.gpu.backend import TritonBackend
 
     if settings.threads != "auto":
         torch.set_num_threads(settings.threads)
     programs = device.programs_at_once if isinstance(device, Cuda) else _INTERPRETED_PROGRAMS
-    return TritonBackend(
-        dtype, device, programs, int8=int8, deterministic=settings.deterministic, compile=settings.compile
-    )
+    return TritonBackend(dtype, device, programs, deterministic=settings.deterministic, compile=settings.compile)
 
 
-def _native_backend(isa: str, dtype: torch.dtype, int8: bool, threads: int) -> Ops:
+def _native_backend(isa: str, dtype: torch.dtype, threads: int, formats: Collection[WeightFormat]) -> Ops:
     from tune.kernels.cpu import _native, selfcheck
     from tune.kernels.cpu.backend import NativeBackend
 
     levels = _native.runnable_levels()
     level = native_level(isa)
-    wrong = [] if level == "portable" else selfcheck.disagreeing_ops(dtype, level, int8=int8)
+    wrong = [] if level == "portable" else selfcheck.disagreeing_ops(dtype, level, formats)
     if wrong:
         other = "portable" if level == "emulated" else levels[levels.index(level) + 1]
         raise EngineError(
             f"the {level} kernels failed their self-check ({', '.join(wrong)}). "
             f"Run with device.isa={other}, and report this with your processor and compiler."
         )
-    return NativeBackend(dtype, level, threads, int8=int8)
+    return NativeBackend(dtype, level, threads)

@@ -29,7 +29,7 @@ class Advice:
     @property
     def weights(self) -> str:
         if self.config.model.quantization == "none":
-            return "Use model.quantization=int8 or a smaller model."
+            return "Use model.quantization=int8 or int4, or a smaller model."
         return "Use a smaller model."
 
     @property

@@ -137,6 +137,7 @@ class _Startup:
             config=self.config,
             ops=self.ops,
             shard=self.footprint.shard,
+            cache_dtype=self.footprint.cache_dtype,
             tensor_group=tensor_group,
             expert_group=expert_group,
             report=self.report,
@@ -151,7 +152,7 @@ class _Startup:
         declared_pooling = pooling.read(self.folder, self.spec, self.config.model.default_prompt)
         info = EngineInfo(
             backend=self.ops.description,
-            dtype=f"{footprint.dtype} with int8 weights" if footprint.is_int8 else footprint.dtype,
+            dtype=footprint.numbers,
             vocab_size=self.spec.vocab_size,
             max_model_len=cache.max_model_len,
             num_blocks=cache.num_blocks,
@@ -182,7 +183,7 @@ def start_worker(
     footprint = Footprint.of_workers(config, spec, draft, is_on_gpu, peers.replica)[peers.rank]
     notes = [*peers.notes, *footprint.notes]
     check_backend(config, footprint.dtype, spec)
-    ops = create_backend(config.device, getattr(torch, footprint.dtype), footprint.is_int8, notes)
+    ops = create_backend(config.device, getattr(torch, footprint.dtype), notes, footprint.formats)
     startup = _Startup(
         config=config,
         folder=folder,

@@ -16,6 +16,7 @@ constexpr bool kHasAmx = true;
 constexpr bool kHasAmx = false;
 #endif
 constexpr int kAmxRows = 16;
+constexpr int kAmxTileRows = 2 * kAmxRows;  // of a matmul
 
 template <class Format> constexpr bool kOnAmx = false;
 template <> constexpr bool kOnAmx<BFloat16> = kHasAmx;

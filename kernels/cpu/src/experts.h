@@ -1,7 +1,7 @@
 // A mixture of experts: top-k routing, each expert's MLP on its tokens, and the weighted sum of the outputs.
 #pragma once
 
-#include "linear.h"
+#include "matmul/linear.h"
 #include "rows.h"
 
 namespace tune {
@@ -36,7 +36,7 @@ void route(const Route& op, int rows, Pool& pool) {
 
 // All threads share one expert at a time. The weights of one that nobody chose are never read.
 void experts(const Experts& op, int rows, Pool& pool) {
-  const int picks = rows * op.tokens_in_a_row * op.choices, width = op.gate_up->inputs;
+  const int picks = rows * op.tokens_in_a_row * op.choices, width = op.gate_up->x_width();
   const size_t row_bytes = width * sizeof(float);
   for_each_row(picks, width, pool, [&](int pick) {
     const int expert = op.chosen[pick] - op.first;

@@ -2,8 +2,9 @@
 #include "adapt.h"
 #include "attention.h"
 #include "experts.h"
-#include "linear.h"
+#include "matmul/linear.h"
 #include "sample.h"
+#include "scale_search.h"
 
 #define TUNE_QUOTE_(name) #name
 #define TUNE_QUOTE(name) TUNE_QUOTE_(name)
@@ -11,9 +12,9 @@
 namespace tune::levels {
 
 extern const Level TUNE_LEVEL = {
-    TUNE_QUOTE(TUNE_LEVEL), matrix_bytes, pack, linear, embed, rms_norm, take_rows, rope_and_cache, attention,
-    edit_logits, sample, probabilities, score, layer_norm, activate, soft_cap, scale_and_add, route, experts, blend,
-    adapt,
+    TUNE_QUOTE(TUNE_LEVEL), matrix_bytes, pack, pack_quantized, scale_search, linear, embed, rms_norm, take_rows,
+    rope_and_cache, attention, edit_logits, sample, probabilities, score, layer_norm, activate, soft_cap, scale_and_add,
+    route, experts, blend, adapt,
 };
 
 }  // namespace tune::levels

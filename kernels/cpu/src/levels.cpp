@@ -4,11 +4,13 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(TUNE_BUILDS_DOTPROD)
+#include <sys/auxv.h>
 #endif
 
 namespace tune {
 namespace levels {
-extern const Level portable, emulated, avx2, avx512bw, avx512, avx512_bf16, amx;
+extern const Level portable, emulated, avx2, avx512bw, avx512, avx512_bf16, amx, dotprod;
 }
 
 #if defined(TUNE_BUILDS_AMX)
@@ -38,6 +40,8 @@ std::vector<const Level*> runnable_levels() {
   if (avx512) found.push_back(&levels::avx512);
   if (avx512bw) found.push_back(&levels::avx512bw);
   if (avx2) found.push_back(&levels::avx2);
+#elif defined(TUNE_BUILDS_DOTPROD)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&levels::dotprod);
 #endif
   found.push_back(&levels::portable);
   found.push_back(&levels::emulated);

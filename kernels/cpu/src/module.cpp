@@ -71,17 +71,48 @@ NB_MODULE(_native, m) {
       .value("float32", Dtype::float32)
       .value("bfloat16", Dtype::bfloat16)
       .value("float16", Dtype::float16)
-      .value("int8", Dtype::int8);
+      .value("int8", Dtype::int8)
+      .value("fp8", Dtype::fp8)
+      .value("grouped", Dtype::grouped);
 
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
 
-  nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, Dtype dtype, int outputs, int inputs, bool gated, Address data) {
-        *self = {dtype, outputs, inputs, gated, at<Byte>(data)};
+  nb::enum_<ScaleType>(m, "ScaleType")
+      .value("float32", ScaleType::float32)
+      .value("float16", ScaleType::float16)
+      .value("bfloat16", ScaleType::bfloat16)
+      .value("e8m0", ScaleType::e8m0)
+      .value("e4m3", ScaleType::e4m3)
+      .value("int8", ScaleType::int8)
+      .value("uint6", ScaleType::uint6);
+
+  nb::enum_<Offsets>(m, "Offsets")
+      .value("none", Offsets::none)
+      .value("zero_point", Offsets::zero_point)
+      .value("offset", Offsets::offset);
+
+  nb::class_<Quantization>(m, "Quantization")
+      .def("__init__", [](Quantization* self, int bits, std::vector<int8_t> table, int zero_point, int group_size,
+                          ScaleType scale_type, Offsets offsets) {
+        *self = {bits, zero_point, group_size, scale_type, offsets, !table.empty()};
+        for (size_t i = 0; i < table.size() && i < sizeof self->table; ++i) self->table[i] = table[i];
       });
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__", [](Matrix* self, Dtype dtype, int outputs, int inputs, bool gated) {
+        *self = {dtype, outputs, inputs, gated, nullptr};
+      })
+      .def_rw("quantization", &Matrix::quantization)
+      .def_rw("is_up", &Matrix::is_up)
+      .def("place", [](Matrix& self, Address data) { self.data = at<Byte>(data); })
+      .def("gather", [](Matrix& self, Address columns, int x_width) {
+        self.columns = at<int32_t>(columns);
+        self.gathered_from = x_width;
+      })
+      .def("continue_with", [](Matrix& self, const Matrix* next) { self.next = next; });
 
   nb::class_<PagedKV>(m, "PagedKV")
       .def("__init__", [](PagedKV* self, Dtype dtype, Address data, int kv_heads, int head_size, int block_size,
@@ -106,6 +137,19 @@ NB_MODULE(_native, m) {
       .def("pack", [](Program& self, const Matrix& matrix, int first_row, Dtype dtype, Address source,
                       int64_t stride_bytes, Address bias) {
         self.add(&Level::pack, Pack{matrix, first_row, dtype, at<Byte>(source), stride_bytes, at(bias)});
+      })
+      .def("pack_quantized", [](Program& self, const Matrix& matrix, int first_row, Address codes, Address scales,
+                                Address offsets, Address block_scales, Address block_offsets, Address row_scales,
+                                Address bias) {
+        self.add(&Level::pack_quantized,
+                 PackQuantized{matrix, first_row, at<uint8_t>(codes), at<Byte>(scales), at<Byte>(offsets),
+                               at<uint16_t>(block_scales), at<uint16_t>(block_offsets), at(row_scales), at(bias)});
+      })
+      .def("scale_search", [](Program& self, Address weights, int width, int bits, Address codes, Address scales,
+                              Address offsets, Address block_scales, Address block_offsets) {
+        self.add(&Level::scale_search,
+                 ScaleSearch{at(weights), width, bits, at<uint8_t>(codes), at<uint8_t>(scales), at<uint8_t>(offsets),
+                             at<uint16_t>(block_scales), at<uint16_t>(block_offsets)});
       })
       .def("linear", [](Program& self, const Matrix& matrix, Address x, Address out) {
         self.add(&Level::linear, Linear{matrix, at(x), at(out)});

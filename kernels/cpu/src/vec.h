@@ -52,7 +52,7 @@ typedef uint32_t Words __attribute__((vector_size(kVecBytes)));
 typedef uint16_t Halves __attribute__((vector_size(kVecBytes / 2)));
 typedef int8_t Quarters __attribute__((vector_size(kVecBytes / 4)));
 
-template <class T> TUNE_INLINE T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> TUNE_INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> TUNE_INLINE T greater(T a, T b) { return a > b ? a : b; }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -109,6 +109,7 @@ TUNE_INLINE Vec reduce(Vec x, const Combine& combine) {
 }
 
 TUNE_INLINE float sum_of(Vec x) { return reduce(x, [](Vec a, Vec b) { return a + b; })[0]; }
+TUNE_INLINE int32_t sum_of(Ints x) { return Ints(reduce(Vec(x), [](Vec a, Vec b) { return Vec(Words(a) + Words(b)); }))[0]; }
 TUNE_INLINE float max_of(Vec x) { return reduce(x, [](Vec a, Vec b) { return a > b ? a : b; })[0]; }
 
 TUNE_INLINE bool any_above(Vec x, Vec bound) {
@@ -189,6 +190,46 @@ TUNE_INLINE Quarters narrow(Ints x) {
 #endif
 }
 
+TUNE_INLINE Ints widen(Quarters x) {
+#if defined(TUNE_AVX512)
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, __m128i(x)));
+#elif defined(TUNE_AVX2)
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(&x))));
+#else
+  return __builtin_convertvector(x, Ints);
+#endif
+}
+
+// Returns FP8 (e4m3) numbers over kE4m3Factor, exactly: the sign stays on top, and the other bits follow a zero.
+constexpr float kE4m3Factor = 256;
+TUNE_INLINE Halves e4m3_as_float16(Quarters x) {
+#if defined(TUNE_AVX512)
+  const Halves extended = Halves(_mm256_cvtepi8_epi16(__m128i(x)));
+#elif defined(TUNE_AVX2)
+  const Halves extended = Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(&x))));
+#else
+  const Halves extended = __builtin_convertvector(x, Halves);
+#endif
+  return extended << 7 & 0xbf80;
+}
+
+// Replaces each byte of `codes`, from 0 to 15, by that byte of a table. The table's 16 bytes repeat along the vector.
+TUNE_INLINE Words look_up(Words table, Words codes) {
+#if defined(TUNE_AVX512)
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+#elif defined(TUNE_AVX2)
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+#elif defined(TUNE_NEON)
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+#else
+  uint8_t levels[kVecBytes], bytes[kVecBytes];
+  store(levels, table);
+  store(bytes, codes);
+  _Pragma("GCC unroll 1") for (uint8_t& byte : bytes) byte = levels[byte];
+  return load<Words>(bytes);
+#endif
+}
+
 // Rounds to nearest even.
 TUNE_INLINE Halves to_bfloat16(Vec x) {
 #if defined(TUNE_AVX512) && defined(__AVX512BF16__)
@@ -212,8 +253,8 @@ TUNE_INLINE Vec dot_bfloat16(Words a, Words b, Vec sum) {
 }
 #endif
 
-// Adds to each lane the dot product of its four weights and four activations, exactly. Both lie in
-// [-127, 127]; a weight is stored plus kInt8Offset, because VNNI wants one unsigned operand.
+// Adds to each lane the dot product of its four weights and four activations, exactly. Only a weight
+// may be -128. It is stored plus kInt8Offset, because VNNI wants one unsigned operand.
 #if (defined(TUNE_AVX512) && defined(__AVX512VNNI__)) || defined(TUNE_EMULATE_WIDE)
 constexpr int kInt8Offset = 128;
 #else
@@ -247,6 +288,31 @@ TUNE_INLINE Ints dot_int8(Words weights, Words x, Ints sum) {
   return sum + (Ints(high) >> 16) + (Ints(high << 16) >> 16) + (Ints(low) >> 16) + (Ints(low << 16) >> 16);
 #endif
 }
+
+// Without VNNI, x86 multiplies bytes into 16-bit sums of pairs. Small unsigned codes let several of those be added
+// before they are widened, which halves the work of dot_int8.
+#if defined(TUNE_AVX2) || (defined(TUNE_AVX512) && !defined(__AVX512VNNI__))
+constexpr bool kHasPairProducts = true;
+
+// In assembly, since GCC would reorder a tile's additions and spill their terms.
+TUNE_INLINE void add_pair_products(Ints& pairs, Words codes, Words x, bool is_first) {
+  Ints products;
+  if (is_first) asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(codes), "v"(x));
+  else asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(pairs), "=&v"(products) : "v"(codes), "v"(x));
+}
+
+TUNE_INLINE Ints add_up_pairs(Ints pairs) {
+#if defined(TUNE_AVX512)
+  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+#else
+  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+#endif
+}
+#else
+constexpr bool kHasPairProducts = false;
+TUNE_INLINE void add_pair_products(Ints&, Words, Words, bool) {}
+TUNE_INLINE Ints add_up_pairs(Ints pairs) { return pairs; }
+#endif
 
 // Hides where a pointer points, so that the compiler loads through it again instead of keeping the
 // earlier load in a register that an accumulator needs.

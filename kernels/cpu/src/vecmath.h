@@ -13,6 +13,14 @@ constexpr float kRounder = 0x1.8p23f;
 
 TUNE_INLINE Ints round_to_int(Vec x) { return Ints(Words(x + kRounder) - Words(splat(kRounder))); }
 
+// The scale with which `Count` numbers are rounded to int8.
+template <int Count>
+TUNE_INLINE float int8_scale(const float* x) {
+  Vec top = splat(1e-30f);
+  TUNE_UNROLL for (int i = 0; i < Count; i += kLanes) top = greater(top, magnitude(load(x + i)));
+  return max_of(top) * (1.0f / 127);
+}
+
 // For x up to 126. Exactly 1 at 0, and exactly 0 below -64, which keeps slow subnormal numbers out of
 // later products. The polynomials are minimax fits on [-1/2, 1/2], with a relative error of 1e-7, or
 // else 1e-4: a twentieth of what rounding to bfloat16 adds.

@@ -24,10 +24,10 @@ Floats random_floats(size_t count) {
   return values;
 }
 
-// Every type holds these exactly, int8 too, since any 64 inputs of a row begin with 127 steps.
+// Every type holds these exactly, int8 too, since any 32 inputs of a row begin with 127 steps.
 Floats exact_rows(int rows, int inputs) {
   Floats values(rows * inputs);
-  for (int i = 0; i < rows * inputs; ++i) values[i] = (i % inputs % 64 ? int(generator() % 255) - 127 : 127) / 64.0f;
+  for (int i = 0; i < rows * inputs; ++i) values[i] = (i % inputs % 32 ? int(generator() % 255) - 127 : 127) / 64.0f;
   return values;
 }
 
@@ -49,13 +49,70 @@ void expect(const char* what, const Floats& got, const Floats& expected, float t
   if (!std::equal(got.begin(), got.end(), expected.begin(), expected.end(), close)) ++failures, std::printf("wrong: %s\n", what);
 }
 
-void check_linear(const Level& level, Dtype dtype, bool gated, int rows, int outputs, int inputs) {
+// Packs random codes, and returns the weights that they stand for. Scales are powers of two, so all sums are exact.
+Floats pack_random_codes(const Level& level, const Matrix& matrix, int rows, const float* bias) {
+  const Quantization& format = matrix.quantization;
+  const int inputs = matrix.inputs, size = format.group_size ? format.group_size : inputs;
+  const int groups = (inputs + size - 1) / size, blocks = (inputs + kBlockInputs - 1) / kBlockInputs;
+  const auto random_bytes = [](size_t count, int least, int most) {
+    std::vector<uint8_t> bytes(count);
+    for (uint8_t& byte : bytes) byte = least + generator() % (most - least + 1);
+    return bytes;
+  };
+  const bool has_blocks = format.scale_type != ScaleType::e8m0, has_offsets = format.offsets != Offsets::none;
+  auto codes = random_bytes(rows * inputs, 0, (1 << format.bits) - 1);
+  const auto scales = has_blocks ? random_bytes(rows * groups, 1, 63) : random_bytes(rows * groups, 126, 128);
+  const auto offsets = random_bytes(rows * groups, 0, 15);
+  const std::vector<uint16_t> halves(rows * blocks, 0x3800), minus_twos(rows * blocks, 0xc000);
+  const Floats row_scales(rows, 1 / 256.0f);
+  Floats weights(rows * inputs);
+  for (int i = 0; i < rows * inputs; ++i) {
+    const int group = i / inputs * groups + i % inputs / size;
+    float value = format.has_table ? format.table[codes[i]] : codes[i] - format.zero_point;
+    if (matrix.dtype == Dtype::fp8) {
+      if (codes[i] % 128 == 127) codes[i] = 1;  // in place of NaN
+      const int exponent = codes[i] >> 3 & 15, mantissa = codes[i] & 7;
+      value = (codes[i] < 128 ? 1 : -1) * (exponent ? std::ldexp(8 + mantissa, exponent - 10) : std::ldexp(mantissa, -9));
+    }
+    if (format.offsets == Offsets::zero_point) value -= offsets[group];
+    if (format.group_size) value *= has_blocks ? scales[group] / 2.0f : std::ldexp(1, scales[group] - 127);
+    if (format.offsets == Offsets::offset) value -= 2 * offsets[group];
+    weights[i] = value / 256;
+  }
+  level.pack_quantized({matrix, 0, codes.data(), scales.data(), has_offsets ? offsets.data() : nullptr,
+                        has_blocks ? halves.data() : nullptr, has_blocks && has_offsets ? minus_twos.data() : nullptr,
+                        row_scales.data(), bias}, rows, three);
+  return weights;
+}
+
+struct WeightType {
+  Dtype dtype;
+  Quantization quantization = {};
+};
+
+const WeightType kWeightTypes[] = {
+    {Dtype::float32},
+    {Dtype::bfloat16},
+    {Dtype::float16},
+    {Dtype::int8, {8, 128, 0, ScaleType::e8m0}},
+    {Dtype::fp8, {8, 0, 128, ScaleType::e8m0}},
+    {Dtype::grouped, {4, 0, 32, ScaleType::uint6, Offsets::offset}},
+    {Dtype::grouped, {5, 0, 128, ScaleType::e8m0, Offsets::zero_point}},
+    {Dtype::grouped, {6, 32, 16, ScaleType::int8}},
+    {Dtype::grouped, {8, 128, 32, ScaleType::e8m0}},
+    {Dtype::grouped, {4, 0, 16, ScaleType::e8m0, Offsets::none, true, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}}},
+    {Dtype::grouped, {4, 0, 32, ScaleType::int8, Offsets::none, true, {-127, -90, -60, -7, 0, 3, 50, 127, 1, 2, 9, 4, 5, 6, 7, 8}}},
+};
+
+void check_linear(const Level& level, const WeightType& type, bool gated, int rows, int outputs, int inputs) {
   const int weight_rows = outputs * (gated ? 2 : 1);
-  const Floats w = exact_rows(weight_rows, inputs), bias = random_floats(weight_rows), x = exact_rows(rows, inputs);
-  Matrix matrix{dtype, outputs, inputs, gated, nullptr};
+  const Floats bias = random_floats(weight_rows), x = exact_rows(rows, inputs);
+  Floats w = exact_rows(weight_rows, inputs);
+  Matrix matrix{type.dtype, outputs, inputs, gated, nullptr, type.quantization};
   Memory memory(level.matrix_bytes(matrix));
   matrix.data = memory.data();
-  level.pack({matrix, 0, Dtype::float32, reinterpret_cast<const Byte*>(w.data()), inputs * 4, bias.data()}, weight_rows, three);
+  if (type.dtype >= Dtype::int8) w = pack_random_codes(level, matrix, weight_rows, bias.data());
+  else level.pack({matrix, 0, Dtype::float32, reinterpret_cast<const Byte*>(w.data()), inputs * 4, bias.data()}, weight_rows, three);
 
   Floats got(rows * outputs), singly(got), expected(got);
   level.linear({matrix, x.data(), got.data()}, rows, three);
@@ -260,12 +317,13 @@ int main() {
   check_exchange(301, 333);
   for (const Level* level : runnable_levels()) {
     std::printf("level %s\n", level->name);
-    for (Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16, Dtype::int8}) {
-      for (int rows = 1; rows <= 13; ++rows) check_linear(*level, dtype, rows % 2, rows, 30 + rows, 9 * rows);
-      for (int rows : {16, 17, 32, 33}) check_linear(*level, dtype, rows % 2, rows, 40, 130);
-      check_linear(*level, dtype, false, 200, 35, 70);
-      check_linear(*level, dtype, true, 14, 9, 3300);
-      if (dtype == Dtype::int8) continue;
+    for (const WeightType& type : kWeightTypes) {
+      for (int rows = 1; rows <= 13; ++rows) check_linear(*level, type, rows % 2, rows, 30 + rows, 9 * rows);
+      for (int rows : {16, 17, 32, 33}) check_linear(*level, type, rows % 2, rows, 40, 130);
+      check_linear(*level, type, false, 200, 35, 70);
+      check_linear(*level, type, true, 14, 9, 3300);
+    }
+    for (Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16}) {
       check_attention(*level, dtype, 275, 3, 1, 16);
       check_attention(*level, dtype, 290, 2, 1, 16, 21);
       check_attention(*level, dtype, 19, 4, 2, 80);

@@ -1,4 +1,4 @@
-"""The portable level, cross-compiled for aarch64 and run under qemu-user."""
+"""The levels for Arm, cross-compiled for aarch64 and run under qemu-user."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_TOOLS, reason="needs 
 def build(repository):
     """Each version of the sources, of this file and of the compiler is built once."""
     source, program = repository / "kernels/cpu/src", Path(__file__).with_name("check.cpp")
-    inputs = [*sorted(source.iterdir()), program, Path(__file__), Path(shutil.which(COMPILER))]
+    inputs = [*sorted(source.rglob("*.*")), program, Path(__file__), Path(shutil.which(COMPILER))]
     folder = repository / "build/arm" / hashlib.sha256(b"".join(map(Path.read_bytes, inputs))).hexdigest()[:16]
     if not (folder / "check").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -27,32 +27,44 @@ def build(repository):
 
 def compile_into(folder, source, program):
     compiler = [COMPILER, "-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", f"-I{source}"]
-    levels = {"portable": [], "emulated": ["-DTUNE_EMULATE_WIDE", "-O1"]}
+    levels = {"portable": [], "dotprod": ["-march=armv8.2-a+dotprod"], "emulated": ["-DTUNE_EMULATE_WIDE", "-O1"]}
     builds = [
         subprocess.Popen(
             [*compiler, *flags, f"-DTUNE_LEVEL={name}", "-c", source / "level.cpp", "-o", folder / f"{name}.o"]
         )
         for name, flags in levels.items()
     ]
-    assert [process.wait() for process in builds] == [0, 0]
+    assert [process.wait() for process in builds] == [0, 0, 0]
     parts = [program, *folder.glob("*.o"), *(source / f"{name}.cpp" for name in ("exchange", "levels", "pool"))]
-    subprocess.run([*compiler, "-static", "-pthread", *parts, "-o", folder / "linked"], check=True)
+    subprocess.run(
+        [*compiler, "-static", "-pthread", "-DTUNE_BUILDS_DOTPROD", *parts, "-o", folder / "linked"], check=True
+    )
     (folder / "linked").rename(folder / "check")
 
 
 def test_the_kernels_are_right_on_arm(build):
     result = subprocess.run([QEMU, build / "check"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "level portable" in result.stdout and re.search(r"[1-9]\d+ checks, 0 wrong", result.stdout)
+    assert "level portable" in result.stdout and "level dotprod" in result.stdout
+    assert re.search(r"[1-9]\d+ checks, 0 wrong", result.stdout)
 
 
 def test_the_products_are_neon_and_never_scalar(build):
     listing = subprocess.check_output([OBJDUMP, "--disassemble", "--demangle", build / "portable.o"], text=True)
     tiles = [
-        code for code in listing.split("\n\n") if re.search(r"::(multiply|score|mix)<[68][,>]", code.partition("\n")[0])
+        code
+        for code in listing.split("\n\n")
+        if re.search(r"::(multiply_on_vectors|score|mix)<[68][,>]", code.partition("\n")[0])
     ]
     assert len(tiles) >= 10 and any("Int8" in code.partition("\n")[0] for code in tiles)
     for code in tiles:
         assert len(re.findall(r"\tfmla\tv\d+\.4s", code)) >= 6
         assert not re.search(r"\t(fmadd|fmul)\ts\d+", code)
         assert "Int8" not in code.partition("\n")[0] or len(re.findall(r"\tsmull2?\tv\d+\.8h", code)) >= 12
+
+
+def test_grouped_weights_use_the_dot_product_instruction(build):
+    listing = subprocess.check_output([OBJDUMP, "--disassemble", "--demangle", build / "dotprod.o"], text=True)
+    tiles = [code for code in listing.split("\n\n") if re.search(r"::multiply_(un)?packed<", code.partition("\n")[0])]
+    assert len(tiles) >= 20
+    assert all(code.count("\tsdot\t") >= 16 for code in tiles)

@@ -13,9 +13,6 @@ from tune.kernels.reference import ReferenceBackend
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-every_weight = pytest.mark.parametrize(
-    ("dtype", "int8"), [*((dtype, False) for dtype in DTYPES), (torch.bfloat16, True)], ids=str
-)
 
 
 @pytest.fixture(params=_native.runnable_levels())
@@ -28,36 +25,35 @@ def rounds_activations(level, dtype):
     return dtype == torch.bfloat16 and level in ("amx", "avx512_bf16", "emulated")
 
 
-@every_weight
+@every_dtype
 @pytest.mark.parametrize("gated", [False, True])
-def test_linear_matches_the_reference(level, dtype, int8, gated):
-    native, reference = NativeBackend(dtype, level, 2, int8=int8), ReferenceBackend(torch.float32, int8=int8)
+def test_linear_matches_the_reference(level, dtype, gated):
+    native, reference = NativeBackend(dtype, level, 2), ReferenceBackend(torch.float32)
     for rows, outputs, inputs in [(1, 1, 1), (2, 33, 17), (7, 100, 129), (13, 64, 64), (25, 47, 2100), (401, 530, 70)]:
         parts = [torch.randn(outputs, inputs).to(dtype) for _ in range(2)]
         biases = [torch.randn(outputs) for _ in range(2)]
         x = torch.randn(rows, inputs)
         got = native.linear(x, native.matrix(parts, biases, gated=gated))
-        operand = x.bfloat16().float() if rounds_activations(level, dtype) and not int8 else x
+        operand = x.bfloat16().float() if rounds_activations(level, dtype) else x
         expected = reference.linear(operand, reference.matrix(parts, biases, gated=gated))
-        # With int8, an activation halfway between two steps may round either way.
-        assert_close(got, expected, 3e-3 if int8 else 1e-5)
+        assert_close(got, expected, 1e-5)
 
 
-@every_weight
-def test_a_row_of_linear_is_the_same_in_any_batch_on_any_threads(level, dtype, int8):
+@every_dtype
+def test_a_row_of_linear_is_the_same_in_any_batch_on_any_threads(level, dtype):
     weight, x = torch.randn(70, 1700), torch.randn(210, 1700)
-    one, three = (NativeBackend(dtype, level, threads, int8=int8) for threads in (1, 3))
+    one, three = (NativeBackend(dtype, level, threads) for threads in (1, 3))
     whole = one.linear(x, one.matrix([weight]))
     matrix = three.matrix([weight])
     for rows in [*range(1, 15), 37]:
         assert torch.equal(three.linear(x[rows : 2 * rows], matrix), whole[rows : 2 * rows])
 
 
-@every_weight
-def test_embed_reads_back_the_packed_rows(level, dtype, int8):
+@every_dtype
+def test_embed_reads_back_the_packed_rows(level, dtype):
     table, ids = torch.randn(77, 45), torch.tensor([0, 76, 31, 32, 16, 0], dtype=torch.int32)
     table[0, :3] = torch.tensor([1e-6, -6e-8, 0])  # subnormal in float16
-    native, reference = NativeBackend(dtype, level, 2, int8=int8), ReferenceBackend(dtype, int8=int8)
+    native, reference = NativeBackend(dtype, level, 2), ReferenceBackend(dtype)
     assert torch.equal(native.embed(ids, native.matrix([table])), reference.embed(ids, reference.matrix([table])))
 
 
@@ -174,9 +170,9 @@ def test_an_operand_of_the_wrong_shape_is_refused():
         ops.linear(torch.zeros(2, 9), ops.matrix([torch.zeros(4, 8)]))
 
 
-@every_weight
-def test_the_self_check_passes(level, dtype, int8):
-    assert selfcheck.disagreeing_ops(dtype, level, int8=int8) == []
+@every_dtype
+def test_the_self_check_passes(level, dtype):
+    assert selfcheck.disagreeing_ops(dtype, level) == []
 
 
 def test_the_self_check_catches_one_wrong_row(monkeypatch):

@@ -1,18 +1,45 @@
-// The matmul's innermost work: staging a tile of rows, and multiplying it with a slice of one panel.
+// The product with weights whose cells are multiplied as they are stored: floats, and int8 with a scale for each output.
 #pragma once
 
+#include <type_traits>
+
 #include "amx.h"
-#include "matrix.h"
+#include "panels.h"
 #include "prefetch.h"
+#include "vecmath.h"
 
 namespace tune {
 namespace {
 
-constexpr int kAmxTileRows = 2 * kAmxRows;
+struct Int8 {
+  using Element = uint8_t;
+  using Operand = Int8;
+  static constexpr int kDepth = 4;
+  static constexpr int place(int lane, int term) { return lane * 4 + term; }
+  static TUNE_INLINE Vec read(const Element* from) { return to_float(widen(load<Quarters>(from) ^ int8_t(kInt8Offset))); }
+};
+
+// A chunk is the inputs whose activations fill a cache line.
+template <class Format> constexpr int kChunkInputs = kLineBytes / sizeof(OperandOf<Format>);
+template <class Format> constexpr int kChunkSteps = kChunkInputs<Format> / Format::kDepth;
+template <class Format> constexpr int kChunkBytes = kChunkSteps<Format> * kStepBytes;
+
+template <class Body>
+TUNE_INLINE void with_plain_format(Dtype dtype, const Body& body) {
+  if (dtype == Dtype::int8) return body(Int8{});
+  with_float_format(dtype, body);
+}
+
+template <class Format>
+Panels plain_panels(const Matrix& matrix) {
+  return {matrix, kChunkInputs<Format>, 8 * sizeof(typename Format::Element)};
+}
 
 // One chunk of one row. `fill` stages a chunk of several rows, which lie `stride` floats apart.
 template <class Format>
 struct Staged {
+  static constexpr int kInputs = kChunkInputs<Format>;
+
   static TUNE_INLINE void fill(Staged* to, int rows, const float* x, size_t stride) {
     for (int r = 0; r < rows; ++r, x += stride)
       TUNE_UNROLL for (int i = 0; i < kChunkInputs<Format>; i += kLanes) Format::Operand::write(to[r].values + i, load(x + i));
@@ -28,11 +55,7 @@ struct Staged<Int8> {
 
   // In three passes, so that the slow reductions and divisions of different rows overlap.
   static TUNE_INLINE void fill(Staged* to, int rows, const float* x, size_t stride) {
-    for (int r = 0; r < rows; ++r) {
-      Vec top = splat(1e-30f);
-      TUNE_UNROLL for (int i = 0; i < kInputs; i += kLanes) top = greater(top, magnitude(load(x + r * stride + i)));
-      to[r].scale = max_of(top) * (1.0f / 127);
-    }
+    for (int r = 0; r < rows; ++r) to[r].scale = int8_scale<kInputs>(x + r * stride);
     Ints totals[kAmxTileRows];
     for (int r = 0; r < rows; ++r) {
       const Vec factor = splat(1 / to[r].scale);
@@ -44,8 +67,7 @@ struct Staged<Int8> {
       }
       totals[r] = total;
     }
-    for (int r = 0; r < rows && kInt8Offset; ++r)
-      to[r].correction = -kInt8Offset * Ints(reduce(Vec(totals[r]), [](Vec a, Vec b) { return Vec(Ints(a) + Ints(b)); }))[0];
+    for (int r = 0; r < rows && kInt8Offset; ++r) to[r].correction = -kInt8Offset * sum_of(totals[r]);
   }
 
   int8_t values[kInputs];
@@ -80,11 +102,9 @@ struct StreamAhead {
   bool staggered = likes_staggered_streams();
 };
 
-using RowSums = Vec[2];
-
 template <int Rows, class Format, class Lookahead>
-__attribute__((noinline)) void multiply(const Staged<Format>* x, const Byte* w, int chunks, RowSums* totals,
-                                        Lookahead ahead) {
+__attribute__((noinline)) void multiply_on_vectors(const Staged<Format>* x, const Byte* w, int chunks, RowSums* totals,
+                                                   Lookahead ahead) {
   Vec sums[Rows][2];
   TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
   for (const Staged<Format>* end = x + chunks * Rows; x != end; x += Rows) {
@@ -98,8 +118,8 @@ __attribute__((noinline)) void multiply(const Staged<Format>* x, const Byte* w, 
 
 // Each chunk's integer sums are scaled into float ones, so a tile has two sets of registers and fewer rows.
 template <int Rows, class Lookahead>
-__attribute__((noinline)) void multiply(const Staged<Int8>* x, const Byte* w, int chunks, RowSums* totals,
-                                        Lookahead ahead) {
+__attribute__((noinline)) void multiply_on_vectors(const Staged<Int8>* x, const Byte* w, int chunks, RowSums* totals,
+                                                   Lookahead ahead) {
   Vec scaled[Rows][2];
   TUNE_UNROLL for (int r = 0; r < Rows; ++r) scaled[r][0] = totals[r][0], scaled[r][1] = totals[r][1];
   for (const Staged<Int8>* end = x + chunks * Rows; x != end; x += Rows) {
@@ -130,7 +150,7 @@ __attribute__((noinline)) void multiply_on_amx(const Staged<BFloat16>* x, int ro
     if (is_first) amx_clear<I>();
     else amx_load<I>(place(I), sizeof(RowSums));
   });
-  for (; chunks; --chunks, x += rows, w += Panels<BFloat16>::kChunkBytes) {
+  for (; chunks; --chunks, x += rows, w += kChunkBytes<BFloat16>) {
     ahead.chunk(w);
     amx_stream<4>(x, sizeof *x);
     amx_load<6>(w, kStepBytes);
@@ -152,7 +172,7 @@ __attribute__((noinline)) void multiply_on_amx(const Staged<Int8>* x, int rows, 
                                                RowSums* totals, bool is_first, Lookahead ahead) {
   Ints sums[Halves * kAmxRows][2];
   for (int r = 0; is_first && r < rows; ++r) totals[r][0] = totals[r][1] = Vec{};
-  for (int chunk = 0; chunk <= chunks; ++chunk, x += rows, w += Panels<Int8>::kChunkBytes) {
+  for (int chunk = 0; chunk <= chunks; ++chunk, x += rows, w += kChunkBytes<Int8>) {
     if (chunk < chunks) {
       ahead.chunk(w);
       amx_load<6>(w, kStepBytes);
@@ -172,6 +192,48 @@ __attribute__((noinline)) void multiply_on_amx(const Staged<Int8>* x, int rows, 
       for_each_constant<2 * Halves>([&]<int I>(Constant<I>) { amx_store<I>(sums[I / 2 * kAmxRows] + I % 2, sizeof *sums); });
   }
 }
+
+template <class Format, bool Amx>
+class PlainProduct {
+  static constexpr int kSliceBytes = 48 << 10;
+
+ public:
+  using Activations = Staged<Format>;
+  static constexpr int kRows = Amx ? kAmxTileRows : std::is_same_v<Format, Int8> ? kInt8TileRows : kTileRows;
+  static constexpr int kSliceMultiple = 1;
+  static Panels panels_of(const Matrix& matrix) { return plain_panels<Format>(matrix); }
+  // A single tile reads each weight once, so there is nothing to keep in cache.
+  static int slices(const Panels& panels, int tiles) { return tiles == 1 ? 1 : ceil_div(int(panels.bytes), kSliceBytes); }
+
+  PlainProduct(const Panels&, int rows) : shape_(lesser(rows, kAmxRows), kLineBytes) {}
+  void open(const Slice&) {}
+
+  void multiply(const Slice& slice, int tile, const Activations* x, int rows, RowSums* totals, bool is_first) const {
+    if (slice.tiles == 1) return run(x, rows, slice.data, slice.chunks, totals, is_first, StreamAhead{});
+    const size_t stride = ceil_div(kStepBytes, slice.tiles);
+    const SliceAhead ahead{slice.next + tile * stride * slice.chunks * kChunkSteps<Format>, stride};
+    run(x, rows, slice.data, slice.chunks, totals, is_first, ahead);
+  }
+
+  // Adds some chunks to a tile's totals; or, if `is_first`, to zeros.
+  template <class Lookahead>
+  TUNE_INLINE void run(const Activations* x, int rows, const Byte* w, int chunks, RowSums* totals, bool is_first,
+                       Lookahead ahead) const {
+    if constexpr (Amx) {
+      with_constant<2>(ceil_div(rows, kAmxRows), [&]<int Halves>(Constant<Halves>) {
+        multiply_on_amx<Halves>(x, rows, w, chunks, totals, is_first, ahead);
+      });
+    } else {
+      with_constant<kRows>(rows, [&]<int Rows>(Constant<Rows>) {
+        if (is_first) TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = totals[r][1] = Vec{};
+        multiply_on_vectors<Rows>(x, w, chunks, totals, ahead);
+      });
+    }
+  }
+
+ private:
+  const AmxShape<Amx> shape_;
+};
 
 }  // namespace
 }  // namespace tune

@@ -1,0 +1,1 @@
+"""Quantized weights: the schemes that safetensors checkpoints use, and quantizing at load."""

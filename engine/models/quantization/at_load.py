@@ -1,0 +1,55 @@
+"""The formats that `model.quantization` gives a model's matrices."""
+
+from dataclasses import dataclass
+
+from tune.engine.config.schema import ModelConfig
+from tune.engine.errors import ConfigError
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.quantization import Quantization
+from tune.kernels.quantized.format import FP8, INT8, Q4_K, Q5_K, Q6_K, WeightFormat
+
+
+@dataclass(frozen=True)
+class EightBits:
+    """One format for all matrices."""
+
+    format: WeightFormat
+
+    @property
+    def name(self) -> str:
+        return self.format.name
+
+    def format_of(self, weight_name: str) -> WeightFormat:
+        return self.format
+
+
+@dataclass(frozen=True)
+class Int4:
+    """K-quants of 4 bits, with more for the matrices whose errors change the answers most."""
+
+    model: ModelSpec
+    name = "int4"
+
+    def format_of(self, weight_name: str) -> WeightFormat:
+        module = weight_name.removesuffix(".weight").rpartition(".")[2]
+        if module == "lm_head" or (module == "embed_tokens" and self.model.tied):
+            return Q6_K
+        return Q5_K if module in ("v_proj", "down_proj") else Q4_K
+
+
+def chosen(settings: ModelConfig, model: ModelSpec) -> Quantization | None:
+    """Returns the quantization to apply to a model as it loads, if any. Nothing is ever quantized twice."""
+    if settings.quantization == "none" or model.quantization:
+        return None
+    return (
+        Int4(model) if settings.quantization == "int4" else EightBits({"int8": INT8, "fp8": FP8}[settings.quantization])
+    )
+
+
+def check(settings: ModelConfig, model: ModelSpec) -> None:
+    """Refuses `model.quantization` for a checkpoint that is quantized already."""
+    if settings.quantization != "none" and model.quantization:
+        raise ConfigError(
+            f"{settings.name} is already quantized, as {model.quantization.name}, and runs as it is. "
+            f"Remove model.quantization={settings.quantization}, or name the 16-bit original."
+        )

@@ -1,0 +1,126 @@
+"""Packs weights into the layouts of src/matmul/, a few rows at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tune.kernels.cpu import _native
+from tune.kernels.cpu.memory import Arena
+from tune.kernels.quantized.format import WeightFormat
+from tune.kernels.quantized.weight import QuantizedWeight, Weight, runs_of
+
+DTYPES = {
+    torch.float32: _native.Dtype.float32,
+    torch.bfloat16: _native.Dtype.bfloat16,
+    torch.float16: _native.Dtype.float16,
+}
+_PLAIN_ROWS_AT_ONCE = 4096  # bounds the copy that another dtype needs
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weight and bias, packed for one level. Parts of different formats are runs of their own."""
+
+    native: _native.Matrix  # the first run, which points to the next
+    outputs: int
+    inputs: int
+    memory: list[object]  # all that it points to
+
+
+class Packer:
+    """Packs matrices for one level, end to end in memory. Weights that are not quantized get its `dtype`."""
+
+    def __init__(self, processor: _native.Device, dtype: torch.dtype) -> None:
+        self._processor = processor
+        self._dtype = dtype
+        self._arena = Arena()
+
+    def pack(self, parts: Sequence[Weight], biases: Sequence[Tensor], gated: bool) -> Matrix:
+        inputs = parts[0].shape[1]
+        if any(part.shape[1] != inputs for part in parts):
+            raise ValueError("the parts of a matrix must have the same inputs")
+        if gated and (len(parts) != 2 or len(parts[0]) != len(parts[1])):
+            raise ValueError("a gated matrix takes two weights of one shape")
+        runs = runs_of(parts)
+        natives: list[_native.Matrix] = []
+        memory: list[object] = [natives]
+        for run in runs:
+            own = parts[run.start : run.stop]
+            native = self._describe(own, gated=gated and len(runs) == 1, memory=memory)
+            native.is_up = gated and run.start == 1
+            if natives:
+                natives[-1].continue_with(native)
+            natives.append(native)
+            first_row = 0
+            for index in run:
+                self._fill(native, first_row, parts[index], biases[index] if biases else None)
+                first_row += len(parts[index])
+        return Matrix(natives[0], len(parts[0]) if gated else sum(map(len, parts)), inputs, memory)
+
+    def _describe(self, parts: Sequence[Weight], gated: bool, memory: list[object]) -> _native.Matrix:
+        """Returns an empty matrix for parts of one format. What it points to is added to `memory`."""
+        first = parts[0]
+        outputs = len(first) if gated else sum(map(len, parts))
+        if isinstance(first, Tensor):
+            native = _native.Matrix(DTYPES[self._dtype], outputs, first.shape[1], gated)
+        else:
+            native = _native.Matrix(_layout_of(first.format), outputs, first.width, gated)
+            native.quantization = _quantization_of(first.format)
+            if first.columns is not None:
+                columns = first.columns.to(torch.int32).clamp(-1, first.inputs - 1).contiguous()
+                native.gather(columns.data_ptr(), first.inputs)
+                memory.append(columns)
+        data = self._arena.take(self._processor.matrix_bytes(native))
+        native.place(data.ctypes.data)
+        memory.append(data)
+        return native
+
+    def _fill(self, native: _native.Matrix, first_row: int, part: Weight, bias: Tensor | None) -> None:
+        if bias is not None:
+            bias = bias.float().reshape(len(part)).contiguous()
+        if isinstance(part, QuantizedWeight):
+            self._fill_quantized(native, first_row, part, bias)
+            return
+        for start in range(0, len(part), _PLAIN_ROWS_AT_ONCE):
+            rows = part[start : start + _PLAIN_ROWS_AT_ONCE].to("cpu", self._dtype)
+            rows = rows if rows.stride(1) == 1 else rows.contiguous()
+            program = _native.Program(self._processor)
+            stride_bytes = rows.stride(0) * rows.itemsize
+            program.pack(
+                native, first_row + start, DTYPES[self._dtype], rows.data_ptr(), stride_bytes, _address(bias, start)
+            )
+            program.run(len(rows))
+
+    def _fill_quantized(
+        self, native: _native.Matrix, first_row: int, part: QuantizedWeight, bias: Tensor | None
+    ) -> None:
+        for start, piece in part.pieces():
+            rows = piece.map(lambda tensor: tensor.cpu().contiguous())
+            offsets = rows.offsets if rows.zero_points is None else rows.zero_points
+            tensors = (rows.codes, rows.scales, offsets, rows.block_scales, rows.block_offsets, rows.row_scales)
+            program = _native.Program(self._processor)
+            program.pack_quantized(native, first_row + start, *map(_address, tensors), _address(bias, start))
+            program.run(len(rows.codes))
+
+
+def _address(tensor: Tensor | None, start: int = 0) -> int:
+    return 0 if tensor is None else tensor[start:].data_ptr()
+
+
+def _layout_of(format: WeightFormat) -> _native.Dtype:
+    if format.is_fp8:
+        return _native.Dtype.fp8
+    return _native.Dtype.grouped if format.group_size else _native.Dtype.int8
+
+
+def _quantization_of(format: WeightFormat) -> _native.Quantization:
+    return _native.Quantization(
+        format.bits,
+        list(format.table),
+        format.zero_point,
+        format.group_size,
+        _native.ScaleType[format.scale_type],
+        _native.Offsets[format.offsets],
+    )

@@ -1,0 +1,64 @@
+"""Native programs while they are recorded: the checks of their operands, and the memory that they keep alive."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tune.kernels.cpu import _native
+from tune.kernels.cpu.matrix import Matrix
+from tune.kernels.cpu.memory import ActivationPool
+from tune.kernels.interface import SamplingBatch
+
+
+@dataclass
+class Recording:
+    """A native program that ops are added to, and the memory that its addresses point into. Calling it runs it."""
+
+    program: _native.Program
+    rows: int
+    activations: ActivationPool | None = None  # only a capture has them
+    operands: list[object] = field(default_factory=list)  # kept alive for as long as the program
+
+    def __call__(self, rows: int) -> None:
+        if rows > self.rows:
+            raise ValueError(f"{rows} rows do not fit a step recorded for {self.rows}")
+        self.program.run(rows)
+
+    def output(self, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.activations is None:
+            return torch.empty(self.rows, width, dtype=dtype)
+        return self.activations.tensor(self.rows, width, dtype)
+
+    def address(self, tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32, strided: bool = False) -> int:
+        """Checks an operand's shape and dtype, and returns its address. If `strided`, its rows may lie apart."""
+        dense = tensor.stride(-1) == 1 if strided else tensor.is_contiguous()
+        if tensor.shape != shape or tensor.dtype != dtype or not dense or not tensor.is_cpu:
+            raise ValueError(f"expected a dense {dtype} tensor of {shape}, got {tensor.dtype} of {tuple(tensor.shape)}")
+        if self.activations is not None and not self.activations.owns(tensor):
+            self.operands.append(tensor)
+        return tensor.data_ptr()
+
+    def optional(self, tensor: Tensor | None, *shape: int) -> int:
+        return 0 if tensor is None else self.address(tensor, *shape)
+
+    def indices(self, tensor: Tensor) -> int:
+        return self.address(tensor, self.rows, dtype=torch.int32)
+
+    def distribution(self, logits: Tensor, sampling: SamplingBatch) -> tuple[int, int, int, int, int, int]:
+        """Returns the operands that `sample` and `probabilities` begin with."""
+        temperature, min_p, top_p = (
+            self.address(each, self.rows) for each in (sampling.temperature, sampling.min_p, sampling.top_p)
+        )
+        return (
+            self.address(logits, *logits.shape),
+            logits.shape[1],
+            temperature,
+            min_p,
+            self.indices(sampling.top_k),
+            top_p,
+        )
+
+    def matrix(self, matrix: Matrix) -> _native.Matrix:
+        self.operands.append(matrix)
+        return matrix.native

@@ -1,0 +1,274 @@
+// The product with integer weights in groups: 4 to 8 bits, or 4-bit codes through a table.
+//
+// Activations are rounded to int8. Each span of 16 or 32 inputs is summed exactly, as integers, and then
+// added to the float sum:
+//
+//   sum += (integer sum * group's scale) * activations' scale + group's offset * sum of the activations
+//
+// A few rows unpack the codes as they go. More rows unpack a slice once and share it, on vectors or on
+// AMX. All three do the same float arithmetic in the same order, so they give the same bits.
+#pragma once
+
+#include "amx.h"
+#include "prefetch.h"
+#include "scales.h"
+#include "vecmath.h"
+
+namespace tune {
+namespace {
+
+// With more rows than this, it pays to unpack first.
+constexpr int kDirectRows = 4;
+// An unpacked slice then takes about 20 KiB, and stays in the L1 cache.
+constexpr int kUnpackedInputs = 8192 / kLanes;
+
+inline Panels grouped_panels(const Matrix& matrix) {
+  return {matrix, kGroupedChunkInputs, matrix.quantization.bits, Header(matrix.quantization).bytes()};
+}
+
+// One chunk of one row.
+struct GroupedActivations {
+  static constexpr int kInputs = kGroupedChunkInputs;
+
+  // In two passes, so that the slow reductions and divisions of different rows overlap.
+  static TUNE_INLINE void fill(GroupedActivations* to, int rows, const float* x, size_t stride) {
+    for (int r = 0; r < rows; ++r) to[r].scale = int8_scale<kInputs>(x + r * stride);
+    for (int r = 0; r < rows; ++r) {
+      const Vec factor = splat(1 / to[r].scale);
+      Ints halves{};  // the first half's sum in the low 16 bits, and the second's above them
+      TUNE_UNROLL for (int i = 0; i < kInputs; i += kLanes) {
+        const Ints rounded = round_to_int(load(x + r * stride + i) * factor);
+        store(to[r].values + i, narrow(rounded));
+        halves += Ints(Words(rounded) << (i < kInputs / 2 ? 0 : 16));
+      }
+      const int32_t both = sum_of(halves), first = int16_t(both), second = int32_t(uint32_t(both) - uint32_t(first)) >> 16;
+      to[r].half_sums[0] = float(first) * to[r].scale;
+      to[r].half_sums[1] = float(second) * to[r].scale;
+      to[r].sum = float(first + second) * to[r].scale;
+    }
+  }
+
+  template <int Span>
+  TUNE_INLINE float sum_of_span(int span) const { return Span == kInputs ? sum : half_sums[span]; }
+
+  int8_t values[kInputs];
+  float scale;
+  float half_sums[2], sum;  // of the rounded activations
+};
+
+template <int Span>
+TUNE_INLINE Vec add_span(Vec total, Ints sum, const GroupedActivations& x, int span, const GroupScales& group, int column) {
+  add_product(total, to_float(sum) * group.scale[column], splat(x.scale));
+  add_product(total, group.offset[column], splat(x.sum_of_span<Span>(span)));
+  return total;
+}
+
+// Adds one chunk to a tile's totals. `groups` has the scales of each of its spans.
+template <int Rows, class Codes>
+TUNE_INLINE void multiply_chunk(const GroupedActivations* x, const Codes& codes, const Byte* w, const GroupScales* groups,
+                                RowSums* totals) {
+  constexpr int kSpanSteps = Codes::kSpan / 4;
+  // Where products come as 16-bit pairs, so many steps of them can be added up before they might overflow.
+  constexpr bool kInPairs = kHasPairProducts && Codes::kMost < 128;
+  constexpr int kRunSteps = kInPairs ? lesser(kSpanSteps, 128 / (Codes::kMost + 1)) : kSpanSteps;
+  TUNE_UNROLL for (int span = 0; span < kGroupedSteps / kSpanSteps; ++span) {
+    Ints sums[Rows][2] = {};
+    TUNE_UNROLL for (int run = 0; run < kSpanSteps; run += kRunSteps) {
+      Ints own[Rows][2] = {};
+      TUNE_UNROLL for (int i = 0; i < kRunSteps; ++i) {
+        const int step = span * kSpanSteps + run + i;
+        const Words left = codes.step(w, step), right = codes.step(w + kVecBytes, step);
+        TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
+          const Words four = splat_word(load<uint32_t>(x[r].values + 4 * step));
+          TUNE_UNROLL for (int c = 0; c < 2; ++c) {
+            if constexpr (kInPairs) add_pair_products(own[r][c], c ? right : left, four, i == 0);
+            else own[r][c] = dot_int8(c ? right : left, four, own[r][c]);
+          }
+        }
+      }
+      TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+        TUNE_UNROLL for (int c = 0; c < 2; ++c) sums[r][c] += kInPairs ? add_up_pairs(own[r][c]) : own[r][c];
+    }
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+      TUNE_UNROLL for (int c = 0; c < 2; ++c)
+        totals[r][c] = add_span<Codes::kSpan>(totals[r][c], sums[r][c], x[r], span, groups[span], c);
+  }
+}
+
+// The index of a chunk's first group, among those of its block or slice.
+struct GroupOfChunk {
+  explicit GroupOfChunk(int group_size) : shift(__builtin_ctz(group_size)) {}
+  TUNE_INLINE int operator()(int chunk) const { return chunk * kGroupedChunkInputs >> shift; }
+
+  int shift;
+};
+
+// Multiplies a single tile with packed codes. That is bound by memory, so it prefetches as a stream.
+template <int Rows, class Codes>
+__attribute__((noinline)) void multiply_packed(const GroupedActivations* x, const Panels& panels, const Codes given,
+                                               const Slice& slice, RowSums* totals) {
+  constexpr int kBlockChunks = kBlockInputs / kGroupedChunkInputs, kChunkBytes = Codes::kBits * kStepBytes;
+  const Codes codes = given;
+  const Header header(panels.matrix.quantization);
+  const GroupOfChunk group_of(panels.matrix.quantization.group_size);
+  const bool staggered = likes_staggered_streams();
+  const Byte* w = slice.data;
+  RowSums sums[Rows] = {};
+  GroupScales groups[kMaxBlockGroups];
+  for (int left = slice.chunks; left > 0; left -= kBlockChunks) {
+    for (size_t i = 0; i < panels.header_bytes; i += kLineBytes) prefetch_stream(w + i, staggered);
+    header.read(w, Codes::kShift, groups);
+    w += panels.header_bytes;
+    const int chunks = lesser(left, kBlockChunks);
+    _Pragma("GCC unroll 1") for (int chunk = 0; chunk < chunks; ++chunk, x += Rows, w += kChunkBytes) {
+      TUNE_UNROLL for (int i = 0; i < kChunkBytes; i += kLineBytes) prefetch_stream(w + i, staggered);
+      multiply_chunk<Rows>(x, codes, w, groups + group_of(chunk), sums);
+    }
+  }
+  TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
+}
+
+// The product for at most kDirectRows rows. It takes a whole panel as one slice.
+class DirectGroupedProduct {
+ public:
+  using Activations = GroupedActivations;
+  static constexpr int kRows = kDirectRows;
+  static constexpr int kSliceMultiple = 1;
+  static Panels panels_of(const Matrix& matrix) { return grouped_panels(matrix); }
+  static int slices(const Panels&, int) { return 1; }
+
+  DirectGroupedProduct(const Panels& panels, int) : panels_(panels) {}
+  void open(const Slice&) {}
+
+  void multiply(const Slice& slice, int, const Activations* x, int rows, RowSums* totals, bool) const {
+    with_codes(panels_.matrix.quantization, [&](const auto& codes) {
+      with_constant<kRows>(rows, [&]<int Rows>(Constant<Rows>) { multiply_packed<Rows>(x, panels_, codes, slice, totals); });
+    });
+  }
+
+ private:
+  const Panels& panels_;
+};
+
+// A slice's codes as operands, and its scales as floats.
+struct UnpackedSlice {
+  Words operands[kUnpackedInputs / kGroupedChunkInputs][kGroupedSteps][2];
+  GroupScales groups[kUnpackedInputs / 16];
+};
+
+template <class Codes>
+__attribute__((noinline)) void unpack_slice(const Panels& panels, const Codes given, const Slice& slice, UnpackedSlice& to) {
+  const Codes codes = given;
+  const Header header(panels.matrix.quantization);
+  const GroupOfChunk group_of(panels.matrix.quantization.group_size);
+  const Byte* w = slice.data;
+  for (int chunk = 0; chunk < slice.chunks; ++chunk, w += Codes::kBits * kStepBytes) {
+    if (chunk * kGroupedChunkInputs % kBlockInputs == 0) {
+      header.read(w, Codes::kShift, to.groups + group_of(chunk));
+      w += panels.header_bytes;
+    }
+    TUNE_UNROLL for (int c = 0; c < 2; ++c) {
+      Words steps[kGroupedSteps];
+      TUNE_UNROLL for (int step = 0; step < kGroupedSteps; ++step) steps[step] = codes.step(w + c * kVecBytes, step);
+      TUNE_UNROLL for (int step = 0; step < kGroupedSteps; ++step) to.operands[chunk][step][c] = steps[step];
+    }
+  }
+}
+
+// Prefetching for several tiles: with each chunk, each requests its share of the next slice.
+struct ChunksAhead {
+  TUNE_INLINE void chunk() {
+    for (const Byte* end = next + stride; line < end; line += kLineBytes) prefetch_far(line);
+    next += stride;
+  }
+
+  const Byte* next;
+  size_t stride;
+  const Byte* line = next;
+};
+
+template <int Rows, class Codes>
+__attribute__((noinline)) void multiply_unpacked(const GroupedActivations* x, const UnpackedSlice& w, int chunks,
+                                                 GroupOfChunk group_of, RowSums* totals, ChunksAhead ahead) {
+  _Pragma("GCC unroll 1") for (int chunk = 0; chunk < chunks; ++chunk, x += Rows) {
+    ahead.chunk();
+    multiply_chunk<Rows>(x, Codes{}, reinterpret_cast<const Byte*>(w.operands[chunk]), w.groups + group_of(chunk), totals);
+  }
+}
+
+// AMX takes `Halves` whole registers of rows, as in plain.h. The vectors scale one span's sums while it works on the next.
+template <int Halves, int Span>
+__attribute__((noinline)) void multiply_unpacked_on_amx(const GroupedActivations* x, int rows, const UnpackedSlice& w, int chunks,
+                                                        GroupOfChunk group_of, RowSums* totals, ChunksAhead ahead) {
+  constexpr int kSpans = kGroupedChunkInputs / Span;  // in a chunk
+  Ints sums[Halves * kAmxRows][2];
+  for (int i = 0; i <= chunks * kSpans; ++i) {
+    const bool has_more = i < chunks * kSpans;
+    if (has_more) {
+      const int chunk = i / kSpans, span = i % kSpans;
+      if (span == 0) ahead.chunk();
+      amx_load<6>(&w.operands[chunk][span * Span / 4][0], kStepBytes);
+      amx_load<7>(&w.operands[chunk][span * Span / 4][1], kStepBytes);
+      for_each_constant<2 * Halves>([&]<int I>(Constant<I>) {
+        if constexpr (I % 2 == 0) amx_load<4 + I / 2>(x[chunk * rows + I / 2 * kAmxRows].values + span * Span, sizeof *x);
+        amx_clear<I>();
+        amx_dot_int8<I, 4 + I / 2, 6 + I % 2>();
+      });
+    }
+    if (i > 0) {
+      const int chunk = (i - 1) / kSpans, span = (i - 1) % kSpans;
+      const GroupScales group = w.groups[group_of(chunk) + span];
+      for (int r = 0; r < rows; ++r)
+        TUNE_UNROLL for (int c = 0; c < 2; ++c)
+          totals[r][c] = add_span<Span>(totals[r][c], sums[r][c], x[chunk * rows + r], span, group, c);
+    }
+    if (has_more)
+      for_each_constant<2 * Halves>([&]<int I>(Constant<I>) { amx_store<I>(sums[I / 2 * kAmxRows] + I % 2, sizeof *sums); });
+  }
+}
+
+// The product for many rows.
+template <bool Amx>
+class UnpackingGroupedProduct {
+ public:
+  using Activations = GroupedActivations;
+  static constexpr int kRows = Amx ? kAmxTileRows : kInt8TileRows;
+  static constexpr int kSliceMultiple = kBlockInputs / kGroupedChunkInputs;
+  static Panels panels_of(const Matrix& matrix) { return grouped_panels(matrix); }
+  static int slices(const Panels& panels, int) { return ceil_div(panels.matrix.inputs, kUnpackedInputs); }
+
+  UnpackingGroupedProduct(const Panels& panels, int rows)
+      : panels_(panels), format_(panels.matrix.quantization), shape_(lesser(rows, kAmxRows), lesser(format_.group_size, 32)) {}
+
+  void open(const Slice& slice) {
+    with_codes(format_, [&](const auto& codes) { unpack_slice(panels_, codes, slice, unpacked_); });
+  }
+
+  void multiply(const Slice& slice, int tile, const Activations* x, int rows, RowSums* totals, bool is_first) const {
+    for (int r = 0; is_first && r < rows; ++r) totals[r][0] = totals[r][1] = Vec{};
+    const GroupOfChunk group_of(format_.group_size);
+    const size_t stride = ceil_div(int(panels_.chunk_bytes + panels_.header_bytes / kSliceMultiple), slice.tiles);
+    const ChunksAhead ahead{slice.next + tile * stride * slice.chunks, stride};
+    with_codes(format_, [&]<class Codes>(const Codes&) {
+      if constexpr (Amx) {
+        with_constant<2>(ceil_div(rows, kAmxRows), [&]<int Halves>(Constant<Halves>) {
+          multiply_unpacked_on_amx<Halves, Codes::kSpan>(x, rows, unpacked_, slice.chunks, group_of, totals, ahead);
+        });
+      } else {
+        using Unpacked = UnpackedCodes<kHasPairProducts ? Codes::kMost : 255, Codes::kSpan>;
+        with_constant<kRows>(rows, [&]<int Rows>(Constant<Rows>) {
+          multiply_unpacked<Rows, Unpacked>(x, unpacked_, slice.chunks, group_of, totals, ahead);
+        });
+      }
+    });
+  }
+
+ private:
+  const Panels& panels_;
+  const Quantization& format_;
+  const AmxShape<Amx> shape_;
+  UnpackedSlice unpacked_;
+};
+
+}  // namespace
+}  // namespace tune
