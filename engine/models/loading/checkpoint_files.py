@@ -8,6 +8,7 @@ from tune.engine.errors import ConfigError
 
 MODULES = "modules.json"  # of sentence-transformers
 ADAPTER_CONFIG = "adapter_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"  # SMALL_FILES match it
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
 SMALL_FILES = (
     *("*config.json", "config_sentence_transformers.json", MODULES),
@@ -37,6 +38,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_json_if_there(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Returns config.json. ModelOpt describes its quantization in a file of its own, which is added under its name."""
+    config = read_json(folder / "config.json")
+    if (modelopt := folder / MODELOPT_CONFIG).is_file():
+        config[modelopt.stem] = read_json(modelopt)
+    return config
 
 
 def weight_entries(folder: Path) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from typing import Any
 from tune.engine.config.schema import ModelConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.models import families
-from tune.engine.models.loading import partial_downloads, pooling
+from tune.engine.models.loading import checkpoint_files, partial_downloads, pooling
 from tune.engine.models.loading.checkpoint_files import (
     ADAPTER_CONFIG,
     MODULES,
@@ -79,7 +79,7 @@ def read_config(model: ModelConfig, folder: Path | None) -> dict[str, Any]:
     """Returns config.json or its stand-in, and refuses a model that the engine cannot run."""
     if folder and not (folder / "config.json").is_file() and (folder / ADAPTER_CONFIG).is_file():
         raise _is_an_adapter(model, folder)
-    config = dict(model.config or {}) if folder is None else read_json(folder / "config.json")
+    config = dict(model.config or {}) if folder is None else checkpoint_files.read_config(folder)
     families.read(config, name=model.name)
     return config
 
