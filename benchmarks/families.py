@@ -3,8 +3,6 @@
 import argparse
 import json
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -13,6 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 from harness import QUICK_JOBS, SMOLLM2, Job, Runner, compare, machine, tune_over_http
+from loading import load
 
 from tune.engine import LLM, SamplingParams
 from tune.kernels import host
@@ -23,15 +22,6 @@ SHORT_JOBS = {f"{count} at once": Job(count, count, 2, 8) for count in (1, 4, 32
 # Four layers of Qwen3-30B-A3B, with a quarter of its experts and a small vocabulary.
 MOE_CONFIG = {"model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 1000, "hidden_size": 2048, "head_dim": 128}
 MOE_CONFIG |= {"num_hidden_layers": 4, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-# Prints by how many bytes loading a model raises the peak of a fresh process.
-_PEAK_OF_LOADING = """
-import sys, psutil
-from tune.engine import LLM
-import tune.engine.worker.start.startup, transformers.models.auto.tokenization_auto
-before = psutil.Process().memory_info().rss
-LLM(sys.argv[1], cache_memory="256MiB", max_model_len=512)
-print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) - before)
-"""
 
 
 def runner(llm: LLM, adapters: tuple[str | None, ...] = (None,)) -> Runner:
@@ -126,7 +116,7 @@ def loading(_: int) -> None:
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder, max_shard_size="200MB")
         files = list(Path(folder).glob("*.safetensors"))
         size_bytes = sum(each.stat().st_size for each in files)
-        peak_bytes = int(subprocess.check_output([sys.executable, "-c", _PEAK_OF_LOADING, folder]))
+        peak_bytes, _ = load(folder)
     growth = peak_bytes / size_bytes
     print(f"  a mixture of {size_bytes / 2**20:.0f} MiB in {len(files)} files: the peak grew by {growth:.2f}× that")
 

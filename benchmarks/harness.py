@@ -44,6 +44,7 @@ class Job:
 JOBS = {
     "single": Job(requests=1, at_once=1, input_len=32, output_len=128),
     "batch": Job(requests=64, at_once=32, input_len=128, output_len=128),
+    "streams": Job(requests=16, at_once=16, input_len=8, output_len=32),
     "prefill": Job(requests=1, at_once=1, input_len=1024, output_len=1),
     "long": Job(requests=8, at_once=8, input_len=2048, output_len=128),
 }

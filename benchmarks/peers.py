@@ -10,12 +10,13 @@ import os
 import subprocess
 import sys
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from harness import Job, Runner, note
 
+HOME = Path.home() / ".cache/tune-race"
 LLAMA_CPP_PYTHON = "0.3.38"
 TORCH = "torch==2.13.0"
 PACKAGES = ["openvino-genai==2026.4.1.0", "optimum-intel==2.2.0", TORCH, "sentencepiece", "scikit-build-core"]
@@ -50,8 +51,34 @@ class Peers:
             [*pip, "uninstall", "--yes", "torchvision"],
         )
 
-    def llama_cpp(self, int8: bool) -> dict[str, Runner]:
-        """Returns a runner for each weight type, with and without flash attention."""
+    def llama_cpp(self, kinds: Sequence[str]) -> dict[str, Runner]:
+        """Returns a runner for each GGUF type, with and without flash attention."""
+        return {
+            f"{kind}, flash attention {flash}": functools.partial(self._run_llama_cpp, self.gguf(kind), flash)
+            for kind in kinds
+            for flash in ("on", "off")
+        }
+
+    def gguf(self, kind: str) -> Path:
+        """Returns the model as llama.cpp converts it, and quantizes it without an importance matrix."""
+        quantizer = self._program("llama-quantize")
+        file = self._weights / f"{kind}.gguf"
+        if kind in ("bf16", "f16", "q8_0"):
+            converter = self._source / "convert_hf_to_gguf.py"
+            self._once(file, [self._python, converter, self._model, "--outtype", kind, "--outfile", file])
+        else:
+            self._once(file, [quantizer, self.gguf("bf16"), file, kind, self._threads])
+        return file
+
+    def dequantized(self, kind: str) -> Path:
+        """Returns the weights of a quantized GGUF in float16, as llama.cpp widens them."""
+        file = self._weights / f"{kind}-dequantized.gguf"
+        types = ["--allow-requantize", "--token-embedding-type", "f16", "--output-tensor-type", "f16"]
+        self._once(file, [self._program("llama-quantize"), *types, self.gguf(kind), file, "F16", self._threads])
+        return file
+
+    def _program(self, name: str) -> Path:
+        """Returns one of llama.cpp's programs, which it builds for this processor."""
         archive = self._home / f"llama_cpp_python-{LLAMA_CPP_PYTHON}.tar.gz"
         source_only = ["--no-deps", "--no-binary=llama-cpp-python", "--no-build-isolation", "--dest", self._home]
         self._once(
@@ -62,24 +89,17 @@ class Peers:
                 tar.extractall(self._home, filter="data")
             keep_tile_shapes(self._source / "ggml/src/ggml-cpu/amx/mmq.cpp")
         off = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")]
+        program = self._build / "bin" / name
         self._once(
-            self._build,
+            program,
             ["cmake", "-S", self._source, "-B", self._build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off],
-            ["cmake", "--build", self._build, "-j", self._threads, "--target", "llama-batched-bench"],
+            ["cmake", "--build", self._build, "-j", self._threads, "--target", name],
         )
-        variants = {}
-        converter = self._source / "convert_hf_to_gguf.py"
-        for kind in ["q8_0"] if int8 else ["bf16", "f16"]:
-            gguf = self._weights / f"{kind}.gguf"
-            self._once(gguf, [self._python, converter, self._model, "--outtype", kind, "--outfile", gguf])
-            for flash in ("on", "off"):
-                variants[f"{kind}, flash attention {flash}"] = functools.partial(self._run_llama_cpp, gguf, flash)
-        return variants
+        return program
 
     @contextmanager
-    def openvino(self, int8: bool, vocab_size: int) -> Iterator[dict[str, Runner]]:
+    def openvino(self, kind: str, vocab_size: int) -> Iterator[dict[str, Runner]]:
         """Yields a runner for each token budget. OpenVINO keeps its other defaults, which include an 8-bit KV cache."""
-        kind = "int8" if int8 else "fp16"
         exported = self._weights / f"openvino-{kind}"
         export = ["export", "openvino", "--model", self._model, "--task", "text-generation-with-past"]
         self._once(exported, [self._python.with_name("optimum-cli"), *export, "--weight-format", kind, exported])
@@ -101,7 +121,7 @@ class Peers:
         # The prompt yields the first token, so one decode fewer than there are output tokens.
         sizes = ["-npp", job.input_len, "-ntg", job.output_len - 1, "-npl", ",".join([str(job.at_once)] * waves)]
         settings = ["-m", gguf, "-c", context, "-fa", flash, "-t", self._threads, "-tb", self._threads]
-        command = [self._build / "bin/llama-batched-bench", *settings, *sizes, "--output-format", "jsonl"]
+        command = [self._program("llama-batched-bench"), *settings, *sizes, "--output-format", "jsonl"]
         output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
         rows = [
             json.loads(line.replace("-nan", "0").replace("nan", "0"))

@@ -26,8 +26,10 @@ class Roofline:
             f"{self.int8_peak / 1e9:.0f} GOP/s at 8 bits"
         )
 
-    def least_seconds(self, spec: ModelSpec, job: Job, int8: bool) -> float:
+    def least_seconds(self, spec: ModelSpec, job: Job, weight_bytes: int) -> float:
         """Each step takes the longer of its reads and its arithmetic: one step for the prompts, then the decodes."""
+        bytes_per_weight = weight_bytes / spec.parameters
+        peak = self.int8_peak if bytes_per_weight < 2 else self.float_peak
         head = spec.vocab_size * spec.hidden_size
         body = spec.layer_parameters()
         mixers = [layer.mixer for layer in spec.layers]
@@ -36,9 +38,9 @@ class Roofline:
 
         def step(tokens: int, context: float) -> float:
             kv_bytes = job.at_once * context * token_bytes
-            matmuls = 2 * (tokens * body + job.at_once * head) / (self.int8_peak if int8 else self.float_peak)
+            matmuls = 2 * (tokens * body + job.at_once * head) / peak
             attention = 4 * tokens * context * query_size / self.float_peak
-            return max(((body + head) * (1 if int8 else 2) + kv_bytes) / self.bandwidth, matmuls + attention)
+            return max(((body + head) * bytes_per_weight + kv_bytes) / self.bandwidth, matmuls + attention)
 
         decodes = sum(step(job.at_once, job.input_len + i) for i in range(1, job.output_len))
         return job.requests / job.at_once * (step(job.at_once * job.input_len, job.input_len / 2) + decodes)

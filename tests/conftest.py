@@ -1,5 +1,7 @@
 import gc
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,8 @@ import pytest
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 # Tests run side by side, and torch's idle threads would spin on the other's core.
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE"}
+# int4 keeps its weights there.
+os.environ |= {"HF_ASSETS_CACHE": tempfile.mkdtemp(prefix="tune-test-assets-")}
 # The tests start hundreds of processes, which must not each compile the sources.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
@@ -27,6 +31,10 @@ def pytest_collection():
         gc.freeze()
         gc.set_threshold(50_000)
         gc.enable()
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["HF_ASSETS_CACHE"])
 
 
 @pytest.fixture(scope="session")

@@ -12,16 +12,18 @@ from tune.engine.models.drafts.interface import Heads
 from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import Model
 from tune.engine.models.layers.transformer import Transformer
-from tune.engine.models.loading import tensor_files
+from tune.engine.models.loading import checkpoint_files, tensor_files
 from tune.engine.models.loading.random_weights import RandomWeights
 from tune.engine.models.loading.weights import LoadProgress, StoredWeights, Weights, as_stored
 from tune.engine.models.lora.bank import AdapterBank
 from tune.engine.models.quantization import at_load
-from tune.engine.models.quantization.quantizer import Quantizer
+from tune.engine.models.quantization.disk_cache import DiskCache
+from tune.engine.models.quantization.quantizer import Quantizer, RoundingQuantizer, SearchingQuantizer
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
 from tune.engine.models.spec.tensor_names import TensorSlice
-from tune.engine.worker import scale_search
+from tune.kernels import host
+from tune.kernels.cpu import BUILD_ADVICE
 from tune.kernels.interface import Group, Ops
 
 Report = Callable[[str], None]
@@ -63,7 +65,7 @@ class ModelLoader:
             tensor_group=self.tensor_group,
             expert_group=self.expert_group,
             adapters=adapters,
-            quantizer=self._quantizer(spec),
+            quantizer=self._quantizer(spec, self._weight_files(folder)),
         )
         target = Transformer(build, spec)
         models = LoadedModels(target=target, adapters=adapters)
@@ -89,16 +91,18 @@ class ModelLoader:
     def _draft_model(self, files: DraftFiles) -> Transformer:
         assert files.spec
         spec = files.spec if self._is_dummy else as_stored(files.spec, files.folder)
-        return Transformer(self._draft_context(self._weights(spec, files.folder), spec), spec)
+        build = self._draft_context(self._weights(spec, files.folder), spec, self._weight_files(files.folder))
+        return Transformer(build, spec)
 
     def _heads(self, files: DraftFiles, target: Transformer) -> Heads:
         checkpoint = self._heads_checkpoint(files)
-        build = self._draft_context(checkpoint, files.spec or replace(target.spec, quantization=None))
+        quantized_like = files.spec or replace(target.spec, quantization=None)
+        build = self._draft_context(checkpoint, quantized_like, [_heads_file(files)])
         if files.spec:
             return eagle.load(build, files.spec, files.config, checkpoint, target)
         return medusa.Medusa(build, checkpoint.names, target.spec.vocab_size, self.config.speculative.most_drafts)
 
-    def _draft_context(self, weights: Weights, spec: ModelSpec) -> BuildContext:
+    def _draft_context(self, weights: Weights, spec: ModelSpec, files: Sequence[Path]) -> BuildContext:
         return BuildContext(
             ops=self.ops,
             weights=weights,
@@ -106,14 +110,29 @@ class ModelLoader:
             cache_dtype=self.cache_dtype,
             shard=self.shard.of_draft,
             tensor_group=self.tensor_group,
-            quantizer=self._quantizer(spec),
+            quantizer=self._quantizer(spec, files),
         )
 
-    def _quantizer(self, spec: ModelSpec) -> Quantizer | None:
+    def _quantizer(self, spec: ModelSpec, files: Sequence[Path]) -> Quantizer | None:
+        """`files` hold the weights. Random ones have none."""
         quantization = at_load.chosen(self.config.model, spec)
         if not quantization:
             return None
-        return Quantizer(quantization=quantization, ops=self.ops, search=scale_search.search)
+        if isinstance(quantization, at_load.EightBits):
+            return RoundingQuantizer(quantization.format, self.ops)
+        try:
+            from tune.kernels.cpu.scale_search import ScaleSearch
+        except ImportError as error:
+            raise ConfigError(f"model.quantization=int4 needs the C++ kernels ({error}). {BUILD_ADVICE}") from error
+        threads = self.config.device.threads
+        return SearchingQuantizer(
+            quantization=quantization,
+            search=ScaleSearch(host.usable_cores() if threads == "auto" else threads).quantized,
+            disk_cache=DiskCache(files, self.report) if files else None,
+        )
+
+    def _weight_files(self, folder: Path | None) -> list[Path]:
+        return [] if not folder or self._is_dummy else checkpoint_files.weight_files(folder)
 
     def _weights(self, spec: ModelSpec, folder: Path | None, progress: LoadProgress | None = None) -> Weights:
         if not folder or self._is_dummy:
@@ -121,12 +140,18 @@ class ModelLoader:
         return StoredWeights.of_model(folder, spec, self.shard, progress)
 
     def _heads_checkpoint(self, files: DraftFiles) -> StoredWeights:
-        file = next(files.folder / name for name in HEAD_FILES if (files.folder / name).is_file())
         rename = eagle.rename if self.config.speculative.method == "eagle" else medusa.rename
         return StoredWeights(
-            files.folder, tensor_files.readers([file]), lambda name: {rename(name): TensorSlice()}, self.shard
+            files.folder,
+            tensor_files.readers([_heads_file(files)]),
+            lambda name: {rename(name): TensorSlice()},
+            self.shard,
         )
 
     @property
     def _is_dummy(self) -> bool:
         return self.config.model.load_format == "dummy"
+
+
+def _heads_file(files: DraftFiles) -> Path:
+    return next(files.folder / name for name in HEAD_FILES if (files.folder / name).is_file())

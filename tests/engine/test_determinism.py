@@ -46,6 +46,7 @@ PLAIN = {"max_num_batched_tokens": 1024, "prefix_caching": False, "enforce_eager
 BEST = _native.runnable_levels()[0]
 NUMERICS = [(level, "bfloat16", "none") for level in _native.runnable_levels()]
 NUMERICS += [(BEST, "float32", "none"), (BEST, "float16", "none"), (BEST, "bfloat16", "int8")]
+NUMERICS += [(BEST, "bfloat16", "int4"), (BEST, "bfloat16", "fp8")]
 
 
 def has_tight_cache(condition):

@@ -32,6 +32,9 @@ from tune.engine.models.loading import hub
 CONTEXT = 160
 MODELS = ("target", "gemma2", "mistral", "qwen3_moe")
 NUMERICS = ({"dtype": "float32"}, {"dtype": "bfloat16"}, {"dtype": "float16", "quantization": "int8"})
+# Odd seeds take one of these as well.
+NARROW_NUMERICS = ({"quantization": "int4"}, {"quantization": "int4", "kv_cache_dtype": "int8"})
+NARROW_NUMERICS += ({"quantization": "fp8", "kv_cache_dtype": "fp8"},)
 LAYOUTS = {
     "tensor": {"tensor": 2},
     "pipeline": {"pipeline": 3},
@@ -238,7 +241,7 @@ def check(folder, seed, layout_name=None):
     rng = random.Random(seed)
     layout = LAYOUTS.get(layout_name, {})
     model = "qwen3_moe" if "expert" in layout else rng.choice([*MODELS, "target"])
-    numerics = rng.choice(NUMERICS)
+    numerics = rng.choice(NUMERICS) | (NARROW_NUMERICS[seed % 3] if seed % 2 else {})
     adapters = {name: str(folder / f"{model}-{name}") for name in "abc"}
     knobs = random_knobs(rng, folder, model, layout) | layout | numerics
     knobs |= {"adapters": adapters, "max_model_len": CONTEXT}

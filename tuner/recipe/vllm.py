@@ -87,6 +87,8 @@ CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "model": ("model.name", _same),
     "revision": ("model.revision", _same),
     "dtype": ("model.dtype", _renamed(half="float16", float="float32")),
+    "quantization": ("model.quantization", _same),
+    "kv-cache-dtype": ("cache.dtype", _renamed(fp8_e4m3="fp8")),
     "max-model-len": ("model.max_model_len", _count),
     "load-format": ("model.load_format", _renamed(safetensors="auto")),
     "chat-template": ("model.chat_template", _same),
@@ -129,7 +131,11 @@ _LAST = ("ssl-keyfile", "kv-cache-memory-bytes", "max-loras")
 _NEEDLESS = {
     **dict.fromkeys(("enable-chunked-prefill", "enable-auto-tool-choice", "disable-log-requests"), _TRUE),
     **dict.fromkeys(("kv-cache-dtype", "tokenizer-mode", "generation-config"), ("auto",)),
-    "quantization": ("none",),
+    # A quantized checkpoint says itself what it is.
+    "quantization": (
+        *("none", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"),
+        *("modelopt", "modelopt_fp4", "fbgemm_fp8", "moe_wna16", "gguf"),
+    ),
     "distributed-executor-backend": ("mp", "uni"),
 }
 # Why a flag does not carry over, by a pattern for its name.
@@ -139,7 +145,6 @@ _REASONS = {
     "distributed-executor-backend|data-parallel-.*|nnodes|node-rank|master-(addr|port)|headless": "see `cluster`",
     "kv-transfer-config|kv-offloading-.*|swap-space": "see `disaggregation` and cache.offload",
     "speculative-.*": "give --speculative-config as one JSON object",
-    "quantization": "tune quantizes a 16-bit model at load, with model.quantization=int8",
     "(tool-call|reasoning)-parser": "tune takes the format from the chat template",
     "compilation-config|O[0-9]?": "tune records CUDA graphs by itself, and device.compile=true adds torch.compile",
     "seed": "give each request its own seed",
@@ -187,6 +192,8 @@ def _convert(options: Options) -> Imported:
     for flag in sorted(options, key=lambda flag: flag in _LAST):
         value = options[flag]
         shown = _display_name(flag)
+        if str(value).lower() in _NEEDLESS.get(flag, ()):
+            continue
         if flag in CARRIED:
             knob, convert = CARRIED[flag]
             try:
@@ -198,7 +205,7 @@ def _convert(options: Options) -> Imported:
                 settings[knob] = usable
                 imported.recipe = _recipe(settings)
             imported.left_behind += [f"{shown}: {fault}" for fault in faults]
-        elif str(value).lower() not in _NEEDLESS.get(flag, ()):
+        else:
             reasons = (reason for pattern, reason in _REASONS.items() if re.fullmatch(pattern, flag))
             imported.left_behind.append(f"{shown}: {next(reasons, 'tune has no such setting')}")
     if "host" not in options:

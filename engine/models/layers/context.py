@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from tune.engine.models.loading.weights import Weights
 from tune.engine.models.lora.bank import AdapterBank
-from tune.engine.models.quantization.quantizer import Quantizer
+from tune.engine.models.quantization.quantizer import PendingMatrix, Quantizer
 from tune.engine.models.spec.shard import Shard
 from tune.kernels.interface import Alone, Group, Ops
 from tune.kernels.quantized.weight import Weight
@@ -29,7 +27,9 @@ class BuildContext:
     def matrix(self, module: str, outputs: int, inputs: int, own: tuple[slice, slice]) -> Weight:
         """Takes a module's matrix, and returns this rank's rows and columns in the format that they will run in."""
         name = f"{module}.weight"
-        whole = self.weights.take_as_stored(name, outputs, inputs)
-        if self.quantizer and isinstance(whole, Tensor):
-            return self.quantizer(name, whole, own)
-        return whole[own]
+        if not self.quantizer:
+            return self.weights.take_as_stored(name, outputs, inputs)[own]
+        pending = PendingMatrix(name, (outputs, inputs), lambda: self.weights.take(name, outputs, inputs))
+        quantized = self.quantizer(pending, own)
+        self.weights.skip((name,))  # in case it was not needed
+        return quantized

@@ -6,6 +6,7 @@ from tune.engine.config.schema import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.quantization import Quantization
+from tune.engine.models.spec.shard import Shard
 from tune.kernels.quantized.format import FP8, INT8, Q4_K, Q5_K, Q6_K, WeightFormat
 
 
@@ -47,8 +48,12 @@ def chosen(settings: ModelConfig, model: ModelSpec) -> Quantization | None:
 
 
 def check(settings: ModelConfig, model: ModelSpec) -> None:
-    """Refuses `model.quantization` for a checkpoint that is quantized already."""
-    if settings.quantization != "none" and model.quantization:
+    """Refuses `model.quantization` for a checkpoint that is quantized already, unless it is of that kind."""
+    if settings.quantization == "none" or not model.quantization:
+        return
+    formats = (model.quantization.format_of(f"{each.name}.weight") for each in model.matrices_on(Shard()))
+    narrowest = min(filter(None, formats), key=lambda format: format.bits, default=None)
+    if not narrowest or settings.quantization != ("fp8" if narrowest.is_fp8 else f"int{narrowest.bits}"):
         raise ConfigError(
             f"{settings.name} is already quantized, as {model.quantization.name}, and runs as it is. "
             f"Remove model.quantization={settings.quantization}, or name the 16-bit original."

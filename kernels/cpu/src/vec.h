@@ -42,6 +42,11 @@ constexpr int kLanes = 4, kTileRows = 8, kInt8TileRows = 6;
 #else
 constexpr int kLanes = 4, kTileRows = 4, kInt8TileRows = 4;
 #endif
+#if defined(__x86_64__) && !defined(TUNE_AVX512)
+constexpr bool kFewRegisters = true;
+#else
+constexpr bool kFewRegisters = false;
+#endif
 constexpr int kVecBytes = 4 * kLanes;
 constexpr int kLineBytes = 64;
 constexpr float kInfinity = __builtin_inff();
@@ -317,9 +322,18 @@ TUNE_INLINE Ints add_up_pairs(Ints pairs) { return pairs; }
 // Hides where a pointer points, so that the compiler loads through it again instead of keeping the
 // earlier load in a register that an accumulator needs.
 template <class T>
-TUNE_INLINE const T* opaque(const T* pointer) {
+TUNE_INLINE T* opaque(T* pointer) {
   asm("" : "+r"(pointer));
   return pointer;
+}
+
+// Returns a vector as it is, but keeps the compiler from moving its computation past that of the next such vector.
+template <class T>
+TUNE_INLINE T in_order(T x) {
+#if defined(TUNE_AVX512) || defined(TUNE_AVX2)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
 }
 
 template <int N>

@@ -16,6 +16,20 @@ using WideFp8 = BFloat16;
 using WideFp8 = Float16;
 #endif
 
+// Widens the codes of one cell.
+TUNE_INLINE void widen_cell(const Byte* codes, uint16_t* to) {
+#if defined(TUNE_AVX2)
+  // A whole vector at once, since a single stream spends a third of its time here.
+  const __m256i extended = _mm256_cvtepi8_epi16(load<__m128i>(codes));
+  store(to, _mm256_slli_epi16(extended, 7) & _mm256_set1_epi16(int16_t(0xbf80)));
+#else
+  TUNE_UNROLL for (int i = 0; i < 2 * kLanes; i += kLanes) {
+    const Halves bits = e4m3_as_float16(load<Quarters>(codes + i));
+    store(to + i, std::is_same_v<WideFp8, Float16> ? bits : to_bfloat16(from_float16(bits)));
+  }
+#endif
+}
+
 inline Panels fp8_panels(const Matrix& matrix) {
   return {matrix, kChunkInputs<WideFp8>, 8, Header(matrix.quantization).bytes()};
 }
@@ -43,10 +57,8 @@ class Fp8Product {
       if (group_size) header.read(w, 0, groups_ + chunk * kChunk / group_size);
       w += panels_.header_bytes;
       const Byte* end = w + lesser(kSliceMultiple, slice.chunks - chunk) * panels_.chunk_bytes;
-      for (; w != end; w += kLanes, to += kLanes) {
-        const Halves bits = e4m3_as_float16(load<Quarters>(w));
-        store(to, std::is_same_v<WideFp8, Float16> ? bits : to_bfloat16(from_float16(bits)));
-      }
+      for (; w != end; w += 4 * kPanelOutputs, to += 4 * kPanelOutputs)
+        TUNE_UNROLL for (int i = 0; i < 4 * kPanelOutputs; i += kPanelOutputs) widen_cell(w + i, to + i);
     }
   }
 

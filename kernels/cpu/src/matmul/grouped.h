@@ -56,11 +56,20 @@ struct GroupedActivations {
   float half_sums[2], sum;  // of the rounded activations
 };
 
-template <int Span>
-TUNE_INLINE Vec add_span(Vec total, Ints sum, const GroupedActivations& x, int span, const GroupScales& group, int column) {
-  add_product(total, to_float(sum) * group.scale[column], splat(x.scale));
-  add_product(total, group.offset[column], splat(x.sum_of_span<Span>(span)));
-  return total;
+// Adds a span's integer sums to a tile's totals. Each stage is done for the whole tile before the next begins, so
+// that no instruction waits in the scheduler for the one before it.
+template <int Span, int Rows>
+TUNE_INLINE void add_span(RowSums* totals, const Ints (*sums)[2], const GroupedActivations* x, int span, const GroupScales& group) {
+  Vec values[Rows][2];
+  const auto for_each = [&](const auto& stage) __attribute__((always_inline)) {
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+      TUNE_UNROLL for (int c = 0; c < 2; ++c) values[r][c] = in_order(stage(r, c));
+  };
+  for_each([&](int r, int c) { return to_float(sums[r][c]); });
+  for_each([&](int r, int c) { return values[r][c] * group.scale[c]; });
+  for_each([&](int r, int c) { return fma(values[r][c], splat(x[r].scale), totals[r][c]); });
+  for_each([&](int r, int c) { return fma(group.offset[c], splat(x[r].template sum_of_span<Span>(span)), values[r][c]); });
+  TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = values[r][0], totals[r][1] = values[r][1];
 }
 
 // Adds one chunk to a tile's totals. `groups` has the scales of each of its spans.
@@ -87,11 +96,9 @@ TUNE_INLINE void multiply_chunk(const GroupedActivations* x, const Codes& codes,
         }
       }
       TUNE_UNROLL for (int r = 0; r < Rows; ++r)
-        TUNE_UNROLL for (int c = 0; c < 2; ++c) sums[r][c] += kInPairs ? add_up_pairs(own[r][c]) : own[r][c];
+        TUNE_UNROLL for (int c = 0; c < 2; ++c) sums[r][c] += kInPairs ? in_order(add_up_pairs(own[r][c])) : own[r][c];
     }
-    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
-      TUNE_UNROLL for (int c = 0; c < 2; ++c)
-        totals[r][c] = add_span<Codes::kSpan>(totals[r][c], sums[r][c], x[r], span, groups[span], c);
+    add_span<Codes::kSpan, Rows>(totals, sums, x, span, groups[span]);
   }
 }
 
@@ -192,6 +199,8 @@ __attribute__((noinline)) void multiply_unpacked(const GroupedActivations* x, co
                                                  GroupOfChunk group_of, RowSums* totals, ChunksAhead ahead) {
   _Pragma("GCC unroll 1") for (int chunk = 0; chunk < chunks; ++chunk, x += Rows) {
     ahead.chunk();
+    // With 16 registers, the float totals must stay in memory, or the weights would be loaded anew for each row.
+    if constexpr (kFewRegisters) totals = opaque(totals);
     multiply_chunk<Rows>(x, Codes{}, reinterpret_cast<const Byte*>(w.operands[chunk]), w.groups + group_of(chunk), totals);
   }
 }
@@ -218,9 +227,7 @@ __attribute__((noinline)) void multiply_unpacked_on_amx(const GroupedActivations
     if (i > 0) {
       const int chunk = (i - 1) / kSpans, span = (i - 1) % kSpans;
       const GroupScales group = w.groups[group_of(chunk) + span];
-      for (int r = 0; r < rows; ++r)
-        TUNE_UNROLL for (int c = 0; c < 2; ++c)
-          totals[r][c] = add_span<Span>(totals[r][c], sums[r][c], x[chunk * rows + r], span, group, c);
+      for (int r = 0; r < rows; ++r) add_span<Span, 1>(totals + r, sums + r, x + chunk * rows + r, span, group);
     }
     if (has_more)
       for_each_constant<2 * Halves>([&]<int I>(Constant<I>) { amx_store<I>(sums[I / 2 * kAmxRows] + I % 2, sizeof *sums); });
@@ -232,7 +239,7 @@ template <bool Amx>
 class UnpackingGroupedProduct {
  public:
   using Activations = GroupedActivations;
-  static constexpr int kRows = Amx ? kAmxTileRows : kInt8TileRows;
+  static constexpr int kRows = Amx ? kAmxTileRows : kHasPairProducts && kFewRegisters ? kTileRows : kInt8TileRows;
   static constexpr int kSliceMultiple = kBlockInputs / kGroupedChunkInputs;
   static Panels panels_of(const Matrix& matrix) { return grouped_panels(matrix); }
   static int slices(const Panels& panels, int) { return ceil_div(panels.matrix.inputs, kUnpackedInputs); }
