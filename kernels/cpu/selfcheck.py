@@ -8,6 +8,7 @@ from torch import Tensor
 from tune.kernels.cpu.backend import NativeBackend
 from tune.kernels.interface import (
     AttentionParams,
+    CacheQuantization,
     CacheShape,
     HeadNorm,
     LogitsEditBatch,
@@ -31,6 +32,21 @@ def _quantized_products(ops: NativeBackend, format: WeightFormat) -> Tensor:
     return torch.cat([ops.linear(x[:count], matrix) for count in (*range(1, 13), 40)])
 
 
+def _prompts() -> TokenBatch:
+    positions = torch.cat([torch.arange(length) for length in _LENGTHS]).int()
+    table_rows = torch.repeat_interleave(torch.tensor(_LENGTHS)).int()
+    tables = torch.arange(len(_LENGTHS) * 17).view(-1, 17).int()
+    return TokenBatch(positions, table_rows, tables, adapter_slots=tables[:, 0] % 3 - 1)
+
+
+def _quantized_attention(ops: NativeBackend, quantization: CacheQuantization) -> Tensor:
+    """There is no rope or norm, so that every level rounds the same numbers to codes."""
+    batch = _prompts()
+    cache = ops.cache(CacheShape(batch.block_tables.numel(), 16, kv_heads=1, head_size=32, quantization=quantization))
+    qkv = torch.randn((len(batch.positions), 96), generator=torch.Generator().manual_seed(0))
+    return ops.attention(ops.rope_and_cache(qkv, None, cache, batch), cache, batch, 0.2)
+
+
 def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
     """Returns each op's result on fixed random inputs, by the op's name."""
     generator = torch.Generator().manual_seed(0)
@@ -38,12 +54,10 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator)
 
-    positions = torch.cat([torch.arange(length) for length in _LENGTHS]).int()
-    table_rows = torch.repeat_interleave(torch.tensor(_LENGTHS)).int()
-    tables = torch.arange(len(_LENGTHS) * 17).view(-1, 17).int()
-    batch = TokenBatch(positions, table_rows, tables, adapter_slots=tables[:, 0] % 3 - 1)
+    batch = _prompts()
+    positions = batch.positions
     tokens = len(positions)
-    cache = ops.cache(CacheShape(tables.numel(), 16, kv_heads=1, head_size=32))
+    cache = ops.cache(CacheShape(batch.block_tables.numel(), 16, kv_heads=1, head_size=32))
     plain = ops.matrix([random(75, 80)], [random(75)])
     gated = ops.matrix([random(40, 80), random(40, 80)], gated=True)
     x = random(tokens, 80)
@@ -83,6 +97,8 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
         "rms_norm": ops.rms_norm(x, random(80), 1e-5, random(tokens, 80)),
         "rope": q,
         "attention": ops.attention(q, cache, batch, 0.2),
+        "int8 cache": _quantized_attention(ops, "int8"),
+        "fp8 cache": _quantized_attention(ops, "fp8"),
         "edit_logits": edited.clamp(min=-9),
         "sample": ops.sample(x[:3], sampling).float()[None],
         "probabilities": ops.probabilities(x[:3], sampling),

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <numeric>
 #include <random>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -131,6 +132,17 @@ void check_linear(const Level& level, const WeightType& type, bool gated, int ro
   expect("embed", row, Floats(&w[last * inputs], &w[last * inputs] + inputs), 0);
 }
 
+// Replaces a key or a value by what a quantized cache holds of it.
+void round_as_cached(Dtype dtype, float* head, int size) {
+  float top = 0;
+  for (int i = 0; i < size; ++i) top = std::max(top, std::abs(head[i]));
+  const float scale = top / (dtype == Dtype::int8 ? 127 : 448);
+  for (int i = 0; i < size; ++i) {
+    const float x = head[i] / scale, step = dtype == Dtype::int8 ? 1 : std::ldexp(1, std::max(std::ilogb(x), -6) - 3);
+    head[i] = std::nearbyint(x / step) * step * scale;
+  }
+}
+
 void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int kv_heads, int size, int window = 0) {
   const int width = (heads + 2 * kv_heads) * size, blocks = tokens / 16 + 1, half = size / 2;
   const Floats qkv = random_floats(tokens * width);
@@ -143,12 +155,17 @@ void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int
       for (int at = t * width + i; at < t * width + (heads + kv_heads) * size; at += size)
         rotated[at] = qkv[at] * cos - qkv[at + half] * sin, rotated[at + half] = qkv[at + half] * cos + qkv[at] * sin;
     }
+  const bool is_quantized = dtype == Dtype::int8 || dtype == Dtype::fp8;
+  for (int t = 0; t < tokens && is_quantized; ++t)
+    for (int h = heads; h < heads + 2 * kv_heads; ++h) round_as_cached(dtype, &rotated[t * width + h * size], size);
   std::vector<int32_t> table(blocks), positions(tokens), table_rows(tokens);
   std::iota(table.rbegin(), table.rend(), 0);
   std::iota(positions.begin(), positions.end(), 0);
 
   const auto run = [&](int chunk, Pool& pool) {
-    Memory cache(size_t(blocks) * 16 * kv_heads * size * 2 * (dtype == Dtype::float32 ? 4 : 2));
+    const size_t bytes = size_t(blocks) * 16 * kv_heads * 2 * (is_quantized ? size + 4 : size * (dtype == Dtype::float32 ? 4 : 2));
+    Memory cache(bytes);
+    std::fill_n(cache.data(), bytes, 0xff);  // NaN, as an earlier owner may leave it
     Floats x = qkv, out(tokens * heads * size);
     for (int t = 0; t < tokens; t += chunk) {
       const PagedKV kv{dtype, cache.data(), kv_heads, size, 16, table.data(), blocks, table_rows.data(), &positions[t]};
@@ -171,7 +188,9 @@ void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int
       for (double value : mixed) expected.push_back(value / total);
     }
   const Floats got = run(tokens, one);
-  expect("attention", got, expected, dtype == Dtype::bfloat16 ? 5e-3 : 1e-5);
+  const std::string_view name = level.name;
+  const bool multiplies_bfloat16 = name == "amx" || name == "avx512_bf16" || name == "emulated";
+  expect("attention", got, expected, dtype == Dtype::bfloat16 || (is_quantized && multiplies_bfloat16) ? 5e-3 : 1e-5);
   for (int chunk : {1, 5}) expect("attention in chunks", run(chunk, three), got, 0);
 }
 
@@ -323,7 +342,7 @@ int main() {
       check_linear(*level, type, false, 200, 35, 70);
       check_linear(*level, type, true, 14, 9, 3300);
     }
-    for (Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16}) {
+    for (Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16, Dtype::int8, Dtype::fp8}) {
       check_attention(*level, dtype, 275, 3, 1, 16);
       check_attention(*level, dtype, 290, 2, 1, 16, 21);
       check_attention(*level, dtype, 19, 4, 2, 80);

@@ -1,0 +1,167 @@
+// Attention's two products, for the rows of one register tile and the pages of one partition.
+#pragma once
+
+#include "partition.h"
+#include "vecmath.h"
+
+namespace tune {
+namespace {
+
+constexpr int kRowStride = 256 + 32;  // of a tile's buffers; the excess spreads rows over cache sets
+static_assert(kRowStride >= kPartitionKeys && kRowStride >= kMaxHeadSize);
+
+// A tile of few rows takes more columns, to have enough independent sums.
+template <int Rows> constexpr int kColumns = 4 * Rows <= 2 * kTileRows - 4 ? 4 : 2;
+
+constexpr int kAmxColumns = 4;
+constexpr int kPageCells = kPageTokens / BFloat16::kDepth;
+
+// A query's softmax over some of its keys, not yet divided by the total weight.
+struct Partial {
+  void fold(const Partial& next, int size) {
+    if (next.total == 0) return;
+    if (total == 0) {
+      top = next.top, total = next.total;
+      for (int i = 0; i < size; i += kLanes) store(values + i, load(next.values + i));
+      return;
+    }
+    const float both = greater(top, next.top);
+    const Vec shrink = exp2(splat(lesser(top, next.top) - both));
+    const Ints leads = splat(top) == both;
+    const Vec mine = leads ? splat(1) : shrink, theirs = leads ? shrink : splat(1);
+    for (int i = 0; i < size; i += kLanes) store(values + i, fma(load(values + i), mine, load(next.values + i) * theirs));
+    total = total * mine[0] + next.total * theirs[0];
+    top = both;
+  }
+
+  alignas(kLineBytes) float values[kMaxHeadSize];
+  float top;    // the highest score, in powers of two
+  float total;  // of 2^(score - top); 0 if the query has seen no key
+};
+
+// The products with pages of one format.
+template <class Format>
+class AttentionProducts {
+ public:
+  static constexpr int kHeight = kOnAmx<Format> ? kAmxRows : kTileRows;  // the most rows
+  using Operand = OperandOf<Format>;
+  using Operands = Operand[kRowStride];  // of one row
+  using Scores = float[kRowStride];
+
+  explicit AttentionProducts(int head_size) : layout_(head_size), size_(head_size) {}
+
+  // scores = queries x keys. Meanwhile the partition's values are fetched.
+  void score_all(const Operands* queries, int rows, const Partition& part, Scores* scores) const {
+    if constexpr (kOnAmx<Format>) {
+      for (int key = part.first; key < part.keys; key += kAmxColumns * kPageTokens) {
+        const int pages = ceil_div(part.keys - key, kPageTokens);
+        amx_product(pages, size_ / kPageTokens, queries, scores[0] + key, sizeof *scores, kVecBytes, [&](int step, int c) {
+          const Byte* cells = part.pages[key / kPageTokens + c] + step * kPageCells * kVecBytes;
+          for (int i = 0; i < kPageCells; ++i) prefetch_near(cells + i * kVecBytes + layout_.half_bytes);
+          return cells;
+        });
+      }
+    } else {
+      with_constant<kHeight>(rows, [&]<int Rows>(Constant<Rows>) { score<Rows>(queries, part, scores); });
+    }
+  }
+
+  // partials = weights x values. Meanwhile the next keys are fetched.
+  void mix_all(const Operands* weights, int rows, const Partition& part, const Partition& next, Partial* partials) const {
+    if constexpr (kOnAmx<Format>) {
+      const int first_page = part.first_page(), pages = part.end_page() - first_page;
+      const size_t stride = Format::kDepth * layout_.token_bytes;
+      const auto* from_first = reinterpret_cast<const Operands*>(weights[0] + part.first);
+      for (int i = 0; i < size_; i += kAmxColumns * kLanes) {
+        amx_product((size_ - i) / kLanes, pages, from_first, partials->values + i, sizeof *partials, stride, [&](int step, int c) {
+          const size_t at = (i / kLanes + c) * kVecBytes;
+          for (int j = 0; j < kPageCells; ++j) prefetch_near(next.pages[first_page + step] + at + j * stride);
+          return part.pages[first_page + step] + layout_.half_bytes + at;
+        });
+      }
+    } else {
+      with_constant<kHeight>(rows, [&]<int Rows>(Constant<Rows>) {
+        constexpr int kWidth = kColumns<Rows> * kLanes;
+        int i = 0;
+        for (; i + kWidth <= size_; i += kWidth) mix<Rows, kColumns<Rows>>(weights, part, next, i, partials);
+        for (; i < size_; i += kLanes) mix<Rows, 1>(weights, part, next, i, partials);
+      });
+    }
+  }
+
+ private:
+  // Up to kAmxColumns vectors of each row's sums, in steps of a page's depth. `cells` finds a step's cells for a column.
+  template <class Cells>
+  static TUNE_INLINE void amx_product(int columns, int steps, const Operands* left, float* out,
+                                      size_t out_stride, size_t cell_stride, const Cells& cells) {
+    with_constant<kAmxColumns>(lesser(columns, kAmxColumns), [&]<int Columns>(Constant<Columns>) {
+      for_each_constant<Columns>([]<int C>(Constant<C>) { amx_clear<C>(); });
+      for (int step = 0; step < steps; ++step) {
+        amx_load<4>(*left + step * kPageTokens, sizeof *left);
+        for_each_constant<Columns>([&]<int C>(Constant<C>) {
+          amx_load<6 + C % 2>(cells(step, C), cell_stride);
+          amx_dot_bfloat16<C, 4, 6 + C % 2>();
+        });
+      }
+      for_each_constant<Columns>([&]<int C>(Constant<C>) { amx_store<C>(out + C * kLanes, out_stride); });
+    });
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void score(const Operands* queries, const Partition& part, Scores* scores) const {
+    constexpr int Columns = kColumns<Rows>;
+    const size_t to_values = layout_.half_bytes, strip_bytes = kLanes * layout_.token_bytes;
+    for (int key = part.first / (Columns * kLanes) * (Columns * kLanes); key < part.keys; key += Columns * kLanes) {
+      const Byte* strips[Columns];
+      TUNE_UNROLL for (int c = 0; c < Columns; ++c) {
+        const unsigned first = key + c * kLanes;
+        strips[c] = part.pages[first / kPageTokens] + first % kPageTokens * layout_.token_bytes;
+      }
+      Vec sums[Rows][Columns];
+      clear(sums);
+      const Operand* q = queries[0];
+      size_t at = 0;
+      do {
+        TUNE_UNROLL for (int c = 0; c < Columns; ++c) prefetch_near(strips[c] + at + to_values);
+        accumulate<Format, kRowStride>(sums, q, [&](int c) { return strips[c] + at; });
+        q += Format::kDepth;
+      } while ((at += kVecBytes) < strip_bytes);
+      TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+        TUNE_UNROLL for (int c = 0; c < Columns; ++c) store(scores[r] + key + c * kLanes, sums[r][c]);
+    }
+  }
+
+  // For the dimensions from `first`.
+  template <int Rows, int Columns>
+  __attribute__((noinline)) void mix(const Operands* weights, const Partition& part, const Partition& next, int first,
+                                     Partial* partials) const {
+    const size_t start = first / kLanes * kVecBytes, stride = Format::kDepth * layout_.token_bytes;
+    Vec sums[Rows][Columns];
+    clear(sums);
+    const Byte *cells = nullptr, *ahead = nullptr;
+    unsigned key = part.first;
+    do {
+      if (key % kPageTokens == 0) {
+        cells = part.pages[key / kPageTokens] + layout_.half_bytes + start;
+        ahead = next.pages[key / kPageTokens] + start;
+      }
+      TUNE_UNROLL for (int i = 0; i < Columns * kVecBytes; i += kLineBytes) prefetch_near(ahead + i);
+      accumulate<Format, kRowStride>(sums, opaque(weights[0] + key), [&](int c) { return cells + c * kVecBytes; });
+      cells += stride, ahead += stride;
+    } while ((key += Format::kDepth) < unsigned(part.keys));
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+      TUNE_UNROLL for (int c = 0; c < Columns; ++c) store(partials[r].values + first + c * kLanes, sums[r][c]);
+  }
+
+  template <int Rows, int Columns>
+  static TUNE_INLINE void clear(Vec (&sums)[Rows][Columns]) {
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+      TUNE_UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = Vec{};
+  }
+
+  const PageLayout<Format> layout_;
+  const int size_;  // the head size
+};
+
+}  // namespace
+}  // namespace tune
