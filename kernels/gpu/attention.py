@@ -3,6 +3,9 @@
 worklist.py cuts a step into tasks, and a program runs one task for one KV head. Its rows are that KV head's query
 heads, for each token of the task. It reads the keys in tiles at fixed positions, with an online softmax. So unless a
 context is split, a token's result does not depend on its batch.
+
+In a quantized cache, a key's scale multiplies its score. A value's scale multiplies its codes, since an attention
+weight times a scale can be too small for float16.
 """
 
 import math
@@ -13,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tune.kernels.gpu import worklist
-from tune.kernels.gpu.paging import shape_of
+from tune.kernels.gpu.paging import locate, locate_scales, shape_of, widen
 from tune.kernels.gpu.worklist import MERGE_WORDS, TASK_WORDS
 from tune.kernels.interface import AttentionParams, NoKernel, TokenBatch
 
@@ -49,6 +52,7 @@ def _attend(
     DIMS: tl.constexpr,
 ) -> None:
     """Writes a task's attention to `out`, or to its slot of `partials` if its context is split."""
+    IS_QUANTIZED: tl.constexpr = cache.dtype.element_ty.is_int()
     task = tasks + tl.program_id(0) // KV_HEADS * TASK_WORDS
     kv_head = tl.program_id(0) % KV_HEADS
     first = tl.load(task).to(tl.int64)
@@ -76,13 +80,19 @@ def _attend(
         if WINDOW:
             key_mask &= key > position - WINDOW
         block = tl.load(table + key // BLOCK_SIZE, key_mask, 0).to(tl.int64)
-        key_ptrs = (
-            cache + (((block * (2 * KV_HEADS) + kv_head) * BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_SIZE)[:, None] + dim
-        )
+        page = block * (2 * KV_HEADS) + kv_head
+        offset = key % BLOCK_SIZE
         kv_mask = key_mask[:, None] & (dim < HEAD_SIZE)  # a block's previous owner may have left NaN
-        keys = tl.load(key_ptrs, kv_mask, 0.0)
-        values = tl.load(key_ptrs + KV_HEADS * BLOCK_SIZE * HEAD_SIZE, kv_mask, 0.0)
+        keys = tl.load(locate(cache, page, offset, HEAD_SIZE, BLOCK_SIZE)[:, None] + dim, kv_mask, 0)
+        values = tl.load(locate(cache, page + KV_HEADS, offset, HEAD_SIZE, BLOCK_SIZE)[:, None] + dim, kv_mask, 0)
+        if IS_QUANTIZED:
+            key_scales = tl.load(locate_scales(cache, page, offset, HEAD_SIZE, BLOCK_SIZE), key_mask, 0.0)
+            value_scales = tl.load(locate_scales(cache, page + KV_HEADS, offset, HEAD_SIZE, BLOCK_SIZE), key_mask, 0.0)
+            keys = widen(keys, queries.dtype)
+            values = (widen(values, tl.float32) * value_scales[:, None]).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        if IS_QUANTIZED:
+            scores *= key_scales[None, :]
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if slopes is not None:

@@ -1,6 +1,9 @@
 """The paged KV cache, and the kernel that rotates queries and keys and writes to it.
 
 A layer's cache is [block, KV heads of keys and then of values, offset, head size]. It may hold more than 2³¹ values.
+
+A quantized cache is bytes, with room for a float32 scale for each key and each value. The keys or the values of one
+block and head are stored as [offset, head size] codes and then [offset] scales, which keeps the codes aligned.
 """
 
 import torch
@@ -9,20 +12,24 @@ import triton.language as tl
 from torch import Tensor
 
 from tune.kernels.device import Device
-from tune.kernels.interface import CacheShape, HeadNorm, TokenBatch
+from tune.kernels.interface import CacheQuantization, CacheShape, HeadNorm, TokenBatch
+from tune.kernels.quantized import rounding
 
 _HEADS_PER_PROGRAM = 16
+_SCALE_BYTES = tl.constexpr(4)
+_INT8_MAX = tl.constexpr(rounding.INT8_MAX)
+_FP8_MAX = tl.constexpr(rounding.FP8_MAX)
+# A cache's dtype tells its quantization. FP8 is kept as plain bytes, since Triton has no e4m3 type before sm_89.
+_CODE_DTYPES: dict[CacheQuantization, torch.dtype] = {"int8": torch.int8, "fp8": torch.uint8}
 
 Cache = Tensor
 
 
-def sizes(shape: CacheShape) -> tuple[int, int, int, int]:
-    """Returns the dimensions of a cache's tensor."""
-    return shape.num_blocks, 2 * shape.kv_heads, shape.block_size, shape.head_size
-
-
 def reserve(shape: CacheShape, dtype: torch.dtype, device: Device) -> Cache:
-    return device.reserve(sizes(shape), dtype)
+    sizes = (shape.num_blocks, 2 * shape.kv_heads, shape.block_size)
+    if shape.quantization:
+        return device.reserve((*sizes, shape.head_size + _SCALE_BYTES.value), _CODE_DTYPES[shape.quantization])
+    return device.reserve((*sizes, shape.head_size), dtype)
 
 
 def blocks(cache: Cache) -> Tensor:
@@ -30,8 +37,68 @@ def blocks(cache: Cache) -> Tensor:
     return cache.view(len(cache), 2, -1, *cache.shape[2:]).transpose(1, 2)
 
 
-def shape_of(cache: Tensor) -> CacheShape:
-    return CacheShape(len(cache), cache.shape[2], cache.shape[1] // 2, cache.shape[3])
+def shape_of(cache: Cache) -> CacheShape:
+    num_blocks, heads, block_size, width = cache.shape
+    quantization = next((name for name, dtype in _CODE_DTYPES.items() if dtype == cache.dtype), None)
+    head_size = width - _SCALE_BYTES.value if quantization else width
+    return CacheShape(num_blocks, block_size, heads // 2, head_size, quantization)
+
+
+@triton.jit
+def locate(
+    cache: tl.tensor, page: tl.tensor, offset: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Returns pointers to keys or values. `page` indexes the cache's first two dimensions together."""
+    if cache.dtype.element_ty.is_int():
+        found = cache + page * (BLOCK_SIZE * (HEAD_SIZE + _SCALE_BYTES)) + offset * HEAD_SIZE
+    else:
+        found = cache + (page * BLOCK_SIZE + offset) * HEAD_SIZE
+    return found
+
+
+@triton.jit
+def locate_scales(
+    cache: tl.tensor, page: tl.tensor, offset: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Returns pointers to the scales of keys or values."""
+    words = cache.to(tl.pointer_type(tl.float32))
+    page_words: tl.constexpr = BLOCK_SIZE * (HEAD_SIZE + _SCALE_BYTES) // _SCALE_BYTES
+    return words + page * page_words + (page_words - BLOCK_SIZE + offset)
+
+
+@triton.jit
+def widen(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Returns the numbers that codes stand for. Every float type holds them exactly."""
+    if codes.dtype == tl.int8:
+        numbers = codes.to(tl.float32)
+    else:
+        # With a zero between its sign and its exponent, an e4m3 number is a float16 that is 256 times smaller.
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+        numbers = bits.to(tl.float16, bitcast=True) * 256
+    return numbers.to(dtype)
+
+
+@triton.jit
+def _to_codes(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds float32 to the nearest code, and ties to even. Adding a large power of two rounds to its last place."""
+    if dtype == tl.int8:
+        codes = (x + 1.5 * 2**23).to(tl.int32, bitcast=True)
+    else:
+        size = tl.abs(x)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
+        subnormal = (size + 2.0**14).to(tl.int32, bitcast=True)
+        codes = tl.where(size < 2.0**-6, subnormal, normal) | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)
+    return codes.to(dtype)  # the low byte
+
+
+@triton.jit
+def _quantize(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Rounds heads as quantized/rounding.py does. Returns the codes of their two halves, and their scales."""
+    top = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True)
+    scale = tl.div_rn(tl.maximum(top, 1e-30), 1.0 * (_INT8_MAX if dtype == tl.int8 else _FP8_MAX))
+    scale += tl.sum(low * 0 + high * 0, 1, keep_dims=True)  # no code stands for NaN or infinity, so the scale must
+    return _to_codes(tl.div_rn(low, scale), dtype), _to_codes(tl.div_rn(high, scale), dtype), scale
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -75,10 +142,17 @@ def _rope_and_cache(
         sin = tl.load(angles + HALF, pair < HALF, 0.0)
         low, high = tl.where(is_q_or_k, low * cos - high * sin, low), tl.where(is_q_or_k, high * cos + low * sin, high)
 
-    block = tl.load(tables + tl.load(table_rows + token) * table_width + position // BLOCK_SIZE).to(tl.int64)
-    slot = cache + ((block * (2 * KV_HEADS) + head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE) * (2 * HALF) + pair
     tl.store(source, low, inside & (head < HEADS))
     tl.store(source + HALF, high, inside & (head < HEADS))
+
+    block = tl.load(tables + tl.load(table_rows + token) * table_width + position // BLOCK_SIZE).to(tl.int64)
+    page = block * (2 * KV_HEADS) + head - HEADS
+    offset = position % BLOCK_SIZE
+    if cache.dtype.element_ty.is_int():
+        low, high, head_scale = _quantize(low, high, cache.dtype.element_ty)
+        is_k_or_v = (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
+        tl.store(locate_scales(cache, page, offset, 2 * HALF, BLOCK_SIZE), head_scale, is_k_or_v)
+    slot = locate(cache, page, offset, 2 * HALF, BLOCK_SIZE) + pair
     tl.store(slot, low, inside & (head >= HEADS))
     tl.store(slot + HALF, high, inside & (head >= HEADS))
 
