@@ -1,4 +1,4 @@
-"""The op interface on Triton kernels and cuBLAS. Activations have the weights' type; the residual is float32."""
+"""The op interface on Triton kernels and cuBLAS. Activations have the model's dtype; the residual is float32."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from tune.kernels.device import Device, Program, Result
 from tune.kernels.gpu import attention, dense, experts, lora, matmul, paging, rowwise
 from tune.kernels.gpu.logits import edit_logits, score
 from tune.kernels.gpu.sampling import probabilities, sample
+from tune.kernels.gpu.weights.embedding import embed
+from tune.kernels.gpu.weights.packing import Run, pack_matrix, pack_stack
 from tune.kernels.interface import (
     CAUSAL,
     MAX_PADDING,
@@ -27,17 +29,26 @@ from tune.kernels.quantized.weight import Weight
 
 # A larger step gets no CUDA graph. It takes so long that the launches are hidden, and it is spared the padding.
 _MAX_GRAPH_ROWS = 1024
-_ROWS_LOADED_AT_ONCE = 4096  # bounds the float32 copy that quantizing needs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Matrix:
-    """A linear layer's weight and bias on the device. A stack of experts has one more dimension in front."""
+    """A linear layer's weight and bias on the device."""
 
-    weight: Tensor
-    scales: Tensor | None  # [outputs], for int8 weights
+    runs: list[Run]
+    inputs: int
     bias: Tensor | None
     gated: bool
+    floats: Tensor | None  # the whole weight, if it is for cuBLAS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stack:
+    """One matrix for each of `count` experts, on the device."""
+
+    runs: list[Run]
+    count: int
+    outputs: int
 
 
 class TritonBackend:
@@ -54,8 +65,12 @@ class TritonBackend:
         *,
         deterministic: bool = False,
         compile: bool = False,
+        has_fp8: bool = False,
     ) -> None:
-        """`programs` is how many programs of the attention kernel the device runs at once."""
+        """`programs` is how many programs of the attention kernel the device runs at once.
+
+        `has_fp8` says that it has FP8 tensor cores. FP8 weights then get FP8 activations, unless `dtype` is float32.
+        """
         self.dtype = dtype
         self.activation_dtype = dtype
         self.device = device
@@ -66,38 +81,21 @@ class TritonBackend:
             details.append("compiled")
         self.description = f"triton ({', '.join(details)})"
         self.numerics = f"{self.description} {torch.__version__}"
-        self._int8 = False
+        self._has_fp8 = has_fp8 and dtype != torch.float32
         self.is_invariant = deterministic
         self._attention_programs = 1 if deterministic else programs
         self._dense = dense.compiled_linear() if compile else dense.linear
 
     def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
-        weight, scales = self._reserve((sum(map(len, parts)), parts[0].shape[1]), self._int8)
-        self._fill(weight, scales, parts)
+        runs = pack_matrix(parts, self.dtype, self.device)
         bias = torch.cat(list(biases)).to(self.device.place, self.dtype) if biases else None
-        return Matrix(weight, scales, bias, gated)
+        is_for_cublas = not self.is_invariant and all(isinstance(part, Tensor) for part in parts)
+        floats = runs[0].weight.planes.codes[runs[0].outputs] if is_for_cublas else None
+        return Matrix(runs=runs, inputs=parts[0].shape[1], bias=bias, gated=gated, floats=floats)
 
-    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> Matrix:
-        first = parts_of(0)
-        weight, scales = self._reserve((count, sum(map(len, first)), first[0].shape[1]), self._int8)
-        for index in range(count):
-            self._fill(weight[index], None if scales is None else scales[index], parts_of(index) if index else first)
-        return Matrix(weight, scales, None, gated)
-
-    def _reserve(self, sizes: Sequence[int], int8: bool) -> tuple[Tensor, Tensor | None]:
-        scales = torch.empty(sizes[:-1], device=self.device.place) if int8 else None
-        return self.device.reserve(sizes, torch.int8 if int8 else self.dtype), scales
-
-    def _fill(self, weight: Tensor, scales: Tensor | None, parts: Sequence[Tensor]) -> None:
-        first = 0
-        for rows in (rows for part in parts for rows in part.split(_ROWS_LOADED_AT_ONCE)):
-            values = rows.to(self.device.place).to(self.dtype)
-            end = first + len(rows)
-            if scales is not None:
-                values, scale = quantize(values.float())
-                scales[first:end] = scale[:, 0]
-            weight[first:end] = values
-            first = end
+    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> Stack:
+        runs = pack_stack(count, parts_of, self.dtype, self.device)
+        return Stack(runs=runs, count=count, outputs=max(run.outputs.stop for run in runs))
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device.place, torch.float32, copy=True).contiguous()
@@ -109,18 +107,22 @@ class TritonBackend:
         return paging.blocks(cache)
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
-        return rowwise.embed(token_ids, table.weight, table.scales, first)
+        (run,) = table.runs
+        return embed(token_ids, run.weight, table.inputs, first)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if not self._int8 and not self.is_invariant:
-            return self._dense(x, matrix.weight, matrix.bias, matrix.gated)
-        out = matmul.matmul(x, matrix.weight, matrix.scales, matrix.bias, self.dtype, self.is_invariant)
+        if matrix.floats is not None:
+            return self._dense(x, matrix.floats, matrix.bias, matrix.gated)
+        out = matmul.matmul(
+            x, matrix.runs, matrix.bias, self.dtype, is_invariant=self.is_invariant, has_fp8=self._has_fp8
+        )
         return rowwise.activate(out, "silu", gated=True) if matrix.gated else out
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if not self._int8 and not self.is_invariant:
-            return dense.logits(x, matrix.weight, matrix.bias)
-        return matmul.matmul(x, matrix.weight, matrix.scales, matrix.bias, torch.float32, self.is_invariant)
+        """The activations are never rounded to FP8, whose error of some percent would go straight into the logits."""
+        if matrix.floats is not None:
+            return dense.logits(x, matrix.floats, matrix.bias)
+        return matmul.matmul(x, matrix.runs, matrix.bias, torch.float32, is_invariant=self.is_invariant, has_fp8=False)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         return rowwise.norm(x, weight, None, eps, residual, False, self.dtype)
@@ -151,11 +153,17 @@ class TritonBackend:
     def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
         return experts.route(logits, choices, normalises, batch)
 
-    def experts(self, x: Tensor, chosen: Tensor, gate_up: Matrix, down: Matrix, first: int) -> Tensor:
-        tokens = x.view(-1, down.weight.shape[1])
-        assignments = experts.Assignments(chosen.view(len(tokens), -1), first, len(down.weight), self.is_invariant)
-        inner = rowwise.activate(assignments.matmul(tokens, gate_up.weight, gate_up.scales), "silu", gated=True)
-        return assignments.matmul(inner, down.weight, down.scales).view(len(x), -1)
+    def experts(self, x: Tensor, chosen: Tensor, gate_up: Stack, down: Stack, first: int) -> Tensor:
+        tokens = x.view(-1, down.outputs)
+        assignments = experts.Assignments(chosen.view(len(tokens), -1), first, down.count)
+
+        def times(rows: Tensor, stack: Stack) -> Tensor:
+            return assignments.matmul(
+                rows, stack.runs, stack.outputs, is_invariant=self.is_invariant, has_fp8=self._has_fp8
+            )
+
+        inner = rowwise.activate(times(tokens, gate_up), "silu", gated=True)
+        return times(inner, down).view(len(x), -1)
 
     def blend(self, outputs: Tensor, weights: Tensor) -> Tensor:
         return experts.blend(outputs, weights)

@@ -26,6 +26,7 @@ class Cuda:
         self.name: str = properties.name
         # By shared memory and registers, a multiprocessor fits three attention programs on an H100, and two on an A100.
         self.programs_at_once: int = properties.multi_processor_count * (3 if properties.major in (9, 10) else 2)
+        self.has_fp8: bool = (properties.major, properties.minor) >= (8, 9)  # tensor cores for it
         self.place = torch.device("cuda", index)
         self.index = index
 

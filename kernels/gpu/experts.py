@@ -5,18 +5,21 @@ expert on the device, so one CUDA graph serves any routing.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tune.kernels.gpu.weights import tiles
+from tune.kernels.gpu.weights.activations import Routing, prepare
+from tune.kernels.gpu.weights.packing import Run
+from tune.kernels.gpu.weights.product import product
 from tune.kernels.interface import TokenBatch
 
 _BLOCK = tl.constexpr(1024)
 _LOWEST = tl.constexpr(-1e30)  # above an expert that is already taken, so that no logits can choose one twice
-_TILE_OUTPUTS = 64
-_TILE_INPUT_BYTES = 256
 
 
 @triton.jit(do_not_specialize=["padding_row"])
@@ -88,87 +91,81 @@ def _sort(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped(
-    x: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
+    x: tl.tuple,
+    planes: tl.tuple,
+    slots: tl.tensor,
     assignments: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
     tokens: int,
     ASSIGNMENTS_PER_ROW: tl.constexpr,  # of x
     EXPERTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
     LANES: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Multiplies a tile of one expert's assignments by its weight. The experts' tiles are numbered end to end."""
     tile = tl.program_id(0)
     lane = tl.arange(0, LANES)
-    tiles = tl.cdiv(tl.load(counts + lane, lane < EXPERTS, 0), TILE_ROWS)
-    is_before = tl.cumsum(tiles, 0) <= tile
+    has_slot = tl.load(slots + lane, lane < EXPERTS, -1) >= 0
+    tile_counts = tl.where(has_slot, tl.cdiv(tl.load(counts + lane, lane < EXPERTS, 0), TILE.rows), 0)
+    is_before = tl.cumsum(tile_counts, 0) <= tile
     expert = tl.sum(is_before.to(tl.int32))
     if expert >= EXPERTS:
         return
-    index = (tile - tl.sum(tl.where(is_before, tiles, 0))) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    index = (tile - tl.sum(tl.where(is_before, tile_counts, 0))) * TILE.rows + tl.arange(0, TILE.rows)
     exists = index < tl.load(counts + expert)
     assignment = tl.load(assignments + expert * tokens + index, exists, 0).to(tl.int64)
-    output = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
-    column = tl.arange(0, TILE_INPUTS)
-    weight_row = expert.to(tl.int64) * OUTPUTS + output
+    output = tl.program_id(1) * TILE.outputs + tl.arange(0, TILE.outputs)
+    is_output = output < LAYOUT.outputs
+    stored_output = tl.load(slots + expert).to(tl.int64) * LAYOUT.stored_outputs + output
 
-    acc = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
-    x_ptrs = x + assignment // ASSIGNMENTS_PER_ROW * INPUTS + column[None, :]
-    weight_ptrs = weight + weight_row * INPUTS + column[:, None]
-    for start in range(0, INPUTS, TILE_INPUTS):
-        inside = column < INPUTS - start
-        values = tl.load(x_ptrs + start, exists & inside[None, :], 0.0)
-        weights = tl.load(weight_ptrs + start, (output < OUTPUTS) & inside[:, None], 0)
-        acc = tl.dot(values, weights.to(values.dtype), acc, input_precision="ieee")
-    if scales is not None:
-        acc *= tl.load(scales + weight_row, output < OUTPUTS, 0.0)
-    tl.store(out + assignment * OUTPUTS + output, acc, exists & (output < OUTPUTS))
+    acc = product(x, assignment // ASSIGNMENTS_PER_ROW, exists, planes, stored_output, is_output, LAYOUT, TILE)
+    tl.store(out + assignment[:, None] * OUT_STRIDE + output[None, :], acc, exists[:, None] & is_output[None, :])
 
 
 class Assignments:
     """A step's assignments, sorted by expert. It keeps those to the `experts` experts from the id `first` on."""
 
-    def __init__(self, chosen: Tensor, first: int, experts: int, is_invariant: bool) -> None:
-        self._tokens = len(chosen)
-        self._total = chosen.numel()
+    def __init__(self, chosen: Tensor, first: int, experts: int) -> None:
+        self._chosen = chosen
+        self._first = first
         self._by_expert = chosen.new_empty((experts, len(chosen)))
         self._counts = chosen.new_empty(experts)
-        self._tile_rows = 64 if is_invariant or self._total > 16 * experts else 16
         _sort[(experts,)](chosen, self._by_expert, self._counts, len(chosen), FIRST=first, CHOICES=chosen.shape[1])
 
-    def matmul(self, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, runs: Sequence[Run], outputs: int, *, is_invariant: bool, has_fp8: bool) -> Tensor:
         """Returns a row for each assignment: its row of x times its expert's weight, or zeros if that is not here.
 
         x has a row for each token, or one for each assignment.
         """
-        experts, outputs, inputs = weight.shape
-        rows = min(self._tile_rows, 128 // x.itemsize)
-        out = x.new_zeros((self._total, outputs))
-        tiles = min(self._total, self._total // rows + experts)
-        _grouped[tiles, triton.cdiv(outputs, _TILE_OUTPUTS)](
-            x,
-            weight,
-            scales,
-            self._by_expert,
-            self._counts,
-            out,
-            self._tokens,
-            ASSIGNMENTS_PER_ROW=self._total // len(x),
-            EXPERTS=experts,
-            OUTPUTS=outputs,
-            INPUTS=inputs,
-            LANES=triton.next_power_of_2(experts),
-            TILE_ROWS=rows,
-            TILE_OUTPUTS=_TILE_OUTPUTS,
-            TILE_INPUTS=_TILE_INPUT_BYTES // x.itemsize**2 * 2,
-        )
+        experts = len(self._counts)
+        total = self._chosen.numel()
+        out = x.new_zeros((total, outputs))
+        for run in runs:
+            assert run.slots is not None
+            layout = run.weight.layout
+            routing = Routing(chosen=self._chosen, first=self._first, slots=run.slots)
+            activations = prepare(x, run.weight, has_fp8, routing)
+            tile = tiles.for_experts(layout, activations.values.dtype, triton.cdiv(total, experts), is_invariant)
+            _grouped[min(total, total // tile.rows + experts), triton.cdiv(layout.outputs, tile.outputs)](
+                activations,
+                run.weight.planes,
+                run.slots,
+                self._by_expert,
+                self._counts,
+                out[:, run.outputs],
+                len(self._chosen),
+                ASSIGNMENTS_PER_ROW=total // len(activations.values),
+                EXPERTS=experts,
+                LANES=triton.next_power_of_2(experts),
+                OUT_STRIDE=outputs,
+                LAYOUT=layout,
+                TILE=tile,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
         return out
 
 

@@ -1,4 +1,4 @@
-"""The kernels that treat each token by itself: embedding, norms and activations."""
+"""The kernels that treat each token by itself: norms and activations."""
 
 import torch
 import triton
@@ -6,37 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 _COLUMNS = 1024
-
-
-@triton.jit
-def _embed(
-    token_ids: tl.tensor,
-    table: tl.tensor,
-    scales: tl.tensor,
-    out: tl.tensor,
-    FIRST: tl.constexpr,
-    TOKENS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    wanted = tl.load(token_ids + row).to(tl.int64) - FIRST
-    token = tl.minimum(tl.maximum(wanted, 0), TOKENS - 1)
-    values = tl.load(table + token * WIDTH + column, column < WIDTH).to(tl.float32)
-    if scales is not None:
-        values *= tl.load(scales + token)
-    tl.store(out + row * WIDTH + column, tl.where(token == wanted, values, 0.0), column < WIDTH)
-
-
-def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, first: int) -> Tensor:
-    rows = len(token_ids)
-    width = table.shape[1]
-    out = table.new_empty((rows, width), dtype=torch.float32)
-    _embed[rows, triton.cdiv(width, _COLUMNS)](
-        token_ids, table, scales, out, FIRST=first, TOKENS=len(table), WIDTH=width, COLUMNS=_COLUMNS
-    )
-    return out
 
 
 @triton.jit

@@ -24,6 +24,7 @@ from tune.kernels.gpu.cuda import Cuda
 
 aten = torch.ops.aten
 GIB = 1 << 30
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
 
 def _tensors(*values):
@@ -50,9 +51,10 @@ class PretendGpu(TorchDispatchMode):
     Its allocator holds the most that was ever in use until it is emptied, as torch's does.
     """
 
-    def __init__(self, place="cpu", total_bytes=80 * GIB, others_bytes=0):
+    def __init__(self, place="cpu", total_bytes=80 * GIB, others_bytes=0, capability=(9, 0)):
         super().__init__()
         self.place = torch.device(place)
+        self.capability = capability
         self.total_bytes = total_bytes
         self.others_bytes = others_bytes  # that other programs hold
         self.used_bytes = self.held_bytes = self.replays = 0
@@ -148,8 +150,9 @@ class PretendGpu(TorchDispatchMode):
         nothing = contextlib.nullcontext()
         open_device = Cuda.__init__
         event = SimpleNamespace(record=lambda: None, synchronize=lambda: self.waits.append("an event"))
+        major, minor = self.capability
         properties = SimpleNamespace(
-            name="Pretend GPU", major=9, multi_processor_count=132 if self.place.type == "meta" else 4
+            name="Pretend GPU", major=major, minor=minor, multi_processor_count=132 if self.place.type == "meta" else 4
         )
         stand_ins = {
             "get_device_properties": lambda *_: properties,
@@ -170,7 +173,9 @@ class PretendGpu(TorchDispatchMode):
             *(mock.patch.object(torch.cuda, name, autospec=True, side_effect=f) for name, f in stand_ins.items()),
             mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: self._pin(tensor)),
             mock.patch.object(Cuda, "__init__", open_here),
-            mock.patch.object(driver, "gpus", lambda: [driver.Gpu(0, properties.name, (9, 0), self.total_bytes)]),
+            mock.patch.object(
+                driver, "gpus", lambda: [driver.Gpu(0, properties.name, self.capability, self.total_bytes)]
+            ),
             mock.patch.object(driver, "free_bytes", lambda _: self.free_bytes),
             mock.patch.object(placement, "obstacle", lambda *_, **__: None),
             mock.patch.object(placement, "is_interpreted", lambda: False),
@@ -195,31 +200,49 @@ class PretendGpu(TorchDispatchMode):
 def faithful_interpreter():
     """Mends where the interpreter differs from a GPU.
 
-    It multiplies the bits of bfloat16 as integers and rounds to it by cutting. And numpy's matmul sums some rows in
-    another order than others, as a GPU's matrix units do not.
+    It computes with the bits of bfloat16 as integers and rounds to it by cutting, and it rounds to FP8 wrongly. And
+    numpy's matmul sums some rows in another order than others, as a GPU's matrix units do not.
     """
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    cast = builder.cast_impl
+    cast, binary_op = builder.cast_impl, builder.binary_op
 
     def widened(x):
+        if x.dtype.scalar == tl.float8e4nv:
+            return handle(_FP8_VALUES[x.data], tl.float32)
         is_narrow = x.dtype.scalar == tl.bfloat16
         return handle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_narrow else x
 
-    def exact_cast(self, x, to):
+    def exact_cast(self, x, to, _rounding=None):
+        if to.scalar == tl.float8e4nv:
+            return handle(_to_fp8(widened(x).data), tl.float8e4nv)
         if to.scalar != tl.bfloat16:
             return cast(self, widened(x), to)
         bits = widened(x).data.astype(np.float32).view(np.uint32)
         return handle(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16), tl.bfloat16)
 
+    def exact_arithmetic(self, a, b, op):
+        if a.dtype.scalar != tl.bfloat16 or op not in (np.add, np.subtract, np.multiply):
+            return binary_op(self, a, b, op)
+        return exact_cast(self, binary_op(self, widened(a), widened(b), op), tl.bfloat16)
+
     def even_dot(self, a, b, total, *_):
         a, b = (np.ascontiguousarray(widened(each).data, np.float32) for each in (a, b))
-        return handle(np.einsum("ik,kj->ij", a, b) + total.data, tl.float32)
+        return handle(np.einsum("...ik,...kj->...ij", a, b) + total.data, tl.float32)
 
     with (
         mock.patch.object(builder, "cast_impl", exact_cast),
+        mock.patch.object(builder, "create_fp_to_fp", exact_cast),
+        mock.patch.object(builder, "binary_op", exact_arithmetic),
         mock.patch.object(builder, "create_dot", even_dot),
         mock.patch.object(
             builder, "get_bf16", lambda self, x: exact_cast(self, self.get_fp32(x), tl.bfloat16), create=True
         ),
     ):
         yield
+
+
+def _to_fp8(values):
+    """Rounds to the nearest e4m3 number, ties to even, and saturates as a GPU does."""
+    with _disable_current_modes():
+        floats = torch.from_numpy(np.clip(values.astype(np.float32), -448, 448))
+        return floats.to(torch.float8_e4m3fn).view(torch.uint8).numpy()

@@ -29,6 +29,8 @@ def create_backend(
     threads = host.usable_cores() if settings.threads == "auto" else settings.threads
     device = _open_device(settings, notes)
     if backend_of(settings, is_gpu=device is not CPU) == "triton":
+        if settings.compile and formats:
+            notes.append("device.compile tunes only the matrices that this checkpoint leaves unquantized.")
         return _triton_backend(settings, device, dtype)
     if settings.backend != "reference":
         try:
@@ -60,7 +62,10 @@ def _triton_backend(settings: DeviceConfig, device: Device, dtype: torch.dtype) 
     if settings.threads != "auto":
         torch.set_num_threads(settings.threads)
     programs = device.programs_at_once if isinstance(device, Cuda) else _INTERPRETED_PROGRAMS
-    return TritonBackend(dtype, device, programs, deterministic=settings.deterministic, compile=settings.compile)
+    has_fp8 = isinstance(device, Cuda) and device.has_fp8
+    return TritonBackend(
+        dtype, device, programs, deterministic=settings.deterministic, compile=settings.compile, has_fp8=has_fp8
+    )
 
 
 def _native_backend(isa: str, dtype: torch.dtype, threads: int, formats: Collection[WeightFormat]) -> Ops:

@@ -12,7 +12,10 @@ from tune.kernels.device import CPU
 from tune.kernels.gpu import selfcheck, worklist
 from tune.kernels.gpu.backend import TritonBackend
 from tune.kernels.interface import CacheShape, LogitsEditBatch, SamplingBatch, TokenBatch
-from tune.kernels.reference import ReferenceBackend, quantize
+from tune.kernels.quantized.format import INT8
+from tune.kernels.quantized.rounding import rounded
+from tune.kernels.quantized.weight import dense
+from tune.kernels.reference import ReferenceBackend
 
 ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 REFERENCE = ReferenceBackend(torch.float32)
@@ -37,11 +40,13 @@ def triton(dtype=torch.float32, programs=24, **options):
 @pytest.mark.parametrize("dtype", slow_except(ROUNDING, quick=[torch.bfloat16]), ids=str)
 @pytest.mark.parametrize("kind", ["cublas", "deterministic", "int8"])
 def test_linear_and_logits_match_the_reference(dtype, kind):
-    ops = triton(dtype, int8=kind == "int8", deterministic=kind == "deterministic")
+    ops = triton(dtype, deterministic=kind == "deterministic")
     for rows, outputs, inputs in [(1, 1, 1), (2, 33, 17), (40, 50, 300), (130, 70, 64), (1030, 5, 20)]:
         parts = [(torch.randn(outputs, inputs) / inputs**0.5).to(dtype) for _ in range(2)]
         biases, x = [torch.randn(outputs).to(dtype) for _ in range(2)], torch.randn(rows, inputs).to(dtype)
-        exact = [torch.mul(*quantize(part.float())) for part in parts] if kind == "int8" else parts
+        if kind == "int8":
+            parts = [rounded(part, INT8, dtype, CPU.place) for part in parts]
+        exact = [dense(part) for part in parts]
         plain, gated = (REFERENCE.linear(x, REFERENCE.matrix(exact, biases, gated=each)) for each in (False, True))
         assert_close(ops.linear(x, ops.matrix(parts, biases)), plain, ROUNDING[dtype])
         assert_close(ops.linear(x, ops.matrix(parts, biases, gated=True)), gated, ROUNDING[dtype])
@@ -52,7 +57,9 @@ def test_linear_and_logits_match_the_reference(dtype, kind):
 @pytest.mark.parametrize("int8", [False, True])
 def test_embed_reads_rows(dtype, int8):
     table, ids = torch.randn(4100, 1045), torch.tensor([0, 4099, 4096, 31, 0], dtype=torch.int32)
-    ours, reference = triton(dtype, int8=int8), ReferenceBackend(dtype, int8=int8)
+    if int8:
+        table = rounded(table, INT8, dtype, CPU.place)
+    ours, reference = triton(dtype), ReferenceBackend(dtype)
     assert torch.equal(ours.embed(ids, ours.matrix([table])), reference.embed(ids, reference.matrix([table])))
 
 
@@ -219,7 +226,7 @@ def test_steer_and_score_match_the_reference(vocab_size, edits):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize(("dtype", "int8"), [(torch.float32, False), (torch.bfloat16, True)], ids=str)
-def test_the_self_check_passes_with_room_to_spare(dtype, int8):
-    errors = selfcheck.errors(triton(dtype, int8=int8), selfcheck.Sizes(96, 2, 1, 16, 16, 300))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_self_check_passes_with_room_to_spare(dtype):
+    errors = selfcheck.errors(triton(dtype), selfcheck.Sizes(96, 2, 1, 16, 16, 300))
     assert max(errors.values()) < selfcheck.TOLERANCE / 2
