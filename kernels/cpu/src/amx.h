@@ -5,6 +5,8 @@
 // the left operands, and 6 and 7 the right ones.
 #pragma once
 
+#include <amx_instructions.h>
+
 #include "formats.h"
 
 namespace tune {
@@ -26,53 +28,18 @@ template <bool Used>
 struct AmxShape {
   AmxShape(int rows, int left_bytes) {
     if constexpr (Used) {
-      struct alignas(kLineBytes) {
-        uint8_t palette = 1, reserved[15] = {};
-        uint16_t bytes[16] = {};
-        uint8_t rows[16] = {};
-      } shape;
+      AmxConfig shape;
       for (int i = 0; i < 8; ++i) {
         shape.bytes[i] = i / 2 == 2 ? left_bytes : kLineBytes;
         shape.rows[i] = i < 6 ? rows : left_bytes / 4;
       }
-      asm volatile("ldtilecfg %0" ::"m"(shape));
+      amx_configure(shape);
     }
   }
   ~AmxShape() {
-    if constexpr (Used) asm volatile("tilerelease");
+    if constexpr (Used) amx_release();
   }
 };
-
-// GCC's intrinsics for these do not tell it that they touch memory.
-template <int Register>
-TUNE_INLINE void amx_load(const void* from, size_t stride) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register) : "memory");
-}
-
-// A streaming load, for rows that are read once and should not displace others from the L1 cache.
-template <int Register>
-TUNE_INLINE void amx_stream(const void* from, size_t stride) {
-  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register) : "memory");
-}
-
-template <int Register>
-TUNE_INLINE void amx_store(void* to, size_t stride) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(Register) : "memory");
-}
-
-template <int Register>
-TUNE_INLINE void amx_clear() { asm volatile("tilezero %%tmm%c0" ::"i"(Register)); }
-
-template <int Sums, int Left, int Right>
-TUNE_INLINE void amx_dot_bfloat16() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Left), "i"(Right));
-}
-
-// Signed on the left, and unsigned on the right.
-template <int Sums, int Left, int Right>
-TUNE_INLINE void amx_dot_int8() {
-  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Left), "i"(Right));
-}
 
 // Calls body(Constant<i>) for each i below Count, since a register's number is part of its instruction.
 template <int Count, class Body>

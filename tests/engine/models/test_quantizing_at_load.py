@@ -118,8 +118,8 @@ def test_ranks_that_cut_through_groups_give_the_same_answers(tmp_path, family):
     save_family(tmp_path, family)
 
     def embedding(**knobs):
-        with LLM(tmp_path, cache_memory="16MiB", **knobs) as llm:
-            return torch.tensor(llm.embed([PROMPT], use_tqdm=False)[0].outputs.embedding)
+        llm = LLM(tmp_path, cache_memory="16MiB", **knobs)
+        return torch.tensor(llm.embed([PROMPT], use_tqdm=False)[0].outputs.embedding)
 
     whole, split, wide = embedding(quantization="int4"), embedding(quantization="int4", tensor=2), embedding()
     assert (split - whole).norm() < 0.4 * (wide - whole).norm()

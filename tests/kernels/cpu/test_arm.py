@@ -1,12 +1,12 @@
 """The levels for Arm, cross-compiled for aarch64 and run under qemu-user."""
 
-import hashlib
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
+
+from support.native_check import SOURCE, build_check
 
 COMPILER, OBJDUMP, QEMU = "aarch64-linux-gnu-g++", "aarch64-linux-gnu-objdump", "qemu-aarch64"
 HAS_TOOLS = all(map(shutil.which, (COMPILER, OBJDUMP, QEMU)))
@@ -14,32 +14,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_TOOLS, reason="needs 
 
 
 @pytest.fixture(scope="module")
-def build(repository):
-    """Each version of the sources, of this file and of the compiler is built once."""
-    source, program = repository / "kernels/cpu/src", Path(__file__).with_name("check.cpp")
-    inputs = [*sorted(source.rglob("*.*")), program, Path(__file__), Path(shutil.which(COMPILER))]
-    folder = repository / "build/arm" / hashlib.sha256(b"".join(map(Path.read_bytes, inputs))).hexdigest()[:16]
-    if not (folder / "check").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        compile_into(folder, source, program)
-    return folder
-
-
-def compile_into(folder, source, program):
-    compiler = [COMPILER, "-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", f"-I{source}"]
-    levels = {"portable": [], "dotprod": ["-march=armv8.2-a+dotprod"], "emulated": ["-DTUNE_EMULATE_WIDE", "-O1"]}
-    builds = [
-        subprocess.Popen(
-            [*compiler, *flags, f"-DTUNE_LEVEL={name}", "-c", source / "level.cpp", "-o", folder / f"{name}.o"]
-        )
-        for name, flags in levels.items()
-    ]
-    assert [process.wait() for process in builds] == [0, 0, 0]
-    parts = [program, *folder.glob("*.o"), *(source / f"{name}.cpp" for name in ("exchange", "levels", "pool"))]
-    subprocess.run(
-        [*compiler, "-static", "-pthread", "-DTUNE_BUILDS_DOTPROD", *parts, "-o", folder / "linked"], check=True
-    )
-    (folder / "linked").rename(folder / "check")
+def build():
+    levels = {"portable": [], "dotprod": ["-march=armv8.2-a+dotprod"]}
+    levels["emulated"] = ["-DTUNE_EMULATE_WIDE", "-O1"]
+    return build_check("arm", COMPILER, levels, ["-static", "-DTUNE_BUILDS_DOTPROD", SOURCE / "levels.cpp"])
 
 
 def test_the_kernels_are_right_on_arm(build):

@@ -185,7 +185,7 @@ def test_the_self_check_catches_one_wrong_row(monkeypatch):
         return out
 
     monkeypatch.setattr(NativeBackend, "attention", faulty)
-    assert selfcheck.disagreeing_ops(torch.bfloat16, "emulated") == ["window", "attention"]
+    assert selfcheck.disagreeing_ops(torch.bfloat16, "emulated") == ["window", "attention", "int8 cache", "fp8 cache"]
 
 
 def test_the_layers_caches_do_not_all_enter_a_new_huge_page_in_one_step():
