@@ -200,6 +200,8 @@ TUNE_INLINE Ints widen(Quarters x) {
   return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, __m128i(x)));
 #elif defined(TUNE_AVX2)
   return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(&x))));
+#elif defined(TUNE_NEON)
+  return vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(vdup_n_s32(load<int32_t>(&x))))));
 #else
   return __builtin_convertvector(x, Ints);
 #endif
@@ -212,6 +214,8 @@ TUNE_INLINE Halves e4m3_as_float16(Quarters x) {
   const Halves extended = Halves(_mm256_cvtepi8_epi16(__m128i(x)));
 #elif defined(TUNE_AVX2)
   const Halves extended = Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(&x))));
+#elif defined(TUNE_NEON)
+  const Halves extended = Halves(vget_low_s16(vmovl_s8(int8x8_t(vdup_n_s32(load<int32_t>(&x))))));
 #else
   const Halves extended = __builtin_convertvector(x, Halves);
 #endif
