@@ -7,6 +7,7 @@ from typing import Any
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.families import bert, bloom, gemma, gpt2, llama, mistral, phi3, qwen
+from tune.engine.models.quantization.stored.checkpoint import with_quantization
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import LayerSpec, MoeSpec
 from tune.engine.models.spec.model import ModelSpec
@@ -35,12 +36,6 @@ def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str 
     family = FAMILIES.get(str(config.get("model_type")))
     if not family:
         raise ConfigError(f"{name} has model_type {config.get('model_type')!r:.60}; supported: {', '.join(FAMILIES)}")
-    if config.get("quantization_config"):
-        method = settings.section("quantization_config").get("quant_method", "an unknown method")
-        raise ConfigError(
-            f"{name} is already quantized, with {method!s:.40}; supported: float32, bfloat16 and float16 weights. "
-            "Use its 16-bit original, with model.quantization=int8 to halve it."
-        )
     kind = _class_of(config)
     if _OTHER_TASKS.search(kind):
         raise ConfigError(f"{name} is a {kind:.80}; supported: models that generate or embed, of {', '.join(FAMILIES)}")
@@ -48,7 +43,8 @@ def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str 
     layers = tuple(_without_idle_window(layer, max_model_len or model.context_len) for layer in model.layers)
     for layer in layers:
         _check(layer, settings, name)
-    return replace(model, layers=layers, has_head=model.is_causal and (model.tied or not is_bare(config)))
+    model = replace(model, layers=layers, has_head=model.is_causal and (model.tied or not is_bare(config)))
+    return with_quantization(model, settings, name)
 
 
 def is_bare(config: Mapping[str, Any]) -> bool:

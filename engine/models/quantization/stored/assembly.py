@@ -1,0 +1,129 @@
+"""Finds the quantized modules among a checkpoint's tensors, and joins each one's tensors into a weight."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tune.engine.errors import ConfigError
+from tune.engine.models.quantization.methods.rules import Method
+from tune.engine.models.quantization.methods.scheme import Scheme
+from tune.engine.models.quantization.stored import packings
+from tune.engine.models.quantization.stored.module_names import module_of
+from tune.engine.models.quantization.stored.module_tensors import ModuleTensors
+from tune.engine.models.spec.layer import MlpSpec
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.quantization import Readers
+from tune.engine.models.spec.tensor_names import slices_of
+from tune.kernels.quantized.weight import QuantizedWeight, Weight, dense
+
+Parts = dict[str, Callable[[], Tensor]]  # a module's tensors, by the last parts of their names
+
+_QUANTIZED_PART = re.compile(r"weight_\w+|qweight|qzeros|g_idx")
+# Stacked experts, as in `experts.down_proj`, `experts.down_proj_scale_inv` or `experts.down_proj.weight_scale`.
+_STACKED = re.compile(
+    r"(?P<experts>.*\.experts)\.(?P<projection>gate_up_proj|down_proj)([._](weight_?)?(?P<part>\w*))?"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assembler:
+    """Turns the tensors of one checkpoint into weights. All modules are checked before the first is loaded."""
+
+    method: Method
+    model: ModelSpec
+    model_type: str
+
+    def assemble(self, stored: Readers) -> Readers:
+        weights: dict[str, Callable[[], Weight]] = {}
+        for module, parts in self._modules_in(stored).items():
+            bias = parts.pop("bias", None)
+            is_quantized = any(map(_QUANTIZED_PART.fullmatch, parts)) or _holds_codes(parts)
+            if is_quantized:
+                weights[f"{module}.weight"] = self._opener(module, parts)
+            else:
+                weights |= {f"{module}.{part}".strip("."): read for part, read in parts.items()}
+            # AutoGPTQ gives every layer a bias. One that is not zero is left for the model to refuse.
+            if bias and (not is_quantized or self._has_bias(module) or bias().float().any()):
+                weights[f"{module}.bias"] = bias
+        return weights
+
+    def _modules_in(self, stored: Readers) -> dict[str, Parts]:
+        """Leaves out the tensors that the model drops. Stacked experts become a module each."""
+        modules: dict[str, Parts] = defaultdict(dict)
+        for name, read in stored.items():
+            if not slices_of(name, self.model):
+                continue
+            read_tensor = functools.partial(_as_tensor, read)
+            if (stacked := _STACKED.fullmatch(name)) and self.model.num_experts:
+                part = f"weight_{stacked['part']}" if stacked["part"] else "weight"
+                for expert in range(self.model.num_experts):
+                    own = functools.partial(_of_expert, name, read_tensor, expert, self.model.num_experts)
+                    modules[f"{stacked['experts']}.{expert}.{stacked['projection']}"][part] = own
+            else:
+                module, _, part = name.rpartition(".")
+                modules[module][part] = read_tensor
+        return modules
+
+    def _opener(self, module: str, parts: Parts) -> Callable[[], QuantizedWeight]:
+        """Checks a module, and returns a function that opens it again. Its tensors are not held meanwhile."""
+        slices = slices_of(f"{module}.weight", self.model)
+        joined_rows = [each.rows for each in slices.values() if each.rows and each.runs == 1]
+
+        def open_as(scheme: Scheme) -> QuantizedWeight:
+            if not scheme.is_transposed and any(each.is_transposed for each in slices.values()):
+                raise ConfigError(
+                    f"{module:.200} is a Conv1D in {scheme.name}; only AWQ and GPTQ are supported for those"
+                )
+            return packings.read(ModuleTensors(module, parts, joined_rows), scheme).weight()
+
+        errors = []
+        for scheme in self._possible_schemes(module, next(iter(slices), "")):
+            try:
+                open_as(scheme)
+                return functools.partial(open_as, scheme)
+            except ConfigError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _possible_schemes(self, module: str, weight_name: str) -> list[Scheme]:
+        """Returns the config's scheme for a module. One that it expects to be wide may have any of its schemes."""
+        known = module_of(weight_name, self.model_type)
+        scheme = self.method.scheme_of(known._replace(names=(module, *known.names))) if known else None
+        return [scheme] if scheme else self.method.schemes
+
+    def _has_bias(self, module: str) -> bool:
+        name = next(iter(slices_of(f"{module}.bias", self.model)), "")
+        found = re.fullmatch(r"model\.layers\.(\d{1,9})\.(\w+)\.(\w+)\.bias", name)
+        if not found or int(found[1]) >= self.model.num_layers:
+            return False
+        layer = self.model.layers[int(found[1])]
+        if found[2] == "self_attn":
+            return layer.mixer.output_bias if found[3] == "o_proj" else layer.mixer.qkv_bias
+        return isinstance(layer.feed_forward, MlpSpec) and layer.feed_forward.bias
+
+
+def _as_tensor(read: Callable[[], Weight]) -> Tensor:
+    return dense(read())
+
+
+def _holds_codes(parts: Mapping[str, Callable[[], Tensor]]) -> bool:
+    """Notices a quantized module that has lost its scales."""
+    return "weight" in parts and parts["weight"]().itemsize == 1
+
+
+def _of_expert(name: str, read: Callable[[], Tensor], expert: int, experts: int) -> Tensor:
+    """Returns one expert's part of a stacked tensor. They may share a scale."""
+    tensor = read()
+    if name.endswith("_shape") and tensor.shape == (3,):
+        return tensor[1:]
+    if tensor.numel() == 1:
+        return tensor
+    if len(tensor) != experts:
+        raise ConfigError(
+            f"the tensor {name:.200} has shape {tuple(tensor.shape)!s:.80}, but there are {experts} experts"
+        )
+    return tensor[expert]

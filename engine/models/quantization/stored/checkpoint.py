@@ -1,0 +1,74 @@
+"""The quantization of a safetensors checkpoint, as a model's spec holds it.
+
+The config predicts each matrix's format, for a plan and for dummy weights. When the weights load, the tensors decide
+whether a matrix is quantized, and they must then fit what the config says.
+
+Activations and the KV cache are quantized with scales that are found as the model runs, or not at all. So the scales
+that a checkpoint has calibrated for them are dropped.
+"""
+
+import re
+from dataclasses import dataclass, replace
+
+from tune.engine.errors import ConfigError
+from tune.engine.models.quantization import methods
+from tune.engine.models.quantization.methods.rules import Method
+from tune.engine.models.quantization.stored.module_names import module_of
+from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.quantization import Readers
+from tune.kernels.quantized.format import WeightFormat
+
+_CALIBRATED = (
+    r"^.*[._](input|output|activation)_(scale|scale_ub|global_scale|zero_point)$"
+    r"|^.*\.([qkv]|kv|prob)_(scale|zero_point)$"
+    r"|^.*\.(k_proj\.k|v_proj\.v)_bias$"  # ModelOpt takes these off before it rounds keys and values
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointQuantization:
+    """A method's rules, applied to one model. It implements `StoredQuantization`."""
+
+    method: Method
+    model: ModelSpec
+    model_type: str
+
+    @property
+    def name(self) -> str:
+        schemes = " and ".join(sorted({scheme.name for scheme in self.method.schemes}))
+        return f"{self.method.name} {schemes}".strip()
+
+    def format_of(self, weight_name: str) -> WeightFormat | None:
+        module = module_of(weight_name, self.model_type)
+        scheme = self.method.scheme_of(module) if module else None
+        if not module or not scheme:
+            return None
+        # GPT-2's projections are no Linear modules, so most tools pass them over.
+        transposed = self.model.names.transposed
+        if transposed and re.search(transposed, f"{module.names[0]}.weight") and not scheme.is_transposed:
+            return None
+        return scheme.format
+
+    def assemble(self, stored: Readers) -> Readers:
+        from tune.engine.models.quantization.stored.assembly import Assembler
+
+        return Assembler(method=self.method, model=self.model, model_type=self.model_type).assemble(stored)
+
+
+def with_quantization(model: ModelSpec, config: HfConfig, name: str) -> ModelSpec:
+    """Returns a model's spec with the quantization that its config declares. Refuses one that cannot run."""
+    try:
+        method = methods.read(config)
+    except ConfigError as error:
+        raise ConfigError(
+            f"{name} is quantized in a way that cannot be run: {error}. Use another quantized copy, or the 16-bit "
+            "original with model.quantization=int8 or int4."
+        ) from None
+    if not method:
+        return model
+    model = replace(model, names=replace(model.names, renames=((_CALIBRATED, ""), *model.names.renames)))
+    if not method.schemes:  # only its KV cache was calibrated
+        return model
+    quantization = CheckpointQuantization(method=method, model=model, model_type=str(config.get("model_type")))
+    return replace(model, quantization=quantization)
