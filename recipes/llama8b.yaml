@@ -1,4 +1,5 @@
 # Llama 3.1 8B: 15 GiB of weights. The model is gated: request access on its hub page, then `hf auth login`.
+# A 4-bit GGUF of it needs no access: model.name=bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M
 # With model.load_format=dummy it serves token-id prompts at true size with no download, and answers noise.
 version: 1
 name: llama8b

@@ -32,7 +32,7 @@ from tune.engine.grammar.compiler import Compiler, PendingGrammar
 from tune.engine.launch.builder import build_core
 from tune.engine.launch.local_engine import LocalEngine
 from tune.engine.models.drafts.files import fetch
-from tune.engine.models.loading import tokenizer_files
+from tune.engine.models.loading import checkpoints
 from tune.engine.protocol import Adapter, CoreRequest, Grammar, NewRequest, ResetPrefixCache
 
 Messages = Sequence[Mapping[str, Any]]
@@ -45,7 +45,8 @@ _Params = TypeVar("_Params", SamplingParams, PoolingParams)
 class LLM:
     """An engine for offline batches, which runs in the caller's process.
 
-    `model` is a hub id or a folder. Knobs go by their bare names: LLM(model, dtype="float32", max_num_seqs=8).
+    `model` is a hub id, a folder, a GGUF file or OWNER/REPO:TYPE. Knobs go by their bare names:
+    LLM(model, dtype="float32", max_num_seqs=8).
     """
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **knobs: Any) -> None:
@@ -58,7 +59,7 @@ class LLM:
         self.core = build_core(self._with_own_store(), folder, report=lambda _: None)
         self.info = self.core.info
         self._input_processor = InputProcessor(self.config, self.info, self._tokenizer)
-        definition = tokenizer_files.definition(folder, self.config.model.trust_remote_code)
+        definition = checkpoints.tokenizer_definition(folder, self.config.model.trust_remote_code)
         self._compiler = Compiler(definition, self.info.vocab_size)
         self._ids = itertools.count()
         self._busy = threading.Lock()

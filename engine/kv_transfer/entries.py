@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tune.engine.models.loading import hub
+from tune.engine.models.loading import checkpoint_files, checkpoints
 
 FORMAT_VERSION = 1
 # Raise it whenever a kernel's rounding or a cache's layout changes. Older entries are then never found, and age out.
@@ -25,16 +25,17 @@ def namespace_of(*facts: object) -> bytes:
     return hashlib.sha256(json.dumps([_NUMERICS_VERSION, *facts], sort_keys=True).encode()).digest()
 
 
-def identity_of(folder: Path, files: Sequence[Path]) -> object:
-    """Identifies a model's weights, by its commit on the hub or else by the hashes of its files.
+def identity_of(path: Path, files: Sequence[Path] | None = None) -> object:
+    """Identifies a checkpoint, by its version on the hub or else by the hashes of its files, or of these `files`.
 
     The files are read whole, since a fine-tune may differ anywhere.
     """
-    if commit := hub.commit_of(folder):
-        return commit
-    existing = [file for file in [folder / "config.json", *files] if file.is_file()]
+    checkpoint = checkpoints.at(path)
+    if checkpoint.hub_version:
+        return checkpoint.hub_version
+    existing = filter(Path.is_file, files or checkpoint.defining_files())
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(hub.file_hash, existing))
+        return list(pool.map(checkpoint_files.file_hash, existing))
 
 
 def key_of(namespace: bytes, block_hash: bytes, kv_head: int) -> str:

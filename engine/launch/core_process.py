@@ -13,7 +13,7 @@ from tune.engine.grammar.compiler import Compiler
 from tune.engine.launch.builder import build_core, core_on
 from tune.engine.launch.core_driver import CoreDriver
 from tune.engine.launch.mailbox import Mailbox
-from tune.engine.models.loading import tokenizer_files
+from tune.engine.models.loading import checkpoints
 from tune.engine.runtime.child_main import LONGEST_STEP_S, ParentConnection, import_without_gc, reduce_gc_pauses
 from tune.engine.runtime.messages import LaunchArgs, Ready, Rendezvous
 from tune.engine.runtime.placement import take_placement
@@ -21,7 +21,8 @@ from tune.engine.runtime.placement import take_placement
 
 def main(launch: LaunchArgs, parent: ParentConnection) -> None:
     config = EngineConfig.model_validate_json(launch.config_json)
-    tokenizer = tokenizer_files.definition(launch.folder, config.model.trust_remote_code)  # its files may change later
+    # It is read now, since its files may change later.
+    tokenizer = checkpoints.tokenizer_definition(launch.folder, config.model.trust_remote_code)
     mailbox = Mailbox()
     core, executor = _start_core(config, launch, parent, mailbox.wake)
     reduce_gc_pauses()

@@ -10,7 +10,7 @@ from tune.engine.kv_transfer.blocks import Blocks, Layers
 from tune.engine.kv_transfer.connector_worker import KvConnectorWorker
 from tune.engine.kv_transfer.store import open_store
 from tune.engine.models.drafts import files
-from tune.engine.models.loading import checkpoint_files, hub
+from tune.engine.models.loading import hub
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
 from tune.engine.worker.drafters import HeadsDrafter
@@ -30,7 +30,7 @@ def connect(
 ) -> KvConnectorWorker:
     """The facts that name the entries are part of their stored format: any change makes stored entries unreachable."""
     if folder and config.model.load_format != "dummy":
-        weights = entries.identity_of(folder, checkpoint_files.weight_files(folder))
+        weights = entries.identity_of(folder)
     else:
         weights = hub.read_config(config.model, folder)
     space_of = functools.partial(
@@ -44,7 +44,8 @@ def connect(
     parts = [_layers(space, model, shard, worker.runner.kv_cache, ops)]
     # EAGLE's cache shares the target's blocks. A draft model has blocks of its own, and catches up by itself.
     if isinstance(worker.drafter, HeadsDrafter) and draft and draft.spec:
-        space = space_of(entries.identity_of(draft.folder, files.weight_files(draft.folder)))
+        heads_files = [draft.folder / "config.json", *files.weight_files(draft.folder)]
+        space = space_of(entries.identity_of(draft.folder, heads_files))
         parts.append(_layers(space, draft.spec, shard.of_draft, worker.drafter.kv_cache, ops))
     return KvConnectorWorker(Blocks(parts), open_store(config), ops.device, parse_duration_s(config.kv_store.timeout))
 

@@ -29,7 +29,7 @@ def errors_as_exit_codes() -> Iterator[None]:
     try:
         yield
     except (ConfigError, EngineError) as error:
-        from tune.engine.models.loading.hub import ModelUnavailable
+        from tune.engine.models.download.client import ModelUnavailable
         from tune.tuner.report.deployment import WAYS_WITHOUT_ACCESS
 
         say(f"error: {error}", "red")

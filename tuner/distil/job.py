@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.models import families
 from tune.engine.models.drafts.eagle import taps_of
 from tune.engine.models.loading import hub
 from tune.kernels import host
@@ -70,8 +69,7 @@ def train_draft(
     heads_folder.check(out, force)
     folder = _download_llama(recipe)
     start = time.monotonic()
-    config = hub.read_config(recipe.model, folder)
-    taps = taps_of(families.read(config).num_layers) if method == "eagle3" else ()
+    taps = taps_of(hub.model_spec(recipe.model, folder).num_layers) if method == "eagle3" else ()
 
     say("Loading the model")
     generator = ExampleGenerator(recipe.engine, folder, taps)
@@ -85,7 +83,7 @@ def train_draft(
 
     torch.manual_seed(seed)
     torch.set_num_threads(host.usable_cores() if recipe.device.threads == "auto" else recipe.device.threads)
-    teacher = Teacher(folder, config, examples, device)
+    teacher = Teacher(recipe.model, folder, examples, device)
     student = _new_student(method, teacher, recipe.speculative.num_speculative_tokens).to(device)
     evaluation_start = time.monotonic()
     untrained_agreement = training.agreement(student, teacher, held_out)
@@ -113,7 +111,7 @@ def train_draft(
 
 
 def _download_llama(recipe: Recipe) -> Path:
-    """Returns the model's folder. Another family is refused before its weights are fetched."""
+    """Returns the path of the model's checkpoint. Another family is refused before its weights are fetched."""
     config = hub.read_config(recipe.model, hub.locate(recipe.model, weights=False))
     if config["model_type"] != "llama":
         raise ConfigError(

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tune.engine.models import families
+from tune.engine.config.schema import ModelConfig
+from tune.engine.models.loading import hub
 from tune.engine.models.loading.weights import StoredWeights, as_stored
 from tune.tuner.distil.examples import TrainingExample
 
@@ -40,13 +40,14 @@ class Teacher:
     """The parts of the target model that turn its kept hidden states into the distribution that heads learn."""
 
     def __init__(
-        self, folder: Path, config: dict[str, Any], examples: Sequence[TrainingExample], device: torch.device
+        self, settings: ModelConfig, path: Path, examples: Sequence[TrainingExample], device: torch.device
     ) -> None:
-        """`config` is the model's config.json."""
-        self.config = config
-        self.spec = as_stored(families.read(config), folder)
+        """`path` is the model's checkpoint."""
+        # Heads take their config from the model's, but are not stored quantized.
+        self.config = {key: value for key, value in hub.read_config(settings, path).items() if "quant" not in key}
+        self.spec = as_stored(hub.model_spec(settings, path), path)
         self.device = device
-        weights = StoredWeights.of_model(folder, self.spec)
+        weights = StoredWeights.of_model(path, self.spec)
         self.embedding = weights.peek("model.embed_tokens.weight").to(device)
         self.lm_head = self.embedding if self.spec.tied else weights.peek("lm_head.weight").to(device)
         self.draft_token_ids = _commonest_tokens(examples).to(device)

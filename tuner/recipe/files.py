@@ -10,7 +10,8 @@ import yaml
 
 from tune.engine.config.knobs import nearest
 from tune.engine.errors import ConfigError
-from tune.engine.models.loading.hub import is_a_path
+from tune.engine.models.gguf.file_names import stem_of
+from tune.engine.models.loading.hub import is_a_path, is_gguf
 from tune.tuner.recipe.document import MAX_BYTES, Document
 from tune.tuner.recipe.passwords import has_secret, without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe
@@ -208,8 +209,10 @@ def _extend(document: Document, chain: list[Path]) -> list[Path]:
 
 
 def _read_named(name: str) -> _Unvalidated:
-    """Takes `name` for a file, else for a built-in recipe, else for a model's folder or hub id."""
+    """Takes `name` for a GGUF, else for a recipe's file, else for a built-in recipe, else for a folder or hub id."""
     path = Path(name)
+    if is_gguf(name):
+        return _of_model(name, default_name=stem_of(path.name))
     if os.path.exists(path) and not os.path.isdir(path):
         document = _document(read_bytes(path), name)
         # A recipe.yaml is named after its folder, so that one project's does not update another's deployment.
@@ -221,9 +224,7 @@ def _read_named(name: str) -> _Unvalidated:
         return _read_built_in(stem)
 
     if os.path.isdir(path) or ("/" in name and path.suffix not in _SUFFIXES):
-        document = Document()
-        document.set(("model", "name"), name, f"argument {name}")
-        return _Unvalidated(document, origin="the command line", file=None, default_name=path.resolve().name)
+        return _of_model(name, default_name=path.resolve().name)
 
     if name.endswith(".tuned.yaml"):
         raise ConfigError(f"there is no file {name}; `tune search` writes it")
@@ -234,6 +235,12 @@ def _read_named(name: str) -> _Unvalidated:
         f"{name} is not a file, a folder, a hub id like OWNER/MODEL or a built-in recipe "
         f"({', '.join(built_in_names())}){hint}"
     )
+
+
+def _of_model(name: str, default_name: str) -> _Unvalidated:
+    document = Document()
+    document.set(("model", "name"), name, f"argument {name}")
+    return _Unvalidated(document, origin="the command line", file=None, default_name=default_name)
 
 
 def _read_built_in(name: str) -> _Unvalidated:

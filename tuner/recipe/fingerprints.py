@@ -16,7 +16,7 @@ from typing import Any
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.drafts import files as draft_files
-from tune.engine.models.loading import checkpoint_files, hub
+from tune.engine.models.loading import checkpoints, hub
 from tune.kernels import host
 from tune.kernels.gpu import driver
 from tune.tuner.recipe.schema import Fingerprints, Recipe
@@ -75,24 +75,21 @@ def model(recipe: Recipe) -> str:
     if recipe.external:
         path = Path(recipe.model.name).expanduser()
         return _file_digest(path) if os.path.isfile(path) else f"{recipe.model.name}@{recipe.model.revision}"
-    folder = hub.locate(recipe.model, weights=False)
-    if folder is None:
-        return digest(recipe.model.config)
-    return of_folder(folder)
+    located = hub.locate(recipe.model, weights=False)
+    return of_checkpoint(located) if located else digest(recipe.model.config)
 
 
-def of_folder(folder: Path) -> str:
-    """Returns the commit of a model's folder in the hub's cache, or else a hash of its config and weights."""
-    return hub.commit_of(folder) or digest(
-        [_file_digest(file) for file in (folder / "config.json", *checkpoint_files.weight_files(folder))]
-    )
+def of_checkpoint(path: Path) -> str:
+    """Returns the version of a checkpoint in the hub's cache, or else a hash of its config and weights."""
+    checkpoint = checkpoints.at(path)
+    return checkpoint.hub_version or digest([_file_digest(file) for file in checkpoint.defining_files()])
 
 
 def _draft(recipe: Recipe) -> object:
     folder = draft_files.locate(recipe, weights=False)
     if not folder:
         return None
-    return hub.commit_of(folder) or [_file_digest(file) for file in draft_files.weight_files(folder)]
+    return checkpoints.at(folder).hub_version or [_file_digest(file) for file in draft_files.weight_files(folder)]
 
 
 def server(recipe: Recipe) -> str:

@@ -11,7 +11,8 @@ from tune.tuner.report.terminal import say
 WAYS_WITHOUT_ACCESS = """\
 These work without access to it:
   tune up smollm2                           # a small open model
-  tune up llama8b model.load_format=dummy   # Llama 8B's size, no download; the output is noise"""
+  tune up llama8b model.load_format=dummy   # Llama 8B's size, no download; the output is noise
+  tune up bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M   # Llama 8B itself, from a 4-bit GGUF of 4.6 GiB"""
 
 
 def show_recipe(loaded: Loaded, with_workload: bool = True) -> None:

@@ -159,7 +159,7 @@ def _token_counter(model: ModelConfig, say: Callable[[str], None]) -> Callable[[
     from tokenizers import Tokenizer
 
     try:
-        tokenizer = Tokenizer.from_file(str(hub.tokenizer_file(model)))
+        tokenizer = Tokenizer.from_buffer(hub.tokenizer_definition(model))
     except (ConfigError, EngineError) as error:
         say(f"Taking four characters for a token, since there is no tokenizer: {str(error).splitlines()[0]}")
         return lambda text: len(text) // 4 + 1

@@ -10,7 +10,7 @@ from typing import Any
 from tune.engine.config.schema import ModelConfig
 from tune.engine.errors import ConfigError, RequestError
 from tune.engine.frontend.text.control_tokens import ControlTokens
-from tune.engine.models.loading import checkpoint_files, hub, tokenizer_files
+from tune.engine.models.loading import checkpoints, hub
 from tune.engine.protocol import Json
 
 # Byte-level tokenizers write a printable byte as itself, and number the others from U+0100.
@@ -26,14 +26,11 @@ class Tokenizer:
     Without tokenizer files, prompts must be token ids, and token 42 is written <|42|>.
     """
 
-    def __init__(self, model: ModelConfig, folder: Path | None) -> None:
-        self._inner: Any = None
-        if folder and checkpoint_files.has_tokenizer(folder):
-            self._inner = tokenizer_files.load(folder, model.trust_remote_code)
-        self.generation_config: Json = {}
-        if folder and (folder / "generation_config.json").is_file():
-            self.generation_config = checkpoint_files.read_json(folder / "generation_config.json")
-        declared = [config.get("eos_token_id") for config in (hub.read_config(model, folder), self.generation_config)]
+    def __init__(self, model: ModelConfig, path: Path | None) -> None:
+        checkpoint = checkpoints.at(path) if path else None
+        self._inner: Any = checkpoint.tokenizer(model.trust_remote_code) if checkpoint else None
+        self.generation_config: Json = checkpoint.generation_config() if checkpoint else {}
+        declared = [config.get("eos_token_id") for config in (hub.read_config(model, path), self.generation_config)]
         added = {}
         if self._inner is not None:
             declared.append(self._inner.eos_token_id)

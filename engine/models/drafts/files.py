@@ -6,9 +6,8 @@ from typing import Any
 
 from tune.engine.config.schema import EngineConfig, ModelConfig
 from tune.engine.errors import ConfigError
-from tune.engine.models import families
 from tune.engine.models.families import llama
-from tune.engine.models.loading import checkpoint_files, hub, pooling
+from tune.engine.models.loading import checkpoint_files, checkpoints, hub, pooling
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.model import ModelSpec
 
@@ -30,7 +29,7 @@ class DraftFiles:
 
 
 def fetch(config: EngineConfig) -> Path | None:
-    """Downloads all that an engine needs, and returns the target's folder."""
+    """Downloads all that an engine needs, and returns the path of the target's checkpoint."""
     folder = hub.locate(config.model, weights=False)
     # This may refuse, before the weights come.
     pooling.read(folder, hub.model_spec(config.model, folder), config.model.default_prompt)
@@ -40,7 +39,7 @@ def fetch(config: EngineConfig) -> Path | None:
 
 
 def locate(config: EngineConfig, *, weights: bool = True) -> Path | None:
-    """Returns the folder of `speculative.model`, which it downloads if need be; or None if there is no such model."""
+    """Returns the path of `speculative.model`, which it downloads if need be; or None if there is no such model."""
     settings = config.speculative
     if not settings.has_model or not settings.model:
         return None
@@ -62,22 +61,23 @@ def read(config: EngineConfig, target: ModelSpec, target_folder: Path | None, *,
         return None
     method = config.speculative.method
     name = f"speculative.model: {config.speculative.model}"
-    values = checkpoint_files.read_json(folder / "config.json")
+    is_model = method == "draft"
+    values = checkpoints.at(folder).config(name) if is_model else checkpoint_files.read_json(folder / "config.json")
     version = values.get(HEADS_VERSION_KEY, HEADS_VERSION)
     if str(version) != str(HEADS_VERSION):
         raise ConfigError(f"{name} has format version {version!r:.20}; upgrade tune")
     if method == "eagle":  # the speculators library keeps the layer's settings apart
         values |= HfConfig(values, source=name).section("transformer_layer_config").values
     sizes = {"vocab_size": target.vocab_size}
-    if method != "draft":
+    if not is_model:
         sizes["hidden_size"] = target.hidden_size
     for key, size in sizes.items():
         if values.get(key, size) != size:
             raise ConfigError(f"{name} has a {key} of {values[key]!r:.20} and the model {size}, so it is for another")
 
     spec = None
-    if method == "draft":
-        spec = _draft_model_spec(values, name, folder, target_folder)
+    if is_model:
+        spec = _draft_model_spec(ModelConfig(name=name, dtype=config.model.dtype), folder, target_folder)
         parameters = spec.parameters
     elif method == "eagle":
         spec = _eagle_spec(sizes | values, name, target)
@@ -87,18 +87,21 @@ def read(config: EngineConfig, target: ModelSpec, target_folder: Path | None, *,
     return DraftFiles(folder=folder, config=values, parameters=parameters, spec=spec)
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(path: Path) -> list[Path]:
     """Returns all that may hold a draft's weights, whatever the method."""
-    return sorted({*checkpoint_files.weight_files(folder), *(folder / name for name in HEAD_FILES)})
+    return sorted({*checkpoints.at(path).weight_files(), *(path / name for name in HEAD_FILES if path.is_dir())})
 
 
-def _draft_model_spec(values: dict[str, Any], name: str, folder: Path, target_folder: Path | None) -> ModelSpec:
-    spec = families.read(values, name=name)
+def _draft_model_spec(settings: ModelConfig, path: Path, target_path: Path | None) -> ModelSpec:
+    checkpoint = checkpoints.at(path)
+    spec = checkpoint.spec(settings)
     if not spec.has_head:
-        raise ConfigError(f"{name} only embeds, so it cannot draft")
-    vocabularies = [_vocabulary(each) for each in (folder, target_folder or folder)]
-    if None not in vocabularies and vocabularies[0] != vocabularies[1]:
-        raise ConfigError(f"{name} has another vocabulary than the model: their tokenizer.json files differ")
+        raise ConfigError(f"{settings.name} only embeds, so it cannot draft")
+    own = checkpoint.token_ids()
+    targets = checkpoints.at(target_path).token_ids() if target_path else None
+    # One format counts added tokens in, and another does not.
+    if own and targets and not (own.items() <= targets.items() or targets.items() <= own.items()):
+        raise ConfigError(f"{settings.name} has another vocabulary than the model: their tokenizers differ")
     return spec
 
 
@@ -131,9 +134,3 @@ def _count(values: dict[str, Any], name: str, *keys: str) -> int:
     if type(count) is not int or count < 1:
         raise ConfigError(f"{name} needs a positive {keys[0]} in its config.json; is speculative.method right?")
     return count
-
-
-def _vocabulary(folder: Path) -> object:
-    file = folder / "tokenizer.json"
-    model = checkpoint_files.read_json(file).get("model") if file.is_file() else None
-    return model.get("vocab") if isinstance(model, dict) else None

@@ -1,5 +1,6 @@
 """Which files of a model's folder hold what, by transformers' rules. Imports neither torch nor transformers."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,18 @@ _WEIGHT_ENTRIES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_any_json(path: Path) -> object:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.loading.checkpoint_files import has_tokenizer
+from tune.engine.models.loading.checkpoint_files import has_tokenizer, read_bytes
 
 
 def load(folder: Path, trust_remote_code: bool) -> Any:
@@ -26,13 +26,10 @@ def load(folder: Path, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def definition(folder: Path | None, trust_remote_code: bool) -> bytes | None:
+def definition(folder: Path, trust_remote_code: bool) -> bytes | None:
     """Returns the text of a tokenizer.json, also for a folder that has none. A model with no tokenizer gives None."""
-    if folder is None or not has_tokenizer(folder):
+    if not has_tokenizer(folder):
         return None
     if not (file := folder / "tokenizer.json").is_file():
         return str(load(folder, trust_remote_code).backend_tokenizer.to_str()).encode()
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}") from error
+    return read_bytes(file)

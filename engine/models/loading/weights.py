@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.loading import checkpoint_files, tensor_files
+from tune.engine.models.loading import checkpoints
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.quantization import Readers
 from tune.engine.models.spec.shard import Shard
-from tune.engine.models.spec.tensor_names import TensorSlice, slices_of
+from tune.engine.models.spec.tensor_names import TensorSlice
 from tune.kernels.quantized.rows import QuantizedRows
 from tune.kernels.quantized.weight import QuantizedWeight, Weight, dense
 
@@ -94,10 +94,10 @@ class StoredWeights(Weights):
 
     @classmethod
     def of_model(
-        cls, folder: Path, model: ModelSpec, shard: Shard | None = None, progress: LoadProgress | None = None
+        cls, path: Path, model: ModelSpec, shard: Shard | None = None, progress: LoadProgress | None = None
     ) -> Self:
         """Opens a model's weights, under a Llama's names. A tied pair may be stored under either of its two."""
-        checkpoint = cls(folder, _readers_of(folder, model), functools.partial(slices_of, model=model), shard, progress)
+        checkpoint = cls(path, checkpoints.at(path).tensors(model), _whole, shard, progress)
         if model.tied and _HEAD in checkpoint._readers:
             checkpoint._readers.setdefault(_EMBEDDING, checkpoint._readers[_HEAD])
         return checkpoint
@@ -151,20 +151,19 @@ class StoredWeights(Weights):
             raise ConfigError(f"the checkpoint in {self._path} has weights that the model does not use: {names}")
 
 
-def as_stored(model: ModelSpec, folder: Path) -> ModelSpec:
+def as_stored(model: ModelSpec, path: Path) -> ModelSpec:
     """Where the config says tied and the files hold a head of its own, that head counts, as it does in transformers."""
     if not (model.tied and model.has_head):
         return model
-    checkpoint = StoredWeights(folder, _readers_of(folder, model), functools.partial(slices_of, model=model))
+    checkpoint = StoredWeights(path, checkpoints.at(path).tensors(model), _whole)
     if not {_EMBEDDING, _HEAD} <= checkpoint.names:
         return model
     embedding = checkpoint.peek(_EMBEDDING)
     return replace(model, tied=embedding.equal(checkpoint.peek(_HEAD).to(embedding.dtype)))
 
 
-def _readers_of(folder: Path, model: ModelSpec) -> Readers:
-    stored = tensor_files.readers(checkpoint_files.weight_files(folder))
-    return model.quantization.assemble(stored) if model.quantization else stored
+def _whole(name: str) -> dict[str, TensorSlice]:
+    return {name: TensorSlice()}
 
 
 def is_finite(tensor: Tensor) -> bool:

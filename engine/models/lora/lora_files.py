@@ -12,6 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from tune.engine.config.schema import EngineConfig, ModelConfig
 from tune.engine.errors import ConfigError
+from tune.engine.models.download import cache
+from tune.engine.models.download.client import ModelUnavailable
+from tune.engine.models.gguf import file_names
 from tune.engine.models.loading import checkpoint_files, hub
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.model import ModelSpec
@@ -52,7 +55,7 @@ def resolve_all(config: EngineConfig, folder: Path | None) -> dict[str, Adapter]
     for name, source in config.lora.adapters.items():
         try:
             found[name] = resolve(source, hub.model_spec(config.model, folder), config.lora.max_lora_rank)
-        except (ConfigError, hub.ModelUnavailable) as error:
+        except (ConfigError, ModelUnavailable) as error:
             raise type(error)(f"lora.adapters.{name}: {str(error).removeprefix('model.name: ')}") from None
     return found
 
@@ -61,7 +64,7 @@ def resolve(source: str, model: ModelSpec, max_rank: int) -> Adapter:
     """Finds or downloads an adapter, and checks it against the model."""
     folder = _locate(source, "main")
     targets_of(folder, model, max_rank)
-    commit = hub.commit_of(folder)
+    commit = cache.commit_of(folder)
     stamp = _stamp(folder)
     base_model = str(checkpoint_files.read_json(folder / CONFIG_FILE).get("base_model_name_or_path") or "")
     return Adapter(
@@ -88,6 +91,8 @@ def notes_on(adapters: Mapping[str, Adapter], model_name: str, folder: Path | No
 
 def _is_same_model(one: str, other: str) -> bool:
     """Compares two models' names. A path counts by its last name, since the model may have moved."""
+    if hub.is_gguf(other):  # whoever converted it has added its type to the name
+        return file_names.without_type(Path(other.partition(":")[0]).name).lower() == Path(one).name.lower()
     names = [
         re.sub(r".*/models--(.+?)--(.+?)/snapshots/.*", r"\1/\2", each).rstrip("/").lower() for each in (one, other)
     ]
@@ -197,7 +202,7 @@ def _stamp(folder: Path) -> str:
 def _digest(folder: Path, _stamp: str) -> str:
     """Returns the hash of the files. The stamp only keys the cache."""
     try:
-        hashes = [hub.file_hash(folder / name) for name in (CONFIG_FILE, WEIGHTS_FILE)]
+        hashes = [checkpoint_files.file_hash(folder / name) for name in (CONFIG_FILE, WEIGHTS_FILE)]
     except OSError as error:
         raise ConfigError(f"cannot read {error.filename}: {error.strerror}") from None
     return hashlib.sha256("".join(hashes).encode()).hexdigest()

@@ -25,5 +25,9 @@ class Quantization(Protocol):
 class StoredQuantization(Quantization, Protocol):
     """The quantization that a checkpoint came with."""
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the user should know at the start, such as that some matrices take more memory than in their file."""
+
     def assemble(self, stored: Readers) -> Readers:
         """Joins the tensors that hold a matrix's codes and scales into one weight. All others are passed on."""

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MOST_PAIRS = 4096
+# Not one of transformers' types. Each frequency is divided by its own factor, which is how a GGUF stores llama3.
+FACTORS_ROPE_TYPE = "factors"
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,10 @@ def _longrope(stretch: _Stretch) -> _Scaled:
     return frequencies, stretch.settings.number("attention_factor", gain)
 
 
+def _factors(stretch: _Stretch) -> _Scaled:
+    return _divided(stretch.plain, stretch.settings.numbers("factors", len(stretch.plain))), 1.0
+
+
 def _divided(frequencies: list[float], factors: list[float]) -> list[float]:
     return [each / factor for each, factor in zip(frequencies, factors, strict=True)]
 
@@ -138,4 +144,5 @@ _SCALINGS: dict[str, Callable[[_Stretch], _Scaled]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    FACTORS_ROPE_TYPE: _factors,
 }

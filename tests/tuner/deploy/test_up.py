@@ -127,5 +127,11 @@ def test_a_failed_download_says_how_to_get_access_and_what_works_now(tmp_path, h
         result = tune("up", "recipes/llama8b.yaml", "server.port=0", env=env, timeout=60)
     assert result.returncode == 1
     assert ("HTTP 401" if hub == "gated" else "could not be reached") in result.stderr
-    for advice in ("hf auth login", "tune up smollm2", "tune up llama8b model.load_format=dummy", "noise"):
+    for advice in (
+        "hf auth login",
+        "tune up smollm2",
+        "tune up llama8b model.load_format=dummy",
+        "noise",
+        "GGUF:Q4_K_M",
+    ):
         assert advice in result.stderr

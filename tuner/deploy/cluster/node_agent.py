@@ -160,7 +160,7 @@ def _fetch_model(order: messages.StartProcess) -> str | None:
     folder = fetch(config)
     if not folder:
         return None
-    fingerprint = fingerprints.of_folder(folder)
+    fingerprint = fingerprints.of_checkpoint(folder)
     if fingerprint != order.model:
         raise ConfigError(f"the files of {config.model.name} differ from the head's: {fingerprint} and {order.model}")
     return str(folder)

@@ -57,7 +57,7 @@ class RemoteNode:
         self._loss: EngineError | None = None
 
     def start(self, role: str, launch: LaunchArgs, origin: LaunchContext, listener: EventHandler) -> ProcessHandle:
-        fingerprint = fingerprints.of_folder(Path(origin.model_folder)) if origin.model_folder else ""
+        fingerprint = fingerprints.of_checkpoint(Path(origin.model_folder)) if origin.model_folder else ""
         with self._lock:
             if self._loss:
                 raise EngineError(str(self._loss))

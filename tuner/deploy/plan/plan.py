@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tune.engine.config.knobs import format_bytes
 from tune.engine.errors import ConfigError, EngineError, NotEnoughMemory
+from tune.engine.models.download.client import ModelUnavailable
 from tune.engine.models.drafts.files import fetch
 from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub
@@ -74,7 +75,7 @@ class Plan:
         """Plans for `tune plan`. A recipe that states its model's sizes needs no access to the model for that."""
         try:
             return cls.of(recipe, anywhere=True)
-        except hub.ModelUnavailable as error:
+        except ModelUnavailable as error:
             if not recipe.model.config or recipe.model.load_format == "dummy":
                 raise
             plan = cls.of(recipe.changed({"model.load_format": "dummy"}), anywhere=True)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.drafts.files import weight_files
-from tune.engine.models.loading import checkpoint_files, hub
+from tune.engine.models.loading import checkpoints, hub
 from tune.engine.models.lora import lora_files
 from tune.engine.runtime.children import API_KEY_VARIABLE, ProcessEnvironment
 from tune.tuner.deploy.registry.control import DesiredState
@@ -96,15 +96,17 @@ def _file_stamps(recipe: Recipe, model_folder: Path | None, cwd: Path) -> dict[s
         if value and "{" not in value:  # a chat template may be given inline
             stamps[knob] = _stamp([cwd / Path(value).expanduser()])
     if recipe.speculative.has_model:
-        draft_folder = cwd / Path(recipe.speculative.model or "").expanduser()
-        if draft_folder.is_dir():
-            stamps["speculative.model"] = _stamp([draft_folder / "config.json", *weight_files(draft_folder)])
+        draft = cwd / Path(recipe.speculative.model or "").expanduser()
+        if draft.is_dir():
+            stamps["speculative.model"] = _stamp([draft / "config.json", *weight_files(draft)])
+        elif draft.is_file():
+            stamps["speculative.model"] = _stamp(weight_files(hub.first_part_of(draft)))
     if not model_folder:
         stamps["model.name"] = _stamp([cwd / recipe.model.name])
-    elif hub.commit_of(model_folder):  # the folder's name has the commit, and its weights may not be there yet
+    elif checkpoints.at(model_folder).hub_version:  # its path has the commit, and its weights may not be there yet
         stamps["model.name"] = str(model_folder)
     else:
-        stamps["model.name"] = _stamp(checkpoint_files.model_files(model_folder))
+        stamps["model.name"] = _stamp(checkpoints.at(model_folder).all_files())
     return stamps
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from pathlib import Path
+
+from tune.engine.models.download import cache
 
 _QUIET_S = 2.0
 
@@ -14,13 +15,11 @@ def remove_abandoned(repository: str) -> None:
     for a moment.
     """
     from filelock import FileLock
-    from huggingface_hub import constants
 
-    cache = Path(constants.HF_HUB_CACHE)
-    name = f"models--{repository.replace('/', '--')}"
+    folder = cache.repository_folder(repository)
     # Older clients do resume theirs, which are named ETAG.incomplete and so do not match.
-    for partial in (cache / name / "blobs").glob("*.*.incomplete"):
-        lock = cache / ".locks" / name / f"{partial.name.partition('.')[0]}.lock"
+    for partial in (folder / "blobs").glob("*.*.incomplete"):
+        lock = folder.parent / ".locks" / folder.name / f"{partial.name.partition('.')[0]}.lock"
         with contextlib.suppress(OSError), FileLock(lock, timeout=0):  # a lock that is held raises an OSError
             written_at = partial.stat().st_mtime
             time.sleep(min(max(written_at + _QUIET_S - time.time(), 0), _QUIET_S))
