@@ -148,7 +148,7 @@ class Assignments:
             layout = run.weight.layout
             routing = Routing(chosen=self._chosen, first=self._first, slots=run.slots)
             activations = prepare(x, run.weight, has_fp8, routing)
-            tile = tiles.for_experts(layout, activations.values.dtype, triton.cdiv(total, experts), is_invariant)
+            tile = tiles.for_experts(layout, activations.data.dtype, triton.cdiv(total, experts), is_invariant)
             _grouped[min(total, total // tile.rows + experts), triton.cdiv(layout.outputs, tile.outputs)](
                 activations,
                 run.weight.planes,
@@ -157,7 +157,7 @@ class Assignments:
                 self._counts,
                 out[:, run.outputs],
                 len(self._chosen),
-                ASSIGNMENTS_PER_ROW=total // len(activations.values),
+                ASSIGNMENTS_PER_ROW=total // len(activations.data),
                 EXPERTS=experts,
                 LANES=triton.next_power_of_2(experts),
                 OUT_STRIDE=outputs,

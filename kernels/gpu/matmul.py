@@ -49,7 +49,7 @@ def matmul(
     for run in runs:
         layout = run.weight.layout
         activations = prepare(x, run.weight, has_fp8)
-        tile = tiles.for_matrix(layout, activations.values.dtype, len(x), is_invariant)
+        tile = tiles.for_matrix(layout, activations.data.dtype, len(x), is_invariant)
         _matmul[(triton.cdiv(len(x), tile.rows) * triton.cdiv(layout.outputs, tile.outputs),)](
             activations,
             run.weight.planes,

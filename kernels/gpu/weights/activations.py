@@ -20,7 +20,7 @@ FP8_CHUNK_SIZE = 128
 class Activations(NamedTuple):
     """The left side of x Wᵀ, as one argument of a kernel."""
 
-    values: Tensor  # [rows, width], with a column for each code
+    data: Tensor  # [rows, width], with a column for each code
     sums: Tensor | None = None  # float32 [rows, chunks], which the weight's offsets multiply
     scales: Tensor | None = None  # of FP8 values: float32 [rows, chunks], or [rows, 1] if the weight has no groups
 

@@ -4,6 +4,10 @@ A level is a small integer or an FP8 number, so a 16-bit float holds it exactly.
 
 `output` is an int64 index of stored outputs, and `start` is where a chunk begins in a row. They broadcast against each
 other and end in a dimension of 1, along which the chunk's levels come to lie. What is outside the matrix is finite.
+
+Triton loads words straight into the threads that multiply them only if the levels derive from loads and constants, by
+elementwise operations and reshapes. One `arange` or `[:, None]` on the way sends every level through shared memory,
+which doubles the work. So the amounts that codes and zero points are shifted by are loaded, from `planes.counting`.
 """
 
 import triton
@@ -70,10 +74,11 @@ def load_factors(
 ) -> tl.tensor:
     """Returns the scales or the offsets of chunks, times those of their blocks."""
     inside = is_output & (start < LAYOUT.width)
-    field = _load_field(words, output, inside, start, LAYOUT.width, LAYOUT.group_size, LAYOUT.scale_bits)
-    factors = _decode(field, LAYOUT.scale_type)
+    word, shift = _load_word(words, output, inside, start, LAYOUT.width, LAYOUT.group_size, LAYOUT.scale_bits)
+    factors = _decode(word >> shift, LAYOUT.scale_type)
     if block_words is not None:
-        factors *= _decode(_load_field(block_words, output, inside, start, LAYOUT.width, _BLOCK_SIZE, 16), "float16")
+        word, shift = _load_word(block_words, output, inside, start, LAYOUT.width, _BLOCK_SIZE, 16)
+        factors *= _decode(word >> shift, "float16")
     return factors
 
 
@@ -84,16 +89,16 @@ def _packed_levels(
     """Builds the bits of 16-bit floats, two in each operation. A GPU converts integers too slowly for its memory."""
     IS_BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
     HALF: tl.constexpr = tl.bfloat16 if IS_BFLOAT else tl.float16
-    pairs = _load_pairs(planes.codes, output, inside, start, LAYOUT, 4)
+    pairs = _load_pairs(planes.codes, planes.counting, output, inside, start, LAYOUT, 4)
     if LAYOUT.high_bits != 0:
-        pairs |= _load_pairs(planes.high_bits, output, inside, start, LAYOUT, LAYOUT.high_bits) << 4
+        pairs |= _load_pairs(planes.high_bits, planes.counting, output, inside, start, LAYOUT, LAYOUT.high_bits) << 4
 
     if LAYOUT.kind == "integer":
         # A code in the mantissa of the power of two whose last bit is worth 1 is added to that power.
         POWER: tl.constexpr = 128 if IS_BFLOAT else 1024
         POWER_BITS: tl.constexpr = 0x4300 if IS_BFLOAT else 0x6400
         biased = _halves(pairs | (POWER_BITS * _BOTH_HALVES), inside).to(HALF, bitcast=True)
-        levels = biased - (POWER + _zero_points(planes, output, inside, start, LAYOUT)).to(HALF)
+        levels = (-POWER - _zero_points(planes, output, inside, start, LAYOUT)).to(HALF) + biased
     elif LAYOUT.kind == "fp4":
         # As in _widen_fp8. The factor also doubles them, as the format's levels are.
         magnitudes = (pairs & (7 * _BOTH_HALVES)) << (6 if IS_BFLOAT else 9)
@@ -108,22 +113,32 @@ def _packed_levels(
 
 @triton.jit
 def _load_pairs(
-    words: tl.tensor, output: tl.tensor, inside: tl.tensor, start: tl.tensor, LAYOUT: tl.constexpr, BITS: tl.constexpr
+    words: tl.tensor,
+    counting: tl.tensor,
+    output: tl.tensor,
+    inside: tl.tensor,
+    start: tl.tensor,
+    LAYOUT: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> tl.tensor:
     """Returns int32 [chunks of all outputs, pair], with BITS bits of a code in each half."""
     WORDS: tl.constexpr = LAYOUT.chunk_size * BITS // 32
     CHUNKS: tl.constexpr = (LAYOUT.width + LAYOUT.chunk_size - 1) // LAYOUT.chunk_size
-    first = words + (output // _PANEL * CHUNKS * _PANEL + output % _PANEL) * WORDS + tl.arange(0, WORDS)
-    loaded = tl.load(first + start // LAYOUT.chunk_size * (_PANEL * WORDS), inside, 0)
-    shifts = tl.arange(0, 16 // BITS)[None, :, None] * BITS
-    pairs = (tl.reshape(loaded, (inside.numel, 1, WORDS)) >> shifts) & (((1 << BITS) - 1) * _BOTH_HALVES)
+    chunk = (output // _PANEL * CHUNKS + start // LAYOUT.chunk_size) * _PANEL + output % _PANEL
+    # In three dimensions, Triton would order the words in shared memory so that their banks conflict.
+    first = words + tl.reshape(chunk, (inside.numel, 1)) * WORDS
+    loaded = tl.load(first + tl.arange(0, WORDS), tl.reshape(inside, (inside.numel, 1)), 0)
+    shifts = tl.load(counting + tl.arange(0, 16 // BITS)[None, :, None] * BITS)
+    # An instruction has room for one constant. With the mask in a register, one both masks and sets the exponent.
+    mask = tl.load(counting + tl.full((1, 1, 1), (1 << BITS) - 1, tl.int32)) * _BOTH_HALVES
+    pairs = (tl.reshape(loaded, (inside.numel, 1, WORDS)) >> shifts) & mask
     return tl.reshape(pairs, (inside.numel, LAYOUT.chunk_size // 2))
 
 
 @triton.jit
 def _halves(pairs: tl.tensor, like: tl.tensor) -> tl.tensor:
     """Splits pairs into int16, in the shape of `like` with a chunk as the last dimension."""
-    halves = (pairs[:, :, None] >> (tl.arange(0, 2) * 16)[None, None, :]).to(tl.int16)
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     return tl.reshape(halves, (like + tl.arange(0, 2 * pairs.shape[1])).shape)
 
 
@@ -131,14 +146,15 @@ def _halves(pairs: tl.tensor, like: tl.tensor) -> tl.tensor:
 def _zero_points(
     planes: tl.tuple, output: tl.tensor, inside: tl.tensor, start: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    zero_points = tl.full((), LAYOUT.zero_point, tl.int32)
+    zero_points = tl.full(inside.shape, LAYOUT.zero_point, tl.int32)
     if planes.zero_points is not None:
-        zero_points += _load_field(planes.zero_points, output, inside, start, LAYOUT.width, LAYOUT.group_size, 8) & 0xFF
+        word, shift = _load_word(planes.zero_points, output, inside, start, LAYOUT.width, LAYOUT.group_size, 8)
+        zero_points += (word >> tl.load(planes.counting + tl.broadcast_to(shift, inside.shape))) & 0xFF
     return zero_points.to(tl.float32)
 
 
 @triton.jit
-def _load_field(
+def _load_word(
     words: tl.tensor,
     output: tl.tensor,
     inside: tl.tensor,
@@ -146,17 +162,18 @@ def _load_field(
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     BITS: tl.constexpr,
-) -> tl.tensor:
-    """Returns int32 whose low BITS bits are the value that SPAN codes share."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Finds the value of BITS bits that SPAN codes share. Returns its word, and the place of its lowest bit."""
     IN_WORD: tl.constexpr = 32 // BITS
     WORDS: tl.constexpr = (WIDTH + SPAN * IN_WORD - 1) // (SPAN * IN_WORD)
     first = words + output // _PANEL * WORDS * _PANEL + output % _PANEL
     index = start // SPAN
-    return tl.load(first + index // IN_WORD * _PANEL, inside, 0) >> (index % IN_WORD * BITS)
+    return tl.load(first + index // IN_WORD * _PANEL, inside, 0), index % IN_WORD * BITS
 
 
 @triton.jit
 def _decode(field: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """Returns the number in the low bits of a word."""
     if TYPE == "float32":
         value = field.to(tl.float32, bitcast=True)
     elif TYPE == "float16":

@@ -6,7 +6,7 @@ that works on those outputs reads one unbroken stream.
 
 A row is multiplied a *chunk* at a time: a group, or a part of a large group. Each word of a chunk holds pairs of codes,
 one in each half, so that one shift and one mask yield two 16-bit floats. With W words to a chunk, word w has the pairs
-w, w + W, w + 2W and so on. That is the order in which a thread holds them for the matrix instruction.
+w, w + W, w + 2W and so on.
 """
 
 from dataclasses import dataclass
@@ -38,6 +38,7 @@ class Planes(NamedTuple):
     block_scales: Tensor | None = None
     block_offsets: Tensor | None = None
     row_scales: Tensor | None = None  # float32 [outputs]
+    counting: Tensor | None = None  # with groups: int32 from 0 to 31; dequantize.py says why
 
 
 @dataclass(frozen=True, kw_only=True)

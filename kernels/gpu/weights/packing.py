@@ -94,6 +94,8 @@ def _pack(parts: Sequence[Weight], dtype: torch.dtype, device: Device) -> Packed
                 planes[name] = _reserve(values, layout, device)
             _write(planes[name], values, first, end)
         first = end
+    if layout.group_size:
+        planes["counting"] = torch.arange(32, dtype=torch.int32, device=device.place)
     return Packed(layout=layout, planes=Planes(**planes), columns=columns)
 
 

@@ -50,9 +50,7 @@ def _by_whole_rows(
     acc = tl.full((TILE.rows, TILE.outputs), 0.0, tl.float32)
     for start in range(0, LAYOUT.width, TILE.inputs):
         column = start + tl.arange(0, TILE.inputs)
-        values = tl.load(
-            x.values + row * LAYOUT.width + column[None, :], is_row & (column < LAYOUT.width)[None, :], 0.0
-        )
+        values = tl.load(x.data + row * LAYOUT.width + column[None, :], is_row & (column < LAYOUT.width)[None, :], 0.0)
         weights = load_unpacked(planes, output, is_output, column[:, None], LAYOUT, values.dtype)
         acc = tl.dot(values, weights, acc, input_precision="ieee")
     return acc
@@ -71,6 +69,7 @@ def _by_chunks(
 ) -> tl.tensor:
     # Here the weights are the left operand. So they go from unpacking to the matrix units in registers, and a single
     # row is padded to only 8. That is safe because each chunk's sum is awaited before the next is unpacked.
+    STEP: tl.constexpr = TILE.inputs
     CHUNK: tl.constexpr = TILE.chunk_size
     CHUNKS: tl.constexpr = (LAYOUT.width + CHUNK - 1) // CHUNK
     if TILE.splits == 1:
@@ -81,11 +80,11 @@ def _by_chunks(
         acc = tl.full((TILE.splits, TILE.outputs, TILE.rows), 0.0, tl.float32)
 
     # Only with stages of its own does a loop prefetch the loads that feed no dot.
-    for step in tl.range(0, LAYOUT.width, TILE.inputs, num_stages=TILE.stages):
-        for within in tl.static_range(0, TILE.inputs, TILE.splits * CHUNK):
+    for step in tl.range(0, LAYOUT.width, STEP, num_stages=TILE.stages):
+        for within in tl.static_range(0, STEP, TILE.splits * CHUNK):
             start = step + within + split * CHUNK
             column = start + tl.arange(0, CHUNK)[:, None]
-            values = tl.load(x.values + row * LAYOUT.width + column, is_row & (column < LAYOUT.width), 0.0)
+            values = tl.load(x.data + row * LAYOUT.width + column, is_row & (column < LAYOUT.width), 0.0)
             levels = load_levels(planes, output, is_output, start, LAYOUT, CHUNK, values.dtype)
             sums = tl.dot(levels, values, input_precision="ieee")
 
