@@ -23,39 +23,39 @@ _DEQUANTIZED_AT_ONCE = 1 << 20  # weights; gguf's dequantizer makes several floa
 def open_weight(file: SplitSet, location: Location, dequantized_dtype: str) -> Weight:
     """A quantized matrix is read later, a few rows at a time. A type without a format becomes `dequantized_dtype`."""
     kind = location.tensor.type
-    order = _original_order(location) if location.interleaved_head_size else None
     if kind in FORMATS:
-        weight = _quantized(file, location)
-        return weight if order is None else weight.take_rows(order)
-    if kind in FLOATS:
-        count = math.prod(location.shape)
-        start = location.first_row * count // location.shape[0]
-        tensor = _floats(file, location.tensor, start, count).view(location.shape)
-    else:
-        tensor = _dequantized(file, location, getattr(torch, dequantized_dtype))
-    if location.gain_offset:
-        tensor = tensor.float() - location.gain_offset
-    return tensor if order is None else tensor[order]
+        return _quantized(file, location)
+    if kind not in FLOATS:
+        return _dequantized(file, location, getattr(torch, dequantized_dtype))
+    tensor = _floats(_read_rows(file, location, 0, location.shape[0]), location.tensor).view(location.shape)
+    return tensor.float() - location.gain_offset if location.gain_offset else tensor
 
 
-def _original_order(location: Location) -> Tensor:
-    """Returns the stored row for each of the original's: in each head, the even ones and then the odd ones."""
-    return torch.arange(location.shape[0]).view(-1, location.interleaved_head_size // 2, 2).mT.flatten()
-
-
-def _floats(file: SplitSet, tensor: TensorInfo, start: int, count: int) -> Tensor:
-    return torch.from_numpy(file.read(tensor, start, count)).view(getattr(torch, FLOATS[tensor.type]))
+def _floats(content: blocks.Bytes, tensor: TensorInfo) -> Tensor:
+    return torch.from_numpy(content).view(getattr(torch, FLOATS[tensor.type]))
 
 
 def _read_rows(file: SplitSet, location: Location, start: int, stop: int) -> blocks.Bytes:
-    _, inputs = location.shape
-    return file.read(location.tensor, (location.first_row + start) * inputs, (stop - start) * inputs)
+    """Returns the bytes of some of the original's rows."""
+    inputs = math.prod(location.shape[1:])
+    head_size = location.interleaved_head_size
+    if not head_size:
+        return file.read(location.tensor, (location.first_row + start) * inputs, (stop - start) * inputs)
+    # Whole heads are read. The original has each one's even rows, and then its odd rows.
+    first = start - start % head_size
+    heads = math.ceil((stop - first) / head_size)
+    content = file.read(location.tensor, (location.first_row + first) * inputs, heads * head_size * inputs)
+    rows = content.reshape(heads, head_size // 2, 2, -1).swapaxes(1, 2).reshape(heads * head_size, -1)
+    return rows[start - first : stop - first].ravel()
 
 
 def _quantized(file: SplitSet, location: Location) -> QuantizedWeight:
     outputs, inputs = location.shape
     format = FORMATS[location.tensor.type]
-    scale = float(_floats(file, *location.scale, count=1)) if location.scale else 1.0
+    scale = 1.0
+    if location.scale:
+        scales, index = location.scale
+        scale = float(_floats(file.read(scales, index, 1), scales))
 
     def read(start: int, stop: int) -> QuantizedRows:
         rows = blocks.unpack(location.tensor.type, _read_rows(file, location, start, stop), stop - start)

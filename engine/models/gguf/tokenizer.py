@@ -111,8 +111,12 @@ def _word_split(file: SplitSet) -> WordSplit:
 def _sentencepiece(vocabulary: Vocabulary) -> _Base:
     """Spaces are treated as by transformers, which serves the original: a text that begins with one gets no second."""
     file = vocabulary.file
-    tokens = vocabulary.tokens
     types = vocabulary.types
+    # Gemma's runs of spaces are added tokens, which are matched in the raw text. Not every converter spells them so.
+    tokens = [
+        " " * len(token) if kind == TokenType.USER_DEFINED and len(token) > 1 and not token.strip(_SPACE) else token
+        for token, kind in zip(vocabulary.tokens, types, strict=True)
+    ]
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     model = models.BPE(
         _ids_of(file, tokens), _merges_by_score(vocabulary), unk_token=unknown, fuse_unk=True, byte_fallback=True

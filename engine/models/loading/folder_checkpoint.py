@@ -12,7 +12,7 @@ from tune.engine.errors import ConfigError
 from tune.engine.models import families
 from tune.engine.models.download import cache
 from tune.engine.models.gguf import file_names
-from tune.engine.models.loading import checkpoint_files, sentence_transformers_files, tokenizer_files
+from tune.engine.models.loading import checkpoint_files, embedding_files, tokenizer_files
 from tune.engine.models.loading.checkpoint_files import ADAPTER_CONFIG, MODULES, read_json, read_json_if_there
 from tune.engine.models.loading.interface import Checkpoint
 from tune.engine.models.spec.model import ModelSpec
@@ -70,12 +70,12 @@ class FolderCheckpoint(Checkpoint):
         model = families.read(self.config(settings.name), wanted_len)
         if not (self.path / MODULES).is_file():
             return model
-        longest = wanted_len or sentence_transformers_files.declared_length(self.path) or model.context_len
+        longest = wanted_len or embedding_files.declared_length(self.path) or model.context_len
         return replace(model, has_head=model.has_head and model.tied, context_len=min(model.context_len, longest))
 
     def pooling(self, model: ModelSpec, adds_prompt: bool) -> Pooling | None:
         is_declared = (self.path / MODULES).is_file()
-        return sentence_transformers_files.read_pooling(self.path, model, adds_prompt) if is_declared else None
+        return embedding_files.read_pooling(self.path, model, adds_prompt) if is_declared else None
 
     def generation_config(self) -> dict[str, Any]:
         return read_json_if_there(self.path / "generation_config.json")

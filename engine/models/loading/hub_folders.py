@@ -10,7 +10,7 @@ from tune.engine.models import families
 from tune.engine.models.download import cache, client, partial_downloads
 from tune.engine.models.download.client import ModelUnavailable
 from tune.engine.models.download.progress_bar import download_bar
-from tune.engine.models.loading import hub_gguf, sentence_transformers_files
+from tune.engine.models.loading import embedding_files, hub_gguf
 from tune.engine.models.loading.checkpoint_files import (
     ADAPTER_CONFIG,
     MODULES,
@@ -104,7 +104,7 @@ def _add_library_config(model: ModelConfig, folder: Path) -> None:
     """Fetches sentence-transformers' config, with the default prompt, if a cached copy lacks it and the hub answers."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    name = sentence_transformers_files.LIBRARY_CONFIG
+    name = embedding_files.LIBRARY_CONFIG
     commit = cache.commit_of(folder)
     if (folder / MODULES).is_file() and try_to_load_from_cache(model.name, name, revision=commit) is None:
         with contextlib.suppress(Exception), download_bar() as silent:

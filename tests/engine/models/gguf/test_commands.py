@@ -1,22 +1,26 @@
 """The commands, given a GGUF."""
 
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from support.commands import API_SERVER, tune, up
 from support.gguf_files import SPLIT
+from tune.engine import SamplingParams
 from tune.engine.errors import ConfigError
 from tune.engine.models.loading import hub
 from tune.engine.models.lora.lora_files import notes_on
 from tune.engine.protocol import Adapter
 from tune.tuner.deploy.plan.revision import Revision, capture_desired_state
+from tune.tuner.distil.job import train_draft
 from tune.tuner.recipe import files, fingerprints
 
 
@@ -61,6 +65,23 @@ def test_an_adapters_base_is_recognised_in_a_ggufs_name():
     for name in ("./Model-8B.Q4_K_M.gguf", "someone/Model-8B-GGUF:Q4_K_M"):
         assert notes_on(adapters, name, None) == []
     assert notes_on(adapters, "./Model-8B-Instruct.Q4_K_M.gguf", None)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The GGUF's")
+def test_heads_are_trained_on_a_quantized_file_and_draft_for_it(make_llm, samples, monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count(0, 0.03).__next__)  # so that the budget buys as many steps
+    for module in ("job", "examples", "training"):
+        monkeypatch.setattr(f"tune.tuner.distil.{module}.time", clock)
+    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": f"{n} {chr(n)}"}) + "\n" for n in range(40, 400)))
+    model = str(samples / "mixed.gguf")
+    recipe = files.load([model, "cache.memory=16MiB", "device.threads=1"]).recipe
+    result = train_draft(recipe, "eagle3", prompts="prompts.jsonl", budget_s=14, out=Path("heads"))
+    assert result.agreement[0] > result.untrained_agreement[0]
+    greedy = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+    drafting = make_llm(model, speculative_config={"method": "eagle3", "model": "heads", "adaptive": False})
+    answers = [llm.generate("the", greedy, use_tqdm=False)[0].outputs for llm in (drafting, make_llm(model))]
+    assert answers[0] == answers[1] and drafting.core.scheduler.load.draft_tokens
 
 
 @pytest.mark.slow

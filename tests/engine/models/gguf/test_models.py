@@ -153,6 +153,7 @@ def test_each_matrix_keeps_its_type_and_equals_the_dequantizers(mixed):
         assert weights.peek(name).equal(expected), name
         if isinstance(weight := weights.take_as_stored(name, *expected.shape), QuantizedWeight):
             formats.add(weight.format.name)
+            assert weight[5:27].dequantize().equal(expected[5:27]), name  # which begins and ends inside heads
     assert formats == {kind.name for kind in FORMATS} - {"NVFP4"}
 
 

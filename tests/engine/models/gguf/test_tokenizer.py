@@ -77,6 +77,15 @@ def test_llama_cpps_own_vocabularies_give_the_ids_that_it_records(name):
         assert tokenizer.encode(text and prefix + text, add_special_tokens=False).ids == [*map(int, line.split())], text
 
 
+@pytest.mark.parametrize("spelling", ["  ", "\u2581\u2581"])
+def test_gemmas_runs_of_spaces_are_tokens_however_the_file_spells_them(samples, spelling):
+    tokens = gguf_files.read(samples / "gemma3.gguf")[0]["tokenizer.ggml.tokens"]
+    tokens[4] = spelling  # in place of <b>
+    tokenizer = tokenizer_of(changed(samples / "gemma3.gguf", "a.gguf", {"tokenizer.ggml.tokens": tokens}))
+    token_ids = tokenizer.encode("the  fox", "prompt", add_special_tokens=False)
+    assert 4 in token_ids and tokenizer.decode(token_ids) == "the  fox"
+
+
 def test_end_tokens_are_those_stated_and_those_known_by_their_spelling(samples):
     assert tokenizer_of(samples / "llama.gguf").eos_ids == {1}
     assert tokenizer_of(samples / "gemma3.gguf").eos_ids == {2, 3}  # </s> and <end_of_turn>
