@@ -15,7 +15,12 @@ def build_check(name, compiler, levels, link_flags):
 
     Each version of the sources, the flags and the compiler is built once.
     """
-    inputs = [*sorted(SOURCE.rglob("*.*")), TESTS / "check.cpp", *sorted(TESTS.rglob("*.h")), Path(shutil.which(compiler))]
+    inputs = [
+        *sorted(SOURCE.rglob("*.*")),
+        TESTS / "check.cpp",
+        *sorted(TESTS.rglob("*.h")),
+        Path(shutil.which(compiler)),
+    ]
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + repr((levels, link_flags)).encode())
     folder = REPOSITORY / "build" / name / digest.hexdigest()[:16]
     if (folder / "check").exists():
@@ -29,6 +34,8 @@ def build_check(name, compiler, levels, link_flags):
     ]
     assert [process.wait() for process in builds] == [0] * len(levels)
     parts = [TESTS / "check.cpp", *folder.glob("*.o"), SOURCE / "exchange.cpp", SOURCE / "pool.cpp"]
-    subprocess.run([*command, "-O1", f"-I{SOURCE}", "-pthread", *link_flags, *parts, "-o", folder / "linked"], check=True)
+    subprocess.run(
+        [*command, "-O1", f"-I{SOURCE}", "-pthread", *link_flags, *parts, "-o", folder / "linked"], check=True
+    )
     (folder / "linked").rename(folder / "check")
     return folder

@@ -12,6 +12,11 @@ def words_for(count: int, bits: int) -> int:
     return -(-count * bits // 32)
 
 
+def columns_as_rows(words: Tensor, start: int, stop: int) -> Tensor:
+    """Returns some columns, transposed. Copying them out first is three times as fast as striding through the file."""
+    return words[:, start:stop].contiguous().T.contiguous()
+
+
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """Returns the first `count` fields of each row, as uint8. They run from the lowest bit on, also across words."""
     data = words.contiguous().as_strided((words.numel(),), (1,)).view(torch.uint8).view(len(words), -1)
@@ -29,7 +34,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 
 def unpack_awq(words: Tensor, start: int, stop: int) -> Tensor:
     """Returns a row of uint8 for each output from `start` to `stop`, given words with eight outputs to a column."""
-    own = words[:, start // 8 : -(-stop // 8)].T.contiguous()
+    own = columns_as_rows(words, start // 8, -(-stop // 8))
     shifts = torch.tensor(_AWQ_SHIFTS, dtype=torch.int32)
     fields = (own[:, None] >> shifts[:, None]).to(torch.uint8).bitwise_and_(15)
     return fields.flatten(0, 1)[start % 8 :][: stop - start]

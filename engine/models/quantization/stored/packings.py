@@ -35,7 +35,7 @@ def _by_columns(tensors: ModuleTensors, scheme: Scheme) -> StoredMatrix:
     def codes(start: int, stop: int) -> Tensor:
         if is_awq:
             return bit_fields.unpack_awq(words, start, stop)
-        return bit_fields.unpack(words[:, start:stop].T, bits, inputs)
+        return bit_fields.unpack(bit_fields.columns_as_rows(words, start, stop), bits, inputs)
 
     groups = _count_groups(scheme, inputs)
     scales = tensors.shaped("scales", _FLOATS, groups, outputs).T

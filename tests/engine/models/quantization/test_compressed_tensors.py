@@ -9,6 +9,7 @@ from support.models import last_logits, random_prompt
 from support.quantized_checkpoints import (
     SIZES,
     assert_same_weights,
+    edit_config,
     edit_tensors,
     group,
     open_weights,
@@ -134,6 +135,15 @@ def test_joined_projections_keep_a_scale_each(tmp_path, preset, scale):
             changes |= {f"{each}.{part}": None for each in modules}
     edit_tensors(tmp_path, changes)
     assert_same_weights(tmp_path, expected, rtol=3e-7)
+
+
+@pytest.mark.slow
+def test_a_tied_model_runs_with_the_quantized_head_that_its_file_holds(tmp_path, make_llm):
+    folder = tmp_path / "model"
+    expected = save_compressed(folder, [int4()], ignore=[], **SIZES)
+    wanted = transformers_model(folder, expected)(torch.tensor([PROMPT])).logits[0, -1]
+    edit_config(folder, tie_word_embeddings=True)
+    assert relative_error(last_logits(make_llm(folder), PROMPT), wanted) < FROM_TRANSFORMERS
 
 
 @pytest.mark.slow

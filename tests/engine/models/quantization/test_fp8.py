@@ -71,3 +71,9 @@ def test_a_stack_of_too_few_experts_is_refused(tmp_path):
     edit_tensors(tmp_path, {"model.layers.0.mlp.experts.down_proj_scale_inv": lambda scales: scales[1:]})
     with pytest.raises(ConfigError, match=r"down_proj_scale_inv has shape \(6, 3, 2\), but there are 7 experts"):
         open_weights(tmp_path)
+
+
+def test_gpt2s_transposed_projections_are_refused(tmp_path):
+    save_fp8(tmp_path, "gpt2")
+    with pytest.raises(ConfigError, match="c_proj is a Conv1D in FP8"):
+        open_weights(tmp_path)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from support.families import scored
 from support.marks import slow_except
 from support.models import edit_json, last_logits, save_tokenizer
+from support.pretend_gpu import faithful_interpreter
 from support.quantized_checkpoints import edit_quantization, edit_tensors, open_weights, relative_error, tensors_in
 from tune.engine import LLM, ConfigError
 
@@ -77,6 +78,25 @@ def test_logits_are_those_of_transformers(make_llm, copy_of, name):
     )
     assert relative_error(native, reference) < 0.03
     assert relative_error(native, load_file(folder / "expected.safetensors")["logits"]) < 0.08
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["awq", "gptq_act_order", "modelopt_mixed"])
+def test_triton_gives_those_logits_too(make_llm, copy_of, name):
+    folder = copy_of(name)
+    with faithful_interpreter():
+        llm = make_llm(folder, backend="triton", dtype="float32", enforce_eager=True, max_num_batched_tokens=32)
+        got = last_logits(llm, PROMPT)
+    assert relative_error(got, load_file(folder / "expected.safetensors")["logits"]) < 0.08
+
+
+@pytest.mark.filterwarnings("ignore:The weights are random")
+def test_dummy_weights_need_only_the_config(make_llm, copy_of):
+    folder = copy_of("modelopt_mixed")
+    (folder / "model.safetensors").unlink()
+    logits = last_logits(make_llm(folder, load_format="dummy"), PROMPT)
+    assert logits.isfinite().all() and logits.std() > 0
 
 
 @pytest.mark.usefixtures("forked_engines")
