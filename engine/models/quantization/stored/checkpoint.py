@@ -33,6 +33,7 @@ class CheckpointQuantization:
     method: Method
     model: ModelSpec
     model_type: str
+    notes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
