@@ -76,10 +76,10 @@ def test_heads_are_trained_on_a_quantized_file_and_draft_for_it(make_llm, sample
     Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": f"{n} {chr(n)}"}) + "\n" for n in range(40, 400)))
     model = str(samples / "mixed.gguf")
     recipe = files.load([model, "cache.memory=16MiB", "device.threads=1"]).recipe
-    result = train_draft(recipe, "eagle3", prompts="prompts.jsonl", budget_s=14, out=Path("heads"))
+    result = train_draft(recipe, "eagle", prompts="prompts.jsonl", budget_s=14, out=Path("heads"))
     assert result.agreement[0] > result.untrained_agreement[0]
     greedy = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
-    drafting = make_llm(model, speculative_config={"method": "eagle3", "model": "heads", "adaptive": False})
+    drafting = make_llm(model, speculative_config={"method": "eagle", "model": "heads", "adaptive": False})
     answers = [llm.generate("the", greedy, use_tqdm=False)[0].outputs for llm in (drafting, make_llm(model))]
     assert answers[0] == answers[1] and drafting.core.scheduler.load.draft_tokens
 
