@@ -33,12 +33,16 @@ class CheckpointQuantization:
     method: Method
     model: ModelSpec
     model_type: str
-    notes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
         schemes = " and ".join(sorted({scheme.name for scheme in self.method.schemes}))
         return f"{self.method.name} {schemes}".strip()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        widened = {(each.bits, each.format.bits) for each in self.method.schemes if each.format.bits > each.bits}
+        return tuple(f"The {stored}-bit weights take {bits} bits in memory." for stored, bits in sorted(widened))
 
     def format_of(self, weight_name: str) -> WeightFormat | None:
         module = module_of(weight_name, self.model_type)

@@ -79,6 +79,11 @@ def test_a_matrix_is_looked_up_under_the_name_that_transformers_saves(tmp_path, 
             assert module is None if is_wide else stored_name.removesuffix(".weight") in module.names
 
 
+def test_weights_that_grow_in_memory_are_named():
+    assert quantization_of(GPTQ).notes == ()
+    assert quantization_of(GPTQ | {"bits": 3}).notes == ("The 3-bit weights take 4 bits in memory.",)
+
+
 def test_only_awq_and_gptq_quantize_gpt2s_projections():
     name = "model.layers.0.mlp.up_proj.weight"
     assert quantization_of(GPTQ, {"model_type": "gpt2"}).format_of(name)
