@@ -27,11 +27,13 @@ from tune.engine.errors import ConfigError  # noqa: E402
 
 PARTS = {
     "kernels": gpu_checks.kernels,
+    "formats": gpu_checks.formats,
     "model": gpu_checks.whole_model,
     "deterministic": gpu_checks.determinism,
     "speed": gpu_speed.engine,
     "transformers": gpu_speed.transformers,
     "attention": gpu_speed.attention,
+    "matmuls": gpu_speed.matmuls,
     "variants": gpu_speed.variants,
     "compile": gpu_speed.compiled,
 }

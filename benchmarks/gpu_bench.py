@@ -17,6 +17,8 @@ from tune.engine.worker.start.backends import create_backend
 from tune.engine.worker.start.startup import start_worker
 from tune.engine.worker.worker import Worker
 from tune.kernels.interface import Ops
+from tune.kernels.quantized.format import WeightFormat
+from tune.kernels.quantized.samples import SAMPLE_FORMATS
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Sizes:
     steps: int = 64
     checked_prompt: int = 704  # one of the capture sizes
     other_head_sizes: tuple[int, ...] = (32, 64, 80, 96, 256)
+    formats: tuple[WeightFormat, ...] = SAMPLE_FORMATS
+    timed_rows: tuple[int, ...] = (1, 64, 2048)  # of a quantized matmul
     streamed_bytes: int = 4 << 30
     square: int = 8192
     repeats: int = 20
@@ -39,8 +43,8 @@ class Bench:
         self.failed: list[str] = []
         self.tokens_per_s: dict[str, float] = {}  # the default engine's, by job
 
-    def ops(self, int8: bool = False, **settings: Any) -> Ops:
-        return create_backend(DeviceConfig(type="cuda", **settings), torch.bfloat16, int8, [])
+    def ops(self, **settings: Any) -> Ops:
+        return create_backend(DeviceConfig(type="cuda", **settings), torch.bfloat16, [])
 
     def config(self, **knobs: Any) -> EngineConfig:
         limits = {

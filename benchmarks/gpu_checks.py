@@ -19,14 +19,25 @@ BLOCK = 16
 Steps = list[list[int]]  # how many tokens each request runs in each step
 
 
-def kernels(bench: Bench) -> None:
+def _sizes(bench: Bench, **more: bool) -> selfcheck.Sizes:
     spec, s = bench.spec, bench.attention
-    sizes = selfcheck.Sizes(
-        spec.hidden_size, s.heads, s.kv_heads, s.head_size, BLOCK, spec.vocab_size, beyond_llama=True
-    )
+    return selfcheck.Sizes(spec.hidden_size, s.heads, s.kv_heads, s.head_size, BLOCK, spec.vocab_size, **more)
+
+
+def formats(bench: Bench) -> None:
+    ops, sizes = bench.ops(), _sizes(bench, has_experts=True)
+    for format in bench.sizes.formats:
+        worst, error = max(selfcheck.format_errors(ops, sizes, format).items(), key=lambda each: each[1])
+        bench.check(f"{format.name}, worst in {worst}", error, selfcheck.tolerance_of(format))
+
+
+def kernels(bench: Bench) -> None:
+    sizes = _sizes(bench, beyond_llama=True)
     for name, error in selfcheck.errors(bench.ops(), sizes).items():
         bench.check(name, error, TOLERANCE)
-    others = {"int8": (bench.ops(int8=True), sizes), "deterministic": (bench.ops(deterministic=True), sizes)}
+    others = {"deterministic": (bench.ops(deterministic=True), sizes)}
+    for quantization in ("int8", "fp8"):
+        others[f"an {quantization} cache"] = (bench.ops(), replace(sizes, cache_quantization=quantization))
     for size in bench.sizes.other_head_sizes:
         others[f"heads of {size}"] = (
             bench.ops(),

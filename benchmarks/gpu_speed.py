@@ -9,19 +9,23 @@ from gpu_bench import Bench
 from torch.nn import functional
 
 from tune.engine.core.loop import Core
+from tune.engine.models.footprint import Footprint
 from tune.engine.protocol import Abort, NewRequest, Sampling
 from tune.kernels.gpu.selfcheck import TOLERANCE, relative_error
 from tune.kernels.interface import CacheShape, TokenBatch
+from tune.kernels.quantized.samples import random_weight
 
 _GREEDY = Sampling()
 
 
-def _work(bench: Bench, requests: int, tokens: int, context: float, weight_bytes: int) -> tuple[float, float]:
+def _work(bench: Bench, footprint: Footprint, requests: int, tokens: int, context: float) -> tuple[float, float]:
     """Returns the least bytes and operations of a step. `context` is what a token attends to, on average."""
     spec, s = bench.spec, bench.attention
     head = spec.vocab_size * spec.hidden_size
     body = spec.layer_parameters()
-    moved = (body + head) * weight_bytes + requests * context * spec.num_layers * 4 * s.kv_heads * s.head_size
+    weight_bytes = footprint.weight_bytes / spec.parameters
+    token_bytes = footprint.block_bytes / footprint.config.cache.block_size
+    moved = (body + head) * weight_bytes + requests * context * token_bytes
     return moved, 2 * (tokens * body + requests * head) + 4 * tokens * context * spec.num_layers * s.heads * s.head_size
 
 
@@ -66,10 +70,11 @@ def _measure(bench: Bench, label: str, **knobs: object) -> dict[str, float]:
     _, start = bench.limits, time.perf_counter()
     core, tokens, speeds = bench.core(bench.worker(**knobs), **knobs), bench.sizes.prefill, {}
     print(f"{label}: started in {time.perf_counter() - start:.0f} s; {core.info.cache_bytes / 2**30:.1f} GiB of cache")
+    footprint = Footprint(config=bench.config(**knobs), spec=bench.spec, is_on_gpu=True)
 
     def report(job: str, seconds: float, requests: int, tokens: int, context: float) -> None:
         speeds[job] = tokens / seconds
-        shares = bench.shares(seconds, *_work(bench, requests, tokens, context, 1 if "quantization" in knobs else 2))
+        shares = bench.shares(seconds, *_work(bench, footprint, requests, tokens, context))
         print(f"  {job}: {seconds * 1e3:.2f} ms a step, {speeds[job]:,.0f} tokens/s, {shares}", flush=True)
 
     report(f"prefill of {tokens}", bench.seconds(lambda: _prefill(bench, core), 7), 1, tokens, tokens / 2)
@@ -90,8 +95,28 @@ def engine(bench: Bench) -> None:
 
 
 def variants(bench: Bench) -> None:
-    _measure(bench, "int8", quantization="int8")
+    for quantization in ("int8", "fp8", "int4"):
+        _measure(bench, quantization, quantization=quantization)
+    for dtype in ("int8", "fp8"):
+        _measure(bench, f"an {dtype} cache", kv_cache_dtype=dtype)
     _measure(bench, "deterministic", deterministic=True)
+
+
+def matmuls(bench: Bench) -> None:
+    """The MLP's gate and up projections in each format. Even at 4 bits, an H100's L2 cache does not hold them."""
+    spec, ops = bench.spec, bench.ops()
+    outputs, inputs = 2 * spec.layers[0].feed_forward.intermediate_size, spec.hidden_size
+    batches = [bench.random(rows, inputs) for rows in bench.sizes.timed_rows]
+    wide = ops.matrix([bench.random(outputs, inputs)])
+    wide_s = [bench.device_seconds(functools.partial(ops.linear, x, wide)) for x in batches]
+    print(f"a matmul of {outputs} by {inputs}, against cuBLAS in bfloat16")
+    for format in bench.sizes.formats:
+        matrix = ops.matrix([random_weight(format, outputs, inputs, torch.Generator())])
+        for x, cublas_s in zip(batches, wide_s, strict=True):
+            seconds = bench.device_seconds(functools.partial(ops.linear, x, matrix))
+            shares = bench.shares(seconds, outputs * inputs * format.bits_per_weight / 8, 2 * len(x) * outputs * inputs)
+            speed = f"{seconds * 1e6:.0f} µs, {cublas_s / seconds:.2f}× cuBLAS's speed"
+            print(f"  {format.name}, {len(x)} rows: {speed}, {shares}", flush=True)
 
 
 def compiled(bench: Bench) -> None:

@@ -1,8 +1,9 @@
 """Runs every op beside the reference backend, at a model's sizes. A GPU passes this before it serves."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from tune.kernels.interface import (
     AttentionParams,
+    CacheQuantization,
     CacheShape,
     HeadNorm,
     LogitsEditBatch,
@@ -18,13 +20,19 @@ from tune.kernels.interface import (
     SamplingBatch,
     TokenBatch,
 )
+from tune.kernels.quantized.format import WeightFormat
+from tune.kernels.quantized.samples import random_weight
 from tune.kernels.reference import ReferenceBackend
 
-# bfloat16 rounds to 0.4%, and int8 weights to about 1%. A wrong kernel is off by about 1.
+# bfloat16 rounds to 0.4%. A wrong kernel is off by about 1.
 TOLERANCE = 0.04
+# An expert has three products. In each, the reference's int8 activations are off by 1%, and our FP8 ones by 3%.
+_INTEGER_TOLERANCE = 0.1
+_FP8_TOLERANCE = 0.2
 # The tokens of each request in two steps. The second has a split decode, a prefill, a split chunk and a short decode.
 _STEPS = ((400, 0, 520, 17), (1, 21, 2, 1))
 _OUTPUTS = 256
+_ROWS_OF_EACH_TILE = (1, 40, 150)
 
 _Random = Callable[..., Tensor]
 
@@ -40,13 +48,34 @@ class Sizes:
     block_size: int
     vocab_size: int
     beyond_llama: bool = False  # whether to check the ops that only other families and adapters need
+    has_experts: bool = False  # whether to check experts in each weight format
+    cache_quantization: CacheQuantization | None = None
+
+
+_Checks = Callable[[Ops, Sizes, _Random], Iterator[tuple[str, Tensor]]]  # yields each op's name and result
 
 
 def errors(ops: Ops, sizes: Sizes) -> dict[str, float]:
-    """Returns each op's relative error in its worst row."""
+    """Returns each op's relative error in its worst row, with weights that are not quantized."""
+    checks: list[_Checks] = [_layer_ops, _attention_ops, _logits_ops]
+    if sizes.beyond_llama:
+        checks.append(_other_ops)
+    return _compare(ops, sizes, checks)
+
+
+def format_errors(ops: Ops, sizes: Sizes, format: WeightFormat) -> dict[str, float]:
+    """Like `errors`, for the ops that read weights of a format."""
+    return _compare(ops, sizes, [functools.partial(_quantized_ops, format)])
+
+
+def tolerance_of(format: WeightFormat) -> float:
+    return _FP8_TOLERANCE if format.is_fp8 else _INTEGER_TOLERANCE
+
+
+def _compare(ops: Ops, sizes: Sizes, checks: Sequence[_Checks]) -> dict[str, float]:
     reference = ReferenceBackend(torch.float32, device=ops.device)
-    got = _run_every_op(ops, sizes, ops.dtype)
-    expected = _run_every_op(reference, sizes, ops.dtype)
+    got = _run_every_op(ops, sizes, checks, ops.dtype)
+    expected = _run_every_op(reference, sizes, checks, ops.dtype)
     return {name: relative_error(got[name], rows) for name, rows in expected.items()}
 
 
@@ -55,17 +84,14 @@ def relative_error(got: Tensor, expected: Tensor) -> float:
     return float(each.nan_to_num(math.inf).max())
 
 
-def _run_every_op(ops: Ops, sizes: Sizes, rounding: torch.dtype) -> dict[str, Tensor]:
+def _run_every_op(ops: Ops, sizes: Sizes, checks: Sequence[_Checks], rounding: torch.dtype) -> dict[str, Tensor]:
     """Returns each op's result by name. The inputs are rounded to `rounding`, so that two backends get the same."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(rounding).to(ops.device.place, ops.dtype)
 
-    groups = [_layer_ops, _attention_ops, _logits_ops]
-    if sizes.beyond_llama:
-        groups.append(_other_ops)
-    return dict(itertools.chain.from_iterable(group(ops, sizes, random) for group in groups))
+    return dict(itertools.chain.from_iterable(check(ops, sizes, random) for check in checks))
 
 
 def _layer_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
@@ -75,11 +101,26 @@ def _layer_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, T
         ops.matrix([random(_OUTPUTS, sizes.width) / 64 for _ in range(2)], gated=each) for each in (False, True)
     )
     yield "embed", ops.embed(torch.arange(0, 2 * _OUTPUTS, 50, dtype=torch.int32, device=x.device), plain)
-    yield "linear", torch.cat([ops.linear(x[:rows], plain) for rows in (1, 40, 150)])
+    yield "linear", torch.cat([ops.linear(x[:rows], plain) for rows in _ROWS_OF_EACH_TILE])
     yield "gated linear", ops.linear(x[:9], gated)
     yield "logits", ops.logits(x[:9], plain)
     yield "rms_norm", ops.rms_norm(x[:9], ops.vector(random(sizes.width)), 1e-5, residual[:9])
     yield "residual", residual
+
+
+def _quantized_ops(format: WeightFormat, ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+    weight = functools.partial(random_weight, format, generator=torch.Generator().manual_seed(0))
+    x = random(max(_ROWS_OF_EACH_TILE), sizes.width)
+    matrix = ops.matrix([weight(_OUTPUTS, sizes.width)])
+    yield "embed", ops.embed(torch.arange(0, _OUTPUTS, 50, dtype=torch.int32, device=x.device), matrix)
+    yield "linear", torch.cat([ops.linear(x[:rows], matrix) for rows in _ROWS_OF_EACH_TILE])
+    # This shard begins inside a group, so its activations are reordered as those of act-order weights are.
+    yield "logits", ops.logits(x[:5], ops.matrix([weight(_OUTPUTS, 8 + sizes.width)[:, 8:]]))
+    if sizes.has_experts:
+        chosen = (torch.arange(12, dtype=torch.int32, device=x.device) % 5).view(6, 2)
+        gate_up = ops.stack(3, lambda _: [weight(64, sizes.width), weight(64, sizes.width)], gated=True)
+        down = ops.stack(3, lambda _: [weight(sizes.width, 64)])
+        yield "experts", ops.experts(x[:6], chosen, gate_up, down, 1)
 
 
 def _attention_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
@@ -87,7 +128,7 @@ def _attention_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[st
     place = ops.device.place
     blocks = len(_STEPS[0]) * -(-longest // sizes.block_size)
     tables = torch.arange(blocks, dtype=torch.int32, device=place).flip(0).view(len(_STEPS[0]), -1)
-    cache = ops.cache(CacheShape(blocks, sizes.block_size, sizes.kv_heads, sizes.head_size))
+    cache = ops.cache(CacheShape(blocks, sizes.block_size, sizes.kv_heads, sizes.head_size, sizes.cache_quantization))
     angles = 3 * random(longest, sizes.head_size // 2).float()
     rope = ops.vector(torch.cat([angles.cos(), angles.sin()], 1))
     done = [0] * len(_STEPS[0])

@@ -10,6 +10,7 @@ import pytest
 from support.pretend_gpu import PretendGpu
 from tune.engine.worker.start import gpu_start
 from tune.kernels.gpu import selfcheck
+from tune.kernels.quantized.format import Q4_K
 
 MODEL = {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32}
 MODEL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
@@ -23,7 +24,7 @@ def test_every_part_runs_at_a_tiny_size(repository, monkeypatch, capsys):
 
     monkeypatch.setattr(gpu_start, "check_kernels", lambda *_: None)  # these two only save time
     monkeypatch.setattr(selfcheck, "_STEPS", ((3, 0), (1, 21)))
-    sizes = gpu.Sizes(8, ((1, 2), (2, 2)), 2, 6, (32,), streamed_bytes=1 << 16, square=16, repeats=1)
+    sizes = gpu.Sizes(8, ((1, 2), (2, 2)), 2, 6, (32,), (Q4_K,), (1,), streamed_bytes=1 << 16, square=16, repeats=1)
     with PretendGpu(total_bytes=2 << 30).plugged_in():
         assert gpu.run(gpu.Bench(MODEL, sizes), list(gpu.PARTS)[:-1])
     printed = capsys.readouterr().out

@@ -5,6 +5,7 @@
 It is a process of its own, since Triton either interprets or compiles.
 """
 
+import dataclasses
 import hashlib
 import json
 import random
@@ -17,6 +18,7 @@ from types import SimpleNamespace
 import torch
 import triton
 import yaml
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
@@ -46,17 +48,19 @@ CASES = {
     "32": (small(4, 4, 32, attention_bias=True), {"dtype": "float16", "block_size": 1024, "quantization": "int8"}),
     "64": (small(9, 3, 64), {"enforce_eager": True}),
     "80": (small(8, 1, 80), {"dtype": "float16", "block_size": 48}),
-    "96": (small(8, 8, 96), {"block_size": 32}),
+    "96": (small(8, 8, 96), {"block_size": 32, "kv_cache_dtype": "int8"}),
     "256": (small(4, 2, 256), {}),
     "float32, 64": (small(9, 3, 64), {"dtype": "float32", "deterministic": True}),
     "float32, 128": (small(4, 2, 128), {"dtype": "float32", "quantization": "int8"}),
     "float32, 256": (small(4, 2, 256), {"dtype": "float32"}),
     "gemma with adapters": (small(4, 2, 256, model_type="gemma2", sliding_window=512), {"max_loras": 2}),
     "gemma 3": (small(4, 1, 256, model_type="gemma3_text", sliding_window=512, layer_types=BOTH_KINDS), {}),
-    "qwen 2.5": (small(28, 4, 128, model_type="qwen2"), {}),
+    "qwen 2.5": (small(28, 4, 128, model_type="qwen2"), {"kv_cache_dtype": "fp8"}),
     "phi 3": (small(8, 8, 96, model_type="phi3", sliding_window=2047, **LONGROPE), {}),
     "experts": (small(4, 2, 128, model_type="qwen3_moe", num_experts=128), {}),
     "int8 experts": (small(4, 2, 128, model_type="mixtral"), {"quantization": "int8", "deterministic": True}),
+    "fp8": (small(9, 3, 64), {"quantization": "fp8"}),
+    "int4 experts": (small(4, 2, 128, model_type="mixtral"), {"quantization": "int4"}),
     "encoder": (small(9, 9, 64, model_type="bert", hidden_act="gelu", max_position_embeddings=2048), {}),
 }
 
@@ -92,6 +96,14 @@ def early_overwrites(sass):
     return count
 
 
+def stores_in_loops(sass):
+    """Counts the stores to shared memory in loops that have a matrix instruction. Prefetches are not among them."""
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    jumps = [(int(jump[1], 16), end) for end, text in code if (jump := re.search(r"BRA.* 0x([0-9a-f]+)", text))]
+    loops = ["\n".join(text for at, text in code if start <= at < end) for start, end in jumps]
+    return sum(len(re.findall(r"\bSTS\b", loop)) for loop in loops if re.search(r"MMA\.\d", loop))
+
+
 class Driver:
     """As much of Triton's driver as a launch needs. A launch only checks its operands."""
 
@@ -105,9 +117,12 @@ class Driver:
 
     def _load(self, name, cubin, shared_bytes, device):
         usage = dict(re.findall(r"(\w+):(\d+)", dump("resource-usage", cubin)))
-        may_race = name in ("_attend", "_matmul") and self.get_current_target().arch == 90  # an A100's are synchronous
-        races = early_overwrites(dump("sass", cubin)) if may_race else 0
-        facts = {"name": name, "shared_bytes": shared_bytes, "registers": int(usage["REG"]), "races": races}
+        # An A100's matrix instructions are synchronous, so only an H100's code is read.
+        is_read = name in ("_attend", "_matmul", "_grouped") and self.get_current_target().arch == 90
+        sass = dump("sass", cubin) if is_read else ""
+        facts = {"name": name, "shared_bytes": shared_bytes, "registers": int(usage["REG"])}
+        facts |= {"races": early_overwrites(sass) if is_read else 0, "stores_in_loops": stores_in_loops(sass)}
+        facts |= {"multiplies_fp8": bool(re.search(r"QGMMA\S+F32.E4M3.E4M3", sass))}
         return 1, facts | {"spilled_bytes": int(usage["STACK"])}, int(usage["REG"]), 0, 1024
 
     def launcher_cls(self, source, metadata):
@@ -115,7 +130,9 @@ class Driver:
 
         def launch(x, y, z, stream, facts, *operands):
             assert all(1 <= size <= most for size, most in zip((x, y, z), GRID_LIMITS, strict=True))
-            assert all(each.is_meta for each in operands if isinstance(each, torch.Tensor)), "one is on the host"
+            assert all(each.is_meta for each in tree_leaves(operands) if isinstance(each, torch.Tensor)), (
+                "one is on the host"
+            )
             assert facts["registers"] * 32 * metadata.num_warps <= 65536
             self.launched[metadata.hash] = facts | {"constants": constants}
 
@@ -139,10 +156,10 @@ def serve(core):
         core.step()
 
 
-def run_case(driver, changes, knobs):
+def run_case(driver, capability, changes, knobs):
     knobs = {"load_format": "dummy", "max_num_seqs": 256, "max_num_batched_tokens": 2048} | knobs
     config = EngineConfig.of("none", knobs | {"config": LLAMA8B | {"num_hidden_layers": 2} | changes})
-    with PretendGpu("meta").plugged_in() as gpu:
+    with PretendGpu("meta", capability=divmod(capability, 10)).plugged_in() as gpu:
         driver.launched = {}
         core = build_core(config, None, lambda _: None)
         at_start, driver.launched = driver.launched, {}
@@ -154,5 +171,7 @@ def run_case(driver, changes, knobs):
 
 if __name__ == "__main__":
     reduce_gc_pauses()
-    triton.runtime.driver.set_active(driver := Driver(int(sys.argv[1])))
-    json.dump({name: run_case(driver, *CASES[name]) for name in sys.argv[2:] or CASES}, sys.stdout)
+    capability = int(sys.argv[1])
+    triton.runtime.driver.set_active(driver := Driver(capability))
+    built = {name: run_case(driver, capability, *CASES[name]) for name in sys.argv[2:] or CASES}
+    json.dump(built, sys.stdout, default=dataclasses.asdict)

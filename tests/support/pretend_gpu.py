@@ -19,8 +19,10 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from tune.engine.runtime import placement
+from tune.kernels.cpu.scale_search import ScaleSearch
 from tune.kernels.gpu import driver, selfcheck
 from tune.kernels.gpu.cuda import Cuda
+from tune.kernels.quantized.samples import random_weight
 
 aten = torch.ops.aten
 GIB = 1 << 30
@@ -29,6 +31,10 @@ _FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).flo
 
 def _tensors(*values):
     return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+
+
+def _random_in_format(_search, matrix, format):
+    return random_weight(format, *matrix.shape, torch.Generator())
 
 
 class _Graph:
@@ -183,7 +189,8 @@ class PretendGpu(TorchDispatchMode):
                 interpreter.InterpretedFunction, "run", self._launch(interpreter.InterpretedFunction.run)
             ),
         ]
-        if self.place.type == "meta":  # there are no values to compare
+        if self.place.type == "meta":  # there are no values to compare, or to search for scales
+            patches.append(mock.patch.object(ScaleSearch, "quantized", _random_in_format))
             patches.append(mock.patch.object(selfcheck, "relative_error", lambda *_: 0.0))
             patches.append(mock.patch.object(selfcheck, "ReferenceBackend", lambda *_, **__: None))
             run = selfcheck._run_every_op

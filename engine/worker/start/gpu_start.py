@@ -8,7 +8,8 @@ from subprocess import CalledProcessError
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import EngineError, NotEnoughMemory
-from tune.engine.models.spec.layer import LayerSpec, MlpSpec
+from tune.engine.models.footprint import Footprint
+from tune.engine.models.spec.layer import LayerSpec, MlpSpec, MoeSpec
 from tune.engine.models.spec.model import ModelSpec
 from tune.kernels.gpu import selfcheck
 from tune.kernels.interface import Ops
@@ -56,14 +57,25 @@ def explained(doing: str, advice: str) -> Iterator[None]:
 
 
 def check_kernels(ops: Ops, model: ModelSpec, config: EngineConfig) -> None:
-    """Compares the Triton kernels with the reference backend, at this model's sizes."""
+    """Compares the Triton kernels with the reference backend, at this model's sizes and in its formats."""
     if isinstance(ops, ReferenceBackend):
         return
     attention = model.layers[0].mixer
-    beyond_llama = bool(config.lora.slots) or not all(map(_needs_only_a_llamas_kernels, model.layers))
-    heads = (attention.heads, attention.kv_heads, attention.head_size)
-    sizes = selfcheck.Sizes(model.hidden_size, *heads, config.cache.block_size, model.vocab_size, beyond_llama)
+    sizes = selfcheck.Sizes(
+        width=model.hidden_size,
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_size=attention.head_size,
+        block_size=config.cache.block_size,
+        vocab_size=model.vocab_size,
+        beyond_llama=bool(config.lora.slots) or not all(map(_needs_only_a_llamas_kernels, model.layers)),
+        has_experts=any(isinstance(layer.feed_forward, MoeSpec) for layer in model.layers),
+        cache_quantization=None if config.cache.dtype == "auto" else config.cache.dtype,
+    )
     wrong = [name for name, error in selfcheck.errors(ops, sizes).items() if error > selfcheck.TOLERANCE]
+    for format in sorted(Footprint(config=config, spec=model).formats, key=lambda format: format.name):
+        errors = selfcheck.format_errors(ops, sizes, format)
+        wrong += [f"{format.name} {name}" for name, error in errors.items() if error > selfcheck.tolerance_of(format)]
     if wrong:
         raise EngineError(
             f"the Triton kernels failed their self-check ({', '.join(wrong)}). Run with device.type=cuda "

@@ -98,7 +98,7 @@ def _packed_levels(
         POWER: tl.constexpr = 128 if IS_BFLOAT else 1024
         POWER_BITS: tl.constexpr = 0x4300 if IS_BFLOAT else 0x6400
         biased = _halves(pairs | (POWER_BITS * _BOTH_HALVES), inside).to(HALF, bitcast=True)
-        levels = (-POWER - _zero_points(planes, output, inside, start, LAYOUT)).to(HALF) + biased
+        levels = biased - (POWER + _zero_points(planes, output, inside, start, LAYOUT)).to(HALF)
     elif LAYOUT.kind == "fp4":
         # As in _widen_fp8. The factor also doubles them, as the format's levels are.
         magnitudes = (pairs & (7 * _BOTH_HALVES)) << (6 if IS_BFLOAT else 9)

@@ -54,7 +54,7 @@ _GROUPS = _Tiles(
 _FP8 = _Tiles(
     small=Tile(rows=16, outputs=64, inputs=256, stages=4),
     middle=Tile(rows=64, outputs=64, inputs=128, stages=4),
-    large=Tile(rows=128, outputs=128, inputs=128, warps=8, stages=2),
+    large=Tile(rows=128, outputs=128, inputs=128, warps=8),
 )
 # Without the matrix units, larger ones run out of registers.
 _FLOAT32 = Tile(rows=32, outputs=64, inputs=32)

@@ -3,10 +3,16 @@
 import pytest
 import torch
 
+from support.gguf_files import SPLIT, unpack_samples
+from support.marks import slow
 from support.models import last_logits, random_prompt, save_llama
 from support.pretend_gpu import PretendGpu, faithful_interpreter
+from support.quantized_checkpoints import SIZES, group, relative_error, save_compressed
 from tune.engine import ConfigError, EngineError, SamplingParams, StructuredOutputsParams
-from tune.kernels.gpu import rowwise
+from tune.engine.worker.start import gpu_start, startup
+from tune.kernels import reference
+from tune.kernels.gpu import paging, rowwise, selfcheck
+from tune.kernels.gpu.weights import packing
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about lanes that are masked
 
@@ -92,6 +98,46 @@ def test_deterministic_logits_are_identical_alone_and_in_a_chunked_batch(make_ll
     assert (got - expected).norm() < (0.1 if quantization == "int8" else 0.01) * expected.norm()
 
 
+def assert_logits_as_the_reference(make_llm, monkeypatch, *model, **knobs):
+    """Triton does not round activations to int8, so here the reference does not either."""
+    monkeypatch.setattr(reference, "_round_in_groups", lambda x, _: x)
+    knobs |= {"dtype": "float32", "max_model_len": 32, "max_num_batched_tokens": 32}
+    got, expected = (
+        last_logits(make_llm(*model, backend=backend, **knobs), random_prompt(7)) for backend in ("triton", "reference")
+    )
+    assert relative_error(got, expected) < 1e-4
+
+
+@pytest.mark.parametrize("quantization", ["fp8", slow("int8"), slow("int4")])
+def test_weights_that_are_quantized_at_load_give_the_reference_s_logits(make_llm, monkeypatch, quantization):
+    assert_logits_as_the_reference(make_llm, monkeypatch, quantization=quantization)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The GGUF's")
+def test_a_q4_k_m_gguf_with_experts_gives_the_reference_s_logits(make_llm, monkeypatch, tmp_path):
+    unpack_samples(tmp_path)
+    assert_logits_as_the_reference(make_llm, monkeypatch, tmp_path / SPLIT.format(1))
+
+
+@pytest.mark.slow
+def test_a_compressed_tensors_checkpoint_gives_the_reference_s_logits(make_llm, monkeypatch, tmp_path):
+    groups = [group("W4A16_ASYM", r"re:.*(q|k|gate)_proj", group_size=32), group("NVFP4", r"re:.*(up|down)_proj")]
+    save_compressed(tmp_path, groups, **SIZES)
+    assert_logits_as_the_reference(make_llm, monkeypatch, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "errors"), [((8, 6), (0, 0.01)), ((8, 9), (0.01, 0.3))])
+def test_activations_are_rounded_to_fp8_from_compute_capability_8_9_on(make_llm, monkeypatch, capability, errors):
+    monkeypatch.setattr(gpu_start, "check_kernels", lambda *_: None)  # these two only save time
+    monkeypatch.setattr(startup, "profile_run", lambda *_: None)
+    expected = last_logits(make_llm(backend="reference", quantization="fp8", dtype="float16"), PROMPTS[0])
+    with PretendGpu(capability=capability).plugged_in():
+        got = last_logits(make_llm(quantization="fp8", dtype="float16", enforce_eager=True), PROMPTS[0])
+    assert errors[0] < relative_error(got, expected) < errors[1]
+
+
 @pytest.mark.slow
 def test_torch_compile_changes_no_token_and_compiles_each_small_size_once(make_llm):
     llm, params = make_llm(backend="triton", compile=True), SamplingParams(temperature=0, max_tokens=4)
@@ -105,6 +151,24 @@ def test_a_wrong_kernel_stops_the_start(make_llm, monkeypatch):
     monkeypatch.setattr(rowwise, "activate", lambda x, *_, **__: x[:, : x.shape[1] // 2])
     with PretendGpu().plugged_in(), pytest.raises(EngineError, match=r"self-check \(gated linear\).*=reference"):
         make_llm()
+
+
+@pytest.mark.slow
+def test_the_self_check_covers_the_formats_of_the_weights_and_of_the_cache(make_llm, monkeypatch):
+    monkeypatch.setattr(selfcheck, "_STEPS", ((3, 0), (1, 21)))  # to save time
+    code_words, rope_and_cache = packing._code_words, paging.rope_and_cache
+
+    def forgets_an_int8_cache(qkv, rope, cache, *more):
+        q = rope_and_cache(qkv, rope, cache, *more)
+        if cache.dtype == torch.int8:
+            cache.zero_()
+        return q
+
+    monkeypatch.setattr(paging, "rope_and_cache", forgets_an_int8_cache)
+    monkeypatch.setattr(packing, "_code_words", lambda codes, bits, size: code_words(codes, bits, size) * (bits != 2))
+    wrong = r"self-check \(attention, Q6_K embed, Q6_K linear, Q6_K logits\)"
+    with PretendGpu().plugged_in(), pytest.raises(EngineError, match=wrong):
+        make_llm(quantization="int4", kv_cache_dtype="int8", dtype="float16")
 
 
 @pytest.mark.parametrize(

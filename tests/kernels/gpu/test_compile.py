@@ -26,7 +26,7 @@ def built(repository):
 
 
 def launched_in_the_source(repository):
-    for file in (repository / "kernels/gpu").glob("*.py"):
+    for file in (repository / "kernels/gpu").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript):
                 yield node.func.value.id
@@ -41,6 +41,20 @@ def test_every_kernel_compiles_and_fits(repository, built, capability):
 
 def test_no_register_changes_under_an_h100s_matrix_instruction(built):
     assert [kernel for case in built[90].values() for kernel in case["kernels"] if kernel["races"]] == []
+
+
+def matmuls(case):
+    return [kernel for kernel in case["kernels"] if kernel["name"] in ("_matmul", "_grouped")]
+
+
+def test_an_h100_multiplies_fp8_layers_in_fp8_at_every_batch_size(built):
+    of_the_mlp = [kernel for kernel in matmuls(built[90]["fp8"]) if kernel["constants"]["LAYOUT"]["outputs"] == 2000]
+    assert [kernel["multiplies_fp8"] for kernel in of_the_mlp] == [True] * 3
+
+
+def test_packed_codes_are_unpacked_in_registers(built):
+    packed = [kernel for kernel in matmuls(built[90]["int4 experts"]) if kernel["constants"]["LAYOUT"]["is_packed"]]
+    assert packed and [kernel for kernel in packed if kernel["stores_in_loops"]] == []
 
 
 @on_both
@@ -58,7 +72,8 @@ def test_serving_compiles_nothing_and_waits_only_for_results(built, capability):
 @on_both
 def test_a_deterministic_engine_runs_one_kernel_for_any_batch(built, capability):
     kernels = built[capability]["deterministic"]["kernels"]
-    shapes = [(k["constants"]["OUTPUTS"], k["constants"]["INPUTS"]) for k in kernels if k["name"] == "_matmul"]
+    layouts = [kernel["constants"]["LAYOUT"] for kernel in kernels if kernel["name"] == "_matmul"]
+    shapes = [(layout["outputs"], layout["width"]) for layout in layouts]
     of_the_model = [shape for shape in shapes if shape[0] >= 4096]  # the others are the self-check's
     assert sorted(of_the_model) == [(4096, 4096), (4096, 14336), (6144, 4096), (28672, 4096), (128256, 4096)]
     names = [kernel["name"] for kernel in kernels]

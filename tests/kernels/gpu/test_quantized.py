@@ -11,6 +11,7 @@ from support.marks import slow, slow_except
 from support.ops import assert_close
 from support.pretend_gpu import faithful_interpreter
 from tune.kernels.device import CPU
+from tune.kernels.gpu import selfcheck
 from tune.kernels.gpu.backend import TritonBackend
 from tune.kernels.gpu.weights import packing
 from tune.kernels.quantized.format import FP8, INT8, Q4_K, Q5_K, Q6_K, WeightFormat
@@ -212,6 +213,14 @@ def test_experts_use_fp8_tensor_cores_too(format):
     got = run_experts(triton(torch.float16, has_fp8=True), x, chosen, gate_ups, downs, 0)
     expected = expert_outputs(x, chosen, gate_ups, downs, 0, functools.partial(in_fp8, group_size=format.group_size))
     assert_close(got, expected, ROUNDING[torch.float16])
+
+
+@pytest.mark.parametrize("format", [FP8, *map(slow, (INT8, Q4_K, FP8_GROUPS))], ids=name_of)
+def test_the_self_check_of_a_format_passes_with_room_to_spare(format):
+    sizes = selfcheck.Sizes(96, 2, 1, 16, 16, 300, has_experts=True)
+    errors = selfcheck.format_errors(triton(has_fp8=True), sizes, format)
+    assert errors.keys() == {"embed", "linear", "logits", "experts"}
+    assert max(errors.values()) < selfcheck.tolerance_of(format) / 2
 
 
 @pytest.mark.parametrize("format", [Q4_K, FP8, slow(FP8_GROUPS), slow(GPTQ)], ids=name_of)
