@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=40, help=f"of {WINDOW} tokens, spread evenly over the text")
     parser.add_argument("--home", type=Path, default=HOME, help="where llama.cpp lives")
     options = parser.parse_args()
+    torch.set_num_threads(1)  # its idle threads would spin beside the kernels' own
     model = ModelConfig(name=options.model)
     ids = Tokenizer(model, hub.locate(model)).encode("\n".join(topics.values()), "text", add_special_tokens=False)
     starts = [i * (len(ids) - WINDOW) // options.windows for i in range(options.windows)]

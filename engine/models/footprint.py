@@ -75,9 +75,13 @@ class Footprint:
 
     @property
     def notes(self) -> list[str]:
-        if self.config.model.dtype != "auto" or self.dtype == self.spec.dtype:
-            return []
-        return ["The float32 checkpoint runs in bfloat16, for the GPU's tensor cores; model.dtype=float32 keeps it."]
+        models = [self.spec, self.draft.spec] if self.draft else [self.spec]
+        notes = [note for model in models if model and model.quantization for note in model.quantization.notes]
+        if self.config.model.dtype == "auto" and self.dtype != self.spec.dtype:
+            notes.append(
+                "The float32 checkpoint runs in bfloat16, for the GPU's tensor cores; model.dtype=float32 keeps it."
+            )
+        return notes
 
     @property
     def cache_dtype(self) -> str:

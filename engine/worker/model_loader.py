@@ -12,7 +12,7 @@ from tune.engine.models.drafts.interface import Heads
 from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import Model
 from tune.engine.models.layers.transformer import Transformer
-from tune.engine.models.loading import checkpoint_files, tensor_files
+from tune.engine.models.loading import checkpoints, tensor_files
 from tune.engine.models.loading.random_weights import RandomWeights
 from tune.engine.models.loading.weights import LoadProgress, StoredWeights, Weights, as_stored
 from tune.engine.models.lora.bank import AdapterBank
@@ -132,7 +132,7 @@ class ModelLoader:
         )
 
     def _weight_files(self, folder: Path | None) -> list[Path]:
-        return [] if not folder or self._is_dummy else checkpoint_files.weight_files(folder)
+        return [] if not folder or self._is_dummy else checkpoints.at(folder).weight_files()
 
     def _weights(self, spec: ModelSpec, folder: Path | None, progress: LoadProgress | None = None) -> Weights:
         if not folder or self._is_dummy:

@@ -74,7 +74,7 @@ class QuantizedWeight:
         def read(start: int, stop: int) -> QuantizedRows:
             wanted = rows[start:stop]
             first = int(wanted.min())
-            return self.read(first, int(wanted.max()) + 1).map(lambda tensor: tensor[wanted - first])
+            return self.read(first, int(wanted.max()) + 1).map(lambda tensor: tensor.index_select(0, wanted - first))
 
         return replace(self, outputs=len(rows), read=read)
 

@@ -109,16 +109,17 @@ class StoredWeights(Weights):
 
     def peek(self, name: str) -> Tensor:
         """Returns a tensor of any shape and type, and leaves it to be taken. A quantized one comes as floats."""
-        return dense(self._open(name))
+        return dense(self.open(name))
 
-    def _open(self, name: str) -> Weight:
+    def open(self, name: str) -> Weight:
+        """Like `peek`, but a quantized matrix stays quantized."""
         if name not in self._readers:
             raise ConfigError(f"the checkpoint in {self._path} lacks the weight {name}")
         read, part = self._readers[name]
         return part.of_weight(read())
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
-        tensor = self._open(name)
+        tensor = self.open(name)
         del self._readers[name]
         if tensor.shape != shape:
             raise ConfigError(f"the weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
@@ -158,8 +159,11 @@ def as_stored(model: ModelSpec, path: Path) -> ModelSpec:
     checkpoint = StoredWeights(path, checkpoints.at(path).tensors(model), _whole)
     if not {_EMBEDDING, _HEAD} <= checkpoint.names:
         return model
-    embedding = checkpoint.peek(_EMBEDDING)
-    return replace(model, tied=embedding.equal(checkpoint.peek(_HEAD).to(embedding.dtype)))
+    embedding = checkpoint.open(_EMBEDDING)
+    head = checkpoint.open(_HEAD)
+    # Comparing quantized ones would take more memory than keeping both.
+    is_same = isinstance(embedding, Tensor) and isinstance(head, Tensor) and embedding.equal(head.to(embedding.dtype))
+    return replace(model, tied=is_same)
 
 
 def _whole(name: str) -> dict[str, TensorSlice]:

@@ -27,7 +27,11 @@ struct GroupSearch {
     Vec total{};
     for (int i = 0; i < Size; ++i) total += magnitude(weights[i]);
     const Vec unit = inverse(total * (1.0f / Size));
-    for (int i = 0; i < Size; ++i) costs[i] = kEvenCost + magnitude(weights[i]) * unit;
+    for (int i = 0; i < Size; ++i) {
+      costs[i] = kEvenCost + magnitude(weights[i]) * unit;
+      of_one += costs[i];
+      of_weight += costs[i] * weights[i];
+    }
   }
 
   TUNE_INLINE Vec level(int i, Vec factor, Vec offset) const { return rounded(clamped((weights[i] - offset) * factor, least, most)); }
@@ -46,12 +50,12 @@ struct GroupSearch {
   template <bool HasOffset>
   void try_grid(Grid grid) {
     const Vec factor = inverse(grid.scale);
-    Vec of_one{}, of_weight{}, of_level{}, of_square{}, of_product{};  // sums, by cost
+    Vec of_level{}, of_square{}, of_product{};  // sums, by cost
     for (int i = 0; i < Size; ++i) {
       const Vec own = level(i, factor, grid.offset), by_cost = own * costs[i];
       of_square += by_cost * own;
       of_product += by_cost * weights[i];
-      if constexpr (HasOffset) of_one += costs[i], of_weight += costs[i] * weights[i], of_level += by_cost;
+      if constexpr (HasOffset) of_level += by_cost;
     }
     Grid fit{};
     if constexpr (HasOffset) {
@@ -93,6 +97,7 @@ struct GroupSearch {
 
   float least, most;
   Vec weights[Size], costs[Size];
+  Vec of_one{}, of_weight{};  // sums, by cost
   Grid best{};
   Vec best_loss = splat(kInfinity);
 };
