@@ -3,6 +3,7 @@
 import functools
 import random
 import time
+from dataclasses import replace
 
 import torch
 from gpu_bench import Bench
@@ -10,12 +11,14 @@ from torch.nn import functional
 
 from tune.engine.core.loop import Core
 from tune.engine.models.footprint import Footprint
+from tune.engine.models.loading import hub
 from tune.engine.protocol import Abort, NewRequest, Sampling
 from tune.kernels.gpu.selfcheck import TOLERANCE, relative_error
 from tune.kernels.interface import CacheShape, TokenBatch
 from tune.kernels.quantized.samples import random_weight
 
 _GREEDY = Sampling()
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 
 
 def _work(bench: Bench, footprint: Footprint, requests: int, tokens: int, context: float) -> tuple[float, float]:
@@ -23,9 +26,9 @@ def _work(bench: Bench, footprint: Footprint, requests: int, tokens: int, contex
     spec, s = bench.spec, bench.attention
     head = spec.vocab_size * spec.hidden_size
     body = spec.layer_parameters()
-    weight_bytes = footprint.weight_bytes / spec.parameters
+    embedding_bytes = footprint.weight_bytes - footprint.bytes_of(replace(footprint.spec, tied=True), footprint.shard)
     token_bytes = footprint.block_bytes / footprint.config.cache.block_size
-    moved = (body + head) * weight_bytes + requests * context * token_bytes
+    moved = footprint.weight_bytes - embedding_bytes + requests * context * token_bytes
     return moved, 2 * (tokens * body + requests * head) + 4 * tokens * context * spec.num_layers * s.heads * s.head_size
 
 
@@ -70,7 +73,8 @@ def _measure(bench: Bench, label: str, **knobs: object) -> dict[str, float]:
     _, start = bench.limits, time.perf_counter()
     core, tokens, speeds = bench.core(bench.worker(**knobs), **knobs), bench.sizes.prefill, {}
     print(f"{label}: started in {time.perf_counter() - start:.0f} s; {core.info.cache_bytes / 2**30:.1f} GiB of cache")
-    footprint = Footprint(config=bench.config(**knobs), spec=bench.spec, is_on_gpu=True)
+    config = bench.config(**knobs)
+    footprint = Footprint(config=config, spec=hub.model_spec(config.model, None), is_on_gpu=True)
 
     def report(job: str, seconds: float, requests: int, tokens: int, context: float) -> None:
         speeds[job] = tokens / seconds
@@ -95,8 +99,9 @@ def engine(bench: Bench) -> None:
 
 
 def variants(bench: Bench) -> None:
-    for quantization in ("int8", "fp8", "int4"):
+    for quantization in ("int8", "fp8"):
         _measure(bench, quantization, quantization=quantization)
+    _measure(bench, "AWQ", config=bench.model | {"quantization_config": _AWQ})
     for dtype in ("int8", "fp8"):
         _measure(bench, f"an {dtype} cache", kv_cache_dtype=dtype)
     _measure(bench, "deterministic", deterministic=True)

@@ -21,6 +21,7 @@ MODEL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads
 def test_every_part_runs_at_a_tiny_size(repository, monkeypatch, capsys):
     monkeypatch.syspath_prepend(repository / "benchmarks")
     import gpu
+    import transformers.models.llama.modeling_llama  # noqa: F401  (its annotations need the real torch.cuda)
 
     monkeypatch.setattr(gpu_start, "check_kernels", lambda *_: None)  # these two only save time
     monkeypatch.setattr(selfcheck, "_STEPS", ((3, 0), (1, 21)))

@@ -45,7 +45,7 @@ _WHOLE_ROWS = _Tiles(
 )
 # Unpacking needs more warps than a narrow tile has outputs for, so the warps split the inputs.
 _GROUPS = _Tiles(
-    small=Tile(rows=8, outputs=32, inputs=512, warps=8, stages=4, splits=32),
+    small=Tile(rows=8, outputs=32, inputs=512, warps=8, stages=4, splits=16),
     middle=Tile(rows=32, outputs=32, inputs=256, warps=8, stages=4, splits=8),
     large=Tile(rows=64, outputs=128, inputs=64),
     most_small_rows=8,

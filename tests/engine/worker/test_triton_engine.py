@@ -9,10 +9,13 @@ from support.models import last_logits, random_prompt, save_llama
 from support.pretend_gpu import PretendGpu, faithful_interpreter
 from support.quantized_checkpoints import SIZES, group, relative_error, save_compressed
 from tune.engine import ConfigError, EngineError, SamplingParams, StructuredOutputsParams
+from tune.engine.config.schema import DeviceConfig
 from tune.engine.worker.start import gpu_start, startup
+from tune.engine.worker.start.backends import create_backend
 from tune.kernels import reference
 from tune.kernels.gpu import paging, rowwise, selfcheck
 from tune.kernels.gpu.weights import packing
+from tune.kernels.quantized.format import Q4_K
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about lanes that are masked
 
@@ -145,6 +148,14 @@ def test_torch_compile_changes_no_token_and_compiles_each_small_size_once(make_l
     with torch.compiler.set_stance("fail_on_recompile"):
         (got,) = llm.generate(PROMPTS[1], params, use_tqdm=False)
     assert got.outputs == make_llm().generate(PROMPTS[1], params, use_tqdm=False)[0].outputs
+
+
+def test_torch_compile_says_that_it_leaves_a_checkpoint_s_quantized_matrices_alone(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # its import takes seconds
+    settings = DeviceConfig(backend="triton", compile=True)
+    for formats, count in [((), 0), ({Q4_K}, 1)]:
+        create_backend(settings, torch.float32, notes := [], formats)
+        assert sum("only the matrices that this checkpoint leaves unquantized" in note for note in notes) == count
 
 
 def test_a_wrong_kernel_stops_the_start(make_llm, monkeypatch):

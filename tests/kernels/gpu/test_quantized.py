@@ -108,8 +108,8 @@ def test_every_one_byte_scale_is_read_exactly(name):
 
 @pytest.mark.parametrize("format", SAMPLE_FORMATS, ids=name_of)
 def test_a_matrix_keeps_its_size(format):
-    (run,) = triton().matrix([weight(format, 32, 4096)]).runs
-    assert 1 <= 8 * run.weight.size_bytes / (32 * 4096 * format.bits_per_weight) < 1.01
+    (run,) = triton().matrix([weight(format, 128, 4096)]).runs
+    assert 1 <= 8 * run.weight.size_bytes / (128 * 4096 * format.bits_per_weight) < 1.01
 
 
 @pytest.mark.parametrize(
