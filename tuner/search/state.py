@@ -35,7 +35,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 class EngineVariant(Struct, frozen=True):
     """What was measured of the engine with one set of values of the knobs that change the time of a step.
 
-    Those are all but the scheduler's and the cache's: threads and quantization, for example.
+    Those are all that the simulator does not run itself: threads and quantization, for example.
     """
 
     idle_latency: IdleLatency | None = None  # None if it did not start

@@ -118,7 +118,9 @@ def _migrate_format_1(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _file(recipe: Recipe) -> Path:
-    """One file serves every workload, and all scheduler and cache settings."""
+    """One file serves every workload, and all scheduler and cache settings but the cache's dtype."""
     speed_settings = recipe.engine.model_dump(mode="json", include={"model", "device"}, exclude_defaults=True)
+    if recipe.cache.dtype != "auto":
+        speed_settings["cache"] = {"dtype": recipe.cache.dtype}
     key = [speed_settings, fingerprints.model(recipe), fingerprints.server(recipe), fingerprints.hardware()]
     return home.home() / "calibrations" / f"{fingerprints.digest(key)}.json"

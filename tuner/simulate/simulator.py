@@ -26,7 +26,7 @@ _PACE_SLOTS_PER_REQUEST = 17  # how far apart in the pace successive requests st
 
 def is_simulated(knob: str) -> bool:
     """Whether the simulator runs the knob's effect. Any other changes step times, so each value needs a calibration."""
-    return knob.startswith(("scheduler.", "cache."))
+    return knob.startswith(("scheduler.", "cache.")) and knob != "cache.dtype"
 
 
 def simulate(

@@ -11,6 +11,7 @@ from tune.engine.errors import ConfigError
 from tune.engine.kv_cache.spec import FullAttention, NoCache, SlidingWindow
 from tune.tuner.recipe import files
 from tune.tuner.simulate.calibration import load_calibration, store_calibration
+from tune.tuner.simulate.simulator import is_simulated
 
 
 @pytest.fixture
@@ -36,6 +37,12 @@ def format_1(repository):
 def test_a_calibration_is_stored_whole(recipe, file):
     assert load_calibration(recipe) == calibration()
     assert json.loads(file.read_text())["version"] == 2
+
+
+def test_a_cache_of_another_dtype_needs_its_own_calibration(recipe, file):
+    assert load_calibration(recipe.changed({"cache.block_size": 32})) == calibration()
+    assert load_calibration(recipe.changed({"cache.dtype": "int8"})) is None
+    assert is_simulated("cache.block_size") and not is_simulated("cache.dtype")
 
 
 def test_format_1_keeps_every_value_and_gets_a_list_of_cache_kinds(recipe, file, format_1):
