@@ -147,6 +147,7 @@ class SharedSocket:
     def close(self, linger_ms: int = 0) -> None:
         with self._lock:
             if not self._socket.closed:
+                self._socket.disable_monitor()  # ZMQ's thread would block for good on an event that has no reader
                 self._socket.close(linger_ms)
                 self._wake_reader()
 

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -13,7 +14,7 @@ from tune.engine.grammar.compiler import Compiler
 from tune.engine.launch.core_driver import CoreDriver
 from tune.engine.launch.mailbox import Mailbox
 from tune.engine.protocol import CoreOutputs, NewRequest
-from tune.engine.runtime.wire import Wire, _key_pair, key_of
+from tune.engine.runtime.wire import SharedSocket, Wire, _key_pair, key_of, watch
 
 WIRE = Wire("", "127.0.0.1", key_of("the right one"))
 
@@ -84,3 +85,18 @@ def test_malformed_frames_are_dropped_and_service_goes_on(address, capfd):
         assert "would wait forever" in ask(peer, max_tokens=10**6).request_error
         assert len(ask(peer).token_ids) == 1
     assert "Dropped malformed message 4" in capfd.readouterr().err
+
+
+def test_closing_a_watched_socket_in_its_handshake_does_not_stop_the_others(tmp_path):
+    wire = Wire(str(tmp_path), "127.0.0.1", key_of("a secret for this test alone"))
+    with wire.socket(zmq.ROUTER) as server:
+        address = wire.listen(server, "server")
+        for attempt in range(600):
+            client = wire.socket(zmq.DEALER)
+            with watch(client, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED):
+                shared = SharedSocket(wire.connect(client, address), lambda _: None)
+                time.sleep(attempt % 20 * 1e-4)
+                shared.close()
+        with wire.connect(wire.socket(zmq.DEALER), address) as client:
+            client.send(b"still here")
+            assert server.poll(10_000)
