@@ -11,18 +11,17 @@ TUNE_INLINE void prefetch_far(const Byte* address) { __builtin_prefetch(address,
 
 TUNE_INLINE bool likes_staggered_streams() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("intel");
+  return __builtin_cpu_is("intel") || __builtin_cpu_is("znver2");
 #else
   return false;
 #endif
 }
 
-// Called for each line of a long read. AMD's and Intel's cores each lose a quarter of their bandwidth
-// with the pattern that suits the other.
+// Called for each line of a long read. A core loses a quarter of its bandwidth with the wrong one of two patterns.
 //
-// AMD's want one plain stream, kept out of the shared cache. Intel's follow one stream for each 4 KiB page,
-// and need several under way. So there the requests go round the next eight pages, an eighth of each, and
-// every page is complete just as the read reaches it:
+// Zen 4 wants one plain stream, kept out of the shared cache. Intel's cores and Zen 2 follow one stream for
+// each 4 KiB page, and need several under way. So there the requests go round the next eight pages, an eighth of
+// each, and every page is complete just as the read reaches it:
 //
 //   reading  [........] [.......x] [......x ] [.....x  ]  ...  [x       ]
 TUNE_INLINE void prefetch_stream(const Byte* line, bool staggered) {

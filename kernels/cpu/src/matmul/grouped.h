@@ -110,52 +110,43 @@ struct GroupOfChunk {
   int shift;
 };
 
-// Multiplies a single tile with packed codes. That is bound by memory, so it prefetches as a stream.
+// Panels that lie equally far apart, and are read side by side.
+struct Streams {
+  static constexpr int kMost = 4;  // on Zen 2, this reads a quarter faster than one stream, and eight gain nothing
+  static constexpr int kBytesAhead = 1024;
+
+  const Byte* first;
+  size_t stride;
+  int count;
+};
+
+// Adds the products of a few rows with whole panels of packed codes to `totals`, a chunk of each panel in turn.
 template <int Rows, class Codes>
 __attribute__((noinline)) void multiply_packed(const GroupedActivations* x, const Panels& panels, const Codes given,
-                                               const Slice& slice, RowSums* totals) {
+                                               const Streams streams, RowSums (*totals)[kDirectRows]) {
   constexpr int kBlockChunks = kBlockInputs / kGroupedChunkInputs, kChunkBytes = Codes::kBits * kStepBytes;
   const Codes codes = given;
   const Header header(panels.matrix.quantization);
   const GroupOfChunk group_of(panels.matrix.quantization.group_size);
-  const bool staggered = likes_staggered_streams();
-  const Byte* w = slice.data;
-  RowSums sums[Rows] = {};
-  GroupScales groups[kMaxBlockGroups];
-  for (int left = slice.chunks; left > 0; left -= kBlockChunks) {
-    for (size_t i = 0; i < panels.header_bytes; i += kLineBytes) prefetch_stream(w + i, staggered);
-    header.read(w, Codes::kShift, groups);
-    w += panels.header_bytes;
+  GroupScales groups[Streams::kMost][kMaxBlockGroups];
+  const Byte* first = streams.first;
+  for (int left = panels.chunks; left > 0; left -= kBlockChunks) {
+    for (int s = 0; s < streams.count; ++s) {
+      const Byte* w = first + s * streams.stride;
+      for (size_t i = 0; i < panels.header_bytes; i += kLineBytes) prefetch_near(w + i + Streams::kBytesAhead);
+      header.read(w, Codes::kShift, groups[s]);
+    }
+    first += panels.header_bytes;
     const int chunks = lesser(left, kBlockChunks);
-    _Pragma("GCC unroll 1") for (int chunk = 0; chunk < chunks; ++chunk, x += Rows, w += kChunkBytes) {
-      TUNE_UNROLL for (int i = 0; i < kChunkBytes; i += kLineBytes) prefetch_stream(w + i, staggered);
-      multiply_chunk<Rows>(x, codes, w, groups + group_of(chunk), sums);
+    for (int chunk = 0; chunk < chunks; ++chunk, x += Rows, first += kChunkBytes) {
+      const Byte* w = first;
+      _Pragma("GCC unroll 1") for (int s = 0; s < streams.count; ++s, w += streams.stride) {
+        TUNE_UNROLL for (int i = 0; i < kChunkBytes; i += kLineBytes) prefetch_near(w + i + Streams::kBytesAhead);
+        multiply_chunk<Rows>(opaque(x), codes, w, groups[s] + group_of(chunk), totals[s]);
+      }
     }
   }
-  TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
 }
-
-// The product for at most kDirectRows rows. It takes a whole panel as one slice.
-class DirectGroupedProduct {
- public:
-  using Activations = GroupedActivations;
-  static constexpr int kRows = kDirectRows;
-  static constexpr int kSliceMultiple = 1;
-  static Panels panels_of(const Matrix& matrix) { return grouped_panels(matrix); }
-  static int slices(const Panels&, int) { return 1; }
-
-  DirectGroupedProduct(const Panels& panels, int) : panels_(panels) {}
-  void open(const Slice&) {}
-
-  void multiply(const Slice& slice, int, const Activations* x, int rows, RowSums* totals, bool) const {
-    with_codes(panels_.matrix.quantization, [&](const auto& codes) {
-      with_constant<kRows>(rows, [&]<int Rows>(Constant<Rows>) { multiply_packed<Rows>(x, panels_, codes, slice, totals); });
-    });
-  }
-
- private:
-  const Panels& panels_;
-};
 
 // A slice's codes as operands, and its scales as floats.
 struct UnpackedSlice {
@@ -236,7 +227,7 @@ __attribute__((noinline)) void multiply_unpacked_on_amx(const GroupedActivations
 
 // The product for many rows.
 template <bool Amx>
-class UnpackingGroupedProduct {
+class GroupedProduct {
  public:
   using Activations = GroupedActivations;
   static constexpr int kRows = Amx ? kAmxTileRows : kHasPairProducts && kFewRegisters ? kTileRows : kInt8TileRows;
@@ -244,7 +235,7 @@ class UnpackingGroupedProduct {
   static Panels panels_of(const Matrix& matrix) { return grouped_panels(matrix); }
   static int slices(const Panels& panels, int) { return ceil_div(panels.matrix.inputs, kUnpackedInputs); }
 
-  UnpackingGroupedProduct(const Panels& panels, int rows)
+  GroupedProduct(const Panels& panels, int rows)
       : panels_(panels), format_(panels.matrix.quantization), shape_(lesser(rows, kAmxRows), lesser(format_.group_size, 32)) {}
 
   void open(const Slice& slice) {

@@ -4,7 +4,7 @@
 // multiplies a band of tiles with a few panels, a slice of the inputs at a time so that both stay in
 // cache. Sums carry over from slice to slice, so slicing does not change them.
 //
-// The innermost work belongs to a product, of which plain.h, grouped.h and fp8.h each have one or two:
+// The innermost work belongs to a product, of which plain.h, grouped.h and fp8.h each have one:
 //
 //   Activations              one staged chunk of one row
 //   kRows                    the most rows in a tile
@@ -60,37 +60,29 @@ struct Outputs {
   size_t stride;
 };
 
-// The product of some rows with one matrix: how it is cut into tasks, and what each task does.
-template <class Product>
-class Matmul {
-  using Activations = typename Product::Activations;
-  static constexpr int kRows = Product::kRows;
-  static constexpr int kBandTiles = kBandRows / kRows;
-
+// The rows of a product, in tiles of at most MaxRows: [tile][chunk][row].
+template <class Activations, int MaxRows>
+class StagedRows {
  public:
-  Matmul(const Matrix& matrix, const float* x, float* out, size_t out_stride, int rows, Pool& pool)
-      : x_(x), panels_(Product::panels_of(matrix)), outputs_{panels_, out, out_stride}, tiles_{rows, ceil_div(rows, kRows)} {
-    staged_ = reinterpret_cast<Activations*>(pool.scratch(sizeof(Activations) * (size_t(rows) * panels_.chunks + kAmxRows)));
-    // Given enough rows, each thread keeps to its own, which then stay in its cache from op to op.
-    const int sharers = rows >= kOwnRows * pool.threads() ? pool.threads() : 1;
-    bands_ = {tiles_.parts, round_up(ceil_div(tiles_.parts, kBandTiles), sharers)};
-    slices_ = {ceil_div(panels_.chunks, Product::kSliceMultiple), Product::slices(panels_, tiles_.parts)};
-    const int task_panels = lesser(kTaskPanels, greater(1, panels_.count * bands_.parts / (16 * pool.threads())));
-    groups_ = {panels_.count, ceil_div(panels_.count, task_panels)};
+  StagedRows(const Panels& panels, const float* x, int rows, Pool& pool)
+      : tiles{rows, ceil_div(rows, MaxRows)},
+        panels_(panels),
+        data_(reinterpret_cast<Activations*>(pool.scratch(sizeof(Activations) * (size_t(rows) * panels.chunks + kAmxRows)))) {
+    pool.run(tiles.parts, [&](int tile) { stage(x, tile); });
   }
 
-  void run(Pool& pool) const {
-    pool.run(tiles_.parts, [&](int tile) { stage(tile); });
-    pool.run(bands_.parts * groups_.parts, [&](int task) { compute(task / groups_.parts, task % groups_.parts); });
-  }
+  // Returns the tile that begins with this row.
+  const Activations* tile_at(int row) const { return data_ + size_t(row) * panels_.chunks; }
+
+  const Split tiles;  // of rows
 
  private:
-  void stage(int tile) const {
+  void stage(const float* all, int tile) const {
     const Matrix& matrix = panels_.matrix;
-    const int first = tiles_.begin(tile), rows = tiles_.begin(tile + 1) - first, width = matrix.x_width();
-    Activations* to = staged_ + size_t(first) * panels_.chunks;
+    const int first = tiles.begin(tile), rows = tiles.begin(tile + 1) - first, width = matrix.x_width();
+    Activations* to = data_ + size_t(first) * panels_.chunks;
     constexpr int kInputs = Activations::kInputs;
-    const float* x = x_ + size_t(first) * width;
+    const float* x = all + size_t(first) * width;
     int i = 0;
     for (; !matrix.columns && i + kInputs <= width; i += kInputs, to += rows) {
       for (int r = 0; r < rows; ++r) {
@@ -101,7 +93,7 @@ class Matmul {
     }
     // What is left is a short last chunk, or inputs that are stored in another order.
     for (; i < matrix.inputs; i += kInputs, to += rows) {
-      float gathered[kRows][kInputs];
+      float gathered[MaxRows][kInputs];
       for (int j = 0; j < kInputs; ++j) {
         const int column = i + j >= matrix.inputs ? -1 : matrix.columns ? matrix.columns[i + j] : i + j;
         for (int r = 0; r < rows; ++r) gathered[r][j] = column < 0 ? 0 : x[r * width + column];
@@ -110,15 +102,42 @@ class Matmul {
     }
   }
 
+  const Panels& panels_;
+  Activations* data_;
+};
+
+// The product of some rows with one matrix: how it is cut into tasks, and what each task does.
+template <class Product>
+class Matmul {
+  static constexpr int kRows = Product::kRows;
+  static constexpr int kBandTiles = kBandRows / kRows;
+
+ public:
+  Matmul(const Matrix& matrix, const float* x, float* out, size_t out_stride, int rows, Pool& pool)
+      : panels_(Product::panels_of(matrix)), outputs_{panels_, out, out_stride}, staged_(panels_, x, rows, pool) {
+    const int tiles = staged_.tiles.parts;
+    // Given enough rows, each thread keeps to its own, which then stay in its cache from op to op.
+    const int sharers = rows >= kOwnRows * pool.threads() ? pool.threads() : 1;
+    bands_ = {tiles, round_up(ceil_div(tiles, kBandTiles), sharers)};
+    slices_ = {ceil_div(panels_.chunks, Product::kSliceMultiple), Product::slices(panels_, tiles)};
+    const int task_panels = lesser(kTaskPanels, greater(1, panels_.count * bands_.parts / (16 * pool.threads())));
+    groups_ = {panels_.count, ceil_div(panels_.count, task_panels)};
+  }
+
+  void run(Pool& pool) const {
+    pool.run(bands_.parts * groups_.parts, [&](int task) { compute(task / groups_.parts, task % groups_.parts); });
+  }
+
+ private:
   int first_chunk(int slice) const { return lesser(slices_.begin(slice) * Product::kSliceMultiple, panels_.chunks); }
 
   void compute(int band, int group) const {
     const int first_tile = bands_.begin(band), tiles = bands_.begin(band + 1) - first_tile;
     const int first_panel = groups_.begin(group), end_panel = groups_.begin(group + 1);
     int starts[kBandTiles + 1];
-    for (int t = 0; t <= tiles; ++t) starts[t] = tiles_.begin(first_tile + t);
+    for (int t = 0; t <= tiles; ++t) starts[t] = staged_.tiles.begin(first_tile + t);
     RowSums totals[kTaskPanels][kBandTiles * kRows];
-    Product product(panels_, tiles_.total);
+    Product product(panels_, staged_.tiles.total);
 
     for (int index = 0; index < slices_.parts; ++index) {
       const int chunk = first_chunk(index), chunks = first_chunk(index + 1) - chunk;
@@ -133,22 +152,42 @@ class Matmul {
           const int rows = starts[t + 1] - starts[t];
           RowSums* sums = totals[panel - first_panel] + t * kRows;
           if (is_last) outputs_.request(panel, starts[t], rows);
-          product.multiply(slice, t, staged_ + size_t(starts[t]) * panels_.chunks + chunk * rows, rows, sums, index == 0);
+          product.multiply(slice, t, staged_.tile_at(starts[t]) + chunk * rows, rows, sums, index == 0);
           if (is_last) outputs_.finish(panel, starts[t], rows, sums);
         }
       }
     }
   }
 
-  const float* x_;
   const Panels panels_;
   const Outputs outputs_;
-  Split tiles_;   // of rows
+  const StagedRows<typename Product::Activations, kRows> staged_;
   Split bands_;   // of tiles
   Split slices_;  // of chunks, in multiples
   Split groups_;  // of panels
-  Activations* staged_;
 };
+
+// The product of at most kDirectRows rows with grouped weights. It is bound by memory, which a core reads faster as
+// several streams than as one. So a task takes a panel from each of several parts of the matrix, and the next task
+// takes the panels that follow those.
+void multiply_as_streams(const Matrix& matrix, const float* x, float* out, size_t out_stride, int rows, Pool& pool) {
+  const Panels panels = grouped_panels(matrix);
+  const Outputs outputs{panels, out, out_stride};
+  const StagedRows<GroupedActivations, kDirectRows> staged(panels, x, rows, pool);
+  const int tasks = greater(ceil_div(panels.count, Streams::kMost), lesser(panels.count, 4 * pool.threads()));
+  pool.run(tasks, [&](int task) {
+    const Streams streams{panels.at(task), tasks * panels.bytes, ceil_div(panels.count - task, tasks)};
+    RowSums totals[Streams::kMost][kDirectRows];
+    for (int s = 0; s < streams.count; ++s)
+      for (int r = 0; r < rows; ++r) totals[s][r][0] = totals[s][r][1] = Vec{};
+    with_codes(matrix.quantization, [&](const auto& codes) {
+      with_constant<kDirectRows>(rows, [&]<int Rows>(Constant<Rows>) {
+        multiply_packed<Rows>(staged.tile_at(0), panels, codes, streams, totals);
+      });
+    });
+    for (int s = 0; s < streams.count; ++s) outputs.finish(task + s * tasks, 0, rows, totals[s]);
+  });
+}
 
 // Calls body with a null pointer to the product for a matrix. Sums of integers are exact, so their products may
 // depend on the number of rows. A product of floats must always be the same.
@@ -157,10 +196,9 @@ TUNE_INLINE void with_product(Dtype dtype, int rows, const Body& body) {
   const auto use = [&]<class Product>() { body(static_cast<Product*>(nullptr)); };
   if constexpr (kHasAmx) {
     if (rows > kInt8TileRows && dtype == Dtype::int8) return use.template operator()<PlainProduct<Int8, true>>();
-    if (rows > kInt8TileRows && dtype == Dtype::grouped) return use.template operator()<UnpackingGroupedProduct<true>>();
+    if (rows > kInt8TileRows && dtype == Dtype::grouped) return use.template operator()<GroupedProduct<true>>();
   }
-  if (dtype == Dtype::grouped && rows <= kDirectRows) return use.template operator()<DirectGroupedProduct>();
-  if (dtype == Dtype::grouped) return use.template operator()<UnpackingGroupedProduct<false>>();
+  if (dtype == Dtype::grouped) return use.template operator()<GroupedProduct<false>>();
   if (dtype == Dtype::fp8) return use.template operator()<Fp8Product>();
   with_plain_format(dtype, [&]<class Format>(Format) { use.template operator()<PlainProduct<Format, kOnAmx<Format>>>(); });
 }
@@ -170,9 +208,14 @@ void linear(const Linear& op, int rows, Pool& pool) {
   for (const Matrix* run = &op.matrix; run; run = run->next) width += run->is_up ? 0 : run->outputs;
   float* out = op.out;
   for (const Matrix* run = &op.matrix; run; run = run->next) {
-    with_product(run->dtype, rows, [&]<class Product>(Product*) {
-      Matmul<Product>(*run, op.x, run->is_up ? op.out : out, width, rows, pool).run(pool);
-    });
+    float* to = run->is_up ? op.out : out;
+    if (run->dtype == Dtype::grouped && rows <= kDirectRows) {
+      multiply_as_streams(*run, op.x, to, width, rows, pool);
+    } else {
+      with_product(run->dtype, rows, [&]<class Product>(Product*) {
+        Matmul<Product>(*run, op.x, to, width, rows, pool).run(pool);
+      });
+    }
     out += run->outputs;
   }
 }
