@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tune.engine.models.loading import hub
+from tune.engine.models.loading.hub import is_gguf
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.simulate.scenario import Scenario
 from tune.tuner.trial.idle_latency import IdleLatency
@@ -45,8 +45,6 @@ def when_out_of_reach(recipe: Recipe, idle_latency: IdleLatency) -> list[str]:
 
 def _ways_to_speed_up(recipe: Recipe) -> str:
     ways = "more or faster cores, a smaller model"
-    if recipe.external or recipe.model.quantization != "none":
+    if recipe.external or recipe.model.quantization != "none" or is_gguf(recipe.model.name):
         return ways
-    if hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False)).quantization:
-        return ways
-    return f"{ways}, or model.quantization=int8 or int4, which change answers a little"
+    return f"{ways}, or for 16-bit weights model.quantization=int8 or int4, which change answers a little"

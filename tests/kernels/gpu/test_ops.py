@@ -11,6 +11,7 @@ from support.pretend_gpu import faithful_interpreter
 from tune.kernels.device import CPU
 from tune.kernels.gpu import selfcheck, worklist
 from tune.kernels.gpu.backend import TritonBackend
+from tune.kernels import reference
 from tune.kernels.interface import CacheShape, LogitsEditBatch, SamplingBatch, TokenBatch
 from tune.kernels.quantized.format import INT8
 from tune.kernels.quantized.rounding import rounded
@@ -107,7 +108,8 @@ def attend_to_a_full_cache(ops, lengths, counts, tables, cache):
     rows = torch.repeat_interleave(torch.tensor(counts)).int()
     q, batch = (3 * torch.randn(len(rows), 64)).to(cache.dtype), TokenBatch(positions, rows, tables)
     in_order = TokenBatch(positions, rows, torch.arange(len(blocks)).view_as(tables))
-    expected = REFERENCE.attention(q.float(), values.transpose(0, 1)[:, :, :, None], in_order, 0.2)
+    same_values = reference.Cache(CacheShape(len(blocks), 16, 1, 32), values.transpose(0, 1)[:, :, :, None])
+    expected = REFERENCE.attention(q.float(), same_values, in_order, 0.2)
     return ops.attention(q, cache, batch, 0.2), expected, batch
 
 
