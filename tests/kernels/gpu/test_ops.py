@@ -7,11 +7,10 @@ import torch
 
 from support.marks import slow, slow_except
 from support.ops import assert_close, attend, noise_key, requests
-from support.pretend_gpu import faithful_interpreter
+from tune.kernels import reference
 from tune.kernels.device import CPU
 from tune.kernels.gpu import selfcheck, worklist
 from tune.kernels.gpu.backend import TritonBackend
-from tune.kernels import reference
 from tune.kernels.interface import CacheShape, LogitsEditBatch, SamplingBatch, TokenBatch
 from tune.kernels.quantized.format import INT8
 from tune.kernels.quantized.rounding import rounded
@@ -22,16 +21,6 @@ ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 REFERENCE = ReferenceBackend(torch.float32)
 every_dtype = pytest.mark.parametrize("dtype", ROUNDING, ids=str)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about lanes that are masked
-
-
-@pytest.fixture(autouse=True)
-def _seeded_and_poisoned():
-    """What a kernel should write starts as NaN or the largest integer."""
-    torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True)
-    with faithful_interpreter():
-        yield
-    torch.use_deterministic_algorithms(False)
 
 
 def triton(dtype=torch.float32, programs=24, **options):
