@@ -9,6 +9,12 @@ from tune.engine.errors import ConfigError
 
 AUTO_LORAS = 4  # adapter slots, where lora.max_loras is auto
 
+# vLLM's names for the ways in which a checkpoint is quantized. Such a checkpoint says itself what it is.
+STORED_QUANTIZATIONS = (
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "auto-round"),
+    *("modelopt", "modelopt_fp4", "fbgemm_fp8", "moe_wna16", "gguf"),
+)
+
 # vLLM's keyword arguments, where they differ from the knob's name.
 _ALIASES = {
     "enable_prefix_caching": "prefix_caching",
@@ -56,7 +62,14 @@ def put_in_sections(knobs: Mapping[str, object], data: dict[str, Any], sections:
             continue
         if keyword == "gpu_memory_utilization":
             value = percent_of(value)
+        if name == "kv_cache_dtype" and value == "fp8_e4m3":
+            value = "fp8"
         data.setdefault(section_of[name], {})[name.removeprefix("kv_cache_")] = value
+
+
+def keyword_of(place: tuple[int | str, ...]) -> str:
+    """Returns the keyword that sets a knob, given its section and its name."""
+    return "kv_cache_dtype" if place == ("cache", "dtype") else str(place[-1])
 
 
 def speculative_from_vllm(given: object) -> object:

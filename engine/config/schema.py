@@ -74,6 +74,13 @@ class ModelConfig(Section):
     default_prompt: bool = knob(True, "If an embedding model declares a default prompt, put it before each text.")
     trust_remote_code: bool = knob(False, "Lets a tokenizer run the Python files that come with the model.")
 
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _is_applied_at_load(cls, quantization: object) -> object:
+        if quantization in keywords.STORED_QUANTIZATIONS:
+            raise ValueError("a quantized checkpoint needs no setting, so leave it out")
+        return quantization
+
 
 class DeviceConfig(Section):
     """Where a worker computes, and with which kernels."""
@@ -659,4 +666,5 @@ class EngineConfig(Section):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            raise ConfigError("; ".join(f"{e['loc'][-1]}: {describe(e)}" for e in error.errors())) from None
+            faults = (f"{keywords.keyword_of(each['loc'])}: {describe(each)}" for each in error.errors())
+            raise ConfigError("; ".join(faults)) from None

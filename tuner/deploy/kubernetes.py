@@ -14,6 +14,7 @@ from tune.engine.config.knobs import memory_bytes, parse_duration_s
 from tune.engine.errors import ConfigError
 from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub
+from tune.engine.models.spec.shard import Shard
 from tune.engine.protocol import Json
 from tune.engine.runtime.children import API_KEY_VARIABLE, SECRET_VARIABLE
 from tune.engine.runtime.nodes import worker_locations
@@ -92,7 +93,8 @@ def _pod_recipe(recipe: Recipe, on_gpus: bool) -> Recipe:
 
 def _footprints(recipe: Recipe, on_gpus: bool) -> list[list[Footprint]]:
     """Sizes each worker of each replica. With model.config, that needs no access to a gated model."""
-    sized = recipe.changed({"model.load_format": "dummy"}) if recipe.model.config else recipe
+    states_sizes = recipe.model.config and not hub.is_gguf(recipe.model.name)
+    sized = recipe.changed({"model.load_format": "dummy"}) if states_sizes else recipe
     return footprints_of(sized, hub.locate(sized.model, weights=False), on_gpus)
 
 
@@ -227,11 +229,17 @@ class _ManifestBuilder:
 
     @property
     def _disk_bytes(self) -> int:
-        """Each pod downloads all the weights, in the type that they are stored in."""
+        """Each pod downloads all the weights, in the type that they are stored in. int4 keeps its result there too."""
+        if self.recipe.model.load_format == "dummy":
+            return _OTHER_DISK_BYTES
         last = self.footprints[0][-1]
-        parameters = last.spec.parameters + (last.draft.parameters if last.draft else 0)
-        is_downloaded = self.recipe.model.load_format != "dummy"
-        weight_bytes = parameters * (4 if last.spec.dtype == "float32" else 2) if is_downloaded else 0
+        wide_bytes = 4 if last.spec.dtype == "float32" else 2  # of a weight
+        loaded_bytes = last.bytes_of(last.spec, Shard())
+        weight_bytes = loaded_bytes if last.spec.quantization else last.spec.parameters * wide_bytes
+        if self.recipe.model.quantization == "int4" and not last.spec.quantization:
+            weight_bytes += loaded_bytes
+        if last.draft:
+            weight_bytes += last.draft.parameters * wide_bytes
         return math.ceil(_HEADROOM * weight_bytes) + _OTHER_DISK_BYTES
 
     def _workload_spec(self, role: str, count: int, container: Json) -> Json:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from tune.engine.config.keywords import AUTO_LORAS, speculative_from_vllm
+from tune.engine.config.keywords import AUTO_LORAS, STORED_QUANTIZATIONS, speculative_from_vllm
 from tune.engine.config.knobs import percent_of
 from tune.engine.errors import ConfigError
 from tune.tuner.recipe import files
@@ -90,7 +90,7 @@ CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "quantization": ("model.quantization", _same),
     "kv-cache-dtype": ("cache.dtype", _renamed(fp8_e4m3="fp8")),
     "max-model-len": ("model.max_model_len", _count),
-    "load-format": ("model.load_format", _renamed(safetensors="auto")),
+    "load-format": ("model.load_format", _renamed(safetensors="auto", gguf="auto")),
     "chat-template": ("model.chat_template", _same),
     "trust-remote-code": ("model.trust_remote_code", _same),
     "device": ("device.type", _same),
@@ -131,11 +131,7 @@ _LAST = ("ssl-keyfile", "kv-cache-memory-bytes", "max-loras")
 _NEEDLESS = {
     **dict.fromkeys(("enable-chunked-prefill", "enable-auto-tool-choice", "disable-log-requests"), _TRUE),
     **dict.fromkeys(("kv-cache-dtype", "tokenizer-mode", "generation-config"), ("auto",)),
-    # A quantized checkpoint says itself what it is.
-    "quantization": (
-        *("none", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"),
-        *("modelopt", "modelopt_fp4", "fbgemm_fp8", "moe_wna16", "gguf"),
-    ),
+    "quantization": ("none", *STORED_QUANTIZATIONS),
     "distributed-executor-backend": ("mp", "uni"),
 }
 # Why a flag does not carry over, by a pattern for its name.

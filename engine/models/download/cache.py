@@ -41,10 +41,24 @@ def known_commit(repository: str, revision: str) -> str | None:
     return commit if is_commit(commit) else None
 
 
+def earlier_commits(repository: str, revision: str) -> list[str]:
+    """Returns the commits from which `note_commit` has moved a branch or tag, the latest first."""
+    history = _history_of(repository, revision)
+    return list(filter(is_commit, history.read_text(errors="replace").split())) if os.path.isfile(history) else []
+
+
 def note_commit(repository: str, revision: str, commit: str) -> None:
     """Records a branch's commit, which the hub's client does not do for files that are fetched by commit."""
-    if known_commit(repository, revision) != commit:
-        write(repository_folder(repository) / "refs" / revision, commit.encode())
+    known = known_commit(repository, revision)
+    if known == commit:
+        return
+    if known:
+        write(_history_of(repository, revision), "\n".join([known, *earlier_commits(repository, revision)]).encode())
+    write(repository_folder(repository) / "refs" / revision, commit.encode())
+
+
+def _history_of(repository: str, revision: str) -> Path:
+    return repository_folder(repository) / ".earlier_refs" / revision
 
 
 def write(path: Path, content: bytes) -> None:

@@ -14,7 +14,7 @@ _TYPE = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:[KSML\d]|X+[SL]|NL))*|B?FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![a-z0-9])",
     re.IGNORECASE,
 )
-_NO_MODEL = re.compile(r"mmproj|(^|[._-])imatrix\.gguf$", re.IGNORECASE)
+_IMPORTANCE_MATRIX = re.compile(r"(^|[._-])imatrix\.gguf$")
 
 
 def has_suffix(name: str) -> bool:
@@ -63,4 +63,9 @@ def without_type(name: str) -> str:
 
 def models_among(names: Iterable[str]) -> list[str]:
     """Returns the first part of each model. Projectors for images and importance matrices are no models."""
-    return sorted({first_part(name) for name in names if has_suffix(name) and not _NO_MODEL.search(Path(name).name)})
+    return sorted({first_part(name) for name in names if has_suffix(name) and _is_model(Path(name).name.lower())})
+
+
+def _is_model(name: str) -> bool:
+    """With a type in it, a name that ends in `imatrix` is that of a model which was made with one."""
+    return "mmproj" not in name and (type_of(name) is not None or not _IMPORTANCE_MATRIX.search(name))

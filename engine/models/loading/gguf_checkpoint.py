@@ -51,9 +51,14 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def hub_version(self) -> str | None:
-        """One commit has many models, so the file's name is part of it."""
+        """One commit has many models, so the file's name is part of it.
+
+        The hub's files are links. A plain file among them is the user's own, such as a converter's output.
+        """
         snapshot = cache.snapshot_of(self.path)
-        return self.path.relative_to(snapshot.parent).as_posix() if snapshot else None
+        if not snapshot or (os.path.isfile(self.path) and not self.path.is_symlink()):
+            return None
+        return self.path.relative_to(snapshot.parent).as_posix()
 
     def weight_files(self) -> list[Path]:
         return [self.path.with_name(name) for name in file_names.parts_of(self.path.name)]

@@ -4,6 +4,7 @@ It imports neither torch nor transformers.
 """
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from tune.engine.models import families
 from tune.engine.models.gguf import file_names
 from tune.engine.models.loading import checkpoint_files, checkpoints, hub_folders, hub_gguf
 from tune.engine.models.spec.model import ModelSpec
+
+_HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")
 
 
 class NoSuchFolder(ConfigError):
@@ -114,5 +117,7 @@ def _local_folder(model: ModelConfig) -> Path | None:
     if (folder := Path(model.name).expanduser()).is_dir():
         return folder
     if is_a_path(model.name):
-        raise NoSuchFolder(f"model.name: there is no folder {model.name}")
+        hub_id = _HUB_ADDRESS.sub("", model.name)
+        hint = f"; a model on the hub is named without its address, as {hub_id}" if hub_id != model.name else ""
+        raise NoSuchFolder(f"model.name: there is no folder {model.name}{hint}")
     return None

@@ -31,11 +31,13 @@ def locate(model: ModelConfig, weights: bool) -> Path:
     repository = model.model_copy(update={"name": name})
     partial_downloads.remove_abandoned(name)
     if commit := cache.known_commit(name, model.revision):
+        # Fetching another type may have moved the branch on. A file that was downloaded before that still serves.
+        for each in (commit, *cache.earlier_commits(name, model.revision)):
+            snapshot = cache.snapshot_at(name, each)
+            if cached := _complete_in([snapshot], wanted):
+                return snapshot / cached
         snapshot = cache.snapshot_at(name, commit)
-        cached = _complete_in([snapshot], wanted)
-        if not cached and not weights:
-            cached = _complete_in([snapshot, header_copies.folder_for(snapshot)], wanted)
-        if cached:
+        if not weights and (cached := _complete_in([snapshot, header_copies.folder_for(snapshot)], wanted)):
             return snapshot / cached
 
     listing = client.listing(repository)

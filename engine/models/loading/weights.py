@@ -114,7 +114,9 @@ class StoredWeights(Weights):
     def open(self, name: str) -> Weight:
         """Like `peek`, but a quantized matrix stays quantized."""
         if name not in self._readers:
-            raise ConfigError(f"the checkpoint in {self._path} lacks the weight {name}")
+            packed = {f"{name}_packed", f"{name.removesuffix('weight')}qweight"} & self.names
+            cause = f"; it has {min(packed)}, but its config.json has no quantization_config" if packed else ""
+            raise ConfigError(f"the checkpoint in {self._path} lacks the weight {name}{cause}")
         read, part = self._readers[name]
         return part.of_weight(read())
 

@@ -32,6 +32,14 @@ def test_vllms_keywords_find_their_knobs_and_a_misspelt_one_gets_a_hint():
         config(max_seqs=1)
 
 
+def test_vllms_quantization_keywords_are_taken_or_refused_by_their_own_names():
+    assert config(kv_cache_dtype="fp8_e4m3").cache.dtype == "fp8"
+    with pytest.raises(ConfigError, match=r"^kv_cache_dtype: input should be"):
+        config(kv_cache_dtype="fp8_e5m2")
+    with pytest.raises(ConfigError, match="quantization: a quantized checkpoint needs no setting"):
+        config(quantization="awq")
+
+
 @pytest.mark.parametrize(
     ("given", "method"),
     [

@@ -26,6 +26,18 @@ def pods_of(text):
     ]
 
 
+def test_the_disk_holds_what_is_downloaded_and_what_int4_keeps():
+    def disk_gb(*overrides, **config):
+        recipe = files.load(["llama8b", *overrides]).recipe
+        recipe = recipe.changed({"model.config": recipe.model.config | config})
+        _, (pod,) = pods_of(export(recipe, "tune:1", on_gpus=False).text)
+        return (int(pod["containers"][0]["resources"]["requests"]["ephemeral-storage"][:-2]) << 20) / 1e9
+
+    wide = disk_gb()
+    assert 4.9 < disk_gb("model.quantization=int4") - wide < 5.7
+    assert 7 < wide - disk_gb(quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"}) < 8
+
+
 def test_the_70b_recipe_becomes_a_head_and_a_node_with_eight_gpus_each():
     result = tune("export", "k8s", "llama70b", "--image", "registry.example/tune:1", "--out", "k8s.yaml")
     assert "must hold TUNE_CLUSTER_SECRET" in result.stderr and is_valid("k8s.yaml")

@@ -80,7 +80,7 @@ def test_one_faulty_entry_of_a_mapping_leaves_the_others():
     assert "speculative.disable_by_batch_size" in unknown and "lora.adapters.broken" in broken
 
 
-@pytest.mark.parametrize(("given", "expected"), [("fp8", "fp8"), ("awq_marlin", "none")])
+@pytest.mark.parametrize(("given", "expected"), [("fp8", "fp8"), ("awq_marlin", "none"), ("auto-round", "none")])
 def test_quantization_carries_over_unless_the_checkpoint_states_it(given, expected):
     imported = import_recipe(["vllm", "serve", "a/b", "-q", given, "--kv-cache-dtype", "fp8_e4m3"], None)
     assert (imported.recipe.model.quantization, imported.recipe.cache.dtype) == (expected, "fp8")

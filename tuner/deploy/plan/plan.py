@@ -76,7 +76,8 @@ class Plan:
         try:
             return cls.of(recipe, anywhere=True)
         except ModelUnavailable as error:
-            if not recipe.model.config or recipe.model.load_format == "dummy":
+            # The sizes of a GGUF's weights are in its header alone.
+            if not recipe.model.config or recipe.model.load_format == "dummy" or hub.is_gguf(recipe.model.name):
                 raise
             plan = cls.of(recipe.changed({"model.load_format": "dummy"}), anywhere=True)
             misfit = f"{' '.join(str(error).splitlines())} These sizes are from model.config."

@@ -34,9 +34,9 @@ def read(config: HfConfig) -> Method | None:
     if name == "mxfp4" and config.get("model_type") == "gpt_oss":  # transformers defines it for no other family
         return floats.read_mxfp4(settings)
     if name not in METHODS:
-        raise ConfigError(
-            f"quant_method {settings.get('quant_method')!r:.40} is not supported; supported: {', '.join(METHODS)}"
-        )
+        given = settings.get("quant_method")
+        fault = f"quant_method {given!r:.40} is not supported" if given else "its config names no quant_method"
+        raise ConfigError(f"{fault}; supported: {', '.join(METHODS)}")
     return METHODS[name](settings.with_values(dtype=config.dtype))
 
 

@@ -39,9 +39,15 @@ class Assembler:
 
     def assemble(self, stored: Readers) -> Readers:
         weights: dict[str, Callable[[], Weight]] = {}
-        for module, parts in self._modules_in(stored).items():
+        modules = self._modules_in(stored)
+        if not any(map(_is_quantized, modules.values())):
+            raise ConfigError(
+                "the checkpoint's config says that it is quantized, but none of its tensors is. "
+                "If it was saved dequantized, remove quantization_config from its config.json."
+            )
+        for module, parts in modules.items():
             bias = parts.pop("bias", None)
-            is_quantized = any(map(_QUANTIZED_PART.fullmatch, parts)) or _holds_codes(parts)
+            is_quantized = _is_quantized(parts)
             if is_quantized:
                 weights[f"{module}.weight"] = self._opener(module, parts)
             else:
@@ -110,9 +116,9 @@ def _as_tensor(read: Callable[[], Weight]) -> Tensor:
     return dense(read())
 
 
-def _holds_codes(parts: Mapping[str, Callable[[], Tensor]]) -> bool:
-    """Notices a quantized module that has lost its scales."""
-    return "weight" in parts and parts["weight"]().itemsize == 1
+def _is_quantized(parts: Mapping[str, Callable[[], Tensor]]) -> bool:
+    """A weight of single bytes counts too, since it may have lost its scales."""
+    return any(map(_QUANTIZED_PART.fullmatch, parts)) or ("weight" in parts and parts["weight"]().itemsize == 1)
 
 
 def _of_expert(name: str, read: Callable[[], Tensor], expert: int, experts: int) -> Tensor:

@@ -18,6 +18,7 @@ from tune.engine.errors import ConfigError
 from tune.engine.models.download.client import ModelUnavailable
 from tune.engine.models.gguf import file_names
 from tune.engine.models.loading import checkpoints, hub
+from tune.tuner.deploy.plan.plan import Plan
 from tune.tuner.recipe import files, fingerprints
 
 COMMIT = "c" * 40
@@ -28,7 +29,7 @@ PARTS = [f"Q4_K_M/{SPLIT.format(part)}" for part in (1, 2, 3)]
 def repo(samples, tmp_path, monkeypatch):
     """Serves `files` as owner/model, and notes what was `downloaded` whole and how many bytes were `sent`."""
     mixed = (samples / "mixed.gguf").read_bytes()
-    state = SimpleNamespace(downloaded=[], sent=0, status=200, takes_ranges=True)
+    state = SimpleNamespace(downloaded=[], sent=0, status=200, takes_ranges=True, commit=COMMIT)
     state.files = {
         "model.Q4_K.gguf": mixed,
         "model-UD-Q4_K_M.gguf": mixed,
@@ -40,14 +41,14 @@ def repo(samples, tmp_path, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             name = re.sub(r".*/resolve/\w+/", "", unquote(self.path))
-            status, headers, body = state.status, {"X-Repo-Commit": COMMIT}, b""
+            status, headers, body = state.status, {"X-Repo-Commit": state.commit}, b""
             sizes = {name: len(content) for name, content in state.files.items()}
             if "/tree/" in self.path:
                 tree = [{"type": "file", "path": name, "size": size, "oid": "0"} for name, size in sizes.items()]
                 body = json.dumps(tree).encode()
             elif "/api/" in self.path:
                 siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
-                body = json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode()
+                body = json.dumps({"id": "owner/model", "sha": state.commit, "siblings": siblings}).encode()
             elif name not in state.files:
                 status, headers["X-Error-Code"] = 404, "EntryNotFound"
             else:
@@ -99,6 +100,40 @@ def test_only_the_named_type_is_downloaded_and_is_found_again_without_the_hub(re
     assert sorted(repo.downloaded) == expected and str(path).endswith(f"{COMMIT}/{expected[0]}")
     repo.status = 503
     assert locate(f":{wanted}") == path
+
+
+def test_a_downloaded_type_stays_when_another_is_fetched_from_a_later_commit(repo):
+    path = locate(":Q4_K")
+    for repo.commit, other in (("d" * 40, ":F32"), ("e" * 40, ":Q4_K_M")):
+        assert repo.commit in str(locate(other, weights=False))
+    repo.status = 503
+    assert locate(":Q4_K") == locate(":Q4_K", weights=False) == path
+
+
+def test_a_model_that_is_named_for_its_importance_matrix_is_one(repo):
+    repo.files |= {"model-IQ4_XS-imatrix.gguf": repo.files["model.Q4_K.gguf"], "model.imatrix.gguf": b"no model"}
+    assert locate(":IQ4_XS").name == "model-IQ4_XS-imatrix.gguf"
+    assert "model.imatrix.gguf" not in file_names.models_among(repo.files)
+
+
+def test_a_file_of_the_users_own_in_a_snapshot_is_known_by_its_content(repo):
+    own = locate(":Q4_K").with_name("own.gguf")
+    seen = set()
+    for name in ("model.Q4_K.gguf", "model-f32.gguf"):
+        own.write_bytes(repo.files[name])
+        seen.add(fingerprints.model(files.load([str(own)]).recipe))
+    assert len(seen) == 2
+
+
+def test_a_recipes_own_sizes_do_not_stand_in_for_a_gguf_that_is_refused(repo):
+    repo.status = 403
+    with pytest.raises(ModelUnavailable):
+        Plan.preview(files.load(["llama8b", "model.name=owner/model:Q4_K"]).recipe)
+
+
+def test_a_name_with_the_hubs_address_gets_a_hint():
+    with pytest.raises(ConfigError, match=r"without its address, as owner/model:Q4_K$"):
+        hub.locate(ModelConfig(name="hf.co/owner/model:Q4_K"))
 
 
 def test_a_plan_reads_only_the_header_and_agrees_with_the_download(repo):

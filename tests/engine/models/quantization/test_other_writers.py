@@ -1,5 +1,6 @@
 """Checkpoints that auto-round, GPTQModel, ModelOpt and an early compressed-tensors wrote. See written/make.py."""
 
+import json
 import random
 import shutil
 from pathlib import Path
@@ -114,6 +115,17 @@ def test_either_of_modelopts_configs_is_enough(copy_of, name):
     assert_as_expected(folder := Path(name))
     (copy_of(name) / "hf_quant_config.json").unlink()
     assert_as_expected(folder)
+
+
+def test_a_config_and_tensors_that_disagree_on_being_quantized_are_refused(make_llm, copy_of, tiny):
+    folder = copy_of("awq")
+    wide = shutil.copytree(tiny, "wide")
+    edit_json(Path(wide, "config.json"), **json.loads((folder / "config.json").read_text()))
+    with pytest.raises(ConfigError, match="none of its tensors is"):
+        make_llm(wide)
+    edit_json(folder / "config.json", quantization_config=None)
+    with pytest.raises(ConfigError, match=r"it has \S+\.qweight, but its config\.json has no quantization_config"):
+        make_llm(folder)
 
 
 def test_a_bias_that_the_model_lacks_is_dropped_only_if_it_is_zero(make_llm, copy_of):
