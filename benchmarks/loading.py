@@ -9,21 +9,25 @@ from pathlib import Path
 import psutil
 from harness import Job, machine, tune_over_http
 
-# Prints by how many bytes loading a model raises the peak of a fresh process, and the seconds that it takes.
+# Prints by how many bytes starting an engine raises the peak of a fresh process, and the seconds that it takes.
+# That is what a deployment's engine process does. The tokenizer is in the API server, whatever the weights.
 _LOAD = """
 import json, sys, time, psutil
-from tune.engine import LLM
-import tune.engine.worker.start.startup, transformers.models.auto.tokenization_auto
+import tune.engine.worker.start.startup
+from tune.engine.config.schema import EngineConfig
+from tune.engine.launch.builder import build_core
+from tune.engine.models.loading import hub
+config = EngineConfig.of(sys.argv[1], {"cache_memory": "256MiB", "max_model_len": 512, **json.loads(sys.argv[2])})
 before = psutil.Process().memory_info().rss
 start = time.perf_counter()
-LLM(sys.argv[1], cache_memory="256MiB", max_model_len=512, **json.loads(sys.argv[2]))
+build_core(config, hub.locate(config.model), report=lambda _: None)
 seconds = time.perf_counter() - start
 print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) - before, seconds)
 """
 
 
 def load(model: str | Path, **knobs: object) -> tuple[int, float]:
-    """Loads a model in a fresh process. Returns the growth of its peak memory in bytes, and the seconds."""
+    """Starts an engine in a fresh process. Returns the growth of its peak memory in bytes, and the seconds."""
     peak_bytes, seconds = subprocess.check_output([sys.executable, "-c", _LOAD, model, json.dumps(knobs)]).split()
     return int(peak_bytes), float(seconds)
 
