@@ -95,7 +95,7 @@ def test_only_awq_and_gptq_quantize_gpt2s_projections():
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' is not supported"),
         ({"quant_method": "mxfp4"}, "quant_method 'mxfp4' is not supported"),
-        ({"bits": 4, "group_size": 64}, "quant_method None is not supported"),
+        ({"bits": 4, "group_size": 64}, "its config names no quant_method"),
         ({"quant_method": "awq", "version": "gemv"}, "AWQ's packing 'gemv' is not supported"),
         ({"quant_method": "awq", "bits": 8}, "AWQ with 8 bits"),
         (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ's packing 'marlin'"),
