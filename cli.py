@@ -358,6 +358,14 @@ def search(
         float | None, typer.Option(help="Meet the SLOs at this rate, on the fewest cores.", show_default="the highest")
     ] = None,
     budget: BudgetOption = None,
+    max_loss: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PERCENT",
+            help="Allow smaller weights or a smaller KV cache that raise perplexity by up to this much, such as 1%.",
+            show_default="answers do not change",
+        ),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="Where the tuned recipe goes.", show_default="NAME.tuned.yaml")
     ] = None,
@@ -373,7 +381,16 @@ def search(
 
     raise typer.Exit(
         commands.search(
-            arguments or [], start, slo=slo or [], qps=qps, budget=budget, out=out, report=report, seed=seed, json=json
+            arguments or [],
+            start,
+            slo=slo or [],
+            qps=qps,
+            budget=budget,
+            max_loss=max_loss,
+            out=out,
+            report=report,
+            seed=seed,
+            json=json,
         )
     )
 

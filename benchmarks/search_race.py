@@ -137,7 +137,8 @@ def main() -> None:
         write_workload(file)
         slos = [f"slo.p99_ttft={arguments.ttft}", f"slo.p99_itl={arguments.itl}"]
         workload = [f"workload.dataset={file}", "workload.columns={input_tokens: in, output_tokens: out}"]
-        race(files.load([arguments.model, *slos, *workload]).recipe, arguments.requests)
+        fixed_limits = "search.space={scheduler.policy: [fcfs], model.quantization: [none], cache.dtype: [auto]}"
+        race(files.load([arguments.model, fixed_limits, *slos, *workload]).recipe, arguments.requests)
 
 
 def race(recipe: Recipe, count: int) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tune.engine.config.schema import EngineConfig
-    from tune.engine.errors import ConfigError, EngineError, RequestError
+    from tune.engine.errors import ConfigError, EngineError, Overloaded, RequestError
     from tune.engine.frontend.adapters import LoRARequest
     from tune.engine.frontend.async_llm import AsyncLLM
     from tune.engine.frontend.llm import LLM
@@ -31,6 +31,7 @@ _MODULES = {
     "LLM": "frontend.llm",
     "LoRARequest": "frontend.adapters",
     "Logprob": "frontend.outputs.results",
+    "Overloaded": "errors",
     "PoolingParams": "frontend.outputs.embedding",
     "RequestError": "errors",
     "RequestOutput": "frontend.outputs.results",
@@ -49,6 +50,7 @@ __all__ = [
     "EngineError",
     "LoRARequest",
     "Logprob",
+    "Overloaded",
     "PoolingParams",
     "RequestError",
     "RequestOutput",

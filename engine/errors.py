@@ -24,6 +24,14 @@ class EngineError(RuntimeError):
     """The engine failed while running, through no fault of a setting or a request."""
 
 
+class Overloaded(EngineError):
+    """A request was shed, since it could not have been answered within the SLOs."""
+
+    def __init__(self, retry_after_s: float) -> None:
+        super().__init__("the server is too busy to answer this request within its SLO (scheduler.shed)")
+        self.retry_after_s = retry_after_s
+
+
 # By their names on the wire. A subclass stands before its base, since the first match counts.
 _KINDS: dict[str, type[ConfigError | EngineError]] = {
     "no memory": NotEnoughMemory,

@@ -172,6 +172,9 @@ class NewRequest(Struct, tag=True):
     adapter: Adapter | None = None
     embeds: bool = False  # its one output is its prompt's embedding
     group: str | None = None  # names an HTTP request of several answers, which together get one share of the batch
+    # When its client sent it, on the clock of the process that holds it, or on the wire relative to the sending.
+    # With None, it arrives when the core gets it, and is never shed.
+    arrived_at: float | None = None
 
     @property
     def cache_space(self) -> str:
@@ -202,9 +205,10 @@ CoreRequest = NewRequest | Abort | ResetPrefixCache
 
 
 class SetLimits(Struct, tag=True):
-    """Swaps the scheduler's settings between steps. The answer is None, or why they were refused."""
+    """Swaps the scheduler's settings and SLOs between steps. The answer is None, or why they were refused."""
 
     scheduler_json: str
+    slo: dict[str, str] | None = None  # None keeps the SLOs
 
 
 class TakeTimings(Struct, tag=True):
@@ -258,6 +262,7 @@ class NewTokens(Struct, array_like=True, kw_only=True):
     prefill_s: float = 0.0  # with a request's first tokens: the time since its first step began
     embedding: bytes | None = None  # float32, and not yet normalised
     engine_error: str | None = None  # why the engine could not answer
+    retry_after_s: float | None = None  # if it was shed: how long the prompts that were ahead of it take
 
 
 class EngineLoad(Struct, frozen=True, array_like=True, kw_only=True):

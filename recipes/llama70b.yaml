@@ -33,4 +33,5 @@ parallel: {tensor: 4, data: 4}
 cluster: {nodes: 2, interface: eth0}
 scheduler: {max_num_seqs: 256, max_num_batched_tokens: 4096}
 server: {api_servers: 2}
-workload: {dataset: random, input_len: 1024, output_len: 256}
+workload: {input_len: 512, output_len: 256, range_ratio: 0.8}  # a chat
+slo: {p99_ttft: 2s, p99_itl: 150ms}  # for a GPU

@@ -27,4 +27,5 @@ model:
       high_freq_factor: 4.0
       original_max_position_embeddings: 8192
 scheduler: {max_num_seqs: 256, max_num_batched_tokens: 2048}  # for a GPU
-workload: {dataset: random, input_len: 32, output_len: 16}
+workload: {input_len: 512, output_len: 256, range_ratio: 0.8}  # a chat
+slo: {p99_ttft: 1s, p99_itl: 100ms}  # for a GPU

@@ -17,3 +17,5 @@ model:
     rms_norm_eps: 1.0e-5
     sliding_window: null
 scheduler: {max_num_seqs: 256, max_num_batched_tokens: 2048}  # for a GPU
+workload: {input_len: 512, output_len: 256, range_ratio: 0.8}  # a chat
+slo: {p99_ttft: 1s, p99_itl: 100ms}  # for a GPU

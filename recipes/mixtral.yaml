@@ -15,3 +15,5 @@ model:
     max_position_embeddings: 32768
 parallel: {data: 2, expert: true}
 scheduler: {max_num_seqs: 256, max_num_batched_tokens: 2048}  # for a GPU
+workload: {input_len: 512, output_len: 256, range_ratio: 0.8}  # a chat
+slo: {p99_ttft: 2s, p99_itl: 150ms}  # for a GPU

@@ -14,3 +14,5 @@ model:
     num_key_value_heads: 32
     max_position_embeddings: 4096
     sliding_window: 2047
+workload: {input_len: 512, output_len: 256, range_ratio: 0.8}  # a chat
+slo: {p99_ttft: 1s, p99_itl: 100ms}  # for a GPU

@@ -21,3 +21,5 @@ model:
     moe_intermediate_size: 768
     norm_topk_prob: true
 scheduler: {max_num_seqs: 256, max_num_batched_tokens: 2048}  # for a GPU
+workload: {input_len: 512, output_len: 256, range_ratio: 0.8}  # a chat
+slo: {p99_ttft: 2s, p99_itl: 150ms}  # for a GPU

@@ -15,3 +15,5 @@ model:
     max_position_embeddings: 40960
     rope_theta: 1000000
 scheduler: {max_num_seqs: 256, max_num_batched_tokens: 2048}  # for a GPU
+workload: {input_len: 512, output_len: 256, range_ratio: 0.8}  # a chat
+slo: {p99_ttft: 1s, p99_itl: 100ms}  # for a GPU

@@ -7,8 +7,8 @@ external:
   command: [vllm, serve, "{model}", --host, "{host}", --port, "{port}",
             --max-num-seqs, "{max_num_seqs}", --max-num-batched-tokens, "{max_num_batched_tokens}"]
   params:  # the first value of each is the starting point; vLLM wants no fewer tokens than sequences
-    max_num_seqs: [256, 32, 64, 128]
-    max_num_batched_tokens: [2048, 256, 512, 1024, 4096, 8192]
+    max_num_seqs: [256, 8, 16, 32, 64, 128]
+    max_num_batched_tokens: [2048, 16, 32, 64, 128, 256, 512, 1024, 4096, 8192]
   ready_path: /health
   start_timeout: 15m
   version_command: [vllm, --version]

@@ -33,7 +33,12 @@ _ALIASES = {
 # vLLM's names for methods of speculative decoding, where they differ.
 _METHOD_ALIASES = {"eagle3": "eagle", "draft_model": "draft"}
 # The sections that are given whole, as a dictionary, by their keywords.
-_WHOLE_SECTIONS = {"speculative_config": "speculative", "disaggregation": "disaggregation", "kv_store": "kv_store"}
+_WHOLE_SECTIONS = {
+    "speculative_config": "speculative",
+    "disaggregation": "disaggregation",
+    "kv_store": "kv_store",
+    "slo": "slo",
+}
 
 
 def put_in_sections(knobs: Mapping[str, object], data: dict[str, Any], sections: Mapping[str, Iterable[str]]) -> None:
@@ -76,7 +81,7 @@ def speculative_from_vllm(given: object) -> object:
     """Turns vLLM's speculative_config into the `speculative` section. What is no mapping is left for validation."""
     if not isinstance(given, Mapping):
         return given
-    method = given.get("method") or _method_of_model(str(given.get("model") or ""))
+    method = given.get("method") or method_of_model(str(given.get("model") or ""))
     settings = {**given, "method": _METHOD_ALIASES.get(str(method), method)}
     settings.pop("draft_tensor_parallel_size", None)  # a draft is always split as the model is
     if method == "ngram":
@@ -87,7 +92,7 @@ def speculative_from_vllm(given: object) -> object:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _method_of_model(model: str) -> str | None:
+def method_of_model(model: str) -> str | None:
     """Guesses the method from the draft model's name, as vLLM does where none is given."""
     name = model.lower()
     if not name:

@@ -159,6 +159,16 @@ def _duration(text: str) -> str:
     return text
 
 
+def parse_pause_s(text: str) -> float:
+    """Reads a duration that may also be zero."""
+    return 0.0 if re.fullmatch(r"0(\.0+)? *(m?s|m|h)?", text.strip()) else parse_duration_s(text)
+
+
+def _pause(text: str) -> str:
+    parse_pause_s(text)
+    return text
+
+
 def _number_or(pattern: str) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "pattern": pattern}]})
 
@@ -184,11 +194,9 @@ Replicas = Annotated[int | Span, PlainValidator(lambda value: _replicas(1, value
 AnyReplicas = Annotated[int | Span, PlainValidator(lambda value: _replicas(0, value)), _AS_WRITTEN, _replicas_schema(0)]
 MemorySize = Annotated[str, PlainValidator(_memory_size), _number_or("^(auto|[0-9.]+ *(%|([kKmMgGtT][iI]?)?[bB])?)$")]
 Size = Annotated[str, PlainValidator(_size), _number_or("^[0-9.]+ *([kKmMgGtT][iI]?)?[bB]?$")]
-Duration = Annotated[
-    str,
-    AfterValidator(_duration),
-    WithJsonSchema({"type": "string", "pattern": f"^[0-9.]+ *({'|'.join(_SECONDS_PER_UNIT)})$"}),
-]
+_TIME_SCHEMA = WithJsonSchema({"type": "string", "pattern": f"^[0-9.]+ *({'|'.join(_SECONDS_PER_UNIT)})$"})
+Duration = Annotated[str, AfterValidator(_duration), _TIME_SCHEMA]
+Pause = Annotated[str, AfterValidator(_pause), _TIME_SCHEMA]
 
 
 def format_bytes(size_bytes: float) -> str:

@@ -25,6 +25,7 @@ from tune.engine.config.knobs import (
     memory_bytes,
 )
 from tune.engine.config.pools import Pool, divide_into_pools
+from tune.engine.config.slo import Slo
 from tune.engine.errors import ConfigError
 from tune.engine.protocol import Role
 
@@ -332,11 +333,16 @@ def _is_store_url(text: str) -> bool:
 class SchedulerConfig(Section):
     """How requests are ordered and batched."""
 
-    policy: Literal["fcfs", "priority"] = knob(
+    policy: Literal["fcfs", "priority", "slo"] = knob(
         "fcfs",
         "The order in which requests are served: fcfs by arrival, or priority by each request's `priority` field, "
-        "lowest first.",
+        "lowest first. slo goes by the deadlines that `slo` sets, and sizes each step by the time that its streams "
+        "can spare.",
+        search=("fcfs", "slo"),
         live=True,
+    )
+    shed: bool = knob(
+        False, "With the slo policy, refuse a request that cannot be on time at once, with a 503.", live=True
     )
     max_num_seqs: Whole = knob(
         64,
@@ -370,6 +376,12 @@ class SchedulerConfig(Section):
         ge=0,
         live=True,
     )
+
+    @model_validator(mode="after")
+    def _sheds_by_deadlines(self) -> Self:
+        if self.shed and self.policy != "slo":
+            raise ValueError("shed needs policy: slo")
+        return self
 
 
 class SpeculativeConfig(Section):
@@ -551,6 +563,13 @@ class EngineConfig(Section):
     speculative: SpeculativeConfig = Field(default_factory=SpeculativeConfig)
     disaggregation: DisaggregationConfig = Field(default_factory=DisaggregationConfig)
     kv_store: KvStoreConfig = Field(default_factory=KvStoreConfig, validate_default=True)
+    slo: dict[str, Duration] = knob(
+        {}, "The latency targets of `tune search`, `tune ps` and the slo policy, such as {p99_e2e: 500ms}.", live=True
+    )
+
+    @property
+    def slos(self) -> list[Slo]:
+        return [Slo.parse(name, limit) for name, limit in self.slo.items()]
 
     @property
     def pools(self) -> list[Pool]:
@@ -662,9 +681,21 @@ class EngineConfig(Section):
             data = model.model_dump(include=set(sections))
         else:
             data = {"model": {"name": os.fspath(model)}}
+        del sections["slo"]  # which has no knobs of fixed names
         keywords.put_in_sections(knobs, data, {name: kind.model_fields for name, kind in sections.items()})
         try:
-            return cls.model_validate(data)
+            config = cls.model_validate(data)
         except ValidationError as error:
             faults = (f"{keywords.keyword_of(each['loc'])}: {describe(each)}" for each in error.errors())
             raise ConfigError("; ".join(faults)) from None
+        config.check_slos()
+        return config
+
+    def check_slos(self) -> None:
+        """Raises ConfigError for an unknown SLO, or if the policy has none. It waits until `--slo` has been applied."""
+        try:
+            slos = self.slos
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        if self.scheduler.policy == "slo" and not slos:
+            raise ConfigError("scheduler.policy=slo needs a target to schedule by, such as slo.p99_ttft=1s")

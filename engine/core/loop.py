@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.logits_processor import LogitsProcessor
-from tune.engine.core.request import Request
-from tune.engine.core.scheduler import ScheduledBatch, Scheduler
+from tune.engine.core.request import Request, ScheduledBatch
+from tune.engine.core.scheduler import Scheduler
 from tune.engine.core.speculation import NoSpeculation, Speculation
 from tune.engine.core.transfers import NoTransfers, Transfers
 from tune.engine.kv_cache.manager import KvCacheManager
@@ -55,6 +55,7 @@ class Core:
     """The engine's core: a scheduler and an executor, with speculation and KV transfer if they are on.
 
     It has no thread, socket or clock. Its owner passes requests to `handle`, and calls `step` while it `has_work`.
+    For the slo policy, it also calls `tell_time` before the requests and after the step.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class Core:
         # What the latest call of `step` gave the executor, and what it committed:
         self.launched: ScheduledBatch = []
         self.committed: ScheduledBatch = []
+        self._is_timed = True  # whether the time has been told since that commit
 
     @property
     def has_work(self) -> bool:
@@ -112,17 +114,27 @@ class Core:
                 self.kv_cache.pool.forget()
                 self._speculation.forget_prefixes()
 
+    def tell_time(self, now: float) -> None:
+        self.scheduler.tell_time(now, [] if self._is_timed else self.committed)
+        self._is_timed = True
+
     def step(self) -> list[NewTokens]:
         """Fills the executor's queue, then waits for the oldest step and commits it."""
         self.launched = []
         self.committed = []
-        finished_prefills = self._transfers.collect(self.scheduler.abort, wait=False)
-        if finished_prefills:
-            return finished_prefills
+        ended_without_a_step = self._shed() + self._transfers.collect(self.scheduler.abort, wait=False)
+        if ended_without_a_step:
+            return ended_without_a_step
         self._fill_queue()
         if not self._in_flight:  # all that is left waits for a KV transfer
             return self._transfers.collect(self.scheduler.abort, wait=True)
         return self._commit_oldest()
+
+    def _shed(self) -> list[NewTokens]:
+        outputs = self.scheduler.policy.review()
+        for output in outputs:
+            self.handle(Abort(output.request_id))
+        return outputs
 
     def _fill_queue(self) -> None:
         try:
@@ -145,6 +157,7 @@ class Core:
         results = oldest.wait()
         self._in_flight.popleft()  # only now, since an interrupted wait is repeated
         self.committed = oldest.batch
+        self._is_timed = False
         outputs = self.scheduler.update(oldest.batch, results)
         self._speculation.observe(oldest.batch)
         return self._transfers.observe(oldest.batch, outputs)

@@ -24,7 +24,8 @@ class ServiceOrder(NamedTuple):
     """A request's place in the order of service. Requests sort by it: the first is served first, and preempted last."""
 
     priority: int
-    arrival: int
+    deadline: float
+    arrival: int  # counts the requests
 
 
 class Request:
@@ -41,9 +42,11 @@ class Request:
         order: ServiceOrder,
         info: EngineInfo,
         logits_processor: LogitsProcessor | None = None,
+        arrived_at: float = 0.0,
     ) -> None:
         self.submitted = submitted  # as the frontend sent it
         self.order = order
+        self.arrived_at = arrived_at
         self.logits_processor = logits_processor
         self.tokens = list(submitted.prompt_token_ids)
         self.finish_reason: FinishReason | None = None
@@ -86,6 +89,15 @@ class Request:
     def num_unscheduled(self) -> int:
         """The tokens that a step could run next. An awaited token counts, unless it is sure to be the last."""
         return min(len(self.tokens) + self.num_awaited, self._most_runnable) - self.num_scheduled
+
+    @property
+    def num_produced(self) -> int:
+        return len(self.tokens) - len(self.submitted.prompt_token_ids)
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether it runs, has had all of its prompt scheduled, and has at most its latest token left to schedule."""
+        return self.row is not None and self.num_scheduled >= len(self.tokens) - bool(self.num_produced)
 
     @property
     def num_left(self) -> int:
@@ -192,6 +204,16 @@ class Request:
             engine_error=result.error,
         )
 
+    def shed_output(self, retry_after_s: float) -> NewTokens:
+        """Returns what the frontend is told of a request that is shed."""
+        return NewTokens(
+            request_id=self.submitted.request_id,
+            token_ids=[],
+            finish_reason="error",
+            num_cached_tokens=0,
+            retry_after_s=retry_after_s,
+        )
+
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Identifies a full block by its tokens, all tokens before it, the cache salt, the adapter and the rope."""
         hashes = self._block_hashes
@@ -205,3 +227,6 @@ class Request:
     def _root_hash(self) -> bytes:
         space = f"short rope {self.submitted.cache_space}" if self.rope_offset else self.submitted.cache_space
         return hashlib.sha256(space.encode()).digest()
+
+
+ScheduledBatch = list[tuple[Request, Chunk]]  # the core's side of a Step: each chunk with its request

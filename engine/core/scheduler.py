@@ -1,28 +1,26 @@
-"""The scheduler, which hands out each step's token budget and the KV blocks that the step needs.
+"""The scheduler, which keeps the requests, and gives them the rows and KV blocks that their steps need.
 
 There are no prefill and decode phases. Every request has known tokens that are not yet scheduled, and a step closes
-that gap as far as its budget goes: first for the running requests in their order of service, then for waiting ones.
+that gap as far as its budget goes. A policy says who comes first, and what that budget is.
 """
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 from tune.engine.config.schema import CEILINGS, EngineConfig, SchedulerConfig
+from tune.engine.config.slo import LatencyLimits, Slo
 from tune.engine.core.adapter_slots import AdapterSlots
 from tune.engine.core.logits_processor import LogitsProcessor
-from tune.engine.core.request import Request, ServiceOrder
+from tune.engine.core.policy import FixedBudgetPolicy, Policy, StepBuilder
+from tune.engine.core.request import Request, ScheduledBatch, ServiceOrder
+from tune.engine.core.slo_policy import SloPolicy
 from tune.engine.core.waiting import WaitingQueue
 from tune.engine.kv_cache.manager import KvCacheManager
 from tune.engine.protocol import Chunk, ChunkResult, EngineInfo, EngineLoad, NewRequest, NewTokens, StepResult
 
-ScheduledBatch = list[tuple[Request, Chunk]]  # the core's side of a Step: each chunk with its request
 
-# A request may pass a prompt that is this many times as long. Among prompts of like length, passing delays both.
-_MUCH_SHORTER = 4
-
-
-class Scheduler:
+class Scheduler(StepBuilder):
     """Decides what each step runs (`schedule`), and takes in its result (`update`).
 
     `on_admit` hears of each request that takes a row in the batch, and may make it wait for a KV load. `on_stop` hears
@@ -44,6 +42,8 @@ class Scheduler:
         self.stages = stages
         self.requests: dict[str, Request] = {}  # the unfinished ones
         self.running: list[Request] = []  # in their order of service
+        self.waiting = WaitingQueue()
+        self.now = 0.0  # as last told
         self.num_preemptions = 0
         self.num_drafts = 0  # times that a request's drafts were verified
         self.num_draft_tokens = 0
@@ -53,12 +53,14 @@ class Scheduler:
         self._info = info
         self._on_admit = on_admit
         self._on_stop = on_stop
-        self._waiting = WaitingQueue()
         self._adapters = AdapterSlots(config.lora.slots)
         self._free_rows = list(reversed(range(config.scheduler.max_num_seqs)))
         self._arrivals = itertools.count()
         self._lacked_room: Request | None = None  # the latest that found no blocks, or no slot for its adapter
         self._sitting_out: Request | None = None  # skips this step, so that it can be preempted before the next
+        self._slos: Sequence[Slo] = config.slos
+        self.policy: Policy = FixedBudgetPolicy(self)
+        self.set_limits(config.scheduler)
 
     @property
     def load(self) -> EngineLoad:
@@ -67,7 +69,7 @@ class Scheduler:
             running=len(self.running),
             waiting=len(self.requests) - len(self.running),
             used_blocks=self.kv_cache.pool.num_used,
-            waiting_tokens=self._waiting.num_tokens + sum(count for count in unscheduled if count > 1),
+            waiting_tokens=self.waiting.num_tokens + sum(count for count in unscheduled if count > 1),
             preemptions=self.num_preemptions,
             drafts=self.num_drafts,
             draft_tokens=self.num_draft_tokens,
@@ -75,13 +77,29 @@ class Scheduler:
             computed_tokens=self.num_computed_tokens,
         )
 
-    def set_limits(self, limits: SchedulerConfig) -> None:
+    def set_limits(self, limits: SchedulerConfig, slos: Sequence[Slo] | None = None) -> None:
         """Changes the settings between steps. Requests that already run go on, also beyond a lower max_num_seqs."""
         for name in (knob.removeprefix("scheduler.") for knob in CEILINGS):
             ceiling = getattr(self._ceilings, name)
             if getattr(limits, name) > ceiling:
                 raise ValueError(f"scheduler.{name} cannot rise above {ceiling} without a restart")
+        is_new_policy = limits.policy != self.limits.policy
         self.limits = limits
+        self._slos = self._slos if slos is None else slos
+        if limits.policy != "slo":
+            self.policy = FixedBudgetPolicy(self)
+        elif isinstance(self.policy, SloPolicy):  # it keeps what it has learnt
+            self.policy.forecast.limits = LatencyLimits.of(self._slos)
+        else:
+            self.policy = SloPolicy(self, LatencyLimits.of(self._slos))
+        if is_new_policy:
+            for request in self.requests.values():
+                self.reorder(request, self.policy.order_of(request))
+
+    def tell_time(self, now: float, committed: ScheduledBatch) -> None:
+        """Takes the time, with the step that has been committed since the last call, if any."""
+        self.policy.observe(committed, now - self.now)
+        self.now = now
 
     def add(self, submitted: NewRequest, logits_processor: LogitsProcessor | None = None) -> Request:
         """Queues a request. Raises ValueError for one that could never run."""
@@ -90,33 +108,26 @@ class Scheduler:
             raise ValueError("the engine has no room for adapters; set lora.max_loras")
         if self.kv_cache.smallest_chunk(len(submitted.prompt_token_ids)) > self._ceilings.max_num_batched_tokens:
             raise ValueError("the text is longer than scheduler.max_num_batched_tokens")
-        priority = submitted.priority if self.limits.policy == "priority" else 0
-        request = Request(submitted, ServiceOrder(priority, next(self._arrivals)), self._info, logits_processor)
+        arrived_at = self.now if submitted.arrived_at is None else submitted.arrived_at
+        by_arrival = ServiceOrder(0, 0.0, next(self._arrivals))
+        request = Request(submitted, by_arrival, self._info, logits_processor, arrived_at)
+        request.order = self.policy.order_of(request)
         self.requests[submitted.request_id] = request
-        self._waiting.add(request)
+        self.waiting.add(request)
         return request
 
     def abort(self, request_id: str) -> None:
         if request := self.requests.get(request_id):
             request.finish_reason = "abort"
             if request.row is None:
-                self._waiting.remove(request)
+                self.waiting.remove(request)
             self._finish(request)
 
     def schedule(self) -> ScheduledBatch:
         """Chooses the next step's chunks."""
         self._restart_outgrown_requests()
         self._sitting_out = self._make_way_for_first_waiting()
-        batch: ScheduledBatch = []
-        budget = self.limits.max_num_batched_tokens
-        for request in self._candidates():
-            count = self._chunk_size(request)
-            if count >= budget:
-                self._use_up_budget(batch, request, budget)
-                break
-            self._append(batch, request, count)
-            budget -= count
-        return batch
+        return self.policy.next_batch()
 
     def update(self, batch: ScheduledBatch, results: StepResult) -> list[NewTokens]:
         """Takes in the results of the oldest step in flight, and returns what the frontends are told."""
@@ -158,39 +169,26 @@ class Scheduler:
             self.abort(request.submitted.request_id)
             self._free_blocks(request)  # if it had ended already
 
-    # Choosing requests and sizing their chunks
+    # What a policy builds a step with
 
-    def _candidates(self) -> Iterator[Request]:
-        """Returns the requests that may join this step, in order. Taking one gives it its blocks."""
-        requests = self._running_then_waiting()
+    @property
+    def most_requests_in_a_step(self) -> int:
+        """In a pipeline each step takes its share, or all decodes would travel together and leave other stages idle."""
         if self.stages == 1:
-            return requests
-        # Each step takes its share, or all decodes would travel together and leave the other stages idle.
+            return len(self.requests)
         expected = max(len(self.running), min(len(self.requests), self.limits.max_num_seqs))
-        return itertools.islice(requests, -(-expected // self.stages))
+        return -(-expected // self.stages)
 
-    def _running_then_waiting(self) -> Iterator[Request]:
-        """Yields the running requests in order, and then admits waiting ones.
+    def reorder(self, request: Request, order: ServiceOrder) -> None:
+        if request.row is None:
+            self.waiting.remove(request)
+            request.order = order
+            self.waiting.add(request)
+        else:
+            request.order = order
+            self.running.sort()
 
-        It is lazy, so that only requests that fit the step's budget get blocks. To find blocks for a running request,
-        `_grow` may preempt those after it, which removes them from the list before the loop reaches them.
-        """
-        preemptions = self.num_preemptions
-        for request in self.running:
-            count = self._num_runnable(request)
-            if count:
-                if not self._grow(request, count):
-                    return
-                yield request
-        while self.num_preemptions == preemptions:  # after a preemption there is no room to spare
-            first = self._waiting.first
-            if first is None or not self._admit(first):
-                return
-            if self._num_runnable(first):
-                yield first
-
-    def _num_runnable(self, request: Request) -> int:
-        """Returns how many of a request's tokens could run now, if the budget were endless."""
+    def num_runnable(self, request: Request) -> int:
         if request.pending_load is not None or request is self._sitting_out:
             return 0
         # In a pipeline, only the last stage has a token that was just sampled. So an awaited one cannot run ahead.
@@ -198,57 +196,14 @@ class Scheduler:
         limit = min(self.kv_cache.growth_limit(request, request.num_computed), request.rope_limit)
         return max(min(count, limit - request.num_scheduled), 0)
 
-    def _chunk_size(self, request: Request) -> int:
-        """Returns how many tokens a request gets if the budget allows."""
+    def chunk_size(self, request: Request) -> int:
         unscheduled = request.num_unscheduled
         if unscheduled == 1:  # a decode
             return 1
-        count = min(self._num_runnable(request), self.limits.long_prefill_token_threshold or unscheduled)
+        count = min(self.num_runnable(request), self.limits.long_prefill_token_threshold or unscheduled)
         return max(count, self.kv_cache.smallest_chunk(unscheduled))
 
-    def _use_up_budget(self, batch: ScheduledBatch, long: Request, budget: int) -> None:
-        """Adds a request that wants all the budget that is left. It leaves up to half to much shorter requests."""
-        smallest = self.kv_cache.smallest_chunk(long.num_unscheduled)
-        if smallest > 1:
-            # It cannot be split. It exceeds an empty step's budget only after `set_limits`, and then runs alone.
-            if smallest <= budget or not batch:
-                self._append(batch, long, smallest)
-            return
-        passing: ScheduledBatch = []
-        spare = budget // 2
-        if spare:
-            for request in self._much_shorter_than(long, batch):
-                count = min(spare, self._chunk_size(request))
-                self._append(passing, request, count)
-                spare -= count
-                budget -= count
-                if not spare:
-                    break
-        self._append(batch, long, budget)
-        batch += passing
-
-    def _much_shorter_than(self, long: Request, batch: ScheduledBatch) -> Iterator[Request]:
-        """Yields the requests behind a long prompt that may pass it. None passes a better priority."""
-        scheduled = {request for request, _ in batch}
-        most = long.num_unscheduled // _MUCH_SHORTER
-        preemptions = self.num_preemptions
-        for request in self.running:
-            is_behind = long < request and request.order.priority == long.order.priority and request not in scheduled
-            count = self._num_runnable(request) if is_behind else 0
-            if 0 < count <= most:
-                if not self._grow(request, count):
-                    return
-                yield request
-        while self.num_preemptions == preemptions:
-            shortest = self._waiting.shortest
-            if shortest is None or len(shortest.tokens) > most or shortest.order.priority > long.order.priority:
-                return
-            if not self._admit(shortest):
-                return
-            if self._num_runnable(shortest):
-                yield shortest
-
-    def _append(self, batch: ScheduledBatch, request: Request, count: int) -> None:
+    def append(self, batch: ScheduledBatch, request: Request, count: int) -> None:
         prompt_left = len(request.submitted.prompt_token_ids) - request.num_scheduled
         if prompt_left > 0:
             self.num_computed_tokens += min(count, prompt_left)
@@ -291,17 +246,16 @@ class Scheduler:
 
     # Admission and preemption
 
-    def _admit(self, request: Request) -> bool:
-        """Starts a waiting request if there is a row, a slot for its adapter, and room for its tokens."""
+    def admit(self, request: Request) -> bool:
         if len(self.running) >= self.limits.max_num_seqs:
             return False
         adapter = request.submitted.adapter
         num_cached = self.kv_cache.admit(request) if self._adapters.has_room(adapter) else None
         if num_cached is None:
-            if request is self._waiting.first:
+            if request is self.waiting.first:
                 self._lacked_room = request
             return False
-        self._waiting.start(request)
+        self.waiting.start(request)
         bisect.insort(self.running, request)
         request.row = self._free_rows.pop()
         request.is_new_in_row = True
@@ -312,8 +266,7 @@ class Scheduler:
         self._on_admit(request)
         return True
 
-    def _grow(self, request: Request, count: int) -> bool:
-        """Gives a running request room for `count` more tokens, preempting from the last one up to itself."""
+    def grow(self, request: Request, count: int) -> bool:
         while not self.kv_cache.grow(request, request.num_scheduled + count):
             victim = self.running[-1]
             if victim.in_flight:
@@ -334,11 +287,11 @@ class Scheduler:
 
         A request cannot be preempted while it is in flight. It is then returned, to sit out this step.
         """
-        first = self._waiting.first
+        first = self.waiting.first
         has_free_row = len(self.running) < min(self.limits.max_num_seqs, self.limits.max_num_batched_tokens)
         if first is None or (has_free_row and first is not self._lacked_room):
             return None
-        victims = self._waiting.crowding_out(first, self.running)
+        victims = self.waiting.crowding_out(first, self.running)
         if not victims or not self._would_fit_without(victims, first):
             return None
         if victims[0].in_flight:
@@ -359,11 +312,12 @@ class Scheduler:
         self._stop_running(request)
         if request.has_outgrown_short_rope:
             request.switch_to_long_rope()
-        self._waiting.add(request)
+        self.waiting.add(request)
         self.num_preemptions += 1
 
     def _finish(self, request: Request) -> None:
         del self.requests[request.submitted.request_id]
+        self.policy.note_answer(request)
         self._stop_running(request)
 
     def _stop_running(self, request: Request) -> None:
@@ -371,7 +325,7 @@ class Scheduler:
             return
         self._on_stop(request)
         self.running.remove(request)
-        self._waiting.note_stop(request)
+        self.waiting.note_stop(request)
         self._free_rows.append(request.row)
         if request.adapter:
             self._adapters.release(request.adapter[1])

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from tune.engine.core.draft_lengths import DraftLengths, DraftOffer
-from tune.engine.core.request import Request
-from tune.engine.core.scheduler import ScheduledBatch, Scheduler
+from tune.engine.core.request import Request, ScheduledBatch
+from tune.engine.core.scheduler import Scheduler
 from tune.engine.protocol import Chunk
 
 # Drafting needs a request's last token, so no step may be in flight. After a step for which it did not pay, so many
@@ -97,7 +97,7 @@ class Speculation:
             self._steps_ahead -= 1
             return
         tokens = sum(len(chunk.token_ids) for _, chunk in batch)
-        room = scheduler.limits.max_num_batched_tokens - tokens
+        room = scheduler.policy.room_for_drafts(batch)
         offered = self._offered(scheduler, batch) if room and self._lengths.might_pay(tokens) else []
         counts = self._lengths.choose(tokens, room, [(request, offer) for request, _, offer in offered])
 

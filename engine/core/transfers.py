@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tune.engine.core.request import Request
-from tune.engine.core.scheduler import ScheduledBatch
+from tune.engine.core.request import Request, ScheduledBatch
 from tune.engine.kv_cache.manager import KvCacheManager
 from tune.engine.protocol import Abort, Connector, EngineLoad, NewTokens, Transfer, TransferFault, TransferResult
 

@@ -1,16 +1,16 @@
 """The requests that wait to be admitted."""
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tune.engine.core.request import Request
+from tune.engine.core.request import Request, ServiceOrder
 
 
 def _length_order(request: Request) -> tuple[int, int, int]:
-    priority, arrival = request.order
-    return priority, len(request.tokens), arrival
+    return request.order.priority, len(request.tokens), request.order.arrival
 
 
 @dataclass
@@ -19,20 +19,21 @@ class _GroupQueue:
 
     in_order: list[Request] = field(default_factory=list)
     by_length: list[Request] = field(default_factory=list)
-    waits_since: float = 0  # in arrivals; a group goes to the back whenever one of its requests stops
+    # A group goes to the back whenever one of its requests stops: behind this deadline and arrival.
+    waits_since: tuple[float, float] = (-math.inf, 0)
 
 
 class WaitingQueue:
     """The scheduler's queue, which is fair between HTTP requests.
 
     The answers of one HTTP request form a group. Within a priority, the groups with the fewest running requests go
-    first, and a request outside any group counts as having none. Of their requests, `first` has waited the longest,
-    and `shortest` has the fewest tokens.
+    first, and a request outside any group counts as having none. Of their requests, `first` is the first in the order
+    of service, and `shortest` has the fewest tokens.
     """
 
     def __init__(self) -> None:
         self.num_tokens = 0
-        self._latest_arrival = 0
+        self._latest = ServiceOrder(0, 0.0, 0)  # of the request that arrived last
         self._queues: dict[str | None, _GroupQueue] = {}
         self._num_running = Counter[str | None]()  # by group
 
@@ -47,7 +48,8 @@ class WaitingQueue:
 
     def add(self, request: Request) -> None:
         self.num_tokens += len(request.tokens)
-        self._latest_arrival = max(self._latest_arrival, request.order.arrival)
+        if request.order.arrival >= self._latest.arrival:
+            self._latest = request.order
         queue = self._queues.setdefault(request.submitted.group, _GroupQueue())
         bisect.insort(queue.in_order, request)
         bisect.insort(queue.by_length, request, key=_length_order)
@@ -73,7 +75,7 @@ class WaitingQueue:
             if not self._num_running[group]:
                 del self._num_running[group]
             if queue := self._queues.get(group):
-                queue.waits_since = self._latest_arrival + 0.5
+                queue.waits_since = (self._latest.deadline, self._latest.arrival + 0.5)
 
     def crowding_out(self, request: Request, running: Sequence[Request]) -> list[Request]:
         """Returns the running requests that may have to make way for a waiting one, in the order in which they would.
@@ -91,7 +93,7 @@ class WaitingQueue:
                 crowd.append((each.order.priority, seen[group], each))
         return [each for *_, each in sorted(crowd, reverse=True)]
 
-    def _turn(self, request: Request) -> tuple[int, int, float]:
-        priority, arrival = request.order
+    def _turn(self, request: Request) -> tuple[int, int, tuple[float, float]]:
+        priority, deadline, arrival = request.order
         group = request.submitted.group
-        return priority, self._num_running[group], max(arrival, self._queues[group].waits_since)
+        return priority, self._num_running[group], max((deadline, arrival), self._queues[group].waits_since)

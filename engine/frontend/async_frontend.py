@@ -1,6 +1,7 @@
 """Runs generations on cores in other processes. AsyncLLM and the HTTP server share it."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from tune.engine.frontend.inputs.processor import InputProcessor
 from tune.engine.frontend.outputs.generation import Generation, generation_id
 from tune.engine.frontend.routing.load_balancing_client import LoadBalancingClient
 from tune.engine.frontend.text.tokenizer import Tokenizer
-from tune.engine.protocol import CoreRequest, EngineInfo, NewTokens, ResetPrefixCache
+from tune.engine.protocol import CoreRequest, EngineInfo, NewRequest, NewTokens, ResetPrefixCache
 from tune.engine.runtime.wire import Wire
 
 OnTokens = Callable[[Generation, NewTokens], None]
@@ -88,9 +89,12 @@ class AsyncFrontend:
         self.cores.router.follows_prefixes = config.cache.prefix_caching
 
     async def run(
-        self, generations: Sequence[Generation], on_tokens: OnTokens | None = None
+        self, generations: Sequence[Generation], on_tokens: OnTokens | None = None, arrived_at: float | None = None
     ) -> AsyncGenerator[Generation, None]:
-        """Yields a generation whenever it has changed, so a slow reader gets larger pieces. Closing it aborts."""
+        """Yields a generation whenever it has changed, so a slow reader gets larger pieces. Closing it aborts.
+
+        Their deadlines count from `arrived_at` on time.monotonic's clock, or else from now.
+        """
         if self.cores.closed:
             raise EngineError(self._close_reason)
         changes = _ChangeQueue()
@@ -98,7 +102,11 @@ class AsyncFrontend:
         try:
             for generation in generations:
                 self._running[generation.id] = _RunningGeneration(generation, changes, on_tokens)
-                self._send(generation.start())
+                first_requests = generation.start()
+                for request in first_requests:
+                    if isinstance(request, NewRequest):
+                        request.arrived_at = arrived_at or time.monotonic()
+                self._send(first_requests)
             while unfinished:
                 generation = await changes.get()
                 if generation.error:
@@ -131,7 +139,7 @@ class AsyncFrontend:
             if entry := self._running.get(generation_id(new.request_id)):  # or else it was aborted meanwhile
                 generation = entry.generation
                 self._send(generation.push(new))
-                if entry.on_tokens:
+                if entry.on_tokens and new.retry_after_s is None:
                     entry.on_tokens(generation, new)
                 if generation.finished:
                     del self._running[generation.id]

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -231,10 +232,14 @@ class LLM:
         """Steps the core until it has no work, and yields the generations as they finish."""
         grammars = self._compile(generations)
         unfinished = {generation.id: generation for generation in generations}
+        self.core.tell_time(time.monotonic())
         for generation in generations:
             self._send(generation.start(), grammars)
         while self.core.has_work:
-            for new in self.core.step():
+            self.core.tell_time(time.monotonic())  # the caller may have taken long over the last result
+            outputs = self.core.step()
+            self.core.tell_time(time.monotonic())
+            for new in outputs:
                 if owner := unfinished.get(generation_id(new.request_id)):
                     self._send(owner.push(new), grammars)
                     if owner.finished:

@@ -79,7 +79,7 @@ class KvCacheManager:
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
         self.hit_blocks_dropped = hit_blocks_dropped
-        self._groups = groups
+        self.groups = groups
         self._prefix_caching = prefix_caching
         self._lookahead_blocks = num_blocks_for(lookahead_tokens, block_size)
         self._managers = [manager_of(kind, self.pool, block_size, group) for group, kind in enumerate(groups.kinds)]
@@ -89,12 +89,12 @@ class KvCacheManager:
     def check_fits(self, tokens: int) -> None:
         """Raises ValueError if a request of so many tokens would not fit even the empty cache."""
         if not self.fits_beside(tokens, held_blocks=0):
-            most = self._groups.longest(self.pool.num_blocks, self.block_size, tokens)
+            most = self.groups.longest(self.pool.num_blocks, self.block_size, tokens)
             raise ValueError(f"a request of {tokens} tokens would wait forever for a cache of {most}")
 
     def fits_beside(self, tokens: int, held_blocks: int) -> bool:
         """Says whether a request of so many tokens would fit while others hold so many blocks."""
-        return held_blocks + self._groups.blocks_for(tokens, self.block_size) <= self.pool.num_blocks
+        return held_blocks + self.groups.blocks_for(tokens, self.block_size) <= self.pool.num_blocks
 
     def smallest_chunk(self, tokens: int) -> int:
         """Returns the fewest of a request's remaining `tokens` that one step can compute."""
@@ -104,9 +104,15 @@ class KvCacheManager:
         """Returns the position up to which a request may get blocks until more of it is computed."""
         if not self._freeing:
             return sys.maxsize
-        unneeded = self.pool.num_blocks - self._groups.blocks_for(len(request.tokens), self.block_size)
+        unneeded = self.pool.num_blocks - self.groups.blocks_for(len(request.tokens), self.block_size)
         spare_blocks = min(unneeded // len(self._freeing), self._lookahead_blocks)
         return min(manager.growth_limit(num_computed, spare_blocks) for _, manager in self._freeing)
+
+    def num_cached(self, request: CachedRequest) -> int:
+        """Returns how many of a request's leading tokens the prefix cache has now."""
+        if not self._prefix_caching:
+            return 0
+        return self._longest_hit(self._hashes_of(request), request.num_reusable // self.block_size) * self.block_size
 
     def admit(self, request: CachedRequest) -> int | None:
         """Gives a request its cached prefix and new blocks, and returns how many tokens were cached.
@@ -115,9 +121,8 @@ class KvCacheManager:
         takes its blocks a few steps at a time, so other requests may still use them up meanwhile.
         """
         hashes = self._hashes_of(request)
-        hit_blocks = self._longest_hit(hashes, request.num_reusable // self.block_size) if self._prefix_caching else 0
-        tables = [manager.table_of_hit(hashes, hit_blocks) for manager in self._managers]
-        num_cached = hit_blocks * self.block_size
+        num_cached = self.num_cached(request)
+        tables = [manager.table_of_hit(hashes, num_cached // self.block_size) for manager in self._managers]
         length = len(request.tokens)
         reach = min(length, self.growth_limit(request, num_cached))
 

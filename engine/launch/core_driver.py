@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from tune.engine.config.schema import SchedulerConfig
+from tune.engine.config.slo import Slo
 from tune.engine.core.loop import Core
 from tune.engine.executor.parallel import ParallelExecutor
 from tune.engine.grammar.compiler import Compiler, PendingGrammar
@@ -60,6 +61,7 @@ class CoreDriver:
         """Handles all messages, runs a step, and sends its tokens. With nothing to do, it waits a moment."""
         deliveries = self._mailbox.take(self._wait_s)
         start = time.perf_counter()
+        self._core.tell_time(start)
         if deliveries:
             self._handle_all(deliveries)
         if self._compiling:
@@ -73,6 +75,7 @@ class CoreDriver:
             if chunk.sampling and request.submitted.request_id in self._frontend_of:
                 self._admitted_at.setdefault(request.submitted.request_id, start)
         self._send_outputs(outputs)
+        self._core.tell_time(time.perf_counter())
         if self._timings is not None and self._core.committed:
             work = StepWork.of(Step([chunk for _, chunk in self._core.committed]), self._core.info.groups)
             self._timings.append(TimedStep(work, time.perf_counter() - start))
@@ -108,8 +111,8 @@ class CoreDriver:
                 for request_id in [each for each, owner in self._frontend_of.items() if owner == peer]:
                     self._abort(request_id)
                 del self._num_received[peer]
-            case SetLimits(scheduler_json):
-                self._mailbox.send(peer, self._set_limits(scheduler_json))
+            case SetLimits():
+                self._mailbox.send(peer, self._set_limits(message))
             case TakeTimings():
                 self._mailbox.send(peer, list(self._timings or ()))
                 self._timings = deque(maxlen=_MAX_TIMINGS)
@@ -144,10 +147,11 @@ class CoreDriver:
         if not self._num_unfinished[peer]:
             del self._num_unfinished[peer]
 
-    def _set_limits(self, scheduler_json: str) -> str | None:
+    def _set_limits(self, message: SetLimits) -> str | None:
         """Returns why they were refused, if they were."""
         try:
-            self._core.scheduler.set_limits(SchedulerConfig.model_validate_json(scheduler_json))
+            slos = None if message.slo is None else [Slo.parse(*each) for each in message.slo.items()]
+            self._core.scheduler.set_limits(SchedulerConfig.model_validate_json(message.scheduler_json), slos)
         except ValueError as error:
             return str(error)
         return None

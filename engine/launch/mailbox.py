@@ -4,10 +4,11 @@ import contextlib
 import queue
 import sys
 import threading
+import time
 
 import msgspec
 
-from tune.engine.protocol import CoreRequest, SetLimits, TakeTimings
+from tune.engine.protocol import CoreRequest, NewRequest, SetLimits, TakeTimings
 from tune.engine.runtime.wire import SharedSocket, Socket
 
 CoreMessage = CoreRequest | SetLimits | TakeTimings
@@ -48,7 +49,10 @@ class Mailbox:
     def _receive(self, frames: list[bytes]) -> None:
         try:
             peer, payload = frames
-            self._inbox.put((peer, self._decode(payload)))
+            message = self._decode(payload)
+            if isinstance(message, NewRequest) and message.arrived_at is not None:
+                message.arrived_at += time.perf_counter()  # here, since it may wait a whole step for the core
+            self._inbox.put((peer, message))
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             self._num_dropped += 1
             if self._num_dropped.bit_count() == 1:  # only at powers of two, so that a flood cannot fill the log

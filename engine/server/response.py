@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import math
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 
@@ -10,7 +11,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from tune.engine.errors import EngineError, RequestError
+from tune.engine.errors import EngineError, Overloaded, RequestError
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.outputs.generation import Generation
 from tune.engine.protocol import Json
@@ -67,7 +68,10 @@ class _PacedResponse(Response):
         try:
             await self._respond(scope["trace"], send)
         except (RequestError, EngineError) as error:
-            await json_response(*describe_failure(error))(scope, receive, send)
+            response = json_response(*describe_failure(error))
+            if isinstance(error, Overloaded):
+                response.headers["Retry-After"] = str(max(1, math.ceil(error.retry_after_s)))
+            await response(scope, receive, send)
         finally:
             watcher.cancel()
             self._reservation.close()
@@ -156,7 +160,7 @@ class GenerationResponse(_PacedResponse):
         generations = self._builder.generations
         unfinished = sum(len(each.choices) for each in generations)
         on_tokens = functools.partial(self._metrics.count_tokens, trace)
-        async with aclosing(self._frontend.run(generations, on_tokens)) as changes:
+        async with aclosing(self._frontend.run(generations, on_tokens, trace.arrived_at)) as changes:
             async for generation in changes:
                 if generation.finished:
                     unfinished -= len(generation.choices)

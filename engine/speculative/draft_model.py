@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.draft_lengths import DraftOffer
-from tune.engine.core.request import Request
-from tune.engine.core.scheduler import ScheduledBatch
+from tune.engine.core.request import Request, ScheduledBatch
 from tune.engine.core.speculation import DraftRequest, Proposer
 from tune.engine.kv_cache.block_pool import BlockPool
 from tune.engine.kv_cache.manager import NewBlocks

@@ -2,8 +2,7 @@
 
 from tune.engine.config.schema import SpeculativeConfig
 from tune.engine.core.draft_lengths import DraftOffer
-from tune.engine.core.request import Request
-from tune.engine.core.scheduler import ScheduledBatch
+from tune.engine.core.request import Request, ScheduledBatch
 from tune.engine.core.speculation import DraftRequest, Proposer
 from tune.engine.protocol import Chunk, Drafter, Step
 from tune.engine.speculative.rounds import draft_sampling, run_rounds

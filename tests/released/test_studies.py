@@ -61,9 +61,20 @@ def without_additions(new, old):
     return new
 
 
+def without_new_knobs(variant_key):
+    """The samples search no number format, and a variant's key now always has those of the recipe."""
+    knobs = json.loads(variant_key)
+    assert (knobs.pop("model.quantization"), knobs.pop("cache.dtype")) == ("none", "auto")
+    return json.dumps(knobs, sort_keys=True)
+
+
 def under_the_old_keys(state):
     builds = {
-        name: {"floor": variant.idle_latency, "calibration": variant.calibration, "steps": variant.steps}
+        without_new_knobs(name): {
+            "floor": variant.idle_latency,
+            "calibration": variant.calibration,
+            "steps": variant.steps,
+        }
         for name, variant in state.variants.items()
     }
     return {
@@ -128,7 +139,7 @@ def test_a_search_that_was_measuring_chooses_from_its_calibration_and_trials():
     result, progress = resume("search engine.yaml --budget 10s", old, at_certifying)  # too short for another trial
     assert len(old.trials) == 1
     assert "Calibrating" not in progress and "Simulating" not in progress
-    assert result["settings"] == max(old.trials, key=lambda trial: trial["qps"])["settings"]
+    assert result["settings"].items() >= max(old.trials, key=lambda trial: trial["qps"])["settings"].items()
     # Its certification was cut short, and the finished search's was not.
     assert_same_format(sample_result("search") | {"attempts": []}, result)
 

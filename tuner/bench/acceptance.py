@@ -1,14 +1,13 @@
 """The acceptance rate of speculative decoding, from the counters that tune and vLLM export."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import httpx
-from prometheus_client.parser import text_string_to_metric_families
-
 from tune.engine.protocol import EngineLoad
-from tune.tuner.bench.target import Target, tls_context
+from tune.tuner.bench.server_metrics import read_metrics
+from tune.tuner.bench.target import Target
 
 RANDOM_PROMPTS = (
     "Random prompts say nothing about how many drafts real text would accept. "
@@ -30,18 +29,8 @@ class Acceptance:
     @classmethod
     def of_server(cls, target: Target) -> Self:
         """Reads a server's /metrics. One that has no such counters has drafted nothing."""
-        if not target.root:
-            return cls()
-        try:
-            response = httpx.get(
-                f"{target.root}/metrics", headers=target.headers, timeout=2, trust_env=False, verify=tls_context()
-            )
-            lines = "".join(line + "\n" for line in response.text.splitlines() if line.startswith(tuple(_COUNTERS)))
-            series = [each for family in text_string_to_metric_families(lines) for each in family.samples]
-            totals = [int(sum(each.value for each in series if each.name == name)) for name in _COUNTERS]
-        except (httpx.HTTPError, ValueError, OverflowError):
-            return cls()
-        return cls(*totals)
+        series = [each for each in read_metrics(target, _COUNTERS) if math.isfinite(each.value)]
+        return cls(*(int(sum(each.value for each in series if each.name == name)) for name in _COUNTERS))
 
     @classmethod
     def of_core(cls, load: EngineLoad) -> Self:

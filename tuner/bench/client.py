@@ -33,6 +33,9 @@ class Result:
     sample: Sample | None = None
     held: bool = False  # it waited for a slot under the limit on concurrency
     texts: list[str] = field(default_factory=list)  # of each chunk
+    token_ids: list[int] = field(default_factory=list)  # of the answer, if the request asked for them
+    conversation: int = 0  # its number in the run
+    turn: int = 0
 
 
 def event_payloads(lines: Iterable[bytes]) -> Iterator[bytes]:
@@ -105,6 +108,7 @@ class _ResponseReader(asyncio.Protocol):
         if has_tokens:
             self._result.chunks.append(now)
             self._result.texts.append(str(text or ""))
+        self._result.token_ids += choice.get("token_ids") or ()
         self._result.ended = now
         self._finished |= is_last
 

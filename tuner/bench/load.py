@@ -1,10 +1,14 @@
-"""The load generator. It sends each request when it is due, whatever has become of the earlier ones."""
+"""The load generator. It sends each request when it is due, whatever has become of the earlier ones.
+
+Only a conversation's later turn waits for another request: it is due when the user has thought about the last answer.
+"""
 
 import asyncio
 import contextlib
+import heapq
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NoReturn
 
@@ -13,6 +17,7 @@ import uvloop
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench import client
 from tune.tuner.bench.client import Result
+from tune.tuner.bench.conversation import Conversation
 from tune.tuner.bench.target import Target
 from tune.tuner.workload.prompts import Prompts
 from tune.tuner.workload.sample import Sample
@@ -30,7 +35,7 @@ class Schedule:
     """The requests of one run, and when to send them.
 
     With `arrivals`, in seconds from the start, the loop is open. Without them it is closed: a request is due as soon
-    as `max_concurrency` has a slot for it.
+    as `max_concurrency` has a slot for it. A sample may be a conversation, of which these say when it begins.
     """
 
     samples: Iterable[Sample]
@@ -41,6 +46,7 @@ class Schedule:
     duration_s: float = math.inf  # of a closed loop's sending
     timeout_s: float | None = None  # of each request
     max_idle_s: float = math.inf  # once no request has been open for this long, all later arrivals move up
+    finishes_conversations: bool = False  # or else no later turn is sent after the last conversation has begun
 
 
 class Interrupted(KeyboardInterrupt):
@@ -65,6 +71,13 @@ class _LoadGenerator:
         self._slots = asyncio.Semaphore(schedule.max_concurrency or _UNLIMITED_CONCURRENCY)
         self._num_ended = 0
         self._last_end = time.perf_counter()
+        self._num_conversations = 0
+        # Of an open loop:
+        self._start = 0.0  # from which the arrivals count
+        self._queued: list[tuple[float, int, Conversation]] = []  # a heap of the turns to send, by their arrival
+        self._num_awaited = 0  # answers that a later turn waits for
+        self._wake = asyncio.Event()
+        self._thinking_until = 0.0  # of a closed loop
 
     async def run(self) -> None:
         arrivals = self._schedule.arrivals
@@ -81,43 +94,96 @@ class _LoadGenerator:
                     await self._send_closed_loop()
 
     async def _send_open_loop(self, arrivals: Sequence[float]) -> None:
-        start = time.perf_counter()
-        for offset_s, sample in zip(arrivals, self._schedule.samples, strict=False):
-            body = self._target.body(sample, self._prompts)
-            while (wait_s := start + offset_s - time.perf_counter()) > 0:
-                idle_left_s = self._schedule.max_idle_s - self._idle_s()
-                if idle_left_s <= 0:
-                    start -= wait_s  # this arrival and all later ones move up
-                else:
-                    await asyncio.sleep(max(min(wait_s, idle_left_s), _MIN_SLEEP_S))
-            result = self._begin(sample, start + offset_s)
-            self._requests.create_task(self._send_once_a_slot_is_free(body, result))
-            await asyncio.sleep(0)
+        self._start = time.perf_counter()
+        starts = zip(arrivals, self._schedule.samples, strict=False)
+        self._queue_next_conversation(starts)
+        while self._queued or self._num_awaited:
+            wait_s = self._start + self._queued[0][0] - time.perf_counter() if self._queued else math.inf
+            idle_left_s = self._schedule.max_idle_s - self._idle_s()
+            if wait_s <= 0:
+                offset_s, _, conversation = heapq.heappop(self._queued)
+                result = self._begin(conversation, self._start + offset_s)
+                self._num_awaited += conversation.goes_on
+                self._requests.create_task(self._send_in_open_loop(conversation, result, arrivals[-1]))
+                await asyncio.sleep(0)
+                if result.turn == 0:
+                    self._queue_next_conversation(starts)
+            elif idle_left_s <= 0:
+                self._start -= wait_s  # this arrival and all later ones move up
+            else:
+                await self._sleep_until_woken(min(wait_s, idle_left_s))
+
+    def _queue_next_conversation(self, starts: Iterator[tuple[float, Sample]]) -> None:
+        if start := next(starts, None):
+            offset_s, sample = start
+            conversation = self._conversation_of(sample)
+            heapq.heappush(self._queued, (offset_s, conversation.number, conversation))
+
+    async def _sleep_until_woken(self, most_s: float) -> None:
+        self._wake.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(max(most_s, _MIN_SLEEP_S) if most_s < math.inf else None):
+                await self._wake.wait()
+
+    async def _send_in_open_loop(self, conversation: Conversation, result: Result, last_arrival_s: float) -> None:
+        result.held = self._slots.locked()
+        async with self._slots:
+            await self._send(conversation.body, result)
+        if not conversation.goes_on:
+            return
+        conversation.advance(result)
+        offset_s = result.ended + conversation.sample.think_s - self._start
+        if offset_s <= last_arrival_s or self._schedule.finishes_conversations:
+            heapq.heappush(self._queued, (offset_s, conversation.number, conversation))
+        if self._schedule.finishes_conversations:
+            self._end_no_sooner_than(conversation.sample.think_s + self._schedule.drain_s)
+        self._num_awaited -= 1
+        self._wake.set()
 
     async def _send_closed_loop(self) -> None:
         end = time.perf_counter() + self._schedule.duration_s
         for sample in self._schedule.samples:
-            body = self._target.body(sample, self._prompts)
+            conversation = self._conversation_of(sample)
             await self._slots.acquire()
             now = time.perf_counter()
             if now > end:
                 return
-            self._requests.create_task(self._send(body, self._begin(sample, now)))
+            self._requests.create_task(self._send_in_closed_loop(conversation, self._begin(conversation, now), end))
             await asyncio.sleep(0)
+
+    async def _send_in_closed_loop(self, conversation: Conversation, result: Result, end: float) -> None:
+        """A conversation keeps its slot through all its turns, so that the slots count users."""
+        await self._send(conversation.body, result)
+        while conversation.goes_on:
+            conversation.advance(result)
+            due = result.ended + conversation.sample.think_s
+            if due > end:
+                break
+            self._thinking_until = max(self._thinking_until, due)
+            await asyncio.sleep(due - time.perf_counter())
+            result = self._begin(conversation, time.perf_counter())
+            await self._send(conversation.body, result)
+        self._slots.release()
+
+    def _conversation_of(self, sample: Sample) -> Conversation:
+        self._num_conversations += 1
+        return Conversation(self._target, self._prompts, sample, self._num_conversations - 1)
 
     def _idle_s(self) -> float:
         """Returns how long no request has been open."""
         return time.perf_counter() - self._last_end if self._num_ended == len(self.results) else 0.0
 
-    def _begin(self, sample: Sample, due: float) -> Result:
-        result = Result(due, sent=due, error=UNFINISHED, sample=sample)
+    def _begin(self, conversation: Conversation, due: float) -> Result:
+        result = Result(
+            due,
+            sent=due,
+            error=UNFINISHED,
+            sample=conversation.sample,
+            conversation=conversation.number,
+            turn=conversation.turn,
+        )
         self.results.append(result)
         return result
-
-    async def _send_once_a_slot_is_free(self, body: bytes, result: Result) -> None:
-        result.held = self._slots.locked()
-        await self._slots.acquire()
-        await self._send(body, result)
 
     async def _send(self, body: bytes, result: Result) -> None:
         try:
@@ -126,7 +192,6 @@ class _LoadGenerator:
         except TimeoutError:
             result.error = TIMED_OUT
             result.ended = time.perf_counter()
-        self._slots.release()
         self._num_ended += 1
         self._last_end = time.perf_counter()
         if self._on_result(result):
@@ -135,11 +200,17 @@ class _LoadGenerator:
     def _stop_if_silent(self) -> None:
         """Ends a closed loop once nothing has been sent or received for `drain_s`."""
         last_activity = max((max(result.due, result.ended) for result in self.results), default=0)
-        left_s = last_activity + self._schedule.drain_s - time.perf_counter()
+        left_s = max(last_activity, self._thinking_until) + self._schedule.drain_s - time.perf_counter()
         if left_s > 0:
             asyncio.get_running_loop().call_later(max(left_s, _MIN_SLEEP_S), self._stop_if_silent)
         else:
             self._stop()
+
+    def _end_no_sooner_than(self, left_s: float) -> None:
+        end = self._limit.when()
+        if end:  # or else it is being stopped
+            with contextlib.suppress(RuntimeError):  # the run is already ending
+                self._limit.reschedule(max(end, asyncio.get_running_loop().time() + left_s))
 
     def _stop(self) -> None:
         with contextlib.suppress(RuntimeError):  # the run is already ending
@@ -164,7 +235,8 @@ def run_load(
         raise Interrupted([result for result in run.results if result.error != UNFINISHED]) from None
     end = time.perf_counter()
     if not schedule.arrivals and isinstance(schedule.samples, list):  # those never sent have failed too
-        run.results += [Result(end, end, error=UNFINISHED) for _ in schedule.samples[len(run.results) :]]
+        num_unsent = sum(len(sample.turns) for sample in schedule.samples) - len(run.results)
+        run.results += [Result(end, end, error=UNFINISHED) for _ in range(num_unsent)]
     for result in run.results:
         if result.error == UNFINISHED:
             result.ended = end

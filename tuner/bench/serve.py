@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,8 +16,10 @@ from tune.tuner.bench.metrics import round_down
 from tune.tuner.bench.reporter import BenchReporter
 from tune.tuner.bench.summary import Summary, SummaryOptions
 from tune.tuner.bench.target import Target
-from tune.tuner.workload.arrivals import MAX_REQUESTS, arrival_times, arrivals_within
+from tune.tuner.workload.arrivals import MAX_REQUESTS, arrival_times, arrivals_within, conversation_rate
+from tune.tuner.workload.conversations import first_requests
 from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.sample import Sample
 
 _DEFAULT_DURATION_S = 30.0
 _SWEEP_SHARES = (0.1, 0.3, 0.5, 0.7, 0.85, 1.0, 1.2)  # of the saturated rate
@@ -58,8 +61,10 @@ class LoadSpec:
         arrivals = self._arrivals(self.qps, burstiness)
         count = len(arrivals) if arrivals else self.num_prompts
         if count:
-            chosen = list(itertools.islice(samples, count))
-            return Schedule(chosen, arrivals, self.drain_s, max_concurrency=self.max_concurrency)
+            chosen = first_requests(samples, count)
+            if arrivals and len(chosen) < count:
+                arrivals = arrival_times(conversation_rate(self.qps, chosen), burstiness, len(chosen), self.seed)
+            return self._schedule_of(chosen, arrivals)
         return Schedule(
             samples=itertools.islice(samples, MAX_REQUESTS),
             arrivals=None,
@@ -70,10 +75,15 @@ class LoadSpec:
 
     def _replay_schedule(self, dataset: Dataset, context_len: int | None) -> Schedule:
         until_s = (self.duration_s or math.inf) * self.speed
-        rows = list(itertools.islice(dataset.replay(context_len, until_s), self.num_prompts))
+        rows = first_requests(dataset.replay(context_len, until_s), self.num_prompts or sys.maxsize)
         first_s = rows[0].time_s or 0
         arrivals = [((row.time_s or 0) - first_s) / self.speed for row in rows]
-        return Schedule(rows, arrivals, self.drain_s, max_concurrency=self.max_concurrency)
+        return self._schedule_of(rows, arrivals)
+
+    def _schedule_of(self, samples: list[Sample], arrivals: list[float] | None) -> Schedule:
+        return Schedule(
+            samples, arrivals, self.drain_s, max_concurrency=self.max_concurrency, finishes_conversations=True
+        )
 
     def _arrivals(self, qps: float, burstiness: float) -> list[float] | None:
         if math.isinf(qps):
@@ -96,13 +106,14 @@ class ServingBenchmark:
     def warm_up(self, count: int, timeout_s: float) -> None:
         """Sends a few short requests, one at a time. That also shows at once if the server refuses their kind."""
         for sample in itertools.islice(self.dataset.draw(0, self.target.context_len), count):
-            shortened = msgspec.structs.replace(sample, output_len=min(sample.output_len, _WARM_UP_TOKENS))
+            output_len = min(sample.output_len, _WARM_UP_TOKENS)
+            shortened = msgspec.structs.replace(sample, output_len=output_len, later_turns=())
             run_alone(self.target, shortened, timeout_s)
 
     def measure(self, load: LoadSpec) -> Summary:
         """Sends one load. After Ctrl-C, the summary covers the requests that had ended."""
         schedule = load.schedule(self.dataset, self.burstiness, self.target.context_len)
-        count = len(schedule.samples) if isinstance(schedule.samples, list) else None
+        count = sum(len(each.turns) for each in schedule.samples) if isinstance(schedule.samples, list) else None
         amount = f"{count:,} requests" if count else f"for {schedule.duration_s:g} s,"
         pace = f"over {schedule.arrivals[-1]:,.0f} s" if schedule.arrivals else "as fast as they are taken"
         self.reporter.note(f"Sending {amount} {pace}")

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tune.engine.config.slo import Slo
 from tune.tuner.bench.acceptance import Acceptance
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.intervals import SECTIONS, has_independent_sections, rates_by_section, split
 from tune.tuner.bench.metrics import latencies, needed_for, percentile_of, queue_keeps_growing, round_down, statistic
-from tune.tuner.recipe.slo import Slo
 
 # A client whose sends are later than this, at the 99th percentile, has not delivered the load.
 MAX_SEND_LAG_S = 0.05

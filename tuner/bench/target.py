@@ -14,7 +14,7 @@ import msgspec
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.passwords import without_passwords
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.workload.prompts import Prompts, with_salt_prefix
+from tune.tuner.workload.prompts import Prompt, Prompts, with_salt_prefix
 from tune.tuner.workload.sample import Sample
 
 COMPLETIONS = "/v1/completions"
@@ -37,7 +37,13 @@ class Target:
     other_models: frozenset[str] = frozenset()  # to which a logged request may go
 
     def body(self, sample: Sample, prompts: Prompts) -> bytes:
-        """Returns the JSON of a streamed request. A file's text is salted, so that it hits no earlier run's cache."""
+        return self.body_with(sample, prompts.make(sample), prompts.salt(sample))
+
+    def body_with(self, sample: Sample, prompt: Prompt, salt: str, wants_ids: bool = False) -> bytes:
+        """Returns the JSON of a streamed request. A file's text is salted, so that it hits no earlier run's cache.
+
+        With `wants_ids`, a prompt of token ids asks for its answer's ids.
+        """
         body = {"model": self.model, "max_tokens": sample.output_len, "temperature": 0, "stream": True}
         body["stream_options"] = {"include_usage": True}
         if self.ignore_eos:
@@ -46,11 +52,12 @@ class Target:
             body |= sample.fields
             if body["model"] not in self.other_models:
                 body["model"] = self.model
-        prompt = prompts.make(sample)
+        if wants_ids and isinstance(prompt[0], int):
+            body["return_token_ids"] = True
         if sample.content is not None and self.takes_salt:
-            body["cache_salt"] = prompts.salt(sample)
+            body["cache_salt"] = salt
         elif sample.content is not None:
-            prompt = with_salt_prefix(prompt, prompts.salt(sample))
+            prompt = with_salt_prefix(prompt, salt)
         if not is_chat(self.url.path):
             return msgspec.json.encode(body | {"prompt": prompt})
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

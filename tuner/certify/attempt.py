@@ -5,22 +5,21 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from statistics import fmean
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from tune.engine.config.slo import Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import UNFINISHED, Schedule
 from tune.tuner.bench.summary import MAX_SEND_LAG_S, Summary
 from tune.tuner.certify.sequential_test import SequentialTest, SloResult
 from tune.tuner.recipe.schema import Verdict
-from tune.tuner.recipe.slo import Slo
 from tune.tuner.trial.outside_load import OutsideLoad
 from tune.tuner.trial.probe import request_timeout_s
 from tune.tuner.trial.server_under_test import ServerUnderTest
 from tune.tuner.workload.arrivals import MAX_REQUESTS
-from tune.tuner.workload.traffic import Traffic
+from tune.tuner.workload.traffic import LeadIn, Traffic
 
 _SAMPLES_FOR_TIMEOUT = 500  # the longest answer among so many sets the timeout of every request
 # Once a server of our own has been idle this long, the next request is sent at once. By then its threads have gone to
@@ -81,6 +80,69 @@ def wall_qps_of(results: Sequence[Result]) -> float:
     return len(results) / max(busy_until - results[0].due - skipped_s, 1e-9)
 
 
+class RunningAttempt:
+    """An attempt under way, which takes requests in order of arrival until it can stop.
+
+    Both callbacks get each look that has no verdict. `elapsed_s` says how long it has run.
+    """
+
+    def __init__(
+        self,
+        slos: Sequence[Slo],
+        qps: float,
+        risk: float,
+        *,
+        elapsed_s: Callable[[], float],
+        on_progress: Callable[[SloResult], None] = lambda _: None,
+        should_give_up: Callable[[Attempt], bool] = lambda _: False,
+    ) -> None:
+        self.test = SequentialTest(slos, risk)
+        self._qps = qps
+        self._elapsed_s = elapsed_s
+        self._on_progress = on_progress
+        self._should_give_up = should_give_up
+        self._final_result: SloResult | None = None
+        self._first_error: str | None = None
+        self._input_tokens = 0
+        self._output_tokens = 0
+
+    @property
+    def can_stop(self) -> bool:
+        return self._final_result is not None
+
+    def add(self, result: Result) -> None:
+        self.test.add(result)
+        if result.error:
+            self._first_error = self._first_error or result.error
+        else:
+            self._input_tokens += result.input_tokens
+            self._output_tokens += result.output_tokens
+        if not self.test.is_time_to_look:
+            return
+        slo_result = self.test.look()
+        if slo_result.verdict == "inconclusive":
+            self._on_progress(slo_result)
+        if slo_result.verdict != "inconclusive" or self._should_give_up(self._record_of(slo_result)):
+            self._final_result = slo_result
+
+    def record(self) -> Attempt:
+        return self._record_of(self._final_result or self.test.look())
+
+    def _record_of(self, slo_result: SloResult) -> Attempt:
+        num_served = max(slo_result.requests - slo_result.failed_requests, 1)
+        return Attempt(
+            qps=self._qps,
+            slo_result=slo_result,
+            duration_s=self._elapsed_s(),
+            disturbance=None,
+            given_up=self.can_stop and slo_result.verdict == "inconclusive",
+            interrupted=False,
+            first_error=self._first_error,
+            mean_input_len=self._input_tokens / num_served,
+            mean_output_len=self._output_tokens / num_served,
+        )
+
+
 def run_attempt(
     server: ServerUnderTest,
     traffic: Traffic,
@@ -91,34 +153,35 @@ def run_attempt(
     seed: int,
     deadline: float,
     on_progress: Callable[[SloResult], None] = lambda _: None,
-    should_give_up: Callable[[SloResult], bool] = lambda _: False,
+    should_give_up: Callable[[Attempt], bool] = lambda _: False,
     is_ours: bool = True,
 ) -> Attempt:
-    """Sends traffic until there is a verdict or the deadline comes. Both callbacks get each look that has no verdict.
+    """Sends traffic until there is a verdict or the deadline comes. The callbacks are those of RunningAttempt.
 
     Only a server that `is_ours` is known to be idle between our requests, and can be told from outside load.
     """
     start = time.monotonic()
-    test = SequentialTest(slos, risk)
+    running = RunningAttempt(
+        slos,
+        qps,
+        risk,
+        elapsed_s=lambda: time.monotonic() - start,
+        on_progress=on_progress,
+        should_give_up=should_give_up,
+    )
+    lead_in = LeadIn(traffic)
     started: list[Result] = []
-    final_result: SloResult | None = None
+    num_taken = 0
 
     def on_result(_: Result) -> bool:
         """Feeds the test in order of arrival, up to the first request that is still open. Returns whether to stop."""
-        nonlocal final_result
-        while final_result is None and len(test.results) < len(started):
-            oldest = started[len(test.results)]
-            if oldest.error == UNFINISHED:
-                break
-            test.add(oldest)
-            if not test.is_time_to_look:
-                continue
-            slo_result = test.look()
-            if slo_result.verdict == "inconclusive":
-                on_progress(slo_result)
-            if slo_result.verdict != "inconclusive" or should_give_up(slo_result):
-                final_result = slo_result
-        return final_result is not None
+        nonlocal num_taken
+        while not running.can_stop and num_taken < len(started) and started[num_taken].error != UNFINISHED:
+            oldest = started[num_taken]
+            num_taken += 1
+            if running.test.results or oldest.turn >= lead_in.last_turn:
+                running.add(oldest)
+        return running.can_stop
 
     schedule = _schedule(traffic, slos, qps, seed, deadline, MAX_IDLE_S if is_ours else math.inf)
     others = OutsideLoad()
@@ -128,21 +191,10 @@ def run_attempt(
             server.run(schedule, on_result, started)
     except KeyboardInterrupt:
         interrupted = True
-    slo_result = final_result or test.look()
-    duration_s = time.monotonic() - start
+    attempt = running.record()
     outside_load = others.disturbance() if is_ours else None
-    served = [result for result in test.results if not result.error]
-    return Attempt(
-        qps=qps,
-        slo_result=slo_result,
-        duration_s=duration_s,
-        disturbance=outside_load or _client_lag(test.results, slo_result),
-        given_up=final_result is not None and slo_result.verdict == "inconclusive",
-        interrupted=interrupted,
-        first_error=next((result.error for result in test.results if result.error), None),
-        mean_input_len=fmean([result.input_tokens for result in served] or [0]),
-        mean_output_len=fmean([result.output_tokens for result in served] or [0]),
-    )
+    disturbance = outside_load or _client_lag(running.test.results, attempt.slo_result)
+    return structs.replace(attempt, disturbance=disturbance, interrupted=interrupted)
 
 
 def _schedule(

@@ -21,9 +21,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from tune.engine.config.slo import Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies, rank_of
-from tune.tuner.recipe.slo import Slo
 
 Floats = NDArray[np.float64]
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from tune.engine.config.slo import Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import queue_keeps_growing
 from tune.tuner.certify.evidence import Evidence, MetricSamples
 from tune.tuner.recipe.schema import Verdict
-from tune.tuner.recipe.slo import Slo
 
 CONFIDENCE = 0.95
 RISK = round(1 - CONFIDENCE, 6)  # of a false pass, and also of a false fail

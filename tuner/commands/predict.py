@@ -31,7 +31,8 @@ def run(loaded: Loaded, *, calibrate: bool, slo: Sequence[str], qps: float | Non
     """Returns the exit code."""
     recipe = with_slos(loaded.recipe, slo)
     check_rate(qps)
-    if not can_be_simulated(recipe):
+    recipe.check_slos()
+    if recipe.external or not can_be_simulated(recipe):
         raise ConfigError(
             "only tune's own engine, with one worker and no speculation, can be predicted; use `tune bench sweep`"
         )

@@ -13,7 +13,7 @@ from tune.engine.models.drafts.files import fetch
 from tune.tuner.certify.verify import default_verify_budget_s, rate_to_verify, run_verification
 from tune.tuner.commands import exit_codes
 from tune.tuner.commands.loading import load_recipe
-from tune.tuner.commands.tuning_flags import check_rate, read_budget_s, with_slos
+from tune.tuner.commands.tuning_flags import check_rate, read_budget_s, read_max_loss, with_slos
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.deployment import show_recipe
 from tune.tuner.report.progress import SearchProgress, show_budget
@@ -33,11 +33,13 @@ def search(
     out: Path | None,
     report: Path | None,
     seed: int,
+    max_loss: str | None,
     json: bool,
 ) -> int:
     loaded = load_recipe(arguments)
     recipe = with_slos(loaded.recipe, slo, required=True)
     check_rate(qps)
+    allowed_loss = None if max_loss is None else read_max_loss(max_loss, recipe)
     budget_s = read_budget_s(budget) if budget else default_search_budget_s(recipe)
     out, report = output_paths(loaded, out, report)
     show_recipe(loaded)
@@ -46,7 +48,7 @@ def search(
     show_budget(budget, budget_s)
     start += _download(recipe)
     with closing(SearchProgress(start)) as progress:
-        result = SearchJob(recipe, budget_s, qps, seed).run(
+        result = SearchJob(recipe, budget_s, qps, seed, allowed_loss).run(
             progress, start, deliver=lambda result: deliver_search(loaded, recipe, result, out, report, json)
         )
     if result.interrupted:

@@ -1,5 +1,6 @@
-"""Reads and checks `--slo`, `--qps` and `--budget`, which several commands share."""
+"""Reads and checks `--slo`, `--qps`, `--budget` and `--max-loss`, the flags of the commands that tune."""
 
+import re
 from collections.abc import Sequence
 
 from tune.engine.errors import ConfigError
@@ -34,3 +35,15 @@ def read_budget_s(flag: str) -> float:
     if not _SHORTEST_BUDGET_S <= seconds <= _LONGEST_BUDGET_S:
         raise ConfigError(f"--budget {flag}: expected between {_SHORTEST_BUDGET_S}s and {_LONGEST_BUDGET_S // 3600}h")
     return seconds
+
+
+def read_max_loss(flag: str, recipe: Recipe) -> float:
+    """Returns a share. A bare number is refused, since 0.5 could mean 50% or half a percent."""
+    percent = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]+)?|\.[0-9]+) *%", flag.strip())
+    if not percent:
+        raise ConfigError(f"--max-loss {flag}: expected a rise in perplexity in percent, such as 1%")
+    if recipe.external:
+        raise ConfigError("--max-loss chooses the formats of tune's own engine, and this recipe runs another server")
+    if recipe.model.load_format == "dummy":
+        raise ConfigError("--max-loss needs the model's real weights, and model.load_format is dummy")
+    return float(percent[1]) / 100

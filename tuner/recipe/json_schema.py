@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from tune.engine.config.slo import SLO_NAMES
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.recipe.slo import SLO_NAMES
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{[A-Za-z_][A-Za-z0-9_]*(:-[^}]*)?\}"}
 _DOCUMENTING_KEYS = ("description", "default")

@@ -6,13 +6,22 @@ import operator
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from tune.engine.config.knobs import Duration, Number, Section, Size, Whole, knob, parse_duration_s
+from tune.engine.config.knobs import (
+    Duration,
+    Number,
+    Pause,
+    Section,
+    Size,
+    Whole,
+    knob,
+    parse_duration_s,
+    parse_pause_s,
+)
 from tune.engine.config.schema import EngineConfig, ServerConfig, pools_of
 from tune.tuner.recipe.cluster import Cluster
 from tune.tuner.recipe.external import PARAM_PREFIX, External, shell_line
-from tune.tuner.recipe.slo import Slo
 from tune.tuner.recipe.variables import ValuePath, escaped
 
 FORMAT_VERSION = 1
@@ -25,6 +34,7 @@ class Columns(Section):
     input_tokens: str | None = knob(None, "The column with the length of its prompt.")
     output_tokens: str | None = knob(None, "The column with the length of its answer.")
     prefix: str | None = knob(None, "The column with an id that requests with the same beginning share.")
+    conversation: str | None = knob(None, "The column with the id of its conversation, for `multi_turn`.")
     time_unit: Literal["s", "ms", "us", "ns"] | None = knob(None, "Of a time that is a number and does not show it.")
     date_order: Literal["dmy", "mdy"] | None = knob(None, "For dates such as 01/02/2026 that could be either.")
 
@@ -47,16 +57,36 @@ class Workload(Section):
     burstiness: Number = knob(
         1.0, "The shape of the Gamma gaps between arrivals: 1 is Poisson, less is burstier.", ge=0.01, le=1e6
     )
+    multi_turn: bool = knob(
+        False, "Send conversations. A later turn follows the answer to the one before, and carries that answer."
+    )
+    think_time: Pause = knob("0s", "With multi_turn, the time from the end of an answer until the next turn.")
+    turns: Whole = knob(
+        4, "With multi_turn, the mean number of turns in a random conversation. Each adds `input_len`.", ge=1, le=1000
+    )
+
+    @model_validator(mode="after")
+    def _turns_need_conversations(self) -> Self:
+        if not self.multi_turn and (self.think_s or self.turns != Workload.model_fields["turns"].default):
+            raise ValueError("think_time and turns need multi_turn: true")
+        return self
+
+    @property
+    def think_s(self) -> float:
+        return parse_pause_s(self.think_time)
 
     @property
     def requests(self) -> str:
         """A description of the requests, without their arrivals."""
-        scale = f", lengths × {self.length_scale:g}" if self.length_scale != 1 else ""
+        details = f", lengths × {self.length_scale:g}" if self.length_scale != 1 else ""
+        if self.multi_turn:
+            turns = f" of {self.turns} turns on average" if self.dataset == "random" else ""
+            details += f", in conversations{turns} with {self.think_time} to think"
         if self.dataset != "random":
-            return self.dataset + scale
+            return self.dataset + details
         spread = f" (± {self.range_ratio:.0%})" if self.range_ratio else ""
         prefix = f"{self.prefix_len} shared and " if self.prefix_len else ""
-        return f"{prefix}{self.input_len} random tokens in, {self.output_len} out{spread}{scale}"
+        return f"{prefix}{self.input_len} random tokens in, {self.output_len} out{spread}{details}"
 
     def __str__(self) -> str:
         if self.dataset != "random":
@@ -143,6 +173,8 @@ class Certificate(Section):
     slos: dict[str, Verdict] = Field(default_factory=dict)
     breaks_at_qps: Number | None = None
     times_observed_peak: Number | None = None
+    perplexity_rise: Number | None = None  # over the recipe that was searched, if the search chose smaller formats
+    top_token_agreement: Number | None = None
     date: str = ""
     fingerprints: Fingerprints
 
@@ -160,7 +192,6 @@ class Recipe(EngineConfig):
     autoscaling: Autoscaling = Field(default_factory=Autoscaling)
     logs: Logs = Field(default_factory=Logs)
     workload: Workload = Field(default_factory=Workload)
-    slo: dict[str, Duration] = knob({}, "The latency targets of `tune search` and `tune ps`, such as {p99_e2e: 500ms}.")
     search: SearchConfig = Field(default_factory=SearchConfig)
     external: External | None = knob(None, "Another server to run in place of tune's engine.")
     certificate: Certificate | None = knob(None, "Written by `tune search`.")
@@ -212,10 +243,6 @@ class Recipe(EngineConfig):
     def engine(self) -> EngineConfig:
         """The engine's sections alone."""
         return EngineConfig(**{section: getattr(self, section) for section in EngineConfig.model_fields})
-
-    @property
-    def slos(self) -> list[Slo]:
-        return [Slo.parse(name, limit) for name, limit in self.slo.items()]
 
     def get(self, dotted: str) -> Any:
         """Returns the value of a knob such as `scheduler.max_num_seqs`, or of an external server's parameter."""

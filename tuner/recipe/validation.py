@@ -8,12 +8,12 @@ from pydantic_core import ErrorDetails
 
 from tune.engine.config.knobs import Span, describe, nearest
 from tune.engine.config.schema import EngineConfig, ServerConfig
+from tune.engine.config.slo import SLO_NAMES, Slo
 from tune.engine.errors import ConfigError
 from tune.tuner.recipe.document import Document, KeyPath
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.passwords import without_passwords
 from tune.tuner.recipe.schema import FORMAT_VERSION, Recipe, declared_knobs
-from tune.tuner.recipe.slo import SLO_NAMES, Slo
 from tune.tuner.recipe.variables import VariableExpander
 
 _MAX_FAULTS = 10
@@ -131,7 +131,7 @@ def _external_faults(recipe: Recipe) -> Iterator[Fault]:
     """Yields the settings that an external server would silently ignore."""
     if not recipe.external:
         return
-    engine_sections = [name for name in EngineConfig.model_fields if name != "model"]
+    engine_sections = [name for name in EngineConfig.model_fields if name not in ("model", "slo")]
     for section in (*engine_sections, "cluster", "autoscaling"):
         if getattr(recipe, section).model_fields_set:
             yield (section,), f"{section} sets up tune's own engine; with `external`, use that server's flags"

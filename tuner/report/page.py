@@ -20,6 +20,8 @@ _TEMPLATE = """<!doctype html>
 <title>{{ sheet.title }}</title>
 <style>
   body { font: 15px/1.5 system-ui, sans-serif; color: #0f172a; max-width: 1150px; margin: 2rem auto; padding: 0 1rem }
+  h2 { font-size: 1.15rem; margin: 2rem 0 .3rem }
+  .lead { font-size: 1.25rem; font-weight: 600 }
   dl { display: grid; grid-template-columns: max-content auto; gap: .2rem 1.5rem }
   dt, .note { color: #64748b }
   dd { margin: 0; overflow-wrap: anywhere }
@@ -32,14 +34,18 @@ _TEMPLATE = """<!doctype html>
 </head>
 <body>
 <h1>{{ sheet.title }}</h1>
-{% if sheet.lead %}<p><strong>{{ sheet.lead }}</strong></p>{% endif %}
+{% if sheet.lead %}<p class="lead">{{ sheet.lead }}</p>{% endif %}
 {% for warning in sheet.warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
 <dl>{% for label, text in facts.items() %}<dt>{{ label }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
+{% macro table_with_notes(part) %}
 <table>
-<tr>{% for cell in sheet.table[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in sheet.table[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+<tr>{% for cell in part.table[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in part.table[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
 </table>
-{% for note in sheet.notes %}<p class="note">{{ note }}</p>{% endfor %}
+{% for note in part.notes %}<p class="note">{{ note }}</p>{% endfor %}
+{% endmacro %}
+{{ table_with_notes(sheet) }}
+{% for section in sheet.sections %}<h2>{{ section.title }}</h2>{{ table_with_notes(section) }}{% endfor %}
 {% for plot in plots %}{{ plot | safe }}{% endfor %}
 </body>
 </html>

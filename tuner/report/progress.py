@@ -10,7 +10,7 @@ from tune.tuner.certify.attempt import Attempt
 from tune.tuner.certify.sequential_test import SloResult
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.report.terminal import console, milliseconds, say
-from tune.tuner.report.verdict import describe_changes
+from tune.tuner.report.verdict import describe_changes, outcome_of
 from tune.tuner.search.state import Trial
 from tune.tuner.trial.probe import Probe
 from tune.tuner.trial.settings import Settings
@@ -53,6 +53,8 @@ class SearchProgress:
         if trial.error:
             self.note(title)
             say(f"    failed: {trial.error}", "red")
+        elif trial.predicted_s:  # its estimate is the simulator's, which later trials will still correct
+            self.note(title)
         else:
             self.note(f"{title} about {trial.qps:.3g} requests/s")
         for probe in trial.probes:
@@ -74,12 +76,7 @@ class SearchProgress:
 
     def attempt_ended(self, attempt: Attempt) -> None:
         self.close()
-        if attempt.disturbance:
-            outcome = f"this does not count, since {attempt.disturbance}"
-        elif attempt.given_up:
-            outcome = "too close to the limit"
-        else:
-            outcome = attempt.verdict
+        outcome = f"this does not count, since {attempt.disturbance}" if attempt.disturbance else outcome_of(attempt)
         slo_result = attempt.slo_result
         self.note(f"{slo_result.late_requests:,} of {slo_result.requests:,} requests were late: {outcome}")
 

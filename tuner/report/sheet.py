@@ -8,9 +8,18 @@ from rich.table import Column, Table
 from tune.tuner.report.terminal import console, say
 
 
+@dataclass(frozen=True)
+class Section:
+    """A further table of a report, under a title and above its notes. The first row is the header."""
+
+    title: str
+    table: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+
+
 @dataclass
 class Sheet:
-    """The contents of a report. They are shown in this order: lead, warnings, facts, table, notes."""
+    """The contents of a report. They are shown in this order: lead, warnings, facts, table, notes, sections."""
 
     title: str  # shown only on the HTML page
     warnings: list[str] = field(default_factory=list)
@@ -19,6 +28,7 @@ class Sheet:
     table: list[list[str]] = field(default_factory=list)  # the first row is the header
     notes: list[str] = field(default_factory=list)
     lead: str = ""  # the finding, in a sentence
+    sections: list[Section] = field(default_factory=list)
 
     def print(self, *, stderr: bool = False) -> None:
         if self.lead:
@@ -28,19 +38,25 @@ class Sheet:
         for label, text in self.facts.items():
             say(f"{label + ':':<12}{text}", stderr=stderr)
         if self.table:
-            console(stderr=stderr).print(self._rich_table())
+            console(stderr=stderr).print(_rich_table(self.table))
         for note in self.notes:
             say(note, stderr=stderr)
+        for section in self.sections:
+            say(f"\n{section.title}", "bold", stderr=stderr)
+            console(stderr=stderr).print(_rich_table(section.table))
+            for note in section.notes:
+                say(note, stderr=stderr)
 
-    def _rich_table(self) -> Table:
-        header, *rows = self.table
-        # In a narrow terminal, labels of several words wrap, so that no figure has to.
-        labels_can_wrap = all(" " in row[0] for row in rows)
-        columns = [
-            Column(header[0], no_wrap=not labels_can_wrap, overflow="fold"),
-            *(Column(name, justify="right", overflow="fold") for name in header[1:]),
-        ]
-        table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
-        for row in rows:
-            table.add_row(*row)
-        return table
+
+def _rich_table(cells: list[list[str]]) -> Table:
+    header, *rows = cells
+    # In a narrow terminal, labels of several words wrap, so that no figure has to.
+    labels_can_wrap = all(" " in row[0] for row in rows)
+    columns = [
+        Column(header[0], no_wrap=not labels_can_wrap, overflow="fold"),
+        *(Column(name, justify="right", overflow="fold") for name in header[1:]),
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+    for row in rows:
+        table.add_row(*row)
+    return table

@@ -16,6 +16,12 @@ _FORMAT_VERSION = 1
 _COMMAND_OVERHEAD_S = 30  # what a suggested budget allows for the command itself, apart from its server
 
 
+TABLE_LEGEND = (
+    "A sample is a request, or for ITL a gap between tokens. Late samples come in bursts, so they are worth only as "
+    "many independent ones as the last column says."
+)
+
+
 def describe_changes(changes: Settings) -> str:
     return " ".join(f"{name}={value}" for name, value in changes.items()) or "your recipe"
 
@@ -37,8 +43,17 @@ def sentence(recipe: Recipe, attempt: Attempt, model: str, tested_on: str) -> st
     }[attempt.verdict]
 
 
+def outcome_of(attempt: Attempt) -> str:
+    """Says in a few words how an attempt ended."""
+    if attempt.disturbance:
+        return "disturbed"
+    if attempt.verdict != "inconclusive":
+        return attempt.verdict
+    return "too close to the limit" if attempt.given_up else "undecided"
+
+
 def table(attempt: Attempt) -> list[list[str]]:
-    rows = [["SLO", "verdict", "ms", "samples", "late", "allowed", "independent"]]
+    rows = [["SLO", "verdict", "measured, ms", "samples", "late", "may be late", "independent"]]
     for each in attempt.slo_result.evidence:
         allowed = "-" if each.slo.allowed_share is None else f"{each.slo.allowed_share * each.samples:,.1f}"
         figures = [
@@ -92,7 +107,7 @@ def _why_inconclusive(attempt: Attempt, setup_s: float, retry_risk: float | None
 def show_verification(recipe: Recipe, verification: Verification, as_json: bool) -> None:
     attempt = verification.attempt
     lead = sentence(recipe, attempt, verification.model, verification.tested_on)
-    notes = rows_left_out(verification.rows_too_long) + explanations(attempt, verification.startup_s)
+    notes = [TABLE_LEGEND, *rows_left_out(verification.rows_too_long), *explanations(attempt, verification.startup_s)]
     Sheet("Verification", table=table(attempt), notes=notes, lead=lead).print(stderr=as_json)
     if as_json:
         print_json({"version": _FORMAT_VERSION, "kind": "verify", "model_id": verification.model} | to_json(attempt))

@@ -1,7 +1,5 @@
 """What would raise the rate, where settings do not."""
 
-from dataclasses import replace
-
 from tune.engine.models.loading.hub import is_gguf
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.simulate.scenario import Scenario
@@ -11,21 +9,15 @@ _LOOSER = 1.5  # the factor by which a limit is suggested to rise
 _LENGTHS_BEHIND = {"ttft": ("prompts",), "e2e": ("answers", "prompts")}  # by metric
 
 
-def what_would_help(scenario: Scenario) -> list[str]:
-    """Simulates faster steps and looser SLOs, and says what each would gain."""
-    recipe = scenario.recipe
+def what_would_help(scenario: Scenario, recipe: Recipe) -> list[str]:
+    """Simulates faster steps, and says what they would gain."""
     capacity = scenario.capacity()
-    looser_slos = {slo.name: f"{slo.limit_s * _LOOSER * 1e3:f}ms" for slo in recipe.slos}
-    if_looser = replace(scenario, recipe=recipe.model_copy(update={"slo": looser_slos})).capacity(guess=capacity)
     if_faster = scenario.capacity(guess=2 * capacity, slowness=0.5)
-    if if_faster <= capacity:  # the time ran out before the estimates were refined
+    if not 0 < capacity < if_faster:  # the time ran out before the estimates were refined
         return []
-    lines = [f"Steps of half the time would carry about {if_faster:.3g} requests/s: {_ways_to_speed_up(recipe)}."]
-    if if_looser > 1.1 * capacity:
-        lines.append(f"Limits {_LOOSER - 1:.0%} higher would allow about {if_looser:.3g} requests/s.")
-    else:
-        lines.append("Higher limits would gain little.")
-    return lines
+    return [
+        f"Steps of half the time would carry about {if_faster / capacity:.1f}× as much: {_ways_to_speed_up(recipe)}."
+    ]
 
 
 def when_out_of_reach(recipe: Recipe, idle_latency: IdleLatency) -> list[str]:

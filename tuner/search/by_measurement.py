@@ -6,9 +6,11 @@ import time
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.search import layouts
+from tune.tuner.search.front import measured_front
 from tune.tuner.search.goal import Candidate
+from tune.tuner.search.space import POLICY
 from tune.tuner.search.splits import without_poor_splits
-from tune.tuner.search.state import Selection, Trial
+from tune.tuner.search.state import FormatEstimate, Selection, Trial
 from tune.tuner.search.strategy import SearchContext
 from tune.tuner.simulate.scenario import interpolate_capacity
 from tune.tuner.trial.idle_latency import REFUSE_WITHIN_S, IdleLatency, OutOfReach, undisturbed_idle_latency
@@ -20,7 +22,7 @@ _CERTIFYING_SHARE = 0.55  # of the budget
 _PROBES_PER_BUDGET = 45  # which sets the length of a probe
 _MAX_PROBE_S = 120
 _PROBES_PER_TRIAL = 2.5  # on average, for telling the user how many trials to expect
-_MAX_SHORTLIST_LEN = 8
+_MAX_LAYOUTS = 8  # in the shortlist
 _MARGIN = 1.2  # capacities closer than this cannot be told apart by short runs
 # A utilization is the rate times the time of a lone request.
 _FIRST_UTILIZATION = 0.5  # of the first trial's first probe
@@ -43,22 +45,20 @@ class MeasurementStrategy:
         self._probe_s = min(context.budget_s / _PROBES_PER_BUDGET, _MAX_PROBE_S)
 
     def shortlist(self, end: float) -> list[Settings]:
-        """Returns the working settings, and then those with each layout."""
+        """Returns the working settings, and then those with each layout, policy, speculation and smaller format."""
         context, state = self._context, self._state
         if state.idle_latency is None:
             state.working_settings, state.idle_latency = self._find_working_settings(end)
             context.study.save_state()
         self._note_affordable_trials(end)
         working = self._working_settings
-        if self._layouts is None:
-            return [working]
-        context.observer.note(f"This machine fits {len(self._layouts)} of the layouts.")
-        if not state.layouts:
-            state.layouts = without_poor_splits(context, working, self._layouts)
-            context.study.save_state()
-        self._layouts = state.layouts
-        others = [working | layout for layout in self._layouts if working | layout != working]
-        return [working, *others][:_MAX_SHORTLIST_LEN]
+        changes = [{POLICY: policy} for policy in context.space.choices.get(POLICY, ())]
+        changes += [*context.speculations, *context.space.smaller_formats]
+        others = [working | change for change in [*self._promising_layouts()[:_MAX_LAYOUTS], *changes]]
+        return [working, *(each for each in others if each != working)]
+
+    def has_more_to_find(self) -> bool:
+        return True
 
     def reserved_s(self, end: float) -> float:
         return _CERTIFYING_SHARE * self._context.budget_s
@@ -73,12 +73,13 @@ class MeasurementStrategy:
     def run_trial(self, settings: Settings, deadline: float) -> Trial | None:
         """Probes until the capacity is bracketed. A challenger starts just above the best, and is out if it misses."""
         context = self._context
-        best_qps = max((trial.qps for trial in context.study.trials), default=0.0)
+        best_qps = max((trial.qps for trial in self._eligible_trials), default=0.0)
         if best_qps:
             deadline -= 2 * (context.trial_server.startup_s + self._probe_s)  # for the rematch
         if not context.has_time_for(settings, self._probe_s, deadline):
             return None
         server = context.trial_server.serve(settings)
+        context.formats.measure(settings, server, deadline)
         probes: list[Probe] = []
         highest_met = 0.0
         lowest_missed = math.inf
@@ -102,7 +103,7 @@ class MeasurementStrategy:
         """The best trial wins if it beats the recipe by the margin, and does so again on new arrivals."""
         context = self._context
         goal, space = context.goal, context.space
-        tried = [Candidate(trial.settings, trial.qps) for trial in context.study.trials if not trial.error]
+        tried = [Candidate(trial.settings, trial.qps) for trial in self._eligible_trials]
         own = next((each for each in tried if each.settings == space.own), Candidate(space.own, 0.0))
         best = max(tried, key=goal.rank, default=own)
         if not best.qps:
@@ -119,6 +120,8 @@ class MeasurementStrategy:
             qps=goal.qps or _CERTIFYING_LOAD * winner.qps or _UNMEASURED_UTILIZATION / self._lone_request_s,
             is_estimated=bool(tried),
             effects={knob: tried for knob, values in space.choices.items() if tried and len(values) > 1},
+            front=measured_front(self._eligible_trials),
+            formats=self._format_estimates(),
         )
 
     @property
@@ -129,6 +132,37 @@ class MeasurementStrategy:
     def _lone_request_s(self) -> float:
         assert self._state.idle_latency
         return self._state.idle_latency.request_s
+
+    @property
+    def _eligible_trials(self) -> list[Trial]:
+        context = self._context
+        return [trial for trial in context.study.trials if not trial.error and context.formats.allows(trial.settings)]
+
+    def _promising_layouts(self) -> list[Settings]:
+        context, state = self._context, self._state
+        if self._layouts is None:
+            return []
+        context.observer.note(f"This machine fits {len(self._layouts)} of the layouts.")
+        if not state.layouts:
+            state.layouts = without_poor_splits(context, self._working_settings, self._layouts)
+            context.study.save_state()
+        self._layouts = state.layouts
+        return self._layouts
+
+    def _format_estimates(self) -> list[FormatEstimate]:
+        context = self._context
+        estimates = []
+        for change in context.space.smaller_formats:
+            settings = self._working_settings | change
+            trial = context.study.trial_of(settings)
+            estimate = FormatEstimate(
+                changes=context.formats.changes(settings),
+                qps=trial.qps if trial and not trial.error else None,
+                loss=context.formats.loss_of(settings),
+                is_allowed=context.formats.allows(settings),
+            )
+            estimates.append(estimate)
+        return estimates
 
     def _find_working_settings(self, deadline: float) -> tuple[Settings, IdleLatency]:
         """Returns the first settings that meet the SLOs on an idle server, or raises OutOfReach.
@@ -146,6 +180,9 @@ class MeasurementStrategy:
                 break
             try:
                 server = trial_server.serve(settings)
+                context.formats.measure(settings, server, deadline)
+                if not context.formats.allows(settings):
+                    continue
                 idle_latency = undisturbed_idle_latency(trial_server, server, context.traffic, slos, deadline)
             except (ConfigError, EngineError):
                 if settings == space.own:

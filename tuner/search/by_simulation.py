@@ -1,40 +1,50 @@
-"""The search strategy for tune's own engine: simulate the space, and correct the simulator with a few real trials."""
+"""The search strategy that simulates the space, and corrects the simulator with a few real trials."""
 
 import math
 import statistics
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from tune.engine.config.slo import Slo
 from tune.engine.protocol import TimedStep
+from tune.tuner.bench.acceptance import Acceptance
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies, percentile_of
 from tune.tuner.certify.attempt import wall_qps_of
 from tune.tuner.certify.evidence import PLANNED_USAGE
 from tune.tuner.certify.sequential_test import SequentialTest, SloResult, risk_of
-from tune.tuner.recipe.slo import Slo
+from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.search.advice import what_would_help
+from tune.tuner.search.front import simulated_front
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.screening import MARGIN_ACROSS_VARIANTS, MARGIN_WITHIN_SCREENING, screen
-from tune.tuner.search.space import Space, cores_of
-from tune.tuner.search.space_simulator import SpaceSimulator, is_same_variant
-from tune.tuner.search.state import CurvePoint, Screening, Selection, Trial
+from tune.tuner.search.space import FORMAT_KNOBS, POLICY, SPECULATION, Space, cores_of
+from tune.tuner.search.space_simulator import SpaceSimulator
+from tune.tuner.search.state import CurvePoint, FormatEstimate, FrontPoint, Screening, Selection, Trial
 from tune.tuner.search.strategy import SearchContext
 from tune.tuner.search.study import Proposal
+from tune.tuner.simulate import vllm
+from tune.tuner.simulate.drafting import Drafting
 from tune.tuner.simulate.scenario import Scenario, exact_statistic
-from tune.tuner.simulate.simulator import simulate
+from tune.tuner.simulate.simulator import is_simulated, simulate
 from tune.tuner.trial.probe import MIN_PROBE_REQUESTS, Probe
-from tune.tuner.trial.settings import Settings
+from tune.tuner.trial.settings import Settings, is_live
 
 # Shares of the budget:
 _SCREENING_SHARE = 0.25
+_FORMATS_SHARE = 0.12  # for estimating those that the screening has left out
 _TRIAL_SHARE = 0.02  # for each
 _SELECTING_SHARE = 0.08
 _MIN_CERTIFYING_SHARE = 0.5
 
 _SHORTLIST_LEN = 3  # beside the recipe's own settings
 _MAX_TRIALS = 8
+_MAX_EXTERNAL_TRIALS = 4  # each but the recipe's takes a slow restart, and so does the certification
 _MARGIN = 1.05  # a smaller gain is within the simulator's error
 _TRIAL_LOAD = 0.85  # a trial's rate, as a share of the leader's capacity
+_LIGHT_LOAD = 0.05  # of the saturated rate
 _EXPECTED_CERTIFYING_LOAD = 0.7  # the same for the certification, to plan its time by
 _PRIOR_REQUESTS = 100  # a trial's bias counts by its requests against this many that showed none
 # The best settings meet the recipe on this many new sets of arrivals, and must win a paired t-test (one-sided 95%).
@@ -60,28 +70,34 @@ class SimulationStrategy:
         self._probe_s = min(max(_TRIAL_SHARE * context.budget_s, 3.0), 20.0)
         self._selecting_s = min(_SELECTING_SHARE * context.budget_s, 50.0)
 
-    def shortlist(self, end: float) -> list[Settings] | None:
+    def shortlist(self, end: float) -> list[Settings]:
+        """Speculation gets a trial on top of the best settings, since only real text shows what it gains."""
         context = self._context
         if context.study.state.screening is None:
             self._calibrate_and_screen(end)
+        own = context.space.own
+        if not self.has_more_to_find():
+            context.observer.note("In simulation, no setting makes a difference that a trial could show.")
+            return [own, *(own | change for change in context.speculations)]
         better = [each for each in self._screening.candidates if context.goal.beats(each, self._own, _MARGIN)]
-        if self._leader not in better:
-            context.observer.note("No setting makes a difference that a trial could show.")
-            return None
         # Equal capacities come from limits that never bind. Of those, the first differs least from the recipe.
         distinct = {each.qps: each for each in reversed(better)}.values()
         ranked = [self._leader, *sorted(distinct, key=context.goal.rank, reverse=True)]
         first, *rest = _diverse_first(ranked, context.space)
-        return [first, context.space.own, *rest[: _SHORTLIST_LEN - 1]]
+        return [own, first, *(first | change for change in context.speculations), *rest[: _SHORTLIST_LEN - 1]]
+
+    def has_more_to_find(self) -> bool:
+        return self._context.goal.beats(self._leader, self._own, _MARGIN)
 
     def reserved_s(self, end: float) -> float:
-        """Simulates a certification to see how long it needs. But the leader and the recipe get their trials."""
+        """Simulates a certification to see how long it needs. But the first trials get their time."""
         context = self._context
-        qps = context.goal.qps or _EXPECTED_CERTIFYING_LOAD * self._leader.qps
+        qps = context.goal.qps or _EXPECTED_CERTIFYING_LOAD / _TRIAL_LOAD * self._trial_qps
         run = self._simulator.scenario(self._leader.settings, length_factor=4).run(qps)
         needed_s = _sequential_test(run, context.recipe.slos).requests_needed(usage=PLANNED_USAGE) / wall_qps_of(run)
-        two_trials_s = 2.6 * self._trial_s + context.trial_server.restart_s(self._leader.settings)  # with 30% to spare
-        available_s = end - time.monotonic() - two_trials_s - self._selecting_s
+        num_trials = 2 + len(context.speculations)
+        trials_s = 1.3 * num_trials * (self._trial_s + context.trial_server.startup_s)  # with 30% to spare
+        available_s = end - time.monotonic() - trials_s - self._selecting_s
         return max(min(needed_s, available_s), _MIN_CERTIFYING_SHARE * context.budget_s) + self._selecting_s
 
     def capacity_if_not_worth_a_trial(self, settings: Settings) -> float | None:
@@ -94,19 +110,22 @@ class SimulationStrategy:
         candidate = Candidate(settings, self._simulator.capacity(settings, self._leader.qps))
         is_new = all(candidate.qps != each.qps for each in (self._leader, *incumbents))
         is_better = goal.beats(candidate, max(incumbents, key=goal.rank), _MARGIN)
-        return None if is_new and is_better and len(trials) < _MAX_TRIALS else candidate.qps
+        return None if is_new and is_better and self._may_try_more else candidate.qps
 
     def run_trial(self, settings: Settings, deadline: float) -> Trial | None:
         """Runs one probe. All settings get the same requests at the same moments."""
         context = self._context
-        if not context.has_time_for(settings, self._trial_s, deadline):
+        if not (self._may_try_more and context.has_time_for(settings, self._trial_s, deadline)):
             return None
         server = context.trial_server.serve(settings)
+        speculates = settings.get(SPECULATION, "none") != "none"
+        before = Acceptance.of_server(server.target) if speculates else None
         probed = context.probe(server, self._trial_qps, self._probe_s, context.seed, deadline)
         if not probed:
             return None
         probe, results = probed
-        return self._compare_with_simulation(settings, probe, results, server.take_timings())
+        acceptance = Acceptance.of_server(server.target).since(before) if before else None
+        return self._compare_with_simulation(settings, probe, results, server.take_timings(), acceptance)
 
     def select(self, trials_deadline: float, end: float) -> Selection:
         """Uses only the simulator, as the trials have corrected it."""
@@ -121,7 +140,7 @@ class SimulationStrategy:
         elif winner.qps:
             qps = _certifiable_rate(scenario, winner.qps, end)
         else:
-            qps = scenario.saturated_qps / 20
+            qps = _LIGHT_LOAD * scenario.saturated_qps
 
         curves_deadline = min(time.monotonic() + self._selecting_s / 5, end)
         curves = {"after": self._curve(winner.settings, winner.qps, curves_deadline)}
@@ -129,7 +148,7 @@ class SimulationStrategy:
             curves["before"] = self._curve(own.settings, winner.qps, curves_deadline)
         advice = []
         if winner.settings == own.settings or winner.qps < (context.goal.qps or 0):
-            advice = what_would_help(simulator.scenario(winner.settings, deadline=end))
+            advice = what_would_help(simulator.scenario(winner.settings, deadline=end), context.recipe)
         return Selection(
             before=own,
             after=winner,
@@ -138,6 +157,8 @@ class SimulationStrategy:
             curves=curves,
             effects=self._screening.effects,
             advice=advice,
+            formats=self._format_estimates(winner, min(time.monotonic() + self._selecting_s / 4, end)),
+            front=self._front(winner, min(time.monotonic() + self._selecting_s / 2, end)),
         )
 
     @property
@@ -156,7 +177,14 @@ class SimulationStrategy:
 
     @property
     def _trial_qps(self) -> float:
-        return self._context.goal.qps or _TRIAL_LOAD * self._leader.qps
+        """If no rate meets the SLOs in simulation, it is a light one."""
+        qps = self._context.goal.qps or _TRIAL_LOAD * self._leader.qps
+        return qps or _LIGHT_LOAD * self._simulator.scenario(self._leader.settings).saturated_qps or 1.0
+
+    @property
+    def _may_try_more(self) -> bool:
+        context = self._context
+        return len(context.study.trials) < (_MAX_EXTERNAL_TRIALS if context.recipe.external else _MAX_TRIALS)
 
     @property
     def _trial_s(self) -> float:
@@ -171,54 +199,121 @@ class SimulationStrategy:
         screening = screen(context, self._simulator, min(end, start + _SCREENING_SHARE * context.budget_s))
         for candidate in screening.candidates:
             context.study.tell(Proposal(candidate.settings), candidate.qps)
+        context.observer.note(
+            f"{len(screening.candidates)} settings in {time.monotonic() - start:.0f} s. As a first estimate, your "
+            f"recipe carries {screening.candidates[0].qps:.3g} requests/s, and the best {screening.leader.qps:.3g}."
+        )
+        self._calibrate_smaller_formats(
+            screening.leader, min(end, time.monotonic() + _FORMATS_SHARE * context.budget_s)
+        )
         context.study.state.screening = screening
         context.study.save_state()
-        context.observer.note(
-            f"{len(screening.candidates)} settings in {time.monotonic() - start:.0f} s: your recipe should "
-            f"carry {self._own.qps:.3g} requests/s, and the best {self._leader.qps:.3g}."
-        )
+
+    def _calibrate_smaller_formats(self, leader: Candidate, deadline: float) -> None:
+        context, simulator = self._context, self._simulator
+        untried = [each for each in self._in_other_formats(leader) if not simulator.has_tried_variant(each)]
+        if untried:
+            context.observer.phase_started("Estimating smaller formats")
+        for settings in untried:
+            if time.monotonic() + context.trial_server.startup_s + simulator.calibration_s / 2 < deadline:
+                simulator.calibrate(settings, deadline)
+
+    def _in_other_formats(self, candidate: Candidate) -> list[Settings]:
+        """Returns the candidate's settings with each smaller format alone."""
+        space = self._context.space
+        own_formats = {name: value for name, value in space.own.items() if name in FORMAT_KNOBS}
+        return [candidate.settings | own_formats | change for change in space.smaller_formats]
+
+    def _format_estimates(self, winner: Candidate, deadline: float) -> list[FormatEstimate]:
+        """The runs are short, so each estimate is the winner's capacity times a ratio of two such runs."""
+        formats, simulator = self._context.formats, self._simulator
+        trial = self._context.study.trial_of(winner.settings)
+
+        def capacity(settings: Settings) -> float:
+            return simulator.scenario(settings, trial=trial, deadline=deadline).capacity(guess=winner.qps)
+
+        others = self._in_other_formats(winner)
+        short_qps = capacity(winner.settings) if any(map(simulator.calibration, others)) else 0.0
+        scale = winner.qps / short_qps if short_qps and winner.qps else 1.0
+        return [
+            FormatEstimate(
+                changes=formats.changes(settings),
+                qps=scale * capacity(settings) if simulator.calibration(settings) else None,
+                loss=formats.loss_of(settings),
+                is_allowed=formats.allows(settings),
+            )
+            for settings in others
+        ]
+
+    def _front(self, winner: Candidate, deadline: float) -> list[FrontPoint]:
+        """Beside the winner runs the recipe's own scheduler, since limits that suit one SLO may hold back a looser."""
+        if not (winner.qps and self._simulator.calibration(winner.settings)):
+            return []
+        own = self._context.space.own
+        with_own_scheduler = winner.settings | {
+            name: own[name] for name in own if is_live(name) or name.startswith(PARAM_PREFIX)
+        }
+        trial = self._context.study.trial_of(winner.settings)
+        contenders = [winner.settings]
+        if with_own_scheduler != winner.settings and winner.settings.get(POLICY) != "slo":
+            contenders.append(with_own_scheduler)
+        scenarios = [(each, self._simulator.scenario(each, trial=trial, deadline=deadline)) for each in contenders]
+        return simulated_front(scenarios, winner.qps, deadline)
 
     def _compare_with_simulation(
-        self, settings: Settings, probe: Probe, results: list[Result], steps: list[TimedStep]
+        self,
+        settings: Settings,
+        probe: Probe,
+        results: list[Result],
+        steps: list[TimedStep],
+        acceptance: Acceptance | None,
     ) -> Trial:
         """Simulates the probe's very requests to find the simulator's bias, and estimates the capacity with that."""
         context = self._context
         calibration = self._simulator.calibration(settings)
         if not calibration:
             return Trial(settings=settings, probes=[probe])
-        recipe, slos = context.recipe.changed(settings), context.recipe.slos
-        samples = [result.sample for result in results if result.sample]
-        arrivals = [result.due - results[0].due for result in results]
-        served = [index for index, result in enumerate(results) if not result.error]
+        recipe, slos = vllm.as_engine(context.recipe.changed(settings)), context.recipe.slos
+        # The machine's speed at this moment is no merit of the settings. But a draft model's own time is a cost.
+        slowness = calibration.cost.slowness(steps)
+        drafting_slowness = max(slowness, 1.0) if recipe.speculative.has_model else 1.0
+        drafting = Drafting.of(acceptance, results, drafting_slowness) if acceptance else None
+        firsts = [result for result in results if result.turn == 0]
+        samples = [result.sample for result in firsts if result.sample]
+        arrivals = [result.due - firsts[0].due for result in firsts]
+        served = {(result.conversation, result.turn): result for result in results if not result.error}
 
         def simulated(slowness: float) -> list[Result]:
-            run = simulate(calibration, recipe, samples, arrivals, context.seed, slowness)
-            return [run[index] for index in served]
+            run = simulate(calibration, recipe, samples, arrivals, context.seed, slowness, drafting=drafting)
+            return [result for result in run if (result.conversation, result.turn) in served]
 
         predicted = simulated(1.0)
-        # The machine's speed at this moment is no merit of the settings, so the bias is what remains beyond it.
-        at_same_speed = simulated(calibration.cost.slowness(steps))
-        bias = {slo.name: _bias(slo, [results[index] for index in served], at_same_speed) for slo in slos}
-        capacity = 0.0
-        if not any(map(math.isinf, probe.measured_s.values())):  # which means that requests failed
-            capacity = self._simulator.scenario(settings, bias=bias).capacity(guess=self._leader.qps)
-        return Trial(
+        at_same_speed = simulated(slowness / drafting_slowness)
+        trial = Trial(
             settings=settings,
-            qps=capacity,
             probes=[probe],
-            predicted_s=Probe.of(probe.qps, predicted, slos).measured_s if served else {},
-            bias=bias,
-            steps=steps,
+            predicted_s=Probe.of(probe.qps, predicted, slos).measured_s if predicted else {},
+            bias={slo.name: _bias(slo, list(served.values()), at_same_speed) for slo in slos},
+            steps=[] if drafting else steps,  # a calibration is of an engine that does not speculate
+            drafting=drafting,
         )
+        has_failed_requests = any(map(math.isinf, probe.measured_s.values()))
+        if has_failed_requests and not recipe.scheduler.shed:
+            return trial
+        return replace(trial, qps=self._simulator.scenario(settings, trial=trial).capacity(guess=self._leader.qps))
 
     def _best_settings(self, deadline: float) -> Settings:
-        """Returns the best settings that have run for real, or the leader's if there was no time for any trial.
+        """Returns the best settings that have run for real, or the leader's if there was no time to try any.
 
         Unless those clearly beat the recipe, it returns the recipe's own.
         """
         context = self._context
         goal, trials, own = context.goal, context.study.trials, context.space.own
-        eligible = [trial.settings for trial in trials if trial.qps] if trials else [self._leader.settings]
+        have_run = [trial.settings for trial in trials if trial.settings != own and trial.probes]
+        has_crashed = any(trial.error and trial.settings == self._leader.settings for trial in trials)
+        eligible = [trial.settings for trial in trials if trial.qps]
+        if not (have_run or has_crashed):
+            eligible = [self._leader.settings]
         challengers = [
             Candidate(settings, self._simulator.capacity(settings, self._leader.qps, deadline=deadline))
             for settings in eligible
@@ -226,15 +321,22 @@ class SimulationStrategy:
         ]
         if not challengers:
             return own
+        # All trials had the same arrivals. So one that missed an SLO must be better by more than the simulator's error.
+        missed = [trial.settings for trial in trials if trial.probes and not trial.probes[0].met]
+
+        def margin_of(candidate: Candidate) -> float:
+            return self._margin(candidate) * (_MARGIN if candidate.settings in missed else 1)
+
         best = challengers[0]
         for other in challengers[1:]:
-            if goal.rank(other, MARGIN_WITHIN_SCREENING * self._margin(other)) > goal.rank(best, self._margin(best)):
+            if goal.rank(other, MARGIN_WITHIN_SCREENING * margin_of(other)) > goal.rank(best, margin_of(best)):
                 best = other
         return best.settings if self._wins_rematches(best, deadline) else own
 
     def _margin(self, candidate: Candidate) -> float:
-        """Returns the factor by which a candidate must beat the recipe."""
-        return _MARGIN if is_same_variant(candidate.settings, self._context.space.own) else MARGIN_ACROSS_VARIANTS
+        """Returns the factor by which a candidate must beat the recipe. Each change of variant must earn its own."""
+        changes = self._context.space.changes(candidate.settings)
+        return max(_MARGIN, MARGIN_ACROSS_VARIANTS ** sum(not is_simulated(knob) for knob in changes))
 
     def _wins_rematches(self, best: Candidate, deadline: float) -> bool:
         """Whether the best candidate beats the recipe also on arrivals other than those on which it was picked."""

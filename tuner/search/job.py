@@ -13,12 +13,14 @@ from tune.tuner.recipe.schema import Recipe
 from tune.tuner.search import layouts
 from tune.tuner.search.by_measurement import MeasurementStrategy
 from tune.tuner.search.by_simulation import SimulationStrategy
+from tune.tuner.search.formats import Formats
 from tune.tuner.search.goal import Goal
 from tune.tuner.search.loop import run_search
 from tune.tuner.search.result import SearchResult
-from tune.tuner.search.space import Space, can_be_simulated, speculates
+from tune.tuner.search.space import FORMAT_KNOBS, POLICY, SPECULATION, Space, can_be_simulated, speculates
 from tune.tuner.search.strategy import SearchContext, SearchObserver, SearchStrategy
 from tune.tuner.search.study import Study, open_study
+from tune.tuner.simulate import vllm
 from tune.tuner.storage import saving
 from tune.tuner.trial.outside_load import refuse_beside_busy_deployments
 from tune.tuner.trial.server import TrialServer
@@ -29,9 +31,9 @@ _WRAP_UP_S = 4.0  # to stop the server and write the report
 
 
 def default_search_budget_s(recipe: Recipe) -> float:
-    """Returns the budget without --budget. A search ends sooner once it has its verdict.
+    """Returns the budget without --budget. A search ends sooner once no higher rate is worth a test.
 
-    The rarer late requests must be, the longer that takes to show. Without the simulator it takes twice as long.
+    The rarer late requests must be, the longer that takes to show. Restarts for every trial take twice as long.
     """
     rarest_share = min(slo.allowed_share or 1.0 for slo in recipe.slos)
     if rarest_share < 0.01:
@@ -40,7 +42,7 @@ def default_search_budget_s(recipe: Recipe) -> float:
         minutes = 20
     else:
         minutes = 10
-    return 60.0 * minutes * (1 if can_be_simulated(recipe) else 2)
+    return 60.0 * minutes * (1 if can_be_simulated(recipe) and not recipe.external else 2)
 
 
 def output_paths(loaded: files.Loaded, out: Path | None, report: Path | None) -> tuple[Path, Path]:
@@ -58,12 +60,13 @@ def output_paths(loaded: files.Loaded, out: Path | None, report: Path | None) ->
 
 @dataclass(frozen=True)
 class SearchJob:
-    """One `tune search`: a recipe with its SLOs, a budget, and perhaps a fixed rate."""
+    """One `tune search`: a recipe with its SLOs, a budget, and perhaps a fixed rate and a loss that it may accept."""
 
     recipe: Recipe
     budget_s: float
     qps: float | None = None
     seed: int = 0
+    max_loss: float | None = None  # the share by which smaller formats may raise perplexity
 
     def run(
         self,
@@ -77,7 +80,7 @@ class SearchJob:
         The study is marked finished only after `deliver` has returned, so a result that was not written is not lost.
         """
         recipe = self.recipe
-        space = Space.of(recipe)
+        space = Space.of(recipe, may_change_formats=self.max_loss is not None)
         end = start + self.budget_s - _WRAP_UP_S
         dataset = Dataset(recipe.workload, recipe.model, observer.note)
         if speculates(recipe) and not dataset.has_text:
@@ -97,6 +100,8 @@ class SearchJob:
                     recipe=recipe,
                     space=space,
                     goal=Goal(recipe, self.qps),
+                    formats=Formats(recipe, space, study, split.tuning, max_loss=self.max_loss, budget_s=self.budget_s),
+                    speculations=space.speculations if dataset.has_text else (),
                     traffic=split.tuning,
                     trial_server=trial_server,
                     study=study,
@@ -105,13 +110,15 @@ class SearchJob:
                     budget_s=self.budget_s,
                 )
                 strategy: SearchStrategy
-                if can_be_simulated(recipe):
+                if _simulates(context):
                     strategy = SimulationStrategy(context)
                 else:
                     strategy = MeasurementStrategy(context, fitting_layouts)
                 result = run_search(context, strategy, split.testing if certify else None, start, end)
 
             result.traffic_split = split
+            result.budget_s = self.budget_s
+            result.max_loss = self.max_loss
             result.rows_too_long = dataset.num_too_long
             result.server_starts = trial_server.num_starts
             result.startup_s = trial_server.startup_s
@@ -123,8 +130,15 @@ class SearchJob:
         return result
 
     def _study_key(self, space: Space) -> str:
-        """Returns what identifies the search. The budget is no part of it, so that a longer one resumes it."""
-        return fingerprints.digest([fingerprints.of(self.recipe).model_dump(), space.choices, self.qps, self.seed])
+        """Returns what identifies the search. The budget is no part of it, so that a longer one resumes it.
+
+        Nor are the choices that every search has, unless the recipe lists its own. Stored studies are found by this.
+        """
+        recipe = self.recipe
+        implied = {POLICY, *FORMAT_KNOBS, *(() if speculates(recipe) else [SPECULATION])} - recipe.search.space.keys()
+        choices = {name: values for name, values in space.choices.items() if name not in implied}
+        key = [fingerprints.of(recipe).model_dump(), choices, self.qps, self.seed]
+        return fingerprints.digest(key if self.max_loss is None else [*key, self.max_loss])
 
     def _resume(self, study: Study, observer: SearchObserver) -> None:
         """A selection that was made in a hurry is made again, once the budget is at least twice as long."""
@@ -134,6 +148,16 @@ class SearchJob:
         if earlier_s is None or 2 * earlier_s <= min(self.budget_s, default_search_budget_s(self.recipe)):
             study.state.restart_selection(self.budget_s)
             study.save_state()
+
+
+def _simulates(context: SearchContext) -> bool:
+    """Whether to search by simulation. A vLLM must export its metrics for that, and a study goes on as it began."""
+    state = context.study.state
+    if not can_be_simulated(context.recipe) or state.idle_latency:
+        return False
+    if not context.recipe.external or state.variants:
+        return True
+    return vllm.has_metrics(context.trial_server.serve(context.space.own))
 
 
 def _context_len(study: Study, trial_server: TrialServer, space: Space, observer: SearchObserver) -> int | None:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.certify.certifier import Certifier
+from tune.tuner.certify.rates import RateLadder
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.result import SearchResult
 from tune.tuner.search.state import Selection, Trial
@@ -17,6 +18,7 @@ from tune.tuner.workload.traffic import Traffic
 
 _PROPOSALS_PER_BATCH = 3  # a batch is ordered so as to share restarts
 _MAX_DISMISSED_IN_A_ROW = 20  # after so many proposals that are not worth a trial, the space counts as exhausted
+_LAST_SHARE = 0.1  # of the budget, which even the recipe's own trial leaves for choosing
 _MARGIN_IF_INTERRUPTED = 1.2  # single trials cannot tell closer capacities apart
 
 
@@ -25,10 +27,12 @@ def run_search(
 ) -> SearchResult:
     """Selects settings, and certifies them if there is `test_traffic`. Ctrl-C or a late failure keeps what is found."""
     study = context.study
-    result = SearchResult(trials=study.trials, has_fixed_rate=bool(context.goal.qps))
+    result = SearchResult(
+        trials=study.trials, has_fixed_rate=bool(context.goal.qps), loss_text=context.formats.text_name
+    )
     try:
         result.selection = study.state.selection or _select(context, strategy, end)
-        study.state.selection = result.selection
+        result.selection = study.state.selection = _with_loss(context, result.selection)
         study.save_state()
         result.chosen_after_s = time.monotonic() - start
         if test_traffic:
@@ -50,20 +54,25 @@ def run_search(
 def _select(context: SearchContext, strategy: SearchStrategy, end: float) -> Selection:
     """Tries the strategy's shortlist, and then Optuna's proposals for as long as time and promising settings last."""
     shortlist = strategy.shortlist(end)
-    if shortlist is None:
-        return strategy.select(time.monotonic(), end)
-
     context.observer.phase_started("Measuring")
     trials_deadline = end - strategy.reserved_s(end)
+    if context.space.own in shortlist:  # it gets its trial, even at the cost of the certification
+        _run_trials(
+            context, strategy, [Proposal(context.space.own)], max(trials_deadline, end - _LAST_SHARE * context.budget_s)
+        )
     proposals = [Proposal(settings) for settings in shortlist]
     while proposals:
         had_time_for_all = _run_trials(context, strategy, proposals, trials_deadline)
-        if not had_time_for_all:
+        if not (had_time_for_all and strategy.has_more_to_find()):
             break
         proposals = _next_proposals(context, strategy, trials_deadline)
 
     context.observer.phase_started("Choosing")
     return strategy.select(trials_deadline, end)
+
+
+def _with_loss(context: SearchContext, selection: Selection) -> Selection:
+    return replace(selection, loss=context.formats.loss_of(selection.after.settings))
 
 
 def _certify(context: SearchContext, result: SearchResult, traffic: Traffic, end: float) -> None:
@@ -73,8 +82,6 @@ def _certify(context: SearchContext, result: SearchResult, traffic: Traffic, end
         trial_server=context.trial_server,
         traffic=traffic,
         slos=context.recipe.slos,
-        fixed_qps=context.goal.qps,
-        history=study.state.attempt_history,
         save_history=study.save_state,
         observer=context.observer,
         deadline=end,
@@ -82,13 +89,16 @@ def _certify(context: SearchContext, result: SearchResult, traffic: Traffic, end
     while True:
         selection = result.selection
         assert selection
-        for attempt in certifier.attempts(selection.after.settings, selection.qps):
+        history = study.state.attempt_history
+        estimate_qps = selection.after.qps or 2 * selection.qps
+        result.ladder = RateLadder(history, selection.qps, estimate_qps, is_fixed=bool(context.goal.qps))
+        result.attempts = [history.best_pass] if history.best_pass else []
+        for attempt in certifier.attempts(selection.after.settings, result.ladder):
             result.attempts.append(attempt)
             result.interrupted = attempt.interrupted
         if result.verdict != "fail" or not selection.fallback:
             return
         context.observer.note("So few cores are not enough. Trying as many as your recipe has.")
-        result.attempts = []
         result.selection = study.state.selection = replace(selection, after=selection.fallback, fallback=None)
         study.save_state()
 
@@ -139,10 +149,14 @@ def _next_proposals(context: SearchContext, strategy: SearchStrategy, deadline: 
 
 def _best_so_far(context: SearchContext) -> Selection | None:
     """Selects from the finished trials alone, after Ctrl-C. Returns None unless the recipe's own is among them."""
-    tried = [Candidate(trial.settings, trial.qps) for trial in context.study.trials if trial.qps]
+    tried = [
+        Candidate(trial.settings, trial.qps)
+        for trial in context.study.trials
+        if trial.qps and context.formats.allows(trial.settings)
+    ]
     own = next((each for each in tried if each.settings == context.space.own), None)
     if own is None:
         return None
     best = max(tried, key=context.goal.rank)
     winner = best if context.goal.beats(best, own, _MARGIN_IF_INTERRUPTED) else own
-    return Selection(before=own, after=winner, qps=context.goal.qps or winner.qps / 2)
+    return _with_loss(context, Selection(before=own, after=winner, qps=context.goal.qps or winner.qps / 2))

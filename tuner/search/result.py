@@ -1,11 +1,12 @@
 """What a search has found, and the tuned recipe that follows from it."""
 
+import math
 from dataclasses import dataclass, field
 from datetime import date
 
 from tune.tuner.bench.metrics import round_down
 from tune.tuner.certify.attempt import Attempt
-from tune.tuner.certify.certifier import ran_too_high, rate_with_usage
+from tune.tuner.certify.rates import RateLadder
 from tune.tuner.certify.sequential_test import CONFIDENCE
 from tune.tuner.recipe import fingerprints
 from tune.tuner.recipe.schema import Certificate, Recipe, Verdict
@@ -22,9 +23,13 @@ class SearchResult:
     has_fixed_rate: bool
     selection: Selection | None = None
     attempts: list[Attempt] = field(default_factory=list)
+    ladder: RateLadder | None = None  # which chose their rates
+    max_loss: float | None = None
+    loss_text: str = ""  # names the text on which losses were measured
     traffic_split: TrafficSplit | None = None
     rows_too_long: int = 0  # of the workload, which exceed the context
     # What it took:
+    budget_s: float = 0.0
     startup_s: float = 0.0  # of one server
     server_starts: int = 0
     chosen_after_s: float = 0.0
@@ -36,16 +41,22 @@ class SearchResult:
     interrupted: bool = False
 
     @property
+    def deciding_attempt(self) -> Attempt | None:
+        """The attempt that has the verdict: the highest pass, or else the last."""
+        passes = [each for each in self.attempts if each.verdict == "pass"]
+        return (passes or self.attempts)[-1] if self.attempts else None
+
+    @property
     def verdict(self) -> Verdict:
         if self.out_of_reach:
             return "fail"
-        return self.attempts[-1].verdict if self.attempts else "inconclusive"
+        return self.deciding_attempt.verdict if self.deciding_attempt else "inconclusive"
 
     @property
     def is_final(self) -> bool:
-        """Whether nothing is left to resume. One that is cut short after a failure has a lower rate to try."""
+        """Whether nothing is left to resume. One that is cut short has a higher or a lower rate to try."""
         is_cut_short = self.interrupted or self.error is not None
-        return self.verdict == "pass" or (self.verdict == "fail" and not is_cut_short)
+        return self.verdict != "inconclusive" and not is_cut_short
 
     @property
     def peak_qps(self) -> float | None:
@@ -53,26 +64,20 @@ class SearchResult:
 
     @property
     def breaks_at_qps(self) -> float:
-        """The winner's estimated capacity: no lower than a rate that passed, and no higher than one that failed."""
-        qps = self.corrected(self.selection.after.qps) if self.selection else 0.0
-        if not (qps and self.attempts) or self.verdict == "inconclusive":
+        """The winner's estimated capacity, as the attempts have corrected it. It is never below a rate that passed."""
+        qps = self.selection.after.qps if self.selection else 0.0
+        belief = self.ladder and self.ladder.belief
+        if not (qps and belief and self.deciding_attempt):
             return qps
-        tested_qps = self.attempts[-1].qps
-        return max(qps, tested_qps) if self.verdict == "pass" else min(qps, tested_qps)
+        if self.verdict == "pass":
+            return max(belief.capacity_qps, self.deciding_attempt.qps)
+        return min(belief.capacity_qps, self.deciding_attempt.qps if self.verdict == "fail" else math.inf)
 
     def corrected(self, estimated_qps: float) -> float:
-        """Lowers an estimate of capacity by what the certification showed.
-
-        If that had to step down, or ran near the limit, all estimates were too high by as much.
-        """
-        if not (self.selection and self.attempts):
+        """Corrects another estimate of capacity by as much as the attempts have corrected the winner's."""
+        if not (self.selection and self.selection.after.qps):
             return estimated_qps
-        last = self.attempts[-1]
-        factor = min(1.0, last.qps / round_down(self.selection.qps))
-        if ran_too_high(last) and self.selection.after.qps:
-            capacity = rate_with_usage(1.0, last.qps, last.wall_qps, last.slo_result)
-            factor = min(factor, capacity / self.selection.after.qps)
-        return estimated_qps * factor
+        return estimated_qps * self.breaks_at_qps / self.selection.after.qps
 
     def tuned_recipe(self, recipe: Recipe) -> Recipe | None:
         """Returns the recipe with the winner's settings and a certificate, whatever its verdict."""
@@ -83,18 +88,21 @@ class SearchResult:
         if not recipe.external:
             settings = {name: value for name, value in settings.items() if value != recipe.get(name)}
         tuned = recipe.changed(settings)
-        last = self.attempts[-1] if self.attempts else None
-        qps = last.qps if last else round_down(self.selection.qps)
+        tested = self.deciding_attempt
+        loss = self.selection.loss
+        qps = tested.qps if tested else round_down(self.selection.qps)
         times_peak = self.traffic_split.times_peak(qps) if self.traffic_split else None
         certificate = Certificate(
             verdict=self.verdict,
             qps=qps,
-            requests=last.slo_result.requests if last else 0,
-            late_requests=last.slo_result.late_requests if last else 0,
+            requests=tested.slo_result.requests if tested else 0,
+            late_requests=tested.slo_result.late_requests if tested else 0,
             confidence=CONFIDENCE,
-            slos=last.verdicts if last else dict.fromkeys(tuned.slo, "inconclusive"),
+            slos=tested.verdicts if tested else dict.fromkeys(tuned.slo, "inconclusive"),
             breaks_at_qps=float(f"{self.breaks_at_qps:.3g}") or None,
             times_observed_peak=times_peak and float(f"{times_peak:.3g}"),
+            perplexity_rise=round(loss.perplexity_rise, 5) if loss else None,
+            top_token_agreement=round(loss.top_token_agreement, 4) if loss else None,
             date=date.today().isoformat(),
             fingerprints=fingerprints.of(tuned),
         )

@@ -4,7 +4,7 @@ import functools
 import time
 
 from tune.tuner.search.goal import Candidate
-from tune.tuner.search.space import cores_of
+from tune.tuner.search.space import POLICY, cores_of
 from tune.tuner.search.space_simulator import SpaceSimulator
 from tune.tuner.search.state import Screening
 from tune.tuner.search.strategy import SearchContext
@@ -13,6 +13,7 @@ from tune.tuner.trial.settings import Settings, is_live
 
 MARGIN_WITHIN_SCREENING = 1.02  # a knob keeps its value against a smaller gain
 MARGIN_ACROSS_VARIANTS = 1.25  # they are calibrated at different moments, while the machine's speed drifts
+_SHARE_FOR_BATCH_LIMITS = 0.5  # of the time, so that they leave some for the policy and the formats
 _BUSY_API_SERVER_CORES = 0.1  # what the API server must need, for leaving it a core to pay
 
 
@@ -22,6 +23,7 @@ def screen(context: SearchContext, simulator: SpaceSimulator, deadline: float) -
     All settings get the same arrivals, so two whose limits never bind come out exactly equal.
     """
     space, goal = context.space, context.goal
+    limits_deadline = deadline - (1 - _SHARE_FOR_BATCH_LIMITS) * (deadline - time.monotonic())
     candidates: list[Candidate] = []
     effects: dict[str, list[Candidate]] = {}
 
@@ -33,9 +35,9 @@ def screen(context: SearchContext, simulator: SpaceSimulator, deadline: float) -
         candidates.append(Candidate(settings, simulator.capacity(settings, guess, deadline=deadline)))
         return candidates[-1]
 
-    def is_affordable(settings: Settings) -> bool:
+    def is_affordable(settings: Settings, knob: str = "") -> bool:
         if simulator.has_tried_variant(settings):
-            return time.monotonic() < deadline
+            return time.monotonic() < (limits_deadline if is_live(knob) and knob != POLICY else deadline)
         has_time = time.monotonic() + context.trial_server.startup_s + simulator.calibration_s < deadline
         return has_time and not _only_loses_cores(context, simulator, settings, leader)
 
@@ -44,9 +46,15 @@ def screen(context: SearchContext, simulator: SpaceSimulator, deadline: float) -
         leader = evaluate(space.nearest_own, own.qps)
     # First the token budget, which matters most. Last the knobs that need a calibration, which cost most.
     knobs = sorted(space.choices, key=lambda knob: ("batched" not in knob, not is_live(knob), not is_simulated(knob)))
-    for knob in [*knobs, *filter(is_live, knobs)]:  # the live ones interact, so they get a second pass
-        variations = [leader.settings | {knob: value} for value in space.choices[knob]]
-        evaluated = [evaluate(settings, leader.qps) for settings in variations if is_affordable(settings)]
+    batch_limits = [knob for knob in knobs if is_live(knob) and knob != POLICY]
+    others = [knob for knob in knobs if knob not in (*batch_limits, POLICY)]
+    # The limits interact, so they get a second pass. Only then is the best fixed budget set against the other policy.
+    for knob in [*batch_limits, *batch_limits, *space.choices.keys() & {POLICY}, *others]:
+        variations = [simulator.nearest_valid(leader.settings | {knob: value}) for value in space.choices[knob]]
+        if knob == POLICY:  # limits that suit a fixed budget would only hem the slo policy in
+            own_limits = {name: space.nearest_own[name] for name in batch_limits}
+            variations = [each | own_limits if each[POLICY] == "slo" else each for each in variations]
+        evaluated = [evaluate(settings, leader.qps) for settings in variations if is_affordable(settings, knob)]
         effects[knob] = max(effects.get(knob, []), evaluated, key=_informativeness)
         margin = MARGIN_WITHIN_SCREENING if is_simulated(knob) else MARGIN_WITHIN_SCREENING * MARGIN_ACROSS_VARIANTS
         best = max(evaluated, key=functools.partial(goal.rank, margin=margin), default=leader)

@@ -1,16 +1,25 @@
 """The settings that a search may try."""
 
+import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tune.engine.config.keywords import method_of_model
 from tune.engine.config.schema import CEILINGS, SIZES
+from tune.engine.models.loading import hub
 from tune.engine.runtime.placement import choose_gpu
 from tune.kernels import host
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.search import layouts
+from tune.tuner.simulate import vllm
 from tune.tuner.trial.settings import KNOB_DECLARATIONS, Settings
+
+POLICY = "scheduler.policy"
+SPECULATION = "speculative.method"
+FORMAT_KNOBS = ("model.quantization", "cache.dtype")  # which change answers
 
 
 @dataclass(frozen=True)
@@ -19,15 +28,23 @@ class Space:
 
     own: Settings  # the recipe's value of each knob that is searched
     choices: dict[str, list[Any]]  # by knob; `search.space` may leave out the recipe's own value
+    # Changes of one knob that a search evaluates, whether or not they are among the choices:
+    smaller_formats: Sequence[Settings] = ()
+    speculations: Sequence[Settings] = ()  # worth a trial only on real text
 
     @classmethod
-    def of(cls, recipe: Recipe) -> Self:
-        defaults = {name: [recipe.get(name), *values] for name, values in _default_choices(recipe).items()}
+    def of(cls, recipe: Recipe, may_change_formats: bool = False) -> Self:
+        smaller_formats = _smaller_formats(recipe)
+        default_choices = _default_choices(recipe)
+        for change in smaller_formats if may_change_formats else ():
+            for name, value in change.items():
+                default_choices[name] = [*default_choices.get(name, ()), value]
+        defaults = {name: [recipe.get(name), *values] for name, values in default_choices.items()}
         choices = {
             name: list(dict.fromkeys(_normalized(recipe, name, value) for value in values))
             for name, values in (defaults | recipe.search.space).items()
         }
-        return cls({name: recipe.get(name) for name in choices}, choices)
+        return cls({name: recipe.get(name) for name in choices}, choices, smaller_formats, _speculations(recipe))
 
     @property
     def nearest_own(self) -> Settings:
@@ -62,8 +79,10 @@ def can_be_simulated(recipe: Recipe) -> bool:
 
     Only real text shows how many drafts are accepted, and only real processes show how they share a machine.
     """
+    if recipe.external:
+        return vllm.scheduler_knobs(recipe) is not None
     has_several_servers = recipe.server.api_servers > 1
-    return not (recipe.external or speculates(recipe) or layouts.is_searched(recipe) or has_several_servers)
+    return not (speculates(recipe) or layouts.is_searched(recipe) or has_several_servers)
 
 
 def cores_of(recipe: Recipe) -> int:
@@ -86,7 +105,44 @@ def _normalized(recipe: Recipe, name: str, value: object) -> object:
 def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:
     if recipe.external:
         return {PARAM_PREFIX + name: list(values) for name, values in recipe.external.values.items()}
-    return _choices_to_simulate(recipe) if can_be_simulated(recipe) else _choices_to_measure(recipe)
+    choices = _choices_to_simulate(recipe) if can_be_simulated(recipe) else _choices_to_measure(recipe)
+    # Clients rely on a priority that they send, and shedding needs the slo policy.
+    keeps_its_policy = recipe.scheduler.policy == "priority" or recipe.scheduler.shed
+    choices[POLICY] = [] if keeps_its_policy else KNOB_DECLARATIONS[POLICY]["search"]
+    return choices | {name: [] for name in (*FORMAT_KNOBS, SPECULATION) if name not in choices}
+
+
+def _smaller_formats(recipe: Recipe) -> list[Settings]:
+    if recipe.external:
+        return []
+    weights = []
+    if recipe.model.quantization != "int4" and not _is_stored_quantized(recipe):
+        eight_bits = "fp8" if choose_gpu(recipe.device, []) else "int8"
+        weights = [eight_bits, "int4"] if recipe.model.quantization == "none" else ["int4"]
+    changes: list[Settings] = [{"model.quantization": name} for name in weights]
+    if recipe.cache.dtype == "auto":
+        changes.append({"cache.dtype": "int8"})
+    possible = []
+    for change in changes:
+        with contextlib.suppress(ValueError):  # another setting rules it out
+            recipe.changed(change)
+            possible.append(change)
+    listed = recipe.search.space  # which replaces a knob's default values
+    return [each for each in possible if all(value in listed.get(name, [value]) for name, value in each.items())]
+
+
+def _is_stored_quantized(recipe: Recipe) -> bool:
+    if recipe.model.load_format == "dummy":
+        return False
+    return hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False)).quantization is not None
+
+
+def _speculations(recipe: Recipe) -> list[Settings]:
+    """A recipe that speculates has these among its choices instead."""
+    if recipe.external or speculates(recipe) or SPECULATION in recipe.search.space:
+        return []
+    methods = dict.fromkeys(["ngram", method_of_model(recipe.speculative.model or "")])
+    return [{SPECULATION: method} for method in methods if method]
 
 
 def _choices_to_measure(recipe: Recipe) -> dict[str, list[Any]]:

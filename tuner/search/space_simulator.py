@@ -3,15 +3,15 @@
 A variant is one set of values of the knobs that change the time of a step, such as threads and quantization.
 """
 
-import json
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from tune.engine.errors import ConfigError, EngineError
-from tune.tuner.search.state import EngineVariant, Trial
+from tune.tuner.search.state import EngineVariant, Trial, variant_key
 from tune.tuner.search.strategy import SearchContext
 from tune.tuner.search.study import Proposal
+from tune.tuner.simulate import vllm
 from tune.tuner.simulate.calibration import Calibration, store_calibration
 from tune.tuner.simulate.scenario import MIN_SIMULATED_REQUESTS, Scenario, affordable_requests
 from tune.tuner.simulate.simulator import is_simulated
@@ -54,17 +54,18 @@ class SpaceSimulator:
             spent_s = time.monotonic() - self._start - context.trial_server.lost_s
             if spent_s + context.trial_server.startup_s > REFUSE_WITHIN_S:
                 break
-            if self.calibrate(settings, deadline):
+            if self.calibrate(settings, deadline) and context.formats.allows(settings):
                 return
-        measured = [each.idle_latency for each in self._state.variants.values() if each.idle_latency]
+        tried = (each.idle_latency for each in self._state.variants.values())
+        measured = [each for each in tried if each and each.missed]
         raise OutOfReach.with_best_of(measured, context.recipe.slos)
 
     def has_tried_variant(self, settings: Settings) -> bool:
         """Whether `calibrate` has nothing left to do for these settings, even if it gave no calibration."""
-        return _variant_key(settings) in self._state.variants
+        return variant_key(settings) in self._state.variants
 
     def calibration(self, settings: Settings) -> Calibration | None:
-        key = _variant_key(settings)
+        key = variant_key(settings)
         return self._refitted.get(key) or self._state.variants.get(key, EngineVariant()).calibration
 
     def calibrate(self, settings: Settings, deadline: float) -> Calibration | None:
@@ -79,7 +80,7 @@ class SpaceSimulator:
                     raise
                 variant = EngineVariant()
                 context.record_trial(Proposal(served), Trial(settings=served, error=str(error)))
-            self._state.variants[_variant_key(settings)] = variant
+            self._state.variants[variant_key(settings)] = variant
             context.study.save_state()
         return self.calibration(settings)
 
@@ -87,7 +88,7 @@ class SpaceSimulator:
         """Fits each variant again, to its steps in all trials. So all its settings are compared at one speed."""
         self._trials = list(trials)
         for key, variant in self._state.variants.items():
-            its_trials = [trial for trial in trials if trial.steps and _variant_key(trial.settings) == key]
+            its_trials = [trial for trial in trials if trial.steps and variant_key(trial.settings) == key]
             if variant.calibration and its_trials:
                 runs = [variant.steps, *(trial.steps for trial in its_trials)]
                 self._refitted[key] = variant.calibration.refitted(runs)
@@ -99,30 +100,40 @@ class SpaceSimulator:
         *,
         seed_offset: int = 0,
         length_factor: int = 1,
-        bias: Mapping[str, float] | None = None,
+        trial: Trial | None = None,
         deadline: float = math.inf,
     ) -> Scenario:
         """Returns the settings under the search's traffic. A variant without a calibration borrows the first one.
 
-        `length_factor` multiplies the number of requests in a run. The default `bias` is that of the settings' trial.
+        `length_factor` multiplies the number of requests in a run. The settings' `trial` corrects the simulation;
+        by default it is the one that has been learnt from.
         """
         context = self._context
         calibrations = (each.calibration for each in self._state.variants.values() if each.calibration)
+        trial = trial or next((each for each in self._trials if each.settings == settings), None)
         return Scenario(
             calibration=self.calibration(settings) or next(calibrations),
-            recipe=context.recipe.changed(settings),
+            recipe=vllm.as_engine(context.recipe.changed(settings)),
             traffic=context.traffic,
             num_requests=max(MIN_SIMULATED_REQUESTS, length_factor * (self._state.requests_per_simulation or 0)),
             seed=context.seed + seed_offset,
-            bias=bias or next((trial.bias for trial in self._trials if trial.settings == settings), {}),
+            bias=trial.bias if trial else {},
             deadline=deadline,
+            drafting=trial.drafting if trial else None,
         )
 
     def capacity(self, settings: Settings, guess: float, *, seed_offset: int = 0, deadline: float = math.inf) -> float:
-        """Returns the simulated capacity, or 0 for a variant without a calibration."""
-        if not self.calibration(settings):
+        """Returns the simulated capacity, or 0 for settings that have no calibration or may not be chosen."""
+        if not (self.calibration(settings) and self._context.formats.allows(settings)):
+            return 0.0
+        if self.nearest_valid(settings) != settings:
             return 0.0
         return self.scenario(settings, seed_offset=seed_offset, deadline=deadline).capacity(guess=guess)
+
+    def nearest_valid(self, settings: Settings) -> Settings:
+        """Returns the settings, or if the server would refuse them the nearest that it takes."""
+        context = self._context
+        return vllm.nearest_valid(context.recipe, context.space.choices, settings) or context.space.own
 
     def _variants_near(self, settings: Settings) -> Iterator[Settings]:
         """Yields the settings, and then those that differ in one knob that makes a variant."""
@@ -135,30 +146,30 @@ class SpaceSimulator:
         context = self._context
         trial_server = context.trial_server
         server = trial_server.serve(settings)
-        limits = trial_server.widest_limits()
-        assert server.engine
-        server.engine.set_limits(limits)
+        context.formats.measure(settings, server, deadline)
+        if server.engine:
+            server.engine.set_limits(trial_server.widest_limits())
         idle_latency = undisturbed_idle_latency(trial_server, server, context.traffic, context.recipe.slos, deadline)
         if idle_latency.missed:
             return EngineVariant(idle_latency)
 
         fastest_step_s = min((step.seconds for step in server.take_timings()), default=0.0)
         if_slow_s = min(_STEPS_PER_CALIBRATION * fastest_step_s, _SLOW_CALIBRATION_SHARE * context.budget_s)
+        wanted_s = max(self.calibration_s, if_slow_s)
+        if not context.formats.allows(settings):  # it is only for the report
+            wanted_s /= 2
         server.warm_up(deadline)
-        duration_s = max(min(max(self.calibration_s, if_slow_s), deadline - time.monotonic()), 1.0)
-        calibration, steps = trial_server.undisturbed(lambda: calibrate(server, limits, duration_s))
-        store_calibration(context.recipe.changed(settings), calibration)
+        duration_s = max(min(wanted_s, deadline - time.monotonic()), 1.0)
+        recipe = context.recipe.changed(settings)
+        if server.engine:
+            limits = trial_server.widest_limits()
+            calibration, steps = trial_server.undisturbed(lambda: calibrate(server, limits, duration_s))
+            store_calibration(recipe, calibration)
+        else:
+            calibration, steps = trial_server.undisturbed(lambda: vllm.calibrate(server, recipe, 2 * duration_s))
         if not self._state.requests_per_simulation:  # it is saved with the variant
             run_s = min(_SIMULATION_SHARE * context.budget_s, _MAX_SIMULATION_S)
             self._state.requests_per_simulation = affordable_requests(
-                calibration, context.recipe, context.traffic, run_s
+                calibration, vllm.as_engine(recipe), context.traffic, run_s
             )
         return EngineVariant(idle_latency, calibration, steps)
-
-
-def is_same_variant(a: Settings, b: Settings) -> bool:
-    return _variant_key(a) == _variant_key(b)
-
-
-def _variant_key(settings: Settings) -> str:
-    return json.dumps({name: value for name, value in settings.items() if not is_simulated(name)}, sort_keys=True)

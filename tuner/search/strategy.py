@@ -1,12 +1,14 @@
 """The interfaces of the search loop: the strategy that evaluates settings, and the observer that shows progress."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from tune.tuner.bench.client import Result
 from tune.tuner.certify.attempt import CertifyObserver
 from tune.tuner.recipe.schema import Recipe
+from tune.tuner.search.formats import Formats
 from tune.tuner.search.goal import Goal
 from tune.tuner.search.space import Space
 from tune.tuner.search.state import Selection, Trial
@@ -31,6 +33,8 @@ class SearchContext:
     recipe: Recipe
     space: Space
     goal: Goal
+    formats: Formats
+    speculations: Sequence[Settings]  # the changes to try; none unless the workload has real text
     traffic: Traffic  # to tune on; the certification has its own
     trial_server: TrialServer
     study: Study
@@ -64,8 +68,11 @@ class SearchStrategy(Protocol):
     Times are on time.monotonic's clock. `end` is when the whole search must be over, certification included.
     """
 
-    def shortlist(self, end: float) -> list[Settings] | None:
-        """Returns the first settings to try, or None if trials would tell nothing. May raise OutOfReach."""
+    def shortlist(self, end: float) -> list[Settings]:
+        """Returns the first settings to try, which include the recipe's own if they work. May raise OutOfReach."""
+
+    def has_more_to_find(self) -> bool:
+        """Says whether settings beyond the shortlist could be worth a trial."""
 
     def reserved_s(self, end: float) -> float:
         """Returns how much of the time until `end` to keep from the trials, for selecting and certifying."""

@@ -1,6 +1,7 @@
 """A search's memory: an Optuna study in SQLite, from which the same command resumes."""
 
 import fcntl
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from optuna.trial import TrialState
 
 from tune.engine.errors import ConfigError
 from tune.tuner.search.space import Space
-from tune.tuner.search.state import FORMAT_VERSION, SearchState, Trial
+from tune.tuner.search.state import FORMAT_VERSION, SearchState, Trial, variant_key
 from tune.tuner.simulate.calibration import calibration_from
 from tune.tuner.storage.home import home
 from tune.tuner.trial.settings import Settings
@@ -45,7 +46,7 @@ class Study:
         self.state = state
         self.is_resumed = bool(earlier) or state != SearchState()
         self.trials = [
-            msgspec.convert(each.user_attrs[_TRIAL_ATTRIBUTE], Trial)
+            msgspec.convert(_with_every_knob(each.user_attrs[_TRIAL_ATTRIBUTE], space), Trial)
             for each in earlier
             if _TRIAL_ATTRIBUTE in each.user_attrs
         ]
@@ -146,7 +147,7 @@ def _resume(file: Path, space: Space, min_qps: float, seed: int) -> Study | None
     try:
         stored = optuna.load_study(study_name=_STUDY_NAME, storage=_storage(file))
         attributes = stored.user_attrs
-        state = _read_state(attributes)
+        state = _read_state(attributes, space)
         if state is None or state.is_finished:
             return None
         study = Study(stored, state, space, min_qps, seed)
@@ -160,7 +161,7 @@ def _resume(file: Path, space: Space, min_qps: float, seed: int) -> Study | None
         return None
 
 
-def _read_state(attributes: Mapping[str, Any]) -> SearchState | None:
+def _read_state(attributes: Mapping[str, Any], space: Space) -> SearchState | None:
     """Returns None for an unknown format."""
     if _STATE_ATTRIBUTE in attributes:
         record = attributes[_STATE_ATTRIBUTE]
@@ -168,6 +169,8 @@ def _read_state(attributes: Mapping[str, Any]) -> SearchState | None:
         record = _migrate_format_1(attributes)
     else:
         return None
+    if record["version"] == 2:
+        record = _migrate_format_2(record, space)
     if record["version"] != FORMAT_VERSION:
         return None
     for variant in record["variants"].values():
@@ -194,6 +197,25 @@ def _migrate_format_1(attributes: Mapping[str, Any]) -> dict[str, Any]:
         "layouts": attributes.get("layouts"),
         "selection": attributes.get("choice"),
         "attempt_history": {"num_attempts": attributes.get("attempts") or 0, "next_qps": attributes.get("next rate")},
+    }
+
+
+def _migrate_format_2(record: dict[str, Any], space: Space) -> dict[str, Any]:
+    """Format 2's spaces have fewer knobs. Its search ran with the recipe's own value of those that it lacks."""
+    variants = {variant_key(space.own | json.loads(key)): each for key, each in record["variants"].items()}
+    migrated: dict[str, Any] = _with_every_knob(record, space)
+    return migrated | {"version": 3, "variants": variants}
+
+
+def _with_every_knob(value: Any, space: Space) -> Any:
+    """Completes all settings in a record. Optuna cannot change a finished trial, so that is done on every reading."""
+    if isinstance(value, list):
+        return [_with_every_knob(each, space) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: space.own | each if key in ("settings", "working_settings") and each else _with_every_knob(each, space)
+        for key, each in value.items()
     }
 
 

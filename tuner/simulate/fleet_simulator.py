@@ -29,7 +29,9 @@ from tune.engine.protocol import (
 from tune.tuner.deploy.supervisor.autoscaler import Autoscaler, Latencies, PoolState
 from tune.tuner.simulate.cost_model import StepTimer
 
-DUMMY_RESULTS = (ChunkResult([]), ChunkResult([0]))  # what a simulated chunk samples, by its number of logits
+DUMMY_TOKEN = 0
+# What a simulated chunk samples, by its number of logits.
+DUMMY_RESULTS = [ChunkResult([DUMMY_TOKEN] * num_logits) for num_logits in range(64)]
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,10 @@ class SimulatedFleet:
         for role in config.first_roles.values():
             self._add_replica(role)
 
+    @property
+    def next_event_at(self) -> float:
+        return self._events[0][0] if self._events else math.inf
+
     def run_until(self, moment: float = math.inf) -> None:
         """Runs all events up to a moment, or until there are none."""
         while self._events and self._events[0][0] <= moment:
@@ -247,6 +253,7 @@ class SimulatedFleet:
     def _begin_step(self, replica: SimulatedReplica) -> None:
         """Lets a replica take its requests and report its load, and then step, fall idle, or leave if drained."""
         replica.now = self.now
+        replica.core.tell_time(self.now)
         replica.taken += len(replica.inbox)
         while replica.inbox:
             replica.core.handle(replica.inbox.pop(0))
@@ -272,9 +279,10 @@ class SimulatedFleet:
             if not is_for_client:  # its prefill is done, so it moves on to a decode replica
                 self._route(request)
                 continue
-            latencies = self._ttfts if is_first_token else self._itls
-            latencies.total_s += self.now - request.last_event_at
-            latencies.count += 1
+            if new.token_ids:  # or else it was shed
+                latencies = self._ttfts if is_first_token else self._itls
+                latencies.total_s += self.now - request.last_event_at
+                latencies.count += 1
             request.last_event_at = self.now
             self._on_tokens(self.now, new)
             if new.finish_reason:

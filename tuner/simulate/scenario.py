@@ -8,21 +8,27 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import structs
 
+from tune.engine.config.slo import Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies, rank_of
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.recipe.slo import Slo
 from tune.tuner.simulate.calibration import Calibration
+from tune.tuner.simulate.drafting import Drafting
 from tune.tuner.simulate.simulator import simulate
-from tune.tuner.workload.traffic import Traffic
+from tune.tuner.workload.arrivals import MAX_REQUESTS
+from tune.tuner.workload.conversations import first_requests
+from tune.tuner.workload.traffic import LeadIn, Traffic
 
 MIN_SIMULATED_REQUESTS = 100  # in one run
 _MAX_SIMULATED_REQUESTS = 3000
 # A capacity is looked for between these shares of the saturated rate, on a grid of rates with this ratio.
 _MIN_LOAD = 0.004
 _MAX_LOAD = 0.92
-_GRID_RATIO = 1.15
+_GRID_RATIO = 1.07
+_FIRST_STRIDE = 2
+_MOST_LATE = 1.25
 # A certificate's rate may use this much of what an SLO allows beyond an idle server: of a late share, and of a mean.
 _USABLE_LATE_SHARE = 0.1
 _USABLE_MEAN = 0.7
@@ -38,12 +44,14 @@ def exact_statistic(slo: Slo, samples: np.ndarray) -> float:
 def smoothed_statistic(slo: Slo, samples: np.ndarray) -> float:
     """Averages a high percentile with the samples just beyond it.
 
-    That is steadier, and counts against settings whose latency rises steeply right after the percentile.
+    That is steadier, and counts against settings whose latency rises steeply right after the percentile. A sample
+    counts for little more than the limit, since the slo policy makes the few requests that it gives up on very late.
     """
+    exact = exact_statistic(slo, samples)
     if slo.allowed_share is None or slo.allowed_share > 0.05:
-        return exact_statistic(slo, samples)
+        return exact
     first, last = (rank_of(100 * (1 - part * slo.allowed_share), len(samples)) for part in (1, 0.1))
-    return float(samples[first - 1 : last].mean())
+    return float(samples[first - 1 : last].clip(max=max(exact, _MOST_LATE * slo.limit_s)).mean())
 
 
 @dataclass(frozen=True)
@@ -57,17 +65,35 @@ class Scenario:
     seed: int = 0
     bias: Mapping[str, float] = field(default_factory=dict)  # by SLO name: measured over simulated, in real runs
     deadline: float = math.inf  # beyond it, rates are no longer refined
+    drafting: Drafting | None = None  # if the recipe speculates
 
     def run(self, qps: float, slowness: float = 1.0) -> list[Result]:
-        arrivals = self.traffic.arrivals(qps, self.num_requests, self.seed)
-        return simulate(self.calibration, self.recipe, self.traffic.samples(self.seed), arrivals, self.seed, slowness)
+        """Returns the results of a run at this rate, without the lead-in that conversations have."""
+        lead_in = self._lead_in
+        count = min(self.num_requests + math.ceil(qps * lead_in.least_s), MAX_REQUESTS)
+        arrivals = self.traffic.arrivals(qps, count, self.seed)
+        samples = self.traffic.samples(self.seed)
+        run = simulate(self.calibration, self.recipe, samples, arrivals, self.seed, slowness, drafting=self.drafting)
+        return list(itertools.dropwhile(lambda result: result.turn < lead_in.last_turn, run)) or run
+
+    @functools.cached_property
+    def _lead_in(self) -> LeadIn:
+        return LeadIn(self.traffic)
 
     @functools.cached_property
     def saturated_qps(self) -> float:
-        """The throughput when all requests arrive at once."""
-        recipe = self.recipe.changed({"scheduler.max_queue": self.num_requests})
-        arrivals = [0.0] * self.num_requests
-        results = simulate(self.calibration, recipe, self.traffic.samples(self.seed), arrivals, self.seed)
+        """The throughput when all requests arrive at once, and each later turn as soon as it can."""
+        recipe = self.recipe.changed(
+            {"scheduler.max_queue": self.num_requests, "scheduler.policy": "fcfs", "scheduler.shed": False}
+        )
+        samples = [
+            structs.replace(each, later_turns=tuple(structs.replace(turn, think_s=0.0) for turn in each.later_turns))
+            for each in first_requests(self.traffic.samples(self.seed), self.num_requests)
+        ]
+        arrivals = [0.0] * len(samples)
+        results = simulate(
+            self.calibration, recipe, samples, arrivals, self.seed, finishes_conversations=True, drafting=self.drafting
+        )
         served = [result for result in results if not result.error]
         return len(served) / max(result.ended for result in served) if served else 0.0
 
@@ -159,7 +185,7 @@ def _highest_rate(
     bottom = index_of(lowest)
     top = index_of(highest) + 1
     index = index_of(min(max(guess, lowest), highest))
-    stride = 1
+    stride = _FIRST_STRIDE
     strains: dict[int, float] = {}
     while True:
         strain = strains[index] = strain_at(rate_of(index))

@@ -3,9 +3,8 @@
 It returns the load client's own records, so metrics and verdicts are the same code for real and simulated runs.
 """
 
-import functools
+import math
 import random
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -13,20 +12,24 @@ from msgspec.structs import replace
 from tune.engine.config.cache_memory import cache_bytes_on_cpu, cache_bytes_on_gpu
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
-from tune.engine.protocol import EngineInfo, LogitsEdits, NewRequest, NewTokens, Step, StepResult, StepWork
+from tune.engine.core.policy import FixedBudgetPolicy
+from tune.engine.protocol import EngineInfo, LogitsEdits, Step, StepResult, StepWork
 from tune.tuner.bench.client import Result
+from tune.tuner.recipe.external import PARAM_PREFIX
+from tune.tuner.simulate import vllm
 from tune.tuner.simulate.calibration import Calibration
+from tune.tuner.simulate.client import SimulatedClient
 from tune.tuner.simulate.cost_model import StepTimer
+from tune.tuner.simulate.drafting import Drafting
 from tune.tuner.simulate.fleet_simulator import DUMMY_RESULTS, SimulatedFleet, SimulatedHardware
 from tune.tuner.workload.sample import Sample
 
-_CHARACTERS_PER_TOKEN = 4
 _PACE_SLOTS_PER_REQUEST = 17  # how far apart in the pace successive requests start, if they find the engine idle
 
 
 def is_simulated(knob: str) -> bool:
     """Whether the simulator runs the knob's effect. Any other changes step times, so each value needs a calibration."""
-    return knob.startswith(("scheduler.", "cache.")) and knob != "cache.dtype"
+    return knob.startswith(("scheduler.", "cache.", "speculative.", PARAM_PREFIX)) and knob != "cache.dtype"
 
 
 def simulate(
@@ -36,21 +39,25 @@ def simulate(
     arrivals: Sequence[float],
     seed: int = 0,
     slowness: float = 1.0,
+    *,
+    finishes_conversations: bool = False,
+    drafting: Drafting | None = None,
 ) -> list[Result]:
-    """Returns what the load client would have seen. `slowness` multiplies the time of every step."""
-    results = [Result(due=due, sent=due, sample=sample) for due, sample in zip(arrivals, samples, strict=False)]
-    # The API server takes in one request at a time, and only then does the engine get it.
-    entry_times = []
-    free_at = 0.0
-    for due in arrivals:
-        free_at = max(free_at, due) + calibration.request_s
-        entry_times.append(free_at)
-    may_share_prefixes = any(each.sample and (each.sample.block_len or each.sample.content) for each in results)
+    """Returns what the load client would have seen. `slowness` multiplies the time of every step.
+
+    The samples, the arrivals and `finishes_conversations` are those of a Schedule. A single engine speculates as
+    `drafting` says, if that is given.
+    """
+    conversations = list(zip(arrivals, samples, strict=False))
+    client = SimulatedClient(conversations, calibration.request_s, finishes_conversations)
+    may_share_prefixes = any(each.block_len or each.content or each.later_turns for _, each in conversations)
     if not config.connector and not may_share_prefixes:
         config = EngineConfig.of(config, {"prefix_caching": False})  # there is nothing to find, so save the hashing
-    run = _run_on_a_fleet if config.connector or len(config.slots) > 1 else _run_on_one_core
-    run(calibration, config, results, entry_times, seed, slowness)
-    return results
+    if config.connector or len(config.slots) > 1:
+        _run_on_a_fleet(calibration, config, client, seed, slowness)
+    else:
+        _run_on_one_core(calibration, config, client, seed, slowness, drafting)
+    return client.results
 
 
 class _SimulatedExecutor:
@@ -82,92 +89,53 @@ class _SimulatedExecutor:
 def _run_on_one_core(
     calibration: Calibration,
     config: EngineConfig,
-    results: list[Result],
-    entry_times: list[float],
+    client: SimulatedClient,
     seed: int,
     slowness: float,
+    drafting: Drafting | None,
 ) -> None:
-    """Fills in the results. A search runs this thousands of times, so it does without a fleet's events and routing."""
+    """A search runs this thousands of times, so it does without a fleet's events and routing."""
+    slowness *= drafting.slowness if drafting else 1.0
     executor = _SimulatedExecutor(_info_with_cache_of(config, calibration), calibration, seed, slowness)
-    core = Core(config, executor)
+    core = Core(config, executor, drafting.speculation(config.speculative.most_drafts, seed) if drafting else None)
+    if calibration.info.backend == vllm.BACKEND:
+        core.scheduler.policy = FixedBudgetPolicy(core.scheduler, lets_shorter_pass=False)
     max_open = config.most_open_answers
-    number = 0  # of the next request to arrive
-    while number < len(results) or core.has_work:
-        if not core.has_work and entry_times[number] > executor.now:
-            executor.idle_until(entry_times[number], number)
-        while number < len(results) and entry_times[number] <= executor.now:
-            request = _admit(results[number], number, core.info, has_room=len(core.scheduler.requests) < max_open)
-            if request:
+    while client.next_entry < math.inf or core.has_work:
+        if not core.has_work and client.next_entry > executor.now:
+            executor.idle_until(client.next_entry, len(client.results))
+            core.tell_time(executor.now)
+        while client.next_entry <= executor.now:
+            if request := client.send_next(core.info, has_room=len(core.scheduler.requests) < max_open):
                 core.handle(request)
-            number += 1
         for new in core.step():
-            _record_tokens(results, executor.now, new)
+            client.receive(executor.now, new)
+        core.tell_time(executor.now)
 
 
 def _run_on_a_fleet(
-    calibration: Calibration,
-    config: EngineConfig,
-    results: list[Result],
-    entry_times: list[float],
-    seed: int,
-    slowness: float,
+    calibration: Calibration, config: EngineConfig, client: SimulatedClient, seed: int, slowness: float
 ) -> None:
     def timer(replica_number: int) -> StepTimer:
         time_of = calibration.cost.timer(random.Random(seed + replica_number).getrandbits(32))
         return lambda work: time_of(work) * slowness
 
     info = _info_with_cache_of(config, calibration)
-    fleet = SimulatedFleet(config, SimulatedHardware(info, timer), functools.partial(_record_tokens, results), seed)
+    fleet = SimulatedFleet(config, SimulatedHardware(info, timer), client.receive, seed)
     max_open = config.most_open_answers
-    for number, (result, entry_time) in enumerate(zip(results, entry_times, strict=False)):
-        fleet.run_until(entry_time)
-        request = _admit(result, number, info, has_room=len(fleet.unfinished) < max_open)
-        if request:
-            fleet.send(request)
-    fleet.run_until()
-
-
-def _admit(result: Result, number: int, info: EngineInfo, has_room: bool) -> NewRequest | None:
-    """Does the API server's part: returns the request for the engine, or marks the result as refused."""
-    sample = result.sample
-    assert sample
-    if not has_room or sample.input_len + sample.output_len > info.max_model_len:
-        result.error = "refused"
-        result.ended = result.due
-        return None
-    result.input_tokens = sample.input_len
-    result.output_tokens = sample.output_len
-    return NewRequest(
-        request_id=str(number),
-        prompt_token_ids=_made_up_prompt(sample, number),
-        max_tokens=sample.output_len,
-        cache_salt=str(sample.repeat),
-    )
-
-
-def _record_tokens(results: list[Result], now: float, new: NewTokens) -> None:
-    result = results[int(new.request_id)]
-    result.chunks.append(now)
-    result.ended = now
-    result.cached_tokens = new.num_cached_tokens
-
-
-def _made_up_prompt(sample: Sample, number: int) -> list[int]:
-    """Returns tokens that begin like another request's wherever the real ones would. The rest are its own."""
-    tokens = []
-    if sample.content is not None:
-        text = str(sample.content).encode(errors="replace")
-        tokens = [
-            hash(text[at : at + _CHARACTERS_PER_TOKEN]) >> 33 for at in range(0, len(text), _CHARACTERS_PER_TOKEN)
-        ]
-    for index, prefix_id in enumerate(sample.prefix_ids, 1):
-        tokens += [zlib.crc32(str(prefix_id).encode()) >> 1] * (round(index * sample.block_len) - len(tokens))
-    return tokens[: sample.input_len] + [-1 - number] * (sample.input_len - len(tokens))
+    while (moment := min(client.next_entry, fleet.next_event_at)) < math.inf:
+        fleet.run_until(moment)  # in which an answer may end, and its conversation go on
+        if client.next_entry <= moment:
+            request = client.send_next(info, has_room=len(fleet.unfinished) < max_open)
+            if request:
+                fleet.send(request)
 
 
 def _info_with_cache_of(config: EngineConfig, calibration: Calibration) -> EngineInfo:
     """Returns what the calibrated engine would report, had it been started with this config's cache."""
     info, cache = calibration.info, config.cache
+    if info.backend == vllm.BACKEND:  # whose cache is not searched
+        return info
     block_bytes = info.cache_bytes // (info.num_blocks * info.block_size) * cache.block_size
     if info.gpu:
         num_blocks = max(cache_bytes_on_gpu(cache.memory, info.gpu), 0) // block_bytes

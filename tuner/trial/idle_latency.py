@@ -2,17 +2,17 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Self
 
 from msgspec import Struct, structs
 
+from tune.engine.config.slo import Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import UNFINISHED, Schedule, refuse
 from tune.tuner.bench.metrics import latencies, percentile_of, rank_of
-from tune.tuner.recipe.slo import Slo
 from tune.tuner.trial.server import TrialServer
 from tune.tuner.trial.server_under_test import ServerUnderTest
 from tune.tuner.workload.sample import Sample
@@ -60,7 +60,7 @@ def measure_idle_latency(
     server: ServerUnderTest, traffic: Traffic, slos: Sequence[Slo], deadline: float
 ) -> IdleLatency:
     """Takes the best of a few requests whose size lies at each SLO's percentile, so that it errs on the low side."""
-    samples = list(itertools.islice(traffic.samples(0), _NUM_SAMPLES))
+    samples = list(itertools.islice(_lone_requests(traffic), _NUM_SAMPLES))
     best_s: dict[str, float] = {}
     all_results: list[Result] = []
     for slo in slos:
@@ -77,6 +77,14 @@ def measure_idle_latency(
         request_s=min(_extrapolated_e2e_s(result, mean_output_len) for result in all_results),
         cut_short=any(not result.output_tokens for result in all_results),
     )
+
+
+def _lone_requests(traffic: Traffic) -> Iterator[Sample]:
+    """Yields the traffic's requests. A later turn has only what it adds, since its history would be cached."""
+    for first in traffic.samples(0):
+        yield structs.replace(first, later_turns=())
+        for earlier, later in itertools.pairwise(first.turns):
+            yield Sample(input_len=later.tokens_added_to(earlier), output_len=later.output_len)
 
 
 def _typical_for(slo: Slo, samples: list[Sample]) -> list[Sample]:

@@ -8,10 +8,10 @@ from typing import Self
 
 from msgspec import Struct
 
+from tune.engine.config.slo import Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import UNFINISHED, Schedule
 from tune.tuner.bench.metrics import latencies, queue_keeps_growing, rank_of, statistic
-from tune.tuner.recipe.slo import Slo
 from tune.tuner.trial.server_under_test import ServerUnderTest
 from tune.tuner.workload.sample import Sample
 from tune.tuner.workload.traffic import Traffic
@@ -84,26 +84,27 @@ def run_probe(
     """
     count = max(MIN_PROBE_REQUESTS, round(qps * duration_s))
     arrivals = traffic.arrivals(qps, count, seed)
-    samples = list(itertools.islice(traffic.samples(seed), count))
+    samples = list(itertools.islice(traffic.samples(seed), len(arrivals)))
     spare_s = deadline - time.monotonic() - arrivals[-1]
     if spare_s <= 0:
         return None
-    error_budget = _ErrorBudget(slos, samples)
+    error_budget = _ErrorBudget(slos, [turn for sample in samples for turn in sample.turns])
     drain_s = request_timeout_s(slos, samples)
     results = server.run(
         Schedule(samples=samples, arrivals=arrivals, drain_s=min(drain_s, spare_s)), error_budget.spend
     )
     server.check()
     ended = [result for result in results if result.error != UNFINISHED]
+    is_cut_short = len(ended) < max(len(results), len(arrivals))
     if error_budget.is_exceeded:
-        return Probe.of(qps, ended, slos, stopped_early=len(ended) < count), results
-    if len(ended) < count and spare_s < drain_s:
+        return Probe.of(qps, ended, slos, stopped_early=is_cut_short), results
+    if is_cut_short and spare_s < drain_s:
         return None
     return Probe.of(qps, results, slos), results
 
 
 def request_timeout_s(slos: Sequence[Slo], samples: Sequence[Sample]) -> float:
     """Returns how long a request may take before it counts as failed: far beyond all limits, and a slow decode."""
-    tokens = max(sample.output_len for sample in samples)
+    tokens = max(turn.output_len for sample in samples for turn in sample.turns)
     allowed_s = max(slo.limit_s * (tokens if slo.metric in ("itl", "tpot") else 1) for slo in slos)
     return max(30.0, 3 * allowed_s, 2.0 * tokens)

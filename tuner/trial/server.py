@@ -78,9 +78,10 @@ class TrialServer:
         return 0.0
 
     def widest_limits(self) -> SchedulerConfig:
-        """Returns the largest batches that the running engine can take, with no cap on one prompt's chunk."""
+        """Returns the largest batches that the running engine can take, with nothing else to cut a step short."""
         assert self._server
-        return self._recipe.changed(self._started_with | {"scheduler.long_prefill_token_threshold": 0}).scheduler
+        uncut = {"scheduler.long_prefill_token_threshold": 0, "scheduler.policy": "fcfs", "scheduler.shed": False}
+        return self._recipe.changed(self._started_with | uncut).scheduler
 
     def undisturbed(self, measure: Callable[[], _Measurement]) -> _Measurement:
         """Runs a measurement on the running server. If other programs disturb it, waits for quiet and repeats it.

@@ -1,8 +1,11 @@
 """The arrival times of requests at a given rate."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tune.engine.errors import ConfigError
+from tune.tuner.workload.sample import Sample
 
 MAX_REQUESTS = 1_000_000
 
@@ -22,3 +25,8 @@ def arrivals_within(qps: float, burstiness: float, duration_s: float, seed: int)
     """Returns as many arrivals as fit a duration, and at least one."""
     count = round(min(qps * duration_s, MAX_REQUESTS + 1))  # the product may be infinite, which round() refuses
     return arrival_times(qps, burstiness, max(1, count), seed)
+
+
+def conversation_rate(qps: float, conversations: Sequence[Sample]) -> float:
+    """Returns the rate at which these conversations must begin for their requests to come at `qps`."""
+    return qps * (len(conversations) / sum(len(each.turns) for each in conversations))

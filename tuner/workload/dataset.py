@@ -30,15 +30,21 @@ class Dataset:
     def __init__(self, workload: Workload, model: ModelConfig, say: Callable[[str], None] = lambda _: None) -> None:
         self._workload = workload
         self._rows: list[Sample] = []
-        self._too_long: set[int] = set()  # indices of rows
+        self._too_long: set[tuple[int, int]] = set()  # the index of a row, and of a turn in its conversation
         if workload.dataset != "random":
             file = read_file(workload)
             self._rows = file.samples
+            for turn in itertools.chain.from_iterable(row.later_turns for row in self._rows):
+                turn.think_s = workload.think_s
             say(f"Read {workload.dataset} as {file.description}: {_summary(file)}")
             if file.fields_left_out:
                 listed = ", ".join(f"{name} in {count:,}" for name, count in file.fields_left_out.items())
                 say(f"Each request gets one answer of its length, so these fields are not replayed: {listed}.")
         self._count_tokens = _token_counter(model, say) if self.has_text else len
+
+    @property
+    def has_conversations(self) -> bool:
+        return self._workload.multi_turn
 
     @property
     def has_times(self) -> bool:
@@ -58,7 +64,7 @@ class Dataset:
         return len(self._too_long)
 
     def draw(self, seed: int, context_len: int | None, from_anywhere: bool = False) -> Iterator[Sample]:
-        """Yields requests without end, and starts a file over when it runs out.
+        """Yields requests or conversations without end, and starts a file over when it runs out.
 
         Texts are shuffled. A trace keeps its order, and with it its shared prefixes; with `from_anywhere`, the seed
         picks the row at which it begins.
@@ -82,33 +88,43 @@ class Dataset:
         return self._fitting(order, context_len)
 
     def _fitting(self, order: list[int], context_len: int | None) -> Iterator[Sample]:
-        """Yields those of the given rows that fit the context. Raises ConfigError if none does."""
-        template_tokens = _TOKENS_PER_CHAT if self.has_text else 0
+        """Yields those of the given rows that fit the context. Raises ConfigError if none does.
+
+        A conversation ends before its first turn that does not fit.
+        """
+        most_tokens = (context_len or math.inf) - (_TOKENS_PER_CHAT if self.has_text else 0)
         has_yielded = False
         for index in order:
-            row = self._rows[index]
-            self._count_lengths(row)
-            if row.input_len + row.output_len + template_tokens <= (context_len or math.inf):
+            turns = self._rows[index].turns
+            num_fitting = 0
+            for turn in turns:
+                self._count_lengths(turn, turns[num_fitting - 1] if num_fitting else None)
+                if turn.input_len + turn.output_len > most_tokens:
+                    break
+                num_fitting += 1
+            self._too_long.update((index, turn) for turn in range(num_fitting, len(turns)))
+            if num_fitting:
                 has_yielded = True
-                yield row
-            else:
-                self._too_long.add(index)
+                yield replace(turns[0], later_turns=turns[1:num_fitting]) if len(turns) > 1 else turns[0]
         if not has_yielded:
             raise ConfigError(
                 f"all {len(order):,} rows exceed the context of {context_len} tokens; try workload.length_scale=0.1"
             )
 
-    def _count_lengths(self, row: Sample) -> None:
+    def _count_lengths(self, row: Sample, previous_turn: Sample | None) -> None:
         """Fills in the token counts of a row's texts on its first use, so that a large file opens quickly."""
         if isinstance(row.content, str) and not row.input_len:
             row.input_len = self._count_tokens(row.content)
         elif isinstance(row.content, list) and not row.input_len:
             texts = [message.get("content") or message.get("tool_calls") or "" for message in row.content]
-            texts += (row.fields or {}).get("tools") or ()
+            if not previous_turn or row.has_own_history:
+                texts += (row.fields or {}).get("tools") or ()
             row.input_len = sum(
                 _TOKENS_PER_MESSAGE + self._count_tokens(text if isinstance(text, str) else json.dumps(text))
                 for text in texts
             )
+            if previous_turn and not row.has_own_history:
+                row.input_len += previous_turn.input_len + previous_turn.output_len + _TOKENS_PER_MESSAGE
         if row.answer is not None:
             row.output_len = max(1, round(self._count_tokens(row.answer) * self._workload.length_scale))
             row.answer = None
@@ -117,18 +133,23 @@ class Dataset:
         prefix_len = self._workload.prefix_len
         min_input, max_input = self._length_range(self._workload.input_len)
         min_output, max_output = self._length_range(self._workload.output_len)
-        longest = prefix_len + max_input + max_output
+        max_turns = 2 * self._workload.turns - 1 if self._workload.multi_turn else 1
+        longest = prefix_len + max_turns * (max_input + max_output)
         if context_len and longest > context_len:
             raise ConfigError(f"the workload's requests have up to {longest} tokens, and the context is {context_len}")
-        return (
-            Sample(
-                input_len=prefix_len + generator.randint(min_input, max_input),
-                output_len=generator.randint(min_output, max_output),
-                prefix_ids=(0,),
-                block_len=prefix_len,
-            )
-            for _ in itertools.count()
-        )
+        think_s = self._workload.think_s
+
+        def turn_after(history_len: int) -> Sample:
+            input_len = history_len + generator.randint(min_input, max_input)
+            return Sample(input_len=input_len, output_len=generator.randint(min_output, max_output), think_s=think_s)
+
+        def conversation() -> Sample:
+            turns = [turn_after(prefix_len)]
+            for _ in range(generator.randrange(max_turns) if max_turns > 1 else 0):
+                turns.append(turn_after(turns[-1].input_len + turns[-1].output_len))
+            return replace(turns[0], prefix_ids=(0,), block_len=prefix_len, later_turns=tuple(turns[1:]))
+
+        return (conversation() for _ in itertools.count())
 
     def _length_range(self, length: int) -> tuple[int, int]:
         """Returns the shortest and the longest random length, after `length_scale` and `range_ratio`."""
@@ -138,9 +159,11 @@ class Dataset:
 
 
 def _summary(file: WorkloadFile) -> str:
-    rows = file.samples
+    rows = [turn for sample in file.samples for turn in sample.turns]
     parts = [f"{len(rows):,} requests"]
-    if span_s := rows[-1].time_s:
+    if len(rows) > len(file.samples):
+        parts[0] += f" in {len(file.samples):,} conversations"
+    if span_s := file.samples[-1].time_s:
         parts[0] += f" over {span_s:,.1f} s ({(len(rows) - 1) / span_s:.3g}/s)"
     for name, lengths in (("in", [row.input_len for row in rows]), ("out", [row.output_len for row in rows])):
         if all(lengths):

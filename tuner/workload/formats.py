@@ -12,6 +12,7 @@ from tune.engine.errors import ConfigError
 from tune.tuner.recipe.schema import Columns, Workload
 from tune.tuner.workload import logged
 from tune.tuner.workload.cells import TimeColumn, token_count
+from tune.tuner.workload.conversations import into_conversations
 from tune.tuner.workload.rows import FileRow, column_key, read_rows
 from tune.tuner.workload.sample import Sample
 
@@ -27,6 +28,9 @@ _KNOWN_TRACES = {
         time="timestamp", input_tokens="input_length", output_tokens="output_length", prefix="hash_ids", time_unit="ms"
     ),
 }
+# The columns in which logs keep the id of a conversation, unless workload.columns names another.
+_CONVERSATION_COLUMNS = ("conversation_id", "session_id", "thread_id", "chat_id")
+_SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}  # any other speaker is the assistant
 _ADVICE = (
     "Expected ShareGPT, rows with `prompt` or `messages`, or an Azure, BurstGPT or Mooncake trace. For any other, name "
     "its columns: workload.columns='{time: NAME, input_tokens: NAME, output_tokens: NAME}'"
@@ -38,7 +42,7 @@ class WorkloadFile:
     """The requests in a workload file, and counts of what was left out."""
 
     description: str = ""  # of its format
-    samples: list[Sample] = field(default_factory=list)  # in order of time, if they have one
+    samples: list[Sample] = field(default_factory=list)  # or conversations; in order of time, if they have one
     num_empty: int = 0  # rows without a prompt or without an answer, such as failed requests and embeddings
     fields_left_out: Counter[str] = field(default_factory=Counter)  # with the number of requests that had each
 
@@ -183,7 +187,10 @@ class _PromptFormat:
 
 
 class _ShareGptFormat(_PromptFormat):
-    """ShareGPT conversations. Each gives its first question, and asks for an answer as long as the one it got."""
+    """ShareGPT conversations. Each gives its first question, or with multi_turn all of them.
+
+    A question asks for an answer as long as the one that it got.
+    """
 
     description = "ShareGPT conversations"
 
@@ -200,12 +207,30 @@ class _ShareGptFormat(_PromptFormat):
         texts = [turn.get("value") for turn in turns[first : first + 2]]
         if len(texts) < 2 or not all(text and isinstance(text, str) for text in texts):
             return None
+        if self._workload.multi_turn:
+            messages = [
+                {"role": _SHAREGPT_ROLES.get(speaker, "assistant"), "content": str(turn.get("value") or "")}
+                for index, (speaker, turn) in enumerate(zip(speakers, turns, strict=True))
+                if index >= first or speaker == "system"
+            ]
+            output_len = max(1, round(self._workload.output_len * self._workload.length_scale))
+            return Sample(input_len=0, output_len=output_len, content=_valid_utf8(messages))
         question, answer = texts
         return Sample(input_len=0, output_len=0, content=_valid_utf8(question), answer=_valid_utf8(answer))
 
 
 def _column_names(columns: Columns) -> list[str]:
     return [name for name in (columns.time, columns.input_tokens, columns.output_tokens, columns.prefix) if name]
+
+
+def _conversation_id(row: FileRow, columns: Columns) -> str | None:
+    names = [columns.conversation] if columns.conversation else _CONVERSATION_COLUMNS
+    for envelope in ("", "metadata", *logged.ENVELOPES):
+        for name in names:
+            value = str(row.get(envelope + column_key(name))).strip()
+            if value.lower() not in _NO_VALUE:
+                return value
+    return None
 
 
 def _count_if_any(value: object) -> int | None:
@@ -260,6 +285,8 @@ def read_file(workload: Workload) -> WorkloadFile:
         if sample is None:
             file.num_empty += 1
             continue
+        if workload.multi_turn:
+            sample.conversation_id = _conversation_id(row, workload.columns)
         file.samples.append(sample)
         if sample.content is not None:
             file.fields_left_out.update(logged.fields_left_out(logged.request_in(row)))
@@ -272,5 +299,13 @@ def read_file(workload: Workload) -> WorkloadFile:
         chosen.finish(file.samples)
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
+    if workload.multi_turn:
+        file.samples = into_conversations(file.samples)
+        if not any(sample.later_turns for sample in file.samples):
+            column = workload.columns.conversation or " or ".join(_CONVERSATION_COLUMNS)
+            raise ConfigError(
+                f"{path} holds no conversation of several turns, which workload.multi_turn needs: no row has several "
+                f"questions, and no two share a {column}. workload.columns.conversation names another column."
+            )
     file.description = chosen.description
     return file

@@ -48,8 +48,38 @@ class Prompts:
                 # Within one pass of one run, a block's tokens depend only on its position and its id.
                 seed = [self._run_id, sample.repeat, block, zlib.crc32(str(prefix_id).encode())]
                 ids += np.random.default_rng(seed).integers(vocab_size, size=block_end - len(ids)).tolist()
-        ids += self._unseeded.integers(vocab_size, size=sample.input_len - len(ids)).tolist()
-        return ids if self._vocab_size else " ".join(_WORDS[index] for index in ids)
+        ids += self._fresh_ids(sample.input_len - len(ids))
+        return ids if self._vocab_size else _words_of(ids)
+
+    def make_later_turn(
+        self, sample: Sample, previous: Sample, history: Prompt, *, answer: str, answer_ids: list[int]
+    ) -> Prompt:
+        """Returns the `previous` turn's prompt, which is the `history`, with its answer and what this turn adds."""
+        earlier: Any = history
+        if sample.has_own_history:
+            return self.make(sample)
+        if isinstance(earlier[0], int):
+            kept = [*earlier, *answer_ids][: sample.input_len - 1]
+            return kept + self._fresh_ids(sample.input_len - len(kept))
+        if sample.content is None and sample.input_len <= previous.input_len:  # the trace's client dropped its history
+            return self.make(sample)
+        added = sample.content or _words_of(self._fresh_ids(sample.tokens_added_to(previous)))
+        if isinstance(history, str) and isinstance(added, str):
+            return f"{history}{answer} {added}"
+        earlier = as_messages(earlier)
+        return [*earlier, {"role": "assistant", "content": answer}, *as_messages(added)]
+
+    def _fresh_ids(self, count: int) -> list[int]:
+        ids: list[int] = self._unseeded.integers(self._vocab_size or len(_WORDS), size=count).tolist()
+        return ids
+
+
+def as_messages(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
+def _words_of(ids: list[int]) -> str:
+    return " ".join(_WORDS[index] for index in ids)
 
 
 def with_salt_prefix(prompt: Prompt, salt: str) -> Prompt:

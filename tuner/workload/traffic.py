@@ -9,20 +9,23 @@ from typing import Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from tune.tuner.workload.arrivals import arrival_times
+from tune.tuner.workload.arrivals import arrival_times, conversation_rate
+from tune.tuner.workload.conversations import first_requests
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.sample import Sample
 
 # A window is a quarter of a trace's rows, within these bounds. A trace too short for the smallest is used whole.
 _MIN_WINDOW_ROWS = 100
 _MAX_WINDOW_ROWS = 2000
+_CONVERSATIONS_FOR_LEAD_IN = 200
 _OUTPUT_WEIGHT = 4  # roughly what a token of output costs, in tokens of prompt
 
 
 class Traffic(Protocol):
     """An endless source of requests and their arrival times.
 
-    With one seed, every rate gets the same requests in the same pattern.
+    With one seed, every rate gets the same requests in the same pattern. With conversations, `qps` and `count` are
+    still of requests, and there is an arrival for each conversation.
     """
 
     def samples(self, seed: int) -> Iterator[Sample]: ...
@@ -42,6 +45,8 @@ class SampledTraffic:
         return self.dataset.draw(seed, self.context_len, from_anywhere=True)
 
     def arrivals(self, qps: float, count: int, seed: int) -> list[float]:
+        if self.dataset.has_conversations:
+            qps, count = _in_conversations(qps, count, self.samples(seed))
         return arrival_times(qps, self.burstiness, count, seed)
 
 
@@ -55,16 +60,20 @@ class TraceWindow:
         times = np.array([row.time_s for row in rows], float)
         self.start_s = float(times[0])
         self.end_s = float(times[-1])
-        self.qps = (len(rows) - 1) / (self.end_s - self.start_s)
-        self.mean_work = float(np.mean([_work(row) for row in rows]))
+        self._num_requests = sum(len(row.turns) for row in rows)
+        self.qps = (self._num_requests - len(rows[-1].turns)) / (self.end_s - self.start_s)
+        self.mean_work = sum(map(_work, rows)) / self._num_requests
         self._rows = rows
-        self._gaps = np.append(np.diff(times), 1 / self.qps)  # a mean gap leads from the last row back to the first
+        gaps = np.diff(times)
+        self._gaps = np.append(gaps, gaps.mean())  # a mean gap leads from the last row back to the first
 
     def samples(self, seed: int) -> Iterator[Sample]:
         laps = (replace(row, repeat=lap) for lap in itertools.count() for row in self._rows)
         return itertools.islice(laps, self._first_row(seed), None)
 
     def arrivals(self, qps: float, count: int, seed: int) -> list[float]:
+        if self._num_requests > len(self._rows):
+            qps, count = _in_conversations(qps, count, self.samples(seed))
         gaps = np.resize(np.roll(self._gaps, -self._first_row(seed)), count - 1).clip(min=1e-9)
         return [0.0, *(gaps.cumsum() / gaps.sum() * (count - 1) / qps).tolist()]
 
@@ -72,7 +81,26 @@ class TraceWindow:
         return random.Random(seed).randrange(len(self._rows))
 
     def __str__(self) -> str:
-        return f"{len(self._rows):,} requests from {self.start_s:,.0f} s to {self.end_s:,.0f} s ({self.qps:.3g}/s)"
+        return f"{self._num_requests:,} requests from {self.start_s:,.0f} s to {self.end_s:,.0f} s ({self.qps:.3g}/s)"
+
+
+class LeadIn:
+    """The start of a run of conversations, which is lighter than the rest, since the later turns are still to come.
+
+    It lasts until a turn is due that is further into its conversation than nine requests in ten.
+    """
+
+    def __init__(self, traffic: Traffic) -> None:
+        conversations = list(itertools.islice(traffic.samples(0), _CONVERSATIONS_FOR_LEAD_IN))
+        turns = sorted((index, turn.think_s) for each in conversations for index, turn in enumerate(each.turns))
+        self.last_turn, think_s = turns[len(turns) * 9 // 10]
+        self.least_s = self.last_turn * think_s
+
+
+def _in_conversations(qps: float, count: int, samples: Iterator[Sample]) -> tuple[float, int]:
+    """Turns a rate and a number of requests into those of conversations."""
+    conversations = first_requests(samples, count)
+    return conversation_rate(qps, conversations), len(conversations)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +142,9 @@ def split_traffic(dataset: Dataset, burstiness: float, context_len: int | None) 
 
 
 def _work(row: Sample) -> int:
-    return row.input_len + _OUTPUT_WEIGHT * row.output_len
+    """Counts a conversation's history once, since it is cached."""
+    added = sum(later.tokens_added_to(earlier) for earlier, later in itertools.pairwise(row.turns))
+    return row.input_len + added + _OUTPUT_WEIGHT * sum(turn.output_len for turn in row.turns)
 
 
 def _two_heaviest_windows(rows: Sequence[Sample], size: int) -> tuple[int, int] | None:

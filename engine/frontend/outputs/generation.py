@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tune.engine.errors import EngineError, RequestError
+from tune.engine.errors import EngineError, Overloaded, RequestError
 from tune.engine.frontend.chat.template import ReplyFormat
 from tune.engine.frontend.outputs.choice import Choice
 from tune.engine.frontend.outputs.results import CompletionOutput, Logprob, Logprobs, RequestOutput
@@ -90,6 +90,8 @@ class Generation:
         if new.finish_reason == "error":
             if new.request_error:
                 self.error = RequestError(self.input.rules_field, new.request_error)
+            elif new.retry_after_s is not None:
+                self.error = Overloaded(new.retry_after_s)
             else:
                 self.error = EngineError(
                     new.engine_error or "the model's logits are not finite; try another model.dtype"

@@ -1,6 +1,7 @@
 """A frontend's connection to one core."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -8,7 +9,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from tune.engine.frontend.routing.socket_reader import SocketReader
-from tune.engine.protocol import CoreOutputs, CoreRequest, ReplicaInfo
+from tune.engine.protocol import CoreOutputs, CoreRequest, NewRequest, ReplicaInfo
 from tune.engine.runtime.wire import Wire, watch
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -45,6 +46,8 @@ class CoreClient:
         self._outputs.attach(loop)
 
     def send(self, message: CoreRequest) -> None:
+        if isinstance(message, NewRequest) and message.arrived_at is not None:  # the core may have another clock
+            message = msgspec.structs.replace(message, arrived_at=message.arrived_at - time.monotonic())
         self._outputs.socket.send(_encode(message))
         self._outputs.attach(asyncio.get_running_loop())
 

@@ -81,11 +81,12 @@ class DisaggregatedRequest:
             lease=request.lease,
             is_prefill=True,
             group=request.group,
+            arrived_at=request.arrived_at,
         )
 
     def take(self, new: NewTokens) -> bool:
         """Records a core's output, and returns whether it is for the caller. That of a prefill replica is not."""
-        if self.is_at_prefill:
+        if self.is_at_prefill and new.retry_after_s is None:
             self._prefill = new
             return False
         if self._prefill:

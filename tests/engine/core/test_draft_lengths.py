@@ -13,7 +13,7 @@ VERIFYING, DRAFTING = StepTimes([1, 8, 24], [1.0, 1.2, 3.1]), StepTimes([1, 8, 2
 
 
 def request(max_tokens=10**6):
-    return Request(NewRequest("a", [1], max_tokens), ServiceOrder(0, 0), FAKE_INFO)
+    return Request(NewRequest("a", [1], max_tokens), ServiceOrder(0, 0, 0), FAKE_INFO)
 
 
 def simulate(policy, acceptance_rates, steps=1000, drafting=DRAFTING):

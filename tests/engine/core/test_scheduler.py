@@ -30,6 +30,7 @@ class Harness:
         self.tokens = defaultdict(list)
         self.finished = []
         self.cached = {}
+        self.now = 0.0
 
     def add(self, name, prompt, max_tokens=1, **fields):
         spec = NewRequest(name, list(prompt), max_tokens, **fields)
@@ -42,6 +43,8 @@ class Harness:
             self.cached[new.request_id] = new.num_cached_tokens
             if new.finish_reason:
                 self.finished.append(new.request_id)
+        self.now += 0.01 + 0.001 * sum(len(chunk.token_ids) for _, chunk in self.core.committed)
+        self.core.tell_time(self.now)
 
     def run(self):
         for _ in range(20_000):
@@ -56,10 +59,14 @@ class Harness:
         return [[len(chunk.token_ids) for chunk in step] for step in self.executor.steps]
 
 
+SLOS = [{"p99_ttft": "100ms", "p99_itl": "20ms"}, {"p99_e2e": "400ms"}, {"p99_tpot": "25ms"}, {"p99_itl": "30ms"}]
+
+
+@pytest.mark.parametrize("policies", [["fcfs", "priority"], ["slo"]], ids=["fixed", "slo"])
 @pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("drafts", [0, 6])
 @pytest.mark.parametrize("seed", slow_except(range(150), quick=range(15)))
-def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, drafts, stages):
+def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, drafts, stages, policies):
     rng = random.Random(seed)
     seqs, budget, threshold = rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 64]), rng.choice([0, 0, 3])
     full, narrow, wide = FullAttention(), SlidingWindow(rng.randint(1, 9)), SlidingWindow(rng.randint(10, 15))
@@ -74,7 +81,8 @@ def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, dr
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
         long_prefill_token_threshold=threshold,
-        policy=rng.choice(["fcfs", "priority"]),
+        policy=rng.choice(policies),
+        slo=SLOS[seed % len(SLOS)],
         prefix_caching=rng.random() < 0.7,
     )
     prefixes = [rng.choices(range(20), k=20) for _ in range(3)]
@@ -277,7 +285,7 @@ def test_a_request_that_can_never_fit_is_refused():
 
 @pytest.mark.parametrize(("max_tokens", "taken", "reason"), [(9, [5, 6, 7], "stop"), (2, [5, 6], "length")])
 def test_commit_ends_inside_several_tokens(max_tokens, taken, reason):
-    request = Request(NewRequest("a", [1], max_tokens, stop_token_ids=frozenset([7])), ServiceOrder(0, 0), FAKE_INFO)
+    request = Request(NewRequest("a", [1], max_tokens, stop_token_ids=frozenset([7])), ServiceOrder(0, 0, 0), FAKE_INFO)
     assert (request.commit([5, 6, 7, 8]), request.tokens, request.finish_reason) == (taken, [1, *taken], reason)
 
 

@@ -19,7 +19,7 @@ def specs(*kinds):
 
 
 def request_of(length):
-    return Request(NewRequest("a", list(range(length)), 1), ServiceOrder(0, 0), FAKE_INFO)
+    return Request(NewRequest("a", list(range(length)), 1), ServiceOrder(0, 0, 0), FAKE_INFO)
 
 
 def test_layers_are_dealt_into_groups_of_one_kind_that_share_tensors():

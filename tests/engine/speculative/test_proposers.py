@@ -80,7 +80,7 @@ def test_a_draft_model_drafts_its_own_answer_and_keeps_its_own_prefixes(make_llm
 def ngram(tokens, shortest=2, longest=4):
     proposer, request = (
         NgramProposer(shortest, longest),
-        Request(NewRequest("a", tokens, 99), ServiceOrder(0, 0), FAKE_INFO),
+        Request(NewRequest("a", tokens, 99), ServiceOrder(0, 0, 0), FAKE_INFO),
     )
     return proposer.propose([DraftRequest(request, None, 4)])[0] if proposer.offer(request) else None
 
@@ -104,7 +104,7 @@ def test_an_ngram_step_reads_no_more_tokens_in_a_long_context():
 
     reads = []
     for length in (2000, 50_000):
-        proposer, request = NgramProposer(2, 4), Request(NewRequest("a", [0], 10**6), ServiceOrder(0, 0), FAKE_INFO)
+        proposer, request = NgramProposer(2, 4), Request(NewRequest("a", [0], 10**6), ServiceOrder(0, 0, 0), FAKE_INFO)
         request.tokens, each = Counted(range(length)), []
         for step in range(60):
             request.tokens.append(step)

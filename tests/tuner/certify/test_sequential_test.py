@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from support.costs import calibration, scenario
+from tune.engine.config.slo import Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies
 from tune.tuner.certify.sequential_test import RISK, SequentialTest, risk_of
-from tune.tuner.recipe.slo import Slo
 from tune.tuner.workload.sample import Sample
 
 P99 = Slo.parse("p99_e2e", "1s")

@@ -83,9 +83,9 @@ def test_a_search_writes_a_certified_recipe_that_the_other_commands_take(tiny):
     assert "Latency against load" in Path("best one.html").read_text()
     if CHROMIUM:
         body = open_page(Path("best one.html"))
-        # One for each SLO, one for the knobs, and one for the trials if there were any.
-        assert body.count("js-plotly-plot") == (4 if report["trials"] else 3)
-        assert "Which knobs mattered" in body and "after, simulated" in body
+        # Latency against load, predictions, the knobs, and the front if there was time for it.
+        assert body.count("js-plotly-plot") == 3 + (len(report["front"]) > 1)
+        assert "Which knobs mattered" in body and ", simulated" in body and "test: passed" in body
 
     serve, bench, verify = map(shlex.split, report["commands"])
     with up(*serve[2:]) as server:
@@ -276,6 +276,12 @@ def test_an_external_server_that_never_gets_ready_is_stopped():
         ("search --slo p99_e2e=1s --out a.html", "would both go to"),
         ("search --slo p99_e2e=1s --out recipe.yaml/a.yaml", "cannot write"),
         ("search --slo p99_itl=1s workload.output_len=1", "at least 2"),
+        ("search --slo p99_e2e=1s --max-loss 0.01", "in percent, such as 1%"),
+        ("search --slo p99_e2e=1s --max-loss -1%", "in percent, such as 1%"),
+        ("search vllm --slo p99_e2e=1s --max-loss 1%", "runs another server"),
+        ("search llama8b model.load_format=dummy --max-loss 1%", "real weights"),
+        ("validate scheduler.policy=slo", "needs a target"),
+        ("bench throughput workload.multi_turn=true", "send conversations"),
         ("verify --slo p99_e2e=1s", "give --qps"),
         ("plan --qps 1", "go with --predict"),
         ("plan llama8b model.load_format=dummy --predict", "Add --calibrate"),

@@ -1,8 +1,11 @@
 """The whole search on a made-up machine: a simulator with other costs stands in for the server, on a virtual clock."""
 
 import itertools
+import json
+import math
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -13,17 +16,21 @@ from support.costs import calibration
 from tune.engine import EngineError
 from tune.engine.protocol import StepWork, TimedStep
 from tune.kernels import host
+from tune.tuner.bench.acceptance import Acceptance
 from tune.tuner.bench.load import UNFINISHED
-from tune.tuner.certify import certifier, evidence
+from tune.tuner.certify import certifier, evidence, rates
 from tune.tuner.recipe import files
 from tune.tuner.report.progress import SearchProgress
+from tune.tuner.report.search import deliver_search
 from tune.tuner.search import loop, space_simulator
 from tune.tuner.search.job import SearchJob
 from tune.tuner.search.space import Space, cores_of
 from tune.tuner.simulate.calibration import load_calibration
+from tune.tuner.simulate.drafting import Drafting
 from tune.tuner.simulate.scenario import Scenario
 from tune.tuner.simulate.simulator import simulate
-from tune.tuner.trial import outside_load
+from tune.tuner.trial import loss, outside_load
+from tune.tuner.trial.loss import TokenScores
 from tune.tuner.trial.server import TrialServer
 
 BUDGET = "scheduler.max_num_batched_tokens"
@@ -31,8 +38,10 @@ PACE = np.random.default_rng(0).lognormal(0, 0.05, 500)
 SMALL = [
     f"search.space={{{BUDGET}: [512, 16, 32, 64], scheduler.max_num_seqs: [64, 4], cache.block_size: [16, 32]}}",
     "search.space.scheduler.long_prefill_token_threshold=[0]",
+    "search.space.scheduler.policy=[fcfs]",
     "cache.memory=1GiB",
 ]
+DUMMY = ["smollm2", "model.load_format=dummy", "model.config={a: 1}"]
 STREAMS = ["workload={input_len: 100, output_len: 6, range_ratio: 0.9}", "slo={p90_itl: 50ms, p90_ttft: 1s}"]
 
 
@@ -44,12 +53,13 @@ class World:
     slowness: float = 1.0  # how much slower the server is than its calibration
     max_requests: int = 2500  # of a run. All are simulated ahead, and a pass of a p90 takes fewer.
     is_busy: object = lambda now: False  # other programs then take the cores, and all is 30 times slower
-    fault: object = lambda recipe, event: None  # is called at a "start", a "probe" or an "attempt", and may raise
+    fault: object = lambda recipe, event: None  # may raise, at a "start", "lone requests", a "probe" or an "attempt"
+    drafting: object = None  # of the server, when it speculates
     starts: list = field(default_factory=list)
     runs: list = field(default_factory=list)
 
     def machine(self, recipe):
-        factor = 2 / cores_of(recipe) * (0.5 if recipe.model.quantization == "int8" else 1)
+        factor = 2 / cores_of(recipe) * {"none": 1, "int8": 0.5, "int4": 0.3}[recipe.model.quantization]
         factor *= 30 if self.is_busy(self.now) else 1
         return calibration(0.01 * factor, 0.001 * factor, pace=PACE)
 
@@ -69,6 +79,13 @@ class World:
     target = SimpleNamespace(context_len=4096)
     engine = property(lambda self: self)
 
+    acceptance = Acceptance()
+
+    def score(self, target, passages, deadline):
+        """Perplexity rises by 0.5% with int8, and by 6% with int4."""
+        rise = {"none": 0, "int8": 0.005, "int4": 0.06}[self.recipe.model.quantization]
+        return TokenScores(len(passages), [-2 - math.log1p(rise)] * 100, [int(n < 200 * rise) for n in range(100)])
+
     def set_limits(self, limits):
         self.recipe = self.recipe.model_copy(update={"scheduler": limits})
 
@@ -82,13 +99,20 @@ class World:
         return self.machine(self.recipe), [TimedStep(StepWork(1, 1, 0, 1, 1), 0.01)]
 
     def run(self, schedule, on_result=lambda _: False, started=None):
-        self.fault(self.recipe, "probe" if started is None else "attempt")
+        kind = "probe" if started is None else "attempt"
+        self.fault(self.recipe, "lone requests" if schedule.max_concurrency else kind)
         arrivals = [100.0 * n for n in range(len(schedule.arrivals))] if schedule.max_concurrency else schedule.arrivals
         start = self.now
         limit_s = arrivals[-1] + schedule.drain_s
         arrivals = [due for due in arrivals if due <= 3 * limit_s][: self.max_requests]
         self.runs.append((self.recipe, arrivals))
-        results = simulate(self.machine(self.recipe), self.recipe, schedule.samples, arrivals, 1, self.slowness)
+        drafting = self.drafting if self.recipe.speculative.method != "none" else None
+        machine = self.machine(self.recipe)
+        results = simulate(machine, self.recipe, schedule.samples, arrivals, 1, self.slowness, drafting=drafting)
+        if drafting:
+            drafts = sum(len(result.chunks) - 1 for result in results)
+            accepted = sum(result.output_tokens - len(result.chunks) for result in results)
+            self.acceptance = Acceptance(drafts, round(drafts * drafting.length), accepted)
         started = [] if started is None else started
         started += results
         clock = []  # when each request ends, with idle pauses cut short
@@ -108,12 +132,10 @@ class World:
                 break
         return results
 
-    def search(self, *overrides, budget_s=1200, qps=None):
-        self.loaded = files.load(
-            ["smollm2", "model.load_format=dummy", "model.config={a: 1}", *SMALL, *overrides]
-        ).recipe
+    def search(self, *overrides, budget_s=1200, qps=None, model=DUMMY, max_loss=None):
+        self.loaded = files.load([*model, *SMALL, *overrides]).recipe
         start = self.now
-        result = SearchJob(self.loaded, budget_s, qps).run(SearchProgress(start), start)
+        result = SearchJob(self.loaded, budget_s, qps, max_loss=max_loss).run(SearchProgress(start), start)
         assert self.now - start <= budget_s
         self.changes = Space.of(self.loaded).changes(result.selection.after.settings) if result.selection else None
         return result
@@ -124,8 +146,17 @@ def remembered(simulation):
     known = {}
 
     def method(scenario, *arguments):
-        settings = scenario.recipe.model_dump_json(exclude={"slo", "search"})
-        key = (msgspec.json.encode(scenario.calibration), settings, scenario.num_requests, scenario.seed, arguments)
+        settings = scenario.recipe.model_dump_json(
+            exclude={"search"} if scenario.recipe.scheduler.policy == "slo" else {"slo", "search"}
+        )
+        key = (
+            msgspec.json.encode(scenario.calibration),
+            settings,
+            scenario.num_requests,
+            scenario.seed,
+            scenario.drafting,
+            arguments,
+        )
         if key not in known:
             known[key] = simulation(scenario, *arguments)
         return known[key]
@@ -149,6 +180,8 @@ def world(monkeypatch):
     monkeypatch.setattr(TrialServer, "_launch", lambda _, recipe, deadline: made.launch(recipe))
     monkeypatch.setattr(space_simulator, "calibrate", made.calibrate)
     monkeypatch.setattr(space_simulator, "affordable_requests", lambda *_: 60)
+    monkeypatch.setattr(loss, "score", made.score)
+    monkeypatch.setattr(Acceptance, "of_server", lambda _: made.acceptance)
     monkeypatch.setattr(certifier, "fresh_seed", lambda: next(seeds))
     monkeypatch.setattr(outside_load.OutsideLoad, "share", lambda load: made.outside_share(load._start))
     monkeypatch.setattr(outside_load.OutsideLoad, "_others_s", lambda _: 0.0)
@@ -159,12 +192,13 @@ def world(monkeypatch):
 def test_it_chunks_prefills_for_an_itl_target_without_a_restart_between_trials(world):
     result = world.search(*STREAMS)
     assert result.verdict == "pass" and result.selection.after.qps > 1.5 * result.selection.before.qps
-    assert result.attempts[-1].qps < result.breaks_at_qps
-    assert len(result.trials) >= 3 and len(world.starts) == 2
+    assert result.deciding_attempt.qps < result.breaks_at_qps
+    # The first, one for each of three smaller formats, one for all trials, and one for all attempts.
+    assert len(result.trials) >= 3 and len(world.starts) == 6
     assert {
         name: world.starts[-1].get(name) for name in result.selection.after.settings
     } == result.selection.after.settings
-    trial_arrivals = [tuple(arrivals) for _, arrivals in world.runs[2:-1]]
+    trial_arrivals = [tuple(arrivals) for _, arrivals in world.runs[: -len(result.attempts)] if len(arrivals) > 4]
     assert len(trial_arrivals) == len(result.trials) and len(set(trial_arrivals)) == 1
 
 
@@ -175,15 +209,91 @@ def test_a_server_that_cannot_be_simulated_gets_its_prefills_chunked_by_measurem
     assert load_calibration(world.loaded) is None
 
 
-def test_where_no_knob_matters_it_certifies_the_recipe_at_once_and_gives_advice(world):
+def test_where_no_knob_matters_the_recipe_gets_the_only_trial_and_the_search_gives_advice(world):
     result = world.search("workload={input_len: 1, output_len: 4}", "slo.p90_e2e=55ms", budget_s=200)
-    assert (result.verdict, result.trials, world.changes) == ("pass", [], {})
+    assert (result.verdict, world.changes) == ("pass", {})
+    assert [trial.settings for trial in result.trials] == [result.selection.before.settings]
     assert "int8" in result.selection.advice[0]
 
 
+def delivered(world, result, capsys):
+    """Returns the terminal's report, the JSON and the tuned recipe."""
+    capsys.readouterr()
+    deliver_search(files.load(["smollm2"]), world.loaded, result, Path("out.yaml"), Path("out.html"), as_json=True)
+    printed = capsys.readouterr()
+    return printed.err, json.loads(printed.out), files.load(["out.yaml"]).recipe
+
+
+def test_with_max_loss_it_takes_the_fastest_format_within_it_and_certifies_the_loss(world, tiny, capsys):
+    result = world.search("slo.p90_e2e=400ms", model=[tiny], max_loss=0.01, budget_s=400)
+    text, report, tuned = delivered(world, result, capsys)
+    assert (tuned.model.quantization, tuned.cache.dtype) == ("int8", "auto")
+    assert (tuned.certificate.perplexity_rise, tuned.certificate.top_token_agreement) == (0.005, 0.99)
+    int8, int4, _ = report["formats"]
+    assert int4["qps"] > int8["qps"] > 1.5 * report["own_breaks_at_qps"]
+    assert text.strip().startswith("Use ") and "lossy" in text
+
+
 @pytest.mark.slow
-def test_quantization_is_searched_only_when_listed(world):
-    assert "model.quantization" not in Space.of(files.load([]).recipe).choices
+def test_without_max_loss_formats_are_only_reported_and_the_rate_climbs(world, tiny, capsys):
+    result = world.search("slo.p90_e2e=400ms", model=[tiny], budget_s=600)
+    text, report, tuned = delivered(world, result, capsys)
+    assert (tuned.model.quantization, tuned.certificate.perplexity_rise) == ("none", None)
+    rises = [each["loss"]["perplexity_rise"] for each in report["formats"]]
+    assert rises == pytest.approx([0.005, 0.06, 0]) and "--max-loss" in text
+    passes = [each["qps"] for each in report["attempts"] if each["verdict"] == "pass"]
+    assert passes[0] < passes[-1] == report["qps"] == tuned.certificate.qps
+    front = [(point["limit_factor"], point["qps"]) for point in report["front"]]
+    assert (1, pytest.approx(report["breaks_at_qps"])) in front and front[-1][0] > 1
+    assert [qps for _, qps in front] == sorted(qps for _, qps in front)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("servers", [1, 2], ids=["simulated", "measured"])
+def test_a_format_that_loses_more_than_allowed_never_wins(world, tiny, servers):
+    result = world.search("slo.p90_e2e=400ms", f"server.api_servers={servers}", model=[tiny], max_loss=0.001)
+    assert result.verdict == "pass" and "model.quantization" not in world.changes
+    assert result.selection.formats[0].qps > result.selection.after.qps
+
+
+@pytest.mark.slow
+def test_the_slo_policy_is_tried_by_default_and_wins_with_the_recipes_limits(world):
+    assert Space.of(files.load([]).recipe).choices["scheduler.policy"] == ["fcfs", "slo"]
+    assert Space.of(files.load(["scheduler.policy=priority"]).recipe).choices["scheduler.policy"] == ["priority"]
+    result = world.search(*STREAMS, "search.space.scheduler.policy=[fcfs, slo]")
+    assert (result.verdict, world.changes) == ("pass", {"scheduler.policy": "slo"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("accepted", "method"), [(3.0, "ngram"), (0.01, None)])
+def test_on_real_text_speculation_gets_a_trial_and_wins_if_its_drafts_are_accepted(world, accepted, method):
+    Path("p.jsonl").write_text("".join(json.dumps({"prompt": f"{n} text"}) + "\n" for n in range(99)))
+    world.drafting = Drafting(share=1.0, length=4.0, accepted=accepted, slowness=1.0)
+    result = world.search("slo.p90_e2e=600ms", "workload={dataset: p.jsonl, output_len: 40}")
+    assert any(trial.settings["speculative.method"] == "ngram" for trial in result.trials)
+    assert world.changes.get("speculative.method") == method
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_a_climb_keeps_the_best_pass_and_the_same_command_climbs_on(world):
+    attempts = itertools.count()
+
+    def fault(recipe, event):
+        if event == "attempt" and next(attempts) == 1:
+            raise KeyboardInterrupt
+
+    world.fault = fault
+    first = world.search("slo.p90_e2e=500ms")
+    certificate = first.tuned_recipe(world.loaded).certificate
+    assert (first.interrupted, certificate.verdict, certificate.qps) == (True, "pass", first.attempts[0].qps)
+    second = world.search("slo.p90_e2e=500ms")
+    assert second.attempts[0] == first.attempts[0] and second.deciding_attempt.qps > certificate.qps
+    assert second.attempts[1].slo_result.risk == pytest.approx(0.01)
+
+
+@pytest.mark.slow
+def test_without_max_loss_quantization_is_searched_only_when_listed(world):
+    assert Space.of(files.load([]).recipe).choices["model.quantization"] == ["none"]
     world.search("slo.p90_e2e=400ms", "search.space.model.quantization=[none, int8]")
     assert world.changes["model.quantization"] == "int8"
 
@@ -210,23 +320,23 @@ def test_settings_that_crash_are_failed_trials_and_never_win(world):
 @pytest.mark.slow
 def test_a_server_that_is_slower_than_its_calibration_is_certified_at_a_lower_rate_and_risk(world):
     def fault(recipe, event):
-        world.slowness = 1.8 if world.runs else 1
+        world.slowness = 1.8 if event == "attempt" else 1
 
     world.fault = fault
     result = world.search("slo.p90_e2e=500ms")
-    rates, risks = zip(*((each.qps, each.slo_result.risk) for each in result.attempts), strict=True)
-    assert result.verdict == "pass" and len(rates) > 1
-    assert list(rates) == sorted(set(rates), reverse=True) and sum(risks) < 0.05
+    tested, risks = zip(*((each.qps, each.slo_result.risk) for each in result.attempts), strict=True)
+    assert result.verdict == "pass" and len(tested) > 1
+    assert result.attempts[0].verdict != "pass" and result.deciding_attempt.qps < tested[0] and sum(set(risks)) < 0.05
     assert result.breaks_at_qps < result.selection.after.qps
 
 
 @pytest.mark.slow
 def test_a_run_that_ends_near_its_limit_lowers_the_estimate_and_the_next_commands_rate(world, monkeypatch):
     def fault(recipe, event):
-        world.slowness = 1.6 if world.runs else 1
+        world.slowness = 1.6 if event == "attempt" else 1
 
     world.fault = fault
-    monkeypatch.setattr(certifier.Certifier, "_should_give_up", lambda *_: False)
+    monkeypatch.setattr(rates.RateLadder, "should_give_up", lambda *_: False)
     monkeypatch.setattr(evidence.Evidence, "weight_against", 0)
     first, second = (world.search("slo.p90_e2e=500ms", budget_s=100) for _ in range(2))
     assert first.verdict == "inconclusive" and first.breaks_at_qps < 1.1 * first.attempts[0].qps
@@ -244,7 +354,7 @@ def test_a_fixed_rate_takes_the_fewest_cores_and_is_never_lowered(world, qps, ch
 @pytest.mark.slow
 def test_if_fewer_cores_fail_after_all_the_recipes_own_are_certified(world):
     def fault(recipe, event):
-        world.slowness = 10 if cores_of(recipe) == 1 and event == "attempt" and len(world.runs) > 2 else 1
+        world.slowness = 10 if cores_of(recipe) == 1 and event == "attempt" else 1
 
     world.fault = fault
     result = world.search("slo.p90_e2e=1s", qps=1)
@@ -275,8 +385,10 @@ def test_a_short_budget_is_kept_and_still_gives_a_recipe(world, budget_s):
 
 
 def test_the_same_command_resumes_with_its_trials_and_a_changed_one_does_not(world):
+    probes = itertools.count()
+
     def fault(recipe, event):
-        if len(world.runs) == 4:
+        if event == "probe" and next(probes) == 2:
             raise KeyboardInterrupt
 
     world.fault = fault
@@ -294,14 +406,14 @@ def test_the_same_command_resumes_with_its_trials_and_a_changed_one_does_not(wor
 @pytest.mark.slow
 def test_a_search_that_is_interrupted_after_a_failed_attempt_resumes_at_a_lower_rate(world, monkeypatch):
     def fault(recipe, event):
-        world.slowness = 4 if world.runs else 1
+        world.slowness = 4 if event == "attempt" else 1
 
     def interrupt(progress, attempt):
         raise KeyboardInterrupt
 
     world.fault = fault
     with monkeypatch.context() as patch:
-        patch.setattr(certifier.Certifier, "_should_give_up", lambda *_: False)
+        patch.setattr(rates.RateLadder, "should_give_up", lambda *_: False)
         patch.setattr(SearchProgress, "attempt_ended", interrupt)
         first = world.search("slo.p90_e2e=500ms")
     assert (first.verdict, first.interrupted) == ("fail", True)

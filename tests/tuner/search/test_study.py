@@ -66,8 +66,8 @@ def test_every_attribute_of_format_1_is_migrated_and_then_emptied(repository):
             "budget": 600.0,
             "context": 512,
             "builds": {
-                "started": {"floor": idle, "calibration": calibration, "steps": []},
-                "crashed": {"floor": None, "calibration": None, "steps": []},
+                '{"knob": 1}': {"floor": idle, "calibration": calibration, "steps": []},
+                '{"knob": 2}': {"floor": None, "calibration": None, "steps": []},
             },
             "requests in a simulation": 250,
             "screening": screening,
@@ -87,17 +87,17 @@ def test_every_attribute_of_format_1_is_migrated_and_then_emptied(repository):
         assert (state.working_settings, state.layouts) == ({"knob": 2}, [{"knob": 1}])
         assert (state.selection.after, state.selection.qps) == (Candidate({"knob": 2}, 3.0), 2.5)
         assert msgspec.to_builtins([state.screening, state.idle_latency]) == [screening, idle]
-        started = state.variants["started"]
+        started = state.variants['{"knob": 1}']
         assert started.idle_latency == state.idle_latency
         assert started.calibration.info.groups.kinds == (FullAttention(), SlidingWindow(24))
         assert msgspec.to_builtins(started.calibration.cost) == calibration["cost"]
-        assert state.variants["crashed"].calibration is None
+        assert state.variants['{"knob": 2}'].calibration is None
     assert [name for name, value in stored_attributes().items() if value is not None] == ["state"]
 
 
 @pytest.mark.parametrize(
     "attributes",
-    [{"version": 1, "closed": True, "attempts": 1}, {"state": {"version": 3, "budget_s": 60}}],
+    [{"version": 1, "closed": True, "attempts": 1}, {"state": {"version": 4, "budget_s": 60}}],
     ids=["finished in format 1", "of a later format"],
 )
 def test_a_study_that_cannot_be_resumed_is_left_alone(attributes):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from tune.engine.config.slo import Slo
 from tune.engine.errors import ConfigError
 from tune.tuner.bench.serve import LoadSpec, ServingBenchmark
 from tune.tuner.bench.summary import ALL_METRICS, Summary, SummaryOptions
@@ -16,7 +17,7 @@ from tune.tuner.commands.loading import recipe_of
 from tune.tuner.deploy.registry import records as registry
 from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.recipe.slo import Slo, flag_seconds, parse_flags
+from tune.tuner.recipe.slo import flag_seconds, parse_flags
 from tune.tuner.report.bench import TerminalReporter, serve_sheet, sweep_sheet
 from tune.tuner.report.terminal import say
 from tune.tuner.workload.dataset import Dataset
@@ -200,6 +201,8 @@ def _server_for(recipe: Recipe, base_url: str | None, connect_to: Callable[[str]
 
 
 def _runs_the_same_engine(a: Recipe, b: Recipe) -> bool:
+    if a.scheduler.policy != "slo":  # no other policy goes by the SLOs
+        a = a.model_copy(update={"slo": b.slo})
     return a.engine == b.engine and a.external == b.external
 
 

@@ -55,6 +55,10 @@ def prepare(
     say(f"Workload: {recipe.workload if with_arrivals else recipe.workload.requests}")
     tokenizer_name = workload.tokenizer or (workload.model if url else None)
     tokenizer_model = ModelConfig(name=tokenizer_name) if tokenizer_name else recipe.model
+    if recipe.workload.multi_turn and not with_arrivals:
+        raise ConfigError(
+            "only `tune bench serve` and a sweep of rates send conversations; set workload.multi_turn=false"
+        )
     return BenchSetup(recipe, Dataset(recipe.workload, tokenizer_model, say), writer)
 
 

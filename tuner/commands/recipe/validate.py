@@ -13,6 +13,7 @@ def run(arguments: Sequence[str] | None, *, require_certificate: bool) -> int:
     """Returns the exit code."""
     loaded = load_recipe(arguments)
     recipe = loaded.recipe
+    recipe.check_slos()
     show_recipe(loaded)
     for knob, path in files.missing_paths(recipe).items():
         say(f"{knob}: {path} does not exist here; it must where the recipe runs.", "yellow")

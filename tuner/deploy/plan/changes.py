@@ -15,7 +15,7 @@ from tune.tuner.deploy.registry.control import Change
 from tune.tuner.recipe.schema import Recipe, declared_knobs
 
 # Engines are not started from these sections, so a change in them needs no restart.
-_SECTIONS_WITHOUT_RESTART = ("version", "workload", "slo", "search", "certificate")
+_SECTIONS_WITHOUT_RESTART = ("version", "workload", "search", "certificate")
 _MAX_SHOWN_CHARACTERS = 100
 _AUTO_GPU_IDS = range(1024)  # device.ids=auto takes the GPUs in order
 

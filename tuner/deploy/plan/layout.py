@@ -30,6 +30,7 @@ _GPU_OVERHEAD_BYTES = 512 << 20  # for CUDA graphs, kernels and the engine's mar
 
 def footprints_of(recipe: Recipe, folder: Path | None, is_on_gpu: bool) -> list[list[Footprint]]:
     """Returns each worker's footprint, by slot and rank. Raises if the model cannot be split as the recipe asks."""
+    recipe.check_slos()
     model = hub.model_spec(recipe.model, folder)
     pooling.read(folder, model, recipe.model.default_prompt)  # raises for pooling settings that an engine would refuse
     draft = files.read(recipe, model, folder, weights=False)

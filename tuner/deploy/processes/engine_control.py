@@ -26,10 +26,10 @@ class EngineControl:
     check: Callable[[], None]  # raises if one has died
     on_limits: Callable[[SchedulerConfig], None] = lambda _: None  # called once all cores have taken new limits
 
-    def set_limits(self, limits: SchedulerConfig) -> None:
-        """Raises if they exceed those that a core was started with."""
+    def set_limits(self, limits: SchedulerConfig, slo: dict[str, str] | None = None) -> None:
+        """Raises if they exceed those that a core was started with. Without `slo`, the cores keep their SLOs."""
         for address in self.addresses:
-            answer = self._ask(address, SetLimits(limits.model_dump_json()))
+            answer = self._ask(address, SetLimits(limits.model_dump_json(), slo))
             if refusal := msgspec.msgpack.decode(answer):
                 raise ConfigError(refusal)
         self.on_limits(limits)

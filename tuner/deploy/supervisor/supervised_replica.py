@@ -41,7 +41,7 @@ class SupervisedReplica:
         self.num_slots = recipe.parallel.in_lockstep
         self.is_draining = False
         self.ceilings = recipe.scheduler  # the limits that its processes were started with
-        self._limits = recipe.scheduler  # those that they have now
+        self._limits = (recipe.scheduler, recipe.slo)  # those that they have now
         self._revision = revision
         self._services = services
         self._coordinator = coordinator
@@ -82,7 +82,8 @@ class SupervisedReplica:
     def _spawn(self, on_event: EventHandler) -> Replica:
         revision = self._revision
         revision.require_same_files("model.name", "speculative.model")
-        self.ceilings = self._limits = revision.recipe.scheduler
+        self.ceilings = revision.recipe.scheduler
+        self._limits = (revision.recipe.scheduler, revision.recipe.slo)
         # A restart gets exactly the first start's cache size, so that every request that was admitted still fits.
         cache_bytes = self.process.info.cache_bytes if self.process.info else revision.desired.cache_bytes
         context = Wiring.of(revision).launch_context(cache_bytes=cache_bytes, store_url=self._store_url)
@@ -95,11 +96,11 @@ class SupervisedReplica:
     async def _send_limits(self) -> None:
         async with self._limits_lock:
             process = self.process
-            limits = self._revision.recipe.scheduler
+            limits = (self._revision.recipe.scheduler, self._revision.recipe.slo)
             if not process.is_ready or not process.info or limits == self._limits:
                 return
             wire = self._services.launcher.wire
             control = EngineControl(info=process.info, wire=wire, addresses=process.addresses, check=process.check)
             with contextlib.suppress(EngineError):  # it has died, and its restart gets the new limits
-                await asyncio.to_thread(control.set_limits, limits)
+                await asyncio.to_thread(control.set_limits, *limits)
                 self._limits = limits

@@ -1,0 +1,176 @@
+"""Conversations: read from files or drawn at random, sent turn by turn, and simulated."""
+
+import itertools
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from support.commands import tune, up
+from support.costs import calibration, scenario
+from support.scripted_server import scripted_server
+from tune.engine import ConfigError
+from tune.tuner.bench.load import Schedule, run_load
+from tune.tuner.bench.serve import LoadSpec
+from tune.tuner.bench.target import CHAT, COMPLETIONS, connect
+from tune.tuner.certify.attempt import run_attempt
+from tune.tuner.recipe import files
+from tune.tuner.simulate.simulator import simulate
+from tune.tuner.trial.server_under_test import ServerUnderTest
+from tune.tuner.workload.dataset import Dataset
+from tune.tuner.workload.traffic import SampledTraffic, split_traffic
+
+MULTI_TURN = "workload.multi_turn=true"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+SYSTEM = {"role": "system", "content": "be brief"}
+WHOLE_CHAT = [SYSTEM, user("one"), assistant("logged 1"), user("two"), assistant("logged 2"), user("three")]
+SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
+FILES = {
+    "messages": [{"messages": WHOLE_CHAT}],
+    "ShareGPT": [{"conversations": [{"from": SPEAKERS[m["role"]], "value": m["content"]} for m in WHOLE_CHAT]}],
+    "a log": [{"conversation_id": 7, "request": {"messages": WHOLE_CHAT[:end]}} for end in (2, 4, 6)],
+    "a log of new messages": [
+        {"Session ID": "a", "messages": [SYSTEM, user(text)]} for text in ("one", "two", "three")
+    ],
+}
+
+
+def recipe_of(rows, *overrides):
+    Path("data").write_text(rows if isinstance(rows, str) else "".join(json.dumps(row) + "\n" for row in rows))
+    return files.load(["model.name=./none", "workload.dataset=data", MULTI_TURN, *overrides]).recipe
+
+
+def numbered_answer(exchange):
+    """Answers with its number, and with ten times that as each token's id."""
+    number = len(exchange.server.bodies)
+    ids = [10 * number] * exchange.body["max_tokens"]
+    exchange.event({"choices": [{"text": f"answer {number}", "token_ids": ids, "finish_reason": "length"}]})
+    exchange.event({"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": len(ids)}})
+
+
+def send_first(recipe, script=numbered_answer, card=None):
+    """Sends the workload's first conversation, and returns the bodies and the results."""
+    dataset = Dataset(recipe.workload, recipe.model)
+    with scripted_server(script, card=card or {"owned_by": "tune", "vocab_size": 1000}) as server:
+        target = connect(server.url, recipe, CHAT if dataset.has_messages else COMPLETIONS, "scripted")
+        first = next(dataset.draw(0, None))
+        return server.bodies, run_load(target, Schedule([first], [0.0], 10, finishes_conversations=True))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_each_turn_carries_the_servers_own_answers_after_the_time_to_think(name):
+    bodies, results = send_first(recipe_of(FILES[name], "workload.think_time=50ms"))
+    expected = [SYSTEM, user("one"), assistant("answer 1"), user("two"), assistant("answer 2"), user("three")]
+    assert [body["messages"] for body in bodies] == [expected[:2], expected[:4], expected]
+    assert len({body["cache_salt"] for body in bodies}) == 1
+    for earlier, later in itertools.pairwise(results):
+        assert later.due == pytest.approx(earlier.ended + 0.05, abs=1e-6) and later.sent >= later.due
+
+
+def test_a_turn_after_a_tool_call_or_a_rewritten_history_is_sent_as_logged():
+    call = {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "function": {"name": "f"}}]}
+    logged = [[user("one")], [user("one"), call, {"role": "tool", "content": "4"}], [assistant("summary"), user("two")]]
+    bodies, _ = send_first(
+        recipe_of([{"thread": 1, "messages": each} for each in logged], "workload.columns.conversation=thread")
+    )
+    assert [body["messages"] for body in bodies] == logged
+
+
+TRACE = "Timestamp,Session ID,Request tokens,Response tokens\n0,a,10,3\n1,b,7,2\n5,a,20,4\n9,a,30,1\n"
+
+
+def test_a_traces_turns_have_its_lengths_and_begin_with_the_history():
+    bodies, _ = send_first(recipe_of(TRACE))
+    first, second, third = (body["prompt"] for body in bodies)
+    assert [(len(body["prompt"]), body["max_tokens"]) for body in bodies] == [(10, 3), (20, 4), (30, 1)]
+    assert second[:13] == first + [10] * 3 and third[:24] == second + [20] * 4
+
+
+def test_a_server_that_takes_only_text_gets_its_answer_back_as_text():
+    first, second, _ = (body["prompt"] for body in send_first(recipe_of(TRACE), card={"owned_by": "other"})[0])
+    assert second.startswith(f"{first}answer 1 ") and len(second.split()) - len(first.split()) == 1 + 20 - 13
+
+
+def test_a_conversation_goes_on_after_a_refusal():
+    def script(exchange):
+        return exchange.reply(503, "busy") if len(exchange.server.bodies) == 1 else numbered_answer(exchange)
+
+    bodies, results = send_first(recipe_of(TRACE), script)
+    assert [bool(result.error) for result in results] == [True, False, False]
+    assert [len(body["prompt"]) for body in bodies] == [10, 20, 30]
+
+
+def test_a_conversation_ends_before_the_turn_that_exceeds_the_context():
+    recipe = recipe_of(TRACE)
+    dataset = Dataset(recipe.workload, recipe.model)
+    assert [len(each.turns) for each in dataset.replay(25)] == [2, 1] and dataset.num_too_long == 1
+    assert split_traffic(dataset, 1, None).peak_qps == 3  # three requests begin in the second before the last start
+
+
+@pytest.mark.parametrize(
+    ("rows", "overrides", "message"),
+    [
+        ([{"prompt": "a"}, {"prompt": "b"}], [], "no two share a conversation_id"),
+        (TRACE, ["workload.columns.conversation=chat"], "no two share a chat"),
+        (TRACE, ["workload.multi_turn=false", "workload.think_time=1s"], "need multi_turn"),
+        (TRACE, ["workload.think_time=5"], "with its unit"),
+    ],
+)
+def test_a_workload_without_conversations_is_refused(rows, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        recipe = recipe_of(rows, *overrides)
+        Dataset(recipe.workload, recipe.model)
+
+
+@pytest.mark.parametrize("load", [{"qps": 200}, {"qps": float("inf"), "max_concurrency": 3}])
+def test_a_benchmark_sends_as_many_requests_as_were_asked_for(load):
+    recipe = files.load([MULTI_TURN, "workload.think_time=20ms"]).recipe
+    schedule = LoadSpec(num_prompts=60, **load).schedule(Dataset(recipe.workload, recipe.model), 1, None)
+    with scripted_server(numbered_answer) as server:
+        results = run_load(connect(server.url, recipe), schedule)
+    assert [result.error for result in results] == [None] * 60 and max(result.turn for result in results) > 3
+    if schedule.arrivals:
+        assert schedule.arrivals[-1] == pytest.approx(60 / 200, rel=0.1)
+
+
+def test_a_certification_skips_the_time_to_think_and_leaves_out_the_lead_in():
+    recipe = files.load([MULTI_TURN, "workload.think_time=1h", "workload.turns=2", "slo.p99_e2e=1s"]).recipe
+    traffic = SampledTraffic(Dataset(recipe.workload, recipe.model), 1, None)
+    with scripted_server(numbered_answer) as server:
+        arguments = (ServerUnderTest(connect(server.url, recipe)), traffic, recipe.slos)
+        attempt = run_attempt(*arguments, qps=0.001, risk=0.05, seed=0, deadline=time.monotonic() + 1.5)
+    lead_in = [len(body["prompt"]) for body in server.bodies].index(3 * 32 + 2 * 16)
+    assert lead_in >= 2 and 0 <= len(server.bodies) - lead_in - attempt.slo_result.requests <= 1
+
+
+@pytest.mark.parametrize("layout", [[], ["parallel.data=2"]], ids=str)
+def test_a_simulated_rate_counts_requests_and_their_histories_are_cached(layout):
+    results = scenario(MULTI_TURN, "workload.think_time=5s", *layout).run(5)
+    assert len(results) / (results[-1].due - results[0].due) == pytest.approx(5, rel=0.07)
+    cached = sum(result.input_tokens - result.cached_tokens <= 32 + 16 for result in results)
+    assert cached > 0.85 * len(results) and max(result.input_tokens for result in results) == 7 * 32 + 6 * 16
+
+
+def test_a_simulated_turn_is_due_when_the_answer_has_ended_and_the_user_has_thought():
+    recipe = recipe_of(TRACE, "workload.think_time=2s")
+    first = next(Dataset(recipe.workload, recipe.model).draw(0, None))
+    results = simulate(calibration(), recipe, [first], [0.0], finishes_conversations=True)
+    assert [result.due for result in results] == pytest.approx([0, 2.039, 2.039 + 0.029 + 0.03 + 2])
+
+
+def test_a_real_server_finds_the_history_in_its_cache(tiny):
+    with up(tiny, "cache.memory=16MiB") as server:
+        flags = ["--base-url", server.url, "--qps", 50, "--num-prompts", 20, "--json"]
+        result = json.loads(tune("bench", "serve", tiny, MULTI_TURN, "workload.turns=3", *flags).stdout)
+    assert result["completed"] == 20
+    assert result["total_input_tokens"] - result["total_cached_tokens"] <= 20 * (32 + 16) < result["total_input_tokens"]
