@@ -171,10 +171,14 @@ def ran_too_high(attempt: Attempt) -> bool:
     return attempt.verdict == "inconclusive" and not attempt.disturbance and is_near
 
 
-def _lower_rate(attempt: Attempt) -> float:
-    """Returns the rate that would have the aimed usage, between 40% and 80% of the attempt's."""
+def rate_with_usage(usage: float, attempt: Attempt) -> float:
+    """Estimates from one attempt alone the rate that would have this usage. It is at least 40% of the attempt's."""
     seen = max(_AIMED_USAGE, *map(comparable_usage, attempt.slo_result.evidence))
-    return round_down(attempt.qps * min(max((_AIMED_USAGE / seen) ** (1 / steepness_of(attempt)), 0.4), 0.8))
+    return float(attempt.qps * max((usage / seen) ** (1 / steepness_of(attempt)), 0.4))
+
+
+def _lower_rate(attempt: Attempt) -> float:
+    return round_down(min(0.8 * attempt.qps, rate_with_usage(_AIMED_USAGE, attempt)))
 
 
 def _is_surely_too_high(evidence: Evidence) -> bool:

@@ -1,12 +1,11 @@
 """What a search has found, and the tuned recipe that follows from it."""
 
-import math
 from dataclasses import dataclass, field
 from datetime import date
 
 from tune.tuner.bench.metrics import round_down
 from tune.tuner.certify.attempt import Attempt
-from tune.tuner.certify.rates import RateLadder
+from tune.tuner.certify.rates import RateLadder, ran_too_high, rate_with_usage
 from tune.tuner.certify.sequential_test import CONFIDENCE
 from tune.tuner.recipe import fingerprints
 from tune.tuner.recipe.schema import Certificate, Recipe, Verdict
@@ -71,7 +70,9 @@ class SearchResult:
             return qps
         if self.verdict == "pass":
             return max(belief.capacity_qps, self.deciding_attempt.qps)
-        return min(belief.capacity_qps, self.deciding_attempt.qps if self.verdict == "fail" else math.inf)
+        if ran_too_high(self.deciding_attempt):  # and no pass speaks against it
+            return min(belief.capacity_qps, rate_with_usage(1.0, self.deciding_attempt))
+        return belief.capacity_qps
 
     def corrected(self, estimated_qps: float) -> float:
         """Corrects another estimate of capacity by as much as the attempts have corrected the winner's."""

@@ -26,9 +26,9 @@ _MAX_SIMULATED_REQUESTS = 3000
 # A capacity is looked for between these shares of the saturated rate, on a grid of rates with this ratio.
 _MIN_LOAD = 0.004
 _MAX_LOAD = 0.92
-_GRID_RATIO = 1.07
-_FIRST_STRIDE = 2
-_MOST_LATE = 1.25
+_GRID_RATIO = 1.15
+_SLO_POLICY_GRID_RATIO = 1.07  # its latency jumps at the capacity, so there is little to interpolate by
+_MOST_LATE = 1.25  # in limits, that a sample counts for in a smoothed statistic
 # A certificate's rate may use this much of what an SLO allows beyond an idle server: of a late share, and of a mean.
 _USABLE_LATE_SHARE = 0.1
 _USABLE_MEAN = 0.7
@@ -113,7 +113,8 @@ class Scenario:
         def strain_at(qps: float) -> float:
             return self._strain(self.run(qps, slowness), statistic)
 
-        return _highest_rate(strain_at, guess or highest / 2, lowest, highest, self.deadline)
+        grid_ratio = _SLO_POLICY_GRID_RATIO if self.recipe.scheduler.policy == "slo" else _GRID_RATIO
+        return _highest_rate(strain_at, guess or highest / 2, lowest, highest, self.deadline, grid_ratio)
 
     def rate_with_headroom(self, capacity: float) -> float:
         """Returns a rate at which a certificate is likely, also on a slower day."""
@@ -169,7 +170,12 @@ def _sorted_samples(results: Sequence[Result], slos: Sequence[Slo]) -> dict[str,
 
 
 def _highest_rate(
-    strain_at: Callable[[float], float], guess: float, lowest: float, highest: float, deadline: float
+    strain_at: Callable[[float], float],
+    guess: float,
+    lowest: float,
+    highest: float,
+    deadline: float,
+    grid_ratio: float = _GRID_RATIO,
 ) -> float:
     """Finds where the strain crosses 1: by growing strides away from the guess until it has, and then by bisection.
 
@@ -177,15 +183,15 @@ def _highest_rate(
     """
 
     def index_of(qps: float) -> int:
-        return math.floor(math.log(qps, _GRID_RATIO))
+        return math.floor(math.log(qps, grid_ratio))
 
     def rate_of(index: int) -> float:
-        return min(_GRID_RATIO**index, highest)
+        return min(grid_ratio**index, highest)
 
     bottom = index_of(lowest)
     top = index_of(highest) + 1
     index = index_of(min(max(guess, lowest), highest))
-    stride = _FIRST_STRIDE
+    stride = 1
     strains: dict[int, float] = {}
     while True:
         strain = strains[index] = strain_at(rate_of(index))
@@ -207,5 +213,5 @@ def _highest_rate(
             if is_out_of_time:
                 return rate_of(index) / min(strain, 2)
             # The rate must fall by about as much as the latency is too high.
-            index = max(index - max(stride, int(math.log(min(strain, 4), _GRID_RATIO))), bottom)
+            index = max(index - max(stride, int(math.log(min(strain, 4), grid_ratio))), bottom)
             stride *= 2
