@@ -40,10 +40,13 @@ RANDOM_RUN_S = 15
 RANDOM_GAIN = 1.15  # by which random settings must beat the best so far
 
 
-def write_workload(file: Path) -> None:
+def write_workload(folder: str) -> list[str]:
+    """Writes short chats mixed with long prompts, and returns the overrides that make them a recipe's workload."""
+    file = Path(folder, "mix.csv")
     rng = random.Random(0)
     lengths = [rng.randint(192, 320) if rng.random() < 0.08 else rng.randint(8, 24) for _ in range(4000)]
     file.write_text("in,out\n" + "".join(f"{length},{rng.randint(4, 12)}\n" for length in lengths))
+    return [f"workload.dataset={file}", "workload.columns={input_tokens: in, output_tokens: out}"]
 
 
 def grid_search(recipe: Recipe, traffic: SampledTraffic) -> tuple[Settings, float]:
@@ -133,10 +136,8 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TUNE_HOME"] = folder
-        file = Path(folder, "mix.csv")
-        write_workload(file)
+        workload = write_workload(folder)
         slos = [f"slo.p99_ttft={arguments.ttft}", f"slo.p99_itl={arguments.itl}"]
-        workload = [f"workload.dataset={file}", "workload.columns={input_tokens: in, output_tokens: out}"]
         fixed_limits = "search.space={scheduler.policy: [fcfs], model.quantization: [none], cache.dtype: [auto]}"
         race(files.load([arguments.model, fixed_limits, *slos, *workload]).recipe, arguments.requests)
 

@@ -10,7 +10,6 @@ import os
 import tempfile
 import time
 from contextlib import closing
-from pathlib import Path
 
 from harness import machine, note
 from search_race import capacities, write_workload
@@ -39,9 +38,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TUNE_HOME"] = folder
-        file = Path(folder, "mix.csv")
-        write_workload(file)
-        workload = [f"workload.dataset={file}", "workload.columns={input_tokens: in, output_tokens: out}"]
+        workload = write_workload(folder)
         recipe = files.load(["vllm", *workload, *options.overrides]).recipe
         start = time.monotonic()
         result = SearchJob(recipe, options.budget).run(SearchProgress(start), start)

@@ -6,6 +6,7 @@ Only a conversation's later turn waits for another request: it is due when the u
 import asyncio
 import contextlib
 import heapq
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -71,7 +72,7 @@ class _LoadGenerator:
         self._slots = asyncio.Semaphore(schedule.max_concurrency or _UNLIMITED_CONCURRENCY)
         self._num_ended = 0
         self._last_end = time.perf_counter()
-        self._num_conversations = 0
+        self._conversation_numbers = itertools.count()
         # Of an open loop:
         self._start = 0.0  # from which the arrivals count
         self._queued: list[tuple[float, int, Conversation]] = []  # a heap of the turns to send, by their arrival
@@ -166,8 +167,7 @@ class _LoadGenerator:
         self._slots.release()
 
     def _conversation_of(self, sample: Sample) -> Conversation:
-        self._num_conversations += 1
-        return Conversation(self._target, self._prompts, sample, self._num_conversations - 1)
+        return Conversation(self._target, self._prompts, sample, next(self._conversation_numbers))
 
     def _idle_s(self) -> float:
         """Returns how long no request has been open."""
