@@ -215,6 +215,11 @@ class TakeTimings(Struct, tag=True):
     """Asks a core for its TimedSteps since the last such message. The first one starts the timing."""
 
 
+def attention_pairs(earlier: int, count: int) -> int:
+    """Returns the pairs of a query and a key, when `count` tokens attend to `earlier` ones and to each other."""
+    return count * earlier + count * (count + 1) // 2
+
+
 class StepWork(Struct, frozen=True, array_like=True, gc=False):
     """What the time of a step depends on."""
 
@@ -235,7 +240,7 @@ class StepWork(Struct, frozen=True, array_like=True, gc=False):
             admitted += chunk.sampling is not None
             earlier = groups.mean_read(chunk.start)
             keys += earlier + count
-            pairs += count * earlier + count * (count + 1) // 2
+            pairs += attention_pairs(earlier, count)
         return cls(tokens=tokens, logits=logits, admitted=admitted, keys=keys, pairs=pairs)
 
 

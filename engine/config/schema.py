@@ -1,10 +1,9 @@
-"""Every setting of the engine and its server, declared once."""
+"""The settings of an engine, each declared once, and the checks between their sections."""
 
 import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
@@ -18,20 +17,17 @@ from tune.engine.config.knobs import (
     MemorySize,
     Replicas,
     Section,
-    Size,
     Whole,
     describe,
     knob,
-    memory_bytes,
 )
+from tune.engine.config.kv_store import KvStoreConfig
 from tune.engine.config.pools import Pool, divide_into_pools
 from tune.engine.config.slo import Slo
 from tune.engine.errors import ConfigError
 from tune.engine.protocol import Role
 
 _MAX_LORAS = 256
-# The scheme of the kv_store.url by which engines are told of the store that tune has started for them.
-EMBEDDED_STORE_SCHEME = "tune"
 
 
 class ModelConfig(Section):
@@ -286,50 +282,6 @@ class DisaggregationConfig(Section):
         return self
 
 
-class KvStoreConfig(Section):
-    """The store that carries KV from prefill to decode replicas, or that `cache.offload` saves to."""
-
-    url: str | None = knob(
-        None,
-        "The Valkey or Redis server to use as the store, as redis://:PASSWORD@HOST:PORT. Without it, tune starts a "
-        "store of its own.",
-    )
-    path: str | None = knob(None, "The folder that shared_storage keeps its entries in.", min_length=1)
-    max_size: Size = knob(
-        "2GiB", "The most that the store holds. Beyond it, the least recently used entries are evicted."
-    )
-    timeout: Duration = knob(
-        "5s", "How long loading or saving a request's blocks may take. What has not arrived by then is recomputed."
-    )
-    lease: Duration = knob(
-        "2m", "How long a prefilled prompt is protected from eviction if no decode replica loads it."
-    )
-
-    @property
-    def max_bytes(self) -> int:
-        return memory_bytes(self.max_size, 0)
-
-    @model_validator(mode="after")
-    def _has_a_known_url(self) -> Self:
-        """The url is checked with the whole section, since a field's error would show the password."""
-        if self.url is not None and not _is_store_url(self.url):
-            raise ValueError("expected a url such as redis://HOST:PORT, rediss://HOST:PORT for TLS, or unix:///PATH")
-        return self
-
-
-def _is_store_url(text: str) -> bool:
-    try:
-        url = urlsplit(text)
-        if url.scheme == "unix":
-            return bool(url.path)
-        if url.scheme == EMBEDDED_STORE_SCHEME:
-            return bool(url.port if url.hostname else url.path)
-        is_redis = url.scheme in ("redis", "rediss", "valkey", "valkeys")
-        return bool(is_redis and url.hostname and url.port != 0 and re.fullmatch("/?[0-9]*", url.path))
-    except ValueError:
-        return False
-
-
 class SchedulerConfig(Section):
     """How requests are ordered and batched."""
 
@@ -474,59 +426,6 @@ class LoraConfig(Section):
 
 # The live knobs that size a worker's buffers. Without a restart they cannot rise above their values at its start.
 CEILINGS = ("scheduler.max_num_seqs", "scheduler.max_num_batched_tokens")
-
-
-class ServerConfig(Section):
-    """The HTTP server."""
-
-    host: str = knob("127.0.0.1", "The address to listen on.", min_length=1)
-    port: Whole = knob(8000, "The port to listen on; 0 takes a free one.", ge=0, le=65535)
-    api_servers: Whole = knob(1, "The number of API server processes, which share that port.", ge=1, le=64)
-    served_model_name: tuple[str, ...] = knob(
-        (), "The names by which requests ask for the model. By default it is `model.name`."
-    )
-    ssl_certfile: str | None = knob(
-        None, "A PEM file with the certificate chain. With it, the server speaks HTTPS.", min_length=1
-    )
-    ssl_keyfile: str | None = knob(
-        None, "A file with the certificate's private key, unless `ssl_certfile` holds that too.", min_length=1
-    )
-    allowed_origins: tuple[str, ...] = knob((), "The origins whose web pages may call the API (CORS); * is any.")
-    allowed_hosts: tuple[str, ...] = knob(
-        (),
-        "Names to accept in a request's Host header beside the server's own, such as that of a proxy in front of it; "
-        "* is any.",
-    )
-    client_timeout: Duration = knob(
-        "75s",
-        "A connection is closed when its client has for this long been idle, failed to finish sending a request, or "
-        "read nothing of an answer.",
-    )
-
-    @model_validator(mode="after")
-    def _a_key_has_a_certificate(self) -> Self:
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise ValueError("ssl_keyfile needs ssl_certfile")
-        return self
-
-    @field_validator("allowed_origins")
-    @classmethod
-    def _are_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin) for origin in origins):
-            raise ValueError("expected * or origins such as https://example.com, in lower case and without a path")
-        return origins
-
-    @field_validator("allowed_hosts")
-    @classmethod
-    def _are_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(re.fullmatch(r"\*|[a-z0-9_.-]+|[0-9a-f]*(:[0-9a-f]*){2,7}", host.lower()) for host in hosts):
-            raise ValueError("expected * or names such as llm.example.com, without a scheme, a port or a path")
-        return tuple(host.lower().removesuffix(".") for host in hosts)
-
-    @field_validator("served_model_name", "allowed_origins", "allowed_hosts", mode="before")
-    @classmethod
-    def _one_name_needs_no_list(cls, names: object) -> object:
-        return [names] if isinstance(names, str) else names
 
 
 # The knobs that say how many replicas there are. Changing them restarts none.

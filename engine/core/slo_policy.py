@@ -16,7 +16,7 @@ from tune.engine.config.slo import LatencyLimits
 from tune.engine.core.policy import Policy, StepBuilder
 from tune.engine.core.request import Request, ScheduledBatch, ServiceOrder
 from tune.engine.core.slo_forecast import AIM, SloForecast
-from tune.engine.protocol import NewTokens
+from tune.engine.protocol import NewTokens, attention_pairs
 
 # The priorities in a request's ServiceOrder.
 _ON_TIME = 0
@@ -173,12 +173,12 @@ class SloPolicy(Policy):
         step.tokens += count
         step.logits += batch[-1][1].num_logits
         step.keys += earlier + count
-        step.pairs += count * earlier + count * (count + 1) // 2
+        step.pairs += attention_pairs(earlier, count)
 
     def _seconds_with(self, earlier: int, count: int) -> float:
         """Returns the step's time with another chunk, whose `count` tokens attend to so many `earlier` ones."""
         step = self._step
-        pairs = step.pairs + count * earlier + count * (count + 1) // 2
+        pairs = step.pairs + attention_pairs(earlier, count)
         return self.forecast.steps.seconds(step.tokens + count, step.logits + 1, step.keys + earlier + count, pairs)
 
     # Ordering prompts

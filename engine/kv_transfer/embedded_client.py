@@ -11,7 +11,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from tune.engine.config.knobs import parse_duration_s
-from tune.engine.config.schema import KvStoreConfig
+from tune.engine.config.kv_store import KvStoreConfig
 from tune.engine.kv_transfer import embedded_messages as messages
 from tune.engine.kv_transfer.embedded_messages import StoreAddress, StoreCall
 from tune.engine.kv_transfer.interface import STORE_IS_FULL, StoreUsage

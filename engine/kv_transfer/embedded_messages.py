@@ -11,7 +11,7 @@ import msgspec
 import zmq
 from msgspec import Struct
 
-from tune.engine.config.schema import EMBEDDED_STORE_SCHEME
+from tune.engine.config.kv_store import EMBEDDED_STORE_SCHEME
 from tune.engine.runtime.wire import Socket
 
 # A message is cut into frames of at most this size, which is all that a peer without the password can make the store

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tune.engine.config.knobs import parse_duration_s
-from tune.engine.config.schema import KvStoreConfig
+from tune.engine.config.kv_store import KvStoreConfig
 from tune.engine.kv_transfer.entries import FORMAT_VERSION
 from tune.engine.kv_transfer.interface import STORE_IS_FULL, StoreUsage
 

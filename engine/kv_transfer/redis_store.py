@@ -9,7 +9,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tune.engine.config.knobs import parse_duration_s
-from tune.engine.config.schema import KvStoreConfig
+from tune.engine.config.kv_store import KvStoreConfig
 from tune.engine.kv_transfer.interface import STORE_IS_FULL, StoreUsage
 
 # Gives any server a size limit, an LRU and leases for tune's keys alone, whatever its own settings are.

@@ -2,7 +2,8 @@
 
 from urllib.parse import urlsplit
 
-from tune.engine.config.schema import EMBEDDED_STORE_SCHEME, EngineConfig
+from tune.engine.config.kv_store import EMBEDDED_STORE_SCHEME
+from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer.folder_store import FolderStore
 from tune.engine.kv_transfer.interface import Store
 

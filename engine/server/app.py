@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from tune.engine.config.schema import ServerConfig
+from tune.engine.config.server import ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.server.openai.errors import describe_failure, error_json
 from tune.engine.server.origins import OriginGuard

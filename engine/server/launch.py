@@ -4,7 +4,7 @@ import os
 import socket
 from dataclasses import replace
 
-from tune.engine.config.schema import ServerConfig
+from tune.engine.config.server import ServerConfig
 from tune.engine.runtime.children import API_SERVER, ChildProcess, EventHandler, ProcessEnvironment
 from tune.engine.runtime.messages import ApiServerSettings, LaunchArgs
 from tune.engine.runtime.nodes import LaunchContext

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tune.engine.config.schema import ServerConfig
+from tune.engine.config.server import ServerConfig
 from tune.engine.server.openai.errors import error_json
 from tune.engine.server.response import json_response
 

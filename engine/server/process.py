@@ -12,7 +12,8 @@ import time
 import uvicorn
 
 from tune.engine.config.knobs import parse_duration_s
-from tune.engine.config.schema import EngineConfig, ServerConfig
+from tune.engine.config.schema import EngineConfig
+from tune.engine.config.server import ServerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.text.tokenizer import Tokenizer

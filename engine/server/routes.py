@@ -12,7 +12,8 @@ from typing import TypeVar
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from tune.engine.config.schema import EngineConfig, ServerConfig
+from tune.engine.config.schema import EngineConfig
+from tune.engine.config.server import ServerConfig
 from tune.engine.errors import RequestError
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.protocol import Adapter, Json

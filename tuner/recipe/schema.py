@@ -19,7 +19,8 @@ from tune.engine.config.knobs import (
     parse_duration_s,
     parse_pause_s,
 )
-from tune.engine.config.schema import EngineConfig, ServerConfig, pools_of
+from tune.engine.config.schema import EngineConfig, pools_of
+from tune.engine.config.server import ServerConfig
 from tune.tuner.recipe.cluster import Cluster
 from tune.tuner.recipe.external import PARAM_PREFIX, External, shell_line
 from tune.tuner.recipe.variables import ValuePath, escaped

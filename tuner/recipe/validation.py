@@ -7,7 +7,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tune.engine.config.knobs import Span, describe, nearest
-from tune.engine.config.schema import EngineConfig, ServerConfig
+from tune.engine.config.schema import EngineConfig
+from tune.engine.config.server import ServerConfig
 from tune.engine.config.slo import SLO_NAMES, Slo
 from tune.engine.errors import ConfigError
 from tune.tuner.recipe.document import Document, KeyPath

@@ -36,7 +36,7 @@ _TEMPLATE = """<!doctype html>
 <h1>{{ sheet.title }}</h1>
 {% if sheet.lead %}<p class="lead">{{ sheet.lead }}</p>{% endif %}
 {% for warning in sheet.warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
-<dl>{% for label, text in facts.items() %}<dt>{{ label }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
+<dl>{% for label, text in sheet.facts.items() %}<dt>{{ label }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
 {% macro table_with_notes(part) %}
 <table>
 <tr>{% for cell in part.table[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
@@ -52,8 +52,8 @@ _TEMPLATE = """<!doctype html>
 """
 
 
-def render(sheet: Sheet, about: dict[str, str], figures: Sequence[Figure]) -> str:
-    """Returns the page's HTML. `about` holds further facts, which come before the sheet's own."""
+def render(sheet: Sheet, figures: Sequence[Figure]) -> str:
+    """Returns the page's HTML."""
     plots = [each.to_html(full_html=False, include_plotlyjs=False, config=_CONFIG) for each in figures]
     template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE)
-    return template.render(sheet=sheet, facts=about | sheet.facts, plots=plots, plotly=get_plotlyjs())
+    return template.render(sheet=sheet, plots=plots, plotly=get_plotlyjs())

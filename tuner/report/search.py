@@ -42,7 +42,7 @@ def deliver_search(
         from tune.tuner.report import page, search_plots
 
         about = {"Model": recipe.model.name, "Workload": str(recipe.workload), "Date": date.today().isoformat()}
-        text = page.render(replace(sheet, facts=sheet.facts | about), {}, search_plots.search_plots(recipe, result))
+        text = page.render(replace(sheet, facts=sheet.facts | about), search_plots.search_plots(recipe, result))
         say("")
         write_result(report, text, destinations.sources_of(loaded))
         say(f"Wrote {out}. To serve it, to measure it, and to repeat the test:", stderr=as_json)

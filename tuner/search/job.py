@@ -12,7 +12,7 @@ from tune.tuner.recipe import destinations, files, fingerprints
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.search import layouts
 from tune.tuner.search.by_measurement import MeasurementStrategy
-from tune.tuner.search.by_simulation import SimulationStrategy
+from tune.tuner.search.by_simulation.strategy import SimulationStrategy
 from tune.tuner.search.formats import Formats
 from tune.tuner.search.goal import Goal
 from tune.tuner.search.loop import run_search

@@ -67,6 +67,11 @@ class Space:
         """Returns the settings that differ from the recipe's."""
         return {name: value for name, value in settings.items() if value != self.own[name]}
 
+    def in_smaller_formats(self, settings: Settings) -> list[Settings]:
+        """Returns the settings with each smaller format alone."""
+        own_formats = {name: value for name, value in self.own.items() if name in FORMAT_KNOBS}
+        return [settings | own_formats | change for change in self.smaller_formats]
+
 
 def speculates(recipe: Recipe) -> bool:
     """Whether the recipe, or any settings of its space, use speculative decoding."""

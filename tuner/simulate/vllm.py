@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 
 from tune.engine.errors import EngineError
-from tune.engine.protocol import EngineInfo, StepWork, TimedStep
+from tune.engine.protocol import EngineInfo, StepWork, TimedStep, attention_pairs
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.server_metrics import read_metrics
@@ -104,7 +104,7 @@ def calibrate(server: ServerUnderTest, recipe: Recipe, duration_s: float) -> tup
                 )
             overheads_s.append(ttft_s - prefill_s)
             count = result.input_tokens
-            steps += [TimedStep(StepWork(count, 1, 1, count, count * (count + 1) // 2), prefill_s)]
+            steps += [TimedStep(StepWork(count, 1, 1, count, attention_pairs(0, count)), prefill_s)]
             steps += decode_steps([result])
             if ttft_s > duration_s / 12:
                 break

@@ -60,7 +60,7 @@ def test_a_name_that_the_user_did_not_give_takes_only_a_file_that_tune_wrote():
         Path(name).write_text("mine")
     assert job.output_paths(loaded, Path("out.yaml"), None) == (Path("out.yaml"), Path("out.2.html"))
     assert job.output_paths(loaded, None, None) == (Path("b.tuned.2.yaml"), Path("b.tuned.2.html"))
-    Path("out.html").write_text(page.render(Sheet("Search", table=[[]]), {}, []))
+    Path("out.html").write_text(page.render(Sheet("Search", table=[[]]), []))
     assert job.output_paths(loaded, Path("out.yaml"), None)[1] == Path("out.html")
 
 

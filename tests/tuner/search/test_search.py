@@ -22,7 +22,8 @@ from tune.tuner.certify import certifier, evidence, rates
 from tune.tuner.recipe import files
 from tune.tuner.report.progress import SearchProgress
 from tune.tuner.report.search import deliver_search
-from tune.tuner.search import loop, space_simulator
+from tune.tuner.search import loop
+from tune.tuner.search.by_simulation import space_simulator
 from tune.tuner.search.job import SearchJob
 from tune.tuner.search.space import Space, cores_of
 from tune.tuner.simulate.calibration import load_calibration
@@ -271,6 +272,24 @@ def test_on_real_text_speculation_gets_a_trial_and_wins_if_its_drafts_are_accept
     world.drafting = Drafting(share=1.0, length=4.0, accepted=accepted, slowness=1.0)
     result = world.search("slo.p90_e2e=600ms", "workload={dataset: p.jsonl, output_len: 40}")
     assert any(trial.settings["speculative.method"] == "ngram" for trial in result.trials)
+    assert world.changes.get("speculative.method") == method
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("step_s", "method"), [(0.011, "draft"), (0.08, None)])
+def test_a_named_draft_model_gets_a_trial_and_wins_unless_its_own_time_costs_more(world, step_s, method):
+    def fault(recipe, event):
+        """N-grams are never accepted. The draft model's always are, and a lone decode of 11 ms then takes `step_s`."""
+        has_model = recipe.speculative.method == "draft"
+        slowness = step_s / 0.011 if has_model else 1.0
+        world.drafting = Drafting(share=1.0, length=4.0, accepted=4.0 if has_model else 0.0, slowness=slowness)
+        world.take_timings = lambda: [TimedStep(StepWork(1, 1, 0, 1, 1), 0.011 * slowness)] * has_model
+
+    Path("p.jsonl").write_text("".join(json.dumps({"prompt": f"{n} text"}) + "\n" for n in range(99)))
+    world.fault = fault
+    result = world.search("slo.p90_e2e=600ms", "workload={dataset: p.jsonl, output_len: 40}", "speculative.model=small")
+    (trial,) = (each for each in result.trials if each.settings["speculative.method"] == "draft")
+    assert trial.drafting.slowness == pytest.approx(step_s / 0.011, rel=0.2)
     assert world.changes.get("speculative.method") == method
 
 

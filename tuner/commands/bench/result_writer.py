@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,7 +50,8 @@ class ResultWriter:
                 "Workload": str(workload) if kind in ("serve", "sweep") else workload.requests,
                 "Date": document["date"],
             }
-            write_result(self._flags.report, page.render(sheet, about, make_plots(plots)), self._sources)
+            text = page.render(replace(sheet, facts=about | sheet.facts), make_plots(plots))
+            write_result(self._flags.report, text, self._sources)
 
     def _save_json(self, kind: str, document: dict[str, Any]) -> None:
         default_name = f"{kind}-{Path(document['model_id']).name:.100}-{document['date']}.json"

@@ -6,7 +6,7 @@ import os
 import socket
 import ssl
 
-from tune.engine.config.schema import ServerConfig
+from tune.engine.config.server import ServerConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.deploy.registry import records as registry
 

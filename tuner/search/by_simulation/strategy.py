@@ -7,30 +7,22 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tune.engine.config.slo import Slo
-from tune.engine.protocol import TimedStep
 from tune.tuner.bench.acceptance import Acceptance
-from tune.tuner.bench.client import Result
-from tune.tuner.bench.metrics import latencies, percentile_of
-from tune.tuner.certify.attempt import wall_qps_of
-from tune.tuner.certify.evidence import PLANNED_USAGE
-from tune.tuner.certify.sequential_test import SequentialTest, SloResult, risk_of
-from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.search.advice import what_would_help
-from tune.tuner.search.front import simulated_front
+from tune.tuner.search.by_simulation.first_rate import certifiable_rate, certifying_s
+from tune.tuner.search.by_simulation.report_estimates import ReportEstimates
+from tune.tuner.search.by_simulation.screening import MARGIN_ACROSS_VARIANTS, MARGIN_WITHIN_SCREENING, screen
+from tune.tuner.search.by_simulation.space_simulator import FINAL_SEED_OFFSET, SpaceSimulator
+from tune.tuner.search.by_simulation.trial_comparison import RealRun, compare_with_simulation
 from tune.tuner.search.goal import Candidate
-from tune.tuner.search.screening import MARGIN_ACROSS_VARIANTS, MARGIN_WITHIN_SCREENING, screen
-from tune.tuner.search.space import FORMAT_KNOBS, POLICY, SPECULATION, Space, cores_of
-from tune.tuner.search.space_simulator import SpaceSimulator
-from tune.tuner.search.state import CurvePoint, FormatEstimate, FrontPoint, Screening, Selection, Trial
+from tune.tuner.search.space import SPECULATION, Space, cores_of
+from tune.tuner.search.state import Screening, Selection, Trial
 from tune.tuner.search.strategy import SearchContext
 from tune.tuner.search.study import Proposal
-from tune.tuner.simulate import vllm
-from tune.tuner.simulate.drafting import Drafting
 from tune.tuner.simulate.scenario import Scenario, exact_statistic
-from tune.tuner.simulate.simulator import is_simulated, simulate
-from tune.tuner.trial.probe import MIN_PROBE_REQUESTS, Probe
-from tune.tuner.trial.settings import Settings, is_live
+from tune.tuner.simulate.simulator import is_simulated
+from tune.tuner.trial.probe import MIN_PROBE_REQUESTS
+from tune.tuner.trial.settings import Settings
 
 # Shares of the budget:
 _SCREENING_SHARE = 0.25
@@ -46,16 +38,10 @@ _MARGIN = 1.05  # a smaller gain is within the simulator's error
 _TRIAL_LOAD = 0.85  # a trial's rate, as a share of the leader's capacity
 _LIGHT_LOAD = 0.05  # of the saturated rate
 _EXPECTED_CERTIFYING_LOAD = 0.7  # the same for the certification, to plan its time by
-_PRIOR_REQUESTS = 100  # a trial's bias counts by its requests against this many that showed none
 # The best settings meet the recipe on this many new sets of arrivals, and must win a paired t-test (one-sided 95%).
 _NUM_REMATCHES = 4
 _STUDENT_T = 2.35
-# The final estimates come from runs that are longer, and whose arrivals played no part in choosing the winner.
-_FINAL_SEED_OFFSET = 100
-_FINAL_LENGTH_FACTOR = 6
-_CERTIFYING_RATE_FACTORS = (1.0, 0.85, 1.2, 0.7)  # of the usual rate, in order of preference
-_HOPEFUL_WEIGHT = 1.5  # of evidence; a run that is expected to reach less is unlikely to pass
-_CURVE_LOADS = (0.1, 0.4, 0.7, 1.0, 1.25)  # shares of the winner's capacity
+_FINAL_LENGTH_FACTOR = 6  # the final estimates come from longer runs
 
 
 class SimulationStrategy:
@@ -94,7 +80,7 @@ class SimulationStrategy:
         context = self._context
         qps = context.goal.qps or _EXPECTED_CERTIFYING_LOAD / _TRIAL_LOAD * self._trial_qps
         run = self._simulator.scenario(self._leader.settings, length_factor=4).run(qps)
-        needed_s = _sequential_test(run, context.recipe.slos).requests_needed(usage=PLANNED_USAGE) / wall_qps_of(run)
+        needed_s = certifying_s(run, context.recipe.slos)
         num_trials = 2 + len(context.speculations)
         trials_s = 1.3 * num_trials * (self._trial_s + context.trial_server.startup_s)  # with 30% to spare
         available_s = end - time.monotonic() - trials_s - self._selecting_s
@@ -113,7 +99,7 @@ class SimulationStrategy:
         return None if is_new and is_better and self._may_try_more else candidate.qps
 
     def run_trial(self, settings: Settings, deadline: float) -> Trial | None:
-        """Runs one probe. All settings get the same requests at the same moments."""
+        """Runs one probe, and estimates the capacity with its bias. All settings get the same requests and arrivals."""
         context = self._context
         if not (self._may_try_more and context.has_time_for(settings, self._trial_s, deadline)):
             return None
@@ -125,7 +111,16 @@ class SimulationStrategy:
             return None
         probe, results = probed
         acceptance = Acceptance.of_server(server.target).since(before) if before else None
-        return self._compare_with_simulation(settings, probe, results, server.take_timings(), acceptance)
+        calibration = self._simulator.calibration(settings)
+        if not calibration:
+            return Trial(settings=settings, probes=[probe])
+        recipe = self._simulator.simulated_recipe(settings)
+        run = RealRun(probe=probe, results=results, steps=server.take_timings(), acceptance=acceptance)
+        trial = compare_with_simulation(settings, run, recipe, calibration, context.seed)
+        has_failed_requests = any(map(math.isinf, probe.measured_s.values()))
+        if has_failed_requests and not recipe.scheduler.shed:
+            return trial
+        return replace(trial, qps=self._simulator.scenario(settings, trial=trial).capacity(guess=self._leader.qps))
 
     def select(self, trials_deadline: float, end: float) -> Selection:
         """Uses only the simulator, as the trials have corrected it."""
@@ -138,14 +133,15 @@ class SimulationStrategy:
         if context.goal.qps:
             qps = context.goal.qps
         elif winner.qps:
-            qps = _certifiable_rate(scenario, winner.qps, end)
+            qps = certifiable_rate(scenario, winner.qps, end)
         else:
             qps = _LIGHT_LOAD * scenario.saturated_qps
 
-        curves_deadline = min(time.monotonic() + self._selecting_s / 5, end)
-        curves = {"after": self._curve(winner.settings, winner.qps, curves_deadline)}
-        if winner.settings != own.settings:
-            curves["before"] = self._curve(own.settings, winner.qps, curves_deadline)
+        def deadline_after(share: float) -> float:
+            return min(time.monotonic() + share * self._selecting_s, end)
+
+        estimates = ReportEstimates(context, simulator, winner)
+        curves = estimates.latency_curves(own, deadline_after(1 / 5))
         advice = []
         if winner.settings == own.settings or winner.qps < (context.goal.qps or 0):
             advice = what_would_help(simulator.scenario(winner.settings, deadline=end), context.recipe)
@@ -157,8 +153,8 @@ class SimulationStrategy:
             curves=curves,
             effects=self._screening.effects,
             advice=advice,
-            formats=self._format_estimates(winner, min(time.monotonic() + self._selecting_s / 4, end)),
-            front=self._front(winner, min(time.monotonic() + self._selecting_s / 2, end)),
+            formats=estimates.smaller_formats(deadline_after(1 / 4)),
+            front=estimates.front(deadline_after(1 / 2)),
         )
 
     @property
@@ -211,96 +207,13 @@ class SimulationStrategy:
 
     def _calibrate_smaller_formats(self, leader: Candidate, deadline: float) -> None:
         context, simulator = self._context, self._simulator
-        untried = [each for each in self._in_other_formats(leader) if not simulator.has_tried_variant(each)]
+        smaller = context.space.in_smaller_formats(leader.settings)
+        untried = [settings for settings in smaller if not simulator.has_tried_variant(settings)]
         if untried:
             context.observer.phase_started("Estimating smaller formats")
         for settings in untried:
             if time.monotonic() + context.trial_server.startup_s + simulator.calibration_s / 2 < deadline:
                 simulator.calibrate(settings, deadline)
-
-    def _in_other_formats(self, candidate: Candidate) -> list[Settings]:
-        """Returns the candidate's settings with each smaller format alone."""
-        space = self._context.space
-        own_formats = {name: value for name, value in space.own.items() if name in FORMAT_KNOBS}
-        return [candidate.settings | own_formats | change for change in space.smaller_formats]
-
-    def _format_estimates(self, winner: Candidate, deadline: float) -> list[FormatEstimate]:
-        """The runs are short, so each estimate is the winner's capacity times a ratio of two such runs."""
-        formats, simulator = self._context.formats, self._simulator
-        trial = self._context.study.trial_of(winner.settings)
-
-        def capacity(settings: Settings) -> float:
-            return simulator.scenario(settings, trial=trial, deadline=deadline).capacity(guess=winner.qps)
-
-        others = self._in_other_formats(winner)
-        short_qps = capacity(winner.settings) if any(map(simulator.calibration, others)) else 0.0
-        scale = winner.qps / short_qps if short_qps and winner.qps else 1.0
-        return [
-            FormatEstimate(
-                changes=formats.changes(settings),
-                qps=scale * capacity(settings) if simulator.calibration(settings) else None,
-                loss=formats.loss_of(settings),
-                is_allowed=formats.allows(settings),
-            )
-            for settings in others
-        ]
-
-    def _front(self, winner: Candidate, deadline: float) -> list[FrontPoint]:
-        """Beside the winner runs the recipe's own scheduler, since limits that suit one SLO may hold back a looser."""
-        if not (winner.qps and self._simulator.calibration(winner.settings)):
-            return []
-        own = self._context.space.own
-        with_own_scheduler = winner.settings | {
-            name: own[name] for name in own if is_live(name) or name.startswith(PARAM_PREFIX)
-        }
-        trial = self._context.study.trial_of(winner.settings)
-        contenders = [winner.settings]
-        if with_own_scheduler != winner.settings and winner.settings.get(POLICY) != "slo":
-            contenders.append(with_own_scheduler)
-        scenarios = [(each, self._simulator.scenario(each, trial=trial, deadline=deadline)) for each in contenders]
-        return simulated_front(scenarios, winner.qps, deadline)
-
-    def _compare_with_simulation(
-        self,
-        settings: Settings,
-        probe: Probe,
-        results: list[Result],
-        steps: list[TimedStep],
-        acceptance: Acceptance | None,
-    ) -> Trial:
-        """Simulates the probe's very requests to find the simulator's bias, and estimates the capacity with that."""
-        context = self._context
-        calibration = self._simulator.calibration(settings)
-        if not calibration:
-            return Trial(settings=settings, probes=[probe])
-        recipe, slos = vllm.as_engine(context.recipe.changed(settings)), context.recipe.slos
-        # The machine's speed at this moment is no merit of the settings. But a draft model's own time is a cost.
-        slowness = calibration.cost.slowness(steps)
-        drafting_slowness = max(slowness, 1.0) if recipe.speculative.has_model else 1.0
-        drafting = Drafting.of(acceptance, results, drafting_slowness) if acceptance else None
-        firsts = [result for result in results if result.turn == 0]
-        samples = [result.sample for result in firsts if result.sample]
-        arrivals = [result.due - firsts[0].due for result in firsts]
-        served = {(result.conversation, result.turn): result for result in results if not result.error}
-
-        def simulated(slowness: float) -> list[Result]:
-            run = simulate(calibration, recipe, samples, arrivals, context.seed, slowness, drafting=drafting)
-            return [result for result in run if (result.conversation, result.turn) in served]
-
-        predicted = simulated(1.0)
-        at_same_speed = simulated(slowness / drafting_slowness)
-        trial = Trial(
-            settings=settings,
-            probes=[probe],
-            predicted_s=Probe.of(probe.qps, predicted, slos).measured_s if predicted else {},
-            bias={slo.name: _bias(slo, list(served.values()), at_same_speed) for slo in slos},
-            steps=[] if drafting else steps,  # a calibration is of an engine that does not speculate
-            drafting=drafting,
-        )
-        has_failed_requests = any(map(math.isinf, probe.measured_s.values()))
-        if has_failed_requests and not recipe.scheduler.shed:
-            return trial
-        return replace(trial, qps=self._simulator.scenario(settings, trial=trial).capacity(guess=self._leader.qps))
 
     def _best_settings(self, deadline: float) -> Settings:
         """Returns the best settings that have run for real, or the leader's if there was no time to try any.
@@ -362,7 +275,7 @@ class SimulationStrategy:
 
         def scenario_of(settings: Settings) -> Scenario:
             return self._simulator.scenario(
-                settings, seed_offset=_FINAL_SEED_OFFSET, length_factor=_FINAL_LENGTH_FACTOR, deadline=deadline
+                settings, seed_offset=FINAL_SEED_OFFSET, length_factor=_FINAL_LENGTH_FACTOR, deadline=deadline
             )
 
         scenario = scenario_of(best)
@@ -385,39 +298,6 @@ class SimulationStrategy:
         settings = winner.settings | {"device.threads": recipe.device.threads}
         return Candidate(settings, self._simulator.capacity(settings, own.qps, deadline=deadline))
 
-    def _curve(self, settings: Settings, capacity: float, deadline: float) -> list[CurvePoint]:
-        """Simulates latency against load, for the report."""
-        if not (capacity and self._simulator.calibration(settings)):
-            return []
-        scenario = self._simulator.scenario(settings, seed_offset=_FINAL_SEED_OFFSET)
-        points = []
-        for load in _CURVE_LOADS:
-            if time.monotonic() >= deadline:
-                break
-            qps = load * capacity
-            points.append(CurvePoint(qps, Probe.of(qps, scenario.run(qps), self._context.recipe.slos).measured_s))
-        return points
-
-
-def _certifiable_rate(scenario: Scenario, capacity: float, end: float) -> float:
-    """Returns the rate to certify at. That is usually the scenario's rate with headroom.
-
-    Where time is short, a pass may be likelier at a lower rate, with fewer late requests, or at a higher one, with more
-    requests.
-    """
-    usual_qps = scenario.rate_with_headroom(capacity)
-    likely_weights: dict[float, float] = {}
-    for factor in _CERTIFYING_RATE_FACTORS:
-        qps = min(usual_qps * factor, 0.9 * capacity)
-        run = scenario.run(qps)
-        slo_result = _sequential_test(run, scenario.recipe.slos)
-        likely_weights[qps] = slo_result.likely_weight_after(wall_qps_of(run) * (end - time.monotonic()))
-        if likely_weights[qps] >= -math.log(risk_of(0)) or time.monotonic() > scenario.deadline:
-            break
-    best_qps = max(likely_weights, key=likely_weights.__getitem__)
-    # If no rate is likely to pass in time, the next command may as well try the usual one.
-    return best_qps if likely_weights[best_qps] > _HOPEFUL_WEIGHT else usual_qps
-
 
 def _diverse_first(ranked: Sequence[Candidate], space: Space) -> list[Settings]:
     """Moves settings that only add changes to better ones to the end, so that one bad value cannot sink a shortlist."""
@@ -431,23 +311,3 @@ def _diverse_first(ranked: Sequence[Candidate], space: Space) -> list[Settings]:
         else:
             first.append(settings)
     return first + later
-
-
-def _sequential_test(run: Sequence[Result], slos: Sequence[Slo]) -> SloResult:
-    """Returns what a first attempt would make of a simulated run."""
-    test = SequentialTest(slos, risk_of(0))
-    for result in run:
-        test.add(result)
-    return test.look()
-
-
-def _bias(slo: Slo, measured: Sequence[Result], simulated: Sequence[Result]) -> float:
-    """Returns measured latency over simulated, shrunk toward 1 for a short run."""
-    measured_s = [value for result in measured for value in latencies(result, slo.metric)]
-    simulated_s = [value for result in simulated for value in latencies(result, slo.metric)]
-    if not (measured_s and simulated_s):
-        return 1.0
-    # A short run cannot show a high percentile, so it is lowered until five samples lie beyond it.
-    percentile = slo.percentile and min(slo.percentile, max(50.0, 100 - 500 / len(measured_s)))
-    ratio = percentile_of(measured_s, percentile) / percentile_of(simulated_s, percentile)
-    return float(ratio ** (len(measured) / (len(measured) + _PRIOR_REQUESTS))) if 0 < ratio < math.inf else 1.0

@@ -3,9 +3,9 @@
 import functools
 import time
 
+from tune.tuner.search.by_simulation.space_simulator import SpaceSimulator
 from tune.tuner.search.goal import Candidate
 from tune.tuner.search.space import POLICY, cores_of
-from tune.tuner.search.space_simulator import SpaceSimulator
 from tune.tuner.search.state import Screening
 from tune.tuner.search.strategy import SearchContext
 from tune.tuner.simulate.simulator import is_simulated

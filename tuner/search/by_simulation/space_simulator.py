@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from tune.engine.errors import ConfigError, EngineError
+from tune.tuner.recipe.schema import Recipe
 from tune.tuner.search.state import EngineVariant, Trial, variant_key
 from tune.tuner.search.strategy import SearchContext
 from tune.tuner.search.study import Proposal
@@ -29,6 +30,7 @@ _SLOW_CALIBRATION_SHARE = 0.15
 # One simulated run of the screening takes this share of the budget, up to this time.
 _SIMULATION_SHARE = 1 / 3000
 _MAX_SIMULATION_S = 0.2
+FINAL_SEED_OFFSET = 100  # gives arrivals that have played no part in choosing the winner
 
 
 class SpaceSimulator:
@@ -94,6 +96,9 @@ class SpaceSimulator:
                 self._refitted[key] = variant.calibration.refitted(runs)
                 store_calibration(self._context.recipe.changed(its_trials[0].settings), self._refitted[key])
 
+    def simulated_recipe(self, settings: Settings) -> Recipe:
+        return vllm.as_engine(self._context.recipe.changed(settings))
+
     def scenario(
         self,
         settings: Settings,
@@ -113,7 +118,7 @@ class SpaceSimulator:
         trial = trial or next((each for each in self._trials if each.settings == settings), None)
         return Scenario(
             calibration=self.calibration(settings) or next(calibrations),
-            recipe=vllm.as_engine(context.recipe.changed(settings)),
+            recipe=self.simulated_recipe(settings),
             traffic=context.traffic,
             num_requests=max(MIN_SIMULATED_REQUESTS, length_factor * (self._state.requests_per_simulation or 0)),
             seed=context.seed + seed_offset,
@@ -170,6 +175,6 @@ class SpaceSimulator:
         if not self._state.requests_per_simulation:  # it is saved with the variant
             run_s = min(_SIMULATION_SHARE * context.budget_s, _MAX_SIMULATION_S)
             self._state.requests_per_simulation = affordable_requests(
-                calibration, vllm.as_engine(recipe), context.traffic, run_s
+                calibration, self.simulated_recipe(settings), context.traffic, run_s
             )
         return EngineVariant(idle_latency, calibration, steps)

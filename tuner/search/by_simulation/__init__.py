@@ -1,0 +1,1 @@
+"""The search strategy that ranks settings in the simulator, and its parts."""
