@@ -33,7 +33,7 @@ from tune.tuner.simulate.step_timing import calibrate
 from tune.tuner.trial.server import TrialServer
 from tune.tuner.trial.server_under_test import ServerUnderTest
 from tune.tuner.workload.dataset import Dataset
-from tune.tuner.workload.traffic import LeadIn, Traffic, split_traffic
+from tune.tuner.workload.traffic import MISSING_IN_AN_ESTIMATE, LeadIn, Traffic, split_traffic
 
 BUDGETS = (8, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128, 256, 512)
 THRESHOLDS = (0, 8, 16, 32)
@@ -69,7 +69,7 @@ def usage_of(results: list[Result], recipe: Recipe) -> float:
 
 def send(server: ServerUnderTest, traffic: Traffic, qps: float, count: int) -> list[Result]:
     """Sends what a Scenario simulates, with idle pauses cut short, and returns the results after the lead-in."""
-    lead_in = LeadIn(traffic)
+    lead_in = LeadIn(traffic, MISSING_IN_AN_ESTIMATE)
     arrivals = traffic.arrivals(qps, count + math.ceil(qps * lead_in.least_s), 0)
     results = server.run(Schedule(traffic.samples(0), arrivals, 120, max_idle_s=MAX_IDLE_S))
     return list(itertools.dropwhile(lambda result: result.turn < lead_in.last_turn, results))

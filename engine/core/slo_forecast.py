@@ -76,6 +76,10 @@ class SloForecast:
         answer_s = (self.lengths.tokens_left(request, 0.5) - 1) * decode_s * self._scheduler.stages
         return request.arrived_at + min(self.limits.ttft_s, self.limits.e2e_s - answer_s)
 
+    def seconds_between_ends(self, decode_s: float) -> float:
+        """Returns how often one of the running requests ends, and leaves its row and its blocks to another."""
+        return self.lengths.mean * decode_s * self._scheduler.stages / max(len(self._scheduler.running), 1)
+
     def prefill_s(self, request: Request, decode_s: float | None) -> float:
         """Returns how long the rest of a prompt takes: alone, or beside streams whose own steps take `decode_s`."""
         done = self._scheduler.kv_cache.num_cached(request) if request.row is None else request.num_scheduled

@@ -57,6 +57,7 @@ class SloPolicy(Policy):
         self._step = _PlannedStep()  # the latest
         self._reviewed_at = -math.inf
         self._newcomers: set[Request] = set()  # since then
+        self._lacks_room = False  # a request could not be admitted, and none has ended since
 
     def order_of(self, request: Request) -> ServiceOrder:
         self._newcomers.add(request)
@@ -67,6 +68,8 @@ class SloPolicy(Policy):
         self.forecast.observe(committed, seconds)
 
     def note_answer(self, request: Request) -> None:
+        if request.num_cached_tokens is not None:  # it had been admitted
+            self._lacks_room = False
         if request.num_produced and not request.submitted.is_prefill:
             self.forecast.lengths.add(request.num_produced)
 
@@ -142,6 +145,7 @@ class SloPolicy(Policy):
         if batch and (room <= 0 or self._seconds_with(0, 1) > limit_s):
             return False
         if request.row is None and not scheduler.admit(request):
+            self._lacks_room = True
             return True
         runnable = scheduler.num_runnable(request)
         if not runnable:
@@ -223,6 +227,8 @@ class SloPolicy(Policy):
         decode_s = forecast.decode_s()
         shed = []
         backlog_s = 0.0
+        free_rows = 0 if self._lacks_room else scheduler.limits.max_num_seqs - len(scheduler.running)
+        between_ends_s = forecast.seconds_between_ends(decode_s)
         could_wait: dict[Request, float] = {}  # the prompts so far that may go behind the others, with their seconds
         for request in prompts:
             own_s = forecast.prefill_s(request, decode_s if has_streams or backlog_s else None)
@@ -230,11 +236,15 @@ class SloPolicy(Policy):
             # An engine with nothing else to do sheds nothing. So a retry can succeed, and a wrong model is corrected.
             is_busy = bool(backlog_s or scheduler.running)
             is_new = request in newcomers
+            needs_row = request.row is None
+            wait_s = max(backlog_s, (1 - free_rows) * between_ends_s if needs_row else 0.0)
             # A newcomer must fit with time to spare, so that few are refused after they have waited.
-            would_be_late = (backlog_s + own_s) * (1 / AIM if is_new else _OPTIMISM) > spare_s
+            would_be_late = (wait_s + own_s) * (1 / AIM if is_new else _OPTIMISM) > spare_s
             if would_be_late and is_busy and self._may_shed(request, is_new):
-                shed.append(request.shed_output(retry_after_s=backlog_s))
-            elif request.num_produced or self._is_overdue(request):  # it keeps its place
+                shed.append(request.shed_output(retry_after_s=wait_s))
+                continue
+            free_rows -= needs_row
+            if request.num_produced or self._is_overdue(request):  # it keeps its place
                 backlog_s += own_s
             else:
                 backlog_s += own_s

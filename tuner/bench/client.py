@@ -30,6 +30,7 @@ class Result:
     output_tokens: int = 0
     cached_tokens: int = 0
     error: str | None = None
+    was_shed: bool = False  # the error is a 503, by which a server says that it has too much to do
     sample: Sample | None = None
     held: bool = False  # it waited for a slot under the limit on concurrency
     texts: list[str] = field(default_factory=list)  # of each chunk
@@ -77,6 +78,7 @@ class _ResponseReader(asyncio.Protocol):
     def on_message_complete(self) -> None:
         status = self._parser.get_status_code()
         if status not in (0, 200):
+            self._result.was_shed = status == 503
             self._end(f"HTTP {status}: {self._unread[:200].decode(errors='replace')}")
         elif not self._finished:
             self._end("the stream was cut short")

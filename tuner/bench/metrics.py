@@ -17,9 +17,13 @@ _MIN_LATENCY_RATIO = 1.25  # of a later quarter's median to the first's, where r
 
 
 def latencies(result: Result, metric: str) -> list[float]:
-    """Returns a request's samples of a metric, timed from when it was due. A failure is infinitely late."""
+    """Returns a request's samples of a metric, timed from when it was due.
+
+    A request that failed is infinitely late in every sample that it should have had.
+    """
     if result.error:
-        return [math.inf]
+        num_gaps = result.sample.output_len - 1 if result.sample else 1
+        return [math.inf] * (max(num_gaps, 1) if metric == "itl" else 1)
     first = result.chunks[0]
     match metric:
         case "ttft":

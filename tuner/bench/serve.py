@@ -17,7 +17,7 @@ from tune.tuner.bench.reporter import BenchReporter
 from tune.tuner.bench.summary import Summary, SummaryOptions
 from tune.tuner.bench.target import Target
 from tune.tuner.workload.arrivals import MAX_REQUESTS, arrival_times, arrivals_within, conversation_rate
-from tune.tuner.workload.conversations import first_requests
+from tune.tuner.workload.conversations import first_requests, thinking_at_most
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.sample import Sample
 
@@ -40,6 +40,7 @@ class LoadSpec:
     max_concurrency: int | None = None
     speed: float = 1.0  # of a replay
     seed: int = 0
+    max_think_s: float = math.inf
 
     def check(self, burstiness: float) -> None:
         """Refuses a load that cannot be sent, before a server is started for it."""
@@ -57,7 +58,7 @@ class LoadSpec:
         """Picks the requests and their arrivals."""
         if self.qps is None:
             return self._replay_schedule(dataset, context_len)
-        samples = dataset.draw(self.seed, context_len)
+        samples = (thinking_at_most(each, self.max_think_s) for each in dataset.draw(self.seed, context_len))
         arrivals = self._arrivals(self.qps, burstiness)
         count = len(arrivals) if arrivals else self.num_prompts
         if count:
@@ -174,7 +175,9 @@ class ServingBenchmark:
 
     def _rates_up_to_saturation(self, load: LoadSpec, concurrency: int) -> list[float]:
         self.reporter.note("Finding the saturated rate")
-        saturated = self.measure(replace(load, qps=math.inf, max_concurrency=load.max_concurrency or concurrency))
+        concurrency = load.max_concurrency or concurrency
+        # A user who thinks would hold one of the loop's slots, and leave the server idle.
+        saturated = self.measure(replace(load, qps=math.inf, max_concurrency=concurrency, max_think_s=0.0))
         if saturated.interrupted:
             raise KeyboardInterrupt
         if not saturated.completed:

@@ -61,13 +61,15 @@ def _decode_step_s(llm: LLM, batch_size: int, context_len: int) -> float:
 def _start_engine_for(recipe: Recipe, max_batch_size: int, reporter: BenchReporter) -> LLM:
     """Starts an engine that decodes the largest batch in one step.
 
-    Speculation is off, or the size of a step would not be that of the batch.
+    Speculation and the slo policy are off, or the size of a step would not be that of the batch.
     """
     llm = start_engine(
         recipe.engine,
         reporter,
         speculative_config=None,
         prefix_caching=True,
+        policy="fcfs",
+        shed=False,
         long_prefill_token_threshold=0,
         max_num_seqs=max_batch_size,
         # A prefix hit leaves up to a block of each prompt to compute.

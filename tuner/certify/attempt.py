@@ -19,7 +19,7 @@ from tune.tuner.trial.outside_load import OutsideLoad
 from tune.tuner.trial.probe import request_timeout_s
 from tune.tuner.trial.server_under_test import ServerUnderTest
 from tune.tuner.workload.arrivals import MAX_REQUESTS
-from tune.tuner.workload.traffic import LeadIn, Traffic
+from tune.tuner.workload.traffic import MISSING_IN_A_TEST, LeadIn, Traffic
 
 _SAMPLES_FOR_TIMEOUT = 500  # the longest answer among so many sets the timeout of every request
 # Once a server of our own has been idle this long, the next request is sent at once. By then its threads have gone to
@@ -169,7 +169,7 @@ def run_attempt(
         on_progress=on_progress,
         should_give_up=should_give_up,
     )
-    lead_in = LeadIn(traffic)
+    lead_in = LeadIn(traffic, MISSING_IN_A_TEST)
     started: list[Result] = []
     num_taken = 0
 

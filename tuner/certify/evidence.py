@@ -103,10 +103,8 @@ class MetricSamples:
         self._counts = array("q")  # how many of the values each request has
 
     def add(self, result: Result) -> list[float]:
-        """Adds a request's samples, and returns them. A failed request is late in every one that it should have had."""
+        """Adds a request's samples, and returns them."""
         values = latencies(result, self._metric)
-        if result.error and self._metric == "itl" and result.sample:
-            values *= max(1, result.sample.output_len - 1)
         self._values.extend(values)
         self._counts.append(len(values))
         return values

@@ -21,6 +21,7 @@ _WRAP_UP_S = 2.0  # to stop the server and print the verdict
 _STARTUP_ALLOWANCE_S = 180.0
 _MIN_PLANNED_REQUESTS = 2000
 _REPEAT_SLACK = 3  # the requests that a pass takes vary about this much between runs
+_LEAD_IN_TURNS = 20  # that long conversations may have, before a test of them can begin
 _MAX_DEFAULT_BUDGET_S = 4 * 3600.0
 
 
@@ -50,7 +51,8 @@ def default_verify_budget_s(recipe: Recipe, qps: float) -> float:
     earlier = recipe.certificate
     if earlier and earlier.slos == dict.fromkeys(recipe.slo, "pass"):
         requests = max(requests, _REPEAT_SLACK * earlier.requests)
-    return min(_STARTUP_ALLOWANCE_S + requests / qps, _MAX_DEFAULT_BUDGET_S)
+    lead_in_s = _LEAD_IN_TURNS * recipe.workload.think_s
+    return min(_STARTUP_ALLOWANCE_S + lead_in_s + requests / qps, _MAX_DEFAULT_BUDGET_S)
 
 
 def run_verification(

@@ -21,6 +21,7 @@ from tune.tuner.report.search import deliver_search
 from tune.tuner.report.terminal import say
 from tune.tuner.report.verdict import show_verification
 from tune.tuner.search.job import SearchJob, default_search_budget_s, output_paths
+from tune.tuner.search.space import speculations_to_try
 
 
 def search(
@@ -47,6 +48,7 @@ def search(
     say(f"Goal: {goal}, with {' and '.join(map(str, recipe.slos))}")
     show_budget(budget, budget_s)
     start += _download(recipe)
+    start += sum(_download(recipe.changed(change)) for change in speculations_to_try(recipe))
     with closing(SearchProgress(start)) as progress:
         result = SearchJob(recipe, budget_s, qps, seed, allowed_loss).run(
             progress, start, deliver=lambda result: deliver_search(loaded, recipe, result, out, report, json)

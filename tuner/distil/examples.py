@@ -52,7 +52,8 @@ class ExampleGenerator:
 
     def __init__(self, config: EngineConfig, folder: Path, taps: Sequence[int]) -> None:
         # One worker holds the whole model. The prefix cache is off, since a hit computes no hidden states.
-        single_worker = EngineConfig(model=config.model, device=config.device, scheduler=config.scheduler)
+        scheduler = config.scheduler.model_copy(update={"policy": "fcfs", "shed": False})  # nobody waits for these
+        single_worker = EngineConfig(model=config.model, device=config.device, scheduler=scheduler)
         config = EngineConfig.of(single_worker, {"prefix_caching": False, "cache_memory": config.cache.memory})
         worker = start_worker(config, folder, lambda _: None, taps)
         self._runner = worker.runner

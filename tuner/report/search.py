@@ -157,7 +157,7 @@ def _about_the_limit(result: SearchResult, selection: Selection) -> list[str]:
         notes.append(
             f"The limit was first estimated at {selection.after.qps:.3g} requests/s. It is lower now, since the long "
             f"runs had more late requests than that would bring: {worst.slo_result.late_requests:,} of "
-            f"{worst.slo_result.requests:,} at {worst.qps:g} requests/s."
+            f"{worst.slo_result.requests:,} at {worst.qps:g} requests/s. All other estimates are lowered alike."
         )
     if result.verdict != "pass" or not result.is_final or result.has_fixed_rate or not result.ladder:
         return notes
@@ -192,7 +192,7 @@ def _formats_section(result: SearchResult, selection: Selection) -> Section:
             f"{losses[0].tokens:,} tokens of {result.loss_text}."
         )
     if any(each.qps is None for each in selection.formats):
-        notes.append("A format without an estimate did not start, missed an SLO when idle, or did not fit the budget.")
+        notes.append("A format without an estimate did not start, met the SLOs in no run, or did not fit the budget.")
     if result.max_loss is None:
         notes.append("These change answers slightly. With a flag such as --max-loss 1%, the search may choose them.")
     return Section("What smaller formats would carry", rows, notes)
@@ -204,7 +204,11 @@ def _fate_of(estimate: FormatEstimate, result: SearchResult) -> str:
         return "chosen"
     if result.max_loss is None or not estimate.loss:
         return ""
-    return "no gain" if estimate.is_allowed else "too lossy"
+    if not estimate.is_allowed:
+        return "too lossy"
+    if estimate.qps is None:
+        return ""
+    return "gain within noise" if estimate.qps > result.selection.after.qps else "no gain"
 
 
 def _loss_cells(loss: Loss | None) -> tuple[str, str]:

@@ -157,7 +157,9 @@ class MeasurementStrategy:
             trial = context.study.trial_of(settings)
             estimate = FormatEstimate(
                 changes=context.formats.changes(settings),
-                qps=trial.qps if trial and not trial.error else None,
+                qps=trial.qps
+                if trial and any(probe.met for probe in trial.probes)
+                else None,  # or else it is a mere rank
                 loss=context.formats.loss_of(settings),
                 is_allowed=context.formats.allows(settings),
             )

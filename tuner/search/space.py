@@ -44,7 +44,7 @@ class Space:
             name: list(dict.fromkeys(_normalized(recipe, name, value) for value in values))
             for name, values in (defaults | recipe.search.space).items()
         }
-        return cls({name: recipe.get(name) for name in choices}, choices, smaller_formats, _speculations(recipe))
+        return cls({name: recipe.get(name) for name in choices}, choices, smaller_formats, speculations_to_try(recipe))
 
     @property
     def nearest_own(self) -> Settings:
@@ -142,8 +142,8 @@ def _is_stored_quantized(recipe: Recipe) -> bool:
     return hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False)).quantization is not None
 
 
-def _speculations(recipe: Recipe) -> list[Settings]:
-    """A recipe that speculates has these among its choices instead."""
+def speculations_to_try(recipe: Recipe) -> list[Settings]:
+    """Returns the changes that turn speculation on. A recipe that speculates has these among its choices instead."""
     if recipe.external or speculates(recipe) or SPECULATION in recipe.search.space:
         return []
     methods = dict.fromkeys(["ngram", method_of_model(recipe.speculative.model or "")])

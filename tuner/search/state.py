@@ -144,7 +144,8 @@ class SearchState(Struct, kw_only=True):
         self.requests_per_simulation = None
         self.screening = None
         self.selection = None
-        self.own_scores = None
-        self.losses = {}
+        if self.idle_latency is None:  # a search by measurement keeps its trials, and so would not score them again
+            self.own_scores = None
+            self.losses = {}
         self.attempt_history.next_qps = None
         self.attempt_history.best_pass = None

@@ -69,6 +69,7 @@ class SimulatedClient:
             result.cached_tokens = new.num_cached_tokens
         else:
             result.error = "shed"
+            result.was_shed = True
         if new.finish_reason:
             self._queue_next_turn(result)
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from msgspec import structs
 
-from tune.engine.config.slo import Slo
+from tune.engine.config.slo import LatencyLimits, Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies, rank_of
 from tune.tuner.recipe.schema import Recipe
@@ -18,11 +17,13 @@ from tune.tuner.simulate.calibration import Calibration
 from tune.tuner.simulate.drafting import Drafting
 from tune.tuner.simulate.simulator import simulate
 from tune.tuner.workload.arrivals import MAX_REQUESTS
-from tune.tuner.workload.conversations import first_requests
-from tune.tuner.workload.traffic import LeadIn, Traffic
+from tune.tuner.workload.conversations import first_requests, thinking_at_most
+from tune.tuner.workload.traffic import MISSING_IN_AN_ESTIMATE, LeadIn, Traffic
 
 MIN_SIMULATED_REQUESTS = 100  # in one run
 _MAX_SIMULATED_REQUESTS = 3000
+_RUNS_TO_PASS_THE_LEAD_IN = 3  # each twice as long as the last
+_SATURATED_SHARE = 0.7  # of the requests of conversations that begin together
 # A capacity is looked for between these shares of the saturated rate, on a grid of rates with this ratio.
 _MIN_LOAD = 0.004
 _MAX_LOAD = 0.92
@@ -70,32 +71,44 @@ class Scenario:
     def run(self, qps: float, slowness: float = 1.0) -> list[Result]:
         """Returns the results of a run at this rate, without the lead-in that conversations have."""
         lead_in = self._lead_in
-        count = min(self.num_requests + math.ceil(qps * lead_in.least_s), MAX_REQUESTS)
-        arrivals = self.traffic.arrivals(qps, count, self.seed)
-        samples = self.traffic.samples(self.seed)
-        run = simulate(self.calibration, self.recipe, samples, arrivals, self.seed, slowness, drafting=self.drafting)
-        return list(itertools.dropwhile(lambda result: result.turn < lead_in.last_turn, run)) or run
+        count = self.num_requests + math.ceil(qps * lead_in.least_s)
+        for _ in range(_RUNS_TO_PASS_THE_LEAD_IN):
+            arrivals = self.traffic.arrivals(qps, min(count, MAX_REQUESTS), self.seed)
+            samples = self.traffic.samples(self.seed)
+            run = simulate(
+                self.calibration, self.recipe, samples, arrivals, self.seed, slowness, drafting=self.drafting
+            )
+            counted = list(itertools.dropwhile(lambda result: result.turn < lead_in.last_turn, run))
+            if 2 * len(counted) >= self.num_requests:
+                break
+            count *= 2  # the answers' own time has drawn the lead-in out
+        return counted or run
 
     @functools.cached_property
     def _lead_in(self) -> LeadIn:
-        return LeadIn(self.traffic)
+        return LeadIn(self.traffic, MISSING_IN_AN_ESTIMATE)
 
     @functools.cached_property
     def saturated_qps(self) -> float:
         """The throughput when all requests arrive at once, and each later turn as soon as it can."""
-        recipe = self.recipe.changed(
-            {"scheduler.max_queue": self.num_requests, "scheduler.policy": "fcfs", "scheduler.shed": False}
-        )
-        samples = [
-            structs.replace(each, later_turns=tuple(structs.replace(turn, think_s=0.0) for turn in each.later_turns))
-            for each in first_requests(self.traffic.samples(self.seed), self.num_requests)
-        ]
+        recipe = self.recipe.changed({"scheduler.max_queue": self.num_requests, "scheduler.shed": False})
+        # The slo policy would find all of them late. With limits on gaps alone, it is those that bound the throughput.
+        if LatencyLimits.of(recipe.slos).first_token_s < math.inf:
+            recipe = recipe.changed({"scheduler.policy": "fcfs"})
+        conversations = first_requests(self.traffic.samples(self.seed), self.num_requests)
+        has_later_turns = len(conversations) < self.num_requests
+        if has_later_turns:  # each has only one request open, and there must be enough to fill the batch
+            enough = min(2 * len(recipe.slots) * recipe.scheduler.max_num_seqs, self.num_requests)
+            conversations = list(itertools.islice(self.traffic.samples(self.seed), max(enough, len(conversations))))
+        samples = [thinking_at_most(conversation, 0.0) for conversation in conversations]
         arrivals = [0.0] * len(samples)
         results = simulate(
             self.calibration, recipe, samples, arrivals, self.seed, finishes_conversations=True, drafting=self.drafting
         )
-        served = [result for result in results if not result.error]
-        return len(served) / max(result.ended for result in served) if served else 0.0
+        ends_s = sorted(result.ended for result in results if not result.error)
+        if has_later_turns:  # in the end, the few longest have the server to themselves
+            ends_s = ends_s[: math.ceil(_SATURATED_SHARE * len(ends_s))]
+        return len(ends_s) / ends_s[-1] if ends_s else 0.0
 
     def capacity(
         self,

@@ -13,10 +13,12 @@ from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import UNFINISHED, Schedule
 from tune.tuner.bench.metrics import latencies, queue_keeps_growing, rank_of, statistic
 from tune.tuner.trial.server_under_test import ServerUnderTest
+from tune.tuner.workload.conversations import thinking_at_most
 from tune.tuner.workload.sample import Sample
-from tune.tuner.workload.traffic import Traffic
+from tune.tuner.workload.traffic import MISSING_IN_AN_ESTIMATE, LeadIn, Traffic
 
 MIN_PROBE_REQUESTS = 10
+_LEAD_IN_SHARE = 0.1  # of a probe's time
 
 
 class Probe(Struct, frozen=True, kw_only=True):
@@ -34,7 +36,7 @@ class Probe(Struct, frozen=True, kw_only=True):
         measured_s = {slo.name: statistic(results, slo.metric, slo.percentile) for slo in slos}
         # A metric has no samples when all of a request's tokens came in one chunk.
         strain = max(0.0 if math.isnan(measured_s[slo.name]) else measured_s[slo.name] / slo.limit_s for slo in slos)
-        is_steady = not any(result.error for result in results) and not queue_keeps_growing(results)
+        is_steady = not any(map(_has_failed, results)) and not queue_keeps_growing(results)
         return cls(
             qps=qps,
             requests=len(results),
@@ -43,6 +45,11 @@ class Probe(Struct, frozen=True, kw_only=True):
             met=strain <= 1 and is_steady and not stopped_early,
             stopped_early=stopped_early,
         )
+
+
+def _has_failed(result: Result) -> bool:
+    """A request that was shed is only late, which an SLO allows for a few."""
+    return bool(result.error) and not result.was_shed
 
 
 class _ErrorBudget:
@@ -63,7 +70,7 @@ class _ErrorBudget:
         for slo in self._left:
             values = latencies(result, slo.metric)
             self._left[slo] -= sum(values) if slo.percentile is None else sum(value > slo.limit_s for value in values)
-        if result.error or min(self._left.values()) < 0:
+        if _has_failed(result) or min(self._left.values()) < 0:
             self.is_exceeded = True
         return self.is_exceeded
 
@@ -84,7 +91,9 @@ def run_probe(
     """
     count = max(MIN_PROBE_REQUESTS, round(qps * duration_s))
     arrivals = traffic.arrivals(qps, count, seed)
-    samples = list(itertools.islice(traffic.samples(seed), len(arrivals)))
+    # With their real pauses, a short run of conversations would have first turns only, and a fraction of the rate.
+    think_s = _LEAD_IN_SHARE * duration_s / max(LeadIn(traffic, MISSING_IN_AN_ESTIMATE).last_turn, 1)
+    samples = [thinking_at_most(each, think_s) for each in itertools.islice(traffic.samples(seed), len(arrivals))]
     spare_s = deadline - time.monotonic() - arrivals[-1]
     if spare_s <= 0:
         return None

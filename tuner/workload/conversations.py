@@ -39,19 +39,30 @@ def first_requests(conversations: Iterable[Sample], count: int) -> list[Sample]:
     return chosen
 
 
+def thinking_at_most(conversation: Sample, think_s: float) -> Sample:
+    """Returns the conversation with shorter pauses between its turns."""
+    later_turns = tuple(replace(turn, think_s=min(turn.think_s, think_s)) for turn in conversation.later_turns)
+    return replace(conversation, later_turns=later_turns)
+
+
 def _requests_behind(row: Sample) -> Iterator[Sample]:
     """Yields the request before each answer in a row's messages, and the row's own if they end with a question."""
     messages = row.content
     if not isinstance(messages, list):
         yield row
         return
+    is_asked = False  # since the last answer
+    has_answers = False
     for index, message in enumerate(messages):
-        is_answer = _is_answer(message) and index > 0 and messages[index - 1]["role"] in ("user", "tool")
-        if is_answer:
+        if is_asked and _is_answer(message):
             answer = message.get("content") or message.get("tool_calls") or ""
             text = answer if isinstance(answer, str) else json.dumps(answer)
             yield replace(row, content=messages[:index], answer=text, output_len=0)
-    if not _is_answer(messages[-1]) or not any(each["role"] == "user" for each in messages):
+            is_asked = False
+            has_answers = True
+        elif message["role"] in ("user", "tool"):
+            is_asked = True
+    if is_asked or not has_answers:
         yield row
 
 

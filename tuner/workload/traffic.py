@@ -18,6 +18,9 @@ from tune.tuner.workload.sample import Sample
 _MIN_WINDOW_ROWS = 100
 _MAX_WINDOW_ROWS = 2000
 _CONVERSATIONS_FOR_LEAD_IN = 200
+# The share of the rate that may still be missing when a lead-in ends. It goes on falling after that.
+MISSING_IN_A_TEST = 0.02
+MISSING_IN_AN_ESTIMATE = 0.1
 _OUTPUT_WEIGHT = 4  # roughly what a token of output costs, in tokens of prompt
 
 
@@ -87,13 +90,13 @@ class TraceWindow:
 class LeadIn:
     """The start of a run of conversations, which is lighter than the rest, since the later turns are still to come.
 
-    It lasts until a turn is due that is further into its conversation than nine requests in ten.
+    It lasts until a turn is due that is as far into its conversation as all requests but the `missing_share`.
     """
 
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, traffic: Traffic, missing_share: float) -> None:
         conversations = list(itertools.islice(traffic.samples(0), _CONVERSATIONS_FOR_LEAD_IN))
         turns = sorted((index, turn.think_s) for each in conversations for index, turn in enumerate(each.turns))
-        self.last_turn, think_s = turns[len(turns) * 9 // 10]
+        self.last_turn, think_s = turns[int(len(turns) * (1 - missing_share))]
         self.least_s = self.last_turn * think_s
 
 

@@ -13,7 +13,7 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.config.slo import Slo
 from tune.engine.core.loop import Core
 from tune.engine.protocol import NewRequest
-from tune.tuner.bench.metrics import latencies, statistic
+from tune.tuner.bench.metrics import latencies, queue_keeps_growing, statistic
 from tune.tuner.recipe import files
 from tune.tuner.simulate.scenario import exact_statistic
 from tune.tuner.simulate.simulator import simulate
@@ -106,6 +106,19 @@ def test_in_overload_shedding_refuses_at_once_and_keeps_the_rest_on_time():
     assert len(shed) > len(results) / 3 and len(on_time) > 0.97 * (len(results) - len(shed))
     assert np.quantile([result.ended - result.due for result in shed], 0.8) < 0.05
     assert len(on_time) / (results[-1].due - results[0].due) > 0.7 * shedding.saturated_qps
+
+
+@pytest.mark.parametrize("limit", ["scheduler.max_num_seqs=4", "cache.memory=448KiB"], ids=["rows", "blocks"])
+def test_a_request_that_would_wait_too_long_for_room_is_shed_at_once(limit):
+    shedding = scenario(POLICY, CHAT, "workload={input_len: 90, output_len: 20}", "scheduler.shed=true", limit)
+    results = shedding.run(2 * shedding.saturated_qps)
+    refusals_s = [result.ended - result.due for result in results if result.error]
+    assert len(results) / 3 < len(refusals_s) < 0.6 * len(results) and np.quantile(refusals_s, 0.7) < 0.05
+
+
+def test_with_a_limit_on_gaps_alone_the_capacity_is_a_rate_at_which_prompts_do_not_pile_up():
+    gaps_only = scenario(POLICY, "slo.p99_itl=16ms", "workload={input_len: 100, output_len: 30}", num_requests=300)
+    assert not queue_keeps_growing(gaps_only.run(gaps_only.capacity()))
 
 
 def test_an_idle_engine_sheds_nothing():

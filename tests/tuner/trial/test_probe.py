@@ -28,3 +28,11 @@ def test_one_failed_request_misses_even_a_median():
         return exchange.reply(500, "") if len(exchange.server.bodies) == 30 else exchange.complete()
 
     assert not against(script, short_run, "p50_e2e=10s").met
+
+
+@pytest.mark.parametrize(("every", "met"), [(20, True), (5, False)])
+def test_a_shed_request_counts_as_late(every, met):
+    def script(exchange):
+        return exchange.complete() if len(exchange.server.bodies) % every else exchange.reply(503, "")
+
+    assert against(script, short_run, "p90_e2e=10s").met is met

@@ -2,9 +2,13 @@
 
 import itertools
 import json
+import math
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from support.commands import tune, up
@@ -12,14 +16,16 @@ from support.costs import calibration, scenario
 from support.scripted_server import scripted_server
 from tune.engine import ConfigError
 from tune.tuner.bench.load import Schedule, run_load
-from tune.tuner.bench.serve import LoadSpec
+from tune.tuner.bench.serve import LoadSpec, ServingBenchmark
+from tune.tuner.bench.summary import SummaryOptions
 from tune.tuner.bench.target import CHAT, COMPLETIONS, connect
 from tune.tuner.certify.attempt import run_attempt
 from tune.tuner.recipe import files
 from tune.tuner.simulate.simulator import simulate
+from tune.tuner.trial.probe import run_probe
 from tune.tuner.trial.server_under_test import ServerUnderTest
 from tune.tuner.workload.dataset import Dataset
-from tune.tuner.workload.traffic import SampledTraffic, split_traffic
+from tune.tuner.workload.traffic import MISSING_IN_A_TEST, LeadIn, SampledTraffic, split_traffic
 
 MULTI_TURN = "workload.multi_turn=true"
 
@@ -75,6 +81,19 @@ def test_each_turn_carries_the_servers_own_answers_after_the_time_to_think(name)
     assert len({body["cache_salt"] for body in bodies}) == 1
     for earlier, later in itertools.pairwise(results):
         assert later.due == pytest.approx(earlier.ended + 0.05, abs=1e-6) and later.sent >= later.due
+
+
+@pytest.mark.parametrize(
+    ("messages", "lengths"),
+    [
+        ([user("one"), SYSTEM, assistant("1")], [2]),
+        ([user("one"), SYSTEM, assistant("1"), user("two"), SYSTEM, assistant("2")], [2, 5]),
+        ([assistant("hello"), user("one"), assistant("1"), assistant("and more"), SYSTEM], [2]),
+    ],
+)
+def test_other_messages_may_stand_between_a_question_and_its_answer(messages, lengths):
+    bodies, _ = send_first(recipe_of([{"messages": messages}]))
+    assert [len(body["messages"]) for body in bodies] == lengths
 
 
 def test_a_turn_after_a_tool_call_or_a_rewritten_history_is_sent_as_logged():
@@ -151,6 +170,42 @@ def test_a_certification_skips_the_time_to_think_and_leaves_out_the_lead_in():
         attempt = run_attempt(*arguments, qps=0.001, risk=0.05, seed=0, deadline=time.monotonic() + 1.5)
     lead_in = [len(body["prompt"]) for body in server.bodies].index(3 * 32 + 2 * 16)
     assert lead_in >= 2 and 0 <= len(server.bodies) - lead_in - attempt.slo_result.requests <= 1
+
+
+def test_when_a_tests_lead_in_ends_the_rate_is_all_but_complete():
+    simulated = scenario(MULTI_TURN, "workload.think_time=20s")
+    last_turn = LeadIn(simulated.traffic, MISSING_IN_A_TEST).last_turn
+    assert np.mean([result.turn > last_turn for result in simulated.run(5)]) <= 0.02
+
+
+def test_a_probe_sends_its_rate_although_users_think_for_longer_than_it_takes():
+    recipe = files.load([MULTI_TURN, "workload.think_time=20s", "slo.p50_e2e=5s"]).recipe
+    traffic = SampledTraffic(Dataset(recipe.workload, recipe.model), 1, None)
+    with scripted_server(numbered_answer) as server:
+        arguments = (ServerUnderTest(connect(server.url, recipe)), traffic, recipe.slos)
+        probe, _ = run_probe(*arguments, qps=100, duration_s=1, seed=0, deadline=math.inf)
+    assert probe.requests > 70
+
+
+def test_a_sweep_finds_saturation_without_the_time_to_think():
+    recipe = files.load([MULTI_TURN, "workload.think_time=1h"]).recipe
+    with scripted_server(numbered_answer) as server:
+        benchmark = ServingBenchmark(
+            target=connect(server.url, recipe),
+            dataset=Dataset(recipe.workload, recipe.model),
+            burstiness=1,
+            options=SummaryOptions(),
+            reporter=SimpleNamespace(note=print, progress=lambda *_: nullcontext(lambda: None)),
+        )
+        assert benchmark._rates_up_to_saturation(LoadSpec(qps=None, num_prompts=20), 4)[-1] > 1
+
+
+def test_the_saturated_rate_of_a_few_long_conversations_is_that_of_a_full_batch():
+    """With 64 rows, a step of 10 ms gives 64 of the 100 tokens that an answer has."""
+    workload = "workload={multi_turn: true, input_len: 4, output_len: 100}"
+    few = scenario(workload, calibrated=calibration(token_s=0), num_requests=100)
+    assert few.saturated_qps == pytest.approx(64, rel=0.2)
+    assert len(few.run(20)) >= 50 and few.run(20)[0].turn >= 4
 
 
 @pytest.mark.parametrize("layout", [[], ["parallel.data=2"]], ids=str)

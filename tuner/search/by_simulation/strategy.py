@@ -26,7 +26,7 @@ from tune.tuner.trial.settings import Settings
 
 # Shares of the budget:
 _SCREENING_SHARE = 0.25
-_FORMATS_SHARE = 0.12  # for estimating those that the screening has left out
+_FORMATS_SHARE = 0.12  # beyond that, for calibrating smaller formats
 _TRIAL_SHARE = 0.02  # for each
 _SELECTING_SHARE = 0.08
 _MIN_CERTIFYING_SHARE = 0.5
@@ -192,7 +192,9 @@ class SimulationStrategy:
         self._simulator.calibrate_first_variant(end)
         context.observer.phase_started("Simulating")
         start = time.monotonic()
-        screening = screen(context, self._simulator, min(end, start + _SCREENING_SHARE * context.budget_s))
+        deadline = min(end, start + _SCREENING_SHARE * context.budget_s)
+        formats_deadline = min(end, deadline + _FORMATS_SHARE * context.budget_s)
+        screening = screen(context, self._simulator, deadline, formats_deadline)
         for candidate in screening.candidates:
             context.study.tell(Proposal(candidate.settings), candidate.qps)
         context.observer.note(
@@ -200,7 +202,7 @@ class SimulationStrategy:
             f"recipe carries {screening.candidates[0].qps:.3g} requests/s, and the best {screening.leader.qps:.3g}."
         )
         self._calibrate_smaller_formats(
-            screening.leader, min(end, time.monotonic() + _FORMATS_SHARE * context.budget_s)
+            screening.leader, min(formats_deadline, time.monotonic() + _FORMATS_SHARE * context.budget_s)
         )
         context.study.state.screening = screening
         context.study.save_state()
