@@ -218,12 +218,14 @@ def _loss_cells(loss: Loss | None) -> tuple[str, str]:
 
 
 def _front_section(recipe: Recipe, result: SearchResult, selection: Selection) -> Section:
-    rows = [["limits, ms", "estimated limit, requests/s", "settings"]]
+    rows = [["limits, ms", "requests/s", "settings"]]
     for point in selection.front:
         limits = ", ".join(f"{slo.name} {slo.limit_s * point.limit_factor * 1e3:,.0f}" for slo in recipe.slos)
         changes = verdict.describe_changes(selection.changes_of(point.settings))
         rows.append([limits, f"{result.corrected(point.qps):.3g}", changes])
-    return Section("What other SLOs would buy", rows)
+    return Section(
+        "What other SLOs would buy", rows, ["Each rate is the one at which those limits are estimated to break."]
+    )
 
 
 def _out_of_reach_sheet(recipe: Recipe, idle_latency: IdleLatency) -> Sheet:

@@ -50,12 +50,12 @@ class Sheet:
 
 def _rich_table(cells: list[list[str]]) -> Table:
     header, *rows = cells
-    # In a narrow terminal, labels of several words wrap, so that no figure has to.
+    # In a narrow terminal, labels and headings of several words wrap, so that no figure or word has to.
     labels_can_wrap = all(" " in row[0] for row in rows)
-    columns = [
-        Column(header[0], no_wrap=not labels_can_wrap, overflow="fold"),
-        *(Column(name, justify="right", overflow="fold") for name in header[1:]),
-    ]
+    columns = [Column(header[0], no_wrap=not labels_can_wrap, overflow="fold")]
+    for name, *entries in list(zip(*cells, strict=True))[1:]:
+        has_spaces = any(" " in text for text in (name, *entries))
+        columns.append(Column(name, justify="right", no_wrap=not has_spaces, overflow="fold"))
     table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
     for row in rows:
         table.add_row(*row)

@@ -155,11 +155,10 @@ class MeasurementStrategy:
         for change in context.space.smaller_formats:
             settings = self._working_settings | change
             trial = context.study.trial_of(settings)
+            has_met_the_slos = trial and any(probe.met for probe in trial.probes)  # or else its rate is a mere rank
             estimate = FormatEstimate(
                 changes=context.formats.changes(settings),
-                qps=trial.qps
-                if trial and any(probe.met for probe in trial.probes)
-                else None,  # or else it is a mere rank
+                qps=trial.qps if trial and has_met_the_slos else None,
                 loss=context.formats.loss_of(settings),
                 is_allowed=context.formats.allows(settings),
             )

@@ -84,6 +84,12 @@ def test_the_command_reports_progress_and_replaces_only_its_own_heads(learnable,
             train_draft(recipe, "medusa", prompts=prompts, budget_s=10, out=Path(out), force=force)
 
 
+@pytest.mark.slow
+def test_a_recipe_with_the_slo_policy_can_be_trained_on(learnable, prompts, ticking, capsys):
+    settings = ["cache.memory=64MiB", "scheduler={policy: slo, shed: true}", "slo.p99_ttft=1ms"]
+    assert json.loads(run_command(capsys, learnable, *settings, "--prompts", prompts, "--json").out)["answers"] > 5
+
+
 def test_what_cannot_be_trained_is_refused_before_the_model_loads(tiny, prompts):
     for overrides, method, file, message in [
         ([], "eagle", None, "this needs text"),

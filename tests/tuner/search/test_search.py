@@ -388,6 +388,15 @@ def test_a_hurried_selection_is_made_again_with_a_larger_budget(world):
 
 
 @pytest.mark.slow
+def test_a_search_by_measurement_that_selects_again_still_knows_its_formats_losses(world, tiny):
+    settings = ["slo.p90_e2e=400ms", "server.api_servers=2", "search.space.model.quantization=[none, int8]"]
+    world.search(*settings, model=[tiny], max_loss=0.01, budget_s=300)
+    result = world.search(*settings, model=[tiny], max_loss=0.01)
+    assert world.changes["model.quantization"] == "int8"
+    assert result.selection.loss.perplexity_rise == pytest.approx(0.005)
+
+
+@pytest.mark.slow
 def test_an_slo_below_the_idle_latency_is_refused_within_a_minute_unless_another_variant_meets_it(world):
     result = world.search("slo.p99_e2e=130ms")
     assert (result.verdict, result.selection) == ("fail", None) and world.now < 60

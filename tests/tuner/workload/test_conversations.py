@@ -86,9 +86,9 @@ def test_each_turn_carries_the_servers_own_answers_after_the_time_to_think(name)
 @pytest.mark.parametrize(
     ("messages", "lengths"),
     [
-        ([user("one"), SYSTEM, assistant("1")], [2]),
+        ([user("one"), SYSTEM, assistant("1"), user("two")], [2, 4]),
         ([user("one"), SYSTEM, assistant("1"), user("two"), SYSTEM, assistant("2")], [2, 5]),
-        ([assistant("hello"), user("one"), assistant("1"), assistant("and more"), SYSTEM], [2]),
+        ([assistant("hello"), user("one"), assistant("1"), assistant("and more"), user("two")], [2, 5]),
     ],
 )
 def test_other_messages_may_stand_between_a_question_and_its_answer(messages, lengths):

@@ -24,11 +24,11 @@ class ReportEstimates:
         self._simulator = simulator
         self._winner = winner
 
-    def latency_curves(self, own: Candidate, deadline: float) -> dict[str, list[CurvePoint]]:
+    def latency_curves(self, own: Candidate, length_factor: int, deadline: float) -> dict[str, list[CurvePoint]]:
         """Returns latency against load: "after" for the winner, and "before" for the recipe if that differs."""
-        curves = {"after": self._curve(self._winner.settings, deadline)}
+        curves = {"after": self._curve(self._winner.settings, length_factor, deadline)}
         if own.settings != self._winner.settings:
-            curves["before"] = self._curve(own.settings, deadline)
+            curves["before"] = self._curve(own.settings, length_factor, deadline)
         return curves
 
     def smaller_formats(self, deadline: float) -> list[FormatEstimate]:
@@ -70,10 +70,10 @@ class ReportEstimates:
         trial = self._context.study.trial_of(self._winner.settings)
         return self._simulator.scenario(settings, trial=trial, deadline=deadline)
 
-    def _curve(self, settings: Settings, deadline: float) -> list[CurvePoint]:
+    def _curve(self, settings: Settings, length_factor: int, deadline: float) -> list[CurvePoint]:
         if not (self._winner.qps and self._simulator.calibration(settings)):
             return []
-        scenario = self._simulator.scenario(settings, seed_offset=FINAL_SEED_OFFSET)
+        scenario = self._simulator.scenario(settings, seed_offset=FINAL_SEED_OFFSET, length_factor=length_factor)
         points = []
         for load in _CURVE_LOADS:
             if time.monotonic() >= deadline:

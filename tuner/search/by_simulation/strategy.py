@@ -41,7 +41,11 @@ _EXPECTED_CERTIFYING_LOAD = 0.7  # the same for the certification, to plan its t
 # The best settings meet the recipe on this many new sets of arrivals, and must win a paired t-test (one-sided 95%).
 _NUM_REMATCHES = 4
 _STUDENT_T = 2.35
-_FINAL_LENGTH_FACTOR = 6  # the final estimates come from longer runs
+_MAX_SELECTING_S = 100.0
+# The final estimates come from longer runs, since one rare burst of arrivals can fill a short run's late share and so
+# lower the certification's first rate. They are at least so many times as long, or once for so many seconds to select.
+_MIN_FINAL_LENGTH_FACTOR = 6
+_SELECTING_S_PER_LENGTH = 6.0
 
 
 class SimulationStrategy:
@@ -54,7 +58,8 @@ class SimulationStrategy:
         self._context = context
         self._simulator = SpaceSimulator(context)
         self._probe_s = min(max(_TRIAL_SHARE * context.budget_s, 3.0), 20.0)
-        self._selecting_s = min(_SELECTING_SHARE * context.budget_s, 50.0)
+        self._selecting_s = min(_SELECTING_SHARE * context.budget_s, _MAX_SELECTING_S)
+        self._final_length_factor = max(_MIN_FINAL_LENGTH_FACTOR, round(self._selecting_s / _SELECTING_S_PER_LENGTH))
 
     def shortlist(self, end: float) -> list[Settings]:
         """Speculation gets a trial on top of the best settings, since only real text shows what it gains."""
@@ -141,7 +146,7 @@ class SimulationStrategy:
             return min(time.monotonic() + share * self._selecting_s, end)
 
         estimates = ReportEstimates(context, simulator, winner)
-        curves = estimates.latency_curves(own, deadline_after(1 / 5))
+        curves = estimates.latency_curves(own, self._final_length_factor // 4, deadline_after(1 / 5))
         advice = []
         if winner.settings == own.settings or winner.qps < (context.goal.qps or 0):
             advice = what_would_help(simulator.scenario(winner.settings, deadline=end), context.recipe)
@@ -277,17 +282,18 @@ class SimulationStrategy:
 
         def scenario_of(settings: Settings) -> Scenario:
             return self._simulator.scenario(
-                settings, seed_offset=FINAL_SEED_OFFSET, length_factor=_FINAL_LENGTH_FACTOR, deadline=deadline
+                settings, seed_offset=FINAL_SEED_OFFSET, length_factor=self._final_length_factor, deadline=deadline
             )
 
         scenario = scenario_of(best)
-        guess = next((each.qps for each in self._screening.candidates if each.settings == best), self._leader.qps)
+        guess = self._simulator.capacity(best, self._leader.qps, deadline=deadline)
         winner = Candidate(best, scenario.capacity(exact_statistic, guess))
         if best == own_settings:
             return winner, winner, scenario
         own_scenario = scenario_of(own_settings)
         is_calibrated = self._simulator.calibration(own_settings) is not None
-        own = Candidate(own_settings, own_scenario.capacity(exact_statistic, self._own.qps) if is_calibrated else 0.0)
+        guess = self._own.qps * winner.qps / self._leader.qps if self._leader.qps else 0.0
+        own = Candidate(own_settings, own_scenario.capacity(exact_statistic, guess) if is_calibrated else 0.0)
         if self._context.goal.beats(winner, own, 1.0):
             return own, winner, scenario
         return own, own, own_scenario

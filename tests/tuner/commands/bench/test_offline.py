@@ -69,8 +69,9 @@ def test_the_batch_sweep_marks_the_saturation_batch_beside_the_roofline(tiny, be
 
 
 @pytest.mark.slow
-def test_a_batch_sweep_takes_one_replica_of_a_pipeline(tiny):
-    settings = ["cache.memory=64MiB", "parallel={pipeline: 2, data: 2}"]
+@pytest.mark.parametrize("scheduler", ["{}", "{policy: slo, shed: true}"])
+def test_a_batch_sweep_takes_one_replica_of_a_pipeline_whatever_its_policy(tiny, scheduler):
+    settings = ["cache.memory=64MiB", "parallel={pipeline: 2, data: 2}", f"scheduler={scheduler}", "slo.p99_ttft=1ms"]
     result = tune("bench", "sweep", tiny, *settings, "--batch", "--batch-sizes", "1,4", "--json")
     assert result.returncode == 0 and "This measures one replica" in result.stderr
     assert [point["batch_size"] for point in json.loads(result.stdout)["points"]] == [1, 4]
