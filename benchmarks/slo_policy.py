@@ -18,9 +18,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from harness import SMOLLM2, machine, note
 
+from tune.engine.protocol import TimedStep
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.metrics import latencies, statistic
@@ -42,6 +44,7 @@ SLO_POLICY = {"scheduler.policy": "slo"}
 RATE_STEP = 1.15
 TRIAL_S = 20
 SLOWER_MACHINE = 1.15
+PACE_PHASES = 5
 
 
 def workloads(azure_trace: Path, folder: Path) -> dict[str, list[str]]:
@@ -116,6 +119,18 @@ def best_fixed_settings(scenario: Scenario, slowness: float) -> dict[str, int]:
     return as_settings(*best_of(list(itertools.product((budget, 2 * budget), THRESHOLDS, SEQUENCES))))
 
 
+def predicted_capacity(scenario: Scenario) -> float:
+    """Returns the median over several starts of the machine's pace, since nobody knows when its slow moments fall."""
+    calibration = scenario.calibration
+    pace = calibration.cost.pace
+    capacities = [0.0]
+    for phase in range(PACE_PHASES):
+        cost = msgspec.structs.replace(calibration.cost, pace=np.roll(pace, phase * len(pace) // PACE_PHASES).tolist())
+        shifted = replace(scenario, calibration=msgspec.structs.replace(calibration, cost=cost))
+        capacities.append(shifted.capacity(exact_statistic, guess=capacities[-1]))
+    return statistics.median(capacities[1:])
+
+
 def report_shedding(results: list[Result], recipe: Recipe, qps: float, capacity: float) -> None:
     """A request is good if its first token and its mean gap are in time. Rates are shares of the offered one."""
     limits_s = {slo.metric: slo.limit_s for slo in recipe.slos}
@@ -174,37 +189,36 @@ def compare(name: str, recipe: Recipe, options: argparse.Namespace) -> float:
             server.engine.set_limits(recipe.changed(settings).scheduler, recipe.slo)
             server.warm_up(math.inf)
 
-        def simulated_capacity(settings: dict[str, object], num_requests: int, slowness: float = 1.0) -> float:
-            changed = replace(scenario, recipe=recipe.changed(settings), num_requests=num_requests)
-            return changed.capacity(exact_statistic, slowness=slowness)
-
-        predicted = {label: simulated_capacity(settings, options.requests) for label, settings in contenders.items()}
-        slownesses: dict[str, list[float]] = {label: [] for label in contenders}
+        scenarios = {label: replace(scenario, recipe=recipe.changed(each)) for label, each in contenders.items()}
+        predicted = {label: predicted_capacity(each) for label, each in scenarios.items()}
+        timings: dict[str, list[list[TimedStep]]] = {label: [] for label in contenders}
         finders = {label: CapacityFinder(qps) for label, qps in predicted.items()}
         while open_labels := [label for label, finder in finders.items() if finder.next_qps]:
             for label in open_labels:
                 serve(contenders[label])
                 results = send(server, traffic, finders[label].next_qps, options.requests)
                 figures = ", ".join(f"{m} {statistic(results, m, 99) * 1e3:.0f}" for m in ("ttft", "itl"))
-                slowness = calibration.cost.slowness(server.take_timings())
-                slownesses[label].append(slowness)
+                timings[label].append(server.take_timings())
+                slowness = calibration.cost.slowness(timings[label][-1])
                 usage = usage_of(results, recipe)
                 qps = finders[label].next_qps
                 note(f"  {label} at {qps:.3g}/s: usage {usage:.2f}, p99 {figures}; steps {slowness:.2f}×")
                 finders[label].record(usage)
         for label, finder in finders.items():
-            at_its_speed = simulated_capacity(
-                contenders[label], options.requests, statistics.fmean(slownesses[label][-2:])
-            )
+            refitted = calibration.refitted([steps, *timings[label][-2:]])
+            afterwards = predicted_capacity(replace(scenarios[label], calibration=refitted))
             print(
                 f"  {label}: carries {finder.capacity:.3g}/s. The simulator is off by "
                 f"{predicted[label] / finder.capacity - 1:+.0%} beforehand, and by "
-                f"{at_its_speed / finder.capacity - 1:+.0%} at the speed that the machine then had."
+                f"{afterwards / finder.capacity - 1:+.0%} once it is refitted to the steps of these runs."
             )
         capacity = finders["slo"].capacity
         serve(SLO_POLICY | {"scheduler.shed": True})
         report_shedding(send(server, traffic, 2 * capacity, options.requests), recipe, 2 * capacity, capacity)
-    policy_qps, *fixed_qps = (simulated_capacity(settings, 8 * options.requests) for settings in contenders.values())
+    policy_qps, *fixed_qps = (
+        replace(each, num_requests=8 * options.requests).capacity(exact_statistic, predicted[label])
+        for label, each in scenarios.items()
+    )
     ratio = capacity / max(finder.capacity for label, finder in finders.items() if label != "slo")
     print(
         f"  ratio: {ratio:.2f}×, and {policy_qps / max(fixed_qps):.2f}× in simulations eight times as long", flush=True

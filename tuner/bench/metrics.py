@@ -90,7 +90,7 @@ def _latency_rises(results: Sequence[Result]) -> bool:
     return max(later_s) > _MIN_LATENCY_RATIO * first_s
 
 
-def round_down(qps: float) -> float:
-    """Rounds a rate down to two significant digits."""
-    unit = 10.0 ** (math.floor(math.log10(qps)) - 1)
-    return float(f"{math.floor(qps / unit + 1e-9) * unit:.2g}")
+def round_down(qps: float, digits: int = 2) -> float:
+    """Rounds a rate down to so many significant digits."""
+    unit = 10.0 ** (math.floor(math.log10(qps)) + 1 - digits)
+    return float(f"{math.floor(qps / unit + 1e-9) * unit:.{digits}g}")

@@ -26,6 +26,7 @@ _MEDIAN_SHARE_NEEDED = 0.3  # about half of all runs pass within this share of `
 # Climbing:
 _MIN_GAIN = 1.04
 _MAX_GAIN = 2.0  # in one step
+_GAIN_STEP = 1.015  # between the rates that are considered
 _MIN_CHANCE = 0.5  # of a pass, for a rate to be tried
 _MAX_EXPECTED_USAGE = 0.45  # so that the certificate also holds on a slightly slower day
 _HOPELESS_CHANCE = 0.2
@@ -128,7 +129,7 @@ class RateLadder:
         best_pass = history.best_pass
         if not best_pass:
             is_out_of_time = last and not (last.given_up or last.verdict == "fail")
-            return None if is_out_of_time else history.next_qps or round_down(self._first_qps)
+            return None if is_out_of_time else history.next_qps or rate_to_test(self._first_qps)
         belief = self.belief
         assert belief
         risk = risk_of(history.num_attempts - 1 if self._is_climbing else history.num_attempts)
@@ -142,7 +143,7 @@ class RateLadder:
         """Yields the rates that would gain enough, and that are likely to pass in time."""
         best = self._history.best_pass
         assert best
-        rates = {round_down(best.qps * 1.01**step) for step in range(round(math.log(_MAX_GAIN, 1.01)))}
+        rates = {rate_to_test(best.qps * _GAIN_STEP**step) for step in range(round(math.log(_MAX_GAIN, _GAIN_STEP)))}
         for qps in sorted(qps for qps in rates if _MIN_GAIN * best.qps <= qps < below_qps):
             chance = belief.chance_of_pass(qps, risk, time_s, like=best)
             if chance < _MIN_CHANCE or belief.usage_at(qps) > _MAX_EXPECTED_USAGE:
@@ -163,6 +164,11 @@ class RateLadder:
         return chance < _HOPELESS_CHANCE
 
 
+def rate_to_test(qps: float) -> float:
+    """Rounds a rate for a certificate. Two digits would give away up to a tenth of it."""
+    return round_down(qps, digits=3)
+
+
 def ran_too_high(attempt: Attempt) -> bool:
     """Whether the attempt failed, or ended undecided so near a limit that a lower rate should be tried."""
     if attempt.verdict == "fail":
@@ -178,7 +184,7 @@ def rate_with_usage(usage: float, attempt: Attempt) -> float:
 
 
 def _lower_rate(attempt: Attempt) -> float:
-    return round_down(min(0.8 * attempt.qps, rate_with_usage(_AIMED_USAGE, attempt)))
+    return rate_to_test(min(0.8 * attempt.qps, rate_with_usage(_AIMED_USAGE, attempt)))
 
 
 def _is_surely_too_high(evidence: Evidence) -> bool:

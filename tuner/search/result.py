@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from datetime import date
 
-from tune.tuner.bench.metrics import round_down
 from tune.tuner.certify.attempt import Attempt
-from tune.tuner.certify.rates import RateLadder, ran_too_high, rate_with_usage
+from tune.tuner.certify.rates import RateLadder, ran_too_high, rate_to_test, rate_with_usage
 from tune.tuner.certify.sequential_test import CONFIDENCE
 from tune.tuner.recipe import fingerprints
 from tune.tuner.recipe.schema import Certificate, Recipe, Verdict
@@ -91,7 +90,7 @@ class SearchResult:
         tuned = recipe.changed(settings)
         tested = self.deciding_attempt
         loss = self.selection.loss
-        qps = tested.qps if tested else round_down(self.selection.qps)
+        qps = tested.qps if tested else rate_to_test(self.selection.qps)
         times_peak = self.traffic_split.times_peak(qps) if self.traffic_split else None
         certificate = Certificate(
             verdict=self.verdict,

@@ -287,7 +287,8 @@ def test_a_named_draft_model_gets_a_trial_and_wins_unless_its_own_time_costs_mor
 
     Path("p.jsonl").write_text("".join(json.dumps({"prompt": f"{n} text"}) + "\n" for n in range(99)))
     world.fault = fault
-    result = world.search("slo.p90_e2e=600ms", "workload={dataset: p.jsonl, output_len: 40}", "speculative.model=small")
+    named = "speculative={method: none, model: small}"
+    result = world.search("slo.p90_e2e=600ms", "workload={dataset: p.jsonl, output_len: 40}", named)
     (trial,) = (each for each in result.trials if each.settings["speculative.method"] == "draft")
     assert trial.drafting.slowness == pytest.approx(step_s / 0.011, rel=0.2)
     assert world.changes.get("speculative.method") == method
