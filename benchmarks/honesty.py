@@ -24,10 +24,8 @@ from simulated_machine import CALIBRATION
 from tune.engine.config.slo import Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.certify.attempt import RunningAttempt, wall_qps_of
-from tune.tuner.certify.evidence import PLANNED_USAGE
 from tune.tuner.certify.rates import AttemptHistory, RateLadder
 from tune.tuner.recipe import files
-from tune.tuner.search.by_simulation.first_rate import BOLD_SHARE
 from tune.tuner.simulate.scenario import Scenario
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.traffic import SampledTraffic
@@ -43,7 +41,7 @@ LOADS = {
 # The machine's speed wanders by this standard deviation, and forgets where it was in about so many seconds.
 DRIFT, DRIFT_S = 0.05, 60.0
 ESTIMATE_ERROR = 0.2  # of the capacity that the search hands to the certification, as a logarithm
-SAFE_SHARE = 0.6  # of that estimate: the first rate, where a bold one would have too many late requests
+FIRST_SHARE = 0.6  # the first rate, as a share of that estimate
 
 
 @dataclass(frozen=True)
@@ -176,15 +174,15 @@ class Certification:
 
 
 def certify(
-    world: World, slo: Slo, broken_qps: float, first_share: float, num_requests: int, starts_broken: bool, seeds: range
+    world: World, slo: Slo, broken_qps: float, num_requests: int, starts_broken: bool, seeds: range
 ) -> list[float]:
     """Returns the rate that each run certified. It starts from an estimate with an error, or at the broken rate."""
     rates = []
     for seed in seeds:
         estimate_qps = broken_qps * random.Random(-seed).lognormvariate(0, ESTIMATE_ERROR)
-        first_qps = first_share * estimate_qps
+        first_qps = FIRST_SHARE * estimate_qps
         if starts_broken:
-            first_qps, estimate_qps = broken_qps, broken_qps / first_share
+            first_qps, estimate_qps = broken_qps, broken_qps / FIRST_SHARE
         rates.append(Certification(world, slo, num_requests, seed).certified_qps(first_qps, estimate_qps))
     return rates
 
@@ -217,9 +215,7 @@ def main() -> None:
                 world = World({each: run.result() for each, run in runs.items()}, drift, saturated_qps())
                 broken_qps = load * saturated_qps()
                 slo = Slo("p99_e2e", "e2e", 99, float(np.quantile(world.latencies_s(broken_qps), 1 - LATE_SHARE)))
-                bold_usage = (world.latencies_s(BOLD_SHARE * broken_qps) > slo.limit_s).mean() / slo.allowed_share
-                first_share = BOLD_SHARE if bold_usage <= PLANNED_USAGE else SAFE_SHARE
-                task = functools.partial(pool.submit, certify, world, slo, broken_qps, first_share)
+                task = functools.partial(pool.submit, certify, world, slo, broken_qps)
                 short = [task(10_000, bool(half), range(half, options.runs, 2)) for half in (0, 1)]
                 long = [task(30_000, False, range(10**6 + half, 10**6 + options.long_runs, 2)) for half in (0, 1)]
                 too_high = [statistics.fmean(qps >= broken_qps for qps in each.result()) for each in short]

@@ -15,7 +15,7 @@ from tune.tuner.bench.load import UNFINISHED, Schedule
 from tune.tuner.bench.summary import MAX_SEND_LAG_S, Summary
 from tune.tuner.certify.sequential_test import SequentialTest, SloResult
 from tune.tuner.recipe.schema import Verdict
-from tune.tuner.trial.outside_load import OutsideLoad
+from tune.tuner.trial.outside_load import BusySpells, OutsideLoad
 from tune.tuner.trial.probe import request_timeout_s
 from tune.tuner.trial.server_under_test import ServerUnderTest
 from tune.tuner.workload.arrivals import MAX_REQUESTS
@@ -161,13 +161,19 @@ def run_attempt(
     Only a server that `is_ours` is known to be idle between our requests, and can be told from outside load.
     """
     start = time.monotonic()
+    spells = BusySpells()
+
+    def spoiling_spell(slo_result: SloResult) -> str | None:
+        is_broken = any(each.usage > 1 for each in slo_result.evidence)
+        return spells.disturbance if is_ours and is_broken else None
+
     running = RunningAttempt(
         slos,
         qps,
         risk,
         elapsed_s=lambda: time.monotonic() - start,
         on_progress=on_progress,
-        should_give_up=should_give_up,
+        should_give_up=lambda so_far: bool(spoiling_spell(so_far.slo_result)) or should_give_up(so_far),
     )
     lead_in = LeadIn(traffic, MISSING_IN_A_TEST)
     started: list[Result] = []
@@ -176,6 +182,7 @@ def run_attempt(
     def on_result(_: Result) -> bool:
         """Feeds the test in order of arrival, up to the first request that is still open. Returns whether to stop."""
         nonlocal num_taken
+        spells.poll()
         while not running.can_stop and num_taken < len(started) and started[num_taken].error != UNFINISHED:
             oldest = started[num_taken]
             num_taken += 1
@@ -192,8 +199,11 @@ def run_attempt(
     except KeyboardInterrupt:
         interrupted = True
     attempt = running.record()
+    spells.end_window()
     outside_load = others.disturbance() if is_ours else None
-    disturbance = outside_load or _client_lag(running.test.results, attempt.slo_result)
+    disturbance = (
+        outside_load or spoiling_spell(attempt.slo_result) or _client_lag(running.test.results, attempt.slo_result)
+    )
     return structs.replace(attempt, disturbance=disturbance, interrupted=interrupted)
 
 

@@ -92,8 +92,8 @@ def _why_inconclusive(attempt: Attempt, setup_s: float, retry_risk: float | None
             return f"{each.slo.name} has no samples, because every answer came in one piece."
     if slo_result.overloaded:
         return "The queue kept growing, so this rate cannot be kept up."
-    needed = slo_result.requests_needed()
-    if not math.isfinite(needed):
+    needed = slo_result.requests_needed(usage=max(each.usage for each in slo_result.evidence))
+    if not math.isfinite(slo_result.requests_needed()):
         return "It ran so near its limit that more time would hardly bring a pass. Try a lower rate."
     # Whatever the estimate says, a run that was not enough needs at least a fifth more.
     more_s = max(needed - requests, 0.2 * requests) / attempt.wall_qps

@@ -146,16 +146,6 @@ class Scenario:
         qps = self.capacity(stricter_statistic, guess=0.7 * capacity, slowness=_SLOWER_DAY, max_load=0.85)
         return min(max(qps, 0.15 * capacity), 0.9 * capacity)
 
-    def usage(self, qps: float) -> float:
-        """Returns the most that a rate uses of any SLO's error budget: of its late share, or of its limit on a mean."""
-        samples = _sorted_samples(self.run(qps), self.recipe.slos)
-
-        def usage_of(slo: Slo) -> float:
-            in_limits = samples[slo.metric] * self.bias.get(slo.name, 1.0) / slo.limit_s
-            return float((in_limits > 1).mean() / slo.allowed_share if slo.allowed_share else in_limits.mean())
-
-        return max(map(usage_of, self.recipe.slos))
-
     def _strain(self, results: Sequence[Result], statistic: Statistic) -> float:
         """Returns the highest ratio of a latency to its limit."""
         samples = _sorted_samples(results, self.recipe.slos)

@@ -10,6 +10,8 @@ from tune.kernels import host
 from tune.tuner.deploy.registry import records as registry
 
 TOLERATED_SHARE = 0.15  # of the cores; with more outside load, a measurement does not count
+_SPELL_S = 20.0
+_SPELL_SHARE = 0.3  # of the cores; with more outside load for that long, a run may break its SLOs through no fault
 _BUSY_DEPLOYMENT_CORES = 0.3  # an idle deployment uses far less
 _MIN_WINDOW_S = 0.5  # the system counts CPU time in ticks, so a shorter window would be mostly rounding
 _QUIET_WINDOWS = 4  # so many in a row show that a disturbance is over
@@ -54,6 +56,33 @@ class OutsideLoad:
         times = [each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]
         busy_s = sum(getattr(each, kind, 0.0) for each in times for kind in ("user", "nice", "system", "steal"))
         return float(busy_s) - _tree_cpu_s(psutil.Process().pid)
+
+
+class BusySpells:
+    """Watches a long run for spells of outside load, which its mean would hide. Call `poll` often."""
+
+    def __init__(self) -> None:
+        self._highest_share = 0.0
+        self._begin_window()
+
+    @property
+    def disturbance(self) -> str | None:
+        """Describes the worst spell so far, if there has been one."""
+        if self._highest_share <= _SPELL_SHARE:
+            return None
+        return f"other programs took {self._highest_share:.0%} of the cores for a part of it"
+
+    def poll(self) -> None:
+        if time.monotonic() >= self._window_end:
+            self.end_window()
+
+    def end_window(self) -> None:
+        self._highest_share = max(self._highest_share, self._others.share())
+        self._begin_window()
+
+    def _begin_window(self) -> None:
+        self._others = OutsideLoad()
+        self._window_end = time.monotonic() + _SPELL_S
 
 
 def wait_for_quiet(deadline: float) -> bool:

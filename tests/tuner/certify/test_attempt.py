@@ -11,6 +11,7 @@ from tune.kernels import host
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule
 from tune.tuner.certify import attempt
+from tune.tuner.trial import outside_load
 from tune.tuner.trial.outside_load import TOLERATED_SHARE, OutsideLoad
 
 
@@ -51,6 +52,24 @@ def test_outside_load_makes_a_pass_inconclusive():
     assert (done.slo_result.verdict, done.verdict) == ("pass", "inconclusive") and "with pid" in done.disturbance
     time.sleep(4)
     assert others.share() > TOLERATED_SHARE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("share", "verdict"), [(0.5, "inconclusive"), (0.0, "fail")])
+def test_a_spell_of_outside_load_that_a_runs_mean_would_hide_spoils_its_fail(monkeypatch, share, verdict):
+    """The meter of the whole run sees nothing. The server turns slow after the second window."""
+    shares = iter([0.0, share])
+    monkeypatch.setattr(outside_load, "_SPELL_S", 0.1)
+    monkeypatch.setattr(OutsideLoad, "share", lambda _: next(shares, 0.0))
+
+    def script(exchange):
+        if len(exchange.server.bodies) > 100:
+            time.sleep(1.5)
+        exchange.complete()
+
+    done = against(script, certification(is_ours=True), "p99_e2e=1s")
+    assert done.verdict == verdict
+    assert done.disturbance == ("other programs took 50% of the cores for a part of it" if share else None)
 
 
 def test_long_pauses_are_cut_short_and_arrivals_at_a_busy_server_keep_their_gaps():

@@ -25,7 +25,6 @@ def test_the_rate_with_headroom_leaves_about_a_tenth_of_the_late_share():
         for qps in (capacity, simulated.rate_with_headroom(capacity))
     ]
     assert 0.08 < late[0] < 0.12 and 0.001 < late[1] < 0.012
-    assert simulated.usage(capacity) == pytest.approx(late[0] / 0.1)
 
 
 def test_no_rate_meets_what_one_request_misses():

@@ -11,9 +11,6 @@ from tune.tuner.certify.evidence import PLANNED_USAGE
 from tune.tuner.certify.sequential_test import SequentialTest, SloResult, risk_of
 from tune.tuner.simulate.scenario import Scenario
 
-# A low rate takes longest to pass, and may leave no time to climb, while one that is too high is soon given up. So the
-# first is at least this share of the capacity, unless that would use more of an error budget than a plan allows for.
-BOLD_SHARE = 0.72
 _CERTIFYING_RATE_FACTORS = (1.0, 0.85, 1.2, 0.7)  # of the usual rate, in order of preference
 _HOPEFUL_WEIGHT = 1.5  # of evidence; a run that is expected to reach less is unlikely to pass
 
@@ -24,12 +21,12 @@ def certifying_s(run: Sequence[Result], slos: Sequence[Slo]) -> float:
 
 
 def certifiable_rate(scenario: Scenario, capacity: float, end: float) -> float:
-    """Returns the rate to certify at. That is usually `_usual_rate`.
+    """Returns the rate to certify at. That is usually the scenario's rate with headroom.
 
     Where time is short, a pass may be likelier at a lower rate, with fewer late requests, or at a higher one, with more
-    requests.
+    requests. A bolder start gains nothing: a steady machine leaves time to climb, and a drifting one would not pass.
     """
-    usual_qps = _usual_rate(scenario, capacity)
+    usual_qps = scenario.rate_with_headroom(capacity)
     likely_weights: dict[float, float] = {}
     for factor in _CERTIFYING_RATE_FACTORS:
         qps = min(usual_qps * factor, 0.9 * capacity)
@@ -41,15 +38,6 @@ def certifiable_rate(scenario: Scenario, capacity: float, end: float) -> float:
     best_qps = max(likely_weights, key=likely_weights.__getitem__)
     # If no rate is likely to pass in time, the next command may as well try the usual one.
     return best_qps if likely_weights[best_qps] > _HOPEFUL_WEIGHT else usual_qps
-
-
-def _usual_rate(scenario: Scenario, capacity: float) -> float:
-    """Returns the rate with headroom, or BOLD_SHARE of the capacity if that is higher and would pass in good time."""
-    safe_qps = scenario.rate_with_headroom(capacity)
-    bold_qps = BOLD_SHARE * capacity
-    if safe_qps >= bold_qps:
-        return safe_qps
-    return bold_qps if scenario.usage(bold_qps) <= PLANNED_USAGE else safe_qps
 
 
 def _sequential_test(run: Sequence[Result], slos: Sequence[Slo]) -> SloResult:
