@@ -150,7 +150,7 @@ def parse_duration_s(text: str) -> float:
     """Reads a time such as `500ms` or `2m`. A bare number is refused, since it could mean seconds or milliseconds."""
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) *([a-z]+)", text.strip())
     if not match or match[2] not in _SECONDS_PER_UNIT or float(match[1]) == 0:
-        raise ValueError("expected a time with its unit, such as 500ms, 2s or 5m")
+        raise ValueError("expected a time with its unit, above zero, such as 500ms, 2s or 5m")
     return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 

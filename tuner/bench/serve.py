@@ -24,6 +24,7 @@ from tune.tuner.workload.sample import Sample
 _DEFAULT_DURATION_S = 30.0
 _SWEEP_SHARES = (0.1, 0.3, 0.5, 0.7, 0.85, 1.0, 1.2)  # of the saturated rate
 _MIN_SWEEP_REQUESTS = 10  # at each rate
+_NOTABLY_LIGHT = 0.8  # of the rate that was asked for
 _WARM_UP_TOKENS = 4  # of output, at most
 # If the first request to end has one of these, the key or the route is wrong, and all others would fail too.
 _FATAL_ERRORS = ("HTTP 401", "HTTP 403", "HTTP 404")
@@ -121,7 +122,7 @@ class ServingBenchmark:
 
         acceptance_before = Acceptance.of_server(self.target)
         results, interrupted = self._send(schedule, count)
-        return Summary(
+        summary = Summary(
             results,
             options=self.options,
             closed_loop=schedule.arrivals is None,
@@ -129,6 +130,13 @@ class ServingBenchmark:
             num_too_long=self.dataset.num_too_long,
             acceptance=Acceptance.of_server(self.target).since(acceptance_before),
         )
+        is_at_a_rate = self.dataset.has_conversations and schedule.arrivals and not interrupted
+        if is_at_a_rate and load.qps and summary.offered_qps < _NOTABLY_LIGHT * load.qps:
+            self.reporter.note(
+                f"The run offered only {summary.offered_qps:.3g} of {load.qps:g} requests/s, since it is short against "
+                "its conversations. Make it longer."
+            )
+        return summary
 
     def sweep(self, load: LoadSpec, rates: Sequence[float] | None, saturating_concurrency: int) -> list[Summary]:
         """Measures `load` at each rate.

@@ -55,6 +55,11 @@ class SloResult(Struct, frozen=True, kw_only=True):
         is_long_enough = requests >= _PLANNING_SLACK * self.min_requests
         return weight if is_long_enough else min(weight, requests / self.min_requests)
 
+    def requests_needed_at_this_usage(self) -> float:
+        """Returns how many requests in all a pass would take, if each SLO goes on as it has; or infinity."""
+        at_least = math.ceil(_PLANNING_SLACK * self.min_requests)
+        return max(at_least, *(each.requests_needed(self.risk, each.usage) for each in self.evidence))
+
     def requests_needed(self, risk: float | None = None, usage: float | None = None) -> float:
         """Returns how many requests in all a pass of every SLO would take, or infinity."""
         at_least = math.ceil(_PLANNING_SLACK * self.min_requests)

@@ -45,14 +45,18 @@ def rate_to_verify(recipe: Recipe, qps: float | None) -> float:
     return recipe.certificate.qps
 
 
+def lead_in_allowance_s(recipe: Recipe) -> float:
+    """Returns the time that a budget allows for conversations to get under way, before any request counts."""
+    return _LEAD_IN_TURNS * recipe.workload.think_s
+
+
 def default_verify_budget_s(recipe: Recipe, qps: float) -> float:
     """Returns the time that a pass takes with enough headroom, and with ordinary bursts or the certificate's."""
     requests = max(_MIN_PLANNED_REQUESTS, *(Evidence(slo=slo).requests_needed(RISK) for slo in recipe.slos))
     earlier = recipe.certificate
     if earlier and earlier.slos == dict.fromkeys(recipe.slo, "pass"):
         requests = max(requests, _REPEAT_SLACK * earlier.requests)
-    lead_in_s = _LEAD_IN_TURNS * recipe.workload.think_s
-    return min(_STARTUP_ALLOWANCE_S + lead_in_s + requests / qps, _MAX_DEFAULT_BUDGET_S)
+    return min(_STARTUP_ALLOWANCE_S + lead_in_allowance_s(recipe) + requests / qps, _MAX_DEFAULT_BUDGET_S)
 
 
 def run_verification(

@@ -65,7 +65,7 @@ class SearchProgress:
         if time.monotonic() < self._shown_at + (_REDRAW_INTERVAL_S if is_terminal else _LOG_INTERVAL_S):
             return
         self._shown_at = time.monotonic()
-        needed = slo_result.requests_needed(usage=max(each.usage for each in slo_result.evidence))
+        needed = slo_result.requests_needed_at_this_usage()
         outlook = f"a pass would take about {needed:,.0f}" if math.isfinite(needed) else "too many for a pass so far"
         line = f"{self._clock()} {slo_result.requests:,} requests, {slo_result.late_requests:,} late; {outlook}"
         if is_terminal:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tune.tuner.certify import certificate
 from tune.tuner.certify.rates import ran_too_high
-from tune.tuner.certify.verify import default_verify_budget_s
+from tune.tuner.certify.verify import default_verify_budget_s, lead_in_allowance_s
 from tune.tuner.recipe import destinations, fingerprints
 from tune.tuner.recipe.files import Loaded
 from tune.tuner.recipe.schema import Recipe
@@ -102,7 +102,7 @@ def _why_no_pass(recipe: Recipe, result: SearchResult) -> list[str]:
         return ["Stop them, or wait until the machine is quiet. The same command resumes the search."]
     if last := result.deciding_attempt:
         setup_s = result.startup_s + 2 * result.chosen_after_s  # a hurried selection is made again
-        notes = verdict.explanations(last, setup_s, retry_risk=last.slo_result.risk / 3)
+        notes = verdict.explanations(last, setup_s + lead_in_allowance_s(recipe), retry_risk=last.slo_result.risk / 3)
         if last.verdict == "inconclusive" and ran_too_high(last) and not result.has_fixed_rate:
             budget = format_duration(setup_s + default_verify_budget_s(recipe, 0.75 * last.qps))
             notes[-1] = f"It ran too near its limit. With --budget {budget}, the same command tries a lower rate."

@@ -5,7 +5,7 @@ from typing import Any
 
 from tune.tuner.certify.attempt import Attempt
 from tune.tuner.certify.sequential_test import CONFIDENCE
-from tune.tuner.certify.verify import Verification
+from tune.tuner.certify.verify import Verification, lead_in_allowance_s
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.recipe.slo import format_duration
 from tune.tuner.report.sheet import Sheet
@@ -92,22 +92,23 @@ def _why_inconclusive(attempt: Attempt, setup_s: float, retry_risk: float | None
             return f"{each.slo.name} has no samples, because every answer came in one piece."
     if slo_result.overloaded:
         return "The queue kept growing, so this rate cannot be kept up."
-    needed = slo_result.requests_needed(usage=max(each.usage for each in slo_result.evidence))
+    needed = slo_result.requests_needed_at_this_usage()
     if not math.isfinite(slo_result.requests_needed()):
         return "It ran so near its limit that more time would hardly bring a pass. Try a lower rate."
     # Whatever the estimate says, a run that was not enough needs at least a fifth more.
     more_s = max(needed - requests, 0.2 * requests) / attempt.wall_qps
     retry_s = max(slo_result.requests_needed(retry_risk), 1.2 * requests) / attempt.wall_qps
-    return (
-        f"A pass would take about {format_duration(more_s)} longer than these {requests:,} requests did. "
-        f"Run the same command with --budget {format_duration(retry_s + _COMMAND_OVERHEAD_S + setup_s)}."
-    )
+    advice = f"Run the same command with --budget {format_duration(retry_s + _COMMAND_OVERHEAD_S + setup_s)}."
+    if not requests:
+        return f"The budget ended before any request counted. {advice}"
+    return f"A pass would take about {format_duration(more_s)} longer than these {requests:,} requests did. {advice}"
 
 
 def show_verification(recipe: Recipe, verification: Verification, as_json: bool) -> None:
     attempt = verification.attempt
     lead = sentence(recipe, attempt, verification.model, verification.tested_on)
-    notes = [TABLE_LEGEND, *rows_left_out(verification.rows_too_long), *explanations(attempt, verification.startup_s)]
+    setup_s = verification.startup_s + lead_in_allowance_s(recipe)
+    notes = [TABLE_LEGEND, *rows_left_out(verification.rows_too_long), *explanations(attempt, setup_s)]
     Sheet("Verification", table=table(attempt), notes=notes, lead=lead).print(stderr=as_json)
     if as_json:
         print_json({"version": _FORMAT_VERSION, "kind": "verify", "model_id": verification.model} | to_json(attempt))

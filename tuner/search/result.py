@@ -69,9 +69,8 @@ class SearchResult:
             return qps
         if self.verdict == "pass":
             return max(belief.capacity_qps, self.deciding_attempt.qps)
-        if ran_too_high(self.deciding_attempt):  # and no pass speaks against it
-            return min(belief.capacity_qps, rate_with_usage(1.0, self.deciding_attempt))
-        return belief.capacity_qps
+        too_high = filter(ran_too_high, self.attempts)  # and no pass speaks against them
+        return min([belief.capacity_qps, *(rate_with_usage(1.0, each) for each in too_high)])
 
     def corrected(self, estimated_qps: float) -> float:
         """Corrects another estimate of capacity by as much as the attempts have corrected the winner's."""

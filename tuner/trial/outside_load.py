@@ -73,16 +73,18 @@ class BusySpells:
         return f"other programs took {self._highest_share:.0%} of the cores for a part of it"
 
     def poll(self) -> None:
-        if time.monotonic() >= self._window_end:
+        if time.monotonic() >= self._window_start + _SPELL_S:
             self.end_window()
 
     def end_window(self) -> None:
-        self._highest_share = max(self._highest_share, self._others.share())
+        """A window that is cut very short counts for less, so that a blip is no spell."""
+        weight = min((time.monotonic() - self._window_start) / (_SPELL_S / 4), 1)
+        self._highest_share = max(self._highest_share, weight * self._others.share())
         self._begin_window()
 
     def _begin_window(self) -> None:
         self._others = OutsideLoad()
-        self._window_end = time.monotonic() + _SPELL_S
+        self._window_start = time.monotonic()
 
 
 def wait_for_quiet(deadline: float) -> bool:

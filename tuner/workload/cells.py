@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from dateutil import parser
 
+NO_VALUE = ("", "none", "null", "nan", "n/a", "-")  # as logs and their exports write it
 _MAX_TOKENS = 10**9
 _SECONDS_PER_UNIT = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 # A whole number with thousands separators, such as 1,374 or 1.374,0.

@@ -11,13 +11,12 @@ from typing import Any, Protocol
 from tune.engine.errors import ConfigError
 from tune.tuner.recipe.schema import Columns, Workload
 from tune.tuner.workload import logged
-from tune.tuner.workload.cells import TimeColumn, token_count
-from tune.tuner.workload.conversations import into_conversations
+from tune.tuner.workload.cells import NO_VALUE, TimeColumn, token_count
+from tune.tuner.workload.conversation_log import ConversationLog
 from tune.tuner.workload.rows import FileRow, column_key, read_rows
 from tune.tuner.workload.sample import Sample
 
 _MOONCAKE_BLOCK_TOKENS = 512
-_NO_VALUE = ("", "none", "null", "nan", "n/a", "-")  # as logs and their exports write it
 _UNLIMITED = "-1"  # as a max_tokens, to llama.cpp
 _KNOWN_TRACES = {
     "an Azure trace": Columns(time="TIMESTAMP", input_tokens="ContextTokens", output_tokens="GeneratedTokens"),
@@ -28,8 +27,6 @@ _KNOWN_TRACES = {
         time="timestamp", input_tokens="input_length", output_tokens="output_length", prefix="hash_ids", time_unit="ms"
     ),
 }
-# The columns in which logs keep the id of a conversation, unless workload.columns names another.
-_CONVERSATION_COLUMNS = ("conversation_id", "session_id", "thread_id", "chat_id")
 _SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}  # any other speaker is the assistant
 _ADVICE = (
     "Expected ShareGPT, rows with `prompt` or `messages`, or an Azure, BurstGPT or Mooncake trace. For any other, name "
@@ -208,11 +205,14 @@ class _ShareGptFormat(_PromptFormat):
         if len(texts) < 2 or not all(text and isinstance(text, str) for text in texts):
             return None
         if self._workload.multi_turn:
-            messages = [
-                {"role": _SHAREGPT_ROLES.get(speaker, "assistant"), "content": str(turn.get("value") or "")}
-                for index, (speaker, turn) in enumerate(zip(speakers, turns, strict=True))
-                if index >= first or speaker == "system"
-            ]
+            messages = []
+            for index, (speaker, turn) in enumerate(zip(speakers, turns, strict=True)):
+                text = turn.get("value")
+                if text and isinstance(text, str):
+                    if index >= first or speaker == "system":
+                        messages.append({"role": _SHAREGPT_ROLES.get(speaker, "assistant"), "content": text})
+                elif index >= first:  # the conversation ends before a turn that was lost
+                    break
             output_len = max(1, round(self._workload.output_len * self._workload.length_scale))
             return Sample(input_len=0, output_len=output_len, content=_valid_utf8(messages))
         question, answer = texts
@@ -223,18 +223,8 @@ def _column_names(columns: Columns) -> list[str]:
     return [name for name in (columns.time, columns.input_tokens, columns.output_tokens, columns.prefix) if name]
 
 
-def _conversation_id(row: FileRow, columns: Columns) -> str | None:
-    names = [columns.conversation] if columns.conversation else _CONVERSATION_COLUMNS
-    for envelope in ("", "metadata", *logged.ENVELOPES):
-        for name in names:
-            value = str(row.get(envelope + column_key(name))).strip()
-            if value.lower() not in _NO_VALUE:
-                return value
-    return None
-
-
 def _count_if_any(value: object) -> int | None:
-    return None if str(value).strip().lower() in _NO_VALUE else token_count(value)
+    return None if str(value).strip().lower() in NO_VALUE else token_count(value)
 
 
 def _is_chat(content: object) -> bool:
@@ -271,6 +261,7 @@ def read_file(workload: Workload) -> WorkloadFile:
     file = WorkloadFile()
     chosen = None
     first_misfit = None
+    conversations = ConversationLog(workload.columns) if workload.multi_turn else None
     for line, row in read_rows(path, lambda keys: format_for(keys) is not None, advice):
         chosen = chosen or format_for(row)
         if chosen is None:
@@ -280,13 +271,13 @@ def read_file(workload: Workload) -> WorkloadFile:
             continue
         try:
             sample = chosen.read(row)
+            if sample and conversations:
+                conversations.label(sample, row)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path}:{line}: {error}") from None
         if sample is None:
             file.num_empty += 1
             continue
-        if workload.multi_turn:
-            sample.conversation_id = _conversation_id(row, workload.columns)
         file.samples.append(sample)
         if sample.content is not None:
             file.fields_left_out.update(logged.fields_left_out(logged.request_in(row)))
@@ -297,15 +288,9 @@ def read_file(workload: Workload) -> WorkloadFile:
         raise ConfigError(f"{path} holds no request with both a prompt and an answer")
     try:
         chosen.finish(file.samples)
+        if conversations:
+            file.samples = conversations.join(file.samples)
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
-    if workload.multi_turn:
-        file.samples = into_conversations(file.samples)
-        if not any(sample.later_turns for sample in file.samples):
-            column = workload.columns.conversation or " or ".join(_CONVERSATION_COLUMNS)
-            raise ConfigError(
-                f"{path} holds no conversation of several turns, which workload.multi_turn needs: no row has several "
-                f"questions, and no two share a {column}. workload.columns.conversation names another column."
-            )
     file.description = chosen.description
     return file

@@ -141,3 +141,10 @@ def test_a_mean_just_over_its_limit_seldom_passes(long_run):
     runs = [long_run[at : at + 1200] for at in range(0, 120_000, 1200)]
     assert sum(verdict(run, [Slo("x", "e2e", None, mean / 1.02)]) == "pass" for run in runs) <= 5
     assert sum(verdict(run, [Slo("x", "e2e", None, mean / 0.7)]) == "pass" for run in runs) >= 90
+
+
+def test_the_outlook_takes_each_slo_at_its_own_usage():
+    results = results_of(np.random.default_rng(0).uniform(0.7, 0.9, 200))
+    mean = Slo.parse("mean_e2e", "1s")
+    alone = [look(results, slo).requests_needed_at_this_usage() for slo in (P99, mean)]
+    assert look(results, P99, mean).requests_needed_at_this_usage() == max(alone) < 2000

@@ -41,10 +41,17 @@ def assistant(text):
 SYSTEM = {"role": "system", "content": "be brief"}
 WHOLE_CHAT = [SYSTEM, user("one"), assistant("logged 1"), user("two"), assistant("logged 2"), user("three")]
 SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
+LOST_TURNS = [{"from": "gpt", "value": ""}, {"from": "human"}, {"from": "gpt", "value": 5}]
 FILES = {
     "messages": [{"messages": WHOLE_CHAT}],
     "ShareGPT": [{"conversations": [{"from": SPEAKERS[m["role"]], "value": m["content"]} for m in WHOLE_CHAT]}],
     "a log": [{"conversation_id": 7, "request": {"messages": WHOLE_CHAT[:end]}} for end in (2, 4, 6)],
+    "a log with the newest first": [
+        {"chat_id": 7, "timestamp": f"2026-03-01T10:00:0{end}Z", "messages": WHOLE_CHAT[:end]} for end in (6, 4, 2)
+    ],
+    "ShareGPT with a lost answer": [
+        {"conversations": [*({"from": SPEAKERS[m["role"]], "value": m["content"]} for m in WHOLE_CHAT), *LOST_TURNS]}
+    ],
     "a log of new messages": [
         {"Session ID": "a", "messages": [SYSTEM, user(text)]} for text in ("one", "two", "three")
     ],
@@ -140,7 +147,9 @@ def test_a_conversation_ends_before_the_turn_that_exceeds_the_context():
     ("rows", "overrides", "message"),
     [
         ([{"prompt": "a"}, {"prompt": "b"}], [], "no two share a conversation_id"),
-        (TRACE, ["workload.columns.conversation=chat"], "no two share a chat"),
+        (TRACE, ["workload.columns.conversation=chat"], "no row has a chat"),
+        (FILES["messages"], ["workload.columns.conversation=chat"], "no row has a chat"),
+        (FILES["a log"], ["workload.columns.time=when"], "data:1: when is missing"),
         (TRACE, ["workload.multi_turn=false", "workload.think_time=1s"], "need multi_turn"),
         (TRACE, ["workload.think_time=5"], "with its unit"),
     ],
@@ -160,6 +169,21 @@ def test_a_benchmark_sends_as_many_requests_as_were_asked_for(load):
     assert [result.error for result in results] == [None] * 60 and max(result.turn for result in results) > 3
     if schedule.arrivals:
         assert schedule.arrivals[-1] == pytest.approx(60 / 200, rel=0.1)
+
+
+@pytest.mark.parametrize(("think_time", "is_light"), [("0s", False), ("100ms", True)])
+def test_a_benchmark_that_is_short_against_its_conversations_says_so(think_time, is_light):
+    recipe = files.load([MULTI_TURN, f"workload.think_time={think_time}"]).recipe
+    notes = []
+    reporter = SimpleNamespace(note=notes.append, progress=lambda *_: nullcontext(lambda: None))
+    with scripted_server(numbered_answer) as server:
+        dataset = Dataset(recipe.workload, recipe.model)
+        target = connect(server.url, recipe)
+        benchmark = ServingBenchmark(
+            target=target, dataset=dataset, burstiness=1e6, options=SummaryOptions(), reporter=reporter
+        )
+        benchmark.measure(LoadSpec(qps=40 if think_time == "0s" else 400, num_prompts=40))
+    assert any("Make it longer" in note for note in notes) == is_light
 
 
 def test_a_certification_skips_the_time_to_think_and_leaves_out_the_lead_in():
