@@ -149,8 +149,10 @@ _SECONDS_PER_UNIT = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 def parse_duration_s(text: str) -> float:
     """Reads a time such as `500ms` or `2m`. A bare number is refused, since it could mean seconds or milliseconds."""
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) *([a-z]+)", text.strip())
-    if not match or match[2] not in _SECONDS_PER_UNIT or float(match[1]) == 0:
-        raise ValueError("expected a time with its unit, above zero, such as 500ms, 2s or 5m")
+    if not match or match[2] not in _SECONDS_PER_UNIT:
+        raise ValueError("expected a time with its unit, such as 500ms, 2s or 5m")
+    if float(match[1]) == 0:
+        raise ValueError("expected a time above zero")
     return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 

@@ -19,8 +19,8 @@ def test_sizes_and_times_are_read_with_their_units():
     for size in ("0.9", "101%", "0GiB", "2 apples"):
         with pytest.raises(ValueError, match="such as 2GiB"):
             memory_bytes(size, 800)
-    for time in ("5", "0s", "1d"):
-        with pytest.raises(ValueError, match="with its unit"):
+    for time, message in (("5", "with its unit"), ("0s", "above zero"), ("1d", "with its unit")):
+        with pytest.raises(ValueError, match=message):
             parse_duration_s(time)
 
 

@@ -182,7 +182,7 @@ def test_a_benchmark_that_is_short_against_its_conversations_says_so(think_time,
         benchmark = ServingBenchmark(
             target=target, dataset=dataset, burstiness=1e6, options=SummaryOptions(), reporter=reporter
         )
-        benchmark.measure(LoadSpec(qps=40 if think_time == "0s" else 400, num_prompts=40))
+        benchmark.measure(LoadSpec(qps=400 if is_light else 12, num_prompts=20))
     assert any("Make it longer" in note for note in notes) == is_light
 
 
