@@ -29,6 +29,11 @@ _OVERDUE = 4.0
 _STEP_SHARE = 0.15
 # Every step pays about a decode for reading the weights. One of so many decodes' time is efficient.
 _EFFICIENT_STEP_IN_DECODES = 6
+# Short steps save single requests, but cost throughput. Behind a backlog every request is short of time, so they would
+# keep it up for ever. So with many late prompts, steps may take many decodes' time, until only a few prompts are left.
+_BACKLOG_PROMPTS = 8
+_CAUGHT_UP_PROMPTS = 4
+_CATCH_UP_STEP_IN_DECODES = 20
 # A prompt goes behind the others only if it would be late even with the forecast cut to this share. Giving up too soon
 # cannot be undone, while giving up later costs the others little.
 _OPTIMISM = 0.75
@@ -57,6 +62,7 @@ class SloPolicy(Policy):
         self._step = _PlannedStep()  # the latest
         self._reviewed_at = -math.inf
         self._newcomers: set[Request] = set()  # since then
+        self._is_catching_up = False
         self._lacks_room = False  # a request could not be admitted, and none has ended since
 
     def order_of(self, request: Request) -> ServiceOrder:
@@ -139,7 +145,7 @@ class SloPolicy(Policy):
     def _add_prompt(self, batch: ScheduledBatch, request: Request) -> bool:
         """Gives a prompt what time is left in the step. Returns whether there may be some for the next one."""
         scheduler, forecast, step = self._scheduler, self.forecast, self._step
-        limit_s = max(step.limit_s, self._overdue_step_s()) if self._is_overdue(request) else step.limit_s
+        limit_s = max(step.limit_s, self._least_step_s(request))
         largest_step = max(_FIRST_STEP_TOKENS, 2 * forecast.steps.largest_tokens)
         room = min(scheduler.limits.max_num_batched_tokens, largest_step) - step.tokens
         if batch and (room <= 0 or self._seconds_with(0, 1) > limit_s):
@@ -165,10 +171,18 @@ class SloPolicy(Policy):
             step.limit_s = min(step.limit_s, AIM * spare_s / forecast.steps.spread(forecast.limits.quantile))
         return count == wanted
 
-    def _overdue_step_s(self) -> float:
-        """Returns how long a step may take for an overdue prompt, which gets most of it."""
-        limits = self.forecast.limits
-        return min(_EFFICIENT_STEP_IN_DECODES * self.forecast.decode_s(), _OVERDUE * min(limits.itl_s, limits.tpot_s))
+    def _least_step_s(self, prompt: Request) -> float:
+        """Returns how long a step may take for a prompt, whatever the deadlines of the other requests in it."""
+        forecast = self.forecast
+        limits = forecast.limits
+        least_s = 0.0
+        if self._is_catching_up:
+            efficient_s = _CATCH_UP_STEP_IN_DECODES * forecast.shortest_step_s
+            least_s = min(efficient_s, forecast.gap_limit_s, AIM * limits.tpot_s)
+        if self._is_overdue(prompt):  # it gets most of the step
+            efficient_s = _EFFICIENT_STEP_IN_DECODES * forecast.decode_s()
+            least_s = max(least_s, min(efficient_s, _OVERDUE * min(limits.itl_s, limits.tpot_s)))
+        return least_s
 
     def _append(self, batch: ScheduledBatch, request: Request, count: int) -> None:
         step = self._step
@@ -196,6 +210,9 @@ class SloPolicy(Policy):
         self._reviewed_at = scheduler.now
         self._newcomers = set()
         prompts = [request for request in scheduler.requests.values() if not request.is_decoding]
+        num_late = sum(request.order.priority == _LATE or self._is_overdue(request) for request in prompts)
+        has_backlog = self._is_catching_up and (num_late > 0 or len(prompts) > _CAUGHT_UP_PROMPTS)
+        self._is_catching_up = has_backlog or num_late >= _BACKLOG_PROMPTS
         for request in prompts:
             if request.order.priority == _LATE and self._is_overdue(request):
                 scheduler.reorder(request, request.order._replace(priority=_ON_TIME))

@@ -70,6 +70,14 @@ def test_a_stream_near_its_e2e_limit_holds_new_prompts_back():
     assert latencies(first, "e2e")[0] <= 0.25 < latencies(unprotected, "e2e")[0]
 
 
+def test_it_works_off_a_backlog_at_a_load_that_a_fixed_budget_recovers_from():
+    burst = [(0, 60, 10)] * 100
+    steady = [(0.081 * index, 60, 10) for index in range(1, 1000)]
+    for policy in ("fcfs", "slo"):
+        results = run(burst + steady, "slo.p99_e2e=2s", f"scheduler.policy={policy}")
+        assert max(latencies(result, "e2e")[0] for result in results[-150:]) <= 2
+
+
 def test_a_stream_spends_the_time_that_its_mean_gap_has_saved():
     stream, _ = run([(0, 1, 30), (0.2, 2000, 1)], "slo={p99_tpot: 30ms, p99_ttft: 10s}")
     assert latencies(stream, "tpot")[0] <= 0.03 and max(latencies(stream, "itl")) > 0.2
