@@ -40,6 +40,7 @@ LOADS = {
 }
 # The machine's speed wanders by this standard deviation, and forgets where it was in about so many seconds.
 DRIFT, DRIFT_S = 0.05, 60.0
+SERVERS = ("steady", "drifting", "slo policy")
 ESTIMATE_ERROR = 0.2  # of the capacity that the search hands to the certification, as a logarithm
 FIRST_SHARE = 0.6  # the first rate, as a share of that estimate
 
@@ -82,13 +83,14 @@ def long_run(policy_limit_s: float | None, load: float, num_requests: int) -> Lo
 
 
 def policy_limit_s(load: float, num_requests: int) -> float:
-    """Returns a limit with which the slo policy leaves about 1% of requests late at a load."""
-    low_s, high_s = 0.1, 20.0
-    for _ in range(9):
+    """Returns a limit with which the slo policy leaves just over 1% of requests late at a load."""
+    high_s = 1.2 * float(np.quantile(long_run(None, load, num_requests).e2e_s, 1 - LATE_SHARE))
+    low_s = high_s / 3
+    for _ in range(6):
         limit_s = math.sqrt(low_s * high_s)
         is_too_tight = (long_run(limit_s, load, num_requests).e2e_s > limit_s).mean() > LATE_SHARE
         low_s, high_s = (limit_s, high_s) if is_too_tight else (low_s, limit_s)
-    return high_s
+    return low_s
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class World:
     runs: dict[float, LongRun]  # by load, rising
     drift: float
     saturated_qps: float
+    is_paced: bool = False
 
     def pieces(self, qps: float, rng: random.Random) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         """Yields gaps and latencies, with their share of wall time. A slower machine is a higher load, slowed down."""
@@ -150,6 +153,7 @@ class Certification:
                 rung.qps,
                 rung.risk,
                 elapsed_s=lambda: self._elapsed_s,
+                is_paced=self._world.is_paced,
                 should_give_up=lambda so_far: ladder.should_give_up(so_far, self._requests_left / so_far.wall_qps),
             )
             for result in self._send(rung.qps):
@@ -201,18 +205,23 @@ def main() -> None:
     parser.add_argument("--long-runs", type=int, default=40, help="of 30,000 requests, for the certified rate")
     parser.add_argument("--simulated", type=int, default=40_000, help="requests at each load")
     parser.add_argument("--loads", type=float, nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
     options = parser.parse_args()
     print("| load | server | too high, from an estimate | from that very rate | certified: median | lowest tenth |")
     print("|---" * 6 + "|")
     with ProcessPoolExecutor() as pool:
         simulated = functools.cache(lambda limit_s, load: pool.submit(long_run, limit_s, load, options.simulated))
-        policy_limits = {load: pool.submit(policy_limit_s, load, options.simulated // 8) for load in options.loads}
+        policy_limit = functools.cache(lambda load: pool.submit(policy_limit_s, load, options.simulated))
+        if "slo policy" in options.servers:
+            for load in options.loads:  # they are slow, so they start first and together
+                policy_limit(load)
         for load in options.loads:
-            for name, drift in (("steady", 0.0), ("drifting", DRIFT), ("slo policy", 0.0)):
+            for name in options.servers:
+                drift = DRIFT if name == "drifting" else 0.0
                 note(f"{load:.0%}, {name}")
-                limit_s = policy_limits[load].result() if name == "slo policy" else None
+                limit_s = policy_limit(load).result() if name == "slo policy" else None
                 runs = {each: simulated(limit_s, each) for each in LOADS[load]}
-                world = World({each: run.result() for each, run in runs.items()}, drift, saturated_qps())
+                world = World({each: run.result() for each, run in runs.items()}, drift, saturated_qps(), bool(limit_s))
                 broken_qps = load * saturated_qps()
                 slo = Slo("p99_e2e", "e2e", 99, float(np.quantile(world.latencies_s(broken_qps), 1 - LATE_SHARE)))
                 task = functools.partial(pool.submit, certify, world, slo, broken_qps)

@@ -21,7 +21,7 @@ from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.progress import SearchProgress
 from tune.tuner.report.verdict import describe_changes
-from tune.tuner.search.job import SearchJob, default_search_budget_s
+from tune.tuner.search.running.job import SearchJob, default_search_budget_s
 from tune.tuner.search.space import Space
 from tune.tuner.simulate.scenario import interpolate_capacity
 from tune.tuner.trial.probe import Probe, run_probe

@@ -18,7 +18,7 @@ from tune.tuner.bench.load import Schedule
 from tune.tuner.recipe import files
 from tune.tuner.report.progress import SearchProgress
 from tune.tuner.report.verdict import describe_changes
-from tune.tuner.search.job import SearchJob
+from tune.tuner.search.running.job import SearchJob
 from tune.tuner.trial.probe import Probe
 from tune.tuner.trial.server import TrialServer
 from tune.tuner.workload.dataset import Dataset

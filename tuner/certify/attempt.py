@@ -93,10 +93,11 @@ class RunningAttempt:
         risk: float,
         *,
         elapsed_s: Callable[[], float],
+        is_paced: bool = False,
         on_progress: Callable[[SloResult], None] = lambda _: None,
         should_give_up: Callable[[Attempt], bool] = lambda _: False,
     ) -> None:
-        self.test = SequentialTest(slos, risk)
+        self.test = SequentialTest(slos, risk, is_paced)
         self._qps = qps
         self._elapsed_s = elapsed_s
         self._on_progress = on_progress
@@ -155,10 +156,12 @@ def run_attempt(
     on_progress: Callable[[SloResult], None] = lambda _: None,
     should_give_up: Callable[[Attempt], bool] = lambda _: False,
     is_ours: bool = True,
+    is_paced: bool = False,
 ) -> Attempt:
     """Sends traffic until there is a verdict or the deadline comes. The callbacks are those of RunningAttempt.
 
-    Only a server that `is_ours` is known to be idle between our requests, and can be told from outside load.
+    Only a server that `is_ours` is known to be idle between our requests, and can be told from outside load. It
+    `is_paced` if it schedules by the SLOs.
     """
     start = time.monotonic()
     spells = BusySpells()
@@ -172,6 +175,7 @@ def run_attempt(
         qps,
         risk,
         elapsed_s=lambda: time.monotonic() - start,
+        is_paced=is_paced,
         on_progress=on_progress,
         should_give_up=lambda so_far: bool(spoiling_spell(so_far.slo_result)) or should_give_up(so_far),
     )

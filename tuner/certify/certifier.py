@@ -1,12 +1,12 @@
 """Takes settings through attempts on a real server, at the rates that a ladder chooses, until it or the time ends."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tune.engine.config.slo import Slo
 from tune.tuner.certify.attempt import Attempt, CertifyObserver, fresh_seed, run_attempt
 from tune.tuner.certify.rates import RateLadder, Rung
+from tune.tuner.recipe.schema import Recipe
 from tune.tuner.trial.outside_load import wait_for_quiet
 from tune.tuner.trial.server import TrialServer
 from tune.tuner.trial.settings import Settings
@@ -19,7 +19,7 @@ class Certifier:
 
     trial_server: TrialServer
     traffic: Traffic
-    slos: Sequence[Slo]
+    recipe: Recipe
     save_history: Callable[[], None]  # called after each change to the ladder's
     observer: CertifyObserver
     deadline: float
@@ -44,11 +44,12 @@ class Certifier:
         return run_attempt(
             self.trial_server.serve(settings, exactly=True),
             self.traffic,
-            self.slos,
+            self.recipe.slos,
             qps=rung.qps,
             risk=rung.risk,
             seed=fresh_seed(),
             deadline=self.deadline,
+            is_paced=self.recipe.changed(settings).scheduler.policy == "slo",
             on_progress=self.observer.attempt_progressed,
             should_give_up=lambda so_far: ladder.should_give_up(so_far, self.deadline - time.monotonic()),
         )

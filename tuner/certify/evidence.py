@@ -4,6 +4,9 @@ Late requests come in bursts, so n samples say only as much as n / D independent
 few late samples to show D. But if the SLO were just broken, the run's slowest samples would be the late ones. So D is
 measured on those: it is how much more their count varies, between long stretches of the run, than by chance.
 
+A server that paces requests by the SLO hides its bursts: all end just in time until a long queue makes many late at
+once. For it, D is at least that of the number of open requests.
+
 The weight of evidence is a likelihood ratio over the n / D samples, averaged over how far from its limit the truth may
 be. If the truth is on the other side, such a ratio ever reaches 1 / risk with a chance of at most `risk` (Ville's
 inequality), however often it is looked at. D is an estimate, so benchmarks/honesty.py checks the whole rule.
@@ -114,7 +117,7 @@ class MetricSamples:
         values = np.array(self._values)
         return _dispersion(values, np.sort(values), np.array(self._counts), _SLOWEST_SHARES) if len(values) else 1.0
 
-    def evidence(self, slo: Slo, e2e_dispersion: float) -> Evidence:
+    def evidence(self, slo: Slo, e2e_dispersion: float, least_dispersion: float) -> Evidence:
         values = np.array(self._values)
         counts = np.array(self._counts)
         num_samples, num_requests = len(values), len(counts)
@@ -123,6 +126,7 @@ class MetricSamples:
         num_late = int((values > slo.limit_s).sum())
         ordered = np.sort(values)
         dispersion = _dispersion(values, ordered, counts, (*_SLOWEST_SHARES, slo.allowed_share or _SLOWEST_SHARES[0]))
+        dispersion = max(dispersion, least_dispersion)
         if slo.percentile is None or slo.allowed_share is None:
             measured_s = float(values.mean())
             usage = measured_s / slo.limit_s
@@ -146,6 +150,13 @@ class MetricSamples:
             usage=usage,
             independent=independent / relative_variance if num_requests >= _MIN_REQUESTS else 0.0,
         )
+
+
+def queue_dispersion(due: Floats, ended: Floats) -> float:
+    """Returns D for the number of requests that were open when each one arrived. They are in order of arrival."""
+    num_open = (np.arange(len(due)) - np.searchsorted(np.sort(ended), due)).astype(float)
+    variance = float(num_open.var()) if len(due) else 0.0
+    return max(1.0, _long_run_variance(num_open, np.ones(len(due), np.int64)) / variance) if variance else 1.0
 
 
 def _dispersion(values: Floats, ordered: Floats, counts: NDArray[np.int64], shares: Iterable[float]) -> float:

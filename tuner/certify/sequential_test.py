@@ -1,14 +1,16 @@
 """Follows one run, request by request, until its evidence decides every SLO."""
 
 import math
+from array import array
 from collections.abc import Sequence
 
+import numpy as np
 from msgspec import Struct
 
 from tune.engine.config.slo import Slo
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import queue_keeps_growing
-from tune.tuner.certify.evidence import Evidence, MetricSamples
+from tune.tuner.certify.evidence import Evidence, MetricSamples, queue_dispersion
 from tune.tuner.recipe.schema import Verdict
 
 CONFIDENCE = 0.95
@@ -70,12 +72,16 @@ class SequentialTest:
     """A statistical test of SLOs that takes requests one by one, and may be looked at after any of them.
 
     All SLOs must pass, so each may take the whole risk of a false pass. Any one can fail, so they share that risk.
+    A server `is_paced` if it schedules by these SLOs.
     """
 
-    def __init__(self, slos: Sequence[Slo], risk: float) -> None:
+    def __init__(self, slos: Sequence[Slo], risk: float, is_paced: bool = False) -> None:
         self.results: list[Result] = []
         self._slos = slos
         self._risk = risk
+        self._is_paced = is_paced
+        self._due = array("d")
+        self._ended = array("d")
         # The bursts of a run are measured on e2e, whatever the SLOs.
         self._samples = {metric: MetricSamples(metric) for metric in ("e2e", *(slo.metric for slo in slos))}
         self._limits_s = {
@@ -94,6 +100,8 @@ class SequentialTest:
     def add(self, result: Result) -> None:
         """Takes requests in order of arrival, since in order of ending the slow ones would still be missing."""
         self.results.append(result)
+        self._due.append(result.due)
+        self._ended.append(result.ended)
         is_late = False
         for metric, samples in self._samples.items():
             values = samples.add(result)
@@ -105,8 +113,9 @@ class SequentialTest:
     def look(self) -> SloResult:
         """Weighs all requests so far."""
         count = self._num_at_last_look = len(self.results)
-        dispersion = self._samples["e2e"].dispersion()
-        evidence = [self._samples[slo.metric].evidence(slo, dispersion) for slo in self._slos]
+        least_dispersion = queue_dispersion(np.array(self._due), np.array(self._ended)) if self._is_paced else 1.0
+        dispersion = max(self._samples["e2e"].dispersion(), least_dispersion)
+        evidence = [self._samples[slo.metric].evidence(slo, dispersion, least_dispersion) for slo in self._slos]
         span_s = self.results[-1].due - self.results[0].due if self.results else 0
         mean_concurrency = self._total_e2e_s / span_s if span_s else 0
         min_requests = math.ceil(

@@ -90,6 +90,7 @@ def run_verification(
             deadline=deadline,
             on_progress=observer.attempt_progressed,
             is_ours=not base_url,
+            is_paced=recipe.scheduler.policy == "slo",
         )
     return Verification(
         attempt=attempt,

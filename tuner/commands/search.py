@@ -20,7 +20,7 @@ from tune.tuner.report.progress import SearchProgress, show_budget
 from tune.tuner.report.search import deliver_search
 from tune.tuner.report.terminal import say
 from tune.tuner.report.verdict import show_verification
-from tune.tuner.search.job import SearchJob, default_search_budget_s, output_paths
+from tune.tuner.search.running.job import SearchJob, default_search_budget_s, output_paths
 from tune.tuner.search.space import speculations_to_try
 
 

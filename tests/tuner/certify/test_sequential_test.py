@@ -148,3 +148,16 @@ def test_the_outlook_takes_each_slo_at_its_own_usage():
     mean = Slo.parse("mean_e2e", "1s")
     alone = [look(results, slo).requests_needed_at_this_usage() for slo in (P99, mean)]
     assert look(results, P99, mean).requests_needed_at_this_usage() == max(alone) < 2000
+
+
+def test_a_paced_servers_bursts_are_read_from_its_queue_since_its_latencies_hide_them():
+    rng = np.random.default_rng(0)
+    gaps_s = np.repeat(rng.choice([0.02, 0.2], 40), 100)  # busy and quiet stretches
+    results = [
+        Result(due, chunks=[due + s], ended=due + s, output_tokens=1)
+        for due, s in zip(gaps_s.cumsum(), rng.uniform(0.85, 0.95, 4000), strict=True)
+    ]
+    paced = SequentialTest([P99], RISK, is_paced=True)
+    for result in results:
+        paced.add(result)
+    assert (look(results).verdict, paced.look().verdict) == ("pass", "inconclusive")

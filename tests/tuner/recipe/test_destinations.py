@@ -11,7 +11,7 @@ from tune.tuner.recipe import files
 from tune.tuner.recipe.schema import Certificate
 from tune.tuner.report import page
 from tune.tuner.report.sheet import Sheet
-from tune.tuner.search import job
+from tune.tuner.search.running import job
 
 INPUTS = {
     "base.yaml": "model: {name: ./absent}\nworkload: {dataset: prompts.jsonl}",

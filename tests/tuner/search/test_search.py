@@ -22,9 +22,9 @@ from tune.tuner.certify import certifier, evidence, rates
 from tune.tuner.recipe import files
 from tune.tuner.report.progress import SearchProgress
 from tune.tuner.report.search import deliver_search
-from tune.tuner.search import loop
 from tune.tuner.search.by_simulation import space_simulator
-from tune.tuner.search.job import SearchJob
+from tune.tuner.search.running import loop
+from tune.tuner.search.running.job import SearchJob
 from tune.tuner.search.space import Space, cores_of
 from tune.tuner.simulate.calibration import load_calibration
 from tune.tuner.simulate.drafting import Drafting

@@ -84,8 +84,8 @@ class SimulationStrategy:
         """Simulates a certification to see how long it needs. But the first trials get their time."""
         context = self._context
         qps = context.goal.qps or _EXPECTED_CERTIFYING_LOAD / _TRIAL_LOAD * self._trial_qps
-        run = self._simulator.scenario(self._leader.settings, length_factor=4).run(qps)
-        needed_s = certifying_s(run, context.recipe.slos)
+        scenario = self._simulator.scenario(self._leader.settings, length_factor=4)
+        needed_s = certifying_s(scenario.run(qps), scenario.recipe)
         num_trials = 2 + len(context.speculations)
         trials_s = 1.3 * num_trials * (self._trial_s + context.trial_server.startup_s)  # with 30% to spare
         available_s = end - time.monotonic() - trials_s - self._selecting_s

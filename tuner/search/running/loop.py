@@ -81,7 +81,7 @@ def _certify(context: SearchContext, result: SearchResult, traffic: Traffic, end
     certifier = Certifier(
         trial_server=context.trial_server,
         traffic=traffic,
-        slos=context.recipe.slos,
+        recipe=context.recipe,
         save_history=study.save_state,
         observer=context.observer,
         deadline=end,

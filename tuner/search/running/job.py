@@ -15,8 +15,8 @@ from tune.tuner.search.by_measurement import MeasurementStrategy
 from tune.tuner.search.by_simulation.strategy import SimulationStrategy
 from tune.tuner.search.formats import Formats
 from tune.tuner.search.goal import Goal
-from tune.tuner.search.loop import run_search
 from tune.tuner.search.result import SearchResult
+from tune.tuner.search.running.loop import run_search
 from tune.tuner.search.space import FORMAT_KNOBS, POLICY, SPECULATION, Space, can_be_simulated, speculates
 from tune.tuner.search.strategy import SearchContext, SearchObserver, SearchStrategy
 from tune.tuner.search.study import Study, open_study

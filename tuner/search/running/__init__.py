@@ -1,0 +1,1 @@
+"""Runs a search: sets it up, chooses its strategy, and takes it through trials to a certificate."""
