@@ -7,6 +7,9 @@ measured on those: it is how much more their count varies, between long stretche
 A server that paces requests by the SLO hides its bursts: all end just in time until a long queue makes many late at
 once. For it, D is at least that of the number of open requests.
 
+A drifting machine makes D large, and a verdict slow. Scaling each stretch of a run to the slowest one's speed passes
+sooner, but under strong drift it also passes a broken SLO about twice as often as the risk allows.
+
 The weight of evidence is a likelihood ratio over the n / D samples, averaged over how far from its limit the truth may
 be. If the truth is on the other side, such a ratio ever reaches 1 / risk with a chance of at most `risk` (Ville's
 inequality), however often it is looked at. D is an estimate, so benchmarks/honesty.py checks the whole rule.
