@@ -261,10 +261,9 @@ class SloPolicy(Policy):
                 shed.append(request.shed_output(retry_after_s=wait_s))
                 continue
             free_rows -= needs_row
-            if request.num_produced or self._is_overdue(request):  # it keeps its place
-                backlog_s += own_s
-            else:
-                backlog_s += own_s
+            backlog_s += own_s
+            keeps_its_place = request.num_produced or self._is_overdue(request)
+            if not keeps_its_place:
                 could_wait[request] = own_s
                 if _OPTIMISM * backlog_s > spare_s:
                     longest = max(could_wait, key=could_wait.__getitem__)

@@ -164,11 +164,11 @@ def run_attempt(
     `is_paced` if it schedules by the SLOs.
     """
     start = time.monotonic()
-    spells = BusySpells()
+    spells = BusySpells() if is_ours else None
 
     def spoiling_spell(slo_result: SloResult) -> str | None:
         is_broken = any(each.usage > 1 for each in slo_result.evidence)
-        return spells.disturbance if is_ours and is_broken else None
+        return spells.disturbance if spells and is_broken else None
 
     running = RunningAttempt(
         slos,
@@ -186,7 +186,8 @@ def run_attempt(
     def on_result(_: Result) -> bool:
         """Feeds the test in order of arrival, up to the first request that is still open. Returns whether to stop."""
         nonlocal num_taken
-        spells.poll()
+        if spells:
+            spells.poll()
         while not running.can_stop and num_taken < len(started) and started[num_taken].error != UNFINISHED:
             oldest = started[num_taken]
             num_taken += 1
@@ -203,7 +204,8 @@ def run_attempt(
     except KeyboardInterrupt:
         interrupted = True
     attempt = running.record()
-    spells.end_window()
+    if spells:
+        spells.end_window()
     outside_load = others.disturbance() if is_ours else None
     disturbance = (
         outside_load or spoiling_spell(attempt.slo_result) or _client_lag(running.test.results, attempt.slo_result)
