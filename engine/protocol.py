@@ -94,13 +94,34 @@ class Sampling(Struct, frozen=True, array_like=True, kw_only=True):
     min_p: float = 0.0
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each sampled one
     prompt_logprobs: int | None = None  # and beside each token of the prompt
+    logprob_token_ids: tuple[int, ...] = ()  # to report beside each sampled token, instead of the likeliest
+
+
+class Trigger(Struct, frozen=True):
+    """A text with which a tool call begins."""
+
+    text: str
+    is_at_start: bool = False  # it counts only as the first text of the answer
+
+
+class Reasoning(Struct, frozen=True, kw_only=True):
+    """How a model marks the reasoning that may come before its answer, and how long that may be."""
+
+    open: str
+    close: str
+    is_open: bool  # the prompt has opened it
+    max_tokens: int | None = None
 
 
 class Grammar(Struct, frozen=True):
-    """A grammar that an answer must follow, not yet compiled."""
+    """What an output must follow, not yet compiled: a grammar, a limit on its reasoning, or both."""
 
-    source: str  # in llguidance's format
+    source: str  # in llguidance's format; empty if there is only the limit
     eos_token_ids: tuple[int, ...]
+    # With triggers, the output is free until its answer has one of them, and follows the grammar from that one on.
+    triggers: tuple[Trigger, ...] = ()
+    reasoning: Reasoning | None = None
+    fallback: str = ""  # the source to use if `source` does not compile
 
 
 class LogitsRules(Struct, frozen=True, omit_defaults=True):

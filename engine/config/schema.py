@@ -68,6 +68,17 @@ class ModelConfig(Section):
     chat_template: str | None = knob(
         None, "Replaces the model's chat template: Jinja text, or the path of a file that holds it.", min_length=1
     )
+    tool_format: str = knob(
+        "auto",
+        "How the model writes tool calls, such as hermes or qwen3-coder. auto finds that out from the chat template.",
+        min_length=1,
+    )
+    generation: dict[str, Any] = knob(
+        {},
+        "The server's defaults for temperature, top_p, top_k, min_p, repetition_penalty and max_new_tokens. They "
+        "replace those of the model's generation_config.json.",
+    )
+    overrides: dict[str, Any] = knob({}, "Changes to the model's config.json, such as rope_scaling.")
     default_prompt: bool = knob(True, "If an embedding model declares a default prompt, put it before each text.")
     trust_remote_code: bool = knob(False, "Lets a tokenizer run the Python files that come with the model.")
 

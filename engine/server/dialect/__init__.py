@@ -1,0 +1,1 @@
+"""What the API dialects share. A dialect parses a request into the frontend's terms, and writes its response."""
