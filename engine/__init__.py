@@ -9,20 +9,24 @@ if TYPE_CHECKING:
     from tune.engine.frontend.adapters import LoRARequest
     from tune.engine.frontend.async_llm import AsyncLLM
     from tune.engine.frontend.llm import LLM
-    from tune.engine.frontend.outputs.embedding import PoolingParams
     from tune.engine.frontend.outputs.results import (
         BeamSearchOutput,
+        ClassificationRequestOutput,
         CompletionOutput,
         EmbeddingRequestOutput,
         Logprob,
+        PoolingRequestOutput,
         RequestOutput,
+        ScoringRequestOutput,
     )
     from tune.engine.frontend.params.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+    from tune.engine.frontend.pooling.params import PoolingParams, ScoringParams
 
 _MODULES = {
     "AsyncLLM": "frontend.async_llm",
     "BeamSearchOutput": "frontend.outputs.results",
     "BeamSearchParams": "frontend.params.sampling_params",
+    "ClassificationRequestOutput": "frontend.outputs.results",
     "CompletionOutput": "frontend.outputs.results",
     "ConfigError": "errors",
     "EmbeddingRequestOutput": "frontend.outputs.results",
@@ -32,10 +36,13 @@ _MODULES = {
     "LoRARequest": "frontend.adapters",
     "Logprob": "frontend.outputs.results",
     "Overloaded": "errors",
-    "PoolingParams": "frontend.outputs.embedding",
+    "PoolingParams": "frontend.pooling.params",
+    "PoolingRequestOutput": "frontend.outputs.results",
     "RequestError": "errors",
     "RequestOutput": "frontend.outputs.results",
     "SamplingParams": "frontend.params.sampling_params",
+    "ScoringParams": "frontend.pooling.params",
+    "ScoringRequestOutput": "frontend.outputs.results",
     "StructuredOutputsParams": "frontend.params.sampling_params",
 }
 __all__ = [
@@ -43,6 +50,7 @@ __all__ = [
     "AsyncLLM",
     "BeamSearchOutput",
     "BeamSearchParams",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
     "EmbeddingRequestOutput",
@@ -52,9 +60,12 @@ __all__ = [
     "Logprob",
     "Overloaded",
     "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
 ]
 

@@ -20,6 +20,10 @@ class RequestError(ValueError):
         self.reason = message
 
 
+class ContextExceeded(RequestError):
+    """A prompt does not fit the context. Agents look for this error, and then shorten their history."""
+
+
 class EngineError(RuntimeError):
     """The engine failed while running, through no fault of a setting or a request."""
 

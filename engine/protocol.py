@@ -25,6 +25,19 @@ class Pooling(Struct, frozen=True):
     lowers_case: bool = False
     prompt: str = ""  # goes before each text
     dimensions: int | None = None  # that are kept, after normalising, if a request asks for no number
+    is_declared: bool = False  # by the checkpoint, which was therefore trained to be pooled
+
+
+class Classifier(Struct, frozen=True, kw_only=True):
+    """What a classifier's or a reranker's outputs mean, and how its input is laid out."""
+
+    labels: tuple[str, ...]
+    activation: Literal["none", "sigmoid", "softmax"]
+    pad_token_id: int | None = None  # a head on the last token reads the last one that is not this
+    has_token_types: bool = False  # whether it has an embedding that marks the second text of a pair
+    # Whether a pair goes through the chat template. With None it does if the template shows both texts.
+    templates_pairs: bool | None = None
+    adds_generation_prompt: bool = False  # to a pair in the template
 
 
 class Adapter(Struct, frozen=True):
@@ -61,9 +74,15 @@ class EngineInfo(Struct, frozen=True, tag=True, kw_only=True):
     gpu_indices: tuple[int, ...] = ()  # of them all
     groups: CacheGroups = CacheGroups()
     pooling: Pooling = Pooling()
-    width: int = 0  # of an embedding
+    width: int = 0  # of an embedding, or the number of labels
     generates: bool = True
     short_rope_len: int = 0  # with LongRoPE, the longest sequence that takes its short factors
+    classifier: Classifier | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's labels. Any other model has none."""
+        return self.classifier.labels if self.classifier else ()
 
     @property
     def cache_tokens(self) -> int:
@@ -121,7 +140,7 @@ class Grammar(Struct, frozen=True):
     # With triggers, the output is free until its answer has one of them, and follows the grammar from that one on.
     triggers: tuple[Trigger, ...] = ()
     reasoning: Reasoning | None = None
-    fallback: str = ""  # the source to use if `source` does not compile
+    is_optional: bool = False  # nobody asked for it, so if it does not compile, the output is free
 
 
 class LogitsRules(Struct, frozen=True, omit_defaults=True):
@@ -191,11 +210,13 @@ class NewRequest(Struct, tag=True):
     lease: str | None = None  # keeps its prompt's KV in the store, from a prefill engine until a decode engine has it
     is_prefill: bool = False  # its one output comes when that KV is stored, and means nothing else
     adapter: Adapter | None = None
-    embeds: bool = False  # its one output is its prompt's embedding
+    embeds: bool = False  # its one output is its prompt's embedding, or a classifier's logits
     group: str | None = None  # names an HTTP request of several answers, which together get one share of the batch
     # When its client sent it, on the clock of the process that holds it, or on the wire relative to the sending.
     # With None, it arrives when the core gets it, and is never shed.
     arrived_at: float | None = None
+    embeds_each_token: bool = False  # with `embeds`, on an encoder: there is a vector for each token
+    second_text_at: int | None = None  # in a pair of texts, the position from which tokens have the second type
 
     @property
     def cache_space(self) -> str:
@@ -286,7 +307,7 @@ class NewTokens(Struct, array_like=True, kw_only=True):
     prompt_scores: PackedScores | None = None  # sent once, from the prompt's second token on
     request_error: str | None = None  # why its rules could not be followed
     prefill_s: float = 0.0  # with a request's first tokens: the time since its first step began
-    embedding: bytes | None = None  # float32, and not yet normalised
+    embedding: bytes | None = None  # float32, and not yet normalised or activated
     engine_error: str | None = None  # why the engine could not answer
     retry_after_s: float | None = None  # if it was shed: how long the prompts that were ahead of it take
 
@@ -389,6 +410,8 @@ class Chunk(Struct, array_like=True, kw_only=True):
     rope_offset: int = 0  # a token's row of the rope table is its position in the cache plus this
     targets: list[int] | None = None  # the prompt tokens to score, which follow its leading tokens
     embeds: bool = False  # whether its states are pooled into an embedding
+    embeds_each_token: bool = False  # these two are the request's
+    second_text_at: int | None = None
     # Sent only when the request takes the row:
     sampling: Sampling | None = None
     adapter: tuple[int, Adapter] | None = None  # with its slot

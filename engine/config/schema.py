@@ -15,11 +15,13 @@ from tune.engine.config.knobs import (
     AutoIds,
     Duration,
     MemorySize,
+    Number,
     Replicas,
     Section,
     Whole,
     describe,
     knob,
+    nearest,
 )
 from tune.engine.config.kv_store import KvStoreConfig
 from tune.engine.config.pools import Pool, divide_into_pools
@@ -28,6 +30,34 @@ from tune.engine.errors import ConfigError
 from tune.engine.protocol import Role
 
 _MAX_LORAS = 256
+ToolFormatName = Literal[
+    "auto",
+    "hermes",
+    "llama3",
+    "mistral",
+    "qwen3-coder",
+    "glm",
+    "gemma4",
+    "deepseek-v3",
+    "deepseek-v3.1",
+    "deepseek-v3.2",
+    "kimi-k2",
+    "pythonic",
+    "lfm2",
+    "harmony",
+    "granite",
+]
+
+
+class GenerationDefaults(Section):
+    """The keys of `model.generation`, as generation_config.json names them."""
+
+    temperature: Number | None = Field(None, ge=0, le=1e6)
+    top_p: Number | None = Field(None, ge=0, le=1)
+    top_k: Whole | None = Field(None, ge=-1)
+    min_p: Number | None = Field(None, ge=0, le=1)
+    repetition_penalty: Number | None = Field(None, ge=0.01, le=100)
+    max_new_tokens: Whole | None = Field(None, ge=1)
 
 
 class ModelConfig(Section):
@@ -68,10 +98,8 @@ class ModelConfig(Section):
     chat_template: str | None = knob(
         None, "Replaces the model's chat template: Jinja text, or the path of a file that holds it.", min_length=1
     )
-    tool_format: str = knob(
-        "auto",
-        "How the model writes tool calls, such as hermes or qwen3-coder. auto finds that out from the chat template.",
-        min_length=1,
+    tool_format: ToolFormatName = knob(
+        "auto", "How the model writes tool calls. auto finds that out by rendering a call through its chat template."
     )
     generation: dict[str, Any] = knob(
         {},
@@ -81,6 +109,19 @@ class ModelConfig(Section):
     overrides: dict[str, Any] = knob({}, "Changes to the model's config.json, such as rope_scaling.")
     default_prompt: bool = knob(True, "If an embedding model declares a default prompt, put it before each text.")
     trust_remote_code: bool = knob(False, "Lets a tokenizer run the Python files that come with the model.")
+
+    @field_validator("generation")
+    @classmethod
+    def _are_sampling_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        known = GenerationDefaults.model_fields
+        for key in given.keys() - known.keys():
+            guess = nearest(key, known)
+            raise ValueError(f"unknown key {key!r:.60}; " + (f"did you mean {guess}?" if guess else f"use {', '.join(known)}"))
+        try:
+            return GenerationDefaults(**given).model_dump(exclude_none=True)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{first['loc'][0]}: {describe(first)}") from None
 
     @field_validator("quantization", mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import field_validator, model_validator
 
-from tune.engine.config.knobs import Duration, Section, Whole, knob
+from tune.engine.config.knobs import Duration, Section, Size, Whole, knob
 
 
 class ServerConfig(Section):
@@ -34,6 +34,10 @@ class ServerConfig(Section):
         "A connection is closed when its client has for this long been idle, failed to finish sending a request, or "
         "read nothing of an answer.",
     )
+    response_store_size: Size = knob(
+        "256MiB", "The memory for the stored responses of /v1/responses. When it is full, the oldest are dropped."
+    )
+    response_store_age: Duration = knob("24h", "How long a response of /v1/responses is stored at most.")
 
     @model_validator(mode="after")
     def _a_key_has_a_certificate(self) -> Self:

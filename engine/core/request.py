@@ -139,6 +139,8 @@ class Request:
             new_blocks=self.blocks.take_unsent(),
             rope_offset=self.rope_offset,
             embeds=self.submitted.embeds,
+            embeds_each_token=self.submitted.embeds_each_token,
+            second_text_at=self.submitted.second_text_at,
         )
         if self.is_new_in_row:
             self.is_new_in_row = False

@@ -4,7 +4,7 @@ import asyncio
 import os
 import warnings
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
@@ -13,13 +13,23 @@ from tune.engine.errors import RequestError
 from tune.engine.frontend.adapters import AdapterResolver, LoRARequest
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.inputs.processor import Prompt
-from tune.engine.frontend.outputs.embedding import PoolingParams
 from tune.engine.frontend.outputs.generation import Generation
-from tune.engine.frontend.outputs.results import EmbeddingRequestOutput, RequestOutput
+from tune.engine.frontend.outputs.results import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
 from tune.engine.frontend.params.sampling_params import SamplingParams
+from tune.engine.frontend.pooling.generation import PoolingGeneration
+from tune.engine.frontend.pooling.pairs import TextPairs
+from tune.engine.frontend.pooling.params import PoolingParams, checked
+from tune.engine.frontend.pooling.processor import PoolingProcessor
+from tune.engine.frontend.pooling.scores import scoring_outputs
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.launch.local_engine import LocalEngine
 from tune.engine.models.drafts.files import fetch
+from tune.engine.protocol import Adapter
 
 
 class AsyncLLM:
@@ -83,14 +93,40 @@ class AsyncLLM:
         *,
         lora_request: str | LoRARequest | None = None,
     ) -> EmbeddingRequestOutput:
-        params = pooling_params or PoolingParams()
-        processor = self._frontend.input_processor
-        embedding = await asyncio.to_thread(
-            lambda: processor.prepare_embedding(prompt, params, self._adapters.find(lora_request))
+        params = checked(pooling_params)
+        (generation,) = await self._pool(
+            lambda processor, adapter: processor.prepare_each([prompt], params, adapter, task="embed"), lora_request
         )
-        async for _ in self._frontend.run([embedding]):
-            pass
-        return embedding.embedded(embedding.id)
+        return generation.embedded(generation.id)
+
+    async def classify(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None = None,
+        *,
+        lora_request: str | LoRARequest | None = None,
+    ) -> ClassificationRequestOutput:
+        params = checked(pooling_params)
+        (generation,) = await self._pool(
+            lambda processor, adapter: processor.prepare_each([prompt], params, adapter, task="classify"), lora_request
+        )
+        return generation.classified(generation.id)
+
+    async def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        pooling_params: PoolingParams | None = None,
+        *,
+        lora_request: str | LoRARequest | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Returns a score for each document in `data_2`, against the one query in `data_1` or the one at its index."""
+        texts = TextPairs.of(data_1, data_2, "data_1", "data_2")
+        params = checked(pooling_params)
+        generations = await self._pool(
+            lambda processor, adapter: processor.prepare_pairs(texts, params, adapter), lora_request
+        )
+        return scoring_outputs(generations, len(texts.documents))
 
     async def abort(self, request_id: str) -> None:
         """Ends a request with the finish reason "abort". An id that is not running is ignored."""
@@ -103,6 +139,18 @@ class AsyncLLM:
     def shutdown(self) -> None:
         self._frontend.close()
         self._stop_core()
+
+    async def _pool(
+        self,
+        prepare: Callable[[PoolingProcessor, Adapter | None], Iterable[PoolingGeneration]],
+        lora_request: str | LoRARequest | None,
+    ) -> list[PoolingGeneration]:
+        """Prepares generations on a thread, and returns them once they have finished."""
+        processor = PoolingProcessor(self._frontend.input_processor)
+        generations = await asyncio.to_thread(lambda: list(prepare(processor, self._adapters.find(lora_request))))
+        async for _ in self._frontend.run(generations):
+            pass
+        return generations
 
     def __enter__(self) -> Self:
         return self

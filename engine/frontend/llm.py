@@ -19,15 +19,22 @@ from tune.engine.errors import ConfigError, EngineError, RequestError
 from tune.engine.frontend.adapters import AdapterResolver, LoRARequest
 from tune.engine.frontend.inputs.processor import InputProcessor, Prompt
 from tune.engine.frontend.inputs.prompt_tokenizer import is_integer
-from tune.engine.frontend.outputs.embedding import PoolingParams
 from tune.engine.frontend.outputs.generation import Generation, generation_id
 from tune.engine.frontend.outputs.results import (
     BeamSearchOutput,
     BeamSearchSequence,
+    ClassificationRequestOutput,
     EmbeddingRequestOutput,
+    PoolingRequestOutput,
     RequestOutput,
+    ScoringRequestOutput,
 )
 from tune.engine.frontend.params.sampling_params import BeamSearchParams, SamplingParams
+from tune.engine.frontend.pooling.generation import PoolingGeneration
+from tune.engine.frontend.pooling.pairs import TextPairs
+from tune.engine.frontend.pooling.params import PoolingParams, PoolingTask, checked
+from tune.engine.frontend.pooling.processor import PoolingProcessor
+from tune.engine.frontend.pooling.scores import scoring_outputs
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.grammar.compiler import Compiler, PendingGrammar
 from tune.engine.launch.builder import build_core
@@ -38,6 +45,7 @@ from tune.engine.protocol import Adapter, CoreRequest, Grammar, NewRequest, Rese
 
 Messages = Sequence[Mapping[str, Any]]
 EachParams = SamplingParams | Sequence[SamplingParams] | None
+EachPooling = PoolingParams | Sequence[PoolingParams] | None
 EachAdapter = str | LoRARequest | Sequence[str | LoRARequest | None] | None  # a name from `adapters`, or any other
 _Output = TypeVar("_Output")
 _Params = TypeVar("_Params", SamplingParams, PoolingParams)
@@ -60,6 +68,7 @@ class LLM:
         self.core = build_core(self._with_own_store(), folder, report=lambda _: None)
         self.info = self.core.info
         self._input_processor = InputProcessor(self.config, self.info, self._tokenizer)
+        self._pooling_processor = PoolingProcessor(self._input_processor)
         definition = checkpoints.tokenizer_definition(folder, self.config.model.trust_remote_code)
         self._compiler = Compiler(definition, self.info.vocab_size)
         self._ids = itertools.count()
@@ -109,20 +118,58 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         *,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        pooling_params: EachPooling = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
         lora_request: EachAdapter = None,
     ) -> list[EmbeddingRequestOutput]:
         """Returns each prompt's embedding, in their order."""
-        batch = _as_batch(prompts)
-        each = _for_each(pooling_params or PoolingParams(), len(batch), "pooling_params")
-        if truncate_prompt_tokens is not None:
-            each = [PoolingParams(**dict(own) | {"truncate_prompt_tokens": truncate_prompt_tokens}) for own in each]
-        adapters = self._each_adapter(lora_request, len(batch))
-        embeddings = list(map(self._input_processor.prepare_embedding, batch, each, adapters))
-        completed = self._complete(embeddings, lambda index, request_id: embeddings[index].embedded(request_id))
-        return _collect(completed, len(batch), "Embedding", use_tqdm)
+        generations = self._prepare_pooling("embed", prompts, pooling_params, truncate_prompt_tokens, lora_request)
+        return self._pool(generations, PoolingGeneration.embedded, "Embedding", use_tqdm)
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: EachPooling = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: EachAdapter = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Returns each prompt's probabilities for the model's labels, in their order."""
+        generations = self._prepare_pooling("classify", prompts, pooling_params, truncate_prompt_tokens, lora_request)
+        return self._pool(generations, PoolingGeneration.classified, "Classifying", use_tqdm)
+
+    def encode(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_task: PoolingTask,
+        pooling_params: EachPooling = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: EachAdapter = None,
+    ) -> list[PoolingRequestOutput]:
+        """Returns an array for each prompt. With the task token_embed, it has a row for each token."""
+        generations = self._prepare_pooling(pooling_task, prompts, pooling_params, truncate_prompt_tokens, lora_request)
+        return self._pool(generations, PoolingGeneration.pooled, "Encoding", use_tqdm)
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: str | LoRARequest | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Returns a score for each document in `data_2`, against the one query in `data_1` or the one at its index."""
+        texts = TextPairs.of(data_1, data_2, "data_1", "data_2")
+        params = _truncating(pooling_params, truncate_prompt_tokens)
+        generations = list(self._pooling_processor.prepare_pairs(texts, params, self._adapters.find(lora_request)))
+        self._pool(generations, PoolingGeneration.pooled, "Scoring", use_tqdm)
+        return scoring_outputs(generations, len(texts.documents))
 
     def chat(
         self,
@@ -177,6 +224,31 @@ class LLM:
         distinct = {repr(each): each for each in wanted}
         found = {key: self._adapters.find(each) for key, each in distinct.items()}
         return [found[repr(each)] for each in wanted]
+
+    def _prepare_pooling(
+        self,
+        task: PoolingTask,
+        prompts: Prompt | Sequence[Prompt],
+        params: EachPooling,
+        truncate_prompt_tokens: int | None,
+        lora_request: EachAdapter,
+    ) -> list[PoolingGeneration]:
+        batch = _as_batch(prompts)
+        each_params = _for_each(params or PoolingParams(), len(batch), "pooling_params")
+        return [
+            self._pooling_processor.prepare(prompt, _truncating(own, truncate_prompt_tokens), adapter, task=task)
+            for prompt, own, adapter in zip(batch, each_params, self._each_adapter(lora_request, len(batch)), strict=True)
+        ]
+
+    def _pool(
+        self,
+        generations: Sequence[PoolingGeneration],
+        output_of: Callable[[PoolingGeneration, str], _Output],
+        label: str,
+        show_progress: bool,
+    ) -> list[_Output]:
+        completed = self._complete(generations, lambda index, request_id: output_of(generations[index], request_id))
+        return _collect(completed, len(generations), label, show_progress)
 
     def _complete(
         self, generations: Sequence[Generation], output_of: Callable[[int, str], _Output]
@@ -309,6 +381,13 @@ def _for_each(params: _Params | Sequence[_Params], count: int, field: str) -> Se
 
 def _each_sampling(params: EachParams, count: int) -> Sequence[SamplingParams]:
     return _for_each(SamplingParams() if params is None else params, count, "sampling_params")
+
+
+def _truncating(given: PoolingParams | None, truncate_prompt_tokens: int | None) -> PoolingParams:
+    params = checked(given)
+    if truncate_prompt_tokens is None:
+        return params
+    return type(params)(**dict(params) | {"truncate_prompt_tokens": truncate_prompt_tokens})
 
 
 def _check_count(field: str, values: Sequence[object], count: int) -> None:

@@ -2,9 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-from urllib.parse import unquote
+from collections.abc import Mapping, Sequence
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -14,7 +12,8 @@ from tune.engine.protocol import Json
 # llguidance allows any amount by default, and a model that loves whitespace would never close its object.
 _WHITESPACE = r"[ \t]|\r?\n[ \t]{0,24}"
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
-_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+_MAX_WRITTEN_CHARACTERS = 4 << 20  # a schema's definitions may be repeated for each of its arguments
+_LEXEME = re.compile(r"\w+|.", re.DOTALL)
 
 
 def literal(text: str) -> str:
@@ -29,14 +28,32 @@ class GrammarBuilder:
     start rule, and gives that to `finish`.
     """
 
-    def __init__(self, added_tokens: Mapping[str, int]) -> None:
-        self._added_tokens = added_tokens
+    def __init__(self, markers: Mapping[str, int]) -> None:
+        """`markers` are the added tokens that `text` may meet, with their ids."""
+        self._markers = markers
+        longest_first = sorted(markers, key=len, reverse=True)
+        self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._rules = [r"TEXT: /(.|\n)*/"]
-        self._parts: list[Json] = []
+        self._rule_names: dict[str, str] = {}  # by their definitions
+        self._parts: dict[str, Json] = {}  # by their JSON
+        self._num_characters = 0
 
     def finish(self, start: str) -> str:
         main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [main, *self._parts]}, allow_nan=False)
+        return json.dumps({"grammars": [main, *self._parts.values()]}, allow_nan=False)
+
+    def rule(self, expression: str, *, attributes: str = "") -> str:
+        """Returns the name of a rule for an expression, so that it is written once however often it is used."""
+        definition = f"{attributes}: {expression}"
+        if definition not in self._rule_names:
+            self._count(definition)
+            self._rule_names[definition] = f"rule_{len(self._rules)}"
+            self._rules.append(self._rule_names[definition] + definition)
+        return self._rule_names[definition]
+
+    def define(self, name: str, expression: str) -> None:
+        """Adds a rule under a name of the caller's, which it needs if the rule refers to itself."""
+        self._rules.append(f"{name}: {expression}")
 
     def choice(self, options: Sequence[str]) -> str:
         return self._embed({"lark_grammar": "start: " + " | ".join(map(literal, options))})
@@ -51,98 +68,38 @@ class GrammarBuilder:
             raise ValueError(f"has no Lark `start:` rule, and is not valid GBNF: {error}") from None
 
     def schema(self, schema: Json, *, compact: bool = False) -> str:
-        _check(schema)
+        """Takes a schema that has been simplified."""
         spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": _WHITESPACE}
         return self._embed({"json_schema": schema | {"x-guidance": spacing}})
 
-    def marker(self, text: str) -> str:
-        """Returns the expression for a tag such as <think>.
+    def text(self, text: str) -> str:
+        """Returns the expression for a format's text, such as <tool_call>{"name":.
 
-        If the model has a token for the tag, that is the token's id, since to llguidance an added token matches no
-        text.
+        A marker in it is its token's id, since to llguidance an added token matches no text. The rest is cut into words
+        and single characters: llguidance's lexer never backs up, so two longer texts that begin alike could mislead it.
         """
-        return f"<[{self._added_tokens[text]}]>" if text in self._added_tokens else literal(text)
+        expressions = []
+        for part in self._marker_pattern.split(text):
+            if part in self._markers:
+                expressions.append(f"<[{self._markers[part]}]>")
+            else:
+                expressions += map(literal, _LEXEME.findall(part))
+        return self.rule(" ".join(expressions)) if expressions else ""
 
-    def text_up_to(self, marker: str) -> str:
-        if marker in self._added_tokens:
-            return f"TEXT {self.marker(marker)}"
-        name = f"up_to_{len(self._rules)}"
-        self._rules.append(f"{name}[lazy]: TEXT {literal(marker)}")
-        return name
-
-    def call(self, functions: Mapping[str, Json], key: str) -> str:
-        """Returns the expression for {"name": ..., key: ...}. `functions` maps names to their arguments' schemas."""
-        options = []
-        for index, (name, schema) in enumerate(functions.items()):
-            _check(schema)
-            # With an id of its own, a schema's references still start from its root.
-            properties = {"name": {"const": name}, key: {"$id": f"function-{index}.json"} | _as_arguments(schema)}
-            options.append(
-                {"type": "object", "properties": properties, "required": ["name", key], "additionalProperties": False}
-            )
-        return self._embed({"json_schema": {"anyOf": options, "x-guidance": {"whitespace_pattern": _WHITESPACE}}})
+    def text_up_to(self, mark: str) -> str:
+        """Returns the expression for any text, and then a closing mark."""
+        if found := self._marker_pattern.search(mark):
+            return f"TEXT {self.text(mark[found.start() :])}"
+        return self.rule(f"TEXT {literal(mark.lstrip())}", attributes="[lazy]")
 
     def _embed(self, part: Json) -> str:
         """Adds a sub-grammar, and returns a reference to it."""
-        self._parts.append({"name": f"part_{len(self._parts)}", **part})
-        return f"@{self._parts[-1]['name']}"
+        text = json.dumps(part)
+        self._count(text)
+        named = self._parts.setdefault(text, {"name": f"part_{len(self._parts)}", **part})
+        return f"@{named['name']}"
 
-
-def _as_arguments(schema: Json) -> Json:
-    """Returns a function's schema, closed to arguments that it does not name unless it says otherwise."""
-    if schema.get("type", "object") != "object":
-        raise ValueError(f"a function's parameters must have the type object, got {schema['type']!r:.40}")
-    named = schema.get("properties", {})
-    required = schema.get("required", [])
-    plain = isinstance(named, dict) and isinstance(required, list) and not schema.keys() & _COMBINERS
-    if plain and all(isinstance(name, str) and name in named for name in required):
-        schema = {"additionalProperties": False} | schema
-    return schema | {"type": "object"}
-
-
-def _walk(root: object) -> Iterator[Any]:
-    """Yields every value in some JSON data, without recursion."""
-    pending = [root]
-    while pending:
-        node = pending.pop()
-        yield node
-        if isinstance(node, dict):
-            pending += node.values()
-        elif isinstance(node, list):
-            pending += node
-
-
-def _check(schema: Json) -> None:
-    """Refuses what llguidance would take and get wrong: a constant that it rounds, and a loop of references."""
-    loop_free: set[int] = set()
-    for node in _walk(schema):
-        if isinstance(node, dict):
-            _check_constants(node)
-            _check_references(schema, node, loop_free)
-
-
-def _check_constants(node: Json) -> None:
-    for value in _walk([node.get("const"), node.get("enum")]):
-        if isinstance(value, int) and abs(value) > 2**53:
-            raise ValueError(f"the constant {value!r:.40} is beyond 2^53 and would be rounded; write it as a string")
-
-
-def _check_references(schema: Json, node: Any, loop_free: set[int]) -> None:
-    """Follows the chain of $refs from `node`. `loop_free` gains the ids of its nodes, so none is followed twice."""
-    chain: set[int] = set()
-    while isinstance(node, dict) and isinstance(node.get("$ref"), str) and id(node) not in loop_free:
-        pointer = node["$ref"]
-        if id(node) in chain:
-            raise ValueError(f"the $ref {pointer!r:.200} leads only back to itself")
-        chain.add(id(node))
-        node = _follow(schema, pointer)
-    loop_free.update(chain)
-
-
-def _follow(schema: Json, pointer: str) -> Any:
-    """Returns the node that a JSON pointer into the schema names, or None."""
-    first, *keys = unquote(pointer).split("/")
-    node: Any = schema if first == "#" else None
-    for key in keys:
-        node = node.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    return node
+    def _count(self, text: str) -> None:
+        self._num_characters += len(text)
+        if self._num_characters > _MAX_WRITTEN_CHARACTERS:
+            raise ValueError(f"is too complex: its grammar has more than {_MAX_WRITTEN_CHARACTERS} characters")

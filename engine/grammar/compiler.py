@@ -3,31 +3,46 @@
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
+from tune.engine.errors import RequestError
 from tune.engine.grammar.matcher import GrammarConstraint, build
+from tune.engine.grammar.reply_constraint import ReplyConstraint
 from tune.engine.grammar.validator import GrammarValidator
-from tune.engine.grammar.vocabulary import GrammarVocabulary
-from tune.engine.protocol import Grammar
+from tune.engine.grammar.vocabulary import GrammarVocabulary, LoadedVocabulary
+from tune.engine.protocol import Constraint, Grammar
 
 _CACHED_GRAMMARS = 64
 _THREADS = 8  # mostly waiting for a validating process
 
 
+class _Compiled(NamedTuple):
+    """A matcher at the start of a grammar, unless there is none to follow, and the vocabulary that it works on."""
+
+    matcher: LLMatcher | None
+    vocabulary: LoadedVocabulary
+
+
 class PendingGrammar:
     """A grammar that may still be compiling."""
 
-    def __init__(self, compiled: Future[LLMatcher], vocab_size: int) -> None:
+    def __init__(self, grammar: Grammar, compiled: Future[_Compiled], vocab_size: int) -> None:
+        self._grammar = grammar
         self._compiled = compiled
         self._vocab_size = vocab_size
 
     def ready(self) -> bool:
         return self._compiled.done()
 
-    def constraint(self) -> GrammarConstraint:
-        """Waits, and returns a matcher at the grammar's start. Raises RequestError for a faulty grammar."""
-        return GrammarConstraint(self._compiled.result(), self._vocab_size)
+    def constraint(self) -> Constraint:
+        """Waits, and returns a constraint at the output's start. Raises RequestError for a faulty grammar."""
+        compiled, vocabulary = self._compiled.result()
+        matcher = GrammarConstraint(compiled, self._vocab_size) if compiled else None
+        if matcher and not self._grammar.triggers and not self._grammar.reasoning:
+            return matcher
+        return ReplyConstraint(self._grammar, matcher, vocabulary)
 
 
 class Compiler:
@@ -40,26 +55,34 @@ class Compiler:
         self._definition = tokenizer_definition
         self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-        self._cache: OrderedDict[Grammar, Future[LLMatcher]] = OrderedDict()
+        self._cache: OrderedDict[tuple[str, bool], Future[_Compiled]] = OrderedDict()
         self._setting_up = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
+        self._vocabulary: LoadedVocabulary | None = None
         self._validator: GrammarValidator | None = None
 
     def submit(self, grammar: Grammar) -> PendingGrammar:
-        compiled = self._cache.pop(grammar, None)
+        key = (grammar.source, grammar.is_optional)
+        compiled = self._cache.pop(key, None)
         if compiled is None or (compiled.done() and compiled.exception()):
             compiled = self._threads.submit(self._compile, grammar)
-        self._cache[grammar] = compiled
+        self._cache[key] = compiled
         if len(self._cache) > _CACHED_GRAMMARS:
             self._cache.popitem(last=False)
-        return PendingGrammar(compiled, self._vocab_size)
+        return PendingGrammar(grammar, compiled, self._vocab_size)
 
-    def _compile(self, grammar: Grammar) -> LLMatcher:
+    def _compile(self, grammar: Grammar) -> _Compiled:
         vocabulary = GrammarVocabulary(self._definition or b"", self._vocab_size, grammar.eos_token_ids)
         with self._setting_up:
             if self._validator is None or not self._validator.alive:
                 self._validator = GrammarValidator(vocabulary)
-            if self._tokenizer is None:
-                self._tokenizer = vocabulary.load()
-        self._validator.validate(grammar.source)
-        return build(self._tokenizer, grammar.source)
+            if self._vocabulary is None:
+                self._vocabulary = vocabulary.load()
+        if not grammar.source:
+            return _Compiled(None, self._vocabulary)
+        try:
+            self._validator.validate(grammar.source)
+            return _Compiled(build(self._vocabulary.tokenizer, grammar.source), self._vocabulary)
+        except RequestError:
+            if grammar.is_optional:
+                return _Compiled(None, self._vocabulary)
+            raise

@@ -53,6 +53,10 @@ class GrammarConstraint:
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)  # a failure shows in the next mask
 
+    def try_advance(self, token_ids: list[int]) -> bool:
+        """Advances over tokens that were not sampled under its masks, and returns whether it allows them all."""
+        return self._matcher.try_consume_tokens(token_ids) == len(token_ids)
+
     def fork(self) -> "GrammarConstraint":
         """Returns a copy for drafts. Rolling back would not do: it cannot undo the error of a bad draft."""
         return GrammarConstraint(self._matcher, 8 * self._mask_bytes)

@@ -113,5 +113,5 @@ def _serve(tokenizer: LLTokenizer, client: socket.socket) -> None:
 
 if __name__ == "__main__":
     with open(int(sys.argv[1]), "rb") as given:
-        loaded = msgspec.msgpack.decode(given.read(), type=GrammarVocabulary).load()
+        loaded = msgspec.msgpack.decode(given.read(), type=GrammarVocabulary).load().tokenizer
     _serve(loaded, socket.socket(fileno=0))

@@ -1,5 +1,8 @@
 """A model's tokens as llguidance needs them."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
 import msgspec
 from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -13,14 +16,25 @@ class GrammarVocabulary(msgspec.Struct, frozen=True):
     size: int  # of the model, which may have fewer rows than the tokenizer has tokens, or more
     eos_token_ids: tuple[int, ...]
 
-    def load(self) -> LLTokenizer:
+    def load(self) -> "LoadedVocabulary":
         try:
             parts = msgspec.json.decode(self.definition, type=dict[str, msgspec.Raw])
             definition = msgspec.json.encode(parts | {"truncation": None, "padding": None}).decode()
-            tokens = _TextTokens(LLTokenizer(definition, slices=[]), self.size, self.eos_token_ids)
-            return LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.eos_token_ids)
+            whole = LLTokenizer(definition, slices=[])
+            tokens = _TextTokens(whole, self.size, self.eos_token_ids)
+            tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.eos_token_ids)
         except ValueError as error:
             raise RequestError(None, f"guided decoding cannot use this model's tokenizer: {error}") from None
+        return LoadedVocabulary(tokenizer=tokenizer, token_bytes=tokens.tokens, tokenize=whole.tokenize_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedVocabulary:
+    """llguidance's tokenizer, and the way between tokens and text in which a marker such as <think> is spelt out."""
+
+    tokenizer: LLTokenizer
+    token_bytes: Sequence[bytes]  # by id
+    tokenize: Callable[[bytes], list[int]]
 
 
 class _TextTokens:

@@ -59,7 +59,8 @@ class Footprint:
     ) -> list["Footprint"]:
         """Returns one for each worker of a replica."""
         if not spec.has_head and (config.speculative.method != "none" or config.connector):
-            raise ConfigError("this model only embeds, so it takes no speculative, disaggregation or cache.offload")
+            work = "classifies" if spec.classifier else "embeds"
+            raise ConfigError(f"this model only {work}, so it takes no speculative, disaggregation or cache.offload")
         at_load.check(config.model, spec)
         return [
             cls(config=config, spec=spec, draft=draft if shard.is_last else None, shard=shard, is_on_gpu=is_on_gpu)

@@ -1,15 +1,20 @@
 """The ASGI app: its paths, its middleware, and the responses for errors."""
 
+import functools
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from tune.engine.config.server import ServerConfig
-from tune.engine.errors import RequestError
-from tune.engine.server.openai.errors import describe_failure, error_json
+from tune.engine.errors import EngineError, RequestError
+from tune.engine.server import openapi
+from tune.engine.server.dialect.failure import HttpFailure
+from tune.engine.server.endpoints import ENDPOINTS
+from tune.engine.server.failures import failure_response, json_response
+from tune.engine.server.openapi import Operation
 from tune.engine.server.origins import OriginGuard
-from tune.engine.server.response import json_response
-from tune.engine.server.routes import Routes, UnknownModel
+from tune.engine.server.routes import Route, Routes
 
 
 def create_app(routes: Routes, server: ServerConfig, is_on_loopback: bool) -> FastAPI:
@@ -18,43 +23,58 @@ def create_app(routes: Routes, server: ServerConfig, is_on_loopback: bool) -> Fa
         app.add_middleware(
             CORSMiddleware,
             allow_origins=server.allowed_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-Id"],
         )
     app.add_middleware(OriginGuard, server, is_on_loopback, has_key=lambda: bool(routes.serving.api_key))
-    for method, path, route in (
-        ("POST", "/v1/completions", routes.completions),
-        ("POST", "/v1/chat/completions", routes.chat_completions),
-        ("POST", "/v1/embeddings", routes.embeddings),
-        ("GET", "/v1/models", routes.models),
-        ("GET", "/v1/models/{name:path}", routes.model),
-        ("POST", "/tokenize", routes.tokenize),
-        ("POST", "/detokenize", routes.detokenize),
-        ("POST", "/reset_prefix_cache", routes.reset_prefix_cache),
-        ("GET", "/metrics", routes.prometheus),
-        ("GET", "/version", routes.version),
-    ):
-        app.add_route(path, routes.with_key(route), [method])
-    app.add_route("/health", routes.health, ["GET"])
-    app.add_route("/ping", routes.health, ["GET", "POST"])
+    for operation, route in _operations(routes).items():
+        app.add_route(operation.path, routes.with_key(route) if operation.needs_key else route, [operation.method])
 
     @app.exception_handler(RequestError)
-    async def on_bad_request(_: Request, error: RequestError) -> Response:
-        if isinstance(error, UnknownModel):
-            return json_response(error_json(404, str(error), error.field, "model_not_found"), 404)
-        return json_response(*describe_failure(error))
+    @app.exception_handler(EngineError)
+    async def on_failure(request: Request, error: RequestError | EngineError) -> Response:
+        return failure_response(request.url.path, HttpFailure.of(error))
 
     @app.exception_handler(404)
     async def on_unknown_route(request: Request, _: HTTPException) -> Response:
-        paths = [getattr(route, "path", "") for route in app.routes]
-        known = ", ".join(path for path in paths if path.startswith("/v1/"))
-        return json_response(error_json(404, f"there is no route {request.url.path[:200]!r}; try {known}"), 404)
+        known = ", ".join(each.paths[0] for each in ENDPOINTS if each.paths[0].startswith("/v1/"))
+        message = f"there is no route {request.url.path[:200]!r}; try /v1/models, {known}"
+        return failure_response(request.url.path, HttpFailure(404, message))
 
     @app.exception_handler(HTTPException)
-    async def on_http_error(_: Request, error: HTTPException) -> Response:
-        response = json_response(error_json(error.status_code, error.detail), error.status_code)
+    async def on_http_error(request: Request, error: HTTPException) -> Response:
+        response = failure_response(request.url.path, HttpFailure(error.status_code, error.detail))
         response.headers.update(error.headers or {})
         return response
 
     return app
+
+
+def _operations(routes: Routes) -> dict[Operation, Route]:
+    document = functools.cache(lambda: openapi.document(operations))
+
+    async def describe(request: Request) -> Response:
+        return json_response(document())
+
+    operations = {
+        Operation("POST", path, endpoint.summary, endpoint.body.records): routes.for_body(endpoint.body)
+        for endpoint in ENDPOINTS
+        for path in endpoint.paths
+    }
+    alive = "Returns 200 while the engine is alive."
+    operations |= {
+        Operation("POST", "/invocations", "Takes the body of another route, as SageMaker sends it.", ()): routes.invoke,
+        Operation("GET", "/v1/responses/{response_id}", "Returns a stored response."): routes.stored_response,
+        Operation("DELETE", "/v1/responses/{response_id}", "Deletes a stored response."): routes.delete_response,
+        Operation("GET", "/v1/models", "Lists the model's names and its adapters."): routes.models,
+        Operation("GET", "/v1/models/{name:path}", "Describes a model or an adapter."): routes.model,
+        Operation("POST", "/reset_prefix_cache", "Empties the prefix cache."): routes.reset_prefix_cache,
+        Operation("GET", "/metrics", "Returns the metrics, for Prometheus."): routes.prometheus,
+        Operation("GET", "/version", "Returns the version of tune."): routes.version,
+        Operation("GET", "/openapi.json", "Returns this document."): describe,
+        Operation("GET", "/health", alive, needs_key=False): routes.health,
+        Operation("GET", "/ping", alive, needs_key=False): routes.health,
+        Operation("POST", "/ping", alive, needs_key=False): routes.health,
+    }
+    return operations

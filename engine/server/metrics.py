@@ -71,7 +71,7 @@ class Metrics:
             "vllm:request_success", "Choices that ended.", [*_LABELS, "finished_reason"], registry=self._registry
         )
         self._responses = prometheus.Counter(
-            "tune_responses", "Answers to completion and chat requests.", [*_LABELS, "status"], registry=self._registry
+            "tune_responses", "Answers to requests for the engine.", [*_LABELS, "status"], registry=self._registry
         )
         for reason in ("stop", "length", "abort"):
             self._finished.labels(*self._labels, reason)

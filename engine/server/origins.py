@@ -12,8 +12,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tune.engine.config.server import ServerConfig
-from tune.engine.server.openai.errors import error_json
-from tune.engine.server.response import json_response
+from tune.engine.server.dialect.failure import HttpFailure
+from tune.engine.server.failures import failure_response
 
 _PORT = re.compile(r":[0-9]*$")
 
@@ -29,7 +29,7 @@ class OriginGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope), local_address=scope["server"][0])
-        app = json_response(error_json(403, refusal), 403) if refusal else self._app
+        app = failure_response(scope["path"], HttpFailure(403, refusal)) if refusal else self._app
         await app(scope, receive, send)
 
     def _refusal(self, headers: Headers, local_address: str) -> str | None:

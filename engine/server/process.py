@@ -11,7 +11,7 @@ import time
 
 import uvicorn
 
-from tune.engine.config.knobs import parse_duration_s
+from tune.engine.config.knobs import memory_bytes, parse_duration_s
 from tune.engine.config.schema import EngineConfig
 from tune.engine.config.server import ServerConfig
 from tune.engine.errors import ConfigError
@@ -19,6 +19,7 @@ from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.runtime.child_main import ParentConnection, import_without_gc, reduce_gc_pauses
 from tune.engine.runtime.messages import ApiServerSettings, Drain, Instruction, LaunchArgs, Ready
+from tune.engine.runtime.response_store import ResponseStoreClient
 from tune.engine.server.app import create_app
 from tune.engine.server.http.acceptor import Acceptor
 from tune.engine.server.http.connections import BoundedProtocol, ConnectionWatch
@@ -46,12 +47,13 @@ class ApiServer(uvicorn.Server):
         config: ServerConfig,
         serving: ApiServerSettings,
         counters: SharedCounters,
+        store: ResponseStoreClient,
         parent: ParentConnection,
         is_on_loopback: bool,
     ) -> None:
         self._frontend = frontend
         self._parent = parent
-        self._routes = Routes(frontend, config, serving, counters)
+        self._routes = Routes(frontend, config, serving, counters, store)
         self._tracing = TracingMiddleware(create_app(self._routes, config, is_on_loopback), self._on_request_done)
         self._watch = ConnectionWatch()
         self._client_timeout_s = parse_duration_s(config.client_timeout)
@@ -158,8 +160,11 @@ def main(launch: LaunchArgs, parent: ParentConnection) -> None:
     settings = ServerConfig.model_validate_json(launch.server_json)
     counters_path = f"{shared_folder(launch.wire, launch.name)}/counters"
     counters = SharedCounters(counters_path, row=launch.rank, rows=settings.api_servers)
+    store = ResponseStoreClient(
+        launch.wire, memory_bytes(settings.response_store_size, 0), parse_duration_s(settings.response_store_age)
+    )
     listener = socket.socket(fileno=launch.listener_fd)
     is_on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    ApiServer(frontend, settings, launch.settings, counters, parent, is_on_loopback).run([listener])
+    ApiServer(frontend, settings, launch.settings, counters, store, parent, is_on_loopback).run([listener])
     parent.send_heartbeat()  # with the last requests' log entries

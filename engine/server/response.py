@@ -4,7 +4,7 @@ import asyncio
 import functools
 import itertools
 import math
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
 import msgspec
@@ -15,28 +15,17 @@ from tune.engine.errors import EngineError, Overloaded, RequestError
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.outputs.generation import Generation
 from tune.engine.protocol import Json
+from tune.engine.server.dialect.failure import HttpFailure
+from tune.engine.server.dialect.interface import ResponseBuilder, StreamBuilder
+from tune.engine.server.dialect.translation import errors_renamed
+from tune.engine.server.failures import failure_response
 from tune.engine.server.http.json_pieces import PIECE_BYTES, json_parts, pieces
 from tune.engine.server.limits.admission import Reservation
 from tune.engine.server.metrics import Metrics
-from tune.engine.server.openai.embeddings import EmbeddingResponseBuilder
-from tune.engine.server.openai.errors import describe_failure
-from tune.engine.server.openai.response_builders import ResponseBuilder
 from tune.engine.server.trace import CLIENT_LEFT, RequestTrace
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-
-
-def json_response(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
-def _events(chunks: Iterable[Json]) -> Iterator[bytes]:
-    """Frames chunks as server-sent events."""
-    for chunk in chunks:
-        yield b"data: "
-        yield from json_parts(chunk)
-        yield b"\n\n"
 
 
 class WriteThrottle:
@@ -68,7 +57,7 @@ class _PacedResponse(Response):
         try:
             await self._respond(scope["trace"], send)
         except (RequestError, EngineError) as error:
-            response = json_response(*describe_failure(error))
+            response = failure_response(scope["path"], HttpFailure.of(error))
             if isinstance(error, Overloaded):
                 response.headers["Retry-After"] = str(max(1, math.ceil(error.retry_after_s)))
             await response(scope, receive, send)
@@ -88,7 +77,7 @@ class _PacedResponse(Response):
         trace.status = CLIENT_LEFT
         self._abandon()
 
-    async def _send_whole(self, content: Json, send: Send) -> None:
+    async def _send_whole(self, content: Json | msgspec.Raw, send: Send) -> None:
         """Sends one JSON document: a short one with its length, and a long one with chunked encoding."""
         rest = pieces(json_parts(content))
         first = next(rest)
@@ -116,7 +105,7 @@ class _PacedResponse(Response):
 class JsonResponse(_PacedResponse):
     """A response whose content is ready, but may be large."""
 
-    def __init__(self, content: Json, reservation: Reservation, throttle: WriteThrottle) -> None:
+    def __init__(self, content: Json | msgspec.Raw, reservation: Reservation, throttle: WriteThrottle) -> None:
         super().__init__(reservation, throttle)
         self._content = content
 
@@ -130,7 +119,7 @@ class GenerationResponse(_PacedResponse):
     def __init__(
         self,
         frontend: AsyncFrontend,
-        builder: ResponseBuilder | EmbeddingResponseBuilder,
+        builder: ResponseBuilder,
         metrics: Metrics,
         reservation: Reservation,
         throttle: WriteThrottle,
@@ -142,7 +131,7 @@ class GenerationResponse(_PacedResponse):
 
     async def _respond(self, trace: RequestTrace, send: Send) -> None:
         try:
-            if isinstance(self._builder, ResponseBuilder) and self._builder.streamed:
+            if isinstance(self._builder, StreamBuilder) and self._builder.is_streamed:
                 await self._stream(self._builder, trace, send)
             else:
                 await self._collect(trace, send)
@@ -160,21 +149,25 @@ class GenerationResponse(_PacedResponse):
         generations = self._builder.generations
         unfinished = sum(len(each.choices) for each in generations)
         on_tokens = functools.partial(self._metrics.count_tokens, trace)
-        async with aclosing(self._frontend.run(generations, on_tokens, trace.arrived_at)) as changes:
-            async for generation in changes:
-                if generation.finished:
-                    unfinished -= len(generation.choices)
-                    self._reservation.set_open_choices(max(unfinished, 1))  # one stays until the response is sent
-                yield generation
+        with errors_renamed(self._builder.field_names):
+            async with aclosing(self._frontend.run(generations, on_tokens, trace.arrived_at)) as changes:
+                async for generation in changes:
+                    if generation.finished:
+                        unfinished -= len(generation.choices)
+                        self._reservation.set_open_choices(max(unfinished, 1))  # one stays until the response is sent
+                    yield generation
 
     async def _collect(self, trace: RequestTrace, send: Send) -> None:
         async for _ in self._run(trace):
             pass
+        if not self._abandoned:
+            await self._builder.before_last_write()
         await self._send_whole({} if self._abandoned else self._builder.whole(), send)
 
-    async def _stream(self, builder: ResponseBuilder, trace: RequestTrace, send: Send) -> None:
+    async def _stream(self, builder: StreamBuilder, trace: RequestTrace, send: Send) -> None:
         """Sends server-sent events. The status waits for the first tokens, as the core may yet refuse a grammar."""
         started = False
+        last: list[Json] = []
         try:
             async with aclosing(self._run(trace)) as changes:
                 async for generation in changes:
@@ -182,11 +175,14 @@ class GenerationResponse(_PacedResponse):
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                         started = True
                     if not self._abandoned:
-                        await self._send_pieces(pieces(_events(builder.chunks(generation))), send)
-            last = builder.last_chunks()
+                        await self._send_pieces(pieces(builder.framed(builder.events(generation))), send)
+            if not self._abandoned:
+                await builder.before_last_write()
+                last = builder.last_events()
         except (RequestError, EngineError) as error:
             if not started:
                 raise
-            failure, trace.status = describe_failure(error)
-            last = [failure]
-        await send({"type": "http.response.body", "body": b"".join(_events(last)) + b"data: [DONE]\n\n"})
+            failure = HttpFailure.of(error)
+            trace.status = failure.status
+            last = builder.failure_events(failure)
+        await send({"type": "http.response.body", "body": b"".join(builder.framed(last)) + builder.end_of_stream})

@@ -1,55 +1,72 @@
-"""The handlers of the routes. `Routes._admit` is the path that every completion, chat and embedding takes."""
+"""The handlers of the routes. `Routes._admit` is the path that every request for the engine takes."""
 
+import asyncio
 import functools
 import importlib.metadata
 import secrets
+import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 from typing import TypeVar
 
+import msgspec
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.config.server import ServerConfig
-from tune.engine.errors import RequestError
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.protocol import Adapter, Json
 from tune.engine.runtime.messages import ApiServerSettings
+from tune.engine.runtime.response_store import ResponseStoreClient
+from tune.engine.server.dialect.failure import UnknownModel
+from tune.engine.server.dialect.fields import drop_labels, field_names, read_fields
+from tune.engine.server.dialect.interface import (
+    Body,
+    ConversionBody,
+    ConversionResult,
+    Recalled,
+    RequestBody,
+    RequestContext,
+    ResponseBuilder,
+)
+from tune.engine.server.endpoints import body_of_invocation
+from tune.engine.server.failures import json_response
 from tune.engine.server.http.body_threads import BodyThreads
 from tune.engine.server.limits.admission import AdmissionControl, Reservation
-from tune.engine.server.limits.cost import RequestCost, default_max_tokens
+from tune.engine.server.limits.cost import RequestCost
 from tune.engine.server.limits.shared_counters import SharedCounters
 from tune.engine.server.metrics import Metrics
-from tune.engine.server.openai.bodies import ChatBody, CompletionBody, GenerationBody, read_fields
-from tune.engine.server.openai.embeddings import EmbeddingBody, EmbeddingResponseBuilder
-from tune.engine.server.openai.response_builders import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
-from tune.engine.server.openai.tokens import ConversionResult, DetokenizeBody, TokenizeBody
-from tune.engine.server.response import GenerationResponse, JsonResponse, WriteThrottle, json_response
+from tune.engine.server.response import GenerationResponse, JsonResponse, WriteThrottle
+from tune.engine.server.responses import stored
 
 # A larger body is parsed and tokenized on a thread, so that other streams go on meanwhile.
 _INLINE_BODY_BYTES = 8 << 10
+_MAX_LOGGED_LABELS = 256
 
 Route = Callable[[Request], Awaitable[Response]]
-_Body = TypeVar("_Body", GenerationBody, EmbeddingBody)
-
-
-class UnknownModel(RequestError):
-    """A request names a model that is not served here. It gets a 404, where other RequestErrors get a 400."""
+_Body = TypeVar("_Body", bound=RequestBody)
 
 
 class Routes:
     """The route handlers, and the state that they share."""
 
     def __init__(
-        self, frontend: AsyncFrontend, server: ServerConfig, serving: ApiServerSettings, counters: SharedCounters
+        self,
+        frontend: AsyncFrontend,
+        server: ServerConfig,
+        serving: ApiServerSettings,
+        counters: SharedCounters,
+        store: ResponseStoreClient,
     ) -> None:
         self._frontend = frontend
+        self._store = store
         self._admission = AdmissionControl(counters)
         self._body_threads = BodyThreads()
         self._throttle = WriteThrottle()
+        self._logged_labels: set[str] = set()
         self._model_names = server.served_model_name or (frontend.config.model.name,)
         self._started = int(time.time())
         self.metrics = Metrics(frontend, self._model_names[0], counters)
@@ -67,11 +84,9 @@ class Routes:
         """Returns a route that first checks the API key, if the server has one."""
 
         async def guarded(request: Request) -> Response:
-            given = request.headers.get("authorization", "").encode("latin-1")
             key = self.serving.api_key
-            # Hashes are compared, so that the time does not even depend on the key's length.
-            if key and not secrets.compare_digest(sha256(given).digest(), sha256(f"Bearer {key}".encode()).digest()):
-                raise HTTPException(401, "send the server's API key as `Authorization: Bearer KEY`")
+            if key and not _has_key(request, key):
+                raise HTTPException(401, "send the server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`")
             return await route(request)
 
         return guarded
@@ -99,78 +114,92 @@ class Routes:
         self._frontend.reset_prefix_cache()
         return json_response({"success": True})
 
-    async def tokenize(self, request: Request) -> Response:
-        return await self._convert_tokens(request, TokenizeBody.of)
+    def for_body(self, body_type: type[Body] | type[ConversionBody]) -> Route:
+        """Returns the handler of a route that takes such a body."""
+        if issubclass(body_type, ConversionBody):
+            return functools.partial(self._convert, body_type)
+        return functools.partial(self._admit, lambda _: body_type)
 
-    async def detokenize(self, request: Request) -> Response:
-        return await self._convert_tokens(request, DetokenizeBody.of)
+    async def invoke(self, request: Request) -> Response:
+        return await self._admit(lambda fields: body_of_invocation(fields, self._frontend.info), request)
 
-    async def completions(self, request: Request) -> Response:
-        return await self._admit(request, CompletionBody, functools.partial(self._prepare, CompletionResponseBuilder))
+    async def stored_response(self, request: Request) -> Response:
+        with self._reserve() as reservation:
+            response = await asyncio.to_thread(stored.retrieve, self._store, request.path_params["response_id"])
+            reservation.hold(2 * len(response))
+            return JsonResponse(msgspec.Raw(response), reservation, self._throttle)
 
-    async def chat_completions(self, request: Request) -> Response:
-        return await self._admit(request, ChatBody, functools.partial(self._prepare, ChatResponseBuilder))
+    async def delete_response(self, request: Request) -> Response:
+        return json_response(await asyncio.to_thread(stored.delete, self._store, request.path_params["response_id"]))
 
-    async def embeddings(self, request: Request) -> Response:
-        return await self._admit(request, EmbeddingBody, self._prepare_embeddings)
-
-    async def _admit(
-        self,
-        request: Request,
-        parse: Callable[[Json], _Body],
-        prepare: Callable[[_Body, RequestCost], ResponseBuilder | EmbeddingResponseBuilder],
-    ) -> Response:
+    async def _admit(self, choose: Callable[[Json], type[Body]], request: Request) -> Response:
         """Reads, validates and admits a request. The response that it returns runs the generations."""
         request.scope["trace"].generates = True
         self._admission.require_queue_room(num_choices=1)  # without waiting for the body
         with self._reserve() as reservation:
             raw = await reservation.read_body(request)
+            recalled = await self._recall(raw, reservation)
+            size_bytes = len(raw) + sum(map(len, recalled.values()))
             cost = RequestCost()
-            if len(raw) <= _INLINE_BODY_BYTES:
-                body = parse(read_fields(raw))
+
+            def prepare(body: Body) -> ResponseBuilder:
+                return body.prepare(self._context(body, cost, recalled, size_bytes))
+
+            if size_bytes <= _INLINE_BODY_BYTES:
+                body = self._parse(raw, choose)
                 reservation.reserve_choices(body.num_choices)
                 if body.is_slow_to_prepare:
-                    builder = await self._body_threads.run(raw, lambda: prepare(body, cost))
+                    builder = await self._body_threads.run(raw, lambda: prepare(body))
                 else:
-                    builder = prepare(body, cost)
+                    builder = prepare(body)
             else:
                 reservation.reserve_choices(1)  # until it is known how many there are
-                builder = await self._body_threads.run(raw, lambda: prepare(parse(read_fields(raw)), cost))
+                work = b"".join([raw, *recalled.values()])
+                builder = await self._body_threads.run(work, lambda: prepare(self._parse(raw, choose)))
                 if cost.choices > 1:
                     reservation.reserve_choices(cost.choices)
             reservation.hold(cost.held_bytes)
             return GenerationResponse(self._frontend, builder, self.metrics, reservation, self._throttle)
 
-    def _prepare(self, builder_type: type[ResponseBuilder], body: GenerationBody, cost: RequestCost) -> ResponseBuilder:
-        """Makes a generation of each prompt, and adds it to `cost`. This may run on a thread."""
-        name, adapter = self._resolve_model(body.options.model)
-        generations = self._frontend.input_processor.prepare_each(
-            body.prompts,
-            body.params,
-            adapter,
-            structured_field=body.structured_field,
-            default_max_tokens=functools.partial(default_max_tokens, body.params),
-            group=_new_group(body),
-        )
-        return builder_type(body, name, cost.counted(generations, body.prompt_field))
+    async def _recall(self, raw: bytes, reservation: Reservation) -> Recalled:
+        """Fetches the stored responses that a body refers to. They count as a part of it."""
+        if not stored.may_refer_to_store(raw):
+            return {}
+        recalled = await asyncio.to_thread(stored.recall, raw, self._store)
+        reservation.add_to_body(sum(map(len, recalled.values())))
+        return recalled
 
-    def _prepare_embeddings(self, body: EmbeddingBody, cost: RequestCost) -> EmbeddingResponseBuilder:
-        name, adapter = self._resolve_model(body.options.model)
-        body.require_own_token_ids(self._frontend.tokenizer)
-        processor = self._frontend.input_processor
-        group = _new_group(body)
-        generations = (
-            processor.prepare_embedding(prompt, body.params, adapter, field=body.prompt_field, group=group)
-            for prompt in body.prompts
-        )
-        return EmbeddingResponseBuilder(body, name, cost.counted(generations, body.prompt_field))
+    def _parse(self, raw: bytes, choose: Callable[[Json], type[_Body]]) -> _Body:
+        fields = read_fields(raw)
+        body_type = choose(fields)
+        labels = drop_labels(fields, field_names(body_type.records), body_type.unsupported)
+        body = body_type(fields)
+        self._log_once([*labels, *body.labels])
+        return body
 
-    async def _convert_tokens(
-        self, request: Request, parse: Callable[[Json], TokenizeBody | DetokenizeBody]
-    ) -> Response:
+    def _log_once(self, labels: Iterable[str]) -> None:
+        for name in labels:
+            if name not in self._logged_labels and len(self._logged_labels) < _MAX_LOGGED_LABELS:
+                self._logged_labels.add(name)
+                print(f"Requests have the field {name!a}, which is ignored.", file=sys.stderr, flush=True)
+
+    def _context(self, body: Body, cost: RequestCost, recalled: Recalled, body_bytes: int) -> RequestContext:
+        name, adapter = self._resolve_model(body.model_name)
+        return RequestContext(
+            frontend=self._frontend,
+            model_name=name,
+            adapter=adapter,
+            group=secrets.token_hex(8) if body.num_choices > 1 else None,
+            cost=cost,
+            store=self._store,
+            recalled=recalled,
+            body_bytes=body_bytes,
+        )
+
+    async def _convert(self, body_type: type[ConversionBody], request: Request) -> Response:
         def convert(raw: bytes) -> ConversionResult:
-            body = parse(read_fields(raw))
-            self._resolve_model(body.model)
+            body = self._parse(raw, lambda _: body_type)
+            self._resolve_model(body.model_name)
             return body.convert(self._frontend)
 
         with self._reserve() as reservation:
@@ -214,6 +243,11 @@ class Routes:
         return card
 
 
-def _new_group(body: GenerationBody | EmbeddingBody) -> str | None:
-    """Returns a name under which the scheduler gives all the choices of one HTTP request one share of the batch."""
-    return secrets.token_hex(8) if body.num_choices > 1 else None
+def _has_key(request: Request, key: str) -> bool:
+    """Hashes are compared, so that the time does not even depend on the key's length."""
+    return any(
+        secrets.compare_digest(
+            sha256(request.headers.get(header, "").encode("latin-1")).digest(), sha256(expected.encode()).digest()
+        )
+        for header, expected in (("authorization", f"Bearer {key}"), ("x-api-key", key))
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_cache.spec import num_blocks_for
-from tune.engine.protocol import LAST_SAMPLED, EngineInfo, Step
+from tune.engine.protocol import LAST_SAMPLED, Chunk, EngineInfo, Step
 from tune.engine.worker.sampling_batch import SamplingBuffers
 from tune.engine.worker.upload import ALIGNMENT, Upload
 from tune.kernels.device import Device
@@ -48,12 +48,14 @@ class InputBatch:
         self._max_blocks = num_blocks_for(max(info.max_model_len, MAX_PADDING), info.block_size)
 
         entry_words = 2 * max_requests * self._max_blocks * info.groups.count
-        own_bytes = 4 * (4 * max_tokens + max_requests + 1 + entry_words) + 6 * ALIGNMENT
+        own_bytes = 4 * (5 * max_tokens + max_requests + 1 + entry_words) + 7 * ALIGNMENT
         upload = self._upload = Upload(device, own_bytes + SamplingBuffers.upload_bytes(config.max_samples))
         self._token_ids = upload.take(torch.int32, max_tokens)
         self._cache_positions = upload.take(torch.int32, max_tokens)
         # Without LongRoPE every token's row of the rope table is its position, so the upload needs no room for them.
         self._rope_rows = upload.take(torch.int32, max_tokens) if info.short_rope_len else None
+        has_token_types = info.classifier is not None and info.classifier.has_token_types
+        self._token_types = upload.take(torch.int32, max_tokens) if has_token_types else None
         self._table_rows = upload.take(torch.int32, max_tokens)
         self.sampling = SamplingBuffers(upload, device, max_requests, config.max_samples)
         self._adapter_slots = upload.take(torch.int32, max_requests + 1)
@@ -94,6 +96,8 @@ class InputBatch:
         if self._rope_rows:
             offsets = [chunk.rope_offset for chunk in step.chunks for _ in chunk.token_ids]
             self._rope_rows.host[:count] = self._cache_positions.host[:count] + (offsets + zeros)
+        if self._token_types:
+            self._token_types.host[:count] = [each for chunk in step.chunks for each in _token_types(chunk)] + zeros
         self._table_rows.host[:count] = rows + [self._padding_row] * len(zeros)
         indices = np.array(sampled, np.intp)
         sample_positions = self._cache_positions.host[indices] + self._sample_lead
@@ -118,6 +122,10 @@ class InputBatch:
         )
         return self._token_ids.device[:count], [replace(first, block_tables=table) for table in self._tables]
 
+    def token_types(self, count: int) -> Tensor | None:
+        """Returns the types of the first `count` tokens, for a model that tells the texts of a pair apart by them."""
+        return self._token_types.device[:count] if self._token_types else None
+
     def _send_with_new_blocks(self, step: Step) -> None:
         """Sends the upload, and has the device write the step's new entries into its block tables."""
         indices: list[int] = []
@@ -134,3 +142,10 @@ class InputBatch:
         self._upload.send(spare_bytes=entries.host[2 * count :].nbytes)
         if count:
             self._all_tables.view(-1)[entries.device[:count]] = entries.device[count : 2 * count]
+
+
+def _token_types(chunk: Chunk) -> list[int]:
+    """Only encoders have types, so the chunk is a whole prompt."""
+    length = len(chunk.token_ids)
+    num_first = length if chunk.second_text_at is None else chunk.second_text_at
+    return [0] * num_first + [1] * (length - num_first)

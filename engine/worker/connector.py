@@ -31,6 +31,8 @@ def connect(
     """The facts that name the entries are part of their stored format: any change makes stored entries unreachable."""
     if folder and config.model.load_format != "dummy":
         weights = entries.identity_of(folder)
+        if config.model.overrides:
+            weights = [weights, config.model.model_dump(mode="json")["overrides"]]
     else:
         weights = hub.read_config(config.model, folder)
     space_of = functools.partial(

@@ -65,7 +65,7 @@ class ModelLoader:
             tensor_group=self.tensor_group,
             expert_group=self.expert_group,
             adapters=adapters,
-            quantizer=self._quantizer(spec, self._weight_files(folder)),
+            quantizer=self._quantizer(spec, self._weight_files(folder), str(self.config.model.overrides or "")),
         )
         target = Transformer(build, spec)
         models = LoadedModels(target=target, adapters=adapters)
@@ -113,7 +113,7 @@ class ModelLoader:
             quantizer=self._quantizer(spec, files),
         )
 
-    def _quantizer(self, spec: ModelSpec, files: Sequence[Path]) -> Quantizer | None:
+    def _quantizer(self, spec: ModelSpec, files: Sequence[Path], overrides: str = "") -> Quantizer | None:
         """`files` hold the weights. Random ones have none."""
         quantization = at_load.chosen(self.config.model, spec)
         if not quantization:
@@ -128,7 +128,7 @@ class ModelLoader:
         return SearchingQuantizer(
             quantization=quantization,
             search=ScaleSearch(host.usable_cores() if threads == "auto" else threads).quantized,
-            disk_cache=DiskCache(files, self.report) if files else None,
+            disk_cache=DiskCache(files, self.report, overrides) if files else None,
         )
 
     def _weight_files(self, folder: Path | None) -> list[Path]:

@@ -67,7 +67,8 @@ class ModelRunner:
         capture_sizes = [] if config.device.enforce_eager else ops.capture_sizes(max_tokens)
         self._inputs = InputBatch(ops.device, config, info, capture_sizes)
         self.kv_cache = KvCache(model, info, ops)
-        self._pooler = Pooler(info.pooling.mode, ops.device, config.scheduler.max_num_seqs, model.hidden_size)
+        max_requests = config.scheduler.max_num_seqs
+        self._pooler = Pooler(info.pooling.mode, model.project, ops.device, max_requests, model.hidden_size)
         # [the residual and then each tap, token, hidden size], from the stage before
         received_rows = max_tokens if relay else 0
         self._received = torch.zeros(1 + len(taps), received_rows, model.hidden_size, device=ops.device.place)
@@ -118,7 +119,8 @@ class ModelRunner:
         model = self._model
         token_ids, batches = self._inputs.tokens(count)
         received = self._received[:, :count]
-        residual = model.embed(token_ids, batches[0]) if model.shard.is_first else received[0]
+        token_types = self._inputs.token_types(count)
+        residual = model.embed(token_ids, batches[0], token_types) if model.shard.is_first else received[0]
         x, tapped = model.forward(residual, self.kv_cache.layer_inputs(batches), self._taps)
         taps = [tapped.get(layer, earlier) for layer, earlier in zip(self._taps, received[1:], strict=True)]
         self.states = [model.final_norm(x, residual), *taps] if model.shard.is_last else [x, residual, *taps]

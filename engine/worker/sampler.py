@@ -83,7 +83,25 @@ class Sampler:
             return lambda: (fetched()[0], {})
         rows = self._integers(wanted)
         scores = self._score(raw_logits, rows, token_ids.index_select(0, rows).clamp_(min=0), list(wanted.values()))
-        return lambda: (fetched()[0], dict(zip(wanted, scores(), strict=True)))
+        listed = {
+            index: self._score_listed(raw_logits, index, listed_ids)
+            for index in wanted
+            if (listed_ids := self._samples.logprob_token_ids[self._samples.rows[index]])
+        }
+
+        def wait() -> tuple[list[int], dict[int, TokenScore]]:
+            by_index = dict(zip(wanted, scores(), strict=True))
+            return fetched()[0], by_index | {index: finish(by_index[index]) for index, finish in listed.items()}
+
+        return wait
+
+    def _score_listed(
+        self, logits: Tensor, row: int, token_ids: tuple[int, ...]
+    ) -> Callable[[TokenScore], TokenScore]:
+        """Returns a function that puts these tokens in a score, in the place of the likeliest."""
+        count = len(token_ids)
+        scores = self._score(logits, self._integers([row] * count), self._integers(token_ids), [0] * count)
+        return lambda own: TokenScore(own.logprob, own.rank, list(token_ids), [each.logprob for each in scores()])
 
     def _score_prompts(self, step: Step) -> list[tuple[int, list[_AwaitedScores]]]:
         """Scores prompt tokens, a buffer of logits at a time. It must follow sampling, whose indices it overwrites."""

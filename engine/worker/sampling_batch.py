@@ -28,6 +28,7 @@ class SamplingBuffers:
         self.capacity = max(max_samples, _MIN_ROWS)
         # By row:
         self.prompt_logprobs = [0] * max_requests
+        self.logprob_token_ids: list[tuple[int, ...]] = [()] * max_requests
         self._settings = np.zeros(max_requests, _SETTINGS)
         self._last_sampled = torch.zeros(max_requests + 1, dtype=torch.int32, device=device.place)
         # By sample of the current step:
@@ -53,6 +54,7 @@ class SamplingBuffers:
         logprobs = -1 if sampling.logprobs is None else sampling.logprobs
         self._settings[row] = (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, stream, logprobs)
         self.prompt_logprobs[row] = sampling.prompt_logprobs or 0
+        self.logprob_token_ids[row] = sampling.logprob_token_ids
 
     def fill(self, indices: NDArray[np.intp], rows: NDArray[np.int32], positions: NDArray[np.int32]) -> None:
         """Takes each sample's index among the step's tokens, its request's row, and the position that it is for."""

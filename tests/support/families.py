@@ -39,7 +39,9 @@ GENERATORS = {
     "mixtral": ("Mixtral", _LLAMA | {"num_local_experts": 4, "sliding_window": WINDOW}),
     "qwen3_moe": ("Qwen3Moe", _LLAMA | _EXPERTS),
 }
-FAMILIES = GENERATORS | {"bert": ("Bert", _SIZES)}
+_ROBERTA = _SIZES | {"pad_token_id": 1, "max_position_embeddings": 514, "type_vocab_size": 1}
+ENCODERS = {"bert": ("Bert", _SIZES), "roberta": ("Roberta", _ROBERTA), "xlm-roberta": ("XLMRoberta", _ROBERTA)}
+FAMILIES = GENERATORS | ENCODERS
 
 
 def save_family(folder, name, kind=None, **changes):
@@ -47,7 +49,7 @@ def save_family(folder, name, kind=None, **changes):
     config_name, settings = FAMILIES[name]
     settings = copy.deepcopy(_TOKENS | settings | changes)
     config = getattr(transformers, f"{config_name}Config")(**settings)
-    kind = kind or (transformers.AutoModel if name == "bert" else transformers.AutoModelForCausalLM)
+    kind = kind or (transformers.AutoModel if name in ENCODERS else transformers.AutoModelForCausalLM)
     model = kind.from_config(config, attn_implementation="eager").eval()  # the others leave out the soft cap
     generator = torch.Generator().manual_seed(0)
     for each_name, parameter in model.named_parameters():

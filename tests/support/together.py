@@ -155,7 +155,7 @@ def with_small_cache(config, folder, spare_blocks):
 
 def prepare(llm, request):
     is_embedding = isinstance(request.params, PoolingParams)
-    make = llm._input_processor.prepare_embedding if is_embedding else llm._input_processor.prepare
+    make = llm._pooling_processor.prepare if is_embedding else llm._input_processor.prepare
     return make(request.prompt, request.params, adapter=llm._adapters.find(request.adapter))
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tune.engine.config.schema import SchedulerConfig
+from tune.engine.runtime.response_store import ResponseStore
 from tune.engine.errors import ConfigError
 from tune.engine.launch.local_engine import LocalEngine
 from tune.engine.models.drafts.files import fetch
@@ -63,6 +64,7 @@ def _run_engine(recipe: Recipe, progress: Callable[[str], None]) -> Iterator[Tem
         )
         engine = LocalEngine(wiring.launch_context().config, folder)
         stack.callback(engine.stop)
+        stack.callback(ResponseStore(engine.wire).close)
         engine.start_replicas()
         spawn = partial(
             wiring.spawn_api_server, listener=listener, wire=engine.wire, coordinator_name=engine.coordinator.name

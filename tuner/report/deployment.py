@@ -1,5 +1,7 @@
 """What commands print about a recipe, its certificate and its deployment."""
 
+import textwrap
+
 from tune.engine.config.knobs import format_bytes
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.runtime.children import WORKER
@@ -94,7 +96,11 @@ def _show_engine(status: DeploymentStatus) -> None:
     per_replica = " a replica" if status.replicas > 1 else ""
     lines.append(f"KV cache: {format_bytes(info.cache_bytes)}{per_worker}, {info.cache_tokens:,} tokens{per_replica}")
     lines.append(f"Context:  {info.max_model_len:,} tokens")
-    if not info.generates:
+    if len(info.labels) == 1:
+        lines.append("Scores:   pairs of texts, at /v1/rerank and /v1/score")
+    elif info.labels:
+        lines.append(f"Labels:   {len(info.labels):,} ({textwrap.shorten(', '.join(info.labels), 60)}), at /classify")
+    elif not info.generates:
         lines.append(f"Embeds:   {info.width:,} dimensions, pooled by {info.pooling.mode}, at /v1/embeddings")
     for line in lines:
         say(f"  {line}", stderr=False)

@@ -1,10 +1,12 @@
 """A chat's messages and tools, as OpenAI's API spells them."""
 
+import functools
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from tune.engine.errors import RequestError
+from tune.engine.frontend.chat.formats.syntax import MAX_NAME_LEN, NAME_CHARACTER
 from tune.engine.frontend.params.validation import RequestModel, StrictModel
 
 MAX_TOOLS = 512
@@ -52,7 +54,7 @@ class ToolCall(_LenientModel):
 class Message(_LenientModel):
     """One turn of a chat."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str = Field(pattern=r"^[\w-]{1,64}$")  # any but the usual ones need a template that knows them
     content: Annotated[str, BeforeValidator(_text_of)] = ""
     tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
 
@@ -65,9 +67,9 @@ class Message(_LenientModel):
 
 
 class Function(StrictModel):
-    """A function that the model may call. With `strict`, its arguments are held to `parameters`."""
+    """A function that the model may call. With `strict`, parameters that cannot be enforced are refused."""
 
-    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    name: str = Field(pattern=f"^{NAME_CHARACTER}{{1,{MAX_NAME_LEN}}}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -87,6 +89,7 @@ class Conversation(RequestModel):
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Any = None
     parallel_tool_calls: bool = True
+    documents: list[dict[str, str]] | None = Field(None, max_length=MAX_MESSAGES, fail_fast=True)
     add_generation_prompt: bool | None = None
 
     @property
@@ -101,7 +104,7 @@ class Conversation(RequestModel):
         """Whether the reply may hold at most one call."""
         return not self.parallel_tool_calls or (isinstance(self.tool_choice, dict) and "function" in self.tool_choice)
 
-    @property
+    @functools.cached_property
     def callable_functions(self) -> list[Function]:
         """The functions that `tool_choice` allows."""
         functions = [tool.function for tool in self.tools or ()]

@@ -2,14 +2,16 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tune.engine.errors import RequestError
 from tune.engine.frontend.chat.conversation import Conversation, Message
+from tune.engine.frontend.chat.fitting import TemplateInput, fit
+from tune.engine.frontend.chat.formats.reply import ReplyFormat
+from tune.engine.frontend.chat.probing.profile import ChatProfile, TemplateFacts, profile_of
 from tune.engine.frontend.params.sampling_params import SamplingParams
-from tune.engine.frontend.text.control_tokens import CALL, END_CALL, END_THINK, REPLY_TAGS, THINK
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import Json
 
@@ -18,21 +20,7 @@ MAX_TEMPLATE_VALUES = 1 << 21
 MAX_JSON_DEPTH = 200
 # The longest chat may have one bracket in so many characters, since escaping makes a bracket twenty times as long.
 _CHARACTERS_PER_BRACKET = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReplyFormat:
-    """How the model will mark reasoning and tool calls in its reply. The reply parser and the grammar follow it."""
-
-    in_reasoning: bool  # the prompt has opened <think>
-    may_think: bool  # the model may open it
-    tagged_calls: bool  # <tool_call>{...}</tool_call> as in Hermes and Qwen, or else Llama 3's bare JSON
-    function_names: frozenset[str]
-    one_call: bool
-    knows_tools: bool  # its template handles tools, so it was trained on them
-    marker_ids: frozenset[int]  # tokens that the parser must see, even if they are special
-    must_call: bool = False
-    is_only_answer: bool = False  # it is one of some given strings without reasoning, so a <think> in it is text
+_MAX_OPENING_CHARACTERS = 64  # that a template writes after opening the reasoning
 
 
 @dataclass(frozen=True)
@@ -44,72 +32,140 @@ class ChatPrompt:
     reply: ReplyFormat
 
 
-def render(conversation: Conversation, params: SamplingParams, tokenizer: Tokenizer, max_characters: int) -> ChatPrompt:
-    """Applies the chat template, in such a way that the messages cannot spell control tokens."""
-    continuing = params.continue_final_message
-    if continuing and conversation.add_generation_prompt:
-        raise RequestError("continue_final_message", "cannot be combined with add_generation_prompt")
-    new_turn = not continuing and conversation.add_generation_prompt is not False
-    messages = [_for_template(message) for message in conversation.messages]
-    tools = [{"type": "function"} | tool.model_dump(exclude_none=True) for tool in conversation.tools or ()] or None
-    variables = params.chat_template_kwargs or {}
-    _check_size([messages, tools, variables], max_characters)
-    template = tokenizer.chat_template(tools)
+class ChatRenderer:
+    """Applies a model's chat templates. Some models have a second one for chats with tools."""
 
-    def apply(messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
-        if not _knows_tools(template):
-            messages = _spell_out_tools(messages, tools if conversation.callable_functions else None)
-            tools = None
-        return tokenizer.apply_template(messages, tools, new_turn, continuing, variables)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._profiles: dict[str, ChatProfile] = {}  # by the template's text
 
-    text = apply(messages, tools, variables)
+    def profile(self, *, has_tools: bool) -> ChatProfile:
+        """Returns what is known of the template for such a chat, which is probed when it is first needed."""
+        tokenizer = self._tokenizer
+        template = tokenizer.chat_template(has_tools=has_tools)
+        if template not in self._profiles:
+            facts = TemplateFacts(
+                named_format=tokenizer.tool_format,
+                response_template=tokenizer.response_template,
+                added_tokens=tokenizer.added_tokens,
+                end_marks=tokenizer.end_marks,
+            )
+            self._profiles[template] = profile_of(
+                lambda chat, new_turn, variables: self._apply(template, chat, variables, new_turn=new_turn), facts
+            )
+        return self._profiles[template]
 
-    # Render it again with escapes. If that has other markers, the messages spelt some; see control_tokens.py.
-    control = tokenizer.control_tokens
-    max_starts = max_characters // _CHARACTERS_PER_BRACKET
-    if control.count_starts(text) > max_starts:
-        raise RequestError("messages", f"they have more than {max_starts} characters that could begin a control token")
-    escaped_messages = list(map(control.escaped_message, messages))
-    escaped = (escaped_messages, control.escaped(tools), control.escaped(variables))
-    escaped_text = text if escaped == (messages, tools, variables) else apply(*escaped)
-    aliased = None
-    spells_markers = escaped_text is not text and control.markers_in(text) != control.markers_in(escaped_text)
-    if spells_markers or control.are_normalized:
-        text = control.unescaped(escaped_text)
-        aliased = control.aliased(escaped_text)
+    def render(self, conversation: Conversation, params: SamplingParams, max_characters: int) -> ChatPrompt:
+        """Returns the prompt, in which the messages cannot spell control tokens."""
+        continuing = params.continue_final_message
+        if continuing and conversation.add_generation_prompt:
+            raise RequestError("continue_final_message", "cannot be combined with add_generation_prompt")
+        new_turn = not continuing and conversation.add_generation_prompt is not False
+        variables = dict(params.chat_template_kwargs or {})
+        chat = TemplateInput(
+            [_for_template(message) for message in conversation.messages],
+            [{"type": "function"} | tool.model_dump(exclude_none=True) for tool in conversation.tools or ()] or None,
+            _documents(conversation, variables),
+        )
+        _check_size([chat.messages, chat.tools, chat.documents, variables], max_characters)
+        template = self._tokenizer.chat_template(has_tools=bool(chat.tools))
+        profile = self.profile(has_tools=bool(chat.tools))
 
-    # Only the reply's own turn can open reasoning: a user may well write the tag.
-    if continuing:
-        reply_start = escaped_messages[-1]["content"]
-    elif new_turn:
-        reply_start = escaped_text.rstrip()[-len(END_THINK) :]
-    else:
-        reply_start = ""
-    return ChatPrompt(text, aliased, _reply_format(conversation, params, tokenizer, template, reply_start))
+        def apply(chat: TemplateInput, variables: Json) -> str:
+            fitted = fit(chat, profile.traits, profile.format.calls[0], may_call=bool(conversation.callable_functions))
+            return self._apply(template, fitted, variables, new_turn=new_turn, continuing=continuing)
+
+        text = apply(chat, variables)
+
+        # Render it again with escapes. If that has other markers, the messages spelt some; see control_tokens.py.
+        control = self._tokenizer.control_tokens
+        max_starts = max_characters // _CHARACTERS_PER_BRACKET
+        if control.count_starts(text) > max_starts:
+            message = f"they have more than {max_starts} characters that could begin a control token"
+            raise RequestError("messages", message)
+        escaped = TemplateInput(
+            list(map(control.escaped_message, chat.messages)),
+            control.escaped(chat.tools),
+            control.escaped(chat.documents),
+        )
+        escaped_variables = control.escaped(variables)
+        escaped_text = text if (escaped, escaped_variables) == (chat, variables) else apply(escaped, escaped_variables)
+        aliased = None
+        spells_markers = escaped_text is not text and control.markers_in(text) != control.markers_in(escaped_text)
+        if spells_markers or control.are_normalized:
+            text = control.unescaped(escaped_text)
+            aliased = control.aliased(escaped_text)
+
+        reply = _reply_format(conversation, profile)
+        if continuing:
+            reply = _continued(reply, escaped.messages[-1]["content"])
+        elif new_turn:
+            reply = _opened(reply, escaped_text)
+        return ChatPrompt(text, aliased, _for_params(reply, params))
+
+    def _apply(
+        self,
+        template: str,
+        chat: TemplateInput,
+        variables: Mapping[str, Any],
+        *,
+        new_turn: bool,
+        continuing: bool = False,
+    ) -> str:
+        options = {
+            "tools": chat.tools,
+            "documents": chat.documents,
+            "add_generation_prompt": new_turn,
+            "continue_final_message": continuing,
+        }
+        return self._tokenizer.apply_template(template, chat.messages, options, variables)
 
 
-def _knows_tools(template: str) -> bool:
-    return "tools" in template or "tool_calls" in template
+def _documents(conversation: Conversation, variables: Json) -> list[Json] | None:
+    """Returns a chat's documents, and takes them out of the template's variables if they came there."""
+    documents = variables.pop("documents", None) or conversation.documents
+    if documents and not (isinstance(documents, list) and all(isinstance(each, dict) for each in documents)):
+        raise RequestError("chat_template_kwargs", "documents must be a list of objects")
+    return documents or None
 
 
-def _reply_format(
-    conversation: Conversation, params: SamplingParams, tokenizer: Tokenizer, template: str, reply_start: str
-) -> ReplyFormat:
-    """`reply_start` is the part of the reply's turn that the prompt already holds."""
-    knows_tools = _knows_tools(template)
-    may_think = END_THINK in template and END_THINK not in reply_start and not params.continue_final_message
-    choices = (params.structured_outputs and params.structured_outputs.choice) or []
+def _reply_format(conversation: Conversation, profile: ChatProfile) -> ReplyFormat:
     return ReplyFormat(
-        in_reasoning=reply_start.rfind(THINK) > reply_start.rfind(END_THINK),
-        may_think=may_think,
-        is_only_answer=bool(choices) and not may_think and not any(END_THINK in each for each in choices),
-        tagged_calls=CALL in template or not knows_tools,
-        function_names=frozenset(function.name for function in conversation.callable_functions),
-        one_call=conversation.one_call,
+        format=profile.format,
+        markers=profile.markers,
+        functions={function.name: function.parameters or {} for function in conversation.callable_functions},
+        may_think=profile.thinks,
         must_call=conversation.must_call,
-        knows_tools=knows_tools,
-        marker_ids=frozenset(tokenizer.added_tokens.get(tag, -1) for tag in REPLY_TAGS),
+        one_call=conversation.one_call,
+        # A model that was not trained on tools tends to repeat a call for as long as it may.
+        writes_several_calls=profile.source != "taught" and profile.traits.takes_parallel_calls,
+        has_short_ids=profile.traits.needs_short_ids,
     )
+
+
+def _opened(reply: ReplyFormat, prompt: str) -> ReplyFormat:
+    """Reads whether the template has opened or skipped the reasoning. Only its end counts, as anyone may write a mark."""
+    marks = reply.format.reasoning
+    opening = marks.open.strip()
+    end = prompt[-len(opening) - _MAX_OPENING_CHARACTERS :].rstrip()
+    _, is_opened, rest = end.rpartition(opening)
+    if is_opened and not any(character in rest for character in "<["):
+        return replace(reply, in_reasoning=True)
+    # In a format of channels, the mark that ends reasoning is also the one before it.
+    is_skipped = end.endswith(marks.close.strip()) and not reply.format.content.open
+    return replace(reply, may_think=False) if is_skipped else reply
+
+
+def _continued(reply: ReplyFormat, start: str) -> ReplyFormat:
+    marks = reply.format.reasoning
+    in_reasoning = start.rfind(marks.open.strip()) > start.rfind(marks.close.strip())
+    return replace(reply, in_reasoning=in_reasoning, may_think=False, is_continued=not in_reasoning)
+
+
+def _for_params(reply: ReplyFormat, params: SamplingParams) -> ReplyFormat:
+    choices = (params.structured_outputs and params.structured_outputs.choice) or []
+    spells_reasoning = any(reply.format.reasoning.close.strip() in each for each in choices)
+    return replace(reply, is_only_answer=bool(choices) and not reply.may_think and not spells_reasoning)
 
 
 def _check_size(level: list[Any], max_characters: int) -> None:
@@ -155,32 +211,9 @@ def _for_template(message: Message) -> Json:
     if not message.tool_calls:
         plain.pop("tool_calls", None)
     for call in plain.get("tool_calls", ()):
+        call.setdefault("type", "function")
         arguments: Any = call["function"].get("arguments") or {}
         with contextlib.suppress(TypeError, ValueError, RecursionError):  # a model may have written anything
             arguments = json.loads(arguments)
         call["function"]["arguments"] = arguments
     return plain
-
-
-def _spell_out_tools(messages: list[Json], tools: list[Json] | None) -> list[Json]:
-    """Writes tools, calls and results into the text, for a template that would drop them."""
-    spelt = []
-    for message in messages:
-        content = message["content"]
-        if message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
-        elif calls := message.get("tool_calls"):
-            written = [_format_call(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-            message = {"role": message["role"], "content": "\n".join(filter(None, [content, *written]))}
-        spelt.append(message)
-    if tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = _format_call("NAME", {"ARGUMENT": "VALUE"})
-        guide = f"You can call these functions:\n{listing}\nTo call one, write:\n{example}"
-        own = [spelt.pop(0)["content"]] if spelt[0]["role"] == "system" else []
-        spelt.insert(0, {"role": "system", "content": "\n\n".join([*own, guide])})
-    return spelt
-
-
-def _format_call(name: str, arguments: object) -> str:
-    return f"{CALL}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{END_CALL}"

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tune.engine.config.schema import EngineConfig
-from tune.engine.errors import ConfigError, RequestError
+from tune.engine.errors import ConfigError, ContextExceeded, RequestError
 from tune.engine.frontend.chat.conversation import Conversation
-from tune.engine.frontend.chat.template import ReplyFormat
+from tune.engine.frontend.inputs.guidance.guide import AnswerCheck, Chat, guide_for
 from tune.engine.frontend.inputs.prompt_tokenizer import PromptTokenizer, TokenizedPrompt, Truncation
-from tune.engine.frontend.inputs.structured_output import grammar_for
 from tune.engine.frontend.outputs.beam_search import BeamSearch
-from tune.engine.frontend.outputs.embedding import EmbeddingGeneration, PoolingParams
 from tune.engine.frontend.outputs.generation import Generation, ProcessedInput
 from tune.engine.frontend.params.sampling_params import SamplingParams
 from tune.engine.frontend.text.stop_strings import StopStrings
@@ -35,6 +33,7 @@ class _Constraints(NamedTuple):
     rules_field: str  # to name in the error, if the rules cannot be followed
     stop_token_ids: frozenset[int]
     stops: StopStrings
+    check: AnswerCheck | None
 
 
 class InputProcessor:
@@ -43,9 +42,10 @@ class InputProcessor:
     def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer) -> None:
         self.info = info
         self._config = config
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.prompt_tokenizer = PromptTokenizer(info, tokenizer)
         declared = {name: value for name, value in tokenizer.generation_config.items() if value is not None}
+        declared |= config.model.generation
         try:
             self._defaults = SamplingParams(
                 **{name: declared.get(name, neutral) for name, neutral in _NEUTRAL.items()},
@@ -65,27 +65,30 @@ class InputProcessor:
         *,
         structured_field: str = "structured_outputs",
         default_max_tokens: Callable[[int], int] | None = None,
+        fits_output: bool = False,
         group: str | None = None,
     ) -> Iterator[Generation]:
         """Yields a generation for each prompt, one at a time, so that the caller can stop when they cost too much.
 
         `structured_field` is the name under which the caller gave `params.structured_outputs`.
         `default_max_tokens` bounds an output that has no max_tokens, given the length of its prompt.
+        With `fits_output`, a max_tokens that the context has no room for is lowered, and not refused.
         """
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params", f"expected SamplingParams, got {type(params).__name__}")
         if not self.info.generates:
-            raise RequestError("model", "only embeds; use /v1/embeddings or LLM.embed")
+            uses = "/v1/rerank, /classify, LLM.score or LLM.classify" if self.info.labels else "/v1/embeddings or LLM.embed"
+            raise RequestError("model", f"only {'classifies' if self.info.labels else 'embeds'}; use {uses}")
         params = params.model_copy()  # the caller may go on to change its own
         plain_constraints = functools.cache(lambda: self._constraints(params, structured_field, None))
         for given in prompts:
-            prompt, own = _unpack(given, params)
+            prompt, own = unpack_prompt(given, params)
             field = "messages" if isinstance(prompt, Conversation) else "prompt"
             tokenized = self._tokenize(prompt, own, field)
             prompt_len = len(tokenized.token_ids)
-            max_tokens = self._max_tokens(field, prompt_len, own, default_max_tokens)
+            max_tokens = self._max_tokens(field, prompt_len, own, default_max_tokens, fits_output)
             if tokenized.reply:
-                constraints = self._constraints(own, structured_field, (prompt, tokenized.reply))
+                constraints = self._constraints(own, structured_field, Chat(prompt, tokenized.reply))
             else:
                 constraints = plain_constraints()
             if own.use_beam_search and max_tokens == 0:
@@ -96,7 +99,7 @@ class InputProcessor:
                 max_tokens=max_tokens,
                 sampling=self._sampling(own),
                 stop_token_ids=constraints.stop_token_ids,
-                priority=self._priority(own),
+                priority=self.priority(own),
                 cache_salt=own.cache_salt,
                 rules=constraints.rules,
                 adapter=adapter,
@@ -111,100 +114,57 @@ class InputProcessor:
                 rules_field=constraints.rules_field,
                 first_alone=can_be_cached or own.num_prompt_logprobs is not None,
                 stops=constraints.stops,
+                check=constraints.check.for_one_prompt() if constraints.check else None,
             )
             if own.use_beam_search:
-                yield BeamSearch(processed, self._tokenizer, self.info.vocab_size)
+                yield BeamSearch(processed, self.tokenizer, self.info.vocab_size)
             else:
-                yield Generation(processed, self._tokenizer)
-
-    def prepare_embedding(
-        self,
-        prompt: Prompt,
-        wanted: PoolingParams,
-        adapter: Adapter | None = None,
-        *,
-        field: str = "prompt",
-        group: str | None = None,
-    ) -> EmbeddingGeneration:
-        if not isinstance(wanted, PoolingParams):
-            raise RequestError("pooling_params", f"expected PoolingParams, got {type(wanted).__name__}")
-        info = self.info
-        pooling = info.pooling
-        if (wanted.dimensions or 0) > info.width:
-            raise RequestError("dimensions", f"this model's embeddings have only {info.width}")
-        prompt, params = _unpack(prompt, SamplingParams(**wanted.model_dump(exclude={"dimensions"})))
-        if isinstance(prompt, str):
-            prompt = pooling.prompt + prompt
-            prompt = prompt.lower() if pooling.lowers_case else prompt
-        elif isinstance(prompt, Conversation):
-            field = "messages"
-        truncation = self._truncation(params, max_tokens=0, side="start")
-        tokenized = self.prompt_tokenizer.tokenize(prompt, params, field, truncation=truncation)
-        token_ids = self.prompt_tokenizer.checked_ids(field, tokenized.token_ids)
-        if truncation and len(token_ids) > truncation.num_tokens:
-            has_special_tokens = tokenized.text is not None and wanted.add_special_tokens
-            token_ids = self._tokenizer.truncated(token_ids, truncation.num_tokens, has_special_tokens)
-        if not token_ids:
-            raise RequestError(field, "is empty")
-        if len(token_ids) > info.max_model_len:
-            raise RequestError(
-                field,
-                f"{len(token_ids)} tokens are more than the {info.max_model_len} that fit; see truncate_prompt_tokens",
-            )
-        request = NewRequest(
-            request_id=secrets.token_hex(12),
-            prompt_token_ids=token_ids,
-            max_tokens=0,
-            priority=self._priority(params),
-            cache_salt=params.cache_salt,
-            adapter=adapter,
-            embeds=True,
-            group=group,
-        )
-        processed = ProcessedInput(
-            request=request, params=params, text=None, reply=tokenized.reply, rules_field="model"
-        )
-        return EmbeddingGeneration(processed, self._tokenizer, wanted.dimensions, pooling, info.width)
+                yield Generation(processed, self.tokenizer)
 
     def _tokenize(self, prompt: Any, params: SamplingParams, field: str) -> TokenizedPrompt:
-        """Tokenizes a prompt to continue. If it is truncated, its end is kept and its text is dropped."""
-        truncation = self._truncation(params, params.max_completion_tokens or params.max_tokens, side="end")
+        """Tokenizes a prompt to continue. If it is truncated, its text is dropped, and by default its end is kept."""
+        truncation = self.truncation(params, params.max_completion_tokens or params.max_tokens, side="end")
         tokenized = self.prompt_tokenizer.tokenize(prompt, params, field, truncation=truncation)
-        if truncation and len(tokenized.token_ids) > truncation.num_tokens:
-            return TokenizedPrompt(tokenized.token_ids[-truncation.num_tokens :], text=None, reply=tokenized.reply)
-        return tokenized
+        if not truncation or len(tokenized.token_ids) <= truncation.num_tokens:
+            return tokenized
+        is_framed = isinstance(prompt, str) and params.add_special_tokens is not False
+        keeps_framing = is_framed and params.truncation_side is not None
+        token_ids = self.tokenizer.truncated(tokenized.token_ids, truncation.num_tokens, keeps_framing, truncation.side)
+        return TokenizedPrompt(token_ids, text=None, reply=tokenized.reply)
 
-    def _constraints(
-        self, params: SamplingParams, structured_field: str, chat: tuple[Conversation, ReplyFormat] | None
-    ) -> _Constraints:
-        grammar, grammar_field = grammar_for(params.structured_outputs, structured_field, chat, self._tokenizer)
+    def _constraints(self, params: SamplingParams, structured_field: str, chat: Chat | None) -> _Constraints:
+        grammar, grammar_field, check = guide_for(params, structured_field, chat, self.tokenizer)
         if params.use_beam_search and grammar:
             raise RequestError("tools", "cannot be combined with beam search")
-        if grammar:
+        if grammar and grammar.source and not grammar.is_optional:
             rules_field = grammar_field
         elif params.allowed_token_ids:
             rules_field = "allowed_token_ids"
         else:
-            rules_field = "bad_words"
+            rules_field = "tools" if grammar and not params.bad_words else "bad_words"
         stop_ids = frozenset(self.prompt_tokenizer.checked_ids("stop_token_ids", params.stop_token_ids or ()))
         return _Constraints(
             rules=None if params.use_beam_search else self._rules(params, grammar),
             rules_field=rules_field,
-            stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self._tokenizer.eos_ids,
+            stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self.tokenizer.eos_ids,
             stops=StopStrings(params.stop or ()),
+            check=check,
         )
 
-    def _priority(self, params: SamplingParams) -> int:
+    def priority(self, params: SamplingParams) -> int:
         if params.priority and self._config.scheduler.policy != "priority":
             raise RequestError("priority", "needs an engine with scheduler.policy=priority")
         return params.priority
 
-    def _truncation(
+    def truncation(
         self, params: SamplingParams, max_tokens: int | None, side: Literal["start", "end"]
     ) -> Truncation | None:
+        """Returns how to cut a long prompt, if at all. `side` is the one to keep, unless the params name one to cut."""
         asked = params.truncate_prompt_tokens
         if not asked:
             return None
+        if params.truncation_side:
+            side = "end" if params.truncation_side == "left" else "start"
         if asked > 0:
             return Truncation(asked, side)
         # -1 keeps all that fits beside the output.
@@ -212,7 +172,12 @@ class InputProcessor:
         return Truncation(max(1, self.info.max_model_len - output_len), side)
 
     def _max_tokens(
-        self, field: str, prompt_len: int, params: SamplingParams, default_max_tokens: Callable[[int], int] | None
+        self,
+        field: str,
+        prompt_len: int,
+        params: SamplingParams,
+        default_max_tokens: Callable[[int], int] | None,
+        fits_output: bool,
     ) -> int:
         """Returns the most tokens that may follow the prompt. Refuses a request that does not fit."""
         max_tokens = params.max_completion_tokens or params.max_tokens
@@ -223,15 +188,17 @@ class InputProcessor:
             raise RequestError(field, "is empty")
         min_output_len = 0 if max_tokens == 0 else 1
         if prompt_len + min_output_len > limit:
-            raise RequestError(
+            raise ContextExceeded(
                 field, f"{prompt_len} tokens leave no room for an answer in the {bound} of {limit} tokens"
             )
         if max_tokens is None:
             max_tokens = min(limit - prompt_len, self._defaults.max_tokens or limit)
             if default_max_tokens:
                 max_tokens = min(max_tokens, default_max_tokens(prompt_len))
+        if fits_output:
+            max_tokens = min(max_tokens, limit - prompt_len)
         if prompt_len + max_tokens > limit:
-            raise RequestError(
+            raise ContextExceeded(
                 "max_completion_tokens" if params.max_completion_tokens else "max_tokens",
                 f"{prompt_len} prompt tokens plus {max_tokens} is {prompt_len + max_tokens}, "
                 f"more than the {bound} of {limit} tokens",
@@ -250,6 +217,7 @@ class InputProcessor:
         size = self.info.vocab_size
         temperature = self._setting(params, "temperature")
         top_k = self._setting(params, "top_k")
+        listed_ids = tuple(dict.fromkeys(self.prompt_tokenizer.checked_ids("logprob_token_ids", params.logprob_token_ids or ())))
         return Sampling(
             temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
             top_k=top_k if 0 < top_k < size else 0,
@@ -258,13 +226,14 @@ class InputProcessor:
             seed=secrets.randbits(64) if params.seed is None else params.seed,
             logprobs=None if params.num_logprobs is None else min(params.num_logprobs, size),
             prompt_logprobs=None if params.num_prompt_logprobs is None else min(params.num_prompt_logprobs, size),
+            logprob_token_ids=listed_ids,
         )
 
     def _rules(self, params: SamplingParams, grammar: Grammar | None) -> LogitsRules | None:
         self.prompt_tokenizer.checked_ids("logit_bias", params.logit_bias or ())
         # A word is spelt with other tokens at the start of a text than after a space.
         spellings = {form for word in params.bad_words or () for form in (word, word.lstrip(), " " + word.lstrip())}
-        banned = [self._tokenizer.encode(text, "bad_words", add_special_tokens=False) for text in sorted(spellings)]
+        banned = [self.tokenizer.encode(text, "bad_words", add_special_tokens=False) for text in sorted(spellings)]
         allowed = None
         if params.allowed_token_ids:
             allowed = self.prompt_tokenizer.checked_ids("allowed_token_ids", params.allowed_token_ids)
@@ -281,7 +250,7 @@ class InputProcessor:
         return None if rules == LogitsRules() else rules
 
 
-def _unpack(prompt: Prompt, params: SamplingParams) -> tuple[Any, SamplingParams]:
+def unpack_prompt(prompt: Prompt, params: SamplingParams) -> tuple[Any, SamplingParams]:
     """Returns the text, ids or Conversation of a prompt that is a mapping, and the params with its salt."""
     if not isinstance(prompt, Mapping):
         return prompt, params

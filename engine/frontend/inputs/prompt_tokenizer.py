@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
 
-from tune.engine.errors import RequestError
-from tune.engine.frontend.chat import template as chat
+from tune.engine.errors import ContextExceeded, RequestError
 from tune.engine.frontend.chat.conversation import Conversation
+from tune.engine.frontend.chat.formats.reply import ReplyFormat
+from tune.engine.frontend.chat.template import ChatRenderer
 from tune.engine.frontend.params.sampling_params import SamplingParams
 from tune.engine.frontend.text.excerpt import excerpt
 from tune.engine.frontend.text.tokenizer import Tokenizer
@@ -42,7 +43,7 @@ class TokenizedPrompt:
 
     token_ids: Sequence[int]  # unchecked, if they came as ids
     text: str | None = None
-    reply: chat.ReplyFormat | None = None  # for a chat
+    reply: ReplyFormat | None = None  # for a chat
 
 
 class PromptTokenizer:
@@ -50,6 +51,7 @@ class PromptTokenizer:
 
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer) -> None:
         self.max_text_tokens = max(MAX_TEXT_TOKENS, info.max_model_len)
+        self.chat_renderer = ChatRenderer(tokenizer)
         self._max_text_bytes = max(MAX_TEXT_BYTES, _BYTES_PER_TOKEN_OF_CONTEXT * info.max_model_len)
         self._max_counted_tokens = max(_ALWAYS_COUNTED_TOKENS, info.max_model_len)
         self._max_model_len = info.max_model_len
@@ -72,7 +74,7 @@ class PromptTokenizer:
         """
         reply = aliased = None
         if isinstance(prompt, Conversation):
-            rendered = chat.render(prompt, params, self._tokenizer, self._max_text_bytes)
+            rendered = self.chat_renderer.render(prompt, params, self._max_text_bytes)
             prompt = rendered.text
             aliased = rendered.aliased
             reply = rendered.reply
@@ -84,7 +86,7 @@ class PromptTokenizer:
                 raise RequestError(field, "expected text or a list of token ids")
             return TokenizedPrompt(prompt)
         if must_fit and not truncation and len(prompt) > self._max_model_len * MAX_CHARACTERS_PER_TOKEN:
-            raise RequestError(
+            raise ContextExceeded(
                 field, f"{len(prompt)} characters cannot fit the context of {self._max_model_len} tokens"
             )
 

@@ -1,5 +1,6 @@
 """One output of a request. This is the only path from tokens to text, streamed or not."""
 
+import bisect
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,6 +50,10 @@ class Choice:
     @property
     def text(self) -> str:
         return "".join(self._pieces)[: self._final_length]
+
+    def num_tokens_before(self, offset: int) -> int:
+        """Returns how many tokens begin before a place in the text."""
+        return bisect.bisect_left(self._detokenizer.offsets, offset)
 
     def push(self, token_ids: Sequence[int], scores: Sequence[TokenScore] | None, reason: FinishReason | None) -> None:
         """Takes in tokens, up to one that completes a stop string."""

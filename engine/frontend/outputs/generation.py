@@ -2,13 +2,13 @@
 
 import functools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from tune.engine.errors import EngineError, Overloaded, RequestError
-from tune.engine.frontend.chat.template import ReplyFormat
+from tune.engine.frontend.chat.formats.reply import ReplyFormat
 from tune.engine.frontend.outputs.choice import Choice
 from tune.engine.frontend.outputs.results import CompletionOutput, Logprob, Logprobs, RequestOutput
 from tune.engine.frontend.params.sampling_params import SamplingParams
@@ -29,6 +29,7 @@ class ProcessedInput:
     rules_field: str | None = None  # to name in the error, if the rules cannot be followed
     first_alone: bool = False  # the other choices wait for the first one's prompt, and find it in the cache
     stops: StopStrings | None = None  # those of `params`, if they have been built already
+    check: Callable[[str], None] | None = None  # raises RequestError for a finished text that breaks its schema
 
 
 def generation_id(core_request_id: str) -> str:
@@ -54,7 +55,7 @@ class Generation:
         self.error: RequestError | EngineError | None = None
         self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
         if processed.reply:
-            self._skipped -= processed.reply.marker_ids
+            self._skipped -= frozenset(processed.reply.markers.values())
         stops = processed.stops or StopStrings(params.stop or ())
         self.choices = [
             Choice(index, params, Detokenizer(tokenizer, self.prompt_token_ids, self._skipped), stops)
@@ -117,7 +118,7 @@ class Generation:
     def echo(self) -> tuple[str, Sequence[int]]:
         """The prompt as text, and where each of its tokens starts."""
         given = self.input.text
-        detokenizer = Detokenizer(self.tokenizer, (), self._skipped if given is None else frozenset())
+        detokenizer = Detokenizer(self.tokenizer, (), frozenset())
         text = "".join(map(detokenizer.push, self.prompt_token_ids)) + detokenizer.flush()
         added = max(0, text.find(given)) if given else 0  # such as a BOS token
         return given or text, array("i", (max(0, offset - added) for offset in detokenizer.offsets))
@@ -152,7 +153,19 @@ class Generation:
             self._in_core.remove(index)
             if not new.finish_reason:  # a stop string, of which the core knows nothing
                 messages.append(Abort(new.request_id))
+            if not self._passes_check(choice):
+                choice.finish_reason = "error"
+                return [each for each in messages if isinstance(each, Abort)] + self.end("error")
         return messages
+
+    def _passes_check(self, choice: Choice) -> bool:
+        """An output that its length or a stop string has cut short is not checked."""
+        if self.input.check and choice.finish_reason == "stop" and choice.stop_reason is None:
+            try:
+                self.input.check(choice.text)
+            except RequestError as error:
+                self.error = error
+        return self.error is None
 
     def _requests_for(self, indices: range) -> list[CoreRequest]:
         self._in_core.update(indices)
@@ -167,7 +180,8 @@ class Generation:
         logprobs = total = None
         if self.input.params.logprobs is not None:
             known = self._logprobs[choice.index]
-            known += map(self._logprobs_of, choice.token_ids[len(known) :], choice.scores.since(len(known)))
+            listing = functools.partial(self._logprobs_of, is_ranked=not self.input.params.logprob_token_ids)
+            known += map(listing, choice.token_ids[len(known) :], choice.scores.since(len(known)))
             logprobs = list(known)
         if choice.scores or logprobs is not None:
             total = choice.cumulative_logprob
@@ -181,8 +195,8 @@ class Generation:
             cumulative_logprob=total,
         )
 
-    def _logprobs_of(self, token_id: int, score: TokenScore) -> Logprobs:
+    def _logprobs_of(self, token_id: int, score: TokenScore, is_ranked: bool = True) -> Logprobs:
         found = {token_id: Logprob(score.logprob, score.rank, self.tokenizer.token_text(token_id))}
         for rank, (token, logprob) in enumerate(zip(score.top_token_ids, score.top_logprobs, strict=True), 1):
-            found.setdefault(token, Logprob(logprob, rank, self.tokenizer.token_text(token)))
+            found.setdefault(token, Logprob(logprob, rank if is_ranked else None, self.tokenizer.token_text(token)))
         return found

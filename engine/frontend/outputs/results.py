@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tune.engine.protocol import FinishReason
 
 
@@ -10,7 +13,7 @@ class Logprob:
     """A token's log probability at one position, and its rank there, counted from 1."""
 
     logprob: float
-    rank: int
+    rank: int | None
     decoded_token: str
 
 
@@ -57,6 +60,64 @@ class EmbeddingRequestOutput:
 
     request_id: str
     outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class ClassificationOutput:
+    """A prompt's probability for each label, in the order of `info.labels`."""
+
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(frozen=True)
+class ClassificationRequestOutput:
+    """A prompt and its classification."""
+
+    request_id: str
+    outputs: ClassificationOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    """How well a document answers a query."""
+
+    score: float
+
+
+@dataclass(frozen=True)
+class ScoringRequestOutput:
+    """A pair of texts and its score."""
+
+    request_id: str
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]  # of both
+    num_cached_tokens: int
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class PoolingOutput:
+    """A prompt's vector, or one for each of its tokens."""
+
+    data: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class PoolingRequestOutput:
+    """A prompt and its vectors."""
+
+    request_id: str
+    outputs: PoolingOutput
     prompt_token_ids: list[int]
     num_cached_tokens: int
     finished: bool = True

@@ -1,7 +1,7 @@
 """What a caller may ask of a generation, in Python or over HTTP."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -69,6 +69,7 @@ class SamplingParams(RequestModel):
     min_tokens: Whole = Field(0, ge=0)
     max_tokens: Whole | None = Field(16, ge=0)  # None is the model's max_new_tokens, or the rest of the context
     max_completion_tokens: Whole | None = Field(None, ge=1)  # replaces max_tokens
+    thinking_token_budget: Whole | None = Field(None, ge=-1)  # the most tokens of a chat's reasoning; -1 is any
     stop: Annotated[list[Phrase], Field(max_length=64), BeforeValidator(_as_list)] | None = None
     stop_token_ids: TokenIds | None = Field(None, max_length=1024)
     ignore_eos: bool = False
@@ -79,9 +80,11 @@ class SamplingParams(RequestModel):
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     top_logprobs: Whole | None = Field(None, ge=0, le=MAX_LOGPROBS)  # beside logprobs=True, as in OpenAI's chat
     prompt_logprobs: Whole | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprob_token_ids: TokenIds | None = Field(None, max_length=MAX_LOGPROBS)  # to list instead of the likeliest
     return_token_ids: bool = False  # over HTTP; in Python they are always returned
 
     truncate_prompt_tokens: Whole | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] | None = None  # that is cut off
     add_special_tokens: bool | None = None  # None is yes for a plain prompt, and no for a chat
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
@@ -102,6 +105,8 @@ class SamplingParams(RequestModel):
     def _check_together(self) -> Self:
         if self.top_logprobs and self.logprobs is None:
             raise RequestError("top_logprobs", "needs logprobs to be true")
+        if self.logprob_token_ids and self.logprobs is None:
+            raise RequestError("logprob_token_ids", "needs logprobs")
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens", "expected a positive number, or -1 for all that fit")
         if self.length_penalty != 1 and not self.use_beam_search:
@@ -143,7 +148,9 @@ class SamplingParams(RequestModel):
 
     @property
     def num_logprobs(self) -> int | None:
-        """How many of the likeliest tokens are listed at each position, if logprobs are wanted."""
+        """How many other tokens are listed at each position, if logprobs are wanted."""
+        if self.logprob_token_ids:
+            return len(self.logprob_token_ids)
         return None if self.logprobs is None else max(self.logprobs, self.top_logprobs or 0)
 
     @property
@@ -165,6 +172,8 @@ _NOT_WITH_BEAMS = (
     "bad_words",
     "structured_outputs",
     "min_tokens",
+    "thinking_token_budget",
+    "logprob_token_ids",
     "stop",
 )
 

@@ -20,11 +20,7 @@ import tokenizers
 
 from tune.engine.protocol import Json
 
-THINK = "<think>"
-END_THINK = "</think>"
-CALL = "<tool_call>"
-END_CALL = "</tool_call>"
-REPLY_TAGS = (THINK, END_THINK, CALL, END_CALL)
+REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 # Not every tokenizer calls <|fim_prefix|> or <tool_response> special. No tag of HTML has such characters.
 _SIGN_OF_CONTROL = re.compile(r"[_|\uff5c]")

@@ -3,9 +3,9 @@
 import functools
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tune.engine.config.schema import ModelConfig
 from tune.engine.errors import ConfigError, RequestError
@@ -30,6 +30,8 @@ class Tokenizer:
         checkpoint = checkpoints.at(path) if path else None
         self._inner: Any = checkpoint.tokenizer(model.trust_remote_code) if checkpoint else None
         self.generation_config: Json = checkpoint.generation_config() if checkpoint else {}
+        self.tool_format = model.tool_format
+        self.response_template: Any = getattr(self._inner, "response_template", None)
         declared = [config.get("eos_token_id") for config in (hub.read_config(model, path), self.generation_config)]
         added = {}
         if self._inner is not None:
@@ -59,6 +61,15 @@ class Tokenizer:
     def is_loaded(self) -> bool:
         return self._inner is not None
 
+    @property
+    def has_chat_template(self) -> bool:
+        return self._inner is not None and bool(self._inner.chat_template)
+
+    @property
+    def end_marks(self) -> list[str]:
+        """The spellings of the added tokens that end an output."""
+        return [text for text, token in self.added_tokens.items() if token in self.eos_ids]
+
     @functools.cached_property
     def framing(self) -> tuple[list[int], list[int]]:
         """The special tokens that are added before a text, and after it."""
@@ -79,38 +90,40 @@ class Tokenizer:
             return self.control_tokens.count(text)
         return len(self._decoder.encode_batch_fast([text], add_special_tokens=False)[0])
 
-    def truncated(self, token_ids: list[int], limit: int, has_special_tokens: bool) -> list[int]:
-        """Cuts tokens down to `limit`. Keeps the beginning, and the special tokens that were added at the end."""
-        added = len(self.framing[1]) if has_special_tokens else 0
-        return token_ids[: max(limit - added, 0)] + token_ids[len(token_ids) - min(added, limit) :]
+    def truncated(
+        self, token_ids: Sequence[int], limit: int, has_special_tokens: bool, side: Literal["start", "end"] = "start"
+    ) -> list[int]:
+        """Cuts tokens down to `limit`. Keeps one side, and the special tokens that were added at the other."""
+        ids = list(token_ids)
+        before, after = self.framing if has_special_tokens else ((), ())
+        if side == "start":
+            kept_at_end = min(len(after), limit)
+        else:
+            kept_at_end = limit - min(len(before), limit)
+        return ids[: limit - kept_at_end] + ids[len(ids) - kept_at_end :]
 
     def decode(self, token_ids: list[int]) -> str:
         if self._inner is None:
             return "".join(f"<|{token}|>" for token in token_ids)
         return str(self._decoder.decode(token_ids, skip_special_tokens=False))
 
-    def chat_template(self, tools: list[Json] | None) -> str:
+    def chat_template(self, *, has_tools: bool) -> str:
         if not self.require("messages").chat_template:
             raise RequestError("messages", "this model has no chat template; set model.chat_template in its recipe")
         try:
-            return str(self._inner.get_chat_template(tools=tools))
+            return str(self._inner.get_chat_template(tools=[{}] if has_tools else None))
         except ValueError as error:
             raise RequestError("messages", str(error)) from None
 
-    def apply_template(
-        self,
-        messages: list[Json],
-        tools: list[Json] | None,
-        new_turn: bool,
-        continuing: bool,
-        variables: Mapping[str, Any],
-    ) -> str:
-        # transformers takes its own options the same way, and one of them is another template to run.
-        for name in variables.keys() & (self._template_options - {"documents"}):
+    def apply_template(self, template: str, messages: list[Json], options: Json, variables: Mapping[str, Any]) -> str:
+        """Renders a chat. `options` are those of transformers, and `variables` the caller's for the template."""
+        # transformers takes both the same way, and one of its options is another template to run.
+        for name in variables.keys() & self._template_options:
             raise RequestError("chat_template_kwargs", f"{name} cannot be set here")
-        options = {"tokenize": False, "add_generation_prompt": new_turn, "continue_final_message": continuing}
         try:
-            return str(self._inner.apply_chat_template(messages, tools=tools, **options, **variables))
+            return str(
+                self._inner.apply_chat_template(messages, chat_template=template, tokenize=False, **options, **variables)
+            )
         except Exception as error:  # a template is code, and may raise anything
             raise RequestError("messages", f"the model's chat template refused them: {error!s:.500}") from error
 

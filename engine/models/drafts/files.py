@@ -62,7 +62,7 @@ def read(config: EngineConfig, target: ModelSpec, target_folder: Path | None, *,
     method = config.speculative.method
     name = f"speculative.model: {config.speculative.model}"
     is_model = method == "draft"
-    values = checkpoints.at(folder).config(name) if is_model else checkpoint_files.read_json(folder / "config.json")
+    values = checkpoints.at(folder).config(name, {}) if is_model else checkpoint_files.read_json(folder / "config.json")
     version = values.get(HEADS_VERSION_KEY, HEADS_VERSION)
     if str(version) != str(HEADS_VERSION):
         raise ConfigError(f"{name} has format version {version!r:.20}; upgrade tune")
@@ -96,7 +96,7 @@ def _draft_model_spec(settings: ModelConfig, path: Path, target_path: Path | Non
     checkpoint = checkpoints.at(path)
     spec = checkpoint.spec(settings)
     if not spec.has_head:
-        raise ConfigError(f"{settings.name} only embeds, so it cannot draft")
+        raise ConfigError(f"{settings.name} only embeds or classifies, so it cannot draft")
     own = checkpoint.token_ids()
     targets = checkpoints.at(target_path).token_ids() if target_path else None
     # One format counts added tokens in, and another does not.

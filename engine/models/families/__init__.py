@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.families import bert, bloom, gemma, gpt2, llama, mistral, phi3, qwen
+from tune.engine.models.families import bert, bloom, classifier, gemma, gpt2, llama, mistral, phi3, qwen, roberta
 from tune.engine.models.quantization.stored.checkpoint import with_quantization
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import LayerSpec, MoeSpec
@@ -26,6 +26,8 @@ FAMILIES: dict[str, Callable[[HfConfig], ModelSpec]] = {
     "qwen2": qwen.read_2,
     "qwen3": qwen.read_3,
     "qwen3_moe": qwen.read_3_moe,
+    "roberta": roberta.read,
+    "xlm-roberta": roberta.read_xlm,
 }
 _OTHER_TASKS = re.compile("Classification|QuestionAnswering|Reward|MultipleChoice")
 
@@ -37,13 +39,19 @@ def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str 
     if not family:
         raise ConfigError(f"{name} has model_type {config.get('model_type')!r:.60}; supported: {', '.join(FAMILIES)}")
     kind = _class_of(config)
-    if _OTHER_TASKS.search(kind):
-        raise ConfigError(f"{name} is a {kind:.80}; supported: models that generate or embed, of {', '.join(FAMILIES)}")
+    classifies = kind.endswith("ForSequenceClassification")
+    if _OTHER_TASKS.search(kind) and not classifies:
+        raise ConfigError(
+            f"{name} is a {kind:.80}; supported: models that generate, embed, or classify a whole text, "
+            f"of {', '.join(FAMILIES)}"
+        )
     model = family(settings)
     layers = tuple(_without_idle_window(layer, max_model_len or model.context_len) for layer in model.layers)
     for layer in layers:
         _check(layer, settings, name)
     model = replace(model, layers=layers, has_head=model.is_causal and (model.tied or not is_bare(config)))
+    if classifies:
+        model = classifier.with_head(model, settings)
     return with_quantization(model, settings, name)
 
 

@@ -1,11 +1,11 @@
-"""BERT encoders, which only embed.
+"""BERT encoders, which embed or classify.
 
 Their norms follow the sublayers. So each counts as the norm before the next one, whose result replaces the residual.
 """
 
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import AttentionSpec, LayerSpec, MlpSpec, NormSpec
-from tune.engine.models.spec.model import CheckpointNames, EmbeddingSpec, ModelSpec
+from tune.engine.models.spec.model import CheckpointNames, ClassifierLayout, EmbeddingSpec, ModelSpec
 
 _RENAMES = (
     (r"^(cls|pooler)\..*|.*position_ids$", ""),
@@ -22,6 +22,7 @@ _RENAMES = (
     (r"intermediate\.dense", "mlp.up_proj"),
     (r"output\.dense", "mlp.down_proj"),
 )
+_CLASSIFIER = ClassifierLayout(modules=(r"(bert\.)?pooler\.dense", "classifier"), bias=True, pooling="cls")
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -55,6 +56,7 @@ def read(config: HfConfig) -> ModelSpec:
         tied=True,
         embedding=EmbeddingSpec(learned_positions=positions, token_types=config.size("type_vocab_size", 2)),
         names=CheckpointNames(renames=((r"^bert\.", ""), *_RENAMES, *_closing_norms(num_layers))),
+        classifier_layout=_CLASSIFIER,
     )
 
 

@@ -50,8 +50,8 @@ class Model(CachedLayers, Protocol):
     def has_head(self) -> bool:
         """Whether this shard can compute logits."""
 
-    def embed(self, token_ids: Tensor, batch: TokenBatch) -> Tensor:
-        """Returns the residual that enters the first layer."""
+    def embed(self, token_ids: Tensor, batch: TokenBatch, token_types: Tensor | None = None) -> Tensor:
+        """Returns the residual that enters the first layer. Without `token_types`, all tokens have the first."""
 
     def forward(
         self, residual: Tensor, inputs: Sequence[LayerInputs], taps: Sequence[int] = ()
@@ -65,3 +65,6 @@ class Model(CachedLayers, Protocol):
         """Returns the final hidden states, given the last sublayer's output and the residual."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+    def project(self, pooled: Tensor) -> Tensor:
+        """Turns pooled states into embeddings or a classifier's logits, both in float32. It is not recorded."""

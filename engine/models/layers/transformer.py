@@ -7,6 +7,7 @@ from torch import Tensor
 from tune.engine.kv_cache.spec import CacheSpec
 from tune.engine.models.layers.attention import SelfAttention
 from tune.engine.models.layers.context import BuildContext
+from tune.engine.models.layers.dense import Dense
 from tune.engine.models.layers.embedding import InputEmbedding
 from tune.engine.models.layers.feed_forward import Mlp, Moe
 from tune.engine.models.layers.interface import LayerInputs
@@ -62,7 +63,7 @@ class Layer:
 class Transformer:
     """One worker's shard of the model, which implements `Model`.
 
-    It has its stage's layers. The first stage also has the embedding, and the last the final norm and the head.
+    It has its stage's layers. The first stage also has the embedding, and the last all that follows the layers.
     """
 
     def __init__(self, build: BuildContext, spec: ModelSpec) -> None:
@@ -84,8 +85,9 @@ class Transformer:
             build.weights.skip(("model.embed_",))
         if shard.is_last:
             self._final_norm = Norm(build, spec.final_norm, "model.norm")
+            self._dense = [Dense(build, each, f"model.dense.{index}") for index, each in enumerate(spec.dense)]
         else:
-            build.weights.skip(("model.norm.",))
+            build.weights.skip(("model.norm.", "model.dense."))
         self._layers = [Layer(build, spec.layers[index], f"model.layers.{index}") for index in self.layer_range]
         others = (index for index in range(spec.num_layers) if index not in self.layer_range)
         build.weights.skip(tuple(f"model.layers.{index}." for index in others))
@@ -97,8 +99,8 @@ class Transformer:
     def ropes(self) -> list[Rope | None]:
         return self.spec.ropes
 
-    def embed(self, token_ids: Tensor, batch: TokenBatch) -> Tensor:
-        return self._input_embedding(self.embedding.lookup(token_ids), batch)
+    def embed(self, token_ids: Tensor, batch: TokenBatch, token_types: Tensor | None = None) -> Tensor:
+        return self._input_embedding(self.embedding.lookup(token_ids), batch, token_types)
 
     def forward(
         self, residual: Tensor, inputs: Sequence[LayerInputs], taps: Sequence[int] = ()
@@ -119,3 +121,8 @@ class Transformer:
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._head.logits(hidden)
         return self._ops.soft_cap(logits, self.spec.logits_cap) if self.spec.logits_cap else logits
+
+    def project(self, pooled: Tensor) -> Tensor:
+        for dense in self._dense:
+            pooled = dense(pooled)
+        return pooled

@@ -64,7 +64,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 def weight_entries(folder: Path) -> tuple[str, ...]:
     """Returns the names that the weights, or their index, may have."""
     named = read_json_if_there(folder / "config.json").get("transformers_weights")
-    return (_inside(folder, named),) if named else _WEIGHT_ENTRIES
+    return (inside(folder, named),) if named else _WEIGHT_ENTRIES
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -75,7 +75,7 @@ def weight_files(folder: Path) -> list[Path]:
         return [entry]
     if not isinstance(shards := read_json(entry).get("weight_map"), dict) or not shards:
         raise ConfigError(f"cannot read {entry}: expected a weight_map from tensors to files")
-    return sorted({folder / _inside(folder, name) for name in shards.values()})
+    return sorted({folder / inside(folder, name) for name in shards.values()})
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -88,8 +88,8 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in TOKENIZER_FILES)
 
 
-def _inside(folder: Path, name: object) -> str:
+def inside(folder: Path, name: object) -> str:
     """Returns a file name that a checkpoint gives, and refuses one that leads out of its folder."""
     if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
-        raise ConfigError(f"the checkpoint in {folder} names {name!r:.200} as its weights, which is no file in it")
+        raise ConfigError(f"the checkpoint in {folder} names {name!r:.200} as a part of it, which is no file in it")
     return name

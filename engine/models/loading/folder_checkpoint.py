@@ -2,20 +2,23 @@
 
 import functools
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from tune.engine.config.schema import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models import families
 from tune.engine.models.download import cache
 from tune.engine.models.gguf import file_names
-from tune.engine.models.loading import checkpoint_files, embedding_files, tokenizer_files
+from tune.engine.models.loading import checkpoint_files, embedding_files, module_files, tokenizer_files
 from tune.engine.models.loading.checkpoint_files import ADAPTER_CONFIG, MODULES, read_json, read_json_if_there
 from tune.engine.models.loading.interface import Checkpoint
 from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.overrides import overridden
 from tune.engine.models.spec.quantization import Readers
 from tune.engine.models.spec.tensor_names import TensorSlice, slices_of
 from tune.engine.protocol import Pooling
@@ -36,12 +39,15 @@ class FolderCheckpoint(Checkpoint):
 
     def defining_files(self) -> list[Path]:
         modelopt = self.path / checkpoint_files.MODELOPT_CONFIG
-        return [self.path / "config.json", *self.weight_files(), *filter(Path.is_file, [modelopt])]
+        return [self.path / "config.json", *self.weight_files(), *filter(Path.is_file, [modelopt]), *self._dense_files]
 
     def all_files(self) -> list[Path]:
-        return checkpoint_files.model_files(self.path)
+        return sorted({*checkpoint_files.model_files(self.path), *self._dense_files})
 
     def require_weights(self, name: str) -> None:
+        for file in module_files.dense_weight_files(self.path):
+            if not file.is_file():
+                raise ConfigError(f"{name} lacks {file.relative_to(self.path)}; copy or download it again")
         missing = [file.name for file in self.weight_files() if not file.is_file()]
         if not missing:
             return
@@ -57,18 +63,28 @@ class FolderCheckpoint(Checkpoint):
             )
         raise ConfigError(message)
 
-    def config(self, name: str) -> dict[str, Any]:
+    def config(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         if not (self.path / "config.json").is_file():
             self._refuse_other_contents(name)
-        config = checkpoint_files.read_config(self.path)
+        config = overridden(checkpoint_files.read_config(self.path), overrides)
         families.read(config, name=name)
         return config
 
     def spec(self, settings: ModelConfig) -> ModelSpec:
         """A checkpoint that declares a pooling may lack the head that its class has, and be meant for shorter texts."""
         wanted_len = None if settings.max_model_len == "auto" else settings.max_model_len
-        model = families.read(self.config(settings.name), wanted_len)
-        if not (self.path / MODULES).is_file():
+        model = families.read(self.config(settings.name, settings.overrides), wanted_len)
+        has_modules = (self.path / MODULES).is_file()
+        if has_modules:
+            embedding_files.check_modules(self.path, is_classifier=model.classifier is not None)
+        if model.classifier:
+            classifier = embedding_files.declared_classifier(self.path, model.classifier)
+            if settings.chat_template:
+                classifier = msgspec.structs.replace(classifier, templates_pairs=True)
+            model = replace(model, classifier=classifier)
+        elif has_modules:
+            model = replace(model, dense=module_files.dense_layers(self.path, model.hidden_size))
+        else:
             return model
         longest = wanted_len or embedding_files.declared_length(self.path) or model.context_len
         return replace(model, has_head=model.has_head and model.tied, context_len=min(model.context_len, longest))
@@ -86,11 +102,15 @@ class FolderCheckpoint(Checkpoint):
         stored: Readers = tensor_files.readers(self.weight_files())
         if model.quantization:
             stored = model.quantization.assemble(stored)
-        return {
+        readers: dict[str, Callable[[], Weight]] = {
             name: functools.partial(_open_slice, read, part)
             for stored_name, read in stored.items()
             for name, part in slices_of(stored_name, model).items()
         }
+        for index, file in enumerate(module_files.dense_weight_files(self.path)):
+            for name, read in tensor_files.readers([file]).items():
+                readers[f"model.dense.{index}.{name.removeprefix('linear.')}"] = read
+        return readers
 
     def tokenizer(self, trust_remote_code: bool) -> Any | None:
         return tokenizer_files.load(self.path, trust_remote_code) if checkpoint_files.has_tokenizer(self.path) else None
@@ -104,6 +124,11 @@ class FolderCheckpoint(Checkpoint):
         if isinstance(tokens, list):  # a Unigram model has a token and a score for each id
             return {str(entry[0]): index for index, entry in enumerate(tokens) if isinstance(entry, list) and entry}
         return tokens if isinstance(tokens, dict) else None
+
+    @property
+    def _dense_files(self) -> list[Path]:
+        configs = (folder / "config.json" for folder in module_files.dense_folders(self.path))
+        return [*configs, *module_files.dense_weight_files(self.path)]
 
     def _refuse_other_contents(self, name: str) -> None:
         """Raises if the folder, which lacks a model's files, holds something else that can be served."""

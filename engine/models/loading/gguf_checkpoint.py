@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,15 @@ from tune.engine.models.gguf.split_set import Part, SplitSet, Stamp, stamp_of
 from tune.engine.models.gguf.vocabulary import TOKENS, Vocabulary
 from tune.engine.models.loading.interface import Checkpoint
 from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.overrides import overridden
 from tune.engine.models.spec.quantization import Readers
 from tune.engine.protocol import Pooling
 
 _POOLINGS: dict[int, Pooling | None] = {
     PoolingType.NONE: None,
-    PoolingType.MEAN: Pooling("mean"),
-    PoolingType.CLS: Pooling("cls"),
-    PoolingType.LAST: Pooling("lasttoken"),
+    PoolingType.MEAN: Pooling("mean", is_declared=True),
+    PoolingType.CLS: Pooling("cls", is_declared=True),
+    PoolingType.LAST: Pooling("lasttoken", is_declared=True),
 }
 # The names under general.sampling, by those of a generation_config.json.
 _SAMPLING = {
@@ -74,14 +76,18 @@ class GgufCheckpoint(Checkpoint):
             if not os.path.isfile(file):
                 raise _lacks(file)
 
-    def config(self, name: str) -> dict[str, Any]:
-        return dict(_checked(self._file).config)
+    def config(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        values = overridden(_checked(self._file).config, overrides)
+        if overrides:
+            families.read(values, name=name)
+        return values
 
     def spec(self, settings: ModelConfig) -> ModelSpec:
         """A model that declares a pooling and has no head of its own only embeds."""
         file = self._file
         checked = _checked(file)
-        model = families.read(checked.config, None if settings.max_model_len == "auto" else settings.max_model_len)
+        wanted_len = None if settings.max_model_len == "auto" else settings.max_model_len
+        model = families.read(self.config(settings.name, settings.overrides), wanted_len)
         weights_by_type: Counter[GGMLQuantizationType] = Counter()
         for tensor in file.tensors.values():
             weights_by_type[tensor.type] += math.prod(tensor.shape)
@@ -180,7 +186,7 @@ def _checked(file: SplitSet) -> _Model:
 def _pooling(file: SplitSet) -> Pooling | None:
     kind = file.metadata.size(f"{file.architecture}.pooling_type", 0, least=0)
     if kind not in _POOLINGS:
-        raise ConfigError(f"{file.path} ranks or classifies texts; supported: models that generate or embed")
+        raise ConfigError(f"{file.path} ranks or classifies texts, which is not supported for a GGUF; use its original")
     return _POOLINGS[kind]
 
 

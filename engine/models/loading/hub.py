@@ -3,6 +3,7 @@
 It imports neither torch nor transformers.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -15,7 +16,9 @@ from tune.engine.models import families
 from tune.engine.models.gguf import file_names
 from tune.engine.models.loading import checkpoint_files, checkpoints, hub_folders, hub_gguf
 from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.overrides import overridden
 
+_NOT_COMPARED_IN_A_SPEC = ("eos_token_id", "quantization_config")
 _HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")
 
 
@@ -33,14 +36,13 @@ def locate(model: ModelConfig, *, weights: bool = True) -> Path | None:
     weights = weights and model.load_format != "dummy"
     if is_gguf(model.name):
         path = _gguf(model, weights=False)
-        checkpoints.at(path).config(model.name)  # refuses it before gigabytes are fetched in vain
+        read_config(model, path)  # refuses it before gigabytes are fetched in vain
         path = _gguf(model, weights)
     else:
         path = _local_folder(model) or hub_folders.locate(model, weights)
-    checkpoint = checkpoints.at(path)
-    checkpoint.config(model.name)
+    read_config(model, path)
     if weights:
-        checkpoint.require_weights(model.name)
+        checkpoints.at(path).require_weights(model.name)
     return path.resolve() if path.is_dir() else path
 
 
@@ -55,10 +57,10 @@ def locate_one_of(model: ModelConfig, names: Sequence[str], config: str = "confi
 
 
 def read_config(model: ModelConfig, path: Path | None) -> dict[str, Any]:
-    """Returns config.json or its stand-in, and refuses a model that the engine cannot run."""
+    """Returns config.json or its stand-in, with `model.overrides`. Refuses a model that the engine cannot run."""
     if path:
-        return checkpoints.at(path).config(model.name)
-    config = dict(model.config or {})
+        return checkpoints.at(path).config(model.name, model.overrides)
+    config = overridden(model.config or {}, model.overrides)
     families.read(config, name=model.name)
     return config
 
@@ -67,7 +69,19 @@ def model_spec(model: ModelConfig, path: Path | None) -> ModelSpec:
     """Returns the spec of the model at a path, as `locate` gave it."""
     if path:
         return checkpoints.at(path).spec(model)
-    return families.read(model.config or {}, None if model.max_model_len == "auto" else model.max_model_len, model.name)
+    wanted_len = None if model.max_model_len == "auto" else model.max_model_len
+    return families.read(read_config(model, None), wanted_len, model.name)
+
+
+def notes_on_overrides(model: ModelConfig, path: Path | None) -> list[str]:
+    """Returns a warning for each of `model.overrides` without which the model is the same, such as a misspelt one."""
+    notes = []
+    for key in (each for each in model.overrides if each not in _NOT_COMPARED_IN_A_SPEC):
+        others = {name: value for name, value in model.overrides.items() if name != key}
+        with contextlib.suppress(ConfigError):  # the model cannot even run without it
+            if model_spec(model.model_copy(update={"overrides": others}), path) == model_spec(model, path):
+                notes.append(f"model.overrides.{key:.80} changes nothing in this model.")
+    return notes
 
 
 def tokenizer_definition(model: ModelConfig) -> bytes:

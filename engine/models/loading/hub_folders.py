@@ -1,6 +1,7 @@
 """Finds a repository's folder in the hub's cache, and downloads those of its files that the engine reads."""
 
 import contextlib
+import glob
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from tune.engine.models import families
 from tune.engine.models.download import cache, client, partial_downloads
 from tune.engine.models.download.client import ModelUnavailable
 from tune.engine.models.download.progress_bar import download_bar
-from tune.engine.models.loading import embedding_files, hub_gguf
+from tune.engine.models.loading import embedding_files, hub_gguf, module_files
 from tune.engine.models.loading.checkpoint_files import (
     ADAPTER_CONFIG,
     MODULES,
@@ -77,7 +78,7 @@ def _cached(model: ModelConfig, weights: bool) -> Path | None:
     folder = _cached_config(model)
     if not folder or not has_tokenizer(folder):
         return None
-    if weights and not all(file.is_file() for file in weight_files(folder)):
+    if weights and not all(map(Path.is_file, [*weight_files(folder), *module_files.dense_weight_files(folder)])):
         return None
     if _is_for_embedding(model, folder) and not _knows_its_pooling(model, folder):
         return None
@@ -87,8 +88,8 @@ def _cached(model: ModelConfig, weights: bool) -> Path | None:
 
 
 def _is_for_embedding(model: ModelConfig, folder: Path) -> bool:
-    checkpoint = FolderCheckpoint(folder)
-    return families.is_bare(checkpoint.config(model.name)) or not checkpoint.spec(model).has_head
+    config = FolderCheckpoint(folder).config(model.name, model.overrides)
+    return (folder / MODULES).is_file() or families.is_bare(config) or not families.read(config).has_head
 
 
 def _knows_its_pooling(model: ModelConfig, folder: Path) -> bool:
@@ -96,7 +97,7 @@ def _knows_its_pooling(model: ModelConfig, folder: Path) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
     if (folder / MODULES).is_file():
-        return any(folder.glob("*/config.json"))
+        return all(map(Path.is_file, module_files.config_files(folder)))
     return try_to_load_from_cache(model.name, MODULES, revision=model.revision) is not None
 
 
@@ -135,6 +136,7 @@ def _download(model: ModelConfig, weights: bool) -> Path:
             hf_hub_download(model.name, MODULES, revision=commit)
     if weights:
         _download_weights(model, commit, folder)
+        _download_dense_weights(model, commit, folder)
     return folder
 
 
@@ -144,6 +146,14 @@ def _refuse_other_contents(model: ModelConfig) -> None:
         if folder := locate_one_of(model, (), ADAPTER_CONFIG):
             raise is_an_adapter(model.name, folder) from None
     hub_gguf.refuse_if_only_ggufs(model)
+
+
+def _download_dense_weights(model: ModelConfig, commit: str, folder: Path) -> None:
+    for module in module_files.dense_folders(folder):
+        for file in (module / name for name in module_files.WEIGHT_NAMES):
+            client.fetch(model, commit, [glob.escape(file.relative_to(folder).as_posix())])
+            if file.is_file():
+                break
 
 
 def _download_weights(model: ModelConfig, commit: str, folder: Path) -> None:

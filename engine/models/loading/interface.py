@@ -4,6 +4,7 @@ Only `tensors` imports torch, and only the tokenizer's methods may import transf
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +42,8 @@ class Checkpoint(ABC):
         """Raises unless all weights are there. `name` is the user's for the model."""
 
     @abstractmethod
-    def config(self, name: str) -> dict[str, Any]:
-        """Returns the contents of a config.json, and refuses a model that the engine cannot run."""
+    def config(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the contents of a config.json with some changes, and refuses a model that the engine cannot run."""
 
     @abstractmethod
     def spec(self, settings: ModelConfig) -> ModelSpec: ...

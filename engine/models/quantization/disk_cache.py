@@ -34,15 +34,18 @@ _ABANDONED_AFTER_S = 3600
 
 
 class DiskCache:
-    """The quantized matrices of the checkpoint whose weights are in `files`. `report` hears if they cannot be kept."""
+    """The quantized matrices of the checkpoint whose weights are in `files`. `report` hears if they cannot be kept.
 
-    def __init__(self, files: Sequence[Path], report: Callable[[str], None]) -> None:
+    `overrides` are those of its config, which says how stored tensors are cut into matrices.
+    """
+
+    def __init__(self, files: Sequence[Path], report: Callable[[str], None], overrides: str = "") -> None:
         self._source = files[0].absolute()
         self._root = Path(constants.HF_ASSETS_CACHE, "tune", "int4")
         self._folder = self._root / hashlib.sha256(os.fsencode(self._source)).hexdigest()[:16]
         # Unlike the time of modification, the time of change cannot be set back by a copy.
         stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, files)]
-        self._stamp = hashlib.sha256(repr(stats).encode()).hexdigest()
+        self._stamp = hashlib.sha256(f"{stats}{overrides}".encode()).hexdigest()
         self._report = report
         self._is_ready = False
         self._has_failed = False

@@ -1,13 +1,16 @@
 """The model spec: a model's layers and what surrounds them. It needs no torch, so a plan is made in a moment."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Literal, Self
 
 from tune.engine.kv_cache.spec import CacheSpec
 from tune.engine.models.spec.layer import LayerSpec, Matrices, MatrixShape, MoeSpec, NormSpec
 from tune.engine.models.spec.quantization import StoredQuantization
 from tune.engine.models.spec.rope import Rope
 from tune.engine.models.spec.shard import Shard
+from tune.engine.protocol import Classifier
+
+DenseActivation = Literal["none", "tanh", "relu", "gelu", "silu"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +19,8 @@ class EmbeddingSpec:
 
     scale: float = 1.0
     learned_positions: int = 0  # the rows of a table of position embeddings, which are added
-    token_types: int = 0  # the rows of a table of type embeddings; every token gets the first
+    first_position: int = 0  # the row of a text's first token
+    token_types: int = 0  # the rows of a table of type embeddings; only the second text of a pair gets the second
     norm: NormSpec | None = None
 
 
@@ -26,6 +30,28 @@ class CheckpointNames:
 
     renames: tuple[tuple[str, str], ...] = ()  # patterns and replacements, in order; an empty name drops the tensor
     transposed: str | None = None  # a pattern for the weights that are stored as [inputs, outputs]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseSpec:
+    """A linear layer that follows the pooling: part of a classifier's head, or a Dense module of an embedding model.
+
+    The weights of the first are named model.dense.0, and so on.
+    """
+
+    inputs: int
+    outputs: int
+    bias: bool
+    activation: DenseActivation = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierLayout:
+    """The head of a family's ForSequenceClassification class. The defaults are those of every decoder."""
+
+    modules: tuple[str, ...] = ("score",)  # patterns for its linear layers, between which there is a tanh
+    bias: bool = False
+    pooling: Literal["cls", "lasttoken"] = "lasttoken"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +65,19 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     final_norm: NormSpec
     tied: bool  # whether the head is the embedding
-    has_head: bool = True  # or else it only embeds
+    has_head: bool = True  # or else it only embeds or classifies
     logits_cap: float = 0.0  # if not 0, logits are soft-capped at this
     embedding: EmbeddingSpec = field(default_factory=EmbeddingSpec)
     names: CheckpointNames = field(default_factory=CheckpointNames)
+    dense: tuple[DenseSpec, ...] = ()
+    classifier: Classifier | None = None
+    classifier_layout: ClassifierLayout = field(default_factory=ClassifierLayout)
     quantization: StoredQuantization | None = field(default=None, compare=False)  # of the checkpoint
+
+    @property
+    def output_size(self) -> int:
+        """The length of what it makes of a pooled state: an embedding, or a logit for each label."""
+        return self.dense[-1].outputs if self.dense else self.hidden_size
 
     @property
     def num_layers(self) -> int:
@@ -109,6 +143,10 @@ class ModelSpec:
         for index, layer in zip(shard.layers(self.num_layers), self.stage_layers(shard), strict=True):
             own = layer.matrices(self.hidden_size)
             found += [each._replace(name=f"model.layers.{index}.{each.name}") for each in own]
+        if shard.is_last:
+            for index, dense in enumerate(self.dense):
+                shape = MatrixShape(dense.outputs, dense.inputs)
+                found.append(Matrices(f"model.dense.{index}", shape, is_precise=True))
         return found
 
     def parameters_on(self, shard: Shard) -> int:

@@ -16,6 +16,7 @@ MAX_BRACKETS = 1 << 18
 MAX_INLINE_CHOICES = 16  # with more, even a small body is prepared on a thread
 MAX_LABELS = 64
 _NEAR_MISS = 0.8  # how similar to a real field an unknown one must be, to count as misspelt
+_NEAR_INNER_MISS = 0.7  # where there are few real ones
 
 # Labels of the APIs themselves: they describe the caller, or pick one of a provider's backends. They are not logged.
 _USUAL_LABELS = frozenset(
@@ -65,6 +66,23 @@ def drop_labels(fields: Json, known: Collection[str], unsupported: Mapping[str, 
     return labels
 
 
+def drop_inner_labels(parts: Iterable[tuple[str, object]], record: type[BaseModel]) -> list[str]:
+    """Like `drop_labels`, for objects inside a body that are all one kind of record. Each comes with its place."""
+    known = field_names((record,))
+    labels: set[str] = set()
+    for place, part in parts:
+        if not isinstance(part, dict):
+            continue
+        for name in [name for name in part if name not in known]:
+            if name not in labels and (guess := nearest(name[:80], known, _NEAR_INNER_MISS)):
+                raise RequestError(f"{place}.{name:.80}", f"is not a known field; did you mean {guess}?")
+            labels.add(name)
+            if len(labels) > MAX_LABELS:
+                raise RequestError(place, f"has more than {MAX_LABELS} unknown fields")
+            del part[name]
+    return sorted(name[:80] for name in labels)
+
+
 def split_off(fields: Json, record: type[BaseModel]) -> Json:
     """Removes the fields of `record` from `fields`, and returns them."""
     return {name: fields.pop(name) for name in fields.keys() & field_names((record,))}
@@ -78,7 +96,3 @@ def take_texts(fields: Json, name: str) -> list[Prompt]:
     if isinstance(given, list) and given and all(isinstance(each, str | list) for each in given):
         return given
     return [given]
-
-
-def without_nulls(pairs: Iterable[tuple[str, object]]) -> Json:
-    return {name: value for name, value in pairs if value is not None}

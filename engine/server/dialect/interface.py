@@ -3,16 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from pydantic import BaseModel
 
-from tune.engine.errors import EngineError, RequestError
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.outputs.generation import Generation
 from tune.engine.protocol import Adapter, Json
+from tune.engine.runtime.response_store import ResponseStoreClient
+from tune.engine.server.dialect.failure import HttpFailure
 from tune.engine.server.http.json_pieces import json_parts
 from tune.engine.server.limits.cost import RequestCost
+
+Recalled = Mapping[tuple[str, str], bytes]  # what a body refers to in the store, by a response's id and the part
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,9 @@ class RequestContext:
     adapter: Adapter | None
     group: str | None  # under which the scheduler gives all the request's choices one share of the batch
     cost: RequestCost  # every generation must pass through `cost.counted`
+    store: ResponseStoreClient
+    recalled: Recalled
+    body_bytes: int  # with what was recalled
 
 
 class ResponseBuilder(ABC):
@@ -33,6 +39,7 @@ class ResponseBuilder(ABC):
     """
 
     generations: Sequence[Generation]
+    field_names: Mapping[str, str] = {}  # the dialect's names for the fields that the frontend's errors name
 
     @abstractmethod
     def whole(self) -> Json:
@@ -57,7 +64,7 @@ class StreamBuilder(ResponseBuilder):
         """Returns the events that follow once all generations have finished."""
 
     @abstractmethod
-    def failure_events(self, error: RequestError | EngineError) -> list[Json]:
+    def failure_events(self, failure: HttpFailure) -> list[Json]:
         """Returns the events that end a stream which has begun and cannot go on."""
 
     def framed(self, events: Iterable[Json]) -> Iterator[bytes]:
@@ -68,8 +75,8 @@ class StreamBuilder(ResponseBuilder):
             yield b"\n\n"
 
 
-class Body(ABC):
-    """The validated body of a request for the engine. Its constructor takes the fields, and raises RequestError."""
+class RequestBody(ABC):
+    """The validated body of a request. Its constructor takes the fields, and raises RequestError."""
 
     # The fields of these records are together those of the body. /openapi.json describes them, and any other field is
     # dropped as a label, or refused, before the constructor runs.
@@ -78,12 +85,33 @@ class Body(ABC):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
     model_name: str | None  # that it asks for
-    num_choices: int  # how many requests it makes of the core
-    is_slow_to_prepare: bool  # whether `prepare` must run on a thread, even if the body is small
+    labels: Sequence[str] = ()  # that the constructor has dropped inside its fields
 
     @abstractmethod
     def __init__(self, fields: Json) -> None: ...
 
+
+class Body(RequestBody):
+    """The body of a request for the engine."""
+
+    num_choices: int  # how many requests it makes of the core
+    is_slow_to_prepare: bool  # whether `prepare` must run on a thread, even if the body is small
+
     @abstractmethod
     def prepare(self, context: RequestContext) -> ResponseBuilder:
         """Tokenizes the prompts, and makes a generation of each. This may run on a thread."""
+
+
+class ConversionResult(NamedTuple):
+    """The JSON of a response, and the memory that it takes until it is sent."""
+
+    json: Json
+    held_bytes: int
+
+
+class ConversionBody(RequestBody):
+    """The body of a request that needs only the tokenizer."""
+
+    @abstractmethod
+    def convert(self, frontend: AsyncFrontend) -> ConversionResult:
+        """Returns the response. This runs on a thread."""

@@ -104,6 +104,11 @@ class Reservation:
             timer.cancel()
         return b"".join(pieces)
 
+    def add_to_body(self, size_bytes: int) -> None:
+        """Reserves memory for more than the client sent, or raises a 503."""
+        self._admission.bodies.require_room(self._body_bytes + size_bytes)
+        self._body_bytes = self._admission.bodies.resize(self._body_bytes, self._body_bytes + size_bytes)
+
     def reserve_choices(self, num_choices: int) -> None:
         """Replaces this request's room in the queue with room for so many choices, or raises a 503."""
         self.set_open_choices(0)

@@ -61,6 +61,8 @@ class RequestCost:
         if params.prompt_logprobs is not None:
             lists_of_prompt += 1
         grammar = len(request.grammar.source) if request.grammar else 0
+        if request.grammar:
+            grammar += sum(len(trigger.text) for trigger in request.grammar.triggers)
         text_len = len(generation.input.text or "")
 
         self.choices += params.n

@@ -54,6 +54,7 @@ def profile_run(worker: Worker, config: EngineConfig) -> None:
             spare -= more
             chunk.token_ids += [0] * more
             chunk.new_blocks = dummy_blocks(len(chunk.token_ids), info)
+            chunk.embeds = not info.generates
         step.chunks[0].targets = step.chunks[0].token_ids[:_SCORED_TOKENS]
         num_samples = sum(chunk.num_logits for chunk in step.chunks)
         _run(worker, step, dict.fromkeys(range(num_samples), no_change))

@@ -163,9 +163,10 @@ class _Startup:
             gpu_indices=(gpu.index,) if gpu else (),
             groups=footprint.groups,
             pooling=declared_pooling,
-            width=self.spec.hidden_size,
+            width=self.spec.output_size,
             generates=self.spec.has_head,
             short_rope_len=self.spec.short_rope_len,
+            classifier=self.spec.classifier,
         )
         return build_worker(self.config, info, self.ops, models, relay)
 
@@ -181,7 +182,7 @@ def start_worker(
     draft = files.read(config, spec, folder, weights=True)
     is_on_gpu = choose_gpu(config.device, []) is not None
     footprint = Footprint.of_workers(config, spec, draft, is_on_gpu, peers.replica)[peers.rank]
-    notes = [*peers.notes, *footprint.notes]
+    notes = [*peers.notes, *footprint.notes, *hub.notes_on_overrides(config.model, folder)]
     check_backend(config, footprint.dtype, spec)
     ops = create_backend(config.device, getattr(torch, footprint.dtype), notes, footprint.formats)
     startup = _Startup(

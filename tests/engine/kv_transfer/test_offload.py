@@ -98,6 +98,11 @@ def test_eagle_gets_its_own_cache_back_too(make_llm, drafts):
     assert ours[:used].any() and (ours[:used] == theirs[:used]).all()
 
 
+def test_a_config_with_overrides_has_entries_of_its_own(make_llm):
+    changed = {"overrides": {"rms_norm_eps": 0.1}}
+    assert [ask(make_llm(**FOLDER, **knobs))[0] for knobs in ({}, changed, changed)] == [0, 0, 96]
+
+
 def test_weights_numerics_and_salts_stay_apart(make_llm, tiny):
     ask(make_llm(**FOLDER))
     shutil.copytree(tiny, "copy")

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from support.families import save_family
+from support.marks import slow
 from support.models import edit_json, random_prompt
 from support.pretend_gpu import faithful_interpreter
 from tune.engine import LLM, ConfigError, PoolingParams, RequestError, SamplingParams
@@ -132,8 +133,95 @@ def test_what_an_encoder_cannot_do_is_refused(make_llm, bert, tmp_path):
         with pytest.raises(ConfigError, match=message):
             make_llm(bert[0], **knobs)
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    declare(tmp_path, "Transformer", "Pooling", "Dense")
-    with pytest.raises(ConfigError, match="Dense; supported"):
+    declare(tmp_path, "Transformer", "Pooling", "LayerNorm")
+    with pytest.raises(ConfigError, match="LayerNorm; supported"):
+        make_llm(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "changes"),
+    [
+        ("bert", None, {}),
+        ("roberta", transformers.AutoModelForMaskedLM, {}),
+        ("xlm-roberta", None, {"pad_token_id": 0, "max_position_embeddings": 301}),
+    ],
+)
+def test_each_tokens_state_matches_transformers(make_llm, tmp_path, family, kind, changes):
+    model = save_family(tmp_path, family, kind, **changes)
+    llm = make_llm(tmp_path)
+    assert llm.info.max_model_len == (300 if changes else 512)
+    for use_activation in (False, None):
+        params = PoolingParams(use_activation=use_activation)
+        outputs = llm.encode(PROMPTS, pooling_task="token_embed", pooling_params=params, use_tqdm=False)
+        expected = torch.cat([states(model, prompt) for prompt in PROMPTS])
+        expected = expected if use_activation is False else torch.nn.functional.normalize(expected)
+        got = torch.cat([torch.from_numpy(each.outputs.data) for each in outputs])
+        torch.testing.assert_close(got, expected, atol=2e-4, rtol=0)
+
+
+def test_either_side_of_a_text_is_cut_and_its_special_tokens_stay(make_llm, bert):
+    llm = make_llm(bert[0])
+    for side, kept in ((None, "<s>123"), ("right", "<s>123"), ("left", "<s>789")):
+        params = PoolingParams(truncate_prompt_tokens=4, truncation_side=side)
+        (output,) = llm.embed("123456789", pooling_params=params, use_tqdm=False)
+        assert llm.get_tokenizer().decode(output.prompt_token_ids) == kept
+
+
+def save_with_dense(folder, source, *activations, **options):
+    """Returns sentence-transformers' model, which has a Dense module for each activation."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    torch.manual_seed(0)
+    sizes = [96, *range(40, 40 + len(activations))]
+    dense = [
+        modules.Dense(sizes[i], sizes[i + 1], bias=not i % 2, activation_function=getattr(torch.nn, name)())
+        for i, name in enumerate(activations)
+    ]
+    transformer = modules.Transformer(str(source), processor_kwargs={"pad_token": "</s>", "chat_template": None})
+    chain = [transformer, modules.Pooling(96, "cls"), *dense, modules.Normalize()]
+    model = SentenceTransformer(modules=chain, device="cpu")
+    model.save(str(folder), create_model_card=False, **options)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("activations", "is_safetensors", "knobs"),
+    [
+        (["Tanh"], True, {}),
+        (["ReLU", "GELU", "SiLU", "Identity"], False, {}),
+        slow(["Tanh", "Identity"], True, {"tensor": 2, "pipeline": 2}),
+    ],
+)
+@pytest.mark.usefixtures("forked_engines")
+def test_dense_modules_match_their_own_library(bert, tmp_path, activations, is_safetensors, knobs):
+    texts = ["hello world", "the quick brown fox jumps"]
+    model = save_with_dense(tmp_path, bert[0], *activations, safe_serialization=is_safetensors)
+    expected = model.encode(texts, convert_to_tensor=True)
+    llm = LLM(tmp_path, cache_memory="4MiB", **knobs)
+    assert llm.info.width == expected.shape[1]
+    torch.testing.assert_close(embed(llm, texts), expected, atol=2e-5, rtol=0)
+
+
+def test_a_dense_module_that_cannot_run_is_refused(make_llm, bert, tmp_path):
+    save_with_dense(tmp_path, bert[0], "Tanh")
+    config = tmp_path / "2_Dense/config.json"
+    saved = config.read_text()
+    for changes, message in (
+        ({"use_residual": True}, "2_Dense has use_residual=True"),
+        ({"in_features": 95}, "in_features must be 96"),
+        ({"activation_function": "torch.nn.Softplus"}, "Softplus' is not supported"),
+        ({"bias": False}, r"does not use: model\.dense\.0\.bias"),
+    ):
+        edit_json(config, **changes)
+        with pytest.raises(ConfigError, match=message):
+            make_llm(tmp_path)
+        config.write_text(saved)
+    (tmp_path / "2_Dense/model.safetensors").unlink()
+    with pytest.raises(ConfigError, match=r"lacks 2_Dense/model\.safetensors"):
+        make_llm(tmp_path)
+    (tmp_path / "modules.json").write_text((tmp_path / "modules.json").read_text().replace("2_Dense", "../2_Dense"))
+    with pytest.raises(ConfigError, match="no file in it"):
         make_llm(tmp_path)
 
 

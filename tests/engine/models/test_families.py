@@ -175,7 +175,8 @@ def test_stages_share_out_layers_of_both_kinds(tmp_path):
     [
         ({"model_type": "falcon"}, "'falcon'; supported: .*llama, mistral"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported; supported: auto-round, awq"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification; supported"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification; supported"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering; supported"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported; supported: default, linear"),
         ({"partial_rotary_factor": 0.75}, "partial_rotary_factor=0.75"),
         ({"num_key_value_heads": 5}, "cannot share 5"),

@@ -27,20 +27,22 @@ print(locate(ModelConfig(name="owner/model")))
 @contextmanager
 def hub_whose_main_moves(folder):
     """Both commits have the folder's files. Main names the new one once a file has been fetched."""
-    files, fetched = {file.name: file.read_bytes() for file in Path(folder).iterdir()}, []
+    paths = filter(Path.is_file, Path(folder).rglob("*"))
+    files, fetched = {file.relative_to(folder).as_posix(): file.read_bytes() for file in paths}, []
     ids = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             parts, headers = self.path.partition("?")[0].split("/"), {}
             commit = next((part for part in parts if part in (OLD, NEW)), NEW if fetched else OLD)
-            if "resolve" in parts and parts[-1] not in files:
+            file = "/".join(parts[5:])  # of /owner/model/resolve/REVISION/FILE
+            if "resolve" in parts and file not in files:
                 self.send_response(404)
                 self.send_header("X-Error-Code", "EntryNotFound")
                 self.end_headers()
                 return b""
             if "resolve" in parts:
-                body, headers = files[parts[-1]], {"ETag": ids[parts[-1]], "X-Repo-Commit": commit}
+                body, headers = files[file], {"ETag": ids[file], "X-Repo-Commit": commit}
             elif "tree" in parts:
                 tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": ids[name]} for name in files]
                 body = json.dumps(tree).encode()
@@ -79,6 +81,22 @@ def test_all_files_come_from_one_commit_and_are_found_again_without_the_hub(tiny
     assert folder.name == OLD
     assert sorted(os.listdir(folder)) == sorted(os.listdir(tiny))
     assert locate(endpoint, tmp_path) == (folder, "")
+
+
+def test_a_dense_modules_files_are_downloaded_and_one_that_is_lost_comes_again(tmp_path):
+    save_llama(source := tmp_path / "source")
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense"}
+    (source / "modules.json").write_text(json.dumps([{"path": path, "type": kind} for path, kind in kinds.items()]))
+    own = {"1_Pooling/config.json": "{}", "2_Dense/config.json": "{}", "2_Dense/pytorch_model.bin": "weights"}
+    for name, content in own.items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(content)
+    with hub_whose_main_moves(source) as endpoint:
+        folder, _ = locate(endpoint, tmp_path / "cache")
+        assert {name: (folder / name).read_text() for name in own} == own
+        (folder / "2_Dense/config.json").unlink()
+        folder, _ = locate(endpoint, tmp_path / "cache")
+    assert {name: (folder / name).read_text() for name in own} == own
 
 
 def test_a_download_shows_one_bar_unless_bars_are_turned_off(tiny, tmp_path):

@@ -236,3 +236,21 @@ def test_a_url_without_a_scheme_is_refused_without_its_password():
     with pytest.raises(ConfigError, match="expected a url") as refusal:
         load(MODEL, "kv_store.url=me:hunter2@kv:6379")
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("key", ["model.overrides", "workload.extra_body"])
+def test_free_form_mappings_keep_their_types_and_keys_in_files_and_overrides(key):
+    section, name = key.split(".")
+    inner = "{Rope-Theta: 1e6, window: null, tied: false, nested: {a-b: [1, '2', -1e-5, '1e3']}}"
+    Path("base.yaml").write_text("model: {name: a/b}")
+    Path("r.yaml").write_text(f"extends: base.yaml\n{section}: {{{name}: {inner}}}")
+    overrides = [f"{key}.{each}" for each in ("Rope-Theta=1e6", "window=null", "tied=false")]
+    overrides.append(f"{key}.nested.a-b=[1, '2', -1e-5, '1e3']")
+    expected = {"Rope-Theta": 1e6, "window": None, "tied": False, "nested": {"a-b": [1, "2", -1e-5, "1e3"]}}
+    for arguments in (["r.yaml"], ["a/b", f"{key}={inner}"], ["a/b", *overrides]):
+        assert repr(files.load(arguments).recipe.get(key)) == repr(expected)
+
+
+def test_sampling_defaults_arrive_as_numbers():
+    recipe = files.load(["a/b", "model.generation={top_k: 20, min_p: null}", "model.generation.temperature=0.5"]).recipe
+    assert recipe.model.generation == {"top_k": 20, "temperature": 0.5}

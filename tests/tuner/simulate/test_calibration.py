@@ -53,8 +53,8 @@ def test_format_1_keeps_every_value_and_gets_a_list_of_cache_kinds(recipe, file,
     del format_1["info"]["is_encoder"]
     format_1["info"]["groups"] = {"kinds": [{"type": "full"}, {"type": "sliding", "window": 24}]}
     # These were optional in format 1, and the sample lacks them.
-    format_1["info"]["short_rope_len"] = 0
-    format_1["info"]["pooling"] |= {"prompt": "", "dimensions": None}
+    format_1["info"] |= {"short_rope_len": 0, "classifier": None}
+    format_1["info"]["pooling"] |= {"prompt": "", "dimensions": None, "is_declared": False}
     assert json.loads(file.read_text()) == format_1 | {"version": 2}
 
 

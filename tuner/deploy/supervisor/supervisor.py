@@ -11,6 +11,7 @@ from collections.abc import Coroutine
 import msgspec
 
 from tune.engine.config.knobs import parse_duration_s
+from tune.engine.runtime.response_store import ResponseStore
 from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.runtime.children import make_socket_folder
 from tune.tuner.deploy.plan.revision import Revision
@@ -66,6 +67,7 @@ def supervise(desired: DesiredState, reply: SendReply, *, prints_log: bool) -> N
         socket_folder = make_socket_folder()
         stack.callback(shutil.rmtree, socket_folder, ignore_errors=True)
         launcher = stack.enter_context(contextlib.closing(open_launcher(revision, socket_folder, on_cluster_news)))
+        stack.enter_context(contextlib.closing(ResponseStore(launcher.wire)))
         asyncio.run(run())
 
 

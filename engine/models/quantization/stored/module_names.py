@@ -11,8 +11,11 @@ from tune.engine.models.quantization.methods.rules import Module, Role
 Renames = tuple[tuple[str, str], ...]
 
 _STACKED_EXPERTS: Renames = ((r"experts\.\d+\.(gate|up)_proj", "experts.gate_up_proj"), (r"experts\.\d+", "experts"))
-_SPELLINGS: dict[str, tuple[Renames, ...]] = {
-    "bert": tuple(
+
+
+def _as_in_bert(base_model: str) -> tuple[Renames, ...]:
+    """The names have the base model's in front only if it was saved with a head."""
+    return tuple(
         (
             (r"^model\.embed_tokens", f"{prefix}embeddings.word_embeddings"),
             (r"^model\.layers", f"{prefix}encoder.layer"),
@@ -23,8 +26,12 @@ _SPELLINGS: dict[str, tuple[Renames, ...]] = {
             (r"mlp\.up_proj", "intermediate.dense"),
             (r"mlp\.down_proj", "output.dense"),
         )
-        for prefix in ("", "bert.")
-    ),
+        for prefix in ("", f"{base_model}.")
+    )
+
+
+_SPELLINGS: dict[str, tuple[Renames, ...]] = {
+    "bert": _as_in_bert("bert"),
     "bloom": (
         (
             (r"^model\.embed_tokens", "transformer.word_embeddings"),
@@ -53,6 +60,8 @@ _SPELLINGS: dict[str, tuple[Renames, ...]] = {
     ),
     "phi3": ((("[qkv]_proj", "qkv_proj"), ("(gate|up)_proj", "gate_up_proj")),),
     "qwen3_moe": ((), _STACKED_EXPERTS),
+    "roberta": _as_in_bert("roberta"),
+    "xlm-roberta": _as_in_bert("roberta"),
 }
 _ROLES: dict[str, Role] = {"lm_head": "head", "model.embed_tokens": "embedding"}
 

@@ -48,6 +48,14 @@ def test_each_family_gives_the_originals_logits(make_llm, samples, name):
     assert worst_of_prompts(llm, original(samples / name), lengths=(30, 100)) < 2e-3
 
 
+def test_overrides_change_the_config_that_a_gguf_stands_for(make_llm, samples):
+    model = original(samples / "qwen3")
+    for norm in (each for each in model.modules() if hasattr(each, "variance_epsilon")):
+        norm.variance_epsilon = 0.1
+    llm = make_llm(samples / "qwen3.gguf", dtype="float32", max_model_len=128, overrides={"rms_norm_eps": 0.1})
+    assert worst_of_prompts(llm, model, lengths=(30,)) < 2e-3
+
+
 def test_an_encoder_pools_as_its_file_says(make_llm, samples):
     prompt = [2, *range(10, 40), 3]
     (output,) = make_llm(samples / "bert.gguf", dtype="float32").embed([prompt], use_tqdm=False)

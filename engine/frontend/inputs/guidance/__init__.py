@@ -1,0 +1,1 @@
+"""Writes the grammar of a request, from its structured output and its tools."""

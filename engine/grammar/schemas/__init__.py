@@ -1,0 +1,1 @@
+"""JSON Schemas as generators write them: reading them, simplifying them for a grammar, and checking an answer."""

@@ -1,0 +1,19 @@
+"""Anthropic's shape for errors."""
+
+from tune.engine.protocol import Json
+from tune.engine.server.dialect.failure import HttpFailure
+
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
+
+
+def error_json(failure: HttpFailure) -> Json:
+    kind = _KINDS.get(failure.status, "api_error" if failure.status >= 500 else "invalid_request_error")
+    # Anthropic's agents shorten their history when they meet these words.
+    message = f"prompt is too long: {failure.message}" if failure.is_context_exceeded else failure.message
+    return {"type": "error", "error": {"type": kind, "message": message}}

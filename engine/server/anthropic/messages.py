@@ -1,0 +1,151 @@
+"""Translates the system prompt and the messages of Anthropic's API into a chat's messages."""
+
+import base64
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from tune.engine.errors import RequestError
+from tune.engine.protocol import Json
+from tune.engine.server.dialect.translation import OpenRecord, read_at, tool_call, unsupported_part
+
+# Claude Code's first system block. It differs from request to request, and would keep the prefix cache from hitting.
+_BILLING_HEADER = "x-anthropic-billing-header"
+# A signature that begins so holds the thinking itself, for a client that asked not to be shown it.
+HIDDEN_THINKING = "thinking:"
+
+
+class _Message(OpenRecord):
+    role: Literal["user", "assistant", "system"]
+    content: Any
+
+
+class _Text(OpenRecord):
+    text: str
+
+
+class _Thinking(OpenRecord):
+    thinking: str = ""
+    signature: str = ""
+
+
+class _ToolUse(OpenRecord):
+    id: str
+    name: str
+    input: Json = {}  # noqa: RUF012
+
+
+class _ToolResult(OpenRecord):
+    tool_use_id: str
+    content: Any = ""
+    is_error: bool = False
+
+
+class _ToolReference(OpenRecord):
+    tool_name: str
+
+
+class _Document(OpenRecord):
+    """A document or a search result."""
+
+    title: str = ""
+    context: str = ""
+    source: Any = ""
+    content: Any = ""
+
+
+def chat_messages(system: object, messages: Sequence[object]) -> list[Json]:
+    instructions = _system_text("system", system) if system is not None else ""
+    result = [{"role": "system", "content": instructions}] if instructions else []
+    for index, given in enumerate(messages):
+        message = read_at(f"messages.{index}", _Message, given)
+        place = f"messages.{index}.content"
+        if message.role == "assistant":
+            result.append(_assistant_turn(place, message.content))
+        elif message.role == "user":
+            result += _user_turns(place, message.content)
+        elif text := _system_text(place, message.content):
+            result.append({"role": "system", "content": text})
+    return result
+
+
+def _blocks(place: str, content: object) -> Iterator[tuple[str, object, Json]]:
+    """Yields each block's place, its type and the block."""
+    if not isinstance(content, str | list):
+        raise RequestError(place, "expected a string or a list of blocks")
+    for index, block in enumerate([{"type": "text", "text": content}] if isinstance(content, str) else content):
+        if not isinstance(block, dict):
+            raise RequestError(f"{place}.{index}", "expected a block with a type")
+        yield f"{place}.{index}", block.get("type"), block
+
+
+def _system_text(place: str, content: object) -> str:
+    texts = (_text_of(*block) for block in _blocks(place, content))
+    kept = (text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts)
+    return "\n".join(filter(None, kept))
+
+
+def _text(place: str, content: object) -> str:
+    return "\n".join(_text_of(*block) for block in _blocks(place, content))
+
+
+def _text_of(place: str, kind: object, block: Json) -> str:
+    if kind == "text":
+        return read_at(place, _Text, block).text
+    if kind == "tool_reference":
+        return read_at(place, _ToolReference, block).tool_name
+    if kind not in ("document", "search_result"):
+        raise unsupported_part(place, kind)
+    document = read_at(place, _Document, block)
+    match document.source:
+        case {"type": "text", "data": str(text)}:
+            parts = [text]
+        case {"type": "content", "content": content}:
+            parts = [_text(f"{place}.source.content", content)]
+        case str(address):
+            parts = [address, _text(f"{place}.content", document.content)]
+        case _:
+            raise RequestError(f"{place}.source", "only a source of plain text is supported")
+    return "\n".join(filter(None, [document.title, document.context, *parts]))
+
+
+def _user_turns(place: str, content: object) -> Iterator[Json]:
+    """Tool results become turns of their own, which come first."""
+    texts = []
+    has_results = False
+    for at, kind, block in _blocks(place, content):
+        if kind == "tool_result":
+            has_results = True
+            result = read_at(at, _ToolResult, block)
+            text = _text(f"{at}.content", result.content)
+            text = f"Error: {text}" if result.is_error else text
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+        else:
+            texts.append(_text_of(at, kind, block))
+    if texts or not has_results:
+        yield {"role": "user", "content": "\n".join(texts)}
+
+
+def _assistant_turn(place: str, content: object) -> Json:
+    texts = []
+    thoughts = []
+    calls = []
+    for at, kind, block in _blocks(place, content):
+        if kind == "thinking":
+            thoughts.append(_thought(read_at(at, _Thinking, block)))
+        elif kind == "tool_use":
+            use = read_at(at, _ToolUse, block)
+            calls.append(tool_call(use.id, use.name, use.input))
+        elif kind != "redacted_thinking":  # which only Anthropic can read
+            texts.append(_text_of(at, kind, block))
+    turn: Json = {"role": "assistant", "content": "\n".join(texts)}
+    if any(thoughts):
+        turn["reasoning_content"] = "\n".join(thoughts)
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def _thought(block: _Thinking) -> str:
+    if not block.thinking and block.signature.startswith(HIDDEN_THINKING):
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(block.signature.removeprefix(HIDDEN_THINKING)).decode()
+    return block.thinking

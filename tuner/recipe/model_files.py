@@ -1,0 +1,57 @@
+"""What a model's small files say before any weight is loaded: whether it can be served, and what it is for."""
+
+import contextlib
+from pathlib import Path
+
+from tune.engine.config.schema import ModelConfig
+from tune.engine.errors import ConfigError, EngineError
+from tune.engine.models.download.client import ModelUnavailable
+from tune.engine.models.loading import hub
+from tune.engine.models.loading.checkpoint_files import MODULES
+from tune.tuner.recipe.schema import Task
+
+
+class NotChecked(Exception):
+    """A model's config could not be had, so nothing is known about it."""
+
+
+def check_servable(model: ModelConfig) -> None:
+    """Raises ConfigError if the engine cannot run the model, or NotChecked. It fetches nothing but the config."""
+    if hub.is_a_path(model.name) and not Path(model.name).expanduser().exists():
+        raise NotChecked(f"there is no {model.name} on this machine")
+    try:
+        path = hub.locate(model, weights=False) if hub.is_gguf(model.name) else _folder_with_config(model)
+    except ModelUnavailable as error:
+        raise NotChecked(str(error).splitlines()[0].removesuffix(".")) from error
+    hub.model_spec(model, path)
+
+
+def task_of(model: ModelConfig, may_download: bool) -> Task:
+    """Returns what a model is for. One whose files cannot be read counts as generating; its server will say more."""
+    with contextlib.suppress(ConfigError, EngineError):
+        path = hub.locate(model, weights=False) if may_download else _folder_at_hand(model)
+        spec = hub.model_spec(model, path)
+        if spec.classifier:
+            return "rerank" if len(spec.classifier.labels) == 1 else "classify"
+        if not spec.has_head or (path and (path / MODULES).is_file()):
+            return "embed"
+    return "generate"
+
+
+def _folder_with_config(model: ModelConfig) -> Path:
+    try:
+        return hub.locate_one_of(model, ())
+    except ConfigError as error:  # the name is no hub id, as when it holds a shell's variable
+        raise NotChecked(str(error)) from error
+
+
+def _folder_at_hand(model: ModelConfig) -> Path | None:
+    """Returns a model's own folder, or its folder in the hub's cache."""
+    if (folder := Path(model.name).expanduser()).is_dir():
+        return folder
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):
+        config = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
+        return Path(config).parent if isinstance(config, str) else None
+    return None
