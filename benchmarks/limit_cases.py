@@ -7,13 +7,15 @@ from tune.engine.frontend.chat import conversation
 from tune.engine.frontend.chat import template as chat
 from tune.engine.frontend.inputs import prompt_tokenizer
 from tune.engine.frontend.params import sampling_params
+from tune.engine.server.dialect import fields
 from tune.engine.server.limits import admission, cost
-from tune.engine.server.openai import bodies
 
 CONTEXT = 1 << 17
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 EMBEDDINGS = "/v1/embeddings"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 # In SmolLM2's vocabulary:
 TOKEN = 1000
 DASH = 29
@@ -50,6 +52,7 @@ def tools(scale: float) -> list[dict]:
 
 
 _PAIRS_IN_A_BODY = admission.MAX_BODY_BYTES // 2 - 200
+_BLOCKS_IN_A_CONTEXT = CONTEXT - 100  # each adds a line break
 _CUT = ONE_TOKEN | {"truncate_prompt_tokens": 16}
 _ENDLESS = {"prompt": "a", "ignore_eos": True}
 
@@ -66,7 +69,7 @@ CASES = {
         },
     ),
     "brackets": Case(
-        COMPLETIONS, lambda s: {"prompt": "a", "metadata": [{"a": 1}] * scaled(bodies.MAX_BRACKETS - 2, s), **ONE_TOKEN}
+        COMPLETIONS, lambda s: {"prompt": "a", "metadata": [{"a": 1}] * scaled(fields.MAX_BRACKETS - 2, s), **ONE_TOKEN}
     ),
     "context, as U+FFFD echoed": Case(
         COMPLETIONS, lambda s: {"prompt": "\ufffd" * scaled(CONTEXT / 3 - 9, s), "echo": True, "stream": True}
@@ -86,6 +89,33 @@ CASES = {
         lambda s: {"messages": [{"role": "user", "content": "<"}] * scaled(conversation.MAX_MESSAGES, s), **ONE_TOKEN},
     ),
     "tools": Case(CHAT, lambda s: {"messages": HELLO, "tools": tools(s), **ONE_TOKEN}),
+    "items of a response": Case(
+        RESPONSES,
+        lambda s: {
+            "input": [{"role": "user", "content": "<"}] * scaled(conversation.MAX_MESSAGES, s),
+            "max_output_tokens": 1,
+        },
+    ),
+    "tools of a response": Case(
+        RESPONSES,
+        lambda s: {
+            "input": "Hello",
+            "tools": [{"type": "function", **tool["function"]} for tool in tools(s)],
+            "max_output_tokens": 1,
+            "stream": True,
+        },
+    ),
+    "blocks of a message": Case(
+        MESSAGES,
+        lambda s: {
+            "messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * scaled(_BLOCKS_IN_A_CONTEXT, s)}],
+            **ONE_TOKEN,
+        },
+    ),
+    "messages to count": Case(
+        f"{MESSAGES}/count_tokens",
+        lambda s: {"messages": [{"role": "user", "content": "<"}] * scaled(conversation.MAX_MESSAGES, s)},
+    ),
     "values for a template": Case(
         CHAT,
         lambda s: {
@@ -96,6 +126,9 @@ CASES = {
     ),
     "answers": Case(COMPLETIONS, lambda s: {"prompt": ["a"] * scaled(cost.MAX_CHOICES_PER_REQUEST, s), "stream": True}),
     "texts to embed": Case(EMBEDDINGS, lambda s: {"input": ["A cat."] * scaled(cost.MAX_CHOICES_PER_REQUEST, s)}),
+    "documents to rerank": Case(
+        "/v1/rerank", lambda s: {"query": "Cats", "documents": ["A cat."] * scaled(cost.MAX_CHOICES_PER_REQUEST - 1, s)}
+    ),
     "prompt tokens": Case(
         COMPLETIONS,
         lambda s: {

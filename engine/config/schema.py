@@ -116,7 +116,9 @@ class ModelConfig(Section):
         known = GenerationDefaults.model_fields
         for key in given.keys() - known.keys():
             guess = nearest(key, known)
-            raise ValueError(f"unknown key {key!r:.60}; " + (f"did you mean {guess}?" if guess else f"use {', '.join(known)}"))
+            raise ValueError(
+                f"unknown key {key!r:.60}; " + (f"did you mean {guess}?" if guess else f"use {', '.join(known)}")
+            )
         try:
             return GenerationDefaults(**given).model_dump(exclude_none=True)
         except ValidationError as error:

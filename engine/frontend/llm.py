@@ -237,7 +237,9 @@ class LLM:
         each_params = _for_each(params or PoolingParams(), len(batch), "pooling_params")
         return [
             self._pooling_processor.prepare(prompt, _truncating(own, truncate_prompt_tokens), adapter, task=task)
-            for prompt, own, adapter in zip(batch, each_params, self._each_adapter(lora_request, len(batch)), strict=True)
+            for prompt, own, adapter in zip(
+                batch, each_params, self._each_adapter(lora_request, len(batch)), strict=True
+            )
         ]
 
     def _pool(

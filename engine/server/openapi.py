@@ -10,7 +10,11 @@ from pydantic.json_schema import models_json_schema
 
 from tune.engine.protocol import Json
 
-_ERRORS = {"400": "The request is refused.", "401": "The API key is wrong.", "404": "Something that it names is unknown."}
+_ERRORS = {
+    "400": "The request is refused.",
+    "401": "The API key is wrong.",
+    "404": "Something that it names is unknown.",
+}
 
 
 class Operation(NamedTuple):
@@ -36,7 +40,10 @@ def document(operations: Iterable[Operation]) -> Json:
         path = each.path.replace(":path", "")
         body = None if each.records is None else [schema_of[record] for record in each.records]
         paths.setdefault(path, {})[each.method.lower()] = _operation(each, path, body)
-    keys = {"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "x-api-key"}}
+    keys = {
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "tune", "version": importlib.metadata.version("tune-serve")},

@@ -16,7 +16,7 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.config.server import ServerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.frontend.async_frontend import AsyncFrontend
-from tune.engine.frontend.text.tokenizer import Tokenizer
+from tune.engine.frontend.text.tokenizer import Tokenizer, import_transformers_without_torch
 from tune.engine.runtime.child_main import ParentConnection, import_without_gc, reduce_gc_pauses
 from tune.engine.runtime.messages import ApiServerSettings, Drain, Instruction, LaunchArgs, Ready
 from tune.engine.runtime.response_store import ResponseStoreClient
@@ -137,21 +137,12 @@ class ApiServer(uvicorn.Server):
             self._parent.log_request(trace.log_entry())
 
 
-def _import_transformers_without_torch() -> None:
-    """Hides torch while transformers is imported, which saves seconds. Only a tokenizer is needed here."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    import_without_gc("transformers")
-    import_without_gc("transformers.models.auto.tokenization_auto")
-    del sys.modules["torch"]
-
-
 def main(launch: LaunchArgs, parent: ParentConnection) -> None:
     assert launch.server_json and launch.settings and launch.listener_fd is not None
     config = EngineConfig.model_validate_json(launch.config_json)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # or small texts would wait for large ones in its pool of threads
     if launch.folder:
-        _import_transformers_without_torch()
+        import_transformers_without_torch()
     tokenizer = Tokenizer(config.model, launch.folder)
     with parent.waiting():  # for a core, which is watched on its own
         frontend = AsyncFrontend(

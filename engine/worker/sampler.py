@@ -95,9 +95,7 @@ class Sampler:
 
         return wait
 
-    def _score_listed(
-        self, logits: Tensor, row: int, token_ids: tuple[int, ...]
-    ) -> Callable[[TokenScore], TokenScore]:
+    def _score_listed(self, logits: Tensor, row: int, token_ids: tuple[int, ...]) -> Callable[[TokenScore], TokenScore]:
         """Returns a function that puts these tokens in a score, in the place of the likeliest."""
         count = len(token_ids)
         scores = self._score(logits, self._integers([row] * count), self._integers(token_ids), [0] * count)

@@ -12,6 +12,7 @@ from tune.engine.runtime.placement import backend_of
 from tune.kernels import host
 from tune.tuner.deploy.plan.layout import Layout
 from tune.tuner.deploy.plan.plan import Plan
+from tune.tuner.deploy.plan.tool_format import FoundFormat
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.sheet import Sheet
 
@@ -23,6 +24,13 @@ _ACTIONS = {
     "roll": "`tune up` would add, replace or drain the replicas of {name}, while the others serve:",
     "replace": "`tune up` would start a new engine for {name}, switch to it, and drain the old one:",
     "recreate": "`tune up --recreate` would stop {name} and start it anew, since {obstacle}:",
+}
+_FORMAT_SOURCES = {
+    "recipe": "from model.tool_format",
+    "template": "from the chat template",
+    "response_template": "from the checkpoint's response_template",
+    "markers": "guessed from the model's tokens",
+    "taught": "taught in the system message",
 }
 
 
@@ -47,6 +55,7 @@ def to_json(plan: Plan) -> dict[str, Any]:
             {"role": each.role, "min": each.min, "max": each.max, "tensor": each.tensor} for each in recipe.pools
         ],
         "kv_store": _kv_store(plan),
+        "tool_format": plan.tool_format and plan.tool_format._asdict(),
     }
     layout = plan.layout
     if not layout:
@@ -81,12 +90,21 @@ def sheet(plan: Plan) -> Sheet:
             facts["KV store"] = _describe_kv_store(document["kv_store"])
     if plan.layout:
         facts |= _resource_facts(plan, plan.layout)
+    if plan.tool_format:
+        facts |= _tool_facts(plan.tool_format)
 
     if plan.misfit:
         return Sheet("Plan", warnings=[f"`tune up` would fail here: {plan.misfit}"], facts=facts)
     warnings = [*plan.layout.notes, *plan.layout.cache.notes] if plan.layout else []
     notes = [_ACTIONS[document["action"]].format(**document), *(f"  {line}" for line in document["changes"])]
     return Sheet("Plan", warnings=warnings, facts=facts, notes=notes)
+
+
+def _tool_facts(found: FoundFormat) -> dict[str, str]:
+    facts = {"Tools": f"{found.name} format, {_FORMAT_SOURCES[found.source]}: {' '.join(found.example.split())}"}
+    if found.reasoning:
+        facts["Reasoning"] = " … ".join(found.reasoning)
+    return facts
 
 
 def _action(plan: Plan) -> str:

@@ -77,7 +77,11 @@ class InputProcessor:
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params", f"expected SamplingParams, got {type(params).__name__}")
         if not self.info.generates:
-            uses = "/v1/rerank, /classify, LLM.score or LLM.classify" if self.info.labels else "/v1/embeddings or LLM.embed"
+            uses = (
+                "/v1/rerank, /classify, LLM.score or LLM.classify"
+                if self.info.labels
+                else "/v1/embeddings or LLM.embed"
+            )
             raise RequestError("model", f"only {'classifies' if self.info.labels else 'embeds'}; use {uses}")
         params = params.model_copy()  # the caller may go on to change its own
         plain_constraints = functools.cache(lambda: self._constraints(params, structured_field, None))
@@ -217,7 +221,9 @@ class InputProcessor:
         size = self.info.vocab_size
         temperature = self._setting(params, "temperature")
         top_k = self._setting(params, "top_k")
-        listed_ids = tuple(dict.fromkeys(self.prompt_tokenizer.checked_ids("logprob_token_ids", params.logprob_token_ids or ())))
+        listed_ids = tuple(
+            dict.fromkeys(self.prompt_tokenizer.checked_ids("logprob_token_ids", params.logprob_token_ids or ()))
+        )
         return Sampling(
             temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
             top_k=top_k if 0 < top_k < size else 0,

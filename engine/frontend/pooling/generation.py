@@ -25,7 +25,9 @@ class PoolingGeneration(Generation):
 
     vector: NDArray[np.float32]  # [dimensions], or [tokens, dimensions]
 
-    def __init__(self, processed: ProcessedInput, tokenizer: Tokenizer, params: PoolingParams, info: EngineInfo) -> None:
+    def __init__(
+        self, processed: ProcessedInput, tokenizer: Tokenizer, params: PoolingParams, info: EngineInfo
+    ) -> None:
         super().__init__(processed, tokenizer)
         self._rows = (len(self.prompt_token_ids),) if processed.request.embeds_each_token else ()
         self._asked_dimensions = params.dimensions

@@ -98,7 +98,9 @@ class _Template:
             for role, text in texts.items()
         ]
         options = {"add_generation_prompt": self.adds_generation_prompt}
-        return self.tokenizer.apply_template(self.tokenizer.chat_template(has_tools=False), messages, options, variables)
+        return self.tokenizer.apply_template(
+            self.tokenizer.chat_template(has_tools=False), messages, options, variables
+        )
 
     def shows_both_texts(self) -> bool:
         try:

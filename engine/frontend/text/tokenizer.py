@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +20,17 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
 }
+
+
+def import_transformers_without_torch() -> None:
+    """Hides torch while transformers is imported, which saves seconds. It is for a process that runs no model."""
+    if "torch" in sys.modules:
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    import_without_gc("transformers")
+    import_without_gc("transformers.models.auto.tokenization_auto")
+    del sys.modules["torch"]
 
 
 class Tokenizer:
@@ -122,7 +135,9 @@ class Tokenizer:
             raise RequestError("chat_template_kwargs", f"{name} cannot be set here")
         try:
             return str(
-                self._inner.apply_chat_template(messages, chat_template=template, tokenize=False, **options, **variables)
+                self._inner.apply_chat_template(
+                    messages, chat_template=template, tokenize=False, **options, **variables
+                )
             )
         except Exception as error:  # a template is code, and may raise anything
             raise RequestError("messages", f"the model's chat template refused them: {error!s:.500}") from error

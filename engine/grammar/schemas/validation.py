@@ -95,5 +95,7 @@ class SchemaChecker:
 def _without_drafts(node: Any) -> Any:
     """Removes each $schema, at which the library would switch to a validator of its own, without the clock."""
     if isinstance(node, dict):
-        return {key: _without_drafts(value) for key, value in node.items() if key != "$schema" or type(value) is not str}
+        return {
+            key: _without_drafts(value) for key, value in node.items() if key != "$schema" or type(value) is not str
+        }
     return list(map(_without_drafts, node)) if isinstance(node, list) else node

@@ -115,7 +115,9 @@ class _Translation:
             if tool.type == "custom" and tool.input_schema is None:
                 raise RequestError(f"tools.{index}.input_schema", "is required")
         choice = read_at("tool_choice", _ToolChoice, self.given.tool_choice or {"type": "auto"})
-        forced = [tool for tool in tools if choice.type == "any" or (choice.type == "tool" and tool.name == choice.name)]
+        forced = [
+            tool for tool in tools if choice.type == "any" or (choice.type == "tool" and tool.name == choice.name)
+        ]
         if forced and all(tool.type != "custom" for tool in forced):
             raise RequestError("tool_choice", f"forces the hosted tool {forced[0].name!r:.80}, which cannot run here")
         named = {"type": "function", "function": {"name": choice.name}}

@@ -31,7 +31,12 @@ class MessageBuilder(BlockBuilder):
         super().__init__(generation, is_streamed)
         self.field_names = field_names
         self._hides_thinking = hides_thinking
-        self._common_fields = {"id": f"msg_{generation.id}", "type": "message", "role": "assistant", "model": model_name}
+        self._common_fields = {
+            "id": f"msg_{generation.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model_name,
+        }
 
     def whole(self) -> Json:
         self._read_the_rest()

@@ -155,6 +155,8 @@ def with_effort(variables: object, effort: str | None) -> Json:
 def drop_tool_labels(fields: Json) -> list[str]:
     """Removes labels such as `cache_control` from a chat's tools, and returns their names."""
     tools = fields.get("tools")
-    entries = {f"tools.{index}": tool for index, tool in enumerate(tools[:MAX_TOOLS])} if isinstance(tools, list) else {}
+    entries = (
+        {f"tools.{index}": tool for index, tool in enumerate(tools[:MAX_TOOLS])} if isinstance(tools, list) else {}
+    )
     functions = {f"{place}.function": tool.get("function") for place, tool in entries.items() if isinstance(tool, dict)}
     return drop_inner_labels(entries.items(), Tool) + drop_inner_labels(functions.items(), Function)

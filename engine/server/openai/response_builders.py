@@ -230,7 +230,9 @@ class ChatResponseBuilder(_ChoicesBuilder):
             place = {"index": self._num_calls[choice_index] - 1} if self.is_streamed else {}
             if kind == "call":
                 function = {"name": text, "arguments": ""}
-                calls.append({"id": new_call_id(self._reply, "call_"), "type": "function", "function": function} | place)
+                calls.append(
+                    {"id": new_call_id(self._reply, "call_"), "type": "function", "function": function} | place
+                )
             elif kind == "arguments" and calls:
                 calls[-1]["function"]["arguments"] += text
             elif kind == "arguments":

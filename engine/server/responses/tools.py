@@ -82,7 +82,9 @@ class Toolbox:
                 return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": own}}
             case {"type": str(kind)} if kind not in (*_OWN_TYPES, "allowed_tools"):
                 raise _forces_hosted(kind)
-        raise RequestError("tool_choice", 'expected none, auto, required, allowed_tools or {"type": "function", "name": NAME}')
+        raise RequestError(
+            "tool_choice", 'expected none, auto, required, allowed_tools or {"type": "function", "name": NAME}'
+        )
 
     def _named(self, reference: Any) -> Json:
         """A reference may leave out the namespace."""

@@ -78,5 +78,7 @@ def test_int4_weights_that_were_kept_under_another_config_are_not_used(make_llm,
     save_family(tmp_path / "used", "bloom")
     shutil.copytree(tmp_path / "used", tmp_path / "fresh")
     make_llm(tmp_path / "used", quantization="int4")
-    used, fresh = (make_llm(tmp_path / name, quantization="int4", overrides={"n_head": 3}) for name in ("used", "fresh"))
+    used, fresh = (
+        make_llm(tmp_path / name, quantization="int4", overrides={"n_head": 3}) for name in ("used", "fresh")
+    )
     assert torch.equal(last_logits(used, random_prompt(9)), last_logits(fresh, random_prompt(9)))

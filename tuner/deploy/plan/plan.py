@@ -18,6 +18,7 @@ from tune.engine.runtime.placement import choose_gpu, would_use_gpu
 from tune.tuner.deploy.external.server import command_of
 from tune.tuner.deploy.plan.layout import Layout, footprints_of
 from tune.tuner.deploy.plan.revision import capture_desired_state
+from tune.tuner.deploy.plan.tool_format import FoundFormat, find_tool_format
 from tune.tuner.deploy.registry import control
 from tune.tuner.deploy.registry import records as registry
 from tune.tuner.deploy.registry.control import BUSY_STATES, Apply, Change, Describe, DesiredState, Done, Notice
@@ -36,6 +37,7 @@ class Plan:
     change: Change | None  # to that deployment
     layout: Layout | None = None  # unknown for an external server, and where Ray chooses the machines
     misfit: str | None = None  # why `tune up` would fail here, although there is a plan to show
+    tool_format: FoundFormat | None = None  # only a preview looks for it
 
     @classmethod
     def of(cls, recipe: Recipe, *, always_sized: bool = True, anywhere: bool = False) -> Self:
@@ -74,7 +76,9 @@ class Plan:
     def preview(cls, recipe: Recipe) -> Self:
         """Plans for `tune plan`. A recipe that states its model's sizes needs no access to the model for that."""
         try:
-            return cls.of(recipe, anywhere=True)
+            plan = cls.of(recipe, anywhere=True)
+            is_generative = not recipe.external and plan.footprints[0][0].spec.has_head
+            return dataclasses.replace(plan, tool_format=find_tool_format(recipe.model) if is_generative else None)
         except ModelUnavailable as error:
             # The sizes of a GGUF's weights are in its header alone.
             if not recipe.model.config or recipe.model.load_format == "dummy" or hub.is_gguf(recipe.model.name):

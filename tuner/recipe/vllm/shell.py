@@ -60,5 +60,7 @@ def _unquoted(word: str) -> str:
 def _with_variables(word: str, variables: dict[str, str]) -> str:
     values = [variables.get(found[1] or found[2], "") for found in _VARIABLE.finditer(word)]
     if sum(map(len, values)) > _MAX_WORD_CHARACTERS:
-        raise ConfigError(f"cannot read the command line: variables add over {_MAX_WORD_CHARACTERS >> 10} KiB to a word")
+        raise ConfigError(
+            f"cannot read the command line: variables add over {_MAX_WORD_CHARACTERS >> 10} KiB to a word"
+        )
     return _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[0]), word)

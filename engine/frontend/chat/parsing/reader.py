@@ -10,7 +10,16 @@ from typing import TypeAlias, TypeVar
 
 import regex
 
-from tune.engine.frontend.chat.formats.syntax import ID, INDEX, KEY, MAX_NAME_LEN, NAME, NAME_CHARACTER, Marks, pieces_of
+from tune.engine.frontend.chat.formats.syntax import (
+    ID,
+    INDEX,
+    KEY,
+    MAX_NAME_LEN,
+    NAME,
+    NAME_CHARACTER,
+    Marks,
+    pieces_of,
+)
 
 _Result = TypeVar("_Result")
 Reading: TypeAlias = Generator[None, None, _Result]
@@ -38,7 +47,9 @@ def pattern_of(text: str, *, is_spaced: bool = False, before: str = "") -> Patte
     pattern = _SPACE.join(_SLOT_PATTERNS.get(piece) or regex.escape(piece) for piece in pieces)
     if pieces and pieces[-1] in _SLOT_PATTERNS:  # it is complete only once something else follows
         pattern += rf"(?=(?!{NAME_CHARACTER})[\s\S])"
-    return regex.compile(f"{_SPACE if is_spaced and pieces else ''}{pattern}{f'(?={_SPACE}{before})' if before else ''}")
+    return regex.compile(
+        f"{_SPACE if is_spaced and pieces else ''}{pattern}{f'(?={_SPACE}{before})' if before else ''}"
+    )
 
 
 def any_of(characters: Iterable[str]) -> Pattern:

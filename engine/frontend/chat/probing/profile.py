@@ -103,7 +103,7 @@ def _derived_format(deriver: CallDeriver, traits: TemplateTraits) -> ToolFormat 
     own = deriver.syntax()
     if not own or not reads_sample(own):
         return known
-    found = known or ToolFormat(name="its own", calls=())
+    found = known or ToolFormat(name="derived", calls=())
     found = replace(found, calls=tuple(dict.fromkeys((own, *found.calls))))
     joint = deriver.joint(own)
     if any(map(is_tag, pieces_of(joint))):

@@ -99,7 +99,9 @@ class ArgumentsGrammar:
             return " | ".join([*options, self._one_of(list(map(repr, words)))])
         if "string" in types:
             options.append(_SINGLE_QUOTED)
-        options += (constant for name, constants in _PYTHON_CONSTANTS.items() if name in types for constant in constants)
+        options += (
+            constant for name, constants in _PYTHON_CONSTANTS.items() if name in types for constant in constants
+        )
         return " | ".join(options)
 
     def _raw_value(self, syntax: LiteralArguments, schema: Any) -> str:

@@ -79,7 +79,9 @@ def test_rerank_returns_the_best_documents_first(serve, path):
         for index in best_first
     ]
     top = served.post(path, query=QUERY, documents=DOCUMENTS, top_n=2, return_documents=False, rank_fields=None)
-    assert top["results"] == [{key: each[key] for key in ("index", "relevance_score")} for each in answer["results"][:2]]
+    assert top["results"] == [
+        {key: each[key] for key in ("index", "relevance_score")} for each in answer["results"][:2]
+    ]
     assert "/v1/rerank" in served.server.output
 
 
@@ -152,7 +154,9 @@ def test_a_chat_is_embedded_as_its_template_writes_it(serve):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_base64_has_the_type_and_the_byte_order_that_are_asked_for(serve, dtype):
     served = serve("embedder")
-    expected = torch.tensor(served.post("/v1/embeddings", input=QUERY)["data"][0]["embedding"], dtype=getattr(torch, dtype))
+    expected = torch.tensor(
+        served.post("/v1/embeddings", input=QUERY)["data"][0]["embedding"], dtype=getattr(torch, dtype)
+    )
     little = expected.view(torch.uint8).view(len(expected), -1)
     for endianness, raw in (("little", little), ("big", little.flip(1))):
         body = {"encoding_format": "base64", "embed_dtype": dtype, "endianness": endianness}
@@ -258,7 +262,11 @@ def test_no_body_gets_a_5xx(serve, model, path, num_examples):
         return st.lists(names.flatmap(lambda name: st.tuples(st.just(name), values(name))), max_size=most).map(dict)
 
     @settings(
-        max_examples=num_examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+        max_examples=num_examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
     )
     @given(fields(plausible, 3), fields(lambda _: ANYTHING, 1))
     def send(likely, wild):

@@ -49,7 +49,9 @@ def test_the_task_is_the_models_and_a_generating_recipe_stays_as_it_is(models, t
 
 
 def test_vllms_batch_size_divides_its_number_of_prompts():
-    bodies, result = bench(*"--backend openai-embeddings --random-input-len 7 --random-batch-size 4 --num-prompts 12".split())
+    bodies, result = bench(
+        *"--backend openai-embeddings --random-input-len 7 --random-batch-size 4 --num-prompts 12".split()
+    )
     assert [[len(text.split()) for text in body["input"]] for body in bodies] == [[7] * 4] * 3
     assert (result["completed"], result["total_input_sequences"], result["total_input_tokens"]) == (3, 12, 84)
     assert result["input_sequence_throughput"] == pytest.approx(4 * result["request_throughput"])
@@ -67,7 +69,12 @@ def test_a_random_pair_of_vllms_has_the_length_that_was_asked_for():
     [
         ("embed", "t.txt", "a, b\n\n# c\nd\ne\n", [["a, b", "# c"], ["d", "e"]]),
         ("embed", "t.csv", "id,text\n1,a\n2,b\n", [["a", "b"]]),
-        ("embed", "t.jsonl", '{"body": {"input": ["a", "b", "c"]}}\n{"input": ["x"], "status": 500}', [["a", "b", "c"]]),
+        (
+            "embed",
+            "t.jsonl",
+            '{"body": {"input": ["a", "b", "c"]}}\n{"input": ["x"], "status": 500}',
+            [["a", "b", "c"]],
+        ),
         ("embed", "t.jsonl", '{"prompt": "a"}\n{"messages": [{"role": "user", "content": "b"}]}', [["a", "b"]]),
         ("rerank", "t.jsonl", '{"query": "q", "documents": ["a", {"text": "b"}, "c"]}', [["q", "a", "b", "c"]]),
         ("rerank", "t.csv", 'query,documents\nq,"[""a"", ""b""]"\nr,c\n', [["q", "a", "b"], ["r", "c"]]),
@@ -87,7 +94,9 @@ def test_another_server_gets_none_of_vllms_fields():
     assert bodies[0].keys() == {"model", "input"}
 
 
-@pytest.mark.parametrize(("reply", "failure"), [({"usage": {"total_tokens": 3}}, "no results"), ({"data": [{}]}, "no usage")])
+@pytest.mark.parametrize(
+    ("reply", "failure"), [({"usage": {"total_tokens": 3}}, "no results"), ({"data": [{}]}, "no usage")]
+)
 def test_a_reply_without_results_or_usage_is_a_failure(reply, failure):
     _, result = bench("workload.task=embed", "--num-prompts", 1, script=lambda each: each.reply(200, reply), code=1)
     assert failure in next(iter(result["failures"]))
