@@ -17,7 +17,7 @@ from tune.engine.config.server import ServerConfig
 from tune.engine.errors import ConfigError
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.text.tokenizer import Tokenizer, import_transformers_without_torch
-from tune.engine.runtime.child_main import ParentConnection, import_without_gc, reduce_gc_pauses
+from tune.engine.runtime.child_main import ParentConnection, reduce_gc_pauses
 from tune.engine.runtime.messages import ApiServerSettings, Drain, Instruction, LaunchArgs, Ready
 from tune.engine.runtime.response_store import ResponseStoreClient
 from tune.engine.server.app import create_app

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from tune.engine.config.schema import SchedulerConfig
-from tune.engine.runtime.response_store import ResponseStore
 from tune.engine.errors import ConfigError
 from tune.engine.launch.local_engine import LocalEngine
 from tune.engine.models.drafts.files import fetch
@@ -17,6 +16,7 @@ from tune.engine.models.loading import hub
 from tune.engine.models.lora import lora_files
 from tune.engine.runtime.children import API_KEY_VARIABLE
 from tune.engine.runtime.process_group import ProcessGroup
+from tune.engine.runtime.response_store import ResponseStore
 from tune.tuner.deploy.processes.engine_control import EngineControl
 from tune.tuner.deploy.processes.wiring import Wiring
 from tune.tuner.deploy.registry.listener import listen, port_of, url_of

@@ -14,6 +14,7 @@ from tune.engine.errors import ConfigError, RequestError
 from tune.engine.frontend.text.control_tokens import ControlTokens
 from tune.engine.models.loading import checkpoints, hub
 from tune.engine.protocol import Json
+from tune.engine.runtime.child_main import import_without_gc
 
 # Byte-level tokenizers write a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -4,10 +4,12 @@ import importlib.metadata
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import jsonschema
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from support.commands import eventually
 from support.tools import CLOCK, WEATHER
 from tune.engine import SamplingParams
 
@@ -146,23 +148,22 @@ def test_a_request_that_waits_for_its_grammar_holds_up_nobody(http):
     assert slow.result().status_code == 400 and answered > 10
 
 
-@pytest.mark.parametrize(
-    "route",
-    [
-        "GET /v1/models",
-        "GET /v1/models/tiny",
-        "GET /version",
-        "POST /reset_prefix_cache",
-        "POST /tokenize",
-        "POST /detokenize",
-        "POST /v1/completions",
-        "POST /v1/chat/completions",
-        "GET /metrics",
-    ],
-)
-def test_every_route_but_health_needs_the_key(server, route):
-    method, path = route.split()
-    assert httpx.request(method, server.url + path, headers={"Authorization": "Bearer no"}).status_code == 401
+def test_openapi_describes_the_routes_and_all_but_health_need_the_key(server, http):
+    document = http.get("/openapi.json").json()
+    routes = [(method, path) for path, methods in document["paths"].items() for method in methods]
+    assert {("post", "/v1/responses"), ("post", "/v1/messages"), ("post", "/v1/rerank"), ("get", "/metrics")} < set(
+        routes
+    )
+    wrong = {"Authorization": "Bearer no", "x-api-key": "no"}
+    with httpx.Client(base_url=server.url, headers=wrong) as stranger:
+        served = {path for method, path in routes if stranger.request(method, path).status_code != 401}
+    assert served == {"/health", "/ping"}
+
+    body = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    schema = body | {"components": document["components"]}
+    jsonschema.validate({"messages": HELLO, "tools": [WEATHER], "top_k": 5}, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"messages": [{"role": 5}]}, schema)
 
 
 def test_with_a_key_any_host_is_served_and_a_foreign_origin_is_not(http):
@@ -210,7 +211,7 @@ BAD_COMPLETIONS = [
 ]
 BAD_CHATS = [
     ({"messages": []}, "messages", "at least 1"),
-    ({"messages": [{"role": "pirate", "content": "arr"}]}, "messages.0.role", "pirate"),
+    ({"messages": [{"role": "a pirate", "content": "arr"}]}, "messages.0.role", "pattern"),
     (
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
         "messages.0.content",
@@ -274,6 +275,52 @@ def test_unsupported_fields_pass_when_they_ask_for_nothing(http):
     idle = {"n": 1, "frequency_penalty": 0, "logprobs": None, "echo": False, "top_k": 10**20, "top_p": 0, "seed": -1}
     idle |= {"stop": "", "structured_outputs": {"choice": ["a"], "structural_tag": None, "disable_fallback": False}}
     assert http.post("/v1/completions", json={"prompt": "a"} | idle).status_code == 200
+
+
+def test_labels_are_ignored_and_logged_once(server, http):
+    tool = CLOCK | {"cache_control": {"type": "ephemeral"}}
+    plain = {"messages": HELLO, "seed": 0, "max_tokens": 5, "tools": [CLOCK]}
+    labelled = plain | {"chat_id": "7", "store": True, "verbosity": "low", "tools": [tool]}
+    answers = [http.post("/v1/chat/completions", json=body).json()["choices"] for body in (plain, labelled, labelled)]
+    assert answers[0] == answers[1] == answers[2]
+    eventually(lambda: "'cache_control'" in server.output)
+    assert server.output.count("'chat_id'") == 1
+
+
+def test_a_whole_answer_has_the_keys_that_vllm_sends_as_null(http):
+    answer = http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1}).json()
+    (choice,) = answer["choices"]
+    assert [answer["prompt_token_ids"], answer["prompt_logprobs"], choice["token_ids"]] == [None] * 3
+
+
+@pytest.mark.parametrize(("side", "kept"), [(None, [7, 8]), ("left", [7, 8]), ("right", [5, 6])])
+def test_either_side_of_a_prompt_can_be_cut(http, side, kept):
+    body = {"prompt": [5, 6, 7, 8], "truncate_prompt_tokens": 2, "truncation_side": side, "return_token_ids": True}
+    assert http.post("/v1/completions", json=body).json()["choices"][0]["prompt_token_ids"] == kept
+
+
+def test_logprobs_of_listed_tokens_are_those_of_scoring_them(http):
+    body = {"prompt": [5, 6], "max_tokens": 1, "logprobs": 1, "return_tokens_as_token_ids": True}
+    (choice,) = http.post("/v1/completions", json=body | {"logprob_token_ids": [7, 8, 9]}).json()["choices"]
+    scoring = body | {"prompt": [[5, 6, token] for token in (7, 8, 9)], "max_tokens": 0, "echo": True}
+    scored = [
+        each["logprobs"]["token_logprobs"][-1] for each in http.post("/v1/completions", json=scoring).json()["choices"]
+    ]
+    assert [choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"] for token in (7, 8, 9)] == pytest.approx(scored)
+
+
+def test_echo_repeats_a_continued_message_and_the_special_tokens_of_ids(http):
+    chat = {"messages": [*HELLO, {"role": "assistant", "content": "Well,"}], "continue_final_message": True}
+    body = chat | {"echo": True, "guided_choice": [" yes"]}
+    assert http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"] == "Well, yes"
+    body = {"prompt": [0, 1], "echo": True, "max_tokens": 0}
+    assert http.post("/v1/completions", json=body).json()["choices"][0]["text"] == "<s></s>"
+
+
+def test_invocations_takes_a_chat_or_a_completion(http):
+    for path, body in (("/v1/completions", {"prompt": "a"}), ("/v1/chat/completions", {"messages": HELLO})):
+        direct, invoked = (http.post(each, json=body | {"seed": 0, "max_tokens": 5}) for each in (path, "/invocations"))
+        assert invoked.json()["choices"] == direct.json()["choices"]
 
 
 def test_bad_requests_leave_concurrent_ones_alone(http):

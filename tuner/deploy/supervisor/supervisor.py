@@ -11,9 +11,9 @@ from collections.abc import Coroutine
 import msgspec
 
 from tune.engine.config.knobs import parse_duration_s
-from tune.engine.runtime.response_store import ResponseStore
 from tune.engine.errors import ConfigError, EngineError, Failure
 from tune.engine.runtime.children import make_socket_folder
+from tune.engine.runtime.response_store import ResponseStore
 from tune.tuner.deploy.plan.revision import Revision
 from tune.tuner.deploy.registry import control
 from tune.tuner.deploy.registry import records as registry

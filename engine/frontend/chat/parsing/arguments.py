@@ -16,7 +16,7 @@ from tune.engine.frontend.chat.formats.syntax import (
     TaggedArguments,
     pieces_of,
 )
-from tune.engine.frontend.chat.parsing.literals import LiteralReader, Unfinished, typed_value
+from tune.engine.frontend.chat.parsing.literals import INVALID, peek_value, typed_value
 from tune.engine.frontend.chat.parsing.reader import Emit, Reader, Reading, pattern_of
 from tune.engine.grammar.schemas.inspection import property_types
 from tune.engine.protocol import Json
@@ -117,19 +117,12 @@ class ArgumentsParser:
         return (yield from self._end(is_empty=not before))
 
     def _literal_value(self, raw_quote: str) -> Reading[bool]:
-        reader = self.reader
-        while True:
-            literal = LiteralReader(reader.text, reader.position, raw_quote=raw_quote, is_complete=reader.is_complete)
-            try:
-                value = literal.value(_AFTER_ARGUMENT)
-            except ValueError as error:
-                if reader.is_complete or not isinstance(error, Unfinished):
-                    return False
-                yield
-            else:
-                reader.position = literal.position
-                self.emit(_json(value))
-                return True
+        value, length = yield from peek_value(self.reader, raw_quote=raw_quote, follower=_AFTER_ARGUMENT)
+        if value is INVALID:
+            return False
+        self.reader.position += length
+        self.emit(_json(value))
+        return True
 
     def _begin_argument(self, key: str, is_first: bool) -> None:
         self.emit(f"{'{' if is_first else ', '}{_json(key)}: ")

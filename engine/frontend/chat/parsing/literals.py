@@ -7,8 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from tune.engine.frontend.chat.parsing.reader import Reader, Reading
 from tune.engine.grammar.schemas.inspection import json_type_of
 
+INVALID = object()  # stands for a text that is no value
 _MAX_DEPTH = 100
 _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[\w.+-]*")
@@ -122,6 +124,25 @@ class LiteralReader:
             raise Unfinished
         self.position = end + len(self._raw_quote)
         return self._text[start:end]
+
+
+def peek_value(
+    reader: Reader, *, skipped: int = 0, raw_quote: str = "", follower: re.Pattern[str] = _AFTER_INNER_STRING
+) -> Reading[tuple[Any, int]]:
+    """Waits for the value that begins `skipped` characters on. Returns it, or INVALID, and how far it has looked."""
+    while True:
+        start = reader.position + skipped
+        literal = LiteralReader(reader.text, start, raw_quote=raw_quote, is_complete=reader.is_complete)
+        try:
+            value = literal.value(follower)
+        except Unfinished:
+            if reader.is_complete:
+                return INVALID, len(reader.text) - reader.position
+            yield
+        except ValueError:
+            return INVALID, literal.position - reader.position
+        else:
+            return value, literal.position - reader.position
 
 
 def _unescaped(found: re.Match[str]) -> str:

@@ -6,6 +6,7 @@ the text is cut into pieces.
 
 import functools
 import itertools
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -13,7 +14,10 @@ from typing import Literal, NamedTuple
 from tune.engine.frontend.chat.formats.reply import ReplyFormat
 from tune.engine.frontend.chat.formats.syntax import CallSyntax, JsonArguments, ToolFormat, is_tag, pieces_of
 from tune.engine.frontend.chat.parsing.arguments import ArgumentsParser
+from tune.engine.frontend.chat.parsing.literals import peek_value, typed_value
 from tune.engine.frontend.chat.parsing.reader import Pattern, Reader, Reading, any_of, pattern_of
+
+_NAME_KEY = '{"name"'
 
 PieceKind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -45,6 +49,10 @@ class _Patterns:
         self.first_heads = _heads((syntax.opening + syntax.head, syntax) for syntax in calls)
         self.marked_heads = _heads(((syntax.opening + syntax.head, syntax) for syntax in marked), is_spaced=False)
         self.next_heads = _heads((syntax.separator + syntax.head, syntax) for syntax in calls)
+        # Where a call is one JSON object between marks, those marks.
+        wrapped = [syntax for syntax in marked if not syntax.opening and _NAME_KEY in syntax.head]
+        self.object_starts = [pattern_of(syntax.head.partition(_NAME_KEY)[0], before=r"\{") for syntax in wrapped]
+        self.object_ends = _longest_first(syntax.tail.removeprefix("}") for syntax in wrapped)
         self.tails = _longest_first(syntax.tail for syntax in calls)
         self.closings = _longest_first(syntax.closing for syntax in calls)
         self.boundaries = _longest_first(inner_boundaries, is_spaced=False)
@@ -82,6 +90,7 @@ class ReplyParser:
         self._reader = Reader()
         self._pieces: list[ReplyPiece] = []  # what the present call of `feed` will return
         self._spaces: list[str] = []  # at the end of the content so far. They wait, as they are dropped before a call.
+        self._no_object_before = 0  # so far it has looked ahead for one. Looking again would take quadratic time.
         self._steps = self._read_reply()
 
     @property
@@ -135,7 +144,9 @@ class ReplyParser:
         patterns = self._patterns
         start = patterns.any_start if self._reply.functions else patterns.boundary_start
         while (yield from reader.pass_to(start, self._emit_content)):
-            if (yield from self._read_calls(patterns.marked_heads)) or (yield from reader.take(*patterns.boundaries)):
+            if (yield from self._read_calls(patterns.marked_heads)) or (yield from self._read_call_as_object()):
+                return True
+            if (yield from reader.take(*patterns.boundaries)):
                 return True
             reader.pass_on(1, self._emit_content)
         return False
@@ -165,16 +176,42 @@ class ReplyParser:
         return None
 
     def _read_call(self, name: str, syntax: CallSyntax) -> Reading[None]:
-        self._spaces.clear()
-        self.num_calls += 1
-        is_reported = self.num_calls == 1 or not self._reply.one_call
-        if is_reported:
-            self.is_in_call = True
-            self._emit("call", name)
+        is_reported = self._begin_call(name)
         emit = functools.partial(self._emit, "arguments") if is_reported else lambda _: None
         is_whole = yield from ArgumentsParser(self._reader, syntax, self._reply.functions[name], emit).read()
         if is_reported:
             self.is_in_call = not is_whole
+
+    def _read_call_as_object(self) -> Reading[bool]:
+        """Reads a JSON call whose arguments are missing, come first, or are a string. It cannot be streamed."""
+        reader = self._reader
+        if not self._reply.functions or reader.offset < self._no_object_before:
+            return False
+        for start in self._patterns.object_starts:
+            if found := (yield from reader.peek(start)):
+                value, length = yield from peek_value(reader, skipped=len(found[0]))
+                self._no_object_before = reader.offset + length
+                call = _name_and_arguments(value)
+                if not call or call[0] not in self._reply.functions:
+                    return False
+                reader.position += length
+                if self._begin_call(call[0]):
+                    self._emit("arguments", call[1])
+                    self.is_in_call = False
+                yield from reader.take(*self._patterns.object_ends)
+                yield from reader.skip()
+                return True
+        return False
+
+    def _begin_call(self, name: str) -> bool:
+        """Returns whether the call is reported."""
+        self._spaces.clear()
+        self.num_calls += 1
+        if self.num_calls > 1 and self._reply.one_call:
+            return False
+        self.is_in_call = True
+        self._emit("call", name)
+        return True
 
     def _emit_content(self, text: str) -> None:
         if self._reply.must_call:  # any content is the start of a call that was cut short
@@ -194,6 +231,15 @@ class ReplyParser:
     def _emit(self, kind: PieceKind, text: str) -> None:
         if text:
             self._pieces.append(ReplyPiece(kind, text))
+
+
+def _name_and_arguments(call: object) -> tuple[str, str] | None:
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        return None
+    arguments = call.get("arguments", call.get("parameters")) or {}
+    if isinstance(arguments, str):
+        arguments = typed_value(arguments, frozenset(["object"]))
+    return (call["name"], json.dumps(arguments, ensure_ascii=False)) if isinstance(arguments, dict) else None
 
 
 def joined(pieces: Iterable[ReplyPiece]) -> list[ReplyPiece]:

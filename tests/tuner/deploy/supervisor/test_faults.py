@@ -5,9 +5,10 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import pytest
 
-from support.clients import long_request, send_raw, stream, texts_of
+from support.clients import events_of, long_request, send_raw, stream, texts_of
 from support.commands import API_SERVER, ENDLESS, ENGINE, eventually, is_gone, metrics, ps, tune, up
 from support.deployments import complete, health, leaves_nothing_behind
 
@@ -121,3 +122,45 @@ def test_an_api_server_does_not_restart_with_another_tokenizer_or_template(tiny,
         Path(changed).write_text(Path(changed).read_text() + " ")
         server.child(API_SERVER).kill()
         assert server.end() == 1 and "have changed; `tune up` loads them" in server.output
+
+
+def test_responses_and_messages_go_on_after_a_kill_with_the_same_answers(tiny):
+    sampling = {"seed": 3, "ignore_eos": True, "stream": True}
+    bodies = {
+        "/v1/responses": sampling | {"input": "hello", "max_output_tokens": 900},
+        "/v1/messages": sampling | {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 900},
+    }
+    with up(tiny, "cache.memory=64MiB", "device.threads=1") as server:
+
+        def text(path, kills):
+            with httpx.stream("POST", server.url + path, json=bodies[path], timeout=120) as response:
+                if kills:
+                    engine = server.child(ENGINE)
+                    engine.suspend()
+                    assert num_running(server) == 1
+                    engine.kill()
+                deltas = [event["delta"] for event in events_of(response) if "delta" in event]
+            return "".join(delta if isinstance(delta, str) else delta.get("text", "") for delta in deltas)
+
+        for path in bodies:
+            assert text(path, kills=True) == text(path, kills=False) != ""
+
+
+def test_a_stored_response_is_shared_and_outlives_api_servers_and_an_update(tiny):
+    settings = [tiny, "cache.memory=16MiB", "device.threads=1", "server.api_servers=2", "server.port=0"]
+    with up(*settings) as server:
+        stored = httpx.post(f"{server.url}/v1/responses", json={"input": "a", "max_output_tokens": 3}).json()
+
+        def is_there():
+            answers = (
+                httpx.get(f"{server.url}/v1/responses/{stored['id']}", timeout=60, verify=False) for _ in range(20)
+            )
+            return all(answer.json() == stored for answer in answers)
+
+        assert is_there()
+        for child in server.children(API_SERVER):
+            child.kill()
+        eventually(lambda: server.output.count("Restarting") == 2)
+        assert is_there()
+        eventually(lambda: ps()["tiny"]["state"] == "ready", 60)
+        assert "was updated in" in tune("up", *settings, "cache.block_size=32").stdout and is_there()
