@@ -12,6 +12,7 @@ import typer
 from tune.engine.errors import ConfigError
 from tune.tuner.commands import entry
 from tune.tuner.commands.bench.flags import FigureFlags, OutputFlags, ServerFlags, WorkloadFlags, with_groups
+from tune.tuner.commands.bench.spelling import BenchCommand
 from tune.tuner.report.help import PlainHelp
 
 _STARTUP_S = 0.5  # what Python takes to start, before a command can read the clock; it counts against a budget
@@ -169,12 +170,14 @@ def cp(
 
 @app.command("import", rich_help_panel="Recipes", context_settings={"ignore_unknown_options": True})
 def import_(
-    source: Annotated[list[str], typer.Argument(metavar="FILE | -- vllm serve MODEL [FLAGS]...", show_default=False)],
+    source: Annotated[
+        list[str], typer.Argument(metavar="FILE | -- vllm serve ... | -- docker run ...", show_default=False)
+    ],
     model: Annotated[str | None, typer.Option(help="The model, where a config file names none.")] = None,
     out: Annotated[Path | None, typer.Option(help="Where the recipe goes.", show_default="stdout")] = None,
     force: ForceFlag = False,
 ) -> None:
-    """Convert the config file or command line of `vllm serve`, and list what did not carry over."""
+    """Convert vLLM's config file, command line, container or launch script, and list what did not carry over."""
     from tune.tuner.commands.recipe.convert import import_vllm
 
     import_vllm(source, model=model, out=out, force=force)
@@ -271,11 +274,16 @@ def serve(
         ),
     ] = None,
     speed: Annotated[float | None, typer.Option(help="Replay a trace this many times as fast.")] = None,
+    self_timed: Annotated[
+        bool | None, typer.Option(help="Whether a trace is sent at its own times.", show_default=False)
+    ] = None,
 ) -> None:
     """Send the workload at a rate or at a trace's own times, and report latency and throughput."""
     from tune.tuner.commands.bench import online
 
-    raise typer.Exit(online.serve(arguments or [], workload, server, figures, output, qps=qps, speed=speed))
+    raise typer.Exit(
+        online.serve(arguments or [], workload, server, figures, output, qps=qps, speed=speed, self_timed=self_timed)
+    )
 
 
 @bench.command()
@@ -447,8 +455,10 @@ def train_draft(
     raise typer.Exit(exit_code)
 
 
-for _command in (*app.registered_commands, *bench.registered_commands, *export.registered_commands):
+for _command in (*app.registered_commands, *export.registered_commands):
     _command.cls = PlainHelp
+for _command in bench.registered_commands:
+    _command.cls = PlainHelp if _command.callback is compare else BenchCommand
 
 
 def main() -> None:

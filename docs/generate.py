@@ -9,7 +9,7 @@ import typer
 
 from tune import cli
 from tune.tuner.recipe.schema import declared_knobs
-from tune.tuner.recipe.vllm import CARRIED
+from tune.tuner.recipe.vllm.flags import CARRIED
 
 _PART = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

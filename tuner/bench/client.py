@@ -1,4 +1,4 @@
-"""Sends one streamed request and notes when its chunks arrive.
+"""Sends one request and notes when its chunks arrive. A reply that is not streamed counts as one chunk.
 
 The client often shares its cores with the server, and its own delays would be charged to the server.
 So it is a bare protocol over httptools, with a connection for each request and no pool to queue in.
@@ -6,6 +6,7 @@ So it is a bare protocol over httptools, with a connection for each request and 
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import httptools
 import msgspec
 
-from tune.tuner.bench.target import Target, tls_context
+from tune.tuner.bench.target import Api, Target, tls_context
 from tune.tuner.workload.sample import Sample
 
 
@@ -48,15 +49,14 @@ def event_payloads(lines: Iterable[bytes]) -> Iterator[bytes]:
                 yield payload
 
 
-class _ResponseReader(asyncio.Protocol):
-    """Parses one streamed response into its result. httptools calls `on_body` and `on_message_complete`."""
+class _ReplyReader(asyncio.Protocol, ABC):
+    """Parses one HTTP response into its result. httptools calls `on_body` and `on_message_complete`."""
 
     def __init__(self, result: Result) -> None:
         self.outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()  # the error, if any
         self._result = result
         self._parser = httptools.HttpResponseParser(self)
-        self._unread = b""
-        self._finished = False
+        self._unread = bytearray()
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -69,21 +69,105 @@ class _ResponseReader(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         self._unread += body
+
+    def on_message_complete(self) -> None:
+        if self.outcome.done():
+            return
+        status = self._parser.get_status_code()
+        if status in (0, 200):
+            self._end(self._finish())
+        else:
+            self._result.was_shed = status == 503
+            self._end(f"HTTP {status}: {self._unread[:200].decode(errors='replace')}")
+
+    @abstractmethod
+    def _finish(self) -> str | None:
+        """Completes the result once the response has ended. Returns what is wrong with it, if anything."""
+
+    def _end(self, error: str | None) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(error)
+
+
+class _Usage(msgspec.Struct):
+    """The token counts of a reply about texts. Rerankers often give only the total."""
+
+    prompt_tokens: int | None = None
+    total_tokens: int | None = None
+
+
+class _TextsReply(msgspec.Struct):
+    """A reply with vectors, labels or scores. They are left unparsed, which would take the client long."""
+
+    data: list[msgspec.Raw] = []
+    results: list[msgspec.Raw] = []
+    usage: _Usage | None = None
+
+
+class _TextsReader(_ReplyReader):
+    """Reads the reply to a request that embeds, reranks or classifies."""
+
+    def _finish(self) -> str | None:
+        now = time.perf_counter()
+        try:
+            reply = msgspec.json.decode(self._unread, type=_TextsReply)
+        except msgspec.DecodeError:
+            return "the reply was cut short, or is malformed"
+        if not (reply.data or reply.results):
+            return "the reply has no results"
+        usage = reply.usage or _Usage()
+        self._result.input_tokens = usage.prompt_tokens or usage.total_tokens or 0
+        self._result.chunks.append(now)
+        self._result.ended = now
+        return None if self._result.input_tokens else "the reply reported no usage"
+
+
+class _StreamReader(_ReplyReader):
+    """Reads server-sent events as they arrive."""
+
+    _finished = False  # an event has said that the answer is complete
+
+    def on_body(self, body: bytes) -> None:
+        self._unread += body
         if self._parser.get_status_code() == 200:
             now = time.perf_counter()
-            *lines, self._unread = self._unread.split(b"\n")
+            *lines, rest = bytes(self._unread).split(b"\n")
+            self._unread[:] = rest
             for payload in event_payloads(lines):
                 self._on_event(msgspec.json.decode(payload), now)
 
-    def on_message_complete(self) -> None:
-        status = self._parser.get_status_code()
-        if status not in (0, 200):
-            self._result.was_shed = status == 503
-            self._end(f"HTTP {status}: {self._unread[:200].decode(errors='replace')}")
-        elif not self._finished:
-            self._end("the stream was cut short")
-        else:
-            self._end(None if self._result.output_tokens else "the stream reported no usage")
+    def _finish(self) -> str | None:
+        if not self._finished:
+            return "the stream was cut short"
+        return None if self._result.output_tokens else "the stream reported no usage"
+
+    @abstractmethod
+    def _on_event(self, event: dict[str, Any], now: float) -> None: ...
+
+
+class _ResponsesReader(_StreamReader):
+    """Reads the typed events of /v1/responses."""
+
+    def _on_event(self, event: dict[str, Any], now: float) -> None:
+        result = self._result
+        kind = event.get("type", "error")
+        if kind.endswith(".delta"):
+            result.chunks.append(now)
+            result.texts.append(str(event.get("delta") or ""))
+        elif kind in ("error", "response.failed"):
+            self._end(f"error in the stream: {event.get('response', event).get('error', event)!s:.200}")
+        elif kind in ("response.completed", "response.incomplete"):
+            usage = event["response"].get("usage") or {}
+            result.input_tokens = usage.get("input_tokens", 0)
+            result.output_tokens = usage.get("output_tokens", 0)
+            result.cached_tokens = (usage.get("input_tokens_details") or {}).get("cached_tokens") or 0
+            result.chunks = result.chunks or [now]  # no token had any text
+            self._finished = True
+        result.ended = now
+
+
+class _ChoicesReader(_StreamReader):
+    """Reads the chunks of a completion or a chat."""
 
     def _on_event(self, event: dict[str, Any], now: float) -> None:
         if "error" in event:
@@ -114,9 +198,14 @@ class _ResponseReader(asyncio.Protocol):
         self._result.ended = now
         self._finished |= is_last
 
-    def _end(self, error: str | None) -> None:
-        if not self.outcome.done():
-            self.outcome.set_result(error)
+
+_READERS: dict[Api, type[_ReplyReader]] = {
+    "completions": _ChoicesReader,
+    "chat": _ChoicesReader,
+    "responses": _ResponsesReader,
+    "texts": _TextsReader,
+    "rerank": _TextsReader,
+}
 
 
 async def send(target: Target, body: bytes, result: Result) -> None:
@@ -129,7 +218,7 @@ async def send(target: Target, body: bytes, result: Result) -> None:
     result.sent = time.perf_counter()
     try:
         transport, reader = await asyncio.get_running_loop().create_connection(
-            lambda: _ResponseReader(result),
+            lambda: _READERS[target.api](result),
             url.host,
             url.port or (443 if secure else 80),
             ssl=tls_context() if secure else None,

@@ -1,7 +1,7 @@
 """The requests of one conversation, each made from the answer to the one before."""
 
 from tune.tuner.bench.client import Result
-from tune.tuner.bench.target import Target, is_chat
+from tune.tuner.bench.target import Target
 from tune.tuner.workload.prompts import Prompts, as_messages
 from tune.tuner.workload.sample import Sample
 
@@ -15,9 +15,12 @@ class Conversation:
         self._turns = first.turns
         self._target = target
         self._prompts = prompts
+        if not self.goes_on:
+            self.body = target.body(first, prompts)
+            return
         self._salt = prompts.salt(first)
         self._prompt = prompts.make(first)
-        if isinstance(self._prompt, str) and is_chat(target.url.path):
+        if isinstance(self._prompt, str) and target.api != "completions":
             self._prompt = as_messages(self._prompt)
         self.body = self._make_body()
 

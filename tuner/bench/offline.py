@@ -4,30 +4,19 @@ import contextlib
 import itertools
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tune.engine import LLM, SamplingParams
+from tune.engine import LLM
 from tune.engine.config.schema import EngineConfig
-from tune.engine.errors import ConfigError, RequestError
-from tune.engine.server.openai.bodies import ChatBody, CompletionBody
 from tune.tuner.bench.acceptance import RANDOM_PROMPTS, Acceptance
 from tune.tuner.bench.intervals import has_independent_sections, rates_by_section, split
 from tune.tuner.bench.metrics import percentile_of
+from tune.tuner.bench.offline_requests import OfflineRequests, requests_for
 from tune.tuner.bench.reporter import BenchReporter
 from tune.tuner.workload.dataset import Dataset
-from tune.tuner.workload.prompts import Prompts
-from tune.tuner.workload.sample import Sample
 
 _PERCENTILES = (10, 25, 50, 75, 90, 99)
-
-
-class _Inputs(NamedTuple):
-    """What `LLM.generate` takes for some samples, with an entry for each."""
-
-    prompts: list[Any]
-    params: list[SamplingParams]
-    adapters: list[str | None]
 
 
 class _FinishedRequest(NamedTuple):
@@ -37,6 +26,7 @@ class _FinishedRequest(NamedTuple):
     input_tokens: int
     output_tokens: int
     cached_tokens: int
+    num_texts: int
 
 
 def start_engine(config: EngineConfig, reporter: BenchReporter, **knobs: Any) -> LLM:
@@ -53,21 +43,6 @@ def start_engine(config: EngineConfig, reporter: BenchReporter, **knobs: Any) ->
     return llm
 
 
-def _make_inputs(llm: LLM, samples: Iterable[Sample]) -> _Inputs:
-    """Makes fresh prompts. A logged request's fields are read as the server would read them."""
-    maker = Prompts(llm.info.vocab_size)
-    inputs = _Inputs(prompts=[], params=[], adapters=[])
-    for sample in samples:
-        fields = {"temperature": 0, "max_tokens": sample.output_len, "ignore_eos": True, **(sample.fields or {})}
-        body_type = ChatBody if isinstance(sample.content, list) else CompletionBody
-        with _refusals_as_config_errors():
-            body = body_type(fields | {body_type.prompt_field: maker.make(sample), "cache_salt": maker.salt(sample)})
-        inputs.prompts.extend(body.prompts)
-        inputs.params.append(body.params)
-        inputs.adapters.append(body.options.model if body.options.model in llm.config.lora.adapters else None)
-    return inputs
-
-
 def latency(
     llm: LLM,
     dataset: Dataset,
@@ -80,17 +55,17 @@ def latency(
 ) -> dict[str, Any]:
     """Times one batch over and over, with fresh prompts of the same lengths. Returns the result's JSON."""
     max_num_seqs = llm.config.scheduler.max_num_seqs
-    if batch_size > max_num_seqs:
-        reporter.warn(f"Only {max_num_seqs} of the batch run at once (scheduler.max_num_seqs).")
     batch = list(itertools.islice(dataset.draw(seed, llm.info.max_model_len), batch_size))
+    num_texts = sum(len(sample.texts) for sample in batch)
+    if max(batch_size, num_texts) > max_num_seqs:
+        reporter.warn(f"Only {max_num_seqs} of the batch run at once (scheduler.max_num_seqs).")
     num_runs = num_warmups + num_iterations
     times_s = []
     with contextlib.suppress(KeyboardInterrupt), reporter.progress("Iterations", num_runs) as advance:
         for _ in range(num_runs):
-            inputs = _make_inputs(llm, batch)
+            requests = requests_for(llm, batch, dataset.task)
             start = time.perf_counter()
-            with _refusals_as_config_errors():
-                llm.generate(inputs.prompts, inputs.params, use_tqdm=False, lora_request=inputs.adapters)
+            list(requests.run())
             times_s.append(time.perf_counter() - start)
             advance()
     times_s = times_s[num_warmups:]
@@ -103,6 +78,7 @@ def latency(
         "latencies": times_s,
         "percentiles": {str(percentile): percentile_of(times_s, percentile) for percentile in _PERCENTILES},
         "output_throughput": sum(sample.output_len for sample in batch) / mean_s,
+        **_text_figures(num_texts, mean_s),
         "interrupted": len(times_s) < num_iterations,
         "rows_too_long": dataset.num_too_long,
         **_acceptance(llm, dataset, reporter),
@@ -115,23 +91,22 @@ def throughput(llm: LLM, dataset: Dataset, reporter: BenchReporter, *, num_promp
 
     After Ctrl-C, it counts the requests that had finished, over the time until the last of them.
     """
-    samples = itertools.islice(dataset.draw(seed, llm.info.max_model_len), num_prompts)
-    finished = _run_all(llm, _make_inputs(llm, samples), reporter, num_prompts)
+    samples = list(itertools.islice(dataset.draw(seed, llm.info.max_model_len), num_prompts))
+    finished = _run_all(requests_for(llm, samples, dataset.task), reporter, num_prompts)
     if not finished:
         raise KeyboardInterrupt
-    ends_s, input_tokens, output_tokens, cached_tokens = zip(*finished, strict=True)
+    ends_s, input_tokens, output_tokens, cached_tokens, texts = zip(*finished, strict=True)
     all_tokens = [request.input_tokens + request.output_tokens for request in finished]
     elapsed_s = ends_s[-1]
-    # The first batch starts at once, and each later request about when an earlier one leaves the batch.
-    first_batch = min(llm.config.scheduler.max_num_seqs, len(finished))
-    starts_s = [0.0] * first_batch + list(ends_s)
-    spans = list(zip(starts_s, ends_s, strict=False))
+    spans = _spans_of_rounds(ends_s) if any(texts) else _spans_in_a_batch(ends_s, llm.config.scheduler.max_num_seqs)
     amounts = {
         "requests_per_second": [1] * len(finished),
         "tokens_per_second": all_tokens,
         "input_tokens_per_second": input_tokens,
         "output_tokens_per_second": output_tokens,
     }
+    if any(texts):
+        amounts["input_sequence_throughput"] = texts
     sections = {}
     if has_independent_sections(spans, elapsed_s):
         sections = {key: rates_by_section(spans, values, elapsed_s) for key, values in amounts.items()}
@@ -143,33 +118,45 @@ def throughput(llm: LLM, dataset: Dataset, reporter: BenchReporter, *, num_promp
         "total_output_tokens": sum(output_tokens),
         "total_cached_tokens": sum(cached_tokens),
         **{key: sum(values) / elapsed_s for key, values in amounts.items()},
+        **_text_figures(sum(texts), elapsed_s),
         "interrupted": len(finished) < num_prompts,
         "rows_too_long": dataset.num_too_long,
         **_acceptance(llm, dataset, reporter),
         "output_rate_over_time": rates_by_section(spans, output_tokens, elapsed_s),
+        **({"text_rate_over_time": rates_by_section(spans, texts, elapsed_s)} if any(texts) else {}),
         "sections": sections,
     }
 
 
-def _run_all(llm: LLM, inputs: _Inputs, reporter: BenchReporter, num_prompts: int) -> list[_FinishedRequest]:
+def _run_all(requests: OfflineRequests, reporter: BenchReporter, num_prompts: int) -> list[_FinishedRequest]:
     """Returns the requests in the order in which they finished, up to any Ctrl-C."""
     finished = []
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        reporter.progress("Requests", num_prompts) as advance,
-        _refusals_as_config_errors(),
-    ):
+    with contextlib.suppress(KeyboardInterrupt), reporter.progress("Requests", num_prompts) as advance:
         start = time.perf_counter()
-        for _, output in llm.as_completed(inputs.prompts, inputs.params, inputs.adapters):
-            request = _FinishedRequest(
-                end_s=time.perf_counter() - start,
-                input_tokens=len(output.prompt_token_ids),
-                output_tokens=len(output.outputs[0].token_ids),
-                cached_tokens=output.num_cached_tokens,
-            )
-            finished.append(request)
-            advance()
+        for ended_together in requests.run():
+            end_s = time.perf_counter() - start
+            for counts in ended_together:
+                finished.append(_FinishedRequest(end_s, *counts))
+                advance()
     return finished
+
+
+def _spans_in_a_batch(ends_s: Sequence[float], max_num_seqs: int) -> list[tuple[float, float]]:
+    """The first batch starts at once, and each later request about when an earlier one leaves the batch."""
+    starts_s = [0.0] * max_num_seqs + list(ends_s)
+    return list(zip(starts_s, ends_s, strict=False))
+
+
+def _spans_of_rounds(ends_s: Sequence[float]) -> list[tuple[float, float]]:
+    """The requests of a round end together, and start when the round before has ended."""
+    starts_s = {end_s: start_s for start_s, end_s in itertools.pairwise([0.0, *sorted(set(ends_s))])}
+    return [(starts_s[end_s], end_s) for end_s in ends_s]
+
+
+def _text_figures(num_texts: int, duration_s: float) -> dict[str, float]:
+    if not num_texts:
+        return {}
+    return {"total_input_sequences": num_texts, "input_sequence_throughput": num_texts / duration_s}
 
 
 def _acceptance(llm: LLM, dataset: Dataset, reporter: BenchReporter) -> dict[str, float]:
@@ -178,11 +165,3 @@ def _acceptance(llm: LLM, dataset: Dataset, reporter: BenchReporter) -> dict[str
     if acceptance.drafts and not dataset.has_text:
         reporter.warn(RANDOM_PROMPTS)
     return acceptance.to_json()
-
-
-@contextlib.contextmanager
-def _refusals_as_config_errors() -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise ConfigError(f"the engine refused a request of this workload: {error}") from error

@@ -19,7 +19,7 @@ def document(kind: str, recipe: Recipe, figures: dict[str, Any]) -> dict[str, An
         "date": f"{datetime.now():%Y%m%d-%H%M%S}",
         "model_id": recipe.model.name,
         "burstiness": recipe.workload.burstiness,
-        "workload": recipe.workload.model_dump(),
+        "workload": recipe.workload.model_dump() | {"task": recipe.workload.known_task},
         **figures,
     }
 

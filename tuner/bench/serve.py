@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -42,6 +42,7 @@ class LoadSpec:
     speed: float = 1.0  # of a replay
     seed: int = 0
     max_think_s: float = math.inf
+    once: bool = False  # the run also ends when its file runs out
 
     def check(self, burstiness: float) -> None:
         """Refuses a load that cannot be sent, before a server is started for it."""
@@ -52,14 +53,19 @@ class LoadSpec:
             raise ConfigError("give --num-prompts or --duration, not both")
         if self.qps == math.inf and not (self.num_prompts or self.max_concurrency):
             raise ConfigError("--qps inf sends everything at once, so it needs --num-prompts or --max-concurrency")
-        if self.qps is not None:
+        if self.once and self.duration_s is not None:
+            raise ConfigError("--no-oversample limits --num-prompts, and does not go with --duration")
+        if self.qps is not None and not self.once:
             self._arrivals(self.qps, burstiness)  # raises if they are too many
 
     def schedule(self, dataset: Dataset, burstiness: float, context_len: int | None) -> Schedule:
         """Picks the requests and their arrivals."""
         if self.qps is None:
             return self._replay_schedule(dataset, context_len)
-        samples = (thinking_at_most(each, self.max_think_s) for each in dataset.draw(self.seed, context_len))
+        drawn = dataset.draw(self.seed, context_len, once=self.once)
+        samples = (thinking_at_most(each, self.max_think_s) for each in drawn)
+        if self.once:
+            return self._one_pass_schedule(samples, self.qps, burstiness)
         arrivals = self._arrivals(self.qps, burstiness)
         count = len(arrivals) if arrivals else self.num_prompts
         if count:
@@ -74,6 +80,12 @@ class LoadSpec:
             max_concurrency=self.max_concurrency,
             duration_s=self.duration_s or _DEFAULT_DURATION_S,
         )
+
+    def _one_pass_schedule(self, samples: Iterable[Sample], qps: float, burstiness: float) -> Schedule:
+        rows = first_requests(samples, self.num_prompts or MAX_REQUESTS)
+        if math.isinf(qps):
+            return self._schedule_of(rows, None)
+        return self._schedule_of(rows, arrival_times(conversation_rate(qps, rows), burstiness, len(rows), self.seed))
 
     def _replay_schedule(self, dataset: Dataset, context_len: int | None) -> Schedule:
         until_s = (self.duration_s or math.inf) * self.speed

@@ -162,6 +162,15 @@ class Summary:
     def cached_tokens(self) -> int:
         return sum(result.cached_tokens for result in self.done)
 
+    @cached_property
+    def texts_by_request(self) -> list[int]:
+        """How many texts each request that succeeded had to embed, rerank or classify."""
+        return [len(result.sample.texts) if result.sample else 0 for result in self.done]
+
+    @property
+    def num_texts(self) -> int:
+        return sum(self.texts_by_request)
+
     def to_json(self, detailed: bool = False) -> dict[str, Any]:
         """Returns the run's figures, and if `detailed` each request's. What is not finite is later written as null."""
         figures: dict[str, Any] = {
@@ -187,6 +196,9 @@ class Summary:
             "slo_measured_ms": {slo.name: value * 1e3 for slo, value in self.slo_s.items()},
             **self.acceptance.to_json(),
         }
+        if self.num_texts:
+            figures["total_input_sequences"] = self.num_texts
+            figures["input_sequence_throughput"] = self.num_texts / self.duration_s
         sections = self._throughputs_by_section()
         stats = self.options.stats | {"p99": 99.0}
         for metric, (stat, percentile) in itertools.product(ALL_METRICS, stats.items()):
@@ -204,7 +216,8 @@ class Summary:
 
     def _throughputs_by_section(self) -> dict[str, list[float]]:
         start = self.results[0].due
-        spans = [(result.chunks[0] - start, result.ended - start) for result in self.done]
+        # The tokens of an answer come from its first chunk on. A reply to texts has no chunk before its end.
+        spans = [((each.sent if self.num_texts else each.chunks[0]) - start, each.ended - start) for each in self.done]
         if not has_independent_sections(spans, self.duration_s):
             return {}
         amounts = {
@@ -212,6 +225,8 @@ class Summary:
             "output_throughput": [result.output_tokens for result in self.done],
             "total_token_throughput": [result.input_tokens + result.output_tokens for result in self.done],
         }
+        if self.num_texts:
+            amounts["input_sequence_throughput"] = self.texts_by_request
         return {key: rates_by_section(spans, values, self.duration_s) for key, values in amounts.items()}
 
     def _details(self) -> dict[str, list[Any]]:

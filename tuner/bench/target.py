@@ -5,20 +5,38 @@ import contextlib
 import functools
 import os
 import ssl
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import httpx
 import msgspec
 
 from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.recipe.passwords import without_passwords
-from tune.tuner.recipe.schema import Recipe
-from tune.tuner.workload.prompts import Prompt, Prompts, with_salt_prefix
+from tune.tuner.recipe.schema import Recipe, Task
+from tune.tuner.workload.prompts import Prompt, Prompts, as_messages, with_salt_prefix
 from tune.tuner.workload.sample import Sample
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+ROUTES: dict[Task, str] = {
+    "generate": COMPLETIONS,
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "classify": "/classify",
+}
+
+Api = Literal["completions", "chat", "responses", "texts", "rerank"]  # the shape of a route's requests and replies
+_APIS_BY_ENDING: dict[str, Api] = {
+    "/chat/completions": "chat",
+    "/responses": "responses",
+    "/embeddings": "texts",
+    "/pooling": "texts",
+    "/classify": "texts",
+    "/rerank": "rerank",
+}
 
 
 @dataclass(frozen=True)
@@ -31,12 +49,22 @@ class Target:
     _: KW_ONLY
     context_len: int | None = None
     vocab_size: int | None = None  # known only where prompts can be token ids
-    takes_salt: bool = False  # it knows `cache_salt`
+    takes_salt: bool = False  # it knows `cache_salt`, and vLLM's other fields
     ignore_eos: bool = True
     root: str | None = None  # of the server
     other_models: frozenset[str] = frozenset()  # to which a logged request may go
 
+    @functools.cached_property
+    def api(self) -> Api:
+        return api_of(self.url.path)
+
+    @property
+    def generates(self) -> bool:
+        return self.api not in ("texts", "rerank")
+
     def body(self, sample: Sample, prompts: Prompts) -> bytes:
+        if not self.generates:
+            return self._body_of_texts(sample, prompts.make_texts(sample), prompts.salt(sample))
         return self.body_with(sample, prompts.make(sample), prompts.salt(sample))
 
     def body_with(self, sample: Sample, prompt: Prompt, salt: str, wants_ids: bool = False) -> bytes:
@@ -44,32 +72,62 @@ class Target:
 
         With `wants_ids`, a prompt of token ids asks for its answer's ids.
         """
-        body = {"model": self.model, "max_tokens": sample.output_len, "temperature": 0, "stream": True}
-        body["stream_options"] = {"include_usage": True}
+        body: dict[str, Any] = {"temperature": 0, "stream": True}
+        if self.api == "responses":
+            body |= {"max_output_tokens": sample.output_len, "store": False}
+        else:
+            body |= {"max_tokens": sample.output_len, "stream_options": {"include_usage": True}}
         if self.ignore_eos:
             body["ignore_eos"] = True
-        if sample.fields:
-            body |= sample.fields
-            if body["model"] not in self.other_models:
-                body["model"] = self.model
+        body |= self._fields_of(sample)
         if wants_ids and isinstance(prompt[0], int):
             body["return_token_ids"] = True
         if sample.content is not None and self.takes_salt:
             body["cache_salt"] = salt
         elif sample.content is not None:
             prompt = with_salt_prefix(prompt, salt)
-        if not is_chat(self.url.path):
+        if self.api == "completions":
             return msgspec.json.encode(body | {"prompt": prompt})
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return msgspec.json.encode(body | {"messages": messages})
+        messages = as_messages(prompt) if isinstance(prompt, str) else prompt
+        return msgspec.json.encode(body | {"input" if self.api == "responses" else "messages": messages})
+
+    def _body_of_texts(self, sample: Sample, texts: list[str], salt: str) -> bytes:
+        """Asks the server to cut a text that exceeds its context, as `vllm bench` does, if it knows that field."""
+        body: dict[str, Any] = {}
+        if self.takes_salt:
+            body |= {"cache_salt": salt, "truncate_prompt_tokens": -1}
+        elif sample.texts[0].content is not None:
+            texts = [str(with_salt_prefix(text, salt)) for text in texts]
+        body |= {"query": texts[0], "documents": texts[1:]} if self.api == "rerank" else {"input": texts}
+        return msgspec.json.encode(body | self._fields_of(sample))
+
+    def _fields_of(self, sample: Sample) -> dict[str, Any]:
+        """Returns a request's own fields, with the model that it goes to."""
+        fields = sample.fields or {}
+        return fields if fields.get("model") in self.other_models else fields | {"model": self.model}
+
+
+def api_of(route: str) -> Api:
+    """Tells from the end of a route how to speak to it. An unknown one is taken for completions."""
+    path = "/" + route.strip("/")
+    return next((api for ending, api in _APIS_BY_ENDING.items() if path.endswith(ending)), "completions")
+
+
+def route_for(task: Task, has_messages: bool) -> str:
+    return CHAT if has_messages else ROUTES[task]
 
 
 def connect(
-    base_url: str, recipe: Recipe, endpoint: str = COMPLETIONS, model: str | None = None, ignore_eos: bool = True
+    base_url: str,
+    recipe: Recipe,
+    endpoint: str = COMPLETIONS,
+    model: str | None = None,
+    ignore_eos: bool = True,
+    extra_headers: Mapping[str, str] | None = None,
 ) -> Target:
     """Asks a server what it serves. Without a `model`, takes the recipe's, or else the server's only one."""
     root = root_of(base_url)
-    headers = authorization(base_url)
+    headers = authorization(base_url) | dict(extra_headers or {})
     cards = model_cards(root, headers)
     wanted = [model] if model else [*recipe.server.served_model_name, recipe.model.name]
     if not model and len(cards) == 1:
@@ -88,7 +146,7 @@ def connect(
         model=name,
         headers=headers,
         context_len=card.get("max_model_len") or (card.get("meta") or {}).get("n_ctx"),  # the latter is llama.cpp's
-        vocab_size=None if is_chat(endpoint) else card.get("vocab_size"),
+        vocab_size=card.get("vocab_size") if api_of(endpoint) == "completions" else None,
         takes_salt=card.get("owned_by") in ("tune", "vllm"),
         ignore_eos=ignore_eos,
         root=root,
@@ -119,10 +177,6 @@ def _parse_url(base_url: str) -> httpx.URL:
         f"--base-url {shown}: expected a URL such as http://127.0.0.1:8000, "
         "without a query, and with any password percent-encoded"
     )
-
-
-def is_chat(route: str) -> bool:
-    return route.endswith("/chat/completions")
 
 
 def authorization(base_url: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ from tune.engine.errors import ConfigError
 from tune.tuner.commands import exit_codes
 from tune.tuner.commands.tuning_flags import check_rate, with_slos
 from tune.tuner.recipe.files import Loaded
+from tune.tuner.recipe.model_files import with_task
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.deployment import show_recipe
 from tune.tuner.report.prediction import Prediction, show_prediction
@@ -29,12 +30,13 @@ _CAPACITY_TIMEOUT_S = 10.0
 
 def run(loaded: Loaded, *, calibrate: bool, slo: Sequence[str], qps: float | None, json: bool) -> int:
     """Returns the exit code."""
-    recipe = with_slos(loaded.recipe, slo)
+    recipe = with_slos(with_task(loaded).recipe, slo)
     check_rate(qps)
     recipe.check_slos()
     if recipe.external or not can_be_simulated(recipe):
         raise ConfigError(
-            "only tune's own engine, with one worker and no speculation, can be predicted; use `tune bench sweep`"
+            "only tune's own engine, generating with one worker and no speculation, can be predicted; "
+            "use `tune bench sweep`"
         )
     show_recipe(loaded)
     dataset = Dataset(recipe.workload, recipe.model, say)

@@ -14,6 +14,7 @@ from tune.tuner.certify.verify import default_verify_budget_s, rate_to_verify, r
 from tune.tuner.commands import exit_codes
 from tune.tuner.commands.loading import load_recipe
 from tune.tuner.commands.tuning_flags import check_rate, read_budget_s, read_max_loss, with_slos
+from tune.tuner.recipe.model_files import with_task
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.deployment import show_recipe
 from tune.tuner.report.progress import SearchProgress, show_budget
@@ -37,7 +38,7 @@ def search(
     max_loss: str | None,
     json: bool,
 ) -> int:
-    loaded = load_recipe(arguments)
+    loaded = with_task(load_recipe(arguments))
     recipe = with_slos(loaded.recipe, slo, required=True)
     check_rate(qps)
     allowed_loss = None if max_loss is None else read_max_loss(max_loss, recipe)
@@ -70,6 +71,7 @@ def verify(
     json: bool,
 ) -> int:
     loaded = load_recipe(arguments)
+    loaded = with_task(loaded, served_elsewhere=loaded.recipe.model if base_url else None)
     recipe = with_slos(loaded.recipe, slo, required=True)
     check_rate(qps)
     qps = rate_to_verify(recipe, qps)

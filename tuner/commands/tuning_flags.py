@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tune.engine.errors import ConfigError
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.recipe.slo import flag_seconds, parse_flags
+from tune.tuner.recipe.slo import check_measurable, flag_seconds, parse_flags
 
 MAX_QPS = 100_000
 _SHORTEST_BUDGET_S = 10
@@ -19,6 +19,7 @@ def with_slos(recipe: Recipe, flags: Sequence[str], required: bool = False) -> R
         recipe = recipe.model_copy(update={"slo": given})
     if required and not recipe.slo:
         raise ConfigError("this needs a target, such as --slo p99_e2e=500ms, or `slo` in the recipe")
+    check_measurable((slo.metric for slo in recipe.slos), recipe.workload)
     for slo in recipe.slos:
         if slo.metric in ("itl", "tpot") and recipe.workload.output_len < 2:
             raise ConfigError(f"{slo.name} needs a workload.output_len of at least 2")
@@ -44,6 +45,11 @@ def read_max_loss(flag: str, recipe: Recipe) -> float:
         raise ConfigError(f"--max-loss {flag}: expected a rise in perplexity in percent, such as 1%")
     if recipe.external:
         raise ConfigError("--max-loss chooses the formats of tune's own engine, and this recipe runs another server")
+    if not recipe.workload.generates:
+        raise ConfigError(
+            "--max-loss is a rise in perplexity, which only a model that generates has. "
+            "To let a smaller format win, list it: search.space.model.quantization=[none,int8]"
+        )
     if recipe.model.load_format == "dummy":
         raise ConfigError("--max-loss needs the model's real weights, and model.load_format is dummy")
     return float(percent[1]) / 100

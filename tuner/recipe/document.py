@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,10 +19,10 @@ _MAX_CHARACTERS = 2 * MAX_BYTES
 _MAX_VALUES = 20_000
 _MAX_DEPTH = 16
 # Scalars stay text, for the schema to read by each knob's type: so `revision: 0123` keeps its zero.
-# Under this key no schema says what they are, so YAML's own types apply.
-_UNTYPED = ("model", "config")
-# Mappings whose keys are the user's own.
-_USER_KEYED = (_UNTYPED, ("external", "params"), ("external", "env"), ("lora", "adapters"))
+# In these mappings no schema says what they are, so YAML's own types apply, and keys stay as they were typed.
+_FREE_FORM = (("model", "config"), ("model", "overrides"), ("workload", "extra_body"))
+# Further mappings whose keys are the user's own.
+_USER_KEYED = (("external", "params"), ("external", "env"), ("lora", "adapters"))
 # Mappings whose own keys may hold dots.
 _DOTTED = (("search", "space"), ("slo",), ("lora", "adapters"))
 _NO_BREAK_SPACE = "\xa0"
@@ -41,12 +42,19 @@ class Document:
         return self._locations.get(path, "recipe")
 
     def read(
-        self, content: bytes, source: str, expected: str = "a recipe, such as `model: {name: OWNER/MODEL}`"
+        self,
+        content: bytes,
+        source: str,
+        expected: str = "a recipe, such as `model: {name: OWNER/MODEL}`",
+        free_form: Sequence[KeyPath] = _FREE_FORM,
     ) -> None:
-        """Takes its settings from a file's content. `source` and `expected` are for messages."""
+        """Takes its settings from a file's content. `source` and `expected` are for messages.
+
+        In the mappings of `free_form`, values get YAML's own types.
+        """
         if len(content) > MAX_BYTES:
             raise ConfigError(f"{source}: a recipe is at most {MAX_BYTES >> 10} KiB")
-        data = _YamlReader(source, self._locations, with_line_numbers=True).read(content, ())
+        data = _YamlReader(source, self._locations, free_form, with_line_numbers=True).read(content, ())
         if not isinstance(data, dict):
             raise ConfigError(f"{source}:1: expected {expected}")
         self.data = data
@@ -69,8 +77,8 @@ class Document:
         source = f"argument {without_passwords(assignment)}"
         if not text.strip():
             raise ConfigError(f"{source}: the value is missing")
-        is_yaml = text.lstrip()[0] in "[{\"'" or text == "null" or path[:2] == _UNTYPED
-        value = _YamlReader(source, {}, with_line_numbers=False).read(text, path) if is_yaml else text
+        is_yaml = text.lstrip()[0] in "[{\"'" or text == "null" or _is_within(path, _FREE_FORM)
+        value = _YamlReader(source, {}, _FREE_FORM, with_line_numbers=False).read(text, path) if is_yaml else text
         self.set(path, value, source)
 
     def set(self, path: KeyPath, value: object, source: str) -> None:
@@ -100,13 +108,17 @@ def _key_path(dotted: str) -> KeyPath:
             keys = (*prefix, ".".join(keys[len(prefix) :]))
     path: KeyPath = ()
     for key in keys:
-        path = (*path, _normalized_key(path, key))
+        path = (*path, _normalized_key(path, key, _FREE_FORM))
     return path
 
 
-def _normalized_key(parent: KeyPath, key: str) -> str:
+def _is_within(path: KeyPath, mappings: Sequence[KeyPath]) -> bool:
+    return any(path[: len(mapping)] == mapping for mapping in mappings)
+
+
+def _normalized_key(parent: KeyPath, key: str, free_form: Sequence[KeyPath]) -> str:
     """Spells a knob with underscores, since it may be written as max-num-seqs. Users' own names stay as they are."""
-    is_users_own = parent[:2] in _USER_KEYED or key.startswith("external.params.")
+    is_users_own = _is_within(parent, (*free_form, *_USER_KEYED)) or key.startswith("external.params.")
     return key if is_users_own else key.replace("-", "_")
 
 
@@ -130,7 +142,10 @@ def _likely_cause(mark: Any) -> str | None:
 class _YamlReader:
     """Turns PyYAML's nodes into plain values within the size limits, and adds each key's line to `locations`."""
 
-    def __init__(self, source: str, locations: dict[KeyPath, str], with_line_numbers: bool) -> None:
+    def __init__(
+        self, source: str, locations: dict[KeyPath, str], free_form: Sequence[KeyPath], with_line_numbers: bool
+    ) -> None:
+        self._free_form = free_form
         self._source = source
         self._locations = locations
         self._with_line_numbers = with_line_numbers
@@ -160,11 +175,12 @@ class _YamlReader:
             return self._mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, (*path, str(index)), depth + 1) for index, item in enumerate(node.value)]
-        is_untyped = path[:2] == _UNTYPED
+        is_quoted = bool(getattr(node, "style", None))
+        is_untyped = _is_within(path, self._free_form) and not is_quoted
         if node.tag.endswith(":null") or (is_untyped and node.tag.endswith((":bool", ":int", ":float"))):
             with contextlib.suppress(ValueError):  # 0x_ looks like a number to YAML, and is none
                 return yaml.safe_load(node.value)
-        if is_untyped and re.fullmatch(r"[0-9]*\.?[0-9]+[eE][-+]?[0-9]+", node.value):
+        if is_untyped and re.fullmatch(r"-?[0-9]*\.?[0-9]+[eE][-+]?[0-9]+", node.value):
             return float(node.value)  # YAML 1.1 takes 1e-5 for text
         return node.value
 
@@ -187,7 +203,7 @@ class _YamlReader:
             location = self._location(key_node.start_mark)
             if not isinstance(key_node.value, str):
                 raise ConfigError(f"{location}: a key must be a plain name")
-            key = _normalized_key(path, key_node.value)
+            key = _normalized_key(path, key_node.value, self._free_form)
             inner = (*path, key)
             if key in mapping:
                 raise ConfigError(f"{location}: {'.'.join(inner)} is repeated; it is also at {self._locations[inner]}")

@@ -1,6 +1,7 @@
 """What a model's small files say before any weight is loaded: whether it can be served, and what it is for."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 from tune.engine.config.schema import ModelConfig
@@ -8,6 +9,7 @@ from tune.engine.errors import ConfigError, EngineError
 from tune.engine.models.download.client import ModelUnavailable
 from tune.engine.models.loading import hub
 from tune.engine.models.loading.checkpoint_files import MODULES
+from tune.tuner.recipe.files import Loaded
 from tune.tuner.recipe.schema import Task
 
 
@@ -26,7 +28,25 @@ def check_servable(model: ModelConfig) -> None:
     hub.model_spec(model, path)
 
 
-def task_of(model: ModelConfig, may_download: bool) -> Task:
+def with_task(loaded: Loaded, served_elsewhere: ModelConfig | None = None) -> Loaded:
+    """Returns the recipe with its model's task in place of auto. One that generates is returned as it is.
+
+    Nothing is downloaded for a model that another server runs: an external one, or the one `served_elsewhere`.
+    """
+    recipe = loaded.recipe
+    if recipe.workload.task == "auto":
+        task = _task_of(served_elsewhere or recipe.model, may_download=not (served_elsewhere or recipe.external))
+        if task != "generate":
+            recipe = recipe.changed({"workload.task": task})
+    workload = recipe.workload
+    if workload.generates and workload.texts_per_request > 1:
+        raise ConfigError("workload.batch_size counts texts to embed, rerank or classify; set workload.task to one")
+    if workload.multi_turn and not workload.generates:
+        raise ConfigError(f"requests to {workload.task} form no conversations; set workload.multi_turn=false")
+    return replace(loaded, recipe=recipe)
+
+
+def _task_of(model: ModelConfig, may_download: bool) -> Task:
     """Returns what a model is for. One whose files cannot be read counts as generating; its server will say more."""
     with contextlib.suppress(ConfigError, EngineError):
         path = hub.locate(model, weights=False) if may_download else _folder_at_hand(model)

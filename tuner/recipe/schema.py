@@ -27,14 +27,26 @@ from tune.tuner.recipe.variables import ValuePath, escaped
 
 FORMAT_VERSION = 1
 
+Task = Literal["generate", "embed", "rerank", "classify"]
+
+_DOCUMENTS_PER_QUERY = 10  # without a batch_size
+# The fields that the client writes itself, since a run measures one answer of a known length to each prompt.
+_FIELDS_OF_THE_CLIENT = (
+    *("model", "prompt", "messages", "input", "query", "documents", "stream", "stream_options", "n"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
+)
+
 
 class Columns(Section):
-    """The columns of a trace: names in a CSV's header, or keys in JSONL, where `usage.prompt_tokens` reaches inside."""
+    """The columns of a file: names in a CSV's header, or keys in JSONL, where `usage.prompt_tokens` reaches inside."""
+
+    text: str | None = knob(None, "The column with a row's prompt or text. Of a list, the first entry counts.")
 
     time: str | None = knob(None, "The column with a request's arrival: a date and time, or a number.")
     input_tokens: str | None = knob(None, "The column with the length of its prompt.")
     output_tokens: str | None = knob(None, "The column with the length of its answer.")
     prefix: str | None = knob(None, "The column with an id that requests with the same beginning share.")
+    block_len: Whole = knob(512, "The tokens that each id stands for, where `prefix` is a list of ids.", ge=1, le=10**7)
     conversation: str | None = knob(None, "The column with the id of its conversation, for `multi_turn`.")
     time_unit: Literal["s", "ms", "us", "ns"] | None = knob(None, "Of a time that is a number and does not show it.")
     date_order: Literal["dmy", "mdy"] | None = knob(None, "For dates such as 01/02/2026 that could be either.")
@@ -43,9 +55,17 @@ class Columns(Section):
 class Workload(Section):
     """The requests that benchmarks and searches send."""
 
+    task: Literal["auto", "generate", "embed", "rerank", "classify"] = knob(
+        "auto", "What the requests ask for. auto is what the model's files say that it is for."
+    )
     dataset: str = knob("random", "random, or the path of a file of prompts or of a trace.", min_length=1)
-    input_len: Whole = knob(32, "Tokens in each prompt.", ge=1, le=10_000_000)
+    input_len: Whole = knob(32, "Tokens in each prompt, or in each text or document.", ge=1, le=10_000_000)
     output_len: Whole = knob(16, "Tokens in each answer; EOS is ignored.", ge=1, le=10_000_000)
+    fixed_output_len: bool = knob(False, "Answers have `output_len` tokens, whatever lengths a file gives.")
+    batch_size: Whole | None = knob(
+        None, "Texts in a request to embed or classify, by default 1; or to rerank, by default 10.", ge=1, le=100_000
+    )
+    query_len: Whole = knob(16, "Tokens in the random query of a request to rerank.", ge=1, le=10_000_000)
     range_ratio: Number = knob(0.0, "Random lengths vary evenly by this share, up and down.", ge=0, lt=1)
     prefix_len: Whole = knob(
         0,
@@ -53,6 +73,10 @@ class Workload(Section):
         ge=0,
         le=10**7,
     )
+    num_prefixes: Whole = knob(1, "How many different prefixes the random prompts take in turn.", ge=1, le=10**6)
+    shuffle: bool = knob(True, "Send a file's texts in a random order.")
+    category: str | None = knob(None, "Use only the rows of a file that have this value under `category`.")
+    extra_body: dict[str, Any] = knob({}, "Further fields of every request, such as `temperature` or `dimensions`.")
     length_scale: Number = knob(1.0, "Multiplies all lengths but those of prompts given as text.", gt=0, le=100)
     columns: Columns = Field(default_factory=Columns)
     burstiness: Number = knob(
@@ -72,6 +96,30 @@ class Workload(Section):
             raise ValueError("think_time and turns need multi_turn: true")
         return self
 
+    @field_validator("extra_body")
+    @classmethod
+    def _leaves_the_clients_fields_alone(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if taken := sorted(fields.keys() & _FIELDS_OF_THE_CLIENT):
+            raise ValueError(f"cannot set {taken[0]}, which follows from the workload")
+        return fields
+
+    @property
+    def known_task(self) -> Task:
+        """The task. auto counts as generating, until `model_files.with_task` has replaced it."""
+        return "generate" if self.task == "auto" else self.task
+
+    @property
+    def generates(self) -> bool:
+        return self.known_task == "generate"
+
+    @property
+    def texts_per_request(self) -> int:
+        return self.batch_size or (_DOCUMENTS_PER_QUERY if self.task == "rerank" else 1)
+
+    def scaled(self, length: int) -> int:
+        """Returns a length in tokens after `length_scale`."""
+        return max(1, round(length * self.length_scale))
+
     @property
     def think_s(self) -> float:
         return parse_pause_s(self.think_time)
@@ -83,11 +131,26 @@ class Workload(Section):
         if self.multi_turn:
             turns = f" of {self.turns} turns on average" if self.dataset == "random" else ""
             details += f", in conversations{turns} with {self.think_time} to think"
-        if self.dataset != "random":
-            return self.dataset + details
+        if self.extra_body:
+            details += f", with {', '.join(self.extra_body)} set"
+        if self.dataset == "random":
+            return self._random_requests + details
+        if self.fixed_output_len and self.generates:
+            details = f", {self.output_len} tokens out{details}"
+        category = f" ({self.category})" if self.category else ""
+        purpose = "" if self.generates else f" to {self.task}"
+        return self.dataset + category + purpose + details
+
+    @property
+    def _random_requests(self) -> str:
         spread = f" (± {self.range_ratio:.0%})" if self.range_ratio else ""
         prefix = f"{self.prefix_len} shared and " if self.prefix_len else ""
-        return f"{prefix}{self.input_len} random tokens in, {self.output_len} out{spread}{details}"
+        tokens = f"{prefix}{self.input_len} random tokens"
+        if self.generates:
+            return f"{tokens} in, {self.output_len} out{spread}"
+        texts = "1 text" if self.texts_per_request == 1 else f"{self.texts_per_request} texts"
+        query = f" by a query of {self.query_len}" if self.task == "rerank" else ""
+        return f"{texts} of {tokens}{spread} to {self.task}{query}"
 
     def __str__(self) -> str:
         if self.dataset != "random":

@@ -1,11 +1,12 @@
 """SLOs and durations as they are typed in flags."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tune.engine.config.knobs import parse_duration_s
 from tune.engine.config.slo import Slo
 from tune.engine.errors import ConfigError
+from tune.tuner.recipe.schema import Workload
 
 
 def flag_seconds(flag: str, text: str) -> float:
@@ -23,6 +24,13 @@ def format_duration(seconds: float) -> str:
     if seconds < 7200:
         return f"{math.ceil(seconds / 60)}m"
     return f"{math.ceil(seconds / 360) / 10:g}h"
+
+
+def check_measurable(metrics: Iterable[str], workload: Workload) -> None:
+    """Refuses a limit on the gaps between tokens, if the workload's replies have none."""
+    for metric in metrics:
+        if metric in ("itl", "tpot") and not workload.generates:
+            raise ConfigError(f"a request to {workload.task} is answered in one piece, so it has no {metric}; use e2e")
 
 
 def parse_flags(flags: Sequence[str]) -> dict[str, str]:

@@ -26,7 +26,10 @@ _UNSEARCHABLE = {
     "model.name",
     "model.revision",
     "model.config",
+    "model.overrides",
+    "model.generation",
     "model.chat_template",
+    "model.tool_format",
     "model.load_format",
     "model.trust_remote_code",
     "model.default_prompt",
@@ -124,7 +127,9 @@ def _unknown_key(path: KeyPath) -> str:
 
 def _column_faults(recipe: Recipe) -> Iterator[Fault]:
     columns = recipe.workload.columns
-    if (columns.input_tokens is None) != (columns.output_tokens is None):
+    lacks_input = columns.output_tokens and not columns.input_tokens
+    lacks_output = columns.input_tokens and not columns.output_tokens and recipe.workload.generates
+    if lacks_input or lacks_output:
         yield ("workload", "columns"), "workload.columns needs both input_tokens and output_tokens"
 
 

@@ -81,6 +81,9 @@ def _serve_facts(summary: Summary) -> dict[str, str]:
         limits = (f"{metric} {limit_s * 1e3:g} ms" for metric, limit_s in summary.options.goodput_limits_s.items())
         facts["Goodput"] = f"{summary.good_qps:.2f}/s within {', '.join(limits)}"
 
+    if summary.num_texts:
+        token_rate = summary.input_tokens / summary.duration_s
+        return facts | {"Texts/s": f"{summary.num_texts / summary.duration_s:,.1f}, with {token_rate:,.0f} tokens/s"}
     hits = "the server reported no cache hits"
     if summary.cached_tokens:
         hits = f"{summary.cached_tokens / max(summary.input_tokens, 1):.0%} of the input was cached"
@@ -163,12 +166,15 @@ def batch_sheet(result: dict[str, Any]) -> Sheet:
 def latency_sheet(result: dict[str, Any]) -> Sheet:
     num_iterations = len(result["latencies"])
     percentiles = result["percentiles"]
+    rate = {"Tokens/s": f"{result['output_throughput']:,.1f} output"}
+    if "input_sequence_throughput" in result:
+        rate = {"Texts/s": f"{result['input_sequence_throughput']:,.1f}"}
     return Sheet(
         "Latency of one batch",
         warnings=_coverage_warnings(result["interrupted"], result["rows_too_long"]),
         facts={
             "Batch": f"{result['batch_size']} requests, {num_iterations} times",
-            "Tokens/s": f"{result['output_throughput']:,.1f} output",
+            **rate,
             **_acceptance_facts(Acceptance.from_json(result)),
         },
         table=[
@@ -183,11 +189,13 @@ def throughput_sheet(result: dict[str, Any]) -> Sheet:
     table = [["", "count", "a second"]]
     for label, count_key, rate_key in (
         ("Requests", "num_requests", "requests_per_second"),
+        ("Texts", "total_input_sequences", "input_sequence_throughput"),
         ("Input tokens", "total_input_tokens", "input_tokens_per_second"),
         ("Output tokens", "total_output_tokens", "output_tokens_per_second"),
         ("All tokens", "total_num_tokens", "tokens_per_second"),
     ):
-        table.append([label, f"{result[count_key]:,}", f"{result[rate_key]:,.2f}"])
+        if result.get(count_key):
+            table.append([label, f"{result[count_key]:,}", f"{result[rate_key]:,.2f}"])
     cached_share = result["total_cached_tokens"] / result["total_input_tokens"]
     return Sheet(
         "Throughput",

@@ -41,7 +41,7 @@ class PlainHelp(TyperCommand):
 def _setting_for(name: str) -> str | None:
     """Returns the dotted key that a flag means, whether it has the key's own name or vLLM's."""
     from tune.tuner.recipe.schema import declared_knobs
-    from tune.tuner.recipe.vllm import CARRIED
+    from tune.tuner.recipe.vllm.flags import CARRIED
 
     keys = {flag: key for flag, (key, _) in CARRIED.items()} | {key.replace("_", "-"): key for key in declared_knobs()}
     return keys.get(name.replace("_", "-"))

@@ -66,6 +66,8 @@ def timeline(summary: Summary) -> Figure:
     for number, result in list(enumerate(results, 1))[::stride]:
         if result.error:
             phases["failed", RED].append(_Phase(number, result.due, result.ended, result))
+        elif summary.num_texts:
+            phases["until the reply", BLUE].append(_Phase(number, result.due, result.ended, result))
         else:
             phases["until the first token", ORANGE].append(_Phase(number, result.due, result.chunks[0], result))
             phases["streaming", BLUE].append(_Phase(number, result.chunks[0], result.ended, result))
@@ -138,8 +140,9 @@ def roofline(result: dict[str, Any]) -> Figure:
 
 
 def rate_over_time(result: dict[str, Any]) -> Figure:
-    """Returns a throughput run's output rate in each of its sections."""
-    rates = result["output_rate_over_time"]
+    """Returns a throughput run's rate of output tokens, or of texts, in each of its sections."""
+    counts_texts = "text_rate_over_time" in result
+    rates = result["text_rate_over_time" if counts_texts else "output_rate_over_time"]
     seconds = [(index + 0.5) / len(rates) * result["elapsed_time"] for index in range(len(rates))]
     figure = Figure(Bar(x=seconds, y=rates, marker_color=BLUE))
-    return styled(figure, "Output tokens a second", xaxis_title="seconds")
+    return styled(figure, "Texts a second" if counts_texts else "Output tokens a second", xaxis_title="seconds")

@@ -29,7 +29,9 @@ def when_out_of_reach(recipe: Recipe, idle_latency: IdleLatency) -> list[str]:
         flags = (f"--slo {slo.name}={_LOOSER * idle_latency.measured_s[slo.name] * 1e3:.0f}ms" for slo in missed)
         lines = [f"Raise the limit well above that, as in {' '.join(flags)}."]
     lengths = sorted({length for slo in missed for length in _LENGTHS_BEHIND.get(slo.metric, ())})
-    if lengths:
+    if not recipe.workload.generates:
+        lines.append("Or send fewer or shorter texts in a request.")
+    elif lengths:
         lines.append(f"Or shorten the {' or '.join(lengths)}.")
     lines.append(f"Or make the steps faster: {_ways_to_speed_up(recipe)}.")
     return lines

@@ -28,7 +28,8 @@ class Formats:
         self._study = study
         self._traffic = traffic
         self._max_loss = max_loss
-        self._has_real_weights = not recipe.external and recipe.model.load_format != "dummy"
+        has_real_weights = not recipe.external and recipe.model.load_format != "dummy"
+        self._has_perplexity = has_real_weights and recipe.workload.generates
         self._scoring_s = budget_s * (_SHARE_TO_REPORT if max_loss is None else _SHARE_TO_DECIDE)
 
     @property
@@ -53,7 +54,7 @@ class Formats:
     def measure(self, settings: Settings, server: ServerUnderTest, deadline: float) -> None:
         """Scores text on a server with these settings, unless that is done. The recipe's own format must come first."""
         state = self._study.state
-        if not self._has_real_weights or not self._has_other_formats:
+        if not self._has_perplexity or not self._has_other_formats:
             return
         passages = self._workload_passages or loss.built_in_passages()
         if not self.changes(settings):

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from tune.engine.config.keywords import method_of_model
 from tune.engine.config.schema import CEILINGS, SIZES
+from tune.engine.errors import ConfigError
 from tune.engine.models.loading import hub
 from tune.engine.runtime.placement import choose_gpu
 from tune.kernels import host
@@ -20,6 +21,8 @@ from tune.tuner.trial.settings import KNOB_DECLARATIONS, Settings
 POLICY = "scheduler.policy"
 SPECULATION = "speculative.method"
 FORMAT_KNOBS = ("model.quantization", "cache.dtype")  # which change answers
+_TOKEN_BUDGET = "scheduler.max_num_batched_tokens"
+_TOKEN_BUDGETS_FOR_TEXTS = (256, 512, 1024, 2048, 4096)
 
 
 @dataclass(frozen=True)
@@ -82,8 +85,11 @@ def speculates(recipe: Recipe) -> bool:
 def can_be_simulated(recipe: Recipe) -> bool:
     """Whether the simulator can stand in for the recipe's server.
 
-    Only real text shows how many drafts are accepted, and only real processes show how they share a machine.
+    Only real text shows how many drafts are accepted, and only real processes show how they share a machine. The cost
+    model is one of generation.
     """
+    if not recipe.workload.generates:
+        return False
     if recipe.external:
         return vllm.scheduler_knobs(recipe) is not None
     has_several_servers = recipe.server.api_servers > 1
@@ -110,6 +116,8 @@ def _normalized(recipe: Recipe, name: str, value: object) -> object:
 def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:
     if recipe.external:
         return {PARAM_PREFIX + name: list(values) for name, values in recipe.external.values.items()}
+    if not recipe.workload.generates:
+        return _choices_for_texts(recipe)
     choices = _choices_to_simulate(recipe) if can_be_simulated(recipe) else _choices_to_measure(recipe)
     # Clients rely on a priority that they send, and shedding needs the slo policy.
     keeps_its_policy = recipe.scheduler.policy == "priority" or recipe.scheduler.shed
@@ -118,7 +126,7 @@ def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:
 
 
 def _smaller_formats(recipe: Recipe) -> list[Settings]:
-    if recipe.external:
+    if recipe.external or not recipe.workload.generates:  # a format's loss is measured as perplexity
         return []
     weights = []
     if recipe.model.quantization != "int4" and not _is_stored_quantized(recipe):
@@ -144,7 +152,7 @@ def _is_stored_quantized(recipe: Recipe) -> bool:
 
 def speculations_to_try(recipe: Recipe) -> list[Settings]:
     """Returns the changes that turn speculation on. A recipe that speculates has these among its choices instead."""
-    if recipe.external or speculates(recipe) or SPECULATION in recipe.search.space:
+    if recipe.external or speculates(recipe) or SPECULATION in recipe.search.space or not recipe.workload.generates:
         return []
     methods = dict.fromkeys(["ngram", method_of_model(recipe.speculative.model or "")])
     return [{SPECULATION: method} for method in methods if method]
@@ -160,6 +168,39 @@ def _choices_to_measure(recipe: Recipe) -> dict[str, list[Any]]:
     return choices
 
 
+def _choices_for_texts(recipe: Recipe) -> dict[str, list[Any]]:
+    """Returns the choices for requests that embed, rerank or classify. Every trial is a real run, so they are few."""
+    choices: dict[str, list[Any]] = {
+        _TOKEN_BUDGET: _token_budgets_for_texts(recipe),
+        "scheduler.max_num_seqs": [16, 64, 256],
+    }
+    if layouts.is_searched(recipe):
+        choices |= layouts.default_choices(recipe)
+    elif not choose_gpu(recipe.device, []):
+        choices["device.threads"] = _fewer_threads(recipe)
+    return choices
+
+
+def _token_budgets_for_texts(recipe: Recipe) -> list[int]:
+    """An encoder takes a text in one step, so a budget below its context would change where texts are cut."""
+    spec = hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False))
+    least = 1 if spec.is_causal else spec.context_len
+    own = recipe.scheduler.max_num_batched_tokens
+    listed = {_normalized(recipe, _TOKEN_BUDGET, value) for value in recipe.search.space.get(_TOKEN_BUDGET, ())}
+    if listed - {own} and any(int(str(budget)) < least for budget in (own, *listed)):
+        raise ConfigError(
+            f"this encoder takes a text of up to {least} tokens in one step, so {_TOKEN_BUDGET} can be searched only "
+            "from there up; raise it, or lower model.max_model_len"
+        )
+    return [] if own < least else [budget for budget in _TOKEN_BUDGETS_FOR_TEXTS if budget >= least]
+
+
+def _fewer_threads(recipe: Recipe) -> list[int]:
+    """One core fewer leaves one to the API server."""
+    cores = cores_of(recipe)
+    return sorted({cores - 1, cores // 2, cores // 4} - {0}, reverse=True)
+
+
 def _choices_to_simulate(recipe: Recipe) -> dict[str, list[Any]]:
     choices = {name: declared["search"] for name, declared in KNOB_DECLARATIONS.items() if declared["search"]}
     if choose_gpu(recipe.device, []):  # its cache has most of the memory already, and it has no use for threads
@@ -167,7 +208,5 @@ def _choices_to_simulate(recipe: Recipe) -> dict[str, list[Any]]:
         return choices
     if recipe.cache.memory != "auto":  # a stated size is a limit, which only search.space lifts
         del choices["cache.memory"]
-    cores = cores_of(recipe)
-    # One core fewer leaves one to the API server.
-    choices["device.threads"] = sorted({cores - 1, cores // 2, cores // 4} - {0}, reverse=True)
+    choices["device.threads"] = _fewer_threads(recipe)
     return choices

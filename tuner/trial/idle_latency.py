@@ -75,7 +75,7 @@ def measure_idle_latency(
         measured_s=best_s,
         missed=[slo.name for slo in slos if best_s[slo.name] > slo.limit_s],
         request_s=min(_extrapolated_e2e_s(result, mean_output_len) for result in all_results),
-        cut_short=any(not result.output_tokens for result in all_results),
+        cut_short=any(not (result.input_tokens or result.output_tokens) for result in all_results),
     )
 
 

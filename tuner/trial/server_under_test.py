@@ -9,13 +9,16 @@ from tune.engine.errors import EngineError
 from tune.engine.protocol import TimedStep
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule, run_alone, run_load
-from tune.tuner.bench.target import CHAT, COMPLETIONS, Target, connect
+from tune.tuner.bench.target import Target, connect, route_for
 from tune.tuner.deploy.processes.engine_control import EngineControl
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.workload.dataset import Dataset
 from tune.tuner.workload.sample import Sample
 
 WARM_UP_TIMEOUT_S = 60.0
+_SHORT_TEXT = Sample(input_len=4, output_len=0)
+_SMALL_REQUEST_OF_TEXTS = Sample(input_len=8, output_len=0, texts=(_SHORT_TEXT,), query=_SHORT_TEXT)
+_SMALL_REQUEST = Sample(input_len=8, output_len=2)
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,9 @@ class ServerUnderTest:
     def warm_up(self, deadline: float) -> None:
         """Sends one small request, which also waits out what an earlier run left queued. Discards the step timings."""
         timeout_s = min(max(0.0, deadline - time.monotonic()), WARM_UP_TIMEOUT_S)
-        result = run_alone(self.target, Sample(input_len=8, output_len=2), timeout_s)
+        result = run_alone(self.target, _SMALL_REQUEST if self.target.generates else _SMALL_REQUEST_OF_TEXTS, timeout_s)
         if result.error and timeout_s == WARM_UP_TIMEOUT_S:  # a timeout that the deadline shortened proves nothing
-            raise EngineError(f"{self.target.url} did not answer a request for two tokens in {timeout_s:.0f} s")
+            raise EngineError(f"{self.target.url} did not answer one small request in {timeout_s:.0f} s")
         self.take_timings()
 
     def take_timings(self) -> list[TimedStep]:
@@ -57,5 +60,5 @@ class ServerUnderTest:
 
 
 def connect_for(dataset: Dataset, url: str, recipe: Recipe, model: str | None = None) -> Target:
-    """Connects to the endpoint that suits the dataset: chat for messages, and completions otherwise."""
-    return connect(url, recipe, CHAT if dataset.has_messages else COMPLETIONS, model)
+    """Connects to the endpoint that suits the dataset."""
+    return connect(url, recipe, route_for(dataset.task, dataset.has_messages), model)

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from tune.engine.errors import ConfigError
 from tune.tuner.recipe.schema import Columns, Workload
 from tune.tuner.workload import logged
 from tune.tuner.workload.cells import NO_VALUE, TimeColumn, token_count
 from tune.tuner.workload.conversation_log import ConversationLog
-from tune.tuner.workload.rows import FileRow, column_key, read_rows
+from tune.tuner.workload.rows import FileRow, column_key, read_lines, read_rows
 from tune.tuner.workload.sample import Sample
 
-_MOONCAKE_BLOCK_TOKENS = 512
 _UNLIMITED = "-1"  # as a max_tokens, to llama.cpp
 _KNOWN_TRACES = {
     "an Azure trace": Columns(time="TIMESTAMP", input_tokens="ContextTokens", output_tokens="GeneratedTokens"),
@@ -30,7 +31,12 @@ _KNOWN_TRACES = {
 _SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}  # any other speaker is the assistant
 _ADVICE = (
     "Expected ShareGPT, rows with `prompt` or `messages`, or an Azure, BurstGPT or Mooncake trace. For any other, name "
-    "its columns: workload.columns='{time: NAME, input_tokens: NAME, output_tokens: NAME}'"
+    "its columns: workload.columns='{time: NAME, input_tokens: NAME, output_tokens: NAME}', or for prompts "
+    "workload.columns.text=NAME"
+)
+_ADVICE_FOR_TEXTS = (
+    "Expected a .txt file, or rows with `text`, `input`, or `query` and `documents`. For any other, name its column: "
+    "workload.columns.text=NAME"
 )
 
 
@@ -75,7 +81,7 @@ class _TraceFormat:
 
     def __init__(self, description: str, columns: Columns, workload: Workload) -> None:
         """`columns` are the format's own, which those in the workload override."""
-        columns = columns.model_copy(update=workload.columns.model_dump(exclude_none=True))
+        columns = columns.model_copy(update=workload.columns.model_dump(exclude_defaults=True))
         self.description = description
         self._columns = columns
         self._workload = workload
@@ -89,18 +95,17 @@ class _TraceFormat:
     def read(self, row: FileRow) -> Sample | None:
         columns = self._columns
         input_tokens = self._count(row, columns.input_tokens)
-        output_tokens = self._count(row, columns.output_tokens)
-        if not (input_tokens and output_tokens):  # a request that failed, or an embedding
+        output_tokens = self._count(row, columns.output_tokens) if self._workload.generates else 1
+        if not (input_tokens and output_tokens):  # a request that failed, or an embedding among answers
             return None
         if columns.time:
             with _in_column(columns.time):
                 self._times.add(row[self._key[columns.time]])
-        scale = self._workload.length_scale
-        sample = Sample(input_len=max(1, round(input_tokens * scale)), output_len=max(1, round(output_tokens * scale)))
+        sample = Sample(input_len=self._workload.scaled(input_tokens), output_len=self._workload.scaled(output_tokens))
         prefix = self._prefix(row)
         if isinstance(prefix, list):  # Mooncake's ids, one for each block
             sample.prefix_ids = tuple(map(str, prefix))
-            sample.block_len = _MOONCAKE_BLOCK_TOKENS * scale
+            sample.block_len = columns.block_len * self._workload.length_scale
         elif prefix not in (None, ""):
             sample.prefix_ids = (str(prefix),)
             sample.block_len = self._workload.prefix_len or sample.input_len
@@ -138,30 +143,34 @@ class _PromptFormat:
         self._workload = workload
 
     def fits(self, keys: Collection[str]) -> bool:
-        return any(envelope + key in keys for envelope in ("", *logged.ENVELOPES) for key in ("prompt", "messages"))
+        return _has_any(keys, ("prompt", "messages"))
 
     def read(self, row: FileRow) -> Sample | None:
         if logged.has_failed(row):
             return None
         request = logged.request_in(row)
+        content = self._content(row, request)
+        if not content:
+            return None
+        output_len = self._output_len(row, request)
+        if not output_len:
+            return None
+        fields = _valid_utf8(logged.replayed_fields(request)) if self._workload.generates else None
+        return Sample(
+            input_len=0,
+            output_len=self._workload.scaled(output_len),
+            content=_valid_utf8(content),
+            fields=fields or None,
+        )
+
+    def _content(self, row: FileRow, request: FileRow) -> Any:
         content = request.get("messages") or request.get("prompt")
         if isinstance(content, list) and len(content) == 1 and isinstance(content[0], str):
             (content,) = content
         is_an_object = any(isinstance(request.nested.get(key), dict) for key in ("prompt", "messages"))
         if is_an_object or not (content is None or isinstance(content, str) or _is_chat(content)):
             raise ValueError("expected `prompt` as text, or `messages` with a role each")
-        if not content:
-            return None
-        output_len = self._output_len(row, request)
-        if not output_len:
-            return None
-        fields = _valid_utf8(logged.replayed_fields(request))
-        return Sample(
-            input_len=0,
-            output_len=max(1, round(output_len * self._workload.length_scale)),
-            content=_valid_utf8(content),
-            fields=fields or None,
-        )
+        return content
 
     def _output_len(self, row: FileRow, request: FileRow) -> int:
         """Returns the length of the logged answer, else the request's limit, else the workload's `output_len`."""
@@ -181,6 +190,61 @@ class _PromptFormat:
 
     def finish(self, samples: list[Sample]) -> None:
         pass
+
+
+class _NamedColumnFormat(_PromptFormat):
+    """Prompts in the column that `columns.text` names. Of a list of turns or messages, the first is the prompt."""
+
+    def __init__(self, workload: Workload, name: str) -> None:
+        super().__init__(workload)
+        self._name = name
+
+    def fits(self, keys: Collection[str]) -> bool:
+        return column_key(self._name) in keys
+
+    def _content(self, row: FileRow, request: FileRow) -> Any:
+        content = row.get(column_key(self._name))
+        if isinstance(content, list):
+            first = next(iter(content), None)
+            content = first.get("content") if isinstance(first, dict) else first
+        if not isinstance(content, str | None):
+            raise ValueError(f"{self._name}: expected text, got {content!r:.40}")
+        return content
+
+
+class _TextFormat(_PromptFormat):
+    """What to embed, rerank or classify. A row is one text, or a whole request with several."""
+
+    description = "texts"
+
+    def fits(self, keys: Collection[str]) -> bool:
+        return super().fits(keys) or _has_any(keys, ("text", "input", "documents"))
+
+    def read(self, row: FileRow) -> Sample | None:
+        if logged.has_failed(row):
+            return None
+        request = logged.request_in(row)
+        fields = _valid_utf8(logged.replayed_fields_of_texts(request)) or None
+        given = request.get("input") or request.get("text")
+        if request.get("documents"):
+            return self._request_to_rerank(request, fields) if self._workload.task == "rerank" else None
+        if isinstance(given, list):
+            whole = Sample(input_len=0, output_len=0, texts=tuple(map(_text, given)), fields=fields)
+            return None if self._workload.task == "rerank" else whole
+        if given:
+            return replace(_text(given), fields=fields)
+        content = self._content(row, request)
+        return Sample(input_len=0, output_len=0, content=_valid_utf8(content)) if content else None
+
+    def _request_to_rerank(self, request: FileRow, fields: dict[str, Any] | None) -> Sample:
+        documents = request["documents"]
+        if isinstance(documents, str) and not request.nested:  # in a CSV, a list is written as JSON
+            with contextlib.suppress(ValueError):
+                documents = json.loads(documents) if documents.startswith("[") else documents
+        if not request.get("query"):
+            raise ValueError("a row with `documents` needs a `query`")
+        texts = tuple(map(_text, documents if isinstance(documents, list) and documents else [documents]))
+        return Sample(input_len=0, output_len=0, texts=texts, query=_text(request["query"]), fields=fields)
 
 
 class _ShareGptFormat(_PromptFormat):
@@ -213,10 +277,23 @@ class _ShareGptFormat(_PromptFormat):
                         messages.append({"role": _SHAREGPT_ROLES.get(speaker, "assistant"), "content": text})
                 elif index >= first:  # the conversation ends before a turn that was lost
                     break
-            output_len = max(1, round(self._workload.output_len * self._workload.length_scale))
+            output_len = self._workload.scaled(self._workload.output_len)
             return Sample(input_len=0, output_len=output_len, content=_valid_utf8(messages))
         question, answer = texts
         return Sample(input_len=0, output_len=0, content=_valid_utf8(question), answer=_valid_utf8(answer))
+
+
+def _has_any(keys: Collection[str], names: Collection[str]) -> bool:
+    """Says whether a row has one of these columns, by itself or in the envelope of a logged request."""
+    return any(envelope + name in keys for envelope in ("", *logged.ENVELOPES) for name in names)
+
+
+def _text(given: object) -> Sample:
+    """Reads one text of a request: a string, or an object that has it under `text`."""
+    text = given.get("text") if isinstance(given, dict) else given
+    if not isinstance(text, str):
+        raise ValueError(f"expected text, got {given!r:.40}")
+    return Sample(input_len=0, output_len=0, content=_valid_utf8(text))
 
 
 def _column_names(columns: Columns) -> list[str]:
@@ -243,11 +320,15 @@ def _valid_utf8(content: Any) -> Any:
 def _candidate_formats(workload: Workload) -> tuple[list[_FileFormat], str]:
     """Returns the formats that a file may have, and the advice to give if it has none of them."""
     columns = workload.columns
-    if columns.input_tokens and columns.output_tokens:
+    if columns.text:
+        return [_NamedColumnFormat(workload, columns.text)], f"workload.columns.text asks for {columns.text}."
+    if columns.input_tokens:
         advice = f"workload.columns asks for {', '.join(_column_names(columns))}."
         return [_TraceFormat("a trace", columns, workload)], advice
     traces = [_TraceFormat(name, known, workload) for name, known in _KNOWN_TRACES.items()]
-    return [*traces, _ShareGptFormat(workload), _PromptFormat(workload)], _ADVICE
+    if workload.generates:
+        return [*traces, _ShareGptFormat(workload), _PromptFormat(workload)], _ADVICE
+    return [*traces, _ShareGptFormat(workload), _TextFormat(workload)], _ADVICE_FOR_TEXTS
 
 
 def read_file(workload: Workload) -> WorkloadFile:
@@ -262,7 +343,13 @@ def read_file(workload: Workload) -> WorkloadFile:
     chosen = None
     first_misfit = None
     conversations = ConversationLog(workload.columns) if workload.multi_turn else None
-    for line, row in read_rows(path, lambda keys: format_for(keys) is not None, advice):
+    if path.endswith((".txt", ".txt.gz")) and not workload.generates:
+        rows = read_lines(path, key="text")
+    else:
+        rows = read_rows(path, lambda keys: format_for(keys) is not None, advice)
+    for line, row in rows:
+        if workload.category and str(row.get("category")) != workload.category:
+            continue
         chosen = chosen or format_for(row)
         if chosen is None:
             # A log may begin with a row that lacks some columns, such as that of a failed request.
@@ -279,13 +366,15 @@ def read_file(workload: Workload) -> WorkloadFile:
             file.num_empty += 1
             continue
         file.samples.append(sample)
-        if sample.content is not None:
+        if sample.content is not None and workload.generates:
             file.fields_left_out.update(logged.fields_left_out(logged.request_in(row)))
 
     if chosen is None and first_misfit:
         raise ConfigError(first_misfit)
     if chosen is None or not file.samples:
-        raise ConfigError(f"{path} holds no request with both a prompt and an answer")
+        wanted = "request with both a prompt and an answer" if workload.generates else f"text to {workload.task}"
+        category = f" in the category {workload.category}" if workload.category else ""
+        raise ConfigError(f"{path} holds no {wanted}{category}")
     try:
         chosen.finish(file.samples)
         if conversations:

@@ -31,6 +31,8 @@ _NOT_REPLAYED: dict[str, tuple[object, ...]] = {
     "stop_token_ids": ([],),
     "priority": (0,),
 }
+# What is sent again of a request to embed, rerank or classify.
+_REPLAYED_WITH_TEXTS = ("model", "dimensions", "encoding_format", "top_n", "return_documents")
 ENVELOPES = ("request", "body")  # under which gateways, and OpenAI's batch files, keep a request
 _FAILED_STATUS = re.compile(r"[45][0-9][0-9](\.0+)?|error|fail(ed|ure)?", re.IGNORECASE)
 
@@ -60,6 +62,10 @@ def replayed_fields(request: FileRow) -> dict[str, Any]:
         checked = SamplingParams(**numbers)
         fields |= {name: getattr(checked, name) for name in numbers}
     return fields
+
+
+def replayed_fields_of_texts(request: FileRow) -> dict[str, Any]:
+    return {name: value for name in _REPLAYED_WITH_TEXTS if (value := _field(request, name)) is not None}
 
 
 def fields_left_out(request: FileRow) -> list[str]:

@@ -18,7 +18,7 @@ public bad same able house world school state family group hand part place case 
 money story fact month book job
 """.split()  # noqa: SIM905
 
-Prompt = str | list[int] | list[dict[str, Any]]
+Prompt = str | list[int] | list[dict[str, Any]]  # a text, token ids, or messages
 
 
 class Prompts:
@@ -50,6 +50,11 @@ class Prompts:
                 ids += np.random.default_rng(seed).integers(vocab_size, size=block_end - len(ids)).tolist()
         ids += self._fresh_ids(sample.input_len - len(ids))
         return ids if self._vocab_size else _words_of(ids)
+
+    def make_texts(self, sample: Sample) -> list[str]:
+        """Returns the texts of a request to embed, rerank or classify. A query comes first."""
+        parts = (sample.query, *sample.texts) if sample.query else sample.texts
+        return [str(self.make(part)) for part in parts]
 
     def make_later_turn(
         self, sample: Sample, previous: Sample, history: Prompt, *, answer: str, answer_ids: list[int]

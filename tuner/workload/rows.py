@@ -52,28 +52,39 @@ def read_rows(path: str, is_header: Callable[[Collection[str]], bool], advice: s
 
     In a CSV, the header is the first line whose keys `is_header` accepts. If there is none, the error gives `advice`.
     """
-    try:
-        with _open_text(path) as file:
-            start = file.read(_READ_CHARACTERS)
-            start += file.readline(_MAX_ROW_CHARACTERS)
-            if _STARTS_AS_JSON.match(start):
-                yield from _json_rows(path, start, file)
-            else:
-                rest = iter(lambda: file.readline(_MAX_ROW_CHARACTERS), "")
-                yield from _csv_rows(path, itertools.chain(io.StringIO(start), rest), is_header, advice)
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    with _open_text(path) as file:
+        start = file.read(_READ_CHARACTERS)
+        start += file.readline(_MAX_ROW_CHARACTERS)
+        if _STARTS_AS_JSON.match(start):
+            yield from _json_rows(path, start, file)
+        else:
+            yield from _csv_rows(path, itertools.chain(io.StringIO(start), _lines(file)), is_header, advice)
+
+
+def read_lines(path: str, key: str) -> Iterator[tuple[int, FileRow]]:
+    """Yields each line of plain text that is not blank, as a row with one column and with its line number."""
+    with _open_text(path) as file:
+        for number, line in enumerate(_lines(file), 1):
+            if line.strip():
+                yield number, FileRow({key: line.strip()})
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    return iter(lambda: file.readline(_MAX_ROW_CHARACTERS), "")
 
 
 @contextmanager
 def _open_text(path: str) -> Iterator[TextIO]:
     """Opens a file that may be gzipped. Bytes that cannot be decoded become surrogates, which only a prompt minds."""
-    with open(path, "rb") as raw:
-        data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
-        head = data.peek(4)[:4]
-        if head.startswith(_ZIP_AND_PARQUET_MAGIC):
-            raise ConfigError(f"{path} is a spreadsheet, an archive or Parquet; save it as CSV or JSONL")
-        yield io.TextIOWrapper(data, json.detect_encoding(head), "surrogateescape")
+    try:
+        with open(path, "rb") as raw:
+            data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
+            head = data.peek(4)[:4]
+            if head.startswith(_ZIP_AND_PARQUET_MAGIC):
+                raise ConfigError(f"{path} is a spreadsheet, an archive or Parquet; save it as CSV or JSONL")
+            yield io.TextIOWrapper(data, json.detect_encoding(head), "surrogateescape")
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _json_rows(path: str, text: str, file: TextIO) -> Iterator[tuple[int, FileRow]]:

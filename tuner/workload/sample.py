@@ -8,7 +8,8 @@ from msgspec import Struct
 class Sample(Struct, gc=False):
     """One request of a workload: its lengths and, if it comes from a file, its text, time and fields.
 
-    A conversation is its first request, with the others in `later_turns`.
+    A conversation is its first request, with the others in `later_turns`. A request to embed, rerank or classify has
+    its `texts` in place of a content, and no output.
     """
 
     input_len: int  # with the conversation so far; 0 while a text has not been counted
@@ -20,7 +21,9 @@ class Sample(Struct, gc=False):
     prefix_ids: tuple[int | str, ...] = ()
     block_len: float = 0
     repeat: int = 0  # how often the dataset has run out before this one
-    fields: dict[str, Any] | None = None  # what else a logged request asked for, such as tools
+    fields: dict[str, Any] | None = None  # what else the request asks for, such as tools
+    texts: tuple["Sample", ...] = ()
+    query: "Sample | None" = None  # by which they are reranked
     conversation_id: str | None = None  # as a log has it
     later_turns: tuple["Sample", ...] = ()
     # Of a later turn:

@@ -13,10 +13,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import transformers
 import yaml
 
 from support.browser import CHROMIUM, open_page
 from support.commands import TUNE, eventually, is_gone, tune, up
+from support.families import save_family
 from support.scripted_server import scripted_server
 from tune.tuner.recipe import files, fingerprints
 from tune.tuner.recipe.schema import Certificate
@@ -65,6 +67,19 @@ def test_a_short_search_certifies_a_rate_that_is_easily_met(tiny):
 
     plan = json.loads(tune("plan", report["recipe"], "--predict", "--json").stdout)
     assert plan["slo_qps"] > 60
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_a_reranker_is_searched_certified_and_verified():
+    save_family(Path("reranker"), "bert", transformers.AutoModelForSequenceClassification, num_labels=1)
+    space = {"device.threads": ["auto"], "scheduler.max_num_seqs": [64], "scheduler.max_num_batched_tokens": [512]}
+    settings = ["workload.batch_size=2", "cache.memory=16MiB", f"search.space={json.dumps(space)}"]
+    _, report = run_to_a_pass("search", "./reranker", *settings, "--slo", "p50_e2e=2s", "--qps", 60, "--budget", "60s")
+    recipe = files.load([report["recipe"]]).recipe
+    assert (recipe.workload.task, recipe.certificate.qps, fingerprints.mismatches(recipe)) == ("rerank", 60, [])
+    assert "2 texts of 32 random tokens to rerank" in Path(report["report"]).read_text()
+    run_to_a_pass("verify", report["recipe"])
 
 
 @pytest.mark.slow

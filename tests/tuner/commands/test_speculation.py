@@ -11,7 +11,7 @@ from tune.engine import ConfigError
 from tune.tuner.deploy.plan.layout import Layout
 from tune.tuner.deploy.plan.revision import capture_desired_state
 from tune.tuner.recipe import files, fingerprints
-from tune.tuner.recipe.vllm import import_recipe
+from tune.tuner.recipe.vllm.convert import import_recipe
 from tune.tuner.search.space import Space, can_be_simulated
 
 

@@ -216,7 +216,7 @@ def test_names_that_users_choose_stay_as_typed_in_every_mapping():
 
     knobs = declared_knobs(inside_optional=True)
     mappings = {name for name, field in knobs.items() if "dict[" in str(field.annotation)}
-    for name in mappings - {"slo", "search.space", "certificate.slos"}:  # whose keys are tune's own
+    for name in mappings - {"slo", "search.space", "certificate.slos", "model.generation"}:  # whose keys are tune's own
         (document := Document()).override(f"{name}={{My-Name: 1}}")
         section, knob = name.split(".")
         assert list(document.data[section][knob]) == ["My-Name"]

@@ -1,6 +1,7 @@
 import json
 import shlex
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
@@ -156,7 +157,8 @@ def test_a_container_serves_on_the_hosts_port_with_the_hosts_files_and_gives_no_
     Path("conf").mkdir()
     Path("conf/vllm.yaml").write_text("max-num-seqs: 3\nchat-template: /models/chat/t.jinja")
     settings, imported = written(
-        """sudo docker run -itd --rm --name x --gpus '"device=2,3"' -p 127.0.0.1:9000:80 -p9001:8000 --user $(id -u):0 \\
+        """sudo docker run -itd --rm --name x --gpus '"device=2,3"' --user $(id -u):0 \\
+        -p 127.0.0.1:9000:80 -p9001:8000 \\
         -e HF_TOKEN=hunter2 --env=VLLM_API_KEY=hunter2 -e port=hunter2 -e hunter2 -eVLLM_BATCH_INVARIANT=1 -m 8g \\
         -v /data:/models:ro -v $HOME/sql:/models/lora --mount type=bind,src=$PWD/conf,dst=/etc/vllm \\
         vllm/vllm-openai:latest --model /models/chat --host 0.0.0.0 --port 80 --api-key -hunter2 --hf-token hunter2 \\

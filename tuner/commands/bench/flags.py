@@ -3,16 +3,15 @@
 import dataclasses
 import functools
 import inspect
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, get_args
 
 import typer
 
-from tune.engine.errors import ConfigError
+_DATASET_PANEL = "Dataset"
 
 
 def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
@@ -23,41 +22,82 @@ _workload = functools.partial(_option, "Workload")
 _server = functools.partial(_option, "Server")
 _figures = functools.partial(_option, "Figures")
 _output = functools.partial(_option, "Output")
+_dataset = functools.partial(_option, _DATASET_PANEL)
 
-DatasetName = Literal["random", "sharegpt", "burstgpt", "custom", "azure", "mooncake"]
 # One limit of --goodput, such as ttft:200.
 GOODPUT_PAIR = re.compile(r"(ttft|tpot|itl|e2el?):(\d+\.?\d*)")
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkloadFlags:
-    """The flags that say which requests to send."""
+class DatasetFlags:
+    """The flags of single datasets of vLLM. Each begins with its dataset's name."""
+
+    sharegpt_output_len: Annotated[int | None, _dataset("Tokens in every answer.")] = None
+    custom_output_len: Annotated[int | None, _dataset("Tokens in every answer; -1 is each row's own.")] = None
+    hf_output_len: Annotated[int | None, _dataset("Tokens in every answer.")] = None
+    spec_bench_output_len: Annotated[int | None, _dataset("Tokens in every answer.", show_default="256")] = None
+    spec_bench_category: Annotated[str | None, _dataset("Only the questions of this category.")] = None
+    speed_bench_output_len: Annotated[int | None, _dataset("Tokens in every answer.", show_default="4096")] = None
+    speed_bench_category: Annotated[str | None, _dataset("Only the questions of this category.")] = None
+    speed_bench_dataset_subset: Annotated[
+        str | None, _dataset("The file in the folder, without .jsonl.", show_default="qualitative")
+    ] = None
+    prefix_repetition_prefix_len: Annotated[int | None, _dataset("Tokens in a prefix.", show_default="256")] = None
+    prefix_repetition_suffix_len: Annotated[int | None, _dataset("Tokens after it.", show_default="256")] = None
+    prefix_repetition_num_prefixes: Annotated[int | None, _dataset("Different prefixes.", show_default="10")] = None
+    prefix_repetition_output_len: Annotated[int | None, _dataset("Tokens in an answer.", show_default="128")] = None
+    sonnet_input_len: Annotated[int | None, _dataset("Tokens in a prompt, with its prefix.", show_default="550")] = None
+    sonnet_prefix_len: Annotated[int | None, _dataset("Tokens that all prompts share.", show_default="200")] = None
+    sonnet_output_len: Annotated[int | None, _dataset("Tokens in an answer.", show_default="150")] = None
+    timed_trace_chunk_hash_size: Annotated[int | None, _dataset("Tokens for each hash id.", show_default="16")] = None
+    timed_trace_sec_multiplier: Annotated[float | None, _dataset("Seconds in a time unit.", show_default="1")] = None
+    timed_trace_label_timestamp: Annotated[str | None, _dataset("The key of a row's time.")] = None
+    timed_trace_label_input_length: Annotated[str | None, _dataset("The key of its prompt's length.")] = None
+    timed_trace_label_output_length: Annotated[str | None, _dataset("The key of its answer's length.")] = None
+    timed_trace_label_hash_ids: Annotated[str | None, _dataset("The key of its hash ids.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadFlags(DatasetFlags):
+    """The flags that say which requests to send. overrides.py turns them into settings."""
 
     model: Annotated[str | None, _workload("The model, if not the recipe's.")] = None
     tokenizer: Annotated[str | None, _workload("Measures a file's texts. The default is the model's.")] = None
-    dataset_name: Annotated[DatasetName | None, _workload("As in vLLM. A file's format is recognised without it.")] = (
-        None
-    )
-    dataset_path: Annotated[str | None, _workload("A file of prompts, or a trace.", metavar="FILE")] = None
+    trust_remote_code: Annotated[
+        bool, _workload("Sets model.trust_remote_code for an engine in this process.", "--trust-remote-code")
+    ] = False
+    dataset_name: Annotated[
+        str | None, _workload("As in vLLM. A file's format is recognised without it.", metavar="NAME")
+    ] = None
+    dataset_path: Annotated[str | None, _workload("A file of prompts or texts, or a trace.", metavar="FILE")] = None
+    disable_shuffle: Annotated[bool, _workload("Keep the order of a file's rows.", "--disable-shuffle")] = False
+    skip_chat_template: Annotated[
+        bool, _workload("Send a dataset's questions as plain prompts.", "--skip-chat-template")
+    ] = False
     input_len: Annotated[int | None, _workload("Tokens in a prompt.", "--input-len", "--random-input-len")] = None
-    output_len: Annotated[int | None, _workload("Tokens in an answer.", "--output-len", "--random-output-len")] = None
+    output_len: Annotated[int | None, _workload("Tokens in an answer; with --dataset-name, in every one.")] = None
+    random_output_len: Annotated[int | None, _workload("Tokens in an answer whose length no file gives.")] = None
     random_range_ratio: Annotated[float | None, _workload("Lengths vary by this share, up and down.")] = None
     random_prefix_len: Annotated[int | None, _workload("Further tokens that all prompts start with.")] = None
+    random_batch_size: Annotated[
+        int | None, _workload("Texts in a request to embed or rerank. --num-prompts then counts texts.", min=1)
+    ] = None
+    no_reranker: Annotated[bool, _workload("random-rerank is for an embedding model.", "--no-reranker")] = False
+    temperature: Annotated[float | None, _workload("A field of every request.", show_default="0")] = None
+    top_p: Annotated[float | None, _workload("A field of every request.")] = None
+    top_k: Annotated[int | None, _workload("A field of every request.")] = None
+    min_p: Annotated[float | None, _workload("A field of every request.")] = None
+    frequency_penalty: Annotated[float | None, _workload("A field of every request.")] = None
+    presence_penalty: Annotated[float | None, _workload("A field of every request.")] = None
+    repetition_penalty: Annotated[float | None, _workload("A field of every request.")] = None
+    logprobs: Annotated[int | None, _workload("A field of every request for a completion.")] = None
+    chat_template_kwargs: Annotated[str | None, _workload("Variables for the chat template.", metavar="JSON")] = None
+    extra_body: Annotated[str | None, _workload("Further fields of every request.", metavar="JSON")] = None
     seed: Annotated[int, _workload("Seeds arrivals and lengths. Prompts are always fresh.", min=0, max=2**31)] = 0
 
-    def overrides(self) -> list[str]:
-        """Returns the flags that were given as a recipe's KEY=VALUE overrides."""
-        if self.dataset_name not in (None, "random") and self.dataset_path is None:
-            raise ConfigError(f"--dataset-name {self.dataset_name} needs --dataset-path")
-        values = {
-            "dataset": "random" if self.dataset_name == "random" else self.dataset_path,
-            "input_len": self.input_len,
-            "output_len": self.output_len,
-            "range_ratio": self.random_range_ratio,
-            "prefix_len": self.random_prefix_len,
-        }
-        given = {key: value for key, value in values.items() if value is not None}
-        return [f"workload.{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items()]
+    def requests_for(self, num_prompts: int) -> int:
+        """Returns how many requests --num-prompts means. vLLM counts the texts of its random batches."""
+        return -(-num_prompts // (self.random_batch_size or 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,14 +111,18 @@ class ServerFlags:
     host: Annotated[str | None, _server("With --port, another way to give the URL.")] = None
     port: Annotated[int | None, _server("8000 if only --host is given.", min=1, max=65535)] = None
     served_model_name: Annotated[str | None, _server("The model's name in requests.")] = None
-    backend: Annotated[Literal["openai", "vllm", "openai-chat"] | None, _server("openai-chat uses the chat route.")] = (
-        None
-    )
+    backend: Annotated[
+        str | None,
+        _server("The API: openai, openai-chat, openai-responses, openai-embeddings or vllm-rerank.", metavar="NAME"),
+    ] = None
     endpoint: Annotated[str | None, _server("The route, such as /v1/chat/completions.")] = None
+    header: Annotated[list[str] | None, _server("Headers of every request.", metavar="NAME=VALUE...")] = None
+    ready_check_timeout_sec: Annotated[float, _server("How long to wait for a server that is starting.", min=0)] = 0
     ignore_eos: Annotated[bool, _server("Ask for answers of full length; not every server takes that.")] = True
     burstiness: Annotated[float | None, _server("1 is Poisson, less is burstier. The default is the recipe's.")] = None
     max_concurrency: Annotated[int | None, _server("The most requests that are open at once.", min=1)] = None
-    num_prompts: Annotated[int | None, _server("Send this many, instead of for a time.", min=1, max=10**6)] = None
+    num_prompts: Annotated[int | None, _server("Send this many, instead of for a time. -1 is each row once.")] = None
+    no_oversample: Annotated[bool, _server("Stop when the file runs out.", "--no-oversample")] = False
     duration: Annotated[
         str | None, _server("How long to send. The default is 30s, and in a sweep 10s a rate.", metavar="TIME")
     ] = None
@@ -120,10 +164,16 @@ class OutputFlags:
     report: Annotated[Path | None, _output("Write one HTML page that needs no network.", metavar="FILE.html")] = None
     save_result: Annotated[bool, _output("Write the JSON to a file.", "--save-result")] = False
     save_detailed: Annotated[bool, _output("Add each served request to the JSON.", "--save-detailed")] = False
+    label: Annotated[str | None, _output("A name for the run, in the JSON and its file's name.")] = None
+    metadata: Annotated[list[str] | None, _output("Further keys of the JSON.", metavar="KEY=VALUE...")] = None
     result_dir: Annotated[Path | None, _output("The folder of the JSON file.")] = None
     result_filename: Annotated[
         Path | None, _output("The name of the JSON file; implies --save-result.", "--result-filename", "--output-json")
     ] = None
+
+
+def _is_of_one_dataset(parameter: inspect.Parameter) -> bool:
+    return any(getattr(part, "rich_help_panel", None) == _DATASET_PANEL for part in get_args(parameter.annotation))
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -139,6 +189,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     }
     flat = [parameter for name, parameter in parameters.items() if name not in groups]
     flat += [field for group in groups.values() for field in inspect.signature(group).parameters.values()]
+    flat.sort(key=_is_of_one_dataset)  # so that --help has those last
 
     def regrouped(**values: Any) -> None:
         for name, group in groups.items():

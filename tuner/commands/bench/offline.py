@@ -47,11 +47,12 @@ def latency(
 
 def throughput(arguments: Sequence[str], workload: WorkloadFlags, output: OutputFlags, *, num_prompts: int) -> int:
     setup = prepare(arguments, workload, output, with_arrivals=False)
+    num_requests = workload.requests_for(num_prompts)
     from tune.tuner.bench import offline
 
     reporter = TerminalReporter()
     llm = offline.start_engine(setup.recipe.engine, reporter)
-    result = offline.throughput(llm, setup.dataset, reporter, num_prompts=num_prompts, seed=workload.seed)
+    result = offline.throughput(llm, setup.dataset, reporter, num_prompts=num_requests, seed=workload.seed)
     setup.writer.write("throughput", result, throughput_sheet(result), lambda plots: [plots.rate_over_time(result)])
     return _exit_code(result)
 
@@ -68,6 +69,8 @@ def batch_sweep(
     setup = prepare(arguments, workload, output, server, with_arrivals=False)
     if qps or server != ServerFlags() or setup.recipe.workload.dataset != "random":
         raise ConfigError("--batch runs the engine here on random prompts, so it takes no server, rate or dataset")
+    if not setup.recipe.workload.generates:
+        raise ConfigError("--batch times decode steps, which only generation has; use `tune bench latency`")
     sizes = sorted({math.ceil(size) for size in parse_numbers("--batch-sizes", batch_sizes, _MAX_BATCH_SIZE)})
     from tune.tuner.bench import steps
 

@@ -2,30 +2,37 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tune.engine.config.slo import Slo
-from tune.engine.errors import ConfigError
+from tune.engine.errors import ConfigError, EngineError
 from tune.tuner.bench.serve import LoadSpec, ServingBenchmark
 from tune.tuner.bench.summary import ALL_METRICS, Summary, SummaryOptions
-from tune.tuner.bench.target import CHAT, COMPLETIONS, Target, connect, is_chat
+from tune.tuner.bench.target import Target, connect
 from tune.tuner.commands import exit_codes
 from tune.tuner.commands.bench.flags import GOODPUT_PAIR, FigureFlags, OutputFlags, ServerFlags, WorkloadFlags
+from tune.tuner.commands.bench.overrides import headers_of
 from tune.tuner.commands.bench.prepare import BenchSetup, parse_numbers, prepare
+from tune.tuner.commands.bench.route import choose_route
 from tune.tuner.commands.loading import recipe_of
 from tune.tuner.deploy.registry import records as registry
 from tune.tuner.deploy.temporary import deploy, on_free_port
 from tune.tuner.recipe.schema import Recipe
-from tune.tuner.recipe.slo import flag_seconds, parse_flags
+from tune.tuner.recipe.slo import check_measurable, flag_seconds, parse_flags
 from tune.tuner.report.bench import TerminalReporter, serve_sheet, sweep_sheet
 from tune.tuner.report.terminal import say
+from tune.tuner.workload.arrivals import MAX_REQUESTS
 from tune.tuner.workload.dataset import Dataset
 
 _DEFAULT_QPS = 10.0
 _MAX_QPS = 1e5
-_DEFAULT_SWEEP_DURATION = "10s"  # at each rate
+_DEFAULT_SWEEP_DURATION_S = 10.0  # at each rate
 _VLLM_NUM_PROMPTS = 1000  # the default of `vllm bench serve`
+_ALL_ROWS = -1  # as --num-prompts
+_READY_POLL_S = 0.5
 
 
 def serve(
@@ -37,11 +44,12 @@ def serve(
     *,
     qps: float | None,
     speed: float | None,
+    self_timed: bool | None,
 ) -> int:
     """Measures one rate, or one replay of a trace. Returns the exit code."""
     setup = prepare(arguments, workload, output, server)
     options = _summary_options(figures, setup.recipe, arguments)
-    load = _serve_load(qps, speed, setup.dataset, workload, server)
+    load = _serve_load(qps, speed, self_timed, setup.dataset, workload, server)
     load.check(setup.recipe.workload.burstiness)
 
     with _warmed_up(setup, options, workload, server) as benchmark:
@@ -70,7 +78,7 @@ def sweep(
     """Measures several rates. Returns the exit code."""
     setup = prepare(arguments, workload, output, server)
     rates = parse_numbers("--qps", qps, _MAX_QPS) if qps else None
-    load = _sweep_load(workload, server)
+    load = _sweep_load(setup.dataset, workload, server)
     load.check(setup.recipe.workload.burstiness)
     options = _summary_options(figures, setup.recipe, arguments)
 
@@ -92,6 +100,9 @@ def _summary_options(flags: FigureFlags, recipe: Recipe, arguments: Sequence[str
         raise ConfigError(f"--percentile-metrics: unknown {min(unknown)!r}; expected ttft, tpot, itl, max_itl or e2el")
     slos = [Slo.parse(*pair) for pair in parse_flags(flags.slo).items()] if flags.slo else recipe.slos
     goodput_limits_s = _goodput_limits_s(flags, arguments) or _tightest_limits_s(slos)
+    check_measurable([*goodput_limits_s, *(slo.metric for slo in slos)], recipe.workload)
+    if not recipe.workload.generates:
+        metrics = ["e2e"]
     percentiles = parse_numbers("--metric-percentiles", flags.metric_percentiles, 100)
     return SummaryOptions(metrics=metrics, percentiles=percentiles, slos=slos, goodput_limits_s=goodput_limits_s)
 
@@ -113,47 +124,60 @@ def _tightest_limits_s(slos: Sequence[Slo]) -> dict[str, float]:
     return {slo.metric: min(other.limit_s for other in slos if other.metric == slo.metric) for slo in slos}
 
 
-def _serve_load(
-    qps: float | None, speed: float | None, dataset: Dataset, workload: WorkloadFlags, flags: ServerFlags
-) -> LoadSpec:
-    if speed is not None and (qps is not None or not dataset.has_times):
-        raise ConfigError("--speed replays a trace at its own times, so it needs a trace with times, and no --qps")
+def _load_of(dataset: Dataset, workload: WorkloadFlags, flags: ServerFlags) -> LoadSpec:
+    """Returns what the flags of `serve` and `sweep` say alike. It has no rate yet."""
     num_prompts = flags.num_prompts
-    duration_s = flag_seconds("--duration", flags.duration) if flags.duration else None
-
-    # A command line that was written for `vllm bench serve` gets its defaults: 1000 prompts, all at once.
-    names_a_vllm_dataset = workload.dataset_name not in (None, "azure", "mooncake")
-    is_written_for_vllm = names_a_vllm_dataset or (flags.backend and not dataset.has_times)
-    if is_written_for_vllm and not (duration_s or speed):
-        num_prompts = num_prompts or _VLLM_NUM_PROMPTS
-        if qps is None:
-            qps = math.inf
-    if qps is None and not dataset.has_times:
-        qps = math.inf if flags.max_concurrency else _DEFAULT_QPS
-    return LoadSpec(
-        qps=qps,
-        num_prompts=num_prompts,
-        duration_s=duration_s,
-        drain_s=flag_seconds("--drain", flags.drain),
-        max_concurrency=flags.max_concurrency,
-        speed=1.0 if speed is None else speed,
-        seed=workload.seed,
-    )
-
-
-def _sweep_load(workload: WorkloadFlags, flags: ServerFlags) -> LoadSpec:
-    """Returns what the points of a sweep share. Each sets its own rate."""
-    duration_s = None
-    if flags.duration or not flags.num_prompts:
-        duration_s = flag_seconds("--duration", flags.duration or _DEFAULT_SWEEP_DURATION)
+    once = dataset.is_a_file and (flags.no_oversample or num_prompts == _ALL_ROWS)
+    if num_prompts == _ALL_ROWS:
+        if not dataset.is_a_file:
+            raise ConfigError("--num-prompts -1 sends each row of a file once, so it needs --dataset-path")
+        num_prompts = MAX_REQUESTS
+    elif num_prompts is not None:
+        if num_prompts < 1 or (num_prompts > MAX_REQUESTS and not once):
+            raise ConfigError(f"--num-prompts {num_prompts}: expected 1 to {MAX_REQUESTS:,}, or -1 for each row once")
+        num_prompts = min(workload.requests_for(num_prompts), MAX_REQUESTS)
     return LoadSpec(
         qps=None,
-        num_prompts=flags.num_prompts,
-        duration_s=duration_s,
+        num_prompts=num_prompts,
+        duration_s=flag_seconds("--duration", flags.duration) if flags.duration else None,
         drain_s=flag_seconds("--drain", flags.drain),
         max_concurrency=flags.max_concurrency,
         seed=workload.seed,
+        once=once,
     )
+
+
+def _serve_load(
+    qps: float | None,
+    speed: float | None,
+    self_timed: bool | None,
+    dataset: Dataset,
+    workload: WorkloadFlags,
+    flags: ServerFlags,
+) -> LoadSpec:
+    load = _load_of(dataset, workload, flags)
+    if speed is not None or self_timed:
+        if qps is not None or self_timed is False or not dataset.has_times:
+            flag = "--self-timed" if self_timed else "--speed"
+            raise ConfigError(f"{flag} replays a trace at its own times, so it needs a trace with times, and no --qps")
+        return replace(load, speed=1.0 if speed is None else speed)
+
+    # A command line that was written for `vllm bench serve` gets its defaults: 1000 prompts, all at once.
+    names_a_vllm_dataset = workload.dataset_name not in (None, "azure", "mooncake", "timed_trace")
+    is_written_for_vllm = names_a_vllm_dataset or self_timed is False or (flags.backend and not dataset.has_times)
+    if is_written_for_vllm and not load.duration_s:
+        load = replace(load, num_prompts=load.num_prompts or workload.requests_for(_VLLM_NUM_PROMPTS))
+        if qps is None:
+            qps = math.inf
+    if qps is None and (self_timed is False or not dataset.has_times):
+        qps = math.inf if flags.max_concurrency else _DEFAULT_QPS
+    return replace(load, qps=qps)
+
+
+def _sweep_load(dataset: Dataset, workload: WorkloadFlags, flags: ServerFlags) -> LoadSpec:
+    """Returns what the points of a sweep share. Each sets its own rate."""
+    load = _load_of(dataset, workload, flags)
+    return load if load.num_prompts or load.duration_s else replace(load, duration_s=_DEFAULT_SWEEP_DURATION_S)
 
 
 @contextmanager
@@ -162,13 +186,16 @@ def _warmed_up(
 ) -> Iterator[ServingBenchmark]:
     """Yields a benchmark whose server has answered the warm-up requests."""
     recipe = setup.recipe
-    has_messages = setup.dataset.has_messages
-    endpoint = flags.endpoint or (CHAT if flags.backend == "openai-chat" or has_messages else COMPLETIONS)
-    if has_messages and not is_chat(endpoint):
-        raise ConfigError(f"{recipe.workload.dataset} has messages, which --endpoint {endpoint} does not take")
-    model = flags.served_model_name or (workload.model if flags.url else None)
-    connect_to = functools.partial(connect, recipe=recipe, endpoint=endpoint, model=model, ignore_eos=flags.ignore_eos)
-    with _server_for(recipe, flags.url, connect_to) as target:
+    connect_to = functools.partial(
+        connect,
+        recipe=recipe,
+        endpoint=choose_route(setup.dataset, workload, flags),
+        model=flags.served_model_name or (workload.model if flags.url else None),
+        ignore_eos=flags.ignore_eos,
+        extra_headers=headers_of(flags.header),
+    )
+    when_ready = functools.partial(_when_ready, connect_to, flags.ready_check_timeout_sec)
+    with _server_for(recipe, flags.url, when_ready) as target:
         benchmark = ServingBenchmark(
             target=target,
             dataset=setup.dataset,
@@ -178,6 +205,18 @@ def _warmed_up(
         )
         benchmark.warm_up(flags.num_warmups, flag_seconds("--drain", flags.drain))
         yield benchmark
+
+
+def _when_ready(connect_to: Callable[[str], Target], timeout_s: float, url: str) -> Target:
+    """Connects, and for `timeout_s` tries again if the server cannot be reached or lists no models yet."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            return connect_to(url)
+        except EngineError:
+            if not time.monotonic() < deadline:
+                raise
+        time.sleep(_READY_POLL_S)
 
 
 @contextmanager

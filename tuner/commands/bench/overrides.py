@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tune.engine.errors import ConfigError
 from tune.tuner.commands.bench.flags import DatasetFlags, WorkloadFlags
-from tune.tuner.recipe.schema import Task
+from tune.tuner.recipe.schema import Task, declared_knobs
 from tune.tuner.recipe.variables import escaped
 
 Settings = dict[str, Any]  # by key within `workload`; None is a flag that was not given
@@ -18,7 +19,7 @@ _IN_A_FILE = ("sharegpt", "burstgpt", "custom", "spec_bench", "speed_bench", "hf
 _WITH_MEDIA = ("random-mm", "custom_audio", "custom_image")
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 _TIME_UNITS = {1.0: "s", 1e-3: "ms", 1e-6: "us", 1e-9: "ns"}
-_SEPARATOR_TOKENS = 2  # of a pair's length, which vLLM gives to neither the query nor the document
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def overrides_of(flags: WorkloadFlags, task: Task | None) -> list[str]:
@@ -51,8 +52,6 @@ def notes_on(flags: WorkloadFlags) -> Iterator[str]:
         yield f"{complaint}, so it has no effect here, as in vLLM."
     if flags.dataset_name == "sonnet":
         yield "The prompts are random tokens of these lengths, in place of the sonnet's lines."
-    if flags.dataset_name == "hf" and (flags.hf_split or flags.hf_subset):
-        yield f"All rows of {flags.dataset_path} are used, since a file has no split or subset."
     if flags.dataset_name == "hf" and not _first(flags.hf_output_len, flags.output_len):
         yield "Answers have the file's lengths, or else workload.output_len; --hf-output-len sets another."
 
@@ -61,6 +60,30 @@ def wants_chat_template(flags: WorkloadFlags) -> bool:
     """Says whether the dataset's prompts are questions, which vLLM would put in the model's chat template."""
     has_questions = flags.dataset_name in ("spec_bench", "speed_bench", "hf") or bool(flags.chat_template_kwargs)
     return has_questions and not flags.skip_chat_template
+
+
+def pairs_of(flag: str, words: Sequence[str] | None) -> dict[str, str]:
+    """Reads the KEY=VALUE words of --header or --metadata. An error repeats no value, since one may be secret."""
+    pairs = {}
+    for word in words or ():
+        key, has_value, value = word.partition("=")
+        if not has_value or ("." in key and key in declared_knobs()):
+            raise ConfigError(
+                f"{flag} takes all words after it as KEY=VALUE; name the recipe and its settings before it"
+            )
+        pairs[key.strip()] = value.strip()
+    return pairs
+
+
+def headers_of(words: Sequence[str] | None) -> dict[str, str]:
+    """Reads --header. Names get the usual capitals, so that each replaces the client's own header of that name."""
+    headers = {name.title(): value for name, value in pairs_of("--header", words).items()}
+    for name, value in headers.items():
+        if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+            raise ConfigError("--header: expected NAME=VALUE, in printable ASCII")
+        if name in ("Content-Length", "Transfer-Encoding"):
+            raise ConfigError(f"--header cannot set {name}, which follows from each request")
+    return headers
 
 
 def _dataset(flags: WorkloadFlags) -> str | None:
@@ -147,12 +170,17 @@ def _timed_trace(flags: WorkloadFlags) -> Settings:
 
 
 def _random_pairs(flags: WorkloadFlags) -> Settings:
-    """The input's length is a pair's, of which the query has half. An embedding model gets each text by itself."""
-    settings: Settings = {"task": "embed" if flags.no_reranker else "rerank"}
-    settings["batch_size"] = _first(flags.random_batch_size, 1)
-    if flags.input_len and not flags.no_reranker:
-        query_len = max(1, (flags.input_len - _SEPARATOR_TOKENS) // 2)
-        settings |= {"query_len": query_len, "input_len": max(1, flags.input_len - _SEPARATOR_TOKENS - query_len)}
+    """The input's length is a pair's: half for the query, and the rest for the document, less a separator each.
+
+    An embedding model reads each text by itself. Each then has the whole length, and the query counts in the batch.
+    """
+    batch_size = _first(flags.random_batch_size, 1)
+    if flags.no_reranker:
+        return {"task": "rerank", "batch_size": max(1, batch_size - 1), "query_len": flags.input_len}
+    settings: Settings = {"task": "rerank", "batch_size": batch_size}
+    if flags.input_len:
+        query_len = max(1, flags.input_len // 2 - 1)
+        settings |= {"query_len": query_len, "input_len": max(1, flags.input_len - query_len - 1)}
     return settings
 
 

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from tune.engine.config.schema import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.tuner.commands.bench.flags import GOODPUT_PAIR, OutputFlags, ServerFlags, WorkloadFlags
+from tune.tuner.commands.bench.overrides import notes_on, overrides_of
 from tune.tuner.commands.bench.result_writer import ResultWriter
+from tune.tuner.commands.bench.route import task_asked_by
 from tune.tuner.commands.loading import load_recipe
+from tune.tuner.recipe.model_files import with_task
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.report.deployment import show_recipe
 from tune.tuner.report.terminal import say
@@ -44,15 +47,24 @@ def prepare(
     arguments = [text for text in arguments if not GOODPUT_PAIR.fullmatch(text)]
     if server and server.burstiness is not None:
         arguments.append(f"workload.burstiness={min(server.burstiness, _MAX_BURSTINESS)}")
-    arguments += workload.overrides()
+    if workload.trust_remote_code and not with_arrivals:  # a client reads only tokenizer.json
+        arguments.append("model.trust_remote_code=true")
+    arguments += overrides_of(workload, task_asked_by(server) if server else None)
+    notes = list(notes_on(workload))
     loaded = load_recipe(arguments, defaults)
     if workload.model and not url and workload.model not in loaded.recipe.server.served_model_name:
         loaded = load_recipe([*arguments, f"model.name={json.dumps(workload.model, ensure_ascii=False)}"], defaults)
+    served_elsewhere = None
+    if url:
+        served_elsewhere = ModelConfig(name=workload.model) if workload.model else loaded.recipe.model
+    loaded = with_task(loaded, served_elsewhere)
     recipe = loaded.recipe
     writer = ResultWriter(output, loaded)
 
     show_recipe(loaded, with_workload=False)
     say(f"Workload: {recipe.workload if with_arrivals else recipe.workload.requests}")
+    for note in notes:
+        say(note)
     tokenizer_name = workload.tokenizer or (workload.model if url else None)
     tokenizer_model = ModelConfig(name=tokenizer_name) if tokenizer_name else recipe.model
     if recipe.workload.multi_turn and not with_arrivals:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tune.tuner.bench import results
 from tune.tuner.commands.bench.flags import OutputFlags
+from tune.tuner.commands.bench.overrides import pairs_of
 from tune.tuner.recipe import destinations
 from tune.tuner.recipe.files import Loaded
 from tune.tuner.report.output import write_result
@@ -23,6 +24,9 @@ class ResultWriter:
     def __init__(self, flags: OutputFlags, loaded: Loaded) -> None:
         self._flags = flags
         self._recipe = loaded.recipe
+        self._metadata = pairs_of("--metadata", flags.metadata)
+        if flags.label:
+            self._metadata["label"] = flags.label
         self._sources = destinations.sources_of(loaded)
         self._saves_json = flags.save_result or flags.result_filename is not None
         json_path = self._json_path("result.json") if self._saves_json else None
@@ -33,6 +37,7 @@ class ResultWriter:
     ) -> None:
         """`make_plots` is passed `report.plots`, which is imported only for --report since Plotly loads slowly."""
         document = results.document(kind, self._recipe, figures)
+        document |= {key: value for key, value in self._metadata.items() if key not in document}
         if self._flags.json:
             print_json(document)
             for warning in sheet.warnings:
@@ -54,7 +59,7 @@ class ResultWriter:
             write_result(self._flags.report, text, self._sources)
 
     def _save_json(self, kind: str, document: dict[str, Any]) -> None:
-        default_name = f"{kind}-{Path(document['model_id']).name:.100}-{document['date']}.json"
+        default_name = f"{self._flags.label or kind:.60}-{Path(document['model_id']).name:.100}-{document['date']}.json"
         path = self._json_path(re.sub(r"[^\w.-]+", "-", default_name))
         if not self._flags.result_filename:  # another run may have ended in the same second
             path = saving.unclaimed(path, is_own=lambda _: False)

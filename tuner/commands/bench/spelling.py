@@ -26,6 +26,26 @@ _REFUSED = {
     "--insecure": "certificates are always checked; set SSL_CERT_FILE to the server's own",
     "--append-result": "each result has a file of its own; leave out --result-filename to get a new name each time",
 }
+_DRAWN_IN_THE_REPORT = "--report FILE.html draws the run"
+_A_FILE_IS_READ_WHOLE = "tune reads the whole of a file"
+_NO_TOKENIZER_CODE = "tune counts tokens with tokenizer.json, and takes a result's counts from the server"
+# The flags of `vllm bench` that change no measurement here, with the reason. Each is dropped with a note.
+_IGNORED_SWITCHES = {
+    "--disable-tqdm": "a progress bar is drawn only on a terminal",
+    "--no-stream": _A_FILE_IS_READ_WHOLE,
+    "--plot-timeline": _DRAWN_IN_THE_REPORT,
+    "--plot-dataset-stats": _DRAWN_IN_THE_REPORT,
+    "--skip-tokenizer-init": _NO_TOKENIZER_CODE,
+}
+_IGNORED_WITH_A_VALUE = {
+    "--hf-name": _A_FILE_IS_READ_WHOLE,
+    "--hf-split": _A_FILE_IS_READ_WHOLE,
+    "--hf-subset": _A_FILE_IS_READ_WHOLE,
+    "--request-id-prefix": "the server chooses the requests' ids",
+    "--timeline-itl-thresholds": _DRAWN_IN_THE_REPORT,
+    "--tokenizer-mode": _NO_TOKENIZER_CODE,
+}
+_IGNORED = _IGNORED_SWITCHES | _IGNORED_WITH_A_VALUE
 _TAKE_SEVERAL_VALUES = ("--header", "--metadata")  # every word up to the next flag
 
 
@@ -47,6 +67,11 @@ def _spelt_out(words: Iterator[str], options: dict[str, Any]) -> Iterator[str]:
         elif word.startswith("--"):
             typed, equals, value = word.partition("=")
             flag = _full_name(typed.replace("_", "-"), options) or typed
+            if flag in _IGNORED:
+                _say_ignored(flag)
+                if flag in _IGNORED_WITH_A_VALUE and not equals:
+                    next(words, None)
+                continue
             yield flag + equals + value
             takes_the_next_word = flag in options and not options[flag].is_flag and not equals
             if takes_the_next_word and (following := next(words, None)) is not None:
@@ -57,14 +82,21 @@ def _spelt_out(words: Iterator[str], options: dict[str, Any]) -> Iterator[str]:
             yield word
 
 
+def _say_ignored(flag: str) -> None:
+    from tune.tuner.report.terminal import say  # slow to import, and --help does without
+
+    say(f"{flag} has no effect: {_IGNORED[flag]}.")
+
+
 def _full_name(typed: str, options: dict[str, Any]) -> str | None:
     """Returns the flag that begins like this, if there is one. Raises ConfigError if there are several."""
-    if typed in options:
+    if typed in options or typed in _IGNORED:
         return typed
     for beginning, reason in _REFUSED.items():
         if typed.startswith(beginning):
             raise ConfigError(f"{typed} is not supported: {reason}")
     candidates = {options[flag].name: flag for flag in options if flag.startswith(typed)}  # one name for each option
+    candidates |= {flag: flag for flag in _IGNORED if flag.startswith(typed)}
     if len(candidates) > 1:
         raise ConfigError(f"{typed} is ambiguous; it could be {', '.join(sorted(candidates.values()))}")
     return next(iter(candidates.values()), None)

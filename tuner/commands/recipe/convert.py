@@ -4,18 +4,32 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from tune.engine.config.schema import ModelConfig
+from tune.engine.errors import ConfigError
 from tune.tuner.commands.loading import load_recipe
 from tune.tuner.deploy import kubernetes
-from tune.tuner.recipe import files, vllm
+from tune.tuner.recipe import files, model_files
+from tune.tuner.recipe.vllm.convert import import_recipe
 from tune.tuner.report.deployment import show_recipe
 from tune.tuner.report.terminal import say, write
 
 
 def import_vllm(source: Sequence[str], *, model: str | None, out: Path | None, force: bool) -> None:
-    """`source` is the name of a config file, or the words of a command line."""
-    imported = vllm.import_recipe(source, model)
+    """`source` is the name of a config file or a script, or the words of a command line."""
+    imported = import_recipe(source, model)
     notes = [f"Not carried over: {each}" for each in imported.left_behind] + imported.notes
     _print_or_save(imported.text, out, force, notes)
+    _warn_unless_servable(imported.recipe.model)
+
+
+def _warn_unless_servable(model: ModelConfig) -> None:
+    try:
+        model_files.check_servable(model)
+    except model_files.NotChecked as error:
+        say(f"Whether tune can run the model was not checked: {error}.", "yellow")
+    except ConfigError as error:
+        say(f"tune cannot serve this model: {error}", "bold red")
+        say("It can still measure and tune vLLM itself; `tune cp vllm .` gives a recipe for that.")
 
 
 def export_k8s(arguments: Sequence[str] | None, *, image: str, gpu: bool | None, out: Path | None, force: bool) -> None:

@@ -11,8 +11,9 @@ from support.families import save_family
 from support.scripted_server import scripted_server
 from tune.cli import app
 from tune.engine import ConfigError
-from tune.tuner.commands.loading import load_recipe, with_task
+from tune.tuner.commands.loading import load_recipe
 from tune.tuner.recipe import files, fingerprints
+from tune.tuner.recipe.model_files import with_task
 from tune.tuner.search.space import Space
 from tune.tuner.workload.formats import read_file
 
@@ -49,9 +50,8 @@ def test_the_task_is_the_models_and_a_generating_recipe_stays_as_it_is(models, t
 
 
 def test_vllms_batch_size_divides_its_number_of_prompts():
-    bodies, result = bench(
-        *"--backend openai-embeddings --random-input-len 7 --random-batch-size 4 --num-prompts 12".split()
-    )
+    flags = "--backend openai-embeddings --random-input-len 7 --random-batch-size 4 --num-prompts 12"
+    bodies, result = bench(*flags.split())
     assert [[len(text.split()) for text in body["input"]] for body in bodies] == [[7] * 4] * 3
     assert (result["completed"], result["total_input_sequences"], result["total_input_tokens"]) == (3, 12, 84)
     assert result["input_sequence_throughput"] == pytest.approx(4 * result["request_throughput"])
@@ -61,7 +61,7 @@ def test_a_random_pair_of_vllms_has_the_length_that_was_asked_for():
     flags = "--backend vllm-rerank --dataset-name random-rerank --random-input-len 22 --random-batch-size 5"
     bodies, _ = bench(*flags.split(), "--num-prompts", 10)
     lengths = [[len(text.split()) for text in (body["query"], *body["documents"])] for body in bodies]
-    assert lengths == [[10] * 6] * 2 and bodies[0]["documents"] != bodies[1]["documents"]
+    assert lengths == [[10] + [11] * 5] * 2 and bodies[0]["documents"] != bodies[1]["documents"]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_random_pair_of_vllms_has_the_length_that_was_asked_for():
         ("embed", "t.jsonl", '{"prompt": "a"}\n{"messages": [{"role": "user", "content": "b"}]}', [["a", "b"]]),
         ("rerank", "t.jsonl", '{"query": "q", "documents": ["a", {"text": "b"}, "c"]}', [["q", "a", "b", "c"]]),
         ("rerank", "t.csv", 'query,documents\nq,"[""a"", ""b""]"\nr,c\n', [["q", "a", "b"], ["r", "c"]]),
-        ("rerank", "t.txt", "q\na\nb\n", [["q", "a", "b"]]),
+        ("rerank", "t.txt", "q\na\nb\nr\nc\n", [["q", "a", "b"], ["r", "c"]]),
     ],
 )
 def test_a_file_gives_single_texts_or_whole_requests(task, name, content, expected):
@@ -87,6 +87,13 @@ def test_a_file_gives_single_texts_or_whole_requests(task, name, content, expect
     bodies, _ = bench(workload, "--num-prompts", -1, "--max-concurrency", 1)
     assert [body.get("input") or [body["query"], *body["documents"]] for body in bodies] == expected
     assert all(body["cache_salt"] and body["truncate_prompt_tokens"] == -1 for body in bodies)
+
+
+def test_a_trace_of_embeddings_is_replayed_at_its_times():
+    Path("t.csv").write_text("at_ms,tokens\n0,3\n50,0\n100,5\n")
+    workload = "workload={task: embed, dataset: t.csv, columns: {time: at_ms, input_tokens: tokens}}"
+    _, result = bench(workload, "--save-detailed")
+    assert result["input_lens"] == [3, 5] and result["start_times"] == pytest.approx([0, 0.1])
 
 
 def test_another_server_gets_none_of_vllms_fields():
@@ -105,18 +112,20 @@ def test_a_reply_without_results_or_usage_is_a_failure(reply, failure):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("search minilm --slo p99_itl=1s", "in one piece"),
-        ("verify minilm --slo p50_tpot=1s --qps 1", "in one piece"),
-        ("bench serve minilm --goodput tpot:5", "in one piece"),
-        ("search minilm --slo p99_e2e=1s --max-loss 1%", "perplexity"),
-        ("bench sweep minilm --batch", "decode steps"),
-        ("bench serve minilm --endpoint /v1/completions", "does not take requests to embed"),
-        ("bench serve minilm workload.multi_turn=true", "conversations"),
+        ("search MODEL --slo p99_itl=1s", "in one piece"),
+        ("verify MODEL --slo p50_tpot=1s --qps 1", "in one piece"),
+        ("bench serve MODEL --goodput tpot:5", "in one piece"),
+        ("search MODEL --slo p99_e2e=1s --max-loss 1%", "perplexity"),
+        ("search MODEL --slo p99_e2e=1s search.space.scheduler.max_num_batched_tokens=[64]", "in one step"),
+        ("plan MODEL --predict", "tune bench sweep"),
+        ("bench sweep MODEL --batch", "decode steps"),
+        ("bench serve MODEL --endpoint /v1/completions", "does not take requests to embed"),
+        ("bench serve MODEL workload.multi_turn=true", "conversations"),
         ("bench serve ./absent workload.batch_size=2", "set workload.task"),
     ],
 )
-def test_what_makes_no_sense_for_the_task_is_refused(command, message):
-    result = tune(*command.split())
+def test_what_makes_no_sense_for_the_task_is_refused(models, command, message):
+    result = tune(*(models / "embed" if word == "MODEL" else word for word in command.split()))
     assert result.returncode == 2 and message in result.stderr
 
 
@@ -126,9 +135,11 @@ def test_a_list_of_documents_needs_a_query():
         read_file(files.load(["workload={task: rerank, dataset: t.jsonl}"]).recipe.workload)
 
 
-def test_a_search_never_shortens_an_encoders_context_or_tries_what_only_generation_has():
-    space = Space.of(files.load(["minilm", "scheduler.max_num_batched_tokens=4096"]).recipe)
-    assert space.choices["scheduler.max_num_batched_tokens"] == [4096]
+@pytest.mark.parametrize(("own", "budgets"), [(1024, [512, 1024, 2048, 4096]), (300, [300])])
+def test_a_search_never_changes_an_encoders_context_or_tries_what_only_generation_has(models, own, budgets):
+    loaded = files.load([str(models / "embed"), f"scheduler.max_num_batched_tokens={own}"])
+    space = Space.of(with_task(loaded).recipe)
+    assert sorted(space.choices["scheduler.max_num_batched_tokens"]) == budgets  # the model's context is 512
     assert not space.smaller_formats and not space.speculations
 
 
@@ -147,7 +158,7 @@ def test_the_engine_alone_is_measured_in_texts(models, task, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["embed", "classify"])
+@pytest.mark.parametrize("task", ["embed", "rerank", "classify"])
 def test_a_real_server_is_measured_with_no_setting(models, task):
     result = tune("bench", "serve", models / task, "--num-prompts", 4, "--qps", 50)
     assert result.returncode == 0 and "4 completed" in result.stdout and "Texts/s" in result.stdout, result.stderr

@@ -129,6 +129,26 @@ def test_the_responses_api_is_timed_by_its_deltas(bench):
     assert bodies[0]["store"] is False and len(bodies[0]["input"][0]["content"].split()) == 32
 
 
+def test_a_response_that_fails_in_its_stream_is_a_failure(bench):
+    def script(request):
+        request.event({"type": "response.failed", "response": {"error": {"message": "lost the engine"}}})
+
+    _, result, _ = bench("--backend openai-responses --num-prompts 1", script, code=1)
+    assert "lost the engine" in next(iter(result["failures"]))
+
+
+def test_flags_that_change_no_measurement_are_dropped_with_a_note(bench):
+    bodies, _, messages = bench("--tokenizer-mode slow --plot-time --disable-tqdm --num-prompts 1")
+    assert len(bodies) == 1 and messages.count("has no effect") == 3 and "--plot-timeline has" in messages
+
+
+def test_each_row_is_sent_once_at_the_rate_that_was_asked_for(bench):
+    write_rows("p.jsonl", *({"prompt": text} for text in "abcde"))
+    bodies, result, _ = bench("--dataset-path p.jsonl --num-prompts -1 --request-rate 50")
+    assert sorted(body["prompt"] for body in bodies) == list("abcde")
+    assert result["offered_request_rate"] == pytest.approx(50)
+
+
 def test_a_server_that_is_still_starting_is_waited_for():
     with scripted_server(models_status=503) as server:
         threading.Timer(0.2, setattr, (server, "models_status", 200)).start()
@@ -152,7 +172,10 @@ def test_a_server_that_is_still_starting_is_waited_for():
         ("--extra-body [1]", "expected a JSON object"),
         ('--extra-body {"stream":false}', "cannot set stream"),
         ("--logprobs 1 --backend openai-chat", "--extra-body"),
-        ("--header a=1 smollm2", "name the recipe before it"),
+        ("--header a=1 smollm2", "name the recipe and its settings before it"),
+        ("--metadata a=1 workload.input_len=5", "name the recipe and its settings before it"),
+        ("--header content-length=1", "cannot set Content-Length"),
+        ("--header a=é", "printable ASCII"),
         ("--self-timed", "needs a trace"),
         ("--max-num-seqs 4", "scheduler.max_num_seqs=VALUE"),
     ],
