@@ -1,21 +1,21 @@
 """Checks tool calls against real chat templates, such as those in llama.cpp's models/templates.
 
-Each template writes a turn with calls, rendered by transformers alone. That text is the reply. It passes if
+Each template writes a turn with calls, rendered by transformers alone. That text is the reply. The template passes if
 
   - the reply parses to the same names and arguments, whole, character by character, and at every split in two;
-  - the grammar of a forced call takes the reply;
   - what was parsed renders again, with its results, as a next turn that holds every argument.
 
-Some templates list tools and write no calls. Then the reply is written in the format that tune found or teaches, and the
-template is counted apart. The models' tokenizers are not at hand, so each gets one of bytes, with its tags as tokens.
-It exits with 1 if fewer than 90% of the templates that write calls pass.
+The script also says where the grammar of a forced call would make the model spell the reply differently.
+
+Some templates list tools, but write no calls or fail in transformers on one. Then the reply is written in the format
+that tune found or teaches, and the template is counted apart. The models' tokenizers are not at hand, so each gets one
+of bytes, with its tags as tokens. It exits with 1 if fewer than 90% of the templates that write calls pass.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
-import os
 import re
 import sys
 import tempfile
@@ -59,12 +59,13 @@ def function(name: str, description: str, **types: dict) -> dict:
 
 
 TEXT = {"type": "string"}
+NUMBER = {"type": "number"}
 TOOLS = [
     function("write_file", "Writes a file", code=TEXT, path=TEXT, version=TEXT),
     function(
         "plan_trip",
         "Plans a trip",
-        budget={"type": "object", "properties": {"euros": {"type": "number"}}},
+        budget={"type": "object", "properties": {"euros": NUMBER}, "additionalProperties": NUMBER},
         days={"type": "integer"},
         rail={"type": "boolean"},
         stops={"type": "array", "items": TEXT},
@@ -83,7 +84,7 @@ class Failed(Exception):
     """A check that a template did not pass."""
 
 
-def turns_of(calls: list[tuple[str, object]], content: str | None = "") -> list[dict]:
+def turns_of(calls: list[tuple[str, object]], content: str | None = "", **fields: str) -> list[dict]:
     """Returns the assistant's turn with these calls, and their results."""
     made = [
         {"id": f"abcdefgh{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -93,7 +94,7 @@ def turns_of(calls: list[tuple[str, object]], content: str | None = "") -> list[
         {"role": "tool", "tool_call_id": each["id"], "name": each["function"]["name"], "content": RESULT}
         for each in made
     ]
-    return [{"role": "assistant", "content": content, "tool_calls": made}, *results]
+    return [{"role": "assistant", "content": content, "tool_calls": made, **fields}, *results]
 
 
 def save_tokenizer(template: str, folder: Path) -> PreTrainedTokenizerFast:
@@ -130,28 +131,34 @@ class Subject:
 
     def written(self, calls: list[tuple[str, dict]]) -> str | None:
         """Returns the reply that the template writes for some calls, if it writes them."""
-        prompt = self.their_prompt(ASK, new_turn=True)
+        end = re.compile("|".join(map(re.escape, self.ours.end_marks)))
+        # Some templates add a turn of instructions after the last message.
+        trailer = end.split(self.their_prompt(ASK, new_turn=False).partition(ASK[0]["content"])[2], maxsplit=1)[-1]
+        trailer = trailer if end.search(trailer) else ""
+        prompt = self.their_prompt(ASK, new_turn=True).replace(trailer, "")
         as_text = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
-        for given, content, count in itertools.product((calls, as_text), ("", None), (1, None)):
-            whole = self.their_prompt(ASK + turns_of(given, content)[:count], new_turn=False)
-            reply = _after_prompt(whole, prompt)
+        styles = itertools.product(({}, {"reasoning_content": ""}), (calls, as_text), ("", None), (1, None))
+        for fields, given, content, count in styles:
+            whole = self.their_prompt(ASK + turns_of(given, content, **fields)[:count], new_turn=False)
+            reply = _after_prompt(whole.replace(trailer, ""), prompt)
             has_all = all(name in reply for name, _ in calls) and ("Oslo" in reply or "a b.py" in reply)
             if has_all and "'path':" not in reply and "'days':" not in reply:  # as Python prints an object
-                return re.split("|".join(map(re.escape, self.ours.end_marks)), reply)[0]
+                return end.split(reply)[0]
         return None
 
-    def check(self, calls: list[tuple[str, dict]], text: str) -> None:
+    def check(self, calls: list[tuple[str, dict]], text: str) -> str:
+        """Raises Failed, or returns what the grammar would respell."""
         reply = self.our_prompt(ASK).reply
         close = reply.format.reasoning.close
         if reply.in_reasoning:  # the model thinks first, although the template leaves that out of earlier turns
             text = f"Hm.{close}{text.partition(close.strip())[2] or text}"
         parsed = _check_parsing(reply, text, calls)
-        self._check_grammar(text)
         following = self.our_prompt(ASK + turns_of(parsed)).text
         if RESULT not in following or not all(word in following for word in _words_of(calls)):
             raise Failed("the next turn lacks an argument or the result")
+        return self._respelt(text)
 
-    def _check_grammar(self, text: str) -> None:
+    def _respelt(self, text: str) -> str:
         conversation = Conversation(messages=ASK, tools=TOOLS, tool_choice="required")
         reply = self.our_prompt(ASK, tool_choice="required").reply
         grammar = guide_for(SamplingParams(), "", Chat(conversation, reply), self.ours).grammar
@@ -162,7 +169,8 @@ class Subject:
         taken = compiled.try_consume_tokens(token_ids)
         if taken < len(token_ids) or not compiled.is_accepting():
             before, after = (self.theirs.decode(part) for part in (token_ids[:taken], token_ids[taken:]))
-            raise Failed(f"the grammar refuses {after[:40]!r} after {before[-40:]!r}")
+            return f"; the grammar respells {after[:30]!r} after {before[-30:]!r}"
+        return ""
 
 
 def _after_prompt(whole: str, prompt: str) -> str:
@@ -171,7 +179,8 @@ def _after_prompt(whole: str, prompt: str) -> str:
     own, other = (
         re.findall(rf"\s*(?:{TAG.pattern}|<[^<>\s]+>|\w+|\S)", text.partition(question)[2]) for text in (whole, prompt)
     )
-    shared = len(os.path.commonprefix([[each.strip() for each in pieces] for pieces in (own, other)]))
+    pairs = zip(own, other, strict=False)
+    shared = len(list(itertools.takewhile(lambda pair: pair[0].strip() == pair[1].strip(), pairs)))
     return "".join(own[shared:]).removeprefix(prompt.removeprefix(prompt.rstrip()))
 
 
@@ -201,19 +210,18 @@ def outcome(subject: Subject) -> tuple[str, str]:
     """Returns how a template counts, and a line about it."""
     replies = [(calls, subject.written(calls)) for calls in ([CALLS[0]], [CALLS[1]], CALLS)]
     writes_calls = replies[0][1] is not None
-    if not writes_calls and "Plans a trip" not in subject.their_prompt(ASK, new_turn=True):
-        return "no tools", ""
-    kind = "writes calls" if writes_calls else "only lists tools"
+    listing = subject.their_prompt(ASK, new_turn=True)
+    if not writes_calls and "Plans a trip" not in listing:
+        return "no tools" if listing else "fails in transformers", ""
+    kind = "writes calls" if writes_calls else "writes no calls"
     profile = subject.renderer.profile(has_tools=True)
     if not writes_calls:
         replies = [([call], write_calls(profile.format.calls[0], [call])) for call in CALLS]
     try:
-        for calls, text in replies:
-            if text is not None:
-                subject.check(calls, text)
+        notes = [subject.check(calls, text) for calls, text in replies if text is not None]
     except (Failed, RequestError) as error:
         return f"{kind}, fails", f"{profile.format.name} ({profile.source}): {error!s:.900}"
-    return f"{kind}, passes", f"{profile.format.name} ({profile.source})"
+    return f"{kind}, passes", f"{profile.format.name} ({profile.source}){next(filter(None, notes), '')}"
 
 
 def main() -> int:

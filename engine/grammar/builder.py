@@ -13,7 +13,7 @@ from tune.engine.protocol import Json
 _WHITESPACE = r"[ \t]|\r?\n[ \t]{0,24}"
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 _MAX_WRITTEN_CHARACTERS = 4 << 20  # a schema's definitions may be repeated for each of its arguments
-_LEXEME = re.compile(r"\w+|.", re.DOTALL)
+_LEXEME = re.compile(r'"[\w.:/-]+"|\w+|.', re.DOTALL)
 
 
 def literal(text: str) -> str:
@@ -75,8 +75,9 @@ class GrammarBuilder:
     def text(self, text: str) -> str:
         """Returns the expression for a format's text, such as <tool_call>{"name":.
 
-        A marker in it is its token's id, since to llguidance an added token matches no text. The rest is cut into words
-        and single characters: llguidance's lexer never backs up, so two longer texts that begin alike could mislead it.
+        A marker in it is its token's id, since to llguidance an added token matches no text. The rest is cut as JSON
+        is, into strings, words and characters. llguidance's lexer never backs up, so of two options that begin alike
+        but are cut differently, it would lose one.
         """
         expressions = []
         for part in self._marker_pattern.split(text):

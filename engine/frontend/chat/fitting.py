@@ -1,7 +1,7 @@
 """Rewrites the messages that a chat template would refuse or drop. All others reach it as they came.
 
-No rewrite looks ahead to later turns, so the prompt of a longer chat begins with that of the shorter one, and the prefix
-cache serves it.
+No rewrite looks ahead to later turns, so the prompt of a longer chat begins with that of the shorter one, and the
+prefix cache serves it.
 """
 
 import hashlib

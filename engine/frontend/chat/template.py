@@ -144,7 +144,7 @@ def _reply_format(conversation: Conversation, profile: ChatProfile) -> ReplyForm
 
 
 def _opened(reply: ReplyFormat, prompt: str) -> ReplyFormat:
-    """Reads whether the template has opened or skipped the reasoning. Only its end counts, as anyone may write a mark."""
+    """Reads whether the prompt opens or skips the reasoning. Only its end counts, as anyone may write a mark."""
     marks = reply.format.reasoning
     opening = marks.open.strip()
     end = prompt[-len(opening) - _MAX_OPENING_CHARACTERS :].rstrip()

@@ -110,10 +110,7 @@ class Tokenizer:
         """Cuts tokens down to `limit`. Keeps one side, and the special tokens that were added at the other."""
         ids = list(token_ids)
         before, after = self.framing if has_special_tokens else ((), ())
-        if side == "start":
-            kept_at_end = min(len(after), limit)
-        else:
-            kept_at_end = limit - min(len(before), limit)
+        kept_at_end = min(len(after), limit) if side == "start" else limit - min(len(before), limit)
         return ids[: limit - kept_at_end] + ids[len(ids) - kept_at_end :]
 
     def decode(self, token_ids: list[int]) -> str:

@@ -90,8 +90,10 @@ class _Translation:
             chat["stop"] = given.stop_sequences
         if output.format:
             chat["response_format"] = json_schema_format(output.format.schema_)
-        if self.thinking.budget_tokens is not None:
-            chat["thinking_token_budget"] = self.thinking.budget_tokens
+        # Clients that ask for no thinking take the first block for text, and not every template has a switch.
+        budget = 0 if self.thinking.type == "disabled" else self.thinking.budget_tokens
+        if budget is not None:
+            sampling.setdefault("thinking_token_budget", budget)
         variables = sampling.pop("chat_template_kwargs", {})
         if isinstance(variables, dict):
             effort = {"reasoning_effort": output.effort} if output.effort else {}

@@ -1,6 +1,6 @@
 """What is stored of a response, and how a later request recalls it.
 
-A response is stored with its whole conversation. So it can be continued after earlier ones have expired or been deleted.
+A response is stored with its whole conversation, so it can be continued after earlier ones have gone.
 """
 
 import re

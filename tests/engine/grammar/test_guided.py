@@ -8,11 +8,14 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
-from support.models import VOCAB_SIZE
-from support.tools import CLOCK, HERMES, LLAMA3, THINKING, WEATHER
+from support.models import EOS, VOCAB_SIZE
+from support.templates import HERMES_CALL, LLAMA_CALL, template
+from support.tools import CLOCK, THINKING, WEATHER
 from tune.engine import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from tune.engine.grammar.matcher import GrammarConstraint
 
+HERMES = template(HERMES_CALL, separator="↵", thought="")
+LLAMA3 = template(LLAMA_CALL, separator="; ", thought="")
 HELLO = [{"role": "user", "content": "hello"}]
 NAMED = {
     "properties": {"name": {"enum": ["Ada"]}},
@@ -95,8 +98,6 @@ def chain(length, last):
         ({"json": {"properties": {"rare": {"$ref": "#/$defs/x"}}, "$defs": {"x": {"$ref": "#/$defs/x"}}}}, "itself"),
         ({"json": {"anyOf": [{"$ref": "#"}]}}, "cannot be enforced"),
         ({"json": {"type": "string", "pattern": "("}}, "unclosed group"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"not": {"type": "string"}, "x-guidance": {"lenient": True}}}, '"not"'),
         ({"json": {"enum": [1, {"id": 2**53 + 1}]}}, "would be rounded"),
         ({"json": "[]"}, "JSON Schema object"),
         ({"json": {"enum": ["x" * 600_000]}}, "the most is 524288"),
@@ -131,13 +132,19 @@ def tagged(request, tiny, tmp_path):
     return folder
 
 
+def is_allowed(token, mask):
+    return mask is None or bool(mask[token // 8] >> token % 8 & 1)
+
+
 def allows(llm, text, params, **fields):
     """Says whether a chat request's grammar takes a text as its whole output."""
     generation = llm._input_processor.prepare({"messages": HELLO, **fields}, params)
     constraint = llm._compiler.submit(generation.input.request.grammar).constraint()
     for token in generation.tokenizer.encode(text, "text", add_special_tokens=False):
+        if not is_allowed(token, constraint.mask()):
+            return False
         constraint.advance(token)
-    return constraint._matcher.is_accepting()
+    return is_allowed(EOS, constraint.mask())
 
 
 def test_a_grammar_starts_after_the_reasoning(make_llm, tagged):
@@ -151,27 +158,29 @@ def test_a_grammar_starts_after_the_reasoning(make_llm, tagged):
     assert not allows(make_llm(tagged), outputs[1], params)  # a model that does not think
 
 
-@pytest.mark.parametrize("template", [HERMES, LLAMA3], ids=["hermes", "llama3"])
-def test_forced_calls_are_in_the_models_own_format(make_llm, tagged, template):
-    llm, params = make_llm(tagged, chat_template=template), SamplingParams(n=12, seed=0, temperature=5, max_tokens=300)
+@pytest.mark.parametrize("source", [HERMES, LLAMA3], ids=["hermes", "llama3"])
+def test_forced_calls_are_in_the_models_own_format(make_llm, tagged, source):
+    llm, params = make_llm(tagged, chat_template=source), SamplingParams(n=12, seed=0, temperature=5, max_tokens=300)
     fields = {"tools": [WEATHER, CLOCK], "tool_choice": "required", "parallel_tool_calls": False}
-    pattern, key = ("<tool_call>\n(.*)\n</tool_call>", "arguments") if template == HERMES else ("(.*)", "parameters")
-    calls = [json.loads(re.fullmatch(pattern, text, re.S)[1]) for text in texts(llm.chat(HELLO, params, **fields))]
+    pattern, key = ("<tool_call>\n(.*)\n</tool_call>", "arguments") if source == HERMES else ("(.*)", "parameters")
+    calls = [
+        json.loads(re.fullmatch(pattern, text.lstrip(), re.S)[1]) for text in texts(llm.chat(HELLO, params, **fields))
+    ]
     for call in calls:
         is_clock = call["name"] == "get_time"
         jsonschema.validate(call[key], {"const": {}} if is_clock else WEATHER["function"]["parameters"])
     assert {call["name"] for call in calls} == {"get_weather", "get_time"}
 
 
-@pytest.mark.parametrize("template", [HERMES, LLAMA3], ids=["hermes", "llama3"])
-def test_with_auto_a_strict_function_and_an_answers_schema_both_hold(make_llm, tagged, template):
+@pytest.mark.parametrize("source", [HERMES, LLAMA3], ids=["hermes", "llama3"])
+def test_with_auto_a_strict_function_and_an_answers_schema_both_hold(make_llm, tagged, source):
     def call(days):
         form = '{"name": "get_weather", "KEY": {"city": "Oslo", "days": DAYS}}'.replace("DAYS", str(days))
         tagged_form = f"<tool_call>\n{form.replace('KEY', 'arguments')}\n</tool_call>"
-        return tagged_form if template == HERMES else form.replace("KEY", "parameters")
+        return tagged_form if source == HERMES else form.replace("KEY", "parameters")
 
-    llm, tools = make_llm(tagged, chat_template=template), [{"function": WEATHER["function"] | {"strict": True}}]
-    outputs = [call(3), call(3) + ("\n" if template == HERMES else "; ") + call(4), call(99), "Hi", '{"name": "Ada"}']
+    llm, tools = make_llm(tagged, chat_template=source), [{"function": WEATHER["function"] | {"strict": True}}]
+    outputs = [call(3), call(3) + ("\n" if source == HERMES else "; ") + call(4), call(99), "Hi", '{"name": "Ada"}']
     assert [allows(llm, text, SamplingParams(), tools=tools) for text in outputs[:4]] == [True, True, False, True]
     assert [allows(llm, text, guided(json=NAMED), tools=tools) for text in outputs] == [True, True, False, False, True]
 

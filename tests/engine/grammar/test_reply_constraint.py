@@ -46,7 +46,7 @@ def continuation(llm, start, seed):
 def test_once_a_call_has_begun_its_arguments_follow_the_schema(make_llm, name, start):
     llm = make_llm(chat_template=BY_FORMAT[name])
     for seed in range(5):
-        ((_, arguments),) = calls_in(parse_reply(*continuation(llm, start, seed)))
+        (_, arguments), *_ = calls_in(parse_reply(*continuation(llm, start, seed)))
         jsonschema.validate(json.loads(arguments), WEATHER["function"]["parameters"])
 
 

@@ -21,7 +21,9 @@ def llm(tiny):
 
 
 def choices(llm, schema, n=8):
-    params = SamplingParams(n=n, seed=0, max_tokens=300, structured_outputs=StructuredOutputsParams(json=schema))
+    params = SamplingParams(
+        n=n, seed=0, temperature=3, max_tokens=300, structured_outputs=StructuredOutputsParams(json=schema)
+    )
     return llm.generate("hello", params, use_tqdm=False)[0].outputs
 
 

@@ -111,7 +111,6 @@ def test_a_prefill_is_continued(anthropic_sdk, openai_sdk):
     ("fields", "kind", "message"),
     [
         ({"model": "claude"}, "not_found_error", "use 'agent'"),
-        ({"extra_headers": {"X-Api-Key": "no"}}, "authentication_error", "x-api-key"),
         ({"messages": [{"role": "user", "content": "#" * 9000}]}, "invalid_request_error", "prompt is too long"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
@@ -131,3 +130,9 @@ def test_errors_have_anthropics_shape(anthropic_sdk, fields, kind, message):
         anthropic_sdk.messages.create(**SHORT | {"messages": HELLO, "stream": True} | fields)
     body = refused.value.body
     assert (body["type"], body["error"]["type"]) == ("error", kind) and message in body["error"]["message"]
+
+
+def test_a_wrong_key_is_an_authentication_error(anthropic_sdk):
+    with pytest.raises(anthropic.AuthenticationError) as refused:
+        anthropic_sdk.with_options(api_key="no").messages.create(**SHORT, messages=HELLO)
+    assert refused.value.body["error"]["type"] == "authentication_error"

@@ -31,7 +31,7 @@ _SHORT_CHARACTERS = 4096
 _SPACE = r"\s{0,64}"
 _SLOT_PATTERNS = {
     NAME: rf"(?P<name>{NAME_CHARACTER}{{1,{MAX_NAME_LEN}}})",
-    KEY: r"(?P<key>[^\s<>\"=,(){}][^\n<>\"=,(){}]{0,255}?)",
+    KEY: r"(?P<key>[^\s/<>\"=,(){}][^\n<>\"=,(){}]{0,255}?)",
     ID: r"[\w-]{1,64}",
     INDEX: r"\d{1,9}",
 }

@@ -45,6 +45,7 @@ class _Patterns:
         marked = [syntax for syntax in calls if not syntax.is_bare]
         inner_boundaries = [mark for mark in tools.boundaries if any(map(is_tag, pieces_of(mark)))]
         self.reasoning_open = pattern_of(tools.reasoning.open, is_spaced=True)
+        self.reasoning_close = pattern_of(tools.reasoning.close, is_spaced=True)
         self.content_open = pattern_of(tools.content.open, is_spaced=True)
         self.first_heads = _heads((syntax.opening + syntax.head, syntax) for syntax in calls)
         self.marked_heads = _heads(((syntax.opening + syntax.head, syntax) for syntax in marked), is_spaced=False)
@@ -109,6 +110,8 @@ class ReplyParser:
         may_open = not reply.is_only_answer and not reply.is_continued
         if reply.in_reasoning or (may_open and (yield from self._reader.take(self._patterns.reasoning_open))):
             yield from self._read_reasoning()
+        elif may_open and (yield from self._reader.take(self._patterns.reasoning_close)):  # it skips the thinking
+            yield from self._reader.skip("\n")
         is_at_start = not reply.is_continued
         while True:
             if is_at_start and (yield from self._read_start_of_message()):

@@ -40,6 +40,8 @@ class _Prober:
     def __init__(self, render: Render) -> None:
         self._render = render
         self._traits = TemplateTraits()
+        # A model's second template, for chats with tools, may fail without any.
+        self._least_tools = None if try_render(render, TemplateInput([USER]), new_turn=True) else TOOLS
 
     def traits(self) -> TemplateTraits:
         self._probe_turns()
@@ -53,7 +55,8 @@ class _Prober:
     def _prompt(self, *messages: Json, tools: list[Json] | None = None, **style: Any) -> str:
         traits = replace(self._traits, **style)
         styled = [in_template_style(message, traits) for message in messages]
-        return try_render(self._render, TemplateInput(styled, tools), new_turn=messages[-1]["role"] != "assistant")
+        chat = TemplateInput(styled, tools or self._least_tools)
+        return try_render(self._render, chat, new_turn=messages[-1]["role"] != "assistant")
 
     def _with_tools(self, *messages: Json, **style: Any) -> str:
         return self._prompt(*messages, tools=TOOLS if self._traits.lists_tools else None, **style)
@@ -66,7 +69,7 @@ class _Prober:
         if not self._prompt(USER, answer, USER) and self._prompt(USER, answer, USER, needs_reasoning=True):
             self._found(needs_reasoning=True)
         later_system = self._prompt(turn("system", THOUGHT), USER, answer, turn("system", _WORD), USER)
-        documents = TemplateInput([USER], documents=[{"title": _WORD, "text": _WORD}])
+        documents = TemplateInput([USER], self._least_tools, documents=[{"title": _WORD, "text": _WORD}])
         self._found(
             takes_system=_WORD in self._prompt(turn("system", _WORD), USER),
             takes_later_system=THOUGHT in later_system and _is_in_order(later_system, ANSWER, _WORD),
@@ -90,7 +93,8 @@ class _Prober:
             for needs_null_content in (False, True):
                 style = {"needs_text_arguments": needs_text_arguments, "needs_null_content": needs_null_content}
                 prompt = self._with_tools(USER, calling(), answered, **style)
-                if VALUES[0] in prompt and f"'{KEYS[0]}':" not in prompt:  # that is Python's text for an object
+                is_printed = f"'{KEYS[0]}': '" in prompt  # as Python prints an object
+                if VALUES[0] in prompt and not is_printed:
                     usable[needs_null_content] = prompt
             if usable:
                 # Some templates write an empty turn for an empty content.

@@ -20,7 +20,9 @@ class MessageMarks(NamedTuple):
     def after_reasoning(self, written: str) -> str:
         """Drops the empty reasoning with which some templates begin a turn."""
         close = (self.reasoning or THINK_TAGS).close.strip()
-        return written.partition(close)[2].lstrip("\n") if close in written else written
+        before, found, after = written.partition(close)
+        is_reasoning = found and ANSWER not in before and NAMES[0] not in before  # the mark may end any message
+        return after.lstrip("\n") if is_reasoning else written
 
 
 def derive_marks(turns: TurnRenderer, whole_prompt: str) -> MessageMarks:
@@ -47,7 +49,7 @@ def _written_marks(turns: TurnRenderer) -> Marks | None:
     ]
     if not samples:
         return None
-    close = _closing_mark(samples)
+    close = _closing_mark(samples) if THOUGHT in with_answer else _up_to_first_tag(_closing_mark(samples))
     opening = _opening_mark((with_answer if THOUGHT in with_answer else with_call).partition(THOUGHT)[0], close, turns)
     return Marks(opening, close) if opening.strip() and close.strip() else None
 
@@ -59,6 +61,12 @@ def _closing_mark(samples: list[tuple[str, str]]) -> str:
     if len(samples) > 1:
         return common_start(between, samples[1][0]).rstrip() or between.rstrip()
     return between.rstrip()
+
+
+def _up_to_first_tag(mark: str) -> str:
+    """Cuts off the start of a call."""
+    tag = next(filter(is_tag, pieces_of(mark)), None)
+    return mark.partition(tag)[0] + tag if tag else mark
 
 
 def _opening_mark(before: str, close: str, turns: TurnRenderer) -> str:

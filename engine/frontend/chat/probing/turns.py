@@ -20,7 +20,11 @@ class TurnRenderer:
         self.traits = traits
         self._render = render
         self._end = re.compile("|".join(map(re.escape, end_marks)) or "(?!)")
-        self.prompt = self.after_question(new_turn=True)  # the end of a prompt that asks for an answer
+        # Some templates add a turn of instructions after the last message.
+        after_its_end = "".join(self._end.split(self.after_question(), maxsplit=1)[1:])
+        self._instructions = after_its_end if self._end.search(after_its_end) else ""
+        # The end of a prompt that asks for an answer.
+        self.prompt = self.after_question(new_turn=True).replace(self._instructions, "")
 
     def after_question(self, *messages: Json, new_turn: bool = False, **variables: Any) -> str:
         """Returns what the template writes after the question's text, or "" if it refuses."""
@@ -30,4 +34,5 @@ class TurnRenderer:
 
     def written(self, *messages: Json) -> str:
         """Returns what the model writes of these turns, up to its EOS."""
-        return self._end.split(after_common_start(self.after_question(*messages), self.prompt), maxsplit=1)[0]
+        text = self.after_question(*messages).removesuffix(self._instructions)
+        return self._end.split(after_common_start(text, self.prompt), maxsplit=1)[0]

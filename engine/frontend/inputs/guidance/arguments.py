@@ -15,7 +15,7 @@ from tune.engine.grammar.schemas.inspection import ALL_TYPES, follow, parts_of, 
 from tune.engine.protocol import Json
 
 _ANY_KEY = "/[a-zA-Z0-9_.-]{1,64}/"
-_SINGLE_QUOTED = r"/'([^'\\\n]|\\.)*'/"
+_SINGLE_QUOTED = r"/'([^'\\]|\\.)*'/"
 _PYTHON_CONSTANTS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
 
 
@@ -78,7 +78,9 @@ class ArgumentsGrammar:
         own_types = marks.types & types
         if "string" not in own_types:
             narrowed = schema if own_types == types else {"allOf": [schema, {"type": sorted(own_types)}]}
-            return f"{opening} {self._json(narrowed)} {close}"
+            # A template that prints a value has taught its model Python's spelling.
+            constants = [] if self._listed(schema) else _python_constants(own_types)
+            return f"{opening} ({' | '.join([self._json(narrowed), *constants])}) {close}"
         if words := self._listed(schema):
             texts = [word if isinstance(word, str) else json.dumps(word) for word in words]
             return f"{opening} {self._one_of(texts)} {close}"
@@ -99,10 +101,7 @@ class ArgumentsGrammar:
             return " | ".join([*options, self._one_of(list(map(repr, words)))])
         if "string" in types:
             options.append(_SINGLE_QUOTED)
-        options += (
-            constant for name, constants in _PYTHON_CONSTANTS.items() if name in types for constant in constants
-        )
-        return " | ".join(options)
+        return " | ".join(options + _python_constants(types))
 
     def _raw_value(self, syntax: LiteralArguments, schema: Any) -> str:
         """Returns the rule for a value with raw strings and bare keys."""
@@ -154,3 +153,7 @@ class ArgumentsGrammar:
         schema = schema if isinstance(schema, dict) else {}
         refers = '"$ref"' in json.dumps(schema)
         return self._builder.schema(schema | {"$defs": self._root.get("$defs", {})} if refers else schema)
+
+
+def _python_constants(types: frozenset[str]) -> list[str]:
+    return [constant for name, constants in _PYTHON_CONSTANTS.items() if name in types for constant in constants]

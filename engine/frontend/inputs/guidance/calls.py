@@ -10,7 +10,7 @@ from tune.engine.frontend.inputs.guidance.arguments import ArgumentsGrammar
 from tune.engine.grammar.builder import GrammarBuilder
 from tune.engine.protocol import Json, Trigger
 
-_SLOT = re.compile(f"({'|'.join(map(re.escape, (NAME, ID, INDEX)))})")
+_SLOT = re.compile(f"({'|'.join(map(re.escape, (ID, INDEX)))})")
 _SLOT_EXPRESSIONS = {ID: "/[a-zA-Z0-9_-]{1,32}/", INDEX: "/[0-9]{1,4}/"}
 
 
@@ -51,7 +51,7 @@ class CallsGrammar:
         return self._builder.rule(" | ".join(options))
 
     def _filled(self, text: str, name: str) -> str:
-        parts = (name if part == NAME else part for part in _SLOT.split(text))
+        parts = _SLOT.split(text.replace(NAME, name))
         return " ".join(_SLOT_EXPRESSIONS.get(part) or self._builder.text(part) for part in parts)
 
 

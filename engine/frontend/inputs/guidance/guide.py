@@ -23,6 +23,7 @@ from tune.engine.protocol import Grammar, Json, Reasoning
 MAX_GRAMMAR_CHARACTERS = 512 << 10
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _ANY_ARGUMENTS = SimplifiedSchema({"type": "object"}, is_widened=True)
+_LEADING_SPACE = r'(" " | "\n" "\n"?)?'  # as some templates begin a turn
 _FAULTS = (TypeError, ValueError, RecursionError)  # in building a grammar
 
 
@@ -130,12 +131,14 @@ class _GuideWriter:
             options = [] if reply and reply.must_call else [f"{opening} {content}"]
         if reply and reply.functions:
             with _errors_as("tools"):
-                options.append(self._calls(reply, is_triggered=False).forced())
+                calls = self._calls(reply, is_triggered=False).forced()
+            # If an answer is allowed too, whitespace must not decide against it.
+            options.append(f"{_LEADING_SPACE} ({calls})" if reply.must_call else calls)
         start = " | ".join(options)
         if reply and (reply.in_reasoning or reply.may_think):
             marks = reply.format.reasoning
             rest = rf'{builder.text_up_to(marks.close)} "\n"? "\n"?'
-            reasoning = rest if reply.in_reasoning else f"({builder.text(marks.open.strip())} {rest})?"
+            reasoning = rest if reply.in_reasoning else rf'("\n"? {builder.text(marks.open.strip())} {rest})?'
             start = f"{reasoning} ({start})"
         with _errors_as(field):
             return Grammar(builder.finish(start), self._eos, reasoning=self._limited_reasoning())
