@@ -29,14 +29,15 @@ class PoolingGeneration(Generation):
         self, processed: ProcessedInput, tokenizer: Tokenizer, params: PoolingParams, info: EngineInfo
     ) -> None:
         super().__init__(processed, tokenizer)
-        self._rows = (len(self.prompt_token_ids),) if processed.request.embeds_each_token else ()
+        self._has_rows = processed.request.embeds_each_token
         self._asked_dimensions = params.dimensions
         self._dimensions = params.dimensions or info.pooling.dimensions or info.width
         self._activate = _ACTIVATIONS[_activation_of(params, info)]
 
     @property
     def result_bytes(self) -> int:
-        return 4 * self._dimensions * (self._rows[0] if self._rows else 1)
+        num_vectors = len(self.prompt_token_ids) if self._has_rows else 1
+        return 4 * self._dimensions * num_vectors
 
     def result(self) -> NDArray[np.float32]:
         """Returns the vector, or raises the error that has ended it."""
@@ -57,7 +58,9 @@ class PoolingGeneration(Generation):
         return ClassificationRequestOutput(request_id, output, self.prompt_token_ids, self.num_cached_tokens)
 
     def _on_output(self, index: int, new: NewTokens, first: bool) -> list[CoreRequest]:
-        whole = np.frombuffer(new.embedding or b"", np.float32).reshape(*self._rows, -1)
+        whole = np.frombuffer(new.embedding or b"", np.float32)
+        if self._has_rows:
+            whole = whole.reshape(len(self.prompt_token_ids), -1)
         values = whole[..., : self._asked_dimensions].astype(np.float64)
         if not np.isfinite(values).all():
             self.error = EngineError("the model's states are not finite; try another model.dtype")
@@ -68,7 +71,7 @@ class PoolingGeneration(Generation):
         return []
 
 
-def normalised(values: Values) -> Values:
+def _normalised(values: Values) -> Values:
     length: Values = np.sqrt(np.square(values).sum(-1, keepdims=True))
     return values / np.maximum(length, 1e-12)
 
@@ -86,7 +89,7 @@ def _unchanged(values: Values) -> Values:
     return values
 
 
-_ACTIVATIONS = {"none": _unchanged, "normalise": normalised, "sigmoid": _sigmoid, "softmax": _softmax}
+_ACTIVATIONS = {"none": _unchanged, "normalise": _normalised, "sigmoid": _sigmoid, "softmax": _softmax}
 
 
 def _activation_of(params: PoolingParams, info: EngineInfo) -> str:

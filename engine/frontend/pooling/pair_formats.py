@@ -11,7 +11,9 @@ from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import Classifier, Json
 
 MAX_VARIABLE_CHARACTERS = 1 << 16
-MAX_RENDERED_CHARACTERS = 1 << 24  # of all pairs of a request, since each has the query again
+# Each pair in a template has the query and the template's own text again, and is tokenized whole. So the pairs of a
+# request may have only so many characters more than twice those of its texts. A pair that is cut may be rendered twice.
+MAX_REPEATED_CHARACTERS = 1 << 22
 _PROBES = ("tunequery", "tunedocument")
 
 
@@ -41,13 +43,18 @@ class PairFormat(Protocol):
     def join(self, query: Text, document: Text) -> Pair: ...
 
 
-def pair_format(tokenizer: Tokenizer, classifier: Classifier, prompt: str, params: ScoringParams) -> PairFormat:
-    """Returns the format in which sentence-transformers gives a model its pairs. `prompt` is the model's default."""
+def pair_format(
+    tokenizer: Tokenizer, classifier: Classifier, prompt: str, params: ScoringParams, given_characters: int
+) -> PairFormat:
+    """Returns the format in which sentence-transformers gives a model its pairs.
+
+    `prompt` is the model's default, and `given_characters` the length of all the request's texts.
+    """
     if classifier.templates_pairs is not False and tokenizer.has_chat_template:
         for has_parts in (False, True):
             template = _Template(tokenizer, prompt, classifier.adds_generation_prompt, has_parts)
             if template.shows_both_texts():
-                return TemplatedPairs(template, params)
+                return TemplatedPairs(template, params, max_characters=2 * given_characters + MAX_REPEATED_CHARACTERS)
     if classifier.templates_pairs:
         raise RequestError(
             "model",
@@ -115,7 +122,7 @@ class TemplatedPairs:
 
     query_prefix = ""
 
-    def __init__(self, template: _Template, params: ScoringParams) -> None:
+    def __init__(self, template: _Template, params: ScoringParams, max_characters: int) -> None:
         variables = params.template_variables
         if len(json.dumps(variables, default=str)) > MAX_VARIABLE_CHARACTERS:
             field = "chat_template_kwargs" if params.chat_template_kwargs else "instruction"
@@ -124,18 +131,20 @@ class TemplatedPairs:
         self._tokenizer = template.tokenizer
         self._variables = self._tokenizer.control_tokens.escaped(variables)
         self._add_special_tokens = bool(params.add_special_tokens)
-        self._num_characters = 0
+        self._max_characters = max_characters
+        self._num_characters = 0  # that have been rendered
         self.num_own_tokens = len(self.join(Text([], ""), Text([], "")).token_ids)
 
     def join(self, query: Text, document: Text) -> Pair:
         control = self._tokenizer.control_tokens
-        first, second = (self._tokenizer.decode(ids) if text is None else text for ids, text in (query, document))
-        escaped = self._template.render(control.escaped(first), control.escaped(second), self._variables)
+        escaped = self._template.render(self._escaped(query), self._escaped(document), self._variables)
         text = control.unescaped(escaped)
         self._num_characters += len(text)
-        if self._num_characters > MAX_RENDERED_CHARACTERS:
+        if self._num_characters > self._max_characters:
             raise RequestError(
-                "documents", f"the pairs have more than {MAX_RENDERED_CHARACTERS} characters; split the request"
+                "documents",
+                f"the pairs repeat more than {MAX_REPEATED_CHARACTERS} characters of the query and the template; "
+                "split the request",
             )
         is_aliased = control.are_normalized or control.markers_in(text) != control.markers_in(escaped)
         token_ids = self._tokenizer.encode(
@@ -145,3 +154,8 @@ class TemplatedPairs:
             is_aliased=is_aliased,
         )
         return Pair(token_ids)
+
+    def _escaped(self, given: Text) -> str:
+        """Returns a text for the template. One that was cut is decoded, less any character that the cut has split."""
+        text = self._tokenizer.decode(given.token_ids).strip("\ufffd") if given.text is None else given.text
+        return str(self._tokenizer.control_tokens.escaped(text))

@@ -39,14 +39,20 @@ class TextPairs:
 class PairTokenizer:
     """Turns one request's texts into what its reranker reads."""
 
-    def __init__(self, processor: InputProcessor, classifier: Classifier, params: ScoringParams) -> None:
+    def __init__(
+        self, processor: InputProcessor, classifier: Classifier, params: ScoringParams, texts: TextPairs
+    ) -> None:
         self._processor = processor
         self._params = params
-        self._format = pair_format(processor.tokenizer, classifier, processor.info.pooling.prompt, params)
+        self._texts = texts
+        num_characters = sum(map(len, (*texts.queries, *texts.documents)))
+        prompt = processor.info.pooling.prompt
+        self._format = pair_format(processor.tokenizer, classifier, prompt, params, num_characters)
         self._truncation = processor.truncation(params.for_prompt(), 0, "start")
 
-    def pairs(self, texts: TextPairs) -> Iterator[Pair]:
+    def pairs(self) -> Iterator[Pair]:
         """Yields a pair for each document. A query is tokenized once, however many documents it has."""
+        texts = self._texts
         context = self._processor.info.max_model_len
         for index, text in enumerate(texts.documents):
             if index < len(texts.queries):

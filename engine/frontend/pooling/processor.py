@@ -12,7 +12,6 @@ from tune.engine.frontend.inputs.prompt_tokenizer import MAX_CHARACTERS_PER_TOKE
 from tune.engine.frontend.outputs.generation import ProcessedInput
 from tune.engine.frontend.params.sampling_params import SamplingParams
 from tune.engine.frontend.pooling.generation import PoolingGeneration
-from tune.engine.frontend.pooling.pair_formats import Pair
 from tune.engine.frontend.pooling.pairs import PairTokenizer, TextPairs
 from tune.engine.frontend.pooling.params import PoolingParams, PoolingTask, ScoringParams
 from tune.engine.kv_cache.spec import NoCache
@@ -72,8 +71,8 @@ class PoolingProcessor:
         settings = _Settings(params=scoring, adapter=adapter, group=group)
         if classifier := self._info.classifier:
             for_prompt = scoring.for_prompt()
-            for pair in PairTokenizer(self._input_processor, classifier, scoring).pairs(texts):
-                yield self._generation(pair, settings, for_prompt, texts.document_field)
+            for pair in PairTokenizer(self._input_processor, classifier, scoring, texts).pairs():
+                yield self._generation(pair.token_ids, settings, for_prompt, texts.document_field, pair.second_text_at)
         else:
             scoring.refuse_template_settings()
             yield from self._generations(texts.queries, settings, texts.query_field, scoring.max_tokens_per_query)
@@ -96,7 +95,11 @@ class PoolingProcessor:
         if len(info.labels) > 1:
             raise RequestError("model", f"has {len(info.labels)} labels, and a score needs 1; use /classify")
         if info.generates and not info.pooling.is_declared:
-            raise RequestError("model", "generates text, and scores need a reranker or an embedding model")
+            raise RequestError(
+                "model",
+                "generates text, and scores need a reranker or an embedding model. If it was trained to rerank by "
+                'answering yes or no, serve it with model.overrides={classifier_from_token: ["no", "yes"]}',
+            )
 
     def _check_dimensions(self, params: PoolingParams) -> None:
         if params.dimensions and self._info.classifier:
@@ -112,7 +115,7 @@ class PoolingProcessor:
             prompt, params = unpack_prompt(given, shared)
             own_field = "messages" if isinstance(prompt, Conversation) else field
             token_ids = self._tokenize(self._as_declared(prompt), params, own_field, max_text_tokens)
-            yield self._generation(Pair(token_ids), settings, params, own_field)
+            yield self._generation(token_ids, settings, params, own_field)
 
     def _as_declared(self, prompt: Any) -> Any:
         """Returns a text or a chat with the model's default prompt. A chat opens no further turn unless it says so."""
@@ -155,12 +158,19 @@ class PoolingProcessor:
             )
         return token_ids
 
-    def _generation(self, tokens: Pair, settings: _Settings, params: SamplingParams, field: str) -> PoolingGeneration:
-        if not tokens.token_ids:
+    def _generation(
+        self,
+        token_ids: list[int],
+        settings: _Settings,
+        params: SamplingParams,
+        field: str,
+        second_text_at: int | None = None,
+    ) -> PoolingGeneration:
+        if not token_ids:
             raise RequestError(field, "is empty")
         request = NewRequest(
             request_id=secrets.token_hex(12),
-            prompt_token_ids=self._without_padding(tokens.token_ids),
+            prompt_token_ids=self._without_padding(token_ids),
             max_tokens=0,
             priority=self._input_processor.priority(params),
             cache_salt=params.cache_salt,
@@ -168,7 +178,7 @@ class PoolingProcessor:
             group=settings.group,
             embeds=True,
             embeds_each_token=settings.embeds_each_token,
-            second_text_at=tokens.second_text_at,
+            second_text_at=second_text_at,
         )
         processed = ProcessedInput(request=request, params=params, text=None, rules_field="model")
         return PoolingGeneration(processed, self._tokenizer, settings.params, self._info)

@@ -4,12 +4,13 @@ A reranker has a generation for each pair. An embedding model has one for each q
 and a score is the cosine of two.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from tune.engine.frontend.outputs.results import ScoringOutput, ScoringRequestOutput
-from tune.engine.frontend.pooling.generation import PoolingGeneration, normalised
+from tune.engine.frontend.pooling.generation import PoolingGeneration
 
 
 def scores_of(generations: Sequence[PoolingGeneration], num_pairs: int) -> list[float]:
@@ -38,5 +39,6 @@ def _by_pair(generations: Sequence[PoolingGeneration], num_pairs: int) -> list[l
 def _score(parts: Sequence[PoolingGeneration]) -> float:
     if len(parts) == 1:
         return float(parts[0].result()[0])
-    query, document = (normalised(each.result().astype(np.float64)) for each in parts)
-    return float((query * document).sum())
+    query, document = (each.result().astype(np.float64) for each in parts)
+    lengths = math.sqrt(float(query @ query) * float(document @ document))
+    return float(query @ document) / max(lengths, 1e-24)

@@ -50,7 +50,9 @@ def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str 
     for layer in layers:
         _check(layer, settings, name)
     model = replace(model, layers=layers, has_head=model.is_causal and (model.tied or not is_bare(config)))
-    if classifies:
+    if settings.get(classifier.VERDICT_TOKENS_KEY) is not None:
+        model = classifier.with_verdict_head(model, settings)
+    elif classifies:
         model = classifier.with_head(model, settings)
     return with_quantization(model, settings, name)
 

@@ -1,22 +1,25 @@
-"""Gives a model of any family the head of its ForSequenceClassification class, which rerankers have too."""
+"""Makes a classifier or a reranker of a model of any family.
+
+Its head is that of the family's ForSequenceClassification class, or else two rows of a language model's own head.
+"""
 
 from dataclasses import replace
 from typing import Literal
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.spec.hf_config import HfConfig
-from tune.engine.models.spec.model import DenseSpec, ModelSpec
+from tune.engine.models.spec.model import DenseSpec, ModelSpec, VerdictTokens
 from tune.engine.protocol import Classifier
 
 Activation = Literal["none", "sigmoid", "softmax"]
 
+VERDICT_TOKENS_KEY = "classifier_from_token"  # vLLM's key in a config: [yes], or [no, yes]
 _MOST_LABELS = 1 << 20
 _BY_CLASS: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax"}
 _BY_PROBLEM: dict[str, Activation] = {"regression": "none", "multi_label_classification": "sigmoid"}
 
 
 def with_head(model: ModelSpec, config: HfConfig) -> ModelSpec:
-    config.require(classifier_from_token=None)  # vLLM's way to make a head of a language model's own
     layout = model.classifier_layout
     labels = _labels(config)
     size = model.hidden_size
@@ -37,6 +40,27 @@ def with_head(model: ModelSpec, config: HfConfig) -> ModelSpec:
         dense=(*[inner] * (len(renames) - 1), last),
         classifier=classifier,
         names=replace(model.names, renames=(*renames, *model.names.renames)),
+    )
+
+
+def with_verdict_head(model: ModelSpec, config: HfConfig) -> ModelSpec:
+    """Makes a reranker of a language model that was trained to answer yes or no."""
+    named = config.items(VERDICT_TOKENS_KEY)
+    if len(named) not in (1, 2) or any(type(each) not in (int, str) for each in named):
+        config.refuse(f'its {VERDICT_TOKENS_KEY} must be one token or two, such as ["no", "yes"]')
+    if len(named) == 2:
+        config.require(method="from_2_way_softmax")  # vLLM's name for the difference of the two logits
+        tokens = VerdictTokens(no=named[0], yes=named[1])
+    else:
+        tokens = VerdictTokens(yes=named[0])
+    if not model.has_head or model.logits_cap:
+        config.refuse(f"{VERDICT_TOKENS_KEY} needs a model that generates, and whose logits are not soft-capped")
+    return replace(
+        model,
+        has_head=False,
+        dense=(DenseSpec(inputs=model.hidden_size, outputs=1, bias=False),),
+        classifier=Classifier(labels=("LABEL_0",), activation=_activation(config, num_labels=1)),
+        verdict_tokens=tokens,
     )
 
 

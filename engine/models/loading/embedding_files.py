@@ -38,8 +38,8 @@ def check_modules(folder: Path, is_classifier: bool) -> None:
     """Refuses a chain of modules that the engine cannot run."""
     kinds = ", ".join(each.kind for each in module_files.modules_of(folder))
     if is_classifier:
-        pattern = "Transformer"
-        supported = "for a classifier, Transformer alone"
+        pattern = "Transformer(, LogitScore)?"
+        supported = "for a classifier, Transformer alone or with LogitScore"
     else:
         pattern = "Transformer, Pooling(, Dense)*(, Normalize)?"
         supported = "Transformer, Pooling, Dense, Normalize, in that order"

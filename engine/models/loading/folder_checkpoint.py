@@ -13,6 +13,7 @@ from tune.engine.config.schema import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models import families
 from tune.engine.models.download import cache
+from tune.engine.models.families.classifier import VERDICT_TOKENS_KEY
 from tune.engine.models.gguf import file_names
 from tune.engine.models.loading import checkpoint_files, embedding_files, module_files, tokenizer_files
 from tune.engine.models.loading.checkpoint_files import ADAPTER_CONFIG, MODULES, read_json, read_json_if_there
@@ -39,10 +40,10 @@ class FolderCheckpoint(Checkpoint):
 
     def defining_files(self) -> list[Path]:
         modelopt = self.path / checkpoint_files.MODELOPT_CONFIG
-        return [self.path / "config.json", *self.weight_files(), *filter(Path.is_file, [modelopt]), *self._dense_files]
+        return [self.path / "config.json", *self.weight_files(), *filter(Path.is_file, [modelopt]), *self._head_files]
 
     def all_files(self) -> list[Path]:
-        return sorted({*checkpoint_files.model_files(self.path), *self._dense_files})
+        return sorted({*checkpoint_files.model_files(self.path), *self._head_files})
 
     def require_weights(self, name: str) -> None:
         for file in module_files.dense_weight_files(self.path):
@@ -66,7 +67,10 @@ class FolderCheckpoint(Checkpoint):
     def config(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         if not (self.path / "config.json").is_file():
             self._refuse_other_contents(name)
-        config = overridden(checkpoint_files.read_config(self.path), overrides)
+        config = checkpoint_files.read_config(self.path)
+        if token_ids := module_files.verdict_token_ids(self.path):
+            config[VERDICT_TOKENS_KEY] = token_ids
+        config = overridden(config, overrides)
         families.read(config, name=name)
         return config
 
@@ -126,9 +130,10 @@ class FolderCheckpoint(Checkpoint):
         return tokens if isinstance(tokens, dict) else None
 
     @property
-    def _dense_files(self) -> list[Path]:
-        configs = (folder / "config.json" for folder in module_files.dense_folders(self.path))
-        return [*configs, *module_files.dense_weight_files(self.path)]
+    def _head_files(self) -> list[Path]:
+        """The files of the modules that follow the pooling."""
+        following = (each for each in module_files.modules_of(self.path) if each.kind in ("Dense", "LogitScore"))
+        return [*(each.folder / "config.json" for each in following), *module_files.dense_weight_files(self.path)]
 
     def _refuse_other_contents(self, name: str) -> None:
         """Raises if the folder, which lacks a model's files, holds something else that can be served."""

@@ -80,7 +80,9 @@ def _cached(model: ModelConfig, weights: bool) -> Path | None:
         return None
     if weights and not all(map(Path.is_file, [*weight_files(folder), *module_files.dense_weight_files(folder)])):
         return None
-    if _is_for_embedding(model, folder) and not _knows_its_pooling(model, folder):
+    if not all(map(Path.is_file, module_files.config_files(folder))):
+        return None
+    if _is_for_embedding(model, folder) and not _knows_its_modules(model):
         return None
     if model.trust_remote_code and not _has_its_code(folder):
         return None
@@ -92,12 +94,10 @@ def _is_for_embedding(model: ModelConfig, folder: Path) -> bool:
     return (folder / MODULES).is_file() or families.is_bare(config) or not families.read(config).has_head
 
 
-def _knows_its_pooling(model: ModelConfig, folder: Path) -> bool:
-    """Whether the cache has the pooling files, or notes that the hub has none. transformers never fetches them."""
+def _knows_its_modules(model: ModelConfig) -> bool:
+    """Whether the cache has modules.json, or notes that the hub has none. transformers never fetches it."""
     from huggingface_hub import try_to_load_from_cache
 
-    if (folder / MODULES).is_file():
-        return all(map(Path.is_file, module_files.config_files(folder)))
     return try_to_load_from_cache(model.name, MODULES, revision=model.revision) is not None
 
 

@@ -1,4 +1,4 @@
-"""Finds the modules that sentence-transformers chains in a checkpoint's modules.json, and reads its Dense ones."""
+"""Finds the modules that sentence-transformers chains in a checkpoint's modules.json, and reads their settings."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.model import DenseActivation, DenseSpec
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # of a Dense module, in order of preference
+_KINDS_WITH_SETTINGS = ("Pooling", "Dense", "LogitScore")
 _ACTIVATIONS: dict[str, DenseActivation] = {
     "Identity": "none",
     "Tanh": "tanh",
@@ -41,7 +42,18 @@ def modules_of(folder: Path) -> list[Module]:
 
 def config_files(folder: Path) -> list[Path]:
     """Returns the files that should hold the modules' settings. They need not exist."""
-    return [each.folder / "config.json" for each in modules_of(folder) if each.kind in ("Pooling", "Dense")]
+    return [each.folder / "config.json" for each in modules_of(folder) if each.kind in _KINDS_WITH_SETTINGS]
+
+
+def verdict_token_ids(folder: Path) -> list[int] | None:
+    """Returns the tokens whose logits a LogitScore module reads: [yes], or [no, yes]."""
+    module = next((each for each in modules_of(folder) if each.kind == "LogitScore"), None)
+    if not module:
+        return None
+    config = HfConfig(checkpoint_files.read_json(module.folder / "config.json"), source="the model's LogitScore")
+    config.require(module_input_name="causal_logits")
+    yes = config.size("true_token_id", least=0)
+    return [yes] if config.get("false_token_id") is None else [config.size("false_token_id", least=0), yes]
 
 
 def dense_folders(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.loading import checkpoints
-from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.model import ModelSpec, VerdictTokens
 from tune.engine.models.spec.quantization import Readers
 from tune.engine.models.spec.shard import Shard
 from tune.engine.models.spec.tensor_names import TensorSlice
@@ -23,6 +23,7 @@ from tune.kernels.quantized.weight import QuantizedWeight, Weight, dense
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
+_FIRST_DENSE = "model.dense.0.weight"
 
 
 class LoadProgress:
@@ -100,6 +101,11 @@ class StoredWeights(Weights):
         checkpoint = cls(path, checkpoints.at(path).tensors(model), _whole, shard, progress)
         if model.tied and _HEAD in checkpoint._readers:
             checkpoint._readers.setdefault(_EMBEDDING, checkpoint._readers[_HEAD])
+        if model.verdict_tokens:
+            is_embedding = model.tied and _HEAD not in checkpoint._readers
+            head = checkpoint.open(_EMBEDDING if is_embedding else _HEAD)
+            row = _verdict_row(head, model.verdict_tokens, checkpoints.at(path).token_ids() or {})
+            checkpoint._readers[_FIRST_DENSE] = (lambda: row, TensorSlice())
         return checkpoint
 
     @property
@@ -166,6 +172,18 @@ def as_stored(model: ModelSpec, path: Path) -> ModelSpec:
     # Comparing quantized ones would take more memory than keeping both.
     is_same = isinstance(embedding, Tensor) and isinstance(head, Tensor) and embedding.equal(head.to(embedding.dtype))
     return replace(model, tied=is_same)
+
+
+def _verdict_row(head: Weight, tokens: VerdictTokens, vocabulary: Mapping[str, int]) -> Tensor:
+    """Returns the [1, hidden size] matrix that gives the logit of one token, less that of the other."""
+
+    def row_of(token: int | str) -> Tensor:
+        index = vocabulary.get(token, -1) if isinstance(token, str) else token
+        if not 0 <= index < len(head):
+            raise ConfigError(f"the model scores by the token {token!r:.40}, which is not in its vocabulary")
+        return dense(head[index : index + 1]).float()
+
+    return row_of(tokens.yes) if tokens.no is None else row_of(tokens.yes) - row_of(tokens.no)
 
 
 def _whole(name: str) -> dict[str, TensorSlice]:

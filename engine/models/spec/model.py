@@ -55,6 +55,17 @@ class ClassifierLayout:
 
 
 @dataclass(frozen=True, kw_only=True)
+class VerdictTokens:
+    """The tokens by which a language model reranks. Its score is the logit of `yes`, less that of `no`.
+
+    Each is an id, or a spelling in the vocabulary.
+    """
+
+    yes: int | str
+    no: int | str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """A whole model: the embedding, the layers, the final norm and the head."""
 
@@ -72,6 +83,7 @@ class ModelSpec:
     dense: tuple[DenseSpec, ...] = ()
     classifier: Classifier | None = None
     classifier_layout: ClassifierLayout = field(default_factory=ClassifierLayout)
+    verdict_tokens: VerdictTokens | None = None  # if the classifier's head is made of the language model's
     quantization: StoredQuantization | None = field(default=None, compare=False)  # of the checkpoint
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from pydantic import SkipValidation
+from pydantic_core import to_json
 
 from tune.engine.errors import RequestError
 from tune.engine.frontend.inputs.processor import Prompt
@@ -18,13 +19,30 @@ from tune.engine.server.dialect.interface import Body, RequestContext
 from tune.engine.server.limits.cost import MAX_CHOICES_PER_REQUEST
 
 MAX_RESULT_BYTES = 1 << 27  # of one request's vectors, in float32
+MAX_VARIABLE_CHARACTERS = 1 << 20  # of chat_template_kwargs, summed over the prompts, since each is rendered with them
+# Fields that would change the answer, with the values that ask for nothing. A route's own fields take precedence.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
+    # Of vLLM:
     "chat_template": (),
     "late_chunking_params": (),
     "media_io_kwargs": ({},),
     "mm_processor_kwargs": ({},),
     "normalize": (),
     "padding": ("do_not_pad",),
+    # Of TEI and Voyage:
+    "output_dimension": (),
+    "output_dtype": ("float",),
+    "prompt_name": (),
+    "raw_scores": (False,),
+    "top_k": (),
+    # Of our other routes:
+    "encoding_format": ("float",),
+    "instruction": ("",),
+    "max_tokens_per_doc": (0,),
+    "max_tokens_per_query": (0,),
+    "stream": (False,),
+    "tools": ([],),
+    "top_n": (0,),
 }
 
 
@@ -54,6 +72,7 @@ class PromptsBody(Body):
         options = PromptFields(**split_off(fields, PromptFields))
         self._prompts = [self._as_prompt(each, options.add_generation_prompt) for each in given]
         self._params = PoolingParams(**split_off(fields, PoolingParams))
+        _check_variables(self._params, len(given))
         self.model_name = options.model
         self.num_choices = len(given)
         has_chats = any(isinstance(each, dict) for each in self._prompts)
@@ -77,14 +96,15 @@ class PairsBody(Body):
     """A body with queries and documents."""
 
     unsupported: ClassVar = UNSUPPORTED
+    is_slow_to_prepare = True  # each pair may go through a chat template
 
     def _take_pairs(self, fields: Json, query_field: str, document_field: str) -> None:
         """Removes the texts and the params from `fields`."""
         queries, documents = (_texts(fields.pop(name, None), name) for name in (query_field, document_field))
         self._texts = TextPairs.of(queries, documents, query_field, document_field)
         self._params = ScoringParams(**split_off(fields, ScoringParams))
+        _check_variables(self._params, len(documents))
         self.num_choices = len(documents)
-        self.is_slow_to_prepare = len(documents) > MAX_INLINE_CHOICES
 
     def _generations(self, context: RequestContext) -> list[PoolingGeneration]:
         processor = PoolingProcessor(context.frontend.input_processor)
@@ -106,6 +126,16 @@ def _texts(given: object, field: str) -> list[str]:
 def _check_count(count: int, field: str) -> None:
     if count > MAX_CHOICES_PER_REQUEST:
         raise RequestError(field, f"has more than {MAX_CHOICES_PER_REQUEST} texts")
+
+
+def _check_variables(params: PoolingParams, num_prompts: int) -> None:
+    size = len(to_json(params.chat_template_kwargs or {}))
+    if size * num_prompts > MAX_VARIABLE_CHARACTERS:
+        raise RequestError(
+            "chat_template_kwargs",
+            f"{size} characters for each of {num_prompts} prompts are more than {MAX_VARIABLE_CHARACTERS} in all; "
+            "split the request",
+        )
 
 
 def _within_result_limit(generations: Iterator[PoolingGeneration], field: str) -> Iterator[PoolingGeneration]:

@@ -37,8 +37,8 @@ class ScoreBody(PairsBody):
     def __init__(self, fields: Json) -> None:
         sides = max(_SPELLINGS, key=lambda names: len(fields.keys() & names))
         self._take_pairs(fields, *sides)
-        for name in sorted(fields.keys() - {"model"}):
-            raise RequestError(name, f"cannot be combined with {sides[0]} and {sides[1]}")
+        if of_other_spellings := fields.keys() - {"model"}:
+            raise RequestError(min(of_other_spellings), f"cannot be combined with {sides[0]} and {sides[1]}")
         self.model_name = ScoreFields(**fields).model
 
     def prepare(self, context: RequestContext) -> ResponseBuilder:

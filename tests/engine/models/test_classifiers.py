@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from support.classifiers import DOCUMENTS, QUERY, logits_of, probs, save_classifier, scores
-from support.families import FAMILIES
+from support.classifiers import DOCUMENTS, PAIR_TEMPLATE, QUERY, frame_pairs, logits_of, probs, save_classifier, scores
+from support.families import FAMILIES, save_family
 from support.marks import slow, slow_except
 from support.models import edit_json, random_prompt
 from support.pretend_gpu import faithful_interpreter
@@ -116,6 +116,50 @@ def test_a_saved_cross_encoder_keeps_its_activation_prompt_and_length(make_llm, 
     assert_close(scores(llm, truncate_prompt_tokens=-1), model.predict(PAIRS))
 
 
+@pytest.mark.parametrize(("is_tied", "false_token_id"), [(True, 40), (False, None)])
+def test_a_language_model_that_its_library_saved_as_a_reranker_gives_its_scores(
+    make_llm, tmp_path, is_tied, false_token_id
+):
+    from sentence_transformers import CrossEncoder
+    from sentence_transformers.cross_encoder.modules import LogitScore, Transformer
+
+    save_family(tmp_path / "source", "qwen3", tie_word_embeddings=is_tied)
+    frame_pairs(tmp_path / "source", "qwen3", PAIR_TEMPLATE)
+    transformer = Transformer(str(tmp_path / "source"), transformer_task="text-generation")
+    model = CrossEncoder(modules=[transformer, LogitScore(50, false_token_id)], device="cpu")
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    llm = make_llm(tmp_path / "saved")
+    assert_close(scores(llm), model.predict(PAIRS))
+    assert_close(scores(llm, use_activation=False), model.predict(PAIRS, activation_fn=torch.nn.Identity()))
+
+
+@pytest.mark.parametrize("knobs", [{}, slow({"tensor": 2, "pipeline": 2})], ids=str)
+@pytest.mark.usefixtures("forked_engines")
+def test_an_override_makes_a_reranker_of_a_language_models_logits(tmp_path, knobs):
+    model = save_family(tmp_path, "qwen3", tie_word_embeddings=False)
+    overrides = {"classifier_from_token": ["n", "y"]}
+    llm = LLM(tmp_path, cache_memory="4MiB", overrides=overrides, chat_template=PAIR_TEMPLATE, **knobs)
+    no, yes = llm.get_tokenizer().convert_tokens_to_ids(["n", "y"])
+    (output,) = llm.score(QUERY, DOCUMENTS[0], use_tqdm=False)
+    logits = model(torch.tensor([output.prompt_token_ids])).logits[0, -1].detach()
+    assert_close(torch.tensor(output.outputs.score), logits[[no, yes]].softmax(0)[1])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"classifier_from_token": ["no such token"]}, "'no such token', which is not in its vocabulary"),
+        ({"classifier_from_token": [10**6]}, "1000000, which is not in its vocabulary"),
+        ({"classifier_from_token": ["a", "b", "c"]}, "one token or two"),
+        ({"classifier_from_token": [False, True]}, "one token or two"),  # as YAML 1.1 reads [no, yes]
+        ({"classifier_from_token": ["a", "b"], "method": "no_post_processing"}, "method=.* not supported"),
+    ],
+)
+def test_tokens_that_give_no_score_are_refused(make_llm, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        make_llm(overrides=overrides)
+
+
 def test_random_weights_have_a_head_too(make_llm):
     config = {"model_type": "xlm-roberta", "architectures": ["XLMRobertaForSequenceClassification"], "vocab_size": 300}
     config |= {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 1, "id2label": {0: "no", 1: "yes"}}
@@ -135,7 +179,7 @@ def test_the_plan_counts_the_head(tmp_path):
     [
         ({"id2label": {"0": "a", "1": "b"}}, r"model\.dense\.1\.weight has shape \(1, 96\)"),
         ({"sbert_ce_default_activation_function": "my.module.Sigmoid"}, "'my.module.Sigmoid' is not supported"),
-        ({"classifier_from_token": ["no", "yes"]}, "classifier_from_token=.* not supported"),
+        ({"classifier_from_token": ["a", "b"]}, "classifier_from_token needs a model that generates"),
         ({"architectures": ["BertModel"]}, r"does not use: model\.classifier\.bias"),
     ],
 )

@@ -118,7 +118,7 @@ def test_a_cut_inside_a_character_still_fits(decoder):
     own = len(requests(decoder, "", "")[0].prompt_token_ids) + 1
     for limit in range(own + 4, own + 9):
         (cut,) = requests(decoder, "中文" * 9, "文中" * 9, truncate_prompt_tokens=limit)
-        assert len(cut.prompt_token_ids) < limit
+        assert len(cut.prompt_token_ids) < limit and "\ufffd" not in text_of(decoder, cut)
 
 
 def test_a_template_that_is_for_chats_is_passed_over_unless_it_is_meant_for_pairs(make_llm, folders, tmp_path):
@@ -127,7 +127,7 @@ def test_a_template_that_is_for_chats_is_passed_over_unless_it_is_meant_for_pair
     (tmp_path / "model/chat_template.jinja").write_text(for_chats)
     llm = make_llm(tmp_path / "model")
     assert text_of(llm, requests(llm, "a", "b")[0]) == "<s>a<s>b"
-    with pytest.raises(RequestError, match="model: its chat template does not show .* query and document"):
+    with pytest.raises(RequestError, match=r"model: its chat template does not show .* query and document"):
         scores(make_llm(tmp_path / "model", chat_template=for_chats))
 
     (tmp_path / "model/chat_template.jinja").write_text(PAIR_TEMPLATE)
@@ -137,8 +137,9 @@ def test_a_template_that_is_for_chats_is_passed_over_unless_it_is_meant_for_pair
 
 
 def test_the_text_that_a_template_writes_is_bounded(decoder, monkeypatch):
-    monkeypatch.setattr(pair_formats, "MAX_RENDERED_CHARACTERS", 10_000)
-    with pytest.raises(RequestError, match="documents: the pairs have more than 10000 characters"):
+    monkeypatch.setattr(pair_formats, "MAX_REPEATED_CHARACTERS", 10_000)
+    assert len(requests(decoder, "a", ["hello " * 100] * 20)) == 20
+    with pytest.raises(RequestError, match="documents: the pairs repeat more than 10000 characters"):
         requests(decoder, "hello " * 100, ["a"] * 20)
     with pytest.raises(RequestError, match="instruction: has more than 65536 characters"):
         requests(decoder, "a", "b", instruction="c" * 70_000)

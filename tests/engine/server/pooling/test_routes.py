@@ -24,6 +24,7 @@ from tune.engine.server.pooling.score import ScoreBody
 
 LABELS = {0: "bad", 1: "so-so", 2: "good"}
 CHAT = [{"role": "user", "content": "hello"}]
+MANY_CHATS = {"messages": [CHAT] * 2048, "chat_template_kwargs": {"unused": [0] * 100_000}}
 MODELS = {
     "reranker": lambda folder: save_classifier(folder, "bert"),
     "embedder": lambda folder: save_family(folder, "roberta"),
@@ -177,6 +178,22 @@ RERANK = {"query": "a", "documents": ["b"]}
 
 
 @pytest.mark.parametrize(
+    ("model", "path", "body"),
+    [
+        ("reranker", "/v1/rerank", {"query": QUERY, "documents": DOCUMENTS}),
+        ("reranker", "/v1/score", {"text_1": QUERY, "text_2": DOCUMENTS}),
+        ("reranker", "/classify", {"input": DOCUMENTS}),
+        ("embedder", "/v1/embeddings", {"input": DOCUMENTS}),
+        ("embedder", "/v1/embeddings", {"messages": CHAT}),
+        ("embedder", "/pooling", {"input": QUERY, "task": "token_embed"}),
+    ],
+)
+def test_invocations_answers_as_the_route_that_the_body_is_for(serve, model, path, body):
+    expected, invoked = (serve(model).post(each, **body) for each in (path, "/invocations"))
+    assert invoked | {"id": expected["id"], "created": expected["created"]} == expected
+
+
+@pytest.mark.parametrize(
     ("model", "path", "body", "field", "message"),
     [
         ("reranker", "/v1/rerank", {"documents": ["b"]}, "query", "expected a string"),
@@ -190,6 +207,8 @@ RERANK = {"query": "a", "documents": ["b"]}
         ("reranker", "/v1/rerank", RERANK | {"max_tokens_per_doc": -5}, "max_tokens_per_doc", "0"),
         ("reranker", "/v1/rerank", RERANK | {"rank_fields": ["title"]}, "rank_fields", "not supported"),
         ("reranker", "/v1/rerank", RERANK | {"priority": 1}, "priority", "scheduler.policy"),
+        ("reranker", "/v1/rerank", RERANK | {"top_k": 1}, "top_k", "not supported"),
+        ("reranker", "/v1/score", {"text_1": "a", "text_2": "b", "top_n": 1}, "top_n", "not supported"),
         ("reranker", "/v1/score", {"text_1": "a"}, "text_2", "expected a string"),
         ("reranker", "/v1/score", {"text_1": "a", "text_2": "b", "items": "c"}, "items", "cannot be combined"),
         ("reranker", "/v1/score", {"queries": ["a", "b"], "items": ["c"] * 3}, "queries", "as many as items, 3"),
@@ -201,6 +220,8 @@ RERANK = {"query": "a", "documents": ["b"]}
         ("embedder", "/v1/embeddings", {"input": "a", "add_generation_prompt": True}, "add_generation_prompt", "chat"),
         ("embedder", "/v1/embeddings", {"input": "a", "padding": "max_length"}, "padding", "not supported"),
         ("embedder", "/v1/embeddings", {"input": "a", "truncation_side": "top"}, "truncation_side", "left"),
+        ("embedder", "/v1/embeddings", {"input": "a", "prompt_name": "query"}, "prompt_name", "not supported"),
+        ("embedder", "/v1/embeddings", MANY_CHATS, "chat_template_kwargs", "1048576"),
         ("embedder", "/pooling", {"input": [[5] * 500] * 800, "task": "token_embed"}, "input", "split the request"),
         slow("decoder reranker", "/rerank", {"query": "1" * 4000, "documents": ["b"] * 2048}, "documents", "4194304"),
     ],
