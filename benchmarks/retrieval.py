@@ -67,6 +67,7 @@ def reranker(rounds: int) -> None:
 
 def states(_: int) -> None:
     params = PoolingParams(use_activation=False)
+    transformers.logging.set_verbosity_error()  # it would list the weights of the head that is left out
     for name in ENCODERS:
         llm = LLM(name, cache_memory="128MiB")
         outputs = llm.encode(TEXTS, pooling_task="token_embed", pooling_params=params, use_tqdm=False)

@@ -8,6 +8,7 @@ from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import LayerInputs
 from tune.engine.models.layers.linear import ALL, Linear, RowParallelLinear, rows_of
 from tune.engine.models.spec.layer import MlpSpec, MoeSpec
+from tune.kernels.interface import TokenBatch
 from tune.kernels.quantized.weight import Weight
 
 
@@ -29,10 +30,14 @@ class Mlp:
         )
 
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
-        x = self._up(x, inputs.batch)
+        return self.apply(x, inputs.batch)
+
+    def apply(self, x: Tensor, batch: TokenBatch | None = None) -> Tensor:
+        """Without a batch, the rows need not be a step's tokens, and no adapter applies."""
+        x = self._up(x, batch)
         if not self._is_fused:
             x = self._ops.activate(x, self._spec.activation, self._spec.gated)
-        return self._down(x, inputs.batch)
+        return self._down(x, batch)
 
 
 class Moe:

@@ -62,7 +62,10 @@ class Model(CachedLayers, Protocol):
         """
 
     def final_norm(self, x: Tensor, residual: Tensor) -> Tensor:
-        """Returns the final hidden states, given the last sublayer's output and the residual."""
+        """Returns the final hidden states, given the last sublayer's output and the residual.
+
+        A classifier may return earlier states, and leave the rest of their way to `project`.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor: ...
 

@@ -60,6 +60,29 @@ class Layer:
         return x
 
 
+class PooledLastLayer:
+    """The last layer of an encoder that classifies, whose head reads only the first token of each text.
+
+    After the attention no token affects another. So the MLP waits until the pooling has picked those tokens, which
+    saves a ninth of the work of six layers.
+    """
+
+    def __init__(self, build: BuildContext, spec: LayerSpec, name: str) -> None:
+        assert isinstance(spec.feed_forward, MlpSpec) and not spec.has_output_norms
+        self.input_norm = Norm(build, spec.norm, f"{name}.input_layernorm")
+        self._mixer = build_sublayer(build, spec.mixer, name)
+        self._mlp_norm = Norm(build, spec.norm, f"{name}.post_attention_layernorm")
+        self._mlp = Mlp(build, spec.feed_forward, f"{name}.mlp")
+
+    def __call__(self, x: Tensor, residual: Tensor, inputs: LayerInputs) -> Tensor:
+        """Takes the normalised input, and returns the mixer's output."""
+        return self._mixer(x, inputs)
+
+    def finish(self, residual: Tensor) -> Tensor:
+        """Takes rows of the residual to which the mixer's output was added, and returns the MLP's output for them."""
+        return self._mlp.apply(self._mlp_norm(residual))
+
+
 class Transformer:
     """One worker's shard of the model, which implements `Model`.
 
@@ -88,7 +111,7 @@ class Transformer:
             self._dense = [Dense(build, each, f"model.dense.{index}") for index, each in enumerate(spec.dense)]
         else:
             build.weights.skip(("model.norm.", "model.dense."))
-        self._layers = [Layer(build, spec.layers[index], f"model.layers.{index}") for index in self.layer_range]
+        self._layers = [_build_layer(build, spec, index) for index in self.layer_range]
         others = (index for index in range(spec.num_layers) if index not in self.layer_range)
         build.weights.skip(tuple(f"model.layers.{index}." for index in others))
         build.weights.finish(_UNUSED_TENSORS)
@@ -116,6 +139,8 @@ class Transformer:
         return x, tapped
 
     def final_norm(self, x: Tensor, residual: Tensor) -> Tensor:
+        if isinstance(self._layers[-1], PooledLastLayer):
+            return self._ops.scale_and_add(residual, 1.0, x)  # `project` goes on from here
         return self._final_norm(x, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -123,6 +148,17 @@ class Transformer:
         return self._ops.soft_cap(logits, self.spec.logits_cap) if self.spec.logits_cap else logits
 
     def project(self, pooled: Tensor) -> Tensor:
+        if isinstance(last := self._layers[-1], PooledLastLayer):
+            residual = pooled.to(self._ops.activation_dtype)
+            pooled = self._final_norm(last.finish(residual), residual)
         for dense in self._dense:
             pooled = dense(pooled)
         return pooled
+
+
+def _build_layer(build: BuildContext, spec: ModelSpec, index: int) -> Layer | PooledLastLayer:
+    reads_first_token = spec.classifier is not None and spec.classifier_layout.pooling == "cls"
+    # Adapters and the sums over tensor-parallel ranks work only on the tokens of a step.
+    can_wait = build.adapters is None and build.shard.ranks == 1
+    kind = PooledLastLayer if index == spec.num_layers - 1 and reads_first_token and can_wait else Layer
+    return kind(build, spec.layers[index], f"model.layers.{index}")

@@ -48,7 +48,9 @@ def test_pairs_match_transformers(make_llm, tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    "knobs", [{}, {"backend": "reference"}, {"enforce_eager": True}, {"tensor": 2, "pipeline": 2}], ids=str
+    "knobs",
+    [{}, {"backend": "reference"}, {"enforce_eager": True}, {"tensor": 2, "pipeline": 2}, slow({"pipeline": 2})],
+    ids=str,
 )
 @pytest.mark.usefixtures("forked_engines")
 def test_a_bert_gives_its_second_text_the_second_type(reranker, knobs):
@@ -72,6 +74,11 @@ def test_a_score_is_the_same_in_any_batch_and_on_any_threads(make_llm, reranker,
     llm = make_llm(reranker[0], threads=1, **knobs)
     assert together.equal(torch.cat([scores(llm, documents=each, use_activation=False) for each in DOCUMENTS]))
     assert_close(together, reranker[1], 0.25)
+
+
+def test_a_last_mlp_that_runs_only_on_the_pooled_tokens_changes_no_bit(make_llm, reranker):
+    """With room for adapters, it runs on every token."""
+    assert scores(make_llm(reranker[0])).equal(scores(make_llm(reranker[0], enable_lora=True)))
 
 
 def test_a_decoders_head_reads_the_last_token_that_is_not_padding(make_llm, tmp_path):
