@@ -1,8 +1,9 @@
 """Writes one llguidance grammar for all that a reply may hold: reasoning, then content or tool calls."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -19,6 +20,12 @@ _LEXEME = re.compile(r'"[\w.:/-]+"|\w+|.', re.DOTALL)
 def literal(text: str) -> str:
     """Returns the Lark expression for exactly this text."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _lexemes(text: str) -> Iterator[str]:
+    """The space after a key is optional. While the text could also be a schema's JSON, llguidance skips it as that."""
+    for before, lexeme in itertools.pairwise(["", *_LEXEME.findall(text)]):
+        yield literal(lexeme) + ("?" if before + lexeme == ": " else "")
 
 
 class GrammarBuilder:
@@ -84,7 +91,7 @@ class GrammarBuilder:
             if part in self._markers:
                 expressions.append(f"<[{self._markers[part]}]>")
             else:
-                expressions += map(literal, _LEXEME.findall(part))
+                expressions += _lexemes(part)
         return self.rule(" ".join(expressions)) if expressions else ""
 
     def text_up_to(self, mark: str) -> str:

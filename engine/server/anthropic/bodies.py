@@ -22,7 +22,7 @@ from tune.engine.server.dialect.translation import (
     json_schema_format,
     read_at,
 )
-from tune.engine.server.dialect.unsupported import UNSUPPORTED_IN_GENERATION
+from tune.engine.server.dialect.unsupported import UNSUPPORTED_IN_GENERATION, Unsupported
 from tune.engine.server.openai.bodies import ChatBody
 
 _FIELD_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format", "messages": "messages"}
@@ -131,7 +131,7 @@ class _Translation:
 
 
 _RECORDS = (_MessagesFields, SharedSampling)
-_UNSUPPORTED = UNSUPPORTED_IN_GENERATION | {"container": (), "mcp_servers": ([],), "thread": ()}
+_UNSUPPORTED: Unsupported = UNSUPPORTED_IN_GENERATION | {"container": (), "mcp_servers": ([],), "thread": ()}
 
 
 class MessagesBody(Body):

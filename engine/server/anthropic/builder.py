@@ -51,7 +51,7 @@ class MessageBuilder(BlockBuilder):
 
     def _start_events(self) -> Iterator[Json]:
         usage = self._usage() | {"output_tokens": 0}
-        unfinished = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._common_fields | unfinished}
 
     def _open_events(self, block: Block) -> Iterator[Json]:

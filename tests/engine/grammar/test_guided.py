@@ -162,7 +162,11 @@ def test_a_grammar_starts_after_the_reasoning(make_llm, tagged):
 def test_forced_calls_are_in_the_models_own_format(make_llm, tagged, source):
     llm, params = make_llm(tagged, chat_template=source), SamplingParams(n=12, seed=0, temperature=5, max_tokens=300)
     fields = {"tools": [WEATHER, CLOCK], "tool_choice": "required", "parallel_tool_calls": False}
-    pattern, key = ("<tool_call>\n(.*)\n</tool_call>", "arguments") if source == HERMES else ("(.*)", "parameters")
+    pattern, key = (
+        ("<tool_call>\n(.*)\n</tool_call>", "arguments")
+        if source == HERMES
+        else (r"(?:<.python_tag.>)?(.*)", "parameters")
+    )
     calls = [
         json.loads(re.fullmatch(pattern, text.lstrip(), re.S)[1]) for text in texts(llm.chat(HELLO, params, **fields))
     ]

@@ -31,8 +31,8 @@ _CALL = (NAMES[0], {KEYS[0]: VALUES[0]})
 
 
 def declared_format(response_template: Any) -> ToolFormat | None:
-    fields = response_template.get("fields") if isinstance(response_template, dict) else None
-    if not isinstance(fields, dict) or not isinstance(fields.get("tool_calls"), dict):
+    fields = _fields_of(response_template)
+    if not isinstance(fields.get("tool_calls"), dict):
         return None
     own = (ToolFormat(name="declared", calls=(each,)) for each in _suggested_by(fields["tool_calls"]))
     for candidate in (*KNOWN_FORMATS.values(), *own):
@@ -42,12 +42,17 @@ def declared_format(response_template: Any) -> ToolFormat | None:
 
 
 def declared_reasoning(response_template: Any) -> Marks | None:
-    fields = response_template.get("fields") if isinstance(response_template, dict) else None
-    for name in ("reasoning_content", "reasoning", "thinking") if isinstance(fields, dict) else ():
+    fields = _fields_of(response_template)
+    for name in ("reasoning_content", "reasoning", "thinking"):
         if isinstance(field := fields.get(name), dict):
             marks = Marks(_example_of(field, "open"), _example_of(field, "close"))
             return marks if marks.open.strip() and marks.close.strip() else None
     return None
+
+
+def _fields_of(response_template: Any) -> Json:
+    fields = response_template.get("fields") if isinstance(response_template, dict) else None
+    return fields if isinstance(fields, dict) else {}
 
 
 def _suggested_by(field: Json) -> Iterator[CallSyntax]:

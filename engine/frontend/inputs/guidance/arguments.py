@@ -135,7 +135,7 @@ class ArgumentsGrammar:
 
     def _listed(self, schema: Any) -> list[Any]:
         """Returns the values that a schema allows, if it lists them all."""
-        words = []
+        words: list[Any] = []
         for part in parts_of(schema, self._root):
             if "const" in part or "enum" in part:
                 words += [part["const"]] if "const" in part else part["enum"]
