@@ -47,7 +47,7 @@ class VectorEncoding(RequestModel):
         """Returns a vector's JSON. The rows of a matrix are left to be written one by one."""
         if self.encoding_format == "float":
             return values.tolist() if values.ndim == 1 else (row.tolist() for row in values)
-        order = ">" if self.endianness == "big" else "<"
+        order: Literal[">", "<"] = ">" if self.endianness == "big" else "<"
         if self.embed_dtype == "bfloat16":  # the upper half of a float32, rounded to the nearest even
             bits = values.view(np.uint32)
             raw = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(f"{order}u2").tobytes()
