@@ -378,7 +378,9 @@ class ReplicaList(Struct, frozen=True):
 class Constraint(Protocol):
     """A limit on a request's next token that depends on those it has produced, such as a compiled grammar."""
 
-    cost_s: float  # of its latest mask, if that is worth counting
+    @property
+    def cost_s(self) -> float:
+        """The time that its latest mask took, if that is worth counting."""
 
     @property
     def done(self) -> bool:

@@ -42,6 +42,8 @@ class _Delete(Struct, tag=True):
 
 
 class _Entry(NamedTuple):
+    """A stored response."""
+
     parts: dict[str, bytes]
     size_bytes: int
     stored_at: float

@@ -17,13 +17,11 @@ WEATHER = {
 }
 CLOCK = {"type": "function", "function": {"name": "get_time"}}
 
-_TURNS = (
+HERMES = (
     "<s>{{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}OPEN{{ c.function | tojson }}CLOSE{% endfor %}\n{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]START{% endif %}"
+    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-HERMES = _TURNS.replace("OPEN", "<tool_call>").replace("CLOSE", "</tool_call>").replace("START", "")
-LLAMA3 = _TURNS.replace("OPEN", "").replace("CLOSE", "").replace("START", "")
 THINKING = HERMES.replace(
     "[assistant]", "[assistant]{{ '<think></think>' if enable_thinking is false else '<think>\\n' if forced else '' }}"
 )

@@ -109,5 +109,5 @@ def _check_can_be_measured(recipe: Recipe) -> None:
             "this command starts a server of its own, on this machine alone. Add cluster=null, or bring the cluster "
             "up and give `tune bench` or `tune verify` its --base-url."
         )
-    if not hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False)).has_head:
-        raise ConfigError(f"{recipe.model.name} only embeds, and this command measures generation")
+    if recipe.workload.generates and not hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False)).has_head:
+        raise ConfigError(f"{recipe.model.name} does not generate; set workload.task to embed, rerank or classify")

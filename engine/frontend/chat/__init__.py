@@ -4,6 +4,6 @@ conversation.py   what a caller sends
 formats/          how models mark calls and reasoning, as data
 parsing/          the streaming parser that reads a reply by that data
 probing/          finds what a chat template can do, and its format, by rendering it
-fitting.py        rewrites the messages that a template would refuse or drop
+fitting/          rewrites the messages that a template would refuse or drop
 template.py       renders the prompt
 """

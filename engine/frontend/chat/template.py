@@ -8,7 +8,7 @@ from typing import Any
 
 from tune.engine.errors import RequestError
 from tune.engine.frontend.chat.conversation import Conversation, Message
-from tune.engine.frontend.chat.fitting import TemplateInput, fit
+from tune.engine.frontend.chat.fitting.rewrites import TemplateInput, fit
 from tune.engine.frontend.chat.formats.reply import ReplyFormat
 from tune.engine.frontend.chat.probing.profile import ChatProfile, TemplateFacts, profile_of
 from tune.engine.frontend.params.sampling_params import SamplingParams

@@ -39,23 +39,31 @@ class _Tool(OpenRecord):
 
 
 class _ToolChoice(OpenRecord):
+    """A body's `tool_choice`."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
 class _Thinking(OpenRecord):
+    """A body's `thinking`."""
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[Whole, Field(ge=0)] | None = None
     display: str | None = None
 
 
 class _OutputFormat(OpenRecord):
+    """A body's `output_config.format`."""
+
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
 
 class _OutputConfig(OpenRecord):
+    """A body's `output_config`."""
+
     effort: str | None = Field(None, max_length=64)
     format: _OutputFormat | None = None
 
@@ -131,7 +139,12 @@ class _Translation:
 
 
 _RECORDS = (_MessagesFields, SharedSampling)
-_UNSUPPORTED: Unsupported = UNSUPPORTED_IN_GENERATION | {"container": (), "mcp_servers": ([],), "thread": ()}
+_UNSUPPORTED: Unsupported = UNSUPPORTED_IN_GENERATION | {
+    "compaction": (),
+    "container": (),
+    "mcp_servers": ([],),
+    "thread": (),
+}
 
 
 class MessagesBody(Body):

@@ -16,4 +16,7 @@ def error_json(failure: HttpFailure) -> Json:
     kind = _KINDS.get(failure.status, "api_error" if failure.status >= 500 else "invalid_request_error")
     # Anthropic's agents shorten their history when they meet these words.
     message = f"prompt is too long: {failure.message}" if failure.is_context_exceeded else failure.message
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    error: Json = {"type": kind, "message": message}
+    if failure.field == "thread":  # at this code, the SDK's tool runner goes on with whole histories
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}

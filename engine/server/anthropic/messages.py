@@ -16,32 +16,44 @@ HIDDEN_THINKING = "thinking:"
 
 
 class _Message(OpenRecord):
+    """An entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: Any
 
 
 class _Text(OpenRecord):
+    """A block of text."""
+
     text: str
 
 
 class _Thinking(OpenRecord):
+    """A block of the assistant's reasoning."""
+
     thinking: str = ""
     signature: str = ""
 
 
 class _ToolUse(OpenRecord):
+    """A call in the assistant's turn."""
+
     id: str
     name: str
     input: Json = {}  # noqa: RUF012
 
 
 class _ToolResult(OpenRecord):
+    """A call's result, in the user's turn."""
+
     tool_use_id: str
     content: Any = ""
     is_error: bool = False
 
 
 class _ToolReference(OpenRecord):
+    """A tool that a search for tools has found."""
+
     tool_name: str
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tune.engine.frontend.chat.fitting import SHORT_ID_LEN
+from tune.engine.frontend.chat.fitting.rewrites import SHORT_ID_LEN
 from tune.engine.frontend.chat.formats.reply import ReplyFormat
 from tune.engine.frontend.chat.parsing.reply_parser import ReplyParser, ReplyPiece
 from tune.engine.frontend.outputs.generation import Generation

@@ -22,7 +22,7 @@ _NEAR_INNER_MISS = 0.7  # where there are few real ones
 _USUAL_LABELS = frozenset(
     (
         *("user", "metadata", "client_metadata", "safety_identifier", "request_id", "session_id", "service_tier"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "guided_decoding_backend"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "guided_decoding_backend", "speed"),
     )
 )
 

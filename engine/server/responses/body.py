@@ -46,11 +46,15 @@ _REPEATED: Json = {
 
 
 class _TextFormat(OpenRecord):
+    """A body's `text.format`."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Json | None = Field(None, alias="schema")
 
 
 class _Reasoning(OpenRecord):
+    """A body's `reasoning`."""
+
     effort: str | None = None
 
 

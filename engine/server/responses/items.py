@@ -18,24 +18,39 @@ from tune.engine.server.responses.tools import CUSTOM_ARGUMENT, Toolbox, flat_na
 ENCODED_REASONING = "reasoning:"
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _TEXT_KEYS |= {"reasoning_text": "text", "summary_text": "text"}
+_TEXT_KEYS |= {"encrypted_content": "encrypted_content"}  # Codex puts plain text there for any server but OpenAI's
 
 
 class _Item(OpenRecord):
+    """Any item, read only for its type."""
+
     type: str = "message"
 
 
 class _Message(OpenRecord):
+    """A turn of text."""
+
     role: str
     content: Any
 
 
+class _AgentMessage(OpenRecord):
+    """A task or a report that one agent sends to another."""
+
+    content: Any
+
+
 class _Reasoning(OpenRecord):
+    """The assistant's reasoning, in any of three forms."""
+
     content: Any = ""
     summary: Any = ""
     encrypted_content: str = ""
 
 
 class _Call(OpenRecord):
+    """A call of a function or a custom tool."""
+
     call_id: str
     name: str
     namespace: str | None = None
@@ -44,15 +59,21 @@ class _Call(OpenRecord):
 
 
 class _CallOutput(OpenRecord):
+    """A call's result."""
+
     call_id: str
     output: Any
 
 
 class _Reference(OpenRecord):
+    """Names an item of a stored response."""
+
     id: str
 
 
 class _AdditionalTools(OpenRecord):
+    """Tools that join in the course of a conversation."""
+
     tools: list[Any] = Field(max_length=MAX_TOOLS)
 
 
@@ -75,6 +96,8 @@ class Transcript:
         match kind:
             case "message":
                 self._add_message(place, read_at(place, _Message, item))
+            case "agent_message":  # from another of Codex's agents
+                self._add_message(place, _Message(role="user", content=read_at(place, _AgentMessage, item).content))
             case "reasoning":
                 self._add_reasoning(place, read_at(place, _Reasoning, item))
             case "function_call" | "custom_tool_call":

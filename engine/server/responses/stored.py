@@ -28,6 +28,8 @@ _REFERRING_WORDS = (b'"previous_response_id"', b'"item_reference"')
 
 
 class _ItemHead(msgspec.Struct):
+    """As much of an item as shows whether it is a reference."""
+
     type: Any = None
     id: Any = None
 

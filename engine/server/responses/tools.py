@@ -15,10 +15,14 @@ _OWN_TYPES = ("function", "custom")
 
 
 class _Typed(OpenRecord):
+    """Any tool, read only for its type."""
+
     type: str
 
 
 class _InputFormat(OpenRecord):
+    """What a custom tool's input must follow."""
+
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""

@@ -299,6 +299,11 @@ def test_either_side_of_a_prompt_can_be_cut(http, side, kept):
     assert http.post("/v1/completions", json=body).json()["choices"][0]["prompt_token_ids"] == kept
 
 
+def test_the_echo_of_a_truncated_text_has_only_what_the_text_spelt(http):
+    body = {"prompt": "#$%&", "truncate_prompt_tokens": 3, "truncation_side": "right", "echo": True, "max_tokens": 0}
+    assert http.post("/v1/completions", json=body).json()["choices"][0]["text"] == "#$"
+
+
 def test_logprobs_of_listed_tokens_are_those_of_scoring_them(http):
     body = {"prompt": [5, 6], "max_tokens": 1, "logprobs": 1, "return_tokens_as_token_ids": True}
     (choice,) = http.post("/v1/completions", json=body | {"logprob_token_ids": [7, 8, 9]}).json()["choices"]

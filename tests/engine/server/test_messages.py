@@ -82,6 +82,19 @@ def test_a_tool_loop_is_the_chat_completion_of_the_same_turns(anthropic_sdk, ope
     )
 
 
+def test_the_sdks_tool_runner_finishes_a_loop_although_there_are_no_threads(anthropic_sdk):
+    cities = []
+
+    @anthropic.beta_tool
+    def get_weather(city: Literal["Oslo", "Paris"]) -> str:
+        cities.append(city)
+        return "dry"
+
+    request = CALLING | {"tools": [get_weather], "messages": HELLO, "max_iterations": 2}
+    first, second = anthropic_sdk.beta.messages.tool_runner(**request)
+    assert cities[0] == first.content[0].input["city"] and prompt_tokens(second) > prompt_tokens(first)
+
+
 def test_a_structured_answer_is_parsed(anthropic_sdk):
     class Sky(pydantic.BaseModel):
         sky: Literal["clear", "cloudy"]

@@ -99,6 +99,12 @@ def test_a_coding_agents_call_gets_its_namespace_back_and_hosted_tools_stay_out(
     assert hosted.usage.input_tokens == plain.usage.input_tokens
 
 
+def test_a_message_from_another_agent_is_a_users(openai_sdk):
+    parts = [{"type": "input_text", "text": "Task:"}, {"type": "encrypted_content", "encrypted_content": "count"}]
+    sent = openai_sdk.responses.create(**SHORT, input=[{"type": "agent_message", "author": "/root", "content": parts}])
+    assert sent.output_text == openai_sdk.responses.create(**SHORT, input="Task:\ncount").output_text
+
+
 def test_a_custom_tool_gets_plain_text(openai_sdk):
     tool = {"type": "custom", "name": "dial", "format": {"type": "grammar", "syntax": "regex", "definition": r"\d{4}"}}
     with openai_sdk.responses.stream(**CALLING | {"tools": [tool]}, input="Call") as stream:

@@ -4,7 +4,8 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from tune.engine.frontend.chat.fitting import TemplateInput, in_template_style
+from tune.engine.frontend.chat.fitting.rewrites import TemplateInput, in_template_style
+from tune.engine.frontend.chat.fitting.traits import TemplateTraits
 from tune.engine.frontend.chat.probing.probe import (
     ANSWER,
     DESCRIPTION,
@@ -24,7 +25,6 @@ from tune.engine.frontend.chat.probing.probe import (
     try_render,
     turn,
 )
-from tune.engine.frontend.chat.traits import TemplateTraits
 from tune.engine.protocol import Json
 
 _WORD = "zqword"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tune.engine.errors import RequestError
-from tune.engine.frontend.chat.fitting import TemplateInput
+from tune.engine.frontend.chat.fitting.rewrites import TemplateInput
 from tune.engine.protocol import Json
 
 QUESTION = "zqquestion"

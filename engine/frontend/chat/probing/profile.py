@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from tune.engine.frontend.chat.fitting import TemplateInput
+from tune.engine.frontend.chat.fitting.rewrites import TemplateInput
+from tune.engine.frontend.chat.fitting.traits import TemplateTraits
 from tune.engine.frontend.chat.formats.known import KNOWN_FORMATS, TAUGHT_FORMAT
 from tune.engine.frontend.chat.formats.reply import ReplyFormat
 from tune.engine.frontend.chat.formats.syntax import CallSyntax, Marks, ToolFormat, is_tag, pieces_of
@@ -16,7 +17,6 @@ from tune.engine.frontend.chat.probing.derived_calls import CallDeriver
 from tune.engine.frontend.chat.probing.derived_reasoning import derive_marks
 from tune.engine.frontend.chat.probing.probe import KEYS, NAMES, TOOLS, USER, VALUES, Render, call, try_render
 from tune.engine.frontend.chat.probing.turns import TurnRenderer
-from tune.engine.frontend.chat.traits import TemplateTraits
 
 # Where a tool format came from.
 Source = Literal["recipe", "template", "response_template", "markers", "taught"]

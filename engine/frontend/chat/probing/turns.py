@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from tune.engine.frontend.chat.fitting import TemplateInput, in_template_style
+from tune.engine.frontend.chat.fitting.rewrites import TemplateInput, in_template_style
+from tune.engine.frontend.chat.fitting.traits import TemplateTraits
 from tune.engine.frontend.chat.probing.pieces import after_common_start
 from tune.engine.frontend.chat.probing.probe import QUESTION, TOOLS, USER, Render, try_render
-from tune.engine.frontend.chat.traits import TemplateTraits
 from tune.engine.protocol import Json
 
 _THINKING = {"enable_thinking": True, "thinking": True}

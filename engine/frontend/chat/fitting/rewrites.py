@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tune.engine.errors import RequestError
+from tune.engine.frontend.chat.fitting.traits import TemplateTraits
 from tune.engine.frontend.chat.formats.syntax import CallSyntax
 from tune.engine.frontend.chat.formats.writing import write_calls
-from tune.engine.frontend.chat.traits import TemplateTraits
 from tune.engine.protocol import Json
 
 SHORT_ID_LEN = 9
@@ -114,6 +114,8 @@ def _with_listings(chat: TemplateInput, traits: TemplateTraits, syntax: CallSynt
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in chat.tools)
         example = write_calls(syntax, [("NAME", {"ARGUMENT": "VALUE"})])
         guide = f"You can call these functions:\n{listing}\nTo call one, write:\n{example}"
+        if not traits.writes_results:
+            guide += "\nIts result comes back in <tool_response>. Then use it to answer the user."
         return replace(chat.with_guide(guide) if may_call else chat, tools=None)
     if chat.tools and traits.needs_full_tools:
         return replace(chat, tools=[tool | {"function": _in_full(tool["function"])} for tool in chat.tools])
