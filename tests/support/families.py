@@ -30,6 +30,10 @@ GENERATORS = {
     "mistral": ("Mistral", _LLAMA | {"sliding_window": WINDOW}),
     "qwen2": ("Qwen2", _LLAMA | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
     "qwen3": ("Qwen3", _LLAMA | {"head_dim": 48, "tie_word_embeddings": True}),
+    "smollm3": (
+        "SmolLM3",
+        _LLAMA | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW},
+    ),
     "gemma2": ("Gemma2", _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("Gemma3Text", _GEMMA3),
     "gemma3 with vision": ("Gemma3", {"text_config": _GEMMA3 | _TOKENS, "vision_config": _VISION}),

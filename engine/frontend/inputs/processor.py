@@ -134,7 +134,11 @@ class InputProcessor:
         is_framed = isinstance(prompt, str) and params.add_special_tokens is not False
         keeps_framing = is_framed and params.truncation_side is not None
         token_ids = self.tokenizer.truncated(tokenized.token_ids, truncation.num_tokens, keeps_framing, truncation.side)
-        return TokenizedPrompt(token_ids, text=None, reply=tokenized.reply)
+        if not (is_framed and params.echo):
+            return TokenizedPrompt(token_ids, text=None, reply=tokenized.reply)
+        before, after = self.tokenizer.framing  # which an echo of a text leaves out
+        spelt = token_ids[len(before) if keeps_framing else 0 : len(token_ids) - len(after)]
+        return TokenizedPrompt(token_ids, text=self.tokenizer.decode(spelt), reply=None)
 
     def _constraints(self, params: SamplingParams, structured_field: str, chat: Chat | None) -> _Constraints:
         grammar, grammar_field, check = guide_for(params, structured_field, chat, self.tokenizer)

@@ -121,7 +121,7 @@ class Generation:
         detokenizer = Detokenizer(self.tokenizer, (), frozenset())
         text = "".join(map(detokenizer.push, self.prompt_token_ids)) + detokenizer.flush()
         added = max(0, text.find(given)) if given else 0  # such as a BOS token
-        return given or text, array("i", (max(0, offset - added) for offset in detokenizer.offsets))
+        return text if given is None else given, array("i", (max(0, offset - added) for offset in detokenizer.offsets))
 
     def output(self, request_id: str) -> RequestOutput:
         """Returns everything so far."""

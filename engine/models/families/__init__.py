@@ -6,7 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.families import bert, bloom, classifier, gemma, gpt2, llama, mistral, phi3, qwen, roberta
+from tune.engine.models.families import (
+    bert,
+    bloom,
+    classifier,
+    gemma,
+    gpt2,
+    llama,
+    mistral,
+    phi3,
+    qwen,
+    roberta,
+    smollm3,
+)
 from tune.engine.models.quantization.stored.checkpoint import with_quantization
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import LayerSpec, MoeSpec
@@ -27,6 +39,7 @@ FAMILIES: dict[str, Callable[[HfConfig], ModelSpec]] = {
     "qwen3": qwen.read_3,
     "qwen3_moe": qwen.read_3_moe,
     "roberta": roberta.read,
+    "smollm3": smollm3.read,
     "xlm-roberta": roberta.read_xlm,
 }
 _OTHER_TASKS = re.compile("Classification|QuestionAnswering|Reward|MultipleChoice")

@@ -21,6 +21,8 @@ class ClassifyBody(PromptsBody):
 
 
 class _ClassifyResponseBuilder(PoolingResponseBuilder):
+    """Builds the response of /classify."""
+
     def __init__(self, model_name: str, generations: Sequence[PoolingGeneration], labels: Sequence[str]) -> None:
         super().__init__(model_name, generations)
         self._labels = labels

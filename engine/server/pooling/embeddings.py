@@ -47,6 +47,8 @@ class EmbeddingBody(PromptsBody):
 
 
 class _EmbeddingResponseBuilder(PoolingResponseBuilder):
+    """Builds the response of /v1/embeddings."""
+
     def __init__(self, model_name: str, generations: Sequence[PoolingGeneration], encoding: VectorEncoding) -> None:
         super().__init__(model_name, generations)
         self._encoding = encoding

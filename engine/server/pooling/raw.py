@@ -34,6 +34,8 @@ class PoolingBody(PromptsBody):
 
 
 class _VectorsResponseBuilder(PoolingResponseBuilder):
+    """Builds the response of /pooling."""
+
     def __init__(self, model_name: str, generations: Sequence[PoolingGeneration], encoding: VectorEncoding) -> None:
         super().__init__(model_name, generations)
         self._encoding = encoding

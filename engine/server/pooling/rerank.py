@@ -60,6 +60,8 @@ class RerankBody(PairsBody):
 
 
 class _RerankResponseBuilder(PoolingResponseBuilder):
+    """Builds the response of /v1/rerank."""
+
     def __init__(
         self,
         model_name: str,

@@ -46,6 +46,8 @@ class ScoreBody(PairsBody):
 
 
 class _ScoreResponseBuilder(PoolingResponseBuilder):
+    """Builds the response of /v1/score."""
+
     def __init__(self, model_name: str, generations: Sequence[PoolingGeneration], num_pairs: int) -> None:
         super().__init__(model_name, generations)
         self._num_pairs = num_pairs
