@@ -1,6 +1,5 @@
 """What windows, experts and adapters cost, how fast MiniLM embeds, and the memory that loading takes."""
 
-import argparse
 import json
 import random
 import tempfile
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from harness import QUICK_JOBS, SMOLLM2, Job, Runner, compare, machine, tune_over_http
+from harness import QUICK_JOBS, SMOLLM2, Job, Runner, compare, run_parts, tune_over_http
 from loading import load
 
 from tune.engine import LLM, SamplingParams
@@ -121,17 +120,5 @@ def loading(_: int) -> None:
     print(f"  a mixture of {size_bytes / 2**20:.0f} MiB in {len(files)} files: the peak grew by {growth:.2f}× that")
 
 
-def main() -> None:
-    parts = {each.__name__: each for each in (adapters, experts, expert_parallel, windows, embeddings, loading)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=5)
-    given = parser.parse_args()
-    print(machine())
-    for name in given.parts:
-        print(name, flush=True)
-        parts[name](given.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [adapters, experts, expert_parallel, windows, embeddings, loading], default_rounds=5)

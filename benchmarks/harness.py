@@ -1,12 +1,13 @@
 """What the speed benchmarks share: workloads, our server under closed-loop load, and alternating rounds."""
 
+import argparse
 import asyncio
 import json
 import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -126,6 +127,19 @@ def compare(runners: Mapping[str, Runner], jobs: Mapping[str, Job], rounds: int)
             ratios = [own / base for own, base in zip(speeds[name], speeds[baseline], strict=True)]
             parts.append(f"{name} {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})")
         print(f"  {job_name}: {'; '.join(parts)}", flush=True)
+
+
+def run_parts(description: str, parts: Sequence[Callable[[int], None]], default_rounds: int) -> None:
+    """The main function of a script in parts, each of which takes the number of rounds."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--parts", nargs="+", choices=by_name, default=list(by_name))
+    parser.add_argument("--rounds", type=int, default=default_rounds)
+    given = parser.parse_args()
+    print(machine())
+    for name in given.parts:
+        print(name, flush=True)
+        by_name[name](given.rounds)
 
 
 def with_spread(values: list[float]) -> str:

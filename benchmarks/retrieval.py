@@ -1,6 +1,5 @@
 """How fast a reranker is beside sentence-transformers, and whether real retrieval models give their own results."""
 
-import argparse
 import random
 import time
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from harness import Job, Runner, compare, machine
+from harness import Job, Runner, compare, run_parts
 
 from tune.engine import LLM, PoolingParams
 from tune.kernels import host
@@ -81,17 +80,5 @@ def states(_: int) -> None:
         print(f"  {name}: {len(got)} states differ by at most {error:.1e}, in values up to {expected.abs().max():.0f}")
 
 
-def main() -> None:
-    parts = {each.__name__: each for each in (reranker, states)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=9)
-    given = parser.parse_args()
-    print(machine())
-    for name in given.parts:
-        print(name, flush=True)
-        parts[name](given.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [reranker, states], default_rounds=9)
