@@ -7,9 +7,9 @@ Each template writes a turn with calls, rendered by transformers alone. That tex
 
 The script also says where the grammar of a forced call would make the model spell the reply differently.
 
-Some templates list tools, but write no calls or fail in transformers on one. Then the reply is written in the format
-that tune found or teaches, and the template is counted apart. The models' tokenizers are not at hand, so each gets one
-of bytes, with its tags as tokens. It exits with 1 if fewer than 90% of the templates that write calls pass.
+Some templates have no tools, or list them but write no calls. Then the reply is written in the format that tune found
+or teaches, and the template is counted apart. The models' tokenizers are not at hand, so each gets one of bytes, with its
+tags as tokens. It exits with 1 if fewer than 90% of the templates that write calls pass.
 """
 
 import argparse
@@ -154,6 +154,8 @@ class Subject:
             text = f"Hm.{close}{text.partition(close.strip())[2] or text}"
         parsed = _check_parsing(reply, text, calls)
         following = self.our_prompt(ASK + turns_of(parsed)).text
+        if "Plans a trip" not in following:
+            raise Failed("the tools do not reach the prompt")
         if RESULT not in following or not all(word in following for word in _words_of(calls)):
             raise Failed("the next turn lacks an argument or the result")
         return self._respelt(text)
@@ -211,9 +213,9 @@ def outcome(subject: Subject) -> tuple[str, str]:
     replies = [(calls, subject.written(calls)) for calls in ([CALLS[0]], [CALLS[1]], CALLS)]
     writes_calls = replies[0][1] is not None
     listing = subject.their_prompt(ASK, new_turn=True)
-    if not writes_calls and "Plans a trip" not in listing:
-        return "no tools" if listing else "fails in transformers", ""
-    kind = "writes calls" if writes_calls else "writes no calls"
+    if not listing:
+        return "fails in transformers", ""
+    kind = "writes calls" if writes_calls else "writes no calls" if "Plans a trip" in listing else "has no tools"
     profile = subject.renderer.profile(has_tools=True)
     if not writes_calls:
         replies = [([call], write_calls(profile.format.calls[0], [call])) for call in CALLS]

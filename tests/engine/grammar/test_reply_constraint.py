@@ -18,7 +18,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 def continuation(llm, start, seed):
     """Returns the output of a model that writes `start`, and then picks at random among the tokens that it may."""
     generation = llm._input_processor.prepare({"messages": HELLO, "tools": [WEATHER]}, SamplingParams())
-    constraint = llm._compiler.submit(generation.input.request.rules.grammar).constraint()
+    constraint = llm._compiler.submit(generation.input.request.grammar).constraint()
     tokens = generation.tokenizer.encode(start, "text", add_special_tokens=False)
     for token in tokens:
         constraint.advance(token)
@@ -53,6 +53,18 @@ def test_once_a_call_has_begun_its_arguments_follow_the_schema(make_llm, name, s
 @pytest.mark.parametrize("start", ["Hello", '{"name": "Ada", ', "<think>a <tool_call>", 'So {"name": "get_weather"'])
 def test_other_text_stays_free(make_llm, start):
     assert continuation(make_llm(chat_template=AGENT), start, seed=0)[1] == start
+
+
+def test_no_grammar_cuts_short_the_strings_of_a_model_that_leaves_its_quotes_unescaped(make_llm):
+    llm = make_llm(
+        chat_template=BY_FORMAT["lfm2"].replace(
+            "{{ value | tojson }}", "{{ '\"' ~ value ~ '\"' if value is string else value }}"
+        )
+    )
+    processed = llm._input_processor.prepare({"messages": HELLO, "tools": [WEATHER]}, SamplingParams()).input
+    text = '<|tool_call_start|>[get_weather(city="the "big" one", days=2)]<|tool_call_end|>'
+    ((_, arguments),) = calls_in(parse_reply(processed.reply, text))
+    assert json.loads(arguments) == {"city": 'the "big" one', "days": 2} and processed.request.grammar is None
 
 
 @pytest.mark.parametrize("budget", [0, 7])

@@ -1,5 +1,6 @@
 """Converts vLLM's options to a recipe, and lists what did not carry over."""
 
+import io
 import json
 import os
 import re
@@ -76,7 +77,7 @@ def _launches(words: Sequence[str]) -> list[Launch]:
         commands = shell.commands_in(words[0])
     else:
         content = files.read_bytes(Path(words[0]))
-        text = content.decode(json.detect_encoding(content), "replace")
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
         if len(content) > MAX_BYTES or not _STARTS_A_SERVER.search(text):
             return [Launch(arguments=[f"--config={words[0]}"])]
         commands = shell.commands_in(text)

@@ -74,6 +74,7 @@ class LiteralArguments:
     separator: str
     quote: str  # ' or " as in Python; any other encloses raw text, and then nested keys have no quotes
     sorts_keys: bool = False
+    has_bare_quotes: bool = False  # a quote inside a string is not escaped, so no grammar can tell where that ends
 
     @property
     def is_python(self) -> bool:

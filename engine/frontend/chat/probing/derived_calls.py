@@ -104,7 +104,10 @@ class CallDeriver:
             return TaggedArguments(values, separator), span
         literal = LiteralArguments(key=number.open, separator=separator, quote=close)
         backwards = self.written(call(arguments=dict(zip(KEYS[::-1], VALUES, strict=True))))
-        return replace(literal, sorts_keys=backwards.find(KEYS[0]) < backwards.find(KEYS[1])), span
+        quoted = close.join(VALUES)
+        has_bare_quotes = literal.is_python and f"{close}{quoted}" in self.written(call(arguments={KEYS[0]: quoted}))
+        sorts_keys = backwards.find(KEYS[0]) < backwards.find(KEYS[1])
+        return replace(literal, sorts_keys=sorts_keys, has_bare_quotes=has_bare_quotes), span
 
     def _marks_by_type(self, head: str, tail: str) -> dict[Marks, set[str]]:
         """Returns the marks that a single argument gets. A type whose value cannot be found gets a number's."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tune.engine.errors import RequestError
 from tune.engine.frontend.chat.conversation import Conversation
 from tune.engine.frontend.chat.formats.reply import ReplyFormat
-from tune.engine.frontend.chat.formats.syntax import JsonArguments
+from tune.engine.frontend.chat.formats.syntax import JsonArguments, LiteralArguments
 from tune.engine.frontend.chat.parsing.reply_parser import calls_in, parse_reply
 from tune.engine.frontend.inputs.guidance.calls import CallsGrammar, triggers_of
 from tune.engine.frontend.params.sampling_params import SamplingParams, StructuredOutputsParams
@@ -144,12 +144,10 @@ class _GuideWriter:
             return Grammar(builder.finish(start), self._eos, reasoning=self._limited_reasoning())
 
     def _from_a_call_on(self, reply: ReplyFormat) -> Grammar | None:
-        """A grammar ends the output when the calls end, so it is left out where the output is to go on regardless."""
-        params = self._params
         limited = self._limited_reasoning()
         without_calls = Grammar("", self._eos, reasoning=limited) if limited else None
         triggers = triggers_of(reply) if reply.functions else ()
-        if not triggers or (not self._binding and (params.ignore_eos or params.use_beam_search)):
+        if not triggers or (not self._binding and self._would_harm(reply)):
             return without_calls
         try:
             with _errors_as("tools"):
@@ -160,6 +158,12 @@ class _GuideWriter:
             return without_calls
         reasoning = limited or (None if reply.is_continued else _reasoning_of(reply, None))
         return Grammar(source, self._eos, triggers, reasoning, is_optional=not self._binding)
+
+    def _would_harm(self, reply: ReplyFormat) -> bool:
+        """Whether a grammar for calls would end an output that is to go on, or a string at a quote inside it."""
+        arguments = reply.format.calls[0].arguments
+        has_bare_quotes = isinstance(arguments, LiteralArguments) and arguments.has_bare_quotes
+        return has_bare_quotes or self._params.ignore_eos or self._params.use_beam_search
 
     def _limited_reasoning(self) -> Reasoning | None:
         reply = self._reply
