@@ -8,8 +8,8 @@ Each template writes a turn with calls, rendered by transformers alone. That tex
 The script also says where the grammar of a forced call would make the model spell the reply differently.
 
 Some templates have no tools, or list them but write no calls. Then the reply is written in the format that tune found
-or teaches, and the template is counted apart. The models' tokenizers are not at hand, so each gets one of bytes, with its
-tags as tokens. It exits with 1 if fewer than 90% of the templates that write calls pass.
+or teaches, and the template is counted apart. The models' tokenizers are not at hand, so each gets one of bytes, with
+its tags as tokens. It exits with 1 if fewer than 90% of the templates that write calls pass.
 """
 
 import argparse

@@ -12,6 +12,7 @@ from tune.engine.protocol import Json
 
 # llguidance allows any amount by default, and a model that loves whitespace would never close its object.
 _WHITESPACE = r"[ \t]|\r?\n[ \t]{0,24}"
+SPACE = f"/{_WHITESPACE}/?"  # the expression for what may stand between the tokens of JSON
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 _MAX_WRITTEN_CHARACTERS = 4 << 20  # a schema's definitions may be repeated for each of its arguments
 _LEXEME = re.compile(r'"[\w.:/-]+"|\w+|.', re.DOTALL)

@@ -87,5 +87,7 @@ BY_FORMAT = {
         thought="<hm>{{ m.reasoning_content }}</hm>",
     ),
 }
-# It thinks if it is asked to, and keeps every turn as it was written.
-AGENT = template(HERMES_CALL, separator="↵", start="{% if enable_thinking %}<think>↵{% endif %}")
+# It thinks if it is asked to, and never otherwise.
+AGENT = template(
+    HERMES_CALL, separator="↵", start="{% if enable_thinking %}<think>↵{% else %}<think></think>{% endif %}"
+)

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tune.engine.errors import RequestError
 from tune.engine.frontend.chat.conversation import Conversation, Message
-from tune.engine.frontend.chat.fitting.rewrites import TemplateInput, fit
+from tune.engine.frontend.chat.deadline import OutOfTime, cpu_deadline
+from tune.engine.frontend.chat.fitting.rewrites import TemplateInput, fit, with_plain_tools
 from tune.engine.frontend.chat.formats.reply import ReplyFormat
 from tune.engine.frontend.chat.probing.profile import ChatProfile, TemplateFacts, profile_of
 from tune.engine.frontend.params.sampling_params import SamplingParams
@@ -18,6 +19,8 @@ from tune.engine.protocol import Json
 # A template may write each JSON value on a line of its own, indented by its depth.
 MAX_TEMPLATE_VALUES = 1 << 21
 MAX_JSON_DEPTH = 200
+MAX_RENDER_S = 5
+_MAX_UNWATCHED_PARTS = 256  # messages and calls
 # The longest chat may have one bracket in so many characters, since escaping makes a bracket twenty times as long.
 _CHARACTERS_PER_BRACKET = 8
 _MAX_OPENING_CHARACTERS = 64  # that a template writes after opening the reasoning
@@ -73,7 +76,15 @@ class ChatRenderer:
 
         def apply(chat: TemplateInput, variables: Json) -> str:
             fitted = fit(chat, profile.traits, profile.format.calls[0], may_call=bool(conversation.callable_functions))
-            return self._apply(template, fitted, variables, new_turn=new_turn, continuing=continuing)
+            with _within_time(fitted):
+                try:
+                    return self._apply(template, fitted, variables, new_turn=new_turn, continuing=continuing)
+                except RequestError:
+                    if not fitted.tools:
+                        raise
+                # Templates that describe a tool in their own words fail on many a valid schema.
+                plain = with_plain_tools(fitted)
+                return self._apply(template, plain, variables, new_turn=new_turn, continuing=continuing)
 
         text = apply(chat, variables)
 
@@ -119,6 +130,17 @@ class ChatRenderer:
             "continue_final_message": continuing,
         }
         return self._tokenizer.apply_template(template, chat.messages, options, variables)
+
+
+@contextlib.contextmanager
+def _within_time(chat: TemplateInput) -> Iterator[None]:
+    """Limits the time to render a long chat. A short one is spared the cost of being watched."""
+    num_parts = sum(1 + len(message.get("tool_calls", ())) for message in chat.messages)
+    try:
+        with cpu_deadline(MAX_RENDER_S) if num_parts > _MAX_UNWATCHED_PARTS else contextlib.nullcontext():
+            yield
+    except OutOfTime:
+        raise RequestError("messages", f"the model's chat template takes over {MAX_RENDER_S} s for so many") from None
 
 
 def _documents(conversation: Conversation, variables: Json) -> list[Json] | None:

@@ -61,6 +61,8 @@ def types_of(schema: Any, root: Json) -> frozenset[str]:
     for part in parts_of(schema, root):
         named = part.get("type")
         types.update(str(each) for each in (named if isinstance(named, list) else [named]))
+        if part.get("nullable") is True and named:
+            types.add("null")
         values = [part["const"]] if "const" in part else part.get("enum")
         if isinstance(values, list):
             types.update(map(json_type_of, values[:_MAX_PARTS]))

@@ -16,6 +16,7 @@ _MAX_EXACT_INTEGER = 2**53  # llguidance computes in doubles
 _MAX_UNIQUE_VALUES = 5  # whose 326 orderings are listed
 _MAX_LISTED_ARRAYS = 4  # in one schema
 _MAX_LISTED_CHARACTERS = 200  # of such an array's values
+_MAX_COPIED_NAMES = 1 << 17  # closing an object copies the names of all that it refers to
 _COPIED = ("type", "const", "enum", "minLength", "maxLength", "minItems", "maxItems", "multipleOf")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _COMBINERS = ("allOf", "anyOf", "oneOf")
@@ -57,6 +58,7 @@ class _Simplifier:
         self._root = root
         self._is_widened = False
         self._num_listed_arrays = 0
+        self._num_copied_names = 0
         self._def_names: dict[tuple[int, bool], str] = {}  # by the id of a reference's target, and `is_alone`
         self._targets: list[tuple[Any, bool]] = []  # in the order of their names
         self._loop_free: set[int] = set()
@@ -77,13 +79,18 @@ class _Simplifier:
             raise ValueError(f"expected a schema, got {node!r:.40}")
         if node.get("not") in ({}, True):
             return False
+        if node.get("nullable") is True:  # as OpenAPI spells it
+            return {"anyOf": [self._schema(node | {"nullable": False}, is_alone), {"type": "null"}]}
         _check_type(node.get("type", []))
         _check_constants(node)
         self._is_widened |= any(node.get(keyword) is not None for keyword in _NOT_ENFORCED)
         parts_are_alone = is_alone and _num_descriptions(node) <= 1
 
         result = {keyword: node[keyword] for keyword in _COPIED if keyword in node}
-        result |= _bounds(node) | self._array(node, parts_are_alone) | self._object(node, parts_are_alone)
+        bounds = _bounds(node)
+        exact_bounds = {keyword: value for keyword, value in bounds.items() if abs(value) < _MAX_EXACT_INTEGER}
+        self._is_widened |= exact_bounds != bounds
+        result |= exact_bounds | self._array(node, parts_are_alone) | self._object(node, parts_are_alone)
         for keyword in _COMBINERS:
             if keyword in node:
                 result[keyword] = self._schemas(node[keyword], parts_are_alone)
@@ -122,6 +129,10 @@ class _Simplifier:
         """Forbids the properties that a schema does not name, unless it says what other ones may be."""
         parts = list(parts_of(node, self._root))
         names = list(properties_of(node, self._root))
+        listings = (part.get(keyword) for part in parts for keyword in ("properties", "required"))
+        self._num_copied_names += sum(len(each) for each in listings if isinstance(each, dict | list))
+        if self._num_copied_names > _MAX_COPIED_NAMES:
+            raise ValueError(f"is too complex: its objects name more than {_MAX_COPIED_NAMES} properties in all")
         opens = ("additionalProperties", "patternProperties", "propertyNames", "minProperties", "if", "dependencies")
         if not names or any(keyword in part for part in parts for keyword in opens):
             return result
@@ -221,10 +232,6 @@ def _bounds(node: Json) -> Json:
     for keyword, value in bounds.items():
         if not isinstance(value, int | float):
             raise ValueError(f"{keyword} must be a number")
-        if "aximum" in keyword:
-            bounds[keyword] = min(value, _MAX_EXACT_INTEGER - 1)
-        else:
-            bounds[keyword] = max(value, 1 - _MAX_EXACT_INTEGER)
     return bounds
 
 

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any
 
 import jsonschema
@@ -47,6 +48,7 @@ class SchemaChecker:
         has_prefix_items = '"prefixItems"' in json.dumps(schema)
         draft = jsonschema.Draft202012Validator if has_prefix_items else jsonschema.Draft201909Validator
         keywords: dict[str, Any] = dict(draft.VALIDATORS) | {
+            "multipleOf": _multiple_of,
             "pattern": self._pattern,
             "patternProperties": self._pattern_properties,
             "additionalProperties": self._additional_properties,
@@ -59,6 +61,8 @@ class SchemaChecker:
     def _timed(self, check: _Keyword) -> _Keyword:
         def timed(validator: Any, value: Any, instance: Any, schema: Json) -> Iterator[Any] | None:
             self._time_left_s()
+            if instance is None and schema.get("nullable") is True:
+                return None
             return check(validator, value, instance, schema)
 
         return timed
@@ -90,6 +94,12 @@ class SchemaChecker:
 
     def _unsupported(self, *_: Any) -> None:
         raise ValueError("unevaluatedProperties cannot be combined with patternProperties")
+
+
+def _multiple_of(_: Any, step: Any, instance: Any, __: Json) -> Iterator[jsonschema.ValidationError]:
+    """The library divides floats, to which 0.07 is no multiple of 0.01."""
+    if type(instance) in (int, float) and Fraction(str(instance)) % Fraction(str(float(step))):
+        yield jsonschema.ValidationError(f"{instance} is not a multiple of {step}")
 
 
 def _without_drafts(node: Any) -> Any:

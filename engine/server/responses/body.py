@@ -9,7 +9,7 @@ from tune.engine.errors import RequestError
 from tune.engine.frontend.chat.conversation import MAX_MESSAGES, MAX_TOOLS
 from tune.engine.frontend.params.validation import RequestModel
 from tune.engine.protocol import Json
-from tune.engine.server.dialect.fields import split_off
+from tune.engine.server.dialect.fields import drop_inner_labels, split_off
 from tune.engine.server.dialect.interface import Body, RequestContext, ResponseBuilder
 from tune.engine.server.dialect.translation import (
     OpenRecord,
@@ -45,10 +45,17 @@ _REPEATED: Json = {
 }
 
 
+class _Text(OpenRecord):
+    """A body's `text`."""
+
+    format: Any = None
+    verbosity: Any = None  # only repeated
+
+
 class _TextFormat(OpenRecord):
     """A body's `text.format`."""
 
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
     schema_: Json | None = Field(None, alias="schema")
 
 
@@ -96,6 +103,7 @@ class ResponsesBody(Body):
         self._sampling = split_off(fields, SharedSampling)
         self._given = _ResponsesFields(**fields)
         self.model_name = self._given.model
+        self.labels = drop_inner_labels([("text", dict(self._given.text))], _Text)
         if "message.output_text.logprobs" in self._given.include:
             raise RequestError("include", "logprobs are not supported here; use /v1/chat/completions")
 
@@ -103,8 +111,9 @@ class ResponsesBody(Body):
         given = self._given
         toolbox = Toolbox()
         toolbox.add("tools", given.tools)
-        history = stored.earlier_messages(context.recalled, given.previous_response_id)
-        transcript = Transcript(history, toolbox, stored.referenced_items(context.recalled))
+        history = stored.history_of(context.recalled, given.previous_response_id)
+        toolbox.join("previous_response_id", history.joined_tools)
+        transcript = Transcript(history.messages, toolbox, stored.referenced_items(context.recalled))
         items = [{"role": "user", "content": given.input}] if isinstance(given.input, str) else given.input
         transcript.add("input", items)
         chat = self._chat_fields(transcript.messages, toolbox)
@@ -125,7 +134,7 @@ class ResponsesBody(Body):
         instructions = [{"role": "system", "content": given.instructions}] if given.instructions else []
         fields = {
             "messages": instructions + messages,
-            "tools": toolbox.functions,
+            "tools": list(toolbox.functions.values()),
             "tool_choice": toolbox.chat_choice(given.tool_choice),
             "parallel_tool_calls": given.parallel_tool_calls,
             "max_tokens": given.max_output_tokens,
@@ -135,7 +144,7 @@ class ResponsesBody(Body):
         return self._sampling | {name: value for name, value in fields.items() if value is not None}
 
     def _response_format(self) -> Json:
-        wanted = read_at("text.format", _TextFormat, self._given.text.get("format") or {})
+        wanted = read_at("text.format", _TextFormat, self._given.text.get("format") or {"type": "text"})
         if wanted.type != "json_schema":
             return {"type": wanted.type}
         if wanted.schema_ is None:

@@ -81,9 +81,10 @@ class ResponseObjectBuilder(BlockBuilder):
         ]
 
     def _save(self, store: ResponseStoreClient) -> bool:
-        self._transcript.add("output", self._finished["output"])
+        transcript = self._transcript
+        transcript.add("output", self._finished["output"])
         with contextlib.suppress(EngineError):
-            return stored.save(store, self._finished, self._transcript.messages)
+            return stored.save(store, self._finished, stored.History(transcript.messages, transcript.toolbox.joined))
         return False
 
     def _start_events(self) -> Iterator[Json]:

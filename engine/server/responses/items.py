@@ -24,7 +24,14 @@ _TEXT_KEYS |= {"encrypted_content": "encrypted_content"}  # Codex puts plain tex
 class _Item(OpenRecord):
     """Any item, read only for its type."""
 
-    type: str = "message"
+    type: str | None = None
+    role: Any = None
+    id: Any = None
+
+    @property
+    def kind(self) -> str:
+        """A message and a reference may both leave out their type."""
+        return self.type or ("item_reference" if self.id and not self.role else "message")
 
 
 class _Message(OpenRecord):
@@ -32,6 +39,7 @@ class _Message(OpenRecord):
 
     role: str
     content: Any
+    tool_calls: Any = None  # of a chat completion's message
 
 
 class _AgentMessage(OpenRecord):
@@ -82,7 +90,7 @@ class Transcript:
 
     def __init__(self, messages: list[Json], toolbox: Toolbox, stored_items: Mapping[str, Json]) -> None:
         self.messages = messages
-        self._toolbox = toolbox
+        self.toolbox = toolbox
         self._stored_items = stored_items
         self._turn: Json | None = None  # of the assistant, while more of its items may follow
 
@@ -92,7 +100,7 @@ class Transcript:
             self._add_item(f"{place}.{index}", item)
 
     def _add_item(self, place: str, item: object) -> None:
-        kind = read_at(place, _Item, item).type
+        kind = read_at(place, _Item, item).kind
         match kind:
             case "message":
                 self._add_message(place, read_at(place, _Message, item))
@@ -112,13 +120,15 @@ class Transcript:
             case "item_reference":
                 self._add_item(place, self._stored(place, read_at(place, _Reference, item).id))
             case "additional_tools":
-                self._toolbox.add(f"{place}.tools", read_at(place, _AdditionalTools, item).tools)
+                self.toolbox.join(f"{place}.tools", read_at(place, _AdditionalTools, item).tools)
             case "web_search_call":  # of another provider. What it found is in the text that follows.
                 pass
             case _:
                 raise RequestError(f"{place}.type", f"an item of type {kind!r:.40} is not supported")
 
     def _add_message(self, place: str, message: _Message) -> None:
+        if message.tool_calls:
+            raise RequestError(f"{place}.tool_calls", "belongs to chat completions; send function_call items")
         text = _text(f"{place}.content", message.content)
         if message.role != "assistant":
             self._add_turn({"role": message.role, "content": text})

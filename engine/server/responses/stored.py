@@ -5,7 +5,6 @@ A response is stored with its whole conversation, so it can be continued after e
 
 import re
 import secrets
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -19,18 +18,26 @@ from tune.engine.server.limits.admission import MAX_BODY_BYTES
 
 # The parts of a stored response.
 _RESPONSE = "response"
-_MESSAGES = "messages"  # of the conversation up to and with the response, without instructions
+_HISTORY = "history"
 _OUTPUT = "output"
 
 _MAX_REFERENCES = 8192
 _ITEM_ID = re.compile(r"[a-z]{2,3}_([0-9a-f]{32})[0-9a-f]{1,8}")
-_REFERRING_WORDS = (b'"previous_response_id"', b'"item_reference"')
+_REFERRING_TEXT = re.compile(rb'"(?:previous_response_id"|(?:rs|msg|fc)_[0-9a-f]{33})')
+
+
+class History(msgspec.Struct):
+    """A conversation up to and with a response, without its instructions."""
+
+    messages: list[Json] = []
+    joined_tools: list[Any] = []
 
 
 class _ItemHead(msgspec.Struct):
     """As much of an item as shows whether it is a reference."""
 
     type: Any = None
+    role: Any = None
     id: Any = None
 
 
@@ -51,7 +58,7 @@ def item_id(response_id: str, prefix: str, index: int) -> str:
 
 
 def may_refer_to_store(raw: bytes) -> bool:
-    return any(word in raw for word in _REFERRING_WORDS)
+    return _REFERRING_TEXT.search(raw) is not None
 
 
 def recall(raw: bytes, store: ResponseStoreClient) -> Recalled:
@@ -61,22 +68,23 @@ def recall(raw: bytes, store: ResponseStoreClient) -> Recalled:
     except (msgspec.MsgspecError, RecursionError, UnicodeError):
         return {}
     items = references.input[:_MAX_REFERENCES] if isinstance(references.input, list) else []
-    matches = (_ITEM_ID.fullmatch(str(item.id)) for item in items if item.type == "item_reference")
+    referring = (item for item in items if item.type == "item_reference" or not (item.type or item.role))
+    matches = (_ITEM_ID.fullmatch(str(item.id)) for item in referring)
     keys = list(dict.fromkeys((f"resp_{found[1]}", _OUTPUT) for found in matches if found))
     if references.previous_response_id:
-        keys.append((references.previous_response_id[:100], _MESSAGES))
+        keys.append((references.previous_response_id[:100], _HISTORY))
     parts = store.get(keys, MAX_BODY_BYTES) if keys else []
     if sum(len(part or b"") for part in parts) > MAX_BODY_BYTES:
         raise RequestError("input", f"the stored responses that it refers to have over {MAX_BODY_BYTES >> 20} MiB")
     return {key: part for key, part in zip(keys, parts, strict=True) if part is not None}
 
 
-def earlier_messages(recalled: Recalled, response_id: str | None) -> list[Json]:
+def history_of(recalled: Recalled, response_id: str | None) -> History:
     if not response_id:
-        return []
-    if (response_id, _MESSAGES) not in recalled:
+        return History()
+    if (response_id, _HISTORY) not in recalled:
         raise _not_stored("previous_response_id", response_id)
-    return msgspec.json.decode(recalled[response_id, _MESSAGES], type=list[Json])
+    return msgspec.json.decode(recalled[response_id, _HISTORY], type=History)
 
 
 def referenced_items(recalled: Recalled) -> dict[str, Json]:
@@ -84,8 +92,8 @@ def referenced_items(recalled: Recalled) -> dict[str, Json]:
     return {item["id"]: item for output in outputs for item in output}
 
 
-def save(store: ResponseStoreClient, response: Json, messages: Sequence[Json]) -> bool:
-    parts = {_RESPONSE: response, _MESSAGES: messages, _OUTPUT: response["output"]}
+def save(store: ResponseStoreClient, response: Json, history: History) -> bool:
+    parts = {_RESPONSE: response, _HISTORY: history, _OUTPUT: response["output"]}
     return store.put(response["id"], {name: msgspec.json.encode(part) for name, part in parts.items()})
 
 

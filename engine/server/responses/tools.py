@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from tune.engine.config.knobs import nearest
 from tune.engine.errors import RequestError
 from tune.engine.frontend.chat.conversation import MAX_TOOLS
 from tune.engine.protocol import Json
@@ -12,6 +13,7 @@ from tune.engine.server.dialect.translation import OpenRecord, function_tool, re
 
 CUSTOM_ARGUMENT = "input"  # to the model, a custom tool is a function of this one string
 _OWN_TYPES = ("function", "custom")
+_NEAR_MISS = 0.8  # any type that is less similar to these counts as hosted
 
 
 class _Typed(OpenRecord):
@@ -56,9 +58,14 @@ class Toolbox:
     """A request's tools. Hosted ones, such as web search, are left out, since nothing here could run them."""
 
     def __init__(self) -> None:
-        self.functions: list[Json] = []
-        self.names: dict[str, ToolName] = {}  # by their flat names
+        self.functions: dict[str, Json] = {}  # by their flat names. A later definition replaces an earlier one.
+        self.names: dict[str, ToolName] = {}  # likewise
+        self.joined: list[object] = []  # in the course of the conversation, as they were given
         self._hosted_types: list[str] = []
+
+    def join(self, place: str, tools: Sequence[object]) -> None:
+        self.add(place, tools)
+        self.joined += tools
 
     def add(self, place: str, tools: Sequence[object], namespace: _Tool | None = None) -> None:
         for index, given in enumerate(tools):
@@ -69,6 +76,8 @@ class Toolbox:
                 self.add(f"{at}.tools", inner.tools, inner)
             elif kind in _OWN_TYPES:
                 self._add_tool(read_at(at, _Tool, given), kind == "custom", namespace, is_first=index == 0)
+            elif guess := nearest(kind[:80], _OWN_TYPES, _NEAR_MISS):
+                raise RequestError(f"{at}.type", f"is not a known type; did you mean {guess}?")
             else:
                 self._hosted_types.append(kind)
 
@@ -105,7 +114,7 @@ class Toolbox:
         descriptions = [namespace.description if namespace and is_first else None, tool.description]
         parameters = _custom_parameters(tool.format) if is_custom else tool.parameters
         description = "\n".join(filter(None, descriptions)) or None
-        self.functions.append(function_tool(name, description, parameters, tool.strict))
+        self.functions[name] = function_tool(name, description, parameters, tool.strict)
 
 
 def _custom_parameters(wanted: _InputFormat) -> Json:

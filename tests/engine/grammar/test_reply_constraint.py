@@ -10,6 +10,7 @@ from support.models import EOS, VOCAB_SIZE
 from support.templates import AGENT, BY_FORMAT
 from support.tools import WEATHER
 from tune.engine import RequestError, SamplingParams
+from tune.engine.frontend.chat.formats.writing import write_calls
 from tune.engine.frontend.chat.parsing.reply_parser import calls_in, parse_reply
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -55,12 +56,29 @@ def test_other_text_stays_free(make_llm, start):
     assert continuation(make_llm(chat_template=AGENT), start, seed=0)[1] == start
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "gemma4", "lfm2"])
+def test_offered_arguments_may_come_in_any_order_but_once_each_and_with_the_required_ones(make_llm, name):
+    llm = make_llm(chat_template=BY_FORMAT[name])
+    properties = {"limit": {"type": "integer"}, "query": {"type": "string"}, "tags": {"type": "array"}}
+    tool = {"function": {"name": "find", "parameters": {"properties": properties, "required": ["query"]}}}
+    generation = llm._input_processor.prepare({"messages": HELLO, "tools": [tool]}, SamplingParams())
+
+    def allows(**arguments):
+        constraint = llm._compiler.submit(generation.input.request.grammar).constraint()
+        text = write_calls(generation.input.reply.format.calls[0], [("find", arguments)]).replace("again", "query")
+        for token in [*generation.tokenizer.encode(text, "text", add_special_tokens=False), EOS]:
+            if (mask := constraint.mask()) and not mask[token // 8] >> token % 8 & 1:
+                return False
+            constraint.advance(token)
+        return True
+
+    assert allows(query="a") and allows(tags=[1], query="a", limit=7) and allows(limit=7, query="a")
+    assert not (allows(limit=7) or allows(query="a", again="b") or allows(query="a", limit="b") or allows())
+
+
 def test_no_grammar_cuts_short_the_strings_of_a_model_that_leaves_its_quotes_unescaped(make_llm):
-    llm = make_llm(
-        chat_template=BY_FORMAT["lfm2"].replace(
-            "{{ value | tojson }}", "{{ '\"' ~ value ~ '\"' if value is string else value }}"
-        )
-    )
+    unescaped = """{{ '"' ~ value ~ '"' if value is string else value }}"""
+    llm = make_llm(chat_template=BY_FORMAT["lfm2"].replace("{{ value | tojson }}", unescaped))
     processed = llm._input_processor.prepare({"messages": HELLO, "tools": [WEATHER]}, SamplingParams()).input
     text = '<|tool_call_start|>[get_weather(city="the "big" one", days=2)]<|tool_call_end|>'
     ((_, arguments),) = calls_in(parse_reply(processed.reply, text))

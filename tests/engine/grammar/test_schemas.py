@@ -38,7 +38,7 @@ def choices(llm, schema, n=8):
         {"type": "string", "pattern": r"^\b[a-c]{2}\b$"},
         {"oneOf": [{"const": 1}, FLAG]},
         {"type": "array", "items": [FLAG, {"type": "null"}], "additionalItems": False},
-        {"type": "integer", "minimum": 0, "maximum": 9007199254740991000},
+        {"type": "integer", "minimum": 0, "maximum": 9007199254740991},
     ],
     ids=lambda schema: json.dumps(schema)[:50],
 )
@@ -103,3 +103,26 @@ def test_a_pattern_is_widened_to_what_can_be_enforced(pattern, widened):
 def test_a_check_that_would_take_for_ever_gives_up():
     schema = {"pattern": r"^(?=a)(a|aa)+(\1)?$"}
     assert "takes over" in SchemaChecker().fault_in(json.dumps("a" * 80 + "b"), schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "answer", "is_valid"),
+    [
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "1234567890123456789", True),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, str(2**63), False),
+        ({"type": "number", "multipleOf": 0.01, "not": {"const": 0}}, "0.07", True),
+        ({"type": "string", "nullable": True, "not": {"const": ""}}, "null", True),
+    ],
+)
+def test_the_grammar_takes_an_answer_and_the_check_then_judges_it(llm, schema, answer, is_valid):
+    generation = llm._input_processor.prepare("a", SamplingParams(structured_outputs={"json": schema}))
+    constraint = llm._compiler.submit(generation.input.request.grammar).constraint()
+    assert constraint.try_advance(generation.tokenizer.encode(answer, "text", add_special_tokens=False))
+    assert (SchemaChecker().fault_in(answer, schema) is None) == is_valid
+
+
+def test_a_schema_that_would_grow_quadratically_is_refused(llm):
+    wide = {"properties": {f"a{index}": {} for index in range(1000)}}
+    properties = {f"b{index}": {"$ref": "#/$defs/wide", "required": []} for index in range(1000)}
+    with pytest.raises(RequestError, match="name more than 131072 properties"):
+        choices(llm, {"properties": properties, "$defs": {"wide": wide}})

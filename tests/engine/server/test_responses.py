@@ -72,6 +72,7 @@ def test_a_tool_loop_is_the_same_by_items_by_references_and_by_the_previous_resp
         {"input": [ask, *first.output, result]},
         {"input": [ask, only_encrypted, call, result]},
         {"input": [ask, *({"type": "item_reference", "id": item.id} for item in first.output), result]},
+        {"input": [ask, *({"id": item.id} for item in first.output), result]},
         {"input": [result], "previous_response_id": first.id},
     ]
     answers = [openai_sdk.responses.create(**SHORT, tools=[TOOL], **way) for way in ways]
@@ -105,6 +106,13 @@ def test_a_message_from_another_agent_is_a_users(openai_sdk):
     assert sent.output_text == openai_sdk.responses.create(**SHORT, input="Task:\ncount").output_text
 
 
+def test_tools_that_joined_a_conversation_stay_in_it(openai_sdk):
+    items = [{"type": "additional_tools", "tools": [TOOL]}, {"role": "user", "content": "Rain?"}]
+    first = openai_sdk.responses.create(**SHORT, input=items)
+    second = openai_sdk.responses.create(**CALLING | {"tools": []}, input="Now", previous_response_id=first.id)
+    assert second.output[-1].name == "get_weather"
+
+
 def test_a_custom_tool_gets_plain_text(openai_sdk):
     tool = {"type": "custom", "name": "dial", "format": {"type": "grammar", "syntax": "regex", "definition": r"\d{4}"}}
     with openai_sdk.responses.stream(**CALLING | {"tools": [tool]}, input="Call") as stream:
@@ -121,6 +129,10 @@ def test_a_custom_tool_gets_plain_text(openai_sdk):
         ({"input": "a " * 9000}, "input", "context"),
         ({"max_output_tokens": 9000}, "max_output_tokens", "context"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "colour"}}}}, "text.format", "colour"),
+        ({"tools": [TOOL | {"type": "functoin"}]}, "tools.0.type", "did you mean function"),
+        ({"text": {"fromat": {"type": "json_object"}}}, "text.fromat", "did you mean format"),
+        ({"text": {"format": {"schema": {}}}}, "text.format.type", "required"),
+        ({"input": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "input.0.tool_calls", "function_call"),
         ({"background": True}, "background", "not supported"),
         ({"extra_body": {"temprature": 1}}, "temprature", "did you mean temperature"),
     ],

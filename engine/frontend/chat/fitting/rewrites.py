@@ -5,13 +5,15 @@ prefix cache serves it.
 """
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from tune.engine.errors import RequestError
+from tune.engine.frontend.chat.fitting.parameters import with_plain_parameters, with_references_inlined
 from tune.engine.frontend.chat.fitting.traits import TemplateTraits
 from tune.engine.frontend.chat.formats.syntax import CallSyntax
 from tune.engine.frontend.chat.formats.writing import write_calls
@@ -45,22 +47,26 @@ def fit(chat: TemplateInput, traits: TemplateTraits, syntax: CallSyntax, *, may_
         chat = replace(chat, messages=_with_one_system_message(chat.messages))
     chat = _with_listings(chat, traits, syntax, may_call)
     messages = [_with_whole_calls(message, traits) for message in chat.messages]
+    if not traits.takes_user_after_result:
+        messages = list(_with_missing_results(messages))
     if traits.needs_result_names:
         messages = list(_with_result_names(messages))
     if not traits.writes_results:
         messages = _with_results_as_user_turns(messages)
     if not traits.writes_calls:
         messages = [_with_calls_as_text(message, syntax) for message in messages]
-    if not traits.takes_system:
+    has_tools = bool(chat.tools) or any(message["role"] == "tool" for message in messages)
+    if not traits.takes_system or (has_tools and not traits.keeps_system_after_results):
         messages = _with_system_in_first_turn(messages)
-    if not traits.takes_repeated_role:
-        messages = _merged(messages, "user", "user")
-        messages = _merged(messages, "assistant", "assistant")
-    if not traits.takes_user_after_result:
-        messages = _merged(messages, "tool", "user")
+    messages = _in_turns(messages, traits)
     if not traits.takes_parallel_calls:
         messages = list(_with_one_call_each(messages))
     return replace(chat, messages=[in_template_style(message, traits) for message in messages])
+
+
+def with_plain_tools(chat: TemplateInput) -> TemplateInput:
+    """Returns the chat with its tools' schemas in the form that every template can describe."""
+    return _with_parameters(chat, with_plain_parameters)
 
 
 def in_template_style(message: Json, traits: TemplateTraits) -> Json:
@@ -117,9 +123,18 @@ def _with_listings(chat: TemplateInput, traits: TemplateTraits, syntax: CallSynt
         if not traits.writes_results:
             guide += "\nIts result comes back in <tool_response>. Then use it to answer the user."
         return replace(chat.with_guide(guide) if may_call else chat, tools=None)
+    if chat.tools and not traits.lists_references:
+        chat = _with_parameters(chat, with_references_inlined)
     if chat.tools and traits.needs_full_tools:
         return replace(chat, tools=[tool | {"function": _in_full(tool["function"])} for tool in chat.tools])
     return chat
+
+
+def _with_parameters(chat: TemplateInput, rewrite: Callable[[Json], Json]) -> TemplateInput:
+    def rewritten(function: Json) -> Json:
+        return function | {"parameters": rewrite(function["parameters"])} if "parameters" in function else function
+
+    return replace(chat, tools=[tool | {"function": rewritten(tool["function"])} for tool in chat.tools or ()])
 
 
 def _in_full(function: Json) -> Json:
@@ -153,6 +168,31 @@ def _with_system_in_first_turn(messages: list[Json]) -> list[Json]:
     if messages[0]["role"] != "system":
         return messages
     return _merged([messages[0] | {"role": "user"}, *messages[1:2]], "user", "user") + messages[2:]
+
+
+def _in_turns(messages: list[Json], traits: TemplateTraits) -> list[Json]:
+    """Returns the messages with their roles in an order that the template takes."""
+    if not traits.takes_empty_answer:
+        earlier = (
+            each for each in messages[:-1] if each["role"] != "assistant" or each["content"] or "tool_calls" in each
+        )
+        messages = [*earlier, messages[-1]]
+    first = next((index for index, each in enumerate(messages) if each["role"] != "system"), 0)
+    if not traits.takes_assistant_first and messages[first]["role"] == "assistant":
+        messages = [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
+    if not traits.takes_repeated_role:
+        messages = _merged(messages, "user", "user")
+        messages = _merged(messages, "assistant", "assistant")
+    return messages if traits.takes_user_after_result else _merged(messages, "tool", "user")
+
+
+def _with_missing_results(messages: list[Json]) -> Iterator[Json]:
+    """Answers the calls that a user has interrupted."""
+    for message, following in itertools.zip_longest(messages, messages[1:]):
+        yield message
+        if following and following["role"] == "user":
+            for call in message.get("tool_calls", ()):
+                yield {"role": "tool", "tool_call_id": call.get("id"), "content": "The call was not made."}
 
 
 def _with_result_names(messages: list[Json]) -> Iterator[Json]:

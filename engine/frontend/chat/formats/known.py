@@ -140,12 +140,14 @@ _FORMATS = (
     ToolFormat(
         name="harmony",
         calls=tuple(CallSyntax(head=head, separator=_NEXT_HARMONY_MESSAGE) for head in _HARMONY_HEADS),
+        lookalikes=tuple(CallSyntax(head=head.replace("commentary", "analysis")) for head in _HARMONY_HEADS),
         reasoning=Marks("<|channel|>analysis<|message|>", _NEXT_HARMONY_MESSAGE),
         content=Marks("<|channel|>final<|message|>"),
         silent=(
             _NEXT_HARMONY_MESSAGE,
             "<|channel|>commentary<|message|>",
             "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>final <|constrain|>JSON<|message|>",
         ),
     ),
     ToolFormat(name="granite", calls=(replace(_JSON_LIST, opening="<|tool_call|>["),)),

@@ -75,13 +75,19 @@ class _Prober:
             takes_later_system=THOUGHT in later_system and _is_in_order(later_system, ANSWER, _WORD),
             takes_other_roles=_WORD in self._prompt(turn("zqrole", _WORD)) + self._prompt(USER, turn("zqrole", _WORD)),
             takes_repeated_role=_is_in_order(self._prompt(USER, turn("user", _WORD)), QUESTION, _WORD),
+            takes_assistant_first=ANSWER in self._prompt(answer, USER),
+            takes_empty_answer=bool(self._prompt(USER, turn("assistant"), USER)),
             lists_documents=_WORD in try_render(self._render, documents, new_turn=True),
         )
 
     def _probe_listing(self) -> None:
         bare = [{"type": "function", "function": {"name": NAMES[0]}}]
+        word = {"type": "string", "description": _WORD}
+        referring = {"type": "object", "properties": {KEYS[0]: {"$ref": "#/$defs/a"}}, "$defs": {"a": word}}
+        function = {"name": NAMES[0], "description": DESCRIPTION, "parameters": referring}
         self._found(
             lists_tools=DESCRIPTION in self._prompt(USER, tools=TOOLS),
+            lists_references=_WORD in self._prompt(USER, tools=[{"type": "function", "function": function}]),
             needs_full_tools=not self._prompt(USER, tools=bare),
         )
 
@@ -123,8 +129,11 @@ class _Prober:
         """A template that knows nothing of tools may write any role, but its model has never seen this one."""
         traits = self._traits
         before = (USER, calling() if traits.writes_calls else turn("assistant", ANSWER), result() | {"name": NAMES[0]})
+        prompt = self._with_tools(*before)
+        is_like_a_user = prompt == self._with_tools(*before[:2], turn("user", RESULT))
         self._found(
-            writes_results=(traits.lists_tools or traits.writes_calls) and RESULT in self._with_tools(*before),
+            writes_results=(traits.lists_tools or traits.writes_calls) and RESULT in prompt and not is_like_a_user,
+            keeps_system_after_results=_WORD in self._with_tools(turn("system", _WORD), *before),
             takes_user_after_result=_WORD in self._with_tools(*before, turn("user", _WORD)),
         )
 

@@ -4,44 +4,73 @@ JSON is enforced whole. In the other syntaxes the grammar holds names, types and
 strings, such as a pattern, to the check of the finished answer.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tune.engine.frontend.chat.formats.syntax import KEY, Arguments, LiteralArguments, TaggedArguments, TaggedValue
 from tune.engine.frontend.chat.formats.writing import write_literal
-from tune.engine.grammar.builder import GrammarBuilder
+from tune.engine.grammar.builder import SPACE, GrammarBuilder, literal
 from tune.engine.grammar.schemas.inspection import ALL_TYPES, follow, parts_of, properties_of, types_of
 from tune.engine.protocol import Json
 
 _ANY_KEY = "/[a-zA-Z0-9_.-]{1,64}/"
 _SINGLE_QUOTED = r"/'([^'\\]|\\.)*'/"
 _PYTHON_CONSTANTS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
+_MAX_IN_ANY_ORDER = 64  # the bits of a rule's parameter
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs"}
+
+
+class _Member(NamedTuple):
+    """The rule for one argument, with its key."""
+
+    rule: str
+    is_required: bool
 
 
 class ArgumentsGrammar:
-    """Makes the expressions for one function's arguments. `names` counts the rules that refer to themselves."""
+    """Makes the expressions for one function's arguments. `names` counts the rules that refer to themselves.
 
-    def __init__(self, builder: GrammarBuilder, root: Json, names: Iterator[int]) -> None:
+    Arguments come in the schema's order, unless `is_any_order`. In a fixed order, an optional argument is lost if the
+    model has passed its place.
+    """
+
+    def __init__(self, builder: GrammarBuilder, root: Json, names: Iterator[int], *, is_any_order: bool) -> None:
         self._builder = builder
         self._root = root
         self._names = names
+        self._is_any_order = is_any_order
         self._raw_rules: dict[tuple[LiteralArguments, int], str] = {}  # by the id of their schema
 
     def expression(self, syntax: Arguments) -> str:
         match syntax:
             case TaggedArguments():
-                return self._members(self._root, syntax.separator, lambda key, each: self._tagged(syntax, key, each))
+                gap = self._builder.text(syntax.separator)
+                return self._members(self._root, gap, lambda key, each: self._tagged(syntax, key, each))
             case LiteralArguments():
                 return self._literal_members(syntax, self._root, syntax.key, syntax.separator)
-        return self._builder.schema(self._root)
+        return self._json_object()
+
+    def _json_object(self) -> str:
+        """llguidance's own JSON has a fixed order. That is enough where no argument can be left out."""
+        root = self._root
+        has_optional = root.get("properties", {}).keys() - set(root.get("required", ()))
+        is_plain = root.keys() <= _PLAIN_OBJECT and root.get("additionalProperties") is False
+        if not (self._is_any_order and is_plain and has_optional and 1 < len(root["properties"]) <= _MAX_IN_ANY_ORDER):
+            return self._builder.schema(root)
+
+        def member(key: str | None, schema: Any) -> str:
+            return f'{literal(json.dumps(key, ensure_ascii=False))} {SPACE} ":" {SPACE} {self._json(schema)} {SPACE}'
+
+        members = self._members(root, f'"," {SPACE}', member)
+        return f'"{{" {SPACE} {members} "}}"'
 
     def _members(
-        self, schema: Any, separator: str, member: Callable[[str | None, Any], str], *, is_sorted: bool = False
+        self, schema: Any, gap: str, member: Callable[[str | None, Any], str], *, is_sorted: bool = False
     ) -> str:
         """Returns the expression for an object's members. `member` takes a key, or None for any, and its schema."""
         rule = self._builder.rule
-        gap = self._builder.text(separator)
         parts = list(parts_of(schema, self._root))
         is_closed = any(part.get("additionalProperties") is False for part in parts[:2])
         if not is_closed or any("anyOf" in part or "patternProperties" in part for part in parts):
@@ -49,16 +78,36 @@ class ArgumentsGrammar:
             return rule(f"({one} ({gap} {one})*)?")
         required = {name for part in parts for name in part.get("required", ())}
         properties = [pair for pair in properties_of(schema, self._root).items() if pair[1] is not False]
-        # From the last member to the first: the members from here on, as the first ones and after another.
+        if is_sorted:
+            properties.sort(key=lambda pair: pair[0].lower())
+        members = [_Member(rule(member(key, each)), key in required) for key, each in properties]
+        if self._is_any_order and 1 < len(members) <= _MAX_IN_ANY_ORDER:
+            return self._in_any_order(members, gap)
+        return self._in_order(members, gap)
+
+    def _in_order(self, members: Sequence[_Member], gap: str) -> str:
+        """From the last member to the first, makes rules for those from here on: as the first, and after another."""
+        rule = self._builder.rule
         first = rest = ""
-        for key, each in reversed(sorted(properties, key=lambda pair: pair[0].lower()) if is_sorted else properties):
-            one = rule(member(key, each))
-            if key in required:
+        for one, is_required in reversed(members):
+            if is_required:
                 first, rest = rule(f"{one} {rest}"), rule(f"{gap} {one} {rest}")
             else:
                 first = rule(f"{one} {rest} | {first}" if first else f"({one} {rest})?")
                 rest = rule(f"({gap} {one})? {rest}")
         return first
+
+    def _in_any_order(self, members: Sequence[_Member], gap: str) -> str:
+        """Uses a parametric rule of llguidance, whose parameter has a bit for each member that has come."""
+        rest = f"rest_{next(self._names)}"
+        bits = [f"bit_set({index})" for index, member in enumerate(members) if member.is_required]
+        end = f'"" %if {functools.reduce("and({}, {})".format, bits)}' if bits else '""'
+        more = (
+            f"{gap} {one} {rest}::set_bit({index}) %if bit_clear({index})" for index, (one, _) in enumerate(members)
+        )
+        self._builder.define(f"{rest}::_", " | ".join([end, *more]))
+        first = " | ".join(f"{one} {rest}::{1 << index:#x}" for index, (one, _) in enumerate(members))
+        return self._builder.rule(first if bits else f'{first} | ""')
 
     def _keyed(self, text: str, key: str | None) -> str:
         if key is not None:
@@ -91,7 +140,7 @@ class ArgumentsGrammar:
             value = self._python_value(each) if syntax.is_python else self._raw_value(syntax, each)
             return f"{self._keyed(before_value, key)} ({value})"
 
-        return self._members(schema, separator, member, is_sorted=syntax.sorts_keys)
+        return self._members(schema, self._builder.text(separator), member, is_sorted=syntax.sorts_keys)
 
     def _python_value(self, schema: Any) -> str:
         """JSON is taken too, since nested values are mostly written so."""

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from tune.engine.frontend.chat.formats.reply import ReplyFormat
 from tune.engine.frontend.chat.formats.syntax import ID, INDEX, NAME, Arguments, CallSyntax, is_tag, pieces_of
@@ -15,13 +15,21 @@ _SLOT_EXPRESSIONS = {ID: "/[a-zA-Z0-9_-]{1,32}/", INDEX: "/[0-9]{1,4}/"}
 
 
 class CallsGrammar:
-    """Makes the expressions for calls of some functions. `schemas` has their simplified parameters, by name."""
+    """Makes the expressions for calls of some functions. `schemas` has their simplified parameters, by name.
 
-    def __init__(self, builder: GrammarBuilder, reply: ReplyFormat, schemas: Mapping[str, Json]) -> None:
+    The arguments of those in `ordered` come in their schema's order.
+    """
+
+    def __init__(
+        self, builder: GrammarBuilder, reply: ReplyFormat, schemas: Mapping[str, Json], ordered: Container[str]
+    ) -> None:
         self._builder = builder
         self._reply = reply
         rule_numbers = itertools.count()
-        self._functions = {name: ArgumentsGrammar(builder, schema, rule_numbers) for name, schema in schemas.items()}
+        self._functions = {
+            name: ArgumentsGrammar(builder, schema, rule_numbers, is_any_order=name not in ordered)
+            for name, schema in schemas.items()
+        }
         self._arguments: dict[tuple[Arguments, str], str] = {}
 
     def forced(self) -> str:

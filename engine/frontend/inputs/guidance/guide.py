@@ -209,7 +209,7 @@ class _GuideWriter:
             # A call may slip past its trigger.
             if name in self._binding and (simple.is_widened or not is_json or is_triggered):
                 self._arguments_to_check[name] = parameters
-        return CallsGrammar(self._builder, reply, schemas)
+        return CallsGrammar(self._builder, reply, schemas, ordered=self._binding)
 
 
 def _simplified_parameters(parameters: Json) -> SimplifiedSchema:

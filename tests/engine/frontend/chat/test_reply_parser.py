@@ -76,6 +76,7 @@ def test_what_is_no_call_stays_content(text):
             [["f", "{}"], ["g", "{}"]],
         ),
         ("pythonic", "[f(a='it\\'s', b=None), g()]", [["f", '{"a": "it\'s", "b": null}'], ["g", "{}"]]),
+        ("harmony", "<|channel|>analysis to=functions.f <|constrain|>json<|message|>{}", [["f", "{}"]]),
         ("harmony", " to=functions.f<|channel|>commentary json<|message|>{}", [["f", "{}"]]),
     ],
 )
