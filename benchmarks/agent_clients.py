@@ -3,7 +3,7 @@
 Each gets only a base URL, and must finish a streamed answer, a structured answer and a two-step tool loop. The model
 decides by itself whether to call the tool, so it must be able to. The script imports nothing of tune:
 
-    tune up smollm2-1.7b model.quantization=int8 --detach
+    tune up HuggingFaceTB/SmolLM3-3B model.quantization=int8 --detach
     python -m venv build/clients
     build/clients/bin/pip install anthropic openai-agents pydantic-ai langchain langchain-openai litellm
     build/clients/bin/python benchmarks/agent_clients.py
@@ -27,6 +27,7 @@ QUIET = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "LI
 GREET = "Say hello in five words."
 DESCRIBE = "Give the name of the capital of Norway, and its country."
 ASK = "What is the weather in Oslo? Use the get_weather function."
+MAX_ROUNDS = 4  # of a tool loop written here. A model may call again, as the frameworks also let it.
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "get_weather", "description": "Returns the weather in a city.", "parameters": PARAMETERS}
 
@@ -58,12 +59,16 @@ def user(text: str) -> list[dict]:
 
 def chat_tool_loop(create, model: str) -> str:
     request = {"model": model, "tools": [{"type": "function", "function": FUNCTION}]}
-    message = create(**request, messages=user(ASK)).choices[0].message
-    results = [
-        {"role": "tool", "tool_call_id": call.id, "content": get_weather(**json.loads(call.function.arguments))}
-        for call in message.tool_calls or ()
-    ]
-    return create(**request, messages=[*user(ASK), message, *results]).choices[0].message.content
+    messages = user(ASK)
+    for _ in range(MAX_ROUNDS):
+        message = create(**request, messages=messages).choices[0].message
+        if not message.tool_calls:
+            break
+        messages.append(message)
+        for call in message.tool_calls:
+            result = get_weather(**json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    return message.content
 
 
 def openai_chat(model: str) -> Answers:
@@ -83,14 +88,22 @@ def openai_responses(model: str) -> Answers:
         streamed = [event.delta for event in stream if event.type == "response.output_text.delta"]
     structured = responses.parse(model=model, input=DESCRIBE, text_format=City).output_parsed
     request = {"model": model, "tools": [{"type": "function", **FUNCTION}]}
-    first = responses.create(**request, input=ASK)
-    results = [
-        {"type": "function_call_output", "call_id": item.call_id, "output": get_weather(**json.loads(item.arguments))}
-        for item in first.output
-        if item.type == "function_call"
-    ]
-    second = responses.create(**request, previous_response_id=first.id, input=results)
-    return Answers(streamed, structured, second.output_text)
+    turn = {"input": ASK}
+    for _ in range(MAX_ROUNDS):
+        response = responses.create(**request, **turn)
+        results = [
+            {
+                "type": "function_call_output",
+                "call_id": item.call_id,
+                "output": get_weather(**json.loads(item.arguments)),
+            }
+            for item in response.output
+            if item.type == "function_call"
+        ]
+        if not results:
+            break
+        turn = {"previous_response_id": response.id, "input": results}
+    return Answers(streamed, structured, response.output_text)
 
 
 def anthropic_messages(model: str) -> Answers:

@@ -41,6 +41,7 @@ def with_references_inlined(schema: Json) -> Json:
 
 def with_plain_parameters(schema: Json) -> Json:
     """Gives each parameter just one type and a description, which then holds the rest of its schema as JSON."""
+    schema = with_references_inlined(schema)
     properties = {name: _plain(each, schema) for name, each in properties_of(schema, schema).items()}
     required = schema.get("required")
     return {"type": "object", "properties": properties, "required": required if isinstance(required, list) else []}
