@@ -24,7 +24,7 @@ import pydantic
 
 # No client may trace to its maker, or fetch anything.
 QUIET = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-GREET = "Say hello in five words."
+GREET = "Greet me warmly."
 DESCRIBE = "Give the name of the capital of Norway, and its country."
 ASK = "What is the weather in Oslo? Use the get_weather function."
 MAX_ROUNDS = 4  # of a tool loop written here. A model may call again, as the frameworks also let it.

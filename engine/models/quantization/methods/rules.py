@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
-import regex  # type: ignore[import-untyped]
+import regex
 
 from tune.engine.errors import ConfigError
 from tune.engine.models.quantization.methods.scheme import Scheme
