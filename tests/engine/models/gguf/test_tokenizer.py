@@ -25,6 +25,10 @@ def tokenizer_of(path):
     return Tokenizer(ModelConfig(name=str(path)), Path(path))
 
 
+def prompt_of(tokenizer):
+    return tokenizer.apply_template(tokenizer.chat_template(has_tools=False), CHAT, {"add_generation_prompt": True}, {})
+
+
 def definition_of(path):
     return Definition.from_buffer(hub.tokenizer_definition(ModelConfig(name=str(path))))
 
@@ -39,7 +43,7 @@ def test_ids_and_text_are_the_originals(samples, name):
         assert ours.decode(expected) == theirs.decode(expected)
     assert ours.special_ids == theirs.special_ids
     if name != "bert":
-        assert ours.apply_template(CHAT, None, True, False, {}) == theirs.apply_template(CHAT, None, True, False, {})
+        assert prompt_of(ours) == prompt_of(theirs)
 
 
 @pytest.mark.slow
@@ -97,7 +101,7 @@ def test_sampling_defaults_and_named_templates_come_from_the_file(samples):
     path = changed(samples / "llama.gguf", "a.gguf", {"tokenizer.chat_template.tool_use": "with tools"})
     tokenizer = tokenizer_of(path)
     assert (tokenizer.generation_config["temperature"], tokenizer.generation_config["top_k"]) == (0.7, 20)
-    assert tokenizer.chat_template([{"type": "function"}]) == "with tools" != tokenizer.chat_template(None)
+    assert tokenizer.chat_template(has_tools=True) == "with tools" != tokenizer.chat_template(has_tools=False)
 
 
 @pytest.mark.parametrize("name", ["mixed", "gemma2"])
