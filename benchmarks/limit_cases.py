@@ -126,9 +126,6 @@ CASES = {
     ),
     "answers": Case(COMPLETIONS, lambda s: {"prompt": ["a"] * scaled(cost.MAX_CHOICES_PER_REQUEST, s), "stream": True}),
     "texts to embed": Case(EMBEDDINGS, lambda s: {"input": ["A cat."] * scaled(cost.MAX_CHOICES_PER_REQUEST, s)}),
-    "documents to rerank": Case(
-        "/v1/rerank", lambda s: {"query": "Cats", "documents": ["A cat."] * scaled(cost.MAX_CHOICES_PER_REQUEST - 1, s)}
-    ),
     "prompt tokens": Case(
         COMPLETIONS,
         lambda s: {
