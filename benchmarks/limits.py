@@ -26,7 +26,7 @@ import psutil
 from harness import SMOLLM2
 from limit_cases import CASES, COMPLETIONS, CONTEXT, Case
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.models.loading import hub
 from tune.engine.server.limits.admission import MAX_BODY_BYTES
 from tune.tuner.deploy.temporary import deploy, on_free_port

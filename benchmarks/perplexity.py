@@ -14,7 +14,8 @@ import torch
 from harness import SMOLLM2
 from peers import HOME, Peers
 
-from tune.engine.config.schema import EngineConfig, ModelConfig
+from tune.engine.config.model import ModelConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.models.footprint import Footprint
 from tune.engine.models.layers.interface import LayerInputs

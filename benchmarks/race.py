@@ -17,7 +17,7 @@ import roofline
 from harness import JOBS, SMOLLM2, WARM_UP, Runner, alternate, fastest, machine, note, tune_over_http, with_spread
 from peers import HOME, Peers
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub
 from tune.kernels import host

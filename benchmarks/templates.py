@@ -26,7 +26,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tune.engine import RequestError, SamplingParams
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.frontend.chat.conversation import Conversation
 from tune.engine.frontend.chat.formats.reply import ReplyFormat
 from tune.engine.frontend.chat.formats.writing import write_calls

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from support.gguf_files import unpack_samples
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.gguf.split_set import Part
 from tune.engine.models.loading import checkpoints, hub

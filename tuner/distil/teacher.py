@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.models.loading import hub
 from tune.engine.models.loading.weights import StoredWeights, as_stored
 from tune.tuner.distil.examples import TrainingExample

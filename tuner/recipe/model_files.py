@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.models.download.client import ModelUnavailable
 from tune.engine.models.loading import hub

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError, EngineError
 from tune.engine.models.loading import hub
 from tune.tuner.recipe.schema import Task, Workload

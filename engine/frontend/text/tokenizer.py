@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError, RequestError
 from tune.engine.frontend.text.control_tokens import ControlTokens
 from tune.engine.models.loading import checkpoints, hub

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tune.engine.config.schema import EngineConfig, ModelConfig
+from tune.engine.config.model import ModelConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.families import llama
 from tune.engine.models.loading import checkpoint_files, checkpoints, hub, pooling

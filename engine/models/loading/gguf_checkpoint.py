@@ -11,7 +11,7 @@ from typing import Any
 
 from gguf import GGMLQuantizationType, PoolingType
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models import families
 from tune.engine.models.download import cache

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models import families
 from tune.engine.models.gguf import file_names

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tune.engine.config.knobs import format_bytes
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.download import cache, client, partial_downloads
 from tune.engine.models.download.client import Listing

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.quantization import Readers
 from tune.engine.protocol import Pooling

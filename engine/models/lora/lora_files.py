@@ -10,7 +10,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from tune.engine.config.schema import EngineConfig, ModelConfig
+from tune.engine.config.model import ModelConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.download import cache
 from tune.engine.models.download.client import ModelUnavailable

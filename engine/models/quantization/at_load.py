@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.quantization import Quantization

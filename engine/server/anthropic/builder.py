@@ -1,6 +1,5 @@
 """Builds Anthropic's message, and the events of its stream."""
 
-import base64
 import hashlib
 from collections.abc import Iterator, Mapping
 
@@ -12,6 +11,7 @@ from tune.engine.server.anthropic.errors import error_json
 from tune.engine.server.anthropic.messages import HIDDEN_THINKING
 from tune.engine.server.dialect.blocks import Block, BlockBuilder
 from tune.engine.server.dialect.failure import HttpFailure
+from tune.engine.server.dialect.packed_reasoning import pack_reasoning
 
 
 class MessageBuilder(BlockBuilder):
@@ -82,7 +82,7 @@ class MessageBuilder(BlockBuilder):
     def _signature(self, block: Block) -> str:
         """It is never checked, but clients send back only thinking that has one."""
         if self._hides_thinking:
-            return HIDDEN_THINKING + base64.b64encode(block.text.encode()).decode()
+            return pack_reasoning(HIDDEN_THINKING, block.text)
         return hashlib.sha256(block.text.encode()).hexdigest()[:32]
 
     def _stop(self) -> Json:

@@ -1,12 +1,11 @@
 """Translates the system prompt and the messages of Anthropic's API into a chat's messages."""
 
-import base64
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from tune.engine.errors import RequestError
 from tune.engine.protocol import Json
+from tune.engine.server.dialect.packed_reasoning import unpack_reasoning
 from tune.engine.server.dialect.translation import OpenRecord, read_at, tool_call, unsupported_part
 
 # Claude Code's first system block. It differs from request to request, and would keep the prefix cache from hitting.
@@ -144,7 +143,8 @@ def _assistant_turn(place: str, content: object) -> Json:
     calls = []
     for at, kind, block in _blocks(place, content):
         if kind == "thinking":
-            thoughts.append(_thought(read_at(at, _Thinking, block)))
+            thinking = read_at(at, _Thinking, block)
+            thoughts.append(thinking.thinking or unpack_reasoning(HIDDEN_THINKING, thinking.signature))
         elif kind == "tool_use":
             use = read_at(at, _ToolUse, block)
             calls.append(tool_call(use.id, use.name, use.input))
@@ -154,10 +154,3 @@ def _assistant_turn(place: str, content: object) -> Json:
     if any(thoughts):
         turn["reasoning_content"] = "\n".join(thoughts)
     return turn | {"tool_calls": calls} if calls else turn
-
-
-def _thought(block: _Thinking) -> str:
-    if not block.thinking and block.signature.startswith(HIDDEN_THINKING):
-        with contextlib.suppress(ValueError):
-            return base64.b64decode(block.signature.removeprefix(HIDDEN_THINKING)).decode()
-    return block.thinking

@@ -1,15 +1,12 @@
 """The body and the response of /v1/embeddings."""
 
-from collections.abc import Sequence
-
 from tune.engine.errors import RequestError
-from tune.engine.frontend.pooling.generation import PoolingGeneration
 from tune.engine.frontend.pooling.params import PoolingParams
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import Json
 from tune.engine.server.dialect.interface import RequestContext, ResponseBuilder
 from tune.engine.server.pooling.bodies import PromptFields, PromptsBody
-from tune.engine.server.pooling.responses import PoolingResponseBuilder, VectorEncoding
+from tune.engine.server.pooling.responses import VectorEncoding, VectorsResponseBuilder
 
 
 class EmbeddingBody(PromptsBody):
@@ -23,7 +20,10 @@ class EmbeddingBody(PromptsBody):
 
     def prepare(self, context: RequestContext) -> ResponseBuilder:
         self._require_own_token_ids(context.frontend.tokenizer)
-        return _EmbeddingResponseBuilder(context.model_name, self._generations(context, "embed"), self._encoding)
+        generations = self._generations(context, "embed")
+        return VectorsResponseBuilder(
+            context.model_name, generations, self._encoding, id_prefix="embd", kind="embedding", key="embedding"
+        )
 
     def _require_own_token_ids(self, tokenizer: Tokenizer) -> None:
         """Refuses token ids that lack this model's special tokens at their ends.
@@ -44,18 +44,3 @@ class EmbeddingBody(PromptsBody):
                     "add_special_tokens: false. To make LangChain send text, give OpenAIEmbeddings "
                     "check_embedding_ctx_length=False",
                 )
-
-
-class _EmbeddingResponseBuilder(PoolingResponseBuilder):
-    """Builds the response of /v1/embeddings."""
-
-    def __init__(self, model_name: str, generations: Sequence[PoolingGeneration], encoding: VectorEncoding) -> None:
-        super().__init__(model_name, generations)
-        self._encoding = encoding
-
-    def whole(self) -> Json:
-        data = (
-            {"object": "embedding", "index": index, "embedding": self._encoding.written(each.vector)}
-            for index, each in enumerate(self.generations)
-        )
-        return self._framed("embd", data=data)

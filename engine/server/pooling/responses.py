@@ -54,3 +54,30 @@ class VectorEncoding(RequestModel):
         else:
             raw = values.astype(np.dtype(self.embed_dtype).newbyteorder(order)).tobytes()
         return base64.b64encode(raw).decode()
+
+
+class VectorsResponseBuilder(PoolingResponseBuilder):
+    """Builds a list of objects of one `kind`, each with a prompt's vector under `key`."""
+
+    def __init__(
+        self,
+        model_name: str,
+        generations: Sequence[PoolingGeneration],
+        encoding: VectorEncoding,
+        *,
+        id_prefix: str,
+        kind: str,
+        key: str,
+    ) -> None:
+        super().__init__(model_name, generations)
+        self._encoding = encoding
+        self._id_prefix = id_prefix
+        self._kind = kind
+        self._key = key
+
+    def whole(self) -> Json:
+        data = (
+            {"object": self._kind, "index": index, self._key: self._encoding.written(each.vector)}
+            for index, each in enumerate(self.generations)
+        )
+        return self._framed(self._id_prefix, data=data)

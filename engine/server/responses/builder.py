@@ -1,7 +1,6 @@
 """Builds the response object of the Responses API, and the typed events of its stream."""
 
 import asyncio
-import base64
 import contextlib
 import itertools
 import time
@@ -16,6 +15,7 @@ from tune.engine.protocol import Json
 from tune.engine.runtime.response_store import ResponseStoreClient
 from tune.engine.server.dialect.blocks import Block, BlockBuilder
 from tune.engine.server.dialect.failure import HttpFailure
+from tune.engine.server.dialect.packed_reasoning import pack_reasoning
 from tune.engine.server.responses import stored
 from tune.engine.server.responses.items import ENCODED_REASONING, Transcript
 from tune.engine.server.responses.tools import CUSTOM_ARGUMENT, ToolName
@@ -151,7 +151,7 @@ class ResponseObjectBuilder(BlockBuilder):
         if block.kind == "call":
             return item | ({"input": _custom_input(block.text)} if "input" in item else {"arguments": block.text})
         if block.kind == "reasoning" and self._settings.encodes_reasoning:
-            item["encrypted_content"] = ENCODED_REASONING + base64.b64encode(block.text.encode()).decode()
+            item["encrypted_content"] = pack_reasoning(ENCODED_REASONING, block.text)
         return item | {"content": [_part(block)]}
 
     def _response(self, status: str) -> Json:

@@ -1,7 +1,5 @@
 """Translates the items of the Responses API into a chat's messages."""
 
-import base64
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +9,7 @@ from tune.engine.errors import RequestError
 from tune.engine.frontend.chat.conversation import MAX_TOOLS
 from tune.engine.protocol import Json
 from tune.engine.server.dialect.failure import NotFound
+from tune.engine.server.dialect.packed_reasoning import unpack_reasoning
 from tune.engine.server.dialect.translation import OpenRecord, read_at, tool_call, unsupported_part
 from tune.engine.server.responses.tools import CUSTOM_ARGUMENT, Toolbox, flat_name
 
@@ -139,7 +138,7 @@ class Transcript:
         turn["content"] = "\n".join(filter(None, [turn["content"], text]))
 
     def _add_reasoning(self, place: str, item: _Reasoning) -> None:
-        text = _text(f"{place}.content", item.content) or _decoded(item.encrypted_content)
+        text = _text(f"{place}.content", item.content) or unpack_reasoning(ENCODED_REASONING, item.encrypted_content)
         if text := text or _text(f"{place}.summary", item.summary):
             turn = self._assistant_turn()
             turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), text]))
@@ -174,10 +173,3 @@ def _text(place: str, content: object) -> str:
             raise RequestError(f"{place}.{index}.{_TEXT_KEYS[kind]}", "expected a string")
         texts.append(text)
     return "\n".join(texts)
-
-
-def _decoded(encrypted_content: str) -> str:
-    if encrypted_content.startswith(ENCODED_REASONING):
-        with contextlib.suppress(ValueError):
-            return base64.b64decode(encrypted_content.removeprefix(ENCODED_REASONING)).decode()
-    return ""

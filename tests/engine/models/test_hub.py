@@ -18,7 +18,7 @@ from support.models import save_llama
 
 OLD, NEW = "a" * 40, "b" * 40
 LOCATE = """
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.models.loading.hub import locate
 print(locate(ModelConfig(name="owner/model")))
 """

@@ -10,7 +10,7 @@ import transformers
 from support.families import ORIGINAL, save_family, worst_of_prompts
 from support.models import last_logits, random_prompt
 from tune.engine import ConfigError, SamplingParams
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.models.loading import hub
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}

@@ -12,7 +12,8 @@ from support.families import save_family, worst_of_prompts
 from support.marks import slow
 from support.models import last_logits, random_prompt, save_llama
 from tune.engine import LLM
-from tune.engine.config.schema import EngineConfig, ModelConfig
+from tune.engine.config.model import ModelConfig
+from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub

@@ -7,7 +7,7 @@ import pytest
 
 from support.commands import tune
 from tune.engine import ConfigError
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.tuner.recipe import files
 from tune.tuner.recipe.vllm.convert import import_recipe
 from tune.tuner.recipe.vllm.flags import TOOL_FORMATS

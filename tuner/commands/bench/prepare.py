@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.tuner.commands.bench.flags import GOODPUT_PAIR, OutputFlags, ServerFlags, WorkloadFlags
 from tune.tuner.commands.bench.overrides import notes_on, overrides_of

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.models.loading import hub
 
 

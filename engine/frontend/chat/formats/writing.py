@@ -35,26 +35,26 @@ def _write_arguments(syntax: Arguments, arguments: Any) -> str:
     if isinstance(syntax, LiteralArguments) and isinstance(arguments, dict):
         pairs = (syntax.key.replace(KEY, key) + write_literal(syntax, value) for key, value in arguments.items())
         return syntax.separator.join(pairs)
-    return _json(arguments)
+    return write_json(arguments)
 
 
 def _tagged(syntax: TaggedArguments, key: str, value: Any) -> str:
     marks = next(each for each in syntax.values if json_type_of(value) in each.types)
-    text = value if isinstance(value, str) else _json(value)
+    text = value if isinstance(value, str) else write_json(value)
     return marks.open.replace(KEY, key) + text + marks.close.replace(KEY, key)
 
 
 def write_literal(syntax: LiteralArguments, value: Any) -> str:
     if syntax.is_python:
-        return _json(value)
+        return write_json(value)
     if isinstance(value, str):
         return syntax.quote + value + syntax.quote
     if isinstance(value, list):
         return "[" + ",".join(write_literal(syntax, each) for each in value) + "]"
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{write_literal(syntax, each)}" for key, each in value.items()) + "}"
-    return _json(value)
+    return write_json(value)
 
 
-def _json(value: object) -> str:
+def write_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

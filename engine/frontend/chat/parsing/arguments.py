@@ -1,10 +1,8 @@
 """Reads a call's arguments in any syntax, and writes them out as JSON while they arrive."""
 
 import functools
-import json
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import regex
 
@@ -16,6 +14,7 @@ from tune.engine.frontend.chat.formats.syntax import (
     TaggedArguments,
     pieces_of,
 )
+from tune.engine.frontend.chat.formats.writing import write_json
 from tune.engine.frontend.chat.parsing.literals import INVALID, peek_value, typed_value
 from tune.engine.frontend.chat.parsing.reader import Emit, Reader, Reading, pattern_of
 from tune.engine.grammar.schemas.inspection import property_types
@@ -93,12 +92,12 @@ class ArgumentsParser:
             return (yield from self._streamed_string(marks))
         parts: list[str] = []
         if is_whole := (yield from self.reader.pass_enclosed(marks, parts.append)):
-            self.emit(_json(typed_value("".join(parts), types)))
+            self.emit(write_json(typed_value("".join(parts), types)))
         return is_whole
 
     def _streamed_string(self, marks: Marks) -> Reading[bool]:
         self.emit('"')
-        if is_whole := (yield from self.reader.pass_enclosed(marks, lambda text: self.emit(_json(text)[1:-1]))):
+        if is_whole := (yield from self.reader.pass_enclosed(marks, lambda text: self.emit(write_json(text)[1:-1]))):
             self.emit('"')
         return is_whole
 
@@ -121,11 +120,11 @@ class ArgumentsParser:
         if value is INVALID:
             return False
         self.reader.position += length
-        self.emit(_json(value))
+        self.emit(write_json(value))
         return True
 
     def _begin_argument(self, key: str, is_first: bool) -> None:
-        self.emit(f"{'{' if is_first else ', '}{_json(key)}: ")
+        self.emit(f"{'{' if is_first else ', '}{write_json(key)}: ")
 
     def _end(self, is_empty: bool) -> Reading[bool]:
         """Closes the object, if the call's tail begins here."""
@@ -140,7 +139,3 @@ def _start_of(tail: str) -> str:
     """Returns so much of a tail as no argument begins with."""
     pieces = pieces_of(tail.lstrip())
     return "".join(pieces[: 2 if pieces[:1] == ["<"] else 1])
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

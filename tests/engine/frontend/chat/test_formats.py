@@ -11,7 +11,7 @@ from support.models import edit_json
 from support.templates import BY_FORMAT, template
 from support.tools import CLOCK, WEATHER
 from tune.engine import SamplingParams
-from tune.engine.config.schema import ModelConfig, ToolFormatName
+from tune.engine.config.model import ModelConfig, ToolFormatName
 from tune.engine.frontend.chat.conversation import Conversation
 from tune.engine.frontend.chat.formats.known import KNOWN_FORMATS
 from tune.engine.frontend.chat.parsing.reply_parser import ReplyParser, calls_in, joined, parse_reply

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from support.models import EOS, VOCAB_SIZE
 from tune.engine import SamplingParams
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.frontend.outputs.generation import Generation, ProcessedInput
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.protocol import NewRequest, NewTokens

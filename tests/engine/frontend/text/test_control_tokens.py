@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from support.models import SMOLLM2
 from support.tools import WEATHER
 from tune.engine import SamplingParams
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.frontend.chat.conversation import Conversation
 from tune.engine.frontend.inputs.prompt_tokenizer import PromptTokenizer
 from tune.engine.frontend.text.tokenizer import Tokenizer

@@ -6,7 +6,7 @@ import pytest
 
 from support.models import SMOLLM2
 from tune.engine import RequestError, SamplingParams
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.frontend.inputs.prompt_tokenizer import PromptTokenizer, Truncation
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.models.loading import hub

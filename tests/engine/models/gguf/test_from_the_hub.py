@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 from support.gguf_files import SPLIT, changed
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.download.client import ModelUnavailable
 from tune.engine.models.gguf import file_names

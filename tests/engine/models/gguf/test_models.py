@@ -13,7 +13,7 @@ from support.families import save_adapter, scored, worst_error, worst_of_prompts
 from support.gguf_files import SPLIT, changed, original
 from support.models import random_prompt
 from tune.engine import SamplingParams
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.gguf import blocks
 from tune.engine.models.gguf.formats import FORMATS

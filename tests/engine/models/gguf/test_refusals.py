@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from support.gguf_files import SPLIT, changed
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.loading import hub
 

@@ -12,7 +12,7 @@ from support import gguf_files
 from support.gguf_files import TEXTS, changed
 from support.models import SMOLLM2
 from tune.engine import SamplingParams
-from tune.engine.config.schema import ModelConfig
+from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
 from tune.engine.frontend.text.tokenizer import Tokenizer
 from tune.engine.models.loading import checkpoints, hub

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from support.classifiers import save_classifier
-from support.commands import API_SERVER, ENGINE, eventually, metrics, up
+from support.commands import API_SERVER, ENGINE, eventually, metrics, suspended, up
 from support.families import save_family
 from support.marks import slow
 
@@ -76,15 +76,6 @@ def num_open(server):
 def logged(server, request_id):
     eventually(lambda: f'"{request_id}"' in server.output)
     return json.loads(next(line for line in server.output.splitlines() if f'"{request_id}"' in line))
-
-
-@contextmanager
-def suspended(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
 
 
 @EACH_MODEL

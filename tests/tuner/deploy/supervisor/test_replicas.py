@@ -3,14 +3,27 @@
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import httpx
 import psutil
 import pytest
 
 from support.clients import checked_load, long_request, send_raw
-from support.commands import API_SERVER, ENDLESS, ENGINE, WORKER, eventually, is_gone, metrics, ps, samples, tune, up
+from support.commands import (
+    API_SERVER,
+    ENDLESS,
+    ENGINE,
+    WORKER,
+    eventually,
+    is_gone,
+    metrics,
+    ps,
+    samples,
+    suspended,
+    tune,
+    up,
+)
 from support.deployments import complete, copy_with_broken_weights, health, leaves_nothing_behind
 
 pytestmark = pytest.mark.slow
@@ -24,15 +37,6 @@ def engine_pids():
 
 def running_by_replica(url):
     return [each.value for each in samples(url) if each.name == "tune_replica_requests_running"]
-
-
-@contextmanager
-def suspended(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
 
 
 @pytest.mark.alone
