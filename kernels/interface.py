@@ -6,9 +6,12 @@ CPU's backends, and may have the weights' dtype on a GPU. Embeddings, the residu
 Weights and KV caches are opaque. A backend packs them in its own layout, and only that backend reads them. Every tensor
 of a batch lies on the backend's device. Token ids, positions and block ids are trusted to be in range.
 
-reference.py has each op in plain torch, and the tests compare the other backends with it.
+An operand that is called a *view* may be part of a wider tensor: only its last dimension need be dense.
+
+reference/ has each op in plain torch, and the tests compare the other backends with it.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
@@ -18,12 +21,13 @@ from torch import Tensor
 
 from tune.kernels.device import Device, Program, Result
 from tune.kernels.quantized.weight import Weight
+from tune.kernels.state_layout import ScanShape
 
 # Each backend has its own types for these.
 Matrix = TypeVar("Matrix")  # a linear layer's weight and bias
 Stack = TypeVar("Stack")  # one matrix for each expert
 Cache = TypeVar("Cache")  # one layer's paged KV cache
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "identity"]  # relu2 is relu squared
 CacheQuantization = Literal["int8", "fp8"]
 
 # A CPU multiplies integer weights by int8 activations, of which so many consecutive ones share a scale.
@@ -51,6 +55,9 @@ class TokenBatch:
     adapter_slots: Tensor | None = None  # int32 [requests], each one's LoRA slot; -1 for none
     padding_row: int = -1  # the table row of the tokens that only pad the step
     rope_rows: Tensor | None = None  # int32 [tokens], rows of the rope table; if None, the positions
+    # int32 [requests, 2], for scans: the tokens that a request's stored state has taken in, before and after this step.
+    # The first is at most the position of its first token here, and the second lies between that and its end.
+    settled: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ class AttentionParams:
     cap: float = 0.0  # the soft cap: if not 0, a score s becomes cap * tanh(s / cap)
     slopes: Tensor | None = None  # float32 [heads]; a score falls by this for each position of distance (ALiBi)
     is_causal: bool = True  # if not, a query sees its whole request, all of which must be in the batch
+    sinks: Tensor | None = None  # float32 [heads]; one more score in each softmax, which has no value
 
 
 CAUSAL = AttentionParams()
@@ -72,6 +80,100 @@ class HeadNorm:
 
     gains: Tensor  # float32 [2, head size]: the queries', then the keys'
     eps: float
+
+
+@dataclass(frozen=True)
+class RopePairs:
+    """Which dimensions of a head a rope turns together: pair i is `i * step`, and the one `distance` after that."""
+
+    distance: int
+    step: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a router's logits become each token's experts, and their weights.
+
+    An expert's score is the softmax of the logits, or the sigmoid of its own. The chosen experts' weights are their
+    scores: divided by their sum if it `normalises`, and then multiplied by their `gains`.
+    """
+
+    choices: int
+    normalises: bool
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    gains: Tensor | None = None  # float32 [experts]
+    # The rest is only for sigmoid. Neighbouring experts form groups, which are ranked by the sum of their two best.
+    bias: Tensor | None = None  # float32 [experts]; added to the scores for choosing, and not for weighing
+    groups: int = 1
+    chosen_groups: int = 1  # the experts are chosen among so many of the best groups
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertActivation:
+    """What lies between an expert's two products, as in `activate`.
+
+    With a `limit`, it is gpt-oss's gated one, whatever the `kind`: for g = min(gate, limit), it gives
+    g * sigmoid(sharpness * g) * (clamp(up, -limit, limit) + 1).
+    """
+
+    kind: Activation
+    gated: bool = True
+    limit: float = 0.0
+    sharpness: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedState:
+    """Where each request's state for one recurrent op lies: a run of floats, cut into pages.
+
+    With j = offset + i, float i is pages[block_tables[row, first_entry + j // page size], j % page size]. The offset
+    and the page size are multiples of 16. state_layout.py counts an op's floats, and their order is the backend's own.
+    """
+
+    pages: Tensor  # a float32 view, [blocks, page size]
+    first_entry: int
+    offset: int = 0
+    max_pending: int = 1  # the most tokens at the end of a request's step that a later step may void
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution:
+    """The weights of a causal convolution, in which each channel has its own taps."""
+
+    weights: Tensor  # float32 [taps, channels]; the last tap is for the token itself
+    bias: Tensor | None = None  # float32 [channels]
+    has_silu: bool = False  # on the result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scan:
+    """The weights of a linear recurrence: Mamba's state-space scan, or the gated delta rule.
+
+    For each head, a token has the step size d = clamp(softplus(step + bias), *step_limits). The head's state S first
+    decays to S * exp(d * rate), and then takes the token in:
+
+        Mamba         S += key ⊗ (d * value)
+        delta rule    S += key ⊗ (sigmoid(strength) * (value - Sᵀ key))
+
+    The result is Sᵀ query + skip * value.
+    """
+
+    shape: ScanShape
+    rates: Tensor  # float32 [1, heads], negative; or [key size, heads] if each row of S has its own, as in Mamba-1
+    step_biases: Tensor  # float32 [heads]
+    step_limits: tuple[float, float] = (0.0, math.inf)
+    skips: Tensor | None = None  # float32 [heads]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanInputs:
+    """A scan's activations. Each is a view with a row for each token."""
+
+    queries: Tensor  # [tokens, groups * key size]; Mamba calls them C
+    keys: Tensor  # likewise; Mamba's B
+    values: Tensor  # [tokens, heads * head size]
+    steps: Tensor  # [tokens, heads]
+    strengths: Tensor | None = None  # [tokens, heads]; with them, the scan is the delta rule
 
 
 @dataclass(frozen=True)
@@ -153,14 +255,28 @@ class Backend(Protocol[Matrix, Stack, Cache]):
         none. A gated matrix takes exactly a gate and an up weight, of one shape.
         """
 
-    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> Stack:
-        """Packs the matrices of `count` experts, all of one shape. `parts_of(i)` is called for one expert at a time."""
+    def stack(
+        self,
+        count: int,
+        parts_of: Callable[[int], Sequence[Weight]],
+        *,
+        gated: bool = False,
+        biases_of: Callable[[int], Sequence[Tensor]] | None = None,
+    ) -> Stack:
+        """Packs the matrices of `count` experts or heads, of one shape. `parts_of(i)` is called for each in turn."""
 
     def vector(self, values: Tensor) -> Tensor:
         """Returns a float32 copy, on the device, of a small weight or table."""
 
-    def cache(self, shape: CacheShape) -> Cache:
-        """Returns a layer's KV cache, with unset contents. On a CPU, a block takes no resident memory until written."""
+    def pages(self, num_blocks: int, page_bytes: int) -> Tensor:
+        """Returns uint8 [blocks, page bytes] for caches, unset. On a CPU, a page takes no memory until written."""
+
+    def cache(self, shape: CacheShape, pages: Tensor | None = None) -> Cache:
+        """Returns a layer's KV cache, in new memory or in a view of `pages` that is just wide enough.
+
+        The view's rows begin at multiples of 64 bytes. Other layers use the same memory for other blocks, so whatever
+        has not been written may be any bits.
+        """
 
     def blocks(self, cache: Cache) -> Tensor:
         """Returns a view of a cache as [block, KV head, ...], for copying blocks in and out. The rest is opaque."""
@@ -173,6 +289,12 @@ class Backend(Protocol[Matrix, Stack, Cache]):
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Returns x Wᵀ + b. For a gated matrix it returns silu(gate) * up, of those two halves."""
+
+    def linear_by_head(self, x: Tensor, matrices: Stack) -> Tensor:
+        """Multiplies each head of the view x, [tokens, heads, inputs], by its own matrix.
+
+        The matrices are floats, and have no bias. The result is [tokens, heads * outputs].
+        """
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Returns x Wᵀ + b in float32, whatever the activations' dtype."""
@@ -194,6 +316,21 @@ class Backend(Protocol[Matrix, Stack, Cache]):
         With `post_norm`, as in BERT, the result is also written over the residual, or over x if there is none.
         """
 
+    def normalise(self, x: Tensor, gains: Tensor, eps: float) -> None:
+        """Applies an RMSNorm to each head of the view x, [tokens, heads, size], in place. `gains` is [heads, size]."""
+
+    def rotate(self, x: Tensor, rope: Tensor, pairs: RopePairs, batch: TokenBatch) -> None:
+        """Applies a rope to each head of the view x, [tokens, heads, size], in place.
+
+        A row of `rope` has a cosine for each pair, and then the sines. Dimensions that are in no pair stay as they are.
+        """
+
+    def gate(self, x: Tensor, gates: Tensor, kind: Activation) -> None:
+        """Multiplies the view x by f(gates), in place. That view has x's shape or one column, and may be float32."""
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Returns new activations that hold some views side by side. A part may be float32."""
+
     def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
         """Returns f(x). If gated, it returns f(first half of x) * second half, which is half as wide."""
 
@@ -210,18 +347,21 @@ class Backend(Protocol[Matrix, Stack, Cache]):
         unchanged.
         """
 
-    def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: Routing, batch: TokenBatch) -> tuple[Tensor, Tensor]:
         """Picks each token's top experts from the router's logits. Returns their int32 ids and float32 weights.
 
-        Both are [tokens, choices], best first, and a tie goes to the lower id. The weights are the softmax over all
-        experts, or over the chosen ones if it `normalises`. A padding token gets the id -1 and the weight 0.
+        Both are [tokens, choices], best first, and a tie goes to the lower id. Whatever the logits, a token's choices
+        are different experts. A padding token gets the id -1 and the weight 0.
         """
 
-    def experts(self, x: Tensor, chosen: Tensor, gate_up: Stack, down: Stack, first: int) -> Tensor:
+    def experts(
+        self, x: Tensor, chosen: Tensor, up: Stack, down: Stack, first: int, activation: ExpertActivation | None = None
+    ) -> Tensor:
         """Runs each token through the MLP of each of its chosen experts. Returns [tokens, choices * width].
 
-        The stacks hold the experts from the id `first` on, and any other id gives zeros. A row of x and of `chosen` may
-        hold several tokens side by side, and the result's row then does too.
+        `up` is a gated stack, or else there is an `activation`. The stacks hold the experts from the id `first` on, and
+        any other id gives zeros. A row of x and of `chosen` may hold several tokens side by side, and the result's row
+        then does too.
         """
 
     def blend(self, outputs: Tensor, weights: Tensor) -> Tensor:
@@ -247,6 +387,34 @@ class Backend(Protocol[Matrix, Stack, Cache]):
 
         `rope_and_cache` must have written the batch's own keys. Blocks before a token's window are not used, so they
         may already belong to another request.
+        """
+
+    def cache_latents(self, latents: Tensor, cache: Tensor, batch: TokenBatch) -> None:
+        """Writes each token's latent vector and rotated key, which `latents` has side by side, to a latent cache.
+
+        That cache is a view of `pages` in the backend's dtype: [blocks, block size, latent size + key size].
+        """
+
+    def latent_attention(self, q: Tensor, rotated_q: Tensor, cache: Tensor, batch: TokenBatch, scale: float) -> Tensor:
+        """Returns causal attention in which all heads share the cached latents, as both keys and values.
+
+        The views `q` and `rotated_q` are [tokens, heads, latent size] and [tokens, heads, key size]. A score is the
+        sum of their products with the latent and the rotated key. The result is [tokens, heads * latent size].
+        """
+
+    def convolve(self, x: Tensor, convolution: Convolution, state: PagedState, batch: TokenBatch) -> Tensor:
+        """Returns the causal convolution of the view x over each request's tokens, and keeps its latest inputs.
+
+        Before position 0 the inputs are zeros. A padding token gives zeros, and touches no state.
+        """
+
+    def scan(self, inputs: ScanInputs, scan: Scan, state: PagedState, batch: TokenBatch) -> Tensor:
+        """Runs a recurrence over each request's tokens, in float32. Returns [tokens, heads * head size].
+
+        It starts from the stored state, which is zero if that has taken in no tokens, and first replays the pending
+        tokens between that state and the batch. It stores the state as far as `batch.settled` says, and the inputs of
+        the tokens beyond that. A replayed token changes the state by the same bits as it did at first. A padding token
+        gives zeros, and touches no state.
         """
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:

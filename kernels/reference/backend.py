@@ -1,8 +1,8 @@
-"""Every op in plain torch: the oracle in tests, and the fallback where the native kernels are missing."""
+"""The op interface in plain torch."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,22 +18,35 @@ from tune.kernels.interface import (
     Activation,
     AttentionParams,
     CacheShape,
+    Convolution,
+    ExpertActivation,
     HeadNorm,
     LogitsEditBatch,
     LowRank,
+    PagedState,
+    RopePairs,
+    Routing,
     SamplingBatch,
+    Scan,
+    ScanInputs,
     TokenBatch,
     TokenLogprobs,
 )
 from tune.kernels.quantized.format import WeightFormat
-from tune.kernels.quantized.rounding import to_fp8, to_int8
+from tune.kernels.quantized.rounding import to_int8
 from tune.kernels.quantized.rows import QuantizedRows
 from tune.kernels.quantized.weight import QuantizedWeight, Weight, dense, in_input_order, in_stored_order, runs_of
+from tune.kernels.reference import recurrence
+from tune.kernels.reference.attention import Cache, attend, cached_runs, slots_of
+from tune.kernels.reference.sampling import filtered_rows
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
+    "identity": torch.clone,
 }
 
 
@@ -71,78 +84,25 @@ class Matrix:
     gated: bool
 
 
-@dataclass(frozen=True)
-class Cache:
-    """One layer's KV cache: [keys or values, block, offset, KV head, head size].
-
-    A quantized one is bytes. There, a head's codes are followed by the four bytes of their scale.
-    """
-
-    shape: CacheShape
-    data: Tensor
-
-    def encode(self, heads: Tensor) -> Tensor:
-        if not self.shape.quantization:
-            return heads.to(self.data.dtype)
-        codes, scale = (to_int8 if self.shape.quantization == "int8" else to_fp8)(heads.contiguous())
-        return torch.cat([codes.view(torch.uint8), scale.view(torch.uint8)], -1)
-
-    def decode(self, stored: Tensor) -> Tensor:
-        if not self.shape.quantization:
-            return stored.float()
-        codes, scale = stored.tensor_split([self.shape.head_size], -1)
-        code_dtype = torch.int8 if self.shape.quantization == "int8" else torch.float8_e4m3fn
-        return codes.view(code_dtype).float() * scale.contiguous().view(torch.float32)
-
-
 def _round_in_groups(x: Tensor, size: int) -> Tensor:
     """Returns activations as they are after int8 quantization, with a scale for each group."""
     whole, scale = to_int8(functional.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size)))
     return (whole * scale).flatten(1)[:, : x.shape[1]]
 
 
-def _rotate(x: Tensor, rope: Tensor) -> Tensor:
-    cos, sin = rope[:, None].chunk(2, -1)
-    low, high = x.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+def _best_first(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
-def _attend(queries: Tensor, kv: Tensor, distances: Tensor, scale: float, params: AttentionParams) -> Tensor:
-    """Attention for one request.
-
-    `queries` is [head, token, size] and `kv` is [2, KV head, key, size]. `distances` is [token, key]: how many
-    positions the key lies before the token.
-    """
-    keys, values = kv
-    masked = ((distances < 0) & params.is_causal) | (distances >= (params.window or math.inf))
-    bias = torch.zeros_like(queries[:1, :, :1]) if params.slopes is None else -params.slopes[:, None, None] * distances
-    bias = torch.where(masked, -math.inf, bias)
-    if not params.cap:
-        return functional.scaled_dot_product_attention(queries, keys, values, bias, scale=scale, enable_gqa=True)
-    keys, values = kv.repeat_interleave(len(queries) // len(keys), 1)
-    capped = (queries @ keys.mT * scale / params.cap).tanh() * params.cap
-    return torch.matmul((capped + bias).softmax(-1), values)
-
-
-def _filtered_logits(logits: Tensor, temperature: float, min_p: float, top_k: int, top_p: float) -> Tensor:
-    """Returns one row's logits over the temperature, with minus infinity for the tokens that a filter drops."""
-    if temperature == 0:
-        return functional.one_hot(logits.argmax(), len(logits)).double().log()
-    scores = (logits.double() - logits.max()) / temperature
-    ordered = scores[scores.exp() >= min_p].sort(descending=True).values
-    if 0 < top_k < len(ordered):
-        ordered = ordered[ordered >= ordered[top_k - 1]]
-    if top_p < 1:
-        shares = ordered.softmax(0)
-        ordered = ordered[: max(1, int((shares.cumsum(0) - shares < top_p).sum()))]
-    return scores.masked_fill(scores < ordered[-1], -math.inf)
-
-
-def _filtered_rows(logits: Tensor, sampling: SamplingBatch) -> Iterator[Tensor | None]:
-    """Yields the filtered logits of each row, or None if its highest logit is not finite."""
-    settings = (each.tolist() for each in (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p))
-    for row, *its_settings in zip(logits, *settings, strict=True):
-        yield _filtered_logits(row, *its_settings) if row.max().isfinite() else None
+def _choose_in_groups(scores: Tensor, routing: Routing) -> Tensor:
+    if routing.bias is not None:
+        scores = scores + routing.bias
+    if routing.chosen_groups < routing.groups:
+        grouped = scores.unflatten(1, (routing.groups, -1))
+        best = _best_first(grouped.topk(2).values.sum(2), routing.chosen_groups)
+        is_left_out = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter(1, best, False)
+        scores = grouped.masked_fill(is_left_out[:, :, None], -math.inf).flatten(1)
+    return _best_first(scores, routing.choices)
 
 
 class ReferenceBackend:
@@ -171,17 +131,29 @@ class ReferenceBackend:
         rows = QuantizedRows.joined(pieces).map(lambda tensor: tensor.to(place))
         return _Quantized(first.format, rows, None if first.columns is None else first.columns.to(place), first.inputs)
 
-    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> list[Matrix]:
-        return [self.matrix(parts_of(index), gated=gated) for index in range(count)]
+    def stack(
+        self,
+        count: int,
+        parts_of: Callable[[int], Sequence[Weight]],
+        *,
+        gated: bool = False,
+        biases_of: Callable[[int], Sequence[Tensor]] | None = None,
+    ) -> list[Matrix]:
+        return [self.matrix(parts_of(each), biases_of(each) if biases_of else (), gated=gated) for each in range(count)]
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device.place, torch.float32, copy=True)
 
-    def cache(self, shape: CacheShape) -> Cache:
-        sizes = (2, shape.num_blocks, shape.block_size, shape.kv_heads)
-        if shape.quantization:
-            return Cache(shape, self.device.reserve((*sizes, shape.head_size + torch.float32.itemsize), torch.uint8))
-        return Cache(shape, self.device.reserve((*sizes, shape.head_size), self.dtype))
+    def pages(self, num_blocks: int, page_bytes: int) -> Tensor:
+        return self.device.reserve((num_blocks, page_bytes), torch.uint8)
+
+    def cache(self, shape: CacheShape, pages: Tensor | None = None) -> Cache:
+        dtype = torch.uint8 if shape.quantization else self.dtype
+        width = shape.head_size + torch.float32.itemsize if shape.quantization else shape.head_size
+        sizes = (2, shape.block_size, shape.kv_heads, width)
+        if pages is None:
+            pages = self.pages(shape.num_blocks, math.prod(sizes) * dtype.itemsize)
+        return Cache(shape, pages.view(dtype).unflatten(1, sizes).transpose(0, 1))
 
     def blocks(self, cache: Cache) -> Tensor:
         return cache.data.permute(1, 3, 0, 2, 4)
@@ -204,6 +176,9 @@ class ReferenceBackend:
 
     logits = linear
 
+    def linear_by_head(self, x: Tensor, matrices: list[Matrix]) -> Tensor:
+        return torch.cat([self.linear(head, matrix) for head, matrix in zip(x.unbind(1), matrices, strict=True)], 1)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         if residual is not None:
             x = residual.add_(x)
@@ -223,6 +198,23 @@ class ReferenceBackend:
         if post_norm:
             total.copy_(out)
         return out
+
+    def normalise(self, x: Tensor, gains: Tensor, eps: float) -> None:
+        x.copy_(self.rms_norm(x, gains, eps))
+
+    def rotate(self, x: Tensor, rope: Tensor, pairs: RopePairs, batch: TokenBatch) -> None:
+        cos, sin = rope[batch.positions if batch.rope_rows is None else batch.rope_rows, None].chunk(2, -1)
+        firsts = torch.arange(cos.shape[-1], device=x.device) * pairs.step
+        low = x[:, :, firsts]
+        high = x[:, :, firsts + pairs.distance]
+        x[:, :, firsts] = low * cos - high * sin
+        x[:, :, firsts + pairs.distance] = high * cos + low * sin
+
+    def gate(self, x: Tensor, gates: Tensor, kind: Activation) -> None:
+        x.mul_(_ACTIVATIONS[kind](gates))
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), 1)
 
     def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
         half = x.shape[1] // 2
@@ -246,20 +238,47 @@ class ReferenceBackend:
                 up = adapters.up[slot, :rank, own].float()
                 out[rows, own] += x[rows] @ down.T @ up
 
-    def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :choices]
-        weights = logits.gather(1, chosen).softmax(1) if normalises else logits.softmax(1).gather(1, chosen)
+    def route(self, logits: Tensor, routing: Routing, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+        if routing.scoring == "softmax":
+            chosen = _best_first(logits, routing.choices)
+            weights = logits.softmax(1).gather(1, chosen)
+        else:
+            chosen = _choose_in_groups(logits.sigmoid(), routing)
+            weights = logits.sigmoid().gather(1, chosen)
+        if routing.normalises:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if routing.gains is not None:
+            weights = weights * routing.gains[chosen]
         is_padding = (batch.table_rows == batch.padding_row)[:, None]
         return chosen.int().masked_fill(is_padding, -1), weights.masked_fill(is_padding, 0)
 
-    def experts(self, x: Tensor, chosen: Tensor, gate_up: list[Matrix], down: list[Matrix], first: int) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        up: list[Matrix],
+        down: list[Matrix],
+        first: int,
+        activation: ExpertActivation | None = None,
+    ) -> Tensor:
         tokens = x.reshape(-1, len(down[0].runs[0]))
         chosen = chosen.reshape(len(tokens), -1) - first
         out = x.new_zeros(*chosen.shape, tokens.shape[1])
         for expert in set(chosen.flatten().tolist()) & set(range(len(down))):
             assignments = (chosen == expert).nonzero(as_tuple=True)
-            out[assignments] = self.linear(self.linear(tokens[assignments[0]], gate_up[expert]), down[expert])
+            inner = self.linear(tokens[assignments[0]], up[expert])
+            if activation:
+                inner = self._activate_in_expert(inner, activation)
+            out[assignments] = self.linear(inner, down[expert])
         return out.view(len(x), -1)
+
+    def _activate_in_expert(self, x: Tensor, activation: ExpertActivation) -> Tensor:
+        limit = activation.limit
+        if not limit:
+            return self.activate(x, activation.kind, activation.gated)
+        gate, up = x.chunk(2, 1)
+        gate = gate.clamp(max=limit)
+        return gate * (activation.sharpness * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
 
     def blend(self, outputs: Tensor, weights: Tensor) -> Tensor:
         return (outputs.reshape(*weights.shape, -1) * weights[:, :, None]).sum(1)
@@ -267,17 +286,15 @@ class ReferenceBackend:
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor | None, cache: Cache, batch: TokenBatch, norm: HeadNorm | None = None
     ) -> Tensor:
-        block_size = cache.shape.block_size
         kv_heads = cache.shape.kv_heads
-        heads = qkv.unflatten(1, (-1, cache.shape.head_size))
+        heads = qkv.unflatten(1, (-1, cache.shape.head_size)).clone()
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         if norm:
-            q, k = self.rms_norm(q, norm.gains[0], norm.eps), self.rms_norm(k, norm.gains[1], norm.eps)
+            self.normalise(q, norm.gains[0], norm.eps)
+            self.normalise(k, norm.gains[1], norm.eps)
         if rope is not None:
-            angles = rope[batch.positions if batch.rope_rows is None else batch.rope_rows]
-            q, k = _rotate(q, angles), _rotate(k, angles)
-        blocks = batch.block_tables[batch.table_rows, batch.positions // block_size]
-        offsets = batch.positions % block_size
+            self.rotate(heads[:, :-kv_heads], rope, RopePairs(cache.shape.head_size // 2), batch)
+        blocks, offsets = slots_of(batch, cache.shape.block_size)
         cache.data[0, blocks, offsets] = cache.encode(k)
         cache.data[1, blocks, offsets] = cache.encode(v)
         return torch.flatten(q, 1)
@@ -285,17 +302,29 @@ class ReferenceBackend:
     def attention(
         self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
     ) -> Tensor:
-        block_size = cache.shape.block_size
-        rows, counts = (part.tolist() for part in batch.table_rows.unique_consecutive(return_counts=True))
+        queries = q.unflatten(1, (-1, cache.shape.head_size))
         outputs = []
-        for row, queries, positions in zip(rows, q.split(counts), batch.positions.split(counts), strict=True):
-            first = max(int(positions[0]) + 1 - params.window, 0) if params.window else 0
-            seen = torch.arange(first, int(positions[-1]) + 1, device=q.device)
-            stored = cache.data[:, batch.block_tables[row, seen // block_size], seen % block_size]
-            kv = cache.decode(stored).transpose(1, 2)
-            queries = queries.unflatten(1, (-1, cache.shape.head_size)).transpose(0, 1)
-            outputs.append(_attend(queries, kv, positions[:, None] - seen, scale, params).transpose(0, 1).flatten(1))
+        for run in cached_runs(batch, cache.shape.block_size, params.window):
+            keys, values = cache.decode(cache.data[:, run.blocks, run.offsets])
+            outputs.append(attend(queries[run.tokens], keys, values, run.distances, scale, params))
         return torch.cat(outputs)
+
+    def cache_latents(self, latents: Tensor, cache: Tensor, batch: TokenBatch) -> None:
+        cache[slots_of(batch, cache.shape[1])] = latents.to(cache.dtype)
+
+    def latent_attention(self, q: Tensor, rotated_q: Tensor, cache: Tensor, batch: TokenBatch, scale: float) -> Tensor:
+        queries = torch.cat([q, rotated_q], 2)
+        outputs = []
+        for run in cached_runs(batch, cache.shape[1]):
+            keys = cache[run.blocks, run.offsets, None].float()
+            outputs.append(attend(queries[run.tokens], keys, keys[:, :, : q.shape[2]], run.distances, scale, CAUSAL))
+        return torch.cat(outputs)
+
+    def convolve(self, x: Tensor, convolution: Convolution, state: PagedState, batch: TokenBatch) -> Tensor:
+        return recurrence.convolve(x, convolution, state, batch)
+
+    def scan(self, inputs: ScanInputs, scan: Scan, state: PagedState, batch: TokenBatch) -> Tensor:
+        return recurrence.scan(inputs, scan, state, batch)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
@@ -317,7 +346,7 @@ class ReferenceBackend:
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         token_ids = torch.full((len(logits),), -1, dtype=torch.int32, device=logits.device)
-        for row, scores in enumerate(_filtered_rows(logits, sampling)):
+        for row, scores in enumerate(filtered_rows(logits, sampling)):
             if scores is not None:
                 if sampling.temperature[row]:
                     scores += torch.from_numpy(noise.gumbel(int(sampling.noise_keys[row]), len(scores))).to(scores)
@@ -327,7 +356,7 @@ class ReferenceBackend:
     def probabilities(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         nothing = torch.zeros_like(logits[0])
         return torch.stack(
-            [nothing if each is None else each.softmax(0).float() for each in _filtered_rows(logits, sampling)]
+            [nothing if each is None else each.softmax(0).float() for each in filtered_rows(logits, sampling)]
         )
 
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, count: int) -> TokenLogprobs:
