@@ -3,4 +3,4 @@
 No kernel is specialised on the size of a step, so none is compiled while serving.
 """
 
-MAX_HEAD_SIZE = 256  # and it must be even
+MAX_HEAD_SIZE = 512  # and it must be even

@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 from tune.kernels.device import Device, Program, Result
-from tune.kernels.gpu import attention, dense, experts, lora, matmul, paging, rowwise
+from tune.kernels.gpu import dense, experts, headwise, lora, matmul, paging, rowwise
+from tune.kernels.gpu.attention import latent, paged
+from tune.kernels.gpu.experts import Stack
 from tune.kernels.gpu.logits import edit_logits, score
+from tune.kernels.gpu.recurrent.convolution import convolve
+from tune.kernels.gpu.recurrent.scan import scan as run_scan
+from tune.kernels.gpu.routing import route
 from tune.kernels.gpu.sampling import probabilities, sample
 from tune.kernels.gpu.weights.embedding import embed
 from tune.kernels.gpu.weights.packing import Run, pack_matrix, pack_stack
@@ -18,10 +23,17 @@ from tune.kernels.interface import (
     Activation,
     AttentionParams,
     CacheShape,
+    Convolution,
+    ExpertActivation,
     HeadNorm,
     LogitsEditBatch,
     LowRank,
+    PagedState,
+    RopePairs,
+    Routing,
     SamplingBatch,
+    Scan,
+    ScanInputs,
     TokenBatch,
     TokenLogprobs,
 )
@@ -29,6 +41,7 @@ from tune.kernels.quantized.weight import Weight
 
 # A larger step gets no CUDA graph. It takes so long that the launches are hidden, and it is spared the padding.
 _MAX_GRAPH_ROWS = 1024
+_SWIGLU = ExpertActivation(kind="silu")  # what a gated stack stands for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +53,6 @@ class Matrix:
     bias: Tensor | None
     gated: bool
     floats: Tensor | None  # the whole weight, if it is for cuBLAS
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stack:
-    """One matrix for each of `count` experts, on the device."""
-
-    runs: list[Run]
-    count: int
-    outputs: int
 
 
 class TritonBackend:
@@ -93,15 +97,27 @@ class TritonBackend:
         floats = runs[0].weight.planes.codes[runs[0].outputs] if is_for_cublas else None
         return Matrix(runs=runs, inputs=parts[0].shape[1], bias=bias, gated=gated, floats=floats)
 
-    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> Stack:
+    def stack(
+        self,
+        count: int,
+        parts_of: Callable[[int], Sequence[Weight]],
+        *,
+        gated: bool = False,
+        biases_of: Callable[[int], Sequence[Tensor]] | None = None,
+    ) -> Stack:
         runs = pack_stack(count, parts_of, self.dtype, self.device)
-        return Stack(runs=runs, count=count, outputs=max(run.outputs.stop for run in runs))
+        rows = [list(biases_of(each)) for each in range(count)] if biases_of else []
+        biases = torch.stack([torch.cat(row) for row in rows]).to(self.device.place, self.dtype) if any(rows) else None
+        return Stack(runs=runs, count=count, outputs=max(run.outputs.stop for run in runs), biases=biases)
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device.place, torch.float32, copy=True).contiguous()
 
-    def cache(self, shape: CacheShape) -> paging.Cache:
-        return paging.reserve(shape, self.dtype, self.device)
+    def pages(self, num_blocks: int, page_bytes: int) -> Tensor:
+        return self.device.reserve((num_blocks, page_bytes), torch.uint8)
+
+    def cache(self, shape: CacheShape, pages: Tensor | None = None) -> paging.Cache:
+        return paging.make_cache(shape, self.dtype, self.device, pages)
 
     def blocks(self, cache: paging.Cache) -> Tensor:
         return paging.blocks(cache)
@@ -117,6 +133,9 @@ class TritonBackend:
             x, matrix.runs, matrix.bias, self.dtype, is_invariant=self.is_invariant, has_fp8=self._has_fp8
         )
         return rowwise.activate(out, "silu", gated=True) if matrix.gated else out
+
+    def linear_by_head(self, x: Tensor, matrices: Stack) -> Tensor:
+        return headwise.linear_by_head(x, matrices.runs)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """The activations are never rounded to FP8, whose error of some percent would go straight into the logits."""
@@ -138,6 +157,18 @@ class TritonBackend:
     ) -> Tensor:
         return rowwise.norm(x, weight, bias, eps, residual, post_norm, self.dtype)
 
+    def normalise(self, x: Tensor, gains: Tensor, eps: float) -> None:
+        headwise.normalise(x, gains, eps)
+
+    def rotate(self, x: Tensor, rope: Tensor, pairs: RopePairs, batch: TokenBatch) -> None:
+        headwise.rotate(x, rope, pairs, batch)
+
+    def gate(self, x: Tensor, gates: Tensor, kind: Activation) -> None:
+        headwise.gate(x, gates, kind)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part.to(self.dtype) for part in parts], 1)
+
     def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
         return rowwise.activate(x, kind, gated)
 
@@ -150,19 +181,20 @@ class TritonBackend:
     def adapt(self, x: Tensor, out: Tensor, adapters: LowRank, batch: TokenBatch) -> None:
         lora.adapt(x, out, adapters, batch)
 
-    def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
-        return experts.route(logits, choices, normalises, batch)
+    def route(self, logits: Tensor, routing: Routing, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+        return route(logits, routing, batch)
 
-    def experts(self, x: Tensor, chosen: Tensor, gate_up: Stack, down: Stack, first: int) -> Tensor:
+    def experts(
+        self, x: Tensor, chosen: Tensor, up: Stack, down: Stack, first: int, activation: ExpertActivation | None = None
+    ) -> Tensor:
         tokens = x.view(-1, down.outputs)
         assignments = experts.Assignments(chosen.view(len(tokens), -1), first, down.count)
 
         def times(rows: Tensor, stack: Stack) -> Tensor:
-            return assignments.matmul(
-                rows, stack.runs, stack.outputs, is_invariant=self.is_invariant, has_fp8=self._has_fp8
-            )
+            return assignments.matmul(rows, stack, is_invariant=self.is_invariant, has_fp8=self._has_fp8)
 
-        inner = rowwise.activate(times(tokens, gate_up), "silu", gated=True)
+        between = activation or _SWIGLU
+        inner = rowwise.activate(times(tokens, up), between.kind, between.gated, between.limit, between.sharpness)
         return times(inner, down).view(len(x), -1)
 
     def blend(self, outputs: Tensor, weights: Tensor) -> Tensor:
@@ -176,7 +208,19 @@ class TritonBackend:
     def attention(
         self, q: Tensor, cache: paging.Cache, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
     ) -> Tensor:
-        return attention.attention(q, cache, batch, scale, params, self._attention_programs)
+        return paged.attention(q, cache, batch, scale, params, self._attention_programs)
+
+    def cache_latents(self, latents: Tensor, cache: Tensor, batch: TokenBatch) -> None:
+        latent.cache_latents(latents, cache, batch)
+
+    def latent_attention(self, q: Tensor, rotated_q: Tensor, cache: Tensor, batch: TokenBatch, scale: float) -> Tensor:
+        return latent.latent_attention(q, rotated_q, cache, batch, scale, self._attention_programs)
+
+    def convolve(self, x: Tensor, convolution: Convolution, state: PagedState, batch: TokenBatch) -> Tensor:
+        return convolve(x, convolution, state, batch)
+
+    def scan(self, inputs: ScanInputs, scan: Scan, state: PagedState, batch: TokenBatch) -> Tensor:
+        return run_scan(inputs, scan, state, batch)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x.index_select(0, indices)

@@ -1,13 +1,11 @@
-"""Mixture-of-experts kernels: top-k routing, a matmul grouped by expert, and the weighted sum of the outputs.
+"""Mixture-of-experts kernels: a matmul grouped by expert, and the weighted sum of the outputs.
 
 An assignment is one token's choice of one expert, numbered `token * choices + choice`. The assignments are sorted by
 expert on the device, so one CUDA graph serves any routing.
 """
 
-import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,57 +14,18 @@ from tune.kernels.gpu.weights import tiles
 from tune.kernels.gpu.weights.activations import Routing, prepare
 from tune.kernels.gpu.weights.packing import Run
 from tune.kernels.gpu.weights.product import product
-from tune.kernels.interface import TokenBatch
 
 _BLOCK = tl.constexpr(1024)
-_LOWEST = tl.constexpr(-1e30)  # above an expert that is already taken, so that no logits can choose one twice
 
 
-@triton.jit(do_not_specialize=["padding_row"])
-def _route(
-    logits: tl.tensor,
-    table_rows: tl.tensor,
-    chosen: tl.tensor,
-    weights: tl.tensor,
-    padding_row: int,
-    NORMALISES: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    CHOICES: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """Picks one token's top experts. `rank` is an expert's place among the choices, or -1."""
-    row = tl.program_id(0).to(tl.int64)
-    expert = tl.arange(0, LANES)
-    scores = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0.0)
-    scores = tl.where(expert < EXPERTS, tl.where(scores > _LOWEST, scores, _LOWEST), -math.inf)
-    probs = tl.exp(scores - tl.max(scores))
-    rank = tl.full((LANES,), -1, tl.int32)
-    for choice in range(CHOICES):
-        rank = tl.where(expert == tl.argmax(tl.where(rank < 0, scores, -math.inf), 0), choice, rank)
-    if NORMALISES:
-        probs = tl.where(rank < 0, 0.0, probs)
-    is_padding = tl.load(table_rows + row) == padding_row
-    tl.store(chosen + row * CHOICES + rank, tl.where(is_padding, -1, expert), rank >= 0)
-    tl.store(weights + row * CHOICES + rank, tl.where(is_padding, 0.0, probs / tl.sum(probs)), rank >= 0)
+@dataclass(frozen=True, kw_only=True)
+class Stack:
+    """One matrix for each of `count` experts or heads, on the device."""
 
-
-def route(logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
-    rows, experts = logits.shape
-    chosen = logits.new_empty((rows, choices), dtype=torch.int32)
-    weights = logits.new_empty((rows, choices))
-    _route[(rows,)](
-        logits,
-        batch.table_rows,
-        chosen,
-        weights,
-        batch.padding_row,
-        NORMALISES=normalises,
-        EXPERTS=experts,
-        CHOICES=choices,
-        LANES=triton.next_power_of_2(experts),
-        num_warps=1,
-    )
-    return chosen, weights
+    runs: list[Run]
+    count: int
+    outputs: int
+    biases: Tensor | None  # [count, outputs]
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -93,6 +52,7 @@ def _sort(
 def _grouped(
     x: tl.tuple,
     planes: tl.tuple,
+    biases: tl.tensor,
     slots: tl.tensor,
     assignments: tl.tensor,
     counts: tl.tensor,
@@ -122,6 +82,8 @@ def _grouped(
     stored_output = tl.load(slots + expert).to(tl.int64) * LAYOUT.stored_outputs + output
 
     acc = product(x, assignment // ASSIGNMENTS_PER_ROW, exists, planes, stored_output, is_output, LAYOUT, TILE)
+    if biases is not None:
+        acc += tl.load(biases + expert * OUT_STRIDE + output, is_output, 0.0).to(tl.float32)[None, :]
     tl.store(out + assignment[:, None] * OUT_STRIDE + output[None, :], acc, exists[:, None] & is_output[None, :])
 
 
@@ -135,15 +97,15 @@ class Assignments:
         self._counts = chosen.new_empty(experts)
         _sort[(experts,)](chosen, self._by_expert, self._counts, len(chosen), FIRST=first, CHOICES=chosen.shape[1])
 
-    def matmul(self, x: Tensor, runs: Sequence[Run], outputs: int, *, is_invariant: bool, has_fp8: bool) -> Tensor:
-        """Returns a row for each assignment: its row of x times its expert's weight, or zeros if that is not here.
+    def matmul(self, x: Tensor, stack: Stack, *, is_invariant: bool, has_fp8: bool) -> Tensor:
+        """Returns a row for each assignment: its row of x through its expert's matrix, or zeros if that is not here.
 
         x has a row for each token, or one for each assignment.
         """
         experts = len(self._counts)
         total = self._chosen.numel()
-        out = x.new_zeros((total, outputs))
-        for run in runs:
+        out = x.new_zeros((total, stack.outputs))
+        for run in stack.runs:
             assert run.slots is not None
             layout = run.weight.layout
             routing = Routing(chosen=self._chosen, first=self._first, slots=run.slots)
@@ -152,6 +114,7 @@ class Assignments:
             _grouped[min(total, total // tile.rows + experts), triton.cdiv(layout.outputs, tile.outputs)](
                 activations,
                 run.weight.planes,
+                None if stack.biases is None else stack.biases[:, run.outputs],
                 run.slots,
                 self._by_expert,
                 self._counts,
@@ -160,7 +123,7 @@ class Assignments:
                 ASSIGNMENTS_PER_ROW=total // len(activations.data),
                 EXPERTS=experts,
                 LANES=triton.next_power_of_2(experts),
-                OUT_STRIDE=outputs,
+                OUT_STRIDE=stack.outputs,
                 LAYOUT=layout,
                 TILE=tile,
                 num_warps=tile.warps,

@@ -1,10 +1,13 @@
 """The paged KV cache, and the kernel that rotates queries and keys and writes to it.
 
-A layer's cache is [block, KV heads of keys and then of values, offset, head size]. It may hold more than 2³¹ values.
+A layer's cache is [block, KV heads of keys and then of values, offset, head size]. It may hold more than 2³¹ values,
+and other layers' memory may lie between its blocks.
 
 A quantized cache is bytes, with room for a float32 scale for each key and each value. The keys or the values of one
 block and head are stored as [offset, head size] codes and then [offset] scales, which keeps the codes aligned.
 """
+
+import math
 
 import torch
 import triton
@@ -25,11 +28,19 @@ _CODE_DTYPES: dict[CacheQuantization, torch.dtype] = {"int8": torch.int8, "fp8":
 Cache = Tensor
 
 
-def reserve(shape: CacheShape, dtype: torch.dtype, device: Device) -> Cache:
-    sizes = (shape.num_blocks, 2 * shape.kv_heads, shape.block_size)
+def make_cache(shape: CacheShape, dtype: torch.dtype, device: Device, pages: Tensor | None) -> Cache:
+    """Returns a cache in `pages`, which is uint8 [blocks, page bytes], or else in new memory."""
+    width = shape.head_size
     if shape.quantization:
-        return device.reserve((*sizes, shape.head_size + _SCALE_BYTES.value), _CODE_DTYPES[shape.quantization])
-    return device.reserve((*sizes, shape.head_size), dtype)
+        dtype = _CODE_DTYPES[shape.quantization]
+        width += _SCALE_BYTES.value
+    sizes = (2 * shape.kv_heads, shape.block_size, width)
+    if pages is None:
+        return device.reserve((shape.num_blocks, *sizes), dtype)
+    page_bytes = math.prod(sizes) * dtype.itemsize
+    if pages.shape[1] != page_bytes:
+        raise ValueError(f"a block of this cache takes {page_bytes} bytes, but its pages have {pages.shape[1]}")
+    return pages.view(dtype).unflatten(1, sizes)
 
 
 def blocks(cache: Cache) -> Tensor:
@@ -45,25 +56,32 @@ def shape_of(cache: Cache) -> CacheShape:
 
 
 @triton.jit
-def locate(
-    cache: tl.tensor, page: tl.tensor, offset: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr
+def start_of(
+    cache: tl.tensor,
+    block: tl.tensor,
+    head: tl.tensor,  # indexes the cache's second dimension
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Returns pointers to keys or values. `page` indexes the cache's first two dimensions together."""
-    if cache.dtype.element_ty.is_int():
-        found = cache + page * (BLOCK_SIZE * (HEAD_SIZE + _SCALE_BYTES)) + offset * HEAD_SIZE
-    else:
-        found = cache + (page * BLOCK_SIZE + offset) * HEAD_SIZE
-    return found
+    """Returns the index in the cache at which a block's keys or values of one head begin."""
+    WIDTH: tl.constexpr = HEAD_SIZE + _SCALE_BYTES if cache.dtype.element_ty.is_int() else HEAD_SIZE
+    return block.to(tl.int64) * BLOCK_STRIDE + head * (BLOCK_SIZE * WIDTH)
+
+
+@triton.jit
+def locate(cache: tl.tensor, start: tl.tensor, offset: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+    """Returns pointers to keys or values."""
+    return cache + start + offset * HEAD_SIZE
 
 
 @triton.jit
 def locate_scales(
-    cache: tl.tensor, page: tl.tensor, offset: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr
+    cache: tl.tensor, start: tl.tensor, offset: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr
 ) -> tl.tensor:
     """Returns pointers to the scales of keys or values."""
     words = cache.to(tl.pointer_type(tl.float32))
-    page_words: tl.constexpr = BLOCK_SIZE * (HEAD_SIZE + _SCALE_BYTES) // _SCALE_BYTES
-    return words + page * page_words + (page_words - BLOCK_SIZE + offset)
+    return words + (start + BLOCK_SIZE * HEAD_SIZE) // _SCALE_BYTES + offset
 
 
 @triton.jit
@@ -117,6 +135,7 @@ def _rope_and_cache(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     SOME_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
@@ -145,14 +164,14 @@ def _rope_and_cache(
     tl.store(source, low, inside & (head < HEADS))
     tl.store(source + HALF, high, inside & (head < HEADS))
 
-    block = tl.load(tables + tl.load(table_rows + token) * table_width + position // BLOCK_SIZE).to(tl.int64)
-    page = block * (2 * KV_HEADS) + head - HEADS
+    block = tl.load(tables + tl.load(table_rows + token) * table_width + position // BLOCK_SIZE)
+    start = start_of(cache, block, head - HEADS, 2 * HALF, BLOCK_SIZE, BLOCK_STRIDE)
     offset = position % BLOCK_SIZE
     if cache.dtype.element_ty.is_int():
         low, high, head_scale = _quantize(low, high, cache.dtype.element_ty)
         is_k_or_v = (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
-        tl.store(locate_scales(cache, page, offset, 2 * HALF, BLOCK_SIZE), head_scale, is_k_or_v)
-    slot = locate(cache, page, offset, 2 * HALF, BLOCK_SIZE) + pair
+        tl.store(locate_scales(cache, start, offset, 2 * HALF, BLOCK_SIZE), head_scale, is_k_or_v)
+    slot = locate(cache, start, offset, 2 * HALF) + pair
     tl.store(slot, low, inside & (head >= HEADS))
     tl.store(slot + HALF, high, inside & (head >= HEADS))
 
@@ -180,7 +199,9 @@ def rope_and_cache(qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: Token
         KV_HEADS=shape.kv_heads,
         HALF=half,
         BLOCK_SIZE=shape.block_size,
+        BLOCK_STRIDE=cache.stride(0),
         SOME_HEADS=_HEADS_PER_PROGRAM,
         PAIRS=triton.next_power_of_2(half),
+        num_warps=8 if half > 128 else 4,
     )
     return qkv[:, : heads * shape.head_size]

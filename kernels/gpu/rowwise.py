@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tune.kernels.interface import Activation
+
 _COLUMNS = 1024
 
 
@@ -63,27 +65,56 @@ def norm(
 
 
 @triton.jit
+def apply_activation(values: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "silu":
+        values = values / (1 + tl.exp(-values))
+    elif KIND == "gelu":
+        values = values * 0.5 * (1 + tl.erf(values * 0.70710678))
+    elif KIND == "gelu_tanh":  # (1 + tanh y) / 2 is the logistic function of 2y
+        values = values * tl.sigmoid(values * (1.59576912 + 0.0713548163 * values * values))
+    elif KIND == "relu2":
+        values = tl.where(values < 0, 0.0, values * values)
+    elif KIND == "sigmoid":
+        values = tl.sigmoid(values)
+    else:
+        tl.static_assert(KIND == "identity", "unknown activation")
+    return values
+
+
+@triton.jit
 def _activate(
-    x: tl.tensor, out: tl.tensor, KIND: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHARPNESS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     at = x + row * (WIDTH + GATED * WIDTH) + column
     values = tl.load(at, column < WIDTH, 0.0).to(tl.float32)
-    if KIND == "silu":
-        values = values / (1 + tl.exp(-values))
-    elif KIND == "gelu":
-        values = values * 0.5 * (1 + tl.erf(values * 0.70710678))
-    else:  # (1 + tanh y) / 2 is the logistic function of 2y
-        values = values * tl.sigmoid(values * (1.59576912 + 0.0713548163 * values * values))
     if GATED:
-        values *= tl.load(at + WIDTH, column < WIDTH, 0.0).to(tl.float32)
+        up = tl.load(at + WIDTH, column < WIDTH, 0.0).to(tl.float32)
+    if LIMIT > 0:
+        values = tl.minimum(values, LIMIT)
+        values *= tl.sigmoid(SHARPNESS * values) * (tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1)
+    else:
+        values = apply_activation(values, KIND)
+        if GATED:
+            values *= up
     tl.store(out + row * WIDTH + column, values, column < WIDTH)
 
 
-def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
+def activate(x: Tensor, kind: Activation, gated: bool, limit: float = 0.0, sharpness: float = 1.0) -> Tensor:
+    """`limit` and `sharpness` are those of an `ExpertActivation`."""
+    gated = gated or limit > 0
     rows = len(x)
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty((rows, width))
-    _activate[rows, triton.cdiv(width, _COLUMNS)](x, out, KIND=kind, GATED=int(gated), WIDTH=width, COLUMNS=_COLUMNS)
+    _activate[rows, triton.cdiv(width, _COLUMNS)](
+        x, out, KIND=kind, GATED=int(gated), LIMIT=limit, SHARPNESS=sharpness, WIDTH=width, COLUMNS=_COLUMNS
+    )
     return out

@@ -17,6 +17,7 @@ from tune.kernels.interface import (
     LogitsEditBatch,
     LowRank,
     Ops,
+    Routing,
     SamplingBatch,
     TokenBatch,
 )
@@ -170,7 +171,7 @@ def _other_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, T
     adapters = LowRank(ends, ranks, random(2, 2, 32, sizes.width) / 64, random(2, 32, _OUTPUTS))
     ops.adapt(x, out, adapters, batch)
     yield "adapt", out
-    chosen, weights = ops.route(random(40, 8).float(), 2, False, batch)
+    chosen, weights = ops.route(random(40, 8).float(), Routing(choices=2, normalises=False), batch)
     gate_up = ops.stack(6, lambda _: (random(2, 64, sizes.width) / 64).unbind(), gated=True)
     down = ops.stack(6, lambda _: [random(sizes.width, 64)])
     yield "experts", ops.blend(ops.experts(x, chosen, gate_up, down, 1), weights)

@@ -9,7 +9,8 @@ from support.marks import slow, slow_except
 from support.ops import assert_close, attend, noise_key, requests
 from tune.kernels import reference
 from tune.kernels.device import CPU
-from tune.kernels.gpu import selfcheck, worklist
+from tune.kernels.gpu import selfcheck
+from tune.kernels.gpu.attention import worklist
 from tune.kernels.gpu.backend import TritonBackend
 from tune.kernels.interface import CacheShape, LogitsEditBatch, SamplingBatch, TokenBatch
 from tune.kernels.quantized.format import INT8

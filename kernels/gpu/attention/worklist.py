@@ -23,6 +23,7 @@ MERGE_WORDS = tl.constexpr(4)
 # A partial result is written and read again, which pays only with this many keys for each of its tokens.
 _MIN_KEYS_PER_TOKEN = tl.constexpr(128)
 _BLOCK = tl.constexpr(256)
+_MAX_SPLITS = 128  # of a step's keys
 
 
 @dataclass(frozen=True)
@@ -159,3 +160,14 @@ def plan(batch: TokenBatch, tile_tokens: int, tile_keys: int, splits: int, windo
         lengths=lengths,
     )
     return Worklist(tasks, merges, splits if len(merges) else 0)
+
+
+def for_layer(
+    batch: TokenBatch, tile_tokens: int, tile_keys: int, splits: int, window: int = 0, is_causal: bool = True
+) -> Worklist:
+    """Returns a step's worklist, which is planned once for all layers that are tiled alike."""
+    tiling = (tile_tokens, tile_keys, min(max(splits, 1), _MAX_SPLITS), window, is_causal)
+    if tiling not in batch.derived:
+        batch.derived[tiling] = plan(batch, *tiling)
+    work: Worklist = batch.derived[tiling]
+    return work

@@ -1,0 +1,1 @@
+"""The ops that carry a state from token to token: causal convolutions and scans."""
