@@ -1,9 +1,12 @@
-"""The binding in src/module.cpp. A tensor is passed as its address, and src/ops.h describes each op's operands."""
+"""The binding in src/module.cpp. A tensor is passed as its address, and src/operands/ describes each op's."""
 
 import enum
 
 PAGE_TOKENS: int
 MAX_HEAD_SIZE: int
+MAX_LATENT_WIDTH: int
+MAX_TAPS: int
+MAX_SCAN_KEY_SIZE: int
 
 def runnable_levels() -> list[str]: ...
 
@@ -23,6 +26,15 @@ class Activation(enum.Enum):
     silu = 0
     gelu = 1
     gelu_tanh = 2
+    relu2 = 3
+    sigmoid = 4
+    identity = 5
+
+class Scoring(enum.Enum):
+    """How a router's logits become scores."""
+
+    softmax = 0
+    sigmoid = 1
 
 class ScaleType(enum.Enum):
     """The type of a group's scale."""
@@ -60,20 +72,72 @@ class Matrix:
     def gather(self, columns: int, x_width: int, /) -> None: ...
     def continue_with(self, run: Matrix, /) -> None: ...
 
+class View:
+    """Rows of floats that may be part of wider ones."""
+
+    def __init__(self, data: int, stride: int, /) -> None: ...
+
+class HeadsView:
+    """Likewise for rows that are cut into heads."""
+
+    def __init__(self, data: int, stride: int, head_stride: int, heads: int, size: int, /) -> None: ...
+
+class ExpertActivation:
+    """What lies between an expert's two products."""
+
+    def __init__(self, kind: Activation, gated: bool, limit: float, sharpness: float, /) -> None: ...
+
+class TokenBatch:
+    """Each token's request and position, and each request's blocks."""
+
+    def __init__(
+        self, block_tables: int, table_width: int, table_rows: int, positions: int, padding_row: int, /
+    ) -> None: ...
+
 class PagedKV:
-    """One layer's KV cache, with a batch's block tables and positions."""
+    """One layer's KV cache, with the batch that uses it."""
 
     def __init__(
         self,
         dtype: Dtype,
         data: int,
+        block_stride_bytes: int,
         kv_heads: int,
         head_size: int,
         block_size: int,
-        block_tables: int,
-        table_width: int,
-        table_rows: int,
-        positions: int,
+        batch: TokenBatch,
+        /,
+    ) -> None: ...
+
+class PagedLatents:
+    """One layer's latent cache, with the batch that uses it."""
+
+    def __init__(
+        self, dtype: Dtype, data: int, block_stride_bytes: int, block_size: int, width: int, batch: TokenBatch, /
+    ) -> None: ...
+
+class PagedState:
+    """The state of one recurrent op, with the batch that uses it."""
+
+    def __init__(
+        self, pages: View, page_size: int, first_entry: int, offset: int, max_pending: int, batch: TokenBatch, /
+    ) -> None: ...
+
+class ScanWeights:
+    """The sizes and weights of a scan."""
+
+    def __init__(
+        self,
+        heads: int,
+        head_size: int,
+        groups: int,
+        key_size: int,
+        rates: int,
+        has_row_rates: bool,
+        step_biases: int,
+        least_step: float,
+        most_step: float,
+        skips: int,
         /,
     ) -> None: ...
 
@@ -99,11 +163,16 @@ class Program:
     def pack_quantized(self, matrix: Matrix, first_row: int, *addresses: int) -> None: ...
     def scale_search(self, weights: int, width: int, bits: int, *results: int) -> None: ...
     def linear(self, matrix: Matrix, x: int, out: int, /) -> None: ...
+    def linear_by_head(self, matrices: list[Matrix], x: HeadsView, out: int, /) -> None: ...
     def embed(self, table: Matrix, token_ids: int, first: int, out: int, /) -> None: ...
     def sum(self, ranks: Exchange, x: int, width: int, out: int, /) -> None: ...
     def gather(self, ranks: Exchange, x: int, widths: list[int], out: int, /) -> None: ...
     def rms_norm(self, x: int, residual: int, weight: int, eps: float, width: int, out: int, /) -> None: ...
     def take_rows(self, x: int, indices: int, width: int, out: int, /) -> None: ...
+    def copy_rows(self, source: View, target: View, width: int, /) -> None: ...
+    def normalise(self, x: HeadsView, gains: View, eps: float, /) -> None: ...
+    def rotate(self, x: HeadsView, rope: int, rope_rows: int, pairs: int, distance: int, step: int, /) -> None: ...
+    def gate(self, x: View, gates: View, width: int, is_shared: bool, kind: Activation, /) -> None: ...
     def rope_and_cache(
         self, kv: PagedKV, qkv: int, heads: int, rope: int, gains: int, eps: float, rope_rows: int, /
     ) -> None: ...
@@ -119,6 +188,27 @@ class Program:
         cap: float,
         slopes: int,
         causal: bool,
+        sinks: int,
+        /,
+    ) -> None: ...
+    def cache_latents(self, cache: PagedLatents, latents: View, /) -> None: ...
+    def latent_attention(
+        self, cache: PagedLatents, q: HeadsView, rotated_q: HeadsView, scale: float, out: int, /
+    ) -> None: ...
+    def convolve(
+        self, state: PagedState, x: View, channels: int, taps: int, weights: int, bias: int, has_silu: bool, out: int, /
+    ) -> None: ...
+    def scan(
+        self,
+        state: PagedState,
+        settled: int,
+        weights: ScanWeights,
+        queries: View,
+        keys: View,
+        values: View,
+        steps: View,
+        strengths: View,
+        out: int,
         /,
     ) -> None: ...
     def layer_norm(
@@ -128,10 +218,34 @@ class Program:
     def soft_cap(self, x: int, cap: float, width: int, /) -> None: ...
     def scale_and_add(self, x: int, scale: float, other: int, width: int, /) -> None: ...
     def route(
-        self, logits: int, experts: int, choices: int, normalises: bool, rows: int, padding: int, *outputs: int
+        self,
+        logits: int,
+        experts: int,
+        choices: int,
+        normalises: bool,
+        table_rows: int,
+        padding_row: int,
+        chosen: int,
+        weights: int,
+        scoring: Scoring,
+        gains: int,
+        bias: int,
+        groups: int,
+        chosen_groups: int,
+        /,
     ) -> None: ...
     def experts(
-        self, gate_up: list[Matrix], down: list[Matrix], first: int, choices: int, tokens: int, *addresses: int
+        self,
+        up: list[Matrix],
+        down: list[Matrix],
+        first: int,
+        choices: int,
+        tokens_in_a_row: int,
+        x: int,
+        chosen: int,
+        out: int,
+        activation: ExpertActivation | None,
+        /,
     ) -> None: ...
     def blend(self, x: int, stride: int, weights: int, choices: int, width: int, out: int, /) -> None: ...
     def adapt(

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tune.kernels.cpu import _native
+from tune.kernels.cpu import _native, attention, experts, recurrence
+from tune.kernels.cpu.attention import Cache
 from tune.kernels.cpu.matrix import DTYPES, Matrix, Packer
-from tune.kernels.cpu.memory import ActivationPool, Bytes, reserve_staggered
+from tune.kernels.cpu.memory import ActivationPool, reserve_staggered
 from tune.kernels.cpu.recording import Recording
 from tune.kernels.device import CPU, Device, Program, Result
 from tune.kernels.interface import (
@@ -18,25 +18,21 @@ from tune.kernels.interface import (
     Activation,
     AttentionParams,
     CacheShape,
+    Convolution,
+    ExpertActivation,
     HeadNorm,
     LogitsEditBatch,
     LowRank,
-    NoKernel,
+    PagedState,
+    RopePairs,
+    Routing,
     SamplingBatch,
+    Scan,
+    ScanInputs,
     TokenBatch,
     TokenLogprobs,
 )
 from tune.kernels.quantized.weight import Weight
-
-_SCALE_BYTES = 4  # of a key or a value in a quantized cache
-
-
-@dataclass(frozen=True)
-class Cache:
-    """One layer's KV cache, in the layout of src/cache.h."""
-
-    shape: CacheShape
-    memory: Bytes
 
 
 class NativeBackend:
@@ -56,34 +52,41 @@ class NativeBackend:
         self.numerics = f"native {level}"
         self._processor = _native.Device(level, threads)
         self._packer = Packer(self._processor, dtype)
-        self._num_caches = itertools.count()
+        self._num_reservations = itertools.count()
         self._capturing: Recording | None = None
 
     def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
         return self._packer.pack(parts, biases, gated)
 
-    def stack(self, count: int, parts_of: Callable[[int], Sequence[Weight]], *, gated: bool = False) -> list[Matrix]:
-        return [self.matrix(parts_of(index), gated=gated) for index in range(count)]
+    def stack(
+        self,
+        count: int,
+        parts_of: Callable[[int], Sequence[Weight]],
+        *,
+        gated: bool = False,
+        biases_of: Callable[[int], Sequence[Tensor]] | None = None,
+    ) -> list[Matrix]:
+        stack = [
+            self.matrix(parts_of(each), biases_of(each) if biases_of else (), gated=gated) for each in range(count)
+        ]
+        if len({(matrix.outputs, matrix.inputs) for matrix in stack}) > 1:
+            raise ValueError("the matrices of a stack must have one shape")
+        return stack
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True).contiguous()
 
-    def cache(self, shape: CacheShape) -> Cache:
-        page = _native.PAGE_TOKENS
-        limit = _native.MAX_HEAD_SIZE
-        if shape.block_size % page or shape.head_size % page or shape.head_size > limit:
-            raise NoKernel(
-                f"the native kernels need block and head sizes that are multiples of {page}, and heads of at most "
-                f"{limit}; got {shape.block_size} and {shape.head_size}"
-            )
-        heads = 2 * shape.num_blocks * shape.block_size * shape.kv_heads
-        head_bytes = shape.head_size + _SCALE_BYTES if shape.quantization else shape.head_size * self.dtype.itemsize
-        return Cache(shape, reserve_staggered(heads * head_bytes, next(self._num_caches)))
+    def pages(self, num_blocks: int, page_bytes: int) -> Tensor:
+        memory = reserve_staggered(num_blocks * page_bytes, next(self._num_reservations))
+        return torch.from_numpy(memory).view(num_blocks, page_bytes)
+
+    def cache(self, shape: CacheShape, pages: Tensor | None = None) -> Cache:
+        if pages is None:
+            pages = self.pages(shape.num_blocks, attention.block_bytes(shape, self.dtype))
+        return attention.cache_in(pages, shape, self.dtype)
 
     def blocks(self, cache: Cache) -> Tensor:
-        shape = cache.shape
-        words = torch.from_numpy(cache.memory).view(torch.int64)
-        return words.view(shape.num_blocks, shape.block_size // _native.PAGE_TOKENS, shape.kv_heads, -1).transpose(1, 2)
+        return attention.blocks(cache)
 
     def embed(self, token_ids: Tensor, table: Matrix, first: int = 0) -> Tensor:
         with self.op(len(token_ids)) as op:
@@ -98,6 +101,14 @@ class NativeBackend:
         return out
 
     logits = linear
+
+    def linear_by_head(self, x: Tensor, matrices: list[Matrix]) -> Tensor:
+        heads = len(matrices)
+        with self.op(len(x)) as op:
+            out = op.output(heads * matrices[0].outputs)
+            given = op.heads(x, heads, matrices[0].inputs)
+            op.program.linear_by_head(list(map(op.matrix, matrices)), given, out.data_ptr())
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         rows, width = x.shape
@@ -131,6 +142,37 @@ class NativeBackend:
                 post_norm,
                 out.data_ptr(),
             )
+        return out
+
+    def normalise(self, x: Tensor, gains: Tensor, eps: float) -> None:
+        rows, heads, size = x.shape
+        with self.op(rows) as op:
+            gain_rows = _native.View(op.address(gains, heads, size, strided=True), gains.stride(0))
+            op.program.normalise(op.heads(x, heads, size), gain_rows, eps)
+
+    def rotate(self, x: Tensor, rope: Tensor, pairs: RopePairs, batch: TokenBatch) -> None:
+        rows, heads, size = x.shape
+        count = rope.shape[1] // 2
+        if (count - 1) * pairs.step + pairs.distance >= size:
+            raise ValueError(f"{count} of {pairs} do not fit a head of {size}")
+        with self.op(rows) as op:
+            table = op.address(rope, len(rope), 2 * count)
+            rope_rows = op.indices(batch.positions if batch.rope_rows is None else batch.rope_rows)
+            op.program.rotate(op.heads(x, heads, size), table, rope_rows, count, pairs.distance, pairs.step)
+
+    def gate(self, x: Tensor, gates: Tensor, kind: Activation) -> None:
+        rows, width = x.shape
+        is_shared = gates.shape[1] == 1
+        with self.op(rows) as op:
+            given = op.view(gates, 1 if is_shared else width)
+            op.program.gate(op.view(x, width), given, width, is_shared, _native.Activation[kind])
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        with self.op(len(parts[0])) as op:
+            out = op.output(sum(widths))
+            for part, place, width in zip(parts, out.split(widths, 1), widths, strict=True):
+                op.program.copy_rows(op.view(part, width), op.view(place, width), width)
         return out
 
     def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
@@ -171,91 +213,53 @@ class NativeBackend:
                 op.address(out, op.rows, outputs),
             )
 
-    def route(self, logits: Tensor, choices: int, normalises: bool, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: Routing, batch: TokenBatch) -> tuple[Tensor, Tensor]:
         with self.op(len(logits)) as op:
-            chosen = op.output(choices, torch.int32)
-            weights = op.output(choices)
-            op.program.route(
-                op.address(logits, *logits.shape),
-                logits.shape[1],
-                choices,
-                normalises,
-                op.indices(batch.table_rows),
-                batch.padding_row,
-                chosen.data_ptr(),
-                weights.data_ptr(),
-            )
-        return chosen, weights
+            return experts.route(op, logits, routing, batch)
 
-    def experts(self, x: Tensor, chosen: Tensor, gate_up: list[Matrix], down: list[Matrix], first: int) -> Tensor:
-        width = down[0].outputs
-        inner = down[0].inputs
-        tokens = x.shape[1] // width
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        up: list[Matrix],
+        down: list[Matrix],
+        first: int,
+        activation: ExpertActivation | None = None,
+    ) -> Tensor:
         with self.op(len(x)) as op:
-            scratch = (op.output(tokens * width), op.output(tokens * inner), op.output(tokens, torch.int32))
-            out = op.output(chosen.shape[1] * width)
-            op.program.experts(
-                list(map(op.matrix, gate_up)),
-                list(map(op.matrix, down)),
-                first,
-                chosen.shape[1] // tokens,
-                tokens,
-                op.address(x, op.rows, tokens * width),
-                op.address(chosen, op.rows, chosen.shape[1], dtype=torch.int32),
-                *(each.data_ptr() for each in (*scratch, out)),
-            )
-        return out
+            return experts.run(op, x, chosen, up, down, first, activation)
 
     def blend(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        choices = weights.shape[1]
-        width = outputs.shape[1] // choices
         with self.op(len(outputs)) as op:
-            out = op.output(width)
-            given = op.address(outputs, op.rows, choices * width, strided=True)
-            op.program.blend(
-                given, outputs.stride(0), op.address(weights, op.rows, choices), choices, width, out.data_ptr()
-            )
-        return out
+            return experts.blend(op, outputs, weights)
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor | None, cache: Cache, batch: TokenBatch, norm: HeadNorm | None = None
     ) -> Tensor:
-        size = cache.shape.head_size
-        kv_heads = cache.shape.kv_heads
-        heads = qkv.shape[1] // size - 2 * kv_heads
         with self.op(len(qkv)) as op:
-            op.program.rope_and_cache(
-                self._paged(op, cache, batch, heads),
-                op.address(qkv, op.rows, (heads + 2 * kv_heads) * size),
-                heads,
-                0 if rope is None else op.address(rope, len(rope), size),
-                *((op.address(norm.gains, 2, size), norm.eps) if norm else (0, 0.0)),
-                0 if batch.rope_rows is None else op.indices(batch.rope_rows),
-            )
-        return qkv[:, : heads * size]
+            return attention.rope_and_cache(op, qkv, rope, cache, batch, norm)
 
     def attention(
         self, q: Tensor, cache: Cache, batch: TokenBatch, scale: float, params: AttentionParams = CAUSAL
     ) -> Tensor:
-        heads = q.shape[1] // cache.shape.head_size
         with self.op(len(q)) as op:
-            out = op.output(heads * cache.shape.head_size)
-            queries = op.address(q, *out.shape, strided=True)
-            kv = self._paged(op, cache, batch, heads)
-            slopes = op.optional(params.slopes, heads)
-            op.program.attention(
-                kv,
-                queries,
-                q.stride(0),
-                heads,
-                scale,
-                out.data_ptr(),
-                params.window,
-                params.cap,
-                slopes,
-                params.is_causal,
-            )
-        return out
+            return attention.attend(op, q, cache, batch, scale, params)
+
+    def cache_latents(self, latents: Tensor, cache: Tensor, batch: TokenBatch) -> None:
+        with self.op(len(latents)) as op:
+            attention.cache_latents(op, latents, cache, batch)
+
+    def latent_attention(self, q: Tensor, rotated_q: Tensor, cache: Tensor, batch: TokenBatch, scale: float) -> Tensor:
+        with self.op(len(q)) as op:
+            return attention.attend_to_latents(op, q, rotated_q, cache, batch, scale)
+
+    def convolve(self, x: Tensor, convolution: Convolution, state: PagedState, batch: TokenBatch) -> Tensor:
+        with self.op(len(x)) as op:
+            return recurrence.convolve(op, x, convolution, state, batch)
+
+    def scan(self, inputs: ScanInputs, scan: Scan, state: PagedState, batch: TokenBatch) -> Tensor:
+        with self.op(len(inputs.values)) as op:
+            return recurrence.scan(op, inputs, scan, state, batch)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         with self.op(len(indices)) as op:
@@ -334,21 +338,3 @@ class NativeBackend:
             raise ValueError(f"an op on {rows} rows cannot join a capture of {self._capturing.rows}")
         else:
             yield self._capturing
-
-    def _paged(self, op: Recording, cache: Cache, batch: TokenBatch, heads: int) -> _native.PagedKV:
-        shape = cache.shape
-        tables = batch.block_tables
-        if heads <= 0 or heads % shape.kv_heads:
-            raise NoKernel(f"{heads} query heads cannot share {shape.kv_heads} KV heads")
-        op.operands.append(cache)
-        return _native.PagedKV(
-            _native.Dtype[shape.quantization] if shape.quantization else DTYPES[self.dtype],
-            cache.memory.ctypes.data,
-            shape.kv_heads,
-            shape.head_size,
-            shape.block_size,
-            op.address(tables, *tables.shape, dtype=torch.int32),
-            tables.shape[1],
-            op.indices(batch.table_rows),
-            op.indices(batch.positions),
-        )

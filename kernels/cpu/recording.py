@@ -8,7 +8,7 @@ from torch import Tensor
 from tune.kernels.cpu import _native
 from tune.kernels.cpu.matrix import Matrix
 from tune.kernels.cpu.memory import ActivationPool
-from tune.kernels.interface import SamplingBatch
+from tune.kernels.interface import SamplingBatch, TokenBatch
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Recording:
 
     def address(self, tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32, strided: bool = False) -> int:
         """Checks an operand's shape and dtype, and returns its address. If `strided`, its rows may lie apart."""
-        dense = tensor.stride(-1) == 1 if strided else tensor.is_contiguous()
+        dense = (tensor.stride(-1) == 1 or tensor.shape[-1] == 1) if strided else tensor.is_contiguous()
         if tensor.shape != shape or tensor.dtype != dtype or not dense or not tensor.is_cpu:
             raise ValueError(f"expected a dense {dtype} tensor of {shape}, got {tensor.dtype} of {tuple(tensor.shape)}")
         if self.activations is not None and not self.activations.owns(tensor):
@@ -44,6 +44,23 @@ class Recording:
 
     def indices(self, tensor: Tensor) -> int:
         return self.address(tensor, self.rows, dtype=torch.int32)
+
+    def view(self, tensor: Tensor, width: int) -> _native.View:
+        return _native.View(self.address(tensor, self.rows, width, strided=True), tensor.stride(0))
+
+    def heads(self, tensor: Tensor, heads: int, size: int) -> _native.HeadsView:
+        data = self.address(tensor, self.rows, heads, size, strided=True)
+        return _native.HeadsView(data, tensor.stride(0), tensor.stride(1), heads, size)
+
+    def batch(self, batch: TokenBatch) -> _native.TokenBatch:
+        tables = batch.block_tables
+        return _native.TokenBatch(
+            self.address(tables, *tables.shape, dtype=torch.int32),
+            tables.shape[1],
+            self.indices(batch.table_rows),
+            self.indices(batch.positions),
+            batch.padding_row,
+        )
 
     def distribution(self, logits: Tensor, sampling: SamplingBatch) -> tuple[int, int, int, int, int, int]:
         """Returns the operands that `sample` and `probabilities` begin with."""

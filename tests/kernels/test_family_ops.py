@@ -1,6 +1,7 @@
 """The ops beyond a Llama's against the reference, at every native level and on Triton, over ragged shapes."""
 
 import math
+from typing import get_args
 
 import pytest
 import torch
@@ -12,7 +13,17 @@ from tune.kernels.cpu.backend import NativeBackend
 from tune.kernels.device import CPU
 from tune.kernels.gpu import selfcheck
 from tune.kernels.gpu.backend import TritonBackend
-from tune.kernels.interface import AttentionParams, CacheShape, HeadNorm, LowRank, TokenBatch
+from tune.kernels.interface import (
+    Activation,
+    AttentionParams,
+    CacheShape,
+    ExpertActivation,
+    HeadNorm,
+    LowRank,
+    RopePairs,
+    Routing,
+    TokenBatch,
+)
 from tune.kernels.reference import ReferenceBackend
 
 REFERENCE = ReferenceBackend(torch.float32)
@@ -43,10 +54,34 @@ def test_norms_activations_and_caps(ops, width):
         norms = [each.layer_norm(x, weight, bias, 0.1, kept), each.layer_norm(x, weight, bias, 0.1, renewed, True)]
         each.layer_norm(own, weight, bias, 0.1, post_norm=True)
         pairs = torch.cat([x, residual], 1)
-        activated = [
-            each.activate(pairs, kind, gated) for kind in ("silu", "gelu", "gelu_tanh") for gated in (False, True)
-        ]
+        activated = [each.activate(pairs, kind, gated) for kind in get_args(Activation) for gated in (False, True)]
         return [*norms, own, kept, renewed, *activated, each.soft_cap(each.scale_and_add(x.clone(), 3, residual), 7)]
+
+    for got, expected in zip(run(ops), run(REFERENCE), strict=True):
+        assert_close(got, expected, 2e-5)
+
+
+@pytest.mark.parametrize("size", [5, 48])
+def test_the_ops_on_views_change_only_their_view(ops, size):
+    """The view has the first `size` dimensions of three heads, and leaves out what lies between and around them."""
+    x, gates, gains = torch.randn(6, 5, size + 3), 4 * torch.randn(6, 2 * size), torch.randn(3, size)
+    weights, rope = torch.randn(3, 21, size), torch.randn(9, size // 5 * 4)
+    batch = TokenBatch(rows := ints(0, 1, 2, 3, 4, 5), rows, rows[:, None])
+    shifted = TokenBatch(rows, rows, rows[:, None], rope_rows=8 - rows)
+
+    def run(each):
+        changes = [
+            lambda view: each.normalise(view, gains, 0.1),
+            lambda view: each.rotate(view, rope, RopePairs(size // 2), batch),
+            lambda view: each.rotate(view, rope, RopePairs(1, step=2), shifted),
+            lambda view: each.gate(view[:, 1], gates[:, size:], "silu"),
+            lambda view: each.gate(view[:, 1], gates[:, 1:2], "sigmoid"),
+        ]
+        copies = [x.clone() for _ in changes]
+        for change, copy in zip(changes, copies, strict=True):
+            change(copy[:, 1:4, :size])
+        by_head = each.linear_by_head(x[:, 1:4, :size], each.stack(3, lambda head: [weights[head]]))
+        return [*copies, by_head, each.join([x[:, 2], gates[:, :1], gates])]
 
     for got, expected in zip(run(ops), run(REFERENCE), strict=True):
         assert_close(got, expected, 2e-5)
@@ -54,8 +89,13 @@ def test_norms_activations_and_caps(ops, width):
 
 @pytest.mark.parametrize(
     "params",
-    [AttentionParams(1), AttentionParams(300, 2.0), AttentionParams(17, slopes=torch.tensor([0.5, 0.1, 0.01, 0]))],
-    ids=["1", "300", "17"],
+    [
+        AttentionParams(1),
+        AttentionParams(300, 2.0),
+        AttentionParams(17, slopes=torch.tensor([0.5, 0.1, 0.01, 0])),
+        AttentionParams(128, sinks=torch.tensor([3.0, -200, 9, 200])),
+    ],
+    ids=["1", "300", "17", "sinks"],
 )
 def test_a_window_reads_nothing_of_the_blocks_that_it_has_left(ops, params):
     """The keys of a decode, of a chunk across two partitions, and of a prompt's start."""
@@ -100,10 +140,56 @@ def test_an_encoder_sees_all_of_its_own_text_and_nothing_else(ops):
 def test_routing_breaks_ties_by_number_and_sends_padding_nowhere(ops, normalises):
     logits = torch.cat([torch.randn(4, 11), torch.zeros(1, 11), torch.full((2, 11), math.nan)])
     batch = TokenBatch(rows := ints(0, 0, 1, 2, 3, 3, 3), rows, rows[:, None], padding_row=1)
-    (chosen, weights), expected = (each.route(logits, 3, normalises, batch) for each in (ops, REFERENCE))
+    (chosen, weights), expected = (
+        each.route(logits, Routing(choices=3, normalises=normalises), batch) for each in (ops, REFERENCE)
+    )
     assert chosen[:5].equal(expected[0][:5]) and chosen[2].tolist() == [-1] * 3 and chosen[4].tolist() == [0, 1, 2]
     assert_close(weights[:5], expected[1][:5], 1e-5)
     assert len(set(chosen[5].tolist()) & set(range(11))) == 3
+
+
+@pytest.mark.parametrize(
+    ("experts", "settings"),
+    [
+        (512, {"choices": 10, "normalises": False}),
+        (37, {"choices": 37, "normalises": True}),
+        (37, {"choices": 4, "normalises": False, "scoring": "sigmoid"}),
+        (72, {"choices": 8, "normalises": True, "scoring": "sigmoid", "groups": 8, "chosen_groups": 3}),
+    ],
+    ids=["many", "all", "sigmoid", "groups"],
+)
+def test_routing_with_gains_biases_and_groups(ops, experts, settings):
+    logits = 2 * torch.randn(7, experts)
+    logits[-1] = math.nan
+    bias = torch.randn(experts) / 4 if "scoring" in settings else None
+    routing = Routing(gains=torch.rand(experts) + 1, bias=bias, **settings)
+    batch = TokenBatch(rows := torch.arange(7).int(), rows, rows[:, None])
+    (chosen, weights), expected = (each.route(logits, routing, batch) for each in (ops, REFERENCE))
+    assert chosen[:-1].equal(expected[0][:-1])
+    assert_close(weights[:-1], expected[1][:-1], 1e-5)
+    assert len(set(chosen[-1].tolist()) & set(range(experts))) == routing.choices
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        ExpertActivation(kind="gelu_tanh"),
+        ExpertActivation(kind="relu2", gated=False),
+        ExpertActivation(kind="silu", limit=1.5, sharpness=1.702),
+    ],
+    ids=["gelu_tanh", "relu2", "clamped"],
+)
+def test_experts_with_biases_and_an_activation_of_their_own(ops, activation):
+    up, up_biases = torch.randn(3, 1 + activation.gated, 21, 70) / 5, torch.randn(3, 1 + activation.gated, 21)
+    down, down_biases = torch.randn(3, 70, 21), torch.randn(3, 70)
+    x, chosen = torch.randn(9, 70), torch.rand(9, 4).argsort()[:, :2].int()
+
+    def run(each):
+        ups = each.stack(3, lambda i: up[i].unbind(), biases_of=lambda i: up_biases[i].unbind())
+        downs = each.stack(3, lambda i: [down[i]], biases_of=lambda i: [down_biases[i]])
+        return each.experts(x, chosen, ups, downs, 0, activation)
+
+    assert_close(run(ops), run(REFERENCE), 2e-5)
 
 
 @pytest.mark.parametrize(("rows", "tokens"), [(1, 1), (45, 2)])

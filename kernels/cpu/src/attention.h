@@ -40,7 +40,8 @@ class Attender {
   using Multiplied = std::conditional_t<kIsWidened<Format>, BFloat16, Format>;
   using Products = AttentionProducts<Multiplied>;
   using Operand = typename Products::Operand;
-  using Operands = typename Products::Operands;
+  using Query = typename Products::Query;
+  using Weights = typename Products::Weights;
   static constexpr int kPassRows = Products::kHeight;
   static constexpr int kHeight = kPassRows * (kIsWidened<Format> ? kPassesPerWidening : 1);  // of a tile
 
@@ -86,7 +87,7 @@ class Attender {
   template <class Body>
   void for_each_tile(int tokens, const Body& body) const {
     for (int begin = 0, end; begin < tokens; begin = end) {
-      for (end = begin + 1; end < tokens && op_.kv.table_rows[end] == op_.kv.table_rows[begin];) ++end;
+      end = op_.kv.batch.end_of_request(begin, tokens);
       for (int kv_head = 0; kv_head < op_.kv.kv_heads; ++kv_head)
         for (int first = begin * group_; first < end * group_; first += kHeight) {
           const int rows = lesser(kHeight, end * group_ - first);
@@ -96,7 +97,7 @@ class Attender {
     }
   }
 
-  int position_of(int query) const { return op_.kv.positions[query / group_]; }
+  int position_of(int query) const { return op_.kv.batch.positions[query / group_]; }
   int first_seen(int query) const { return op_.window ? greater(position_of(query) + 1 - op_.window, 0) : 0; }
 
   size_t offset_of(const QueryTile& tile, int row, size_t token_stride) const {
@@ -116,7 +117,7 @@ class Attender {
 
   void attend(const Task& task, const Task& next_task, Partial* results) const {
     const QueryTile& tile = task.tile;
-    alignas(kLineBytes) Operands queries[kHeight];
+    alignas(kLineBytes) Query queries[kHeight];
     PartitionReader<Format, Multiplied> reader;
     PartitionScales<Format> scales;
     int seen[kHeight];
@@ -148,14 +149,14 @@ class Attender {
   struct Pass {
     int first, rows, kv_head;
     int first_key;
-    const Operands* queries;
+    const Query* queries;
     const int* seen;  // for each query, the end of the keys that it sees
   };
 
   // Folds a partition into the queries' results. Meanwhile `next` is fetched.
   TUNE_INLINE void run_pass(const Pass& pass, const Partition& part, const Partition& next,
                             const PartitionScales<Format>& scales, Partial* results) const {
-    alignas(kLineBytes) Operands weights[kPassRows];
+    alignas(kLineBytes) Weights weights[kPassRows];
     alignas(kLineBytes) typename Products::Scores scores[kPassRows];
     Partial partials[kPassRows];
     int visible[kPassRows];
@@ -228,7 +229,8 @@ class Attender {
   void finish(const QueryTile& tile, const Partial* results) const {
     for (int r = 0; r < tile.rows; ++r) {
       float* out = op_.out + offset_of(tile, r, size_t(op_.heads) * size_);
-      const float share = 1 / results[r].total;
+      const int head = tile.kv_head * group_ + (tile.first + r) % group_;
+      const float share = op_.sinks ? results[r].share_beside(op_.sinks[head] * kLog2E) : 1 / results[r].total;
       for (int i = 0; i < size_; i += kLanes) store(out + i, load(results[r].values + i) * share);
     }
   }

@@ -7,8 +7,10 @@
 namespace tune {
 namespace {
 
-constexpr int kRowStride = 256 + 32;  // of a tile's buffers; the excess spreads rows over cache sets
-static_assert(kRowStride >= kPartitionKeys && kRowStride >= kMaxHeadSize);
+// The strides of a tile's buffers. The excess spreads their rows over the cache's sets, also where heads are small.
+constexpr int kScoreStride = kPartitionKeys + 32;
+constexpr int kQueryStride = kMaxHeadSize + 96;
+constexpr int kValueStride = kMaxHeadSize + 64;
 
 // A tile of few rows takes more columns, to have enough independent sums.
 template <int Rows> constexpr int kColumns = 4 * Rows <= 2 * kTileRows - 4 ? 4 : 2;
@@ -34,7 +36,14 @@ struct Partial {
     top = both;
   }
 
-  alignas(kLineBytes) float values[kMaxHeadSize];
+  // Returns what turns the values into the result, if the softmax has one more score, which has no value.
+  float share_beside(float sink) const {
+    const float both = greater(top, sink), shrink = exp2(splat(top - both))[0];
+    const Vec below = splat(sink - both);
+    return shrink / (total * shrink + keep_nan(below, exp2(below))[0]);
+  }
+
+  alignas(kLineBytes) float values[kValueStride];
   float top;    // the highest score, in powers of two
   float total;  // of 2^(score - top); 0 if the query has seen no key
 };
@@ -45,13 +54,15 @@ class AttentionProducts {
  public:
   static constexpr int kHeight = kOnAmx<Format> ? kAmxRows : kTileRows;  // the most rows
   using Operand = OperandOf<Format>;
-  using Operands = Operand[kRowStride];  // of one row
-  using Scores = float[kRowStride];
+  // Each of these is one row.
+  using Query = Operand[kQueryStride];
+  using Scores = float[kScoreStride];
+  using Weights = Operand[kScoreStride];
 
   explicit AttentionProducts(int head_size) : layout_(head_size), size_(head_size) {}
 
   // scores = queries x keys. Meanwhile the partition's values are fetched.
-  void score_all(const Operands* queries, int rows, const Partition& part, Scores* scores) const {
+  void score_all(const Query* queries, int rows, const Partition& part, Scores* scores) const {
     if constexpr (kOnAmx<Format>) {
       for (int key = part.first; key < part.keys; key += kAmxColumns * kPageTokens) {
         const int pages = ceil_div(part.keys - key, kPageTokens);
@@ -67,11 +78,11 @@ class AttentionProducts {
   }
 
   // partials = weights x values. Meanwhile the next keys are fetched.
-  void mix_all(const Operands* weights, int rows, const Partition& part, const Partition& next, Partial* partials) const {
+  void mix_all(const Weights* weights, int rows, const Partition& part, const Partition& next, Partial* partials) const {
     if constexpr (kOnAmx<Format>) {
       const int first_page = part.first_page(), pages = part.end_page() - first_page;
       const size_t stride = Format::kDepth * layout_.token_bytes;
-      const auto* from_first = reinterpret_cast<const Operands*>(weights[0] + part.first);
+      const auto* from_first = reinterpret_cast<const Weights*>(weights[0] + part.first);
       for (int i = 0; i < size_; i += kAmxColumns * kLanes) {
         amx_product((size_ - i) / kLanes, pages, from_first, partials->values + i, sizeof *partials, stride, [&](int step, int c) {
           const size_t at = (i / kLanes + c) * kVecBytes;
@@ -91,8 +102,8 @@ class AttentionProducts {
 
  private:
   // Up to kAmxColumns vectors of each row's sums, in steps of a page's depth. `cells` finds a step's cells for a column.
-  template <class Cells>
-  static TUNE_INLINE void amx_product(int columns, int steps, const Operands* left, float* out,
+  template <class Row, class Cells>
+  static TUNE_INLINE void amx_product(int columns, int steps, const Row* left, float* out,
                                       size_t out_stride, size_t cell_stride, const Cells& cells) {
     with_constant<kAmxColumns>(lesser(columns, kAmxColumns), [&]<int Columns>(Constant<Columns>) {
       for_each_constant<Columns>([]<int C>(Constant<C>) { amx_clear<C>(); });
@@ -108,7 +119,7 @@ class AttentionProducts {
   }
 
   template <int Rows>
-  __attribute__((noinline)) void score(const Operands* queries, const Partition& part, Scores* scores) const {
+  __attribute__((noinline)) void score(const Query* queries, const Partition& part, Scores* scores) const {
     constexpr int Columns = kColumns<Rows>;
     const size_t to_values = layout_.half_bytes, strip_bytes = kLanes * layout_.token_bytes;
     for (int key = part.first / (Columns * kLanes) * (Columns * kLanes); key < part.keys; key += Columns * kLanes) {
@@ -123,7 +134,7 @@ class AttentionProducts {
       size_t at = 0;
       do {
         TUNE_UNROLL for (int c = 0; c < Columns; ++c) prefetch_near(strips[c] + at + to_values);
-        accumulate<Format, kRowStride>(sums, q, [&](int c) { return strips[c] + at; });
+        accumulate<Format, kQueryStride>(sums, q, [&](int c) { return strips[c] + at; });
         q += Format::kDepth;
       } while ((at += kVecBytes) < strip_bytes);
       TUNE_UNROLL for (int r = 0; r < Rows; ++r)
@@ -133,7 +144,7 @@ class AttentionProducts {
 
   // For the dimensions from `first`.
   template <int Rows, int Columns>
-  __attribute__((noinline)) void mix(const Operands* weights, const Partition& part, const Partition& next, int first,
+  __attribute__((noinline)) void mix(const Weights* weights, const Partition& part, const Partition& next, int first,
                                      Partial* partials) const {
     const size_t start = first / kLanes * kVecBytes, stride = Format::kDepth * layout_.token_bytes;
     Vec sums[Rows][Columns];
@@ -146,7 +157,7 @@ class AttentionProducts {
         ahead = next.pages[key / kPageTokens] + start;
       }
       TUNE_UNROLL for (int i = 0; i < Columns * kVecBytes; i += kLineBytes) prefetch_near(ahead + i);
-      accumulate<Format, kRowStride>(sums, opaque(weights[0] + key), [&](int c) { return cells + c * kVecBytes; });
+      accumulate<Format, kScoreStride>(sums, opaque(weights[0] + key), [&](int c) { return cells + c * kVecBytes; });
       cells += stride, ahead += stride;
     } while ((key += Format::kDepth) < unsigned(part.keys));
     TUNE_UNROLL for (int r = 0; r < Rows; ++r)

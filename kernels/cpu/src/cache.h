@@ -6,7 +6,7 @@
 //   values  [token / kDepth][dimension / kLanes] cells, a lane for each dimension
 //
 // In a quantized cache, the keys are followed by their 16 scales, and so are the values.
-// A layer's cache is [block][page of the block][KV head] pages.
+// A layer's cache is [block][page of the block][KV head] pages, and its blocks may lie apart.
 #pragma once
 
 #include "amx.h"
@@ -37,11 +37,11 @@ struct Pages : PageLayout<Format> {
 
   // Finds `count` pages from the one with `position`, of the request that batch row `token` belongs to.
   void list(int token, int position, int kv_head, int count, Byte** pages) const {
-    const int32_t* block = kv.block_tables + size_t(kv.table_rows[token]) * kv.table_width + position / kv.block_size;
+    const int32_t* block = kv.batch.blocks_of(token) + position / kv.block_size;
     const size_t pages_per_block = kv.block_size / kPageTokens;
     size_t page = position % kv.block_size / kPageTokens;
     for (int i = 0; i < count; ++i) {
-      pages[i] = kv.data + ((*block * pages_per_block + page) * kv.kv_heads + kv_head) * 2 * this->half_bytes;
+      pages[i] = kv.data + *block * kv.block_stride_bytes + (page * kv.kv_heads + kv_head) * 2 * this->half_bytes;
       if (++page == pages_per_block) page = 0, ++block;
     }
   }
@@ -49,28 +49,11 @@ struct Pages : PageLayout<Format> {
   const PagedKV& kv;
 };
 
-TUNE_INLINE void normalise(float* head, const float* gains, float eps, int size) {
-  Vec squares{};
-  for (int i = 0; i < size; i += kLanes) squares = fma(load(head + i), load(head + i), squares);
-  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / float(size) + eps);
-  for (int i = 0; i < size; i += kLanes) store(head + i, load(head + i) * scale * load(gains + i));
-}
-
-TUNE_INLINE void rotate(float* head, const float* rope, int half) {
-  for (int i = 0; i < half; i += kLanes) {
-    const int count = half - i;
-    const Vec cos = load_first(rope + i, count), sin = load_first(rope + half + i, count);
-    const Vec low = load_first(head + i, count), high = load_first(head + half + i, count);
-    store_first(head + i, low * cos - high * sin, count);
-    store_first(head + half + i, high * cos + low * sin, count);
-  }
-}
-
 // It may overwrite the key and the value.
 template <class Format>
 void write_token(const Pages<Format>& pages, int token, int kv_head, float* key, float* value, bool last) {
   using Element = typename Format::Element;
-  const int position = pages.kv.positions[token], offset = position % kPageTokens;
+  const int position = pages.kv.batch.positions[token], offset = position % kPageTokens;
   const int lane = offset % kLanes, term = offset % Format::kDepth;
   Byte* page;
   pages.list(token, position, kv_head, 1, &page);
@@ -97,16 +80,16 @@ void write_token(const Pages<Format>& pages, int token, int kv_head, float* key,
 void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
   const PagedKV& kv = op.kv;
   const int size = kv.head_size, width = (op.heads + 2 * kv.kv_heads) * size;
-  const int32_t* rope_rows = op.rope_rows ? op.rope_rows : kv.positions;
+  const int32_t* rope_rows = op.rope_rows ? op.rope_rows : kv.batch.positions;
   with_cache_format(kv.dtype, [&]<class Format>(Format) {
     const Pages<Format> pages(kv);
     for_each_row(rows, width, pool, [&](int token) {
       float* q = op.qkv + size_t(token) * width;
       float *k = q + op.heads * size, *v = k + kv.kv_heads * size;
-      const bool last = token + 1 == rows || kv.table_rows[token + 1] != kv.table_rows[token];
+      const bool last = token + 1 == rows || kv.batch.table_rows[token + 1] != kv.batch.table_rows[token];
       for (int head = 0; head < op.heads + kv.kv_heads; ++head) {
-        if (op.gains) normalise(q + head * size, op.gains + (head >= op.heads) * size, op.eps, size);
-        if (op.rope) rotate(q + head * size, op.rope + size_t(rope_rows[token]) * size, size / 2);
+        if (op.gains) normalise_head(q + head * size, op.gains + (head >= op.heads) * size, op.eps, size);
+        if (op.rope) rotate_head(q + head * size, op.rope + size_t(rope_rows[token]) * size, size / 2, size / 2);
       }
       for (int head = 0; head < kv.kv_heads; ++head) write_token(pages, token, head, k + head * size, v + head * size, last);
     });

@@ -1,65 +1,11 @@
-// The Python binding. Operands arrive as addresses; backend.py checks shapes and keeps the memory alive.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
-#include <functional>
-#include <mutex>
-#include <stdexcept>
-
+// The Python binding: the module, and the ops that keep nothing from step to step.
+#include "binding.h"
 #include "exchange.h"
-#include "levels.h"
 
-namespace nb = nanobind;
 using namespace tune;
-
-namespace {
-
-using Address = uintptr_t;
-
-template <class T = float>
-T* at(Address address) { return reinterpret_cast<T*>(address); }
-
-// A level, and the threads that run it.
-struct Device {
-  Device(const std::string& name, int threads) : level(find(name)), pool(threads) {}
-
-  static const Level& find(const std::string& name) {
-    for (const Level* level : runnable_levels())
-      if (name == level->name) return *level;
-    throw std::invalid_argument("this processor cannot run the level " + name);
-  }
-
-  const Level& level;
-  Pool pool;
-  std::mutex busy;
-};
-
-// A list of ops that runs in one call, for any number of rows.
-struct Program {
-  explicit Program(Device& owner) : device(owner) {}
-
-  template <class Op>
-  void add(Kernel<Op> Level::*kernel, const Op& op) {
-    ops.push_back([call = device.level.*kernel, op](int rows, Pool& pool) { call(op, rows, pool); });
-  }
-
-  void run(int rows) {
-    if (rows <= 0) return;
-    std::lock_guard lock(device.busy);
-    for (const auto& op : ops) op(rows, device.pool);
-  }
-
-  Device& device;
-  std::vector<std::function<void(int, Pool&)>> ops;
-};
-
-}  // namespace
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // an engine that is still referenced at exit is no leak
-  m.attr("PAGE_TOKENS") = kPageTokens;
-  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
 
   m.def("runnable_levels", [] {
     std::vector<std::string> names;
@@ -78,7 +24,12 @@ NB_MODULE(_native, m) {
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2)
+      .value("sigmoid", Activation::sigmoid)
+      .value("identity", Activation::identity);
+
+  nb::enum_<Scoring>(m, "Scoring").value("softmax", Scoring::softmax).value("sigmoid", Scoring::sigmoid);
 
   nb::enum_<ScaleType>(m, "ScaleType")
       .value("float32", ScaleType::float32)
@@ -114,11 +65,16 @@ NB_MODULE(_native, m) {
       })
       .def("continue_with", [](Matrix& self, const Matrix* next) { self.next = next; });
 
-  nb::class_<PagedKV>(m, "PagedKV")
-      .def("__init__", [](PagedKV* self, Dtype dtype, Address data, int kv_heads, int head_size, int block_size,
-                          Address block_tables, int table_width, Address table_rows, Address positions) {
-        *self = {dtype, at<Byte>(data), kv_heads, head_size, block_size,
-                 at<int32_t>(block_tables), table_width, at<int32_t>(table_rows), at<int32_t>(positions)};
+  nb::class_<View>(m, "View").def("__init__", [](View* self, Address data, int64_t stride) { *self = {at(data), stride}; });
+
+  nb::class_<HeadsView>(m, "HeadsView")
+      .def("__init__", [](HeadsView* self, Address data, int64_t stride, int64_t head_stride, int heads, int size) {
+        *self = {at(data), stride, head_stride, heads, size};
+      });
+
+  nb::class_<ExpertActivation>(m, "ExpertActivation")
+      .def("__init__", [](ExpertActivation* self, Activation kind, bool gated, float limit, float sharpness) {
+        *self = {kind, gated, limit, sharpness};
       });
 
   nb::class_<Device>(m, "Device")
@@ -131,8 +87,9 @@ NB_MODULE(_native, m) {
       })
       .def_static("bytes", &Exchange::bytes);
 
-  nb::class_<Program>(m, "Program")
-      .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
+  nb::class_<Program> program(m, "Program");
+  bind_mixers(m, program);
+  program.def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
       .def("pack", [](Program& self, const Matrix& matrix, int first_row, Dtype dtype, Address source,
                       int64_t stride_bytes, Address bias) {
@@ -154,6 +111,11 @@ NB_MODULE(_native, m) {
       .def("linear", [](Program& self, const Matrix& matrix, Address x, Address out) {
         self.add(&Level::linear, Linear{matrix, at(x), at(out)});
       })
+      .def("linear_by_head", [](Program& self, std::vector<Matrix> matrices, HeadsView x, Address out) {
+        self.ops.push_back([=, call = self.device.level.linear_by_head](int rows, Pool& pool) {
+          call({matrices.data(), x, at(out)}, rows, pool);
+        });
+      })
       .def("embed", [](Program& self, const Matrix& table, Address token_ids, int first, Address out) {
         self.add(&Level::embed, Embed{table, at<int32_t>(token_ids), at(out), first});
       })
@@ -169,12 +131,17 @@ NB_MODULE(_native, m) {
       .def("take_rows", [](Program& self, Address x, Address indices, int width, Address out) {
         self.add(&Level::take_rows, TakeRows{at(x), at<int32_t>(indices), width, at(out)});
       })
-      .def("rope_and_cache", [](Program& self, const PagedKV& kv, Address qkv, int heads, Address rope, Address gains, float eps, Address rope_rows) {
-        self.add(&Level::rope_and_cache, RopeAndCache{kv, at(qkv), heads, at(rope), at(gains), eps, at<int32_t>(rope_rows)});
+      .def("copy_rows", [](Program& self, View from, View to, int width) {
+        self.add(&Level::copy_rows, CopyRows{from, to, width});
       })
-      .def("attention", [](Program& self, const PagedKV& kv, Address q, int64_t q_stride, int heads, float scale, Address out,
-                           int window, float cap, Address slopes, bool causal) {
-        self.add(&Level::attention, Attention{kv, at(q), q_stride, heads, scale, at(out), window, cap, at(slopes), causal});
+      .def("normalise", [](Program& self, HeadsView x, View gains, float eps) {
+        self.add(&Level::normalise, Normalise{x, gains, eps});
+      })
+      .def("rotate", [](Program& self, HeadsView x, Address rope, Address rope_rows, int pairs, int distance, int step) {
+        self.add(&Level::rotate, Rotate{x, at(rope), at<int32_t>(rope_rows), pairs, distance, step});
+      })
+      .def("gate", [](Program& self, View x, View gates, int width, bool is_shared, Activation kind) {
+        self.add(&Level::gate, Gate{x, gates, width, is_shared, kind});
       })
       .def("layer_norm", [](Program& self, Address x, Address residual, Address weight, Address bias, float eps, int width,
                             bool renews, Address out) {
@@ -190,18 +157,19 @@ NB_MODULE(_native, m) {
         self.add(&Level::scale_and_add, ScaleAndAdd{at(x), scale, at(other), width});
       })
       .def("route", [](Program& self, Address logits, int experts, int choices, bool normalises, Address table_rows,
-                       int padding_row, Address chosen, Address weights) {
+                       int padding_row, Address chosen, Address weights, Scoring scoring, Address gains, Address bias,
+                       int groups, int chosen_groups) {
         self.add(&Level::route, Route{at(logits), experts, choices, normalises, at<int32_t>(table_rows), padding_row,
-                                      at<int32_t>(chosen), at(weights)});
+                                      at<int32_t>(chosen), at(weights), scoring, at(gains), at(bias), groups, chosen_groups});
       })
-      .def("experts", [](Program& self, std::vector<Matrix> gate_up, std::vector<Matrix> down, int first, int choices,
-                         int tokens_in_a_row, Address x, Address chosen, Address inputs, Address inner, Address picked,
-                         Address out) {
+      .def("experts", [](Program& self, std::vector<Matrix> up, std::vector<Matrix> down, int first, int choices,
+                         int tokens_in_a_row, Address x, Address chosen, Address out,
+                         std::optional<ExpertActivation> activation) {
         self.ops.push_back([=, call = self.device.level.experts](int rows, Pool& pool) {
-          call({gate_up.data(), down.data(), first, int(down.size()), choices, tokens_in_a_row, at(x), at<int32_t>(chosen),
-                at(inputs), at(inner), at<int32_t>(picked), at(out)}, rows, pool);
+          call({up.data(), down.data(), first, int(down.size()), choices, tokens_in_a_row, at(x), at<int32_t>(chosen),
+                at(out), activation ? &*activation : nullptr}, rows, pool);
         });
-      })
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("blend", [](Program& self, Address x, int64_t stride, Address weights, int choices, int width, Address out) {
         self.add(&Level::blend, Blend{at(x), stride, at(weights), choices, width, at(out)});
       })

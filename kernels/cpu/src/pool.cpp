@@ -1,10 +1,13 @@
 #include "pool.h"
 
+#include <pthread.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -17,6 +20,25 @@ constexpr std::chrono::microseconds kSpinTime{100};
 struct alignas(64) CacheLine {
   unsigned char bytes[64];
 };
+
+unsigned char* at_least(size_t bytes, std::vector<CacheLine>& memory) {
+  const size_t lines = bytes / sizeof(CacheLine) + 1;
+  if (memory.size() < lines) memory.resize(lines);
+  return memory.data()->bytes;
+}
+
+// Attention keeps up to 1 MiB on the stack, and some systems give a thread less than that unless asked.
+pthread_t start_thread(void* (*body)(void*), void* argument) {
+  constexpr size_t kStackBytes = 8 << 20;
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_t thread;
+  const int error = pthread_create(&thread, &attributes, body, argument);
+  pthread_attr_destroy(&attributes);
+  if (error) throw std::system_error(error, std::generic_category());
+  return thread;
+}
 
 inline void relax() {
 #if defined(__x86_64__)
@@ -94,7 +116,8 @@ struct Pool::State {
     if (done > 0 && unfinished.fetch_sub(done) == done) finished.notify();
   }
 
-  void serve(size_t self) {
+  void serve() {
+    const size_t self = ++serving;
     for (uint64_t seen = 0;;) {
       started.wait([&] { return jobs != seen; });
       seen = jobs;
@@ -107,12 +130,13 @@ struct Pool::State {
     stopping = true;
     ++jobs;
     started.notify();
-    for (std::thread& worker : workers) worker.join();
+    for (pthread_t worker : workers) pthread_join(worker, nullptr);
   }
 
   std::vector<Range> ranges;
-  std::vector<std::thread> workers;
-  std::vector<CacheLine> scratch;
+  std::vector<pthread_t> workers;
+  std::atomic<size_t> serving{0};  // how many workers have started
+  std::vector<CacheLine> scratch, outer_scratch;
   alignas(64) std::atomic<uint64_t> jobs{0};
   void (*call)(const void*, int) = nullptr;
   const void* context = nullptr;
@@ -124,7 +148,12 @@ struct Pool::State {
 
 Pool::Pool(int threads) : state_(new State(threads)) {
   try {
-    for (int i = 1; i < threads; ++i) state_->workers.emplace_back(&State::serve, state_, i);
+    const auto serve = [](void* state) -> void* {
+      static_cast<State*>(state)->serve();
+      return nullptr;
+    };
+    state_->workers.reserve(threads);
+    for (int i = 1; i < threads; ++i) state_->workers.push_back(start_thread(serve, state_));
   } catch (...) {
     state_->stop();
     delete state_;
@@ -139,11 +168,8 @@ Pool::~Pool() {
 
 int Pool::threads() const { return int(state_->ranges.size()); }
 
-unsigned char* Pool::scratch(size_t bytes) {
-  const size_t lines = bytes / sizeof(CacheLine) + 1;
-  if (state_->scratch.size() < lines) state_->scratch.resize(lines);
-  return state_->scratch.data()->bytes;
-}
+unsigned char* Pool::scratch(size_t bytes) { return at_least(bytes, state_->scratch); }
+unsigned char* Pool::outer_scratch(size_t bytes) { return at_least(bytes, state_->outer_scratch); }
 
 void Pool::dispatch(int count, void (*call)(const void*, int), const void* context) {
   State& state = *state_;

@@ -27,6 +27,8 @@ class Pool {
 
   // Aligned memory that the tasks of one kernel share. The next call may move it.
   unsigned char* scratch(size_t bytes);
+  // More such memory, for a kernel that calls other kernels.
+  unsigned char* outer_scratch(size_t bytes);
 
  private:
   void dispatch(int count, void (*call)(const void*, int), const void* context);

@@ -58,6 +58,21 @@ TUNE_INLINE Vec exp(Vec x) { return exp2(lesser(x * kLog2E, splat(64.0f))); }
 TUNE_INLINE Vec tanh(Vec x) { return 1.0f - 2.0f / (1.0f + exp(x + x)); }
 TUNE_INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
 
+// `exp` turns NaN into a number. This gives the NaN of x back to a result that was computed from it.
+TUNE_INLINE Vec keep_nan(Vec x, Vec result) { return x == x ? result : x; }
+TUNE_INLINE Vec sigmoid(Vec x) { return keep_nan(x, 1.0f / (1.0f + exp(-x))); }
+
+// NaN stays NaN.
+TUNE_INLINE Vec clamp(Vec x, float least, float most) { return x < least ? splat(least) : x > most ? splat(most) : x; }
+
+// max(x, 0) + ln(1 + e) for e = exp(-|x|). That logarithm is 2 artanh(e / (2 + e)), which loses nothing of a tiny e.
+TUNE_INLINE Vec softplus(Vec x) {
+  const Vec e = exp(-magnitude(x)), s = e / (2.0f + e), square = s * s;
+  Vec series = splat(2.0f / 13);
+  TUNE_UNROLL for (int power = 11; power > 0; power -= 2) series = fma(series, square, splat(2.0f / float(power)));
+  return fma(series, s, clamp(x, 0, kInfinity));
+}
+
 // (1 + tanh y) / 2 is the logistic function of 2y.
 TUNE_INLINE Vec gelu_tanh(Vec x) { return x / (1.0f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f)))); }
 
@@ -70,6 +85,18 @@ TUNE_INLINE Vec gelu(Vec x) {
   series = fma(series, t, splat(0.254829592f));
   const Vec tail = series * t * 0.5f * exp(x * x * -0.5f);
   return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+TUNE_INLINE Vec activated(Vec x, Activation kind) {
+  switch (kind) {
+    case Activation::silu: return silu(x);
+    case Activation::gelu: return gelu(x);
+    case Activation::gelu_tanh: return gelu_tanh(x);
+    case Activation::relu2: return x < 0.0f ? Vec{} : x * x;
+    case Activation::sigmoid: return sigmoid(x);
+    case Activation::identity: break;
+  }
+  return x;
 }
 
 }  // namespace

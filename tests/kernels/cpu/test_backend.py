@@ -76,7 +76,7 @@ def test_take_rows_gathers(level):
 @every_dtype
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "block_size"),
-    [(9, 3, 64, 16), (2, 2, 16, 32), (14, 1, 80, 48), (4, 2, 256, 16)],
+    [(9, 3, 64, 16), (2, 2, 16, 32), (14, 1, 80, 48), (4, 2, 256, 16), (2, 1, 512, 16)],
 )
 def test_attention_matches_the_reference(level, dtype, heads, kv_heads, head_size, block_size):
     qkv, rope = requests([1, 18, 259, 33], heads, kv_heads, head_size)
@@ -98,7 +98,7 @@ def test_what_an_earlier_owner_left_in_a_block_has_no_effect(level, dtype):
     qkv, rope = requests([37], 2, 1, 32)
     ops = NativeBackend(dtype, level, 2)
     used = ops.cache(CacheShape(3, 16, 1, 32))
-    used.memory[:] = 0xFF  # NaN in every dtype
+    used.pages[:] = 0xFF  # NaN in every dtype
     assert torch.equal(attend(ops, qkv, rope, 1, 16, [3], used), attend(ops, qkv, rope, 1, 16, [3]))
 
 
@@ -191,5 +191,5 @@ def test_the_self_check_catches_one_wrong_row(monkeypatch):
 def test_the_layers_caches_do_not_all_enter_a_new_huge_page_in_one_step():
     ops = NativeBackend(torch.float32, "portable", 1)
     caches = [ops.cache(CacheShape(4, 16, 1, 16)) for _ in range(30)]
-    starts = sorted(cache.memory.ctypes.data % (2 << 20) for cache in caches)
+    starts = sorted(cache.pages.data_ptr() % (2 << 20) for cache in caches)
     assert min(after - before for before, after in itertools.pairwise(starts)) > 32 << 10

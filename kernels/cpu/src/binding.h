@@ -1,0 +1,62 @@
+// What the files of the Python binding share. Operands arrive as addresses; the Python side checks shapes and keeps
+// the memory alive.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <mutex>
+#include <stdexcept>
+
+#include "levels.h"
+
+namespace tune {
+
+namespace nb = nanobind;
+
+using Address = uintptr_t;
+
+template <class T = float>
+T* at(Address address) { return reinterpret_cast<T*>(address); }
+
+// A level, and the threads that run it.
+struct Device {
+  Device(const std::string& name, int threads) : level(find(name)), pool(threads) {}
+
+  static const Level& find(const std::string& name) {
+    for (const Level* level : runnable_levels())
+      if (name == level->name) return *level;
+    throw std::invalid_argument("this processor cannot run the level " + name);
+  }
+
+  const Level& level;
+  Pool pool;
+  std::mutex busy;
+};
+
+// A list of ops that runs in one call, for any number of rows.
+struct Program {
+  explicit Program(Device& owner) : device(owner) {}
+
+  template <class Op>
+  void add(Kernel<Op> Level::*kernel, const Op& op) {
+    ops.push_back([call = device.level.*kernel, op](int rows, Pool& pool) { call(op, rows, pool); });
+  }
+
+  void run(int rows) {
+    if (rows <= 0) return;
+    std::lock_guard lock(device.busy);
+    for (const auto& op : ops) op(rows, device.pool);
+  }
+
+  Device& device;
+  std::vector<std::function<void(int, Pool&)>> ops;
+};
+
+// Adds the ops that keep something of a request from step to step, and the types of their operands.
+void bind_mixers(nb::module_& m, nb::class_<Program>& program);
+
+}  // namespace tune

@@ -1,0 +1,54 @@
+// The operands of the ops of a mixture of experts.
+#pragma once
+
+#include "matrices.h"
+
+namespace tune {
+
+enum class Scoring { softmax, sigmoid };
+
+struct Route {
+  const float* logits;
+  int experts;
+  int choices;
+  bool normalises;
+  const int32_t* table_rows;
+  int padding_row;
+  int32_t* chosen;  // [rows][choices]
+  float* weights;   // [rows][choices]
+  Scoring scoring = Scoring::softmax;
+  const float* gains = nullptr;  // [experts]
+  const float* bias = nullptr;   // [experts]
+  int groups = 1, chosen_groups = 1;
+};
+
+struct ExpertActivation {
+  Activation kind;
+  bool gated;
+  float limit = 0;
+  float sharpness = 1;
+};
+
+// A row may hold several tokens side by side.
+struct Experts {
+  const Matrix* up;  // one for each expert
+  const Matrix* down;
+  int first, count;  // the experts that are here
+  int choices;
+  int tokens_in_a_row;
+  const float* x;
+  const int32_t* chosen;
+  float* out;                                    // [tokens][choices][width]
+  const ExpertActivation* activation = nullptr;  // null if `up` is gated
+};
+
+// Combines each token's expert outputs by their weights.
+struct Blend {
+  const float* x;  // [rows][choices][width]
+  int64_t stride;
+  const float* weights;
+  int choices, width;
+  float* out;
+};
+
+}  // namespace tune
