@@ -27,6 +27,7 @@ from tune.engine.errors import ConfigError  # noqa: E402
 
 PARTS = {
     "kernels": gpu_checks.kernels,
+    "families": gpu_checks.families,
     "formats": gpu_checks.formats,
     "model": gpu_checks.whole_model,
     "deterministic": gpu_checks.determinism,

@@ -16,6 +16,7 @@ from tune.engine.models import families
 from tune.engine.worker.start.backends import create_backend
 from tune.engine.worker.start.startup import start_worker
 from tune.engine.worker.worker import Worker
+from tune.kernels.gpu.selfcheck_parts import SAMPLE_PARTS, Part
 from tune.kernels.interface import Ops
 from tune.kernels.quantized.format import WeightFormat
 from tune.kernels.quantized.samples import SAMPLE_FORMATS
@@ -27,7 +28,8 @@ class Sizes:
     decodes: tuple[tuple[int, int], ...] = ((1, 256), (1, 32768), (64, 512), (256, 512))  # requests, context
     steps: int = 64
     checked_prompt: int = 704  # one of the capture sizes
-    other_head_sizes: tuple[int, ...] = (32, 64, 80, 96, 256)
+    other_head_sizes: tuple[int, ...] = (32, 64, 80, 96, 256, 512)
+    parts: tuple[tuple[str, Part], ...] = tuple(SAMPLE_PARTS.items())
     formats: tuple[WeightFormat, ...] = SAMPLE_FORMATS
     timed_rows: tuple[int, ...] = (1, 64, 2048)  # of a quantized matmul
     streamed_bytes: int = 4 << 30
@@ -38,7 +40,7 @@ class Sizes:
 class Bench:
     def __init__(self, model: dict[str, Any], sizes: Sizes) -> None:
         self.model, self.spec, self.sizes = model, families.read(model), sizes
-        self.attention = self.spec.layers[0].mixer
+        self.attention = self.spec.layers[0].attention
         self.device: Any = self.ops().device
         self.failed: list[str] = []
         self.tokens_per_s: dict[str, float] = {}  # the default engine's, by job

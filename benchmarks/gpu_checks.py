@@ -31,6 +31,14 @@ def formats(bench: Bench) -> None:
         bench.check(f"{format.name}, worst in {worst}", error, selfcheck.tolerance_of(format))
 
 
+def families(bench: Bench) -> None:
+    """Latent attention, recurrences and routers, at the sizes of models that have them."""
+    for mode, ops in {"": bench.ops(), ", deterministic": bench.ops(deterministic=True)}.items():
+        for name, part in bench.sizes.parts:
+            worst, error = max(selfcheck.part_errors(ops, _sizes(bench), part).items(), key=lambda each: each[1])
+            bench.check(f"{name}{mode}, worst in {worst}", error, TOLERANCE)
+
+
 def kernels(bench: Bench) -> None:
     sizes = _sizes(bench, beyond_llama=True)
     for name, error in selfcheck.errors(bench.ops(), sizes).items():

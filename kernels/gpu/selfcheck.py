@@ -3,12 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tune.kernels.gpu.selfcheck_parts import Part, Random, Results
 from tune.kernels.interface import (
     AttentionParams,
     CacheQuantization,
@@ -17,6 +18,7 @@ from tune.kernels.interface import (
     LogitsEditBatch,
     LowRank,
     Ops,
+    RopePairs,
     Routing,
     SamplingBatch,
     TokenBatch,
@@ -35,15 +37,13 @@ _STEPS = ((400, 0, 520, 17), (1, 21, 2, 1))
 _OUTPUTS = 256
 _ROWS_OF_EACH_TILE = (1, 40, 150)
 
-_Random = Callable[..., Tensor]
-
 
 @dataclass(frozen=True)
 class Sizes:
     """The dimensions of the model that the ops are checked for."""
 
     width: int
-    heads: int
+    heads: int  # 0 if it has no ordinary attention
     kv_heads: int
     head_size: int
     block_size: int
@@ -53,15 +53,25 @@ class Sizes:
     cache_quantization: CacheQuantization | None = None
 
 
-_Checks = Callable[[Ops, Sizes, _Random], Iterator[tuple[str, Tensor]]]  # yields each op's name and result
+_Checks = Callable[[Ops, Sizes, Random], Results]
 
 
 def errors(ops: Ops, sizes: Sizes) -> dict[str, float]:
     """Returns each op's relative error in its worst row, with weights that are not quantized."""
-    checks: list[_Checks] = [_layer_ops, _attention_ops, _logits_ops]
+    checks: list[_Checks] = [_layer_ops, _attention_ops, _logits_ops] if sizes.heads else [_layer_ops, _logits_ops]
     if sizes.beyond_llama:
-        checks.append(_other_ops)
+        checks += [_other_ops, _view_ops]
     return _compare(ops, sizes, checks)
+
+
+def attention_errors(ops: Ops, sizes: Sizes) -> dict[str, float]:
+    """Like `errors`, for attention alone. A model's layers may have heads of several sizes."""
+    return _compare(ops, sizes, [_attention_ops])
+
+
+def part_errors(ops: Ops, sizes: Sizes, part: Part) -> dict[str, float]:
+    """Like `errors`, for the ops of a part that only some models have."""
+    return _compare(ops, sizes, [lambda each, _, random: part.run(each, sizes.width, random)])
 
 
 def format_errors(ops: Ops, sizes: Sizes, format: WeightFormat) -> dict[str, float]:
@@ -95,7 +105,7 @@ def _run_every_op(ops: Ops, sizes: Sizes, checks: Sequence[_Checks], rounding: t
     return dict(itertools.chain.from_iterable(check(ops, sizes, random) for check in checks))
 
 
-def _layer_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+def _layer_ops(ops: Ops, sizes: Sizes, random: Random) -> Results:
     x = random(150, sizes.width)
     residual = random(150, sizes.width).float()
     plain, gated = (
@@ -109,7 +119,7 @@ def _layer_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, T
     yield "residual", residual
 
 
-def _quantized_ops(format: WeightFormat, ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+def _quantized_ops(format: WeightFormat, ops: Ops, sizes: Sizes, random: Random) -> Results:
     weight = functools.partial(random_weight, format, generator=torch.Generator().manual_seed(0))
     x = random(max(_ROWS_OF_EACH_TILE), sizes.width)
     matrix = ops.matrix([weight(_OUTPUTS, sizes.width)])
@@ -124,7 +134,7 @@ def _quantized_ops(format: WeightFormat, ops: Ops, sizes: Sizes, random: _Random
         yield "experts", ops.experts(x[:6], chosen, gate_up, down, 1)
 
 
-def _attention_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+def _attention_ops(ops: Ops, sizes: Sizes, random: Random) -> Results:
     longest = max(map(sum, zip(*_STEPS, strict=True)))
     place = ops.device.place
     blocks = len(_STEPS[0]) * -(-longest // sizes.block_size)
@@ -147,6 +157,8 @@ def _attention_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[st
         slopes = ops.vector(random(sizes.heads) / 20)
         norm = HeadNorm(ops.vector(random(2, sizes.head_size)), 1e-5)
         yield "window", ops.attention(q, cache, batch, sizes.head_size**-0.5, AttentionParams(300, 2.0, slopes))
+        sinks = ops.vector(4 + random(sizes.heads).float())  # high enough to matter beside hundreds of keys
+        yield "sinks", ops.attention(q, cache, batch, sizes.head_size**-0.5, AttentionParams(sinks=sinks))
         whole = TokenBatch(positions[1:22], rows[1:22], tables)
         q = ops.rope_and_cache(
             random(21, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size), None, cache, whole, norm
@@ -155,7 +167,7 @@ def _attention_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[st
         yield "encoder", ops.attention(q, cache, whole, 0.5 / sizes.head_size**0.5, AttentionParams(is_causal=False))
 
 
-def _other_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+def _other_ops(ops: Ops, sizes: Sizes, random: Random) -> Results:
     x = random(40, sizes.width)
     place = ops.device.place
     learned = (ops.vector(random(sizes.width)), ops.vector(random(sizes.width)))
@@ -177,7 +189,25 @@ def _other_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, T
     yield "experts", ops.blend(ops.experts(x, chosen, gate_up, down, 1), weights)
 
 
-def _logits_ops(ops: Ops, sizes: Sizes, random: _Random) -> Iterator[tuple[str, Tensor]]:
+def _view_ops(ops: Ops, sizes: Sizes, random: Random) -> Results:
+    """Each op changes a part of x, and must leave the rest alone."""
+    size = sizes.head_size or 64
+    positions = torch.arange(5, dtype=torch.int32, device=ops.device.place).flip(0)
+    batch = TokenBatch(positions, positions, positions[:, None])
+    x = random(5, 4, 1 + size)
+    ops.normalise(x[:, 1:, 1:], ops.vector(random(3, size)), 1e-5)
+    yield "normalise", x.flatten(1)
+    x = random(5, 4, 1 + size)
+    ops.rotate(x[:, 1:, 1:], ops.vector(random(5, size // 4 * 2)), RopePairs(distance=1, step=2), batch)
+    yield "rotate", x.flatten(1)
+    x = random(5, 1 + sizes.width)
+    ops.gate(x[:, 1:], random(5, 2 * sizes.width)[:, sizes.width :], "sigmoid")
+    yield "gate", x
+    yield "join", ops.join([random(5, 2 * size)[:, size:], random(5, size).float()])
+    yield "relu2", ops.activate(random(5, sizes.width), "relu2", gated=False)
+
+
+def _logits_ops(ops: Ops, sizes: Sizes, random: Random) -> Results:
     logits = 3 * random(6, sizes.vocab_size).float() + random(6, sizes.vocab_size).float() / 64  # with few ties
     rows = torch.arange(6, dtype=torch.int32, device=logits.device)
     settings = [[0, 1, 0.7, 1, 1, 2], [0, 0, 0.05, 0, 0, 0], [0, 0, 0, 20, 0, 40], [1, 1, 1, 1, 0.5, 0.8]]

@@ -10,7 +10,9 @@ import pytest
 from support.pretend_gpu import PretendGpu
 from tune.engine.worker.start import gpu_start
 from tune.kernels.gpu import selfcheck
+from tune.kernels.gpu.selfcheck_parts import ConvolutionPart
 from tune.kernels.quantized.format import Q4_K
+from tune.kernels.state_layout import ConvolutionShape
 
 MODEL = {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32}
 MODEL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
@@ -25,11 +27,13 @@ def test_every_part_runs_at_a_tiny_size(repository, monkeypatch, capsys):
 
     monkeypatch.setattr(gpu_start, "check_kernels", lambda *_: None)  # these two only save time
     monkeypatch.setattr(selfcheck, "_STEPS", ((3, 0), (1, 21)))
-    sizes = gpu.Sizes(8, ((1, 2), (2, 2)), 2, 6, (32,), (Q4_K,), (1,), streamed_bytes=1 << 16, square=16, repeats=1)
+    parts = (("a small convolution", ConvolutionPart(shape=ConvolutionShape(channels=8, taps=3))),)
+    sizes = gpu.Sizes(8, ((1, 2), (2, 2)), 2, 6, (32,), parts, (Q4_K,), (1,), 1 << 16, square=16, repeats=1)
     with PretendGpu(total_bytes=2 << 30).plugged_in():
         assert gpu.run(gpu.Bench(MODEL, sizes), list(gpu.PARTS)[:-1])
     printed = capsys.readouterr().out
     assert "ok   the whole model against the reference" in printed and "tune is" in printed
+    assert "ok   a small convolution, deterministic" in printed
 
 
 def test_it_needs_no_install_and_no_server_libraries(repository):

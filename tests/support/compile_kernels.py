@@ -27,11 +27,16 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.launch.builder import build_core
 from tune.engine.protocol import LogitsRules, NewRequest, Sampling
 from tune.engine.runtime.child_main import reduce_gc_pauses
+from tune.kernels.gpu import selfcheck
+from tune.kernels.gpu.backend import TritonBackend
+from tune.kernels.gpu.cuda import Cuda
+from tune.kernels.gpu.selfcheck_parts import SAMPLE_PARTS
 
 LLAMA8B = yaml.safe_load((Path(__file__).parents[2] / "recipes/llama8b.yaml").read_text())["model"]["config"]
 SMALL = {"vocab_size": 50257, "hidden_size": 576, "intermediate_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
 BOTH_KINDS = ["sliding_attention", "full_attention"]
 LONGROPE = {"rope_scaling": {"rope_type": "longrope", "short_factor": [1] * 48, "long_factor": [2] * 48}}
+WITH_PRODUCTS = ("_attend", "_attend_to_latents", "_matmul", "_grouped", "_multiply_heads")
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
@@ -63,6 +68,10 @@ CASES = {
     "int4 experts": (small(4, 2, 128, model_type="mixtral"), {"quantization": "int4"}),
     "encoder": (small(9, 9, 64, model_type="bert", hidden_act="gelu", max_position_embeddings=2048), {}),
 }
+# The ops of other families, without an engine, at the sizes of real models.
+OP_CASES = {"parts": torch.bfloat16, "float32, parts": torch.float32}
+GEMMA_4 = selfcheck.Sizes(2816, heads=16, kv_heads=2, head_size=512, block_size=16, vocab_size=262144)
+GPT_OSS = selfcheck.Sizes(2880, heads=64, kv_heads=8, head_size=64, block_size=16, vocab_size=201088, beyond_llama=True)
 
 
 def dump(what, cubin):
@@ -118,7 +127,7 @@ class Driver:
     def _load(self, name, cubin, shared_bytes, device):
         usage = dict(re.findall(r"(\w+):(\d+)", dump("resource-usage", cubin)))
         # An A100's matrix instructions are synchronous, so only an H100's code is read.
-        is_read = name in ("_attend", "_matmul", "_grouped") and self.get_current_target().arch == 90
+        is_read = name in WITH_PRODUCTS and self.get_current_target().arch == 90
         sass = dump("sass", cubin) if is_read else ""
         facts = {"name": name, "shared_bytes": shared_bytes, "registers": int(usage["REG"])}
         facts |= {"races": early_overwrites(sass) if is_read else 0, "stores_in_loops": stores_in_loops(sass)}
@@ -169,9 +178,28 @@ def run_case(driver, capability, changes, knobs):
     return {"kernels": list(at_start.values()), "late": late, "waits": sorted(set(gpu.waits))}
 
 
+def run_ops(driver, capability, dtype):
+    with PretendGpu("meta", capability=divmod(capability, 10)).plugged_in():
+        driver.launched = {}
+        device = Cuda(0)
+        ops = TritonBackend(dtype, device, device.programs_at_once)
+        for part in SAMPLE_PARTS.values():
+            selfcheck.part_errors(ops, GPT_OSS, part)
+        for quantization in (None, "int8", "fp8"):
+            selfcheck.attention_errors(ops, dataclasses.replace(GEMMA_4, cache_quantization=quantization))
+        selfcheck.errors(ops, GPT_OSS)
+    return {"kernels": list(driver.launched.values())}
+
+
+def run(driver, capability, name):
+    if name in OP_CASES:
+        return run_ops(driver, capability, OP_CASES[name])
+    return run_case(driver, capability, *CASES[name])
+
+
 if __name__ == "__main__":
     reduce_gc_pauses()
     capability = int(sys.argv[1])
     triton.runtime.driver.set_active(driver := Driver(capability))
-    built = {name: run_case(driver, capability, *CASES[name]) for name in sys.argv[2:] or CASES}
+    built = {name: run(driver, capability, name) for name in sys.argv[2:] or CASES | OP_CASES}
     json.dump(built, sys.stdout, default=dataclasses.asdict)

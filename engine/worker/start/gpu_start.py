@@ -3,16 +3,20 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from subprocess import CalledProcessError
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import EngineError, NotEnoughMemory
 from tune.engine.models.footprint import Footprint
-from tune.engine.models.spec.layer import LayerSpec, MlpSpec, MoeSpec
+from tune.engine.models.spec.attention import AttentionSpec, LatentAttentionSpec
+from tune.engine.models.spec.feed_forward import MlpSpec, MoeSpec
+from tune.engine.models.spec.layer import LayerSpec
 from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.recurrence import DeltaNetSpec, Mamba1Spec, Mamba2Spec, RecurrenceSpec
 from tune.kernels.gpu import selfcheck
-from tune.kernels.interface import Ops
+from tune.kernels.gpu.selfcheck_parts import ConvolutionPart, LatentAttentionPart, MoePart, Part, ScanPart
+from tune.kernels.interface import ExpertActivation, Ops, Routing
 from tune.kernels.reference import ReferenceBackend
 
 # torch's allocator, the CUDA runtime, cuBLAS and Triton each say it in their own way.
@@ -60,21 +64,14 @@ def check_kernels(ops: Ops, model: ModelSpec, config: EngineConfig) -> None:
     """Compares the Triton kernels with the reference backend, at this model's sizes and in its formats."""
     if isinstance(ops, ReferenceBackend):
         return
-    attention = model.layers[0].mixer
-    sizes = selfcheck.Sizes(
-        width=model.hidden_size,
-        heads=attention.heads,
-        kv_heads=attention.kv_heads,
-        head_size=attention.head_size,
-        block_size=config.cache.block_size,
-        vocab_size=model.vocab_size,
-        beyond_llama=bool(config.lora.slots) or not all(map(_needs_only_a_llamas_kernels, model.layers)),
-        has_experts=any(isinstance(layer.feed_forward, MoeSpec) for layer in model.layers),
-        cache_quantization=None if config.cache.dtype == "auto" else config.cache.dtype,
-    )
-    wrong = [name for name, error in selfcheck.errors(ops, sizes).items() if error > selfcheck.TOLERANCE]
+    of_model, *of_other_heads = _sizes(model, config)
+    results = [selfcheck.errors(ops, of_model)]
+    results += [selfcheck.attention_errors(ops, sizes) for sizes in of_other_heads]
+    parts = dict.fromkeys(part for layer in model.layers for part in _parts_of(layer))
+    results += [selfcheck.part_errors(ops, of_model, part) for part in parts]
+    wrong = [name for errors in results for name, error in errors.items() if error > selfcheck.TOLERANCE]
     for format in sorted(Footprint(config=config, spec=model).formats, key=lambda format: format.name):
-        errors = selfcheck.format_errors(ops, sizes, format)
+        errors = selfcheck.format_errors(ops, of_model, format)
         wrong += [f"{format.name} {name}" for name, error in errors.items() if error > selfcheck.tolerance_of(format)]
     if wrong:
         raise EngineError(
@@ -83,6 +80,69 @@ def check_kernels(ops: Ops, model: ModelSpec, config: EngineConfig) -> None:
         )
 
 
+def _sizes(model: ModelSpec, config: EngineConfig) -> list[selfcheck.Sizes]:
+    """Returns the model's sizes once for each shape of attention that it has, and at least once."""
+    without_attention = selfcheck.Sizes(
+        width=model.hidden_size,
+        heads=0,
+        kv_heads=0,
+        head_size=0,
+        block_size=config.cache.block_size,
+        vocab_size=model.vocab_size,
+        beyond_llama=bool(config.lora.slots) or not all(map(_needs_only_a_llamas_kernels, model.layers)),
+        has_experts=any(layer.moe for layer in model.layers),
+        cache_quantization=None if config.cache.dtype == "auto" else config.cache.dtype,
+    )
+    with_attention = [
+        replace(without_attention, heads=each.heads, kv_heads=each.kv_heads, head_size=each.head_size)
+        for layer in model.layers
+        if (each := layer.attention)
+    ]
+    return list(dict.fromkeys(with_attention)) or [without_attention]
+
+
 def _needs_only_a_llamas_kernels(layer: LayerSpec) -> bool:
-    has_silu_mlp = isinstance(layer.feed_forward, MlpSpec) and layer.feed_forward.activation == "silu"
-    return has_silu_mlp and layer.norm.kind == "rms" and not layer.mixer.qk_norm and not layer.mixer.window
+    attention = layer.attention
+    mlp = layer.feed_forward
+    has_silu_mlp = isinstance(mlp, MlpSpec) and mlp.activation == "silu" and mlp.gated
+    has_more_parts = bool(layer.parallel_moe or layer.per_layer_input)
+    if not attention or not has_silu_mlp or has_more_parts or layer.norm.kind != "rms":
+        return False
+    rope = attention.rope
+    if rope and (2 * len(rope.frequencies) != attention.head_size or rope.pair_step != 1):
+        return False
+    plain = AttentionSpec(heads=attention.heads, kv_heads=attention.kv_heads, head_size=attention.head_size)
+    return replace(attention, rope=None, scale=None, qkv_bias=False, output_bias=False) == plain
+
+
+def _parts_of(layer: LayerSpec) -> Iterator[Part]:
+    mixer = layer.mixer
+    if isinstance(mixer, LatentAttentionSpec):
+        yield LatentAttentionPart(
+            heads=mixer.heads, latent_size=mixer.latent_size, key_size=mixer.key_size, rotated_size=mixer.rotated_size
+        )
+    if isinstance(mixer, RecurrenceSpec):
+        yield ConvolutionPart(shape=mixer.state.convolution)
+    if isinstance(mixer, DeltaNetSpec):
+        yield ScanPart(shape=mixer.scan, kind="delta rule")
+    elif isinstance(mixer, Mamba2Spec):
+        yield ScanPart(shape=mixer.scan, kind="Mamba-2")
+    elif isinstance(mixer, Mamba1Spec):
+        yield ScanPart(shape=mixer.scan, kind="Mamba-1")
+    if layer.moe:
+        yield _moe_part(layer.moe)
+
+
+def _moe_part(moe: MoeSpec) -> MoePart:
+    router = moe.router
+    routing = Routing(
+        choices=router.experts_per_token,
+        normalises=router.normalises,
+        scoring=router.scoring,
+        groups=router.groups,
+        chosen_groups=router.chosen_groups,
+    )
+    activation = ExpertActivation(
+        kind=moe.expert.activation, gated=moe.expert.gated, limit=moe.swiglu_limit, sharpness=moe.swiglu_sharpness
+    )
+    return MoePart(experts=moe.experts, routing=routing, activation=activation)

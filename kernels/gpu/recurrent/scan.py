@@ -19,8 +19,7 @@ from tune.kernels.gpu.recurrent.state import Paging, Ring, find_latest, keep, lo
 from tune.kernels.interface import PagedState, Scan, ScanInputs, TokenBatch
 from tune.kernels.state_layout import ScanShape, padded_width
 
-_FLOATS_PER_PROGRAM = 2048  # of the state
-_WARPS = 2
+_FLOATS_PER_PROGRAM = 1024  # of the state; they fit in one warp, whose sums need no barrier
 _TOKENS_AT_ONCE = tl.constexpr(256)
 # Layers that differ only in where their state lies share a kernel. headwise.py says why a view's stride is here.
 _VARYING = [
@@ -275,7 +274,7 @@ def scan(inputs: ScanInputs, layer: Scan, state: PagedState, batch: TokenBatch) 
         HAS_RATE_PER_KEY=len(layer.rates) > 1,
         COLUMNS=columns,
         DIMS=dims,
-        num_warps=_WARPS,
+        num_warps=1,
         **constants,
     )
 

@@ -65,7 +65,8 @@ def test_the_kernels_of_16_bit_layers_keep_to_their_registers(built, capability)
 
 @on_both
 def test_serving_compiles_nothing_and_waits_only_for_results(built, capability):
-    for name, case in built[capability].items():
+    engines = {name: case for name, case in built[capability].items() if "parts" not in name}
+    for name, case in engines.items():
         assert (name, case["late"], case["waits"]) == (name, [], ["an event"])
 
 

@@ -7,7 +7,6 @@ import torch
 
 from support.marks import slow, slow_except
 from support.ops import assert_close, attend, noise_key, requests
-from tune.kernels import reference
 from tune.kernels.device import CPU
 from tune.kernels.gpu import selfcheck
 from tune.kernels.gpu.attention import worklist
@@ -17,6 +16,7 @@ from tune.kernels.quantized.format import INT8
 from tune.kernels.quantized.rounding import rounded
 from tune.kernels.quantized.weight import dense
 from tune.kernels.reference import ReferenceBackend
+from tune.kernels.reference.attention import Cache
 
 ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 REFERENCE = ReferenceBackend(torch.float32)
@@ -98,7 +98,7 @@ def attend_to_a_full_cache(ops, lengths, counts, tables, cache):
     rows = torch.repeat_interleave(torch.tensor(counts)).int()
     q, batch = (3 * torch.randn(len(rows), 64)).to(cache.dtype), TokenBatch(positions, rows, tables)
     in_order = TokenBatch(positions, rows, torch.arange(len(blocks)).view_as(tables))
-    same_values = reference.Cache(CacheShape(len(blocks), 16, 1, 32), values.transpose(0, 1)[:, :, :, None])
+    same_values = Cache(CacheShape(len(blocks), 16, 1, 32), values.transpose(0, 1)[:, :, :, None])
     expected = REFERENCE.attention(q.float(), same_values, in_order, 0.2)
     return ops.attention(q, cache, batch, 0.2), expected, batch
 
