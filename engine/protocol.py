@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tune.engine.kv_cache.groups import CacheGroups
-from tune.engine.kv_cache.manager import NewBlocks
+from tune.engine.kv_cache.request_blocks import NewBlocks, StateUpdate
 
 Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -87,12 +87,12 @@ class EngineInfo(Struct, frozen=True, tag=True, kw_only=True):
     @property
     def cache_tokens(self) -> int:
         """How many tokens the cache holds, if no request is longer than a sliding window."""
-        return self.num_blocks // self.groups.count * self.block_size
+        return self.groups.tokens_held(self.num_blocks, self.block_size, self.max_model_len)
 
     @property
     def of_draft(self) -> "EngineInfo":
         """The same for the draft model, which keeps all its blocks in one group."""
-        return replace(self, num_blocks=self.num_blocks // self.groups.count, groups=CacheGroups())
+        return replace(self, num_blocks=self.num_blocks // self.groups.num_paged, groups=CacheGroups())
 
 
 class LocalRank(Struct, frozen=True):
@@ -217,6 +217,7 @@ class NewRequest(Struct, tag=True):
     arrived_at: float | None = None
     embeds_each_token: bool = False  # with `embeds`, on an encoder: there is a vector for each token
     second_text_at: int | None = None  # in a pair of texts, the position from which tokens have the second type
+    stable_len: int | None = None  # in a chat, the tokens before the generation prompt, which the next turn repeats
 
     @property
     def cache_space(self) -> str:
@@ -414,6 +415,7 @@ class Chunk(Struct, array_like=True, kw_only=True):
     embeds: bool = False  # whether its states are pooled into an embedding
     embeds_each_token: bool = False  # these two are the request's
     second_text_at: int | None = None
+    state: StateUpdate | None = None  # for a model with recurrent layers; a made-up chunk from position 0 needs none
     # Sent only when the request takes the row:
     sampling: Sampling | None = None
     adapter: tuple[int, Adapter] | None = None  # with its slot
@@ -503,19 +505,3 @@ class Connector(Protocol):
 
     def finished(self, wait: bool) -> list[TransferResult]:
         """Returns those that have ended since the last call. With `wait`, it waits a moment for one."""
-
-
-class Drafter(Protocol):
-    """The workers' half of a draft model or of heads. It has rows and block tables like theirs."""
-
-    depth: int  # the most tokens that it can draft in a row
-    context_len: int  # of a draft model; heads have none of their own
-
-    def follow(self, step: Step, sources: list[int]) -> None:
-        """Shows heads the target's latest step. A chunk has the token after each position that was kept.
-
-        `sources` are those positions' indices among the tokens of that step.
-        """
-
-    def draft(self, rounds: list[Step]) -> list[StepResult]:
-        """Runs steps of which each continues the one before."""

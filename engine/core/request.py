@@ -6,7 +6,7 @@ from array import array
 from typing import NamedTuple
 
 from tune.engine.core.logits_processor import LogitsProcessor
-from tune.engine.kv_cache.manager import RequestBlocks
+from tune.engine.kv_cache.request_blocks import RequestBlocks
 from tune.engine.protocol import (
     LAST_SAMPLED,
     Adapter,
@@ -112,6 +112,13 @@ class Request:
         if self.prompt_scores is not None:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
+
+    @property
+    def stable_len(self) -> int:
+        """How much of its prompt a later request is likely to begin with. Another choice repeats all but one token."""
+        if self.submitted.embeds:
+            return 0
+        return self.submitted.stable_len or len(self.submitted.prompt_token_ids) - 1
 
     @property
     def has_outgrown_short_rope(self) -> bool:
@@ -222,9 +229,17 @@ class Request:
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else self._root_hash()
             start = len(hashes) * block_size
-            tokens = array("i", self.tokens[start : start + block_size])
-            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            hashes.append(self._extended(parent, start, start + block_size))
         return hashes[index]
+
+    def prefix_hash(self, length: int, block_size: int) -> bytes:
+        """Identifies its first `length` tokens likewise, wherever they end."""
+        num_full, rest = divmod(length, block_size)
+        of_full = self.block_hash(num_full - 1, block_size) if num_full else self._root_hash()
+        return self._extended(of_full, length - rest, length) if rest else of_full
+
+    def _extended(self, parent: bytes, start: int, end: int) -> bytes:
+        return hashlib.sha256(parent + array("i", self.tokens[start:end]).tobytes()).digest()
 
     def _root_hash(self) -> bytes:
         space = f"short rope {self.submitted.cache_space}" if self.rope_offset else self.submitted.cache_space

@@ -166,6 +166,7 @@ class Scheduler(StepBuilder):
         """Aborts the requests of the newest step, which will have no result."""
         for request, chunk in batch:
             request.num_scheduled -= len(chunk.token_ids)
+            self.kv_cache.void(request)
             self.abort(request.submitted.request_id)
             self._free_blocks(request)  # if it had ended already
 
@@ -193,7 +194,7 @@ class Scheduler(StepBuilder):
             return 0
         # In a pipeline, only the last stage has a token that was just sampled. So an awaited one cannot run ahead.
         count = request.num_unscheduled if self.stages == 1 else len(request.tokens) - request.num_scheduled
-        limit = min(self.kv_cache.growth_limit(request, request.num_computed), request.rope_limit)
+        limit = min(self.kv_cache.chunk_limit(request, request.num_scheduled), request.rope_limit)
         return max(min(count, limit - request.num_scheduled), 0)
 
     def chunk_size(self, request: Request) -> int:
@@ -207,7 +208,10 @@ class Scheduler(StepBuilder):
         prompt_left = len(request.submitted.prompt_token_ids) - request.num_scheduled
         if prompt_left > 0:
             self.num_computed_tokens += min(count, prompt_left)
-        batch.append((request, request.next_chunk(count)))
+        chunk = request.next_chunk(count)
+        # A token that samples may run again, and drafts may follow it.
+        chunk.state = self.kv_cache.update_state(request, chunk.start, request.num_scheduled - chunk.num_logits)
+        batch.append((request, chunk))
 
     # Taking in results
 
@@ -242,7 +246,6 @@ class Scheduler(StepBuilder):
     def _roll_back(self, request: Request) -> None:
         """Voids all that ran from the request's last known token on, so that this token runs next."""
         request.num_scheduled = request.num_computed = len(request.tokens) - 1
-        self.kv_cache.roll_back(request)
 
     # Admission and preemption
 

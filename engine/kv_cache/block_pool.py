@@ -51,6 +51,14 @@ class BlockPool:
         if self._block_of.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
 
+    def is_any_held(self, blocks: list[int]) -> bool:
+        return any(self._ref_counts[block] for block in blocks)
+
+    def unpublish(self, blocks: list[int]) -> None:
+        """Hides published blocks from lookups, so that their only holder may write to them."""
+        for block in blocks:
+            del self._block_of[self._hash_of.pop(block)]
+
     def forget(self) -> None:
         """Unpublishes every block. Those that are held stay with their holders."""
         self._block_of.clear()

@@ -1,4 +1,4 @@
-"""The bookkeeping for each kind of cache: prefix lookup, growth, rollback and freeing, for one group of layers.
+"""The bookkeeping for each kind of cache: prefix lookup, growth and freeing, for one group of layers.
 
 A new kind of cache is a record in `spec.py` and a manager here. The scheduler sees only `KvCacheManager`, which asks
 the managers of all groups.
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tune.engine.kv_cache.block_pool import BlockPool
-from tune.engine.kv_cache.spec import CacheKind, FullAttention, NoCache, SlidingWindow, num_blocks_for
+from tune.engine.kv_cache.spec import CacheKind, FullAttention, NoCache, RecurrentState, SlidingWindow, num_blocks_for
 
 FREED = -1  # stands in a table for a block that no layer will read again
 
@@ -64,9 +64,6 @@ class GroupManager:
         for index in indices:
             self._pool.publish(table.block_ids[index], self._key(hashes, index))
 
-    def roll_back(self, table: BlockTable, num_computed: int) -> None:
-        """Forgets the positions from `num_computed` on. Pages need nothing for that: later tokens overwrite them."""
-
     def free_unneeded(self, table: BlockTable, num_computed: int) -> None:
         """Frees the blocks that no later token reads. They stay in the prefix cache until they are evicted."""
         for index in range(table.num_freed, self.first_needed(num_computed)):
@@ -118,6 +115,29 @@ class NoCacheManager(GroupManager):
         pass
 
 
+class StateManager(GroupManager):
+    """The manager of the recurrent layers. A request holds the same blocks throughout, and each step overwrites them.
+
+    So they are never shared. Prefix hits come from copies of them, which `snapshots.py` keeps.
+    """
+
+    def __init__(self, pool: BlockPool, block_size: int, group: int, kind: RecurrentState) -> None:
+        super().__init__(pool, block_size, group)
+        self._kind = kind
+
+    def longest_hit(self, hashes: BlockHashes, most_blocks: int) -> int:
+        return most_blocks
+
+    def table_of_hit(self, hashes: BlockHashes, num_blocks: int) -> BlockTable:
+        return BlockTable()
+
+    def num_missing(self, table: BlockTable, tokens: int) -> int:
+        return self._kind.blocks - len(table.block_ids)
+
+    def publish(self, table: BlockTable, hashes: BlockHashes, indices: range) -> None:
+        pass
+
+
 def manager_of(kind: CacheKind, pool: BlockPool, block_size: int, group: int) -> GroupManager:
     """Returns the manager for the cache group of this number."""
     match kind:
@@ -127,3 +147,5 @@ def manager_of(kind: CacheKind, pool: BlockPool, block_size: int, group: int) ->
             return SlidingWindowManager(pool, block_size, group, kind)
         case NoCache():
             return NoCacheManager(pool, block_size, group)
+        case RecurrentState():
+            return StateManager(pool, block_size, group, kind)

@@ -2,68 +2,30 @@
 
 import itertools
 import sys
-from dataclasses import dataclass, field
-from typing import Protocol
-
-from msgspec import Struct
+from typing import NamedTuple
 
 from tune.engine.kv_cache.block_pool import BlockPool
 from tune.engine.kv_cache.group_managers import FREED, BlockHashes, BlockTable, manager_of
 from tune.engine.kv_cache.groups import CacheGroups
+from tune.engine.kv_cache.recurrent_states import RecurrentStates
+from tune.engine.kv_cache.request_blocks import CachedRequest, RequestBlocks, Snapshot, StateUpdate
 from tune.engine.kv_cache.spec import num_blocks_for
 
 
-class NewBlocks(Struct, array_like=True, gc=False):
-    """Entries that the workers must add to a request's block table in one group."""
+class _Hit(NamedTuple):
+    """What the prefix cache has of a request."""
 
-    group: int
-    first_index: int
-    block_ids: list[int]
-
-
-@dataclass(slots=True)
-class RequestBlocks:
-    """All the blocks that one request holds."""
-
-    tables: list[BlockTable] = field(default_factory=list)  # by group; none while it holds nothing
-    capacity: int = 0  # the position up to which every group has blocks
-    has_unsent: bool = False  # whether a table has entries that the workers do not know
-
-    @property
-    def num_entries(self) -> int:
-        return sum(len(table.block_ids) for table in self.tables)
-
-    def take_unsent(self) -> list[NewBlocks]:
-        """Returns the entries that the workers do not know yet, and counts them as sent."""
-        if not self.has_unsent:
-            return []
-        self.has_unsent = False
-        unsent = []
-        for group, table in enumerate(self.tables):
-            unsent.append(NewBlocks(group, table.num_sent, table.block_ids[table.num_sent :]))
-            table.num_sent = len(table.block_ids)
-        return unsent
-
-
-class CachedRequest(Protocol):
-    """What the cache needs to know of a request."""
-
-    tokens: list[int]
-    num_computed: int
-    blocks: RequestBlocks
-
-    @property
-    def num_reusable(self) -> int:
-        """How many of its leading tokens may come from the prefix cache."""
-
-    def block_hash(self, index: int, block_size: int) -> bytes: ...
+    length: int = 0
+    num_with_keys: int = 0  # more than `length` where a recurrent state has no snapshot that far
+    snapshot: Snapshot | None = None
 
 
 class KvCacheManager:
     """Gives requests blocks from one pool, through a manager for each cache group.
 
     `lookahead_tokens` is how far beyond its need a request may hold blocks in a group that frees as it goes: enough for
-    the steps that can be in flight. `hit_blocks_dropped` blocks are cut from the end of every prefix hit.
+    the steps that can be in flight. `hit_blocks_dropped` blocks are cut from the end of every prefix hit, unless that
+    ends at a snapshot of a recurrent state.
     """
 
     def __init__(
@@ -85,6 +47,7 @@ class KvCacheManager:
         self._managers = [manager_of(kind, self.pool, block_size, group) for group, kind in enumerate(groups.kinds)]
         self._freeing = [(group, each) for group, each in enumerate(self._managers) if each.frees_as_it_goes]
         self._splits_prompts = all(manager.splits_prompts for manager in self._managers)
+        self.states = RecurrentStates(self.pool, groups, block_size, prefix_caching) if groups.state else None
 
     def check_fits(self, tokens: int) -> None:
         """Raises ValueError if a request of so many tokens would not fit even the empty cache."""
@@ -100,19 +63,14 @@ class KvCacheManager:
         """Returns the fewest of a request's remaining `tokens` that one step can compute."""
         return 1 if self._splits_prompts else tokens
 
-    def growth_limit(self, request: CachedRequest, num_computed: int) -> int:
-        """Returns the position up to which a request may get blocks until more of it is computed."""
-        if not self._freeing:
-            return sys.maxsize
-        unneeded = self.pool.num_blocks - self.groups.blocks_for(len(request.tokens), self.block_size)
-        spare_blocks = min(unneeded // len(self._freeing), self._lookahead_blocks)
-        return min(manager.growth_limit(num_computed, spare_blocks) for _, manager in self._freeing)
+    def chunk_limit(self, request: CachedRequest, start: int) -> int:
+        """Returns the position up to which a running request's next chunk, which begins at `start`, may go."""
+        limit = self._growth_limit(request, request.num_computed)
+        return min(limit, self.states.chunk_limit(request, start)) if self.states else limit
 
     def num_cached(self, request: CachedRequest) -> int:
         """Returns how many of a request's leading tokens the prefix cache has now."""
-        if not self._prefix_caching:
-            return 0
-        return self._longest_hit(self._hashes_of(request), request.num_reusable // self.block_size) * self.block_size
+        return self._find(request).length
 
     def admit(self, request: CachedRequest) -> int | None:
         """Gives a request its cached prefix and new blocks, and returns how many tokens were cached.
@@ -120,21 +78,26 @@ class KvCacheManager:
         Returns None, and changes nothing, unless all its known tokens fit now. With sliding windows, a long prompt
         takes its blocks a few steps at a time, so other requests may still use them up meanwhile.
         """
+        hit = self._find(request)
         hashes = self._hashes_of(request)
-        num_cached = self.num_cached(request)
-        tables = [manager.table_of_hit(hashes, num_cached // self.block_size) for manager in self._managers]
+        tables = [manager.table_of_hit(hashes, hit.length // self.block_size) for manager in self._managers]
         length = len(request.tokens)
-        reach = min(length, self.growth_limit(request, num_cached))
+        reach = min(length, self._growth_limit(request, hit.length))
 
         needed = 0  # now, and later for the tokens beyond `reach` in the groups that keep all their blocks
         for manager, table in zip(self._managers, tables, strict=True):
             needed += manager.num_missing(table, reach if manager.frees_as_it_goes else length)
         hits = [block for table in tables for block in table.block_ids[table.num_freed :]]
-        if self.pool.acquire(0, hits, spare=needed) is None:
+        has_room = (
+            self.pool.acquire(0, hits + (hit.snapshot.block_ids if hit.snapshot else []), spare=needed) is not None
+        )
+        if not has_room and not (hit.snapshot and self._take_over(hit.snapshot, tables, hits, needed)):
             return None
         request.blocks = RequestBlocks(tables)
         self.grow(request, reach)
-        return num_cached
+        if self.states:
+            self.states.start(request, hit.snapshot, hit.num_with_keys, copies=has_room)
+        return hit.length
 
     def grow(self, request: CachedRequest, tokens: int) -> bool:
         """Gives a running request blocks for so many tokens in all. Returns False if the pool has too few."""
@@ -151,6 +114,10 @@ class KvCacheManager:
         blocks.has_unsent = True
         return True
 
+    def update_state(self, request: CachedRequest, start: int, settled: int) -> StateUpdate | None:
+        """Is told of each chunk as it is scheduled. Its tokens from `settled` on may yet be voided."""
+        return self.states.update_for(request, start, settled) if self.states else None
+
     def commit(self, request: CachedRequest, start: int) -> None:
         """Follows the computation of a request's tokens from `start` on: publishes full blocks, and frees old ones."""
         first = start // self.block_size
@@ -161,17 +128,63 @@ class KvCacheManager:
                 manager.publish(table, hashes, range(first, end))
         for group, manager in self._freeing:
             manager.free_unneeded(request.blocks.tables[group], request.num_computed)
+        if self.states:
+            self.states.commit(request, start)
 
-    def roll_back(self, request: CachedRequest) -> None:
-        """Forgets what was computed beyond `request.num_computed`, such as rejected drafts."""
-        for manager, table in zip(self._managers, request.blocks.tables, strict=True):
-            manager.roll_back(table, request.num_computed)
+    def void(self, request: CachedRequest) -> None:
+        """Is told that one of a request's chunks may have run only in part."""
+        if request.blocks.state:
+            request.blocks.state.committed = None
 
     def free(self, request: CachedRequest) -> None:
-        """Gives back all of a request's blocks, in order of position, so that its end is evicted first."""
-        by_position = itertools.zip_longest(*(table.block_ids for table in request.blocks.tables), fillvalue=FREED)
+        """Gives back all of a request's blocks, so that its state is evicted first, and then the rest from its end."""
+        tables = request.blocks.tables
+        if self.states and request.blocks.state:
+            self.states.stop(request)
+            self.pool.release(tables.pop().block_ids)
+            self.states.refresh_stable_snapshot(request)
+        by_position = itertools.zip_longest(*(table.block_ids for table in tables), fillvalue=FREED)
         self.pool.release([block for blocks in by_position for block in blocks if block != FREED])
         request.blocks = RequestBlocks()
+
+    def _growth_limit(self, request: CachedRequest, num_computed: int) -> int:
+        """Returns the position up to which a request may get blocks until more of it is computed."""
+        if not self._freeing:
+            return sys.maxsize
+        unneeded = self.pool.num_blocks - self.groups.blocks_for(len(request.tokens), self.block_size)
+        spare_blocks = min(unneeded // len(self._freeing), self._lookahead_blocks)
+        return min(manager.growth_limit(num_computed, spare_blocks) for _, manager in self._freeing)
+
+    def _find(self, request: CachedRequest) -> _Hit:
+        if not self._prefix_caching:
+            return _Hit()
+        size = self.block_size
+        hashes = self._hashes_of(request)
+        num_blocks = self._longest_hit(hashes, request.num_reusable // size)
+        if not self.states:
+            return _Hit(max(num_blocks - self.hit_blocks_dropped, 0) * size)
+        num_with_keys = num_blocks * size if self.groups.num_paged else 0
+        for snapshot in self.states.snapshots.matches(request, min(request.num_reusable, (num_blocks + 1) * size - 1)):
+            full_blocks = snapshot.length // size
+            if not self._freeing or self._longest_hit(hashes, full_blocks) == full_blocks:
+                return _Hit(snapshot.length, num_with_keys, snapshot)
+        return _Hit(0, num_with_keys)
+
+    def _take_over(self, snapshot: Snapshot, tables: list[BlockTable], hits: list[int], needed: int) -> bool:
+        """Makes a snapshot's blocks a request's own, where there is no room for a copy. It also holds the `hits`.
+
+        Returns False, and changes nothing, if even that does not fit, or if another request is copying the snapshot.
+        """
+        own = snapshot.block_ids
+        if self.pool.is_any_held(own) or self.pool.acquire(0, hits + own, spare=needed - len(own)) is None:
+            return False
+        self.pool.unpublish(own)
+        *paged, state = tables
+        assert self.groups.state
+        state.block_ids = own[: self.groups.state.blocks]
+        for table, block in zip(paged, own[self.groups.state.blocks :], strict=False):
+            table.block_ids.append(block)
+        return True
 
     def _longest_hit(self, hashes: BlockHashes, most_blocks: int) -> int:
         """Returns the longest prefix that all groups have. When one shortens it, the others must look again."""
@@ -183,7 +196,7 @@ class KvCacheManager:
             length = found
             if num_agreeing == len(self._managers):
                 break
-        return max(length - self.hit_blocks_dropped, 0)
+        return length
 
     def _hashes_of(self, request: CachedRequest) -> BlockHashes:
         return lambda index: request.block_hash(index, self.block_size)

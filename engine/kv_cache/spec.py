@@ -1,12 +1,16 @@
 """What one layer needs of the KV cache: the kind of cache, and the size of a page.
 
-A page is one layer's keys and values for `block_size` positions. A kind says which positions a layer still reads, and
-so how many blocks a request needs at once. `group_managers.py` has the bookkeeping for each kind.
+A page is one layer's keys and values for `block_size` positions, or a piece of a recurrent state. A kind says which
+positions a layer still reads, and so how many blocks a request needs at once. `group_managers.py` has the bookkeeping
+for each kind.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from msgspec import Struct
+
+from tune.kernels.state_layout import ConvolutionShape, ScanShape
 
 # These take a byte for each value. Each key and each value of a head also has a float32 scale, inside the page.
 QUANTIZED_DTYPES = ("int8", "fp8")
@@ -64,12 +68,34 @@ class NoCache(Struct, frozen=True, tag="none"):
         return earlier
 
 
-CacheKind = FullAttention | SlidingWindow | NoCache
+class RecurrentState(Struct, frozen=True, tag="state"):
+    """The cache of all of a model's recurrent layers. Whatever a request's length, it is a fixed number of blocks.
+
+    A layer's state is far larger than a page of KV, so it is cut into `pages`. Each cache tensor holds the states of so
+    many `layers`, one after another in the request's block table.
+    """
+
+    pages: int
+    layers: int = 1
+    max_pending: int = 1  # see kernels/state_layout.py
+
+    @property
+    def blocks(self) -> int:
+        return self.pages * self.layers
+
+    def peak_blocks(self, tokens: int, block_size: int) -> int:
+        return self.blocks
+
+    def num_read(self, earlier: int) -> int:
+        return 0
+
+
+CacheKind = FullAttention | SlidingWindow | NoCache | RecurrentState
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec:
-    """The cache that one layer needs on one worker."""
+    """The keys and values that one layer caches on one worker."""
 
     kind: CacheKind
     kv_heads: int
@@ -81,3 +107,37 @@ class CacheSpec:
         is_quantized = self.dtype in QUANTIZED_DTYPES
         head_bytes = self.head_size + _SCALE_BYTES if is_quantized else self.head_size * dtype_bytes(self.dtype)
         return 2 * block_size * self.kv_heads * head_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentCacheSpec:
+    """The cache of latent attention: one vector for each position, which every rank holds whole."""
+
+    width: int
+    dtype: str
+    kind: ClassVar[CacheKind] = FullAttention()
+
+    def page_bytes(self, block_size: int) -> int:
+        return block_size * self.width * dtype_bytes(self.dtype)
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """The state of one recurrent layer on one worker, in float32: its convolution's, and then its scan's."""
+
+    convolution: ConvolutionShape
+    scan: ScanShape | None
+
+    def floats(self, max_pending: int) -> int:
+        return self.convolution.state_floats(max_pending) + (self.scan.state_floats(max_pending) if self.scan else 0)
+
+
+@dataclass(frozen=True)
+class SharedCacheSpec:
+    """Stands for the cache of an earlier layer, which this one only reads."""
+
+    layer: int
+
+
+PagedCacheSpec = CacheSpec | LatentCacheSpec  # those with a page for each block of positions
+LayerCache = PagedCacheSpec | StateSpec | SharedCacheSpec | None  # a layer without a mixer has none

@@ -11,14 +11,14 @@ from tune.engine.config.knobs import format_bytes
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.kv_cache.groups import CacheGroups
-from tune.engine.kv_cache.spec import dtype_bytes
+from tune.engine.kv_cache.spec import QUANTIZED_DTYPES, LatentCacheSpec, dtype_bytes
 from tune.engine.models.drafts.files import DraftFiles
 from tune.engine.models.quantization import at_load
-from tune.engine.models.spec.layer import Matrices
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.quantization import Quantization
 from tune.engine.models.spec.shard import Shard
 from tune.engine.models.spec.sharding import shards_of
+from tune.engine.models.spec.sublayer import Matrices
 from tune.engine.protocol import GpuMemory
 from tune.kernels.quantized.format import WeightFormat
 
@@ -62,6 +62,7 @@ class Footprint:
             work = "classifies" if spec.classifier else "embeds"
             raise ConfigError(f"this model only {work}, so it takes no speculative, disaggregation or cache.offload")
         at_load.check(config.model, spec)
+        _check_cache(config, spec, draft)
         return [
             cls(config=config, spec=spec, draft=draft if shard.is_last else None, shard=shard, is_on_gpu=is_on_gpu)
             for shard in shards_of(config, spec, draft.spec if draft else None, replica)
@@ -121,13 +122,13 @@ class Footprint:
         if not self.draft:
             return 0
         like = self.draft.spec or replace(self.spec, quantization=None)
-        return self.draft.parameters * self.bytes_of(like, Shard()) // like.parameters // self.shard.ranks
+        return self.draft.parameters * self.bytes_of(like, Shard()) // like.weights_on(Shard()) // self.shard.ranks
 
     def bytes_of(self, model: ModelSpec, shard: Shard) -> int:
         """Returns the size of a shard of a model's matrices, as they are loaded with these settings."""
         wide_bits = 8 * dtype_bytes(self.dtype)
         bits = sum(
-            each.copies * math.prod(each.shape) * (format.bits_per_weight if format else wide_bits)
+            each.weights * (format.bits_per_weight if format else wide_bits)
             for each, format in self._formats_of(model, shard)
         )
         return math.ceil(bits / 8)
@@ -153,7 +154,9 @@ class Footprint:
         """An estimate for the activations and the logits of the largest step."""
         limits = self.config.scheduler
         hidden_size = self.spec.hidden_size
-        scratch = max(layer.feed_forward.scratch_size(hidden_size, self.shard) for layer in self.spec.layers)
+        sublayers = {sublayer for layer in self.spec.layers for sublayer in layer.sublayers}
+        scratch = max(each.scratch_size(hidden_size, self.shard) for each in sublayers)
+        scratch += 2 * self.spec.per_layer_input_width
         values = limits.max_num_batched_tokens * (_LIVE_HIDDEN_STATES * hidden_size + scratch)
         if self.shard.is_last:
             logits_rows = self.config.max_samples * (_REJECTION_LOGITS if self.config.speculative.rejects else 1)
@@ -169,19 +172,25 @@ class Footprint:
 
     @functools.cached_property
     def groups(self) -> CacheGroups:
-        return CacheGroups.of(self.spec.cache_specs(self.cache_dtype, self.shard), self.config.frees_windows)
+        """The groups are the same for all workers, so they go by the first rank's sizes."""
+        return CacheGroups.of(
+            self.spec.cache_specs(self.cache_dtype, replace(self.shard, rank=0)),
+            self.config.cache.block_size,
+            self.config.frees_windows,
+            max_pending=1 + self.config.speculative.most_drafts,
+        )
 
     @functools.cached_property
     def block_bytes(self) -> int:
         """The size of one block. A draft's cache has as many blocks as one group, so each bears a share of it."""
         block_size = self.config.cache.block_size
         specs = self.spec.cache_specs(self.cache_dtype, self.shard)
-        total = self.groups.block_bytes(specs, self.shard.layers(self.spec.num_layers), block_size)
+        total = self.groups.layout(specs, self.shard.layers(self.spec.num_layers), block_size).block_bytes
         if self.draft and self.draft.spec:
             draft_specs = self.draft.spec.cache_specs(self.cache_dtype, self.shard.of_draft)
-            token_bytes = sum(spec.page_bytes(1) for spec in draft_specs)
-            total += block_size * -(-token_bytes // self.groups.count)
-        return total
+            of_draft = CacheGroups().layout(draft_specs, range(len(draft_specs)), block_size).block_bytes
+            total += block_size * -(-of_draft // block_size // self.groups.num_paged)
+        return max(total, 1)  # a stage may have no layer with a cache
 
     def check_model(self, available_bytes: int, weight_bytes: int = 0) -> None:
         """Refuses a context or weights that cannot fit. `weight_bytes` are of all workers that share the memory."""
@@ -235,8 +244,9 @@ class Footprint:
         num_blocks = size_bytes // self.block_bytes
         longest = self.groups.longest(num_blocks, cache.block_size, self.context_len)
         if not longest:
-            least = self.block_bytes * self.groups.count
-            raise ConfigError(f"cache.memory={cache.memory} is {size_bytes} bytes, and one block takes {least}")
+            least = self.block_bytes * self.groups.blocks_for(1, cache.block_size)
+            unit = "one request's recurrent state and first block take" if self.groups.state else "one block takes"
+            raise ConfigError(f"cache.memory={cache.memory} is {size_bytes} bytes, and {unit} {least}")
         notes = []
         if longest < self.context_len:
             problem = f"KV cache holds {longest} tokens, fewer than the context of {self.context_len}"
@@ -251,7 +261,7 @@ class Footprint:
             num_blocks=num_blocks,
             max_model_len=longest,
             size_bytes=num_blocks * self.block_bytes,
-            tokens=num_blocks // self.groups.count * cache.block_size,
+            tokens=self.groups.tokens_held(num_blocks, cache.block_size, longest),
             notes=tuple(notes),
         )
 
@@ -259,3 +269,15 @@ class Footprint:
     def _longest_prompt(self) -> int:
         """An encoder takes a text in one step."""
         return sys.maxsize if self.spec.is_causal else self.config.scheduler.max_num_batched_tokens
+
+
+def _check_cache(config: EngineConfig, spec: ModelSpec, draft: DraftFiles | None) -> None:
+    """Refuses settings that the model's kinds of cache cannot have."""
+    models = [spec, draft.spec] if draft and draft.spec else [spec]
+    caches = [cache for model in models for cache in model.cache_specs(model.dtype, Shard())]
+    if config.cache.dtype in QUANTIZED_DTYPES and any(isinstance(cache, LatentCacheSpec) for cache in caches):
+        raise ConfigError(f"cache.dtype={config.cache.dtype} does not apply to latent attention; remove it")
+    if len(models) > 1 and not CacheGroups.of(spec.cache_specs(spec.dtype, Shard()), 1).num_paged:
+        raise ConfigError(
+            f"speculative.method={config.speculative.method} needs a model with some attention layers; use ngram"
+        )

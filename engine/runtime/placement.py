@@ -151,7 +151,7 @@ def check_backend(config: EngineConfig, dtype: str, model: ModelSpec) -> None:
     elif not gpu and dtype == "bfloat16":
         raise ConfigError("Triton's interpreter is wrong in bfloat16; use model.dtype=float32 or float16")
     else:
-        for head_size in {layer.mixer.head_size for layer in model.layers}:
+        for head_size in {layer.attention.head_size for layer in model.layers if layer.attention}:
             if head_size % 2 or head_size > MAX_HEAD_SIZE:
                 raise ConfigError(
                     f"the Triton kernels need an even head size of at most {MAX_HEAD_SIZE}; got {head_size}. "

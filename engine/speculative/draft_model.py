@@ -7,9 +7,10 @@ from tune.engine.core.draft_lengths import DraftOffer
 from tune.engine.core.request import Request, ScheduledBatch
 from tune.engine.core.speculation import DraftRequest, Proposer
 from tune.engine.kv_cache.block_pool import BlockPool
-from tune.engine.kv_cache.manager import NewBlocks
+from tune.engine.kv_cache.request_blocks import NewBlocks
 from tune.engine.kv_cache.spec import num_blocks_for
-from tune.engine.protocol import Chunk, Drafter, EngineInfo
+from tune.engine.protocol import Chunk, EngineInfo
+from tune.engine.speculative.interface import Drafter
 from tune.engine.speculative.rounds import draft_sampling, run_rounds
 
 

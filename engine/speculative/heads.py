@@ -4,7 +4,8 @@ from tune.engine.config.schema import SpeculativeConfig
 from tune.engine.core.draft_lengths import DraftOffer
 from tune.engine.core.request import Request, ScheduledBatch
 from tune.engine.core.speculation import DraftRequest, Proposer
-from tune.engine.protocol import Chunk, Drafter, Step
+from tune.engine.protocol import Chunk, Step
+from tune.engine.speculative.interface import Drafter
 from tune.engine.speculative.rounds import draft_sampling, run_rounds
 
 

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from tune.engine.protocol import LAST_SAMPLED, Chunk, Drafter, Sampling, Step
+from tune.engine.protocol import LAST_SAMPLED, Chunk, Sampling, Step
+from tune.engine.speculative.interface import Drafter
 
 _DRAFTING_CHOICE = 1 << 30  # far from any real choice, so that its noise is independent of theirs
 

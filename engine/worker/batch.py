@@ -45,10 +45,12 @@ class InputBatch:
         self._capture_sizes = capture_sizes
         self._sample_lead = sample_lead
         self._padding_row = max_requests
-        self._max_blocks = num_blocks_for(max(info.max_model_len, MAX_PADDING), info.block_size)
+        state = info.groups.state
+        position_blocks = num_blocks_for(max(info.max_model_len, MAX_PADDING), info.block_size)
+        self._max_blocks = max(position_blocks if info.groups.num_paged else 0, state.blocks if state else 0)
 
         entry_words = 2 * max_requests * self._max_blocks * info.groups.count
-        own_bytes = 4 * (5 * max_tokens + max_requests + 1 + entry_words) + 7 * ALIGNMENT
+        own_bytes = 4 * (5 * max_tokens + 3 * (max_requests + 1) + entry_words) + 8 * ALIGNMENT
         upload = self._upload = Upload(device, own_bytes + SamplingBuffers.upload_bytes(config.max_samples))
         self._token_ids = upload.take(torch.int32, max_tokens)
         self._cache_positions = upload.take(torch.int32, max_tokens)
@@ -60,6 +62,7 @@ class InputBatch:
         self.sampling = SamplingBuffers(upload, device, max_requests, config.max_samples)
         self._adapter_slots = upload.take(torch.int32, max_requests + 1)
         self._adapter_slots.host[:] = -1
+        self._settled = upload.take(torch.int32, 2 * (max_requests + 1)) if state else None
         self._new_entries = upload.take(torch.int32, entry_words)  # indices into the tables, then their blocks
 
         # [group, row × block]. Each group's table starts on an aligned address.
@@ -86,6 +89,10 @@ class InputBatch:
             positions += range(chunk.start, chunk.start + length)
             rows += [chunk.row] * length
             sampled += range(len(rows) - chunk.num_logits, len(rows))
+        if self._settled:
+            by_row = self._settled.host.reshape(-1, 2)
+            for chunk in step.chunks:
+                by_row[chunk.row] = _settled(chunk)
 
         count = padded(max(len(rows), min_tokens), self._capture_sizes)
         zeros = [0] * (count - len(rows))
@@ -119,6 +126,7 @@ class InputBatch:
             block_tables=self._tables[0],
             adapter_slots=self._adapter_slots.device,
             padding_row=self._padding_row,
+            settled=self._settled.device.view(-1, 2) if self._settled else None,
         )
         return self._token_ids.device[:count], [replace(first, block_tables=table) for table in self._tables]
 
@@ -142,6 +150,12 @@ class InputBatch:
         self._upload.send(spare_bytes=entries.host[2 * count :].nbytes)
         if count:
             self._all_tables.view(-1)[entries.device[:count]] = entries.device[count : 2 * count]
+
+
+def _settled(chunk: Chunk) -> tuple[int, int]:
+    if chunk.state:
+        return chunk.state.settled_before, chunk.state.settled_after
+    return 0, len(chunk.token_ids) - chunk.num_logits
 
 
 def _token_types(chunk: Chunk) -> list[int]:

@@ -59,6 +59,7 @@ def _rope_frequencies(model: ModelSpec) -> tuple[float, ...] | None:
 
 
 def _layers(space: bytes, model: ModelSpec, shard: Shard, cache: KvCache, ops: Ops) -> Layers:
-    attention = model.layers[0].mixer
+    attention = model.layers[0].attention
+    assert attention
     _, kv_heads = shard.heads(attention.heads, attention.kv_heads)
-    return Layers(space, kv_heads, [ops.blocks(tensor) for tensor in cache.tensors])
+    return Layers(space, kv_heads, [ops.blocks(each) for each in cache.caches])

@@ -48,6 +48,7 @@ class HeadsDrafter:
     ) -> None:
         self.depth = heads.depth
         self.kv_cache = KvCache(heads, target.info, ops)
+        target.kv_cache.share_blocks_with(self.kv_cache)
         self._heads = heads
         self._target = target
         self._device = ops.device

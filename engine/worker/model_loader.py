@@ -55,7 +55,7 @@ class ModelLoader:
     def load(self, spec: ModelSpec, folder: Path | None, draft: DraftFiles | None) -> LoadedModels:
         adapters = AdapterBank(self.config.lora, spec, self.ops) if self.config.lora.slots else None
         # A rank takes its stage's tensors whole, and cuts out its part.
-        progress = LoadProgress(spec.parameters_on(replace(self.shard, rank=0, ranks=1)), self.report)
+        progress = LoadProgress(spec.weights_on(replace(self.shard, rank=0, ranks=1)), self.report)
         build = BuildContext(
             ops=self.ops,
             weights=self._weights(spec, folder, progress),

@@ -83,6 +83,8 @@ class ModelRunner:
             if self._adapters:
                 self.errors = _load_adapters(self._adapters, step)
             count = self._inputs.fill(step, min_tokens)
+            if self.info.groups.state:
+                self._copy_snapshots(step)
             if self._relay and not shard.is_first:
                 for states in self._received[:, :count]:
                     self._relay.receive(states)
@@ -114,6 +116,12 @@ class ModelRunner:
 
         return wait
 
+    def _copy_snapshots(self, step: Step) -> None:
+        updates = [chunk.state for chunk in step.chunks if chunk.state and chunk.state.sources]
+        if updates:
+            sources = [block for update in updates for block in update.sources]
+            self.kv_cache.copy_blocks(sources, [block for update in updates for block in update.destinations])
+
     def _run_layers(self, count: int) -> list[Tensor]:
         """The forward pass on `count` tokens, which the backend captures."""
         model = self._model
@@ -121,7 +129,7 @@ class ModelRunner:
         received = self._received[:, :count]
         token_types = self._inputs.token_types(count)
         residual = model.embed(token_ids, batches[0], token_types) if model.shard.is_first else received[0]
-        x, tapped = model.forward(residual, self.kv_cache.layer_inputs(batches), self._taps)
+        x, tapped = model.forward(residual, self.kv_cache.layer_inputs(batches), self._taps, token_ids)
         taps = [tapped.get(layer, earlier) for layer, earlier in zip(self._taps, received[1:], strict=True)]
         self.states = [model.final_norm(x, residual), *taps] if model.shard.is_last else [x, residual, *taps]
         return self.states

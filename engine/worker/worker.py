@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_transfer.connector_worker import KvConnectorWorker
-from tune.engine.protocol import Drafter, EngineInfo
+from tune.engine.protocol import EngineInfo
+from tune.engine.speculative.interface import Drafter
 from tune.engine.worker.drafters import HeadsDrafter, ModelDrafter
 from tune.engine.worker.model_loader import LoadedModels
 from tune.engine.worker.rejection import RejectionSampler

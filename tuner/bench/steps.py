@@ -103,7 +103,7 @@ def batch_sweep(recipe: Recipe, sizes: Sequence[int], reporter: BenchReporter) -
 
     def weights_read(num_tokens: int) -> int:
         """Counts the weights that a step reads: with the head and the chosen experts, and without the embedding."""
-        return spec.layer_parameters(num_tokens) + spec.vocab_size * spec.hidden_size
+        return spec.layer_weights(num_tokens) + spec.vocab_size * spec.hidden_size
 
     points = []
     with contextlib.suppress(KeyboardInterrupt), reporter.progress("Batch sizes", len(sizes)) as advance:

@@ -1,6 +1,7 @@
 """Turns a conversation into a prompt, and says in which format the model will reply."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -113,6 +114,18 @@ class ChatRenderer:
         elif new_turn:
             reply = _opened(reply, escaped_text)
         return ChatPrompt(text, aliased, _for_params(reply, params))
+
+    def generation_prompt(self, conversation: Conversation, params: SamplingParams) -> str:
+        """Returns what the template adds to open the assistant's turn; or nothing, if a short chat cannot tell."""
+        template = self._tokenizer.chat_template(has_tools=bool(conversation.tools))
+        variables = {key: value for key, value in (params.chat_template_kwargs or {}).items() if key != "documents"}
+        chat = TemplateInput([{"role": "user", "content": "?"}], None, None)
+        try:
+            closed, opened = (self._apply(template, chat, variables, new_turn=opens) for opens in (False, True))
+        except RequestError:
+            return ""
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(closed, opened, strict=False))
+        return opened[len(list(shared)) :]
 
     def _apply(
         self,

@@ -108,6 +108,7 @@ class InputProcessor:
                 rules=constraints.rules,
                 adapter=adapter,
                 group=group,
+                stable_len=tokenized.stable_len,
             )
             can_be_cached = self._config.cache.prefix_caching and prompt_len > self.info.block_size
             processed = ProcessedInput(

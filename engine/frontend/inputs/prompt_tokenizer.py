@@ -44,6 +44,7 @@ class TokenizedPrompt:
     token_ids: Sequence[int]  # unchecked, if they came as ids
     text: str | None = None
     reply: ReplyFormat | None = None  # for a chat
+    stable_len: int | None = None  # the tokens before a chat's generation prompt, if the model's cache needs to know
 
 
 class PromptTokenizer:
@@ -56,6 +57,7 @@ class PromptTokenizer:
         self._max_counted_tokens = max(_ALWAYS_COUNTED_TOKENS, info.max_model_len)
         self._max_model_len = info.max_model_len
         self._tokenizer = tokenizer
+        self._has_state = info.groups.state is not None
         self._all_ids = _shared_ints(info.vocab_size)
 
     def tokenize(
@@ -73,8 +75,11 @@ class PromptTokenizer:
         With `must_fit`, a text that is far longer than the context is refused.
         """
         reply = aliased = None
+        generation_prompt = ""
         if isinstance(prompt, Conversation):
             rendered = self.chat_renderer.render(prompt, params, self._max_text_bytes)
+            if self._has_state:
+                generation_prompt = self.chat_renderer.generation_prompt(prompt, params)
             prompt = rendered.text
             aliased = rendered.aliased
             reply = rendered.reply
@@ -99,7 +104,10 @@ class PromptTokenizer:
         text = self._text_to_encode(aliased or prompt, field, truncation, must_fit=must_fit, is_aliased=is_aliased)
         special = reply is None if params.add_special_tokens is None else params.add_special_tokens
         token_ids = self._tokenizer.encode(text, field, add_special_tokens=special, is_aliased=is_aliased)
-        return TokenizedPrompt(token_ids, prompt, reply)
+        stable_len = None
+        if generation_prompt and prompt.endswith(generation_prompt):
+            stable_len = self._tokens_before(generation_prompt, token_ids, field)
+        return TokenizedPrompt(token_ids, prompt, reply, stable_len)
 
     def checked_ids(self, field: str, values: Iterable[Any]) -> list[int]:
         """Returns `values` as a list of ints, and refuses any that is not in the vocabulary.
@@ -113,6 +121,12 @@ class PromptTokenizer:
                 raise RequestError(field, f"{value!r:.40} is not a token id from 0 to {size - 1}")
             checked.append(self._all_ids[value])
         return checked
+
+    def _tokens_before(self, ending: str, token_ids: Sequence[int], field: str) -> int:
+        """Counts the tokens before a prompt's `ending`. It leaves out one more if a token may straddle the two."""
+        own = list(self._tokenizer.encode(ending, field, add_special_tokens=False))
+        start = max(len(token_ids) - len(own), 0)
+        return start if list(token_ids[start:]) == own else max(start - 1, 0)
 
     def _text_to_encode(
         self, text: str, field: str, truncation: Truncation | None, *, must_fit: bool, is_aliased: bool

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from tune.engine.errors import ConfigError
-from tune.engine.kv_cache.spec import CacheSpec
+from tune.engine.kv_cache.spec import LayerCache
 from tune.engine.models.layers.attention import SelfAttention
 from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import LayerInputs
+from tune.engine.models.layers.layer import Layer, build_sublayer
 from tune.engine.models.layers.linear import Linear, VocabParallelMatrix
 from tune.engine.models.layers.norm import Norm
-from tune.engine.models.layers.transformer import Layer, Transformer, build_sublayer
+from tune.engine.models.layers.transformer import Transformer
 from tune.engine.models.loading.weights import StoredWeights
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.rope import Rope
@@ -72,12 +73,13 @@ class _EagleLayers(ABC):
         else:
             self._embedding = target.embedding
         first = spec.layers[0]
-        self._attention = SelfAttention(build, first.mixer, "layers.0.self_attn", attention_inputs)
+        assert first.attention and first.feed_forward
+        self._attention = SelfAttention(build, first.attention, "layers.0.self_attn", attention_inputs)
         self._mlp_norm = Norm(build, first.norm, "layers.0.post_attention_layernorm")
         self._mlp = build_sublayer(build, first.feed_forward, "layers.0")
         self._later = [Layer(build, spec.layers[index], f"layers.{index}") for index in self.layer_range[1:]]
 
-    def cache_specs(self) -> list[CacheSpec]:
+    def cache_specs(self) -> list[LayerCache]:
         return self._spec.cache_specs(self._cache_dtype, self._shard)
 
     def ropes(self) -> list[Rope | None]:

@@ -98,6 +98,8 @@ def _draft_model_spec(settings: ModelConfig, path: Path, target_path: Path | Non
     spec = checkpoint.spec(settings)
     if not spec.has_head:
         raise ConfigError(f"{settings.name} only embeds or classifies, so it cannot draft")
+    if spec.has_state:
+        raise ConfigError(f"{settings.name} has recurrent layers, so it cannot draft; use the method mtp or ngram")
     own = checkpoint.token_ids()
     targets = checkpoints.at(target_path).token_ids() if target_path else None
     # One format counts added tokens in, and another does not.
@@ -116,9 +118,10 @@ def _eagle_spec(values: dict[str, Any], name: str, target: ModelSpec) -> ModelSp
 
 def _eagle_parameters(values: dict[str, Any], name: str, spec: ModelSpec) -> int:
     size = spec.hidden_size
-    parameters = spec.layer_parameters() + 2 * size * size  # with fc
+    parameters = spec.layer_weights() + 2 * size * size  # with fc
     if values.get("draft_vocab_size"):  # EAGLE-3 has a head, a third part in fc, and attention with twice the inputs
-        attention = spec.layers[0].mixer
+        attention = spec.layers[0].attention
+        assert attention
         qkv_size = (attention.heads + 2 * attention.kv_heads) * attention.head_size
         parameters += size * (_count(values, name, "draft_vocab_size") + size + qkv_size)
     return parameters

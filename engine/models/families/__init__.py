@@ -10,34 +10,73 @@ from tune.engine.models.families import (
     bert,
     bloom,
     classifier,
+    deepseek,
     gemma,
+    gemma4,
+    glm,
     gpt2,
+    gpt_oss,
+    granite,
+    lfm2,
     llama,
+    mamba,
+    minimax,
     mistral,
+    nemotron,
+    olmo,
     phi3,
     qwen,
+    qwen3_5,
     roberta,
     smollm3,
 )
 from tune.engine.models.quantization.stored.checkpoint import with_quantization
+from tune.engine.models.spec.feed_forward import RouterSpec
 from tune.engine.models.spec.hf_config import HfConfig
-from tune.engine.models.spec.layer import LayerSpec, MoeSpec
+from tune.engine.models.spec.layer import LayerSpec
 from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.recurrence import RecurrenceSpec
 
 FAMILIES: dict[str, Callable[[HfConfig], ModelSpec]] = {
     "bert": bert.read,
     "bloom": bloom.read,
+    "deepseek_v3": deepseek.read,
     "gemma2": gemma.read_2,
     "gemma3": gemma.read_3_without_vision,
     "gemma3_text": gemma.read_3,
+    "gemma4": gemma4.read_without_vision,
+    "gemma4_text": gemma4.read,
+    "glm4_moe": glm.read,
     "gpt2": gpt2.read,
+    "gpt_oss": gpt_oss.read,
+    "granite": granite.read,
+    "granitemoe": granite.read_moe,
+    "granitemoehybrid": granite.read_4,
+    "jamba": mamba.read_jamba,
+    "kimi_k2": deepseek.read,
+    "lfm2": lfm2.read,
     "llama": llama.read,
+    "mamba2": mamba.read_2,
+    "minimax_m2": minimax.read,
+    "ministral3": mistral.read_ministral_3,
     "mistral": mistral.read,
+    "mistral3": mistral.read_3_without_vision,
     "mixtral": mistral.read_mixtral,
+    "nemotron_h": nemotron.read,
+    "olmo": olmo.read,
+    "olmo2": olmo.read_2,
+    "olmo3": olmo.read_3,
     "phi3": phi3.read,
     "qwen2": qwen.read_2,
     "qwen3": qwen.read_3,
+    "qwen3_5": qwen3_5.read_without_vision,
+    "qwen3_5_moe": qwen3_5.read_moe_without_vision,
+    "qwen3_5_moe_text": qwen3_5.read_moe,
+    "qwen3_5_text": qwen3_5.read,
     "qwen3_moe": qwen.read_3_moe,
+    "qwen3_next": qwen3_5.read_next,
+    "qwen3_vl": qwen.read_3_vl,
+    "qwen3_vl_moe": qwen.read_3_vl_moe,
     "roberta": roberta.read,
     "smollm3": smollm3.read,
     "xlm-roberta": roberta.read_xlm,
@@ -60,8 +99,12 @@ def read(config: Mapping[str, Any], max_model_len: int | None = None, name: str 
         )
     model = family(settings)
     layers = tuple(_without_idle_window(layer, max_model_len or model.context_len) for layer in model.layers)
+    if not any(layer.mixer for layer in layers):
+        settings.refuse("none of its layers has attention or a recurrence")
     for layer in layers:
         _check(layer, settings, name)
+    if model.has_state and not model.is_causal:
+        raise ConfigError(f"{name} has recurrent layers and is_causal=false, which is not supported")
     model = replace(model, layers=layers, has_head=model.is_causal and (model.tied or not is_bare(config)))
     if settings.get(classifier.VERDICT_TOKENS_KEY) is not None:
         model = classifier.with_verdict_head(model, settings)
@@ -78,20 +121,32 @@ def is_bare(config: Mapping[str, Any]) -> bool:
 
 def _without_idle_window(layer: LayerSpec, context_len: int) -> LayerSpec:
     """A window that holds the whole context is full attention, which needs no cache group of its own."""
-    if layer.mixer.window < context_len:
+    if not layer.attention or layer.attention.window < context_len:
         return layer
-    return replace(layer, mixer=replace(layer.mixer, window=0))
+    return replace(layer, mixer=replace(layer.attention, window=0))
 
 
 def _check(layer: LayerSpec, settings: HfConfig, name: str) -> None:
-    attention = layer.mixer
-    if attention.heads % attention.kv_heads:
-        settings.refuse(f"{attention.heads} attention heads cannot share {attention.kv_heads} KV heads")
-    if attention.window and not attention.is_causal:
-        raise ConfigError(f"{name} has a sliding window and is_causal=false, which is not supported")
-    moe = layer.feed_forward
-    if isinstance(moe, MoeSpec) and moe.experts_per_token > moe.experts:
-        settings.refuse(f"a token cannot choose {moe.experts_per_token} of {moe.experts} experts")
+    if attention := layer.attention:
+        if attention.heads % attention.kv_heads:
+            settings.refuse(f"{attention.heads} attention heads cannot share {attention.kv_heads} KV heads")
+        if attention.window and not attention.is_causal:
+            raise ConfigError(f"{name} has a sliding window and is_causal=false, which is not supported")
+    scan = layer.mixer.state.scan if isinstance(layer.mixer, RecurrenceSpec) else None
+    if scan and scan.heads % scan.groups:
+        settings.refuse(f"{scan.heads} recurrent heads cannot form {scan.groups} groups")
+    if layer.moe:
+        _check_router(layer.moe.router, layer.moe.experts, settings)
+
+
+def _check_router(router: RouterSpec, experts: int, settings: HfConfig) -> None:
+    group_size, rest = divmod(experts, router.groups)
+    if rest or router.chosen_groups > router.groups or (router.groups > 1 and group_size < 2):
+        settings.refuse(f"{experts} experts cannot form {router.groups} groups, of which {router.chosen_groups} count")
+    if router.experts_per_token > group_size * router.chosen_groups:
+        settings.refuse(
+            f"a token cannot choose {router.experts_per_token} of {group_size * router.chosen_groups} experts"
+        )
 
 
 def _class_of(config: Mapping[str, Any]) -> str:

@@ -3,9 +3,12 @@
 Their norms follow the sublayers. So each counts as the norm before the next one, whose result replaces the residual.
 """
 
+from tune.engine.models.spec.attention import AttentionSpec
+from tune.engine.models.spec.feed_forward import MlpSpec
 from tune.engine.models.spec.hf_config import HfConfig
-from tune.engine.models.spec.layer import AttentionSpec, LayerSpec, MlpSpec, NormSpec
+from tune.engine.models.spec.layer import LayerSpec
 from tune.engine.models.spec.model import CheckpointNames, ClassifierLayout, EmbeddingSpec, ModelSpec
+from tune.engine.models.spec.sublayer import NormSpec
 
 _RENAMES = (
     (r"^(cls|pooler)\..*|.*position_ids$", ""),

@@ -7,10 +7,12 @@ the embeddings are scaled. Gemma 2 soft-caps attention scores. Gemma 3 normalise
 from dataclasses import replace
 
 from tune.engine.models.families import llama
+from tune.engine.models.spec.attention import AttentionSpec
 from tune.engine.models.spec.hf_config import HfConfig
-from tune.engine.models.spec.layer import AttentionSpec, LayerSpec, NormSpec
-from tune.engine.models.spec.model import CheckpointNames, EmbeddingSpec, ModelSpec
+from tune.engine.models.spec.layer import LayerSpec
+from tune.engine.models.spec.model import EmbeddingSpec, ModelSpec
 from tune.engine.models.spec.rope import Rope
+from tune.engine.models.spec.sublayer import NormSpec
 
 _DEFAULTS = {
     "hidden_size": 2304,
@@ -22,12 +24,6 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
     "sliding_window": 4096,
 }
-_WITHOUT_VISION = CheckpointNames(
-    renames=(
-        (r"^(model\.)?(vision_tower|multi_modal_projector)\..*", ""),
-        (r"^(model\.)?language_model\.", ""),
-    )
-)
 
 
 def read_2(config: HfConfig) -> ModelSpec:
@@ -55,7 +51,8 @@ def read_3(config: HfConfig) -> ModelSpec:
 
 
 def read_3_without_vision(config: HfConfig) -> ModelSpec:
-    return replace(read_3(config.section("text_config")), dtype=config.dtype, names=_WITHOUT_VISION)
+    text = replace(read_3(config.section("text_config")), dtype=config.dtype)
+    return llama.without_other_modalities(text, "vision_tower", "multi_modal_projector")
 
 
 def _norm(config: HfConfig) -> NormSpec:

@@ -1,8 +1,11 @@
 """GPT-2: learned positions, LayerNorm, and a plain MLP."""
 
+from tune.engine.models.spec.attention import AttentionSpec
+from tune.engine.models.spec.feed_forward import MlpSpec
 from tune.engine.models.spec.hf_config import HfConfig
-from tune.engine.models.spec.layer import AttentionSpec, LayerSpec, MlpSpec, NormSpec
+from tune.engine.models.spec.layer import LayerSpec
 from tune.engine.models.spec.model import CheckpointNames, EmbeddingSpec, ModelSpec
+from tune.engine.models.spec.sublayer import NormSpec
 
 _RENAMES = (
     (r"^transformer\.", ""),

@@ -1,4 +1,4 @@
-"""Phi-3 and 3.5: a Llama with sliding windows, and often LongRoPE.
+"""Phi-3, 3.5 and Phi-4-mini: a Llama with sliding windows, and often LongRoPE. Phi-4-mini rotates part of a head.
 
 Their checkpoints join Q, K and V in one tensor, and gate and up in another, which `tensor_names.py` takes apart.
 """
@@ -23,6 +23,6 @@ def read(config: HfConfig) -> ModelSpec:
     scaling = config.section("rope_scaling")
     if scaling.get("type") in ("su", "yarn"):  # Phi-3's earlier names for LongRoPE
         config = config.with_values(rope_scaling={**scaling.values, "rope_type": "longrope"})
-    attention = replace(llama.attention(config), window=llama.window(config))
+    attention = replace(llama.attention(config, rotated_share=1.0), window=llama.window(config))
     layer = LayerSpec(mixer=attention, feed_forward=llama.mlp(config), norm=llama.norm(config))
     return llama.model(config, [layer] * llama.num_layers(config))

@@ -14,8 +14,11 @@ from tune.engine.errors import ConfigError
 from tune.engine.models.gguf import config, formats
 from tune.engine.models.gguf.header import TensorInfo
 from tune.engine.models.gguf.split_set import SplitSet
-from tune.engine.models.spec.layer import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, NormSpec
+from tune.engine.models.spec.attention import AttentionSpec
+from tune.engine.models.spec.feed_forward import MlpSpec, MoeSpec
+from tune.engine.models.spec.layer import LayerSpec
 from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.sublayer import NormSpec
 
 _MOST_WEIGHTS = 1 << 18  # counting each expert's
 
@@ -90,7 +93,8 @@ class _Finder:
         self._norm(self._norm_before(index), f"{name}.input_layernorm", layer.norm)
         for stored_norm, norm in norms.items():
             self._norm(f"{stored}.{stored_norm}", f"{name}.{norm}_layernorm", layer.norm)
-        self._attention(stored, f"{name}.self_attn", layer.mixer)
+        assert layer.attention and layer.feed_forward
+        self._attention(stored, f"{name}.self_attn", layer.attention)
         if isinstance(layer.feed_forward, MoeSpec):
             self._experts(stored, f"{name}.mlp", layer.feed_forward)
         else:
@@ -125,7 +129,7 @@ class _Finder:
         self._matrices(f"{stored}.ffn_down", {f"{name}.down_proj": self._width}, size, bias=spec.bias)
 
     def _experts(self, stored: str, name: str, spec: MoeSpec) -> None:
-        size = spec.intermediate_size
+        size = spec.expert.intermediate_size
         self._matrices(f"{stored}.ffn_gate_inp", {f"{name}.gate": spec.experts}, self._width)
         shapes = {"gate": (size, self._width), "up": (size, self._width), "down": (self._width, size)}
         for part, (outputs, inputs) in shapes.items():

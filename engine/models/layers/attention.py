@@ -6,9 +6,14 @@ from torch import Tensor
 from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import LayerInputs
 from tune.engine.models.layers.linear import Linear, RowParallelLinear, rows_of
-from tune.engine.models.layers.norm import load_gains
-from tune.engine.models.spec.layer import AttentionSpec
-from tune.kernels.interface import AttentionParams, HeadNorm
+from tune.engine.models.layers.norm import HeadsNorm, ShardedNorm, load_gains
+from tune.engine.models.spec.attention import AttentionSpec, QueryGrowth
+from tune.engine.models.spec.rope import Rope
+from tune.kernels.interface import MAX_PADDING, AttentionParams, HeadNorm, RopePairs
+
+
+def pairs_of(rope: Rope) -> RopePairs:
+    return RopePairs(distance=rope.pair_distance or len(rope.frequencies), step=rope.pair_step)
 
 
 class SelfAttention:
@@ -16,39 +21,122 @@ class SelfAttention:
 
     def __init__(self, build: BuildContext, spec: AttentionSpec, name: str, input_size: int | None = None) -> None:
         ops = self._ops = build.ops
+        self._spec = spec
         own_heads, own_kv_heads = build.shard.heads(spec.heads, spec.kv_heads)
         own_queries = rows_of(own_heads, spec.head_size)
         own_keys = rows_of(own_kv_heads, spec.head_size)
         query_size = spec.heads * spec.head_size
-        key_size = spec.kv_heads * spec.head_size
-        q, k, v = (f"{name}.{part}_proj" for part in "qkv")
         self._qkv = Linear(
             build,
             input_size or build.hidden_size,
-            {q: query_size, k: key_size, v: key_size},
+            {f"{name}.{part}_proj": heads * spec.head_size for part, heads in spec.qkv_heads.items()},
             bias=spec.qkv_bias,
-            own_outputs={q: own_queries, k: own_keys, v: own_keys},
+            own_outputs={f"{name}.{part}_proj": own_queries if part == "q" else own_keys for part in spec.qkv_heads},
         )
+        self._gate = None
+        if spec.is_gated:
+            gate = f"{name}.gate_proj"
+            self._gate = Linear(
+                build, build.hidden_size, {gate: query_size}, bias=spec.qkv_bias, own_outputs={gate: own_queries}
+            )
         self._output = RowParallelLinear(
             build, f"{name}.o_proj", query_size, bias=spec.output_bias, own_inputs=own_queries
         )
-        self._qk_norm = None
-        if spec.qk_norm:
-            gains = [load_gains(build, spec.qk_norm, f"{name}.{part}_norm", spec.head_size) for part in "qk"]
-            self._qk_norm = HeadNorm(gains=ops.vector(torch.stack(gains)), eps=spec.qk_norm.eps)
-        slopes = ops.vector(_alibi_slopes(spec.heads)[rows_of(own_heads)]) if spec.alibi else None
-        self._params = AttentionParams(window=spec.window, cap=spec.score_cap, slopes=slopes, is_causal=spec.is_causal)
+        self._preparation = _QkvPreparation(build, spec, name)
+        own = rows_of(own_heads)
+        self._params = AttentionParams(
+            window=spec.window,
+            cap=spec.score_cap,
+            slopes=ops.vector(_alibi_slopes(spec.heads)[own]) if spec.alibi else None,
+            is_causal=spec.is_causal,
+            sinks=ops.vector(build.weights.take(f"{name}.sinks", spec.heads)[own]) if spec.has_sinks else None,
+        )
         self._scale = spec.scale or spec.head_size**-0.5
 
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         queries = self.write_cache(x, inputs)
         mixed = self._ops.attention(queries, inputs.cache, inputs.batch, self._scale, self._params)
+        if self._gate:
+            self._ops.gate(mixed, self._gate(x, inputs.batch), "sigmoid")
         return self._output(mixed, inputs.batch)
 
     def write_cache(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         """Caches the tokens' keys and values, and returns their queries."""
         qkv = self._qkv(x, inputs.batch)
-        return self._ops.rope_and_cache(qkv, inputs.rope, inputs.cache, inputs.batch, self._qk_norm)
+        if self._spec.keys_are_values and self._spec.kv_layer is None:
+            qkv = self._ops.join([qkv, qkv[:, self._qkv.own_sizes[0] :]])
+        return self._preparation(qkv, inputs)
+
+
+class _QkvPreparation:
+    """What lies between the projections and attention: norms, the rope, and the writing of the cache.
+
+    The usual norm and rope are part of the op that writes the cache. All others are ops of their own, before that.
+    """
+
+    def __init__(self, build: BuildContext, spec: AttentionSpec, name: str) -> None:
+        self._ops = build.ops
+        self._spec = spec
+        own = spec.sharded(build.shard)
+        self._writes_cache = spec.kv_layer is None
+        self._query_width = own.heads * spec.head_size
+        self._key_width = own.kv_heads * spec.head_size if self._writes_cache else 0
+        rope = spec.rope
+        turns_whole_heads = not rope or (2 * len(rope.frequencies) == spec.head_size and rope.pair_step == 1)
+        self._is_fused = self._writes_cache and turns_whole_heads and not spec.normalises_values
+        self._query_gains = build.ops.vector(_query_gains(spec.query_growth)) if spec.query_growth else None
+        self._fused_norm = None
+        self._heads_norm = None
+        self._all_heads_norms: list[ShardedNorm] = []
+        if not spec.qk_norm:
+            return
+        if spec.qk_norm_span == "all heads":
+            self._all_heads_norms = [_norm_of_all_heads(build, spec, name, part) for part in "qk"]
+            return
+        parts = "qk" if self._writes_cache else "q"
+        gains = [load_gains(build, spec.qk_norm, f"{name}.{part}_norm", spec.head_size).cpu() for part in parts]
+        if self._is_fused:
+            self._fused_norm = HeadNorm(gains=build.ops.vector(torch.stack(gains)), eps=spec.qk_norm.eps)
+            return
+        if spec.normalises_values and self._writes_cache:
+            gains.append(torch.ones(spec.head_size))
+        heads = (own.heads, own.kv_heads, own.kv_heads)
+        by_head = torch.cat([each.expand(count, -1) for each, count in zip(gains, heads, strict=False)])
+        self._heads_norm = HeadsNorm(build, by_head, spec.qk_norm.eps)
+
+    def __call__(self, qkv: Tensor, inputs: LayerInputs) -> Tensor:
+        """Returns the queries."""
+        ops = self._ops
+        rotated_width = self._query_width + self._key_width
+        if self._all_heads_norms:
+            q, k, v = qkv.tensor_split([self._query_width, rotated_width], 1)
+            qkv = ops.join([self._all_heads_norms[0](q), self._all_heads_norms[1](k), v])
+        if self._heads_norm:
+            self._heads_norm(qkv)
+        if self._query_gains is not None:
+            ops.gate(qkv[:, : self._query_width], ops.take_rows(self._query_gains, inputs.batch.positions), "identity")
+        if self._is_fused:
+            return ops.rope_and_cache(qkv, inputs.rope, inputs.cache, inputs.batch, self._fused_norm)
+        if self._spec.rope and inputs.rope is not None:
+            heads = qkv[:, :rotated_width].unflatten(1, (-1, self._spec.head_size))
+            ops.rotate(heads, inputs.rope, pairs_of(self._spec.rope), inputs.batch)
+        return ops.rope_and_cache(qkv, None, inputs.cache, inputs.batch) if self._writes_cache else qkv
+
+
+def _norm_of_all_heads(build: BuildContext, spec: AttentionSpec, name: str, part: str) -> ShardedNorm:
+    """`part` is q or k."""
+    assert spec.qk_norm
+    gains = load_gains(build, spec.qk_norm, f"{name}.{part}_norm", spec.qkv_heads[part] * spec.head_size)
+    heads_by_rank = (shard.heads(spec.heads, spec.kv_heads)["qk".index(part)] for shard in build.shard.of_each_rank)
+    return ShardedNorm(
+        build, gains[None], spec.qk_norm.eps, [rows_of(heads, spec.head_size) for heads in heads_by_rank]
+    )
+
+
+def _query_gains(growth: QueryGrowth) -> Tensor:
+    """Returns [position, 1]."""
+    periods = torch.arange(max(growth.context_len, MAX_PADDING)) // growth.period
+    return 1 + growth.rate * periods.double().log1p()[:, None]
 
 
 def _alibi_slopes(heads: int) -> Tensor:

@@ -31,5 +31,5 @@ class BuildContext:
             return self.weights.take_as_stored(name, outputs, inputs)[own]
         pending = PendingMatrix(name, (outputs, inputs), lambda: self.weights.take(name, outputs, inputs))
         quantized = self.quantizer(pending, own)
-        self.weights.skip((name,))  # in case it was not needed
+        self.weights.drop(name)  # in case it was not needed
         return quantized

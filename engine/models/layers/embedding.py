@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tune.engine.models.layers.context import BuildContext
-from tune.engine.models.layers.norm import Norm
-from tune.engine.models.spec.model import EmbeddingSpec
+from tune.engine.models.layers.linear import Linear, VocabParallelMatrix
+from tune.engine.models.layers.norm import HeadsNorm, Norm, load_gains
+from tune.engine.models.spec.model import EmbeddingSpec, ModelSpec
 from tune.kernels.interface import MAX_PADDING, TokenBatch
 
 
@@ -36,6 +37,30 @@ class InputEmbedding:
         if self._norm:
             self._norm(x)
         return x
+
+
+class PerLayerEmbeddings:
+    """Gives each layer a small embedding of its own: a row of a second table, plus a projection of the first's.
+
+    The row is scaled by the root of its size, the projection is normalised, and their sum is divided by the root of 2.
+    """
+
+    def __init__(self, build: BuildContext, spec: ModelSpec) -> None:
+        self._ops = build.ops
+        width = spec.per_layer_input_width
+        self._size = width // spec.num_layers
+        self._table = VocabParallelMatrix(build, "model.embed_tokens_per_layer", spec.vocab_size, width=width)
+        self._projection = Linear(build, spec.hidden_size, {"model.per_layer_model_proj": width})
+        gains = load_gains(build, spec.final_norm, "model.per_layer_projection_norm", self._size) / 2**0.5
+        # The projection is to be divided by the root of the hidden size first. The norm undoes all of that but its eps.
+        self._norm = HeadsNorm(build, gains.expand(spec.num_layers, -1), spec.final_norm.eps * spec.hidden_size)
+
+    def __call__(self, token_ids: Tensor, embedded: Tensor) -> tuple[Tensor, ...]:
+        """Returns a view for each layer."""
+        projected = self._projection(self._ops.join([embedded]))
+        self._norm(projected)
+        rows = self._ops.scale_and_add(self._table.lookup(token_ids), (self._size / 2) ** 0.5, projected)
+        return rows.split(self._size, 1)
 
 
 def _position_table(build: BuildContext, spec: EmbeddingSpec, types: Tensor | None) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from tune.engine.kv_cache.spec import CacheSpec
+from tune.engine.kv_cache.spec import LayerCache
 from tune.engine.models.spec.rope import Rope
 from tune.engine.models.spec.shard import Shard
 from tune.kernels.interface import TokenBatch
@@ -17,6 +17,7 @@ class LayerInputs(NamedTuple):
     batch: TokenBatch  # with the block tables of the layer's cache group
     cache: Any  # in the backend's own layout
     rope: Tensor | None  # the table of the layer's rope
+    own_embedding: Tensor | None = None  # a view, if the model has one of each token for each layer
 
 
 class CachedLayers(Protocol):
@@ -26,7 +27,7 @@ class CachedLayers(Protocol):
     def layer_range(self) -> range:
         """The layers that this worker holds."""
 
-    def cache_specs(self) -> Sequence[CacheSpec]:
+    def cache_specs(self) -> Sequence[LayerCache]:
         """Returns the cache of every layer, those of other stages included, at this worker's sizes."""
 
     def ropes(self) -> Sequence[Rope | None]:
@@ -54,11 +55,12 @@ class Model(CachedLayers, Protocol):
         """Returns the residual that enters the first layer. Without `token_types`, all tokens have the first."""
 
     def forward(
-        self, residual: Tensor, inputs: Sequence[LayerInputs], taps: Sequence[int] = ()
+        self, residual: Tensor, inputs: Sequence[LayerInputs], taps: Sequence[int] = (), token_ids: Tensor | None = None
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """Runs the layers of `layer_range`, which add to `residual` in place.
 
         Returns the last sublayer's output, which is not yet in the residual, and what enters the layers in `taps`.
+        Only a model with embeddings for each layer needs the `token_ids`.
         """
 
     def final_norm(self, x: Tensor, residual: Tensor) -> Tensor:

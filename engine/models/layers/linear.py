@@ -1,6 +1,6 @@
 """Matrix products, whole or split over tensor-parallel ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 
 from torch import Tensor
 
@@ -16,11 +16,16 @@ def rows_of(units: range, unit_size: int = 1) -> slice:
     return slice(units.start * unit_size, units.stop * unit_size)
 
 
+def sizes_of(parts: Sequence[slice]) -> list[int]:
+    return [part.stop - part.start for part in parts]
+
+
 class Linear:
     """One or more projections of the same input, run as one product. `outputs` maps their names to their sizes.
 
     A rank computes the outputs that `own_outputs` has for a name, from `own_inputs`. By default it has them all. A
-    `gated` one joins a gate and an up projection, and returns silu(gate) × up.
+    `gated` one joins a gate and an up projection, and returns silu(gate) × up. The `precise` names are never
+    quantized.
     """
 
     def __init__(
@@ -33,16 +38,23 @@ class Linear:
         gated: bool = False,
         own_outputs: Mapping[str, slice] | None = None,
         own_inputs: slice = ALL,
+        precise: Container[str] = (),
     ) -> None:
         own = own_outputs or dict.fromkeys(outputs, ALL)
         take = build.weights.take
-        parts = [build.matrix(name, size, inputs, (own[name], own_inputs)) for name, size in outputs.items()]
+        parts = [
+            take(f"{name}.weight", size, inputs)[own[name], own_inputs]
+            if name in precise
+            else build.matrix(name, size, inputs, (own[name], own_inputs))
+            for name, size in outputs.items()
+        ]
         biases = [take(f"{name}.bias", size)[own[name]] for name, size in outputs.items()] if bias else []
         if own_inputs != ALL and build.shard.rank:  # the ranks' results are summed, so only the first adds the bias
             biases = []
         self._ops = build.ops
         self._matrix = build.ops.matrix(parts, biases, gated=gated)
         shapes = [part.shape for part in parts]
+        self.own_sizes = [len(part) for part in parts]  # this rank's outputs of each projection
         self._adapters = build.adapters.attach(own, own_inputs, shapes) if build.adapters else None
 
     def __call__(self, x: Tensor, batch: TokenBatch | None = None) -> Tensor:
@@ -67,10 +79,12 @@ class RowParallelLinear(Linear):
 class VocabParallelMatrix(Linear):
     """An embedding table, a head, or both. Each rank has a part of the tokens, and all get the whole result."""
 
-    def __init__(self, build: BuildContext, name: str, vocab_size: int, *, bias: bool = False) -> None:
+    def __init__(self, build: BuildContext, name: str, vocab_size: int, *, bias: bool = False, width: int = 0) -> None:
+        """A token's row has the hidden size, unless there is a `width`."""
         tokens_by_rank = split(vocab_size, build.shard.ranks)
         own = tokens_by_rank[build.shard.rank]
-        super().__init__(build, build.hidden_size, {name: vocab_size}, bias=bias, own_outputs={name: rows_of(own)})
+        width = width or build.hidden_size
+        super().__init__(build, width, {name: vocab_size}, bias=bias, own_outputs={name: rows_of(own)})
         self._group = build.tensor_group
         self._first_token = own.start
         self._sizes = [len(tokens) for tokens in tokens_by_rank]

@@ -1,86 +1,22 @@
 """The model that a ModelSpec describes, which serves every family."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from tune.engine.kv_cache.spec import CacheSpec
-from tune.engine.models.layers.attention import SelfAttention
+from tune.engine.kv_cache.spec import LayerCache
 from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.dense import Dense
-from tune.engine.models.layers.embedding import InputEmbedding
-from tune.engine.models.layers.feed_forward import Mlp, Moe
+from tune.engine.models.layers.embedding import InputEmbedding, PerLayerEmbeddings
 from tune.engine.models.layers.interface import LayerInputs
+from tune.engine.models.layers.layer import Layer, PooledLastLayer
 from tune.engine.models.layers.linear import VocabParallelMatrix
 from tune.engine.models.layers.norm import Norm
-from tune.engine.models.spec.layer import AttentionSpec, FeedForwardSpec, LayerSpec, MixerSpec, MlpSpec, MoeSpec
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.rope import Rope
 from tune.kernels.interface import TokenBatch
 
-Sublayer = Callable[[Tensor, LayerInputs], Tensor]  # a mixer or a feed-forward
-
 _UNUSED_TENSORS = ("rotary_emb.inv_freq", "lm_head.weight")  # some checkpoints store rope's frequencies, or a tied head
-
-
-def build_sublayer(build: BuildContext, spec: MixerSpec | FeedForwardSpec, layer_name: str) -> Sublayer:
-    """Loads the sublayer that a spec describes. A new kind of sublayer is added here."""
-    match spec:
-        case AttentionSpec():
-            return SelfAttention(build, spec, f"{layer_name}.self_attn")
-        case MlpSpec():
-            return Mlp(build, spec, f"{layer_name}.mlp")
-        case MoeSpec():
-            return Moe(build, spec, f"{layer_name}.mlp")
-
-
-class Layer:
-    """The layer that a LayerSpec describes. Its caller applies `input_norm`, and may look at the residual then."""
-
-    def __init__(self, build: BuildContext, spec: LayerSpec, name: str) -> None:
-        def norm(own_name: str) -> Norm:
-            return Norm(build, spec.norm, f"{name}.{own_name}_layernorm")
-
-        self.input_norm = norm("input")
-        self._mixer = build_sublayer(build, spec.mixer, name)
-        self._feed_forward_norm = norm("pre_feedforward" if spec.has_output_norms else "post_attention")
-        self._feed_forward = build_sublayer(build, spec.feed_forward, name)
-        self._mixer_output_norm = norm("post_attention") if spec.has_output_norms else None
-        self._feed_forward_output_norm = norm("post_feedforward") if spec.has_output_norms else None
-
-    def __call__(self, x: Tensor, residual: Tensor, inputs: LayerInputs) -> Tensor:
-        """Takes the normalised input. Returns the feed-forward's output, which the next norm adds to the residual."""
-        x = self._mixer(x, inputs)
-        if self._mixer_output_norm:
-            x = self._mixer_output_norm(x)
-        x = self._feed_forward_norm(x, residual)
-        x = self._feed_forward(x, inputs)
-        if self._feed_forward_output_norm:
-            x = self._feed_forward_output_norm(x)
-        return x
-
-
-class PooledLastLayer:
-    """The last layer of an encoder that classifies, whose head reads only the first token of each text.
-
-    After the attention no token affects another. So the MLP waits until the pooling has picked those tokens, which
-    saves a ninth of the work of six layers.
-    """
-
-    def __init__(self, build: BuildContext, spec: LayerSpec, name: str) -> None:
-        assert isinstance(spec.feed_forward, MlpSpec) and not spec.has_output_norms
-        self.input_norm = Norm(build, spec.norm, f"{name}.input_layernorm")
-        self._mixer = build_sublayer(build, spec.mixer, name)
-        self._mlp_norm = Norm(build, spec.norm, f"{name}.post_attention_layernorm")
-        self._mlp = Mlp(build, spec.feed_forward, f"{name}.mlp")
-
-    def __call__(self, x: Tensor, residual: Tensor, inputs: LayerInputs) -> Tensor:
-        """Takes the normalised input, and returns the mixer's output."""
-        return self._mixer(x, inputs)
-
-    def finish(self, residual: Tensor) -> Tensor:
-        """Takes rows of the residual to which the mixer's output was added, and returns the MLP's output for them."""
-        return self._mlp.apply(self._mlp_norm(residual))
 
 
 class Transformer:
@@ -102,6 +38,7 @@ class Transformer:
             self.embedding = VocabParallelMatrix(build, "model.embed_tokens", spec.vocab_size)
         if self.has_head:
             self._head = self.embedding if spec.tied else VocabParallelMatrix(build, "lm_head", spec.vocab_size)
+        self._per_layer_embeddings = PerLayerEmbeddings(build, spec) if spec.per_layer_input_width else None
         if shard.is_first:
             self._input_embedding = InputEmbedding(build, spec.embedding)
         else:
@@ -116,7 +53,7 @@ class Transformer:
         build.weights.skip(tuple(f"model.layers.{index}." for index in others))
         build.weights.finish(_UNUSED_TENSORS)
 
-    def cache_specs(self) -> list[CacheSpec]:
+    def cache_specs(self) -> list[LayerCache]:
         return self.spec.cache_specs(self._cache_dtype, self.shard)
 
     def ropes(self) -> list[Rope | None]:
@@ -126,8 +63,12 @@ class Transformer:
         return self._input_embedding(self.embedding.lookup(token_ids), batch, token_types)
 
     def forward(
-        self, residual: Tensor, inputs: Sequence[LayerInputs], taps: Sequence[int] = ()
+        self, residual: Tensor, inputs: Sequence[LayerInputs], taps: Sequence[int] = (), token_ids: Tensor | None = None
     ) -> tuple[Tensor, dict[int, Tensor]]:
+        if self._per_layer_embeddings:
+            assert token_ids is not None
+            own = self._per_layer_embeddings(token_ids, residual)
+            inputs = [each._replace(own_embedding=part) for each, part in zip(inputs, own, strict=True)]
         x = residual
         tapped = {}
         for index, layer, layer_inputs in zip(self.layer_range, self._layers, inputs, strict=True):
@@ -145,6 +86,8 @@ class Transformer:
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._head.logits(hidden)
+        if self.spec.logits_scale != 1:
+            self._ops.scale_and_add(logits, self.spec.logits_scale, None)
         return self._ops.soft_cap(logits, self.spec.logits_cap) if self.spec.logits_cap else logits
 
     def project(self, pooled: Tensor) -> Tensor:

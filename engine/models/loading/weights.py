@@ -67,6 +67,10 @@ class Weights(ABC):
     def skip(self, prefixes: tuple[str, ...]) -> None:
         """Drops the tensors whose names begin so, such as those that other workers take."""
 
+    def drop(self, name: str) -> None:
+        """Drops one tensor, if it has not been taken."""
+        return
+
     @abstractmethod
     def finish(self, unused: tuple[str, ...]) -> None:
         """Refuses tensors that were not taken, except those whose names end in one of `unused`."""
@@ -153,6 +157,9 @@ class StoredWeights(Weights):
 
     def skip(self, prefixes: tuple[str, ...]) -> None:
         self._readers = {name: read for name, read in self._readers.items() if not name.startswith(prefixes)}
+
+    def drop(self, name: str) -> None:
+        self._readers.pop(name, None)
 
     def finish(self, unused: tuple[str, ...]) -> None:
         if left := sorted(name for name in self._readers if not name.endswith(unused)):

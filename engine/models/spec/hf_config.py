@@ -1,17 +1,19 @@
 """Reads a config.json with checked types."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, NoReturn
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
 
 from tune.engine.errors import ConfigError
+from tune.engine.models.spec.feed_forward import Activation
 
-_ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
 }
 _MOST_LAYERS = 1 << 15
 
@@ -85,7 +87,22 @@ class HfConfig:
             self.refuse(f"its {name} must be an object")
         return HfConfig(values, self.max_model_len, self._source)
 
-    def activation(self, name: str, default: str) -> Literal["silu", "gelu", "gelu_tanh"]:
+    def kinds(self, name: str, count: int, allowed: Collection[str]) -> list[str]:
+        """Returns a list with a kind for each of `count` layers; or an empty one, if there is none."""
+        kinds = self.items(name)
+        if kinds and (len(kinds) != count or not all(isinstance(kind, str) and kind in allowed for kind in kinds)):
+            self.refuse(f"its {name} must be {' or '.join(allowed)}, one for each layer")
+        return kinds
+
+    def text_side(self) -> "HfConfig":
+        """Returns a multimodal model's `text_config`, with the settings of the whole that apply to it."""
+        whole = {
+            "dtype": self.get("dtype", self.get("torch_dtype")),
+            "tie_word_embeddings": self.get("tie_word_embeddings"),
+        }
+        return self.section("text_config").with_values(**{k: v for k, v in whole.items() if v is not None})
+
+    def activation(self, name: str, default: str) -> Activation:
         kind = str(self.get(name, default))
         if kind not in _ACTIVATIONS:
             raise ConfigError(f"the activation {kind!r:.40} is not supported; supported: {', '.join(_ACTIVATIONS)}")

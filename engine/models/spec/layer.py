@@ -6,202 +6,118 @@ read only these answers, and `models/layers` builds the real layer from the same
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import Self
 
-from tune.engine.kv_cache.spec import CacheKind, CacheSpec, FullAttention, NoCache, SlidingWindow
+from tune.engine.kv_cache.spec import LayerCache
+from tune.engine.models.spec.attention import AttentionSpec, LatentAttentionSpec
+from tune.engine.models.spec.feed_forward import Activation, FeedForwardSpec, MoeSpec
 from tune.engine.models.spec.rope import Rope
 from tune.engine.models.spec.shard import Shard
+from tune.engine.models.spec.sublayer import (
+    JoinedTensor,
+    Matrices,
+    MatrixShape,
+    MixerSpec,
+    NormSpec,
+    SublayerSpec,
+    projection,
+)
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
-
-
-class MatrixShape(NamedTuple):
-    """The size of one projection."""
-
-    outputs: int
-    inputs: int
-
-
-class Matrices(NamedTuple):
-    """Matrices of one shape and format: a projection, or the same projection of all experts."""
-
-    name: str  # of the first one's module
-    shape: MatrixShape
-    copies: int = 1
-    is_precise: bool = False  # whether they always have the model's dtype
-
-
-def _one_of_each(projections: dict[str, MatrixShape]) -> list[Matrices]:
-    return [Matrices(name, shape) for name, shape in projections.items()]
+_PARALLEL_MOE_NORMS = 4  # after the MLP; and before the router, before the experts and after them
 
 
 @dataclass(frozen=True, kw_only=True)
-class NormSpec:
-    """An RMSNorm, or a LayerNorm with a bias."""
+class PerLayerInputSpec:
+    """A small embedding of the token that each layer has for itself, as in the small Gemma 4 models.
 
-    eps: float
-    kind: Literal["rms", "layer"] = "rms"
-    gain_offset: float = 0.0  # is added to the stored gains
-    replaces_residual: bool = False  # whether its result also becomes the residual, as in a post-norm model
+    After the feed-forward it is gated by the residual, projected to the hidden size, and added.
+    """
 
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
-    """A mixer: self-attention, in which groups of query heads share a KV head."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    rope: Rope | None = None
-    alibi: bool = False
-    window: int = 0  # if not 0, a token sees only so many positions, its own among them
-    is_causal: bool = True
-    scale: float | None = None  # of the scores; by default, 1 over the root of the head size
-    score_cap: float = 0.0  # if not 0, scores are soft-capped at this
-    qk_norm: NormSpec | None = None  # of each query and key head, before the rope
-    qkv_bias: bool = False
-    output_bias: bool = False
-
-    @property
-    def max_ranks(self) -> int:
-        """The most tensor-parallel ranks that can share it."""
-        return self.heads
-
-    def sharded(self, shard: Shard) -> Self:
-        """Returns it with one worker's sizes."""
-        heads, kv_heads = shard.heads(self.heads, self.kv_heads)
-        return replace(self, heads=len(heads), kv_heads=len(kv_heads))
-
-    def projections(self, hidden_size: int) -> dict[str, MatrixShape]:
-        """Returns the matrices that a LoRA adapter can change, by their names within a layer."""
-        queries = self.heads * self.head_size
-        keys = self.kv_heads * self.head_size
-        return {
-            "self_attn.q_proj": MatrixShape(queries, hidden_size),
-            "self_attn.k_proj": MatrixShape(keys, hidden_size),
-            "self_attn.v_proj": MatrixShape(keys, hidden_size),
-            "self_attn.o_proj": MatrixShape(hidden_size, queries),
-        }
-
-    def matrices(self, hidden_size: int) -> list[Matrices]:
-        """Returns all its matrices, by their names within a layer."""
-        return _one_of_each(self.projections(hidden_size))
-
-    def parameters(self, hidden_size: int, tokens: int | None = None) -> int:
-        """Returns how many weights it has; or, given a step's `tokens`, how many that step reads."""
-        return sum(outputs * inputs for outputs, inputs in self.projections(hidden_size).values())
-
-    def cache_spec(self, dtype: str) -> CacheSpec:
-        kind: CacheKind = FullAttention()
-        if not self.is_causal:
-            kind = NoCache()
-        elif self.window:
-            kind = SlidingWindow(self.window)
-        return CacheSpec(kind=kind, kv_heads=self.kv_heads, head_size=self.head_size, dtype=dtype)
-
-
-@dataclass(frozen=True, kw_only=True)
-class MlpSpec:
-    """A feed-forward sublayer: a dense MLP."""
-
-    intermediate_size: int
-    activation: Activation = "silu"
-    gated: bool = True
-    bias: bool = False
-
-    @property
-    def max_ranks(self) -> int:
-        return self.intermediate_size
-
-    @property
-    def up_names(self) -> tuple[str, ...]:
-        """The projections that read its input."""
-        return ("gate_proj", "up_proj") if self.gated else ("up_proj",)
-
-    def sharded(self, shard: Shard) -> Self:
-        return replace(self, intermediate_size=len(shard.columns(self.intermediate_size)))
-
-    def projections(self, hidden_size: int) -> dict[str, MatrixShape]:
-        found = {f"mlp.{name}": MatrixShape(self.intermediate_size, hidden_size) for name in self.up_names}
-        return found | {"mlp.down_proj": MatrixShape(hidden_size, self.intermediate_size)}
-
-    def matrices(self, hidden_size: int) -> list[Matrices]:
-        return _one_of_each(self.projections(hidden_size))
-
-    def parameters(self, hidden_size: int, tokens: int | None = None) -> int:
-        return (len(self.up_names) + 1) * self.intermediate_size * hidden_size
-
-    def scratch_size(self, hidden_size: int, shard: Shard) -> int:
-        """Returns roughly how many values a worker holds for each token while it runs this sublayer."""
-        return self.intermediate_size // shard.ranks
-
-
-@dataclass(frozen=True, kw_only=True)
-class MoeSpec:
-    """A feed-forward sublayer: a mixture of experts, each a gated SiLU MLP, behind a softmax router."""
-
-    experts: int
-    experts_per_token: int
-    intermediate_size: int  # of one expert
-    normalises: bool  # whether the chosen experts' weights are scaled to add up to 1
-
-    @property
-    def max_ranks(self) -> int:
-        return self.intermediate_size
-
-    def sharded(self, shard: Shard) -> Self:
-        experts = shard.experts(self.experts)
-        return replace(self, experts=len(experts), intermediate_size=len(shard.columns(self.intermediate_size)))
-
-    def projections(self, hidden_size: int) -> dict[str, MatrixShape]:
-        return {}  # adapters cannot change experts
-
-    def matrices(self, hidden_size: int) -> list[Matrices]:
-        up = MatrixShape(self.intermediate_size, hidden_size)
-        return [
-            Matrices("mlp.gate", MatrixShape(self.experts, hidden_size), is_precise=True),
-            Matrices("mlp.experts.0.gate_proj", up, self.experts),
-            Matrices("mlp.experts.0.up_proj", up, self.experts),
-            Matrices("mlp.experts.0.down_proj", MatrixShape(hidden_size, self.intermediate_size), self.experts),
-        ]
-
-    def parameters(self, hidden_size: int, tokens: int | None = None) -> int:
-        """A step reads the router, and the experts that its tokens can be expected to choose."""
-        share_read = 1 if tokens is None else 1 - (1 - self.experts_per_token / self.experts) ** tokens
-        return round(hidden_size * self.experts * (1 + 3 * self.intermediate_size * share_read))
-
-    def scratch_size(self, hidden_size: int, shard: Shard) -> int:
-        """Each chosen expert has an output, and with expert parallelism a worker sees all replicas' tokens."""
-        outputs = 2 * hidden_size * (self.experts_per_token + 2) * shard.replicas
-        return outputs + self.experts_per_token * self.intermediate_size // shard.ranks
-
-
-MixerSpec = AttentionSpec
-FeedForwardSpec = MlpSpec | MoeSpec
+    size: int
+    activation: Activation
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """One layer: norm, mixer, norm, feed-forward. The mixer and the feed-forward each add to the residual."""
+    """One layer: norm, mixer, norm, feed-forward. Those two each add to the residual, and one of them may be absent."""
 
-    mixer: MixerSpec
-    feed_forward: FeedForwardSpec
+    mixer: MixerSpec | None
+    feed_forward: FeedForwardSpec | None
     norm: NormSpec
-    has_output_norms: bool = False  # whether each of the two also ends in a norm
+    has_input_norms: bool = True  # whether each of the two begins with a norm
+    has_output_norms: bool = False  # and whether each ends in one
+    output_scale: float = 1.0  # of what each of the two adds
+    parallel_moe: MoeSpec | None = None  # runs beside the feed-forward, with norms of its own
+    per_layer_input: PerLayerInputSpec | None = None
+    has_scalar: bool = False  # whether it ends by multiplying the residual by a stored number
+
+    @property
+    def sublayers(self) -> list[SublayerSpec]:
+        return [each for each in (self.mixer, self.feed_forward, self.parallel_moe) if each]
+
+    @property
+    def attention(self) -> AttentionSpec | None:
+        """Its mixer, if that is ordinary attention."""
+        return self.mixer if isinstance(self.mixer, AttentionSpec) else None
+
+    @property
+    def moe(self) -> MoeSpec | None:
+        return self.feed_forward if isinstance(self.feed_forward, MoeSpec) else self.parallel_moe
+
+    @property
+    def rope(self) -> Rope | None:
+        return self.mixer.rope if isinstance(self.mixer, AttentionSpec | LatentAttentionSpec) else None
 
     @property
     def max_ranks(self) -> int:
-        return min(self.mixer.max_ranks, self.feed_forward.max_ranks)
+        return min(each.max_ranks for each in self.sublayers)
 
     def sharded(self, shard: Shard) -> Self:
-        return replace(self, mixer=self.mixer.sharded(shard), feed_forward=self.feed_forward.sharded(shard))
-
-    def projections(self, hidden_size: int) -> dict[str, MatrixShape]:
-        return self.mixer.projections(hidden_size) | self.feed_forward.projections(hidden_size)
+        return replace(
+            self,
+            mixer=self.mixer.sharded(shard) if self.mixer else None,
+            feed_forward=self.feed_forward.sharded(shard) if self.feed_forward else None,
+            parallel_moe=self.parallel_moe.sharded(shard) if self.parallel_moe else None,
+        )
 
     def matrices(self, hidden_size: int) -> list[Matrices]:
-        return self.mixer.matrices(hidden_size) + self.feed_forward.matrices(hidden_size)
+        found = [matrices for each in self.sublayers for matrices in each.matrices(hidden_size)]
+        return found + self._per_layer_matrices(hidden_size)
 
-    def parameters(self, hidden_size: int, tokens: int | None = None) -> int:
-        """Leaves out norms and biases. A token costs two operations for each weight that a step of one token reads."""
-        return self.mixer.parameters(hidden_size, tokens) + self.feed_forward.parameters(hidden_size, tokens)
+    def projections(self, hidden_size: int) -> dict[str, MatrixShape]:
+        """Returns the matrices that a LoRA adapter can change, by their names within a layer."""
+        return {each.name: each.shape for each in self.matrices(hidden_size) if each.is_adaptable}
+
+    def joined_tensors(self) -> list[JoinedTensor]:
+        return [joined for each in self.sublayers for joined in each.joined_tensors()]
+
+    def parameters(self, hidden_size: int) -> int:
+        """Counts all its parameters, with norms and biases."""
+        in_sequence = len([each for each in (self.mixer, self.feed_forward) if each])
+        norms = in_sequence * [self.has_input_norms, self.has_output_norms].count(True)
+        norms += (_PARALLEL_MOE_NORMS if self.parallel_moe else 0) + (1 if self.per_layer_input else 0)
+        return (
+            sum(each.weights + each.biases for each in self.matrices(hidden_size))
+            + sum(each.other_parameters(hidden_size) for each in self.sublayers)
+            + norms * self.norm.parameters(hidden_size)
+        )
+
+    def weights_read(self, hidden_size: int, tokens: int | None = None) -> int:
+        """Counts its matrices' weights: all, or those that a step of so many tokens reads.
+
+        A token costs two operations for each weight that a step of one token reads.
+        """
+        of_sublayers = sum(each.weights_read(hidden_size, tokens) for each in self.sublayers)
+        return of_sublayers + sum(each.weights for each in self._per_layer_matrices(hidden_size))
+
+    def cache_spec(self, dtype: str) -> LayerCache:
+        return self.mixer.cache_spec(dtype) if self.mixer else None
+
+    def _per_layer_matrices(self, hidden_size: int) -> list[Matrices]:
+        if not self.per_layer_input:
+            return []
+        size = self.per_layer_input.size
+        return [
+            projection("per_layer_input.gate_proj", size, hidden_size),
+            projection("per_layer_input.down_proj", hidden_size, size),
+        ]

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from tune.engine.kv_cache.spec import CacheSpec
-from tune.engine.models.spec.layer import LayerSpec, Matrices, MatrixShape, MoeSpec, NormSpec
+from tune.engine.kv_cache.spec import LayerCache, StateSpec
+from tune.engine.models.spec.layer import LayerSpec
 from tune.engine.models.spec.quantization import StoredQuantization
 from tune.engine.models.spec.rope import Rope
 from tune.engine.models.spec.shard import Shard
+from tune.engine.models.spec.sublayer import Matrices, MatrixShape, NormSpec
 from tune.engine.protocol import Classifier
 
 DenseActivation = Literal["none", "tanh", "relu", "gelu", "silu"]
@@ -30,6 +31,7 @@ class CheckpointNames:
 
     renames: tuple[tuple[str, str], ...] = ()  # patterns and replacements, in order; an empty name drops the tensor
     transposed: str | None = None  # a pattern for the weights that are stored as [inputs, outputs]
+    interleaves_experts: bool = False  # whether an expert's joined gate and up alternate row by row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,7 @@ class ModelSpec:
     tied: bool  # whether the head is the embedding
     has_head: bool = True  # or else it only embeds or classifies
     logits_cap: float = 0.0  # if not 0, logits are soft-capped at this
+    logits_scale: float = 1.0
     embedding: EmbeddingSpec = field(default_factory=EmbeddingSpec)
     names: CheckpointNames = field(default_factory=CheckpointNames)
     dense: tuple[DenseSpec, ...] = ()
@@ -98,18 +101,27 @@ class ModelSpec:
     @property
     def is_causal(self) -> bool:
         """Whether a token sees only earlier ones. If not, the model is an encoder."""
-        return all(layer.mixer.is_causal for layer in self.layers)
+        return all(layer.attention.is_causal for layer in self.layers if layer.attention)
 
     @property
     def num_experts(self) -> int:
         """The experts in each layer that has any."""
-        counts = (layer.feed_forward.experts for layer in self.layers if isinstance(layer.feed_forward, MoeSpec))
-        return min(counts, default=0)
+        return min((layer.moe.experts for layer in self.layers if layer.moe), default=0)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether some of its layers are recurrent."""
+        return any(isinstance(layer.cache_spec(self.dtype), StateSpec) for layer in self.layers)
+
+    @property
+    def per_layer_input_width(self) -> int:
+        """The size of all layers' own embeddings of a token together."""
+        return sum(layer.per_layer_input.size for layer in self.layers if layer.per_layer_input)
 
     @property
     def ropes(self) -> list[Rope | None]:
         """Each layer's rope."""
-        return [layer.mixer.rope for layer in self.layers]
+        return [layer.rope for layer in self.layers]
 
     @property
     def main_rope(self) -> Rope | None:
@@ -128,8 +140,16 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        """The number of its weights, without norms and biases."""
-        return self.parameters_on(Shard())
+        """The number of all its parameters, as transformers counts those of a model's text side."""
+        size = self.hidden_size
+        per_layer_input = self.layers[0].per_layer_input
+        return (
+            sum(each.weights + each.biases for each in self._matrices_around_layers(Shard()))
+            + sum(layer.parameters(size) for layer in self.layers)
+            + sum(norm.parameters(size) for norm in (self.embedding.norm, self.final_norm) if norm)
+            + self.embedding.token_types * size
+            + (per_layer_input.size if per_layer_input else 0)  # their norm
+        )
 
     def sharded(self, shard: Shard) -> Self:
         """Returns it with one worker's sizes, but still with the layers of all stages."""
@@ -142,7 +162,27 @@ class ModelSpec:
 
     def matrices_on(self, shard: Shard) -> list[Matrices]:
         """Returns the matrices that one worker holds, with its sizes."""
-        table = MatrixShape(len(shard.columns(self.vocab_size)), self.hidden_size)
+        found = self._matrices_around_layers(shard)
+        for index, layer in zip(shard.layers(self.num_layers), self.stage_layers(shard), strict=True):
+            own = layer.matrices(self.hidden_size)
+            found += [each._replace(name=f"model.layers.{index}.{each.name}") for each in own]
+        return found
+
+    def weights_on(self, shard: Shard) -> int:
+        """Returns how many weights one worker's matrices have."""
+        return sum(each.weights for each in self.matrices_on(shard))
+
+    def layer_weights(self, tokens: int | None = None) -> int:
+        """Returns how many weights the layers' matrices have; or, given a step's `tokens`, how many it reads."""
+        return sum(layer.weights_read(self.hidden_size, tokens) for layer in self.layers)
+
+    def cache_specs(self, dtype: str, shard: Shard) -> list[LayerCache]:
+        """Returns the cache of every layer, at one worker's sizes. Cache groups are made over all stages."""
+        return [layer.sharded(shard).cache_spec(dtype) for layer in self.layers]
+
+    def _matrices_around_layers(self, shard: Shard) -> list[Matrices]:
+        own_tokens = len(shard.columns(self.vocab_size))
+        table = MatrixShape(own_tokens, self.hidden_size)
         has_head = shard.is_last and self.has_head
         found = []
         if shard.has_embedding or (has_head and self.tied):
@@ -152,23 +192,11 @@ class ModelSpec:
         if shard.is_first:
             positions = MatrixShape(self.embedding.learned_positions, self.hidden_size)
             found.append(Matrices("model.embed_positions", positions, is_precise=True))
-        for index, layer in zip(shard.layers(self.num_layers), self.stage_layers(shard), strict=True):
-            own = layer.matrices(self.hidden_size)
-            found += [each._replace(name=f"model.layers.{index}.{each.name}") for each in own]
+        if width := self.per_layer_input_width:
+            found.append(Matrices("model.embed_tokens_per_layer", MatrixShape(own_tokens, width)))
+            found.append(Matrices("model.per_layer_model_proj", MatrixShape(width, self.hidden_size)))
         if shard.is_last:
             for index, dense in enumerate(self.dense):
                 shape = MatrixShape(dense.outputs, dense.inputs)
-                found.append(Matrices(f"model.dense.{index}", shape, is_precise=True))
+                found.append(Matrices(f"model.dense.{index}", shape, is_precise=True, has_bias=dense.bias))
         return found
-
-    def parameters_on(self, shard: Shard) -> int:
-        """Returns how many weights one worker holds."""
-        return sum(each.copies * each.shape.outputs * each.shape.inputs for each in self.matrices_on(shard))
-
-    def layer_parameters(self, tokens: int | None = None) -> int:
-        """Returns how many weights the layers have; or, given a step's `tokens`, how many of those it reads."""
-        return sum(layer.parameters(self.hidden_size, tokens) for layer in self.layers)
-
-    def cache_specs(self, dtype: str, shard: Shard) -> list[CacheSpec]:
-        """Returns the cache of every layer, at one worker's sizes. Cache groups are made over all stages."""
-        return [layer.mixer.sharded(shard).cache_spec(dtype) for layer in self.layers]

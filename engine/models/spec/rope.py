@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MOST_PAIRS = 4096
+_FLOAT32_BYTES = 4
 # Not one of transformers' types. Each frequency is divided by its own factor, which is how a GGUF stores llama3.
 FACTORS_ROPE_TYPE = "factors"
 
@@ -26,17 +27,31 @@ class Rope:
     # LongRoPE turns a sequence of up to `short_len` tokens by other frequencies.
     short_len: int = 0
     short_frequencies: tuple[float, ...] = ()
+    # A pair is a dimension and the one so far after it. By default, the two halves of what is rotated are paired.
+    pair_distance: int = 0
+    pair_step: int = 1  # from one pair's first dimension to the next one's
 
     @classmethod
-    def read(cls, config: HfConfig, head_size: int, context_len: int, theta: float = 10_000.0) -> Self:
-        """Reads `rope_parameters`. Older configs have `rope_scaling` instead, and some settings at their top."""
-        outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-        own = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").with_defaults(**outer)
-        own.require(partial_rotary_factor=1)
+    def read(
+        cls, config: HfConfig, head_size: int, context_len: int, theta: float = 10_000.0, share: float | None = None
+    ) -> Self:
+        """Reads `rope_parameters`. Older configs have `rope_scaling` instead, and some settings at their top.
+
+        `share` is the part of a head that is rotated if the config names none. Without one, it must be the whole head.
+        """
+        own = rope_settings(config)
+        if own.get("rope_type") == "proportional":
+            return cls._proportional(own, head_size, theta)
+        if share is None:
+            own.require(partial_rotary_factor=1)
+        elif (share := own.number("partial_rotary_factor", share)) > 1:
+            config.refuse("its partial_rotary_factor must be at most 1")
+        else:
+            head_size = int(head_size * share)
         kind = str(own.get("rope_type", own.get("type", "default")))
         if kind not in _SCALINGS:
             raise ConfigError(f"the rope type {kind!r:.40} is not supported; supported: {', '.join(_SCALINGS)}")
-        if head_size % 2 or head_size > 2 * _MOST_PAIRS:
+        if head_size % 2 or not 0 < head_size <= 2 * _MOST_PAIRS:
             config.refuse(f"a head of {head_size} cannot be rotated in pairs")
         original = config.size(_ORIGINAL, own.size(_ORIGINAL, context_len), least=2)
         theta = own.number("rope_theta", theta)
@@ -54,6 +69,19 @@ class Rope:
             return cls(short, gain)
         return cls(tuple(frequencies), gain, short_len=original, short_frequencies=short)
 
+    @classmethod
+    def _proportional(cls, settings: HfConfig, head_size: int, theta: float) -> Self:
+        """Gemma 4 pairs the halves of the whole head, and leaves out the pairs that would turn most slowly."""
+        pairs = int(settings.number("partial_rotary_factor", 1) * head_size // 2)
+        if head_size % 2 or not 0 < pairs <= min(head_size // 2, _MOST_PAIRS):
+            settings.refuse(f"{pairs} pairs of a head of {head_size} cannot be rotated")
+        theta = settings.number("rope_theta", theta)
+        frequencies = (theta ** (-2 * pair / head_size) / settings.number("factor", 1) for pair in range(pairs))
+        return cls(tuple(frequencies), pair_distance=head_size // 2)
+
+    def table_bytes(self, length: int) -> int:
+        return (length + self.short_len) * 2 * len(self.frequencies) * _FLOAT32_BYTES
+
     def table(self, length: int) -> "Tensor":
         """Returns [position, cosines then sines]. The positions of a short sequence follow, from row `length` on."""
         import numpy as np
@@ -68,6 +96,12 @@ class Rope:
         # Rounding from float64 hides the last-bit differences between vector and scalar loops, which would make a row
         # depend on the table's length. Not with torch: its first cos on several threads is now and then less exact.
         return torch.from_numpy(self.gain * np.hstack([np.cos(angles), np.sin(angles)])).float()
+
+
+def rope_settings(config: HfConfig) -> HfConfig:
+    """Returns a rope's settings, in whichever spelling the config has them."""
+    outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").with_defaults(**outer)
 
 
 _ORIGINAL = "original_max_position_embeddings"

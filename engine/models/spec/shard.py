@@ -1,7 +1,7 @@
 """The part of a model that one worker holds. It imports no torch, so a plan splits a model as the workers will."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 def split(total: int, parts: int) -> list[range]:
@@ -39,6 +39,11 @@ class Shard:
     def of_draft(self) -> "Shard":
         """This worker's shard of a draft model or heads, which lie whole on the last stage."""
         return Shard(rank=self.rank, ranks=self.ranks)
+
+    @property
+    def of_each_rank(self) -> list["Shard"]:
+        """The shards of all ranks of this worker's stage."""
+        return [replace(self, rank=rank) for rank in range(self.ranks)]
 
     def layers(self, total: int) -> range:
         if not self.stage_layers:

@@ -20,6 +20,12 @@ def shards_of(config: EngineConfig, model: ModelSpec, draft: ModelSpec | None = 
         )
     if parallel.pipeline > model.num_layers:
         raise ConfigError(f"parallel.pipeline is {parallel.pipeline}, but the model has only {model.num_layers} layers")
+    shares_kv = any(layer.attention and layer.attention.kv_layer is not None for layer in model.layers)
+    if parallel.pipeline > 1 and (shares_kv or model.per_layer_input_width):
+        raise ConfigError(
+            "parallel.pipeline cannot split this model, whose later layers read the embedding or an earlier layer's "
+            "cache; use parallel.tensor"
+        )
     # The last stage also has the head, so it is the first to get fewer layers.
     counts = parallel.layers or tuple(len(layers) for layers in split(model.num_layers, parallel.pipeline))
     if sum(counts) != model.num_layers:

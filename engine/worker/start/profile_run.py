@@ -1,11 +1,12 @@
-"""Made-up steps that take the real path before any request does. They all use block 0, which nobody holds yet."""
+"""Made-up steps that take the real path before any request does. They use blocks that nobody holds yet."""
 
 import math
 from array import array
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
-from tune.engine.protocol import MAX_LOGPROBS, Chunk, Drafter, LogitsEdits, Sampling, Step, StepResult
+from tune.engine.protocol import MAX_LOGPROBS, Chunk, LogitsEdits, Sampling, Step, StepResult
+from tune.engine.speculative.interface import Drafter
 from tune.engine.worker.start.timing import dummy_blocks, dummy_decodes
 from tune.engine.worker.worker import Worker
 

@@ -1,6 +1,6 @@
 """Times made-up steps, from which the core decides how many tokens to draft. It imports no torch.
 
-The steps all use block 0, which nobody holds yet.
+The steps all use the first blocks, which nobody holds yet.
 """
 
 import math
@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 
 from tune.engine.config.schema import EngineConfig
-from tune.engine.kv_cache.manager import NewBlocks
+from tune.engine.kv_cache.request_blocks import NewBlocks
 from tune.engine.kv_cache.spec import num_blocks_for
-from tune.engine.protocol import Chunk, Drafter, EngineInfo, Executor, Sampling, Step
+from tune.engine.protocol import Chunk, EngineInfo, Executor, Sampling, Step
+from tune.engine.speculative.interface import Drafter
 
 _TIMED_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _COMPUTE_BOUND = 3  # once a step takes so many times as long as a single row, its time grows in proportion
@@ -47,9 +48,10 @@ def time_drafting(drafter: Drafter | None, config: EngineConfig) -> Timings:
 
 
 def dummy_blocks(tokens: int, info: EngineInfo) -> list[NewBlocks]:
-    """Returns block tables for so many tokens, in which every entry is block 0."""
-    block_ids = [0] * num_blocks_for(tokens, info.block_size)
-    return [NewBlocks(group=group, first_index=0, block_ids=block_ids) for group in range(info.groups.count)]
+    """Returns block tables for so many tokens, in which every entry is the block with its group's number."""
+    lengths = [num_blocks_for(tokens, info.block_size)] * info.groups.num_paged
+    lengths += [info.groups.state.blocks] if info.groups.state else []
+    return [NewBlocks(group=group, first_index=0, block_ids=[group] * length) for group, length in enumerate(lengths)]
 
 
 def dummy_decodes(num_samples: int, config: EngineConfig, info: EngineInfo, sampling: Sampling) -> Step:

@@ -6,58 +6,15 @@ from collections import defaultdict
 
 import pytest
 
-from support.fake_model import FAKE_INFO, ONE_GROUP, FakeExecutor, NoisyProposer, answer_alone
+from support.fake_core import Harness
+from support.fake_model import FAKE_INFO, FakeExecutor, NoisyProposer, answer_alone
 from support.marks import slow_except
 from tune.engine.config.schema import EngineConfig
-from tune.engine.core.draft_lengths import DraftLengths, StepTimes
 from tune.engine.core.loop import Core
 from tune.engine.core.request import Request, ServiceOrder
-from tune.engine.core.speculation import Speculation
 from tune.engine.kv_cache.groups import CacheGroups
-from tune.engine.kv_cache.spec import FullAttention, NoCache, SlidingWindow
+from tune.engine.kv_cache.spec import FullAttention, NoCache, RecurrentState, SlidingWindow
 from tune.engine.protocol import LAST_SAMPLED, Adapter, LogitsRules, NewRequest, Sampling
-
-
-class Harness:
-    """A core over the fake executor, with what it has answered so far."""
-
-    def __init__(self, num_blocks=100, depth=1, drafts=0, stages=1, groups=ONE_GROUP, **knobs):
-        self.executor = FakeExecutor(num_blocks, depth, stages, groups)
-        lengths = DraftLengths(StepTimes([1, 30], [1.0, 3.0]))
-        speculation = Speculation(NoisyProposer(groups), lengths, drafts) if drafts else None
-        self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation)
-        self.scheduler = self.core.scheduler
-        self.tokens = defaultdict(list)
-        self.finished = []
-        self.cached = {}
-        self.now = 0.0
-
-    def add(self, name, prompt, max_tokens=1, **fields):
-        spec = NewRequest(name, list(prompt), max_tokens, **fields)
-        self.scheduler.add(spec)
-        return spec
-
-    def step(self):
-        for new in self.core.step():
-            self.tokens[new.request_id] += new.token_ids
-            self.cached[new.request_id] = new.num_cached_tokens
-            if new.finish_reason:
-                self.finished.append(new.request_id)
-        self.now += 0.01 + 0.001 * sum(len(chunk.token_ids) for _, chunk in self.core.committed)
-        self.core.tell_time(self.now)
-
-    def run(self):
-        for _ in range(20_000):
-            if not self.core.has_work:
-                assert self.core.kv_cache.pool.num_used == 0
-                return
-            self.step()
-        pytest.fail("the requests never finished")
-
-    def counts(self):
-        """Returns the number of tokens in each chunk of each step."""
-        return [[len(chunk.token_ids) for chunk in step] for step in self.executor.steps]
-
 
 SLOS = [{"p99_ttft": "100ms", "p99_itl": "20ms"}, {"p99_e2e": "400ms"}, {"p99_tpot": "25ms"}, {"p99_itl": "30ms"}]
 
@@ -65,12 +22,16 @@ SLOS = [{"p99_ttft": "100ms", "p99_itl": "20ms"}, {"p99_e2e": "400ms"}, {"p99_tp
 @pytest.mark.parametrize("policies", [["fcfs", "priority"], ["slo"]], ids=["fixed", "slo"])
 @pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("drafts", [0, 6])
-@pytest.mark.parametrize("seed", slow_except(range(150), quick=range(15)))
+@pytest.mark.parametrize("seed", slow_except(range(240), quick=range(24)))
 def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, drafts, stages, policies):
     rng = random.Random(seed)
     seqs, budget, threshold = rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 64]), rng.choice([0, 0, 3])
     full, narrow, wide = FullAttention(), SlidingWindow(rng.randint(1, 9)), SlidingWindow(rng.randint(10, 15))
-    groups = CacheGroups(rng.choice([(full,), (full,), (narrow,), (full, narrow, narrow), (full, narrow, wide)]))
+    kinds = rng.choice([(full,), (full,), (narrow,), (full, narrow, narrow), (full, narrow, wide)])
+    if seed % 3 == 2:
+        state = RecurrentState(pages=rng.randint(1, 3), layers=rng.randint(1, 2), max_pending=1 + drafts)
+        kinds = (*rng.choice([kinds, kinds, ()]), state)
+    groups = CacheGroups(kinds)
     harness = Harness(
         num_blocks=groups.blocks_for(48, 4) + rng.choice([0, 4, 88]),
         groups=groups,
@@ -89,6 +50,9 @@ def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, dr
     specs, aborted = {}, {}
     for index in range(40):
         prompt = rng.choice(prefixes)[: rng.randint(1, 20)] + rng.choices(range(20), k=rng.randint(0, 8))
+        if specs and rng.random() < 0.3:  # the next turn of an earlier request
+            earlier = rng.choice(list(specs))
+            prompt = (specs[earlier].prompt_token_ids + harness.tokens[earlier] + prompt[-2:])[:28]
         specs[str(index)] = harness.add(
             str(index),
             prompt,
@@ -96,6 +60,7 @@ def test_random_arrivals_and_aborts_all_finish_right_within_the_budgets(seed, dr
             sampling=Sampling(seed=index),
             stop_token_ids=frozenset(rng.sample(range(20), rng.randint(0, 1))),
             priority=rng.randint(0, 2),
+            stable_len=rng.choice([None, rng.randrange(len(prompt))]),
             adapter=rng.choice([None] * 9 + [Adapter("", "", "", digest) for digest in "123"]),
         )
         for _ in range(rng.choice([0, 0, 1, 6])):

@@ -1,7 +1,9 @@
 """A tiny checkpoint of each family against transformers, and real weights against their own libraries."""
 
+import copy
 import functools
 import json
+import re
 
 import pytest
 import torch
@@ -72,9 +74,8 @@ def test_rounded_weights_stay_close_and_keep_their_tokens_in_any_batch(make_llm,
 @pytest.mark.parametrize("family", GENERATORS)
 def test_the_plan_counts_the_parameters(checkpoint_of, family):
     folder, model = checkpoint_of(family)
-    matrices = [each for name, each in model.named_parameters() if each.dim() > 1 and "vision" not in name]
-    text_only = sum(each.numel() for each in matrices if each.shape != (16, 96))  # without the vision's projector
-    assert families.read(json.loads((folder / "config.json").read_text())).parameters == text_only
+    of_text = (each for name, each in model.named_parameters() if not re.search("vision|visual|multi_modal", name))
+    assert families.read(json.loads((folder / "config.json").read_text())).parameters == sum(map(torch.numel, of_text))
 
 
 @pytest.mark.parametrize(
@@ -154,8 +155,9 @@ def test_longrope_turns_to_its_long_factors_where_an_answer_outgrows_the_short_o
 
 @pytest.mark.parametrize("config_name", sorted({config_name for config_name, _ in FAMILIES.values()}))
 def test_a_config_that_states_nothing_has_transformers_defaults(config_name):
-    config = getattr(transformers, f"{config_name}Config")()
-    assert families.read({"model_type": config.model_type}) == families.read(config.to_dict())
+    needed = {"Glm4Moe": {"head_dim": 128}, "Mistral3": {"text_config": {"model_type": "mistral"}}}.get(config_name, {})
+    config = getattr(transformers, f"{config_name}Config")(**copy.deepcopy(needed))
+    assert families.read({"model_type": config.model_type} | needed) == families.read(config.to_dict())
 
 
 def test_bloom_can_take_its_residual_after_the_norm(make_llm, tmp_path):

@@ -14,7 +14,6 @@ from tune.engine.models.quantization.methods.scheme import Scheme
 from tune.engine.models.quantization.stored import packings
 from tune.engine.models.quantization.stored.module_names import module_of
 from tune.engine.models.quantization.stored.module_tensors import ModuleTensors
-from tune.engine.models.spec.layer import MlpSpec
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.quantization import Readers
 from tune.engine.models.spec.tensor_names import slices_of
@@ -103,13 +102,12 @@ class Assembler:
 
     def _has_bias(self, module: str) -> bool:
         name = next(iter(slices_of(f"{module}.bias", self.model)), "")
-        found = re.fullmatch(r"model\.layers\.(\d{1,9})\.(\w+)\.(\w+)\.bias", name)
+        found = re.fullmatch(r"model\.layers\.(\d{1,9})\.(.*)\.bias", name)
         if not found or int(found[1]) >= self.model.num_layers:
             return False
-        layer = self.model.layers[int(found[1])]
-        if found[2] == "self_attn":
-            return layer.mixer.output_bias if found[3] == "o_proj" else layer.mixer.qkv_bias
-        return isinstance(layer.feed_forward, MlpSpec) and layer.feed_forward.bias
+        own_name = re.sub(r"\.experts\.\d+\.", ".experts.0.", found[2])
+        matrices = self.model.layers[int(found[1])].matrices(self.model.hidden_size)
+        return any(each.has_bias for each in matrices if each.name == own_name)
 
 
 def _as_tensor(read: Callable[[], Weight]) -> Tensor:
