@@ -6,22 +6,21 @@ from pathlib import Path
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
-from tune.engine.models.drafts import eagle, medusa
-from tune.engine.models.drafts.files import HEAD_FILES, DraftFiles
+from tune.engine.models.drafts.files import DraftFiles
 from tune.engine.models.drafts.interface import Heads
 from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.interface import Model
 from tune.engine.models.layers.transformer import Transformer
-from tune.engine.models.loading import checkpoints, tensor_files
+from tune.engine.models.loading import checkpoints
 from tune.engine.models.loading.random_weights import RandomWeights
-from tune.engine.models.loading.weights import LoadProgress, StoredWeights, Weights, as_stored
+from tune.engine.models.loading.weights import LoadProgress, StoredWeights, Weights
 from tune.engine.models.lora.bank import AdapterBank
 from tune.engine.models.quantization import at_load
 from tune.engine.models.quantization.disk_cache import DiskCache
 from tune.engine.models.quantization.quantizer import Quantizer, RoundingQuantizer, SearchingQuantizer
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
-from tune.engine.models.spec.tensor_names import TensorSlice
+from tune.engine.worker.draft_loader import DraftLoader
 from tune.kernels import host
 from tune.kernels.cpu import BUILD_ADVICE
 from tune.kernels.interface import Group, Ops
@@ -58,62 +57,23 @@ class ModelLoader:
         progress = LoadProgress(spec.weights_on(replace(self.shard, rank=0, ranks=1)), self.report)
         build = BuildContext(
             ops=self.ops,
-            weights=self._weights(spec, folder, progress),
+            weights=self.weights(spec, folder, progress),
             hidden_size=spec.hidden_size,
             cache_dtype=self.cache_dtype,
             shard=self.shard,
             tensor_group=self.tensor_group,
             expert_group=self.expert_group,
             adapters=adapters,
-            quantizer=self._quantizer(spec, self._weight_files(folder), str(self.config.model.overrides or "")),
+            quantizer=self.quantizer(spec, self.weight_files(folder), str(self.config.model.overrides or "")),
         )
         target = Transformer(build, spec)
         models = LoadedModels(target=target, adapters=adapters)
         if not draft:
             return models
-        try:
-            return self._with_draft(models, target, draft)
-        except ConfigError as error:
-            raise ConfigError(f"speculative.model, as {self.config.speculative.method}: {error}") from None
+        loaded = DraftLoader(self, draft, target).load()
+        return replace(models, draft_model=loaded.model, heads=loaded.heads, taps=loaded.taps)
 
-    def _with_draft(self, models: LoadedModels, target: Transformer, draft: DraftFiles) -> LoadedModels:
-        """Every stage needs to know the taps, and only the last holds the draft."""
-        method = self.config.speculative.method
-        if method == "eagle":
-            models = replace(models, taps=eagle.taps_for(draft.config, self._heads_checkpoint(draft), target.spec))
-        if not self.shard.is_last:
-            return models
-        self.report("Loading the draft's weights")
-        if method == "draft":
-            return replace(models, draft_model=self._draft_model(draft))
-        return replace(models, heads=self._heads(draft, target))
-
-    def _draft_model(self, files: DraftFiles) -> Transformer:
-        assert files.spec
-        spec = files.spec if self._is_dummy else as_stored(files.spec, files.folder)
-        build = self._draft_context(self._weights(spec, files.folder), spec, self._weight_files(files.folder))
-        return Transformer(build, spec)
-
-    def _heads(self, files: DraftFiles, target: Transformer) -> Heads:
-        checkpoint = self._heads_checkpoint(files)
-        quantized_like = files.spec or replace(target.spec, quantization=None)
-        build = self._draft_context(checkpoint, quantized_like, [_heads_file(files)])
-        if files.spec:
-            return eagle.load(build, files.spec, files.config, checkpoint, target)
-        return medusa.Medusa(build, checkpoint.names, target.spec.vocab_size, self.config.speculative.most_drafts)
-
-    def _draft_context(self, weights: Weights, spec: ModelSpec, files: Sequence[Path]) -> BuildContext:
-        return BuildContext(
-            ops=self.ops,
-            weights=weights,
-            hidden_size=spec.hidden_size,
-            cache_dtype=self.cache_dtype,
-            shard=self.shard.of_draft,
-            tensor_group=self.tensor_group,
-            quantizer=self._quantizer(spec, files),
-        )
-
-    def _quantizer(self, spec: ModelSpec, files: Sequence[Path], overrides: str = "") -> Quantizer | None:
+    def quantizer(self, spec: ModelSpec, files: Sequence[Path], overrides: str = "") -> Quantizer | None:
         """`files` hold the weights. Random ones have none."""
         quantization = at_load.chosen(self.config.model, spec)
         if not quantization:
@@ -131,27 +91,14 @@ class ModelLoader:
             disk_cache=DiskCache(files, self.report, overrides) if files else None,
         )
 
-    def _weight_files(self, folder: Path | None) -> list[Path]:
+    def weight_files(self, folder: Path | None) -> list[Path]:
         return [] if not folder or self._is_dummy else checkpoints.at(folder).weight_files()
 
-    def _weights(self, spec: ModelSpec, folder: Path | None, progress: LoadProgress | None = None) -> Weights:
+    def weights(self, spec: ModelSpec, folder: Path | None, progress: LoadProgress | None = None) -> Weights:
         if not folder or self._is_dummy:
             return RandomWeights(self.ops.dtype, self.ops.device.place, spec.quantization, progress)
         return StoredWeights.of_model(folder, spec, self.shard, progress)
 
-    def _heads_checkpoint(self, files: DraftFiles) -> StoredWeights:
-        rename = eagle.rename if self.config.speculative.method == "eagle" else medusa.rename
-        return StoredWeights(
-            files.folder,
-            tensor_files.readers([_heads_file(files)]),
-            lambda name: {rename(name): TensorSlice()},
-            self.shard,
-        )
-
     @property
     def _is_dummy(self) -> bool:
         return self.config.model.load_format == "dummy"
-
-
-def _heads_file(files: DraftFiles) -> Path:
-    return next(files.folder / name for name in HEAD_FILES if (files.folder / name).is_file())
