@@ -7,7 +7,7 @@ from tune.engine.models.spec.attention import AttentionSpec
 from tune.engine.models.spec.feed_forward import MlpSpec
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import LayerSpec
-from tune.engine.models.spec.model import CheckpointNames, ClassifierLayout, EmbeddingSpec, ModelSpec
+from tune.engine.models.spec.model import CheckpointNames, ClassifierLayout, EmbeddingSpec, ModelSpec, Renames
 from tune.engine.models.spec.sublayer import NormSpec
 
 _RENAMES = (
@@ -24,6 +24,16 @@ _RENAMES = (
     (r"attention\.output\.LayerNorm", "post_attention_layernorm"),
     (r"intermediate\.dense", "mlp.up_proj"),
     (r"output\.dense", "mlp.down_proj"),
+)
+_SPELLING = (
+    (r"^model\.embed_tokens", "embeddings.word_embeddings"),
+    (r"^model\.layers", "encoder.layer"),
+    (r"self_attn\.q_proj", "attention.self.query"),
+    (r"self_attn\.k_proj", "attention.self.key"),
+    (r"self_attn\.v_proj", "attention.self.value"),
+    (r"self_attn\.o_proj", "attention.output.dense"),
+    (r"mlp\.up_proj", "intermediate.dense"),
+    (r"mlp\.down_proj", "output.dense"),
 )
 _CLASSIFIER = ClassifierLayout(modules=(r"(bert\.)?pooler\.dense", "classifier"), bias=True, pooling="cls")
 
@@ -58,9 +68,16 @@ def read(config: HfConfig) -> ModelSpec:
         final_norm=norm,
         tied=True,
         embedding=EmbeddingSpec(learned_positions=positions, token_types=config.size("type_vocab_size", 2)),
-        names=CheckpointNames(renames=((r"^bert\.", ""), *_RENAMES, *_closing_norms(num_layers))),
+        names=CheckpointNames(
+            renames=((r"^bert\.", ""), *_RENAMES, *_closing_norms(num_layers)), spellings=spellings("bert")
+        ),
         classifier_layout=_CLASSIFIER,
     )
+
+
+def spellings(base_model: str) -> tuple[Renames, ...]:
+    """Returns the modules' spellings. They have the base model's name in front only if it was saved with a head."""
+    return _SPELLING, (*_SPELLING, ("^(?=embeddings|encoder)", f"{base_model}."))
 
 
 def _closing_norms(num_layers: int) -> list[tuple[str, str]]:

@@ -18,6 +18,14 @@ _RENAMES = (
     (r"dense_h_to_4h", "up_proj"),
     (r"dense_4h_to_h", "down_proj"),
 )
+_SPELLING = (
+    (r"^model\.embed_tokens", "transformer.word_embeddings"),
+    (r"^model\.layers", "transformer.h"),
+    (r"self_attn\.[qkv]_proj", "self_attention.query_key_value"),
+    (r"self_attn\.o_proj", "self_attention.dense"),
+    ("up_proj", "dense_h_to_4h"),
+    ("down_proj", "dense_4h_to_h"),
+)
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -47,5 +55,5 @@ def read(config: HfConfig) -> ModelSpec:
         final_norm=norm,
         tied=config.flag("tie_word_embeddings", True),
         embedding=EmbeddingSpec(norm=norm),
-        names=CheckpointNames(renames=_RENAMES),
+        names=CheckpointNames(renames=_RENAMES, spellings=(_SPELLING,)),
     )

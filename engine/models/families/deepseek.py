@@ -4,7 +4,6 @@ Several other families have taken over that router.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 from tune.engine.models.families import llama
@@ -30,15 +29,25 @@ _DEFAULTS = {
     "routed_scaling_factor": 2.5,
     "first_k_dense_replace": 3,
 }
+_NAMES = CheckpointNames(
+    renames=(("kv_a_proj_with_mqa", "kv_a_proj"),), spellings=((("kv_a_proj", "kv_a_proj_with_mqa"),),)
+)
 _LATENT_NORM = NormSpec(eps=1e-6)  # whatever the config says
 
 
 def read(config: HfConfig) -> ModelSpec:
     config = config.with_defaults(**_DEFAULTS)
-    return model(config, _attention(config), renames=[(r"kv_a_proj_with_mqa", "kv_a_proj")])
+    return model(config, _attention(config), _NAMES)
 
 
-def model(config: HfConfig, attention: MixerSpec, renames: Iterable[tuple[str, str]] = ()) -> ModelSpec:
+def read_kimi_without_vision(config: HfConfig) -> ModelSpec:
+    """Kimi K2.5 has a K2 for its text side."""
+    if not config.get("text_config"):
+        config.refuse("it has no text_config")
+    return llama.without_other_modalities(read(config.text_side()), "vision_tower", "mm_projector")
+
+
+def model(config: HfConfig, attention: MixerSpec, names: CheckpointNames) -> ModelSpec:
     """Returns a model whose first layers are dense, and the others have routed and shared experts."""
     config.require(hidden_act="silu", moe_layer_freq=1)
     size = config.size("moe_intermediate_size")
@@ -57,7 +66,7 @@ def model(config: HfConfig, attention: MixerSpec, renames: Iterable[tuple[str, s
     # The layers for multi-token prediction are numbered on after the last.
     drafting = range(count, count + config.size("num_nextn_predict_layers", 1, least=0, most=count))
     unused = ((rf"^model\.layers\.{index}\..*", "") for index in drafting)
-    return replace(llama.model(config, layers), names=CheckpointNames(renames=(*unused, *renames)))
+    return replace(llama.model(config, layers), names=replace(names, renames=(*unused, *names.renames)))
 
 
 def router(config: HfConfig) -> RouterSpec:

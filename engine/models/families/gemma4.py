@@ -27,6 +27,7 @@ _DEFAULTS = {
     "sliding_window": 512,
     "hidden_size_per_layer_input": 256,
 }
+_UNIFIED_DEFAULTS = {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
 _ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -39,8 +40,14 @@ _RENAMES = (
     (r"\.router\.(proj\.)?", ".mlp.gate."),
     (r"(?<=\d)\.experts\.", ".mlp.experts."),
 )
+_SPELLING = (
+    ("per_layer_model_proj", "per_layer_model_projection"),
+    (r"per_layer_input\.gate_proj", "per_layer_input_gate"),
+    (r"per_layer_input\.down_proj", "per_layer_projection"),
+    (r"mlp\.experts", "experts"),
+)
 _FULL_PERIOD = 6
-_OTHER_MODALITIES = ("vision_tower", "audio_tower", "embed_vision", "embed_audio")
+_OTHER_MODALITIES = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -79,12 +86,21 @@ def read(config: HfConfig) -> ModelSpec:
         llama.model(config, layers),
         embedding=EmbeddingSpec(scale=llama.hidden_size(config) ** 0.5),
         logits_cap=config.number("final_logit_softcapping", 0),
-        names=CheckpointNames(renames=(*unused, *_RENAMES)),
+        names=CheckpointNames(renames=(*unused, *_RENAMES), spellings=(_SPELLING,)),
     )
 
 
 def read_without_vision(config: HfConfig) -> ModelSpec:
     return llama.without_other_modalities(read(config.text_side()), *_OTHER_MODALITIES)
+
+
+def read_unified(config: HfConfig) -> ModelSpec:
+    """The model that has no encoders for images and sound. Its text side differs only in its defaults."""
+    return read(config.with_defaults(**_UNIFIED_DEFAULTS))
+
+
+def read_unified_without_vision(config: HfConfig) -> ModelSpec:
+    return llama.without_other_modalities(read_unified(config.text_side()), *_OTHER_MODALITIES)
 
 
 def _attention(config: HfConfig, index: int, slides: bool) -> AttentionSpec:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tune.engine.models.families import deepseek, llama
 from tune.engine.models.spec.hf_config import HfConfig
-from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.model import CheckpointNames, ModelSpec
 
 _DEFAULTS = {
     "vocab_size": 151552,
@@ -24,4 +24,4 @@ def read(config: HfConfig) -> ModelSpec:
     config = config.with_defaults(**_DEFAULTS)
     qk_norm = llama.norm(config) if config.flag("use_qk_norm") else None
     attention = replace(llama.attention(config, rotated_share=0.5), qk_norm=qk_norm, output_bias=False)
-    return deepseek.model(config, attention)
+    return deepseek.model(config, attention, CheckpointNames())

@@ -21,6 +21,14 @@ _RENAMES = (
     (r"c_fc", "up_proj"),
     (r"c_proj", "down_proj"),
 )
+_SPELLING = (
+    (r"^model\.embed_tokens", "transformer.wte"),
+    (r"^model\.layers", "transformer.h"),
+    (r"self_attn\.[qkv]_proj", "attn.c_attn"),
+    (r"self_attn\.o_proj", "attn.c_proj"),
+    ("up_proj", "c_fc"),
+    ("down_proj", "c_proj"),
+)
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -51,5 +59,5 @@ def read(config: HfConfig) -> ModelSpec:
         final_norm=norm,
         tied=config.flag("tie_word_embeddings", True),
         embedding=EmbeddingSpec(learned_positions=positions),
-        names=CheckpointNames(renames=_RENAMES, transposed=r"\.c_\w+\.weight$"),
+        names=CheckpointNames(renames=_RENAMES, spellings=(_SPELLING,), transposed=r"\.c_\w+\.weight$"),
     )

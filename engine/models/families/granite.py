@@ -8,7 +8,7 @@ from tune.engine.models.spec.attention import AttentionSpec
 from tune.engine.models.spec.feed_forward import FeedForwardSpec, MlpSpec, MoeSpec, RouterSpec
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import LayerSpec
-from tune.engine.models.spec.model import CheckpointNames, EmbeddingSpec, ModelSpec
+from tune.engine.models.spec.model import CheckpointNames, EmbeddingSpec, ModelSpec, Renames
 from tune.engine.models.spec.recurrence import Mamba2Spec
 from tune.engine.models.spec.sublayer import MixerSpec
 from tune.kernels.state_layout import ScanShape
@@ -20,6 +20,18 @@ _RENAMES = (
     (r"block_sparse_moe\.", "mlp."),
     (r"\.input_linear\.", ".gate_up_proj."),
     (r"\.output_linear\.", ".down_proj."),
+)
+_EXPERTS_SPELLINGS: tuple[Renames, ...] = (
+    (
+        (r"mlp\.experts\.\d+\.(gate|up)_proj", "block_sparse_moe.input_linear"),
+        (r"mlp\.experts\..*", "block_sparse_moe.output_linear"),
+    ),
+    ((r"mlp\.experts", "block_sparse_moe.experts"),),
+)
+_SPELLING_IN_4 = (
+    (r"\.mlp\.(shared_experts\.)?(gate|up)_proj", ".shared_mlp.input_linear"),
+    (r"\.mlp\.(shared_experts\.)?down_proj", ".shared_mlp.output_linear"),
+    mamba.IN_PROJ_SPELLING,
 )
 _KINDS = {"mamba": False, "linear_attention": False, "attention": True, "full_attention": True}  # whether it attends
 
@@ -45,7 +57,8 @@ def read_4(config: HfConfig) -> ModelSpec:
     feed_forward = replace(_experts(config), shared=shared) if has_experts else shared
     model = _model(config, [attention if _KINDS[kind] else scan for kind in kinds], feed_forward)
     shared_name = (r"\.shared_mlp\.", ".mlp.shared_experts." if has_experts else ".mlp.")
-    return replace(model, names=CheckpointNames(renames=(*_RENAMES, shared_name)))
+    spellings = tuple((*each, *_SPELLING_IN_4) for each in _EXPERTS_SPELLINGS)
+    return replace(model, names=CheckpointNames(renames=(*_RENAMES, shared_name), spellings=spellings))
 
 
 def _attention(config: HfConfig) -> AttentionSpec:
@@ -86,5 +99,5 @@ def _model(config: HfConfig, mixers: Iterable[MixerSpec], feed_forward: FeedForw
         llama.model(config, layers),
         embedding=EmbeddingSpec(scale=config.number("embedding_multiplier", 1)),
         logits_scale=1 / config.number("logits_scaling", 1),
-        names=CheckpointNames(renames=_RENAMES),
+        names=CheckpointNames(renames=_RENAMES, spellings=_EXPERTS_SPELLINGS),
     )

@@ -18,6 +18,13 @@ _DEFAULTS = {
     "max_position_embeddings": 128000,
     "tie_word_embeddings": True,
 }
+_SPELLING = (
+    (r"\.o_proj", ".out_proj"),
+    (r"in_[bcx]_proj", "in_proj"),
+    (r"mlp\.gate_proj", "feed_forward.w1"),
+    (r"mlp\.down_proj", "feed_forward.w2"),
+    (r"mlp\.up_proj", "feed_forward.w3"),
+)
 _NAMES = CheckpointNames(
     renames=(
         (r"embedding_norm", "norm"),
@@ -28,7 +35,8 @@ _NAMES = CheckpointNames(
         (r"feed_forward\.w1", "mlp.gate_proj"),
         (r"feed_forward\.w2", "mlp.down_proj"),
         (r"feed_forward\.w3", "mlp.up_proj"),
-    )
+    ),
+    spellings=(_SPELLING,),
 )
 
 

@@ -7,9 +7,16 @@ from tune.engine.models.spec.attention import AttentionSpec
 from tune.engine.models.spec.feed_forward import MlpSpec
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import LayerSpec
-from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.model import ModelSpec, Renames
 from tune.engine.models.spec.rope import Rope
 from tune.engine.models.spec.sublayer import NormSpec
+
+# How the modules of a multimodal model's text side begin: as transformers 4 has them, as 5 has, and when saved alone.
+_LANGUAGE_MODEL_PREFIXES: tuple[Renames, ...] = (
+    (("^", "language_model."),),
+    ((r"^model\.", "model.language_model."),),
+    (),
+)
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -72,7 +79,8 @@ def model(config: HfConfig, layers: Iterable[LayerSpec]) -> ModelSpec:
 def without_other_modalities(model: ModelSpec, *modules: str) -> ModelSpec:
     """Returns the text side of a multimodal model, whose checkpoint also has these modules."""
     renames = ((rf"^(model\.)?({'|'.join(modules)})\..*", ""), (r"^(model\.)?language_model\.", ""))
-    return replace(model, names=replace(model.names, renames=(*renames, *model.names.renames)))
+    spellings = tuple((*own, *prefix) for own in model.names.spellings for prefix in _LANGUAGE_MODEL_PREFIXES)
+    return replace(model, names=replace(model.names, renames=(*renames, *model.names.renames), spellings=spellings))
 
 
 def window(config: HfConfig) -> int:

@@ -12,6 +12,7 @@ from tune.engine.models.spec.recurrence import Mamba1Spec, Mamba2Spec
 from tune.engine.models.spec.sublayer import NormSpec
 from tune.kernels.state_layout import ScanShape
 
+IN_PROJ_SPELLING = (r"\.in_\w+_proj", ".in_proj")  # a checkpoint joins all the projections of a Mamba's input
 _MAMBA_2_NAMES = CheckpointNames(
     renames=(
         (r"^backbone\.", ""),
@@ -19,7 +20,8 @@ _MAMBA_2_NAMES = CheckpointNames(
         (r"^norm_f\.", "norm."),
         (r"(?<=\d)\.norm\.", ".input_layernorm."),
         (r"\.mixer\.", ".mamba."),
-    )
+    ),
+    spellings=(((r"^model", "backbone"), ("embed_tokens", "embeddings"), (r"\.mamba\.", ".mixer."), IN_PROJ_SPELLING),),
 )
 _JAMBA_NAMES = CheckpointNames(
     renames=(
@@ -27,7 +29,8 @@ _JAMBA_NAMES = CheckpointNames(
         (r"pre_ff_layernorm", "post_attention_layernorm"),
         (r"\.feed_forward\.", ".mlp."),
         (r"\.router\.", ".gate."),
-    )
+    ),
+    spellings=(((r"\.mlp\.", ".feed_forward."), IN_PROJ_SPELLING),),
 )
 _DEFAULT_CONTEXT = 32768  # a scan has no last position, so a recipe may ask for more
 

@@ -6,7 +6,7 @@ from tune.engine.models.families import deepseek, llama, mistral
 from tune.engine.models.spec.feed_forward import MoeSpec
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import LayerSpec
-from tune.engine.models.spec.model import CheckpointNames, ModelSpec
+from tune.engine.models.spec.model import ModelSpec
 
 _DEFAULTS = {
     "vocab_size": 200064,
@@ -18,7 +18,7 @@ _DEFAULTS = {
     "head_dim": 128,
     "max_position_embeddings": 196608,
 }
-_RENAMES = (*mistral.MIXTRAL_NAMES.renames, (r"mlp\.e_score", "mlp.gate.e_score"))
+_NAMES = replace(mistral.MIXTRAL_NAMES, renames=(*mistral.MIXTRAL_NAMES.renames, (r"mlp\.e_score", "mlp.gate.e_score")))
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -31,4 +31,4 @@ def read(config: HfConfig) -> ModelSpec:
         experts=config.size("num_local_experts", 256), expert=llama.mlp(config), router=deepseek.router(config)
     )
     layer = LayerSpec(mixer=attention, feed_forward=experts, norm=llama.norm(config))
-    return replace(llama.model(config, [layer] * llama.num_layers(config)), names=CheckpointNames(renames=_RENAMES))
+    return replace(llama.model(config, [layer] * llama.num_layers(config)), names=_NAMES)

@@ -20,7 +20,8 @@ MIXTRAL_NAMES = CheckpointNames(
         (r"\.w1\.", ".gate_proj."),
         (r"\.w2\.", ".down_proj."),
         (r"\.w3\.", ".up_proj."),
-    )
+    ),
+    spellings=(((r"\.mlp\.", ".block_sparse_moe."), ("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")), ()),
 )
 _MINISTRAL_ROPE = {
     "rope_type": "yarn",

@@ -45,6 +45,8 @@ _RENAMES = (
     (r"\.mixer\.(?=in_proj|out_proj|conv1d|norm|dt_bias|A_log|D$)", ".mamba."),
     (r"\.mixer\.", ".mlp."),
 )
+_SPELLING = (("embed_tokens", "embeddings"), (r"\.(self_attn|mamba|mlp)\.", ".mixer."), mamba.IN_PROJ_SPELLING)
+_NAMES = CheckpointNames(renames=_RENAMES, spellings=((*_SPELLING, ("^model", "backbone")), _SPELLING))
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -74,7 +76,7 @@ def read(config: HfConfig) -> ModelSpec:
     if not listed or not all(isinstance(kind, str) and kind in _MODULES for kind in listed):
         config.refuse("its hybrid_override_pattern must have M, *, - or E for each layer")
     model = llama.model(config, [layers[_MODULES[kind]] for kind in listed])
-    return replace(model, names=CheckpointNames(renames=_RENAMES))
+    return replace(model, names=_NAMES)
 
 
 def _mamba(config: HfConfig, norm: NormSpec) -> Mamba2Spec:

@@ -8,7 +8,9 @@ from dataclasses import replace
 from tune.engine.models.families import llama
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import LayerSpec
-from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.model import CheckpointNames, ModelSpec
+
+_NAMES = CheckpointNames(spellings=((("[qkv]_proj", "qkv_proj"), ("(gate|up)_proj", "gate_up_proj")),))
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -25,4 +27,4 @@ def read(config: HfConfig) -> ModelSpec:
         config = config.with_values(rope_scaling={**scaling.values, "rope_type": "longrope"})
     attention = replace(llama.attention(config, rotated_share=1.0), window=llama.window(config))
     layer = LayerSpec(mixer=attention, feed_forward=llama.mlp(config), norm=llama.norm(config))
-    return llama.model(config, [layer] * llama.num_layers(config))
+    return replace(llama.model(config, [layer] * llama.num_layers(config)), names=_NAMES)

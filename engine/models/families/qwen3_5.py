@@ -10,7 +10,7 @@ from tune.engine.models.families import llama, qwen
 from tune.engine.models.spec.feed_forward import FeedForwardSpec, MlpSpec, MoeSpec
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.layer import LayerSpec
-from tune.engine.models.spec.model import CheckpointNames, ModelSpec
+from tune.engine.models.spec.model import CheckpointNames, ModelSpec, Renames
 from tune.engine.models.spec.recurrence import DeltaNetSpec
 from tune.kernels.state_layout import ScanShape
 
@@ -21,7 +21,11 @@ _DEFAULTS = {
     "max_position_embeddings": 32768,
 }
 _MOE_DEFAULTS = {"hidden_size": 2048, "num_key_value_heads": 2, "moe_intermediate_size": 512, "norm_topk_prob": True}
-_NAMES = CheckpointNames(renames=((r"^mtp\..*", ""), (r"\.shared_expert\.", ".shared_experts.")))
+_RENAMES = ((r"^mtp\..*", ""), (r"\.shared_expert\.", ".shared_experts."))
+_SPELLING = ((r"self_attn\.gate_proj", "self_attn.q_proj"), ("shared_experts", "shared_expert"))
+# The joined tensors in which the delta net's projections are stored.
+_JOINED = ((r"(?<=linear_attn\.)[qkv]_proj", "in_proj_qkv"), (r"\.([zba])_proj", r".in_proj_\1"))
+_JOINED_IN_NEXT = ((r"(?<=linear_attn\.)[qkvz]_proj", "in_proj_qkvz"), (r"\.[ba]_proj", ".in_proj_ba"))
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -38,7 +42,8 @@ def read_next(config: HfConfig) -> ModelSpec:
     config = config.with_defaults(
         vocab_size=151936, intermediate_size=5632, num_hidden_layers=48, num_experts=512, num_experts_per_tok=10
     ).with_defaults(**_DEFAULTS, **_MOE_DEFAULTS)
-    return _model(config, [_experts(config) if sparse else llama.mlp(config) for sparse in qwen.are_sparse(config)])
+    feed_forwards = [_experts(config) if sparse else llama.mlp(config) for sparse in qwen.are_sparse(config)]
+    return _model(config, feed_forwards, _JOINED_IN_NEXT)
 
 
 def read_without_vision(config: HfConfig) -> ModelSpec:
@@ -54,7 +59,7 @@ def _experts(config: HfConfig) -> MoeSpec:
     return replace(qwen.experts(config), shared=shared, gates_shared=True)
 
 
-def _model(config: HfConfig, feed_forwards: Iterable[FeedForwardSpec]) -> ModelSpec:
+def _model(config: HfConfig, feed_forwards: Iterable[FeedForwardSpec], joined: Renames = _JOINED) -> ModelSpec:
     config.require(hidden_act="silu", attn_output_gate=True)
     if config.get("output_gate_type") != "silu":
         config.require(output_gate_type="swish")
@@ -75,5 +80,6 @@ def _model(config: HfConfig, feed_forwards: Iterable[FeedForwardSpec]) -> ModelS
         LayerSpec(mixer=attention if is_attention else delta_net, feed_forward=feed_forward, norm=norm)
         for is_attention, feed_forward in zip(attends, feed_forwards, strict=True)
     )
+    names = CheckpointNames(renames=_RENAMES, spellings=((*_SPELLING, *joined),))
     # The text side alone may be saved under the names that it has in the whole model.
-    return llama.without_other_modalities(replace(llama.model(config, layers), names=_NAMES), "visual")
+    return llama.without_other_modalities(replace(llama.model(config, layers), names=names), "visual")

@@ -21,6 +21,6 @@ def read_xlm(config: HfConfig) -> ModelSpec:
         model,
         context_len=model.context_len - first_position,
         embedding=replace(model.embedding, first_position=first_position),
-        names=replace(model.names, renames=(*_RENAMES, *model.names.renames)),
+        names=replace(model.names, renames=(*_RENAMES, *model.names.renames), spellings=bert.spellings("roberta")),
         classifier_layout=replace(model.classifier_layout, modules=_CLASSIFIER_MODULES),
     )

@@ -128,7 +128,10 @@ def targets_of(folder: Path, model: ModelSpec, max_rank: int) -> dict[str, LoraW
     for module, (down, down_shape), (up, up_shape) in _pairs(folder / WEIGHTS_FILE):
         parts = {name.removesuffix(".weight"): part for name, part in slices_of(f"{module}.weight", model).items()}
         if not parts.keys() <= sizes.keys():
-            raise ConfigError(f"it adapts {module:.200}; supported: the model's attention and plain MLP projections")
+            raise ConfigError(
+                f"it adapts {module:.200}; supported: the projections in the model's layers, but not routers, routed "
+                "experts or kv_b_proj. Merge it with PEFT's merge_and_unload, and serve the result as model.name"
+            )
         if not parts:  # such as a vision tower's
             continue
         rank = down_shape[0]

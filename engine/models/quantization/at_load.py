@@ -9,6 +9,10 @@ from tune.engine.models.spec.quantization import Quantization
 from tune.engine.models.spec.shard import Shard
 from tune.kernels.quantized.format import FP8, INT8, Q4_K, Q5_K, Q6_K, WeightFormat
 
+_SENSITIVE = ("v_proj", "down_proj", "out_proj")  # the last ends a recurrence
+# These are a small share of a model's weights, and all heads, experts or layers depend on each.
+_BOTTLENECKS = ("kv_a_proj", "q_a_proj", "fc1_latent_proj", "fc2_latent_proj", "per_layer_model_proj")
+
 
 @dataclass(frozen=True)
 class EightBits:
@@ -35,7 +39,9 @@ class Int4:
         module = weight_name.removesuffix(".weight").rpartition(".")[2]
         if module == "lm_head" or (module == "embed_tokens" and self.model.tied):
             return Q6_K
-        return Q5_K if module in ("v_proj", "down_proj") else Q4_K
+        if module in _BOTTLENECKS or ".per_layer_input." in weight_name:
+            return Q6_K
+        return Q5_K if module in _SENSITIVE else Q4_K
 
 
 def chosen(settings: ModelConfig, model: ModelSpec) -> Quantization | None:

@@ -12,6 +12,7 @@ from tune.engine.models.spec.sublayer import Matrices, MatrixShape, NormSpec
 from tune.engine.protocol import Classifier
 
 DenseActivation = Literal["none", "tanh", "relu", "gelu", "silu"]
+Renames = tuple[tuple[str, str], ...]  # patterns and their replacements, which apply in order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +28,14 @@ class EmbeddingSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointNames:
-    """How a family's checkpoints differ from a Llama's, under whose tensor names all layers take their weights."""
+    """How a family's checkpoints differ from a Llama's, under whose tensor names all layers take their weights.
 
-    renames: tuple[tuple[str, str], ...] = ()  # patterns and replacements, in order; an empty name drops the tensor
+    `spellings` go the other way, from a matrix's module in a Llama to the name that a quantization config has for it.
+    There are several where transformers loads a module under another name than it saves.
+    """
+
+    renames: Renames = ()  # from a stored tensor's name to a Llama's; an empty name drops the tensor
+    spellings: tuple[Renames, ...] = ((),)
     transposed: str | None = None  # a pattern for the weights that are stored as [inputs, outputs]
     interleaves_experts: bool = False  # whether an expert's joined gate and up alternate row by row
 

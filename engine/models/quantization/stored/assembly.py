@@ -12,8 +12,9 @@ from tune.engine.errors import ConfigError
 from tune.engine.models.quantization.methods.rules import Method
 from tune.engine.models.quantization.methods.scheme import Scheme
 from tune.engine.models.quantization.stored import packings
-from tune.engine.models.quantization.stored.module_names import module_of
+from tune.engine.models.quantization.stored.module_names import matrices_of, module_of
 from tune.engine.models.quantization.stored.module_tensors import ModuleTensors
+from tune.engine.models.quantization.stored.stacked_experts import unstacked
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.quantization import Readers
 from tune.engine.models.spec.tensor_names import slices_of
@@ -22,10 +23,6 @@ from tune.kernels.quantized.weight import QuantizedWeight, Weight, dense
 Parts = dict[str, Callable[[], Tensor]]  # a module's tensors, by the last parts of their names
 
 _QUANTIZED_PART = re.compile(r"weight_\w+|qweight|qzeros|g_idx")
-# Stacked experts, as in `experts.down_proj`, `experts.down_proj_scale_inv` or `experts.down_proj.weight_scale`.
-_STACKED = re.compile(
-    r"(?P<experts>.*\.experts)\.(?P<projection>gate_up_proj|down_proj)([._](weight_?)?(?P<part>\w*))?"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +31,6 @@ class Assembler:
 
     method: Method
     model: ModelSpec
-    model_type: str
 
     def assemble(self, stored: Readers) -> Readers:
         weights: dict[str, Callable[[], Weight]] = {}
@@ -57,20 +53,14 @@ class Assembler:
         return weights
 
     def _modules_in(self, stored: Readers) -> dict[str, Parts]:
-        """Leaves out the tensors that the model drops. Stacked experts become a module each."""
+        """Leaves out the tensors that the model drops. Stacked experts that are quantized become a module each."""
+        used = {
+            name: functools.partial(_as_tensor, read) for name, read in stored.items() if slices_of(name, self.model)
+        }
         modules: dict[str, Parts] = defaultdict(dict)
-        for name, read in stored.items():
-            if not slices_of(name, self.model):
-                continue
-            read_tensor = functools.partial(_as_tensor, read)
-            if (stacked := _STACKED.fullmatch(name)) and self.model.num_experts:
-                part = f"weight_{stacked['part']}" if stacked["part"] else "weight"
-                for expert in range(self.model.num_experts):
-                    own = functools.partial(_of_expert, name, read_tensor, expert, self.model.num_experts)
-                    modules[f"{stacked['experts']}.{expert}.{stacked['projection']}"][part] = own
-            else:
-                module, _, part = name.rpartition(".")
-                modules[module][part] = read_tensor
+        for name, read in unstacked(used, self.model).items():
+            module, _, part = name.rpartition(".")
+            modules[module][part] = read
         return modules
 
     def _opener(self, module: str, parts: Parts) -> Callable[[], QuantizedWeight]:
@@ -96,18 +86,14 @@ class Assembler:
 
     def _possible_schemes(self, module: str, weight_name: str) -> list[Scheme]:
         """Returns the config's scheme for a module. One that it expects to be wide may have any of its schemes."""
-        known = module_of(weight_name, self.model_type)
+        known = module_of(weight_name, self.model)
         scheme = self.method.scheme_of(known._replace(names=(module, *known.names))) if known else None
         return [scheme] if scheme else self.method.schemes
 
     def _has_bias(self, module: str) -> bool:
         name = next(iter(slices_of(f"{module}.bias", self.model)), "")
-        found = re.fullmatch(r"model\.layers\.(\d{1,9})\.(.*)\.bias", name)
-        if not found or int(found[1]) >= self.model.num_layers:
-            return False
-        own_name = re.sub(r"\.experts\.\d+\.", ".experts.0.", found[2])
-        matrices = self.model.layers[int(found[1])].matrices(self.model.hidden_size)
-        return any(each.has_bias for each in matrices if each.name == own_name)
+        matrices = matrices_of(name, self.model)
+        return bool(matrices and matrices.has_bias)
 
 
 def _as_tensor(read: Callable[[], Weight]) -> Tensor:
@@ -117,17 +103,3 @@ def _as_tensor(read: Callable[[], Weight]) -> Tensor:
 def _is_quantized(parts: Mapping[str, Callable[[], Tensor]]) -> bool:
     """A weight of single bytes counts too, since it may have lost its scales."""
     return any(map(_QUANTIZED_PART.fullmatch, parts)) or ("weight" in parts and parts["weight"]().itemsize == 1)
-
-
-def _of_expert(name: str, read: Callable[[], Tensor], expert: int, experts: int) -> Tensor:
-    """Returns one expert's part of a stacked tensor. They may share a scale."""
-    tensor = read()
-    if name.endswith("_shape") and tensor.shape == (3,):
-        return tensor[1:]
-    if tensor.numel() == 1:
-        return tensor
-    if len(tensor) != experts:
-        raise ConfigError(
-            f"the tensor {name:.200} has shape {tuple(tensor.shape)!s:.80}, but there are {experts} experts"
-        )
-    return tensor[expert]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from tune.engine.errors import ConfigError
 from tune.engine.models.quantization import methods
 from tune.engine.models.quantization.methods.rules import Method
-from tune.engine.models.quantization.stored.module_names import module_of
+from tune.engine.models.quantization.stored.module_names import matrices_of, module_of
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.quantization import Readers
@@ -32,7 +32,6 @@ class CheckpointQuantization:
 
     method: Method
     model: ModelSpec
-    model_type: str
 
     @property
     def name(self) -> str:
@@ -45,7 +44,9 @@ class CheckpointQuantization:
         return tuple(f"The {stored}-bit weights take {bits} bits in memory." for stored, bits in sorted(widened))
 
     def format_of(self, weight_name: str) -> WeightFormat | None:
-        module = module_of(weight_name, self.model_type)
+        if (matrices := matrices_of(weight_name, self.model)) and matrices.is_precise:
+            return None
+        module = module_of(weight_name, self.model)
         scheme = self.method.scheme_of(module) if module else None
         if not module or not scheme:
             return None
@@ -58,7 +59,7 @@ class CheckpointQuantization:
     def assemble(self, stored: Readers) -> Readers:
         from tune.engine.models.quantization.stored.assembly import Assembler
 
-        return Assembler(method=self.method, model=self.model, model_type=self.model_type).assemble(stored)
+        return Assembler(method=self.method, model=self.model).assemble(stored)
 
 
 def with_quantization(model: ModelSpec, config: HfConfig, name: str) -> ModelSpec:
@@ -75,5 +76,4 @@ def with_quantization(model: ModelSpec, config: HfConfig, name: str) -> ModelSpe
     model = replace(model, names=replace(model.names, renames=((_CALIBRATED, ""), *model.names.renames)))
     if not method.schemes:  # only its KV cache was calibrated
         return model
-    quantization = CheckpointQuantization(method=method, model=model, model_type=str(config.get("model_type")))
-    return replace(model, quantization=quantization)
+    return replace(model, quantization=CheckpointQuantization(method=method, model=model))

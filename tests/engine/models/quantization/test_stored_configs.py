@@ -70,13 +70,12 @@ def test_the_config_says_which_matrices_stay_wide(settings, bits):
 @pytest.mark.parametrize("family", slow_except(FAMILIES, quick=["gpt2"]))
 def test_a_matrix_is_looked_up_under_the_name_that_transformers_saves(tmp_path, family):
     save_family(tmp_path, family)
-    config = checkpoint_files.read_config(tmp_path)
-    spec = families.read(config)
-    for stored_name, tensor in tensors_in(tmp_path).items():
+    spec = families.read(checkpoint_files.read_config(tmp_path))
+    for stored_name in tensors_in(tmp_path):
         for name in slices_of(stored_name, spec):
-            module = module_of(name, config["model_type"])
-            is_wide = tensor.dim() < 2 or name.endswith(("gate.weight", "positions.weight", "types.weight"))
-            assert module is None if is_wide else stored_name.removesuffix(".weight") in module.names
+            module = module_of(name, spec)
+            is_quantizable = name.endswith(("_proj.weight", "embed_tokens.weight", "per_layer.weight", "head.weight"))
+            assert stored_name.removesuffix(".weight") in module.names if is_quantizable else module is None
 
 
 def test_weights_that_grow_in_memory_are_named():
