@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.request_blocks import NewBlocks, StateUpdate
+from tune.engine.kv_cache.snapshot_keys import SnapshotEnd, SnapshotSearch, StoredSnapshot
 
 Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -229,6 +230,14 @@ class NewRequest(Struct, tag=True):
     def grammar(self) -> Grammar | None:
         return self.rules.grammar if self.rules else None
 
+    def handover_len(self, block_size: int) -> int:
+        """Returns how much of its prompt a prefill engine hands over. The decode engine needs a token for the logits.
+
+        A chat's recurrent state is handed over where the next turn needs it, so that both engines keep that snapshot.
+        """
+        most = len(self.prompt_token_ids) - 1
+        return min(self.stable_len, most) if self.stable_len else most // block_size * block_size
+
 
 class Abort(Struct, tag=True):
     """Asks a core to drop a request."""
@@ -416,6 +425,7 @@ class Chunk(Struct, array_like=True, kw_only=True):
     embeds_each_token: bool = False  # these two are the request's
     second_text_at: int | None = None
     state: StateUpdate | None = None  # for a model with recurrent layers; a made-up chunk from position 0 needs none
+    stash_row: int = 0  # where its states begin in the stash for draft heads; a step's chunks lie end to end there
     # Sent only when the request takes the row:
     sampling: Sampling | None = None
     adapter: tuple[int, Adapter] | None = None  # with its slot
@@ -478,14 +488,23 @@ TransferFault = Literal["missing", "corrupt", "late", "refused"]
 
 
 class Transfer(Struct, array_like=True, kw_only=True):
-    """An order to copy blocks between the cache and the store. A save adds them to its lease; a release ends one."""
+    """An order to copy blocks between the cache and the store. A save adds them to its lease; a release ends one.
 
-    number: int
-    kind: Literal["load", "save", "release"]
+    A find copies nothing, and only runs its search.
+    """
+
+    number: int = 0  # is given when it is queued
+    kind: Literal["find", "load", "save", "release"]
     hashes: list[bytes] = []
     block_ids: list[int] = []
     lease: str | None = None
     chain: list[bytes] = []  # a save then marks these as used from last to first, so that a prompt's end goes first
+    snapshot: StoredSnapshot | None = None  # is copied after those blocks
+    search: SnapshotSearch | None = None
+
+    @property
+    def all_block_ids(self) -> list[int]:
+        return self.block_ids + self.snapshot.block_ids if self.snapshot else self.block_ids
 
 
 class TransferResult(Struct, tag=True):
@@ -495,6 +514,8 @@ class TransferResult(Struct, tag=True):
     blocks: int = 0  # the leading ones that were loaded, or how many had to be written
     fault: TransferFault | None = None
     why: str = ""
+    # Those that were found; or the transfer's own, if it was loaded with all the blocks, or had to be written.
+    snapshots: list[SnapshotEnd] = []
 
 
 class Connector(Protocol):

@@ -20,6 +20,7 @@ _ALIASES = {
     "enable_prefix_caching": "prefix_caching",
     "scheduling_policy": "policy",
     "kv_cache_memory_bytes": "memory",
+    "model_impl": "implementation",
     "cache_memory": "memory",
     "cache_dtype": "kv_cache_dtype",
     "device": "type",
@@ -67,6 +68,8 @@ def put_in_sections(knobs: Mapping[str, object], data: dict[str, Any], sections:
             continue
         if keyword == "gpu_memory_utilization":
             value = percent_of(value)
+        if keyword == "model_impl" and value == "vllm":
+            value = "native"
         if name == "kv_cache_dtype" and value == "fp8_e4m3":
             value = "fp8"
         data.setdefault(section_of[name], {})[name.removeprefix("kv_cache_")] = value
@@ -82,6 +85,8 @@ def speculative_from_vllm(given: object) -> object:
     if not isinstance(given, Mapping):
         return given
     method = given.get("method") or method_of_model(str(given.get("model") or ""))
+    if str(method).endswith("_mtp"):  # it has a name for each family, such as deepseek_mtp
+        method = "mtp"
     settings = {**given, "method": _METHOD_ALIASES.get(str(method), method)}
     settings.pop("draft_tensor_parallel_size", None)  # a draft is always split as the model is
     if method == "ngram":

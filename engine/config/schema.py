@@ -291,10 +291,11 @@ class SchedulerConfig(Section):
 class SpeculativeConfig(Section):
     """Speculative decoding."""
 
-    method: Literal["none", "ngram", "draft", "eagle", "medusa"] = knob(
+    method: Literal["none", "ngram", "draft", "eagle", "medusa", "mtp"] = knob(
         "none",
-        "What proposes draft tokens: ngram copies them from earlier in the request, draft runs a small model, and "
-        "eagle (also EAGLE-3) and medusa run heads trained for the model.",
+        "What proposes draft tokens: ngram copies them from earlier in the request, draft runs a small model, "
+        "eagle (also EAGLE-3) and medusa run heads trained for the model, and mtp runs the layers for multi-token "
+        "prediction in the model's own checkpoint.",
     )
     model: str | None = knob(
         None, "The Hugging Face id or folder of the draft model, or of the EAGLE or Medusa heads.", min_length=1
@@ -321,7 +322,23 @@ class SpeculativeConfig(Section):
 
     @property
     def has_model(self) -> bool:
+        """Whether the method reads `speculative.model`."""
         return self.method in ("draft", "eagle", "medusa")
+
+    @property
+    def runs_a_model(self) -> bool:
+        """Whether the workers compute the drafts, with a small model or with heads."""
+        return self.method == "draft" or self.has_heads
+
+    @property
+    def has_heads(self) -> bool:
+        """Whether the drafts are made from the target's hidden states."""
+        return self.method == "medusa" or self.has_cached_heads
+
+    @property
+    def has_cached_heads(self) -> bool:
+        """Whether those heads have attention, whose cache lies in the target's blocks, and read its embedding."""
+        return self.method in ("eagle", "mtp")
 
     @property
     def most_drafts(self) -> int:
@@ -331,12 +348,12 @@ class SpeculativeConfig(Section):
     @property
     def rejects(self) -> bool:
         """Whether rejection sampling is used. N-gram drafts have probability 1, where it is the same as matching."""
-        return self.acceptance == "rejection" and self.has_model
+        return self.acceptance == "rejection" and self.runs_a_model
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         if self.model_fields_set and "method" not in self.model_fields_set:
-            raise ValueError("method is missing: ngram, draft, eagle, medusa or none")
+            raise ValueError("method is missing: ngram, draft, eagle, medusa, mtp or none")
         if self.has_model and not self.model:
             raise ValueError(f"the method {self.method} needs speculative.model")
         if self.prompt_lookup_min > self.prompt_lookup_max:
@@ -376,6 +393,7 @@ class LoraConfig(Section):
         return self
 
 
+_BULK_TOKENS = 256  # in a step of so many, a token costs little more than its arithmetic
 # The live knobs that size a worker's buffers. Without a restart they cannot rise above their values at its start.
 CEILINGS = ("scheduler.max_num_seqs", "scheduler.max_num_batched_tokens")
 
@@ -440,9 +458,20 @@ class EngineConfig(Section):
         return {slot: pool.role for pool in self.pools for slot in pool.slots[: pool.min]}
 
     @property
+    def max_unfollowed(self) -> int:
+        """How many tokens' states may pile up before heads that are not drafting follow them."""
+        return min(_BULK_TOKENS, self.scheduler.max_num_batched_tokens)
+
+    @property
+    def stash_rows(self) -> int:
+        """The room for those states, and for those of the steps in flight."""
+        steps = max(self.parallel.pipeline, self.device.steps_in_flight(is_queued=True))
+        return self.max_unfollowed + steps * self.scheduler.max_num_batched_tokens
+
+    @property
     def frees_windows(self) -> bool:
-        """Whether blocks behind a sliding window are freed. KV transfer and EAGLE's own cache need every block."""
-        return not self.connector and self.speculative.method != "eagle"
+        """Whether blocks behind a sliding window are freed. KV transfer and the cache of heads need every block."""
+        return not self.connector and not self.speculative.has_cached_heads
 
     @property
     def autoscales(self) -> bool:

@@ -80,11 +80,15 @@ class DraftLengths:
 
     A draft's chance is the rate of its kind and position over all requests, times how its own request has fared
     against those rates. `verifying` is the time of the target's step. Without it, every draft that fits is made.
+    `drafting` is the time of a round of drafts, and `first_round` that of a step's first, if it takes longer.
     """
 
-    def __init__(self, verifying: StepTimes | None, drafting: StepTimes = NO_TIME) -> None:
+    def __init__(
+        self, verifying: StepTimes | None, drafting: StepTimes = NO_TIME, first_round: StepTimes | None = None
+    ) -> None:
         self._verifying = verifying
         self._drafting = drafting
+        self._first_round = first_round or drafting
         self._step = 0
         # By the offer's kind, whether the request samples at random, and the draft's position.
         self._shared = defaultdict[tuple[int, bool, int], _DecayingRatio](lambda: _DecayingRatio(_SHARED_DECAY))
@@ -133,7 +137,8 @@ class DraftLengths:
         for count, (minus_chance, position, index) in enumerate(candidates, 1):
             expected_tokens -= minus_chance
             rows_in_round[position] += 1
-            drafting_s += self._drafting.of(rows_in_round[position]) - self._drafting.of(rows_in_round[position] - 1)
+            round_times = self._drafting if position else self._first_round
+            drafting_s += round_times.of(rows_in_round[position]) - round_times.of(rows_in_round[position] - 1)
             request, offer = offers[index]
             if position == 0 and offer.behind:
                 steps_left = min(request.num_left, _PAYBACK_TOKENS) / _TOKENS_PER_STEP

@@ -27,7 +27,7 @@ class DraftRequest(NamedTuple):
 class Proposer(Protocol):
     """Guesses a request's next tokens. It must not drop a draft for its value, or rejection sampling is biased."""
 
-    follows_every_step: bool = False  # whether it needs each step's hidden states, so that none may run ahead
+    follows_every_step: bool = False  # whether it runs after each commit, so that no step may run ahead
     runs_a_model: bool = False  # on the last stage, where it would wait for any step in flight
     hit_blocks_dropped: int = 0  # from the end of a prefix hit, because its own cache there is not reusable
 
@@ -36,6 +36,10 @@ class Proposer(Protocol):
 
     def propose(self, wanted: list[DraftRequest]) -> list[list[int]]:
         """Returns up to the wanted number of drafts for each request."""
+
+    def launch(self, batch: ScheduledBatch) -> None:
+        """Is called just before each step's forward pass, when it has its drafts."""
+        return
 
     def observe(self, batch: ScheduledBatch) -> None:
         """Is called after each step's commit."""
@@ -92,6 +96,11 @@ class Speculation:
         return not self.proposer.follows_every_step and not must_run_a_model
 
     def add_drafts(self, scheduler: Scheduler, batch: ScheduledBatch, steps_in_flight: int) -> None:
+        """Completes a step that is about to run."""
+        self._draft(scheduler, batch, steps_in_flight)
+        self.proposer.launch(batch)
+
+    def _draft(self, scheduler: Scheduler, batch: ScheduledBatch, steps_in_flight: int) -> None:
         """Gives drafts what is left of the step's budget."""
         if steps_in_flight >= (1 if self.proposer.runs_a_model else scheduler.stages):
             self._steps_ahead -= 1

@@ -50,7 +50,9 @@ def core_on(
     lengths = DraftLengths(None)
     if settings.adaptive:
         report("Timing steps with drafts")
-        lengths = DraftLengths(StepTimes(*time_verifying(executor, config)), StepTimes(*time_drafting(drafter, config)))
+        verifying = StepTimes(*time_verifying(executor, config))
+        first_round = StepTimes(*time_drafting(drafter, config, follows=True)) if settings.has_heads else None
+        lengths = DraftLengths(verifying, StepTimes(*time_drafting(drafter, config)), first_round)
     speculation = Speculation(_proposer(config, executor.info, drafter), lengths, settings.most_drafts)
     return Core(config, executor, speculation, connector)
 
@@ -79,4 +81,4 @@ def _proposer(config: EngineConfig, info: EngineInfo, drafter: Drafter | None) -
     settings = config.speculative
     if not drafter:
         return NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)
-    return DraftModelProposer(config, info, drafter) if settings.method == "draft" else HeadsProposer(settings, drafter)
+    return HeadsProposer(config, drafter) if settings.has_heads else DraftModelProposer(config, info, drafter)

@@ -13,6 +13,7 @@ from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.spec import QUANTIZED_DTYPES, LatentCacheSpec, dtype_bytes
 from tune.engine.models.drafts.files import DraftFiles
+from tune.engine.models.drafts.mtp_spec import MtpSpec
 from tune.engine.models.quantization import at_load
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.quantization import Quantization
@@ -24,6 +25,7 @@ from tune.kernels.quantized.format import WeightFormat
 
 _FLOAT32_BYTES = 4
 _LIVE_HIDDEN_STATES = 6  # about so many rows of the hidden size exist at once for a token: residual, Q, K, V and more
+_EAGLE3_STATES = 3
 _REJECTION_LOGITS = 5  # rejection sampling keeps the drafter's logits beside the target's, and works on three copies
 
 
@@ -118,9 +120,11 @@ class Footprint:
 
     @property
     def draft_bytes(self) -> int:
-        """Heads are taken to have as many bytes for each weight as the model that they are quantized like."""
+        """Trained heads are taken to have as many bytes for each weight as the model that they are quantized like."""
         if not self.draft:
             return 0
+        if isinstance(self.draft.spec, MtpSpec):
+            return self.bytes_of(self.draft.spec, self.shard.of_draft)
         like = self.draft.spec or replace(self.spec, quantization=None)
         return self.draft.parameters * self.bytes_of(like, Shard()) // like.weights_on(Shard()) // self.shard.ranks
 
@@ -163,7 +167,16 @@ class Footprint:
             if self.draft:
                 logits_rows += limits.max_num_seqs
             values += logits_rows * self.spec.vocab_size
-        return _FLOAT32_BYTES * values
+        return _FLOAT32_BYTES * values + self._stash_bytes
+
+    @property
+    def _stash_bytes(self) -> int:
+        """The target's states that wait for heads. Only EAGLE-3, which has a vocabulary of its own, reads several."""
+        if not self.draft or not self.config.speculative.has_heads:
+            return 0
+        states = _EAGLE3_STATES if self.draft.config.get("draft_vocab_size") else 1
+        value_bytes = dtype_bytes(self.dtype) if self.is_on_gpu else _FLOAT32_BYTES
+        return self.config.stash_rows * states * self.spec.hidden_size * value_bytes
 
     @property
     def context_len(self) -> int:

@@ -12,9 +12,9 @@ class Drafter(Protocol):
     context_len: int  # of a draft model; heads have none of their own
 
     def follow(self, step: Step, sources: list[int]) -> None:
-        """Shows heads the target's latest step. A chunk has the token after each position that was kept.
+        """Shows heads positions that the target has committed. A chunk has the token after each of them.
 
-        `sources` are those positions' indices among the tokens of that step.
+        `sources` are those positions' rows in the stash. The chunks' copies of blocks come first.
         """
 
     def draft(self, rounds: list[Step]) -> list[StepResult]:

@@ -10,6 +10,8 @@ from tune.engine.errors import ConfigError
 from tune.engine.models.drafts import eagle, medusa
 from tune.engine.models.drafts.files import HEAD_FILES, DraftFiles
 from tune.engine.models.drafts.interface import Heads
+from tune.engine.models.drafts.mtp import Mtp
+from tune.engine.models.drafts.mtp_spec import MtpSpec
 from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.layers.transformer import Transformer
 from tune.engine.models.loading import tensor_files
@@ -49,7 +51,7 @@ class TargetLoader(Protocol):
 
     def weight_files(self, folder: Path | None) -> list[Path]: ...
 
-    def quantizer(self, spec: ModelSpec, files: Sequence[Path]) -> Quantizer | None: ...
+    def quantizer(self, spec: ModelSpec, files: Sequence[Path], overrides: str = "") -> Quantizer | None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,8 @@ class DraftLoader:
         try:
             return self._load()
         except ConfigError as error:
-            raise ConfigError(f"speculative.model, as {self._method}: {error}") from None
+            source = "speculative.method=mtp" if self._method == "mtp" else f"speculative.model, as {self._method}"
+            raise ConfigError(f"{source}: {error}") from None
 
     def _load(self) -> LoadedDraft:
         taps: Sequence[int] = ()
@@ -85,18 +88,28 @@ class DraftLoader:
         self._loader.report("Loading the draft's weights")
         if self._method == "draft":
             return LoadedDraft(model=self._draft_model())
+        if isinstance(self._files.spec, MtpSpec):
+            return LoadedDraft(heads=self._mtp(self._files.spec))
         return LoadedDraft(heads=self._trained_heads(), taps=taps)
 
     def _draft_model(self) -> Transformer:
-        loader, files = self._loader, self._files
-        assert files.spec
+        loader = self._loader
+        files = self._files
+        assert files.spec and files.folder
         is_dummy = loader.config.model.load_format == "dummy"
         spec = files.spec if is_dummy else as_stored(files.spec, files.folder)
         build = self._context(loader.weights(spec, files.folder), spec, loader.weight_files(files.folder))
         return Transformer(build, spec)
 
+    def _mtp(self, spec: MtpSpec) -> Mtp:
+        loader = self._loader
+        weights = loader.weights(spec.extended_target, self._files.folder)
+        overrides = str(loader.config.model.overrides or "")
+        return Mtp(self._context(weights, spec, loader.weight_files(self._files.folder), overrides), spec, self._target)
+
     def _trained_heads(self) -> Heads:
-        files, target = self._files, self._target
+        files = self._files
+        target = self._target
         checkpoint = self._heads_checkpoint()
         quantized_like = files.spec or replace(target.spec, quantization=None)
         build = self._context(checkpoint, quantized_like, [self._heads_file()])
@@ -105,7 +118,7 @@ class DraftLoader:
         most_drafts = self._loader.config.speculative.most_drafts
         return medusa.Medusa(build, checkpoint.names, target.spec.vocab_size, most_drafts)
 
-    def _context(self, weights: Weights, spec: ModelSpec, files: Sequence[Path]) -> BuildContext:
+    def _context(self, weights: Weights, spec: ModelSpec, files: Sequence[Path], overrides: str = "") -> BuildContext:
         loader = self._loader
         return BuildContext(
             ops=loader.ops,
@@ -114,18 +127,20 @@ class DraftLoader:
             cache_dtype=loader.cache_dtype,
             shard=loader.shard.of_draft,
             tensor_group=loader.tensor_group,
-            quantizer=loader.quantizer(spec, files),
+            quantizer=loader.quantizer(spec, files, overrides),
         )
 
     def _heads_checkpoint(self) -> StoredWeights:
         rename = eagle.rename if self._method == "eagle" else medusa.rename
+        file = self._heads_file()
         return StoredWeights(
-            self._files.folder,
-            tensor_files.readers([self._heads_file()]),
+            file.parent,
+            tensor_files.readers([file]),
             lambda name: {rename(name): TensorSlice()},
             self._loader.shard,
         )
 
     def _heads_file(self) -> Path:
         folder = self._files.folder
+        assert folder
         return next(folder / name for name in HEAD_FILES if (folder / name).is_file())

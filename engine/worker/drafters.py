@@ -9,11 +9,12 @@ from torch import Tensor
 from tune.engine.config.schema import EngineConfig
 from tune.engine.models.drafts.interface import Heads
 from tune.engine.models.layers.interface import LayerInputs
-from tune.engine.protocol import Step, StepResult
+from tune.engine.protocol import EngineInfo, Step, StepResult
 from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.kv_cache import KvCache
 from tune.engine.worker.runner import ModelRunner, eager
 from tune.engine.worker.sampler import Review, Sampler
+from tune.engine.worker.stash import Stash
 from tune.kernels.interface import Ops
 
 
@@ -38,21 +39,31 @@ class ModelDrafter:
 
 
 class HeadsDrafter:
-    """A Drafter that runs EAGLE or Medusa heads. They are only a few ops, so they are not captured."""
+    """A Drafter that runs heads. They are only a few ops, so they are not captured.
+
+    Their cache goes by the target's block ids. It lags behind, so it repeats the target's copies in its own time.
+    """
 
     context_len = 0
     _logits: Tensor
 
     def __init__(
-        self, config: EngineConfig, heads: Heads, target: ModelRunner, hidden_size: int, ops: Ops, review: Review | None
+        self,
+        config: EngineConfig,
+        info: EngineInfo,
+        heads: Heads,
+        stash: Stash,
+        hidden_size: int,
+        ops: Ops,
+        review: Review | None,
     ) -> None:
         self.depth = heads.depth
-        self.kv_cache = KvCache(heads, target.info, ops)
-        target.kv_cache.share_blocks_with(self.kv_cache)
+        self.kv_cache = KvCache(heads, info, ops)
         self._heads = heads
-        self._target = target
+        self._stash = stash
+        self._state_blocks = info.groups.state.blocks if info.groups.state else 0
         self._device = ops.device
-        self._inputs = InputBatch(ops.device, config, target.info, sample_lead=2)  # its tokens are already one ahead
+        self._inputs = InputBatch(ops.device, config, info, sample_lead=2)  # its tokens are already one ahead
         # By row: the state at the last committed position, and the one that the next round of drafts starts from.
         self._committed = torch.zeros(config.scheduler.max_num_seqs, hidden_size, device=ops.device.place)
         self._drafted = torch.zeros_like(self._committed)
@@ -60,14 +71,14 @@ class HeadsDrafter:
 
     def follow(self, step: Step, sources: list[int]) -> None:
         with self._device.current():
+            self._copy_blocks(step)
             count = self._inputs.fill(step)
             if not count:
                 return
             ends = itertools.accumulate(len(chunk.token_ids) for chunk in step.chunks if chunk.token_ids)
             indices = self._device.send(np.array([*sources, *(end - 1 for end in ends)], np.int32))
-            in_target_step = indices[:count]
             last_of_chunks = indices[count:]
-            states = self._heads.from_target([each.index_select(0, in_target_step) for each in self._target.states])
+            states = self._heads.from_target(self._stash.take(indices[:count]))
             token_ids, rows, inputs = self._tokens(count)
             self._heads.write_cache(token_ids, states, inputs)
             self._committed[rows.index_select(0, last_of_chunks)] = states.index_select(0, last_of_chunks)
@@ -83,6 +94,14 @@ class HeadsDrafter:
                 self._drafted[rows] = states
                 waits.append(self._sampler.sample(step, {}))
         return [wait() for wait in waits]
+
+    def _copy_blocks(self, step: Step) -> None:
+        """Of a snapshot's blocks, only those after the recurrent state's hold positions."""
+        updates = [chunk.state for chunk in step.chunks if chunk.state]
+        sources = [block for update in updates for block in update.sources[self._state_blocks :]]
+        destinations = [block for update in updates for block in update.destinations[self._state_blocks :]]
+        if sources:
+            self.kv_cache.copy_blocks(sources, destinations)
 
     def _tokens(self, count: int) -> tuple[Tensor, Tensor, list[LayerInputs]]:
         """Returns the tokens' ids, their requests' rows, and each layer's inputs."""

@@ -14,6 +14,7 @@ from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.kv_cache import KvCache
 from tune.engine.worker.pooler import Pooler
 from tune.engine.worker.sampler import Review, Sampler
+from tune.engine.worker.stash import Stash
 from tune.kernels.device import Program, Result
 from tune.kernels.interface import Ops
 
@@ -35,9 +36,9 @@ class Relay(Protocol):
 class ModelRunner:
     """Runs a step in two calls: `forward` starts the model, and `sample` turns its hidden states into tokens.
 
-    After `forward`, `states` has the final hidden states and then the inputs of the layers in `taps`, which draft heads
-    read. They may have spare rows. In a pipeline, only the last stage has them, and samples. The others pass on the
-    residual and the taps so far.
+    After `forward`, `states` has the final hidden states and then the inputs of the layers in `taps`, of which the
+    `stash` keeps what draft heads read. They may have spare rows. In a pipeline, only the last stage has them, and
+    samples. The others pass on the residual and the taps so far.
     """
 
     states: list[Tensor]
@@ -51,6 +52,7 @@ class ModelRunner:
         *,
         adapters: AdapterBank | None = None,
         taps: Sequence[int] = (),
+        stash: Stash | None = None,
         review: Review | None = None,
         relay: Relay | None = None,
     ) -> None:
@@ -61,6 +63,7 @@ class ModelRunner:
         self._ops = ops
         self._adapters = adapters
         self._taps = taps
+        self._stash = stash
         self._relay = relay
         max_tokens = config.scheduler.max_num_batched_tokens
         capture: Callable[..., Any] = eager if config.device.enforce_eager else ops.capture
@@ -89,6 +92,8 @@ class ModelRunner:
                 for states in self._received[:, :count]:
                     self._relay.receive(states)
             self.states = self._forward(count)
+            if self._stash:
+                self._stash.keep(step, self.states)
             if self._relay and not shard.is_last:
                 x, residual, *taps = (each[:count] for each in self.states)
                 self._relay.send(residual + x)

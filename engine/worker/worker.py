@@ -10,6 +10,7 @@ from tune.engine.worker.drafters import HeadsDrafter, ModelDrafter
 from tune.engine.worker.model_loader import LoadedModels
 from tune.engine.worker.rejection import RejectionSampler
 from tune.engine.worker.runner import ModelRunner, Relay
+from tune.engine.worker.stash import Stash
 from tune.kernels.interface import Ops
 
 
@@ -30,13 +31,22 @@ def build_worker(config: EngineConfig, info: EngineInfo, ops: Ops, models: Loade
         rejection = RejectionSampler(config, ops, info.vocab_size)
     review_target = rejection.verify if rejection else None
     review_drafts = rejection.record if rejection else None
+    stash = Stash(ops, config.stash_rows, len(models.taps), models.target.hidden_size) if models.heads else None
     runner = ModelRunner(
-        config, info, models.target, ops, adapters=models.adapters, taps=models.taps, review=review_target, relay=relay
+        config,
+        info,
+        models.target,
+        ops,
+        adapters=models.adapters,
+        taps=models.taps,
+        stash=stash,
+        review=review_target,
+        relay=relay,
     )
     drafter: Drafter | None = None
     if models.draft_model:
         draft_runner = ModelRunner(config, info.of_draft, models.draft_model, ops, review=review_drafts)
         drafter = ModelDrafter(draft_runner, models.draft_model.spec.context_len)
-    elif models.heads:
-        drafter = HeadsDrafter(config, models.heads, runner, models.target.hidden_size, ops, review_drafts)
+    elif models.heads and stash:
+        drafter = HeadsDrafter(config, info, models.heads, stash, models.target.hidden_size, ops, review_drafts)
     return Worker(info=info, runner=runner, drafter=drafter)

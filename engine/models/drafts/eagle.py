@@ -126,8 +126,8 @@ class Eagle(_EagleLayers):
         super().__init__(build, spec, checkpoint, target, attention_inputs=size)
         checkpoint.finish(_UNUSED_TENSORS)
 
-    def from_target(self, target_states: Sequence[Tensor]) -> Tensor:
-        return target_states[0].float()
+    def from_target(self, target_states: Tensor) -> Tensor:
+        return target_states.float()
 
     def _first_input(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         x = self._fc(self._side_by_side([self._embedding.lookup(token_ids), states]))
@@ -154,8 +154,8 @@ class Eagle3(_EagleLayers):
         super().__init__(build, spec, checkpoint, target, attention_inputs=2 * size)
         checkpoint.finish(_UNUSED_TENSORS)
 
-    def from_target(self, target_states: Sequence[Tensor]) -> Tensor:
-        return self._fc(self._side_by_side(target_states[1:])).float()
+    def from_target(self, target_states: Tensor) -> Tensor:
+        return self._fc(target_states).float()
 
     def _first_input(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._state_norm(states)

@@ -1,12 +1,16 @@
 """Finds a draft model's or heads' files, and checks that they go with the target. It imports no torch."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from tune.engine.config.model import ModelConfig
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
+from tune.engine.models.drafts import mtp_spec
 from tune.engine.models.families import llama
 from tune.engine.models.loading import checkpoint_files, checkpoints, hub, pooling
 from tune.engine.models.spec.hf_config import HfConfig
@@ -23,7 +27,7 @@ HEADS_VERSION = 1
 class DraftFiles:
     """A draft model or heads, as far as they are known before their weights are loaded."""
 
-    folder: Path
+    folder: Path | None  # for MTP, the target's checkpoint, which random weights may lack
     config: dict[str, Any]
     parameters: int
     spec: ModelSpec | None  # of its layers; Medusa has none
@@ -32,8 +36,11 @@ class DraftFiles:
 def fetch(config: EngineConfig) -> Path | None:
     """Downloads all that an engine needs, and returns the path of the target's checkpoint."""
     folder = hub.locate(config.model, weights=False)
-    # This may refuse, before the weights come.
-    pooling.read(folder, hub.model_spec(config.model, folder), config.model.default_prompt)
+    # These may refuse, before the weights come.
+    target = hub.model_spec(config.model, folder)
+    pooling.read(folder, target, config.model.default_prompt)
+    if config.speculative.method == "mtp":
+        _read_mtp(config.model, target, folder, weights=False)
     folder = hub.locate(config.model)
     locate(config)
     return folder
@@ -56,7 +63,9 @@ def locate(config: EngineConfig, *, weights: bool = True) -> Path | None:
 
 
 def read(config: EngineConfig, target: ModelSpec, target_folder: Path | None, *, weights: bool) -> DraftFiles | None:
-    """Reads the config of `speculative.model`, and refuses one that does not go with the target."""
+    """Reads the config of what drafts for the target, and refuses one that does not go with it."""
+    if config.speculative.method == "mtp":
+        return _read_mtp(config.model, target, target_folder, weights=weights)
     folder = locate(config, weights=weights)
     if not folder:
         return None
@@ -93,13 +102,37 @@ def weight_files(path: Path) -> list[Path]:
     return sorted({*checkpoints.at(path).weight_files(), *(path / name for name in HEAD_FILES if path.is_dir())})
 
 
+def _read_mtp(settings: ModelConfig, target: ModelSpec, folder: Path | None, *, weights: bool) -> DraftFiles:
+    values = hub.read_config(settings, folder)
+    spec = mtp_spec.read(values, target, settings.name)
+    if folder and settings.load_format != "dummy":
+        if not folder.is_dir():
+            raise mtp_spec.lacks_layers(settings.name, "they are not read from a GGUF")
+        if weights and _surely_lacks(folder, spec.stored_projection):
+            raise mtp_spec.lacks_layers(settings.name, f"its checkpoint lacks {spec.stored_projection}.weight")
+    return DraftFiles(folder=folder, config=values, parameters=spec.parameters, spec=spec)
+
+
+def _surely_lacks(folder: Path, module: str) -> bool:
+    """Looks at the headers of safetensors, to refuse before the target loads. Other files are left to the loader."""
+    with contextlib.suppress(OSError, SafetensorError):
+        for file in checkpoint_files.weight_files(folder):
+            with safe_open(file, "numpy") as tensors:
+                if any(name.startswith(f"{module}.") for name in tensors.keys()):  # noqa: SIM118
+                    return False
+        return True
+    return False
+
+
 def _draft_model_spec(settings: ModelConfig, path: Path, target_path: Path | None) -> ModelSpec:
     checkpoint = checkpoints.at(path)
     spec = checkpoint.spec(settings)
     if not spec.has_head:
         raise ConfigError(f"{settings.name} only embeds or classifies, so it cannot draft")
     if spec.has_state:
-        raise ConfigError(f"{settings.name} has recurrent layers, so it cannot draft; use the method mtp or ngram")
+        raise ConfigError(
+            f"{settings.name} has recurrent layers, so it cannot draft; use another method, such as ngram"
+        )
     own = checkpoint.token_ids()
     targets = checkpoints.at(target_path).token_ids() if target_path else None
     # One format counts added tokens in, and another does not.

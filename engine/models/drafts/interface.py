@@ -18,8 +18,8 @@ class Heads(CachedLayers, Protocol):
     def depth(self) -> int:
         """The most tokens that it can draft in a row."""
 
-    def from_target(self, target_states: Sequence[Tensor]) -> Tensor:
-        """Turns the target's final hidden states, and those of its tapped layers, into its own."""
+    def from_target(self, target_states: Tensor) -> Tensor:
+        """Turns the target's final hidden states, or those of its tapped layers side by side, into its own."""
 
     def write_cache(self, token_ids: Tensor, states: Tensor, inputs: Sequence[LayerInputs]) -> None:
         """Fills its KV cache for positions whose next token is known."""

@@ -56,8 +56,8 @@ class Medusa:
     def ropes(self) -> list[Rope | None]:
         return []
 
-    def from_target(self, target_states: Sequence[Tensor]) -> Tensor:
-        return target_states[0].float()
+    def from_target(self, target_states: Tensor) -> Tensor:
+        return target_states.float()
 
     def write_cache(self, token_ids: Tensor, states: Tensor, inputs: Sequence[LayerInputs]) -> None:
         pass

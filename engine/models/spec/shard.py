@@ -21,7 +21,7 @@ class Shard:
     stage_layers: tuple[int, ...] = ()  # how many layers each pipeline stage has; nothing, without a pipeline
     replica: int = 0  # among the `replicas` over which the experts are spread
     replicas: int = 1
-    drafts_with_embedding: bool = False  # whether the last stage needs the embedding, for EAGLE
+    drafts_with_embedding: bool = False  # whether the last stage needs the embedding, for draft heads
 
     @property
     def is_first(self) -> bool:

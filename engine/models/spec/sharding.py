@@ -38,7 +38,7 @@ def shards_of(config: EngineConfig, model: ModelSpec, draft: ModelSpec | None = 
             stage_layers=counts if len(counts) > 1 else (),
             replica=replica,
             replicas=parallel.in_lockstep,
-            drafts_with_embedding=config.speculative.method == "eagle",
+            drafts_with_embedding=config.speculative.has_cached_heads,
         )
         for stage in range(parallel.pipeline)
         for rank in range(parallel.tensor)

@@ -7,6 +7,8 @@ import math
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_cache.request_blocks import NewBlocks
 from tune.engine.kv_cache.spec import num_blocks_for
@@ -31,8 +33,11 @@ def time_verifying(executor: Executor, config: EngineConfig) -> Timings:
     return _time_sizes(run, min(config.max_samples, config.scheduler.max_num_batched_tokens))
 
 
-def time_drafting(drafter: Drafter | None, config: EngineConfig) -> Timings:
-    """Times one round of drafts. Without a drafter, drafts come from n-grams, which take no time to speak of."""
+def time_drafting(drafter: Drafter | None, config: EngineConfig, *, follows: bool = False) -> Timings:
+    """Times one round of drafts. Before a step's first round, a drafter that is heads `follows` the step before.
+
+    Without a drafter, drafts come from n-grams, which take no time to speak of.
+    """
     if not drafter:
         return [1], [0.0]
 
@@ -42,6 +47,8 @@ def time_drafting(drafter: Drafter | None, config: EngineConfig) -> Timings:
             Chunk(row=row, start=0, token_ids=[0], num_logits=1, new_blocks=blocks, sampling=Sampling())
             for row in range(rows)
         ]
+        if follows:
+            drafter.follow(Step([replace(chunk, num_logits=0) for chunk in chunks]), list(range(rows)))
         drafter.draft([Step(chunks)])
 
     return _time_sizes(run, min(config.scheduler.max_num_seqs, config.scheduler.max_num_batched_tokens))
