@@ -122,12 +122,12 @@ class Core:
         """Fills the executor's queue, then waits for the oldest step and commits it."""
         self.launched = []
         self.committed = []
-        ended_without_a_step = self._shed() + self._transfers.collect(self.scheduler.abort, wait=False)
+        ended_without_a_step = self._shed() + self._transfers.collect(self.scheduler, wait=False)
         if ended_without_a_step:
             return ended_without_a_step
         self._fill_queue()
         if not self._in_flight:  # all that is left waits for a KV transfer
-            return self._transfers.collect(self.scheduler.abort, wait=True)
+            return self._transfers.collect(self.scheduler, wait=True)
         return self._commit_oldest()
 
     def _shed(self) -> list[NewTokens]:

@@ -2,11 +2,11 @@
 
 import hashlib
 import sys
-from array import array
 from typing import NamedTuple
 
 from tune.engine.core.logits_processor import LogitsProcessor
 from tune.engine.kv_cache.request_blocks import RequestBlocks
+from tune.engine.kv_cache.snapshot_keys import extended_hash
 from tune.engine.protocol import (
     LAST_SAMPLED,
     Adapter,
@@ -121,6 +121,10 @@ class Request:
         return self.submitted.stable_len or len(self.submitted.prompt_token_ids) - 1
 
     @property
+    def answers_one_token(self) -> bool:
+        return self.submitted.max_tokens == 1
+
+    @property
     def has_outgrown_short_rope(self) -> bool:
         return len(self.tokens) > self.rope_limit
 
@@ -130,6 +134,12 @@ class Request:
         self.rope_limit = sys.maxsize
         self.num_saved_blocks = 0
         self._block_hashes = []
+
+    def correct_hit(self, length: int) -> None:
+        """Has it begin after `length` tokens instead of after its own prefix hit. None of its chunks has run yet."""
+        if self.num_cached_tokens == self.num_computed and not self.num_produced:
+            self.num_cached_tokens = length
+        self.num_scheduled = self.num_computed = length
 
     def next_chunk(self, count: int) -> Chunk:
         """Marks its next `count` tokens as scheduled, and returns what the workers need to run them."""
@@ -229,17 +239,14 @@ class Request:
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else self._root_hash()
             start = len(hashes) * block_size
-            hashes.append(self._extended(parent, start, start + block_size))
+            hashes.append(extended_hash(parent, self.tokens[start : start + block_size]))
         return hashes[index]
 
     def prefix_hash(self, length: int, block_size: int) -> bytes:
         """Identifies its first `length` tokens likewise, wherever they end."""
         num_full, rest = divmod(length, block_size)
         of_full = self.block_hash(num_full - 1, block_size) if num_full else self._root_hash()
-        return self._extended(of_full, length - rest, length) if rest else of_full
-
-    def _extended(self, parent: bytes, start: int, end: int) -> bytes:
-        return hashlib.sha256(parent + array("i", self.tokens[start:end]).tobytes()).digest()
+        return extended_hash(of_full, self.tokens[length - rest : length])
 
     def _root_hash(self) -> bytes:
         space = f"short rope {self.submitted.cache_space}" if self.rope_offset else self.submitted.cache_space

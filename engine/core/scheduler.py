@@ -123,6 +123,10 @@ class Scheduler(StepBuilder):
                 self.waiting.remove(request)
             self._finish(request)
 
+    def restart(self, request: Request) -> None:
+        """Has a running request that is not in flight give up its blocks, and wait to be admitted again."""
+        self._preempt(request)
+
     def schedule(self) -> ScheduledBatch:
         """Chooses the next step's chunks."""
         self._restart_outgrown_requests()
@@ -140,7 +144,9 @@ class Scheduler(StepBuilder):
             output = self._take_result(request, chunk, result)
             if output is not None:
                 outputs.append(output)
-            if not result.error:
+            if result.error:
+                self.kv_cache.void(request)
+            else:
                 self.kv_cache.commit(request, chunk.start)
             if request.finish_reason:
                 self._finish(request)

@@ -2,23 +2,22 @@
 
 It serves two features. With offloading, every request saves its blocks to a store and loads what it lacks. With
 disaggregation, a prefill engine saves a prompt's blocks under a lease, and a decode engine loads them and ends it.
+A recurrent state travels in the same two ways, as the snapshots that the prefix cache takes.
 """
 
 import itertools
-import logging
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tune.engine.core.loaders import loader_for
 from tune.engine.core.request import Request, ScheduledBatch
+from tune.engine.core.scheduler import Scheduler
+from tune.engine.core.transfer_counters import TransferCounters
 from tune.engine.kv_cache.manager import KvCacheManager
-from tune.engine.protocol import Abort, Connector, EngineLoad, NewTokens, Transfer, TransferFault, TransferResult
-
-_log = logging.getLogger("tune")
-_QUIET_TRANSFERS = 100  # after so many without a kind of fault, that fault is logged again
+from tune.engine.kv_cache.request_blocks import CachedRequest, Snapshot
+from tune.engine.protocol import Abort, Connector, EngineLoad, NewTokens, Transfer, TransferResult
 
 
 class NoTransfers:
@@ -41,7 +40,7 @@ class NoTransfers:
     def observe(self, batch: ScheduledBatch, outputs: list[NewTokens]) -> list[NewTokens]:
         return outputs
 
-    def collect(self, abort: Callable[[str], None], wait: bool) -> list[NewTokens]:
+    def collect(self, scheduler: Scheduler, wait: bool) -> list[NewTokens]:
         return []
 
     def counted_in(self, load: EngineLoad) -> EngineLoad:
@@ -69,9 +68,8 @@ class _PendingTransfer(NamedTuple):
 class Transfers:
     """Starts loads and saves through a connector, and applies their results.
 
-    A transfer holds its blocks by itself, so its request can be preempted or end at any time. Nobody asks the store
-    what it has: a load names all that a request lacks, and the workers fill in what they find. Unless the engine
-    `offloads`, only requests with a lease use the store. An engine with a connector has one cache group.
+    A transfer holds its blocks by itself, so its request can be preempted or end at any time. Unless the engine
+    `offloads`, only requests with a lease use the store. What a request loads is up to `loaders.py`.
     """
 
     def __init__(self, connector: Connector, kv_cache: KvCacheManager, offloads: bool) -> None:
@@ -84,8 +82,10 @@ class Transfers:
         self._pending: dict[int, _PendingTransfer] = {}  # by number
         self._leases: dict[str, _Lease] = {}  # by request id
         self._num_held_blocks = 0
-        self._counters = Counter[str]()  # by their names in EngineLoad
-        self._logged_until = Counter[TransferFault]()  # the transfer number from which each fault is logged again
+        self._counters = TransferCounters(kv_cache.block_size)
+        self._loader = loader_for(kv_cache)
+        if kv_cache.states:
+            kv_cache.states.on_snapshot = self._save_snapshot
 
     @property
     def is_busy(self) -> bool:
@@ -105,17 +105,8 @@ class Transfers:
     def load_missing_blocks(self, request: Request) -> None:
         """Has a request that was just admitted wait for the blocks that follow its own prefix hit."""
         lease = self._leases.get(request.submitted.request_id)
-        wanted = range(request.num_computed // self._block_size, request.num_reusable // self._block_size)
-        if (lease or self._offloads) and len(wanted) > self._kv_cache.hit_blocks_dropped:
-            (table,) = request.blocks.tables
-            transfer = Transfer(
-                number=next(self._numbers),
-                kind="load",
-                hashes=self._hashes(request, wanted),
-                block_ids=table.block_ids[wanted.start : wanted.stop],
-            )
-            self._queue(transfer, request, lease)
-            request.pending_load = transfer.number
+        if (lease or self._offloads) and (transfer := self._loader.first_transfer(request)):
+            request.pending_load = self._queue(transfer, request, lease)
         elif lease:
             self._close_if_done(lease)
 
@@ -128,9 +119,8 @@ class Transfers:
 
     def observe(self, batch: ScheduledBatch, outputs: list[NewTokens]) -> list[NewTokens]:
         """Saves the blocks that a step has filled, and returns the outputs that need not wait for that."""
-        # A slow store must not tie up the cache. What is left out now goes with a request's next block.
-        may_offload = self._offloads and self._num_held_blocks < self._kv_cache.pool.num_blocks // 2
-        if may_offload or self._leases:
+        may_offload = self._may_offload  # what is left out now goes with a request's next block
+        if self._kv_cache.groups.num_paged and (may_offload or self._leases):
             for request, _ in batch:
                 if request.finish_reason != "abort" and (may_offload or request.submitted.is_prefill):
                     self._save_new_blocks(request)
@@ -145,51 +135,47 @@ class Transfers:
         self.start()
         return ready
 
-    def collect(self, abort: Callable[[str], None], wait: bool) -> list[NewTokens]:
+    def collect(self, scheduler: Scheduler, wait: bool) -> list[NewTokens]:
         """Takes in the transfers that have ended, and returns the outputs of prefills that are now done.
 
-        `abort` ends a prefill whose KV cannot be stored.
+        A prefill whose KV cannot be stored is aborted.
         """
         outputs = []
         if self._pending:
             for result in self._connector.finished(wait):
-                outputs += self._end(result, abort)
+                outputs += self._end(result, scheduler)
         self.start()
         return outputs
 
     def counted_in(self, load: EngineLoad) -> EngineLoad:
         """Returns the scheduler's load with the figures of KV transfer added."""
-        return replace(load, transfers=len(self._pending), **self._counters)
+        return replace(load, transfers=len(self._pending), **self._counters.totals)
 
-    def _end(self, result: TransferResult, abort: Callable[[str], None]) -> list[NewTokens]:
+    @property
+    def _may_offload(self) -> bool:
+        """A slow store must not tie up the cache."""
+        return self._offloads and self._num_held_blocks < self._kv_cache.pool.num_blocks // 2
+
+    def _end(self, result: TransferResult, scheduler: Scheduler) -> list[NewTokens]:
         transfer, request, lease = self._pending.pop(result.number)
-        if transfer.kind == "load" and lease and not lease.request.submitted.is_prefill:
-            result = self._with_missing_blocks_as_fault(result, lease.request)
-        self._count(transfer, result)
         if request and request.pending_load == result.number:
-            self._take_loaded_blocks(request, result.blocks)
-        self._kv_cache.pool.release(transfer.block_ids)
-        self._num_held_blocks -= len(transfer.block_ids)
+            if lease and not request.submitted.is_prefill:
+                result = self._with_shortfall_as_fault(request, transfer, result)
+            following = self._loader.take(request, transfer, result, scheduler.restart)
+            request.pending_load = self._queue(following, request, lease) if following else None
+        self._counters.add(transfer, result)
+        self._kv_cache.pool.release(transfer.all_block_ids)
+        self._num_held_blocks -= len(transfer.all_block_ids)
         if not lease:
             return []
         lease.num_transfers -= 1
         submitted = lease.request.submitted
         if submitted.is_prefill and result.fault in ("late", "refused") and not lease.request.finish_reason:
-            abort(submitted.request_id)
+            scheduler.abort(submitted.request_id)
             lease.output = NewTokens(
                 request_id=submitted.request_id, token_ids=[], finish_reason="abort", num_cached_tokens=0
             )
         return self._close_if_done(lease)
-
-    def _take_loaded_blocks(self, request: Request, num_blocks: int) -> None:
-        """Ends a request's wait. The blocks that were loaded count as a longer prefix hit."""
-        own_hit = request.num_computed
-        request.pending_load = None
-        request.num_computed += max(num_blocks - self._kv_cache.hit_blocks_dropped, 0) * self._block_size
-        request.num_scheduled = request.num_computed
-        self._kv_cache.commit(request, own_hit)
-        if request.num_cached_tokens == own_hit and len(request.tokens) == len(request.submitted.prompt_token_ids):
-            request.num_cached_tokens = request.num_computed
 
     def _save_new_blocks(self, request: Request) -> None:
         """The request may have freed its blocks already. They are still there, as nothing was scheduled since."""
@@ -198,9 +184,8 @@ class Transfers:
         blocks = self._kv_cache.pool.lookup(hashes)
         chain = self._hashes(request, range(num_full)) if request.finish_reason and self._offloads else []
         if blocks or chain:
-            lease = self._leases.get(request.submitted.request_id) if request.submitted.is_prefill else None
+            lease = self._lease_to_pass_on(request)
             transfer = Transfer(
-                number=next(self._numbers),
                 kind="save",
                 hashes=hashes[: len(blocks)],
                 block_ids=blocks,
@@ -210,16 +195,42 @@ class Transfers:
             self._queue(transfer, request, lease)
         request.num_saved_blocks = max(request.num_saved_blocks, num_full)
 
-    def _release(self, lease_name: str | None) -> None:
-        self._queue(Transfer(number=next(self._numbers), kind="release", lease=lease_name))
+    def _save_snapshot(self, request: CachedRequest, snapshot: Snapshot) -> None:
+        """A prefill's last snapshot goes under its lease. The second tier takes none of a request that broke off."""
+        assert isinstance(request, Request) and self._kv_cache.states
+        has_stopped = request.row is None
+        if has_stopped and request.finish_reason not in ("stop", "length"):
+            return
+        lease = self._lease_to_pass_on(request) if has_stopped else None
+        if lease or (self._may_offload and snapshot.length >= self._block_size):
+            stored = self._kv_cache.states.snapshots.stored(request, snapshot, self._count_as_saved(request, snapshot))
+            transfer = Transfer(kind="save", snapshot=stored, lease=request.submitted.lease if lease else None)
+            self._queue(transfer, request, lease)
 
-    def _queue(self, transfer: Transfer, request: Request | None = None, lease: _Lease | None = None) -> None:
-        self._kv_cache.pool.acquire(0, transfer.block_ids)
-        self._num_held_blocks += len(transfer.block_ids)
+    def _count_as_saved(self, request: Request, snapshot: Snapshot) -> int:
+        """Returns the tokens that a snapshot adds to the metrics. Where there is KV, they count with its blocks."""
+        if self._kv_cache.groups.num_paged:
+            return 0
+        before = max(request.num_saved_blocks, (request.num_cached_tokens or 0) // self._block_size)
+        request.num_saved_blocks = max(snapshot.length // self._block_size, before)
+        return (request.num_saved_blocks - before) * self._block_size
+
+    def _lease_to_pass_on(self, request: Request) -> _Lease | None:
+        return self._leases.get(request.submitted.request_id) if request.submitted.is_prefill else None
+
+    def _release(self, lease_name: str | None) -> None:
+        self._queue(Transfer(kind="release", lease=lease_name))
+
+    def _queue(self, transfer: Transfer, request: Request | None = None, lease: _Lease | None = None) -> int:
+        """Returns the number that it gives the transfer."""
+        transfer.number = next(self._numbers)
+        self._kv_cache.pool.acquire(0, transfer.all_block_ids)
+        self._num_held_blocks += len(transfer.all_block_ids)
         self._unsent.append(transfer)
         self._pending[transfer.number] = _PendingTransfer(transfer, request, lease)
         if lease:
             lease.num_transfers += 1
+        return transfer.number
 
     def _close_if_done(self, lease: _Lease) -> list[NewTokens]:
         """A prefill passes its lease on with its output. A decode ends it once it has loaded, and so does an abort."""
@@ -234,29 +245,10 @@ class Transfers:
         self._release(submitted.lease)
         return []
 
-    def _with_missing_blocks_as_fault(self, result: TransferResult, request: Request) -> TransferResult:
+    def _with_shortfall_as_fault(self, request: Request, transfer: Transfer, result: TransferResult) -> TransferResult:
         """A short load is normal for offloading, but a prefill engine has promised the whole prompt."""
-        prompt_blocks = (len(request.submitted.prompt_token_ids) - 1) // self._block_size
-        promised = prompt_blocks - request.num_computed // self._block_size
-        if result.fault or result.blocks >= promised or request.pending_load != result.number:
-            return result
-        why = f"{result.blocks} of a prompt's {promised} blocks were in the store"
-        return replace(result, fault="missing", why=why)
-
-    def _count(self, transfer: Transfer, result: TransferResult) -> None:
-        """Adds a transfer to the counters. A fault that lasts gets one line in the log.
-
-        One success does not end a fault: a full store still loads, and a slow one still answers small calls.
-        """
-        if result.blocks:
-            name = "loaded_tokens" if transfer.kind == "load" else "saved_tokens"
-            self._counters[name] += result.blocks * self._block_size
-        if fault := result.fault:
-            self._counters[fault] += 1
-            if result.number >= self._logged_until[fault]:
-                outcome = "its lease is left to expire" if transfer.kind == "release" else "its tokens are recomputed"
-                _log.warning("A KV %s failed, so %s: %s", transfer.kind, outcome, result.why)
-            self._logged_until[fault] = max(self._logged_until[fault], result.number + 1 + _QUIET_TRANSFERS)
+        why = None if result.fault else self._loader.shortfall(request, transfer, result)
+        return replace(result, fault="missing", why=why) if why else result
 
     def _hashes(self, request: Request, indices: range) -> list[bytes]:
         return [request.block_hash(index, self._block_size) for index in indices]

@@ -253,11 +253,18 @@ class _RemoteConnector:
             results.append(result)
             if len(results) == self._num_workers:
                 del self._unfinished[result.number]
-                counts = [each.blocks for each in results]
-                blocks = min(counts) if kind == "load" else max(counts)  # a block is loaded only if all have it
-                worst = next((each for each in results if each.fault), result)
-                ended.append(replace(worst, blocks=blocks))
+                ended.append(_result_of_all(kind, results))
         return ended
+
+
+def _result_of_all(kind: str, results: list[TransferResult]) -> TransferResult:
+    """A thing was saved if any worker had to write it, but is found or loaded only if all have it."""
+    worst = next((each for each in results if each.fault), results[0])
+    counts = [each.blocks for each in results]
+    snapshots = [set(each.snapshots) for each in results]
+    if kind == "save":
+        return replace(worst, blocks=max(counts), snapshots=list(set.union(*snapshots)))
+    return replace(worst, blocks=min(counts), snapshots=list(set.intersection(*snapshots)))
 
 
 class _RemoteDrafter:

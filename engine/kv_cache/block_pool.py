@@ -11,10 +11,13 @@ class BlockPool:
 
     Blocks that were never used join in between the two parts, one at a time. So they cost no memory
     until they are needed, and the cache evicts only when it is full.
+
+    Of two equal blocks, the first is found. With `prefers_latest` the second is, unless the first is held.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, prefers_latest: bool = False) -> None:
         self.num_blocks = num_blocks
+        self._prefers_latest = prefers_latest
         self._ref_counts: list[int] = []  # of the blocks ever used
         self._free: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
@@ -47,9 +50,16 @@ class BlockPool:
         return hits + [self._take() for _ in range(num_new)]
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Lets lookups find a block whose tokens are all computed. Of two equal blocks, the first stays."""
-        if self._block_of.setdefault(block_hash, block) == block:
-            self._hash_of[block] = block_hash
+        """Lets lookups find a block whose tokens are all computed. It loses any hash that it had."""
+        if (first := self._block_of.get(block_hash)) is not None:
+            if not self._prefers_latest or self._ref_counts[first]:
+                return
+            self.unpublish([first])
+            self._free.move_to_end(first, last=False)
+        if block in self._hash_of:
+            self.unpublish([block])
+        self._block_of[block_hash] = block
+        self._hash_of[block] = block_hash
 
     def is_any_held(self, blocks: list[int]) -> bool:
         return any(self._ref_counts[block] for block in blocks)

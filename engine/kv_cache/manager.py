@@ -38,7 +38,9 @@ class KvCacheManager:
         lookahead_tokens: int,
         hit_blocks_dropped: int = 0,
     ) -> None:
-        self.pool = BlockPool(num_blocks)
+        # Cached keys beyond a snapshot are computed again. Their old blocks would be evicted long before the new
+        # ones, and leave a gap before the request's snapshots.
+        self.pool = BlockPool(num_blocks, prefers_latest=groups.state is not None)
         self.block_size = block_size
         self.hit_blocks_dropped = hit_blocks_dropped
         self.groups = groups
@@ -120,19 +122,23 @@ class KvCacheManager:
 
     def commit(self, request: CachedRequest, start: int) -> None:
         """Follows the computation of a request's tokens from `start` on: publishes full blocks, and frees old ones."""
+        self.publish(request, start)
+        for group, manager in self._freeing:
+            manager.free_unneeded(request.blocks.tables[group], request.num_computed)
+        if self.states:
+            self.states.commit(request, start)
+
+    def publish(self, request: CachedRequest, start: int) -> None:
+        """Lets lookups find the blocks that a request's tokens from `start` on have filled."""
         first = start // self.block_size
         end = request.num_computed // self.block_size
         if first < end and self._prefix_caching:
             hashes = self._hashes_of(request)
             for manager, table in zip(self._managers, request.blocks.tables, strict=True):
                 manager.publish(table, hashes, range(first, end))
-        for group, manager in self._freeing:
-            manager.free_unneeded(request.blocks.tables[group], request.num_computed)
-        if self.states:
-            self.states.commit(request, start)
 
     def void(self, request: CachedRequest) -> None:
-        """Is told that one of a request's chunks may have run only in part."""
+        """Is told that a chunk or a load may write only a part of a request's state, or a wrong one."""
         if request.blocks.state:
             request.blocks.state.committed = None
 

@@ -6,14 +6,18 @@ A state cannot be cut back to an earlier token, so a prefix hit needs a snapshot
 - where a prompt parts from the cached keys of an earlier one, as after a shared system prompt;
 - in a long prompt, each time that the keys since the last one take as much memory as a snapshot does;
 - when a request ends or is preempted. That one costs no copy: its own blocks become the snapshot.
+
+A KV store is offered all but those at intervals, which would double its traffic.
 """
 
 import sys
+from collections.abc import Callable
 
 from tune.engine.kv_cache.block_pool import BlockPool
 from tune.engine.kv_cache.group_managers import FREED
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.request_blocks import CachedRequest, RunningState, Snapshot, SnapshotInFlight, StateUpdate
+from tune.engine.kv_cache.snapshot_keys import SnapshotEnd
 from tune.engine.kv_cache.snapshots import SnapshotIndex
 from tune.engine.kv_cache.spec import FullAttention
 
@@ -27,6 +31,8 @@ class RecurrentStates:
     def __init__(self, pool: BlockPool, groups: CacheGroups, block_size: int, takes_snapshots: bool) -> None:
         assert groups.state
         self.snapshots = SnapshotIndex(pool, groups, block_size)
+        # Is offered a snapshot for a KV store, while its blocks are still held.
+        self.on_snapshot: Callable[[CachedRequest, Snapshot], None] = lambda request, snapshot: None
         self._pool = pool
         self._block_size = block_size
         self._takes_snapshots = takes_snapshots
@@ -46,10 +52,31 @@ class RecurrentStates:
             wanted.add(num_with_keys)
         request.blocks.state = RunningState(
             settled=snapshot.settled if snapshot else 0,
+            committed=length if snapshot and not copies else None,
             restored=snapshot if copies else None,
             wanted=sorted(each for each in wanted if each > length and self._takes_snapshots),
             latest_length=length,
         )
+
+    def go_on_from_load(self, request: CachedRequest, end: SnapshotEnd) -> None:
+        """Starts a request anew, from a snapshot that was loaded into its own blocks. The prefix cache gets a copy."""
+        state = request.blocks.state
+        assert state
+        if state.restored:
+            self._pool.release(state.restored.block_ids)
+        wanted = [end.length, *(each for each in state.wanted if each > end.length)]
+        request.blocks.state = RunningState(
+            settled=end.settled,
+            committed=end.length,
+            wanted=wanted if self._takes_snapshots else [],
+            latest_length=end.length,
+        )
+
+    def has_lost_its_hit(self, request: CachedRequest) -> bool:
+        """Says, after a failed load into a request's blocks, whether they held the only copy of its prefix hit."""
+        state = request.blocks.state
+        assert state
+        return request.num_computed > 0 and not state.restored
 
     def chunk_limit(self, request: CachedRequest, start: int) -> int:
         """Returns the position at which a chunk from `start` must end, so that a snapshot can be taken there.
@@ -65,6 +92,7 @@ class RecurrentStates:
         state = request.blocks.state
         assert state
         update = StateUpdate(settled_before=state.settled, settled_after=settled)
+        is_wanted = bool(state.wanted) and state.wanted[0] <= start
         if state.restored and not state.is_restore_sent:
             state.is_restore_sent = True
             update.sources = state.restored.block_ids
@@ -76,7 +104,7 @@ class RecurrentStates:
             if copies:
                 update.sources = own
                 update.destinations = copies
-                state.in_flight.append(SnapshotInFlight(Snapshot(length, state.settled, copies), start))
+                state.in_flight.append(SnapshotInFlight(Snapshot(length, state.settled, copies), start, is_wanted))
                 state.latest_length = length
         state.settled = settled
         return update
@@ -90,8 +118,10 @@ class RecurrentStates:
             self._pool.release(state.restored.block_ids)
             state.restored = None
         while state.in_flight and state.in_flight[0].chunk_start <= start:
-            snapshot = state.in_flight.popleft().snapshot
+            snapshot, _, is_wanted = state.in_flight.popleft()
             self.snapshots.publish(request, snapshot)
+            if is_wanted:
+                self.on_snapshot(request, snapshot)
             self._pool.release(snapshot.block_ids)
 
     def stop(self, request: CachedRequest) -> None:
@@ -104,9 +134,13 @@ class RecurrentStates:
         # A step that ran ahead of the request's end may have taken the state beyond what was committed.
         if not self._takes_snapshots or not length or state.settled > length:
             return
-        own = self.own_blocks(request, length)
-        if FREED not in own:
-            self.snapshots.publish(request, Snapshot(length, state.settled, own))
+        # With an answer of one token, no later chunk came before which the prompt's snapshot could be taken.
+        if request.answers_one_token and request.stable_len and state.settled <= request.stable_len < length:
+            length = request.stable_len
+        snapshot = Snapshot(length, state.settled, self.own_blocks(request, length))
+        if FREED not in snapshot.block_ids:
+            self.snapshots.publish(request, snapshot)
+            self.on_snapshot(request, snapshot)
 
     def refresh_stable_snapshot(self, request: CachedRequest) -> None:
         """Marks the snapshot for a chat's next turn as just used, or a long answer would outlast it in the cache."""

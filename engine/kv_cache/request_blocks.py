@@ -42,6 +42,7 @@ class SnapshotInFlight(NamedTuple):
 
     snapshot: Snapshot
     chunk_start: int
+    is_wanted: bool  # for a later request that is likely to come, and not just taken at an interval
 
 
 @dataclass(slots=True, kw_only=True)
@@ -96,6 +97,9 @@ class CachedRequest(Protocol):
     @property
     def stable_len(self) -> int:
         """How much of its prompt a later request is likely to begin with; or 0."""
+
+    @property
+    def answers_one_token(self) -> bool: ...
 
     def block_hash(self, index: int, block_size: int) -> bytes: ...
 

@@ -5,18 +5,11 @@ any token. So an index tells, for the hash of a prefix's full blocks, how far th
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tune.engine.kv_cache.block_pool import BlockPool
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.request_blocks import CachedRequest, Snapshot
-
-
-class _End(NamedTuple):
-    """Where a snapshot ends."""
-
-    length: int
-    settled: int
+from tune.engine.kv_cache.snapshot_keys import SnapshotEnd, StoredSnapshot, block_keys
 
 
 class SnapshotIndex:
@@ -29,7 +22,7 @@ class SnapshotIndex:
         self._state_blocks = groups.state.blocks
         self._paged_groups = groups.num_paged
         # By the hash of the full blocks, and then by each snapshot's key. Some may have been evicted since.
-        self._ends: dict[bytes, dict[bytes, _End]] = {}
+        self._ends: dict[bytes, dict[bytes, SnapshotEnd]] = {}
         self._until_sweep = 0
 
     def num_blocks(self, length: int) -> int:
@@ -37,7 +30,7 @@ class SnapshotIndex:
         return self._state_blocks + (self._paged_groups if length % self._block_size else 0)
 
     def publish(self, request: CachedRequest, snapshot: Snapshot) -> None:
-        end = _End(snapshot.length, snapshot.settled)
+        end = SnapshotEnd(snapshot.length, snapshot.settled)
         key = self._key(request, end)
         for block, block_key in zip(snapshot.block_ids, self._block_keys(key, end), strict=True):
             self._pool.publish(block, block_key)
@@ -59,10 +52,21 @@ class SnapshotIndex:
                     if len(block_ids) == self.num_blocks(end.length):
                         yield Snapshot(end.length, end.settled, block_ids)
 
+    def stored(self, request: CachedRequest, snapshot: Snapshot, num_tokens: int) -> StoredSnapshot:
+        """Returns a snapshot with the names that it has in a KV store."""
+        end = SnapshotEnd(snapshot.length, snapshot.settled)
+        return StoredSnapshot(
+            end=end,
+            key=self._key(request, end),
+            hash_of_full_blocks=self._hash_of_full_blocks(request, end.length),
+            block_ids=snapshot.block_ids,
+            num_tokens=num_tokens,
+        )
+
     def _sweep(self) -> None:
         """Forgets the snapshots that have been evicted. That keeps the index in proportion to the pool."""
         swept = (
-            (parent, {key: end for key, end in ends.items() if self._pool.lookup([next(self._block_keys(key, end))])})
+            (parent, {key: end for key, end in ends.items() if self._pool.lookup(block_keys(key, 1))})
             for parent, ends in self._ends.items()
         )
         self._ends = {parent: ends for parent, ends in swept if ends}
@@ -71,9 +75,8 @@ class SnapshotIndex:
     def _hash_of_full_blocks(self, request: CachedRequest, length: int) -> bytes:
         return request.prefix_hash(length - length % self._block_size, self._block_size)
 
-    def _key(self, request: CachedRequest, end: _End) -> bytes:
-        """States of the same tokens differ in their bytes unless the same ones are pending."""
-        return request.prefix_hash(end.length, self._block_size) + b"state at %d" % end.settled
+    def _key(self, request: CachedRequest, end: SnapshotEnd) -> bytes:
+        return end.key(request.prefix_hash(end.length, self._block_size))
 
-    def _block_keys(self, key: bytes, end: _End) -> Iterator[bytes]:
-        return (key + b" block %d" % index for index in range(self.num_blocks(end.length)))
+    def _block_keys(self, key: bytes, end: SnapshotEnd) -> list[bytes]:
+        return block_keys(key, self.num_blocks(end.length))

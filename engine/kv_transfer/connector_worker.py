@@ -1,6 +1,7 @@
 """The worker's half of the KV connector. It runs transfers on threads, and ends each by its deadline."""
 
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -9,13 +10,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tune.engine.kv_transfer.blocks import Blocks
+from tune.engine.kv_cache.snapshot_keys import SnapshotEnd
+from tune.engine.kv_transfer import entries
+from tune.engine.kv_transfer.blocks import BlockRun, Blocks
 from tune.engine.kv_transfer.interface import Store
+from tune.engine.kv_transfer.snapshots import SnapshotEntries, SnapshotsInStore
 from tune.engine.protocol import Transfer, TransferFault, TransferResult
 from tune.kernels.device import Device
 
 _BATCH_BYTES = 4 << 20  # in one call to the store, unless a single block is larger
-_THREADS = 2  # for loads, and as many for saves and releases, so that no load waits behind those
+_THREADS = 2  # each for loads, for saves of snapshots and for the rest, so that none waits behind another kind
 _IDLE_S = 10.0  # a thread ends after this long without work
 _DEADLINE_CHECK_S = 0.05
 _PROBE_S = 1.0  # between attempts to reach a store that has hung
@@ -24,6 +28,10 @@ _RESULT_WAIT_S = 0.002  # short, since the step loop cannot take new requests me
 
 class _Abandoned(Exception):
     """The transfer has been given up, so its blocks may belong to another request by now."""
+
+
+class _Corrupt(Exception):
+    """An entry has failed its check. The message is its key."""
 
 
 class _Fault(NamedTuple):
@@ -41,6 +49,7 @@ class _TransferTask:
     deadline: float
     copy_stream: Callable[[], AbstractContextManager[Any]]  # on a GPU, copies inside it overlap with the steps
     moved_blocks: int = 0
+    snapshots: list[SnapshotEnd] = field(default_factory=list)  # as in TransferResult
     has_begun: bool = False
     ended: threading.Event = field(default_factory=threading.Event)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -93,20 +102,24 @@ class KvConnectorWorker:
     """The worker's half of the KV connector: it loads blocks from a store and saves them there, beside the steps.
 
     Every transfer gets exactly one result, by its deadline at the latest. Once the store has let a call hang,
-    transfers fail at once until it answers again.
+    transfers fail at once until it answers again. Snapshots are large and come in bursts, so the time for saving one
+    begins only with its turn.
     """
 
-    def __init__(self, blocks: Blocks, store: Store, device: Device, timeout_s: float) -> None:
+    def __init__(
+        self, blocks: Blocks, snapshots: SnapshotEntries | None, store: Store, device: Device, timeout_s: float
+    ) -> None:
         self.ended = queue.SimpleQueue[TransferResult]()
         self._blocks = blocks
+        self._snapshots = snapshots
         self._store = store
         self._device = device
         self._timeout_s = timeout_s
-        self._batch_blocks = max(_BATCH_BYTES // blocks.block_bytes, 1)
         self._load_threads = _TransferThreads()
         self._save_threads = _TransferThreads()
+        self._snapshot_threads = _TransferThreads()
         self._lock = threading.Lock()
-        self._pending: dict[_TransferTask, None] = {}  # an ordered set, by deadline
+        self._pending: dict[_TransferTask, None] = {}  # an ordered set
         self._has_watchdog = False
         self._store_hangs = False
         self._last_progress_at = 0.0
@@ -118,7 +131,8 @@ class KvConnectorWorker:
                 self.ended.put(TransferResult(transfer.number, 0, "late", "the store does not answer"))
                 continue
             with self._lock:
-                deadline = time.monotonic() + self._timeout_s
+                waits_its_turn = transfer.kind == "save" and transfer.snapshot
+                deadline = math.inf if waits_its_turn else time.monotonic() + self._timeout_s
                 task = _TransferTask(transfer=transfer, deadline=deadline, copy_stream=copy_stream)
                 self._pending[task] = None
                 if not self._has_watchdog:
@@ -151,7 +165,9 @@ class KvConnectorWorker:
         return None
 
     def _threads_of(self, task: _TransferTask) -> _TransferThreads:
-        return self._load_threads if task.transfer.kind == "load" else self._save_threads
+        if task.transfer.kind in ("find", "load"):
+            return self._load_threads
+        return self._snapshot_threads if task.transfer.snapshot else self._save_threads
 
     def _run(self, task: _TransferTask) -> bool:
         """Returns False if the task was given up while it ran."""
@@ -159,17 +175,22 @@ class KvConnectorWorker:
             if task.ended.is_set():
                 return True
             task.has_begun = True
+            task.deadline = min(task.deadline, time.monotonic() + self._timeout_s)
         fault = None
         try:
             match task.transfer.kind:
+                case "find":
+                    self._find(task)
                 case "load":
-                    fault = self._load(task)
+                    self._load(task)
                 case "save":
                     self._save(task)
                 case "release":
                     self._store.release(task.transfer.lease or "")
         except _Abandoned:
             return False
+        except _Corrupt as error:
+            fault = _Fault("corrupt", f"the entry {error} is truncated or corrupt")
         except TimeoutError as error:
             fault = _Fault("late", f"the store does not answer: {error}")
         except Exception as error:  # whatever it is, the blocks can be recomputed
@@ -185,61 +206,84 @@ class KvConnectorWorker:
         with self._lock:
             del self._pending[task]
         cause, message = fault or (None, "")
-        self.ended.put(TransferResult(task.transfer.number, task.moved_blocks, cause, message))
+        self.ended.put(TransferResult(task.transfer.number, task.moved_blocks, cause, message, task.snapshots))
         return True
 
-    def _load(self, task: _TransferTask) -> _Fault | None:
-        """Loads blocks in order, up to the first that is missing or corrupt."""
-        for hashes, block_ids in self._batches(task, range(len(task.transfer.hashes))):
-            keys = self._keys_of(hashes)
+    def _find(self, task: _TransferTask) -> None:
+        assert task.transfer.search and self._snapshots
+        task.snapshots = task.transfer.search.run(SnapshotsInStore(self._snapshots, self._store))
+        self._last_progress_at = time.monotonic()
+
+    def _load(self, task: _TransferTask) -> None:
+        """Loads blocks in order and then any snapshot, up to the first entry that is missing or corrupt."""
+        transfer = task.transfer
+        for count in self._load_run(task, BlockRun(self._blocks, transfer.hashes, transfer.block_ids)):
+            task.moved_blocks += count
+        if transfer.snapshot and task.moved_blocks == len(transfer.hashes):
+            assert self._snapshots
+            runs = self._snapshots.runs(transfer.snapshot)
+            if all(sum(self._load_run(task, run)) == len(run.hashes) for run in runs):
+                task.snapshots = [transfer.snapshot.end]
+
+    def _load_run(self, task: _TransferTask, run: BlockRun) -> Iterator[int]:
+        """Yields the number of blocks that each batch has put in the cache."""
+        for hashes, block_ids in self._batches(run, range(len(run.hashes))):
+            keys = run.blocks.keys_of(hashes)
             found = dict(zip(keys, self._store.get(keys), strict=True))
-            data, num_complete, corrupt_keys = self._blocks.unpack(hashes, found)
+            data, num_complete, corrupt_keys = run.blocks.unpack(hashes, found)
             if num_complete:
                 with task.cache_access():
-                    self._blocks.write(block_ids[:num_complete], data)
-                    task.moved_blocks += num_complete
+                    run.blocks.write(block_ids[:num_complete], data)
+                yield num_complete
             if corrupt_keys:
                 with contextlib.suppress(OSError):
                     self._store.delete(corrupt_keys)  # or a save would find them there, and never replace them
-                return _Fault("corrupt", f"the entry {corrupt_keys[0]} is truncated or corrupt")
+                raise _Corrupt(corrupt_keys[0])
             if num_complete < len(hashes):
-                break
-        return None
+                return
 
     def _save(self, task: _TransferTask) -> None:
-        """Puts the blocks under the transfer's lease, if it has one, and saves those that the store lacks."""
+        """Puts the blocks and any snapshot under the transfer's lease, and saves what the store lacks of them."""
         transfer = task.transfer
-        keys_by_block = [self._blocks.keys(block_hash) for block_hash in transfer.hashes]
-        keys = [key for block_keys in keys_by_block for key in block_keys]
-        is_stored = dict(zip(keys, self._store.hold(keys, transfer.lease), strict=True))
-        lacking = [index for index, block_keys in enumerate(keys_by_block) if not all(map(is_stored.get, block_keys))]
-        for hashes, block_ids in self._batches(task, lacking):
-            with task.cache_access():
-                data = self._blocks.read(block_ids)
-            self._store.put(self._blocks.pack(hashes, data))
-            task.moved_blocks += len(hashes)
+        for count in self._save_run(task, BlockRun(self._blocks, transfer.hashes, transfer.block_ids)):
+            task.moved_blocks += count
+        if snapshot := transfer.snapshot:
+            assert self._snapshots
+            num_written = sum(sum(self._save_run(task, run)) for run in self._snapshots.runs(snapshot))
+            self._put_marks(self._snapshots.mark_keys(snapshot.marks), transfer.lease)
+            task.snapshots = [snapshot.end] if num_written else []
         if transfer.chain:
             # A block is of no use without those before it. Marking them as used from last to first makes the store
             # evict a prompt's end before its beginning.
             self._wait_for_earlier_saves(task)
-            self._store.hold(self._keys_of(transfer.chain[::-1]), None)
+            self._store.hold(self._blocks.keys_of(transfer.chain[::-1]), None)
+
+    def _save_run(self, task: _TransferTask, run: BlockRun) -> Iterator[int]:
+        """Yields the number of blocks that each batch has put in the store."""
+        is_stored = run.blocks.are_stored(run.hashes, self._store, task.transfer.lease)
+        for hashes, block_ids in self._batches(run, [index for index, has in enumerate(is_stored) if not has]):
+            with task.cache_access():
+                data = run.blocks.read(block_ids)
+            self._store.put(run.blocks.pack(hashes, data))
+            yield len(hashes)
+
+    def _put_marks(self, keys: list[str], lease: str | None) -> None:
+        if not all(self._store.hold(keys, lease)):
+            self._store.put({key: entries.pack(key, memoryview(b"")) for key in keys})
 
     def _wait_for_earlier_saves(self, task: _TransferTask) -> None:
         with self._lock:
             earlier = [other for other in self._pending if other.transfer.number < task.transfer.number]
         for other in earlier:
-            if other.transfer.kind == "save":
+            if other.transfer.kind == "save" and not other.transfer.snapshot:
                 other.ended.wait()
 
-    def _keys_of(self, hashes: Sequence[bytes]) -> list[str]:
-        return [key for block_hash in hashes for key in self._blocks.keys(block_hash)]
-
-    def _batches(self, task: _TransferTask, indices: Sequence[int]) -> Iterator[tuple[list[bytes], list[int]]]:
-        """Yields the hashes and ids of the transfer's blocks at `indices`, and notes when each batch is done."""
-        transfer = task.transfer
-        for start in range(0, len(indices), self._batch_blocks):
-            batch = indices[start : start + self._batch_blocks]
-            yield [transfer.hashes[index] for index in batch], [transfer.block_ids[index] for index in batch]
+    def _batches(self, run: BlockRun, indices: Sequence[int]) -> Iterator[tuple[list[bytes], list[int]]]:
+        """Yields the hashes and ids of a run's blocks at `indices`, and notes when each batch is done."""
+        batch_blocks = max(_BATCH_BYTES // max(run.blocks.block_bytes, 1), 1)
+        for start in range(0, len(indices), batch_blocks):
+            batch = indices[start : start + batch_blocks]
+            yield [run.hashes[index] for index in batch], [run.block_ids[index] for index in batch]
             self._last_progress_at = time.monotonic()
 
     def _enforce_deadlines(self) -> None:

@@ -12,6 +12,7 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.spec import QUANTIZED_DTYPES, LatentCacheSpec, dtype_bytes
+from tune.engine.kv_cache.transfer_checks import check_state_transfer
 from tune.engine.models.drafts.files import DraftFiles
 from tune.engine.models.drafts.mtp_spec import MtpSpec
 from tune.engine.models.quantization import at_load
@@ -288,6 +289,7 @@ def _check_cache(config: EngineConfig, spec: ModelSpec, draft: DraftFiles | None
     """Refuses settings that the model's kinds of cache cannot have."""
     models = [spec, draft.spec] if draft and draft.spec else [spec]
     caches = [cache for model in models for cache in model.cache_specs(model.dtype, Shard())]
+    check_state_transfer(config, spec.cache_specs(spec.dtype, Shard()))
     if config.cache.dtype in QUANTIZED_DTYPES and any(isinstance(cache, LatentCacheSpec) for cache in caches):
         raise ConfigError(f"cache.dtype={config.cache.dtype} does not apply to latent attention; remove it")
     if len(models) > 1 and not CacheGroups.of(spec.cache_specs(spec.dtype, Shard()), 1).num_paged:

@@ -5,13 +5,14 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.frontend.routing.disaggregation import AvailableReplicas, DisaggregatedRequest
 from tune.engine.frontend.routing.router import Router
+from tune.engine.kv_cache.snapshot_keys import block_keys
 from tune.engine.protocol import (
     ChunkResult,
     EngineInfo,
@@ -74,7 +75,9 @@ class SimulatedReplica:
         self._fleet = fleet
         self._time_of = fleet.hardware.timer(number)
         self._ended_transfers: list[TransferResult] = []
-        self._free_at = dict.fromkeys(("load", "save", "release"), 0.0)  # transfers of one kind run one at a time
+        self._free_at = dict.fromkeys(
+            ("find", "load", "save", "release"), 0.0
+        )  # transfers of one kind run one at a time
 
     # As an executor:
 
@@ -91,23 +94,56 @@ class SimulatedReplica:
     def start(self, transfers: list[Transfer]) -> None:
         hardware = self._fleet.hardware
         for transfer in transfers:
-            is_stored = [each in self._fleet.store for each in transfer.hashes]
-            # A load moves the blocks up to the first that the store lacks, and a save moves all that it lacks.
-            num_blocks = [*is_stored, False].index(False) if transfer.kind == "load" else is_stored.count(False)
+            result, num_blocks = self._outcome_of(transfer)
             moving_s = num_blocks * self.info.cache_bytes / self.info.num_blocks / hardware.store_bytes_per_s
             self._free_at[transfer.kind] = max(self._free_at[transfer.kind], self.now) + moving_s
             ends_at = self._free_at[transfer.kind] + hardware.store_call_s
-            self._fleet.call_at(ends_at, functools.partial(self._end_transfer, transfer, num_blocks))
+            self._fleet.call_at(ends_at, functools.partial(self._end_transfer, transfer, result))
 
     def finished(self, wait: bool) -> list[TransferResult]:
         ended = self._ended_transfers
         self._ended_transfers = []
         return ended
 
-    def _end_transfer(self, transfer: Transfer, num_blocks: int) -> None:
-        self._fleet.touch_in_store(transfer.hashes[:num_blocks] if transfer.kind == "load" else transfer.hashes)
-        self._ended_transfers.append(TransferResult(transfer.number, num_blocks))
+    def _outcome_of(self, transfer: Transfer) -> tuple[TransferResult, int]:
+        """Returns a transfer's result, and how many blocks it moves."""
+        if transfer.search:
+            return TransferResult(transfer.number, snapshots=transfer.search.run(self)), 0
+        is_stored = [each in self._fleet.store for each in _hashes_of(transfer)]
+        # A load moves the blocks up to the first that the store lacks, and a save moves all that it lacks.
+        num_blocks = [*is_stored, False].index(False) if transfer.kind == "load" else is_stored.count(False)
+        result = TransferResult(transfer.number, min(num_blocks, len(transfer.hashes)))
+        if transfer.snapshot and (all(is_stored) if transfer.kind == "load" else num_blocks):
+            result.snapshots = [transfer.snapshot.end]
+        return result, num_blocks
+
+    def _end_transfer(self, transfer: Transfer, result: TransferResult) -> None:
+        is_short_load = transfer.kind == "load" and not result.snapshots
+        self._fleet.touch_in_store(transfer.hashes[: result.blocks] if is_short_load else _hashes_of(transfer))
+        if transfer.snapshot:
+            self._fleet.marks.update(transfer.snapshot.marks)
+        self._ended_transfers.append(result)
         self._fleet.wake(self)
+
+    # As the contents of the store, for a search:
+
+    def has_blocks(self, hashes: Sequence[bytes]) -> list[bool]:
+        return [each in self._fleet.store or not self.info.groups.num_paged for each in hashes]
+
+    def has_marks(self, marks: Sequence[bytes]) -> list[bool]:
+        return [each in self._fleet.marks for each in marks]
+
+    def has_snapshot(self, key: bytes, ends_inside_block: bool) -> bool:
+        groups = self.info.groups
+        assert groups.state
+        num_blocks = groups.state.blocks + (groups.num_paged if ends_inside_block else 0)
+        return all(each in self._fleet.store for each in block_keys(key, num_blocks))
+
+
+def _hashes_of(transfer: Transfer) -> list[bytes]:
+    """Returns those of a transfer's blocks, and then of its snapshot's."""
+    snapshot = transfer.snapshot
+    return transfer.hashes + (block_keys(snapshot.key, len(snapshot.block_ids)) if snapshot else [])
 
 
 @dataclass
@@ -147,6 +183,7 @@ class SimulatedFleet:
         self.router.follows_prefixes = config.cache.prefix_caching
         self.replicas: dict[str, SimulatedReplica] = {}
         self.store: OrderedDict[bytes, None] = OrderedDict()  # block hashes, the least recently used first
+        self.marks: set[bytes] = set()  # of snapshots; they take no room
         self.unfinished: dict[str, _SimulatedRequest] = {}
         self.changes: list[tuple[float, Role, int]] = []  # when a pool was told to get which size
         self._on_tokens = on_tokens

@@ -69,11 +69,9 @@ class DisaggregatedRequest:
         if not self.is_at_prefill:
             return name, request
         request.lease = request.lease or new_lease()
-        # The decode replica computes the last block by itself, for the logits.
-        prefill_len = (len(prompt) - 1) // block_size * block_size + 1
         return name, NewRequest(
             request_id=request.request_id,
-            prompt_token_ids=prompt[:prefill_len],
+            prompt_token_ids=prompt[: request.handover_len(block_size) + 1],
             max_tokens=1,
             priority=request.priority,
             cache_salt=request.cache_salt,

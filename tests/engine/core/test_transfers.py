@@ -2,72 +2,13 @@
 
 import itertools
 import random
-from collections import defaultdict
 
 import pytest
 
-from support.fake_model import BLOCK, FakeExecutor, NoisyProposer, answer_alone
+from support.fake_connector import Engine
+from support.fake_model import answer_alone
 from support.marks import slow_except
-from tune.engine.config.schema import EngineConfig
-from tune.engine.core.draft_lengths import DraftLengths
-from tune.engine.core.loop import Core
-from tune.engine.core.speculation import Speculation
-from tune.engine.protocol import Abort, NewRequest, Sampling, TransferResult
-
-
-class Engine:
-    """A core over the fake executor, and its KV connector, which moves blocks only when a transfer ends."""
-
-    def __init__(self, store, leases, rng=None, blocks=100, depth=1, stages=1, drafts=0, **knobs):
-        self.store = store
-        self.leases = leases
-        self.rng = rng  # if given, transfers are delayed and fail at random
-        self.is_stalled = False
-        self.is_down = False
-        self.executor = FakeExecutor(blocks, depth, stages)
-        self.in_flight = []
-        self.tokens = defaultdict(list)
-        self.ended = []
-        speculation = Speculation(NoisyProposer(), DraftLengths(None), drafts) if drafts else None
-        self.core = Core(EngineConfig.of("fake", knobs), self.executor, speculation, self)
-
-    def start(self, transfers):
-        self.in_flight += transfers
-
-    def finished(self, wait):
-        due = [each for each in self.in_flight if not self.is_stalled and (not self.rng or self.rng.random() < 0.3)]
-        self.in_flight = [each for each in self.in_flight if each not in due]
-        return list(map(self._move, due))
-
-    def _move(self, transfer):
-        if self.is_down:
-            return TransferResult(transfer.number, 0, "late", "on purpose")
-        slots, pairs = self.executor.slots, list(zip(transfer.hashes, transfer.block_ids, strict=True))
-        fault = self.rng.choice(["late", "refused", "corrupt", *[None] * 12]) if self.rng else None
-        pairs = pairs[: self.rng.randint(0, len(pairs))] if fault else pairs
-        if transfer.kind == "release":
-            self.leases.discard(transfer.lease)
-        elif transfer.kind == "save":
-            self.leases.update([transfer.lease] if transfer.lease else [])
-            self.store.update((name, [slots[block, at] for at in range(BLOCK)]) for name, block in pairs)
-        else:
-            pairs = pairs[: [*(name in self.store for name, _ in pairs), False].index(False)]
-            slots.update(((block, at), 99) for block in transfer.block_ids for at in range(BLOCK))
-            slots.update(((block, at), token) for name, block in pairs for at, token in enumerate(self.store[name]))
-        return TransferResult(transfer.number, len(pairs), fault, "on purpose")
-
-    def step(self):
-        for new in self.core.step():
-            self.tokens[new.request_id] += new.token_ids
-            if new.finish_reason:
-                self.ended.append(new.request_id)
-
-    def run(self):
-        for _ in range(5000):
-            self.step()
-            if not self.core.has_work:
-                return
-        raise AssertionError("the requests never finished")
+from tune.engine.protocol import Abort, NewRequest, Sampling
 
 
 def prefill_of(spec):
