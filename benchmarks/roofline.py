@@ -32,7 +32,7 @@ class Roofline:
         peak = self.int8_peak if bytes_per_weight < 2 else self.float_peak
         head = spec.vocab_size * spec.hidden_size
         body = spec.layer_weights()
-        mixers = [layer.mixer for layer in spec.layers]
+        mixers = [layer.attention for layer in spec.layers]
         query_size = sum(mixer.heads * mixer.head_size for mixer in mixers)
         token_bytes = sum(cache.page_bytes(1) for cache in spec.cache_specs("bfloat16", Shard()))
 

@@ -31,6 +31,8 @@ from tune.engine.models.loading import hub
 
 CONTEXT = 160
 MODELS = ("target", "gemma2", "mistral", "qwen3_moe")
+# Recurrent states, latent attention, and pages of several sizes. Every third seed takes one of these.
+NEWER_MODELS = ("qwen3_5_moe", "nemotron_h", "jamba", "mamba2", "lfm2", "deepseek_v3", "gemma4, experts", "gpt_oss")
 NUMERICS = ({"dtype": "float32"}, {"dtype": "bfloat16"}, {"dtype": "float16", "quantization": "int8"})
 # Odd seeds take one of these as well.
 NARROW_NUMERICS = ({"quantization": "int4"}, {"quantization": "int4", "kv_cache_dtype": "int8"})
@@ -53,13 +55,14 @@ _GRAMMARS = (
 
 def save_all(folder):
     drafts.save_all(folder)
-    for name in MODELS:
+    for name in (*MODELS, *NEWER_MODELS):
         if name == "target":
             model = transformers.AutoModelForCausalLM.from_pretrained(folder / name)
         else:
             model = save_family(folder / name, name)
+        modules = ["in_proj"] if name == "mamba2" else ["q_proj", "o_proj"]
         for seed, adapter in enumerate("abc"):
-            save_adapter(folder / f"{name}-{adapter}", model, seed, r=4 + seed, target_modules=["q_proj", "o_proj"])
+            save_adapter(folder / f"{name}-{adapter}", model, seed, r=4 + seed, target_modules=modules)
 
 
 @dataclass(kw_only=True)
@@ -90,7 +93,7 @@ def random_knobs(rng, folder, model, layout):
         "max_loras": rng.choice([1, 2, 4]),
     }
     heads = ["eagle", "eagle3", "medusa"] if model == "target" else []
-    if method := rng.choice([None, "ngram", "draft", *heads]):
+    if method := rng.choice([None, "ngram", "ngram" if model == "mamba2" else "draft", *heads]):
         knobs |= drafts.settings(folder, method)
         knobs["speculative_config"] |= {"num_speculative_tokens": rng.choice([1, 3, 6]), "adaptive": maybe(0.2)}
     if knobs["prefix_caching"] and maybe(0.25):
@@ -241,7 +244,11 @@ def check(folder, seed, layout_name=None):
     rng = random.Random(seed)
     layout = LAYOUTS.get(layout_name, {})
     model = "qwen3_moe" if "expert" in layout else rng.choice([*MODELS, "target"])
-    numerics = rng.choice(NUMERICS) | (NARROW_NUMERICS[seed % 3] if seed % 2 else {})
+    if seed % 3 == 2:
+        model = "qwen3_5_moe" if "expert" in layout else NEWER_MODELS[seed // 3 % len(NEWER_MODELS)]
+    numerics = rng.choice(NUMERICS) | (NARROW_NUMERICS[seed // 2 % 3] if seed % 2 else {})
+    if model == "deepseek_v3":  # whose cache is never quantized
+        numerics.pop("kv_cache_dtype", None)
     adapters = {name: str(folder / f"{model}-{name}") for name in "abc"}
     knobs = random_knobs(rng, folder, model, layout) | layout | numerics
     knobs |= {"adapters": adapters, "max_model_len": CONTEXT}

@@ -78,7 +78,9 @@ def _start_engine_for(recipe: Recipe, max_batch_size: int, reporter: BenchReport
     )
     info = llm.info
     length = recipe.workload.input_len + _MAX_TOKENS
-    blocks_per_request = math.ceil(length / info.block_size) * info.groups.count
+    blocks_per_request = math.ceil(length / info.block_size) * info.groups.num_paged
+    if info.groups.state:  # with the snapshots of its prompt and of its answer
+        blocks_per_request += 3 * (info.groups.state.blocks + info.groups.num_paged)
     if length > info.max_model_len or (max_batch_size + 1) * blocks_per_request > info.num_blocks:
         raise ConfigError(f"{max_batch_size} requests of {length} tokens do not fit the context or the KV cache")
     return llm
@@ -99,7 +101,10 @@ def batch_sweep(recipe: Recipe, sizes: Sequence[int], reporter: BenchReporter) -
     # The keys that one request reads, halfway through the timed steps.
     decode = Chunk(row=0, start=context_len + _TIMED_STEPS // 2 - 1, token_ids=[0], num_logits=1)
     keys = StepWork.of(Step([decode]), info.groups).keys
-    kv_bytes = keys * info.cache_bytes / info.cache_tokens
+    blocks = keys * info.groups.num_paged / info.block_size
+    if info.groups.state:  # which a step both reads and writes
+        blocks += 2 * info.groups.state.blocks
+    kv_bytes = blocks * info.cache_bytes / info.num_blocks
 
     def weights_read(num_tokens: int) -> int:
         """Counts the weights that a step reads: with the head and the chosen experts, and without the embedding."""

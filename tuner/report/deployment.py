@@ -94,7 +94,8 @@ def _show_engine(status: DeploymentStatus) -> None:
 
     per_worker = " a worker" if workers_per_replica else ""
     per_replica = " a replica" if status.replicas > 1 else ""
-    lines.append(f"KV cache: {format_bytes(info.cache_bytes)}{per_worker}, {info.cache_tokens:,} tokens{per_replica}")
+    held = f"{info.cache_tokens:,} tokens" if info.groups.num_paged else f"{info.num_blocks:,} recurrent states"
+    lines.append(f"KV cache: {format_bytes(info.cache_bytes)}{per_worker}, {held}{per_replica}")
     lines.append(f"Context:  {info.max_model_len:,} tokens")
     if len(info.labels) == 1:
         lines.append("Scores:   pairs of texts, at /v1/rerank and /v1/score")

@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 from tune.engine.config.knobs import format_bytes
 from tune.engine.models.footprint import Footprint
+from tune.engine.models.spec.attention import LatentAttentionSpec
+from tune.engine.models.spec.model import ModelSpec
 from tune.engine.runtime.nodes import worker_locations
 from tune.engine.runtime.placement import backend_of
 from tune.kernels import host
@@ -43,7 +45,7 @@ def to_json(plan: Plan) -> dict[str, Any]:
         "name": recipe.name,
         "action": _action(plan),
         "changes": plan.change.lines if plan.change else [],
-        "obstacle": plan.obstacle or plan.misfit,
+        "obstacle": plan.obstacle or (str(plan.refusal) if plan.refusal else plan.misfit),
     }
     if recipe.external:
         return document | {"processes": ["supervisor", "server"], "command_line": recipe.command_line()}
@@ -69,6 +71,7 @@ def to_json(plan: Plan) -> dict[str, Any]:
         "overhead_bytes": layout.overhead_bytes,
         "available_bytes": layout.available_bytes + layout.held_bytes,
         "cache_tokens": layout.cache.tokens,
+        "state_bytes": _state_bytes(layout.footprint),
         "max_model_len": layout.cache.max_model_len,
         "requests_at_full_context": layout.requests_of(layout.cache.max_model_len),
         "requests_of_workload": layout.requests_of(request_tokens) if request_tokens else None,
@@ -90,11 +93,15 @@ def sheet(plan: Plan) -> Sheet:
             facts["KV store"] = _describe_kv_store(document["kv_store"])
     if plan.layout:
         facts |= _resource_facts(plan, plan.layout)
+    elif plan.footprints:
+        facts |= _model_facts(plan.footprints[0])
     if plan.tool_format:
         facts |= _tool_facts(plan.tool_format)
 
     if plan.misfit:
         return Sheet("Plan", warnings=[f"`tune up` would fail here: {plan.misfit}"], facts=facts)
+    if plan.refusal:
+        return Sheet("Plan", facts=facts)
     warnings = [*plan.layout.notes, *plan.layout.cache.notes] if plan.layout else []
     notes = [_ACTIONS[document["action"]].format(**document), *(f"  {line}" for line in document["changes"])]
     return Sheet("Plan", warnings=warnings, facts=facts, notes=notes)
@@ -134,21 +141,31 @@ def _workers(plan: Plan) -> list[dict[str, Any]]:
             shard = footprint.shard
             own = footprint.spec.sharded(shard)
             layers = shard.layers(own.num_layers)
-            attention = own.layers[layers[0]].mixer
+            heads, kv_heads = _attention_heads(own)
             worker: dict[str, Any] = {
                 "replica": slot,
                 "stage": shard.stage,
                 "rank": shard.rank,
                 "node": None if cluster.launcher == "ray" else place.node,
                 "layers": [layers[0], layers[-1]],
-                "heads": attention.heads,
-                "kv_heads": attention.kv_heads,
+                "heads": heads,
+                "kv_heads": kv_heads,
                 "weight_bytes": footprint.weight_bytes,
             }
             if own.num_experts:
-                worker["experts"] = own.num_experts
+                worker["experts"] = len(shard.experts(own.num_experts))
             workers.append(worker)
     return workers
+
+
+def _attention_heads(model: ModelSpec) -> tuple[int, int]:
+    """Returns the query heads and the KV heads of the first layer that attends, or zeros. A latent counts as one."""
+    for layer in model.layers:
+        if layer.attention:
+            return layer.attention.heads, layer.attention.kv_heads
+        if isinstance(layer.mixer, LatentAttentionSpec):
+            return layer.mixer.heads, 1
+    return 0, 0
 
 
 def _parallelism_facts(recipe: Recipe, workers: list[dict[str, Any]]) -> dict[str, str]:
@@ -180,7 +197,7 @@ def _parallelism_facts(recipe: Recipe, workers: list[dict[str, Any]]) -> dict[st
 def _describe_stage(ranks: list[dict[str, Any]]) -> str:
     first_layer, last_layer = ranks[0]["layers"]
     parts = [f"layers {first_layer} to {last_layer}"]
-    if len(ranks) > 1:
+    if len(ranks) > 1 and ranks[0]["heads"]:
         parts.append(f"{_as_sum(ranks, 'heads')} heads over {_as_sum(ranks, 'kv_heads')} KV heads")
     parts.append(f"{format_bytes(max(rank['weight_bytes'] for rank in ranks))} of weights on a worker")
     return "; ".join(parts)
@@ -265,11 +282,43 @@ def _resource_facts(plan: Plan, layout: Layout) -> dict[str, str]:
         "Device": _describe_device(recipe, layout),
         "Backend": f"{backend}, deterministic" if recipe.device.deterministic else backend,
         "Weights": _describe_weights(plan, layout, scope),
-        "KV cache": f"{format_bytes(layout.cache_bytes)}{scope}, {cache.tokens:,} tokens{per_replica}",
+        "KV cache": f"{format_bytes(layout.cache_bytes)}{scope}, {_describe_cache(layout)}{per_replica}",
         "Memory": f"{format_bytes(layout.total_bytes)}{scope} once the cache is full, "
         f"of {format_bytes(layout.available_bytes + layout.held_bytes)} available",
         "Requests": f"the cache holds {fitting}; at most {recipe.scheduler.max_num_seqs:,} run at once{per_replica}",
     }
+
+
+def _model_facts(replica: list[Footprint]) -> dict[str, str]:
+    """Says what a replica needs on any machine."""
+    first = replica[0]
+    blocks = first.groups.blocks_for(first.context_len, first.config.cache.block_size)
+    request_bytes = blocks * sum(each.block_bytes for each in replica)
+    return {
+        "Weights": f"{format_bytes(sum(each.weight_bytes for each in replica))} in a replica, {_describe_parameters(first)}",
+        "KV cache": f"{format_bytes(request_bytes)} for a request of {first.context_len:,} tokens",
+    }
+
+
+def _describe_parameters(footprint: Footprint) -> str:
+    dtype = footprint.quantization.name if footprint.quantization else footprint.dtype
+    return f"{footprint.spec.parameters / 1e6:,.1f} million parameters in {dtype}"
+
+
+def _state_bytes(footprint: Footprint) -> int:
+    """Returns what one request's recurrent state, or one snapshot, takes of a worker's cache."""
+    state = footprint.groups.state
+    return state.blocks * footprint.block_bytes if state else 0
+
+
+def _describe_cache(layout: Layout) -> str:
+    groups = layout.footprint.groups
+    tokens = f"{layout.cache.tokens:,} tokens"
+    if not groups.state:
+        return tokens
+    size = format_bytes(_state_bytes(layout.footprint))
+    states = f"{layout.cache.num_blocks // groups.state.blocks:,} recurrent states of {size}"
+    return f"{tokens} or {states}" if groups.num_paged else states
 
 
 def _describe_device(recipe: Recipe, layout: Layout) -> str:
@@ -283,9 +332,7 @@ def _describe_device(recipe: Recipe, layout: Layout) -> str:
 def _describe_weights(plan: Plan, layout: Layout, scope: str) -> str:
     footprint = layout.footprint
     has_several_workers = plan.recipe.num_workers > 1
-    dtype = footprint.quantization.name if footprint.quantization else footprint.dtype
-    millions = footprint.spec.parameters / 1e6
-    text = f"{format_bytes(layout.weight_bytes)}{scope}, {millions:,.1f} million parameters in {dtype}"
+    text = f"{format_bytes(layout.weight_bytes)}{scope}, {_describe_parameters(footprint)}"
     if draft_bytes := plan.footprints[0][-1].draft_bytes:
         where = "on a worker" if has_several_workers else "of that"
         text += f", and {format_bytes(draft_bytes)} {where} for the draft"

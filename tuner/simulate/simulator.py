@@ -13,6 +13,7 @@ from tune.engine.config.cache_memory import cache_bytes_on_cpu, cache_bytes_on_g
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.policy import FixedBudgetPolicy
+from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.protocol import EngineInfo, LogitsEdits, Step, StepResult, StepWork
 from tune.tuner.bench.client import Result
 from tune.tuner.recipe.external import PARAM_PREFIX
@@ -136,7 +137,13 @@ def _info_with_cache_of(config: EngineConfig, calibration: Calibration) -> Engin
     info, cache = calibration.info, config.cache
     if info.backend == vllm.BACKEND:  # whose cache is not searched
         return info
-    block_bytes = info.cache_bytes // (info.num_blocks * info.block_size) * cache.block_size
+    groups = info.groups
+    block_bytes = info.cache_bytes // info.num_blocks
+    if groups.num_paged:  # or else a block is a whole recurrent state, whatever the block size
+        block_bytes = block_bytes // info.block_size * cache.block_size
+        if groups.state:
+            pages = math.ceil(groups.state.pages * info.block_size / cache.block_size)
+            groups = CacheGroups((*groups.kinds[:-1], replace(groups.state, pages=pages)))
     if info.gpu:
         num_blocks = max(cache_bytes_on_gpu(cache.memory, info.gpu), 0) // block_bytes
     else:
@@ -144,5 +151,5 @@ def _info_with_cache_of(config: EngineConfig, calibration: Calibration) -> Engin
     # If the calibrated cache was what limited the context, the model's own limit is not known.
     was_limited_by_cache = info.groups.blocks_for(info.max_model_len + 1, info.block_size) > info.num_blocks
     model_limit = 1 << 31 if was_limited_by_cache else info.max_model_len
-    max_model_len = info.groups.longest(num_blocks, cache.block_size, model_limit)
-    return replace(info, num_blocks=num_blocks, block_size=cache.block_size, max_model_len=max_model_len)
+    max_model_len = groups.longest(num_blocks, cache.block_size, model_limit)
+    return replace(info, groups=groups, num_blocks=num_blocks, block_size=cache.block_size, max_model_len=max_model_len)

@@ -108,7 +108,7 @@ class InputProcessor:
                 rules=constraints.rules,
                 adapter=adapter,
                 group=group,
-                stable_len=tokenized.stable_len,
+                stable_len=tokenized.stable_len or _shared_by_choices(prompt_len, own),
             )
             can_be_cached = self._config.cache.prefix_caching and prompt_len > self.info.block_size
             processed = ProcessedInput(
@@ -274,3 +274,11 @@ def unpack_prompt(prompt: Prompt, params: SamplingParams) -> tuple[Any, Sampling
     if list(parts) not in (["prompt"], ["prompt_token_ids"]):
         raise RequestError("prompt", f"expected one of prompt, prompt_token_ids or messages, got {list(parts)}")
     return parts.popitem()[1], params
+
+
+def _shared_by_choices(prompt_len: int, params: SamplingParams) -> int | None:
+    """Returns where a recurrent state gets a snapshot for a request's other choices, which start at its first token.
+
+    One before the prompt's last token would be taken only in the step after that.
+    """
+    return max(prompt_len - 2, 0) if params.n > 1 else None

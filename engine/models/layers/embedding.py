@@ -60,7 +60,7 @@ class PerLayerEmbeddings:
         projected = self._projection(self._ops.join([embedded]))
         self._norm(projected)
         rows = self._ops.scale_and_add(self._table.lookup(token_ids), (self._size / 2) ** 0.5, projected)
-        return rows.split(self._size, 1)
+        return torch.split(rows, self._size, 1)
 
 
 def _position_table(build: BuildContext, spec: EmbeddingSpec, types: Tensor | None) -> Tensor:

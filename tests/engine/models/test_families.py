@@ -39,6 +39,19 @@ def test_logits_match_in_chunks_past_the_window_and_the_original_length(make_llm
     assert worst_of_prompts(make_llm(folder, backend=backend, max_num_batched_tokens=53), model) < TOLERANCE
 
 
+@pytest.mark.parametrize("family", GENERATORS)
+def test_logits_match_from_a_cache_hit(make_llm, checkpoint_of, family):
+    """The hit covers an earlier prompt and its answer, so it ends inside a block."""
+    folder, model = checkpoint_of(family)
+    llm = make_llm(folder)
+    (first,) = scored(llm, [random_prompt(ORIGINAL + 20)], new_tokens=7)
+    prompt = first.prompt_token_ids + first.outputs[0].token_ids + random_prompt(5, seed=1)
+    computed = llm.core.load.computed_tokens
+    got = last_logits(llm, prompt)
+    assert llm.core.load.computed_tokens - computed == (6 if llm.info.groups.state else 16)
+    torch.testing.assert_close(got, model(torch.tensor([prompt])).logits[0, -1], atol=TOLERANCE, rtol=0)
+
+
 @pytest.mark.parametrize("family", slow_except(GENERATORS, quick=["mistral"]))
 def test_logits_match_on_triton(make_llm, checkpoint_of, family):
     folder, model = checkpoint_of(family)
@@ -50,11 +63,19 @@ def test_logits_match_on_triton(make_llm, checkpoint_of, family):
 
 
 @pytest.mark.usefixtures("forked_engines")
-@pytest.mark.parametrize("family", slow_except(GENERATORS, quick=["gpt2", "qwen3_moe"]))
+@pytest.mark.parametrize("family", slow_except(GENERATORS, quick=["gpt2", "qwen3_5_moe"]))
 def test_logits_match_with_tensor_2(checkpoint_of, family):
     folder, model = checkpoint_of(family)
     llm = LLM(folder, tensor=2, max_num_batched_tokens=53, cache_memory="16MiB")
     assert worst_of_prompts(llm, model) < TOLERANCE
+
+
+def with_rounded_weights(model, knobs):
+    model = copy.deepcopy(model)
+    for weight in (each for each in model.state_dict().values() if each.dim() > 1):
+        step = weight.abs().amax(-1, keepdim=True) / 127
+        weight.copy_((weight / step).round() * step if "quantization" in knobs else weight.bfloat16())
+    return model
 
 
 @pytest.mark.parametrize("knobs", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
@@ -65,10 +86,16 @@ def test_rounded_weights_stay_close_and_keep_their_tokens_in_any_batch(make_llm,
     together = scored(make_llm(folder, max_num_batched_tokens=37, threads=2, **knobs), prompts)
     eager = make_llm(folder, enforce_eager=True, block_size=32, threads=1, **knobs)
     assert [each.outputs for each in together] == [scored(eager, [prompt])[0].outputs for prompt in prompts]
-    expected = model(torch.tensor([prompts[1]])).logits[0].log_softmax(1)
-    pairs = zip(together[1].prompt_logprobs[1:], prompts[1][1:], expected.tolist(), strict=False)
-    errors = torch.tensor([abs(found[token].logprob - row[token]) for found, token, row in pairs])
-    assert 0 < errors.median() < 0.12
+    tokens = torch.tensor(prompts[1])
+    got = torch.tensor(
+        [found[token].logprob for found, token in zip(together[1].prompt_logprobs[1:], prompts[1][1:], strict=True)]
+    )
+    expected, rounded = (
+        each(tokens[None]).logits[0].log_softmax(1)[range(len(got)), tokens[1:]]
+        for each in (model, with_rounded_weights(model, knobs))
+    )
+    # Some of these models magnify any error. The engine also rounds activations and keys.
+    assert 0 < (got - expected).abs().median() < max(0.12, 3 * (rounded - expected).abs().median())
 
 
 @pytest.mark.parametrize("family", GENERATORS)
@@ -86,12 +113,36 @@ def test_the_plan_counts_the_parameters(checkpoint_of, family):
         ("gemma2", {"attn_logit_softcapping": 3.1}),
         ("llama, yarn", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0}}),
         ("qwen3_moe", {"norm_topk_prob": True}),
+        ("gpt_oss", {"swiglu_limit": 1.6}),
+        ("deepseek_v3", {"topk_group": 3}),
+        ("deepseek_v3", {"rope_interleave": False}),
+        ("mamba2", {"time_step_limit": [0.02, 0.065]}),
+        ("granite 4", {"residual_multiplier": 0.61}),
     ],
     ids=str,
 )
 def test_a_small_mistake_would_show(make_llm, tmp_path, name, changes):
     model = save_family(tmp_path, name)
     edit_json(tmp_path / "config.json", **changes)
+    assert worst_of_prompts(make_llm(tmp_path), model) > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter"),
+    [
+        ("gpt_oss", "sinks"),
+        ("qwen3_5_moe", "shared_expert_gate"),
+        ("qwen3_5", "in_proj_b"),
+        ("glm4_moe", "correction_bias"),
+        ("gemma4, experts", "per_expert_scale"),
+        *((name, "A_log") for name in ("qwen3_5", "mamba2", "jamba", "nemotron_h")),
+    ],
+)
+def test_a_small_change_of_a_gate_a_sink_or_a_decay_would_show(make_llm, tmp_path, name, parameter):
+    model = save_family(tmp_path, name)
+    for each_name, tensor in model.state_dict().items():
+        if parameter in each_name:
+            tensor[::2] *= 0.8
     assert worst_of_prompts(make_llm(tmp_path), model) > 5 * TOLERANCE
 
 
@@ -166,9 +217,13 @@ def test_bloom_can_take_its_residual_after_the_norm(make_llm, tmp_path):
 
 
 @pytest.mark.usefixtures("forked_engines")
-def test_stages_share_out_layers_of_both_kinds(tmp_path):
-    model = save_family(tmp_path, "gemma3")
-    llm = LLM(tmp_path, pipeline=2, max_num_batched_tokens=53, cache_memory="4MiB")
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [("gemma3", 2), slow("qwen3_5", 3), slow("nemotron_h", 5), slow("gemma4, experts", 2), slow("deepseek_v3", 2)],
+)
+def test_stages_share_out_layers_of_all_kinds(tmp_path, name, stages):
+    model = save_family(tmp_path, name)
+    llm = LLM(tmp_path, pipeline=stages, max_num_batched_tokens=53, cache_memory="4MiB")
     assert worst_of_prompts(llm, model) < TOLERANCE
 
 

@@ -26,7 +26,8 @@ def test_a_deployment_runs_as_planned_from_its_file_and_overrides_until_ctrl_c(t
     Path("recipe.yaml").write_text(f"model: {{name: {tiny}}}\ncache: {{prefix_caching: false, memory: 8MiB}}")
     overrides = ["cache.memory=3MiB", "cache.block_size=32", "model.dtype=bfloat16"]
     plan = json.loads(tune("plan", *overrides, "--json").stdout)
-    assert (plan["action"], plan["cache_tokens"], plan["weight_bytes"]) == ("start", 12288, 2 * plan["parameters"])
+    assert (plan["action"], plan["cache_tokens"]) == ("start", 12288)
+    assert plan["weight_bytes"] == pytest.approx(2 * plan["parameters"], rel=0.01)  # without the norms
     assert (plan["requests_of_workload"], plan["requests_at_full_context"]) == (12288 // 64, 12288 // 1024)
 
     with up(*overrides) as server:

@@ -123,20 +123,34 @@ def test_a_built_in_recipe_is_found_by_name_or_path_and_survives_being_written(n
     assert load(files.dump(recipe)).model_dump() == recipe.model_dump()
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3-8b", "qwen2.5-7b", "qwen3-30b-a3b", "mistral-7b", "mixtral", "gemma3-1b", "phi3-mini"]
-)
+# As transformers counts them in the real model's text side.
+PARAMETERS = {
+    "deepseek-v3": 671_026_404_352,
+    "gemma3-1b": 999_885_952,
+    "gemma4-26b-a4b": 25_233_141_760,
+    "glm4.5-air": 106_852_245_504,
+    "gpt-oss-120b": 116_829_156_672,
+    "gpt-oss-20b": 20_914_757_184,
+    "kimi-k2": 1_026_408_209_408,
+    "lfm2-1.2b": 1_170_340_608,
+    "llama8b": 8_030_261_248,
+    "minimax-m2.5": 228_689_748_992,
+    "mistral-7b": 7_248_023_552,
+    "mixtral": 46_702_792_704,
+    "nemotron3-nano": 31_577_937_344,
+    "phi3-mini": 3_821_079_552,
+    "qwen2.5-7b": 7_615_616_512,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-8b": 8_190_735_360,
+    "qwen3-vl-2b": 1_720_574_976,
+    "qwen3.5-27b": 26_895_998_464,
+    "qwen3.5-35b-a3b": 34_660_610_688,
+}
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
 def test_a_recipes_stand_in_has_as_many_parameters_as_its_model(name):
-    """The counts are the published ones, with norms and biases."""
-    published = {"qwen3-8b": 8_190_735_360, "qwen2.5-7b": 7_615_616_512, "qwen3-30b-a3b": 30_532_122_624}
-    published |= {"mistral-7b": 7_248_023_552, "mixtral": 46_702_792_704, "gemma3-1b": 999_885_952}
-    published |= {"phi3-mini": 3_821_079_552}
-    assert 0 < published[name] - families.read(files.load([name]).recipe.model.config).parameters < 400_000
-
-
-def test_llama8b_carries_the_true_dimensions():
-    norms = 65 * 4096
-    assert families.read(files.load(["llama8b"]).recipe.model.config).parameters + norms == 8_030_261_248
+    assert families.read(files.load([name]).recipe.model.config).parameters == PARAMETERS[name]
 
 
 def test_a_model_stands_for_a_recipe_and_a_missing_file_does_not(tiny):

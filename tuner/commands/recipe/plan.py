@@ -34,4 +34,6 @@ def run(
         print_json(plan_report.to_json(plan))
     else:
         plan_report.sheet(plan).print()
+    if plan.refusal:
+        raise plan.refusal
     return exit_codes.DONE

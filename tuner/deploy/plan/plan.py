@@ -37,14 +37,16 @@ class Plan:
     change: Change | None  # to that deployment
     layout: Layout | None = None  # unknown for an external server, and where Ray chooses the machines
     misfit: str | None = None  # why `tune up` would fail here, although there is a plan to show
+    refusal: ConfigError | None = None  # why it does not fit this machine; only a preview holds that, to raise it later
     tool_format: FoundFormat | None = None  # only a preview looks for it
 
     @classmethod
     def of(cls, recipe: Recipe, *, always_sized: bool = True, anywhere: bool = False) -> Self:
         """Plans without downloading weights. Raises if the recipe cannot fit.
 
-        Without `always_sized`, a change in place gets no layout, since it starts nothing. With `anywhere`, a recipe for
-        several machines is planned even if this one could not be their head.
+        Without `always_sized`, a change in place gets no layout, since it starts nothing. With `anywhere`, a recipe
+        that does not fit is planned as far as it can be: with a `misfit` if it is for several machines, and else with a
+        `refusal`.
         """
         check_tls(recipe.server)
         folder = None if recipe.external else hub.locate(recipe.model, weights=False)
@@ -69,8 +71,10 @@ class Plan:
                 return dataclasses.replace(plan, misfit=f"this machine could not be the head: {error}")
             # On a GPU, the error already says whether other programs are to blame.
             if isinstance(error, NotEnoughMemory) and not choose_gpu(recipe.device, []):
-                raise NotEnoughMemory(f"{error}{registry.memory_advice(excluding=recipe.name)}") from None
-            raise
+                error = NotEnoughMemory(f"{error}{registry.memory_advice(excluding=recipe.name)}")
+            if anywhere:
+                return dataclasses.replace(plan, refusal=error)
+            raise error from None
 
     @classmethod
     def preview(cls, recipe: Recipe) -> Self:

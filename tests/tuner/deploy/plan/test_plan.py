@@ -50,6 +50,13 @@ def test_a_recipe_that_cannot_fit_is_refused_with_numbers_and_a_way_out():
     assert "the weights need 13002.0 GiB" in result.stderr and "model.quantization=int8" in result.stderr
 
 
+def test_a_plan_that_does_not_fit_still_shows_what_the_model_needs():
+    result = tune("plan", "kimi-k2", "model.load_format=dummy", "device.type=cpu", "--json")
+    plan = json.loads(result.stdout)
+    assert result.returncode == 2 and "the weights need" in result.stderr and "the weights need" in plan["obstacle"]
+    assert plan["parameters"] > 10**12 and [each["heads"] for each in plan["workers"]] == [8] * 8
+
+
 def test_a_plan_loads_no_torch(tiny):
     imported = subprocess.run([sys.executable, "-X", "importtime", *TUNE[1:], "plan", tiny], capture_output=True).stderr
     assert b"pydantic" in imported and b"torch._C" not in imported
