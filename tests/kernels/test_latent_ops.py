@@ -5,17 +5,18 @@ import math
 import pytest
 import torch
 
-from support.marks import slow
+from support.marks import slow, slow_except
 from support.ops import assert_close
 from tune.kernels.cpu import _native
 from tune.kernels.cpu.backend import NativeBackend
 from tune.kernels.interface import NoKernel, TokenBatch
 from tune.kernels.reference import ReferenceBackend
 
+LEVELS = _native.runnable_levels()
 SCALE = 0.2
 
 
-@pytest.fixture(params=_native.runnable_levels())
+@pytest.fixture(params=slow_except(LEVELS, LEVELS[:1]))
 def level(request):
     torch.manual_seed(0)
     return request.param

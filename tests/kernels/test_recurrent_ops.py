@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from support.marks import slow_except
 from support.ops import assert_close
 from tune.kernels.cpu import _native
 from tune.kernels.cpu.backend import NativeBackend
@@ -16,6 +17,7 @@ from tune.kernels.reference import ReferenceBackend
 from tune.kernels.state_layout import ConvolutionShape, ScanShape
 
 REFERENCE = ReferenceBackend(torch.float32)
+LEVELS = _native.runnable_levels()
 MAX_PENDING = 3
 
 
@@ -91,7 +93,7 @@ def layer(request):
     return LAYERS[request.param]()
 
 
-@pytest.fixture(params=_native.runnable_levels())
+@pytest.fixture(params=slow_except(LEVELS, LEVELS[:1]))
 def level(request):
     return request.param
 

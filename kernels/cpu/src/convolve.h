@@ -20,6 +20,29 @@ struct TokenSpan {
   int request_first, request_end;
 };
 
+// For some channels of one token. `inputs` has a row for each tap. Meanwhile `next` is fetched.
+TUNE_INLINE void convolve_row(const Convolve& op, const float* const* inputs, int channel, int width, const float* next, float* out) {
+  const int taps = op.taps, stride = op.channels;
+  const float *all_weights = op.weights + channel, *bias = op.bias ? op.bias + channel : nullptr;
+  const bool has_silu = op.has_silu;
+  // Several vectors at a time, since each sum is a chain of dependent steps.
+  const auto compute = [&]<int Count>(Constant<Count>, int first, int left) {
+    Vec sums[Count];
+    TUNE_UNROLL for (int c = 0; c < Count; ++c) sums[c] = bias ? load_first(bias + first + c * kLanes, left) : Vec{};
+    const float* weights = all_weights + first;
+    for (int tap = 0; tap < taps; ++tap, weights += stride)
+      TUNE_UNROLL for (int c = 0; c < Count; ++c)
+        sums[c] = fma(load_first(inputs[tap] + first + c * kLanes, left), load_first(weights + c * kLanes, left), sums[c]);
+    TUNE_UNROLL for (int c = 0; c < Count; ++c) {
+      __builtin_prefetch(next + first + c * kLanes);
+      store_first(out + first + c * kLanes, has_silu ? silu(sums[c]) : sums[c], left);
+    }
+  };
+  int i = 0;
+  for (; i + 4 * kLanes <= width; i += 4 * kLanes) compute(Constant<4>{}, i, kLanes);
+  for (; i < width; i += kLanes) compute(Constant<1>{}, i, width - i);
+}
+
 void convolve_span(const Convolve& op, const TokenSpan& span, int channel) {
   const TokenBatch& batch = op.state.batch;
   const int width = lesser(kSpanChannels, op.channels - channel), reach = op.taps - 1;
@@ -47,15 +70,7 @@ void convolve_span(const Convolve& op, const TokenSpan& span, int channel) {
     for (int tap = 0, from = token - reach; tap < op.taps; ++tap, ++from)
       inputs[tap] = from < span.request_first ? earlier[span.request_first - 1 - from] : op.x.row(from) + channel;
     const float* next = op.x.row(lesser(token + 1, span.end - 1)) + channel;
-    float* out = out_of(token);
-    for (int i = 0; i < width; i += kLanes) {
-      __builtin_prefetch(next + i);
-      Vec sum = op.bias ? load_first(op.bias + channel + i, width - i) : Vec{};
-      const float* weights = op.weights + channel + i;
-      for (int tap = 0; tap <= reach; ++tap, weights += op.channels)
-        sum = fma(load_first(inputs[tap] + i, width - i), load_first(weights, width - i), sum);
-      store_first(out + i, op.has_silu ? silu(sum) : sum, width - i);
-    }
+    convolve_row(op, inputs, channel, width, next, out_of(token));
   }
 }
 

@@ -89,9 +89,8 @@ class Scanner {
   }
 
   void run() const {
-    // A token weighs about as much as this many copied floats.
-    const int token_cost = 8 * heads_width_ + slot_floats_ * num_runs_ / (8 * rows_);
-    for_each_row(rows_, token_cost, pool_, [&](int row) { prepare(row); });
+    // A head's gates take about as long as eight floats of a simple op.
+    for_each_row(rows_, 8 * heads_width_, pool_, [&](int row) { prepare(row); });
     const int strips = StripColumns::strips(weights_);
     pool_.run(num_runs_ * (strips + 1), [&](int task) {
       const ScanRun& run = runs_[task / (strips + 1)];
@@ -172,27 +171,34 @@ class Scanner {
     }
   }
 
-  void load_strip(const ScanRun& run, const StripColumns& columns, Strip& strip) const {
-    const RequestState state(op_.state, run.first_row);
-    const int size = strip.key_size = weights_.key_size, first = columns.first * size;
-    if (run.stored_at && columns.count == kStripColumns) {
-      state.read(first, size * kStripColumns, reinterpret_cast<float*>(strip.rows));
-    } else {
-      std::memset(strip.rows, 0, size * sizeof(StripRow));
-      for (int k = 0; run.stored_at && k < size; ++k)
-        state.read(first + k * columns.count, columns.count, reinterpret_cast<float*>(strip.rows[k]));
-    }
-    const int next = first + columns.count * size, ahead = lesser(kStripColumns * size, width_ * size - next);
-    if (ahead <= 0) return;
-    strip.ahead.piece = state.piece(next, ahead);
-    if (const int found = strip.ahead.piece.count; found < ahead) strip.ahead.then = state.piece(next + found, ahead - found);
+  // Returns a strip's place in the state, if passes can work there: it must be whole, and within one page.
+  float* in_place(const RequestState& state, const StripColumns& columns) const {
+    const StatePiece piece = state.piece(columns.first * weights_.key_size, columns.count * weights_.key_size);
+    return piece.count == kStripColumns * weights_.key_size ? piece.data : nullptr;
   }
 
-  void store_strip(const ScanRun& run, const StripColumns& columns, const Strip& strip) const {
-    const RequestState state(op_.state, run.first_row);
+  void read_strip(const RequestState& state, const StripColumns& columns, float* to) const {
     const int size = weights_.key_size, first = columns.first * size;
-    if (columns.count == kStripColumns) return state.write(first, size * kStripColumns, reinterpret_cast<const float*>(strip.rows));
-    for (int k = 0; k < size; ++k) state.write(first + k * columns.count, columns.count, reinterpret_cast<const float*>(strip.rows[k]));
+    if (columns.count == kStripColumns) return state.read(first, size * kStripColumns, to);
+    std::memset(to, 0, size * sizeof(StripRow));
+    for (int k = 0; k < size; ++k) state.read(first + k * columns.count, columns.count, to + k * kStripColumns);
+  }
+
+  void write_strip(const RequestState& state, const StripColumns& columns, const float* from) const {
+    const int size = weights_.key_size, first = columns.first * size;
+    if (columns.count == kStripColumns) return state.write(first, size * kStripColumns, from);
+    for (int k = 0; k < size; ++k) state.write(first + k * columns.count, columns.count, from + k * kStripColumns);
+  }
+
+  // The requests are spread over all passes, so that memory is busy during each of them.
+  StripAhead strip_after(const RequestState& state, const StripColumns& columns, int passes) const {
+    const int size = weights_.key_size, first = columns.first + columns.count;
+    const int floats = lesser(kStripColumns, width_ - first) * size;
+    StripAhead ahead;
+    if (floats) ahead.piece = state.piece(first * size, floats);
+    if (ahead.piece.count < floats) ahead.then = state.piece(first * size + ahead.piece.count, floats - ahead.piece.count);
+    ahead.stride = lesser(ceil_div(kStripColumns, passes), int(kLineBytes / sizeof(float)));
+    return ahead;
   }
 
   // A strip's share of a row lies too far from that of the row before for the hardware to foresee.
@@ -214,8 +220,14 @@ class Scanner {
   template <ScanRule Rule>
   void run_strip(const ScanRun& run, int number) const {
     const StripColumns columns(weights_, number);
+    const RequestState state(op_.state, run.first_row);
+    float* const stored = in_place(state, columns);
     Strip strip;
-    load_strip(run, columns, strip);
+    strip.key_size = weights_.key_size;
+    strip.ahead = strip_after(state, columns, run.tokens() + (Rule == ScanRule::delta));
+    strip.rows = run.stored_at && stored ? stored : strip.copy;
+    if (!run.stored_at) std::memset(strip.copy, 0, weights_.key_size * sizeof(StripRow));
+    else if (!stored) read_strip(state, columns, strip.copy);
     for (int k = 0; Rule == ScanRule::mamba_with_row_rates && k < weights_.key_size; ++k)
       for (int c = 0; c < kStripVectors; ++c) strip.rates[k][c] = columns.spread(weights_.rates + k * weights_.heads, c);
     if constexpr (Rule == ScanRule::delta) strip.recall(token_of(run, 0).key + columns.first_key);
@@ -234,8 +246,10 @@ class Scanner {
         if constexpr (Rule == ScanRule::delta) value -= strip.recalled[c] * own.decays[c];
         own.updates[c] = value * columns.spread(token.gains, c);
       }
-      strip.advance<Rule>(own);
-      if (run.stored_at + index + 1 == run.store_at) store_strip(run, columns, strip);
+      const bool settles = run.stored_at + index + 1 == run.store_at;
+      if (settles) strip.advance<Rule>(own, stored ? stored : strip.copy);
+      else strip.advance<Rule>(own, own.next_key ? strip.copy : nullptr);
+      if (settles && !stored) write_strip(state, columns, strip.copy);
       for (int c = 0; own.query && c < kStripVectors; ++c) {
         Vec result = strip.result[c];
         if (weights_.skips) result = fma(columns.spread(weights_.skips, c), columns.read(token.value, c), result);

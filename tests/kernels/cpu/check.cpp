@@ -143,9 +143,10 @@ void round_as_cached(Dtype dtype, float* head, int size) {
   }
 }
 
+// With a window, there are also sinks.
 void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int kv_heads, int size, int window = 0) {
   const int width = (heads + 2 * kv_heads) * size, blocks = tokens / 16 + 1, half = size / 2;
-  const Floats qkv = random_floats(tokens * width);
+  const Floats qkv = random_floats(tokens * width), sinks = random_floats(heads);
   // Each position turns each pair by a whole number of right angles, which keeps the keys exact.
   Floats rope(tokens * size), rotated = qkv;
   for (int t = 0; t < tokens; ++t)
@@ -168,9 +169,11 @@ void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int
     std::fill_n(cache.data(), bytes, 0xff);  // NaN, as an earlier owner may leave it
     Floats x = qkv, out(tokens * heads * size);
     for (int t = 0; t < tokens; t += chunk) {
-      const PagedKV kv{dtype, cache.data(), kv_heads, size, 16, table.data(), blocks, table_rows.data(), &positions[t]};
+      const TokenBatch batch{table.data(), blocks, table_rows.data(), &positions[t]};
+      const PagedKV kv{dtype, cache.data(), int64_t(bytes / blocks), kv_heads, size, 16, batch};
       level.rope_and_cache({kv, &x[t * width], heads, rope.data()}, std::min(chunk, tokens - t), pool);
-      level.attention({kv, &x[t * width], width, heads, 0.2f, &out[t * heads * size], window}, std::min(chunk, tokens - t), pool);
+      level.attention({kv, &x[t * width], width, heads, 0.2f, &out[t * heads * size], window, 0, nullptr, true, window ? sinks.data() : nullptr},
+                      std::min(chunk, tokens - t), pool);
     }
     return out;
   };
@@ -178,7 +181,7 @@ void check_attention(const Level& level, Dtype dtype, int tokens, int heads, int
   for (int t = 0; t < tokens; ++t)
     for (int h = 0; h < heads; ++h) {
       std::vector<double> mixed(size);
-      double total = 0;
+      double total = window ? std::exp(sinks[h]) : 0;
       for (int s = window ? std::max(t + 1 - window, 0) : 0; s <= t; ++s) {
         const float* key = &rotated[s * width + (heads + h / (heads / kv_heads)) * size];
         const double weight = std::exp(0.2 * std::inner_product(key, key + size, &rotated[t * width + h * size], 0.0));
@@ -232,6 +235,155 @@ void check_activations(const Level& level, int rows, int width) {
   expect("soft_cap", got, capped, 1e-6);
 }
 
+// The ops work on the first `size` floats of each row.
+void check_views(const Level& level, int rows, int size) {
+  const int stride = size + 3, pairs = size / 2;
+  Floats x = random_floats(rows * stride), gains = random_floats(size), rope = random_floats(2 * pairs);
+  Floats normed(x), gated(x), copied(x.size()), got;
+  const std::vector<int32_t> rope_rows(rows);
+  for (int start = 0; start < rows * stride; start += stride) {
+    const double square = std::inner_product(&x[start], &x[start] + size, &x[start], 0.0) / size;
+    for (int i = 0; i < size; ++i) {
+      normed[start + i] *= gains[i] / std::sqrt(square + 0.1);
+      gated[start + i] /= 1 + std::exp(-gains[i]);
+      copied[start + i] = x[start + i];
+    }
+  }
+  level.normalise({{(got = x).data(), stride, 0, 1, size}, {gains.data(), 0}, 0.1f}, rows, three);
+  expect("normalise", got, normed, 1e-6);
+  level.gate({{(got = x).data(), stride}, {gains.data(), 0}, size, false, Activation::sigmoid}, rows, three);
+  expect("gate", got, gated, 1e-6);
+  level.copy_rows({{x.data(), stride}, {(got = Floats(x.size())).data(), stride}, size}, rows, three);
+  expect("copy_rows", got, copied, 0);
+  for (int step : {1, 2}) {
+    const int distance = step == 1 ? pairs : 1;
+    Floats rotated(x);
+    for (int r = 0; r < rows; ++r)
+      for (int i = 0, at = r * stride; i < pairs; ++i, at += step) {
+        rotated[at] = x[at] * rope[i] - x[at + distance] * rope[pairs + i];
+        rotated[at + distance] = x[at + distance] * rope[i] + x[at] * rope[pairs + i];
+      }
+    level.rotate({{(got = x).data(), stride, 0, 1, size}, rope.data(), rope_rows.data(), pairs, distance, step}, rows, three);
+    expect("rotate", got, rotated, 0);
+  }
+}
+
+// The best expert is in the worst group, and the bias changes the choice but not the weights.
+void check_grouped_routing(const Level& level) {
+  const Floats logits = {5, -9, -9, 0, 1, 2, 0, 0, -1}, bias = {0, 0, 0, 0, 0, 0, 0, 0, 0.55};
+  const int32_t row = 0;
+  int32_t chosen[2];
+  Floats weights(2);
+  level.route({logits.data(), 9, 2, false, &row, -1, chosen, weights.data(), Scoring::sigmoid, nullptr, bias.data(), 3, 2}, 1, one);
+  expect("experts chosen in groups", {float(chosen[0]), float(chosen[1])}, {5, 8}, 0);
+  expect("their weights", weights, {1 / (1 + std::exp(-2.0f)), 1 / (1 + std::exp(1.0f))}, 1e-6);
+}
+
+// One request, whose blocks are in reverse order.
+struct Request {
+  Request(int tokens, int blocks) : table(blocks), positions(tokens), table_rows(tokens) {
+    std::iota(table.rbegin(), table.rend(), 0);
+    std::iota(positions.begin(), positions.end(), 0);
+  }
+  TokenBatch from(int token) const { return {table.data(), int(table.size()), table_rows.data(), &positions[token]}; }
+
+  std::vector<int32_t> table, positions, table_rows;
+};
+
+void check_latent_attention(const Level& level, Dtype dtype, int tokens, int heads, int size, int width) {
+  Floats latents = random_floats(tokens * width), q = random_floats(tokens * heads * width), expected;
+  const Request request(tokens, tokens / 16 + 1);
+  const auto run = [&](int chunk, Pool& pool) {
+    std::vector<Byte> memory(request.table.size() * 16 * width * 4, 0xff);
+    Floats out(tokens * heads * size);
+    for (int t = 0; t < tokens; t += chunk) {
+      const PagedLatents cache{dtype, memory.data(), 16 * width * 4, 16, width, request.from(t)};
+      const HeadsView own{&q[t * heads * width], heads * width, width, heads, size};
+      const HeadsView rotated{own.data + size, own.stride, width, heads, width - size};
+      level.cache_latents({cache, {&latents[t * width], width}}, std::min(chunk, tokens - t), pool);
+      level.latent_attention({cache, own, rotated, 0.2f, &out[t * heads * size]}, std::min(chunk, tokens - t), pool);
+    }
+    return out;
+  };
+  for (int query = 0; query < tokens * heads; ++query) {
+    std::vector<double> mixed(size);
+    double total = 0;
+    for (int s = 0; s <= query / heads; ++s) {
+      const float* key = &latents[s * width];
+      const double weight = std::exp(0.2 * std::inner_product(key, key + width, &q[query * width], 0.0));
+      total += weight;
+      for (int i = 0; i < size; ++i) mixed[i] += weight * key[i];
+    }
+    for (double value : mixed) expected.push_back(value / total);
+  }
+  const Floats got = run(tokens, one);
+  expect("latent attention", got, expected, 1e-5);
+  for (int chunk : {1, 5}) expect("latent attention in chunks", run(chunk, three), got, 0);
+}
+
+// Calls step(state, settled, first token, tokens, out) for each chunk, of which the last token stays pending.
+template <class Step>
+Floats run_recurrence(int tokens, int width, int chunk, int page_size, const Step& step) {
+  const Request request(tokens, 8192 / page_size);
+  Floats pages(8192, NAN), out(tokens * width);
+  for (int t = 0; t < tokens; t += chunk) {
+    const int count = std::min(chunk, tokens - t);
+    const int32_t settled[] = {std::max(t - 1, 0), t + count - 1};
+    step(PagedState{{pages.data(), page_size}, page_size, 1, 16, 1, request.from(t)}, settled, t, count, &out[t * width]);
+  }
+  return out;
+}
+
+void check_convolve(const Level& level, int tokens, int channels, int taps) {
+  Floats x = random_floats(tokens * channels), expected;
+  const Floats weights = random_floats(taps * channels), bias = random_floats(channels);
+  for (int i = 0; i < tokens * channels; ++i) {
+    float sum = bias[i % channels];
+    for (int back = 0; back < taps && back <= i / channels; ++back)
+      sum += x[i - back * channels] * weights[(taps - 1 - back) * channels + i % channels];
+    expected.push_back(sum);
+  }
+  const auto step = [&](const PagedState& state, const int32_t*, int t, int count, float* out) {
+    level.convolve({state, {&x[t * channels], channels}, channels, taps, weights.data(), bias.data(), false, out}, count, three);
+  };
+  for (int chunk : {1, 5, tokens}) expect("convolve", run_recurrence(tokens, channels, chunk, 32, step), expected, 0);
+}
+
+void check_scan(const Level& level, int heads, int head_size, int groups, bool is_delta, bool has_row_rates) {
+  constexpr int kTokens = 23, kKeySize = 8;
+  const int width = heads * head_size, key_width = groups * kKeySize;
+  Floats queries = random_floats(kTokens * key_width), keys = random_floats(kTokens * key_width), values = random_floats(kTokens * width);
+  Floats steps = random_floats(kTokens * heads), strengths = random_floats(kTokens * heads), rates = random_floats(kKeySize * heads);
+  const Floats biases = random_floats(heads), skips = random_floats(heads);
+  for (float& key : keys) key /= 4;
+  for (float& rate : rates) rate = -std::abs(rate) / 4;
+
+  Floats expected(kTokens * width);
+  for (int column = 0; column < width; ++column) {
+    const int head = column / head_size, first_key = column / (width / groups) * kKeySize;
+    double state[kKeySize] = {};
+    for (int t = 0; t < kTokens; ++t) {
+      const float *key = &keys[t * key_width + first_key], value = values[t * width + column];
+      const double step = std::clamp(std::log1p(std::exp(double(steps[t * heads + head] + biases[head]))), 0.1, 3.0);
+      for (int k = 0; k < kKeySize; ++k) state[k] *= std::exp(step * rates[(has_row_rates ? k * heads : 0) + head]);
+      const double error = value - std::inner_product(key, key + kKeySize, state, 0.0);
+      const double update = is_delta ? error / (1 + std::exp(-strengths[t * heads + head])) : step * value;
+      for (int k = 0; k < kKeySize; ++k) state[k] += key[k] * update;
+      expected[t * width + column] = std::inner_product(state, state + kKeySize, &queries[t * key_width + first_key], double(skips[head] * value));
+    }
+  }
+  const ScanWeights weights{heads, head_size, groups, kKeySize, rates.data(), has_row_rates, biases.data(), 0.1f, 3, skips.data()};
+  const auto step = [&](const PagedState& state, const int32_t* settled, int t, int count, float* out) {
+    const auto from = [&](Floats& rows, int stride) { return View{&rows[t * stride], stride}; };
+    level.scan({state, settled, weights, from(queries, key_width), from(keys, key_width), from(values, width), from(steps, heads),
+                is_delta ? from(strengths, heads) : View{}, out}, count, three);
+  };
+  const Floats got = run_recurrence(kTokens, width, kTokens, 32, step);
+  expect("scan", got, expected, 1e-5);
+  for (int chunk : {1, 5})
+    for (int page_size : {32, 1024}) expect("scan in chunks", run_recurrence(kTokens, width, chunk, page_size, step), got, 0);
+}
+
 // Each token takes two of three experts, whose own products were checked above.
 void check_experts(const Level& level, int rows, int width) {
   std::vector<Memory> memory;
@@ -246,9 +398,9 @@ void check_experts(const Level& level, int rows, int width) {
   for (int i = 0; i < 3; ++i) gate_up.push_back(random_matrix(9, width, true)), down.push_back(random_matrix(width, 9, false));
   const Floats x = random_floats(rows * width), logits = random_floats(rows * 3);
   Floats weights(2 * rows), inputs(x), inner(9 * rows), answers(2 * x.size()), got(x), expected(x.size());
-  std::vector<int32_t> table_rows(rows), picked(rows), chosen(2 * rows);
+  std::vector<int32_t> table_rows(rows), chosen(2 * rows);
   level.route({logits.data(), 3, 2, false, table_rows.data(), -1, chosen.data(), weights.data()}, rows, three);
-  level.experts({gate_up.data(), down.data(), 0, 3, 2, 1, x.data(), chosen.data(), inputs.data(), inner.data(), picked.data(), answers.data()}, rows, three);
+  level.experts({gate_up.data(), down.data(), 0, 3, 2, 1, x.data(), chosen.data(), answers.data()}, rows, three);
   level.blend({answers.data(), 2 * width, weights.data(), 2, width, got.data()}, rows, three);
   for (int r = 0; r < rows; ++r) {
     const float* own = &logits[3 * r];
@@ -261,6 +413,13 @@ void check_experts(const Level& level, int rows, int width) {
     }
   }
   expect("experts", got, expected, 1e-5);
+
+  // The same matrices, as those of three heads.
+  const int tokens = rows / 3;
+  Floats by_head(tokens * 3 * 9), singly(by_head), heads(x);
+  level.linear_by_head({gate_up.data(), {heads.data(), 3 * width, width, 3, width}, by_head.data()}, tokens, three);
+  for (int i = 0; i < 3 * tokens; ++i) level.linear({gate_up[i % 3], &x[i * width], &singly[i * 9]}, 1, one);
+  expect("linear_by_head", by_head, singly, 0);
 }
 
 // The first three rows have none.
@@ -347,6 +506,16 @@ int main() {
       check_attention(*level, dtype, 290, 2, 1, 16, 21);
       check_attention(*level, dtype, 19, 4, 2, 80);
     }
+    check_attention(*level, Dtype::bfloat16, 19, 2, 1, kMaxHeadSize);
+    check_attention(*level, Dtype::int8, 19, 2, 1, kMaxHeadSize);
+    for (Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16}) check_latent_attention(*level, dtype, 300, 3, 13, 18);
+    check_latent_attention(*level, Dtype::bfloat16, 6, 17, kMaxLatentWidth - 2, kMaxLatentWidth);
+    check_convolve(*level, 40, 1061, 4);
+    check_scan(*level, 4, 20, 2, true, false);
+    check_scan(*level, 4, 20, 2, false, false);
+    check_scan(*level, 36, 1, 1, false, true);
+    check_views(*level, 90, 51);
+    check_grouped_routing(*level);
     check_rows(*level, 90, 131);
     check_activations(*level, 90, 131);
     check_experts(*level, 70, 75);

@@ -8,7 +8,15 @@ import torch
 from support.ops import assert_close, attend, noise_key, requests
 from tune.kernels.cpu import _native, selfcheck
 from tune.kernels.cpu.backend import NativeBackend
-from tune.kernels.interface import CacheShape, LogitsEditBatch, SamplingBatch
+from tune.kernels.interface import (
+    CacheShape,
+    ExpertActivation,
+    LogitsEditBatch,
+    RopePairs,
+    Routing,
+    SamplingBatch,
+    TokenBatch,
+)
 from tune.kernels.reference import ReferenceBackend
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -186,6 +194,51 @@ def test_the_self_check_catches_one_wrong_row(monkeypatch):
 
     monkeypatch.setattr(NativeBackend, "attention", faulty)
     assert selfcheck.disagreeing_ops(torch.bfloat16, "emulated") == ["window", "attention", "int8 cache", "fp8 cache"]
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_cache_in_wider_pages_holds_the_same_blocks_and_leaves_the_rest_alone(level, quantization):
+    qkv, rope = requests([70], 4, 2, 16)
+    ops, shape = NativeBackend(torch.bfloat16, level, 2), CacheShape(3, 32, 2, 16, quantization)
+    own = ops.cache(shape)
+    pages = ops.pages(3, own.pages.shape[1] + 192)
+    shared = ops.cache(shape, pages[:, 64:-128])
+    results = []
+    for cache in (own, shared):
+        torch.manual_seed(0)  # for the order of the blocks
+        results.append(attend(ops, qkv, rope, 2, 32, [9], cache))
+    assert torch.equal(*results) and torch.equal(ops.blocks(own), ops.blocks(shared))
+    assert not pages[:, :64].any() and not pages[:, -128:].any()
+    with pytest.raises(ValueError, match="this cache needs uint8 pages of"):
+        ops.cache(shape, pages)
+
+
+def test_a_capture_of_the_ops_on_views_gives_each_row_the_bits_that_it_gets_alone(level):
+    """Every result is dropped but for a view of it, so a buffer that was reused too early would show."""
+    ops, x, positions = NativeBackend(torch.bfloat16, level, 3), torch.zeros(90, 80), torch.zeros(90).int()
+    heads, rope, gains = ops.stack(70, lambda _: [torch.randn(2, 1)]), torch.randn(90, 16), torch.randn(2, 20)
+    stacks = ops.stack(70, lambda _: [torch.randn(16, 80)]), ops.stack(70, lambda _: [torch.randn(80, 8)])
+    routing = Routing(choices=6, normalises=True, scoring="sigmoid", groups=7, chosen_groups=3)
+
+    def step(rows, first=0):
+        batch = TokenBatch(own := positions[first : first + rows], own, own[:, None])
+        left = ops.join(x[first : first + rows].split(40, 1))[:, :40]
+        right = ops.join([left, left])[:, 40:]
+        ops.normalise(left.unflatten(1, (2, 20)), gains, 1e-5)
+        ops.rotate(right.unflatten(1, (2, 20)), rope, RopePairs(10), batch)
+        ops.gate(left, right, "sigmoid")
+        hidden = ops.join([right, left])
+        logits = ops.join([ops.linear_by_head(hidden[:, :70, None], heads)[:, 35:105]])
+        chosen, weights = ops.route(logits, routing, batch)
+        return ops.blend(ops.experts(hidden, chosen, *stacks, 0, ExpertActivation(kind="gelu_tanh")), weights)
+
+    replay = ops.capture(step, 90)
+    x.normal_()
+    positions.random_(90)
+    got = replay(83)
+    assert got[:83].any(1).all()
+    for row in (0, 41, 82):
+        assert torch.equal(step(1, row)[0], got[row])
 
 
 def test_the_layers_caches_do_not_all_enter_a_new_huge_page_in_one_step():
