@@ -25,7 +25,7 @@ def _work(bench: Bench, footprint: Footprint, requests: int, tokens: int, contex
     """Returns the least bytes and operations of a step. `context` is what a token attends to, on average."""
     spec, s = bench.spec, bench.attention
     head = spec.vocab_size * spec.hidden_size
-    body = spec.layer_parameters()
+    body = spec.layer_weights()
     embedding_bytes = footprint.weight_bytes - footprint.bytes_of(replace(footprint.spec, tied=True), footprint.shard)
     token_bytes = footprint.block_bytes / footprint.config.cache.block_size
     moved = footprint.weight_bytes - embedding_bytes + requests * context * token_bytes

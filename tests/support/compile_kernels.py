@@ -68,7 +68,30 @@ CASES = {
     "int4 experts": (small(4, 2, 128, model_type="mixtral"), {"quantization": "int4"}),
     "encoder": (small(9, 9, 64, model_type="bert", hidden_act="gelu", max_position_embeddings=2048), {}),
 }
-# The ops of other families, without an engine, at the sizes of real models.
+# Whole configs, and knobs. What a config leaves out has its family's default, which is a real model's size.
+MIXED = {"layer_types": ["linear_attention", "full_attention"]}
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 8, "moe_intermediate_size": 704}
+GEMMA_4_LAYERS = {"num_hidden_layers": 4, "layer_types": 2 * BOTH_KINDS, "num_kv_shared_layers": 2}
+FAMILY_CASES = {
+    "qwen 3.5": (
+        {"model_type": "qwen3_5_moe_text", "num_experts": 16} | MIXED,
+        {"speculative_config": {"method": "ngram", "adaptive": False}},
+    ),
+    "gemma 4": (
+        {"model_type": "gemma4_text", "num_attention_heads": 16, "num_key_value_heads": 2, "attention_k_eq_v": True}
+        | GEMMA_4_LAYERS
+        | GEMMA_4_EXPERTS,
+        {},
+    ),
+    "gpt-oss": ({"model_type": "gpt_oss", "num_local_experts": 16}, {"quantization": "int4"}),
+    "deepseek": ({"model_type": "deepseek_v3", "n_routed_experts": 32, "first_k_dense_replace": 1}, {}),
+    "nemotron": (
+        {"model_type": "nemotron_h", "num_hidden_layers": 3, "hybrid_override_pattern": "ME*"},
+        {"deterministic": True},
+    ),
+    "jamba": ({"model_type": "jamba", "attn_layer_offset": 1, "num_experts": 1}, {"enforce_eager": True}),
+}
+# The ops of those families, without an engine, at the sizes of more models and in float32.
 OP_CASES = {"parts": torch.bfloat16, "float32, parts": torch.float32}
 GEMMA_4 = selfcheck.Sizes(2816, heads=16, kv_heads=2, head_size=512, block_size=16, vocab_size=262144)
 GPT_OSS = selfcheck.Sizes(2880, heads=64, kv_heads=8, head_size=64, block_size=16, vocab_size=201088, beyond_llama=True)
@@ -165,9 +188,9 @@ def serve(core):
         core.step()
 
 
-def run_case(driver, capability, changes, knobs):
+def run_case(driver, capability, model, knobs):
     knobs = {"load_format": "dummy", "max_num_seqs": 256, "max_num_batched_tokens": 2048} | knobs
-    config = EngineConfig.of("none", knobs | {"config": LLAMA8B | {"num_hidden_layers": 2} | changes})
+    config = EngineConfig.of("none", knobs | {"config": model})
     with PretendGpu("meta", capability=divmod(capability, 10)).plugged_in() as gpu:
         driver.launched = {}
         core = build_core(config, None, lambda _: None)
@@ -194,12 +217,17 @@ def run_ops(driver, capability, dtype):
 def run(driver, capability, name):
     if name in OP_CASES:
         return run_ops(driver, capability, OP_CASES[name])
-    return run_case(driver, capability, *CASES[name])
+    if name in FAMILY_CASES:
+        model, knobs = FAMILY_CASES[name]
+        shared = {"num_hidden_layers": 2, "max_position_embeddings": 4096, "dtype": "bfloat16"}
+        return run_case(driver, capability, shared | model, knobs)
+    changes, knobs = CASES[name]
+    return run_case(driver, capability, LLAMA8B | {"num_hidden_layers": 2} | changes, knobs)
 
 
 if __name__ == "__main__":
     reduce_gc_pauses()
     capability = int(sys.argv[1])
     triton.runtime.driver.set_active(driver := Driver(capability))
-    built = {name: run(driver, capability, name) for name in sys.argv[2:] or CASES | OP_CASES}
+    built = {name: run(driver, capability, name) for name in sys.argv[2:] or CASES | FAMILY_CASES | OP_CASES}
     json.dump(built, sys.stdout, default=dataclasses.asdict)

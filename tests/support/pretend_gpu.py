@@ -81,6 +81,9 @@ class PretendGpu(TorchDispatchMode):
             self._watch_transfers(func, args, kwargs)
             if func is aten.copy_.default and args[0].is_cpu and args[1].is_meta:
                 return args[0].zero_()
+            if func is aten._local_scalar_dense.default and args[0].is_meta:
+                self.waits.append("a value that the host reads")
+                return 1.0
         result = func(*args, **kwargs)
         if is_pinned:
             self._pinned.add(result.untyped_storage())
