@@ -8,6 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tune.engine.models.families import llama
+from tune.engine.models.spec.feed_forward import MlpSpec
+from tune.engine.models.spec.hf_config import HfConfig
+from tune.engine.models.spec.model import ModelSpec
+from tune.tuner.distil.layer_config import layer_config
 from tune.tuner.distil.student import DraftPrediction, Student
 from tune.tuner.distil.teacher import Teacher, TrainingBatch, root_mean_square
 
@@ -20,11 +25,12 @@ KeysAndValues = tuple[Tensor, Tensor]  # each [example, KV head, position, head 
 class _DecoderLayer(nn.Module):
     """A Llama layer without its input norm. Its parameters have the names that a checkpoint uses."""
 
-    def __init__(self, teacher: Teacher, input_size: int) -> None:
+    def __init__(self, spec: ModelSpec, input_size: int) -> None:
         super().__init__()
-        layer = teacher.spec.layers[0]
-        self._attention = layer.mixer
-        hidden_size = teacher.spec.hidden_size
+        (layer,) = spec.layers
+        assert layer.attention and isinstance(layer.feed_forward, MlpSpec)
+        self._attention = layer.attention
+        hidden_size = spec.hidden_size
         intermediate_size = layer.feed_forward.intermediate_size
         query_size = self._attention.heads * self._attention.head_size
         kv_size = self._attention.kv_heads * self._attention.head_size
@@ -89,7 +95,8 @@ class _EagleStudentBase(Student):
     def __init__(self, teacher: Teacher, attention_input_size: int, fc_input_rms: Tensor) -> None:
         super().__init__()
         self._teacher = teacher
-        self.layer = _DecoderLayer(teacher, attention_input_size)
+        self._config = layer_config(teacher.config, teacher.spec)
+        self.layer = _DecoderLayer(llama.read(HfConfig(self._config)), attention_input_size)
         # The inputs of `fc` differ much in size. They are divided by their RMS in training, and the checkpoint has
         # that folded into the weight.
         self.fc = nn.Linear(len(fc_input_rms), teacher.spec.hidden_size, bias=False)
@@ -117,8 +124,7 @@ class _EagleStudentBase(Student):
     def _shared_checkpoint(self, layer_name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors = {f"{layer_name}.{name}": tensor for name, tensor in self.layer.state_dict().items()}
         tensors["fc.weight"] = self.fc.weight / self._fc_input_rms
-        changes = {"num_hidden_layers": 1, "tie_word_embeddings": False, "attention_bias": False, "mlp_bias": False}
-        return self._teacher.config | changes, tensors
+        return self._config, tensors
 
     def _state_loss(self, predicted: Tensor, target: Tensor) -> Tensor | float:
         return 0.0

@@ -8,8 +8,11 @@ from pathlib import Path
 import torch
 
 from tune.engine.errors import ConfigError, EngineError
+from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.models.drafts.eagle import taps_of
+from tune.engine.models.families import FAMILIES
 from tune.engine.models.loading import hub
+from tune.engine.models.spec.shard import Shard
 from tune.kernels import host
 from tune.tuner.distil import heads_folder, training
 from tune.tuner.distil.eagle import Eagle3Student, EagleStudent
@@ -67,7 +70,7 @@ def train_draft(
     if not dataset.has_text:
         raise ConfigError("this needs text: give --prompts a file of prompts or chats like those that you will serve")
     heads_folder.check(out, force)
-    folder = _download_llama(recipe)
+    folder = _download(recipe, method)
     start = time.monotonic()
     taps = taps_of(hub.model_spec(recipe.model, folder).num_layers) if method == "eagle3" else ()
 
@@ -110,13 +113,14 @@ def train_draft(
     )
 
 
-def _download_llama(recipe: Recipe) -> Path:
-    """Returns the path of the model's checkpoint. Another family is refused before its weights are fetched."""
-    config = hub.read_config(recipe.model, hub.locate(recipe.model, weights=False))
-    if config["model_type"] != "llama":
-        raise ConfigError(
-            "heads can be trained only for the Llama family; for others, use speculative.method=ngram or draft"
-        )
+def _download(recipe: Recipe, method: str) -> Path:
+    """Returns the path of the model's checkpoint. One that cannot use the heads is refused before it is fetched."""
+    path = hub.locate(recipe.model, weights=False)
+    model = hub.model_spec(recipe.model, path)
+    if hub.read_config(recipe.model, path)["model_type"] not in FAMILIES or not model.has_head:
+        raise ConfigError("heads can be trained only for a model that generates, of a family that the engine has")
+    if method != "medusa" and not CacheGroups.of(model.cache_specs(model.dtype, Shard()), 1).num_paged:
+        raise ConfigError(f"{method} heads need a model with some attention layers; use --method medusa")
     folder = hub.locate(recipe.model)
     assert folder
     return folder

@@ -43,8 +43,7 @@ class Teacher:
         self, settings: ModelConfig, path: Path, examples: Sequence[TrainingExample], device: torch.device
     ) -> None:
         """`path` is the model's checkpoint."""
-        # Heads take their config from the model's, but are not stored quantized.
-        self.config = {key: value for key, value in hub.read_config(settings, path).items() if "quant" not in key}
+        self.config = hub.read_config(settings, path)
         self.spec = as_stored(hub.model_spec(settings, path), path)
         self.device = device
         weights = StoredWeights.of_model(path, self.spec)
@@ -54,6 +53,7 @@ class Teacher:
         # The LM head's rows for the draft vocabulary. Subtracting the mean row changes no probability, and leaves an
         # average token's logit at 0.
         self.draft_head = self.lm_head[self.draft_token_ids].float() - self.lm_head.mean(0, dtype=torch.float32)
+        self.draft_head *= self.spec.logits_scale
         # The size of each dimension of the states, by which students normalize them.
         rms = _rms_of_states(examples[:_EXAMPLES_FOR_RMS]).to(device)
         self.final_rms = rms[0]

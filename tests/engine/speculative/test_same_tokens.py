@@ -5,10 +5,11 @@ import itertools
 import pytest
 
 from support.drafts import settings, watch_drafts
+from support.families import save_family
 from support.marks import slow
 from support.mixed import results
 from support.pretend_gpu import PretendGpu
-from tune.engine import LLM, SamplingParams, StructuredOutputsParams
+from tune.engine import LLM, ConfigError, SamplingParams, StructuredOutputsParams
 from tune.engine.core.draft_lengths import DraftOffer
 from tune.engine.core.speculation import Proposer
 
@@ -53,6 +54,21 @@ def test_every_method_gives_the_same_answers(make_llm, drafts, without_drafts, m
 def test_adaptive_draft_lengths_give_the_same_answers(make_llm, drafts, without_drafts, method):
     knobs = settings(drafts, method, adaptive=True) | {"dtype": "bfloat16", "async_scheduling": True, "max_num_seqs": 2}
     assert results(make_llm(drafts / "target", **knobs)) == without_drafts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3", "gemma4, small", "gemma4, experts", "mamba2"])
+def test_every_method_serves_every_kind_of_cache(make_llm, drafts, tmp_path, family):
+    save_family(tmp_path, family)
+    expected = results(make_llm(tmp_path))
+    for method in METHODS:
+        if family == "mamba2" and method not in ("ngram", "medusa"):
+            with pytest.raises(ConfigError, match="needs a model with some attention layers"):
+                make_llm(tmp_path, **settings(drafts, method))
+            continue
+        llm = make_llm(tmp_path, max_num_batched_tokens=50, **settings(drafts, method))
+        assert results(llm) == results(llm) == expected, method
+        assert llm.core.scheduler.num_accepted_tokens > 0, method
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

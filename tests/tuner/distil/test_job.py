@@ -9,6 +9,7 @@ import pytest
 from transformers import LlamaForCausalLM
 
 from support.drafts import expected_drafts, tensors_of, watch_drafts
+from support.families import save_family
 from support.models import save_llama
 from tune.cli import app
 from tune.engine import ConfigError, SamplingParams
@@ -65,6 +66,30 @@ def test_trained_heads_are_accepted_as_often_as_the_training_said(make_llm, lear
         }
         tokens, drafted = seen[3]
         assert drafted == expected_drafts(LlamaForCausalLM.from_pretrained(learnable), tensors, tokens, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("qwen3_5_moe", "eagle3"), ("deepseek_v3", "eagle"), ("gemma4, small", "eagle3"), ("mamba2", "medusa")],
+)
+def test_heads_are_trained_for_any_family(make_llm, tmp_path, prompts, ticking, family, method):
+    folder = tmp_path / "model"
+    save_family(folder, family)
+    recipe = files.load([str(folder), "cache.memory=64MiB", "device.threads=1", "model.max_model_len=24"]).recipe
+    train_draft(recipe, method, prompts=prompts, budget_s=3, out=Path("heads"))
+    llm = make_llm(folder, speculative_config={"method": method, "model": "heads", "adaptive": False})
+    params = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
+    drafted, plain = (each.generate("new", params, use_tqdm=False)[0].outputs for each in (llm, make_llm(folder)))
+    assert drafted == plain and llm.core.scheduler.num_draft_tokens > 0
+
+
+def test_eagle_is_refused_for_a_model_without_attention(tmp_path, prompts):
+    save_family(tmp_path / "model", "mamba2")
+    with pytest.raises(ConfigError, match="use --method medusa"):
+        train_draft(
+            files.load([str(tmp_path / "model")]).recipe, "eagle", prompts=prompts, budget_s=3, out=Path("heads")
+        )
 
 
 def run_command(capsys, *arguments):

@@ -36,7 +36,7 @@ def compare_with_simulation(
     """Returns the trial of these settings, with the simulator's bias but without a capacity. `recipe` has them."""
     # The machine's speed at this moment is no merit of the settings. But a draft model's own time is a cost.
     slowness = calibration.cost.slowness(real.steps)
-    drafting_slowness = max(slowness, 1.0) if recipe.speculative.has_model else 1.0
+    drafting_slowness = max(slowness, 1.0) if recipe.speculative.runs_a_model else 1.0
     drafting = Drafting.of(real.acceptance, real.results, drafting_slowness) if real.acceptance else None
     firsts = [result for result in real.results if result.turn == 0]
     samples = [result.sample for result in firsts if result.sample]
