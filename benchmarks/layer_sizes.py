@@ -128,9 +128,8 @@ def length(rounds: int) -> None:
     ratios = [
         seconds_for_a_token(engines[100], 16) / seconds_for_a_token(engines[16_000], 16) for _ in range(4 * rounds)
     ]
-    print(
-        f"  at 16,000 tokens: {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f}) the speed at 100"
-    )
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"  at 16,000 tokens: {statistics.median(ratios):.2f}× ({spread}) the speed at 100")
 
 
 def save_checkpoint(values: dict[str, Any], folder: Path) -> None:

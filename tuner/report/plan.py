@@ -294,8 +294,9 @@ def _model_facts(replica: list[Footprint]) -> dict[str, str]:
     first = replica[0]
     blocks = first.groups.blocks_for(first.context_len, first.config.cache.block_size)
     request_bytes = blocks * sum(each.block_bytes for each in replica)
+    weight_bytes = sum(each.weight_bytes for each in replica)
     return {
-        "Weights": f"{format_bytes(sum(each.weight_bytes for each in replica))} in a replica, {_describe_parameters(first)}",
+        "Weights": f"{format_bytes(weight_bytes)} in a replica, {_describe_parameters(first)}",
         "KV cache": f"{format_bytes(request_bytes)} for a request of {first.context_len:,} tokens",
     }
 
