@@ -7,6 +7,10 @@ class ConfigError(ValueError):
     """A recipe, setting or checkpoint cannot be used as given."""
 
 
+class InvalidModelConfig(ConfigError):
+    """A model's config.json makes no sense, as opposed to asking for something that is not supported."""
+
+
 class NotEnoughMemory(ConfigError):
     """The settings need more memory than is available now."""
 

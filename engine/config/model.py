@@ -65,6 +65,11 @@ class ModelConfig(Section):
         "Quantizes the weights while loading, which saves memory and changes answers slightly. On a CPU, int8 and "
         "int4 also quantize activations. A checkpoint that is already quantized needs no setting.",
     )
+    implementation: Literal["auto", "native", "transformers"] = knob(
+        "auto",
+        "Whose layers run the model. transformers runs many more architectures, but more slowly, and without the "
+        "promise of the same tokens in every batch. auto uses it only for what native does not support.",
+    )
     max_model_len: AutoCount = knob(
         "auto",
         "The most tokens in a prompt plus its answer. auto is the model's context length, or what the KV cache holds "
@@ -93,7 +98,10 @@ class ModelConfig(Section):
     )
     overrides: dict[str, Any] = knob({}, "Changes to the model's config.json, such as rope_scaling.")
     default_prompt: bool = knob(True, "If an embedding model declares a default prompt, put it before each text.")
-    trust_remote_code: bool = knob(False, "Lets a tokenizer run the Python files that come with the model.")
+    trust_remote_code: bool = knob(
+        False,
+        "Lets the Python files that come with the model run: its tokenizer's, and its layers' under transformers.",
+    )
 
     @field_validator("generation")
     @classmethod

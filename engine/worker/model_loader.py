@@ -18,6 +18,7 @@ from tune.engine.models.lora.bank import AdapterBank
 from tune.engine.models.quantization import at_load
 from tune.engine.models.quantization.disk_cache import DiskCache
 from tune.engine.models.quantization.quantizer import Quantizer, RoundingQuantizer, SearchingQuantizer
+from tune.engine.models.spec.fallback import FallbackSpec
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
 from tune.engine.worker.draft_loader import DraftLoader
@@ -52,6 +53,8 @@ class ModelLoader:
     report: Report
 
     def load(self, spec: ModelSpec, folder: Path | None, draft: DraftFiles | None) -> LoadedModels:
+        if isinstance(spec, FallbackSpec):
+            return LoadedModels(target=self._fallback_model(spec, folder))
         adapters = AdapterBank(self.config.lora, spec, self.ops) if self.config.lora.slots else None
         # A rank takes its stage's tensors whole, and cuts out its part.
         progress = LoadProgress(spec.weights_on(replace(self.shard, rank=0, ranks=1)), self.report)
@@ -72,6 +75,21 @@ class ModelLoader:
             return models
         loaded = DraftLoader(self, draft, target).load()
         return replace(models, draft_model=loaded.model, heads=loaded.heads, taps=loaded.taps)
+
+    def _fallback_model(self, spec: FallbackSpec, folder: Path | None) -> Model:
+        from tune.engine.models.fallback import self_check, weights  # transformers' models are slow to import
+        from tune.engine.models.fallback.model import FallbackModel
+
+        self.report("Loading weights")
+        stored = None if self._is_dummy else folder
+        modules = weights.load(spec, stored, self.ops) if stored else weights.random(spec, self.ops)
+        threads = self.config.device.threads
+        target = FallbackModel(
+            modules, spec, self.ops, self.cache_dtype, host.usable_cores() if threads == "auto" else threads
+        )
+        if stored:
+            self_check.compare_with_eager(target, self.ops, self.config.cache.block_size)
+        return target
 
     def quantizer(self, spec: ModelSpec, files: Sequence[Path], overrides: str = "") -> Quantizer | None:
         """`files` hold the weights. Random ones have none."""

@@ -17,7 +17,9 @@ from tune.engine.models.families.classifier import VERDICT_TOKENS_KEY
 from tune.engine.models.gguf import file_names
 from tune.engine.models.loading import checkpoint_files, embedding_files, module_files, tokenizer_files
 from tune.engine.models.loading.checkpoint_files import ADAPTER_CONFIG, MODULES, read_json, read_json_if_there
+from tune.engine.models.loading.implementation import read_spec
 from tune.engine.models.loading.interface import Checkpoint
+from tune.engine.models.spec.fallback import FallbackSpec
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.overrides import overridden
 from tune.engine.models.spec.quantization import Readers
@@ -65,20 +67,22 @@ class FolderCheckpoint(Checkpoint):
         raise ConfigError(message)
 
     def config(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        if not (self.path / "config.json").is_file():
-            self._refuse_other_contents(name)
-        config = checkpoint_files.read_config(self.path)
-        if token_ids := module_files.verdict_token_ids(self.path):
-            config[VERDICT_TOKENS_KEY] = token_ids
-        config = overridden(config, overrides)
+        config = self._unchecked_config(name, overrides)
         families.read(config, name=name)
+        return config
+
+    def config_for(self, settings: ModelConfig) -> dict[str, Any]:
+        config = self._unchecked_config(settings.name, settings.overrides)
+        read_spec(config, settings, self.path)
         return config
 
     def spec(self, settings: ModelConfig) -> ModelSpec:
         """A checkpoint that declares a pooling may lack the head that its class has, and be meant for shorter texts."""
         wanted_len = None if settings.max_model_len == "auto" else settings.max_model_len
-        model = families.read(self.config(settings.name, settings.overrides), wanted_len)
+        model = read_spec(self._unchecked_config(settings.name, settings.overrides), settings, self.path)
         has_modules = (self.path / MODULES).is_file()
+        if has_modules and isinstance(model, FallbackSpec):
+            raise model.refusal(f"The {MODULES} of sentence-transformers")
         if has_modules:
             embedding_files.check_modules(self.path, is_classifier=model.classifier is not None)
         if model.classifier:
@@ -103,6 +107,8 @@ class FolderCheckpoint(Checkpoint):
     def tensors(self, model: ModelSpec) -> Readers:
         from tune.engine.models.loading import tensor_files
 
+        if isinstance(model, FallbackSpec):
+            raise model.refusal("Reading weights by a Llama's names, as draft heads do,")
         stored: Readers = tensor_files.readers(self.weight_files())
         if model.quantization:
             stored = model.quantization.assemble(stored)
@@ -134,6 +140,14 @@ class FolderCheckpoint(Checkpoint):
         """The files of the modules that follow the pooling."""
         following = (each for each in module_files.modules_of(self.path) if each.kind in ("Dense", "LogitScore"))
         return [*(each.folder / "config.json" for each in following), *module_files.dense_weight_files(self.path)]
+
+    def _unchecked_config(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        if not (self.path / "config.json").is_file():
+            self._refuse_other_contents(name)
+        config = checkpoint_files.read_config(self.path)
+        if token_ids := module_files.verdict_token_ids(self.path):
+            config[VERDICT_TOKENS_KEY] = token_ids
+        return overridden(config, overrides)
 
     def _refuse_other_contents(self, name: str) -> None:
         """Raises if the folder, which lacks a model's files, holds something else that can be served."""

@@ -82,12 +82,17 @@ class GgufCheckpoint(Checkpoint):
             families.read(values, name=name)
         return values
 
+    def config_for(self, settings: ModelConfig) -> dict[str, Any]:
+        if settings.implementation == "transformers":
+            raise ConfigError(f"{settings.name} is a GGUF, which cannot run with model.implementation=transformers")
+        return super().config_for(settings)
+
     def spec(self, settings: ModelConfig) -> ModelSpec:
         """A model that declares a pooling and has no head of its own only embeds."""
         file = self._file
         checked = _checked(file)
         wanted_len = None if settings.max_model_len == "auto" else settings.max_model_len
-        model = families.read(self.config(settings.name, settings.overrides), wanted_len)
+        model = families.read(self.config_for(settings), wanted_len)
         weights_by_type: Counter[GGMLQuantizationType] = Counter()
         for tensor in file.tensors.values():
             weights_by_type[tensor.type] += math.prod(tensor.shape)

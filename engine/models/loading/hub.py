@@ -12,9 +12,10 @@ from typing import Any
 
 from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError
-from tune.engine.models import families
 from tune.engine.models.gguf import file_names
 from tune.engine.models.loading import checkpoint_files, checkpoints, hub_folders, hub_gguf
+from tune.engine.models.loading.implementation import read_spec
+from tune.engine.models.spec.fallback import FallbackSpec
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.overrides import overridden
 
@@ -59,9 +60,9 @@ def locate_one_of(model: ModelConfig, names: Sequence[str], config: str = "confi
 def read_config(model: ModelConfig, path: Path | None) -> dict[str, Any]:
     """Returns config.json or its stand-in, with `model.overrides`. Refuses a model that the engine cannot run."""
     if path:
-        return checkpoints.at(path).config(model.name, model.overrides)
+        return checkpoints.at(path).config_for(model)
     config = overridden(model.config or {}, model.overrides)
-    families.read(config, name=model.name)
+    read_spec(config, model, None)
     return config
 
 
@@ -69,19 +70,24 @@ def model_spec(model: ModelConfig, path: Path | None) -> ModelSpec:
     """Returns the spec of the model at a path, as `locate` gave it."""
     if path:
         return checkpoints.at(path).spec(model)
-    wanted_len = None if model.max_model_len == "auto" else model.max_model_len
-    return families.read(read_config(model, None), wanted_len, model.name)
+    return read_spec(overridden(model.config or {}, model.overrides), model, None)
 
 
 def notes_on_overrides(model: ModelConfig, path: Path | None) -> list[str]:
     """Returns a warning for each of `model.overrides` without which the model is the same, such as a misspelt one."""
-    notes = []
-    for key in (each for each in model.overrides if each not in _NOT_COMPARED_IN_A_SPEC):
-        others = {name: value for name, value in model.overrides.items() if name != key}
-        with contextlib.suppress(ConfigError):  # the model cannot even run without it
-            if model_spec(model.model_copy(update={"overrides": others}), path) == model_spec(model, path):
-                notes.append(f"model.overrides.{key:.80} changes nothing in this model.")
-    return notes
+    keys = [key for key in model.overrides if key not in _NOT_COMPARED_IN_A_SPEC]
+    return [f"model.overrides.{key:.80} changes nothing in this model." for key in keys if _is_idle(key, model, path)]
+
+
+def _is_idle(key: str, model: ModelConfig, path: Path | None) -> bool:
+    spec = model_spec(model, path)
+    if isinstance(spec, FallbackSpec):  # only transformers knows what each of its keys does
+        stored = checkpoint_files.read_config(path) if path else model.config or {}
+        return key not in spec.trace.settings and key not in stored
+    others = {name: value for name, value in model.overrides.items() if name != key}
+    with contextlib.suppress(ConfigError):  # the model cannot even run without it
+        return model_spec(model.model_copy(update={"overrides": others, "implementation": "native"}), path) == spec
+    return False
 
 
 def tokenizer_definition(model: ModelConfig) -> bytes:

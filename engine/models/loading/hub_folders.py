@@ -17,7 +17,7 @@ from tune.engine.models.loading.checkpoint_files import (
     MODULES,
     SMALL_FILES,
     has_tokenizer,
-    read_json,
+    read_json_if_there,
     weight_entries,
     weight_files,
 )
@@ -82,16 +82,17 @@ def _cached(model: ModelConfig, weights: bool) -> Path | None:
         return None
     if not all(map(Path.is_file, module_files.config_files(folder))):
         return None
-    if _is_for_embedding(model, folder) and not _knows_its_modules(model):
-        return None
     if model.trust_remote_code and not _has_its_code(folder):
+        return None
+    if _is_for_embedding(model, folder) and not _knows_its_modules(model):
         return None
     return folder
 
 
 def _is_for_embedding(model: ModelConfig, folder: Path) -> bool:
-    config = FolderCheckpoint(folder).config(model.name, model.overrides)
-    return (folder / MODULES).is_file() or families.is_bare(config) or not families.read(config).has_head
+    checkpoint = FolderCheckpoint(folder)
+    config = checkpoint.config_for(model)
+    return (folder / MODULES).is_file() or families.is_bare(config) or not checkpoint.spec(model).has_head
 
 
 def _knows_its_modules(model: ModelConfig) -> bool:
@@ -114,8 +115,8 @@ def _add_library_config(model: ModelConfig, folder: Path) -> None:
 
 
 def _has_its_code(folder: Path) -> bool:
-    config = folder / "tokenizer_config.json"
-    return any(folder.glob("*.py")) or not (config.is_file() and read_json(config).get("auto_map"))
+    configs = (read_json_if_there(folder / name) for name in ("tokenizer_config.json", "config.json"))
+    return any(folder.glob("*.py")) or not any(config.get("auto_map") for config in configs)
 
 
 def _download(model: ModelConfig, weights: bool) -> Path:

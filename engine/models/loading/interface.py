@@ -43,7 +43,11 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def config(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the contents of a config.json with some changes, and refuses a model that the engine cannot run."""
+        """Returns the contents of a config.json with some changes, and refuses a model that no family can run."""
+
+    def config_for(self, settings: ModelConfig) -> dict[str, Any]:
+        """Like `config`, but it also accepts a model that can run through transformers, if the settings allow."""
+        return self.config(settings.name, settings.overrides)
 
     @abstractmethod
     def spec(self, settings: ModelConfig) -> ModelSpec: ...

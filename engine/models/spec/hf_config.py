@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
-from tune.engine.errors import ConfigError
+from tune.engine.errors import ConfigError, InvalidModelConfig
 from tune.engine.models.spec.feed_forward import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -120,7 +120,7 @@ class HfConfig:
                 raise ConfigError(f"{self._source} has {name}={self.values[name]!r:.60}, which is not supported")
 
     def refuse(self, why: str) -> NoReturn:
-        raise ConfigError(f"{self._source} is not valid: {why}")
+        raise InvalidModelConfig(f"{self._source} is not valid: {why}")
 
     def _positive(self, name: str, value: Any) -> float:
         if type(value) not in (int, float) or not 0 < value < 1e30:

@@ -14,6 +14,7 @@ from tune.engine.models.drafts import files
 from tune.engine.models.footprint import CacheSize, Footprint
 from tune.engine.models.loading import hub, pooling
 from tune.engine.models.loading.weights import as_stored
+from tune.engine.models.spec.fallback import FallbackSpec
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.runtime.placement import check_backend, choose_gpu
@@ -150,9 +151,12 @@ class _Startup:
     ) -> Worker:
         footprint = self.footprint
         declared_pooling = pooling.read(self.folder, self.spec, self.config.model.default_prompt)
+        numbers = footprint.numbers
+        if isinstance(self.spec, FallbackSpec):  # the keys in a KV store depend on this text
+            numbers += f" on {self.spec.source.code}"
         info = EngineInfo(
             backend=self.ops.description,
-            dtype=footprint.numbers,
+            dtype=numbers,
             vocab_size=self.spec.vocab_size,
             max_model_len=cache.max_model_len,
             num_blocks=cache.num_blocks,
@@ -177,12 +181,20 @@ def start_worker(
     """Returns a worker that is ready for steps. `taps` are layers whose input it keeps, if no heads choose others."""
     peers = peers or Peers()
     spec = hub.model_spec(config.model, folder)
-    if folder and config.model.load_format != "dummy":
+    if isinstance(spec, FallbackSpec):
+        spec.check_settings(config)
+        if taps:
+            raise spec.refusal("Training draft heads")
+        # A capture would record only the calls of attention, and none of torch's own ops.
+        config = config.model_copy(update={"device": config.device.model_copy(update={"enforce_eager": True})})
+    elif folder and config.model.load_format != "dummy":
         spec = as_stored(spec, folder)
     draft = files.read(config, spec, folder, weights=True)
     is_on_gpu = choose_gpu(config.device, []) is not None
     footprint = Footprint.of_workers(config, spec, draft, is_on_gpu, peers.replica)[peers.rank]
     notes = [*peers.notes, *footprint.notes, *hub.notes_on_overrides(config.model, folder)]
+    if isinstance(spec, FallbackSpec):
+        notes.append(spec.note)
     check_backend(config, footprint.dtype, spec)
     ops = create_backend(config.device, getattr(torch, footprint.dtype), notes, footprint.formats)
     startup = _Startup(

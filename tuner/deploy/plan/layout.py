@@ -13,6 +13,7 @@ from tune.engine.errors import NotEnoughMemory
 from tune.engine.models.drafts import files
 from tune.engine.models.footprint import CacheSize, Footprint
 from tune.engine.models.loading import hub, pooling
+from tune.engine.models.spec.fallback import FallbackSpec
 from tune.engine.protocol import EngineInfo, GpuMemory
 from tune.engine.runtime.nodes import worker_locations
 from tune.engine.runtime.placement import Placement, check_backend, choose_gpu, placement_of, would_use_gpu
@@ -32,6 +33,8 @@ def footprints_of(recipe: Recipe, folder: Path | None, is_on_gpu: bool) -> list[
     """Returns each worker's footprint, by slot and rank. Raises if the model cannot be split as the recipe asks."""
     recipe.check_slos()
     model = hub.model_spec(recipe.model, folder)
+    if isinstance(model, FallbackSpec):
+        model.check_settings(recipe.engine)
     pooling.read(folder, model, recipe.model.default_prompt)  # raises for pooling settings that an engine would refuse
     draft = files.read(recipe, model, folder, weights=False)
     config = recipe.engine
@@ -77,17 +80,19 @@ class Layout:
         notes: list[str] = []
         chosen = [choose_gpu(worker.placement.config.device, notes) for worker in workers]
         gpus = [gpu for gpu in chosen if gpu]
+        spec = footprints[0][0].spec
+        of_model = [spec.note] if isinstance(spec, FallbackSpec) else []
 
         if gpus:
             old_info = replaced.info if replaced else None
             layouts = [_on_gpu(worker.footprint, gpu, old_info) for worker, gpu in zip(workers, gpus, strict=True)]
-            return replace(min(layouts, key=lambda layout: layout.cache.num_blocks), gpus=gpus)
+            return replace(min(layouts, key=lambda layout: layout.cache.num_blocks), gpus=gpus, notes=of_model)
 
         old_processes = replaced.processes if replaced else ()
         layout = _on_cpu([worker.footprint for worker in workers], store_bytes(recipe), old_processes)
         first = workers[0].placement
         threads = host.usable_cores() if first.config.device.threads == "auto" else first.config.device.threads
-        return replace(layout, threads=threads, notes=[*dict.fromkeys(notes), *first.notes])
+        return replace(layout, threads=threads, notes=[*of_model, *dict.fromkeys(notes), *first.notes])
 
     @property
     def total_bytes(self) -> int:
