@@ -8,14 +8,40 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from support.families import save_family
+from support.families import GENERATORS, save_family, scored
+from support.models import random_prompt
 from tune.engine.models import families
 from tune.engine.models.loading import checkpoint_files
 from tune.engine.models.loading.weights import StoredWeights
 from tune.engine.models.spec.tensor_names import slices_of
 from tune.kernels.quantized.weight import QuantizedWeight
 
+_PROMPT = random_prompt(30)
 SIZES = {"hidden_size": 96, "intermediate_size": 288, "num_hidden_layers": 2}
+# The families that have other matrices than a Llama with experts, or other names for them.
+UNLIKE_LLAMA = [
+    name
+    for name in GENERATORS
+    if name.startswith(
+        (
+            "qwen3_vl",
+            "qwen3_5",
+            "qwen3_next",
+            "gemma4",
+            "gpt_oss",
+            "deepseek",
+            "glm",
+            "minimax",
+            "mamba",
+            "jamba",
+            "nemotron",
+            "granitemoe",
+            "granite 4",
+            "lfm2",
+            "ministral",
+        )
+    )
+]
 
 
 def tensors_in(folder):
@@ -76,7 +102,8 @@ def transformers_model(folder, tensors):
     del config["quantization_config"]
     (wide / "config.json").write_text(json.dumps(config))
     replace_tensors(wide, tensors)
-    return transformers.AutoModelForCausalLM.from_pretrained(wide, dtype=torch.float32, attn_implementation="eager")
+    kind = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(wide, dtype=torch.float32, attn_implementation="eager")
 
 
 def group(preset, *targets, **weights):
@@ -121,7 +148,7 @@ def _modules_of(tensors):
     """Returns modules with the checkpoint's names. As in llm-compressor, each expert's projection is a Linear."""
     tree = nn.Module()
     for name, tensor in tensors.items():
-        if tensor.dim() != 2:
+        if tensor.dim() != 2 or not name.endswith(".weight"):
             continue
         *path, last, _ = name.split(".")
         parent = tree
@@ -129,7 +156,9 @@ def _modules_of(tensors):
             if not hasattr(parent, step):
                 parent.add_module(step, nn.Module())
             parent = getattr(parent, step)
-        layer = nn.Embedding(*tensor.shape) if "embed" in last else nn.Linear(*reversed(tensor.shape), bias=False)
+        layer = (
+            nn.Embedding(*tensor.shape) if last.startswith("embed") else nn.Linear(*reversed(tensor.shape), bias=False)
+        )
         layer.weight.data = tensor
         parent.add_module(last, layer)
     return tree
@@ -184,6 +213,24 @@ def save_fp8(folder, family="mistral", stacked=False, settings=None, **changes):
     replace_tensors(folder, stored)
     edit_config(folder, quantization_config=config.to_dict())
     return tensors
+
+
+def prompt_logprobs(llm):
+    """Returns the log-probability of each of a prompt's tokens.
+
+    Where activations are rounded, a few tokens choose other experts. So tests compare these by the median error.
+    """
+    (output,) = scored(llm, [_PROMPT], new_tokens=1)
+    return torch.tensor(
+        [found[token].logprob for found, token in zip(output.prompt_logprobs[1:], _PROMPT[1:], strict=True)]
+    )
+
+
+def median_error(llm, model):
+    """Compares `prompt_logprobs` with those of transformers' model."""
+    with torch.no_grad():
+        wanted = model(torch.tensor([_PROMPT])).logits[0, :-1].log_softmax(1)[range(len(_PROMPT) - 1), _PROMPT[1:]]
+    return float((prompt_logprobs(llm) - wanted).abs().median())
 
 
 def relative_error(got, expected):

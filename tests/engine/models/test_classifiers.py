@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from transformers.models.auto import configuration_auto, modeling_auto
 
 from support.classifiers import DOCUMENTS, PAIR_TEMPLATE, QUERY, frame_pairs, logits_of, probs, save_classifier, scores
 from support.families import FAMILIES, save_family
@@ -13,6 +14,11 @@ from support.pretend_gpu import faithful_interpreter
 from tune.engine import LLM, ConfigError
 from tune.engine.models import families
 
+CLASSIFYING = {
+    configuration_auto.CONFIG_MAPPING_NAMES[kind]
+    for kind in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+}
+WITH_A_HEAD = [name for name, (config_name, _) in FAMILIES.items() if f"{config_name}Config" in CLASSIFYING]
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PAIRS = [(QUERY, document) for document in DOCUMENTS]
 pytestmark = pytest.mark.filterwarnings(
@@ -31,7 +37,7 @@ def reranker(tmp_path_factory):
     return folder, logits_of(save_classifier(folder, "bert"), folder, PAIRS)[:, 0]
 
 
-@pytest.mark.parametrize("family", slow_except(FAMILIES, quick=["bert", "roberta", "xlm-roberta", "qwen3", "gpt2"]))
+@pytest.mark.parametrize("family", slow_except(WITH_A_HEAD, quick=["bert", "roberta", "xlm-roberta", "qwen3", "gpt2"]))
 def test_each_familys_head_matches_transformers(make_llm, tmp_path, family):
     model = save_classifier(tmp_path, family, num_labels=3)
     llm = make_llm(tmp_path, long_prefill_token_threshold=7)

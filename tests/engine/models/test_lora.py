@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from support.families import save_adapter, save_family, scored, worst_error
+from support.marks import slow, slow_except
 from support.models import edit_json, random_prompt
 from support.pretend_gpu import faithful_interpreter
+from support.quantized_checkpoints import UNLIKE_LLAMA
 from tune.engine import LLM, ConfigError, LoRARequest, RequestError, SamplingParams
 from tune.engine.launch.local_engine import LocalEngine
 
@@ -65,6 +67,59 @@ def test_it_matches_on_triton(make_llm, qwen):
 def test_joined_transposed_and_renamed_projections_match(make_llm, tmp_path, family):
     models, adapters = save_all(tmp_path, family)
     assert_a_mixed_batch_matches(make_llm(tmp_path / "base", adapters=adapters, max_model_len=64), models)
+
+
+# PEFT adapts no out_proj of a Mamba-2 or a Nemotron. The others' "all-linear" has modules that cannot be adapted here.
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+TARGETS = {
+    "qwen3_next": r".*(attn\.(in_proj_\w+|\w+_proj)|shared_expert_gate)",
+    "gemma4, small": r".*layers.*(_proj|_gate|_projection)",
+    "gemma4, experts": r".*(attn|mlp)\.\w+_proj",
+    "deepseek_v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
+    "deepseek_v3, plain": ["q_proj", "kv_a_proj_with_mqa", "o_proj"],
+    "glm4_moe": ATTENTION,
+    "minimax_m2": ATTENTION,
+    "mamba2": ["in_proj"],
+    "jamba": r".*(attn\.\w+|mamba\.(in|x|out)|forward\.\w+)_proj",  # transformers passes over an adapter of dt_proj
+    "nemotron_h": [*ATTENTION, "in_proj", "up_proj", "down_proj"],
+    "nemotron_h, latent experts": ["fc1_latent_proj", "fc2_latent_proj"],
+}
+
+
+def error_with_an_adapter(make_llm, folder, family, **knobs):
+    base = save_family(folder / "base", family)
+    adapted = save_adapter(folder / "a", base, 1, r=4, target_modules=TARGETS.get(family, "all-linear"))
+    llm = make_llm(folder / "base", adapters={"a": str(folder / "a")}, max_model_len=64, **knobs)
+    (output,) = scored(llm, [random_prompt(30)], lora_request="a")
+    assert worst_error(output, base) > 0.05
+    return worst_error(output, adapted)
+
+
+@pytest.mark.parametrize("family", slow_except(UNLIKE_LLAMA, quick=["qwen3_5"]))
+def test_gates_recurrences_latents_and_shared_experts_match(make_llm, tmp_path, family):
+    assert error_with_an_adapter(make_llm, tmp_path, family) < 2e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "granite 4", "jamba", "nemotron_h, latent experts"])
+@pytest.mark.usefixtures("forked_engines")
+def test_they_match_on_two_ranks(tmp_path, family):
+    assert error_with_an_adapter(LLM, tmp_path, family, tensor=2, cache_memory="16MiB") < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "module"),
+    [
+        ("deepseek_v3", "kv_b_proj"),
+        slow("qwen3_next", r"mlp\.experts"),
+        slow("gemma4, small", "per_layer_model_projection"),
+        slow("gemma4, experts", r"router\.proj"),
+    ],
+)
+def test_a_module_that_cannot_be_adapted_is_refused_by_name(tmp_path, family, module):
+    save_adapter(tmp_path / "a", save_family(tmp_path / "base", family), 1, r=4)
+    with pytest.raises(ConfigError, match=rf"it adapts \S*{module}.*merge_and_unload"):
+        LLM(tmp_path / "base", adapters={"a": str(tmp_path / "a")})
 
 
 @pytest.mark.parametrize("knobs", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)

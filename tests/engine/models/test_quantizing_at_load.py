@@ -1,6 +1,7 @@
 """model.quantization=int4 and fp8, and the matrices that int4 keeps on disk."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -9,15 +10,18 @@ import torch
 from huggingface_hub import constants
 
 from support.families import save_family, worst_of_prompts
-from support.marks import slow
+from support.marks import slow, slow_except
 from support.models import last_logits, random_prompt, save_llama
+from support.quantized_checkpoints import UNLIKE_LLAMA, prompt_logprobs
 from tune.engine import LLM
 from tune.engine.config.model import ModelConfig
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
 from tune.engine.models.footprint import Footprint
+from tune.engine.models.layers.context import BuildContext
 from tune.engine.models.loading import hub
 from tune.engine.models.quantization import at_load
+from tune.engine.models.spec.shard import Shard
 from tune.kernels.cpu.matrix import Packer
 from tune.kernels.cpu.scale_search import ScaleSearch
 from tune.kernels.quantized.rounding import rounded
@@ -60,6 +64,32 @@ def test_the_answers_are_those_of_transformers_on_the_quantized_weights(make_llm
         elif weight.dim() == 2:
             weight.data = rounded(weight.data, formats.format_of(name), torch.float32, weight.device).dequantize()
     assert worst_of_prompts(llm, model, [70]) < tolerance
+
+
+@pytest.mark.parametrize("quantization", [slow("int8"), slow("fp8"), "int4"])
+@pytest.mark.parametrize("family", slow_except(UNLIKE_LLAMA, quick=["gemma4, small"]))
+def test_every_matrix_gets_the_format_that_was_planned(make_llm, tmp_path, monkeypatch, family, quantization):
+    """The answers are those of a model that has the same weights as floats, but for the rounding of activations."""
+    save_family(tmp_path, family)
+    made, matrix = {}, BuildContext.matrix
+    monkeypatch.setattr(
+        BuildContext, "matrix", lambda self, name, *rest: made.setdefault(name, matrix(self, name, *rest))
+    )
+    got = prompt_logprobs(make_llm(tmp_path, quantization=quantization))
+    settings = ModelConfig(name=str(tmp_path), quantization=quantization)
+    spec = hub.model_spec(settings, tmp_path)
+    formats = at_load.chosen(settings, spec)
+    planned = {
+        each.name: formats.format_of(f"{each.name}.weight") for each in spec.matrices_on(Shard()) if not each.is_precise
+    }
+    assert {name: each.format for name, each in made.items() if not re.search(r"experts\.[1-9]", name)} == planned
+
+    def as_floats(self, name, *rest):
+        matrix(self, name, *rest)
+        return made[name].dequantize()
+
+    monkeypatch.setattr(BuildContext, "matrix", as_floats)
+    assert (got - prompt_logprobs(make_llm(tmp_path))).abs().median() < (1e-3 if quantization == "fp8" else 0.25)
 
 
 def test_the_next_start_searches_nothing(make_llm, tiny, kept, searched):

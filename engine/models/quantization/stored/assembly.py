@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.quantization.methods.rules import Method
+from tune.engine.models.quantization.methods.rules import Method, Module
 from tune.engine.models.quantization.methods.scheme import Scheme
 from tune.engine.models.quantization.stored import packings
 from tune.engine.models.quantization.stored.module_names import matrices_of, module_of
@@ -23,6 +23,7 @@ from tune.kernels.quantized.weight import QuantizedWeight, Weight, dense
 Parts = dict[str, Callable[[], Tensor]]  # a module's tensors, by the last parts of their names
 
 _QUANTIZED_PART = re.compile(r"weight_\w+|qweight|qzeros|g_idx")
+_CHOICE_BIAS = "e_score_correction_bias"  # it lies beside a router's matrix, and is no part of its quantization
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class Assembler:
             )
         for module, parts in modules.items():
             bias = parts.pop("bias", None)
+            if _CHOICE_BIAS in parts:
+                weights[f"{module}.{_CHOICE_BIAS}"] = parts.pop(_CHOICE_BIAS)
             is_quantized = _is_quantized(parts)
             if is_quantized:
                 weights[f"{module}.weight"] = self._opener(module, parts)
@@ -86,8 +89,8 @@ class Assembler:
 
     def _possible_schemes(self, module: str, weight_name: str) -> list[Scheme]:
         """Returns the config's scheme for a module. One that it expects to be wide may have any of its schemes."""
-        known = module_of(weight_name, self.model)
-        scheme = self.method.scheme_of(known._replace(names=(module, *known.names))) if known else None
+        known = module_of(weight_name, self.model) or Module((), "projection")  # such as a router
+        scheme = self.method.scheme_of(known._replace(names=(module, *known.names)))
         return [scheme] if scheme else self.method.schemes
 
     def _has_bias(self, module: str) -> bool:
