@@ -12,7 +12,6 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError, NotEnoughMemory
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.spec import QUANTIZED_DTYPES, LatentCacheSpec, dtype_bytes
-from tune.engine.kv_cache.transfer_checks import check_state_transfer
 from tune.engine.models.drafts.files import DraftFiles
 from tune.engine.models.drafts.mtp_spec import MtpSpec
 from tune.engine.models.quantization import at_load
@@ -21,6 +20,7 @@ from tune.engine.models.spec.quantization import Quantization
 from tune.engine.models.spec.shard import Shard
 from tune.engine.models.spec.sharding import shards_of
 from tune.engine.models.spec.sublayer import Matrices
+from tune.engine.models.transfer_checks import check_state_transfer
 from tune.engine.protocol import GpuMemory
 from tune.kernels.quantized.format import WeightFormat
 

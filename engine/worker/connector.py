@@ -17,6 +17,7 @@ from tune.engine.kv_transfer.snapshots import SnapshotEntries
 from tune.engine.kv_transfer.store import open_store
 from tune.engine.models.drafts import files
 from tune.engine.models.loading import hub
+from tune.engine.models.spec.fallback import FallbackSpec
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
 from tune.engine.protocol import EngineInfo
@@ -44,6 +45,8 @@ def connect(
             weights = [weights, config.model.model_dump(mode="json")["overrides"]]
     else:
         weights = hub.read_config(config.model, folder)
+    if isinstance(model, FallbackSpec):  # other code rounds otherwise, and may lay keys out otherwise
+        weights = [weights, model.source.code]
     space_of = functools.partial(
         entries.namespace_of,
         weights,
@@ -54,9 +57,9 @@ def connect(
     space = space_of(list(shard.layers(model.num_layers)))
     cache = worker.runner.kv_cache
     parts = _kv_parts(space, model, shard, cache, ops)
-    # EAGLE's cache shares the target's blocks. A draft model has blocks of its own, and catches up by itself.
+    # The cache of heads shares the target's blocks. A draft model has blocks of its own, and catches up by itself.
     if isinstance(worker.drafter, HeadsDrafter) and draft and draft.spec:
-        heads_space = space_of(_identity_of_heads(draft, folder))
+        heads_space = space_of(_identity_of_heads(config, draft))
         parts += _kv_parts(heads_space, draft.spec, shard.of_draft, worker.drafter.kv_cache, ops)
     blocks = Blocks(parts)
     snapshots = _snapshot_entries(space, shard, cache, worker.info, blocks)
@@ -64,9 +67,10 @@ def connect(
     return KvConnectorWorker(blocks, snapshots, open_store(config), ops.device, timeout_s)
 
 
-def _identity_of_heads(draft: files.DraftFiles, target_folder: Path | None) -> object:
-    if draft.folder == target_folder:  # whose files are in every namespace already
-        return "the checkpoint's own heads"
+def _identity_of_heads(config: EngineConfig, draft: files.DraftFiles) -> object:
+    if config.speculative.method == "mtp":  # they are in the target's files, which every namespace names already
+        return "mtp"
+    assert draft.folder
     return entries.identity_of(draft.folder, [draft.folder / "config.json", *files.weight_files(draft.folder)])
 
 
@@ -82,6 +86,7 @@ def _kv_parts(space: bytes, model: ModelSpec, shard: Shard, cache: KvCache, ops:
     own_heads = {0: range(1)}  # every rank has the same latent vectors, so they share those entries
     for index, spec, view in zip(shard.layers(model.num_layers), cache.specs, cache.caches, strict=True):
         if isinstance(spec, LatentCacheSpec):
+            assert view is not None
             caches[0].append(view[:, None])
         elif isinstance(spec, CacheSpec):
             attention = model.layers[index].attention

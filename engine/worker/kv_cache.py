@@ -33,7 +33,6 @@ class KvCache:
         self.slots = layout.slots
         owners = [all_specs[spec.layer] if isinstance(spec, SharedCacheSpec) else spec for spec in self.specs]
         self.caches = [self._view(spec, slot) if slot else None for spec, slot in zip(owners, self.slots, strict=True)]
-        self._copied = list(self.tensors)
         ropes = model.ropes()[model.layer_range.start : model.layer_range.stop]
         tables = {rope: ops.vector(rope.table(info.max_model_len)) for rope in set(ropes) if rope}
         self._rope_tables = [tables[rope] if rope else None for rope in ropes]
@@ -45,14 +44,10 @@ class KvCache:
             for slot, cache, rope in zip(self.slots, self.caches, self._rope_tables, strict=True)
         ]
 
-    def share_blocks_with(self, other: "KvCache") -> None:
-        """Has each copy of a block apply to another cache too, which goes by the same block ids."""
-        self._copied += other.tensors
-
     def copy_blocks(self, sources: list[int], destinations: list[int]) -> None:
         """No block may be both a source and a destination."""
         ids = self._ops.device.send(np.array([sources, destinations], np.int64))
-        for tensor in self._copied:
+        for tensor in self.tensors:
             words = tensor.view(torch.int64)
             for some_sources, some_destinations in ids.split(max(_COPY_BYTES // tensor.shape[1], 1), 1):
                 words.index_copy_(0, some_destinations, words.index_select(0, some_sources))

@@ -59,6 +59,22 @@ def test_a_repeated_prompt_computes_one_token_and_the_first_pays_no_step_for_tha
     assert ask(harness, text(23), 3)[1] == 22
 
 
+@both_kinds
+@pytest.mark.parametrize("length", [23, 24, 25])
+def test_a_prompt_whose_answer_is_one_token_can_be_repeated_too(groups, length):
+    harness = Harness(groups=groups)
+    assert [ask(harness, text(length))[1] for _ in range(3)] == [0, length - 1, length - 1]
+
+
+def test_keys_that_were_computed_again_last_as_long_as_the_snapshot_after_them():
+    harness, system = Harness(groups=HYBRID, num_blocks=38), text(3 * BLOCK)
+    ask(harness, system + [1] * 9, 2)
+    ask(harness, system + [2] * 9, 2)
+    for seed in (1, 2):  # these evict the blocks of the first request
+        ask(harness, text(21, seed))
+    assert ask(harness, system + [2] * 9)[1] == 20
+
+
 def test_a_shared_beginning_gets_a_snapshot_once_two_prompts_have_parted_there():
     harness, system = Harness(groups=HYBRID), text(10 * BLOCK)
     assert [ask(harness, system + [user] * 9)[1] for user in range(4)] == [0, 0, len(system), len(system)]

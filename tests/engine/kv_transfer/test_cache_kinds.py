@@ -7,11 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from support import mtp
 from support.families import save_family
 from support.marks import slow, slow_except
 from support.models import random_prompt
 from support.stores import real_redis
 from tune.engine import AsyncLLM, ConfigError, SamplingParams
+from tune.engine.config.schema import EngineConfig
+from tune.engine.models.footprint import Footprint
+from tune.engine.models.loading import hub
 from tune.engine.worker import connector
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers with")
@@ -49,14 +53,15 @@ def next_turn(outputs):
 
 
 def check_the_next_turn(llm, family):
-    """The store must give what the prefix cache does: the answer's end, or else the full blocks."""
+    """The store must give what the prefix cache does. The chunks are alike, so this holds on any backend."""
     _, outputs = ask(llm)
-    cached, expected = ask(llm, next_turn(outputs))
-    assert cached == (107 if family in RECURRENT else 96)
-    llm.reset_prefix_cache()
-    assert ask(llm) == (99 if family in RECURRENT else 96, outputs)
-    llm.reset_prefix_cache()
-    assert ask(llm, next_turn(outputs)) == (116 if family in RECURRENT else 112, expected)
+    prompts = [PROMPT, next_turn(outputs)]
+    assert ask(llm, prompts[1])[0] == (107 if family in RECURRENT else 96)
+    from_memory = [ask(llm, prompt) for prompt in prompts]
+    assert [cached for cached, _ in from_memory] == ([99, 116] if family in RECURRENT else [96, 112])
+    for prompt, expected in zip(prompts, from_memory, strict=True):
+        llm.reset_prefix_cache()
+        assert ask(llm, prompt) == expected
 
 
 @pytest.mark.parametrize("family", slow_except(RECURRENT + PAGED, quick=["qwen3_5", "gemma4, experts"]))
@@ -75,9 +80,10 @@ def test_after_a_restart_the_next_turn_is_as_cached_as_before_and_no_token_chang
     [
         ("qwen3_5", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("qwen3_5", {"backend": "reference"}),
-        ("qwen3_5", {"speculative": {"method": "ngram"}, "max_num_batched_tokens": 23}),
+        ("qwen3_5", {"speculative_config": {"method": "ngram"}, "max_num_batched_tokens": 23}),
+        ("lfm2", {"backend": "triton", "enforce_eager": True, "max_num_batched_tokens": 128}),
         ("mamba2", {"tensor_parallel_size": 2}),
-        ("nemotron_h", {"parallel": {"pipeline": 3, "layers": [1, 1, 3]}}),  # the second stage has no cache
+        ("nemotron_h", {"pipeline_parallel_size": 3, "layers": [1, 1, 3]}),  # the second stage has no cache
         ("deepseek_v3", {"tensor_parallel_size": 2}),
         ("gemma4, experts", {"tensor_parallel_size": 2}),
         ("gemma4, small", {"backend": "reference"}),
@@ -86,6 +92,18 @@ def test_after_a_restart_the_next_turn_is_as_cached_as_before_and_no_token_chang
 )
 def test_each_layout_reads_its_cache_back(make_llm, folder_of, family, knobs):
     check_the_next_turn(make_llm(folder_of(family), **FOLDER, **knobs), family)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "cached"), [("qwen3_5", 99), ("deepseek_v3", 80)])
+def test_mtp_layers_get_their_own_cache_back_too(make_llm, tmp_path, family, cached):
+    checkpoint = mtp.MtpCheckpoint(tmp_path / "model", family)
+    first, restarted = (make_llm(checkpoint.folder, **FOLDER, **mtp.settings()) for _ in range(2))
+    _, expected = ask(first)
+    seen = mtp.watch_logits(restarted)
+    assert ask(restarted) == (cached, expected) and seen
+    for tokens, drafted, logits in seen:
+        assert (logits - checkpoint.draft_logits(tokens, drafted)).abs().max() < 2e-3
 
 
 @pytest.mark.slow
@@ -117,7 +135,7 @@ def test_no_damaged_entry_leads_to_a_wrong_state(make_llm, folder_of, damage):
 
 @pytest.mark.slow
 def test_states_with_another_layout_stay_apart(make_llm, folder_of):
-    others = [{"speculative": {"method": "ngram"}}, {"backend": "reference"}, {"block_size": 32}]
+    others = [{"speculative_config": {"method": "ngram"}}, {"backend": "reference"}, {"block_size": 32}]
     hits = [ask(make_llm(folder_of("qwen3_5"), **FOLDER, **knobs))[0] for knobs in ({}, *others, {})]
     assert hits == [0, 0, 0, 0, 99]
 
@@ -145,5 +163,6 @@ def test_two_pools_give_the_tokens_of_a_single_engine(make_llm, folder_of, famil
     ids=["tensor sizes", "small store"],
 )
 def test_settings_under_which_no_state_could_be_loaded_are_refused(folder_of, knobs, message):
+    config = EngineConfig.of(folder_of("mamba2"), knobs)
     with pytest.raises(ConfigError, match=message):
-        AsyncLLM(folder_of("mamba2"), threads=1, **knobs)
+        Footprint.of_workers(config, hub.model_spec(config.model, folder_of("mamba2")), None)

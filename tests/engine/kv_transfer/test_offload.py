@@ -93,9 +93,8 @@ def test_eagle_gets_its_own_cache_back_too(make_llm, drafts):
     knobs = FOLDER | settings(drafts, "eagle3") | {"model": drafts / "target"}
     first, second = make_llm(**knobs), make_llm(**knobs)
     assert ask(second)[1] == ask(first)[1] and ask(make_llm(**knobs))[0] == 80
-    ours, theirs = (llm.core._speculation.proposer._drafter.kv_cache.tensors[0].memory for llm in (first, second))
-    used = 5 * len(ours) // (first.info.num_blocks + 1)
-    assert ours[:used].any() and (ours[:used] == theirs[:used]).all()
+    ours, theirs = (llm.core._speculation.proposer._drafter.kv_cache.tensors[0][:5] for llm in (first, second))
+    assert ours.any() and torch.equal(ours, theirs)
 
 
 def test_a_config_with_overrides_has_entries_of_its_own(make_llm):
