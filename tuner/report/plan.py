@@ -219,7 +219,7 @@ def _kv_store(plan: Plan) -> dict[str, Any] | None:
     if not recipe.connector:
         return None
     first = plan.footprints[0][0]
-    draft = plan.footprints[0][-1].draft if recipe.speculative.method == "eagle" else None
+    draft = plan.footprints[0][-1].draft if recipe.speculative.has_cached_heads else None
     unsharded = Footprint(config=first.config, spec=first.spec, draft=draft, is_on_gpu=first.is_on_gpu)
     url = urlsplit(recipe.kv_store.url or "")
     location = recipe.kv_store.path or url.netloc.rpartition("@")[2] or url.path  # without a password
