@@ -122,8 +122,9 @@ def _spec(layout: _Layout, target: ModelSpec) -> MtpSpec:
         of_target = replace(target.quantization, model=extended)
         quantization = _MtpQuantization(of_target=of_target, stored_layers=stored_layers)
     shared = {each.name: getattr(target, each.name) for each in fields(ModelSpec)}
+    shared.update(layers=layout.layers, quantization=quantization)
     return MtpSpec(
-        **shared | {"layers": layout.layers, "quantization": quantization},
+        **shared,
         layer_names=layer_names,
         stored_projection=layout.stored_modules[PROJECTION],
         extended_target=replace(extended, quantization=quantization),

@@ -69,6 +69,19 @@ def test_drafts_are_exact_after_rows_blocks_and_the_stash_were_reused(make_llm, 
         assert drafted and drafted == expected_drafts(target, tensors_of(drafts / method), tokens, len(drafted))
 
 
+def test_a_request_is_followed_in_its_own_blocks_though_another_has_taken_its_row(make_llm, drafts):
+    llm = make_llm(drafts / "target", max_num_seqs=1, **settings(drafts, "eagle3"))
+    make_idle(llm)
+    first = random_prompt(40, 1)
+    llm.generate([first, random_prompt(40, 2)], GREEDY, use_tqdm=False)
+    wake(llm)
+    seen = watch_drafts(llm)
+    (hit,) = llm.generate(first, GREEDY, use_tqdm=False)
+    tokens, drafted = seen[0]
+    target = LlamaForCausalLM.from_pretrained(drafts / "target")
+    assert hit.num_cached_tokens == 16 and drafted == expected_drafts(target, tensors_of(drafts / "eagle3"), tokens, 4)
+
+
 @pytest.mark.slow
 def test_a_hybrid_s_snapshots_have_what_idle_heads_wrote_before_them(make_llm, tmp_path):
     checkpoint = mtp.MtpCheckpoint(tmp_path, "qwen3_5")
