@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from gpu_bench import Bench
 
-from tune.engine.kv_cache.manager import NewBlocks
+from tune.engine.kv_cache.request_blocks import NewBlocks
 from tune.engine.protocol import Chunk, NewRequest, Sampling, Step
 from tune.engine.worker.worker import Worker
 from tune.kernels.gpu import selfcheck

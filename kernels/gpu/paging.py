@@ -40,7 +40,7 @@ def make_cache(shape: CacheShape, dtype: torch.dtype, device: Device, pages: Ten
     page_bytes = math.prod(sizes) * dtype.itemsize
     if pages.shape[1] != page_bytes:
         raise ValueError(f"a block of this cache takes {page_bytes} bytes, but its pages have {pages.shape[1]}")
-    return pages.view(dtype).unflatten(1, sizes)
+    return torch.unflatten(pages.view(dtype), 1, sizes)
 
 
 def blocks(cache: Cache) -> Tensor:
