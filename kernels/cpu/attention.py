@@ -43,8 +43,9 @@ def cache_in(pages: Tensor, shape: CacheShape, dtype: torch.dtype) -> Cache:
 
 
 def blocks(cache: Cache) -> Tensor:
-    pages_in_a_block = cache.shape.block_size // _native.PAGE_TOKENS
-    return cache.pages.view(torch.int64).unflatten(1, (pages_in_a_block, cache.shape.kv_heads, -1)).transpose(1, 2)
+    shape = cache.shape
+    words = cache.pages.view(torch.int64)
+    return words.view(shape.num_blocks, shape.block_size // _native.PAGE_TOKENS, shape.kv_heads, -1).transpose(1, 2)
 
 
 def rope_and_cache(
