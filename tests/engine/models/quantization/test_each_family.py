@@ -106,7 +106,9 @@ def test_columns_of_awq_and_gptq_are_cut_into_their_projections(make_llm, tmp_pa
         else:
             order = list(range(8))
             parts = {"qweight": packed(codes, order).T, "qzeros": packed(middle - 1, order)}
-            parts["bias"] = torch.zeros(len(weight))  # AutoGPTQ gives every layer one
+            stored.setdefault(
+                name.removesuffix("weight") + "bias", torch.zeros(len(weight))
+            )  # AutoGPTQ gives every layer one
         parts["scales"] = scales[..., 0].T
         del stored[name]
         stored |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
