@@ -27,11 +27,16 @@ def compare_with_eager(model: FallbackModel, ops: Ops, block_size: int) -> None:
     name = model.spec.trace.architecture
     try:
         got = _paged_logits(model, ops, block_size, prompts)
-        expected = _eager_logits(model, prompts)
+        expected = _own_logits(model, prompts, "eager")
+        # Eager attention holds its scores in the model's type, and Pythia's overflow float16.
+        if not expected.isfinite().all() and model.modules._supports_sdpa:
+            expected = _own_logits(model, prompts, "sdpa")
     except (RuntimeError, TypeError, IndexError, AttributeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise ConfigError(f"{name} cannot run through transformers: its first step failed: {error!s:.300}") from error
+    if not expected.isfinite().all():
+        raise ConfigError(f"the output of {name} is not finite; try a wider model.dtype, or another checkpoint")
     expected = torch.stack([expected[token] for step in _STEPS for token in step])
     # The median, since rounding may send a few tokens to other experts.
     difference = float(((got - expected).std(1) / expected.std(1).clamp(min=1e-12)).median())
@@ -67,9 +72,9 @@ def _paged_logits(model: FallbackModel, ops: Ops, block_size: int, prompts: Tens
 
 
 @torch.no_grad()
-def _eager_logits(model: FallbackModel, prompts: Tensor) -> Tensor:
+def _own_logits(model: FallbackModel, prompts: Tensor, attention: str) -> Tensor:
     """Returns [request, position, token]. The model is given nothing but the tokens, and finds their positions."""
-    model.modules.set_attn_implementation("eager")
+    model.modules.set_attn_implementation(attention)
     try:
         with model.using_threads():
             return model.modules(input_ids=prompts, use_cache=False).logits.float()  # type: ignore[no-any-return]

@@ -34,6 +34,7 @@ def class_and_config(source: ModelSource) -> tuple[Any, Any]:
     # A config may name kernels on the hub, or ask for outputs of other forms.
     for key in ("attn_implementation", "_attn_implementation", "experts_implementation", "return_dict"):
         values.pop(key, None)
+    model_class: Any
     if source.code_folder:
         config_class, model_class = (
             get_class_from_dynamic_module(values["auto_map"][name], source.code_folder, local_files_only=True)

@@ -165,7 +165,7 @@ class _FlatBatchGuard(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._numberings: dict[int, Tensor] = {}  # by id; holding them keeps the ids unique
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -115,6 +115,14 @@ def test_other_settings_stay_close(make_llm, checkpoint_of, knobs, tolerance):
     assert worst_error(output, model) < tolerance
 
 
+def test_scores_beyond_float16_do_not_fail_the_check_at_the_start(make_llm, tmp_path):
+    model = save(tmp_path, "gpt_neox")
+    model.gpt_neox.layers[0].attention.query_key_value.bias.view(2, 3, 40)[:, :2, 20:] = 200
+    model.half().save_pretrained(tmp_path)
+    assert not model(torch.tensor([[5, 6]])).logits.isfinite().any()
+    assert last_logits(make_llm(tmp_path), [5, 6]).isfinite().all()
+
+
 def test_dummy_weights_need_only_a_config(make_llm):
     with pytest.warns(UserWarning, match="weights are random"):
         llm = make_llm("no/files", load_format="dummy", config=NEOX)
