@@ -1,5 +1,4 @@
 # Kimi K2 in FP8, on eight GPUs of 180 GB.
-# Its tokenizer is code from its repository, which runs only with model.trust_remote_code=true.
 version: 1
 name: kimi-k2
 model:

@@ -118,7 +118,8 @@ class CacheGroups(Struct, frozen=True):
 
     def layout(self, specs: Sequence[LayerCache], layers: range, block_size: int) -> CacheLayout:
         """Places the caches of a pipeline stage's `layers`. `specs` are those of the whole model."""
-        slots = self._paged_slots(specs, layers, block_size) | self._state_slots(specs, layers)
+        slots = self._paged_slots(specs, layers, block_size)
+        slots |= self._state_slots(specs, layers, max((slot.span.stop for slot in slots.values()), default=0))
         page_bytes = Counter[int]()
         for slot in slots.values():
             page_bytes[slot.tensor] = max(page_bytes[slot.tensor], _aligned(slot.span.stop))
@@ -148,7 +149,7 @@ class CacheGroups(Struct, frozen=True):
             slots[layer] = latest[group] = slot
         return slots
 
-    def _state_slots(self, specs: Sequence[LayerCache], layers: range) -> dict[int, LayerSlot]:
+    def _state_slots(self, specs: Sequence[LayerCache], layers: range, kv_page_bytes: int) -> dict[int, LayerSlot]:
         state = self.state
         own = [(layer, spec) for layer in layers if isinstance(spec := specs[layer], StateSpec)]
         slots = {}
@@ -156,7 +157,9 @@ class CacheGroups(Struct, frozen=True):
             assert state
             tensor, place = divmod(index, state.layers)
             page_floats = padded_width(math.ceil(spec.floats(state.max_pending) / state.pages))
-            slots[layer] = LayerSlot(self.count - 1, tensor, range(page_floats * _FLOAT_BYTES), place * state.pages)
+            # Pages of keys mostly have round sizes, at which a scan's tiles do not straddle them.
+            page_bytes = max(page_floats * _FLOAT_BYTES, _aligned(kv_page_bytes))
+            slots[layer] = LayerSlot(self.count - 1, tensor, range(page_bytes), place * state.pages)
         return slots
 
 

@@ -123,7 +123,7 @@ class LatentCacheSpec:
 
 @dataclass(frozen=True)
 class StateSpec:
-    """The state of one recurrent layer on one worker, in float32: its convolution's, and then its scan's."""
+    """The state of one recurrent layer on one worker, in float32: its scan's, and then its convolution's."""
 
     convolution: ConvolutionShape
     scan: ScanShape | None

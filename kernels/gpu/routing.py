@@ -66,7 +66,8 @@ def _route(
     merits = tl.where(is_expert, tl.where(merits > _LOWEST, merits, _LOWEST), -math.inf)
     if SCORING == "softmax":
         scores = tl.exp(merits - tl.max(merits, 1, keep_dims=True))
-        scores /= tl.sum(scores, 1, keep_dims=True)
+        if not NORMALISES:
+            scores /= tl.sum(scores, 1, keep_dims=True)
     else:
         scores = tl.sigmoid(merits)
         merits = scores

@@ -104,8 +104,10 @@ def _advance(memory: Tensor, token: Tensor, layer: Scan, is_delta: bool) -> Tens
     step = functional.softplus(step + layer.step_biases).clamp(*layer.step_limits)
     memory = memory * (step * layer.rates).exp().repeat_interleave(shape.head_size, 1)
     if is_delta:
-        return memory + key * (value - (memory * key).sum(0)) * strength.sigmoid().repeat_interleave(shape.head_size)
-    return memory + key * value * step.repeat_interleave(shape.head_size)
+        taken_in = (value - (memory * key).sum(0)) * strength.sigmoid().repeat_interleave(shape.head_size)
+    else:
+        taken_in = value * step.repeat_interleave(shape.head_size)
+    return torch.addcmul(memory, key, taken_in)
 
 
 def _for_each_column(key: Tensor, layer: Scan) -> Tensor:

@@ -17,6 +17,8 @@ ROOT, MODULE = Path(__file__).parents[2], "tune.kernels.cpu._native"
 TESTS = [
     "kernels/cpu/test_backend.py",
     "kernels/test_family_ops.py",
+    "kernels/test_latent_ops.py",
+    "kernels/test_recurrent_ops.py",
     "kernels/test_sampling.py",
     "engine/test_together.py",
 ]

@@ -228,7 +228,8 @@ def _kv_store(plan: Plan) -> dict[str, Any] | None:
         "location": location or None,
         "offload": recipe.cache.offload != "none",
         "max_bytes": recipe.kv_store.max_bytes,
-        "token_bytes": unsharded.block_bytes // recipe.cache.block_size,
+        "token_bytes": unsharded.block_bytes // recipe.cache.block_size if unsharded.groups.num_paged else 0,
+        "state_bytes": _state_bytes(unsharded),
     }
 
 
@@ -236,10 +237,12 @@ def _describe_kv_store(store: dict[str, Any]) -> str:
     location = store["location"] or "embedded"
     if store["offload"]:
         location += ", also a second cache tier"
-    return (
-        f"{location}; {format_bytes(store['max_bytes'])} for {store['max_bytes'] // store['token_bytes']:,} tokens; "
-        f"a transfer of 1,000 tokens moves {format_bytes(1000 * store['token_bytes'])}"
-    )
+    room = [f"{store['max_bytes'] // store['token_bytes']:,} tokens"] if store["token_bytes"] else []
+    if store["state_bytes"]:
+        room.append(f"{store['max_bytes'] // store['state_bytes']:,} recurrent states")
+    moved = format_bytes(1000 * store["token_bytes"] + store["state_bytes"])
+    size = format_bytes(store["max_bytes"])
+    return f"{location}; {size} for {' or '.join(room)}; a transfer of 1,000 tokens moves {moved}"
 
 
 def _pool_facts(recipe: Recipe) -> dict[str, str]:

@@ -13,6 +13,7 @@ from tune.engine.errors import ConfigError
 from tune.engine.models.drafts import mtp_spec
 from tune.engine.models.families import llama
 from tune.engine.models.loading import checkpoint_files, checkpoints, hub, pooling
+from tune.engine.models.spec.fallback import FallbackSpec
 from tune.engine.models.spec.hf_config import HfConfig
 from tune.engine.models.spec.model import ModelSpec
 
@@ -39,6 +40,8 @@ def fetch(config: EngineConfig) -> Path | None:
     # These may refuse, before the weights come.
     target = hub.model_spec(config.model, folder)
     pooling.read(folder, target, config.model.default_prompt)
+    if isinstance(target, FallbackSpec):
+        target.check_settings(config)
     if config.speculative.method == "mtp":
         _read_mtp(config.model, target, folder, weights=False)
     folder = hub.locate(config.model)

@@ -12,6 +12,7 @@ from tune.engine.models.spec.layer import LayerSpec
 from tune.engine.models.spec.model import CheckpointNames, ModelSpec
 
 _DEFAULTS = {
+    "torch_dtype": "bfloat16",  # the published configs name none
     "vocab_size": 201088,
     "hidden_size": 2880,
     "intermediate_size": 2880,

@@ -9,6 +9,7 @@ from tune.engine.models.spec.layer import LayerSpec
 from tune.engine.models.spec.model import ModelSpec
 
 _DEFAULTS = {
+    "torch_dtype": "bfloat16",  # the published configs name none
     "vocab_size": 200064,
     "hidden_size": 3072,
     "intermediate_size": 1536,

@@ -56,11 +56,11 @@ class GatedDeltaNet:
         qkv, gates, strengths, steps = self._input(x, inputs.batch).split(
             [sum(qkv_sizes), *self._input.own_sizes[3:]], 1
         )
-        qkv = ops.convolve(qkv, self._convolution, inputs.cache, inputs.batch)
+        qkv = ops.convolve(qkv, self._convolution, _history(self._own_spec, inputs), inputs.batch)
         self._qk_norm(qkv)
         queries, keys, values = qkv.split(qkv_sizes, 1)
         scanned = ScanInputs(queries=queries, keys=keys, values=values, steps=steps, strengths=strengths)
-        out = ops.scan(scanned, self._scan, _scan_state(self._own_spec, inputs), inputs.batch)
+        out = ops.scan(scanned, self._scan, inputs.cache, inputs.batch)
         self._output_norm(out)
         ops.gate(out, gates, "silu")
         return self._output(out, inputs.batch)
@@ -96,10 +96,10 @@ class Mamba2:
         ops = self._ops
         gate_size, *convolved_sizes, step_size = self._input.own_sizes
         gates, convolved, steps = self._input(x, inputs.batch).split([gate_size, sum(convolved_sizes), step_size], 1)
-        convolved = ops.convolve(convolved, self._convolution, inputs.cache, inputs.batch)
+        convolved = ops.convolve(convolved, self._convolution, _history(self._own_spec, inputs), inputs.batch)
         values, keys, queries = convolved.split(convolved_sizes, 1)
         scanned = ScanInputs(queries=queries, keys=keys, values=values, steps=steps)
-        out = ops.scan(scanned, self._scan, _scan_state(self._own_spec, inputs), inputs.batch)
+        out = ops.scan(scanned, self._scan, inputs.cache, inputs.batch)
         ops.gate(out, gates, "silu")
         return self._output(self._output_norm(out), inputs.batch)
 
@@ -140,14 +140,14 @@ class Mamba1:
         ops = self._ops
         batch = inputs.batch
         values, gates = self._input(x, batch).chunk(2, 1)
-        values = ops.convolve(values, self._convolution, inputs.cache, batch)
+        values = ops.convolve(values, self._convolution, _history(self._own_spec, inputs), batch)
         selected = self._tensor_group.all_reduce(self._select(values, batch))
         narrow_steps, keys, queries = parts = selected.split(list(self._selected_sizes.values()), 1)
         for norm, part in zip(self._norms, parts, strict=True):
             norm(part)
         steps = self._to_steps(ops.join([narrow_steps]), batch)
         scanned = ScanInputs(queries=queries, keys=keys, values=values, steps=steps)
-        out = ops.scan(scanned, self._scan, _scan_state(self._own_spec, inputs), batch)
+        out = ops.scan(scanned, self._scan, inputs.cache, batch)
         ops.gate(out, gates, "silu")
         return self._output(out, batch)
 
@@ -209,7 +209,7 @@ def _rates(build: BuildContext, name: str, heads: int, own: slice) -> Tensor:
     return build.ops.vector(-build.weights.take(f"{name}.A_log", heads)[None, own].float().exp())
 
 
-def _scan_state(own_spec: RecurrenceSpec, inputs: LayerInputs) -> PagedState:
-    """In a layer's state, the scan's part follows the convolution's."""
+def _history(own_spec: DeltaNetSpec | Mamba1Spec | Mamba2Spec, inputs: LayerInputs) -> PagedState:
+    """Returns the convolution's part of a layer's state. It follows the scan's, which thereby begins on a page."""
     state: PagedState = inputs.cache
-    return replace(state, offset=own_spec.state.convolution.state_floats(state.max_pending))
+    return replace(state, offset=own_spec.scan.state_floats(state.max_pending))

@@ -10,10 +10,11 @@ from tune.engine.errors import ConfigError
 MODULES = "modules.json"  # of sentence-transformers
 ADAPTER_CONFIG = "adapter_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"  # SMALL_FILES match it
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
+KIMI_TOKENIZER = "tiktoken.model"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", KIMI_TOKENIZER)
 SMALL_FILES = (
     *("*config.json", "config_sentence_transformers.json", MODULES),
-    *("tokenizer*", "tekken.json", "vocab.*", "merges.txt", "*_tokens*.json", "*.jinja"),
+    *("tokenizer*", "tekken.json", KIMI_TOKENIZER, "vocab.*", "merges.txt", "*_tokens*.json", "*.jinja"),
 )
 # In order of preference. A folder that was saved twice may have several.
 _WEIGHT_ENTRIES = (

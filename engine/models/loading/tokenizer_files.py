@@ -4,17 +4,21 @@ from pathlib import Path
 from typing import Any
 
 from tune.engine.errors import ConfigError
-from tune.engine.models.loading.checkpoint_files import has_tokenizer, read_bytes, read_json_if_there
+from tune.engine.models.loading.checkpoint_files import KIMI_TOKENIZER, has_tokenizer, read_bytes, read_json_if_there
 
 
 def load(folder: Path, trust_remote_code: bool) -> Any:
     """Returns a tokenizer that is backed by the `tokenizers` library."""
     from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
+    from tune.engine.models.loading import kimi_tokenizer
+
     # transformers reads config.json too, and fails on some that have a model_type it does not know, such as Kimi K2's.
     is_known = str(read_json_if_there(folder / "config.json").get("model_type")) in CONFIG_MAPPING
     config = None if is_known or trust_remote_code else PreTrainedConfig()
     try:
+        if (folder / KIMI_TOKENIZER).is_file() and not (folder / "tokenizer.json").is_file():
+            return kimi_tokenizer.load(folder)
         # Where mistral-common is installed, transformers would otherwise hand Mistral's models to that.
         tokenizer = AutoTokenizer.from_pretrained(
             folder, config=config, local_files_only=True, trust_remote_code=trust_remote_code, mistral_format=False

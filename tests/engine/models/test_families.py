@@ -242,7 +242,7 @@ def test_stages_share_out_layers_of_all_kinds(tmp_path, name, stages):
 def test_what_cannot_run_is_refused_without_its_weights(tmp_path, changes, message):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | changes))
     with pytest.raises(ConfigError, match=message):
-        LLM(tmp_path)
+        LLM(tmp_path, implementation="native")
 
 
 @pytest.mark.slow

@@ -107,6 +107,7 @@ CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "tool-call-parser": ("model.tool_format", _renamed(**TOOL_FORMATS)),
     "override-generation-config": ("model.generation", _json_object),
     "hf-overrides": ("model.overrides", _json_object),
+    "model-impl": ("model.implementation", _renamed(vllm="native")),
     "trust-remote-code": ("model.trust_remote_code", _same),
     "device": ("device.type", _same),
     "enforce-eager": ("device.enforce_eager", _same),
