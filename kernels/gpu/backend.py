@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from tune.kernels.device import Device, Program, Result
-from tune.kernels.gpu import dense, experts, headwise, lora, matmul, paging, rowwise
-from tune.kernels.gpu.attention import latent, paged
+from tune.kernels.gpu import dense, experts, lora, matmul
+from tune.kernels.gpu.attention import latent, paged, paging
 from tune.kernels.gpu.experts import Stack
 from tune.kernels.gpu.logits import edit_logits, score
 from tune.kernels.gpu.recurrent.convolution import convolve
 from tune.kernels.gpu.recurrent.scan import scan as run_scan
 from tune.kernels.gpu.routing import route
 from tune.kernels.gpu.sampling import probabilities, sample
+from tune.kernels.gpu.tokenwise import headwise, rowwise
 from tune.kernels.gpu.weights.embedding import embed
 from tune.kernels.gpu.weights.packing import Run, pack_matrix, pack_stack
 from tune.kernels.interface import (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tune.kernels.gpu import rowwise
+from tune.kernels.gpu.tokenwise import rowwise
 
 Linear = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]  # x, weight, bias, whether it is gated
 

@@ -113,6 +113,6 @@ def test_the_cache_holds_the_tokens_that_its_bytes_allow_and_the_plan_agrees(mak
     llm = make_llm(drafts / "target", kv_cache_dtype=kind)
     assert llm.info.cache_tokens == 16 * blocks
     tensors = llm.core._executor._runner.kv_cache.tensors
-    assert sum(each.memory.nbytes for each in tensors) == (blocks + 1) * BLOCK_BYTES  # one more is for padding
+    assert sum(each.nbytes for each in tensors) == (blocks + 1) * BLOCK_BYTES  # one more is for padding
     plan = json.loads(tune("plan", drafts / "target", f"cache.dtype={kind}", "cache.memory=16MiB", "--json").stdout)
     assert plan["cache_tokens"] == 16 * blocks

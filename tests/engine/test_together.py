@@ -19,14 +19,21 @@ def folder(tmp_path_factory):
     gc.collect()
 
 
-@pytest.mark.parametrize("seeds", [range(9, 14), slow([*range(1, 9), *range(14, 31)])], ids=["a few", "more"])
+@pytest.mark.parametrize(
+    "seeds",
+    [[9, 12, 13, 17, 26, 32], slow([*range(1, 9), *range(18, 26), *range(27, 32), *range(35, 72, 3)])],
+    ids=["a few", "more"],
+)
 def test_in_one_process(folder, seeds):
     loads = [together.check(folder, seed) for seed in seeds]
     for counter in ("preemptions", "accepted_tokens", "saved_tokens"):
         assert any(getattr(load, counter) for load in loads), f"no seed had {counter}"
 
 
-@pytest.mark.parametrize(("seed", "layout"), [(0, "pipeline"), slow(1, "experts"), slow(2, "pools")])
+@pytest.mark.parametrize(
+    ("seed", "layout"),
+    [(0, "pipeline"), slow(1, "experts"), slow(2, "experts"), slow(4, "pools"), slow(5, "pools"), slow(17, "tensor")],
+)
 @pytest.mark.usefixtures("forked_engines")
 def test_over_several(folder, seed, layout):
     together.check(folder, seed, layout)

@@ -7,6 +7,7 @@ from typing import Any
 from tune.engine.config.model import ModelConfig
 from tune.engine.errors import ConfigError, InvalidModelConfig
 from tune.engine.models import families
+from tune.engine.models.families.classifier import VERDICT_TOKENS_KEY
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.tracing.traces import fallback_spec
 
@@ -28,6 +29,8 @@ def read_spec(config: Mapping[str, Any], settings: ModelConfig, folder: Path | N
             refusal = f"{str(error).removesuffix('.')}. Nor can it run through transformers"
         if str(config.get("model_type")) not in families.FAMILIES:
             reason = f"the model_type {model_type} has no native implementation"
+    if config.get(VERDICT_TOKENS_KEY) is not None:
+        raise ConfigError(f"{refusal}: {VERDICT_TOKENS_KEY} needs a native family")
     try:
         return fallback_spec(config, settings, folder, reason)
     except ConfigError as error:

@@ -14,7 +14,7 @@ from torch import Tensor
 from tune.kernels.gpu.attention import worklist
 from tune.kernels.gpu.attention.softmax import LOG2_E, NO_SCORE, Partials, accumulate, write_result
 from tune.kernels.gpu.attention.worklist import TASK_WORDS
-from tune.kernels.gpu.headwise import head_stride
+from tune.kernels.gpu.tokenwise.headwise import head_stride
 from tune.kernels.interface import TokenBatch
 
 _QUERY_TILE_BYTES = 32 << 10

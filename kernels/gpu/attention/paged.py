@@ -17,9 +17,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tune.kernels.gpu.attention import worklist
+from tune.kernels.gpu.attention.paging import locate, locate_scales, shape_of, start_of, widen
 from tune.kernels.gpu.attention.softmax import LOG2_E, NO_SCORE, Partials, accumulate, write_result
 from tune.kernels.gpu.attention.worklist import TASK_WORDS
-from tune.kernels.gpu.paging import locate, locate_scales, shape_of, start_of, widen
 from tune.kernels.interface import AttentionParams, NoKernel, TokenBatch
 
 _KEY_TILE_BYTES = 8 << 10  # of keys, and as many of values

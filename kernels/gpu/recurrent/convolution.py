@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tune.kernels.gpu.recurrent.state import Paging, Ring, find_latest, keep, load, ring_row, tile_for
-from tune.kernels.gpu.rowwise import apply_activation
+from tune.kernels.gpu.tokenwise.rowwise import apply_activation
 from tune.kernels.interface import Convolution, PagedState, TokenBatch
 from tune.kernels.state_layout import padded_width
 

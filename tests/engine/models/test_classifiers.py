@@ -183,8 +183,8 @@ def test_random_weights_have_a_head_too(make_llm):
 
 def test_the_plan_counts_the_head(tmp_path):
     model = save_classifier(tmp_path, "qwen3", num_labels=5)
-    matrices = sum(each.numel() for each in model.parameters() if each.dim() > 1)
-    assert families.read(json.loads((tmp_path / "config.json").read_text())).parameters == matrices
+    expected = sum(each.numel() for each in model.parameters())
+    assert families.read(json.loads((tmp_path / "config.json").read_text())).parameters == expected
 
 
 @pytest.mark.parametrize(

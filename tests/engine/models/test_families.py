@@ -230,7 +230,7 @@ def test_stages_share_out_layers_of_all_kinds(tmp_path, name, stages):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "falcon"}, "'falcon'; supported: .*llama, mistral"),
+        ({"model_type": "falcon"}, "'falcon'; supported: .*llama, .*mistral"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported; supported: auto-round, awq"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification; supported"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering; supported"),

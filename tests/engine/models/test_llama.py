@@ -53,7 +53,7 @@ def test_a_checkpoint_that_cannot_be_honoured_is_refused_by_name(make_llm, tmp_p
     save_llama(tmp_path)
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(ConfigError, match=message):
-        make_llm(tmp_path)
+        make_llm(tmp_path, implementation="native")
 
 
 def test_damaged_or_missing_weights_are_refused(make_llm, tmp_path):

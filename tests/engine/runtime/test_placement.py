@@ -114,8 +114,8 @@ def test_the_knobs_survive_the_way_to_the_engine_s_process():
 
 
 def test_the_plan_refuses_what_the_engine_would(two_gpus):
-    with pytest.raises(ConfigError, match="head size of at most 256"):
-        Layout.of(files.load([*LLAMA8B, "model.config.head_dim=512"]).recipe, None)
+    with pytest.raises(ConfigError, match="head size of at most 512"):
+        Layout.of(files.load([*LLAMA8B, "model.config.head_dim=1024"]).recipe, None)
     with pytest.raises(ConfigError, match="int8 does not use"):
         files.load([*LLAMA8B, "device.compile=true", "model.quantization=int8"])
 

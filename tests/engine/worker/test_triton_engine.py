@@ -12,10 +12,12 @@ from tune.engine import ConfigError, EngineError, SamplingParams, StructuredOutp
 from tune.engine.config.schema import DeviceConfig
 from tune.engine.worker.start import gpu_start, startup
 from tune.engine.worker.start.backends import create_backend
-from tune.kernels import reference
-from tune.kernels.gpu import paging, rowwise, selfcheck
+from tune.kernels.gpu import selfcheck
+from tune.kernels.gpu.attention import paging
+from tune.kernels.gpu.tokenwise import rowwise
 from tune.kernels.gpu.weights import packing
 from tune.kernels.quantized.format import Q4_K
+from tune.kernels.reference import backend as reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about lanes that are masked
 
@@ -79,7 +81,7 @@ def test_a_float32_checkpoint_runs_in_bfloat16_on_a_gpu_and_the_start_says_so(ma
 
 def test_padding_writes_only_to_the_spare_block(make_llm):
     llm = make_llm(backend="triton", cache_memory=4 * 16 * 2 * 2 * 32 * 4, max_model_len=20)
-    caches = llm.core._executor._runner.kv_cache.tensors
+    caches = llm.core._executor._runner.kv_cache.caches
     for cache in caches:
         cache.fill_(torch.nan)
     assert last_logits(llm, random_prompt(9)).isfinite().all()
@@ -195,6 +197,6 @@ def test_what_it_cannot_do_is_refused(make_llm, knobs, message):
 
 
 def test_a_head_size_without_a_kernel_points_to_the_reference_backend(make_llm, tmp_path):
-    save_llama(tmp_path, head_dim=288)
-    with pytest.raises(ConfigError, match=r"at most 256; got 288.*backend=reference"):
+    save_llama(tmp_path, head_dim=544)
+    with pytest.raises(ConfigError, match=r"at most 512; got 544.*backend=reference"):
         make_llm(tmp_path, backend="triton")

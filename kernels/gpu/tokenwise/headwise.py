@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tune.kernels.gpu.rowwise import apply_activation
+from tune.kernels.gpu.tokenwise.rowwise import apply_activation
 from tune.kernels.gpu.weights.packing import Run
 from tune.kernels.interface import Activation, NoKernel, RopePairs, TokenBatch
 
