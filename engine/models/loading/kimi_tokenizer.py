@@ -50,4 +50,4 @@ def load(folder: Path) -> Any:
     file = folder / "chat_template.jinja"
     template = file.read_text(encoding="utf-8") if file.is_file() else settings.get("chat_template")
     roles = {key: settings[key] for key in ("bos_token", "eos_token", "pad_token", "unk_token") if key in settings}
-    return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **roles)  # type: ignore[no-untyped-call]
+    return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **roles)
