@@ -96,7 +96,7 @@ def turns(template: Path) -> bool:
 def smollm3() -> bool:
     """transformers reads each whole answer at once, so every greedy token must be its likeliest too."""
     chats = {
-        "reasoning": ([{"role": "user", "content": "What is 12 times 12?"}], None, True, "</think>"),
+        "reasoning": ([{"role": "user", "content": "What is 12 times 12?"}], None, True, "<think>"),
         "tool call": ([{"role": "user", "content": "What is the weather in Oslo?"}], [WEATHER], False, "get_weather"),
     }
     llm = LLM(SMOLLM3, dtype="float32", cache_memory="512MiB", max_model_len=2048, max_num_seqs=2)

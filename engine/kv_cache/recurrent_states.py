@@ -99,8 +99,9 @@ class RecurrentStates:
             update.destinations = self.own_blocks(request, start)
         elif length := self._due_snapshot(request, state, start):
             own = self.own_blocks(request, length)
-            # It leaves room for another request, which must not be preempted for a snapshot's sake.
-            copies = self._pool.acquire(len(own), [], spare=self._state_blocks) if FREED not in own else None
+            # A chat's next turn depends on its snapshot. Any other must leave room for one more request to start.
+            spare = 0 if length == request.stable_len else self._state_blocks
+            copies = self._pool.acquire(len(own), [], spare=spare) if FREED not in own else None
             if copies:
                 update.sources = own
                 update.destinations = copies

@@ -9,7 +9,12 @@ from typing import Any, Self
 from tune.engine.config.keywords import method_of_model
 from tune.engine.config.schema import CEILINGS, SIZES
 from tune.engine.errors import ConfigError
+from tune.engine.kv_cache.spec import LatentCacheSpec, PagedCacheSpec
+from tune.engine.models.drafts import files as draft_files
 from tune.engine.models.loading import hub
+from tune.engine.models.spec.fallback import FallbackSpec
+from tune.engine.models.spec.model import ModelSpec
+from tune.engine.models.spec.shard import Shard
 from tune.engine.runtime.placement import choose_gpu
 from tune.kernels import host
 from tune.tuner.recipe.external import PARAM_PREFIX
@@ -128,12 +133,13 @@ def _default_choices(recipe: Recipe) -> dict[str, list[Any]]:
 def _smaller_formats(recipe: Recipe) -> list[Settings]:
     if recipe.external or not recipe.workload.generates:  # a format's loss is measured as perplexity
         return []
+    spec = _spec_of(recipe)
     weights = []
-    if recipe.model.quantization != "int4" and not _is_stored_quantized(recipe):
+    if recipe.model.quantization != "int4" and not spec.quantization and not isinstance(spec, FallbackSpec):
         eight_bits = "fp8" if choose_gpu(recipe.device, []) else "int8"
         weights = [eight_bits, "int4"] if recipe.model.quantization == "none" else ["int4"]
     changes: list[Settings] = [{"model.quantization": name} for name in weights]
-    if recipe.cache.dtype == "auto":
+    if recipe.cache.dtype == "auto" and _has_keys_to_quantize(spec):
         changes.append({"cache.dtype": "int8"})
     possible = []
     for change in changes:
@@ -144,18 +150,32 @@ def _smaller_formats(recipe: Recipe) -> list[Settings]:
     return [each for each in possible if all(value in listed.get(name, [value]) for name, value in each.items())]
 
 
-def _is_stored_quantized(recipe: Recipe) -> bool:
-    if recipe.model.load_format == "dummy":
-        return False
-    return hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False)).quantization is not None
+def _spec_of(recipe: Recipe) -> ModelSpec:
+    return hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False))
+
+
+def _has_keys_to_quantize(spec: ModelSpec) -> bool:
+    """Recurrent states and latent vectors have no 8-bit format."""
+    caches = [cache for cache in spec.cache_specs(spec.dtype, Shard()) if isinstance(cache, PagedCacheSpec)]
+    return bool(caches) and not any(isinstance(cache, LatentCacheSpec) for cache in caches)
 
 
 def speculations_to_try(recipe: Recipe) -> list[Settings]:
     """Returns the changes that turn speculation on. A recipe that speculates has these among its choices instead."""
     if recipe.external or speculates(recipe) or SPECULATION in recipe.search.space or not recipe.workload.generates:
         return []
-    methods = dict.fromkeys(["ngram", method_of_model(recipe.speculative.model or "")])
+    own_layers = "mtp" if _can_use_mtp(recipe) else None
+    methods = dict.fromkeys(["ngram", own_layers, method_of_model(recipe.speculative.model or "")])
     return [{SPECULATION: method} for method in methods if method]
+
+
+def _can_use_mtp(recipe: Recipe) -> bool:
+    folder = hub.locate(recipe.model, weights=False)
+    try:
+        draft_files.read(recipe.changed({SPECULATION: "mtp"}), _spec_of(recipe), folder, weights=True)
+    except ValueError:
+        return False
+    return True
 
 
 def _choices_to_measure(recipe: Recipe) -> dict[str, list[Any]]:
@@ -183,7 +203,7 @@ def _choices_for_texts(recipe: Recipe) -> dict[str, list[Any]]:
 
 def _token_budgets_for_texts(recipe: Recipe) -> list[int]:
     """An encoder takes a text in one step, so a budget below its context would change where texts are cut."""
-    spec = hub.model_spec(recipe.model, hub.locate(recipe.model, weights=False))
+    spec = _spec_of(recipe)
     least = 1 if spec.is_causal else spec.context_len
     own = recipe.scheduler.max_num_batched_tokens
     listed = {_normalized(recipe, _TOKEN_BUDGET, value) for value in recipe.search.space.get(_TOKEN_BUDGET, ())}

@@ -262,7 +262,8 @@ class SimulatedFleet:
     def _add_replica(self, role: Role) -> None:
         replica = SimulatedReplica(self, next(self._replica_numbers), role)
         self.replicas[replica.name] = replica
-        self.router.add(replica.name, self.hardware.info.cache_tokens)
+        info = self.hardware.info
+        self.router.add(replica.name, info.cache_tokens, info.groups.num_paged > 0)
         self._routable = AvailableReplicas.among(self.replicas.values())
 
     def _serving(self, role: Role) -> list[SimulatedReplica]:

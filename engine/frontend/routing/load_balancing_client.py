@@ -211,7 +211,7 @@ class LoadBalancingClient:
     def _connect(self, replica: ReplicaInfo) -> None:
         core = CoreClient(self._wire, replica, self._on_outputs, self._on_connection_change)
         self._cores[replica.name] = core
-        self.router.add(replica.name, replica.info.cache_tokens)
+        self.router.add(replica.name, replica.info.cache_tokens, replica.info.groups.num_paged > 0)
         if self._loop:
             core.attach(self._loop)
 

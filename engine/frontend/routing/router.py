@@ -9,6 +9,7 @@ from tune.engine.protocol import EngineLoad
 
 _WAITING_WEIGHT = 4  # in a replica's score, a waiting request counts as so many running ones
 _PIECE_TOKENS = 64  # prefixes are compared in pieces of this size
+_MOST_PIECES = 1 << 18  # that it remembers for a replica; recurrent states may stand for any number of tokens
 # Requests go where their prompt is cached, unless that replica is much busier. Its score may exceed the lowest by
 # share of the prompt cached × (_PREFIX_SCORE + _PREFIX_SHARE × lowest score).
 _PREFIX_SCORE = 8
@@ -20,6 +21,7 @@ class _ReplicaState:
     """The router's view of one replica: its load, and the prefixes that it probably has cached."""
 
     capacity: int  # in pieces
+    caches_keys: bool  # or else only recurrent states, which serve a prefix only if a prompt ended there
     load: EngineLoad = field(default_factory=EngineLoad)
     serial: int = -1  # of that load
     sent: int = 0  # requests from this router
@@ -54,8 +56,9 @@ class Router:
         self._replicas: dict[str, _ReplicaState] = {}
         self._random = random.Random(seed)  # or all frontends would break a tie alike
 
-    def add(self, name: str, cache_tokens: int) -> None:
-        self._replicas[name] = _ReplicaState(capacity=cache_tokens // _PIECE_TOKENS)
+    def add(self, name: str, cache_tokens: int, caches_keys: bool = True) -> None:
+        capacity = min(cache_tokens // _PIECE_TOKENS, _MOST_PIECES)
+        self._replicas[name] = _ReplicaState(capacity=capacity, caches_keys=caches_keys)
 
     def remove(self, name: str) -> None:
         del self._replicas[name]
@@ -90,8 +93,9 @@ class Router:
         pieces = _pieces(tokens, salt) if self.follows_prefixes and len(self._replicas) > 1 else []
         name = self._best(decoders, pieces, len(tokens))
         if prefillers:
-            uncached_tokens = len(tokens) - _PIECE_TOKENS * self._replicas[name].num_cached_pieces(pieces)
-            if uncached_tokens >= min_prefill_tokens:
+            decoder = self._replicas[name]
+            cached_tokens = _PIECE_TOKENS * decoder.num_cached_pieces(pieces) if decoder.caches_keys else 0
+            if len(tokens) - cached_tokens >= min_prefill_tokens:
                 name = self._best(prefillers, pieces, len(tokens))
         self._replicas[name].sent += 1
         self._replicas[name].remember(pieces)

@@ -31,6 +31,8 @@ def read_3(config: HfConfig) -> ModelSpec:
     """Only full attention has its rope stretched."""
     config = config.with_defaults(**_DEFAULTS, sliding_window=4096)
     ropes = config.section("rope_parameters")
+    if ropes.get("rope_type", "default") != "default":
+        config.refuse("its rope_parameters must say under full_attention which layers have a stretched rope")
     full = llama.attention(config.with_values(rope_parameters=ropes.get("full_attention")), _OLMO_3_THETA)
     local = config.with_values(rope_parameters=ropes.get("sliding_attention"), rope_scaling=None)
     sliding = replace(llama.attention(local, _OLMO_3_THETA), window=llama.window(config))

@@ -61,7 +61,7 @@ def _check_config(config: HfConfig, settings: ModelConfig) -> None:
     if any(each.get(key) for each in (config, config.section("text_config")) for key in _QUANTIZATION_KEYS):
         raise ConfigError("it is quantized")
     if settings.quantization != "none":
-        raise ConfigError("model.quantization does not apply there")
+        raise ConfigError("model.quantization needs a native family; remove it")
     # Each of transformers' configs has its own rules for the two spellings of a rope.
     of_text = HfConfig(settings.overrides).section("text_config").values
     if keys := set(filter(_ROPE_KEY.search, [*settings.overrides, *of_text])):

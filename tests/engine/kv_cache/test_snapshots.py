@@ -159,3 +159,9 @@ def test_the_index_forgets_what_was_evicted():
     for seed in range(200):
         ask(harness, text(9, seed), 2)
     assert sum(map(len, harness.core.kv_cache.states.snapshots._ends.values())) <= 12
+
+
+def test_a_chat_needs_room_only_for_its_keys_and_two_states():
+    harness = Harness(groups=HYBRID, num_blocks=HYBRID.blocks_for(40, BLOCK) + STATE.blocks + 1)
+    ask(harness, [*text(21), 1, 2, 3], 6, stable_len=21)
+    assert ask(harness, [*text(21), 0, *text(8)], 4)[1] == 21

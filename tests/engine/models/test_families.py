@@ -237,6 +237,7 @@ def test_stages_share_out_layers_of_all_kinds(tmp_path, name, stages):
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported; supported: default, linear"),
         ({"partial_rotary_factor": 0.75}, "partial_rotary_factor=0.75"),
         ({"num_key_value_heads": 5}, "cannot share 5"),
+        ({"model_type": "olmo3", "rope_parameters": {"rope_type": "yarn"}}, "under full_attention"),
     ],
 )
 def test_what_cannot_run_is_refused_without_its_weights(tmp_path, changes, message):

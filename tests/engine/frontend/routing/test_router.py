@@ -48,3 +48,14 @@ def test_a_prefix_attracts_a_request_unless_its_replica_is_much_busier():
     assert chosen(8) == chosen(4, [*LONG[:320], *[7] * 320]) == "a"
     assert "a" not in (chosen(10), chosen(8, [*LONG[:320], *[7] * 320]), chosen(2, [7, *LONG[1:]]), chosen(2, salt="x"))
     assert chosen(2, prepare=Router.forget_prefixes) != "a" and chosen(4, cache_tokens=128) != "a"
+
+
+def test_a_prefix_that_a_model_without_keys_has_seen_does_not_keep_a_long_prompt_from_the_prefill_pool():
+    def second_choice(caches_keys):
+        router = Router(seed=0)
+        for name in ("decode", "prefill"):
+            router.add(name, 10**12, caches_keys)
+        router.choose(["decode"], LONG)
+        return router.choose(["decode"], [*LONG, 1], prefillers=["prefill"], min_prefill_tokens=100)
+
+    assert (second_choice(caches_keys=True), second_choice(caches_keys=False)) == ("decode", "prefill")
