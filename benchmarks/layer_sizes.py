@@ -112,7 +112,9 @@ def prefill(rounds: int) -> None:
         folder = peers.HOME / "random" / recipe
         if not (folder / "config.json").exists():
             save_checkpoint(with_layers(recipe, period) | {"vocab_size": SMALL_VOCAB}, folder)
-        _, theirs = fastest(peers.Peers(peers.HOME, folder, host.usable_cores()).llama_cpp(["bf16"]), PROMPT)
+        flags = ["--no-mtp"] if recipe.startswith("qwen") else []  # or its converter demands those layers
+        peer = peers.Peers(peers.HOME, folder, host.usable_cores(), flags)
+        _, theirs = fastest(peer.llama_cpp(["bf16"]), PROMPT)
         ours = runner(LLM(folder, max_model_len=1024, **ENGINE))
         ours(PROMPT)
         compare({"llama.cpp": theirs, "tune": ours}, {recipe: PROMPT}, rounds)

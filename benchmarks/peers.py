@@ -33,8 +33,9 @@ def keep_tile_shapes(source: Path) -> None:
 class Peers:
     """The servers that tune is compared with. Each is installed, and gets its copy of the weights, on first use."""
 
-    def __init__(self, home: Path, model: Path, threads: int) -> None:
+    def __init__(self, home: Path, model: Path, threads: int, converter_flags: Sequence[str] = ()) -> None:
         self._home = home
+        self._converter_flags = converter_flags
         self._model = model
         self._threads = threads
         self._python = home / "venv/bin/python"
@@ -64,8 +65,8 @@ class Peers:
         quantizer = self._program("llama-quantize")
         file = self._weights / f"{kind}.gguf"
         if kind in ("bf16", "f16", "q8_0"):
-            converter = self._source / "convert_hf_to_gguf.py"
-            self._once(file, [self._python, converter, self._model, "--outtype", kind, "--outfile", file])
+            converter = [self._python, self._source / "convert_hf_to_gguf.py", *self._converter_flags]
+            self._once(file, [*converter, self._model, "--outtype", kind, "--outfile", file])
         else:
             self._once(file, [quantizer, self.gguf("bf16"), file, kind, self._threads])
         return file
