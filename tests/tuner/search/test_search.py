@@ -42,7 +42,7 @@ SMALL = [
     "search.space.scheduler.policy=[fcfs]",
     "cache.memory=1GiB",
 ]
-DUMMY = ["smollm2", "model.load_format=dummy", "model.config={a: 1}"]
+DUMMY = ["smollm2", "model.load_format=dummy", "model.config={model_type: llama}"]
 STREAMS = ["workload={input_len: 100, output_len: 6, range_ratio: 0.9}", "slo={p90_itl: 50ms, p90_ttft: 1s}"]
 
 

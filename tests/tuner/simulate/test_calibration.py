@@ -16,7 +16,7 @@ from tune.tuner.simulate.simulator import is_simulated
 
 @pytest.fixture
 def recipe():
-    return files.load(["no/files", "model.load_format=dummy", "model.config={a: 1}"]).recipe
+    return files.load(["no/files", "model.load_format=dummy", "model.config={model_type: llama}"]).recipe
 
 
 @pytest.fixture
