@@ -156,9 +156,7 @@ def _modules_of(tensors):
             if not hasattr(parent, step):
                 parent.add_module(step, nn.Module())
             parent = getattr(parent, step)
-        layer = (
-            nn.Embedding(*tensor.shape) if last.startswith("embed") else nn.Linear(*reversed(tensor.shape), bias=False)
-        )
+        layer = nn.Embedding(*tensor.shape) if "embed" in last else nn.Linear(*reversed(tensor.shape), bias=False)
         layer.weight.data = tensor
         parent.add_module(last, layer)
     return tree

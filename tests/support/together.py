@@ -268,6 +268,8 @@ def check(folder, seed, layout_name=None):
             compare(request, got, baseline)
         except AssertionError as error:
             raise AssertionError(f"{model} with {knobs} changed the answer to {request}") from error
+    if config.parallel.tensor > 1:  # its workers are processes, which must not outlive the test
+        baseline_engine.cache_clear()
     return load
 
 

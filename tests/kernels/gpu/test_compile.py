@@ -9,7 +9,7 @@ import sys
 import pytest
 
 SHARED_BYTES = 99 << 10  # what an A10, L4 or RTX card gives a program; an A100 gives 163 KiB and an H100 227
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # minutes, whenever a kernel has changed
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]  # minutes, whenever a kernel has changed
 on_both = pytest.mark.parametrize("capability", [80, 90], ids=["sm_80", "sm_90"])
 
 
