@@ -145,7 +145,7 @@ class Grammar(Struct, frozen=True):
 
 
 class LogitsRules(Struct, frozen=True, omit_defaults=True):
-    """The biases, penalties and constraints that a request's logits processor applies."""
+    """A request's penalties, which the workers apply, and the biases and constraints of its logits processor."""
 
     logit_bias: dict[int, float] = {}
     repetition_penalty: float = 1.0
@@ -155,6 +155,14 @@ class LogitsRules(Struct, frozen=True, omit_defaults=True):
     banned_sequences: list[list[int]] = []
     min_tokens: int = 0
     grammar: Grammar | None = None
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    @property
+    def needs_processor(self) -> bool:
+        return replace(self, repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0) != LogitsRules()
 
 
 class TokenScore(Struct, frozen=True, array_like=True, gc=False):
@@ -306,7 +314,7 @@ class TimedStep(Struct, frozen=True, array_like=True, gc=False):
 # Core to frontend
 
 
-class NewTokens(Struct, array_like=True, kw_only=True):
+class NewTokens(Struct, array_like=True, kw_only=True, gc=False):
     """What one step has produced for one request."""
 
     request_id: str
@@ -411,7 +419,17 @@ class Constraint(Protocol):
 LAST_SAMPLED = -1
 
 
-class Chunk(Struct, array_like=True, kw_only=True):
+class Penalties(Struct, array_like=True, kw_only=True):
+    """What a worker needs to penalise a request's logits, beside the tokens of its chunks."""
+
+    repetition: float
+    frequency: float
+    presence: float
+    prompt_len: int
+    cached_token_ids: list[int]  # all that come before its first chunk
+
+
+class Chunk(Struct, array_like=True, kw_only=True, gc=False):
     """One request's share of a step: a prefill, part of one, or a decode. Drafts follow a decode's token."""
 
     row: int  # where the workers keep this request's state
@@ -428,6 +446,7 @@ class Chunk(Struct, array_like=True, kw_only=True):
     stash_row: int = 0  # where its states begin in the stash for draft heads; a step's chunks lie end to end there
     # Sent only when the request takes the row:
     sampling: Sampling | None = None
+    penalties: Penalties | None = None
     adapter: tuple[int, Adapter] | None = None  # with its slot
 
     @property
@@ -450,10 +469,10 @@ class LogitsEdits(Struct, array_like=True):
 
     mask: bytes | None
     token_ids: bytes
-    edits: bytes
+    biases: bytes
 
 
-class ChunkResult(Struct, array_like=True):
+class ChunkResult(Struct, array_like=True, gc=False):
     """What the workers have computed for one chunk."""
 
     token_ids: list[int]  # -1 where no token could be sampled

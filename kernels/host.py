@@ -50,6 +50,12 @@ def physical_cores(root: Path = _ROOT) -> list[set[int]]:
     return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
 
 
+def numa_nodes(root: Path = _ROOT) -> set[int]:
+    """Returns the NUMA nodes that have processors within this process's affinity."""
+    folders = (root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in allowed_cpus())
+    return {int(node.name.removeprefix("node")) for folder in folders for node in folder.glob("node[0-9]*")}
+
+
 def usable_cores(root: Path = _ROOT) -> int:
     """Returns the physical cores within this process's affinity and CPU quota."""
     cores = len(physical_cores(root)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1

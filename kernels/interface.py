@@ -203,10 +203,9 @@ class SamplingBatch:
 
 @dataclass(frozen=True)
 class LogitsEditBatch:
-    """The logit biases, penalties and token masks for some rows of logits.
+    """The logit biases and token masks for some rows of logits.
 
-    An edit changes one token's logit, and within a row no token has two. With `x = logit + bias`, the new logit is `(x
-    / divisor if x > 0 else x * divisor) - penalty`. So the divisor is the repetition penalty.
+    An edit adds a bias to one token's logit, and within a row no token has two.
     """
 
     rows: Tensor  # int32 [edited rows]
@@ -214,7 +213,23 @@ class LogitsEditBatch:
     masks: Tensor  # int32 [masks, vocab_size / 32 rounded up]; bit i % 32 of word i // 32 allows token i
     edit_ends: Tensor  # int32 [edited rows], where each row's edits end in the next two
     token_ids: Tensor  # int32 [edits]
-    edits: Tensor  # float32 [edits, 3]: bias, divisor, penalty
+    biases: Tensor  # float32 [edits]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PenaltyBatch:
+    """The penalties for some rows of logits, and the tokens that came before each.
+
+    The logit x of a token that came before becomes `x / repetition if x > 0 else x * repetition`. If it came n > 0
+    times after the prompt, `presence + frequency * n` is then subtracted.
+    """
+
+    rows: Tensor  # int32 [penalised rows]; the next three and `strengths` have an entry for each
+    history_of: Tensor  # int32, an index into histories
+    prompt_lens: Tensor  # int32
+    lengths: Tensor  # int32, how much of its history came before it
+    strengths: Tensor  # float32 [penalised rows, 3]: repetition, frequency, presence
+    histories: Tensor  # int32 [requests, positions] token ids
 
 
 @dataclass(frozen=True)
@@ -425,6 +440,9 @@ class Backend(Protocol[Matrix, Stack, Cache]):
 
     def edit_logits(self, logits: Tensor, edits: LogitsEditBatch) -> None:
         """Applies the edits to the logits in place, and then sets the logits that a mask forbids to minus infinity."""
+
+    def penalise(self, logits: Tensor, penalties: PenaltyBatch) -> None:
+        """Applies the penalties to the logits in place."""
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         """Returns an int32 token id for each row, or -1 if the row's highest logit is not finite.

@@ -1,13 +1,12 @@
-"""Logits processing: a request's biases, penalties and constraints, and what they do to its next token.
+"""Logits processing: a request's biases and constraints, and what they do to its next token.
 
 Their state lives in the core, and advances only when a token is committed. Workers keep none of it, so a preemption
 cannot lose it.
 """
 
 import copy
-import functools
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -75,60 +74,14 @@ class _BannedSequences:
         return copy.copy(self)
 
 
-class _Penalties:
-    """A request's logit bias and penalties, in the arrays that the kernels read.
-
-    Each of `token_ids` has three `values`: a bias, a repetition penalty, and a presence and frequency penalty.
-    """
-
-    def __init__(self, rules: LogitsRules, prompt: list[int]) -> None:
-        self._rules = rules
-        self._penalises = rules.repetition_penalty != 1 or rules.frequency_penalty or rules.presence_penalty
-        self._counts: Counter[int] = Counter()
-        self._start_of: dict[int, int] = {}
-        self.token_ids = array("i")
-        self.values = array("f")
-        for token, bias in rules.logit_bias.items():
-            self.values[self._entry(token)] = bias
-        if rules.repetition_penalty != 1:
-            for token in set(prompt):
-                self.values[self._entry(token) + 1] = rules.repetition_penalty
-
-    def advance(self, token_id: int) -> None:
-        if self._penalises:
-            rules = self._rules
-            start = self._entry(token_id)
-            self._counts[token_id] += 1
-            self.values[start + 1] = rules.repetition_penalty
-            self.values[start + 2] = rules.presence_penalty + rules.frequency_penalty * self._counts[token_id]
-
-    def fork(self) -> Self:
-        if not self._penalises:
-            return self
-        other = copy.copy(self)
-        other._counts = self._counts.copy()
-        other._start_of = self._start_of.copy()
-        other.token_ids = self.token_ids[:]
-        other.values = self.values[:]
-        return other
-
-    def _entry(self, token_id: int) -> int:
-        """Returns where a token's three values start, after adding neutral ones if it has none."""
-        if token_id not in self._start_of:
-            self._start_of[token_id] = len(self.values)
-            self.token_ids.append(token_id)
-            self.values.extend((0, 1, 0))
-        return self._start_of[token_id]
-
-
 class LogitsProcessor:
-    """All that changes one request's logits. Before each token, it gives the edits for a worker to apply."""
+    """One request's biases and constraints. Before each token, it gives the edits for a worker to apply."""
 
     def __init__(self, submitted: NewRequest, rules: LogitsRules, vocab_size: int, grammar: Constraint | None) -> None:
         self.error: str | None = None
         self._vocab_size = vocab_size
-        self._rules = rules
-        self._prompt = submitted.prompt_token_ids
+        self._biased_ids = array("i", rules.logit_bias).tobytes()
+        self._biases = array("f", rules.logit_bias.values()).tobytes()
         self._constraints = [] if grammar is None else [grammar]
         if rules.allowed_token_ids is not None:
             mask = _mask_of(rules.allowed_token_ids, vocab_size, allowed=True)
@@ -139,11 +92,6 @@ class LogitsProcessor:
         if rules.banned_sequences:
             self._constraints.append(_BannedSequences(rules.banned_sequences, vocab_size))
 
-    @functools.cached_property
-    def _penalties(self) -> _Penalties:
-        """They are built on first use, so that a request that waits costs nothing."""
-        return _Penalties(self._rules, self._prompt)
-
     @property
     def done(self) -> bool:
         return any(constraint.done for constraint in self._constraints)
@@ -153,7 +101,6 @@ class LogitsProcessor:
         return sum(constraint.cost_s for constraint in self._constraints)
 
     def advance(self, token_id: int) -> None:
-        self._penalties.advance(token_id)
         for constraint in self._constraints:
             constraint.advance(token_id)
 
@@ -166,7 +113,6 @@ class LogitsProcessor:
                 break
             if ahead is self:
                 ahead = copy.copy(self)
-                ahead._penalties = self._penalties.fork()
                 ahead._constraints = [each.fork() for each in self._constraints]
             ahead.advance(draft)
             if ahead.done:
@@ -185,6 +131,4 @@ class LogitsProcessor:
             masks = [_mask_of((), self._vocab_size, allowed=True)]
         if len(masks) > 1:
             masks = [np.bitwise_and.reduce([np.frombuffer(mask, np.uint32) for mask in masks]).tobytes()]
-        return LogitsEdits(
-            masks[0] if masks else None, self._penalties.token_ids.tobytes(), self._penalties.values.tobytes()
-        )
+        return LogitsEdits(masks[0] if masks else None, self._biased_ids, self._biases)

@@ -104,7 +104,9 @@ class Core:
         """Takes a message from a frontend. A new request that has a grammar comes with it compiled."""
         match message:
             case NewRequest(rules=rules):
-                processor = LogitsProcessor(message, rules, self.info.vocab_size, grammar) if rules else None
+                processor = None
+                if rules and rules.needs_processor:
+                    processor = LogitsProcessor(message, rules, self.info.vocab_size, grammar)
                 request = self.scheduler.add(message, processor)
                 self._transfers.add(request)
             case Abort(request_id):

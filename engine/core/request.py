@@ -17,6 +17,7 @@ from tune.engine.protocol import (
     NewRequest,
     NewTokens,
     PackedScores,
+    Penalties,
 )
 
 
@@ -49,6 +50,8 @@ class Request:
         self.arrived_at = arrived_at
         self.logits_processor = logits_processor
         self.tokens = list(submitted.prompt_token_ids)
+        self.prompt_len = len(self.tokens)
+        self._max_len = self.prompt_len + submitted.max_tokens
         self.finish_reason: FinishReason | None = None
         self.num_cached_tokens: int | None = None  # the prefix hit at its first admission
         self._block_hashes: list[bytes] = []
@@ -71,7 +74,7 @@ class Request:
         if submitted.output_token_ids:
             self.commit(submitted.output_token_ids)
         # Its very last token is sampled, and never computed.
-        self._most_runnable = max(len(self.tokens), len(submitted.prompt_token_ids) + submitted.max_tokens - 1)
+        self._most_runnable = max(len(self.tokens), self._max_len - 1)
 
         # LongRoPE turns a short sequence by other frequencies, which follow the usual ones in the rope table.
         is_short = len(self.tokens) <= info.short_rope_len
@@ -88,11 +91,12 @@ class Request:
     @property
     def num_unscheduled(self) -> int:
         """The tokens that a step could run next. An awaited token counts, unless it is sure to be the last."""
-        return min(len(self.tokens) + self.num_awaited, self._most_runnable) - self.num_scheduled
+        known = len(self.tokens) + self.num_awaited
+        return (known if known < self._most_runnable else self._most_runnable) - self.num_scheduled
 
     @property
     def num_produced(self) -> int:
-        return len(self.tokens) - len(self.submitted.prompt_token_ids)
+        return len(self.tokens) - self.prompt_len
 
     @property
     def is_decoding(self) -> bool:
@@ -102,7 +106,7 @@ class Request:
     @property
     def num_left(self) -> int:
         """How many more tokens it may produce."""
-        return len(self.submitted.prompt_token_ids) + self.submitted.max_tokens - len(self.tokens)
+        return self._max_len - len(self.tokens)
 
     @property
     def num_reusable(self) -> int:
@@ -118,7 +122,7 @@ class Request:
         """How much of its prompt a later request is likely to begin with. Another choice repeats all but one token."""
         if self.submitted.embeds:
             return 0
-        return self.submitted.stable_len or len(self.submitted.prompt_token_ids) - 1
+        return self.submitted.stable_len or self.prompt_len - 1
 
     @property
     def answers_one_token(self) -> bool:
@@ -148,20 +152,19 @@ class Request:
         self.num_scheduled = end = start + count
         num_logits = 1 if end >= len(self.tokens) and not self.submitted.embeds else 0
         self.num_awaited += num_logits
-        chunk = Chunk(
-            row=self.row,
-            start=start,
-            token_ids=self.tokens[start:end] or [LAST_SAMPLED],
-            num_logits=num_logits,
-            new_blocks=self.blocks.take_unsent(),
-            rope_offset=self.rope_offset,
-            embeds=self.submitted.embeds,
-            embeds_each_token=self.submitted.embeds_each_token,
-            second_text_at=self.submitted.second_text_at,
-        )
+        token_ids = self.tokens[start:end] or [LAST_SAMPLED]
+        chunk = Chunk(row=self.row, start=start, token_ids=token_ids, num_logits=num_logits)
+        chunk.rope_offset = self.rope_offset
+        if self.blocks.has_unsent:
+            chunk.new_blocks = self.blocks.take_unsent()
+        if self.submitted.embeds:
+            chunk.embeds = True
+            chunk.embeds_each_token = self.submitted.embeds_each_token
+            chunk.second_text_at = self.submitted.second_text_at
         if self.is_new_in_row:
             self.is_new_in_row = False
             chunk.sampling = self.submitted.sampling
+            chunk.penalties = self._penalties(start)
             chunk.adapter = self.adapter
         if self.prompt_scores is not None:
             chunk.targets = self.tokens[start + 1 : end + 1]
@@ -171,8 +174,7 @@ class Request:
         """Appends tokens until one ends the request, and returns those it took. Nothing else appends a token."""
         processor = self.logits_processor
         before = len(self.tokens)
-        limit = len(self.submitted.prompt_token_ids) + self.submitted.max_tokens
-        for token in token_ids[: limit - before]:
+        for token in token_ids[: self._max_len - before]:
             if token < 0:  # nothing could be sampled
                 self.finish_reason = "error"
                 break
@@ -182,7 +184,7 @@ class Request:
             if token in self.submitted.stop_token_ids or (processor and processor.done):
                 self.finish_reason = "stop"
                 break
-        if len(self.tokens) == limit:
+        if len(self.tokens) == self._max_len:
             self.finish_reason = self.finish_reason or "length"
         return self.tokens[before:]
 
@@ -192,7 +194,7 @@ class Request:
             for score in result.target_scores[len(self.prompt_scores) - chunk.start :]:
                 self.prompt_scores.append(score)
 
-    def take_samples(self, result: ChunkResult, num_accepted: int) -> NewTokens:
+    def take_samples(self, result: ChunkResult, num_accepted: int = 0) -> NewTokens:
         """Commits the accepted drafts and the sample after them, and returns what the frontend is told."""
         self.num_awaited -= 1
         taken = self.commit(result.token_ids[: num_accepted + 1])
@@ -247,6 +249,18 @@ class Request:
         num_full, rest = divmod(length, block_size)
         of_full = self.block_hash(num_full - 1, block_size) if num_full else self._root_hash()
         return extended_hash(of_full, self.tokens[length - rest : length])
+
+    def _penalties(self, num_cached: int) -> Penalties | None:
+        rules = self.submitted.rules
+        if not rules or not rules.has_penalties:
+            return None
+        return Penalties(
+            repetition=rules.repetition_penalty,
+            frequency=rules.frequency_penalty,
+            presence=rules.presence_penalty,
+            prompt_len=self.prompt_len,
+            cached_token_ids=self.tokens[:num_cached],
+        )
 
     def _root_hash(self) -> bytes:
         space = f"short rope {self.submitted.cache_space}" if self.rope_offset else self.submitted.cache_space

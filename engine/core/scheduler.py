@@ -64,12 +64,12 @@ class Scheduler(StepBuilder):
 
     @property
     def load(self) -> EngineLoad:
-        unscheduled = (len(request.tokens) - request.num_scheduled for request in self.running)
+        unscheduled = [count for each in self.running if (count := len(each.tokens) - each.num_scheduled) > 1]
         return EngineLoad(
             running=len(self.running),
             waiting=len(self.requests) - len(self.running),
             used_blocks=self.kv_cache.pool.num_used,
-            waiting_tokens=self.waiting.num_tokens + sum(count for count in unscheduled if count > 1),
+            waiting_tokens=self.waiting.num_tokens + sum(unscheduled),
             preemptions=self.num_preemptions,
             drafts=self.num_drafts,
             draft_tokens=self.num_draft_tokens,
@@ -200,6 +200,8 @@ class Scheduler(StepBuilder):
             return 0
         # In a pipeline, only the last stage has a token that was just sampled. So an awaited one cannot run ahead.
         count = request.num_unscheduled if self.stages == 1 else len(request.tokens) - request.num_scheduled
+        if count == 1 and not self.kv_cache.limits_chunks and request.num_scheduled < request.rope_limit:
+            return 1  # most calls are for such a decode
         limit = min(self.kv_cache.chunk_limit(request, request.num_scheduled), request.rope_limit)
         return max(min(count, limit - request.num_scheduled), 0)
 
@@ -211,12 +213,13 @@ class Scheduler(StepBuilder):
         return max(count, self.kv_cache.smallest_chunk(unscheduled))
 
     def append(self, batch: ScheduledBatch, request: Request, count: int) -> None:
-        prompt_left = len(request.submitted.prompt_token_ids) - request.num_scheduled
+        prompt_left = request.prompt_len - request.num_scheduled
         if prompt_left > 0:
             self.num_computed_tokens += min(count, prompt_left)
         chunk = request.next_chunk(count)
-        # A token that samples may run again, and drafts may follow it.
-        chunk.state = self.kv_cache.update_state(request, chunk.start, request.num_scheduled - chunk.num_logits)
+        if states := self.kv_cache.states:
+            # A token that samples may run again, and drafts may follow it.
+            chunk.state = states.update_for(request, chunk.start, request.num_scheduled - chunk.num_logits)
         batch.append((request, chunk))
 
     # Taking in results
@@ -233,7 +236,7 @@ class Scheduler(StepBuilder):
             self._roll_back(request)
             return None
         if chunk.num_logits == 1:
-            return request.take_samples(result, num_accepted=0)
+            return request.take_samples(result)
         output = request.take_samples(result, self._verify_drafts(chunk, result))
         self._roll_back(request)
         return output
@@ -276,7 +279,8 @@ class Scheduler(StepBuilder):
         return True
 
     def grow(self, request: Request, count: int) -> bool:
-        while not self.kv_cache.grow(request, request.num_scheduled + count):
+        end = request.num_scheduled + count
+        while end > request.blocks.capacity and not self.kv_cache.grow(request, end):
             victim = self.running[-1]
             if victim.in_flight:
                 return False  # its blocks are in use until that step is back

@@ -8,7 +8,7 @@ from tune.engine.kv_cache.block_pool import BlockPool
 from tune.engine.kv_cache.group_managers import FREED, BlockHashes, BlockTable, manager_of
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.recurrent_states import RecurrentStates
-from tune.engine.kv_cache.request_blocks import CachedRequest, RequestBlocks, Snapshot, StateUpdate
+from tune.engine.kv_cache.request_blocks import CachedRequest, RequestBlocks, Snapshot
 from tune.engine.kv_cache.spec import num_blocks_for
 
 
@@ -50,6 +50,7 @@ class KvCacheManager:
         self._freeing = [(group, each) for group, each in enumerate(self._managers) if each.frees_as_it_goes]
         self._splits_prompts = all(manager.splits_prompts for manager in self._managers)
         self.states = RecurrentStates(self.pool, groups, block_size, prefix_caching) if groups.state else None
+        self.limits_chunks = bool(self._freeing or self.states)  # or else `chunk_limit` has no end
 
     def check_fits(self, tokens: int) -> None:
         """Raises ValueError if a request of so many tokens would not fit even the empty cache."""
@@ -116,13 +117,10 @@ class KvCacheManager:
         blocks.has_unsent = True
         return True
 
-    def update_state(self, request: CachedRequest, start: int, settled: int) -> StateUpdate | None:
-        """Is told of each chunk as it is scheduled. Its tokens from `settled` on may yet be voided."""
-        return self.states.update_for(request, start, settled) if self.states else None
-
     def commit(self, request: CachedRequest, start: int) -> None:
         """Follows the computation of a request's tokens from `start` on: publishes full blocks, and frees old ones."""
-        self.publish(request, start)
+        if request.num_computed % self.block_size < request.num_computed - start:  # it has filled a block
+            self.publish(request, start)
         for group, manager in self._freeing:
             manager.free_unneeded(request.blocks.tables[group], request.num_computed)
         if self.states:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -178,14 +178,14 @@ class CoreDriver:
 
     def _send_outputs(self, outputs: list[NewTokens], also_to: Iterable[bytes] = ()) -> None:
         """Sends each frontend its tokens with the load. A new load also goes to all that have requests here."""
-        batches = {peer: list[NewTokens]() for peer in also_to}
+        batches = defaultdict[bytes, list[NewTokens]](list, {peer: [] for peer in also_to})
         load = self._load()
         if load != self._latest_load.load:
             self._latest_load = LoadReport(load, self._latest_load.serial + 1)
             self._load_changed.set()
             batches |= {peer: [] for peer in self._num_unfinished}
         for new in outputs:
-            batches.setdefault(self._frontend_of[new.request_id], []).append(new)
+            batches[self._frontend_of[new.request_id]].append(new)
             if admitted_at := self._admitted_at.pop(new.request_id, None):
                 new.prefill_s = time.perf_counter() - admitted_at
             if new.finish_reason:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tune.engine.config.schema import EngineConfig
@@ -86,6 +87,11 @@ class InputBatch:
                 self._adapter_slots.host[chunk.row] = chunk.adapter[0] if chunk.adapter else -1
             length = len(chunk.token_ids)
             token_ids += chunk.token_ids
+            if length == chunk.num_logits == 1:  # a decode, for which ranges would take thrice as long
+                sampled.append(len(rows))
+                positions.append(chunk.start)
+                rows.append(chunk.row)
+                continue
             positions += range(chunk.start, chunk.start + length)
             rows += [chunk.row] * length
             sampled += range(len(rows) - chunk.num_logits, len(rows))
@@ -129,6 +135,10 @@ class InputBatch:
             settled=self._settled.device.view(-1, 2) if self._settled else None,
         )
         return self._token_ids.device[:count], [replace(first, block_tables=table) for table in self._tables]
+
+    def rows(self, count: int) -> NDArray[np.int32]:
+        """Returns the row of each of the first `count` tokens, on the host."""
+        return self._table_rows.host[:count]
 
     def token_types(self, count: int) -> Tensor | None:
         """Returns the types of the first `count` tokens, for a model that tells the texts of a pair apart by them."""

@@ -67,7 +67,7 @@ class HeadsDrafter:
         # By row: the state at the last committed position, and the one that the next round of drafts starts from.
         self._committed = torch.zeros(config.scheduler.max_num_seqs, hidden_size, device=ops.device.place)
         self._drafted = torch.zeros_like(self._committed)
-        self._sampler = Sampler(ops, self._inputs.sampling, lambda _: self._logits, eager, review)
+        self._sampler = Sampler(ops, self._inputs.sampling, None, lambda _: self._logits, eager, review)
 
     def follow(self, step: Step, sources: list[int]) -> None:
         with self._device.current():

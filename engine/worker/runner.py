@@ -12,6 +12,7 @@ from tune.engine.models.lora.bank import AdapterBank
 from tune.engine.protocol import ChunkResult, EngineInfo, LogitsEdits, Step, StepResult
 from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.kv_cache import KvCache
+from tune.engine.worker.penalties import TokenHistory
 from tune.engine.worker.pooler import Pooler
 from tune.engine.worker.sampler import Review, Sampler
 from tune.engine.worker.stash import Stash
@@ -55,6 +56,7 @@ class ModelRunner:
         stash: Stash | None = None,
         review: Review | None = None,
         relay: Relay | None = None,
+        penalises: bool = True,
     ) -> None:
         self.info = info
         self.device = ops.device
@@ -76,8 +78,9 @@ class ModelRunner:
         received_rows = max_tokens if relay else 0
         self._received = torch.zeros(1 + len(taps), received_rows, model.hidden_size, device=ops.device.place)
         self._forward = capture(self._run_layers, max_tokens, capture_sizes)
+        self._history = TokenHistory(ops.device, info, max_requests) if model.has_head and penalises else None
         if model.has_head:
-            self.sampler = Sampler(ops, self._inputs.sampling, self._run_head, capture, review)
+            self.sampler = Sampler(ops, self._inputs.sampling, self._history, self._run_head, capture, review)
 
     def forward(self, step: Step, min_tokens: int = 0) -> None:
         """Starts the model on a step, which it pads to `min_tokens` if replicas must run in lockstep."""
@@ -86,6 +89,8 @@ class ModelRunner:
             if self._adapters:
                 self.errors = _load_adapters(self._adapters, step)
             count = self._inputs.fill(step, min_tokens)
+            if self._history:
+                self._history.follow(step, self._inputs, count)
             if self.info.groups.state:
                 self._copy_snapshots(step)
             if self._relay and not shard.is_first:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tune.engine.protocol import ChunkResult, LogitsEdits, Step, StepResult, TokenScore
+from tune.engine.worker.penalties import TokenHistory
 from tune.engine.worker.sampling_batch import SamplingBuffers
 from tune.engine.worker.upload import send_together
 from tune.kernels.device import Program
@@ -20,7 +21,7 @@ _AwaitedScores = Callable[[], list[TokenScore]]
 
 
 class Sampler:
-    """Runs the head on the tokens that need logits, applies the logits processors' edits, samples and scores.
+    """Runs the head on the tokens that need logits, applies edits and penalties, samples and scores.
 
     `head` returns the logits of the step's tokens at some indices.
     """
@@ -31,6 +32,7 @@ class Sampler:
         self,
         ops: Ops,
         samples: SamplingBuffers,
+        history: TokenHistory | None,
         head: Callable[[Tensor], Tensor],
         capture: Callable[[Program[Tensor], int], Program[Tensor]],
         review: Review | None = None,
@@ -38,6 +40,7 @@ class Sampler:
         self._ops = ops
         self._device = ops.device
         self._samples = samples
+        self._history = history
         self._head = head
         self._review = review
         self._compute_logits = capture(self._run_head, samples.capacity)
@@ -70,10 +73,13 @@ class Sampler:
         count = self._samples.count
         wanted = self._samples.logprobs
         raw_logits = self._compute_logits(count)
+        penalties = self._history.penalties_for(self._samples) if self._history else None
+        if wanted and (penalties or wanted.keys() & edits.keys()):  # logprobs are those of the logits before either
+            raw_logits = raw_logits[:count].clone()
         if edits:
-            if wanted.keys() & edits.keys():  # logprobs are those of the logits before any edit
-                raw_logits = raw_logits[:count].clone()
             self._ops.edit_logits(self.logits, self._edit_batch(edits))
+        if penalties:
+            self._ops.penalise(self.logits, penalties)
         token_ids = self._sample_logits(count)[:count]
         if self._review:
             token_ids = self._review(step, self._samples, self.logits[:count], token_ids)
@@ -142,14 +148,14 @@ class Sampler:
         by_row = edits.values()
         masks = [each.mask for each in by_row if each.mask]
         mask_numbers = itertools.count()
-        rows, mask_of, bits, edit_ends, token_ids, values = send_together(
+        rows, mask_of, bits, edit_ends, token_ids, biases = send_together(
             self._device,
             [array("i", edits)],
             [array("i", [next(mask_numbers) if each.mask else -1 for each in by_row])],
             masks,
             [array("i", itertools.accumulate(len(each.token_ids) // 4 for each in by_row))],
             [each.token_ids for each in by_row],
-            [each.edits for each in by_row],
+            [each.biases for each in by_row],
         )
         words_per_mask = -(-self.logits.shape[1] // 32)
         return LogitsEditBatch(
@@ -158,5 +164,5 @@ class Sampler:
             masks=bits.view(len(masks), words_per_mask),
             edit_ends=edit_ends,
             token_ids=token_ids,
-            edits=values.view(torch.float32).view(-1, 3),
+            biases=biases.view(torch.float32),
         )

@@ -71,7 +71,8 @@ class SamplingBuffers:
         self.count = count
         self.rows = rows
         self.positions = positions
-        self.logprobs = {index: top for index, top in enumerate(settings["logprobs"].tolist()) if top >= 0}
+        tops = settings["logprobs"]
+        self.logprobs = {index: int(tops[index]) for index in np.flatnonzero(tops >= 0).tolist()}
 
     @property
     def is_random(self) -> NDArray[np.bool_]:

@@ -45,7 +45,9 @@ def build_worker(config: EngineConfig, info: EngineInfo, ops: Ops, models: Loade
     )
     drafter: Drafter | None = None
     if models.draft_model:
-        draft_runner = ModelRunner(config, info.of_draft, models.draft_model, ops, review=review_drafts)
+        draft_runner = ModelRunner(
+            config, info.of_draft, models.draft_model, ops, review=review_drafts, penalises=False
+        )
         drafter = ModelDrafter(draft_runner, models.draft_model.spec.context_len)
     elif models.heads and stash:
         drafter = HeadsDrafter(config, info, models.heads, stash, models.target.hidden_size, ops, review_drafts)

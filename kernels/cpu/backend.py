@@ -24,6 +24,7 @@ from tune.kernels.interface import (
     LogitsEditBatch,
     LowRank,
     PagedState,
+    PenaltyBatch,
     RopePairs,
     Routing,
     SamplingBatch,
@@ -33,6 +34,9 @@ from tune.kernels.interface import (
     TokenLogprobs,
 )
 from tune.kernels.quantized.weight import Weight
+
+# Their int8 product rounds activations otherwise, which the numerics say only for a model that uses it.
+_LEVELS_THAT_BOUND_PAIRS = ("avx2", "avx512bw")
 
 
 class NativeBackend:
@@ -50,13 +54,17 @@ class NativeBackend:
         noun = "thread" if threads == 1 else "threads"
         self.description = f"native ({level}, {threads} {noun})"
         self.numerics = f"native {level}"
+        self._level = level
         self._processor = _native.Device(level, threads)
         self._packer = Packer(self._processor, dtype)
         self._num_reservations = itertools.count()
         self._capturing: Recording | None = None
 
     def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
-        return self._packer.pack(parts, biases, gated)
+        matrix = self._packer.pack(parts, biases, gated)
+        if self._packer.has_int8 and self._level in _LEVELS_THAT_BOUND_PAIRS:
+            self.numerics = f"native {self._level}, int8 version 2"
+        return matrix
 
     def stack(
         self,
@@ -282,7 +290,22 @@ class NativeBackend:
                 op.address(edits.masks, len(edits.masks), -(-vocab_size // 32), dtype=torch.int32),
                 op.indices(edits.edit_ends),
                 op.address(edits.token_ids, num_edits, dtype=torch.int32),
-                op.address(edits.edits, num_edits, 3),
+                op.address(edits.biases, num_edits),
+            )
+
+    def penalise(self, logits: Tensor, penalties: PenaltyBatch) -> None:
+        histories = penalties.histories
+        with self.op(len(penalties.rows)) as op:
+            op.program.penalise(
+                op.address(logits, *logits.shape),
+                logits.shape[1],
+                op.indices(penalties.rows),
+                op.address(histories, *histories.shape, dtype=torch.int32),
+                histories.shape[1],
+                op.indices(penalties.history_of),
+                op.indices(penalties.prompt_lens),
+                op.indices(penalties.lengths),
+                op.address(penalties.strengths, op.rows, 3),
             )
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tune.kernels.cpu import _native
-from tune.kernels.cpu.memory import Arena
+from tune.kernels.cpu.memory import Arena, Bytes, reserve
 from tune.kernels.quantized.format import WeightFormat
 from tune.kernels.quantized.weight import QuantizedWeight, Weight, runs_of
 
@@ -16,7 +16,8 @@ DTYPES = {
     torch.bfloat16: _native.Dtype.bfloat16,
     torch.float16: _native.Dtype.float16,
 }
-_PLAIN_ROWS_AT_ONCE = 4096  # bounds the copy that another dtype needs
+_PLAIN_ROWS_AT_ONCE = 1024  # bounds the copies that another dtype or layout needs
+_MOST_COMPACT_SHARE = 0.9  # of the plain size; beyond that, a matrix has so many patches that it is slower
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Packer:
     """Packs matrices for one level, end to end in memory. Weights that are not quantized get its `dtype`."""
 
     def __init__(self, processor: _native.Device, dtype: torch.dtype) -> None:
+        self.has_int8 = False  # whether it has packed int8 weights with a scale for each output
         self._processor = processor
         self._dtype = dtype
         self._arena = Arena()
@@ -48,34 +50,75 @@ class Packer:
         memory: list[object] = [natives]
         for run in runs:
             own = parts[run.start : run.stop]
-            native = self._describe(own, gated=gated and len(runs) == 1, memory=memory)
+            native = self._pack_run(own, biases[run.start : run.stop], gated and len(runs) == 1, memory)
             native.is_up = gated and run.start == 1
             if natives:
                 natives[-1].continue_with(native)
             natives.append(native)
-            first_row = 0
-            for index in run:
-                self._fill(native, first_row, parts[index], biases[index] if biases else None)
-                first_row += len(parts[index])
         return Matrix(natives[0], len(parts[0]) if gated else sum(map(len, parts)), inputs, memory)
 
+    def _pack_run(
+        self, parts: Sequence[Weight], biases: Sequence[Tensor], gated: bool, memory: list[object]
+    ) -> _native.Matrix:
+        """Packs parts of one format. What the result points to is added to `memory`."""
+        native = self._describe(parts, gated, memory)
+        plain_bytes = self._processor.matrix_bytes(native)
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        if tensors and self._dtype == torch.bfloat16 and self._processor.prefers_compact:
+            room = self._arena.peek(plain_bytes)
+            compact, size_bytes = self._compact(tensors, biases, gated, room)
+            if size_bytes <= _MOST_COMPACT_SHARE * plain_bytes:
+                memory.append(self._arena.take(size_bytes))
+                return compact
+            room.fill(0)
+        data = self._arena.take(plain_bytes)
+        memory.append(data)
+        self._fill_all(native, data, parts, biases)
+        return native
+
+    def _compact(
+        self, parts: Sequence[Tensor], biases: Sequence[Tensor], gated: bool, room: Bytes
+    ) -> tuple[_native.Matrix, int]:
+        """Packs bfloat16 weights in 12 bits each. Returns the matrix and its size, which must fit `room`."""
+        outputs = len(parts[0]) if gated else sum(map(len, parts))
+        inputs = parts[0].shape[1]
+        compact = _native.Matrix(_native.Dtype.compact, outputs, inputs, gated)
+        compact.place(room.ctypes.data)
+        used_bytes = torch.tensor(self._processor.matrix_bytes(compact))
+        for start in range(0, outputs, _PLAIN_ROWS_AT_ONCE):
+            if used_bytes > len(room):
+                break
+            rows = range(start, min(start + _PLAIN_ROWS_AT_ONCE, outputs))
+            plain = _native.Matrix(_native.Dtype.bfloat16, len(rows), inputs, gated)
+            data = reserve(self._processor.matrix_bytes(plain))
+            self._fill_all(plain, data, _outputs_of(parts, rows, gated), _outputs_of(biases, rows, gated))
+            program = _native.Program(self._processor)
+            program.compact(compact, start, plain, used_bytes.data_ptr(), len(room))
+            program.run(1)
+        return compact, int(used_bytes)
+
     def _describe(self, parts: Sequence[Weight], gated: bool, memory: list[object]) -> _native.Matrix:
-        """Returns an empty matrix for parts of one format. What it points to is added to `memory`."""
+        """Returns a matrix for parts of one format, which has no place yet."""
         first = parts[0]
         outputs = len(first) if gated else sum(map(len, parts))
         if isinstance(first, Tensor):
             native = _native.Matrix(DTYPES[self._dtype], outputs, first.shape[1], gated)
         else:
             native = _native.Matrix(_layout_of(first.format), outputs, first.width, gated)
+            self.has_int8 |= _layout_of(first.format) == _native.Dtype.int8
             native.quantization = _quantization_of(first.format)
             if first.columns is not None:
                 columns = first.columns.to(torch.int32).clamp(-1, first.inputs - 1).contiguous()
                 native.gather(columns.data_ptr(), first.inputs)
                 memory.append(columns)
-        data = self._arena.take(self._processor.matrix_bytes(native))
-        native.place(data.ctypes.data)
-        memory.append(data)
         return native
+
+    def _fill_all(self, native: _native.Matrix, data: Bytes, parts: Sequence[Weight], biases: Sequence[Tensor]) -> None:
+        native.place(data.ctypes.data)
+        first_row = 0
+        for index, part in enumerate(parts):
+            self._fill(native, first_row, part, biases[index] if biases else None)
+            first_row += len(part)
 
     def _fill(self, native: _native.Matrix, first_row: int, part: Weight, bias: Tensor | None) -> None:
         if bias is not None:
@@ -103,6 +146,16 @@ class Packer:
             program = _native.Program(self._processor)
             program.pack_quantized(native, first_row + start, *map(_address, tensors), _address(bias, start))
             program.run(len(rows.codes))
+
+
+def _outputs_of(parts: Sequence[Tensor], outputs: range, gated: bool) -> list[Tensor]:
+    """Returns each part's rows for some outputs of a matrix. A gate and its up have the same outputs."""
+    pieces = []
+    first = 0
+    for part in parts:
+        pieces.append(part[max(outputs.start - first, 0) : max(outputs.stop - first, 0)])
+        first += 0 if gated else len(part)
+    return pieces
 
 
 def _address(tensor: Tensor | None, start: int = 0) -> int:

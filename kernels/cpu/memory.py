@@ -9,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from tune.kernels import host
+from tune.kernels.cpu import _native
 
 Bytes = NDArray[np.uint8]
 
 _ALIGNMENT_BYTES = 64  # a cache line
 _REGION_BYTES = 256 << 20
+_MOST_NODES = 64  # that the mask of `interleave` holds
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many there are
 
 
@@ -24,14 +26,26 @@ def reserve(size_bytes: int) -> Bytes:
     return memory[start : start + size_bytes]
 
 
+def reserve_for_all_threads(size_bytes: int) -> Bytes:
+    """Like `reserve`. If the threads span several NUMA nodes, the pages are dealt round them, for their bandwidth.
+
+    Any thread may take any task, so no node is nearer to a page's readers than another.
+    """
+    memory = reserve(size_bytes)
+    nodes = [node for node in host.numa_nodes() if node < _MOST_NODES]
+    if len(nodes) > 1:
+        _native.interleave(memory.ctypes.data, size_bytes, sum(1 << node for node in nodes))
+    return memory
+
+
 def reserve_staggered(size_bytes: int, number: int) -> Bytes:
-    """Like `reserve`, for arrays that fill up at the same pace, as the layers' caches do.
+    """Like `reserve_for_all_threads`, for arrays that fill up at the same pace, as the layers' caches do.
 
     The first write to a huge page can take milliseconds. Each `number` starts elsewhere in its page, so that no step
     pays for all the arrays at once.
     """
     offset = int(number * _GOLDEN_RATIO % 1 * host.HUGE_PAGE_BYTES) // mmap.PAGESIZE * mmap.PAGESIZE
-    return reserve(offset + size_bytes)[offset:]
+    return reserve_for_all_threads(offset + size_bytes)[offset:]
 
 
 class Arena:
@@ -40,10 +54,14 @@ class Arena:
     def __init__(self) -> None:
         self._rest: Bytes = np.empty(0, np.uint8)
 
+    def peek(self, most_bytes: int) -> Bytes:
+        """Returns the bytes that the next `take` of up to this size begins with. Those that it leaves must be zero."""
+        if most_bytes > len(self._rest):
+            self._rest = reserve_for_all_threads(max(most_bytes, _REGION_BYTES))
+        return self._rest[:most_bytes]
+
     def take(self, size_bytes: int) -> Bytes:
-        if size_bytes > len(self._rest):
-            self._rest = reserve(max(size_bytes, _REGION_BYTES))
-        piece = self._rest[:size_bytes]
+        piece = self.peek(size_bytes)
         self._rest = self._rest[size_bytes + -size_bytes % _ALIGNMENT_BYTES :]
         return piece
 

@@ -17,6 +17,7 @@ from tune.kernels.interface import (
     LogitsEditBatch,
     LowRank,
     PagedState,
+    PenaltyBatch,
     RopePairs,
     Routing,
     SamplingBatch,
@@ -139,9 +140,18 @@ def _run_every_op(ops: NativeBackend) -> dict[str, Tensor]:
         masks=(random(3, 3) * 1e9).int(),
         edit_ends=rows + 1,
         token_ids=rows,
-        edits=random(3, 3),
+        biases=random(3),
     )
     ops.edit_logits(edited, edits)
+    penalties = PenaltyBatch(
+        rows=rows,
+        history_of=rows,
+        prompt_lens=rows,
+        lengths=rows + 4,
+        strengths=1 + random(3, 3).abs(),
+        histories=positions[:18].view(3, 6) % 4,
+    )
+    ops.penalise(edited, penalties)
     chosen, weights = ops.route(random(tokens, 5), Routing(choices=2, normalises=True), batch)
     stacks = ops.stack(5, lambda _: random(2, 8, 80).unbind(), gated=True), ops.stack(5, lambda _: [random(80, 8)])
     ranks = torch.tensor([[3, 4], [4, 0]]).int()

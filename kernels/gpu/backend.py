@@ -10,7 +10,7 @@ from tune.kernels.device import Device, Program, Result
 from tune.kernels.gpu import dense, experts, lora, matmul
 from tune.kernels.gpu.attention import latent, paged, paging
 from tune.kernels.gpu.experts import Stack
-from tune.kernels.gpu.logits import edit_logits, score
+from tune.kernels.gpu.logits import edit_logits, penalise, score
 from tune.kernels.gpu.recurrent.convolution import convolve
 from tune.kernels.gpu.recurrent.scan import scan as run_scan
 from tune.kernels.gpu.routing import route
@@ -30,6 +30,7 @@ from tune.kernels.interface import (
     LogitsEditBatch,
     LowRank,
     PagedState,
+    PenaltyBatch,
     RopePairs,
     Routing,
     SamplingBatch,
@@ -231,6 +232,9 @@ class TritonBackend:
 
     def edit_logits(self, logits: Tensor, edits: LogitsEditBatch) -> None:
         edit_logits(logits, edits)
+
+    def penalise(self, logits: Tensor, penalties: PenaltyBatch) -> None:
+        penalise(logits, penalties)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         return sample(logits, sampling)

@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from tune.kernels.gpu.sampling import lanes_for, read
-from tune.kernels.interface import LogitsEditBatch, TokenLogprobs
+from tune.kernels.interface import LogitsEditBatch, PenaltyBatch, TokenLogprobs
 
 _BLOCK = tl.constexpr(1024)
 
 
 @triton.jit
 def _edit(
-    logits: tl.tensor, rows: tl.tensor, ends: tl.tensor, token_ids: tl.tensor, edits: tl.tensor, VOCAB: tl.constexpr
+    logits: tl.tensor, rows: tl.tensor, ends: tl.tensor, token_ids: tl.tensor, biases: tl.tensor, VOCAB: tl.constexpr
 ) -> None:
     """Applies one row's edits."""
     index = tl.program_id(0)
@@ -25,10 +25,7 @@ def _edit(
         edit = start + tl.arange(0, _BLOCK)
         logit_ptrs = row + tl.load(token_ids + edit, edit < end, 0)
         inside = edit < end
-        x = tl.load(logit_ptrs, inside, 0.0) + tl.load(edits + 3 * edit, inside, 0.0)
-        divisor = tl.load(edits + 3 * edit + 1, inside, 1.0)
-        penalty = tl.load(edits + 3 * edit + 2, inside, 0.0)
-        tl.store(logit_ptrs, tl.where(x > 0, tl.div_rn(x, divisor), x * divisor) - penalty, inside)
+        tl.store(logit_ptrs, tl.load(logit_ptrs, inside, 0.0) + tl.load(biases + edit, inside, 0.0), inside)
 
 
 @triton.jit
@@ -44,9 +41,66 @@ def _mask(logits: tl.tensor, rows: tl.tensor, mask_of: tl.tensor, masks: tl.tens
 def edit_logits(logits: Tensor, edits: LogitsEditBatch) -> None:
     num_rows = len(edits.rows)
     vocab_size = logits.shape[1]
-    _edit[(num_rows,)](logits, edits.rows, edits.edit_ends, edits.token_ids, edits.edits, VOCAB=vocab_size)
+    _edit[(num_rows,)](logits, edits.rows, edits.edit_ends, edits.token_ids, edits.biases, VOCAB=vocab_size)
     _mask[num_rows, triton.cdiv(vocab_size, _BLOCK.value)](
         logits, edits.rows, edits.mask_of, edits.masks, VOCAB=vocab_size
+    )
+
+
+@triton.jit
+def _count(
+    tallies: tl.tensor,
+    histories: tl.tensor,
+    history_of: tl.tensor,
+    prompt_lens: tl.tensor,
+    lengths: tl.tensor,
+    WIDTH: tl.constexpr,
+    VOCAB: tl.constexpr,
+) -> None:
+    """Tallies one row's history. A token's lowest bit says that it is in the prompt, and the others count it after."""
+    index = tl.program_id(0)
+    history = histories + tl.load(history_of + index).to(tl.int64) * WIDTH
+    prompt_len = tl.load(prompt_lens + index)
+    length = tl.load(lengths + index)
+    for start in range(0, length, _BLOCK):
+        position = start + tl.arange(0, _BLOCK)
+        inside = position < length
+        tally_ptrs = tallies + index.to(tl.int64) * VOCAB + tl.load(history + position, inside, 0)
+        tl.atomic_or(tally_ptrs, 1, inside & (position < prompt_len), sem="relaxed")
+        tl.atomic_add(tally_ptrs, 2, inside & (position >= prompt_len), sem="relaxed")
+
+
+@triton.jit
+def _penalise(
+    logits: tl.tensor, rows: tl.tensor, tallies: tl.tensor, strengths: tl.tensor, VOCAB: tl.constexpr
+) -> None:
+    """Applies a row's penalties to one block of tokens."""
+    index = tl.program_id(0)
+    token = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    tally = tl.load(tallies + index.to(tl.int64) * VOCAB + token, token < VOCAB, 0)
+    logit_ptrs = logits + tl.load(rows + index).to(tl.int64) * VOCAB + token
+    x = tl.load(logit_ptrs, tally > 0, 0.0)
+    repetition = tl.load(strengths + 3 * index)
+    penalty = tl.load(strengths + 3 * index + 2) + tl.load(strengths + 3 * index + 1) * (tally >> 1).to(tl.float32)
+    x = tl.where(x > 0, tl.div_rn(x, repetition), x * repetition)
+    tl.store(logit_ptrs, x - tl.where(tally > 1, penalty, 0.0), tally > 0)
+
+
+def penalise(logits: Tensor, penalties: PenaltyBatch) -> None:
+    num_rows = len(penalties.rows)
+    vocab_size = logits.shape[1]
+    tallies = penalties.rows.new_zeros(num_rows, vocab_size)
+    _count[(num_rows,)](
+        tallies,
+        penalties.histories,
+        penalties.history_of,
+        penalties.prompt_lens,
+        penalties.lengths,
+        WIDTH=penalties.histories.shape[1],
+        VOCAB=vocab_size,
+    )
+    _penalise[num_rows, triton.cdiv(vocab_size, _BLOCK.value)](
+        logits, penalties.rows, tallies, penalties.strengths, VOCAB=vocab_size
     )
 
 

@@ -18,6 +18,7 @@ from tune.kernels.interface import (
     LogitsEditBatch,
     LowRank,
     Ops,
+    PenaltyBatch,
     RopePairs,
     Routing,
     SamplingBatch,
@@ -226,7 +227,17 @@ def _logits_ops(ops: Ops, sizes: Sizes, random: Random) -> Results:
         masks=masks,
         edit_ends=rows + 1,
         token_ids=rows % sizes.vocab_size,
-        edits=50 + random(6, 3).float(),
+        biases=50 + random(6).float(),
     )
     ops.edit_logits(logits, edits)
     yield "edit_logits", logits.clamp(min=-9)
+    penalties = PenaltyBatch(
+        rows=rows.flip(0),
+        history_of=rows,
+        prompt_lens=rows,
+        lengths=rows + 6,
+        strengths=1 + random(6, 3).float().abs(),
+        histories=(rows[:, None] + rows.repeat(2) % 4) % sizes.vocab_size,
+    )
+    ops.penalise(logits, penalties)
+    yield "penalise", logits.clamp(min=-99)

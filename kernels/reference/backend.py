@@ -24,6 +24,7 @@ from tune.kernels.interface import (
     LogitsEditBatch,
     LowRank,
     PagedState,
+    PenaltyBatch,
     RopePairs,
     Routing,
     SamplingBatch,
@@ -335,14 +336,21 @@ class ReferenceBackend:
     def edit_logits(self, logits: Tensor, edits: LogitsEditBatch) -> None:
         counts = edits.edit_ends.diff(prepend=edits.edit_ends.new_zeros(1))
         edited = (edits.rows.repeat_interleave(counts), edits.token_ids)
-        bias, divisor, penalty = edits.edits.T
-        x = logits[edited] + bias
-        logits[edited] = torch.where(x > 0, x / divisor, x * divisor) - penalty
+        logits[edited] += edits.biases
         bits = torch.arange(32, device=logits.device)
         allowed = (edits.masks[:, :, None] >> bits & 1).flatten(1)[:, : logits.shape[1]]
         rows = edits.rows[edits.mask_of >= 0]
         which = edits.mask_of[edits.mask_of >= 0]
         logits[rows] = logits[rows].masked_fill(allowed[which] == 0, -math.inf)
+
+    def penalise(self, logits: Tensor, penalties: PenaltyBatch) -> None:
+        for index, row in enumerate(penalties.rows.tolist()):
+            repetition, frequency, presence = penalties.strengths[index]
+            history = penalties.histories[penalties.history_of[index], : int(penalties.lengths[index])].long()
+            x = logits[row, history]
+            logits[row, history] = torch.where(x > 0, x / repetition, x * repetition)
+            produced, counts = history[int(penalties.prompt_lens[index]) :].unique(return_counts=True)
+            logits[row, produced] -= presence + frequency * counts
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
         token_ids = torch.full((len(logits),), -1, dtype=torch.int32, device=logits.device)

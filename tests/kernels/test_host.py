@@ -68,3 +68,10 @@ def test_reserved_memory_is_resident_only_where_written():
     memory = host.reserve_memory(1024 * MIB)
     memory[500 * MIB] = 1
     assert psutil.Process().memory_info().rss - before < 64 * MIB
+
+
+@pytest.mark.usefixtures("eight_cpus")
+def test_only_the_nodes_of_allowed_processors_count(tmp_path):
+    nodes = {0: 0, 5: 2, 9: 3}
+    root = machine(tmp_path, {f"sys/devices/system/cpu/cpu{cpu}/node{node}/x": "" for cpu, node in nodes.items()})
+    assert host.numa_nodes(root) == {0, 2}

@@ -1,10 +1,12 @@
 """Inputs and comparisons that the tests of every backend's ops share."""
 
+from collections import Counter
+
 import numpy as np
 import torch
 
 from tune.kernels import noise
-from tune.kernels.interface import CacheShape, TokenBatch
+from tune.kernels.interface import CacheShape, PenaltyBatch, TokenBatch
 
 
 def noise_key(seed, choice, position):
@@ -39,3 +41,28 @@ def requests(lengths, heads, kv_heads, head_size):
     angles = torch.rand(max(lengths), head_size // 2) * 6.3
     qkv = [1.5 * torch.randn(length, (heads + 2 * kv_heads) * head_size) for length in lengths]
     return qkv, torch.cat([angles.cos(), angles.sin()], 1)
+
+
+def check_penalties(ops):
+    """Holds a backend's penalties against counts that are made in Python."""
+    logits, histories = 3 * torch.randn(5, 1100), torch.randint(1100, (4, 2500)).int()
+    logits[4, :500] = -torch.inf
+    cases = [(4, 1, 1200, 2500, (1.3, 0.25, -0.5)), (0, 3, 9, 9, (0.5, 1, 1)), (2, 1, 0, 70, (1, -2, 0))]
+    expected = logits.clone()
+    for row, history, prompt_len, length, (repetition, frequency, presence) in cases:
+        tokens = histories[history, :length].tolist()
+        for token in set(tokens):
+            expected[row, token] *= 1 / repetition if expected[row, token] > 0 else repetition
+        for token, count in Counter(tokens[prompt_len:]).items():
+            expected[row, token] -= presence + frequency * count
+    rows, history_of, prompt_lens, lengths, strengths = map(torch.tensor, zip(*cases, strict=True))
+    batch = PenaltyBatch(
+        rows=rows.int(),
+        history_of=history_of.int(),
+        prompt_lens=prompt_lens.int(),
+        lengths=lengths.int(),
+        strengths=strengths,
+        histories=histories,
+    )
+    ops.penalise(logits, batch)
+    torch.testing.assert_close(logits, expected)

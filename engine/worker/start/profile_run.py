@@ -5,7 +5,7 @@ from array import array
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
-from tune.engine.protocol import MAX_LOGPROBS, Chunk, LogitsEdits, Sampling, Step, StepResult
+from tune.engine.protocol import MAX_LOGPROBS, Chunk, LogitsEdits, Penalties, Sampling, Step, StepResult
 from tune.engine.speculative.interface import Drafter
 from tune.engine.worker.start.timing import dummy_blocks, dummy_decodes
 from tune.engine.worker.worker import Worker
@@ -43,8 +43,9 @@ def profile_run(worker: Worker, config: EngineConfig) -> None:
     no_change = LogitsEdits(
         mask=b"\xff" * 4 * -(-info.vocab_size // 32),
         token_ids=array("i", [0]).tobytes(),
-        edits=array("f", [0, 1, 0]).tobytes(),
+        biases=array("f", [0]).tobytes(),
     )
+    no_penalty = Penalties(repetition=1, frequency=0, presence=0, prompt_len=0, cached_token_ids=[])
     most = config.scheduler.max_num_batched_tokens
     powers_of_two = [1 << power for power in reversed(range(most.bit_length()))]
     for tokens in (most, most, *powers_of_two):
@@ -56,6 +57,7 @@ def profile_run(worker: Worker, config: EngineConfig) -> None:
             chunk.token_ids += [0] * more
             chunk.new_blocks = dummy_blocks(len(chunk.token_ids), info)
             chunk.embeds = not info.generates
+            chunk.penalties = no_penalty
         step.chunks[0].targets = step.chunks[0].token_ids[:_SCORED_TOKENS]
         num_samples = sum(chunk.num_logits for chunk in step.chunks)
         _run(worker, step, dict.fromkeys(range(num_samples), no_change))

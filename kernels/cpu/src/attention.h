@@ -1,15 +1,15 @@
 // Attention over the paged cache: one kernel for decode and prefill.
 //
-// A query is one head of one token. The queries of a request that share a KV head form tiles, and a
-// tile meets the keys one partition at a time. Partitions are fixed by absolute position. Each yields
-// a softmax of its own, and these are folded together in order. So a query's result does not depend
-// on its tile, nor on whether its partitions ran in one task or in several.
+// A task's queries (attention_tasks.h) meet the keys one partition at a time. Partitions are fixed by absolute
+// position. Each yields a softmax of its own, and these are folded together in order. So a query's result does not
+// depend on the other queries of its task, nor on whether its partitions ran in one task or in several.
 //
 // The products with a quantized cache are over its codes. A key's scale then multiplies its score, and a
 // value's scale its weight.
 #pragma once
 
 #include "attention_products.h"
+#include "attention_tasks.h"
 
 namespace tune {
 namespace {
@@ -17,22 +17,6 @@ namespace {
 // A level that multiplies bfloat16 is so quick at it that codes are first widened to that, once for several register
 // tiles. The other levels widen codes in registers.
 template <class Format> constexpr bool kIsWidened = kHasScales<Format> && std::is_same_v<BFloat16::Operand, BFloat16>;
-constexpr int kPassesPerWidening = 4;
-
-// Queries of one request that share a KV head. They are numbered token * (heads per KV head) + head.
-struct QueryTile {
-  int first, rows, kv_head;
-  int first_key;  // seen by its first query
-  int keys;       // the end of those seen by its last
-
-  int start() const { return first_key / kPartitionKeys * kPartitionKeys; }
-};
-
-// One thread's unit of work: a tile of queries against some partitions of its keys.
-struct Task {
-  QueryTile tile;
-  int first_key, end_key;
-};
 
 // One call of attention, for a cache of one format.
 template <class Format>
@@ -43,63 +27,31 @@ class Attender {
   using Query = typename Products::Query;
   using Weights = typename Products::Weights;
   static constexpr int kPassRows = Products::kHeight;
-  static constexpr int kHeight = kPassRows * (kIsWidened<Format> ? kPassesPerWidening : 1);  // of a tile
+  static constexpr int kHeight = 4 * kPassRows;  // the most queries of a task
 
  public:
-  explicit Attender(const Attention& op)
+  Attender(const Attention& op, int tokens, Pool& pool)
       : op_(op), pages_(op.kv), products_(op.kv.head_size), size_(op.kv.head_size), group_(op.heads / op.kv.kv_heads),
-        scale_(op.scale * kLog2E) {}
+        scale_(op.scale * kLog2E), tasks_(op, tokens, kHeight, kIsWidened<Format> ? kHeight : kPassRows, sizeof(Partial), pool) {}
 
-  void run(int tokens, Pool& pool) const {
-    int tiles = 0, partitions = 0, height = 0;
-    for_each_tile(tokens, [&](const QueryTile& tile) {
-      ++tiles;
-      partitions += ceil_div(tile.keys - tile.start(), kPartitionKeys);
-      height = greater(height, tile.rows);
-    });
-    // With too few tiles to balance the threads, each partition becomes a task.
-    const bool split = partitions > tiles && pool.threads() > 1 && tiles < 4 * pool.threads();
-    const int count = split ? partitions : tiles;
-    const size_t saved_bytes = split ? sizeof(Partial) * height * count : 0;
-    Byte* scratch = pool.scratch(saved_bytes + sizeof(Task) * count);
-    Partial* saved = reinterpret_cast<Partial*>(scratch);
-    Task *tasks = reinterpret_cast<Task*>(scratch + saved_bytes), *end = tasks;
-    for_each_tile(tokens, [&](const QueryTile& tile) {
-      const int stride = split ? kPartitionKeys : tile.keys;
-      for (int key = tile.start(); key < tile.keys; key += stride) *end++ = {tile, key, lesser(tile.keys, key + stride)};
-    });
-
-    pool.run(count, [&](int i) {
+  void run(Pool& pool) const {
+    const auto saved = [&](int task) { return reinterpret_cast<Partial*>(tasks_.saved) + task * tasks_.most_rows; };
+    pool.run(tasks_.count, [&](int i) {
+      const AttentionTask& task = tasks_[i];
       Partial own[kHeight];
-      attend(tasks[i], tasks[lesser(i + 1, count - 1)], split ? saved + i * height : own);
-      if (!split) finish(tasks[i].tile, own);
+      attend(task, tasks_[lesser(i + 1, tasks_.count - 1)], tasks_.is_split ? saved(i) : own);
+      for (int t = 0, row = 0; !tasks_.is_split && t < task.count; row += task.tiles[t++].rows) finish(task.tiles[t], own + row);
     });
-    for (int i = 0, head = 0; split && i < count; ++i) {
-      const Task& task = tasks[i];
-      if (task.first_key == task.tile.start()) head = i;
-      else for (int r = 0; r < task.tile.rows; ++r) saved[head * height + r].fold(saved[i * height + r], size_);
-      if (task.end_key == task.tile.keys) finish(task.tile, saved + head * height);
+    for (int i = 0, head = 0; tasks_.is_split && i < tasks_.count; ++i) {
+      const AttentionTask& task = tasks_[i];
+      const QueryTile& tile = *task.tiles;
+      if (task.first_key == tile.start()) head = i;
+      else for (int r = 0; r < tile.rows; ++r) saved(head)[r].fold(saved(i)[r], size_);
+      if (task.end_key == tile.keys) finish(tile, saved(head));
     }
   }
 
  private:
-  // Tiles that read the same keys follow each other.
-  template <class Body>
-  void for_each_tile(int tokens, const Body& body) const {
-    for (int begin = 0, end; begin < tokens; begin = end) {
-      end = op_.kv.batch.end_of_request(begin, tokens);
-      for (int kv_head = 0; kv_head < op_.kv.kv_heads; ++kv_head)
-        for (int first = begin * group_; first < end * group_; first += kHeight) {
-          const int rows = lesser(kHeight, end * group_ - first);
-          const int last = op_.causal ? first + rows - 1 : end * group_ - 1;
-          body(QueryTile{first, rows, kv_head, first_seen(first), position_of(last) + 1});
-        }
-    }
-  }
-
-  int position_of(int query) const { return op_.kv.batch.positions[query / group_]; }
-  int first_seen(int query) const { return op_.window ? greater(position_of(query) + 1 - op_.window, 0) : 0; }
-
   size_t offset_of(const QueryTile& tile, int row, size_t token_stride) const {
     const int query = tile.first + row;
     return query / group_ * token_stride + (tile.kv_head * group_ + query % group_) * size_;
@@ -115,76 +67,90 @@ class Attender {
     return part;
   }
 
-  void attend(const Task& task, const Task& next_task, Partial* results) const {
-    const QueryTile& tile = task.tile;
-    alignas(kLineBytes) Query queries[kHeight];
+  // Some queries of one KV head, and their results.
+  struct Queries {
+    Queries part(int first, int count) const { return {count, kv_head, numbers + first, values + first, seen + first, results + first}; }
+
+    int rows, kv_head;
+    const int* numbers;
+    const Query* values;
+    const int* seen;  // for each query, the end of the keys that it sees
+    Partial* results;
+  };
+
+  void attend(const AttentionTask& task, const AttentionTask& next_task, Partial* results) const {
+    alignas(kLineBytes) Query values[kHeight];
+    int numbers[kHeight], seen[kHeight], rows = 0;
+    for (const QueryTile* tile = task.tiles; tile != task.tiles + task.count; ++tile)
+      for (int r = 0; r < tile->rows; ++r, ++rows) {
+        const float* q = op_.q + offset_of(*tile, r, op_.q_stride);
+        for (int i = 0; i < size_; i += kLanes) Multiplied::Operand::write(values[rows] + i, load(q + i));
+        numbers[rows] = tile->first + r;
+        seen[rows] = op_.causal ? tasks_.position_of(numbers[rows]) + 1 : tile->keys;
+        results[rows].total = 0;
+      }
+    const Queries all{rows, task.tiles->kv_head, numbers, values, seen, results};
+    const AmxShape<kOnAmx<Multiplied>> shape(lesser(rows, kPassRows), kPageTokens * sizeof(Operand));
+    const int own_first = greater(task.first_key, task.shared_keys);
+    Partition part = partition_of(*task.tiles, task.first_key);
+    if (task.shared_keys) meet(all, *task.tiles, 0, own_first, part, partition_of(*task.tiles, own_first));
+    for (int t = 0, row = 0; t < task.count; row += task.tiles[t++].rows) {
+      const QueryTile& tile = task.tiles[t];
+      const Partition after = t + 1 < task.count ? partition_of(task.tiles[t + 1], own_first)
+                                                 : partition_of(*next_task.tiles, next_task.first_key);
+      meet(all.part(row, tile.rows), tile, own_first, lesser(tile.keys, task.end_key), part, after);
+    }
+  }
+
+  // Folds some of a tile's partitions into the queries' results. `part` is the first of them, and becomes `after`.
+  void meet(const Queries& queries, const QueryTile& tile, int first_key, int end_key, Partition& part, const Partition& after) const {
     PartitionReader<Format, Multiplied> reader;
     PartitionScales<Format> scales;
-    int seen[kHeight];
-    for (int r = 0; r < tile.rows; ++r) {
-      const float* q = op_.q + offset_of(tile, r, op_.q_stride);
-      for (int i = 0; i < size_; i += kLanes) Multiplied::Operand::write(queries[r] + i, load(q + i));
-      seen[r] = op_.causal ? position_of(tile.first + r) + 1 : tile.keys;
-      results[r].total = 0;
-    }
-    const AmxShape<kOnAmx<Multiplied>> shape(lesser(tile.rows, kPassRows), kPageTokens * sizeof(Operand));
-    Partition part = partition_of(tile, task.first_key);
-    for (int key = task.first_key; key < task.end_key; key += kPartitionKeys) {
-      const Partition next = key + kPartitionKeys < task.end_key ? partition_of(tile, key + kPartitionKeys)
-                                                                 : partition_of(next_task.tile, next_task.first_key);
+    for (int key = first_key; key < end_key; key += kPartitionKeys) {
+      const Partition next = key + kPartitionKeys < end_key ? partition_of(tile, key + kPartitionKeys) : after;
       scales.gather(pages_, part, next);
       Partition read = reader.read(pages_, part, next);
-      for (int row = 0; row < tile.rows; row += kPassRows) {
-        const int rows = lesser(kPassRows, tile.rows - row);
-        read.keys = lesser(part.keys, seen[row + rows - 1] - key);
-        if (read.keys <= read.first) continue;
-        const Pass pass{tile.first + row, rows, tile.kv_head, key, queries + row, seen + row};
-        run_pass(pass, read, kIsWidened<Format> ? read : next, scales, results + row);
+      for (int row = 0; row < queries.rows; row += kPassRows) {
+        const Queries pass = queries.part(row, lesser(kPassRows, queries.rows - row));
+        read.keys = lesser(part.keys, pass.seen[pass.rows - 1] - key);
+        if (read.keys > read.first) run_pass(pass, key, read, kIsWidened<Format> ? read : next, scales);
       }
       part = next;
     }
   }
 
-  // Those queries of a tile that one register tile holds, and the partition that they meet.
-  struct Pass {
-    int first, rows, kv_head;
-    int first_key;
-    const Query* queries;
-    const int* seen;  // for each query, the end of the keys that it sees
-  };
-
-  // Folds a partition into the queries' results. Meanwhile `next` is fetched.
-  TUNE_INLINE void run_pass(const Pass& pass, const Partition& part, const Partition& next,
-                            const PartitionScales<Format>& scales, Partial* results) const {
+  // Folds a partition into the results of as many queries as a register tile holds. Meanwhile `next` is fetched.
+  TUNE_INLINE void run_pass(const Queries& pass, int first_key, const Partition& part, const Partition& next,
+                            const PartitionScales<Format>& scales) const {
     alignas(kLineBytes) Weights weights[kPassRows];
     alignas(kLineBytes) typename Products::Scores scores[kPassRows];
     Partial partials[kPassRows];
     int visible[kPassRows];
-    products_.score_all(pass.queries, pass.rows, part, scores);
+    products_.score_all(pass.values, pass.rows, part, scores);
     for (int r = 0; r < pass.rows; ++r) {
-      visible[r] = lesser(pass.seen[r] - pass.first_key, part.keys);
+      visible[r] = lesser(pass.seen[r] - first_key, part.keys);
       scales.scale_scores(scores[r], part.first, visible[r]);
     }
     if (op_.cap || op_.slopes || op_.window)
-      for (int r = 0; r < pass.rows; ++r) visible[r] = bend(scores[r], visible[r], pass.first + r, pass.kv_head, pass.first_key);
+      for (int r = 0; r < pass.rows; ++r) visible[r] = bend(scores[r], visible[r], pass.numbers[r], pass.kv_head, first_key);
     // Two loops, so that the slow reductions of different rows overlap.
     for (int r = 0; r < pass.rows; ++r) partials[r].top = mask(scores[r], visible[r]);
     for (int r = 0; r < pass.rows; ++r)
       partials[r].total = weigh(scores[r], visible[r], part.keys, partials[r].top, scales, weights[r]);
     products_.mix_all(weights, pass.rows, part, next, partials);
-    for (int r = 0; r < pass.rows; ++r) results[r].fold(partials[r], size_);
+    for (int r = 0; r < pass.rows; ++r) pass.results[r].fold(partials[r], size_);
   }
 
   // Applies the cap, the slope and the window to scores that are not yet scaled. Returns 0 if none is left visible.
   int bend(float* scores, int visible, int query, int kv_head, int first_key) const {
-    const int hidden = first_seen(query) - first_key;
+    const int hidden = tasks_.first_seen(query) - first_key;
     if (hidden >= visible) return 0;
     const int first = greater(hidden, 0) / kLanes * kLanes;
     if (const float cap = op_.cap / op_.scale)
       for (int i = first; i < visible; i += kLanes) store(scores + i, tanh(load(scores + i) * (1 / cap)) * cap);
     if (op_.slopes) {
       const Vec slope = splat(op_.slopes[kv_head * group_ + query % group_] / op_.scale);
-      const Ints distances = lane_numbers() + (first_key - position_of(query));
+      const Ints distances = lane_numbers() + (first_key - tasks_.position_of(query));
       for (int i = first; i < visible; i += kLanes) store(scores + i, fma(to_float(distances + i), slope, load(scores + i)));
     }
     for (int i = 0; i < first; i += kLanes) store(scores + i, splat(-kInfinity));
@@ -241,10 +207,11 @@ class Attender {
   const int size_;   // the head size
   const int group_;  // query heads for each KV head
   const float scale_;
+  const AttentionTasks tasks_;
 };
 
 void attention(const Attention& op, int rows, Pool& pool) {
-  with_cache_format(op.kv.dtype, [&]<class Format>(Format) { Attender<Format>(op).run(rows, pool); });
+  with_cache_format(op.kv.dtype, [&]<class Format>(Format) { Attender<Format>(op, rows, pool).run(pool); });
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ constexpr int kQueryStride = kMaxHeadSize + 96;
 constexpr int kValueStride = kMaxHeadSize + 64;
 
 // A tile of few rows takes more columns, to have enough independent sums.
-template <int Rows> constexpr int kColumns = 4 * Rows <= 2 * kTileRows - 4 ? 4 : 2;
+template <int Rows> constexpr int kColumns = 4 * Rows <= 2 * kTileRows - (kFewRegisters ? 0 : 4) ? 4 : 2;
 
 constexpr int kAmxColumns = 4;
 constexpr int kPageCells = kPageTokens / BFloat16::kDepth;

@@ -4,9 +4,11 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
 #include <functional>
 #include <mutex>
 #include <stdexcept>
@@ -50,6 +52,21 @@ struct Program {
     if (rows <= 0) return;
     std::lock_guard lock(device.busy);
     for (const auto& op : ops) op(rows, device.pool);
+  }
+
+  // Like `run`. Returns each op's seconds, and the number of tasks in each of its parallel loops.
+  std::vector<std::pair<double, std::vector<int>>> profile(int rows) {
+    std::vector<std::pair<double, std::vector<int>>> found(ops.size());
+    std::lock_guard lock(device.busy);
+    for (size_t i = 0; i < ops.size() && rows > 0; ++i) {
+      auto& [seconds, loops] = found[i];
+      device.pool.observe([](void* all, int tasks) { static_cast<std::vector<int>*>(all)->push_back(tasks); }, &loops);
+      const auto start = std::chrono::steady_clock::now();
+      ops[i](rows, device.pool);
+      seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      device.pool.observe(nullptr, nullptr);
+    }
+    return found;
   }
 
   Device& device;

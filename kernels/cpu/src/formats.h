@@ -56,6 +56,15 @@ using OperandOf = typename Format::Operand::Element;
 template <class Format, int RowStride, int Rows, int Columns, class Cell>
 TUNE_INLINE void accumulate(Vec (&sums)[Rows][Columns], const float* x, const Cell& cell) {
   TUNE_UNROLL for (int i = 0; i < Format::kDepth; ++i) {
+    if constexpr (Rows < Columns) {  // the fewer operands are the ones to hold in registers
+      Vec factors[Rows];
+      TUNE_UNROLL for (int r = 0; r < Rows; ++r) factors[r] = splat(x[r * RowStride + i]);
+      TUNE_UNROLL for (int c = 0; c < Columns; ++c) {
+        const Vec term = in_order(Format::term(cell(c), i));
+        TUNE_UNROLL for (int r = 0; r < Rows; ++r) add_product(sums[r][c], term, factors[r]);
+      }
+      continue;
+    }
     Vec terms[Columns];
     TUNE_UNROLL for (int c = 0; c < Columns; ++c) terms[c] = Format::term(cell(c), i);
     TUNE_UNROLL for (int r = 0; r < Rows; ++r) {

@@ -1,6 +1,7 @@
 // The Python binding: the module, and the ops that keep nothing from step to step.
 #include "binding.h"
 #include "exchange.h"
+#include "numa.h"
 
 using namespace tune;
 
@@ -13,13 +14,16 @@ NB_MODULE(_native, m) {
     return names;
   });
 
+  m.def("interleave", [](Address memory, size_t bytes, uint64_t nodes) { return interleave(at<void>(memory), bytes, nodes); });
+
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::float32)
       .value("bfloat16", Dtype::bfloat16)
       .value("float16", Dtype::float16)
       .value("int8", Dtype::int8)
       .value("fp8", Dtype::fp8)
-      .value("grouped", Dtype::grouped);
+      .value("grouped", Dtype::grouped)
+      .value("compact", Dtype::compact);
 
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
@@ -56,6 +60,8 @@ NB_MODULE(_native, m) {
       .def("__init__", [](Matrix* self, Dtype dtype, int outputs, int inputs, bool gated) {
         *self = {dtype, outputs, inputs, gated, nullptr};
       })
+      .def_ro("outputs", &Matrix::outputs)
+      .def_ro("inputs", &Matrix::inputs)
       .def_rw("quantization", &Matrix::quantization)
       .def_rw("is_up", &Matrix::is_up)
       .def("place", [](Matrix& self, Address data) { self.data = at<Byte>(data); })
@@ -79,6 +85,7 @@ NB_MODULE(_native, m) {
 
   nb::class_<Device>(m, "Device")
       .def(nb::init<const std::string&, int>())
+      .def_prop_ro("prefers_compact", [](Device& self) { return self.level.prefers_compact; })
       .def("matrix_bytes", [](Device& self, const Matrix& matrix) { return self.level.matrix_bytes(matrix); });
 
   nb::class_<Exchange>(m, "Exchange")
@@ -91,9 +98,14 @@ NB_MODULE(_native, m) {
   bind_mixers(m, program);
   program.def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
+      .def("profile", &Program::profile, nb::call_guard<nb::gil_scoped_release>())
       .def("pack", [](Program& self, const Matrix& matrix, int first_row, Dtype dtype, Address source,
                       int64_t stride_bytes, Address bias) {
         self.add(&Level::pack, Pack{matrix, first_row, dtype, at<Byte>(source), stride_bytes, at(bias)});
+      })
+      .def("compact", [](Program& self, const Matrix& matrix, int first_output, const Matrix& source, Address used_bytes,
+                         int64_t room_bytes) {
+        self.add(&Level::compact, Compact{matrix, first_output, source, at<int64_t>(used_bytes), room_bytes});
       })
       .def("pack_quantized", [](Program& self, const Matrix& matrix, int first_row, Address codes, Address scales,
                                 Address offsets, Address block_scales, Address block_offsets, Address row_scales,
@@ -180,10 +192,16 @@ NB_MODULE(_native, m) {
                                       at(up), at<int32_t>(table_rows), at<int32_t>(slots), at(out), dtype});
       })
       .def("edit_logits", [](Program& self, Address logits, int vocab_size, Address rows, Address mask_of,
-                             Address masks, Address edit_ends, Address token_ids, Address edits) {
+                             Address masks, Address edit_ends, Address token_ids, Address biases) {
         self.add(&Level::edit_logits,
                  EditLogits{at(logits), vocab_size, at<int32_t>(rows), at<int32_t>(mask_of), at<uint32_t>(masks),
-                            at<int32_t>(edit_ends), at<int32_t>(token_ids), at<EditLogits::Edit>(edits)});
+                            at<int32_t>(edit_ends), at<int32_t>(token_ids), at(biases)});
+      })
+      .def("penalise", [](Program& self, Address logits, int vocab_size, Address rows, Address histories, int history_width,
+                          Address history_of, Address prompt_lens, Address lengths, Address strengths) {
+        self.add(&Level::penalise,
+                 Penalise{at(logits), vocab_size, at<int32_t>(rows), at<int32_t>(histories), history_width, at<int32_t>(history_of),
+                          at<int32_t>(prompt_lens), at<int32_t>(lengths), at<Penalise::Strengths>(strengths)});
       })
       .def("sample", [](Program& self, Address logits, int vocab_size, Address temperature, Address min_p,
                         Address top_k, Address top_p, Address noise_keys, Address out) {

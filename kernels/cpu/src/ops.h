@@ -19,8 +19,10 @@ using Kernel = void (*)(const Op&, int rows, Pool&);
 // The kernels that were compiled for one instruction set.
 struct Level {
   const char* name;
+  bool prefers_compact;  // whether bfloat16 weights are faster as Dtype::compact
   size_t (*matrix_bytes)(const Matrix&);
   Kernel<Pack> pack;
+  Kernel<Compact> compact;
   Kernel<PackQuantized> pack_quantized;
   Kernel<ScaleSearch> scale_search;
   Kernel<Linear> linear;
@@ -30,6 +32,7 @@ struct Level {
   Kernel<RopeAndCache> rope_and_cache;
   Kernel<Attention> attention;
   Kernel<EditLogits> edit_logits;
+  Kernel<Penalise> penalise;
   Kernel<Sample> sample;
   Kernel<Probabilities> probabilities;
   Kernel<Score> score;

@@ -137,6 +137,8 @@ struct Pool::State {
   std::vector<pthread_t> workers;
   std::atomic<size_t> serving{0};  // how many workers have started
   std::vector<CacheLine> scratch, outer_scratch;
+  void (*observer)(void*, int) = nullptr;
+  void* observer_context = nullptr;
   alignas(64) std::atomic<uint64_t> jobs{0};
   void (*call)(const void*, int) = nullptr;
   const void* context = nullptr;
@@ -168,12 +170,18 @@ Pool::~Pool() {
 
 int Pool::threads() const { return int(state_->ranges.size()); }
 
+void Pool::observe(void (*observer)(void*, int), void* context) {
+  state_->observer = observer;
+  state_->observer_context = context;
+}
+
 unsigned char* Pool::scratch(size_t bytes) { return at_least(bytes, state_->scratch); }
 unsigned char* Pool::outer_scratch(size_t bytes) { return at_least(bytes, state_->outer_scratch); }
 
 void Pool::dispatch(int count, void (*call)(const void*, int), const void* context) {
   State& state = *state_;
   const uint64_t threads = state.ranges.size();
+  if (state.observer) state.observer(state.observer_context, count);
   if (count <= 1 || threads == 1) {
     for (int i = 0; i < count; ++i) call(context, i);
     return;

@@ -25,6 +25,9 @@ class Pool {
     dispatch(count, [](const void* context, int i) { (*static_cast<const Task*>(context))(i); }, &task);
   }
 
+  // Has each later `run` tell an observer its count, for profiling. Null ends that.
+  void observe(void (*observer)(void* context, int count), void* context);
+
   // Aligned memory that the tasks of one kernel share. The next call may move it.
   unsigned char* scratch(size_t bytes);
   // More such memory, for a kernel that calls other kernels.

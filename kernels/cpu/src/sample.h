@@ -188,17 +188,37 @@ class Logits {
 void edit_logits(const EditLogits& op, int rows, Pool& pool) {
   pool.run(rows, [&](int i) {
     float* logits = op.logits + size_t(op.rows[i]) * op.vocab_size;
-    for (int edit = i ? op.edit_ends[i - 1] : 0; edit < op.edit_ends[i]; ++edit) {
-      const auto [bias, divisor, penalty] = op.edits[edit];
-      const float x = logits[op.token_ids[edit]] + bias;
-      logits[op.token_ids[edit]] = (x > 0 ? x / divisor : x * divisor) - penalty;
-    }
+    for (int edit = i ? op.edit_ends[i - 1] : 0; edit < op.edit_ends[i]; ++edit) logits[op.token_ids[edit]] += op.biases[edit];
     if (op.mask_of[i] < 0) return;
     const uint32_t* mask = op.masks + size_t(op.mask_of[i]) * ceil_div(op.vocab_size, 32);
     const Words lane_bits = splat_word(1) << Words(lane_numbers());
     for (int token = 0, left = op.vocab_size; left > 0; token += kLanes, left -= kLanes) {
       const Words allowed = splat_word(mask[token / 32] >> token % 32) & lane_bits;
       store_first(logits + token, allowed != 0 ? load_first(logits + token, left) : splat(-kInfinity), left);
+    }
+  });
+}
+
+// A task has a count for each token of the vocabulary, and touches only those in a history.
+void penalise(const Penalise& op, int rows, Pool& pool) {
+  constexpr int32_t kDone = -1;
+  const int tasks = lesser(rows, pool.threads());
+  auto* all_counts = reinterpret_cast<int32_t*>(pool.scratch(sizeof(int32_t) * tasks * op.vocab_size));
+  pool.run(tasks, [&](int task) {
+    int32_t* counts = all_counts + size_t(task) * op.vocab_size;
+    for (int i = task; i < rows; i += tasks) {
+      float* logits = op.logits + size_t(op.rows[i]) * op.vocab_size;
+      const int32_t *history = op.histories + size_t(op.history_of[i]) * op.history_width, *end = history + op.lengths[i];
+      const auto [repetition, frequency, presence] = op.strengths[i];
+      for (const int32_t* token = history; token < end; ++token) counts[*token] = 0;
+      for (int position = op.prompt_lens[i]; position < op.lengths[i]; ++position) ++counts[history[position]];
+      for (const int32_t* token = history; token < end; ++token) {
+        const int32_t count = counts[*token];
+        if (count == kDone) continue;
+        counts[*token] = kDone;
+        const float x = logits[*token];
+        logits[*token] = (x > 0 ? x / repetition : x * repetition) - (count ? presence + frequency * float(count) : 0);
+      }
     }
   });
 }

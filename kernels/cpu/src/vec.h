@@ -36,7 +36,7 @@ namespace {
 #if defined(TUNE_AVX512) || defined(TUNE_EMULATE_WIDE)
 constexpr int kLanes = 16, kTileRows = 12, kInt8TileRows = 7;
 #elif defined(TUNE_AVX2)
-constexpr int kLanes = 8, kTileRows = 6, kInt8TileRows = 4;
+constexpr int kLanes = 8, kTileRows = 6, kInt8TileRows = 5;
 #elif defined(TUNE_NEON)
 constexpr int kLanes = 4, kTileRows = 8, kInt8TileRows = 6;
 #else
@@ -55,6 +55,7 @@ typedef float Vec __attribute__((vector_size(kVecBytes)));
 typedef int32_t Ints __attribute__((vector_size(kVecBytes)));
 typedef uint32_t Words __attribute__((vector_size(kVecBytes)));
 typedef uint16_t Halves __attribute__((vector_size(kVecBytes / 2)));
+typedef uint8_t Bytes __attribute__((vector_size(kVecBytes)));
 typedef int8_t Quarters __attribute__((vector_size(kVecBytes / 4)));
 
 template <class T> TUNE_INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
@@ -239,6 +240,42 @@ TUNE_INLINE Words look_up(Words table, Words codes) {
 #endif
 }
 
+// Returns a table for look_up.
+TUNE_INLINE Words repeat_16_bytes(const void* from) {
+#if defined(TUNE_AVX512)
+  return Words(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(from)));
+#elif defined(TUNE_AVX2)
+  return Words(_mm256_broadcastsi128_si256(load<__m128i>(from)));
+#else
+  uint8_t bytes[kVecBytes];
+  for (int i = 0; i < kVecBytes; i += 16) std::memcpy(bytes + i, from, 16);
+  return load<Words>(bytes);
+#endif
+}
+
+// Byte i of the result is byte source(i) of a and b, laid end to end.
+template <int (*source)(int), int... I>
+TUNE_INLINE Words shuffle_bytes(Words a, Words b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return Words(__builtin_shufflevector(Bytes(a), Bytes(b), source(I)...));
+#else
+  return Words(__builtin_shuffle(Bytes(a), Bytes(b), Bytes{uint8_t(source(I))...}));
+#endif
+}
+
+// Within each 16 bytes, zip_bytes alternates the bytes of a and b from their first or second half, which is one
+// instruction. unzip_bytes takes its two results, and returns a or b.
+template <int Half> constexpr int zipped(int i) { return i % 2 * kVecBytes + i / 16 * 16 + 8 * Half + i % 16 / 2; }
+template <int Which> constexpr int unzipped(int i) { return i % 16 / 8 * kVecBytes + i / 16 * 16 + i % 8 * 2 + Which; }
+
+template <int Half>
+TUNE_INLINE Words zip_bytes(Words a, Words b) { return shuffle_bytes<zipped<Half>>(a, b, std::make_integer_sequence<int, kVecBytes>{}); }
+
+template <int Which>
+TUNE_INLINE Words unzip_bytes(Words first, Words second) {
+  return shuffle_bytes<unzipped<Which>>(first, second, std::make_integer_sequence<int, kVecBytes>{});
+}
+
 // Rounds to nearest even.
 TUNE_INLINE Halves to_bfloat16(Vec x) {
 #if defined(TUNE_AVX512) && defined(__AVX512BF16__)
@@ -338,6 +375,15 @@ TUNE_INLINE T in_order(T x) {
   asm volatile("" : "+v"(x));
 #endif
   return x;
+}
+
+// Like dot_int8, but where products come in pairs it saves the work of moving signs. There the weights are unsigned,
+// and two neighbouring activations must add up to at most 128 in size, so that their pair cannot overflow.
+TUNE_INLINE Ints dot_bounded_int8(Words weights, Words x, Ints sum) {
+  if constexpr (!kHasPairProducts) return dot_int8(weights, x, sum);
+  Ints pairs;
+  add_pair_products(pairs, weights, x, true);
+  return in_order(sum + add_up_pairs(pairs));
 }
 
 template <int N>

@@ -13,11 +13,17 @@ constexpr float kRounder = 0x1.8p23f;
 
 TUNE_INLINE Ints round_to_int(Vec x) { return Ints(Words(x + kRounder) - Words(splat(kRounder))); }
 
-// The scale with which `Count` numbers are rounded to int8.
-template <int Count>
+// The scale with which `Count` numbers are rounded to int8. It can also keep each pair's sum below 128 in size, and so
+// within 128 once they are rounded.
+template <int Count, bool BoundsPairs = false>
 TUNE_INLINE float int8_scale(const float* x) {
-  Vec top = splat(1e-30f);
-  TUNE_UNROLL for (int i = 0; i < Count; i += kLanes) top = greater(top, magnitude(load(x + i)));
+  Vec top = splat(1e-30f), top_pair{};
+  TUNE_UNROLL for (int i = 0; i < Count; i += kLanes) {
+    const Vec values = load(x + i);
+    top = greater(top, magnitude(values));
+    if constexpr (BoundsPairs) top_pair = greater(top_pair, magnitude(values + exchange<1>(values, std::make_integer_sequence<int, kLanes>{})));
+  }
+  if constexpr (BoundsPairs) top = greater(top, top_pair * (127 / 127.9999f));
   return max_of(top) * (1.0f / 127);
 }
 

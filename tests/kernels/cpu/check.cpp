@@ -25,10 +25,12 @@ Floats random_floats(size_t count) {
   return values;
 }
 
-// Every type holds these exactly, int8 too, since any 32 inputs of a row begin with 127 steps.
+// Every type holds these exactly, int8 too, since any 32 inputs of a row begin with 127 steps, and no pair adds up to more.
 Floats exact_rows(int rows, int inputs) {
   Floats values(rows * inputs);
   for (int i = 0; i < rows * inputs; ++i) values[i] = (i % inputs % 32 ? int(generator() % 255) - 127 : 127) / 64.0f;
+  for (int i = 0; i < rows * inputs; ++i)
+    if (i % inputs % 2 && values[i] * values[i - 1] > 0) values[i] = -values[i];
   return values;
 }
 
@@ -105,6 +107,22 @@ const WeightType kWeightTypes[] = {
     {Dtype::grouped, {4, 0, 32, ScaleType::int8, Offsets::none, true, {-127, -90, -60, -7, 0, 3, 50, 127, 1, 2, 9, 4, 5, 6, 7, 8}}},
 };
 
+// Some weights are far smaller than the others, so that their quads need patches.
+void check_compact(const Level& level, bool gated, int rows, int outputs, int inputs) {
+  const int weight_rows = outputs * (gated ? 2 : 1);
+  Floats w = exact_rows(weight_rows, inputs), x = random_floats(rows * inputs), got(rows * outputs), expected(got);
+  for (float& weight : w) weight = std::ldexp(weight, generator() % 100 ? 0 : -int(generator() % 60));
+  Matrix plain{Dtype::bfloat16, outputs, inputs, gated, nullptr}, compact{Dtype::compact, outputs, inputs, gated, nullptr};
+  int64_t used_bytes = level.matrix_bytes(compact), room_bytes = 2 * used_bytes;
+  Memory plain_memory(level.matrix_bytes(plain)), compact_memory(room_bytes);
+  plain.data = plain_memory.data(), compact.data = compact_memory.data();
+  level.pack({plain, 0, Dtype::float32, reinterpret_cast<const Byte*>(w.data()), inputs * 4, nullptr}, weight_rows, three);
+  level.compact({compact, 0, plain, &used_bytes, room_bytes}, 1, three);
+  level.linear({plain, x.data(), expected.data()}, rows, three);
+  level.linear({compact, x.data(), got.data()}, rows, three);
+  expect("compact", got, expected, level.prefers_compact ? 0 : 1e-2);  // AMX sums plain weights otherwise
+}
+
 void check_linear(const Level& level, const WeightType& type, bool gated, int rows, int outputs, int inputs) {
   const int weight_rows = outputs * (gated ? 2 : 1);
   const Floats bias = random_floats(weight_rows), x = exact_rows(rows, inputs);
@@ -125,6 +143,7 @@ void check_linear(const Level& level, const WeightType& type, bool gated, int ro
   }
   expect("linear", got, expected, 1e-5);
   expect("linear, a row at a time", singly, got, 0);
+  if (type.dtype == Dtype::bfloat16) check_compact(level, gated, rows, outputs, inputs);
 
   const int32_t last = outputs - 1;
   Floats row(inputs);
@@ -456,8 +475,11 @@ void check_steer_and_score(const Level& level) {
   Floats logits(37, 1.0f), logprobs(3);
   const int32_t row = 0, edits = 1, token = 35, target = 2;
   const uint32_t mask[] = {0b100, 0b1001};  // tokens 2, 32 and 35
-  const EditLogits::Edit edit{5, 2, 1};
-  level.edit_logits({logits.data(), 37, &row, &row, mask, &edits, &token, &edit}, 1, three);
+  const float bias = 7;
+  level.edit_logits({logits.data(), 37, &row, &row, mask, &edits, &token, &bias}, 1, three);
+  const int32_t history[] = {35, 35, 35, 2}, prompt_len = 1, length = 3;
+  const Penalise::Strengths strengths{2, 0.75f, 0.5f};
+  level.penalise({logits.data(), 37, &row, history, 4, &row, &prompt_len, &length, &strengths}, 1, three);
   int32_t ids[3], rank;
   level.score({logits.data(), 37, &row, &target, 2, ids, logprobs.data(), &rank}, 1, three);
   const float total = std::log(2 * std::exp(1.0f) + std::exp(2.0f));

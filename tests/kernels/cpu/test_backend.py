@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from support.ops import assert_close, attend, noise_key, requests
+from support.ops import assert_close, attend, check_penalties, noise_key, requests
 from tune.kernels.cpu import _native, selfcheck
 from tune.kernels.cpu.backend import NativeBackend
 from tune.kernels.interface import (
@@ -101,6 +101,28 @@ def test_attention_is_the_same_for_any_chunks_blocks_and_threads(level, dtype):
         assert torch.equal(attend(NativeBackend(dtype, level, threads), qkv, rope, 1, block_size, chunks), whole)
 
 
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize(("heads", "block_size", "threads"), [(2, 16, 1), (6, 48, 2)])
+def test_requests_that_share_blocks_get_the_bits_that_each_gets_alone(level, quantization, heads, block_size, threads):
+    """Their tables form a tree, whose branches part within partitions and between them."""
+    ops, width, count = NativeBackend(torch.bfloat16, level, threads), 900 // block_size + 1, 40
+    cache = ops.cache(CacheShape(4 * width, block_size, 2, 32, quantization))
+    sources = torch.arange(4 * width).view(4, width).int()
+    length = width * block_size
+    filling = TokenBatch(torch.arange(length).repeat(4).int(), torch.arange(4).repeat_interleave(length).int(), sources)
+    ops.rope_and_cache(torch.randn(4 * length, (heads + 4) * 32), None, cache, filling)
+    tables = sources[torch.randint(2, (count,))]
+    for row, fork in enumerate(torch.randint(4, (count,)).tolist()):
+        first = (0, 300, 512, 800)[fork] // block_size
+        tables[row, first:] = sources[2 + row % 2, first:]
+    spans = [range(end - 1 - row % 2, end) for row, end in enumerate(torch.randint(200, 900, (count,)).tolist())]
+    positions = torch.tensor([each for span in spans for each in span]).int()
+    rows = torch.tensor([row for row, span in enumerate(spans) for _ in span]).int()
+    q = torch.randn(len(rows), heads * 32)
+    alone = [ops.attention(q[[i]], cache, TokenBatch(positions[[i]], rows[[i]], tables), 0.2) for i in range(len(q))]
+    assert torch.equal(ops.attention(q, cache, TokenBatch(positions, rows, tables), 0.2), torch.cat(alone))
+
+
 @every_dtype
 def test_what_an_earlier_owner_left_in_a_block_has_no_effect(level, dtype):
     qkv, rope = requests([37], 2, 1, 32)
@@ -143,12 +165,17 @@ def test_steer_and_score_match_the_reference(level, vocab_size):
     rows, ends = torch.tensor([4, 0, 2]).int(), torch.tensor([5, 5, 8]).int()
     masks = torch.randint(-(2**31), 2**31, (2, -(-vocab_size // 32))).int()
     token_ids = torch.cat([torch.randperm(vocab_size)[:count] for count in (5, 3)]).int()
-    edits = LogitsEditBatch(rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(8, 3))
+    edits = LogitsEditBatch(rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(8))
     logits, targets, results = 3 * torch.randn(5, vocab_size), torch.randint(vocab_size, (3,)).int(), []
     for ops in (NativeBackend(torch.float32, level, 2), ReferenceBackend(torch.float32)):
         ops.edit_logits(edited := logits.clone(), edits)
         results.append([edited, *(vars(ops.score(logits, rows, targets, count)) for count in (0, 1, 7))])
     torch.testing.assert_close(*results)
+
+
+def test_penalties_count_each_row_s_own_history(level):
+    check_penalties(NativeBackend(torch.float32, level, 2))
+    check_penalties(ReferenceBackend(torch.float32))
 
 
 def test_a_capture_replays_for_fewer_rows_and_reuses_its_buffers(level):

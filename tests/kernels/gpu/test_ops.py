@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.marks import slow, slow_except
-from support.ops import assert_close, attend, noise_key, requests
+from support.ops import assert_close, attend, check_penalties, noise_key, requests
 from tune.kernels.device import CPU
 from tune.kernels.gpu import selfcheck
 from tune.kernels.gpu.attention import worklist
@@ -208,14 +208,16 @@ def test_steer_and_score_match_the_reference(vocab_size, edits):
     rows, ends = torch.tensor([4, 0, 2]).int(), torch.tensor([edits // 2, edits // 2, edits // 2 + edits]).int()
     masks = torch.randint(-(2**31), 2**31, (2, -(-vocab_size // 32))).int()
     token_ids = torch.cat([torch.randperm(vocab_size)[:count] for count in (edits // 2, edits)]).int()
-    edits = LogitsEditBatch(
-        rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(len(token_ids), 3)
-    )
+    edits = LogitsEditBatch(rows, torch.tensor([1, -1, 0]).int(), masks, ends, token_ids, torch.randn(len(token_ids)))
     logits, targets, results = 3 * torch.randn(5, vocab_size), torch.randint(vocab_size, (3,)).int(), []
     for ops in (triton(), REFERENCE):
         ops.edit_logits(edited := logits.clone(), edits)
         results.append([edited, *(vars(ops.score(logits, rows, targets, count)) for count in (0, 1, 7))])
     torch.testing.assert_close(*results)
+
+
+def test_penalties_count_each_row_s_own_history():
+    check_penalties(triton())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -43,7 +43,6 @@ class Fp8Product {
   using Activations = Wide::Activations;
   static constexpr int kRows = Wide::kRows;
   static constexpr int kSliceMultiple = kBlockInputs / kChunk;
-  static Panels panels_of(const Matrix& matrix) { return fp8_panels(matrix); }
   static int slices(const Panels& panels, int) { return ceil_div(panels.matrix.inputs, kSliceInputs); }
 
   Fp8Product(const Panels& panels, int rows) : panels_(panels), wide_(panels, rows) {}
@@ -63,9 +62,9 @@ class Fp8Product {
   }
 
   void multiply(const Slice& slice, int tile, const Activations* x, int rows, RowSums* totals, bool is_first) const {
-    const size_t stride = ceil_div(kStepBytes / 2 + int(panels_.header_bytes) / (kBlockInputs / 2), slice.tiles);
+    const size_t stride = ceil_div(int(panels_.chunk_bytes + panels_.header_bytes / kSliceMultiple), slice.tiles);
     const auto run = [&](int first, int chunks, RowSums* sums, bool from_zero) {
-      const SliceAhead ahead{slice.next + (tile * slice.chunks + first) * kChunkSteps<WideFp8> * stride, stride};
+      const ChunksAhead ahead{slice.next + (tile * slice.chunks + first) * stride, stride};
       const auto* w = reinterpret_cast<const Byte*>(widened_ + first * kChunk * kPanelOutputs);
       wide_.run(x + first * rows, rows, w, chunks, sums, from_zero, ahead);
     };

@@ -10,16 +10,14 @@
 #pragma once
 
 #include "amx.h"
-#include "prefetch.h"
 #include "scales.h"
+#include "streams.h"
 #include "vecmath.h"
 
 namespace tune {
 namespace {
 
-// With more rows than this, it pays to unpack first.
-constexpr int kDirectRows = 4;
-// An unpacked slice then takes about 20 KiB, and stays in the L1 cache.
+// An unpacked slice takes about 20 KiB, and stays in the L1 cache.
 constexpr int kUnpackedInputs = 8192 / kLanes;
 
 inline Panels grouped_panels(const Matrix& matrix) {
@@ -110,20 +108,10 @@ struct GroupOfChunk {
   int shift;
 };
 
-// Panels that lie equally far apart, and are read side by side.
-struct Streams {
-  static constexpr int kMost = 4;  // on Zen 2, this reads a quarter faster than one stream, and eight gain nothing
-  static constexpr int kBytesAhead = 1024;
-
-  const Byte* first;
-  size_t stride;
-  int count;
-};
-
 // Adds the products of a few rows with whole panels of packed codes to `totals`, a chunk of each panel in turn.
 template <int Rows, class Codes>
 __attribute__((noinline)) void multiply_packed(const GroupedActivations* x, const Panels& panels, const Codes given,
-                                               const Streams streams, RowSums (*totals)[kDirectRows]) {
+                                               const Streams streams, StreamSums* totals) {
   constexpr int kBlockChunks = kBlockInputs / kGroupedChunkInputs, kChunkBytes = Codes::kBits * kStepBytes;
   const Codes codes = given;
   const Header header(panels.matrix.quantization);
@@ -141,12 +129,25 @@ __attribute__((noinline)) void multiply_packed(const GroupedActivations* x, cons
     for (int chunk = 0; chunk < chunks; ++chunk, x += Rows, first += kChunkBytes) {
       const Byte* w = first;
       _Pragma("GCC unroll 1") for (int s = 0; s < streams.count; ++s, w += streams.stride) {
-        TUNE_UNROLL for (int i = 0; i < kChunkBytes; i += kLineBytes) prefetch_near(w + i + Streams::kBytesAhead);
+        Streams::request_beyond<kChunkBytes>(w);
         multiply_chunk<Rows>(opaque(x), codes, w, groups[s] + group_of(chunk), totals[s]);
       }
     }
   }
 }
+
+// The product for a few rows.
+struct GroupedStreams {
+  using Activations = GroupedActivations;
+  static constexpr int kRows = 4;
+
+  static constexpr int most_panels(int) { return Streams::kMost; }
+
+  template <int Rows>
+  static TUNE_INLINE void multiply(const Activations* x, const Panels& panels, const Streams& streams, StreamSums* totals) {
+    with_codes(panels.matrix.quantization, [&](const auto& codes) { multiply_packed<Rows>(x, panels, codes, streams, totals); });
+  }
+};
 
 // A slice's codes as operands, and its scales as floats.
 struct UnpackedSlice {
@@ -173,23 +174,11 @@ __attribute__((noinline)) void unpack_slice(const Panels& panels, const Codes gi
   }
 }
 
-// Prefetching for several tiles: with each chunk, each requests its share of the next slice.
-struct ChunksAhead {
-  TUNE_INLINE void chunk() {
-    for (const Byte* end = next + stride; line < end; line += kLineBytes) prefetch_far(line);
-    next += stride;
-  }
-
-  const Byte* next;
-  size_t stride;
-  const Byte* line = next;
-};
-
 template <int Rows, class Codes>
 __attribute__((noinline)) void multiply_unpacked(const GroupedActivations* x, const UnpackedSlice& w, int chunks,
                                                  GroupOfChunk group_of, RowSums* totals, ChunksAhead ahead) {
   _Pragma("GCC unroll 1") for (int chunk = 0; chunk < chunks; ++chunk, x += Rows) {
-    ahead.chunk();
+    ahead.chunk(nullptr);
     // With 16 registers, the float totals must stay in memory, or the weights would be loaded anew for each row.
     if constexpr (kFewRegisters) totals = opaque(totals);
     multiply_chunk<Rows>(x, Codes{}, reinterpret_cast<const Byte*>(w.operands[chunk]), w.groups + group_of(chunk), totals);
@@ -206,7 +195,7 @@ __attribute__((noinline)) void multiply_unpacked_on_amx(const GroupedActivations
     const bool has_more = i < chunks * kSpans;
     if (has_more) {
       const int chunk = i / kSpans, span = i % kSpans;
-      if (span == 0) ahead.chunk();
+      if (span == 0) ahead.chunk(nullptr);
       amx_load<6>(&w.operands[chunk][span * Span / 4][0], kStepBytes);
       amx_load<7>(&w.operands[chunk][span * Span / 4][1], kStepBytes);
       for_each_constant<2 * Halves>([&]<int I>(Constant<I>) {
@@ -232,7 +221,6 @@ class GroupedProduct {
   using Activations = GroupedActivations;
   static constexpr int kRows = Amx ? kAmxTileRows : kHasPairProducts && kFewRegisters ? kTileRows : kInt8TileRows;
   static constexpr int kSliceMultiple = kBlockInputs / kGroupedChunkInputs;
-  static Panels panels_of(const Matrix& matrix) { return grouped_panels(matrix); }
   static int slices(const Panels& panels, int) { return ceil_div(panels.matrix.inputs, kUnpackedInputs); }
 
   GroupedProduct(const Panels& panels, int rows)

@@ -4,14 +4,19 @@
 // multiplies a band of tiles with a few panels, a slice of the inputs at a time so that both stay in
 // cache. Sums carry over from slice to slice, so slicing does not change them.
 //
-// The innermost work belongs to a product, of which plain.h, grouped.h and fp8.h each have one:
+// The innermost work belongs to a product, of which plain.h, compact.h, grouped.h and fp8.h each have one:
 //
 //   Activations              one staged chunk of one row
 //   kRows                    the most rows in a tile
-//   panels_of(matrix)        the layout
 //   slices(panels, tiles)    how many slices a panel has; each is a multiple of kSliceMultiple chunks
 //   open(slice)              is called once for a slice, and then
 //   multiply(slice, ...)     for each tile
+//
+// Some formats have another product for a few rows, which reads whole panels as streams.h describes:
+//
+//   kRows                    with more rows than this, it pays to unpack a slice first
+//   most_panels(rows)        how many it reads side by side
+//   multiply<Rows>(...)      takes totals that are zero
 #pragma once
 
 #include "pack.h"
@@ -49,8 +54,12 @@ class Matmul {
   // `peers` is how many products like it run at the same time, itself included.
   Matmul(const Matrix& matrix, PickedRows<const float> x, PickedRows<float> out, int rows, int threads, int peers)
       : panels_(panels_of(matrix)), x_(x), out_(out) {
-    if (matrix.dtype == Dtype::grouped && rows <= kDirectRows) plan_streams(rows, threads, peers);
-    else with_product(matrix.dtype, rows, [&]<class Product>(Product*) { plan_bands<Product>(rows, threads, peers); });
+    const Dtype dtype = matrix.dtype;
+    if (dtype == Dtype::grouped && rows <= GroupedStreams::kRows) plan_streams<GroupedStreams>(rows, threads, peers);
+    else if (dtype == Dtype::compact && rows <= CompactStreams::kRows) plan_streams<CompactStreams>(rows, threads, peers);
+    // With more registers come wider vectors, for which one stream of int8 has been measured and several have not.
+    else if (dtype == Dtype::int8 && rows <= Int8Streams::kRows && kFewRegisters) plan_streams<Int8Streams>(rows, threads, peers);
+    else with_product(dtype, rows, [&]<class Product>(Product*) { plan_bands<Product>(rows, threads, peers); });
   }
 
   size_t staged_bytes() const { return staged_bytes_; }
@@ -71,6 +80,7 @@ class Matmul {
       if (rows > kInt8TileRows && dtype == Dtype::grouped) return use.template operator()<GroupedProduct<true>>();
     }
     if (dtype == Dtype::grouped) return use.template operator()<GroupedProduct<false>>();
+    if (dtype == Dtype::compact) return use.template operator()<CompactProduct>();
     if (dtype == Dtype::fp8) return use.template operator()<Fp8Product>();
     with_plain_format(dtype, [&]<class Format>(Format) { use.template operator()<PlainProduct<Format, kOnAmx<Format>>>(); });
   }
@@ -96,10 +106,11 @@ class Matmul {
     compute_ = &Matmul::compute_band<Product>;
   }
 
+  template <class Product>
   void plan_streams(int rows, int threads, int peers) {
-    plan_tiles<GroupedActivations, kDirectRows>(rows);
-    tasks_ = greater(ceil_div(panels_.count, Streams::kMost), lesser(panels_.count, ceil_div(4 * threads, peers)));
-    compute_ = &Matmul::compute_streams;
+    plan_tiles<typename Product::Activations, Product::kRows>(rows);
+    tasks_ = greater(ceil_div(panels_.count, Product::most_panels(rows)), lesser(panels_.count, ceil_div(4 * threads, peers)));
+    compute_ = &Matmul::compute_streams<Product>;
   }
 
   // Returns the tile that begins with this row. The staged rows are [tile][chunk][row].
@@ -168,19 +179,16 @@ class Matmul {
     }
   }
 
-  // The product of at most kDirectRows rows with grouped weights is bound by memory, which a core reads faster as
-  // several streams than as one. So a task takes a panel from each of several parts of the matrix, and the next task
-  // takes the panels that follow those.
+  // A task takes a panel from each of several parts of the matrix, and the next task takes the panels that follow those.
+  template <class Product>
   void compute_streams(int task) const {
     const int rows = tiles_.total;
     const Streams streams{panels_.at(task), tasks_ * panels_.bytes, ceil_div(panels_.count - task, tasks_)};
-    RowSums totals[Streams::kMost][kDirectRows];
+    StreamSums totals[Streams::kMost];
     for (int s = 0; s < streams.count; ++s)
       for (int r = 0; r < rows; ++r) totals[s][r][0] = totals[s][r][1] = Vec{};
-    with_codes(panels_.matrix.quantization, [&](const auto& codes) {
-      with_constant<kDirectRows>(rows, [&]<int Rows>(Constant<Rows>) {
-        multiply_packed<Rows>(tile_at<GroupedActivations>(0), panels_, codes, streams, totals);
-      });
+    with_constant<Product::kRows>(rows, [&]<int Rows>(Constant<Rows>) {
+      Product::template multiply<Rows>(tile_at<typename Product::Activations>(0), panels_, streams, totals);
     });
     for (int s = 0; s < streams.count; ++s) finish(task + s * tasks_, 0, rows, totals[s]);
   }

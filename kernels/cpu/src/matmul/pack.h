@@ -3,6 +3,7 @@
 // A matrix's memory starts as zeros, which the lanes past the last output keep.
 #pragma once
 
+#include "compact.h"
 #include "fp8.h"
 #include "grouped.h"
 
@@ -11,6 +12,7 @@ namespace {
 
 Panels panels_of(const Matrix& matrix) {
   if (matrix.dtype == Dtype::grouped) return grouped_panels(matrix);
+  if (matrix.dtype == Dtype::compact) return compact_panels(matrix);
   if (matrix.dtype == Dtype::fp8) return fp8_panels(matrix);
   if (matrix.dtype == Dtype::int8) return plain_panels<Int8>(matrix);
   if (matrix.dtype == Dtype::bfloat16) return plain_panels<BFloat16>(matrix);
@@ -51,18 +53,37 @@ void pack(const Pack& op, int rows, Pool& pool) {
   });
 }
 
+void compact(const Compact& op, int, Pool& pool) {
+  const Panels from = panels_of(op.source), to = panels_of(op.matrix);
+  const int first_panel = op.first_output / to.width, blocks = ceil_div(op.matrix.inputs, kBlockInputs);
+  const int64_t first_patch = to.count * to.bytes;
+  pool.run(from.count, [&](int panel) {
+    for (int block = 0; block < blocks; ++block) {
+      const int input = block * kBlockInputs, chunk = input / from.chunk_inputs;
+      Byte* written = to.header(first_panel + panel, input);
+      HighBytes patches[kBlockQuads];
+      const int quads = lesser(kBlockQuads, (from.chunks - chunk) * kChunkQuads);
+      const int64_t bytes = compact_block(from.at(panel, chunk), quads, written, patches) * sizeof(HighBytes);
+      const int64_t start = __atomic_fetch_add(op.used_bytes, bytes, __ATOMIC_RELAXED);
+      reinterpret_cast<CompactHeader*>(written)->first_patch = uint32_t((start - first_patch) / sizeof(HighBytes));
+      if (start + bytes <= op.room_bytes) std::memcpy(op.matrix.data + start, patches, bytes);
+    }
+    to.trailer(first_panel + panel) = from.trailer(panel);
+  });
+}
+
 // Where an FP8 code lies in its chunk.
 TUNE_INLINE int fp8_place(int input, Panels::Place place) {
   const int step = input % kChunkInputs<WideFp8> / 2;
   return (2 * step + place.column) * 2 * kLanes + WideFp8::place(place.lane, input % 2);
 }
 
-// Packs 32 codes. Those of 8 bits get the offset that dot_int8 expects.
-void pack_chunk(int bits, uint8_t* codes, Byte* to) {
+// Packs 32 codes. Those of 8 bits get the offset that their product expects.
+void pack_chunk(int bits, int offset, uint8_t* codes, Byte* to) {
   if (bits == 4) return pack_steps<4>(codes, to);
   if (bits == 5) return pack_steps<5>(codes, to);
   if (bits == 6) return pack_steps<6>(codes, to);
-  for (int i = 0; i < kGroupedChunkInputs; ++i) codes[i] ^= 128 - kInt8Offset;
+  for (int i = 0; i < kGroupedChunkInputs; ++i) codes[i] ^= 128 - offset;
   pack_steps<8>(codes, to);
 }
 
@@ -72,6 +93,7 @@ void pack_quantized(const PackQuantized& op, int rows, Pool& pool) {
   const Header header(op.matrix.quantization);
   const int inputs = op.matrix.inputs;
   const bool is_fp8 = op.matrix.dtype == Dtype::fp8;
+  const int offset = op.matrix.dtype == Dtype::int8 ? Int8::kOffset : kInt8Offset;
   pack_rows(panels, op.first_row, rows, op.bias, pool, [&](int row, Panels::Place place) {
     const uint8_t* codes = op.codes + size_t(row) * inputs;
     const int output = place.column * kLanes + place.lane;
@@ -85,7 +107,7 @@ void pack_quantized(const PackQuantized& op, int rows, Pool& pool) {
         uint8_t chunk[kGroupedChunkInputs] = {};
         if (count - i >= kGroupedChunkInputs) std::memcpy(chunk, codes + first + i, kGroupedChunkInputs);
         else std::memcpy(chunk, codes + first + i, count - i);
-        pack_chunk(op.matrix.quantization.bits, chunk, to + 4 * output);
+        pack_chunk(op.matrix.quantization.bits, offset, chunk, to + 4 * output);
       }
     }
     return (op.row_scales ? op.row_scales[row] : 1) * (is_fp8 ? kE4m3Factor : 1);
@@ -124,6 +146,14 @@ void read_quantized_block(const Panels& panels, Panels::Place place, int first, 
 void read_block(const Panels& panels, Panels::Place place, int first, int count, float* to) {
   const Dtype dtype = panels.matrix.dtype;
   if (dtype == Dtype::grouped || dtype == Dtype::fp8) return read_quantized_block(panels, place, first, count, to);
+  if (dtype == Dtype::compact) {
+    const int chunks = ceil_div(count, panels.chunk_inputs);
+    return for_each_step(panels.header(place.panel, first), chunks, patches_of(panels), [&](int step, Words left, Words right) {
+      const Words pairs = place.column ? right : left;
+      to[2 * step] = first_bfloat16(pairs)[place.lane];
+      to[2 * step + 1] = second_bfloat16(pairs)[place.lane];
+    });
+  }
   with_plain_format(dtype, [&]<class Format>(Format) {
     for (int i = 0; i < count; i += kLanes)
       store(to + i, read_terms<Format>(panels.at(place.panel) + place.column * kVecBytes, 2, place.lane, first + i));

@@ -4,8 +4,7 @@
 #include <type_traits>
 
 #include "amx.h"
-#include "panels.h"
-#include "prefetch.h"
+#include "streams.h"
 #include "vecmath.h"
 
 namespace tune {
@@ -15,8 +14,9 @@ struct Int8 {
   using Element = uint8_t;
   using Operand = Int8;
   static constexpr int kDepth = 4;
+  static constexpr int kOffset = kHasPairProducts ? 128 : kInt8Offset;  // that is added to a stored weight
   static constexpr int place(int lane, int term) { return lane * 4 + term; }
-  static TUNE_INLINE Vec read(const Element* from) { return to_float(widen(load<Quarters>(from) ^ int8_t(kInt8Offset))); }
+  static TUNE_INLINE Vec read(const Element* from) { return to_float(widen(load<Quarters>(from) ^ int8_t(kOffset))); }
 };
 
 // A chunk is the inputs whose activations fill a cache line.
@@ -55,7 +55,7 @@ struct Staged<Int8> {
 
   // In three passes, so that the slow reductions and divisions of different rows overlap.
   static TUNE_INLINE void fill(Staged* to, int rows, const float* x, size_t stride) {
-    for (int r = 0; r < rows; ++r) to[r].scale = int8_scale<kInputs>(x + r * stride);
+    for (int r = 0; r < rows; ++r) to[r].scale = int8_scale<kInputs, kHasPairProducts>(x + r * stride);
     Ints totals[kAmxTileRows];
     for (int r = 0; r < rows; ++r) {
       const Vec factor = splat(1 / to[r].scale);
@@ -67,7 +67,7 @@ struct Staged<Int8> {
       }
       totals[r] = total;
     }
-    for (int r = 0; r < rows && kInt8Offset; ++r) to[r].correction = -kInt8Offset * sum_of(totals[r]);
+    for (int r = 0; r < rows && Int8::kOffset; ++r) to[r].correction = -Int8::kOffset * sum_of(totals[r]);
   }
 
   int8_t values[kInputs];
@@ -76,30 +76,34 @@ struct Staged<Int8> {
 };
 
 // Prefetching for several tiles: each requests its share of the next slice, so memory is busy during all of them.
-struct SliceAhead {
-  TUNE_INLINE void step(const Byte*) {
-    TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_far(next + i);
-    next += stride;
-  }
+struct ChunksAhead {
+  TUNE_INLINE void step(const Byte*) {}
   TUNE_INLINE void chunk(const Byte*) {
-    for (size_t i = 0; i < kAmxRows * stride; i += kLineBytes) prefetch_far(next + i);
-    next += kAmxRows * stride;
+    for (size_t i = 0; i < stride; i += kLineBytes) prefetch_far(next + i);
+    next += stride;
   }
 
   const Byte* next;
-  size_t stride;
+  size_t stride;  // for each chunk
 };
 
-// Prefetching for a single tile, which is bound by memory.
+// Prefetching for a single tile, which is bound by memory. AMX has no steps.
+template <bool Amx>
 struct StreamAhead {
   TUNE_INLINE void step(const Byte* w) {
     TUNE_UNROLL for (int i = 0; i < kStepBytes; i += kLineBytes) prefetch_stream(w + i, staggered);
   }
   TUNE_INLINE void chunk(const Byte* w) {
-    for (int i = 0; i < kAmxRows; ++i) step(w + i * kStepBytes);
+    for (int i = 0; Amx && i < kAmxRows; ++i) step(w + i * kStepBytes);
   }
 
   bool staggered = likes_staggered_streams();
+};
+
+// Prefetching for one of several `Streams`.
+struct NearAhead {
+  TUNE_INLINE void step(const Byte* w) { Streams::request_beyond<kStepBytes>(w); }
+  TUNE_INLINE void chunk(const Byte*) {}
 };
 
 template <int Rows, class Format, class Lookahead>
@@ -108,38 +112,63 @@ __attribute__((noinline)) void multiply_on_vectors(const Staged<Format>* x, cons
   Vec sums[Rows][2];
   TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
   for (const Staged<Format>* end = x + chunks * Rows; x != end; x += Rows) {
-    _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Format>; i += Format::kDepth, w += kStepBytes) {
-      ahead.step(w);
-      accumulate<Format, kChunkInputs<Format>>(sums, opaque(x->values + i), [&](int c) { return w + c * kVecBytes; });
+    ahead.chunk(w);
+    _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Format>; i += 2) {
+      TUNE_UNROLL for (int j = 0; j < 2; j += Format::kDepth, w += kStepBytes) {
+        ahead.step(w);
+        accumulate<Format, kChunkInputs<Format>>(sums, opaque(x->values + i) + j, [&](int c) { return w + c * kVecBytes; });
+      }
     }
   }
   TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
 }
 
-// Each chunk's integer sums are scaled into float ones, so a tile has two sets of registers and fewer rows.
+// Each chunk's integer sums are scaled into the float totals.
 template <int Rows, class Lookahead>
-__attribute__((noinline)) void multiply_on_vectors(const Staged<Int8>* x, const Byte* w, int chunks, RowSums* totals,
-                                                   Lookahead ahead) {
-  Vec scaled[Rows][2];
-  TUNE_UNROLL for (int r = 0; r < Rows; ++r) scaled[r][0] = totals[r][0], scaled[r][1] = totals[r][1];
-  for (const Staged<Int8>* end = x + chunks * Rows; x != end; x += Rows) {
-    Ints sums[Rows][2];
-    TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = (kInt8Offset ? x[r].correction : 0) + Ints{};
-    _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Int8>; i += Int8::kDepth, w += kStepBytes) {
-      ahead.step(w);
-      const Words left = load<Words>(w), right = load<Words>(w + kVecBytes);
-      const int8_t* values = opaque(x->values + i);
-      TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Words four = splat_word(load<uint32_t>(values + r * sizeof *x));
-        sums[r][0] = dot_int8(left, four, sums[r][0]);
-        sums[r][1] = dot_int8(right, four, sums[r][1]);
-      }
+TUNE_INLINE void multiply_int8_chunk(const Staged<Int8>* x, const Byte* w, RowSums* totals, Lookahead& ahead) {
+  ahead.chunk(w);
+  Ints sums[Rows][2];
+  TUNE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = (Int8::kOffset ? x[r].correction : 0) + Ints{};
+  _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<Int8>; i += Int8::kDepth, w += kStepBytes) {
+    ahead.step(w);
+    const Words left = load<Words>(w), right = load<Words>(w + kVecBytes);
+    const int8_t* values = opaque(x->values + i);
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Words four = splat_word(load<uint32_t>(values + r * sizeof *x));
+      sums[r][0] = dot_bounded_int8(left, four, sums[r][0]);
+      sums[r][1] = dot_bounded_int8(right, four, sums[r][1]);
     }
-    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
-      TUNE_UNROLL for (int c = 0; c < 2; ++c) add_product(scaled[r][c], to_float(sums[r][c]), splat(x[r].scale));
   }
-  TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = scaled[r][0], totals[r][1] = scaled[r][1];
+  TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+    TUNE_UNROLL for (int c = 0; c < 2; ++c) totals[r][c] = fma(to_float(sums[r][c]), splat(x[r].scale), totals[r][c]);
 }
+
+// A tile has both sets of sums in registers, and so fewer rows. With 16 registers, the float ones stay in memory.
+template <int Rows, class Lookahead>
+__attribute__((noinline)) void multiply_on_vectors(const Staged<Int8>* x, const Byte* w, int chunks, RowSums* __restrict totals,
+                                                   Lookahead ahead) {
+  RowSums held[Rows];
+  TUNE_UNROLL for (int r = 0; r < Rows; ++r) held[r][0] = totals[r][0], held[r][1] = totals[r][1];
+  for (const Staged<Int8>* end = x + chunks * Rows; x != end; x += Rows, w += kChunkBytes<Int8>)
+    multiply_int8_chunk<Rows>(x, w, kFewRegisters ? opaque(totals) : held, ahead);
+  if constexpr (!kFewRegisters) TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = held[r][0], totals[r][1] = held[r][1];
+}
+
+// The product with int8 weights for a few rows.
+struct Int8Streams {
+  using Activations = Staged<Int8>;
+  static constexpr int kRows = lesser(kInt8TileRows, kMostStreamRows);
+
+  static constexpr int most_panels(int) { return Streams::kMost; }
+
+  template <int Rows>
+  static __attribute__((noinline)) void multiply(const Activations* x, const Panels& panels, const Streams streams, StreamSums* totals) {
+    NearAhead ahead;
+    for (int chunk = 0; chunk < panels.chunks; ++chunk, x += Rows)
+      for (int s = 0; s < streams.count; ++s)
+        multiply_int8_chunk<Rows>(x, streams.first + s * streams.stride + chunk * kChunkBytes<Int8>, totals[s], ahead);
+  }
+};
 
 // AMX takes `Halves` whole registers of rows. Those beyond `rows` belong to the next chunk, and their sums are ignored.
 template <int Halves, class Lookahead>
@@ -201,7 +230,6 @@ class PlainProduct {
   using Activations = Staged<Format>;
   static constexpr int kRows = Amx ? kAmxTileRows : std::is_same_v<Format, Int8> ? kInt8TileRows : kTileRows;
   static constexpr int kSliceMultiple = 1;
-  static Panels panels_of(const Matrix& matrix) { return plain_panels<Format>(matrix); }
   // A single tile reads each weight once, so there is nothing to keep in cache.
   static int slices(const Panels& panels, int tiles) { return tiles == 1 ? 1 : ceil_div(int(panels.bytes), kSliceBytes); }
 
@@ -209,9 +237,9 @@ class PlainProduct {
   void open(const Slice&) {}
 
   void multiply(const Slice& slice, int tile, const Activations* x, int rows, RowSums* totals, bool is_first) const {
-    if (slice.tiles == 1) return run(x, rows, slice.data, slice.chunks, totals, is_first, StreamAhead{});
-    const size_t stride = ceil_div(kStepBytes, slice.tiles);
-    const SliceAhead ahead{slice.next + tile * stride * slice.chunks * kChunkSteps<Format>, stride};
+    if (slice.tiles == 1) return run(x, rows, slice.data, slice.chunks, totals, is_first, StreamAhead<Amx>{});
+    const size_t stride = ceil_div(kChunkBytes<Format>, slice.tiles);
+    const ChunksAhead ahead{slice.next + tile * stride * slice.chunks, stride};
     run(x, rows, slice.data, slice.chunks, totals, is_first, ahead);
   }
 

@@ -9,8 +9,8 @@ namespace tune {
 using Byte = unsigned char;
 
 // Of a cache, or of a matrix. An int8 matrix has a scale for each output, and a grouped one has integers in groups.
-enum class Dtype { float32, bfloat16, float16, int8, fp8, grouped };
-
+// A compact one has bfloat16 weights in 12 bits each.
+enum class Dtype { float32, bfloat16, float16, int8, fp8, grouped, compact };
 
 enum class Activation { silu, gelu, gelu_tanh, relu2, sigmoid, identity };
 

@@ -49,7 +49,16 @@ struct Pack {
   const float* bias;  // one for each source row, or null
 };
 
-// Likewise for quantized rows, as kernels/quantized/rows.py has them. What the format lacks is null.
+// Copies a packed bfloat16 matrix into a compact one, of which it is the outputs from `first_output` on.
+struct Compact {
+  Matrix matrix;
+  int first_output;  // a multiple of 32, so that it begins a panel on any level
+  Matrix source;
+  int64_t* used_bytes;  // starts as the matrix_bytes, and grows with each patch
+  int64_t room_bytes;   // if used_bytes ends up beyond this, the matrix is incomplete
+};
+
+// Like Pack for quantized rows, as kernels/quantized/rows.py has them. What the format lacks is null.
 struct PackQuantized {
   Matrix matrix;
   int first_row;

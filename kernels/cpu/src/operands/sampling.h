@@ -5,12 +5,8 @@
 
 namespace tune {
 
-// Edits logits: biases, penalties and token masks.
+// Edits logits: biases and token masks.
 struct EditLogits {
-  struct Edit {
-    float bias, divisor, penalty;
-  };
-
   float* logits;
   int vocab_size;
   const int32_t* rows;
@@ -18,7 +14,23 @@ struct EditLogits {
   const uint32_t* masks;   // [masks][a bit for each token]
   const int32_t* edit_ends;
   const int32_t* token_ids;  // one for each edit
-  const Edit* edits;
+  const float* biases;
+};
+
+struct Penalise {
+  struct Strengths {
+    float repetition, frequency, presence;
+  };
+
+  float* logits;
+  int vocab_size;
+  const int32_t* rows;
+  const int32_t* histories;  // [requests][history_width]
+  int history_width;
+  const int32_t* history_of;
+  const int32_t* prompt_lens;
+  const int32_t* lengths;
+  const Strengths* strengths;
 };
 
 struct Sample {
