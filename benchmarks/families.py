@@ -7,12 +7,15 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import roofline
 import torch
 import transformers
-from harness import QUICK_JOBS, SMOLLM2, Job, Runner, compare, run_parts, tune_over_http
+from harness import QUICK_JOBS, SMOLLM2, Job, Runner, compare, run_parts, tune_over_http, with_spread
 from loading import load
 
 from tune.engine import LLM, SamplingParams
+from tune.engine.models import families
+from tune.engine.protocol import NewRequest, Sampling
 from tune.kernels import host
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -58,6 +61,28 @@ def adapters(rounds: int) -> None:
 def experts(rounds: int) -> None:
     dense = MOE_CONFIG | {"mlp_only_layers": [0, 1, 2, 3], "intermediate_size": 8 * 768}
     compare({"dense, as wide as the chosen": dummy(dense), "mixture": dummy(MOE_CONFIG)}, QUICK_JOBS, rounds)
+
+
+def experts_roofline(rounds: int) -> None:
+    """32 streams sample, so that they choose different experts, and together nearly all of them."""
+    llm = LLM("none", load_format="dummy", config=MOE_CONFIG, cache_memory="512MiB", max_model_len=1024)
+    spec = families.read(MOE_CONFIG)
+    for index in range(32):
+        prompt = random.choices(range(spec.vocab_size), k=8)
+        llm.core.scheduler.add(NewRequest(str(index), prompt, 1000, Sampling(temperature=1.0, seed=index)))
+    llm.core.step()
+    head = spec.vocab_size * spec.hidden_size
+    shares = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        for _ in range(16):
+            llm.core.step()
+        seconds = (time.perf_counter() - start) / 16
+        limits = roofline.measure()
+        reading_s = (spec.layer_weights(32) + head) * roofline.bfloat16_bytes() / limits.bandwidth
+        arithmetic_s = 2 * 32 * (spec.layer_weights(1) + head) / limits.float_peak
+        shares.append(100 * max(reading_s, arithmetic_s) / seconds)
+    print(f"  {with_spread(shares)}% of the roofline, which is {limits}")
 
 
 def expert_parallel(rounds: int) -> None:
@@ -121,4 +146,6 @@ def loading(_: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [adapters, experts, expert_parallel, windows, embeddings, loading], default_rounds=5)
+    run_parts(
+        __doc__, [adapters, experts, experts_roofline, expert_parallel, windows, embeddings, loading], default_rounds=5
+    )

@@ -106,7 +106,9 @@ def fastest(variants: Mapping[str, Runner], job: Job) -> tuple[str, Runner]:
     return best, variants[best]
 
 
-def alternate(runners: Mapping[str, Runner], job: Job, rounds: int) -> dict[str, list[float]]:
+def alternate(
+    runners: Mapping[str, Runner], job: Job, rounds: int, after_round: Callable[[], object] = lambda: None
+) -> dict[str, list[float]]:
     """Returns each runner's tokens a second in each round. The order rotates, so that drift favours none of them."""
     names = list(runners)
     speeds = {name: [] for name in names}
@@ -114,6 +116,7 @@ def alternate(runners: Mapping[str, Runner], job: Job, rounds: int) -> dict[str,
         first = index % len(names)
         for name in names[first:] + names[:first]:
             speeds[name].append(job.tokens / runners[name](job))
+        after_round()
     return speeds
 
 

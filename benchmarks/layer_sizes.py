@@ -62,12 +62,14 @@ def bytes_for_a_token(config: dict[str, Any]) -> float:
     footprint = footprint_of(config)
     spec = footprint.spec
     moe = spec.layers[-1].moe
+    bfloat16_bytes = roofline.bfloat16_bytes()
     total = 0.0
     for each in spec.matrices_on(Shard()):
         format = spec.quantization.format_of(f"{each.name}.weight") if spec.quantization else None
         share = moe.router.experts_per_token / moe.experts if moe and ".experts." in each.name else 1
         if each.name != "model.embed_tokens" or spec.tied:
-            total += share * each.weights * (format.bits_per_weight if format and not each.is_precise else 16) / 8
+            is_quantized = format and not each.is_precise
+            total += share * each.weights * (format.bits_per_weight / 8 if is_quantized else bfloat16_bytes)
     return total
 
 

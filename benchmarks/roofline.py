@@ -1,7 +1,10 @@
 """The least time that a job can take on this machine. Run alone, it prints the machine's limits."""
 
+import atexit
+import functools
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -11,7 +14,11 @@ from harness import Job
 
 from tune.engine.models.spec.model import ModelSpec
 from tune.engine.models.spec.shard import Shard
+from tune.engine.runtime.placement import native_level
 from tune.kernels import host
+from tune.kernels.cpu import _native
+
+_ARCHITECTURES = {"auto": "native", "avx2": "x86-64-v3"}
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,9 @@ class Roofline:
             f"{self.int8_peak / 1e9:.0f} GOP/s at 8 bits"
         )
 
-    def least_seconds(self, spec: ModelSpec, job: Job, weight_bytes: int) -> float:
+    def least_seconds(self, spec: ModelSpec, job: Job, bytes_per_weight: float, is_integer: bool) -> float:
         """Each step takes the longer of its reads and its arithmetic: one step for the prompts, then the decodes."""
-        bytes_per_weight = weight_bytes / spec.parameters
-        peak = self.int8_peak if bytes_per_weight < 2 else self.float_peak
+        peak = self.int8_peak if is_integer else self.float_peak
         head = spec.vocab_size * spec.hidden_size
         body = spec.layer_weights()
         mixers = [layer.attention for layer in spec.layers]
@@ -46,16 +52,24 @@ class Roofline:
         return job.requests / job.at_once * (step(job.at_once * job.input_len, job.input_len / 2) + decodes)
 
 
-def measure() -> Roofline:
-    with tempfile.TemporaryDirectory() as folder:
-        program, flags = (
-            Path(folder, "roofline"),
-            ["-std=c++20", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"],
-        )
-        subprocess.run(
-            [os.environ.get("CXX", "c++"), *flags, Path(__file__).with_suffix(".cpp"), "-o", program], check=True
-        )
-        found = json.loads(subprocess.check_output([program, str(host.usable_cores())]))
+def bfloat16_bytes(isa: str = "auto") -> float:
+    """Returns the bytes that are really read for a bfloat16 weight. Compact ones also have tables and patches."""
+    return 1.52 if _native.Device(native_level(isa), 1).prefers_compact else 2
+
+
+@functools.cache
+def _program(isa: str) -> Path:
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    program = Path(folder, "roofline")
+    flags = ["-std=c++20", "-O3", "-ffp-contract=fast", "-pthread", f"-march={_ARCHITECTURES[isa]}"]
+    source = Path(__file__).with_suffix(".cpp")
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
+    return program
+
+
+def measure(isa: str = "auto") -> Roofline:
+    found = json.loads(subprocess.check_output([_program(isa), str(host.usable_cores())]))
     if amx := found.get("amx"):
         return Roofline(found["bandwidth"], amx, 2 * amx)
     return Roofline(found["bandwidth"], found.get("bfloat16", found["float"]), found.get("int8", found["float"]))
