@@ -105,7 +105,7 @@ class Core:
         match message:
             case NewRequest(rules=rules):
                 processor = None
-                if rules and rules.needs_processor:
+                if rules and (grammar or rules.needs_processor):
                     processor = LogitsProcessor(message, rules, self.info.vocab_size, grammar)
                 request = self.scheduler.add(message, processor)
                 self._transfers.add(request)

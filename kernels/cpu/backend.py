@@ -36,7 +36,7 @@ from tune.kernels.interface import (
 from tune.kernels.quantized.weight import Weight
 
 # Their int8 product rounds activations otherwise, which the numerics say only for a model that uses it.
-_LEVELS_THAT_BOUND_PAIRS = ("avx2", "avx512bw")
+LEVELS_THAT_BOUND_PAIRS = ("avx2", "avx512bw")
 
 
 class NativeBackend:
@@ -62,7 +62,7 @@ class NativeBackend:
 
     def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
         matrix = self._packer.pack(parts, biases, gated)
-        if self._packer.has_int8 and self._level in _LEVELS_THAT_BOUND_PAIRS:
+        if self._packer.has_int8 and self._level in LEVELS_THAT_BOUND_PAIRS:
             self.numerics = f"native {self._level}, int8 version 2"
         return matrix
 

@@ -59,6 +59,7 @@ class _Quantized:
     rows: QuantizedRows
     columns: Tensor | None
     inputs: int
+    bounds_pairs: bool
 
     def __len__(self) -> int:
         return len(self.rows.codes)
@@ -70,8 +71,10 @@ class _Quantized:
     def multiply(self, x: Tensor) -> Tensor:
         """Rounds the activations as the native backend does."""
         x = in_stored_order(x, self.columns)
-        if not self.format.is_fp8:
-            x = _round_in_groups(x, GROUPED_INT8_GROUP_SIZE if self.format.group_size else INT8_GROUP_SIZE)
+        if self.format.group_size and not self.format.is_fp8:
+            x = _round_in_groups(x, GROUPED_INT8_GROUP_SIZE, bounds_pairs=False)
+        elif not self.format.is_fp8:
+            x = _round_in_groups(x, INT8_GROUP_SIZE, self.bounds_pairs)
         out = functional.linear(x, replace(self.rows, row_scales=None).dequantize(self.format))
         return out if self.rows.row_scales is None else out * self.rows.row_scales
 
@@ -85,10 +88,13 @@ class Matrix:
     gated: bool
 
 
-def _round_in_groups(x: Tensor, size: int) -> Tensor:
+def _round_in_groups(x: Tensor, size: int, bounds_pairs: bool) -> Tensor:
     """Returns activations as they are after int8 quantization, with a scale for each group."""
-    whole, scale = to_int8(functional.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size)))
-    return (whole * scale).flatten(1)[:, : x.shape[1]]
+    groups = functional.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
+    if bounds_pairs:  # their sums count towards the scale, and are then dropped
+        groups = torch.cat([groups, groups.unflatten(2, (-1, 2)).sum(3) * (127 / 127.9999)], 2)
+    whole, scale = to_int8(groups)
+    return (whole * scale)[:, :, :size].flatten(1)[:, : x.shape[1]]
 
 
 def _best_first(scores: Tensor, count: int) -> Tensor:
@@ -107,11 +113,12 @@ def _choose_in_groups(scores: Tensor, routing: Routing) -> Tensor:
 
 
 class ReferenceBackend:
-    """The op interface in plain torch."""
+    """The op interface in plain torch. With `bounds_pairs`, it rounds for int8 as the levels without VNNI do."""
 
     is_invariant = False
 
-    def __init__(self, dtype: torch.dtype, *, device: Device = CPU) -> None:
+    def __init__(self, dtype: torch.dtype, *, device: Device = CPU, bounds_pairs: bool = False) -> None:
+        self._bounds_pairs = bounds_pairs
         self.dtype = dtype
         self.activation_dtype = torch.float32
         self.device = device
@@ -130,7 +137,13 @@ class ReferenceBackend:
         first = quantized[0]
         pieces = [rows.with_row_scales() for part in quantized for _, rows in part.pieces()]
         rows = QuantizedRows.joined(pieces).map(lambda tensor: tensor.to(place))
-        return _Quantized(first.format, rows, None if first.columns is None else first.columns.to(place), first.inputs)
+        return _Quantized(
+            first.format,
+            rows,
+            None if first.columns is None else first.columns.to(place),
+            first.inputs,
+            self._bounds_pairs,
+        )
 
     def stack(
         self,

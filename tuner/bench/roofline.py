@@ -25,7 +25,7 @@ _TIMING_S = 1.0  # for each matmul
 class Roofline:
     """The best rates of a backend's matmul: in streaming weights for one row, and in multiplying cached ones."""
 
-    bytes_per_second: float
+    bytes_per_second: float  # of weights at their format's size, also where the backend holds them in less
     operations_per_second: float
 
     @classmethod

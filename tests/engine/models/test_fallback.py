@@ -160,7 +160,7 @@ def test_what_cannot_run_is_refused_without_its_weights(tmp_path, config, messag
     ("knobs", "message"),
     [
         ({"implementation": "native"}, "has model_type 'gpt_neox'; supported: [^.]*$"),
-        ({"quantization": "int8"}, "model.quantization does not apply"),
+        ({"quantization": "int8"}, "model.quantization needs a native family"),
         ({"overrides": {"rope_theta": 5.0}}, "model.overrides.rope_theta does not apply"),
         ({"max_loras": 1}, "lora does not apply"),
         ({"deterministic": True}, "device.deterministic does not apply"),

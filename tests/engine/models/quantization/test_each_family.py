@@ -74,7 +74,8 @@ def test_a_config_that_names_each_module_predicts_its_format(make_llm, tmp_path,
     for name, format in assert_same_weights(folder, expected).items():
         is_precise = (found := matrices_of(name, spec)) and found.is_precise
         assert spec.quantization.format_of(name) == (None if is_precise else format), name
-    assert median_error(make_llm(folder), transformers_model(folder, expected)) < 0.1
+    # A random mixture amplifies the rounding of activations, so that is the same on every machine here.
+    assert median_error(make_llm(folder, isa="portable"), transformers_model(folder, expected)) < 0.1
 
 
 def packed(codes, order):

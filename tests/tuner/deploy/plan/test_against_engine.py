@@ -26,7 +26,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:The weights are random")
 
 @pytest.fixture
 def packed_sizes(monkeypatch):
-    """Collects the size of each piece of memory that the native backend takes for a matrix."""
+    """Collects the size of each piece of memory that the native backend takes for a matrix.
+
+    The plan counts plain weights, since what compact ones save depends on their values.
+    """
     sizes, pack = [], Packer.pack
 
     def counted(*arguments):
@@ -35,6 +38,7 @@ def packed_sizes(monkeypatch):
         return matrix
 
     monkeypatch.setattr(Packer, "pack", counted)
+    monkeypatch.setattr("tune.kernels.cpu.matrix._MOST_COMPACT_SHARE", 0)
     monkeypatch.setattr(selfcheck, "disagreeing_ops", lambda *_: [])  # which packs matrices of its own
     return sizes
 
