@@ -50,7 +50,8 @@ def _task_of(model: ModelConfig, may_download: bool) -> Task:
     """Returns what a model is for. One whose files cannot be read counts as generating; its server will say more."""
     with contextlib.suppress(ConfigError, EngineError):
         path = hub.locate(model, weights=False) if may_download else _folder_at_hand(model)
-        spec = hub.model_spec(model, path)
+        # What only transformers can run generates, and tracing it would take seconds.
+        spec = hub.model_spec(model.model_copy(update={"implementation": "native"}), path)
         if spec.classifier:
             return "rerank" if len(spec.classifier.labels) == 1 else "classify"
         if not spec.has_head or (path and (path / MODULES).is_file()):

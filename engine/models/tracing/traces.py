@@ -53,6 +53,8 @@ def _code_folder(config: HfConfig, settings: ModelConfig, folder: Path | None) -
 
 def _check_config(config: HfConfig, settings: ModelConfig) -> None:
     """Refuses what can be seen without a trace."""
+    if not config.get("model_type"):
+        raise ConfigError("its config names no model_type")
     for kind in config.items("architectures")[:1]:
         if not _GENERATING_CLASS.search(str(kind)):
             raise ConfigError(f"only causal language models can, and it is a {kind!s:.80}")

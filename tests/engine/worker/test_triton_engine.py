@@ -105,7 +105,7 @@ def test_deterministic_logits_are_identical_alone_and_in_a_chunked_batch(make_ll
 
 def assert_logits_as_the_reference(make_llm, monkeypatch, *model, **knobs):
     """Triton does not round activations to int8, so here the reference does not either."""
-    monkeypatch.setattr(reference, "_round_in_groups", lambda x, _: x)
+    monkeypatch.setattr(reference, "_round_in_groups", lambda x, *_, **__: x)
     knobs |= {"dtype": "float32", "max_model_len": 32, "max_num_batched_tokens": 32}
     got, expected = (
         last_logits(make_llm(*model, backend=backend, **knobs), random_prompt(7)) for backend in ("triton", "reference")
