@@ -194,7 +194,7 @@ class Request:
             for score in result.target_scores[len(self.prompt_scores) - chunk.start :]:
                 self.prompt_scores.append(score)
 
-    def take_samples(self, result: ChunkResult, num_accepted: int = 0) -> NewTokens:
+    def take_samples(self, result: ChunkResult, num_accepted: int) -> NewTokens:
         """Commits the accepted drafts and the sample after them, and returns what the frontend is told."""
         self.num_awaited -= 1
         taken = self.commit(result.token_ids[: num_accepted + 1])

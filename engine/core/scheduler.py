@@ -236,7 +236,7 @@ class Scheduler(StepBuilder):
             self._roll_back(request)
             return None
         if chunk.num_logits == 1:
-            return request.take_samples(result)
+            return request.take_samples(result, num_accepted=0)
         output = request.take_samples(result, self._verify_drafts(chunk, result))
         self._roll_back(request)
         return output

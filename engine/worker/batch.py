@@ -87,7 +87,7 @@ class InputBatch:
                 self._adapter_slots.host[chunk.row] = chunk.adapter[0] if chunk.adapter else -1
             length = len(chunk.token_ids)
             token_ids += chunk.token_ids
-            if length == chunk.num_logits == 1:  # a decode, for which ranges would take thrice as long
+            if length == chunk.num_logits == 1:  # most chunks are decodes, which need no ranges built
                 sampled.append(len(rows))
                 positions.append(chunk.start)
                 rows.append(chunk.row)

@@ -6,7 +6,6 @@ tokens are copied there from its inputs, so those of rejected drafts are simply 
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tune.engine.protocol import EngineInfo, Penalties, Step
 from tune.engine.worker.batch import InputBatch
@@ -43,14 +42,16 @@ class TokenHistory:
             return None
         rows = samples.rows[indices]
         columns = (indices, rows, self._prompt_lens[rows], samples.positions[indices], self._strengths[rows])
-        sent: list[Tensor] = send_together(self._device, *([column.tobytes()] for column in columns))
+        logit_rows, history_of, prompt_lens, lengths, strengths = send_together(
+            self._device, *([column.tobytes()] for column in columns)
+        )
         return PenaltyBatch(
-            rows=sent[0],
+            rows=logit_rows,
             histories=self._token_ids,
-            history_of=sent[1],
-            prompt_lens=sent[2],
-            lengths=sent[3],
-            strengths=sent[4].view(torch.float32).view(-1, 3),
+            history_of=history_of,
+            prompt_lens=prompt_lens,
+            lengths=lengths,
+            strengths=strengths.view(torch.float32).view(-1, 3),
         )
 
     def _admit(self, row: int, penalties: Penalties | None) -> None:

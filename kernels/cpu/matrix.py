@@ -79,7 +79,10 @@ class Packer:
     def _compact(
         self, parts: Sequence[Tensor], biases: Sequence[Tensor], gated: bool, room: Bytes
     ) -> tuple[_native.Matrix, int]:
-        """Packs bfloat16 weights in 12 bits each. Returns the matrix and its size, which must fit `room`."""
+        """Packs bfloat16 weights in 12 bits each. Returns the matrix and its size.
+
+        A size beyond `room` means that the matrix is incomplete.
+        """
         outputs = len(parts[0]) if gated else sum(map(len, parts))
         inputs = parts[0].shape[1]
         compact = _native.Matrix(_native.Dtype.compact, outputs, inputs, gated)

@@ -91,7 +91,7 @@ class Matrix:
 def _round_in_groups(x: Tensor, size: int, bounds_pairs: bool) -> Tensor:
     """Returns activations as they are after int8 quantization, with a scale for each group."""
     groups = functional.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
-    if bounds_pairs:  # their sums count towards the scale, and are then dropped
+    if bounds_pairs:  # as in the C++ int8_scale, each pair's sum must stay below 128 steps, so it counts for the scale
         groups = torch.cat([groups, groups.unflatten(2, (-1, 2)).sum(3) * (127 / 127.9999)], 2)
     whole, scale = to_int8(groups)
     return (whole * scale)[:, :, :size].flatten(1)[:, : x.shape[1]]

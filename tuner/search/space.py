@@ -172,7 +172,9 @@ def speculations_to_try(recipe: Recipe) -> list[Settings]:
 def _can_use_mtp(recipe: Recipe) -> bool:
     folder = hub.locate(recipe.model, weights=False)
     try:
-        draft_files.read(recipe.changed({SPECULATION: "mtp"}), _spec_of(recipe), folder, weights=True)
+        draft_files.read(
+            recipe.changed({SPECULATION: "mtp"}), hub.model_spec(recipe.model, folder), folder, weights=True
+        )
     except ValueError:
         return False
     return True
