@@ -126,7 +126,7 @@ class Attender {
     alignas(kLineBytes) typename Products::Scores scores[kPassRows];
     Partial partials[kPassRows];
     int visible[kPassRows];
-    products_.score_all(pass.values, pass.rows, part, scores);
+    products_.score_all(pass.values, pass.rows, part, next, scores);
     for (int r = 0; r < pass.rows; ++r) {
       visible[r] = lesser(pass.seen[r] - first_key, part.keys);
       scales.scale_scores(scores[r], part.first, visible[r]);

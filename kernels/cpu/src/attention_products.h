@@ -61,8 +61,8 @@ class AttentionProducts {
 
   explicit AttentionProducts(int head_size) : layout_(head_size), size_(head_size) {}
 
-  // scores = queries x keys. Meanwhile the partition's values are fetched.
-  void score_all(const Query* queries, int rows, const Partition& part, Scores* scores) const {
+  // scores = queries x keys. Meanwhile what follows is fetched.
+  void score_all(const Query* queries, int rows, const Partition& part, const Partition& next, Scores* scores) const {
     if constexpr (kOnAmx<Format>) {
       for (int key = part.first; key < part.keys; key += kAmxColumns * kPageTokens) {
         const int pages = ceil_div(part.keys - key, kPageTokens);
@@ -73,7 +73,7 @@ class AttentionProducts {
         });
       }
     } else {
-      with_constant<kHeight>(rows, [&]<int Rows>(Constant<Rows>) { score<Rows>(queries, part, scores); });
+      with_constant<kHeight>(rows, [&]<int Rows>(Constant<Rows>) { score<Rows>(queries, part, pages_ahead<Rows>(part, next), scores); });
     }
   }
 
@@ -93,9 +93,10 @@ class AttentionProducts {
     } else {
       with_constant<kHeight>(rows, [&]<int Rows>(Constant<Rows>) {
         constexpr int kWidth = kColumns<Rows> * kLanes;
+        const PagesAhead ahead = pages_ahead<Rows>(part, next);
         int i = 0;
-        for (; i + kWidth <= size_; i += kWidth) mix<Rows, kColumns<Rows>>(weights, part, next, i, partials);
-        for (; i < size_; i += kLanes) mix<Rows, 1>(weights, part, next, i, partials);
+        for (; i + kWidth <= size_; i += kWidth) mix<Rows, kColumns<Rows>>(weights, part, ahead, i, partials);
+        for (; i < size_; i += kLanes) mix<Rows, 1>(weights, part, ahead, i, partials);
       });
     }
   }
@@ -119,21 +120,28 @@ class AttentionProducts {
   }
 
   template <int Rows>
-  __attribute__((noinline)) void score(const Query* queries, const Partition& part, Scores* scores) const {
+  TUNE_INLINE PagesAhead pages_ahead(const Partition& part, const Partition& next) const {
+    return {part, next, layout_.half_bytes, ceil_div(size_, kColumns<Rows> * kLanes)};
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void score(const Query* queries, const Partition& part, const PagesAhead& ahead, Scores* scores) const {
     constexpr int Columns = kColumns<Rows>;
-    const size_t to_values = layout_.half_bytes, strip_bytes = kLanes * layout_.token_bytes;
+    const size_t strip_bytes = kLanes * layout_.token_bytes;
     for (int key = part.first / (Columns * kLanes) * (Columns * kLanes); key < part.keys; key += Columns * kLanes) {
-      const Byte* strips[Columns];
+      const Byte *strips[Columns], *fetched[Columns];
       TUNE_UNROLL for (int c = 0; c < Columns; ++c) {
-        const unsigned first = key + c * kLanes;
-        strips[c] = part.pages[first / kPageTokens] + first % kPageTokens * layout_.token_bytes;
+        const unsigned first = key + c * kLanes, page = first / kPageTokens;
+        const size_t in_page = first % kPageTokens * layout_.token_bytes;
+        strips[c] = part.pages[page] + in_page;
+        fetched[c] = ahead.after(greater(int(page) - part.first_page(), 0)) + in_page;
       }
       Vec sums[Rows][Columns];
       clear(sums);
       const Operand* q = queries[0];
       size_t at = 0;
       do {
-        TUNE_UNROLL for (int c = 0; c < Columns; ++c) prefetch_near(strips[c] + at + to_values);
+        TUNE_UNROLL for (int c = 0; c < Columns; ++c) prefetch_near(fetched[c] + at);
         accumulate<Format, kQueryStride>(sums, q, [&](int c) { return strips[c] + at; });
         q += Format::kDepth;
       } while ((at += kVecBytes) < strip_bytes);
@@ -144,21 +152,24 @@ class AttentionProducts {
 
   // For the dimensions from `first`.
   template <int Rows, int Columns>
-  __attribute__((noinline)) void mix(const Weights* weights, const Partition& part, const Partition& next, int first,
+  __attribute__((noinline)) void mix(const Weights* weights, const Partition& part, const PagesAhead& ahead, int first,
                                      Partial* partials) const {
     const size_t start = first / kLanes * kVecBytes, stride = Format::kDepth * layout_.token_bytes;
     Vec sums[Rows][Columns];
     clear(sums);
-    const Byte *cells = nullptr, *ahead = nullptr;
+    const Byte *cells = nullptr, *fetched = nullptr;
     unsigned key = part.first;
+    // The dimensions used so far, over all pages: the keys' whole size, and the values' up to `first`.
+    unsigned used = (size_ + first) * ahead.pages();
     do {
       if (key % kPageTokens == 0) {
         cells = part.pages[key / kPageTokens] + layout_.half_bytes + start;
-        ahead = next.pages[key / kPageTokens] + start;
+        fetched = ahead.after(used / size_) + used % size_ * kPageTokens * sizeof(typename Format::Element);
+        used += Columns * kLanes;
       }
-      TUNE_UNROLL for (int i = 0; i < Columns * kVecBytes; i += kLineBytes) prefetch_near(ahead + i);
+      TUNE_UNROLL for (int i = 0; i < Columns * kVecBytes; i += kLineBytes) prefetch_near(fetched + i);
       accumulate<Format, kScoreStride>(sums, opaque(weights[0] + key), [&](int c) { return cells + c * kVecBytes; });
-      cells += stride, ahead += stride;
+      cells += stride, fetched += Columns * kVecBytes;
     } while ((key += Format::kDepth) < unsigned(part.keys));
     TUNE_UNROLL for (int r = 0; r < Rows; ++r)
       TUNE_UNROLL for (int c = 0; c < Columns; ++c) store(partials[r].values + first + c * kLanes, sums[r][c]);

@@ -26,6 +26,32 @@ struct Partition {
   int keys;
 };
 
+// What to fetch while a partition is multiplied. Memory is fastest if it is asked for whole half pages, at an even
+// pace, and shortly before their use. They are used in this order: the keys, the values, the next partition's keys.
+class PagesAhead {
+ public:
+  // The values are read in `sweeps` passes over all pages, so the first pass uses pages faster than they are fetched.
+  PagesAhead(const Partition& part, const Partition& next, size_t half_bytes, int sweeps)
+      : part_(part), next_(next), half_bytes_(half_bytes), pages_(part.end_page() - part.first_page()),
+        lead_(lesser(pages_, greater(kLeastLead, pages_ - pages_ / sweeps + 1))) {}
+
+  int pages() const { return pages_; }
+
+  // Returns the half page to fetch once `used` of them have been used.
+  TUNE_INLINE const Byte* after(int used) const {
+    const int half = used + lead_;
+    if (half < pages_) return part_.pages[part_.first_page() + half];
+    if (half < 2 * pages_) return part_.pages[part_.first_page() + half - pages_] + half_bytes_;
+    return next_.pages[lesser(next_.first_page() + half - 2 * pages_, kPartitionPages - 1)];
+  }
+
+ private:
+  static constexpr int kLeastLead = 4;
+  const Partition &part_, &next_;
+  const size_t half_bytes_;
+  const int pages_, lead_;
+};
+
 // The scales of a partition's keys and values. A cache of floats has none.
 template <class Format>
 struct PartitionScales {
