@@ -7,7 +7,8 @@ import torch
 from gpu_bench import Bench
 
 from tune.engine.kv_cache.request_blocks import NewBlocks
-from tune.engine.protocol import Chunk, NewRequest, Sampling, Step
+from tune.engine.protocol import NewRequest, Sampling
+from tune.engine.steps import Chunk, Step
 from tune.engine.worker.worker import Worker
 from tune.kernels.gpu import selfcheck
 from tune.kernels.gpu.selfcheck import TOLERANCE, relative_error

@@ -24,8 +24,9 @@ from tune.engine.launch.builder import build_core
 from tune.engine.launch.core_driver import CoreDriver
 from tune.engine.launch.mailbox import Mailbox
 from tune.engine.models.loading import hub
-from tune.engine.protocol import ChunkResult, EngineInfo, NewRequest, Step, StepResult
+from tune.engine.protocol import EngineInfo, NewRequest
 from tune.engine.runtime.wire import Wire
+from tune.engine.steps import ChunkResult, Step, StepResult
 from tune.kernels.cpu import backend
 
 IDLE_S = 20

@@ -9,7 +9,6 @@ At 4 bits, tune runs each of llama.cpp's files and its own int4, and its int8 ru
 """
 
 import argparse
-import math
 import statistics
 from contextlib import ExitStack
 from pathlib import Path
@@ -121,8 +120,9 @@ def race(bits: int, options: argparse.Namespace, peers: Peers) -> None:
                     others.append(max(found, key=statistics.median, default=None))
                 share = share_of_roofline(footprint_of(recipes[row]), options.isa, job, own, limits)
                 cells = " | ".join(with_spread(each) if each else "" for each in (own, *others))
-                ratio = statistics.median(own) / max(map(statistics.median, filter(None, others)), default=math.nan)
-                print(f"| {row} | {name} | {cells} | {ratio:.2f}× | {share:.0%} | {stolen:.0f}% |", flush=True)
+                best = max(map(statistics.median, filter(None, others)), default=None)
+                lead = f"{statistics.median(own) / best:.2f}×" if best else ""
+                print(f"| {row} | {name} | {cells} | {lead} | {share:.0%} | {stolen:.0f}% |", flush=True)
             if bits == 4:
                 ratio = statistics.median(speeds["tune int4"]) / statistics.median(speeds["tune 8"])
                 blanks = " |" * len(options.peers)

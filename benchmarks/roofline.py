@@ -44,8 +44,10 @@ class Roofline:
 
         def step(tokens: int, context: float) -> float:
             kv_bytes = job.at_once * context * token_bytes
-            matmuls = 2 * (tokens * body + job.at_once * head) / peak
-            attention = 4 * tokens * context * query_size / self.float_peak
+            # Only the tokens that sample go through the last layer.
+            whole_passes = tokens - (tokens - job.at_once) / len(spec.layers)
+            matmuls = 2 * (whole_passes * body + job.at_once * head) / peak
+            attention = 4 * whole_passes * context * query_size / self.float_peak
             return max(((body + head) * bytes_per_weight + kv_bytes) / self.bandwidth, matmuls + attention)
 
         decodes = sum(step(job.at_once, job.input_len + i) for i in range(1, job.output_len))

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tune.engine.config.schema import EngineConfig
-from tune.engine.protocol import EngineInfo, NewRequest, NewTokens, StepWork
+from tune.engine.protocol import EngineInfo, NewRequest, NewTokens
+from tune.engine.steps import StepWork
 from tune.tuner.simulate.fleet_simulator import SimulatedFleet, SimulatedHardware
 
 TOKENS_PER_HASH_ID = 512  # in the trace

@@ -22,7 +22,7 @@ import msgspec
 import numpy as np
 from harness import SMOLLM2, machine, note
 
-from tune.engine.protocol import TimedStep
+from tune.engine.steps import TimedStep
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.metrics import latencies, statistic

@@ -58,6 +58,9 @@ class TokenBatch:
     # int32 [requests, 2], for scans: the tokens that a request's stored state has taken in, before and after this step.
     # The first is at most the position of its first token here, and the second lies between that and its end.
     settled: Tensor | None = None
+    # int32 [tokens], 0 for a token whose results nobody reads. `linear`, `attention` and `route` may skip such a token,
+    # and leave anything in its row. Only the native backend does; its attention skips a request's leading ones.
+    needed: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -260,8 +263,11 @@ class Backend(Protocol[Matrix, Stack, Cache]):
     activation_dtype: torch.dtype
     device: Device
     description: str  # for people to read
-    numerics: str  # backends that agree on this, and on their dtypes, fill a cache with the same bytes
     is_invariant: bool  # batch invariance: whether a token's results are the same bits in any batch
+
+    @property
+    def numerics(self) -> str:
+        """Backends that agree on this, and on their dtypes, fill a cache with the same bytes."""
 
     def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
         """Packs a linear layer from [outputs, inputs] weights, which are joined along their outputs.
@@ -302,8 +308,11 @@ class Backend(Protocol[Matrix, Stack, Cache]):
         The table may be one rank's shard, whose row 0 is the token `first`. A token outside of it gives zeros.
         """
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """Returns x Wᵀ + b. For a gated matrix it returns silu(gate) * up, of those two halves."""
+    def linear(self, x: Tensor, matrix: Matrix, needed: Tensor | None = None) -> Tensor:
+        """Returns x Wᵀ + b. For a gated matrix it returns silu(gate) * up, of those two halves.
+
+        `needed` is that of a TokenBatch.
+        """
 
     def linear_by_head(self, x: Tensor, matrices: Stack) -> Tensor:
         """Multiplies each head of the view x, [tokens, heads, inputs], by its own matrix.

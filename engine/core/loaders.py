@@ -11,7 +11,7 @@ from tune.engine.kv_cache.manager import KvCacheManager
 from tune.engine.kv_cache.recurrent_states import RecurrentStates
 from tune.engine.kv_cache.request_blocks import Snapshot
 from tune.engine.kv_cache.snapshot_keys import SnapshotEnd, SnapshotSearch
-from tune.engine.protocol import Transfer, TransferResult
+from tune.engine.steps import Transfer, TransferResult
 
 Restart = Callable[[Request], None]  # sends a running request back to wait for admission
 

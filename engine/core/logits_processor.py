@@ -13,7 +13,8 @@ from typing import Self
 import numpy as np
 
 from tune.engine.errors import RequestError
-from tune.engine.protocol import Constraint, LogitsEdits, LogitsRules, NewRequest
+from tune.engine.protocol import Constraint, LogitsRules, NewRequest
+from tune.engine.steps import LogitsEdits
 
 
 def _mask_of(token_ids: Iterable[int], vocab_size: int, *, allowed: bool) -> bytes:

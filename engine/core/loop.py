@@ -12,21 +12,8 @@ from tune.engine.core.scheduler import Scheduler
 from tune.engine.core.speculation import NoSpeculation, Speculation
 from tune.engine.core.transfers import NoTransfers, Transfers
 from tune.engine.kv_cache.manager import KvCacheManager
-from tune.engine.protocol import (
-    Abort,
-    Chunk,
-    Connector,
-    Constraint,
-    CoreRequest,
-    EngineLoad,
-    Executor,
-    LogitsEdits,
-    NewRequest,
-    NewTokens,
-    ResetPrefixCache,
-    Step,
-    StepResult,
-)
+from tune.engine.protocol import Abort, Constraint, CoreRequest, EngineLoad, NewRequest, NewTokens, ResetPrefixCache
+from tune.engine.steps import Chunk, Connector, Executor, LogitsEdits, Step, StepResult
 
 # The whole batch waits for a step's grammar masks, so one slow grammar may hold up the others only this long.
 _MASKS_PER_STEP_S = 0.05

@@ -7,18 +7,8 @@ from typing import NamedTuple
 from tune.engine.core.logits_processor import LogitsProcessor
 from tune.engine.kv_cache.request_blocks import RequestBlocks
 from tune.engine.kv_cache.snapshot_keys import extended_hash
-from tune.engine.protocol import (
-    LAST_SAMPLED,
-    Adapter,
-    Chunk,
-    ChunkResult,
-    EngineInfo,
-    FinishReason,
-    NewRequest,
-    NewTokens,
-    PackedScores,
-    Penalties,
-)
+from tune.engine.protocol import Adapter, EngineInfo, FinishReason, NewRequest, NewTokens, PackedScores
+from tune.engine.steps import LAST_SAMPLED, Chunk, ChunkResult, Penalties
 
 
 class ServiceOrder(NamedTuple):

@@ -17,7 +17,8 @@ from tune.engine.core.request import Request, ScheduledBatch, ServiceOrder
 from tune.engine.core.slo_policy import SloPolicy
 from tune.engine.core.waiting import WaitingQueue
 from tune.engine.kv_cache.manager import KvCacheManager
-from tune.engine.protocol import Chunk, ChunkResult, EngineInfo, EngineLoad, NewRequest, NewTokens, StepResult
+from tune.engine.protocol import EngineInfo, EngineLoad, NewRequest, NewTokens
+from tune.engine.steps import Chunk, ChunkResult, StepResult
 
 
 class Scheduler(StepBuilder):

@@ -8,7 +8,7 @@ from tune.engine.core.answer_lengths import AnswerLengths
 from tune.engine.core.policy import StepBuilder
 from tune.engine.core.request import Request, ScheduledBatch
 from tune.engine.core.step_time_model import StepTimeModel
-from tune.engine.protocol import Step, StepWork
+from tune.engine.steps import Step, StepWork
 
 # The share of each limit that is planned for. The rest is for the API server and the client, which the core cannot see.
 AIM = 0.92

@@ -16,7 +16,8 @@ from tune.engine.config.slo import LatencyLimits
 from tune.engine.core.policy import Policy, StepBuilder
 from tune.engine.core.request import Request, ScheduledBatch, ServiceOrder
 from tune.engine.core.slo_forecast import AIM, SloForecast
-from tune.engine.protocol import NewTokens, attention_pairs
+from tune.engine.protocol import NewTokens
+from tune.engine.steps import attention_pairs
 
 # The priorities in a request's ServiceOrder.
 _ON_TIME = 0

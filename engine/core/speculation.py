@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from tune.engine.core.draft_lengths import DraftLengths, DraftOffer
 from tune.engine.core.request import Request, ScheduledBatch
 from tune.engine.core.scheduler import Scheduler
-from tune.engine.protocol import Chunk
+from tune.engine.steps import Chunk
 
 # Drafting needs a request's last token, so no step may be in flight. After a step for which it did not pay, so many
 # steps run ahead before it is considered again.

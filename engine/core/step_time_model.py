@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from tune.engine.protocol import StepWork
+from tune.engine.steps import StepWork
 
 # Time is linear in a step's tokens between these sizes: nearly flat while reading the weights bounds it, then rising.
 _KNOTS = (0, 4, 16, 64, 256)

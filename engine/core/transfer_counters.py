@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from tune.engine.protocol import Transfer, TransferFault, TransferResult
+from tune.engine.steps import Transfer, TransferFault, TransferResult
 
 _log = logging.getLogger("tune")
 _QUIET_TRANSFERS = 100  # after so many without a kind of fault, that fault is logged again

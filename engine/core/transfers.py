@@ -17,7 +17,8 @@ from tune.engine.core.scheduler import Scheduler
 from tune.engine.core.transfer_counters import TransferCounters
 from tune.engine.kv_cache.manager import KvCacheManager
 from tune.engine.kv_cache.request_blocks import CachedRequest, Snapshot
-from tune.engine.protocol import Abort, Connector, EngineLoad, NewTokens, Transfer, TransferResult
+from tune.engine.protocol import Abort, EngineLoad, NewTokens
+from tune.engine.steps import Connector, Transfer, TransferResult
 
 
 class NoTransfers:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tune.engine.config.schema import DeviceConfig
-from tune.engine.protocol import LogitsEdits, Step, StepResult
+from tune.engine.steps import LogitsEdits, Step, StepResult
 from tune.engine.worker.worker import Worker
 
 

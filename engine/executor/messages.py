@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from tune.engine.models.footprint import CacheSize
-from tune.engine.protocol import EngineInfo, LogitsEdits, Step, StepResult, Transfer
+from tune.engine.protocol import EngineInfo
+from tune.engine.steps import LogitsEdits, Step, StepResult, Transfer
 
 # The handshake. Each worker sends WorkerHello, CacheProposal and WorkerReady in turn. The core answers the first two
 # once it has heard from all workers.

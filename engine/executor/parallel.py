@@ -31,10 +31,10 @@ from tune.engine.executor.messages import (
     WorkerReply,
     WorkerRoster,
 )
-from tune.engine.protocol import ChunkResult, LogitsEdits, Step, StepResult, Transfer, TransferResult
 from tune.engine.runtime.child_main import LONGEST_STEP_S
 from tune.engine.runtime.messages import Rendezvous
 from tune.engine.runtime.wire import Wire, has_message
+from tune.engine.steps import ChunkResult, LogitsEdits, Step, StepResult, Transfer, TransferResult
 
 _POLL_MS = 100  # between two checks that the workers are alive
 _TRANSFER_WAIT_MS = 2  # short, since a new request may arrive meanwhile

@@ -15,7 +15,7 @@ from tune.engine.kv_transfer import entries
 from tune.engine.kv_transfer.blocks import BlockRun, Blocks
 from tune.engine.kv_transfer.interface import Store
 from tune.engine.kv_transfer.snapshots import SnapshotEntries, SnapshotsInStore
-from tune.engine.protocol import Transfer, TransferFault, TransferResult
+from tune.engine.steps import Transfer, TransferFault, TransferResult
 from tune.kernels.device import Device
 
 _BATCH_BYTES = 4 << 20  # in one call to the store, unless a single block is larger

@@ -12,7 +12,7 @@ from tune.engine.executor.parallel import ParallelExecutor
 from tune.engine.launch.local_engine import LocalEngine
 from tune.engine.models.loading import hub
 from tune.engine.models.spec.sharding import shards_of
-from tune.engine.protocol import Connector, EngineInfo, Executor
+from tune.engine.protocol import EngineInfo
 from tune.engine.runtime.children import WORKER
 from tune.engine.runtime.messages import LaunchArgs, Rendezvous
 from tune.engine.runtime.nodes import worker_locations
@@ -21,6 +21,7 @@ from tune.engine.speculative.draft_model import DraftModelProposer
 from tune.engine.speculative.heads import HeadsProposer
 from tune.engine.speculative.interface import Drafter
 from tune.engine.speculative.ngram import NgramProposer
+from tune.engine.steps import Connector, Executor
 from tune.engine.worker.start.timing import time_drafting, time_verifying
 
 Report = Callable[[str], None]

@@ -21,12 +21,10 @@ from tune.engine.protocol import (
     NewRequest,
     NewTokens,
     SetLimits,
-    Step,
-    StepWork,
     TakeTimings,
-    TimedStep,
 )
 from tune.engine.runtime.messages import LONGEST_WAIT_S, LoadReport
+from tune.engine.steps import Step, StepWork, TimedStep
 
 _GRAMMAR_WAIT_S = 0.001  # an idle core looks this often whether a grammar has been compiled
 _LOAD_REPORT_INTERVAL_S = 0.1

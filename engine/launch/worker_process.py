@@ -22,11 +22,11 @@ from tune.engine.executor.messages import (
     WorkerReply,
 )
 from tune.engine.launch.worker_peers import CoreConnection, ProcessPeers
-from tune.engine.protocol import Step, StepResult, TransferResult
 from tune.engine.runtime.child_main import LONGEST_STEP_S, ParentConnection, reduce_gc_pauses
 from tune.engine.runtime.messages import LaunchArgs, ProcessFault, Ready
 from tune.engine.runtime.placement import take_placement
 from tune.engine.runtime.wire import Socket
+from tune.engine.steps import Step, StepResult, TransferResult
 from tune.engine.worker.start.startup import start_worker
 from tune.engine.worker.worker import Worker
 

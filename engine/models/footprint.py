@@ -25,6 +25,7 @@ from tune.engine.protocol import GpuMemory
 from tune.kernels.quantized.format import WeightFormat
 
 _FLOAT32_BYTES = 4
+_TOKEN_ID_BYTES = 4
 _LIVE_HIDDEN_STATES = 6  # about so many rows of the hidden size exist at once for a token: residual, Q, K, V and more
 _EAGLE3_STATES = 3
 _REJECTION_LOGITS = 5  # rejection sampling keeps the drafter's logits beside the target's, and works on three copies
@@ -169,6 +170,12 @@ class Footprint:
                 logits_rows += limits.max_num_seqs
             values += logits_rows * self.spec.vocab_size
         return _FLOAT32_BYTES * values + self._stash_bytes
+
+    @property
+    def history_bytes(self) -> int:
+        """The room for the token ids that penalties count. A CPU fills only what its requests need."""
+        has_head = self.shard.is_last and self.spec.has_head
+        return _TOKEN_ID_BYTES * (self.config.scheduler.max_num_seqs + 1) * self.context_len if has_head else 0
 
     @property
     def _stash_bytes(self) -> int:

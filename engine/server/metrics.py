@@ -13,12 +13,13 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from tune.engine.frontend.async_frontend import AsyncFrontend
 from tune.engine.frontend.outputs.generation import Generation
-from tune.engine.protocol import NewTokens, ReplicaInfo, TransferFault
+from tune.engine.protocol import NewTokens, ReplicaInfo
 from tune.engine.runtime.messages import Activity
 from tune.engine.server.attainment import SloAttainment
 from tune.engine.server.launch import SHARED_METRICS_VARIABLE
 from tune.engine.server.limits.shared_counters import SharedCounters
 from tune.engine.server.trace import RequestTrace
+from tune.engine.steps import TransferFault
 
 _LABELS = ["engine", "model_name"]
 _BUCKETS_S = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.core.request import Request, ScheduledBatch
-from tune.engine.protocol import Chunk, Step
 from tune.engine.speculative.interface import Drafter
 from tune.engine.speculative.rounds import draft_sampling
+from tune.engine.steps import Chunk, Step
 
 
 @dataclass(slots=True)

@@ -9,9 +9,10 @@ from tune.engine.core.speculation import DraftRequest, Proposer
 from tune.engine.kv_cache.block_pool import BlockPool
 from tune.engine.kv_cache.request_blocks import NewBlocks
 from tune.engine.kv_cache.spec import num_blocks_for
-from tune.engine.protocol import Chunk, EngineInfo
+from tune.engine.protocol import EngineInfo
 from tune.engine.speculative.interface import Drafter
 from tune.engine.speculative.rounds import draft_sampling, run_rounds
+from tune.engine.steps import Chunk
 
 
 @dataclass(kw_only=True)

@@ -4,10 +4,10 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.core.draft_lengths import DraftOffer
 from tune.engine.core.request import Request, ScheduledBatch
 from tune.engine.core.speculation import DraftRequest, Proposer
-from tune.engine.protocol import Chunk
 from tune.engine.speculative.backlog import Backlog
 from tune.engine.speculative.interface import Drafter
 from tune.engine.speculative.rounds import run_rounds
+from tune.engine.steps import Chunk
 
 
 class HeadsProposer(Proposer):

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tune.engine.protocol import Step, StepResult
+from tune.engine.steps import Step, StepResult
 
 
 class Drafter(Protocol):

@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from tune.engine.protocol import LAST_SAMPLED, Chunk, Sampling, Step
+from tune.engine.protocol import Sampling
 from tune.engine.speculative.interface import Drafter
+from tune.engine.steps import LAST_SAMPLED, Chunk, Step
 
 _DRAFTING_CHOICE = 1 << 30  # far from any real choice, so that its noise is independent of theirs
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_cache.spec import num_blocks_for
-from tune.engine.protocol import LAST_SAMPLED, Chunk, EngineInfo, Step
+from tune.engine.protocol import EngineInfo
+from tune.engine.steps import LAST_SAMPLED, Chunk, Step
 from tune.engine.worker.sampling_batch import SamplingBuffers
 from tune.engine.worker.upload import ALIGNMENT, Upload
 from tune.kernels.device import Device
@@ -51,7 +52,7 @@ class InputBatch:
         self._max_blocks = max(position_blocks if info.groups.num_paged else 0, state.blocks if state else 0)
 
         entry_words = 2 * max_requests * self._max_blocks * info.groups.count
-        own_bytes = 4 * (5 * max_tokens + 3 * (max_requests + 1) + entry_words) + 8 * ALIGNMENT
+        own_bytes = 4 * (6 * max_tokens + 3 * (max_requests + 1) + entry_words) + 9 * ALIGNMENT
         upload = self._upload = Upload(device, own_bytes + SamplingBuffers.upload_bytes(config.max_samples))
         self._token_ids = upload.take(torch.int32, max_tokens)
         self._cache_positions = upload.take(torch.int32, max_tokens)
@@ -60,6 +61,7 @@ class InputBatch:
         has_token_types = info.classifier is not None and info.classifier.has_token_types
         self._token_types = upload.take(torch.int32, max_tokens) if has_token_types else None
         self._table_rows = upload.take(torch.int32, max_tokens)
+        self._needed = upload.take(torch.int32, max_tokens)
         self.sampling = SamplingBuffers(upload, device, max_requests, config.max_samples)
         self._adapter_slots = upload.take(torch.int32, max_requests + 1)
         self._adapter_slots.host[:] = -1
@@ -75,12 +77,16 @@ class InputBatch:
         )
         self._tables = [each[:table_words].view(-1, self._max_blocks) for each in self._all_tables]
 
-    def fill(self, step: Step, min_tokens: int = 0) -> int:
-        """Uploads a step. Returns its number of tokens, with padding to a capture size and to `min_tokens`."""
+    def fill(self, step: Step, min_tokens: int = 0, needs_all: bool = True) -> int:
+        """Uploads a step. Returns its number of tokens, with padding to a capture size and to `min_tokens`.
+
+        Without `needs_all`, only the tokens that are sampled after, scored or pooled count as needed.
+        """
         token_ids: list[int] = []
         positions: list[int] = []
         rows: list[int] = []
         sampled: list[int] = []  # the indices of the tokens after which one is sampled
+        read: list[slice] = []  # the chunks of which every token's state is read
         for chunk in step.chunks:
             if chunk.sampling is not None:
                 self.sampling.admit(chunk.row, chunk.sampling)
@@ -92,6 +98,8 @@ class InputBatch:
                 positions.append(chunk.start)
                 rows.append(chunk.row)
                 continue
+            if chunk.targets or chunk.embeds:
+                read.append(slice(len(rows), len(rows) + length))
             positions += range(chunk.start, chunk.start + length)
             rows += [chunk.row] * length
             sampled += range(len(rows) - chunk.num_logits, len(rows))
@@ -115,6 +123,10 @@ class InputBatch:
         indices = np.array(sampled, np.intp)
         sample_positions = self._cache_positions.host[indices] + self._sample_lead
         self.sampling.fill(indices, self._table_rows.host[indices], sample_positions)
+        self._needed.host[:count] = needs_all
+        self._needed.host[indices] = 1
+        for span in read:
+            self._needed.host[span] = 1
 
         self._send_with_new_blocks(step)
         if LAST_SAMPLED in token_ids:
@@ -135,6 +147,10 @@ class InputBatch:
             settled=self._settled.device.view(-1, 2) if self._settled else None,
         )
         return self._token_ids.device[:count], [replace(first, block_tables=table) for table in self._tables]
+
+    def needed(self, count: int) -> Tensor:
+        """Returns whether the final state of each of the first `count` tokens is read."""
+        return self._needed.device[:count]
 
     def rows(self, count: int) -> NDArray[np.int32]:
         """Returns the row of each of the first `count` tokens, on the host."""

@@ -9,7 +9,8 @@ from torch import Tensor
 from tune.engine.config.schema import EngineConfig
 from tune.engine.models.drafts.interface import Heads
 from tune.engine.models.layers.interface import LayerInputs
-from tune.engine.protocol import EngineInfo, Step, StepResult
+from tune.engine.protocol import EngineInfo
+from tune.engine.steps import Step, StepResult
 from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.kv_cache import KvCache
 from tune.engine.worker.runner import ModelRunner, eager

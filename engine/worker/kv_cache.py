@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tune.engine.kv_cache.groups import LayerSlot
 from tune.engine.kv_cache.spec import CacheSpec, LatentCacheSpec, LayerCache, SharedCacheSpec, StateSpec
@@ -37,12 +38,21 @@ class KvCache:
         tables = {rope: ops.vector(rope.table(info.max_model_len)) for rope in set(ropes) if rope}
         self._rope_tables = [tables[rope] if rope else None for rope in ropes]
 
-    def layer_inputs(self, batches: Sequence[TokenBatch]) -> list[LayerInputs]:
-        """Takes a batch for each cache group, and returns the inputs of each of this worker's layers."""
-        return [
+    def layer_inputs(self, batches: Sequence[TokenBatch], needed: Tensor | None = None) -> list[LayerInputs]:
+        """Takes a batch for each cache group, and returns the inputs of each of this worker's layers.
+
+        `needed` marks the tokens whose final states are read. The others matter only until the last cache is written.
+        """
+        inputs = [
             LayerInputs(batch=batches[slot.group if slot else 0], cache=cache, rope=rope)
             for slot, cache, rope in zip(self.slots, self.caches, self._rope_tables, strict=True)
         ]
+        for index in reversed(range(len(inputs))):
+            inputs[index] = inputs[index]._replace(needed_once_cached=needed)
+            if self.specs[index] and not isinstance(self.specs[index], SharedCacheSpec):
+                break
+            inputs[index] = inputs[index].once_cached()
+        return inputs
 
     def copy_blocks(self, sources: list[int], destinations: list[int]) -> None:
         """No block may be both a source and a destination."""

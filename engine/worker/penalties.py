@@ -7,7 +7,8 @@ tokens are copied there from its inputs, so those of rejected drafts are simply 
 import numpy as np
 import torch
 
-from tune.engine.protocol import EngineInfo, Penalties, Step
+from tune.engine.protocol import EngineInfo
+from tune.engine.steps import Penalties, Step
 from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.sampling_batch import SamplingBuffers
 from tune.engine.worker.upload import send_together

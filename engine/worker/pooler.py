@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tune.engine.protocol import Chunk, Step
+from tune.engine.steps import Chunk, Step
 from tune.kernels.device import Device
 
 

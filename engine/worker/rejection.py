@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tune.engine.config.schema import EngineConfig
-from tune.engine.protocol import Step
+from tune.engine.steps import Step
 from tune.engine.worker.sampling_batch import SamplingBuffers
 from tune.kernels import noise
 from tune.kernels.interface import Ops, SamplingBatch

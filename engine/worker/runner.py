@@ -9,7 +9,8 @@ from torch import Tensor
 from tune.engine.config.schema import EngineConfig
 from tune.engine.models.layers.interface import Model
 from tune.engine.models.lora.bank import AdapterBank
-from tune.engine.protocol import ChunkResult, EngineInfo, LogitsEdits, Step, StepResult
+from tune.engine.protocol import EngineInfo
+from tune.engine.steps import ChunkResult, LogitsEdits, Step, StepResult
 from tune.engine.worker.batch import InputBatch
 from tune.engine.worker.kv_cache import KvCache
 from tune.engine.worker.penalties import TokenHistory
@@ -38,8 +39,9 @@ class ModelRunner:
     """Runs a step in two calls: `forward` starts the model, and `sample` turns its hidden states into tokens.
 
     After `forward`, `states` has the final hidden states and then the inputs of the layers in `taps`, of which the
-    `stash` keeps what draft heads read. They may have spare rows. In a pipeline, only the last stage has them, and
-    samples. The others pass on the residual and the taps so far.
+    `stash` keeps what draft heads read. They may have spare rows. Unless it `keeps_all_states`, only those of tokens
+    that are sampled after, scored or pooled are computed. In a pipeline, only the last stage has them, and samples. The
+    others pass on the residual and the taps so far.
     """
 
     states: list[Tensor]
@@ -61,6 +63,7 @@ class ModelRunner:
         self.info = info
         self.device = ops.device
         self.errors: dict[int, str] = {}  # of the latest step, by the chunk's index
+        self.keeps_all_states = stash is not None or not model.shard.is_last
         self._model = model
         self._ops = ops
         self._adapters = adapters
@@ -88,7 +91,7 @@ class ModelRunner:
         with self.device.current():
             if self._adapters:
                 self.errors = _load_adapters(self._adapters, step)
-            count = self._inputs.fill(step, min_tokens)
+            count = self._inputs.fill(step, min_tokens, self.keeps_all_states)
             if self._history:
                 self._history.follow(step, self._inputs, count)
             if self.info.groups.state:
@@ -139,7 +142,8 @@ class ModelRunner:
         received = self._received[:, :count]
         token_types = self._inputs.token_types(count)
         residual = model.embed(token_ids, batches[0], token_types) if model.shard.is_first else received[0]
-        x, tapped = model.forward(residual, self.kv_cache.layer_inputs(batches), self._taps, token_ids)
+        layer_inputs = self.kv_cache.layer_inputs(batches, self._inputs.needed(count))
+        x, tapped = model.forward(residual, layer_inputs, self._taps, token_ids)
         taps = [tapped.get(layer, earlier) for layer, earlier in zip(self._taps, received[1:], strict=True)]
         self.states = [model.final_norm(x, residual), *taps] if model.shard.is_last else [x, residual, *taps]
         return self.states

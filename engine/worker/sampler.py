@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tune.engine.protocol import ChunkResult, LogitsEdits, Step, StepResult, TokenScore
+from tune.engine.protocol import TokenScore
+from tune.engine.steps import ChunkResult, LogitsEdits, Step, StepResult
 from tune.engine.worker.penalties import TokenHistory
 from tune.engine.worker.sampling_batch import SamplingBuffers
 from tune.engine.worker.upload import send_together

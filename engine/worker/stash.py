@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tune.engine.protocol import Step
+from tune.engine.steps import Step
 from tune.kernels.interface import Ops
 
 

@@ -35,9 +35,6 @@ from tune.kernels.interface import (
 )
 from tune.kernels.quantized.weight import Weight
 
-# Their int8 product rounds activations otherwise, which the numerics say only for a model that uses it.
-LEVELS_THAT_BOUND_PAIRS = ("avx2", "avx512bw")
-
 
 class NativeBackend:
     """The op interface on the C++ kernels of one level.
@@ -53,18 +50,20 @@ class NativeBackend:
         self.device: Device = CPU
         noun = "thread" if threads == 1 else "threads"
         self.description = f"native ({level}, {threads} {noun})"
-        self.numerics = f"native {level}"
         self._level = level
         self._processor = _native.Device(level, threads)
         self._packer = Packer(self._processor, dtype)
         self._num_reservations = itertools.count()
         self._capturing: Recording | None = None
 
+    @property
+    def numerics(self) -> str:
+        """Names the int8 product's version only for a model that uses it, so that the others keep their stored KV."""
+        version = self._processor.int8_version if self._packer.has_int8 else 1
+        return f"native {self._level}" + (f", int8 version {version}" if version > 1 else "")
+
     def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), *, gated: bool = False) -> Matrix:
-        matrix = self._packer.pack(parts, biases, gated)
-        if self._packer.has_int8 and self._level in LEVELS_THAT_BOUND_PAIRS:
-            self.numerics = f"native {self._level}, int8 version 2"
-        return matrix
+        return self._packer.pack(parts, biases, gated)
 
     def stack(
         self,
@@ -102,10 +101,11 @@ class NativeBackend:
             op.program.embed(op.matrix(table), op.indices(token_ids), first, out.data_ptr())
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, needed: Tensor | None = None) -> Tensor:
         with self.op(len(x)) as op:
             out = op.output(matrix.outputs)
-            op.program.linear(op.matrix(matrix), op.address(x, op.rows, matrix.inputs), out.data_ptr())
+            given = op.address(x, op.rows, matrix.inputs)
+            op.program.linear(op.matrix(matrix), given, out.data_ptr(), op.flags(needed))
         return out
 
     logits = linear

@@ -35,6 +35,7 @@ def route(op: Recording, logits: Tensor, routing: Routing, batch: TokenBatch) ->
         op.optional(routing.gains, experts),
         op.optional(routing.bias, experts) if is_sigmoid else 0,
         *((routing.groups, routing.chosen_groups) if has_groups else (1, 1)),
+        op.flags(batch.needed),
     )
     return chosen, weights
 

@@ -45,6 +45,9 @@ class Recording:
     def indices(self, tensor: Tensor) -> int:
         return self.address(tensor, self.rows, dtype=torch.int32)
 
+    def flags(self, tensor: Tensor | None) -> int:
+        return 0 if tensor is None else self.indices(tensor)
+
     def view(self, tensor: Tensor, width: int) -> _native.View:
         return _native.View(self.address(tensor, self.rows, width, strided=True), tensor.stride(0))
 
@@ -60,6 +63,7 @@ class Recording:
             self.indices(batch.table_rows),
             self.indices(batch.positions),
             batch.padding_row,
+            self.flags(batch.needed),
         )
 
     def distribution(self, logits: Tensor, sampling: SamplingBatch) -> tuple[int, int, int, int, int, int]:

@@ -128,7 +128,7 @@ class TritonBackend:
         (run,) = table.runs
         return embed(token_ids, run.weight, table.inputs, first)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, needed: Tensor | None = None) -> Tensor:
         if matrix.floats is not None:
             return self._dense(x, matrix.floats, matrix.bias, matrix.gated)
         out = matmul.matmul(

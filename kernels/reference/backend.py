@@ -178,7 +178,7 @@ class ReferenceBackend:
         rows = weight[indices].float() if isinstance(weight, Tensor) else weight.lookup(indices)
         return rows.masked_fill((indices != token_ids - first)[:, None], 0)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, needed: Tensor | None = None) -> Tensor:
         products = [
             functional.linear(x.to(self.dtype), run).float() if isinstance(run, Tensor) else run.multiply(x)
             for run in matrix.runs

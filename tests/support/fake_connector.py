@@ -8,7 +8,7 @@ from tune.engine.core.draft_lengths import DraftLengths
 from tune.engine.core.loop import Core
 from tune.engine.core.speculation import Speculation
 from tune.engine.kv_cache.snapshot_keys import block_keys
-from tune.engine.protocol import TransferResult
+from tune.engine.steps import TransferResult
 
 _GARBAGE = ([99] * BLOCK, "garbage")
 

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from tune.engine.core.draft_lengths import DraftOffer
 from tune.engine.core.speculation import Proposer
 from tune.engine.kv_cache.groups import CacheGroups
-from tune.engine.protocol import LAST_SAMPLED, ChunkResult, EngineInfo
+from tune.engine.protocol import EngineInfo
+from tune.engine.steps import LAST_SAMPLED, ChunkResult
 
 BLOCK = 4
 ONE_GROUP = CacheGroups()

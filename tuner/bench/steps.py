@@ -14,7 +14,8 @@ from tune.engine.errors import ConfigError
 from tune.engine.models.footprint import Footprint
 from tune.engine.models.loading import hub
 from tune.engine.models.spec.shard import Shard
-from tune.engine.protocol import Abort, Chunk, NewRequest, Step, StepWork
+from tune.engine.protocol import Abort, NewRequest
+from tune.engine.steps import Chunk, Step, StepWork
 from tune.engine.worker.start.backends import create_backend
 from tune.tuner.bench.offline import start_engine
 from tune.tuner.bench.reporter import BenchReporter

@@ -57,6 +57,7 @@ class ExampleGenerator:
         config = EngineConfig.of(single_worker, {"prefix_caching": False, "cache_memory": config.cache.memory})
         worker = start_worker(config, folder, lambda _: None, taps)
         self._runner = worker.runner
+        self._runner.keeps_all_states = True
         self._core = Core(config, InlineExecutor(worker, DeviceConfig(async_scheduling=False)))
         self._input_processor = InputProcessor(config, self._runner.info, Tokenizer(config.model, folder))
         self._prompt_index_of_request: dict[str, int] = {}

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from msgspec import Struct, field
 
-from tune.engine.protocol import TimedStep
+from tune.engine.steps import TimedStep
 from tune.tuner.certify.rates import AttemptHistory
 from tune.tuner.search.goal import Candidate
 from tune.tuner.simulate.calibration import Calibration

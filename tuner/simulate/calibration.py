@@ -9,7 +9,8 @@ import msgspec
 from tune.engine.errors import ConfigError
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.spec import CacheKind, FullAttention, NoCache, SlidingWindow
-from tune.engine.protocol import EngineInfo, TimedStep
+from tune.engine.protocol import EngineInfo
+from tune.engine.steps import TimedStep
 from tune.tuner.recipe import fingerprints
 from tune.tuner.recipe.schema import Recipe
 from tune.tuner.simulate.cost_model import CostModel

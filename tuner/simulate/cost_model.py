@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tune.engine.protocol import StepWork, TimedStep
+from tune.engine.steps import StepWork, TimedStep
 
 Floats = NDArray[np.float64]
 StepTimer = Callable[[StepWork], float]  # gives the seconds that a step takes

@@ -13,20 +13,8 @@ from tune.engine.core.loop import Core
 from tune.engine.frontend.routing.disaggregation import AvailableReplicas, DisaggregatedRequest
 from tune.engine.frontend.routing.router import Router
 from tune.engine.kv_cache.snapshot_keys import block_keys
-from tune.engine.protocol import (
-    ChunkResult,
-    EngineInfo,
-    EngineLoad,
-    LogitsEdits,
-    NewRequest,
-    NewTokens,
-    Role,
-    Step,
-    StepResult,
-    StepWork,
-    Transfer,
-    TransferResult,
-)
+from tune.engine.protocol import EngineInfo, EngineLoad, NewRequest, NewTokens, Role
+from tune.engine.steps import ChunkResult, LogitsEdits, Step, StepResult, StepWork, Transfer, TransferResult
 from tune.tuner.deploy.supervisor.autoscaler import Autoscaler, Latencies, PoolState
 from tune.tuner.simulate.cost_model import StepTimer
 

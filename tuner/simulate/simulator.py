@@ -14,7 +14,8 @@ from tune.engine.config.schema import EngineConfig
 from tune.engine.core.loop import Core
 from tune.engine.core.policy import FixedBudgetPolicy
 from tune.engine.kv_cache.groups import CacheGroups
-from tune.engine.protocol import EngineInfo, LogitsEdits, Step, StepResult, StepWork
+from tune.engine.protocol import EngineInfo
+from tune.engine.steps import LogitsEdits, Step, StepResult, StepWork
 from tune.tuner.bench.client import Result
 from tune.tuner.recipe.external import PARAM_PREFIX
 from tune.tuner.simulate import vllm

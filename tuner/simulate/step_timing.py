@@ -8,7 +8,7 @@ from datetime import date
 
 from tune.engine.config.schema import SchedulerConfig
 from tune.engine.errors import EngineError
-from tune.engine.protocol import TimedStep
+from tune.engine.steps import TimedStep
 from tune.kernels import host
 from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.target import COMPLETIONS

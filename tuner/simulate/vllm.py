@@ -12,7 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 
 from tune.engine.errors import EngineError
-from tune.engine.protocol import EngineInfo, StepWork, TimedStep, attention_pairs
+from tune.engine.protocol import EngineInfo
+from tune.engine.steps import StepWork, TimedStep, attention_pairs
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule
 from tune.tuner.bench.server_metrics import read_metrics

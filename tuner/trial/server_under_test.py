@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tune.engine.errors import EngineError
-from tune.engine.protocol import TimedStep
+from tune.engine.steps import TimedStep
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.load import Schedule, run_alone, run_load
 from tune.tuner.bench.target import Target, connect, route_for

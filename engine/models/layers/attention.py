@@ -55,6 +55,7 @@ class SelfAttention:
 
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         queries = self.write_cache(x, inputs)
+        inputs = inputs.once_cached()
         mixed = self._ops.attention(queries, inputs.cache, inputs.batch, self._scale, self._params)
         if self._gate:
             self._ops.gate(mixed, self._gate(x, inputs.batch), "sigmoid")

@@ -1,6 +1,7 @@
 """What the model runner needs of a model, and what it gives each layer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -18,6 +19,14 @@ class LayerInputs(NamedTuple):
     cache: Any  # in the backend's own layout
     rope: Tensor | None  # the table of the layer's rope
     own_embedding: Tensor | None = None  # a view, if the model has one of each token for each layer
+    # From the last layer that writes a cache on: the batch's `needed`, once the layer's own write is done.
+    needed_once_cached: Tensor | None = None
+
+    def once_cached(self) -> "LayerInputs":
+        """Returns the inputs of all that follows the writing of the layer's cache."""
+        if self.needed_once_cached is None:
+            return self
+        return self._replace(batch=replace(self.batch, needed=self.needed_once_cached))
 
 
 class CachedLayers(Protocol):

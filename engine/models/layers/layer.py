@@ -69,6 +69,7 @@ class Layer:
         """Takes the normalised input. Returns the last sublayer's output, which the next norm adds to the residual."""
         if self.mixer:
             x = self._as_output(self.mixer(x, inputs), self._mixer_output_norm)
+        inputs = inputs.once_cached()
         if self._feed_forward_norm:
             x = self._feed_forward_norm(x, residual)
         if self._feed_forward:

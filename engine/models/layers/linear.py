@@ -58,8 +58,8 @@ class Linear:
         self._adapters = build.adapters.attach(own, own_inputs, shapes) if build.adapters else None
 
     def __call__(self, x: Tensor, batch: TokenBatch | None = None) -> Tensor:
-        """Applies the requests' LoRA adapters too, if it is given the batch."""
-        out = self._ops.linear(x, self._matrix)
+        """Given the batch, it applies the requests' LoRA adapters too, and may skip tokens that are not needed."""
+        out = self._ops.linear(x, self._matrix, batch.needed if batch else None)
         if self._adapters and batch:
             self._ops.adapt(x, out, self._adapters, batch)
         return out

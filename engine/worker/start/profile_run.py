@@ -5,8 +5,9 @@ from array import array
 
 from tune.engine.config.schema import EngineConfig
 from tune.engine.errors import ConfigError
-from tune.engine.protocol import MAX_LOGPROBS, Chunk, LogitsEdits, Penalties, Sampling, Step, StepResult
+from tune.engine.protocol import MAX_LOGPROBS, Sampling
 from tune.engine.speculative.interface import Drafter
+from tune.engine.steps import Chunk, LogitsEdits, Penalties, Step, StepResult
 from tune.engine.worker.start.timing import dummy_blocks, dummy_decodes
 from tune.engine.worker.worker import Worker
 

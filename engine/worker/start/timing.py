@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from tune.engine.config.schema import EngineConfig
 from tune.engine.kv_cache.request_blocks import NewBlocks
 from tune.engine.kv_cache.spec import num_blocks_for
-from tune.engine.protocol import Chunk, EngineInfo, Executor, Sampling, Step
+from tune.engine.protocol import EngineInfo, Sampling
 from tune.engine.speculative.interface import Drafter
+from tune.engine.steps import Chunk, Executor, Step
 
 _TIMED_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _COMPUTE_BOUND = 3  # once a step takes so many times as long as a single row, its time grows in proportion

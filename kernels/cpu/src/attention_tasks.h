@@ -71,6 +71,8 @@ class AttentionTasks {
     const TokenBatch& batch = op_.kv.batch;
     for (int begin = 0, end; begin < tokens; begin = end) {
       end = batch.end_of_request(begin, tokens);
+      while (begin < end && !batch.is_needed(begin)) ++begin;
+      if (begin == end) continue;
       const bool may_share = op_.causal && !op_.window && 2 * (end - begin) * group_ <= height_;
       const int shareable_blocks = may_share ? batch.positions[begin] / kPartitionKeys * kPartitionKeys / op_.kv.block_size : 0;
       for (int kv_head = 0; kv_head < op_.kv.kv_heads; ++kv_head)

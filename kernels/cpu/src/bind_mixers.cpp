@@ -12,8 +12,9 @@ void bind_mixers(nb::module_& m, nb::class_<Program>& program) {
 
   nb::class_<TokenBatch>(m, "TokenBatch")
       .def("__init__", [](TokenBatch* self, Address block_tables, int table_width, Address table_rows, Address positions,
-                          int padding_row) {
-        *self = {at<int32_t>(block_tables), table_width, at<int32_t>(table_rows), at<int32_t>(positions), padding_row};
+                          int padding_row, Address needed) {
+        *self = {at<int32_t>(block_tables), table_width, at<int32_t>(table_rows), at<int32_t>(positions), padding_row,
+                 at<int32_t>(needed)};
       });
 
   nb::class_<PagedKV>(m, "PagedKV")

@@ -16,10 +16,10 @@
 namespace tune::levels {
 
 extern const Level TUNE_LEVEL = {
-    TUNE_QUOTE(TUNE_LEVEL), kPrefersCompact, matrix_bytes, pack, compact, pack_quantized, scale_search, linear, embed,
-    rms_norm, take_rows, rope_and_cache, attention, edit_logits, penalise, sample, probabilities, score, layer_norm,
-    activate, soft_cap, scale_and_add, route, experts, blend, adapt, linear_by_head, normalise, rotate, gate, copy_rows,
-    cache_latents, latent_attention, convolve, scan,
+    TUNE_QUOTE(TUNE_LEVEL), kPrefersCompact, kHasPairProducts ? 2 : 1, matrix_bytes, pack, compact, pack_quantized,
+    scale_search, linear, embed, rms_norm, take_rows, rope_and_cache, attention, edit_logits, penalise, sample,
+    probabilities, score, layer_norm, activate, soft_cap, scale_and_add, route, experts, blend, adapt, linear_by_head,
+    normalise, rotate, gate, copy_rows, cache_latents, latent_attention, convolve, scan,
 };
 
 }  // namespace tune::levels

@@ -86,6 +86,7 @@ NB_MODULE(_native, m) {
   nb::class_<Device>(m, "Device")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("prefers_compact", [](Device& self) { return self.level.prefers_compact; })
+      .def_prop_ro("int8_version", [](Device& self) { return self.level.int8_version; })
       .def("matrix_bytes", [](Device& self, const Matrix& matrix) { return self.level.matrix_bytes(matrix); });
 
   nb::class_<Exchange>(m, "Exchange")
@@ -120,8 +121,8 @@ NB_MODULE(_native, m) {
                  ScaleSearch{at(weights), width, bits, at<uint8_t>(codes), at<uint8_t>(scales), at<uint8_t>(offsets),
                              at<uint16_t>(block_scales), at<uint16_t>(block_offsets)});
       })
-      .def("linear", [](Program& self, const Matrix& matrix, Address x, Address out) {
-        self.add(&Level::linear, Linear{matrix, at(x), at(out)});
+      .def("linear", [](Program& self, const Matrix& matrix, Address x, Address out, Address needed) {
+        self.add(&Level::linear, Linear{matrix, at(x), at(out), at<int32_t>(needed)});
       })
       .def("linear_by_head", [](Program& self, std::vector<Matrix> matrices, HeadsView x, Address out) {
         self.ops.push_back([=, call = self.device.level.linear_by_head](int rows, Pool& pool) {
@@ -170,9 +171,10 @@ NB_MODULE(_native, m) {
       })
       .def("route", [](Program& self, Address logits, int experts, int choices, bool normalises, Address table_rows,
                        int padding_row, Address chosen, Address weights, Scoring scoring, Address gains, Address bias,
-                       int groups, int chosen_groups) {
+                       int groups, int chosen_groups, Address needed) {
         self.add(&Level::route, Route{at(logits), experts, choices, normalises, at<int32_t>(table_rows), padding_row,
-                                      at<int32_t>(chosen), at(weights), scoring, at(gains), at(bias), groups, chosen_groups});
+                                      at<int32_t>(chosen), at(weights), scoring, at(gains), at(bias), groups, chosen_groups,
+                                      at<int32_t>(needed)});
       })
       .def("experts", [](Program& self, std::vector<Matrix> up, std::vector<Matrix> down, int first, int choices,
                          int tokens_in_a_row, Address x, Address chosen, Address out,

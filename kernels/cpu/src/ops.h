@@ -20,6 +20,7 @@ using Kernel = void (*)(const Op&, int rows, Pool&);
 struct Level {
   const char* name;
   bool prefers_compact;  // whether bfloat16 weights are faster as Dtype::compact
+  int int8_version;      // of the rounding of activations for Dtype::int8; 1 unless that has changed
   size_t (*matrix_bytes)(const Matrix&);
   Kernel<Pack> pack;
   Kernel<Compact> compact;

@@ -73,7 +73,7 @@ void route(const Route& op, int rows, Pool& pool) {
     const float* logits = op.logits + size_t(row) * op.experts;
     int32_t* chosen = op.chosen + size_t(row) * op.choices;
     float* weights = op.weights + size_t(row) * op.choices;
-    if (op.table_rows[row] == op.padding_row) {
+    if (op.table_rows[row] == op.padding_row || (op.needed && !op.needed[row])) {
       for (int c = 0; c < op.choices; ++c) chosen[c] = -1, weights[c] = 0;
       return;
     }

@@ -14,7 +14,8 @@ from tune.engine.core.loop import Core
 from tune.engine.core.request import Request, ServiceOrder
 from tune.engine.kv_cache.groups import CacheGroups
 from tune.engine.kv_cache.spec import FullAttention, NoCache, RecurrentState, SlidingWindow
-from tune.engine.protocol import LAST_SAMPLED, Adapter, LogitsRules, NewRequest, Sampling
+from tune.engine.protocol import Adapter, LogitsRules, NewRequest, Sampling
+from tune.engine.steps import LAST_SAMPLED
 
 SLOS = [{"p99_ttft": "100ms", "p99_itl": "20ms"}, {"p99_e2e": "400ms"}, {"p99_tpot": "25ms"}, {"p99_itl": "30ms"}]
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tune.engine.core.step_time_model import StepTimeModel
-from tune.engine.protocol import StepWork
+from tune.engine.steps import StepWork
 
 
 def true_s(work):

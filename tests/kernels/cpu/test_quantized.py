@@ -7,7 +7,7 @@ import torch
 
 from support.ops import assert_close
 from tune.kernels.cpu import _native, selfcheck
-from tune.kernels.cpu.backend import LEVELS_THAT_BOUND_PAIRS, NativeBackend
+from tune.kernels.cpu.backend import NativeBackend
 from tune.kernels.cpu.scale_search import ScaleSearch
 from tune.kernels.quantized.format import FP8, INT8, Q4_K, Q5_K, Q6_K
 from tune.kernels.quantized.samples import SAMPLE_FORMATS, random_weight
@@ -52,7 +52,7 @@ def test_activations_are_rounded_as_in_the_reference(level, format):
     parts = [weight(format, 50, 700)]
     x = (torch.randn(9, 700) * torch.randn(700).exp()).bfloat16().float() * (1 if format.is_fp8 else torch.rand(9, 700))
     # An activation halfway between two steps may round either way.
-    reference = ReferenceBackend(torch.float32, bounds_pairs=level in LEVELS_THAT_BOUND_PAIRS)
+    reference = ReferenceBackend(torch.float32, bounds_pairs=_native.Device(level, 1).int8_version > 1)
     assert_close(ops.linear(x, ops.matrix(parts)), reference.linear(x, reference.matrix(parts)), 1e-3)
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from support.costs import calibration
 from tune.engine import EngineError
-from tune.engine.protocol import StepWork, TimedStep
+from tune.engine.steps import StepWork, TimedStep
 from tune.kernels import host
 from tune.tuner.bench.acceptance import Acceptance
 from tune.tuner.bench.load import UNFINISHED

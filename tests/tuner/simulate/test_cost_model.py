@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from support.costs import calibration
-from tune.engine.protocol import StepWork, TimedStep
+from tune.engine.steps import StepWork, TimedStep
 from tune.tuner.simulate.cost_model import CostModel
 
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from support.costs import calibration
-from tune.engine.protocol import StepWork
+from tune.engine.steps import StepWork
 from tune.tuner.recipe import files
 from tune.tuner.search.space import Space, can_be_simulated
 from tune.tuner.simulate import vllm

@@ -173,7 +173,7 @@ def _total_cache_bytes(workers: list[Footprint], limit_bytes: int) -> int:
 def _on_gpu(footprint: Footprint, gpu: Gpu, old_info: EngineInfo | None) -> Layout:
     """The overhead is an estimate, which the engine replaces with what its profile run measures."""
     available_bytes = driver.free_bytes(gpu)
-    overhead_bytes = _GPU_OVERHEAD_BYTES + 2 * footprint.buffer_bytes
+    overhead_bytes = _GPU_OVERHEAD_BYTES + 2 * footprint.buffer_bytes + footprint.history_bytes
     held_bytes = 0
     if old_info and old_info.gpu and gpu.index in (old_info.gpu.index, *old_info.gpu_indices):
         held_bytes = min(old_info.cache_bytes + old_info.gpu.beside_cache_bytes, gpu.total_bytes - available_bytes)

@@ -9,8 +9,9 @@ import zmq
 
 from tune.engine.config.schema import SchedulerConfig
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.protocol import EngineInfo, SetLimits, TakeTimings, TimedStep
+from tune.engine.protocol import EngineInfo, SetLimits, TakeTimings
 from tune.engine.runtime.wire import Wire
+from tune.engine.steps import TimedStep
 
 _POLL_MS = 100
 _ANSWER_TIMEOUT_S = 120  # a core answers only between steps

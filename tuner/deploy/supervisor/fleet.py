@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from tune.engine.config.knobs import parse_duration_s
 from tune.engine.config.pools import Pool
 from tune.engine.errors import ConfigError, EngineError
-from tune.engine.protocol import EngineInfo, Role, TransferFault
+from tune.engine.protocol import EngineInfo, Role
 from tune.engine.runtime.coordinator import Coordinator
+from tune.engine.steps import TransferFault
 from tune.tuner.deploy.plan.revision import Revision
 from tune.tuner.deploy.registry.control import PoolStatus
 from tune.tuner.deploy.supervisor.restarting import ReportProgress, start_together

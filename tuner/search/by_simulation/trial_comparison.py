@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tune.engine.config.slo import Slo
-from tune.engine.protocol import TimedStep
+from tune.engine.steps import TimedStep
 from tune.tuner.bench.acceptance import Acceptance
 from tune.tuner.bench.client import Result
 from tune.tuner.bench.metrics import latencies, percentile_of

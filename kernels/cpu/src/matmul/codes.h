@@ -5,6 +5,8 @@
 // whole words unpack all lanes at once.
 #pragma once
 
+#include "byte_shuffles.h"
+#include "int8_dot.h"
 #include "panels.h"
 
 namespace tune {

@@ -14,25 +14,18 @@ constexpr bool kPrefersCompact = !kHasAmx;
 constexpr bool kPrefersCompact = false;
 #endif
 
-// Adds a step to a tile's sums, as `accumulate` does for cells in memory.
-template <int Rows>
-TUNE_INLINE void add_step(Vec (&sums)[Rows][2], const OperandOf<BFloat16>* x, Words left, Words right) {
-  constexpr int kRowStride = kChunkInputs<BFloat16>;
-#ifdef TUNE_BFLOAT16_DOT
-  TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
-    const Words factors = splat_word(load<uint32_t>(x + r * kRowStride));
-    sums[r][0] = dot_bfloat16(left, factors, sums[r][0]);
-    sums[r][1] = dot_bfloat16(right, factors, sums[r][1]);
+// Adds a step, whose cells are in registers, to a tile's sums. With `StoresRestored`, it also leaves the step at `restored`,
+// in the type that the level multiplies.
+template <bool StoresRestored = false, int Rows>
+TUNE_INLINE void add_step(Vec (&sums)[Rows][2], const OperandOf<BFloat16>* x, Words left, Words right, Byte* restored = nullptr) {
+  using Restored = BFloat16::Operand;
+  constexpr int kCells = BFloat16::kDepth / Restored::kDepth;  // restored cells for each bfloat16 cell
+  TUNE_UNROLL for (int i = 0; i < kCells; ++i) {
+    const auto widened = [&](Words pairs) { return kCells == 1 ? Vec(pairs) : i ? second_bfloat16(pairs) : first_bfloat16(pairs); };
+    const Vec cells[] = {widened(left), widened(right)};
+    if constexpr (StoresRestored) store(restored + i * kStepBytes, cells[0]), store(restored + i * kStepBytes + kVecBytes, cells[1]);
+    accumulate<Restored, kChunkInputs<BFloat16>>(sums, x + i, [&](int c) { return reinterpret_cast<const Byte*>(cells + c); });
   }
-#else
-  TUNE_UNROLL for (int i = 0; i < 2; ++i) {
-    const Vec terms[] = {i ? second_bfloat16(left) : first_bfloat16(left), i ? second_bfloat16(right) : first_bfloat16(right)};
-    TUNE_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec factor = splat(x[r * kRowStride + i]);
-      TUNE_UNROLL for (int c = 0; c < 2; ++c) add_product(sums[r][c], terms[c], factor);
-    }
-  }
-#endif
 }
 
 // The product for a few rows, which restores the weights in registers.
@@ -92,7 +85,7 @@ struct CompactStreams {
   }
 };
 
-// The product for many rows. It restores a slice once for all tiles, in the type that the level multiplies.
+// The product for many rows. The first tile restores a slice as it multiplies it, and the others read that copy.
 class CompactProduct {
   using Restored = BFloat16::Operand;
   using Plain = PlainProduct<Restored, false>;
@@ -108,29 +101,40 @@ class CompactProduct {
 
   CompactProduct(const Panels& panels, int rows) : panels_(panels), patches_(patches_of(panels)), plain_(panels, rows) {}
 
-  void open(const Slice& slice) {
-    const Byte* block = slice.data;
-    Byte* to = restored_;
-    for (int left = slice.chunks; left > 0; left -= kBlockChunks, block += stored_bytes(kBlockChunks), to += kBlockBytes) {
-      for_each_step(block, lesser(left, kBlockChunks), patches_, [to](int step, Words left, Words right) {
-        if constexpr (std::is_same_v<Restored, BFloat16>) {
-          store(to + step * kStepBytes, left), store(to + step * kStepBytes + kVecBytes, right);
-        } else {
-          Vec* cells = reinterpret_cast<Vec*>(to) + 4 * step;
-          cells[0] = first_bfloat16(left), cells[1] = first_bfloat16(right);
-          cells[2] = second_bfloat16(left), cells[3] = second_bfloat16(right);
-        }
-      });
-    }
-  }
+  void open(const Slice&) {}
 
-  void multiply(const Slice& slice, int tile, const Activations* x, int rows, RowSums* totals, bool is_first) const {
-    const size_t stride = ceil_div(int(stored_bytes(kBlockChunks)), kBlockChunks * slice.tiles);
-    plain_.run(x, rows, restored_, slice.chunks, totals, is_first, ChunksAhead{slice.next + tile * stride * slice.chunks, stride});
+  void multiply(const Slice& slice, int tile, const Activations* x, int rows, RowSums* totals, bool is_first) {
+    const size_t stride = ceil_div(int(panels_.header_bytes + kBlockChunks * panels_.chunk_bytes), kBlockChunks * slice.tiles);
+    const ChunksAhead ahead{slice.next + tile * stride * slice.chunks, stride};
+    if (tile) return plain_.run(x, rows, restored_, slice.chunks, totals, is_first, ahead);
+    with_constant<kRows>(rows, [&]<int Rows>(Constant<Rows>) { restore_and_multiply<Rows>(slice, x, totals, is_first, ahead); });
   }
 
  private:
-  size_t stored_bytes(int chunks) const { return panels_.header_bytes + chunks * panels_.chunk_bytes; }
+  template <int Rows>
+  __attribute__((noinline)) void restore_and_multiply(const Slice& slice, const Activations* x, RowSums* totals, bool is_first,
+                                                      ChunksAhead ahead) {
+    constexpr int kRestoredStep = kChunkBytes<Restored> / (2 * kChunkQuads);
+    const HighBytes* patches = patches_;
+    Vec sums[Rows][2];
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r)
+      TUNE_UNROLL for (int c = 0; c < 2; ++c) sums[r][c] = is_first ? Vec{} : totals[r][c];
+    const Byte* quad = slice.data;
+    Byte* to = restored_;
+    for (int left = slice.chunks; left > 0; left -= kBlockChunks) {
+      const CompactHeader& header = header_at(quad);
+      quad += sizeof header;
+      for (int number = 0, quads = lesser(left, kBlockChunks) * kChunkQuads; number < quads; x += Rows) {
+        ahead.chunk(quad);
+        _Pragma("GCC unroll 1") for (int i = 0; i < kChunkInputs<BFloat16>; i += kQuadInputs, ++number, quad += kQuadBytes) {
+          const HighBytes high = high_bytes(header, quad, number, patches);
+          TUNE_UNROLL for (int step = 0; step < 2; ++step, to += kRestoredStep)
+            add_step<true>(sums, opaque(x->values + i) + 2 * step, cell_of<0>(quad, high, step), cell_of<1>(quad, high, step), to);
+        }
+      }
+    }
+    TUNE_UNROLL for (int r = 0; r < Rows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
+  }
 
   const Panels& panels_;
   const HighBytes* patches_;

@@ -10,6 +10,7 @@
 // The patches follow the last panel.
 #pragma once
 
+#include "byte_shuffles.h"
 #include "plain.h"
 
 namespace tune {

@@ -81,8 +81,15 @@ void multiply_wave(const LinearJob* jobs, int count, Pool& pool) {
 }
 
 void linear(const Linear& op, int rows, Pool& pool) {
-  const LinearJob job{&op.matrix, {op.x, op.matrix.x_width()}, {op.out, outputs_of(op.matrix)}, rows};
-  multiply_wave(&job, 1, pool);
+  LinearJob job{&op.matrix, {op.x, op.matrix.x_width()}, {op.out, outputs_of(op.matrix)}, rows};
+  if (op.needed) {
+    auto* picked = reinterpret_cast<int32_t*>(pool.outer_scratch(rows * sizeof(int32_t)));
+    job.rows = 0;
+    for (int row = 0; row < rows; ++row)
+      if (op.needed[row]) picked[job.rows++] = row;
+    if (job.rows < rows) job.x.picked = job.out.picked = picked;  // otherwise they are staged faster in place
+  }
+  if (job.rows) multiply_wave(&job, 1, pool);
 }
 
 void linear_by_head(const LinearByHead& op, int rows, Pool& pool) {

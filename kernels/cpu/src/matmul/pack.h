@@ -6,6 +6,7 @@
 #include "compact.h"
 #include "fp8.h"
 #include "grouped.h"
+#include "int8.h"
 
 namespace tune {
 namespace {

@@ -35,6 +35,8 @@ struct HeadsView {
 struct TokenBatch {
   [[gnu::always_inline]] const int32_t* blocks_of(int token) const { return block_tables + size_t(table_rows[token]) * table_width; }
 
+  [[gnu::always_inline]] bool is_needed(int token) const { return !needed || needed[token]; }
+
   // Returns the end of the tokens that belong to the same request as `first`.
   [[gnu::always_inline]] int end_of_request(int first, int tokens) const {
     int end = first + 1;
@@ -47,6 +49,7 @@ struct TokenBatch {
   const int32_t* table_rows;  // [tokens]; a request's tokens are adjacent and in order
   const int32_t* positions;   // [tokens]
   int padding_row = -1;
+  const int32_t* needed = nullptr;  // [tokens], 0 for a token that an op may skip; null if all are needed
 };
 
 }  // namespace tune

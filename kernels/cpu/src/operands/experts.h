@@ -20,6 +20,7 @@ struct Route {
   const float* gains = nullptr;  // [experts]
   const float* bias = nullptr;   // [experts]
   int groups = 1, chosen_groups = 1;
+  const int32_t* needed = nullptr;  // [rows]; one with 0 counts as padding
 };
 
 struct ExpertActivation {

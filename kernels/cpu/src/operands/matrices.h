@@ -87,6 +87,7 @@ struct Linear {
   Matrix matrix;
   const float* x;
   float* out;
+  const int32_t* needed = nullptr;  // [rows]; one with 0 is skipped
 };
 
 struct LinearByHead {
