@@ -59,7 +59,7 @@ class TokenBatch:
     # The first is at most the position of its first token here, and the second lies between that and its end.
     settled: Tensor | None = None
     # int32 [tokens], 0 for a token whose results nobody reads. `linear`, `attention` and `route` may skip such a token,
-    # and leave anything in its row. Only the native backend does; its attention skips a request's leading ones.
+    # and leave anything in its row. The native attention skips only a request's leading ones.
     needed: Tensor | None = None
 
 
@@ -264,6 +264,7 @@ class Backend(Protocol[Matrix, Stack, Cache]):
     device: Device
     description: str  # for people to read
     is_invariant: bool  # batch invariance: whether a token's results are the same bits in any batch
+    skips_unneeded: bool  # whether its ops heed `TokenBatch.needed`
 
     @property
     def numerics(self) -> str:

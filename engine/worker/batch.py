@@ -41,6 +41,7 @@ class InputBatch:
         info: EngineInfo,
         capture_sizes: Sequence[int] = (),
         sample_lead: int = 1,
+        marks_needed: bool = False,
     ) -> None:
         max_tokens = config.scheduler.max_num_batched_tokens
         max_requests = config.scheduler.max_num_seqs
@@ -61,7 +62,7 @@ class InputBatch:
         has_token_types = info.classifier is not None and info.classifier.has_token_types
         self._token_types = upload.take(torch.int32, max_tokens) if has_token_types else None
         self._table_rows = upload.take(torch.int32, max_tokens)
-        self._needed = upload.take(torch.int32, max_tokens)
+        self._needed = upload.take(torch.int32, max_tokens) if marks_needed else None
         self.sampling = SamplingBuffers(upload, device, max_requests, config.max_samples)
         self._adapter_slots = upload.take(torch.int32, max_requests + 1)
         self._adapter_slots.host[:] = -1
@@ -123,10 +124,11 @@ class InputBatch:
         indices = np.array(sampled, np.intp)
         sample_positions = self._cache_positions.host[indices] + self._sample_lead
         self.sampling.fill(indices, self._table_rows.host[indices], sample_positions)
-        self._needed.host[:count] = needs_all
-        self._needed.host[indices] = 1
-        for span in read:
-            self._needed.host[span] = 1
+        if self._needed:
+            self._needed.host[:count] = needs_all
+            self._needed.host[indices] = 1
+            for span in read:
+                self._needed.host[span] = 1
 
         self._send_with_new_blocks(step)
         if LAST_SAMPLED in token_ids:
@@ -148,9 +150,9 @@ class InputBatch:
         )
         return self._token_ids.device[:count], [replace(first, block_tables=table) for table in self._tables]
 
-    def needed(self, count: int) -> Tensor:
-        """Returns whether the final state of each of the first `count` tokens is read."""
-        return self._needed.device[:count]
+    def needed(self, count: int) -> Tensor | None:
+        """With `marks_needed`, returns whether the final state of each of the first `count` tokens is read."""
+        return self._needed.device[:count] if self._needed else None
 
     def rows(self, count: int) -> NDArray[np.int32]:
         """Returns the row of each of the first `count` tokens, on the host."""

@@ -73,7 +73,7 @@ class ModelRunner:
         max_tokens = config.scheduler.max_num_batched_tokens
         capture: Callable[..., Any] = eager if config.device.enforce_eager else ops.capture
         capture_sizes = [] if config.device.enforce_eager else ops.capture_sizes(max_tokens)
-        self._inputs = InputBatch(ops.device, config, info, capture_sizes)
+        self._inputs = InputBatch(ops.device, config, info, capture_sizes, marks_needed=ops.skips_unneeded)
         self.kv_cache = KvCache(model, info, ops)
         max_requests = config.scheduler.max_num_seqs
         self._pooler = Pooler(info.pooling.mode, model.project, ops.device, max_requests, model.hidden_size)

@@ -43,6 +43,7 @@ class NativeBackend:
     """
 
     is_invariant = True
+    skips_unneeded = True
 
     def __init__(self, dtype: torch.dtype, level: str, threads: int) -> None:
         self.dtype = dtype

@@ -89,6 +89,7 @@ class TritonBackend:
         self.numerics = f"{self.description} {torch.__version__}"
         self._has_fp8 = has_fp8 and dtype != torch.float32
         self.is_invariant = deterministic
+        self.skips_unneeded = False
         self._attention_programs = 1 if deterministic else programs
         self._dense = dense.compiled_linear() if compile else dense.linear
 

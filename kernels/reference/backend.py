@@ -116,6 +116,7 @@ class ReferenceBackend:
     """The op interface in plain torch. With `bounds_pairs`, it rounds for int8 as the levels without VNNI do."""
 
     is_invariant = False
+    skips_unneeded = False
 
     def __init__(self, dtype: torch.dtype, *, device: Device = CPU, bounds_pairs: bool = False) -> None:
         self._bounds_pairs = bounds_pairs

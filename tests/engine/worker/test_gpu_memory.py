@@ -86,7 +86,7 @@ def test_a_step_is_one_upload_one_replay_and_one_wait_whatever_the_context():
             core.step()
     assert (len(gpu.uploads), gpu.replays, gpu.waits) == (20, 20, ["an event"] * 20)
     assert max(gpu.uploads) - min(gpu.uploads) <= 8 * 100
-    # Four int32 arrays for 2048 tokens take 32 KiB, and sampling about 9. The block tables would take 8 MB.
+    # Three int32 arrays for 2048 tokens take 24 KiB, and sampling about 9. The block tables would take 8 MB.
     assert max(gpu.uploads) < 40_000
 
 

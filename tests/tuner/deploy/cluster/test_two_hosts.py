@@ -23,7 +23,8 @@ from tune.engine.runtime.wire import Wire, key_of
 from tune.tuner.deploy.cluster import messages
 
 pytestmark = pytest.mark.slow
-SECRET = "a secret that is long enough"
+# No other test may use it: a key's ZMQ context lasts as long as the process, and its threads stay on their first host.
+SECRET = "a secret for the two hosts alone"
 HEAD = "10.77.0.1:7460"
 SMALL = ["cache.memory=16MiB", "device.threads=1", "name=c", "lifecycle.freeze_timeout=3s"]
 

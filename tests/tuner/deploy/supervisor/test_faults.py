@@ -81,6 +81,7 @@ def test_a_frozen_engine_is_replaced_and_a_request_that_loses_two_gets_an_error(
 
 def test_a_lost_api_server_is_replaced_but_an_engine_in_a_long_step_is_not():
     settings = ["lifecycle.freeze_timeout=2s", "scheduler.max_num_batched_tokens=65536", "device.threads=1"]
+    settings += ["model.config.num_hidden_layers=2", "cache.memory=1GiB"]  # a prompt skips the last layer's attention
     with up(*ENDLESS, *settings) as server:
         engine = server.child(ENGINE)
         for num_restarts, number in enumerate([signal.SIGKILL, signal.SIGSTOP], start=1):
